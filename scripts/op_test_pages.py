@@ -165,11 +165,15 @@ def faults_page(found: Survey) -> str:
         facts = [
             fault.first.runtime.removesuffix(".*"),
             " or ".join(sorted(fault.symptoms)),
-            kernels,
+            kernels if fault.first.cpu == "*" else f"{kernels}, on a CPU {_with_or_without(fault.first.cpu)}",
             f"{len(fault.cases)} case{'s' * (len(fault.cases) > 1)} of {', '.join(sorted(fault.sets))}",
         ]
         blocks += [f"## Fault {number}", reason, f"*{'; '.join(facts)}.*", f"```sh\n{fault.command}\n```"]
     return "\n\n".join(blocks) + "\n"
+
+
+def _with_or_without(cpu: str) -> str:
+    return cpu if cpu.startswith("without") else f"with {cpu}"
 
 
 def _row(cells: Iterable[str]) -> str:

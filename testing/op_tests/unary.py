@@ -79,6 +79,14 @@ KNOWN_FAILURES = [
         "exp values=[nan,*]", "mismatch", "XNNPACK's EXP turns NaN into 0.", delegate="xnnpack", runtime=LITERT
     ),
     KnownFailure(
+        "log values=[*,inf]",
+        "mismatch",
+        "Without AVX-512, XNNPACK's LOG gives 88.376 for inf.",
+        delegate="xnnpack",
+        runtime=LITERT,
+        cpu="without avx512f",
+    ),
+    KnownFailure(
         "expm1 range=(-1e-06,1e-06)",
         "mismatch",
         "The converter writes expm1(x) as exp(x) - 1, which loses the digits of a small x: 1e-8 gives 0.",

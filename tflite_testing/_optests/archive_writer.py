@@ -1,7 +1,6 @@
 """Writes cases into an archive. Equal cases give equal bytes."""
 
 import contextlib
-import dataclasses
 import html
 import json
 import re
@@ -36,7 +35,7 @@ class ArchiveWriter:
         fits = len(label.encode()) <= _LONGEST_NAME and not _UNFIT_FOR_A_NAME.search(label)
         path = label if fits else f"{stem}_{case.number}"
         self._report_rows.append(_report_row(case))
-        known_failures = [dataclasses.asdict(entry) for entry in case.known_failures]
+        known_failures = [entry.record() for entry in case.known_failures]
         if case.graph_text is not None:
             self._write(f"{path}.pbtxt", case.graph_text)
         if case.model is None:

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+# NumPy asks the CPU itself, as XNNPACK does. Under an emulator, /proc/cpuinfo describes the host.
+from numpy._core._multiarray_umath import __cpu_features__
+
 from tflite_testing._errors import RequestError, nearest
 from tflite_testing._modes import parse_mode
 
@@ -23,6 +26,7 @@ class KnownFailure:
       mode: The conversion modes affected, such as "mlir-quant" or "default|with-flex".
       delegate: "none" or "xnnpack".
       runtime: The release at fault, such as "ai-edge-litert 2.4.*", or "tensorflow 2.22.*" for the converter.
+      cpu: The instruction set that the CPU must have, such as "avx512f", or lack, as in "without avx512f".
     """
 
     pattern: str
@@ -31,6 +35,7 @@ class KnownFailure:
     mode: str = "*"
     delegate: str = "*"
     runtime: str = "*"
+    cpu: str = "*"
 
     def __post_init__(self) -> None:
         for symptom in self.symptom.split("|"):
@@ -43,6 +48,7 @@ class KnownFailure:
         if not self.reason.strip():
             raise RequestError(f"{self} needs a reason.")
         self.holds_in(())  # Refuses an unknown mode.
+        self._holds_on_this_cpu()  # And an unknown instruction set.
 
     def __str__(self) -> str:
         return f"The known failure {self.pattern!r}"
@@ -61,13 +67,25 @@ class KnownFailure:
         return self.mode == "*" or not {parse_mode(mode).name for mode in self.mode.split("|")}.isdisjoint(modes)
 
     def holds_on(self, delegate: str, releases: Iterable[str]) -> bool:
-        return self.delegate in ("*", delegate) and self.holds_for(releases)
+        return self.delegate in ("*", delegate) and self.holds_for(releases) and self._holds_on_this_cpu()
 
     def holds_for(self, releases: Iterable[str]) -> bool:
         return any(_matches(self.runtime, release) for release in releases)
 
     def explains(self, symptom: str) -> bool:
         return symptom in self.symptom.split("|")
+
+    def record(self) -> dict[str, str]:
+        """As an archive's metadata holds it. Without `cpu`, it is what the first release wrote."""
+        return {name: value for name, value in vars(self).items() if (name, value) != ("cpu", "*")}
+
+    def _holds_on_this_cpu(self) -> bool:
+        if self.cpu == "*":
+            return True
+        name, without = re.subn(r"^WITHOUT\s+", "", self.cpu.strip().upper().replace("-", ""))
+        if name not in __cpu_features__:
+            raise RequestError(f"{self}: {self.cpu!r} names no instruction set. {nearest(name, __cpu_features__)}")
+        return __cpu_features__[name] != bool(without)
 
 
 def _matches(pattern: str, text: str) -> bool:
