@@ -20,9 +20,9 @@ import numpy as np
 import tensorflow as tf
 
 from tflite_testing import zip_test_utils
-from tflite_testing._convert.settings import horizon
-from tflite_testing._modes import parse_mode
-from tflite_testing._optests.variants import MODE_SWITCHES, archive_stem
+from tflite_testing._base.modes import parse_mode
+from tflite_testing._optests.archive.variants import MODE_SWITCHES, archive_stem
+from tflite_testing._tf.forward_compat import forward_compatibility
 from tflite_testing.generate_examples_lib import Options
 
 v1 = tf.compat.v1
@@ -34,7 +34,10 @@ def write_archive(file: Path, set_name: str, mode_name: str, delegate: str, dire
     options = Options(str(directory), path.name, skip_high_dimension_inputs=bool(delegate))
     if mode.name:
         setattr(options, MODE_SWITCHES[mode.name], True)
-    with mock.patch.object(zip_test_utils, "make_zip_of_tests", _make_zip_of_tests), horizon(mode):
+    with (
+        mock.patch.object(zip_test_utils, "make_zip_of_tests", _make_zip_of_tests),
+        forward_compatibility(mode.forward_compatible),
+    ):
         runpy.run_path(str(file))[f"make_{set_name}_tests"](options)
     return path
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._errors import RequestError
-from tflite_testing._files import atomic_write
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import atomic_write
 
 Weights = dict[str, np.ndarray]
 

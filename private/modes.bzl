@@ -1,4 +1,4 @@
-"""The conversion modes and delegates. A test holds these lists equal to those of tflite_testing/_modes.py."""
+"""The conversion modes and delegates. A test holds these lists equal to those of _base/modes.py."""
 
 load(":checks.bzl", "choice", "refuse", "words")
 

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from scripts.op_test_reach import OUT_OF_REACH
-from tflite_testing._flatbuffer import BUILTIN_NAMES, Flatbuffer
-from tflite_testing._modes import MODES
-from tflite_testing._optests.archive import Archive, Entry
-from tflite_testing._optests.kernels import ops_with_dtypes
-from tflite_testing._optests.known_failures import KnownFailure
-from tflite_testing._optests.variants import split_stem
+from tflite_testing._base.modes import MODES
+from tflite_testing._model.flatbuffer import BUILTIN_NAMES, Flatbuffer
+from tflite_testing._optests.archive.known_failures import KnownFailure
+from tflite_testing._optests.archive.reader import Archive, ListedCase
+from tflite_testing._optests.archive.variants import split_stem
+from tflite_testing._optests.run.kernels import ops_with_dtypes
 
 _NOT_OPS = ("CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES")
 BUILTINS = sorted(name for name in BUILTIN_NAMES.values() if not name.startswith("STABLEHLO") and name not in _NOT_OPS)
@@ -86,7 +86,7 @@ class Survey:
             fault.delegates.add(failure.delegate)
             fault.symptoms.update(failure.symptom.split("|"))
 
-    def _add_model(self, entry: Entry, model: bytes) -> None:
+    def _add_model(self, entry: ListedCase, model: bytes) -> None:
         for kernel in (name for names in entry.checks.kernels or () for name in names.split("|")):
             self.faults_by_op[kernel].update(failure.reason for failure in entry.known_failures)
         failing = {failure.delegate for failure in entry.known_failures}

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from scripts.starlark_source import PUBLIC_FILES, ROOT, extension_attributes, parameters, public_macros
+from tflite_testing._base.options import PRIVATE
 from tflite_testing._cli import flags
 from tflite_testing._cli.main import SUBCOMMANDS
 
@@ -41,7 +42,7 @@ def _flags() -> Iterator[str]:
     for subcommand in sorted(SUBCOMMANDS):
         defined = flags.new_flags()
         importlib.import_module(f"tflite_testing._cli.{subcommand}").define_flags(defined)
-        yield from (f"flag {subcommand} --{name}" for name in sorted(defined) if defined[name].help != flags.PRIVATE)
+        yield from (f"flag {subcommand} --{name}" for name in sorted(defined) if defined[name].help != PRIVATE)
 
 
 def _exported_names(module: ast.Module) -> list[str]:

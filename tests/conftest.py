@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from tflite_testing._cli.main import main
-from tflite_testing._tensorflow import import_tensorflow, prepare_environment
+from tflite_testing._process.tensorflow import import_tensorflow, prepare_environment
+
+pytest_plugins = ["conversions", "lab"]
 
 ROOT = Path(__file__).absolute().parent.parent
 

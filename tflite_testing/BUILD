@@ -2,22 +2,18 @@
 
 package(default_visibility = ["//visibility:public"])
 
-_ANALYSIS = [
-    "_analysis/**",
+_INSPECTING = [
     "_cli/analyze.py",
     "_cli/contract.py",
-    "_contract/**",
-]
-
-_JUDGING = [
-    "_compare/**",
-    "_report/**",
+    "_inspect/**",
 ]
 
 _MODEL_TESTS = [
+    "_check/**",
     "_cli/diff.py",
-    "_cli/verdict_flags.py",
-    "_diff/**",
+    "_cli/python_diff.py",
+    "_debug/**",
+    "_modeltests/**",
     "detections.py",
 ]
 
@@ -36,9 +32,9 @@ _REFERENCE = [
 ]
 
 _RUNNING = [
-    "_diagnosis/**",
-    "_runtime/**",
-    "flex/**",
+    "_compare/**",
+    "_devices/**",
+    "flex.py",
 ]
 
 [
@@ -51,9 +47,9 @@ _RUNNING = [
     )
     for name, unused in {
         "analysis": _MODEL_TESTS + _OP_TESTS + _REFERENCE,
-        "conversion": _ANALYSIS + _JUDGING + _MODEL_TESTS + _OP_TESTS + _REFERENCE + _RUNNING,
-        "model_tests": _ANALYSIS + _OP_TESTS,
-        "op_tests": _ANALYSIS + _MODEL_TESTS + _REFERENCE,
-        "reference": _ANALYSIS + _JUDGING + _MODEL_TESTS + _OP_TESTS,
+        "conversion": _INSPECTING + _MODEL_TESTS + _OP_TESTS + _REFERENCE + _RUNNING + ["_report/**"],
+        "model_tests": _INSPECTING + _OP_TESTS,
+        "op_tests": _INSPECTING + _MODEL_TESTS + _REFERENCE,
+        "reference": _INSPECTING + _MODEL_TESTS + _OP_TESTS + ["_report/**"],
     }.items()
 ]

@@ -12,13 +12,14 @@
 docs/op_tests.md describes every option.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tflite_testing._optests import registry
-from tflite_testing._optests.declaration import FOLDED, Builtin, Declaration, Input, Tolerance
-from tflite_testing._optests.grids import Grid, Parameters, grid, pairwise
-from tflite_testing._optests.known_failures import KnownFailure
+from tflite_testing._optests.archive.known_failures import KnownFailure
+from tflite_testing._optests.define import registry
+from tflite_testing._optests.define.declaration import FOLDED, Builtin, Declaration, Input, Tolerance
+from tflite_testing._optests.define.grids import Grid, Parameters, grid, pairwise
 
 __all__ = ["FOLDED", "Builtin", "Input", "KnownFailure", "Parameters", "Tolerance", "grid", "op_test", "pairwise"]
 
@@ -40,7 +41,14 @@ def op_test(name: str, *grids: Grid, inputs: Any, kernels: Any, **options: Any) 
 
     def register(function: Function) -> Function:
         declaration = Declaration(name, function, grids or (grid(),), inputs, kernels, **options)
-        registry.register(f"make_{name}_tests", declaration.make_tests)
+        registry.register(f"make_{name}_tests", functools.partial(_make_tests, declaration), is_declared=True)
         return function
 
     return register
+
+
+def _make_tests(declaration: Declaration, options: Any) -> None:
+    from tflite_testing._optests.define.declared_cases import cases_of
+    from tflite_testing._optests.generate.in_process import collect
+
+    collect(options, cases_of(declaration, options))

@@ -11,10 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tflite_testing._optests import registry, session_cases
-from tflite_testing._optests.building import SEED as RANDOM_SEED
-from tflite_testing._optests.options import ExtraConvertOptions, Options
-from tflite_testing._optests.saved_graph import tf
+from tflite_testing._inputs.drawing import draw_integers, draw_reals
+from tflite_testing._optests.define import registry
+from tflite_testing._optests.define.case import SEED as RANDOM_SEED
+from tflite_testing._optests.generate import in_process
+from tflite_testing._optests.upstream import session_cases
+from tflite_testing._optests.upstream.converting import ExtraConvertOptions
+from tflite_testing._optests.upstream.options import Options
+from tflite_testing._tf.private import tf
 
 __all__ = [
     "MAP_TF_TO_NUMPY_TYPE",
@@ -82,24 +86,26 @@ def make_zip_of_tests(
     """
     functions = session_cases.SetFunctions(make_graph, make_test_inputs, use_frozen_graph)
     extra = extra_convert_options or ExtraConvertOptions()
-    session_cases.make_tests(options, test_parameters, functions, extra, expected_tf_failures)
+    in_process.collect(
+        options, session_cases.cases_of(options, test_parameters, functions, extra), expected_tf_failures
+    )
 
 
 def create_tensor_data(dtype: Any, shape: Any, min_value: float = -100, max_value: float = 100) -> Any:
     """Uniform values from NumPy's global generator, which each case finds freshly seeded. Integers are inclusive."""
     kind = _as_dtype(dtype)
-    sizes = None if shape is None else tf.TensorShape(shape).as_list()
-    values: Any
+    sizes = () if shape is None else tf.TensorShape(shape).as_list()
+    random: Any = np.random  # The module stands for its global RandomState.
     if kind == tf.string:
-        return np.asarray(np.random.choice(list(string.ascii_uppercase), sizes)).astype(np.bytes_)
+        return np.asarray(random.choice(list(string.ascii_uppercase), sizes)).astype(np.bytes_)
     if kind.is_bool:
-        values = np.random.choice([True, False], sizes)
+        values = random.choice([True, False], sizes)
     elif kind.is_integer:
-        values = np.random.randint(int(min_value), int(max_value) + 1, sizes)
+        values = draw_integers(random, sizes, int(min_value), int(max_value), np.int64)
     else:
-        values = np.random.uniform(min_value, max_value, sizes)
+        values = draw_reals(random, sizes, min_value, max_value)
         if kind.is_complex:
-            values = values + 1j * np.random.uniform(min_value, max_value, sizes)
+            values = values + 1j * draw_reals(random, sizes, min_value, max_value)
     return np.asarray(values).astype(kind.as_numpy_dtype)
 
 

@@ -1,9 +1,10 @@
 """Usage: python -m benchmarks.flex_oracle <the python of an environment that holds tensorflow==2.19.1>"""
 
 import sys
+from pathlib import Path
 
-from tflite_testing._errors import Finding, RequestError
-from tflite_testing._isolation import Crash, Worker
+from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._process.worker import Crash, Worker
 
 REQUIRED_OPS = 50
 
@@ -14,12 +15,12 @@ def main(oracle_python: str) -> int:
 
     agreeing: set[str] = set()
     failures = identical = 0
-    with Worker(python=oracle_python, timeout=120) as oracle:
+    with Worker(python=Path(oracle_python)) as oracle:
         for name, case in CASES.items():
             try:
                 comparison = compare(case, oracle)
                 problems = comparison.differences if comparison.flex_ops else ["no Flex op ran"]
-            except (Finding, Crash) as error:
+            except (ModelError, Crash) as error:
                 problems = [str(error)]
             if problems:
                 failures += 1

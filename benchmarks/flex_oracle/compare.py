@@ -3,13 +3,17 @@
 import inspect
 import tempfile
 from dataclasses import dataclass
+from operator import methodcaller
 
 from benchmarks.flex_oracle.cases import Case, tf
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._compare.case import CaseRule, judge_case
-from tflite_testing._errors import RequestError
-from tflite_testing._isolation import Worker
-from tflite_testing._runtime.runtime import Runtime
-from tflite_testing._tensors import DEFAULT_SIGNATURE, Tensors
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.protocol import LoadedModel
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._process.child import Resident
+from tflite_testing._process.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,11 @@ def convert_case(case: Case) -> tuple[bytes, Tensors]:
 
 def compare(case: Case, oracle: Worker) -> Comparison:
     model, inputs = convert_case(case)
-    host, native = Runtime(model), oracle.create(Runtime, model)
-    actual, expected = (runtime.invoke(DEFAULT_SIGNATURE, inputs) for runtime in (host, native))
-    facts = native.facts()
+    device, flatbuffer = BuiltinKernels(), Flatbuffer.read(model)
+    host, native = device.load(flatbuffer), Resident(BuiltinKernels.load, (device, flatbuffer))
+    actual = host.invoke(DEFAULT_SIGNATURE, inputs)
+    expected = oracle.call(LoadedModel.invoke, native, DEFAULT_SIGNATURE, inputs, timeout=120)
+    facts = oracle.call(methodcaller("facts"), native)
     if facts.flex_ops and not any("native Flex delegate" in note for note in facts.notes):
         raise RequestError(
             f"{facts.runtime} has no native Flex delegate. Install tensorflow==2.19.1; tensorflow-cpu has none."

@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.planted_faults.planting import CORRUPT_SCALE, Kind, plant, sites
 from benchmarks.planted_faults.subjects import Subject
 from benchmarks.planted_faults.yardstick import Yardstick
+from tflite_testing._base.errors import RequestError
 from tflite_testing._cli.main import main
-from tflite_testing._errors import RequestError
-from tflite_testing._flatbuffer import Flatbuffer
+from tflite_testing._model.flatbuffer import Flatbuffer
 
 SAMPLES = 3
 

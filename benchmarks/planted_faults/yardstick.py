@@ -5,17 +5,18 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.planted_faults.subjects import Subject
-from tflite_testing._runtime.runtime import Runtime
+from tflite_testing._base.options import SourceOptions
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, TensorSpec
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._source.load import load_source
-from tflite_testing._source.request import SourceRequest
-from tflite_testing._tensors import DEFAULT_SIGNATURE, TensorSpec
 
 _DYNAMIC_SIZES = (2, 9)
 
 
 class Yardstick:
     def __init__(self, subject: Subject, source: Path, sound: Path, sample_count: int) -> None:
-        reference, random = load_source(SourceRequest(source)), np.random.default_rng(0)
+        reference, random = load_source(SourceOptions(source)), np.random.default_rng(0)
 
         def draw(spec: TensorSpec) -> np.ndarray:
             shape = [size or _DYNAMIC_SIZES[axis] for axis, size in enumerate(spec.shape or ())]
@@ -29,7 +30,7 @@ class Yardstick:
         self._round_off = self.errors(sound).max()
 
     def errors(self, model: Path) -> np.ndarray:
-        runtime = Runtime(model)
+        runtime = BuiltinKernels().load(Flatbuffer.read(model))
         return np.abs(_flat([runtime.invoke(DEFAULT_SIGNATURE, sample) for sample in self._samples]) - self._expected)
 
     def is_harmless(self, errors: np.ndarray) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 from workspaces import LOAD, ROOT, Workspace
 
-MODELS = ROOT / "tests/analysis/samples"
+MODELS = ROOT / "tests/inspect/samples"
 BUILD = """
 genrule(name = "copy", srcs = ["model.tflite"], outs = ["made.tflite"], cmd = "cp $< $@")
 

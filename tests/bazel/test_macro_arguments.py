@@ -8,7 +8,7 @@ import pytest
 from workspaces import LOAD, Workspace
 
 from scripts.starlark_source import constant, parameters, public_macros
-from tflite_testing import _modes
+from tflite_testing._base import modes
 from tflite_testing._inputs.array_files import find_files
 
 # Arguments of tflite_model_test, and the words with which loading then fails.
@@ -197,9 +197,9 @@ def test_modes_and_delegates_are_those_of_the_library():
     def starlark(name):
         return ast.literal_eval(constant("private/modes.bzl", name))
 
-    assert starlark("CONVERSION_MODES") == [mode.name for mode in _modes.MODES]
-    assert starlark("DELEGATES") == list(_modes.DELEGATES)
-    assert starlark("MODE_ALIASES") == _modes._MODE_ALIASES
+    assert starlark("CONVERSION_MODES") == [mode.name for mode in modes.MODES]
+    assert starlark("DELEGATES") == list(modes.DELEGATES)
+    assert starlark("MODE_ALIASES") == modes._MODE_ALIASES
 
 
 def test_suggested_keywords_are_the_macros():

@@ -4,22 +4,23 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tflite_testing._base.calls import Call
+from tflite_testing._base.options import Limits
+from tflite_testing._base.results import OutputResult
+from tflite_testing._base.tensors import dtype_name, string_array
 from tflite_testing._compare.judge import OutputJudge
-from tflite_testing._compare.options import Limits, Lineage
 from tflite_testing._compare.profile import profile_of
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
-from tflite_testing._tensors import dtype_name, string_array
+from tflite_testing._model.numerics import Numerics
 from tflite_testing.detections import match_by_overlap
 
-INT8, CHOICE, QUANTIZED_CHOICE = Lineage("int8"), Lineage(None, "choice"), Lineage("int8", "choice")
+INT8, CHOICE, QUANTIZED_CHOICE = Numerics("int8"), Numerics(None, "choice"), Numerics("int8", "choice")
 
 
 def judge(expected, actual, lineage=None, calls=None, **limits):
     expected, actual = ([np.asarray(sample) for sample in side] for side in (expected, actual))
     calls = calls or [Call(sample=index) for index in range(len(expected))]
     profile = profile_of(dtype_name(expected[0]), lambda: zip(calls, expected, strict=True))
-    judge = OutputJudge(OutputResult("", "y", ""), profile, lineage or Lineage(), Limits(**limits))
+    judge = OutputJudge(OutputResult("", "y", ""), profile, lineage or Numerics(), Limits(**limits))
     for triple in zip(calls, expected, actual, strict=True):
         judge.add(*triple)
     return judge.conclude()
@@ -81,7 +82,7 @@ def test_each_kind_has_its_own_scale():
     assert verdict(expected, changed(expected, (1, 0), expected[1, 0] + 0.01), calls=calls) == "mismatch"
 
 
-@pytest.mark.parametrize("lineage", [Lineage(), INT8, Lineage("float16")])
+@pytest.mark.parametrize("lineage", [Numerics(), INT8, Numerics("float16")])
 @pytest.mark.parametrize("limits", [{}, {"atol": 1e30, "rtol": 1.0}])
 def test_nan_and_inf_must_match(lineage, limits):
     values = [np.nan, np.inf, -np.inf, 1.0]
@@ -124,7 +125,7 @@ def test_rounding_flips():
     scattered = changed(labels, ([1, 5, 9], [3, 70, 120], [4, 8, 15]), 21)
     assert judge(labels, scattered, CHOICE).summary.startswith("3 of 800,000 values flipped")
     assert verdict(labels, scattered) == "mismatch"  # Integer arithmetic has no round-off.
-    assert verdict(labels, scattered, Lineage(None, "rounding")) == "mismatch"  # Rounding is off by one.
+    assert verdict(labels, scattered, Numerics(None, "rounding")) == "mismatch"  # Rounding is off by one.
     assert verdict(labels, changed(labels, ([1, 5, 9], 3, 4), 21), CHOICE) == "mismatch"
     assert verdict(labels, changed(labels, (1, 3, slice(50)), 21), CHOICE) == "mismatch"
     assert verdict(labels[:, :9, :9], scattered[:, :9, :9], CHOICE) == "mismatch"
@@ -137,7 +138,7 @@ def test_rounding_flips():
 def test_the_floors(kind, floor):
     expected, noise = normal(20, 100), normal(20, 100, seed=1)
     for db, wanted in ((floor + 1, "match"), (floor - 1, "mismatch")):
-        result = judge(expected, expected + noise * np.float32(10 ** (-db / 20)), Lineage(kind))
+        result = judge(expected, expected + noise * np.float32(10 ** (-db / 20)), Numerics(kind))
         assert (result.verdict, result.sqnr_db) == (wanted, pytest.approx(db, abs=0.4))
 
 
@@ -156,7 +157,7 @@ def test_one_ruined_shape_among_many_samples_fails():
 def test_silence_in_a_quantized_model():
     expected, calls = normal(5, 64), [*(Call(sample=index) for index in range(4)), Call(kind="silence")]
     wrong = changed(expected, 4, 5.0)
-    assert verdict(expected, wrong, Lineage("float16"), calls) == "mismatch"
+    assert verdict(expected, wrong, Numerics("float16"), calls) == "mismatch"
     assert verdict(expected, wrong, INT8, calls) == "match"  # It lies outside what was calibrated.
     assert verdict(expected, changed(expected, 4, -np.inf), INT8, calls) == "mismatch"
 

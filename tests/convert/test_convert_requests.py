@@ -1,13 +1,18 @@
 """Requests as people write them give the clean result; wrong ones give the cause and the fix."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from tflite_testing._cli import conversion_flags, source_flags
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import InputRequest, SourceOptions
+from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._errors import RequestError
-from tflite_testing._source.request import InputRequest
+
+source_flags = SimpleNamespace(
+    define=lambda flags: option_flags.define(flags, SourceOptions), read=option_flags.read_source
+)
 
 
 def read(module, *words):
@@ -37,12 +42,12 @@ def test_spellings_of_inputs_and_outputs(words):
     }
     rest = [f"--{name}={value}" for name, value in clean.items() if not any(f"--{name}=" in word for word in words)]
     request = read(source_flags, "--tensorflow_model=m", *rest, *words)
-    assert request.inputs == (InputRequest("a", "float32", (None, 8)), InputRequest("b", "int32", ()))
-    assert request.outputs == ("x", "y:1")
+    assert request.inputs() == [InputRequest("a", "float32", (None, 8)), InputRequest("b", "int32", ())]
+    assert request.output_layer == ("x", "y:1")
 
 
 def test_a_lone_empty_shape_is_a_scalars():
-    assert read(source_flags, "--graph_def_file=m", "--input_layer=a", "--input_layer_shape=").inputs[0].shape == ()
+    assert read(source_flags, "--graph_def_file=m", "--input_layer=a", "--input_layer_shape=").inputs()[0].shape == ()
 
 
 @pytest.mark.parametrize(

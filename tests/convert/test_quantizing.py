@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
+from on_host import start
 
-from tflite_testing._runtime.options import RuntimeOptions
-from tflite_testing._runtime.runtime import Runtime
-from tflite_testing._tensors import Quantization
+from tflite_testing._base.tensors import Quantization
 
 KEY = "serving_default"
 
@@ -99,7 +98,7 @@ def test_float_layers_takes_a_keras_layers_name_and_keeps_the_signature(testdata
     dense = [model.tensor(0, op.inputs[1]) for op in model.ops(0) if op.code.name == "FULLY_CONNECTED"]
     assert {weights.shape: weights.dtype for weights in dense} == {(8, 4): "float32", (1, 8): "int8", (3, 8): "int8"}
     ones = np.ones((1, 4), np.float32)
-    outputs = Runtime(model.content, RuntimeOptions()).invoke(KEY, {"left": ones, "right": ones})
+    outputs = start(model.content).invoke(KEY, {"left": ones, "right": ones})
     assert outputs["output_1"].sum() == pytest.approx(1, abs=0.02)
 
 

@@ -5,9 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tflite_testing._errors import RequestError
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.tensors import Quantization, Signature, TensorSpec
 from tflite_testing._inputs.recorded import Recorded
-from tflite_testing._tensors import Quantization, Signature, TensorSpec
 
 X, N = np.arange(72.0).reshape(12, 1, 2, 3), np.arange(12).reshape(12, 1)
 SPECS = {"x": ("float32", (1, 2, 3)), "n": ("int32", (1,))}

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tflite_testing._errors import RequestError
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import InputOptions, RunOptions
+from tflite_testing._base.parsing import DTYPES, parse_dict, parse_dtype, parse_shapes
+from tflite_testing._base.tensors import Quantization, Signature, TensorSpec, dtype_name
 from tflite_testing._inputs.calibration import calibration_samples
-from tflite_testing._inputs.options import InputOptions, RunOptions
 from tflite_testing._inputs.plan import SampledPlan
-from tflite_testing._parsing import DTYPES, parse_dict, parse_dtype, parse_shapes
-from tflite_testing._tensors import Quantization, Signature, TensorSpec, dtype_name
 
 ALL_KINDS = ("random", "edge", "nonfinite")
 
@@ -19,7 +19,7 @@ def signature(key="main", **inputs):
 
 def plan_of(*signatures, grids=None, run=None, **options):
     plan = SampledPlan(
-        {one.key: one for one in signatures}, grids or {}, InputOptions(**options), run or RunOptions(20)
+        {one.key: one for one in signatures}, grids or {}, InputOptions(**options), run or RunOptions(num_runs=20)
     )
     for samples in plan.samples.values():
         samples.settle_shapes()
@@ -34,7 +34,7 @@ def drawn(plan, name, kind="random"):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 4)])
 def test_every_kind_gives_the_right_type(dtype, shape):
-    samples = drawn(plan_of(signature(x=(dtype, shape)), run=RunOptions(20, ALL_KINDS)), "x", None)
+    samples = drawn(plan_of(signature(x=(dtype, shape)), run=RunOptions(num_runs=20, input_kinds=ALL_KINDS)), "x", None)
     assert {(type(sample), dtype_name(sample), sample.shape) for sample in samples} == {(np.ndarray, dtype, shape)}
 
 
@@ -54,8 +54,8 @@ def test_default_ranges():
 
 
 def test_hard_kinds_stay_inside_a_users_range():
-    pair, run = signature(x=("float32", (16,)), free=("float32", (16,))), RunOptions(5, ALL_KINDS)
-    plan = plan_of(pair, run=run, ranges={"x": (2, 3)})
+    pair, run = signature(x=("float32", (16,)), free=("float32", (16,))), RunOptions(num_runs=5, input_kinds=ALL_KINDS)
+    plan = plan_of(pair, run=run, input_ranges={"x": (2, 3)})
     assert (np.min(drawn(plan, "x", None)), np.max(drawn(plan, "x", None))) == (2, 3)
     assert np.all(np.equal(drawn(plan, "x", "silence"), 2))
     assert np.max(drawn(plan, "free", "edge")) > 900
@@ -71,13 +71,13 @@ def test_a_quantized_input_is_drawn_from_what_it_can_represent():
 
 def test_a_name_with_its_signature_wins():
     one, two = signature("one", x=("int64", (9,))), signature("two", x=("int64", (9,)))
-    plan = plan_of(one, two, ranges={"x": (5, 5), "two/x": (2**62 + 1, 2**62 + 1)})
+    plan = plan_of(one, two, input_ranges={"x": (5, 5), "two/x": (2**62 + 1, 2**62 + 1)})
     assert [plan.samples[key].get("random", 0)["x"][0] for key in ("one", "two")] == [5, 2**62 + 1]
 
 
 def test_inputs_share_the_size_of_a_dynamic_axis():
     text = signature(ids=("int32", (None, None)), mask=("int32", (None, None)))
-    for plan in (plan_of(text), plan_of(text, shapes={"ids": ((1, 7), (2, 16))})):
+    for plan in (plan_of(text), plan_of(text, dim_sizes={"ids": ((1, 7), (2, 16))})):
         ids, masks = ([sample.shape for sample in drawn(plan, name)] for name in ("ids", "mask"))
         assert ids == masks
         assert len(set(ids)) > 1
@@ -85,7 +85,9 @@ def test_inputs_share_the_size_of_a_dynamic_axis():
 
 
 def test_both_passes_and_the_turns_of_signatures():
-    plan = plan_of(signature("train", x=("float32", ())), signature("infer", x=("float32", ())), run=RunOptions(2))
+    plan = plan_of(
+        signature("train", x=("float32", ())), signature("infer", x=("float32", ())), run=RunOptions(num_runs=2)
+    )
     assert [[(call.signature, call.sample, call.fresh) for call in episode] for episode in plan.episodes()][:2] == [
         [("train", 0, True), ("infer", 0, True), ("train", 1, False), ("infer", 1, False)],
         [("infer", 1, True), ("train", 1, True), ("infer", 0, False), ("train", 0, False)],
@@ -95,15 +97,15 @@ def test_both_passes_and_the_turns_of_signatures():
 @pytest.mark.parametrize(
     ("spec", "options", "words"),
     [
-        (("uint8", (1,)), {"ranges": {"x": (0, 256)}}, "256 does not fit uint8"),
-        (("uint8", (1,)), {"ranges": {"x": (-1, 5)}}, "-1 does not fit uint8"),
-        (("int32", (1,)), {"ranges": {"x": (0, 10**30)}}, "does not fit int32"),
-        (("float16", (1,)), {"ranges": {"x": (0, 1e6)}}, "does not fit float16"),
-        (("int32", (1,)), {"ranges": {"x": (0.2, 0.8)}}, "no whole number"),
-        (("string", (1,)), {"ranges": {"x": (0, 1)}}, "input_values"),
-        (("int32", (1,)), {"values": {"x": ("1.5",)}}, "1.5 does not fit int32"),
-        (("float32", (None, 3)), {"shapes": {"x": ((2, 4),)}}, "does not fit the input x"),
-        (("float32", (None, 3)), {"shapes": {"x": ((10**12, 3),)}}, "limit for one tensor is 2 GiB"),
+        (("uint8", (1,)), {"input_ranges": {"x": (0, 256)}}, "256 does not fit uint8"),
+        (("uint8", (1,)), {"input_ranges": {"x": (-1, 5)}}, "-1 does not fit uint8"),
+        (("int32", (1,)), {"input_ranges": {"x": (0, 10**30)}}, "does not fit int32"),
+        (("float16", (1,)), {"input_ranges": {"x": (0, 1e6)}}, "does not fit float16"),
+        (("int32", (1,)), {"input_ranges": {"x": (0.2, 0.8)}}, "no whole number"),
+        (("string", (1,)), {"input_ranges": {"x": (0, 1)}}, "input_values"),
+        (("int32", (1,)), {"input_values": {"x": ("1.5",)}}, "1.5 does not fit int32"),
+        (("float32", (None, 3)), {"dim_sizes": {"x": ((2, 4),)}}, "does not fit the input x"),
+        (("float32", (None, 3)), {"dim_sizes": {"x": ((10**12, 3),)}}, "limit for one tensor is 2 GiB"),
         (("float32", (10**5, 10**5)), {}, "limit for one tensor is 2 GiB"),
         (("float32", None), {}, "rank of its input x"),
     ],

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tflite_testing._report.junit import Case, junit_xml
+from tflite_testing._report.junit import JunitCase, junit_xml
 
 
 def suite_of(*cases):
@@ -12,10 +12,10 @@ def suite_of(*cases):
 
 def test_counts_each_outcome_once():
     suite = suite_of(
-        Case("good", output="margin 12x"),
-        Case("wrong", "serving_default", failure="differs\nat [0, 3]", skipped="ignored"),
-        Case("unjudged", skipped="ignored"),
-        Case("unmade", error="no such input"),
+        JunitCase("good", output="margin 12x"),
+        JunitCase("wrong", "serving_default", failure="differs\nat [0, 3]", skipped="ignored"),
+        JunitCase("unjudged", skipped="ignored"),
+        JunitCase("unmade", error="no such input"),
     )
     counts = [suite.get(key) for key in ("tests", "failures", "errors", "skipped")]
     assert counts == ["4", "1", "1", "1"]
@@ -28,11 +28,11 @@ def test_counts_each_outcome_once():
 
 
 def test_a_failure_without_words_is_still_a_failure():
-    assert suite_of(Case("silent", failure="")).get("failures") == "1"
+    assert suite_of(JunitCase("silent", failure="")).get("failures") == "1"
 
 
 def test_markup_stays_text_and_control_characters_are_spelled_out():
-    (case,) = suite_of(Case('<b a="1">&é', failure="]]>\x1b[0m\x00\udcff"))
+    (case,) = suite_of(JunitCase('<b a="1">&é', failure="]]>\x1b[0m\x00\udcff"))
     assert case.get("name") == '<b a="1">&é'
     assert case.findtext("failure") == r"]]>\x1b[0m\x00\udcff"
 
@@ -40,4 +40,4 @@ def test_markup_stays_text_and_control_characters_are_spelled_out():
 @settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(st.text(st.characters(exclude_categories=())))
 def test_any_text_gives_a_valid_document(text):
-    assert len(suite_of(Case(text, text, failure=text, output=text))) == 1
+    assert len(suite_of(JunitCase(text, text, failure=text, output=text))) == 1

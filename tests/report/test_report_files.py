@@ -11,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tflite_testing._diagnosis.result import Diagnosis, LayerError, LayerNoise, WrongOp
+from tflite_testing._base.diagnosis import Diagnosis, LayerError, LayerNoise, WrongOp
+from tflite_testing._base.results import Bin, Finding, OutputResult, Result, RunResult, Value
 from tflite_testing._report.files import write_reports
 from tflite_testing._report.html_outputs import error_over_limit
 from tflite_testing._report.html_page import report_html
 from tflite_testing._report.html_plots import Point, error_plot, histogram
 from tflite_testing._report.json_report import report_json
-from tflite_testing._report.result import Bin, OutputResult, Problem, Result, RunResult, Value
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = '</style><script>alert("é")</script><img src=x>&amp;'
@@ -40,19 +40,21 @@ class Page(HTMLParser):
 def failed_result(text="words", number=0.5):
     """A result with every field filled: all of its text is `text`, and every figure is `number`."""
     figures = dict.fromkeys(("error", "tolerance", "largest_error", "constant_guess_db"), number)
-    output = OutputResult(text, text, text, "mismatch", "float", text, [text], worst_sample=text, **figures)
-    output.worst_values = [Value((0, 1), text, text, number, number)]
-    output.histogram = [Bin(0, 0, 5), Bin(0.1, 1, 2)]
-    output.error_by_step = [0, 0.1, number]
+    evidence = {
+        "worst_values": (Value((0, 1), text, text, number, number),),
+        "histogram": (Bin(0, 0, 5), Bin(0.1, 1, 2)),
+        "error_by_step": (0, 0.1, number),
+    }
+    output = OutputResult(text, text, text, "mismatch", "float", text, [text], worst_sample=text, **figures, **evidence)
     layers = (LayerError(0, text, text, 0), LayerError(1, text, text, number))
     op = WrongOp(0, 1, text, text, 0, number)
     diagnosis = Diagnosis("conversion", (text,), op, layers, (LayerNoise(1, text, text, number),), (text,))
     run = RunResult(
-        text, text, 2, 2, 1, (text,), (text,), [output], [Problem("mismatch", text)], [text], diagnosis, text
+        text, text, 2, 2, 1, (text,), (text,), [output], [Finding("mismatch", text)], [text], diagnosis, text
     )
     counts = {text: 1}
     return Result(
-        text, text, text, text, "fail", Problem("run", text), {text: text}, 0, counts, counts, counts, runs=[run]
+        text, text, text, text, "fail", Finding("run", text), {text: text}, 0, counts, counts, counts, runs=[run]
     )
 
 
@@ -142,9 +144,9 @@ def test_each_rule_is_drawn_against_its_own_limit(figures, ratio):
 def test_junit_has_a_case_for_each_signature_and_output(tmp_path):
     verdicts = {"a": "match", "b": "mismatch", "c": "ignored"}
     outputs = [OutputResult("key", name, "", verdict, summary="differs") for name, verdict in verdicts.items()]
-    run = RunResult("none", outputs=outputs, findings=[Problem("mismatch", "Output b differs.")])
-    crashed = RunResult("xnnpack", findings=[Problem("run", "SIGSEGV")])
-    result = Result("test", "", "", "", "fail", findings=[Problem("vacuous", "constant")], runs=[run, crashed])
+    run = RunResult("none", outputs=outputs, findings=[Finding("mismatch", "Output b differs.")])
+    crashed = RunResult("xnnpack", findings=[Finding("run", "SIGSEGV")])
+    result = Result("test", "", "", "", "fail", findings=[Finding("vacuous", "constant")], runs=[run, crashed])
     assert junit_outcomes(result, tmp_path) == [
         ("vacuous", "failure"),
         ("key/a",),
@@ -157,14 +159,14 @@ def test_junit_has_a_case_for_each_signature_and_output(tmp_path):
 def test_junit_is_red_exactly_when_the_test_is(tmp_path):
     excused = dataclasses.replace(failed_result(), verdict="expected failure")
     assert junit_outcomes(excused, tmp_path) == [("words/words", "skipped")]
-    stale = Result("test", "", "", "", "unexpected pass", Problem("mismatch", "long since fixed"))
+    stale = Result("test", "", "", "", "unexpected pass", Finding("mismatch", "long since fixed"))
     assert junit_outcomes(stale, tmp_path) == [("expected_failures", "failure")]
 
 
 def test_every_field_of_a_stored_report_is_still_written():
     stored = strict((Path(__file__).parent / "samples" / "report_v1.json").read_text())
     result = failed_result()
-    result.findings = result.runs[0].findings
+    result = dataclasses.replace(result, findings=result.runs[0].findings)
     current = strict(report_json(result))
     assert (stored["format"], stored["version"]) == (current["format"], current["version"])
     assert field_paths(stored) <= field_paths(current)
@@ -177,7 +179,7 @@ def test_every_field_is_documented():
 
 
 def test_a_real_fault_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
-    from tflite_testing._flatbuffer import Flatbuffer
+    from tflite_testing._model.flatbuffer import Flatbuffer
 
     source, model = ROOT / "testdata" / "small_conv.pb", tmp_path / "model.tflite"
     cli("convert", f"--tensorflow_model={source}", f"--output_file={model}")

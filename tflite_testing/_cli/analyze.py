@@ -7,9 +7,11 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import caller_path
+from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._errors import RequestError, nearest
-from tflite_testing._files import caller_path
+from tflite_testing._process.worker import Worker
 
 FORMATS = ("text", "mlir", "json")
 
@@ -30,25 +32,24 @@ def model_argument(arguments: list[str], subcommand: str) -> Path:
 def run(flags: FlagValues, arguments: list[str]) -> int:
     path = model_argument(arguments, "analyze")
     against = flag_tools.path(flags, "against")
-    format_name = flags.format.strip().lower()
-    if format_name not in FORMATS:
-        raise RequestError(f"--format: there is no format {flags.format!r}. {nearest(format_name, FORMATS)}")
+    format_name = parse_choice(flags.format.strip().lower(), FORMATS, "--format: there is no format")
     if flags.gpu_compatibility and (against or format_name != "text"):
         raise RequestError("--gpu_compatibility is part of the text format of one model. Drop --format and --against.")
     if against and format_name == "mlir":
         raise RequestError("--against has no mlir format. Use --format=text or --format=json.")
-    print(_show(path, against, format_name, flags.gpu_compatibility).rstrip("\n"))
+    print(_show(path, against, format_name, flags).rstrip("\n"))
     return 0
 
 
-def _show(path: Path, against: Path | None, format_name: str, gpu_compatibility: bool) -> str:
-    from tflite_testing._analysis import describe, difference, tensorflow_formats
-    from tflite_testing._analysis.model import Model
-    from tflite_testing._report.strict_json import dumps
+def _show(path: Path, against: Path | None, format_name: str, flags: FlagValues) -> str:
+    from tflite_testing._base.strict_json import dumps
+    from tflite_testing._inspect.analysis import describe, difference, tensorflow_formats
+    from tflite_testing._inspect.analysis.model import InspectedModel
 
     if against:
-        changes = difference.difference(Model(against), Model(path))
+        changes = difference.difference(InspectedModel(against), InspectedModel(path))
         return dumps(changes) if format_name == "json" else difference.render(changes, str(against), str(path))
     if format_name == "json":
-        return dumps(describe.describe(Model(path)))
-    return tensorflow_formats.render(path, format_name, gpu_compatibility)
+        return dumps(describe.describe(InspectedModel(path)))
+    with Worker(echo_logs=flags.verbose) as worker:
+        return tensorflow_formats.render(worker, path, format_name, flags.gpu_compatibility)

@@ -8,13 +8,16 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import write_bytes
+from tflite_testing._base.options import PRIVATE
+from tflite_testing._base.parsing import parse_dict, parse_number
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.analyze import model_argument
-from tflite_testing._contract.signature_notation import EXAMPLE, parse_signatures
-from tflite_testing._contract.terms import Terms
-from tflite_testing._errors import RequestError
-from tflite_testing._files import write_bytes
-from tflite_testing._parsing import parse_dict, parse_number
+from tflite_testing._inspect.contract.signature_notation import EXAMPLE, parse_signatures
+from tflite_testing._inspect.contract.terms import Contract
+from tflite_testing._process.pool import Workers
+from tflite_testing._report.junit import JunitCase, junit_xml
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -30,38 +33,42 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.string(flags, "min_delegated_fraction", "The least share of the ops that XNNPACK must take: 0.9.")
     flag_tools.string(flags, "summary", "A file that holds the model's summary, which must match.")
     flag_tools.boolean(flags, "update_summary", "Write the --summary file from the model first.")
-    flag_tools.string(flags, "test_label", flag_tools.PRIVATE)
+    flag_tools.string(flags, "test_label", PRIVATE)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._analysis.model import Model
-    from tflite_testing._contract import check, summary
-    from tflite_testing._report.junit import junit_xml
+    from tflite_testing._inspect.analysis.model import InspectedModel
+    from tflite_testing._inspect.contract import check, summary
 
     path = model_argument(arguments, "contract")
-    terms = _read_terms(flags)
-    model = Model(path)
+    contract = _read_contract(flags)
+    model = InspectedModel(path)
     if flags.update_summary:
-        if terms.summary is None:
+        if contract.summary is None:
             raise RequestError("--update_summary needs the file to write: add --summary=FILE.")
-        changed = summary.update_summary(model, terms.summary)
-        print(f"Wrote {terms.summary}." if changed else f"{terms.summary} is up to date.")
-        if terms.given() == ["summary"]:
+        changed = summary.update_summary(model, contract.summary)
+        print(f"Wrote {contract.summary}." if changed else f"{contract.summary} is up to date.")
+        if contract.given() == ["summary"]:
             return 0
 
-    verdicts = check.check(model, terms)
+    with Workers(echo_logs=flags.verbose) as workers:
+        verdicts = check.check(model, contract, workers)
     print(check.render(model, verdicts))
     if "summary" in verdicts and not verdicts["summary"].holds:
         command = f"bazel run {flags.test_label}.update" if flags.test_label else "run this with --update_summary"
         print(f"\nIf the change is meant, refresh the summary: {command}")
     if junit_path := os.environ.get("XML_OUTPUT_FILE"):
-        write_bytes(Path(junit_path), junit_xml(flags.test_label or "contract", check.junit_cases(verdicts)))
+        cases = [
+            JunitCase(name, failure=None if one.holds else "\n".join((one.headline, *one.details)))
+            for name, one in verdicts.items()
+        ]
+        write_bytes(Path(junit_path), junit_xml(flags.test_label or "contract", cases))
     return 0 if all(verdict.holds for verdict in verdicts.values()) else 1
 
 
-def _read_terms(flags: FlagValues) -> Terms:
+def _read_contract(flags: FlagValues) -> Contract:
     versions = parse_dict(flags.max_op_versions, "--max_op_versions", "CONV_2D=3,ADD=2")
-    terms = Terms(
+    contract = Contract(
         allowed_ops=flag_tools.names(flags, "allowed_ops"),
         denied_ops=flag_tools.names(flags, "denied_ops"),
         max_op_versions={name: _op_version(name, text) for name, text in versions.items()},
@@ -76,16 +83,16 @@ def _read_terms(flags: FlagValues) -> Terms:
     )
     # An unset shell variable must not switch a term off unseen.
     for name in ("allowed_ops", "denied_ops", "max_op_versions", "expected_signatures", "summary"):
-        if flags[name].present and name not in terms.given():
+        if flags[name].present and name not in contract.given():
             raise RequestError(f"--{name} is empty. Give it a value, or leave it out.")
-    if terms.max_size_bytes is not None and terms.max_size_bytes < 1:
-        raise RequestError(f"--max_size_bytes: {terms.max_size_bytes} is not a size. Write it as 5000000.")
-    if not terms.given():
+    if contract.max_size_bytes is not None and contract.max_size_bytes < 1:
+        raise RequestError(f"--max_size_bytes: {contract.max_size_bytes} is not a size. Write it as 5000000.")
+    if not contract.given():
         raise RequestError(
             "The contract has no terms, so it would check nothing. Give at least one limit, such as "
             "--allow_flex=false, --max_size_bytes=5000000 or --summary=FILE. --help lists them all."
         )
-    return terms
+    return contract
 
 
 def _op_version(name: str, text: str) -> int:
@@ -96,7 +103,7 @@ def _op_version(name: str, text: str) -> int:
 
 
 def _release(text: str | None) -> tuple[int, int, int] | None:
-    from tflite_testing._analysis.runtime_versions import parse_release
+    from tflite_testing._inspect.analysis.runtime_versions import parse_release
 
     release = parse_release(text)
     if text is not None and release is None:

@@ -4,6 +4,10 @@ import re
 
 from absl.flags import FlagValues
 
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.modes import parse_mode
+from tflite_testing._base.options import PRIVATE
+from tflite_testing._base.parsing import parse_choice, parse_dtype, parse_number, split_list
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._convert.options import (
     BUILTIN_OPS,
@@ -15,9 +19,6 @@ from tflite_testing._convert.options import (
     ConversionOptions,
     StatedRanges,
 )
-from tflite_testing._errors import RequestError, nearest
-from tflite_testing._modes import parse_mode
-from tflite_testing._parsing import parse_dtype, parse_number, split_list
 
 _OLD_SPELLINGS = {"mean_values": ("mean_value",), "std_dev_values": ("std_values", "std_value")}
 _TYPE_WORDS = {"quantized": "uint8", "quantized_int8": "int8", "quantized_int16": "int16"}
@@ -49,13 +50,13 @@ def define(flags: FlagValues) -> None:
     string(flags, "output_format", "Only TFLITE.")
     boolean(flags, "enable_v1_converter", "Accepted for tflite_convert's sake. The converter follows from the model.")
     boolean(flags, "experimental_new_converter", "No effect: TensorFlow has no other converter left.", True)
-    boolean(flags, "quantize_weights", flag_tools.PRIVATE)
+    boolean(flags, "quantize_weights", PRIVATE)
     for name in _IGNORED_SWITCHES:
         boolean(flags, name, "No effect in today's converter.")
     for name in _IGNORED_VALUES:
         string(flags, name, "No effect in today's converter.")
     for name in (name for names in _OLD_SPELLINGS.values() for name in names):
-        string(flags, name, flag_tools.PRIVATE)
+        string(flags, name, PRIVATE)
 
 
 def read(flags: FlagValues) -> ConversionOptions:
@@ -63,7 +64,9 @@ def read(flags: FlagValues) -> ConversionOptions:
         raise RequestError("--output_format can only be TFLITE. To look at a model, use `tflite-testing analyze`.")
     mode = parse_mode(flags.conversion_mode or "")
     notes = [f"--{name} has no effect in today's converter." for name in _ignored(flags)]
-    target_ops = tuple(_choice(word.upper(), OP_SETS, "--target_ops") for word in split_list(flags.target_ops))
+    target_ops = tuple(
+        parse_choice(word.upper(), OP_SETS, "--target_ops cannot be") for word in split_list(flags.target_ops)
+    )
     quantization = _quantization(flags, target_ops, notes)
     inference_type = _type(flags, "inference_type", "float32")
     input_type = _type(flags, "inference_input_type", inference_type)
@@ -106,17 +109,11 @@ def _ignored(flags: FlagValues) -> list[str]:
     return given if flags.experimental_new_converter else [*given, "experimental_new_converter=false"]
 
 
-def _choice(word: str, choices: tuple[str, ...], flag: str) -> str:
-    if word not in choices:
-        raise RequestError(f"{flag} cannot be {word!r}. {nearest(word, choices)}")
-    return word
-
-
 def _quantization(flags: FlagValues, target_ops: tuple[str, ...], notes: list[str]) -> str | None:
     """The one kind of post-training quantization that the flags ask for, in whichever way."""
     asked = {}
     if word := (flags.quantization or "").strip().lower():
-        asked[_choice(word, QUANTIZATIONS, "--quantization")] = f"--quantization={word}"
+        asked[parse_choice(word, QUANTIZATIONS, "--quantization cannot be")] = f"--quantization={word}"
     for op_set, kind in ((INT8_OPS, "int8"), (INT16X8_OPS, "int16x8")):
         if op_set in target_ops:
             asked[kind] = f"--target_ops={op_set}"

@@ -10,14 +10,16 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._cli import conversion_flags, input_flags, source_flags
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import atomic_write, caller_path, write_bytes, write_text
+from tflite_testing._base.options import PRIVATE, InputOptions, SourceOptions
+from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._convert import status
 from tflite_testing._convert.errors import ConversionFailed
-from tflite_testing._convert.job import Conversion, ConversionKilled, convert
-from tflite_testing._errors import RequestError
-from tflite_testing._files import atomic_write, caller_path, write_bytes, write_text
-from tflite_testing._isolation import Worker
+from tflite_testing._convert.job import Conversion, convert
+from tflite_testing._process.worker import Worker
+from tflite_testing._source.load import OpenSource
 
 _OUTPUT_FLAGS = ("output_file", "status_file", "log_file")
 
@@ -28,12 +30,11 @@ def define_flags(flags: FlagValues) -> None:
         flags, "log_file", "Where the converter's whole log goes. Default: OUTPUT_FILE.log, on a failure."
     )
     # With a status file, a failure is recorded for the tests to report, and the build goes on.
-    flag_tools.string(flags, "status_file", flag_tools.PRIVATE)
+    flag_tools.string(flags, "status_file", PRIVATE)
     # A model that was converted with a status file, to be copied if its conversion succeeded.
-    flag_tools.string(flags, "ship", flag_tools.PRIVATE)
-    source_flags.define(flags)
+    flag_tools.string(flags, "ship", PRIVATE)
+    option_flags.define(flags, SourceOptions, InputOptions)
     conversion_flags.define(flags)
-    input_flags.define(flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
@@ -45,8 +46,6 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     try:
         flag_tools.refuse_arguments(arguments)
         conversion = _convert(flags, output)
-    except ConversionKilled:
-        raise
     except (ConversionFailed, RequestError) as error:
         if status_file:
             return _record_failure(error, output, status_file, log)
@@ -76,14 +75,13 @@ def on_wrong_flags(error: RequestError, argv: list[str]) -> int:
 
 
 def _convert(flags: FlagValues, output: Path) -> Conversion:
-    request = source_flags.read(flags)
-    if request is None:
-        raise RequestError("Name the model to convert, with --tensorflow_model.")
-    if output.is_dir() or (output.exists() and request.path.exists() and output.samefile(request.path)):
+    source, options = option_flags.read_source(flags), conversion_flags.read(flags)
+    path = source.tensorflow_model
+    if output.is_dir() or (output.exists() and isinstance(path, Path) and path.exists() and output.samefile(path)):
         raise RequestError(f"--output_file is {output}, which is a folder or the source model. Name another file.")
-    options, input_options = conversion_flags.read(flags), input_flags.read(flags)
-    with Worker() as worker:
-        return convert(worker, request, options, input_options)
+    inputs = option_flags.read(flags, InputOptions)
+    with Worker(echo_logs=flags.verbose) as worker:
+        return convert(worker, OpenSource(source), options, inputs)
 
 
 def _record_failure(error: ConversionFailed | RequestError, output: Path, status_file: Path, log: Path | None) -> int:

@@ -6,12 +6,9 @@ from pathlib import Path
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from tflite_testing._errors import RequestError, nearest
-from tflite_testing._files import caller_path
-from tflite_testing._parsing import split_list
-
-# The help of a flag that only the Bazel rules pass. Such a flag is private, and `--help` leaves it out.
-PRIVATE = "(private)"
+from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.notations import PATH, read_names, read_paths
+from tflite_testing._base.options import PRIVATE
 
 
 def new_flags() -> FlagValues:
@@ -42,21 +39,15 @@ def integer(flags: FlagValues, name: str, help_text: str, default: int | None = 
 
 def names(flags: FlagValues, name: str) -> tuple[str, ...]:
     """The items of a repeated flag whose every use is a comma list."""
-    return tuple(item for text in getattr(flags, name) for item in split_list(text))
+    return read_names(getattr(flags, name))
 
 
 def path(flags: FlagValues, name: str) -> Path | None:
-    text = flags[name].value
-    return caller_path(text) if text else None
+    return PATH.read(flags[name].value, name)
 
 
 def paths(flags: FlagValues, name: str) -> tuple[Path, ...]:
-    """The paths of a repeated flag. A comma separates paths, unless it is part of a file's name."""
-    found: list[Path] = []
-    for text in filter(None, getattr(flags, name)):
-        whole = caller_path(text)
-        found += [whole] if "," not in text or whole.exists() else map(caller_path, split_list(text))
-    return tuple(found)
+    return read_paths(getattr(flags, name))
 
 
 def as_given(flags: FlagValues, without: tuple[str, ...] = ()) -> list[str]:
@@ -79,18 +70,13 @@ def refuse_arguments(arguments: list[str]) -> None:
 def parse(flags: FlagValues, argv: list[str]) -> list[str]:
     """Sets the flags from `argv`, and gives its other arguments."""
     try:
-        arguments = flags(["tflite-testing", *_join_truth_values(flags, argv)])[1:]
+        return flags(["tflite-testing", *_join_truth_values(flags, argv)])[1:]
     except absl_flags.UnrecognizedFlagError as error:
         known = [f"--{name}" for name in flags if flags[name].help != PRIVATE]
         wrong = f"--{error.flagname}"
         raise RequestError(f"There is no flag {wrong}. {nearest(wrong, known)} --help lists them all.") from None
     except absl_flags.Error as error:
         raise RequestError(f"{error}. --help describes each flag.") from None
-    if flags.verbose:
-        from tflite_testing._isolation import Worker
-
-        Worker.echo_logs = True
-    return arguments
 
 
 def _join_truth_values(flags: FlagValues, argv: list[str]) -> list[str]:

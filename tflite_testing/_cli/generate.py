@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
+from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.files import caller_path
+from tflite_testing._base.modes import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
+from tflite_testing._base.options import PRIVATE
+from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._errors import RequestError, nearest
-from tflite_testing._files import caller_path
-from tflite_testing._modes import DEFAULT_MODE, DELEGATES, MODES, Mode, parse_mode
-from tflite_testing._optests.variants import MODE_SWITCHES, Variant, archive_stem, split_stem
+from tflite_testing._optests.archive.variants import MODE_SWITCHES, Variant, archive_stem, split_stem
 
 if TYPE_CHECKING:
-    from tflite_testing._optests.generation import Summary
-    from tflite_testing._optests.tasks import Catalog
+    from tflite_testing._optests.generate.generation import Summary
+    from tflite_testing._optests.generate.tasks import Catalog
 
 DEFAULT_DIRECTORY = "op_test_archives"
-_TASK_TIMEOUT = 600
 _SECONDS_BETWEEN_LOG_LINES = 5
 
 _SWITCHES = {
@@ -56,8 +57,8 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.boolean(flags, "quiet", "Print only failures.")
     flag_tools.boolean(flags, "reuse", "Trace and convert a case once for all the modes in which it is equal.", True)
     # A Bazel rule declares its outputs from --test_sets, so they must be all that its files register.
-    flag_tools.boolean(flags, "exact_sets", flag_tools.PRIVATE)
-    flag_tools.string(flags, "subfolder", flag_tools.PRIVATE, "")
+    flag_tools.boolean(flags, "exact_sets", PRIVATE)
+    flag_tools.string(flags, "subfolder", PRIVATE, "")
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
@@ -70,17 +71,21 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         )
     columns = [(mode, delegate) for mode in _modes(flags) for delegate in _delegates(flags)]
 
-    from tflite_testing._isolation import Crash
-    from tflite_testing._optests import generation, pool, problems, registry, tasks
+    from tflite_testing._optests import failures
+    from tflite_testing._optests.define import registry
+    from tflite_testing._optests.generate import generation, tasks
+    from tflite_testing._process import pool
+    from tflite_testing._process.worker import Crash
 
     files = tuple(dict.fromkeys(path.absolute() for path in flag_tools.paths(flags, "op_test_files")))
     for file in files:
         file.open("rb").close()  # A wrong path is refused before TensorFlow loads.
     files = files or registry.shipped_files()
     started = time.monotonic()
-    with pool.workers(pool.job_count(flags.jobs), _TASK_TIMEOUT, share_tensorflow=True) as workers:
+    with pool.Workers(share_tensorflow=True, echo_logs=flags.verbose) as every_worker:
+        workers = every_worker.pool(pool.job_count(flags.jobs))
         try:
-            catalog = workers[0].call(tasks.read_catalog, files)
+            catalog = workers[0].call(tasks.read_catalog, files, timeout=generation.TASK_TIMEOUT)
         except Crash as crash:
             raise RequestError(f"Loading the op test files {crash}. --verbose shows its log.") from None
         sets = (
@@ -91,10 +96,10 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         merged = bool(flags.zip_to_output and flags.test_sets)
         order = generation.Order(files, sets, merged, flags.reuse, bool(flags.zip_to_output or flags.exact_sets))
         summary = generation.generate(order, catalog, workers, _Progress(flags.quiet))
-    print(problems.describe(summary.problems, flags.all_failures), end="")
-    if summary.problems or not flags.quiet:
+    print(failures.describe(summary.failures, flags.all_failures), end="")
+    if summary.failures or not flags.quiet:
         print("\n".join([*_notes(flags, catalog, summary), _last_line(summary, directory, time.monotonic() - started)]))
-    return 1 if summary.problems else 0
+    return 1 if summary.failures else 0
 
 
 def _modes(flags: FlagValues) -> list[Mode]:
@@ -114,12 +119,10 @@ def _modes(flags: FlagValues) -> list[Mode]:
 
 
 def _delegates(flags: FlagValues) -> list[str]:
-    spellings = {"all": DELEGATES, "none": ("",), "default": ("",), "xnnpack": ("xnnpack",)}
+    spellings = {"all": DELEGATES, "none": ("",), "default": ("",), XNNPACK: (XNNPACK,)}
     names = [name.lower() for name in flag_tools.names(flags, "delegates")] or ["none" if flags.delegates else "all"]
-    for name in names:
-        if name not in spellings:
-            raise RequestError(f"--delegates: there is no delegate {name!r}. {nearest(name, spellings)}")
-    return sorted({delegate for name in names for delegate in spellings[name]})
+    chosen = [parse_choice(name, spellings, "--delegates: there is no delegate") for name in names]
+    return sorted({delegate for name in chosen for delegate in spellings[name]})
 
 
 def _options(flags: FlagValues, path: Path, switches: dict[str, bool]) -> dict[str, Any]:
@@ -210,7 +213,7 @@ def _notes(flags: FlagValues, catalog: "Catalog", summary: "Summary") -> list[st
 
 def _last_line(summary: "Summary", directory: Path, seconds: float) -> str:
     excused = f" Left out for converter errors that are known or ignored: {summary.excused}." if summary.excused else ""
-    failed = f" FAILED, with {len(summary.problems)} problems." if summary.problems else ""
+    failed = f" FAILED, with {len(summary.failures)} problems." if summary.failures else ""
     archives = f"{len(summary.archives)} archive{'s' * (len(summary.archives) != 1)}"
     return (
         f"Wrote {archives} to {directory.absolute()} in {seconds:.0f} s: {summary.cases} cases, "

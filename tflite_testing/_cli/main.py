@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tflite_testing import __version__
-from tflite_testing._errors import Finding, RequestError, nearest
+from tflite_testing._base.errors import Killed, ModelError, RequestError
+from tflite_testing._base.parsing import parse_choice
 
 SUBCOMMANDS = {
     "diff": "Compare a TFLite model with its TensorFlow source.",
@@ -27,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     """Runs `tflite-testing ARGV` and gives its exit status."""
     try:
         return _dispatch(list(argv))
-    except Finding as finding:
+    except ModelError as finding:
         print(f"FAIL ({finding.kind}): {finding}")
         return finding.exit_status
     except RequestError as error:
@@ -37,8 +38,9 @@ def main(argv: Sequence[str]) -> int:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         return _refuse(f"{where}{error.strerror or error}. Check the path, its permissions and the free space.")
-    except MemoryError:
-        return _refuse("Out of memory. Use smaller shapes or fewer samples, or give the command more memory.")
+    except MemoryError as error:
+        what = str(error) if isinstance(error, Killed) else "Out of memory."
+        return _refuse(f"{what} Use smaller shapes or fewer samples, or give the command more memory.")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return _INTERRUPTED
@@ -71,8 +73,8 @@ def _dispatch(argv: list[str]) -> int:
     if name in (*_HELP_WORDS, "help", "--version"):
         print(f"tflite-testing {__version__}" if name == "--version" else _usage())
         return 0
-    if name not in (*SUBCOMMANDS, *_PRIVATE_SUBCOMMANDS):
-        raise RequestError(f"There is no subcommand {name!r}. {nearest(name, SUBCOMMANDS)}")
+    if name not in _PRIVATE_SUBCOMMANDS:
+        parse_choice(name, SUBCOMMANDS, "There is no subcommand")
 
     from tflite_testing._cli import flags as flag_tools
 

@@ -10,10 +10,14 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import write_bytes
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import reference_flags
-from tflite_testing._errors import RequestError
-from tflite_testing._files import write_bytes
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._process.worker import Worker
+from tflite_testing._reference.reference import compute
+from tflite_testing._source.load import OpenSource
 
 _OUTPUT_FLAG = "--output_file="
 
@@ -32,24 +36,22 @@ def on_wrong_flags(error: RequestError, argv: list[str]) -> int:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._flatbuffer import Flatbuffer
-    from tflite_testing._isolation import Worker
-    from tflite_testing._reference.reference import compute
-
     output = flag_tools.path(flags, "output_file")
     if output is None:
         raise RequestError("Give --output_file.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=output.parent) as folder,
-        Worker() as worker,
+        Worker(echo_logs=flags.verbose) as worker,
         contextlib.suppress(RequestError),
     ):
         request, model = reference_flags.read(flags), flag_tools.path(flags, "tflite_model")
         # A conversion that failed leaves an empty model, and the other modes still need their reference.
         signatures = Flatbuffer.read(model).signatures() if model and model.stat().st_size else None
         partial = Path(folder, output.name)
-        if request.tensorflow_source and compute(worker, partial, request, signatures, for_cache=True):
+        if request.is_tensorflow and compute(
+            worker, OpenSource(request.source).loaded, partial, request, signatures, for_cache=True
+        ):
             partial.replace(output)
             return 0
     write_bytes(output, b"")

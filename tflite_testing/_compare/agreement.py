@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from tflite_testing._base.calls import Call
+from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import as_float
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
 
 # A sound quantized model picks another index in 2% to 20% of places.
 QUANTIZED_DISAGREEMENT = 0.25
@@ -36,19 +36,21 @@ class _Agreement(Rule):
         self._differing += count
         return count / wrong.size / (QUANTIZED_DISAGREEMENT if self._quantized else 1e-12)
 
-    def conclude(self, result: OutputResult) -> bool:
+    def conclude(self, blank: OutputResult) -> OutputResult:
         allowed = self._allowed_fraction
         if allowed is None and self._quantized:
             # Two standard deviations more, since a few samples can disagree that often by chance.
             variance = QUANTIZED_DISAGREEMENT * (1 - QUANTIZED_DISAGREEMENT) / max(self._independent, 1)
             allowed = min(QUANTIZED_DISAGREEMENT + 2 * math.sqrt(variance), _MOST_DISAGREEMENT)
-        result.compared_values, result.differing_values = self._compared, self._differing
-        result.agreement, result.min_agreement = 1 - self._differing / max(self._compared, 1), 1 - (allowed or 0)
-        result.summary = (
-            f"agrees in {result.agreement:.1%} of {self._compared:,} {self.what}, "
-            f"against a floor of {result.min_agreement:.1%}"
+        agreement, floor = 1 - self._differing / max(self._compared, 1), 1 - (allowed or 0)
+        return blank.judged(
+            self._differing <= (allowed or 0) * self._compared,
+            f"agrees in {agreement:.1%} of {self._compared:,} {self.what}, against a floor of {floor:.1%}",
+            compared_values=self._compared,
+            differing_values=self._differing,
+            agreement=agreement,
+            min_agreement=floor,
         )
-        return self._differing <= (allowed or 0) * self._compared
 
 
 class IndexAgreement(_Agreement):
@@ -69,13 +71,15 @@ class IndexAgreement(_Agreement):
             self._rare_agreeing += int(np.count_nonzero(rare & ~wrong))
         return self._count(call, wrong)
 
-    def conclude(self, result: OutputResult) -> bool:
-        holds = super().conclude(result)
-        judged_apart = holds and self._allowed_fraction is None and self._rare >= _FEWEST_RARE_PLACES
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        result = super().conclude(blank)
+        judged_apart = (
+            result.verdict == "match" and self._allowed_fraction is None and self._rare >= _FEWEST_RARE_PLACES
+        )
         if judged_apart and self._rare_agreeing < _RARE_AGREEMENT * self._rare:
-            result.summary += f", but in only {self._rare_agreeing / self._rare:.1%} of those off its background"
-            return False
-        return holds
+            share = self._rare_agreeing / self._rare
+            return result.judged(False, f"{result.summary}, but in only {share:.1%} of those off its background")
+        return result
 
 
 class TopK(_Agreement):
@@ -102,8 +106,6 @@ class TopK(_Agreement):
         missed = np.sum(expected > kth_best, axis=-1) != np.sum(picked > kth_best, axis=-1)
         return self._count(call, np.atleast_1d(missed | np.any(picked < kth_best, axis=-1)))
 
-    def conclude(self, result: OutputResult) -> bool:
-        holds = super().conclude(result)
-        if self._nonfinite:
-            result.summary = "holds NaN or inf where its reference is finite"
-        return holds and not self._nonfinite
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        result = super().conclude(blank)
+        return result.judged(False, "holds NaN or inf where its reference is finite") if self._nonfinite else result

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tflite_testing._base.calls import Call
+from tflite_testing._base.results import OutputResult
+from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._compare.closeness import Closeness, Tolerance, user_tolerance
 from tflite_testing._compare.evidence import worst_values
 from tflite_testing._compare.exactness import Exactness
 from tflite_testing._compare.noise import SignalToNoise
-from tflite_testing._compare.options import Lineage
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import finite_magnitude, relative_tolerance, structure_difference
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
-from tflite_testing._tensors import Tensors, dtype_name, is_inexact
+from tflite_testing._model.numerics import Numerics
 
 # Kernels that approximate a function are exact to about one unit in the last place of 1, also where it crosses zero.
 _ELEMENTWISE_FLOOR = 2e-3
@@ -46,10 +46,10 @@ def _difference(expected: np.ndarray, actual: np.ndarray, case_rule: CaseRule) -
     malformed = structure_difference(expected, actual)
     if malformed or np.array_equal(expected, actual):
         return malformed
-    call, result = Call(), OutputResult("", "", "")
-    rule = _rule(dtype_name(expected), case_rule)
+    call, rule = Call(), _rule(dtype_name(expected), case_rule)
     rule.add(call, expected, actual)
-    if rule.conclude(result):
+    result = rule.conclude(OutputResult("", "", ""))
+    if result.verdict == "match":
         return None
     worst = worst_values(expected, actual, rule.tolerance(call, expected))[0]
     return f"{result.summary}; at {list(worst.index)} expected {worst.expected}, got {worst.actual}"
@@ -63,7 +63,7 @@ def _rule(dtype: str, rule: CaseRule) -> Rule:
     # With no samples behind it, a profile takes its scale from the call in hand.
     profile = Profile(dtype)
     if rule.min_sqnr_db is not None:
-        return SignalToNoise(profile, Lineage(), rule.min_sqnr_db)
+        return SignalToNoise(profile, Numerics(), rule.min_sqnr_db)
     return Closeness("float", _own_magnitude(dtype) if rule.elementwise else profile.tolerance, None)
 
 

@@ -1,14 +1,16 @@
 """The rules that give each value a tolerance: the default for floats, and the user's rtol and atol."""
 
+import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
+from tflite_testing._base.calls import Call
+from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error, finite_magnitude
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
 
 Tolerance = Callable[[Call, np.ndarray], np.ndarray]
 
@@ -54,23 +56,17 @@ class Closeness(Rule):
         self._worst = max(self._worst, (worst, float(error.flat[at]), float(tolerance.flat[at])))
         return worst
 
-    def conclude(self, result: OutputResult) -> bool:
-        worst, result.error, result.tolerance = self._worst
-        result.largest_error = self._largest_error
-        result.compared_values, result.differing_values = self._compared, self._differing
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        (worst, error, tolerance), largest = self._worst, self._largest_error
+        result = replace(blank, compared_values=self._compared, differing_values=self._differing)
+        judged = functools.partial(result.judged, error=error, tolerance=tolerance, largest_error=largest)
         counts = f"{self._differing:,} of {self._compared:,} values"
         if not self._differing:
-            margin = f"error {result.error:.2g}, {worst:.1%} of its tolerance {result.tolerance:.2g}"
-            result.summary = f"worst {margin}" if worst else "equal in every value"
-            return True
-        if self._differing <= self._allowed_fraction * self._compared and not math.isinf(self._largest_error):
-            result.summary = f"{counts} differ, within max_mismatch_fraction {self._allowed_fraction:g}"
-            return True
-        if math.isinf(self._largest_error):
-            result.summary = f"differs in {counts}; NaN and inf must match, and no tolerance would pass"
-        else:
-            result.summary = (
-                f"differs in {counts}; worst error {result.error:.3g} against a tolerance of {result.tolerance:.3g}; "
-                f"atol={round_up(self._largest_error):g} would pass"
-            )
-        return False
+            margin = f"error {error:.2g}, {worst:.1%} of its tolerance {tolerance:.2g}"
+            return judged(True, f"worst {margin}" if worst else "equal in every value")
+        if math.isinf(largest):
+            return judged(False, f"differs in {counts}; NaN and inf must match, and no tolerance would pass")
+        if self._differing <= self._allowed_fraction * self._compared:
+            return judged(True, f"{counts} differ, within max_mismatch_fraction {self._allowed_fraction:g}")
+        margin = f"worst error {error:.3g} against a tolerance of {tolerance:.3g}"
+        return judged(False, f"differs in {counts}; {margin}; atol={round_up(largest):g} would pass")

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._errors import RequestError
-from tflite_testing._inputs.call import Call
-from tflite_testing._tensors import Tensors
+from tflite_testing._base.calls import Call
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.tensors import Tensors
 
 
 class CustomJudge:

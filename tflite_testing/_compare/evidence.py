@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tflite_testing._base.results import Bin, Value
 from tflite_testing._compare.closeness import excess
 from tflite_testing._compare.values import absolute_error
-from tflite_testing._report.result import Bin, Value
 
 _WORST_VALUES = 8
 _LONGEST_TEXT = 60
@@ -15,12 +15,12 @@ def show(value: object) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
 
 
-def worst_values(expected: np.ndarray, actual: np.ndarray, tolerance: np.ndarray | None) -> list[Value]:
+def worst_values(expected: np.ndarray, actual: np.ndarray, tolerance: np.ndarray | None) -> tuple[Value, ...]:
     error = absolute_error(expected, actual).ravel()
     rank = error if tolerance is None else excess(error, tolerance.ravel())
     count = min(_WORST_VALUES, error.size)
     candidates = np.sort(np.argpartition(-rank, count - 1)[:count])
-    return [
+    return tuple(
         Value(
             index=tuple(int(i) for i in np.unravel_index(at, expected.shape)) if expected.shape else (),
             expected=show(expected.flat[at]),
@@ -29,10 +29,10 @@ def worst_values(expected: np.ndarray, actual: np.ndarray, tolerance: np.ndarray
             tolerance=None if tolerance is None else float(tolerance.flat[at]),
         )
         for at in candidates[np.argsort(-rank[candidates], kind="stable")]
-    ]
+    )
 
 
-def histogram(expected: np.ndarray, actual: np.ndarray) -> list[Bin]:
+def histogram(expected: np.ndarray, actual: np.ndarray) -> tuple[Bin, ...]:
     """One bin for each power of ten that the finite errors span."""
     error = absolute_error(expected, actual)
     bins = [Bin(0.0, 0.0, int(np.count_nonzero(error == 0)))]
@@ -41,4 +41,4 @@ def histogram(expected: np.ndarray, actual: np.ndarray) -> list[Bin]:
         lowest = int(exponents.min())
         for offset, count in enumerate(np.bincount(exponents - lowest).tolist()):
             bins.append(Bin(10.0 ** (lowest + offset - 1), 10.0 ** (lowest + offset), count))
-    return bins
+    return tuple(bins)

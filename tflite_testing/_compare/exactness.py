@@ -1,14 +1,15 @@
 """The rule for integers, bools and strings in a float model: equal, but for rare flips that round-off explains."""
 
+import functools
 from collections import Counter
 
 import numpy as np
 
+from tflite_testing._base.calls import Call
+from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.closeness import Tolerance
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
 
 _LARGE_OUTPUT = 4096
 # Sound models flip about one value in 100,000.
@@ -51,27 +52,22 @@ class Exactness(Rule):
                 self._flips_by_place.update(_places(wrong))
         return 1.0 + count if count else 0.0
 
-    def conclude(self, result: OutputResult) -> bool:
-        result.compared_values, result.differing_values = self._compared, self._differing
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        judged = functools.partial(blank.judged, compared_values=self._compared, differing_values=self._differing)
         counts = f"{self._differing:,} of {self._compared:,} values"
-        result.summary = f"differs in {counts}, and must be exact" if self._differing else "equal in every value"
         if not self._differing:
-            return True
+            return judged(True, "equal in every value")
         if self._allowed_fraction is not None:
             holds = self._differing <= self._allowed_fraction * self._compared
             side = "within" if holds else "beyond"
-            result.summary = f"{counts} differ, {side} max_mismatch_fraction {self._allowed_fraction:g}"
-            return holds
+            return judged(holds, f"{counts} differ, {side} max_mismatch_fraction {self._allowed_fraction:g}")
         if not self._may_be_flips or self._samples < _REPEATS or self._differing > _FLIP_FRACTION * self._compared:
-            return False
+            return judged(False, f"differs in {counts}, and must be exact")
         place, repeats = max(self._flips_by_place.items(), key=lambda item: item[::-1], default=((), 0))
         if repeats >= max(_REPEATS, self._samples / 100):
-            result.summary = (
-                f"differs in {counts}; place {list(place)} is wrong in {repeats} of {self._samples} samples"
-            )
-            return False
-        result.summary = f"{counts} flipped at scattered places, as round-off makes them"
-        return True
+            where = f"place {list(place)} is wrong in {repeats} of {self._samples} samples"
+            return judged(False, f"differs in {counts}; {where}")
+        return judged(True, f"{counts} flipped at scattered places, as round-off makes them")
 
 
 def _places(wrong: np.ndarray) -> set[tuple[int, ...]]:

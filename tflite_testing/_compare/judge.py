@@ -5,39 +5,40 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tflite_testing._base.calls import ALL_ZERO, Call
+from tflite_testing._base.options import Limits
+from tflite_testing._base.results import OutputResult
+from tflite_testing._base.tensors import is_inexact, is_integer
 from tflite_testing._compare import evidence
 from tflite_testing._compare.agreement import IndexAgreement, TopK
 from tflite_testing._compare.closeness import Closeness, user_tolerance
 from tflite_testing._compare.exactness import Exactness
 from tflite_testing._compare.movement import Movement
 from tflite_testing._compare.noise import FLOORS_DB, SignalToNoise
-from tflite_testing._compare.options import Limits, Lineage
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error, as_float, finite_magnitude, power, structure_difference
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
-from tflite_testing._tensors import is_inexact, is_integer
+from tflite_testing._model.numerics import Numerics
 
 
-def choose_rule(profile: Profile, lineage: Lineage, limits: Limits) -> Rule:
+def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     inexact, fraction = is_inexact(profile.dtype), limits.max_mismatch_fraction
     numeric = inexact or is_integer(profile.dtype)
-    quantized = lineage.quantization is not None and (inexact or lineage.from_floats is not None)
+    quantized = numerics.quantization is not None and (inexact or numerics.from_floats is not None)
     if limits.top_k is not None:
         return TopK(limits.top_k, quantized, fraction)
-    by_signal = quantized and numeric and lineage.from_floats != "choice"
+    by_signal = quantized and numeric and numerics.from_floats != "choice"
     if by_signal and limits.min_sqnr_db is not None:
-        return SignalToNoise(profile, lineage, limits.min_sqnr_db)
+        return SignalToNoise(profile, numerics, limits.min_sqnr_db)
     if (inexact and limits.rtol is not None) or (numeric and limits.atol is not None):
         return Closeness("tolerance", user_tolerance(limits.rtol or 0.0, limits.atol or 0.0), fraction)
-    if by_signal and lineage.quantization is not None:
-        return SignalToNoise(profile, lineage, FLOORS_DB[lineage.quantization])
+    if by_signal and numerics.quantization is not None:
+        return SignalToNoise(profile, numerics, FLOORS_DB[numerics.quantization])
     if quantized:
         return IndexAgreement(fraction)
-    if inexact and lineage.from_floats is None:
+    if inexact and numerics.from_floats is None:
         return Closeness("float", profile.tolerance, fraction)
-    return Exactness(lineage.from_floats, fraction, profile.tolerance if inexact else None)
+    return Exactness(numerics.from_floats, fraction, profile.tolerance if inexact else None)
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,17 @@ class Witness:
 
 
 class OutputJudge:
-    def __init__(self, blank: OutputResult, profile: Profile, lineage: Lineage, limits: Limits) -> None:
+    def __init__(self, blank: OutputResult, profile: Profile, numerics: Numerics, limits: Limits) -> None:
         self._blank = blank
         self._profile = profile
         self._limits = limits
-        self._random = lineage.random
-        self._rule = choose_rule(profile, lineage, limits)
+        self._random = numerics.random
+        self._rule = choose_rule(profile, numerics, limits)
         # A coarse rule would pass an output that never moves, if the reference moves little.
-        self._movement = Movement() if lineage.quantization and not isinstance(self._rule, Closeness) else None
+        self._movement = Movement() if numerics.quantization and not isinstance(self._rule, Closeness) else None
         self._malformed: Witness | None = None
         self._worst: dict[bool, Witness] = {}  # On fresh interpreters, and on repeated calls.
         self._power_by_step: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        self._judged_values = False
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> None:
         if structure_difference(expected, actual):
@@ -70,9 +70,8 @@ class OutputJudge:
             return
         if not expected.size or (self._random and not call.fresh):
             return
-        if call.kind == "silence" and is_inexact(self._profile.dtype):
+        if call.kind == ALL_ZERO and is_inexact(self._profile.dtype):
             actual = np.where(np.isfinite(expected), actual, expected)  # No finite answer, so nothing to hold it to.
-        self._judged_values = True
         badness = self._rule.add(call, expected, actual)
         if call.fresh not in self._worst or badness > self._worst[call.fresh].badness:
             self._worst[call.fresh] = Witness(badness, call, expected, actual)
@@ -95,32 +94,26 @@ class OutputJudge:
         return max(self._worst.values(), key=lambda witness: witness.badness, default=None)
 
     def conclude(self) -> OutputResult:
-        result = replace(self._blank, rule=self._rule.name, details=[])
         witness = self.witness
-        result.worst_sample = witness.call.describe() if witness else None
+        result = replace(self._blank, rule=self._rule.name, worst_sample=witness.call.describe() if witness else None)
         if self._malformed is not None:
-            result.verdict = "mismatch"
-            result.summary = structure_difference(self._malformed.expected, self._malformed.actual) or ""
-            return result
-        holds = self._rule.conclude(result) if self._judged_values else True
-        if holds and self._stuck(result):
-            holds = False
-            result.summary = f"is the same for every sample while its reference varies ({result.summary})"
-        if witness is not None:
+            return result.judged(False, structure_difference(self._malformed.expected, self._malformed.actual) or "")
+        if witness is None:
+            result = result.judged(True, "is empty in every sample, as its reference is")
+        else:
             tolerance = self._rule.tolerance(witness.call, witness.expected)
-            result.worst_values = evidence.worst_values(witness.expected, witness.actual, tolerance)
-            result.histogram = evidence.histogram(witness.expected, witness.actual)
-        result.error_by_step = [
-            float(np.sqrt(noise / signal)) if signal else float(noise > 0)
-            for _, (signal, noise) in sorted(self._power_by_step.items())
-        ]
-        if not self._judged_values:
-            result.summary = "is empty in every sample, as its reference is"
-        if not holds:
-            result.verdict = "mismatch"
-        elif is_unchecked(self._profile, self._limits):
-            result.verdict = "unchecked"
-        return result
+            steps = (powers for _, powers in sorted(self._power_by_step.items()))
+            result = replace(
+                self._rule.conclude(result),
+                worst_values=evidence.worst_values(witness.expected, witness.actual, tolerance),
+                histogram=evidence.histogram(witness.expected, witness.actual),
+                error_by_step=tuple(float(np.sqrt(noise / signal) if signal else noise > 0) for signal, noise in steps),
+            )
+        if result.verdict == "mismatch":
+            return result
+        if self._stuck(result):
+            return result.judged(False, f"is the same for every sample while its reference varies ({result.summary})")
+        return replace(result, verdict="unchecked") if is_unchecked(self._profile, self._limits) else result
 
     def _stuck(self, result: OutputResult) -> bool:
         # One near tie, met in both passes, is no variation that a quantized index need follow.

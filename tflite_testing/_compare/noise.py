@@ -1,16 +1,17 @@
 """The rule for quantized outputs: the ratio of signal to quantization noise (SQNR), against a floor."""
 
+import functools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._compare.options import Lineage
+from tflite_testing._base.calls import Call
+from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
+from tflite_testing._model.numerics import Numerics
 
 FLOORS_DB = {"float16": 35.0, "dynamic": 15.0, "int8": 15.0, "int16x8": 15.0}
 
@@ -44,9 +45,9 @@ class _Power:
 class SignalToNoise(Rule):
     name = "sqnr"
 
-    def __init__(self, profile: Profile, lineage: Lineage, floor_db: float) -> None:
+    def __init__(self, profile: Profile, numerics: Numerics, floor_db: float) -> None:
         self._profile = profile
-        self._calibrated = lineage.calibrated
+        self._calibrated = numerics.calibrated
         self._floor = floor_db
         self._small_parts = _small_parts(profile)
         self._whole = _Power()
@@ -91,20 +92,19 @@ class SignalToNoise(Rule):
             badness = max(badness, self._badness(part.db, _PART_SLACK_DB))
         return badness
 
-    def conclude(self, result: OutputResult) -> bool:
-        result.compared_values, result.min_sqnr_db = self._whole.values, self._floor
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._floor)
         if self._nonfinite is not None:
-            result.summary = f"and its reference differ in NaN or inf on {self._nonfinite.describe()}"
-            return False
-        result.sqnr_db = self._whole.db
-        result.summary = f"{result.sqnr_db:.1f} dB against a floor of {self._floor:g} dB"
+            return result.judged(False, f"and its reference differ in NaN or inf on {self._nonfinite.describe()}")
+        whole_db, guess_db = self._whole.db, None
+        summary = f"{whole_db:.1f} dB against a floor of {self._floor:g} dB"
         if self._sum is not None and self._summed > 1 and self._profile.varies:
             unexplained = self._whole.signal - power(np.abs(self._sum)) / self._summed
-            result.constant_guess_db = decibels(self._whole.signal, max(unexplained, 0))
-            result.summary += f" (a constant guess scores {result.constant_guess_db:.1f} dB)"
-        if result.sqnr_db < self._floor:
-            result.summary = f"has only {result.summary}"
-            return False
+            guess_db = decibels(self._whole.signal, max(unexplained, 0))
+            summary += f" (a constant guess scores {guess_db:.1f} dB)"
+        judged = functools.partial(result.judged, sqnr_db=whole_db, constant_guess_db=guess_db)
+        if whole_db < self._floor:
+            return judged(False, f"has only {summary}")
         parts = {label: part for label, part in self._by_samples.items() if part.values >= _FEWEST_VALUES_IN_PART}
         scores = [(part.db, _PART_SLACK_DB, label) for label, part in (parts | self._by_values).items()]
         for kind, part in self._by_hard_kind.items():
@@ -116,18 +116,15 @@ class SignalToNoise(Rule):
             scores.append((self._against_usual_signal(ruined), slack, f"on {call.describe()}"))
         for db, slack, label in sorted(scores):
             if db < self._floor - slack:
-                result.summary = (
-                    f"has only {db:.1f} dB {label}, against a floor of {self._floor - slack:g} dB for such a part, "
-                    f"though {result.sqnr_db:.1f} dB as a whole"
-                )
-                return False
-        return True
+                against = f"against a floor of {self._floor - slack:g} dB for such a part"
+                return judged(False, f"has only {db:.1f} dB {label}, {against}, though {whole_db:.1f} dB as a whole")
+        return judged(True, summary)
 
     def _badness(self, db: float, slack: float) -> float:
         return 10 ** ((self._floor - slack - db) / 20)
 
     def _against_usual_signal(self, part: _Power) -> float:
-        """Silence often gives an output near zero, against which any noise would look large."""
+        """The all-zero sample often gives an output near zero, against which any noise would look large."""
         usual = self._whole.signal * part.values / max(self._whole.values, 1)
         return decibels(max(part.signal, usual), part.noise)
 

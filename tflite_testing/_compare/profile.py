@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tflite_testing._base.calls import ALL_ZERO, Call
+from tflite_testing._base.tensors import is_inexact
 from tflite_testing._compare.movement import Movement
 from tflite_testing._compare.values import (
     MASK_MAGNITUDE,
@@ -17,8 +19,6 @@ from tflite_testing._compare.values import (
     ordinary_values,
     relative_tolerance,
 )
-from tflite_testing._inputs.call import Call
-from tflite_testing._tensors import is_inexact
 
 # A small slice is held to this many times its own size, since it inherits some round-off from its larger neighbours.
 _SLICE_SLACK = 4
@@ -123,7 +123,7 @@ class Profile:
             self._discrete_varies = bool(np.any(expected != (self._first if same_shape else self._first.flat[0])))
 
     def measure(self, call: Call, expected: np.ndarray) -> None:
-        if is_inexact(self.dtype) and call.kind != "silence":
+        if is_inexact(self.dtype) and call.kind != ALL_ZERO:
             self._sample_scales[_scale_group(call)].append(self._sample_scale(call, expected))
 
     def tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray:
@@ -226,7 +226,7 @@ class Profile:
 
 
 def _scale_group(call: Call) -> str:
-    return "ordinary" if call.ordinary or call.kind == "silence" else call.kind
+    return "ordinary" if call.ordinary or call.kind == ALL_ZERO else call.kind
 
 
 def profile_of(dtype: str, references: Callable[[], Iterable[tuple[Call, np.ndarray]]]) -> Profile:

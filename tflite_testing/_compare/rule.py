@@ -4,8 +4,8 @@ import abc
 
 import numpy as np
 
-from tflite_testing._inputs.call import Call
-from tflite_testing._report.result import OutputResult
+from tflite_testing._base.calls import Call
+from tflite_testing._base.results import OutputResult
 
 
 class Rule(abc.ABC):
@@ -18,8 +18,8 @@ class Rule(abc.ABC):
         """Takes a call, and says how bad it is: above 1, it would fail by itself."""
 
     @abc.abstractmethod
-    def conclude(self, result: OutputResult) -> bool:
-        """Writes the summary and figures, and says whether the output holds."""
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        """The same output with its verdict, its summary and its figures."""
 
     def tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray | None:
         """Each element's allowed error, if the rule has such a thing."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tflite_testing._tensors import dtype_name, format_shape, is_inexact
+from tflite_testing._base.tensors import dtype_name, format_shape, is_inexact
 
 RELATIVE_TOLERANCE = 1e-4
 # Four units in the last place: these types cannot resolve the usual tolerance.

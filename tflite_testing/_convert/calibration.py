@@ -1,45 +1,40 @@
 """Feeds TensorFlow's calibrator, and explains its failures."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import InputOptions
+from tflite_testing._base.tensors import Tensors
 from tflite_testing._convert import float_layers
-from tflite_testing._convert.errors import ConversionFailed, summarize
-from tflite_testing._convert.job import CALIBRATING, CALIBRATION_ADVICE
-from tflite_testing._convert.op_order import with_ordered_dequantize_ops
+from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, ConversionFailed, summarize
 from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._errors import RequestError
-from tflite_testing._flatbuffer import Flatbuffer
+from tflite_testing._convert.reproducible import with_ordered_dequantize_ops
 from tflite_testing._inputs.calibration import calibration_samples
-from tflite_testing._inputs.options import InputOptions
-from tflite_testing._source.request import InputsRejected
+from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._source.saved_model import SavedModelSource
 from tflite_testing._source.source import Source
-from tflite_testing._tensors import Tensors
+from tflite_testing._source.traits import InputsRejected
+from tflite_testing._tf.converter import calibrate, split_quantization
 
-from tensorflow.lite.python import convert  # isort: skip
+Calibrations = dict[bytes, bytes]
+"""The latest calibrated model of one source, by a digest of its float model and its samples' options."""
 
 
-def prepare(
-    converter: Any, source: Source, options: ConversionOptions, inputs: InputOptions
-) -> Callable[[], Iterator[Any]]:
-    """Steps in between the converter's float model and its quantizer, and gives the dataset to configure."""
-    quantize = converter._quantize
+def calibrate_and_quantize(
+    converter: Any, source: Source, options: ConversionOptions, inputs: InputOptions, calibrations: Calibrations
+) -> None:
+    """Steps in between the converter's float model and its quantizer."""
 
-    def checked_quantize(float_model: bytes, input_type: Any, output_type: Any, *rest: Any) -> bytes:
+    def steps(float_model: bytes, quantize: Callable[[bytes, list[str]], bytes]) -> bytes:
         flatbuffer = Flatbuffer.read(float_model)
         _require_builtin_ops(flatbuffer)
         left_in_float = float_layers.tensors_to_leave(flatbuffer, options.float_layers)
         print(CALIBRATING)
-        # The converter itself has no setting for ops to leave out; the quantizer behind it has.
-        converter._experimental_calibrate_only = bool(left_in_float)
         try:
-            model = quantize(float_model, input_type, output_type, *rest)
-            if left_in_float:
-                model = convert.mlir_quantize(
-                    model, input_data_type=input_type, output_data_type=output_type, denylisted_nodes=left_in_float
-                )
+            model = quantize(_calibrated(float_model, source, inputs, calibrations), left_in_float)
         except (RuntimeError, ValueError) as error:
             _require_valid_samples(source, inputs)
             message = f"Calibrating and quantizing failed: {summarize(str(error))}\n{CALIBRATION_ADVICE}"
@@ -47,15 +42,20 @@ def prepare(
         # Here, and not afterwards, since the converter goes on to store a hash of the model.
         return with_ordered_dequantize_ops(bytes(model)) if options.mlir_quantizer else model
 
+    split_quantization(converter, steps)
+
+
+def _calibrated(float_model: bytes, source: Source, inputs: InputOptions, calibrations: Calibrations) -> bytes:
     def dataset() -> Iterator[Any]:
         for key, sample in _samples(source, inputs):
-            if isinstance(source, SavedModelSource):
-                yield key, sample
-            else:
-                yield [sample[name] for name in source.endpoints[key].inputs]
+            by_name = isinstance(source, SavedModelSource)
+            yield (key, sample) if by_name else [sample[name] for name in source.endpoints[key].inputs]
 
-    converter._quantize = checked_quantize
-    return dataset
+    digest = hashlib.sha256(float_model).digest() + ascii(inputs).encode()
+    if digest not in calibrations:
+        calibrations.clear()
+        calibrations[digest] = calibrate(float_model, dataset)
+    return calibrations[digest]
 
 
 def _samples(source: Source, inputs: InputOptions) -> Iterator[tuple[str, Tensors]]:
@@ -81,7 +81,7 @@ def _accepts(source: Source, key: str, sample: Tensors) -> bool:
 
 
 def _require_builtin_ops(model: Flatbuffer) -> None:
-    if flex_ops := sorted({code.name for code in model.op_codes if code.is_flex}):
+    if flex_ops := model.flex_ops():
         raise ConversionFailed(
             f"The model needs Flex ops ({', '.join(flex_ops)}), which TensorFlow's calibrator cannot run. "
             f"{CALIBRATION_ADVICE}"

@@ -2,52 +2,47 @@
 
 from collections.abc import Iterator
 
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import InputOptions, SourceOptions
 from tflite_testing._convert import calibration, converters, settings
 from tflite_testing._convert.errors import ConversionFailed, summarize
 from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._errors import RequestError
-from tflite_testing._flatbuffer import Flatbuffer
-from tflite_testing._inputs.options import InputOptions
-from tflite_testing._source.load import hand_on, load_source
-from tflite_testing._source.request import SourceRequest
+from tflite_testing._convert.reproducible import with_sorted_attributes
+from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._source.source import Source
+from tflite_testing._tf.forward_compat import forward_compatibility
 
 
 def convert_source(
-    request: SourceRequest, options: ConversionOptions, input_options: InputOptions
+    source: Source,
+    source_options: SourceOptions,
+    given: ConversionOptions,
+    inputs: InputOptions,
+    calibrations: calibration.Calibrations,
 ) -> tuple[bytes, tuple[str, ...]]:
     """The model and the notes on it."""
-    converters.register_ops(options.custom_opdefs)
-    with settings.horizon(options.mode):
-        source = load_source(request)
-        model = _convert(source, request, options.under_mode(), input_options)
-    # What was traced under another horizon is no reference for today's model.
-    if not (options.mode.forward_compatible and source.traced_on_load):
-        hand_on(request, source)
-    return model, tuple(_notes(Flatbuffer.read(model), source, options, input_options))
-
-
-def _convert(source: Source, request: SourceRequest, options: ConversionOptions, inputs: InputOptions) -> bytes:
+    options = given.under_mode()
     try:
-        converter = converters.make_converter(source, request, options)
-        dataset = calibration.prepare(converter, source, options, inputs) if options.calibrates else None
-        settings.configure(converter, options, dataset)
-        model = settings.run_converter(converter)
+        with forward_compatibility(options.mode.forward_compatible):
+            converter = converters.make_converter(source, source_options, options)
+            settings.configure(converter, options)
+            if options.calibrates:
+                calibration.calibrate_and_quantize(converter, source, options, inputs, calibrations)
+            model = with_sorted_attributes(settings.retrying_tensor_lists(converter, converter.convert))
     except (RequestError, ConversionFailed, OSError, MemoryError):
         raise
     except Exception as error:  # TensorFlow raises many types.
         if not source.unknown_ops():
             source.session()  # Weights that cannot be read are the request's fault, and this says so.
         raise ConversionFailed(summarize(str(error)), f"{type(error).__name__}: {error}") from None
-    return converters.with_source_names(model, source)
+    model = converters.with_source_names(model, source)
+    return model, tuple(_notes(Flatbuffer.read(model), given, inputs))
 
 
-def _notes(model: Flatbuffer, source: Source, options: ConversionOptions, inputs: InputOptions) -> Iterator[str]:
+def _notes(model: Flatbuffer, options: ConversionOptions, inputs: InputOptions) -> Iterator[str]:
     mode, applied = options.mode, options.under_mode()
-    if mode.allows_flex and not any(code.is_flex for code in model.op_codes):
+    if mode.allows_flex and not model.flex_ops():
         yield "with-flex changed nothing: the model needs no Flex op."
-    if mode.forward_compatible and not source.traced_on_load:
-        yield "forward-compat had nothing to trace: a GraphDef or SavedModel is traced already."
     if mode.quantizes and applied == options:
         yield "mlir-quant changed nothing: the flags quantize the model already, and were kept."
     if applied.quantization and not _is_quantized(model):
@@ -69,6 +64,5 @@ def _has_float_outputs(model: Flatbuffer) -> bool:
 
 
 def _is_quantized(model: Flatbuffer) -> bool:
-    if any(code.name == "DEQUANTIZE" for code in model.op_codes):
-        return True
-    return any(tensor.scales for subgraph in range(model.subgraph_count) for tensor in model.tensors(subgraph))
+    dequantizes = any(code.name == "DEQUANTIZE" for code in model.op_codes)
+    return dequantizes or any(tensor.scales for tensor in model.all_tensors())

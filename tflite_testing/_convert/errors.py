@@ -3,9 +3,12 @@
 import os
 import re
 
-from tflite_testing._errors import Finding
-from tflite_testing._source.request import SCRATCH_PREFIX
+from tflite_testing._base.errors import ModelError
+from tflite_testing._source.traits import SCRATCH_PREFIX
 
+# The worker prints this, so that a crash can be put down to the calibrator.
+CALIBRATING = "Calibrating and quantizing."
+CALIBRATION_ADVICE = "The float conversion worked. --quantization=dynamic and float16 need no calibration."
 _FLEX_WAY_OUT = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
 _MAX_LINES = 3
 _MAX_LINE_LENGTH = 300
@@ -20,7 +23,7 @@ _NOISE = (
 )
 
 
-class ConversionFailed(Finding):
+class ConversionFailed(ModelError):
     """The converter raised or crashed. `log` is all that it said."""
 
     def __init__(self, message: str, log: str = "") -> None:

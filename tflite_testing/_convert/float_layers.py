@@ -3,19 +3,14 @@
 import fnmatch
 from collections.abc import Callable, Iterator
 
-from tflite_testing._errors import RequestError, nearest
-from tflite_testing._flatbuffer import Flatbuffer
-from tflite_testing._parsing import tensor_name
+from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.parsing import tensor_name
+from tflite_testing._model.flatbuffer import Flatbuffer
 
 
 def tensors_to_leave(model: Flatbuffer, entries: tuple[str, ...]) -> list[str]:
     """The whole names of the output tensors of those ops, which is how the quantizer knows them."""
-    names = {
-        model.tensor(subgraph, index).name
-        for subgraph in range(model.subgraph_count)
-        for op in model.ops(subgraph)
-        for index in op.outputs
-    }
+    names = {tensor.name for subgraph, op in model.placed_ops() for tensor in model.tensors_at(subgraph, op.outputs)}
     return sorted({name for entry in entries for name in _matches(entry, sorted(names))})
 
 

@@ -1,18 +1,16 @@
 """One conversion, run in a worker so that a native crash is a finding. This side imports no TensorFlow."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from tflite_testing._convert.errors import ConversionFailed, scrub
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import InputOptions
+from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, ConversionFailed, scrub
 from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._errors import RequestError
-from tflite_testing._inputs.options import InputOptions
-from tflite_testing._isolation import Crash, Worker
-from tflite_testing._source.formats import identify
-from tflite_testing._source.request import SourceRequest
-
-# The worker prints this, so that a crash can be put down to the calibrator.
-CALIBRATING = "Calibrating and quantizing."
-CALIBRATION_ADVICE = "The float conversion worked. --quantization=dynamic and float16 need no calibration."
+from tflite_testing._process.child import Resident
+from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._source.formats import Format
+from tflite_testing._source.load import OpenSource, load_source
 
 
 @dataclass(frozen=True)
@@ -22,31 +20,40 @@ class Conversion:
     log: str
 
 
-class ConversionKilled(RequestError):
-    """Something outside ended the converter. That says nothing about the model, so it must not be cached."""
-
-
-def convert(
-    worker: Worker, request: SourceRequest, options: ConversionOptions, input_options: InputOptions
-) -> Conversion:
-    """Raises ConversionFailed or RequestError. Afterwards, `load_source` in this worker need not load again."""
-    identify(request.path)  # A wrong file is refused before TensorFlow is imported.
+def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inputs: InputOptions) -> Conversion:
+    """Raises ConversionFailed or RequestError. Conversions of one open source share their calibration."""
+    # Only loading a Keras file traces anything. What is traced for a later TensorFlow is no reference for today.
+    traces_ahead = options.mode.forward_compatible and source.format in (Format.KERAS, Format.HDF5)
+    loaded = Resident(load_source, (source.options, True)) if traces_ahead else source.loaded
+    notes = options.notes
+    if options.mode.forward_compatible and not traces_ahead:
+        notes += ("forward-compat had nothing to trace: a GraphDef or SavedModel is traced already.",)
     try:
-        model, notes = worker.call(_convert_in_worker, request, options, input_options)
+        if options.custom_opdefs:
+            worker.call(_register_ops, options.custom_opdefs)
+        model, more_notes = worker.call(_convert, loaded, source.options, options, inputs, source.calibrations)
     except ConversionFailed as failure:
         raise ConversionFailed(failure.message, scrub(f"{worker.log()}{failure.log}\n")) from None
     except Crash as crash:
-        if crash.killed_from_outside:
-            raise ConversionKilled(f"The converter {crash}, most likely for lack of memory. Try again.") from None
         log = scrub(worker.log())
         message = f"The calibrator {crash}. {CALIBRATION_ADVICE}" if CALIBRATING in log else f"The converter {crash}."
         raise ConversionFailed(message, f"{log}{message}\n") from None
-    return Conversion(model, (*options.notes, *notes), scrub(worker.log()))
+    return Conversion(model, (*notes, *more_notes), scrub(worker.log()))
 
 
-def _convert_in_worker(
-    request: SourceRequest, options: ConversionOptions, input_options: InputOptions
-) -> tuple[bytes, tuple[str, ...]]:
+def _register_ops(op_defs: tuple[str, ...]) -> None:
+    from tflite_testing._tf.converter import register_op_defs
+
+    try:
+        register_op_defs(list(op_defs))
+    except ValueError as error:
+        raise RequestError(
+            f"--custom_opdefs: {error} Write each as a text OpDef, such as "
+            "name: 'Sin2' input_arg: { name: 'x' type: DT_FLOAT } output_arg: { name: 'y' type: DT_FLOAT }"
+        ) from None
+
+
+def _convert(*arguments: Any) -> tuple[bytes, tuple[str, ...]]:
     from tflite_testing._convert.conversion import convert_source
 
-    return convert_source(request, options, input_options)
+    return convert_source(*arguments)

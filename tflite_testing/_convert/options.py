@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from tflite_testing._modes import DEFAULT_MODE, Mode
+from tflite_testing._base.modes import DEFAULT_MODE, Mode
 
 QUANTIZATIONS = ("dynamic", "float16", "int8", "int16x8")
 

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import write_text
 from tflite_testing._convert.errors import ConversionFailed, scrub
-from tflite_testing._errors import RequestError
-from tflite_testing._files import write_text
 
 VERSION = 1
 

@@ -14,8 +14,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from tflite_testing._errors import RequestError
-from tflite_testing._files import check_model_file
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import check_model_file
 
 _SUFFIXES = (".npy", ".npz")
 _UNREADABLE = (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)

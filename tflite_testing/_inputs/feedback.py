@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from tflite_testing._errors import RequestError
-from tflite_testing._names import check_names, spellings
-from tflite_testing._tensors import Signature, TensorSpec
-
-Slot = tuple[str, str]  # A signature's key, and the name of one of its inputs or outputs.
+from tflite_testing._base.calls import Slot
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.names import check_names, spellings
+from tflite_testing._base.tensors import Signature, TensorSpec
 
 
 def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signature]) -> dict[Slot, Slot]:

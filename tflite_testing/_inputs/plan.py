@@ -1,18 +1,19 @@
 """Which calls a model test makes, in what order, and with what inputs."""
 
 import abc
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from tflite_testing._errors import RequestError
-from tflite_testing._inputs.call import Call, Episode
-from tflite_testing._inputs.draw import check_input_names
-from tflite_testing._inputs.feedback import Slot, resolve_feedback
-from tflite_testing._inputs.options import InputOptions, RunOptions
+from tflite_testing._base.calls import ALL_ZERO, Call, Episode, Slot
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import InputOptions, RunOptions
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._inputs.feedback import resolve_feedback
+from tflite_testing._inputs.ranges import check_input_names
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._inputs.synthetic import EDGE_PATTERNS, NONFINITE_VALUES, takes_nonfinite
-from tflite_testing._tensors import Signature, Tensors, TensorSpec
 
 
 class Plan(abc.ABC):
@@ -28,6 +29,9 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def inputs(self, call: Call) -> Tensors: ...
 
+    def calls(self) -> Iterator[Call]:
+        return itertools.chain.from_iterable(self.episodes())
+
     def up_to(self, last: Call) -> "FixedPlan":
         """The episode that holds a call, as far as that call."""
         episode = next(episode for episode in self.episodes() if last in episode)
@@ -35,9 +39,7 @@ class Plan(abc.ABC):
 
     def count_samples(self) -> dict[str, int]:
         """By kind, for the signature that has the most."""
-        counts = Counter(
-            (call.signature, call.kind) for episode in self.episodes() for call in episode if not call.again
-        )
+        counts = Counter((call.signature, call.kind) for call in self.calls() if not call.again)
         return {kind: max(count for (_, other), count in counts.items() if other == kind) for _, kind in counts}
 
 
@@ -45,13 +47,13 @@ class FixedPlan(Plan):
     """One episode, with its inputs in hand."""
 
     def __init__(self, inputs: dict[Call, Tensors], feedback: dict[Slot, Slot]) -> None:
-        self.calls = list(inputs)
+        self.episode = list(inputs)
         self.feedback = feedback
         self.samples = {}
         self._inputs = inputs
 
     def episodes(self) -> Iterator[Episode]:
-        yield self.calls
+        yield self.episode
 
     def inputs(self, call: Call) -> Tensors:
         return self._inputs[call]
@@ -72,10 +74,10 @@ class SampledPlan(Plan):
     ) -> None:
         check_input_names(signatures.values(), options)
         self._run = run
-        self._given_shapes = bool(options.shapes)
+        self._given_shapes = bool(options.dim_sizes)
         self.feedback = resolve_feedback(run.feedback, signatures)
         if run.input_data:
-            split = run.split_batches and run.steps == 1
+            split = run.split_batches and run.step_count == 1
             self.recorded = Recorded(
                 run.input_data, signatures.values(), "inputs", "input_data", "split" if split else "whole"
             )
@@ -88,14 +90,14 @@ class SampledPlan(Plan):
                 fed = [name for fed_key, name in self.feedback if fed_key == key]
                 samples.recorded.require(samples.signature, fed, "Record every input that feedback does not supply.")
                 self._recorded_counts[key] = count = samples.recorded.count(key, may_be_single=fed)
-                if count < run.steps:
+                if count < run.step_count:
                     raise RequestError(
-                        f"input_data holds {count} samples, and steps is {run.steps}. Record one for each step."
+                        f"input_data holds {count} samples, and steps is {run.step_count}. Record one for each step."
                     )
 
     def episodes(self) -> Iterator[Episode]:
         # The ordinary samples come first: the other kinds are judged against what those have shown.
-        if self._run.steps > 1:
+        if self._run.step_count > 1:
             yield from self._rollouts()
         else:
             yield from self._ordinary_episodes()
@@ -110,15 +112,15 @@ class SampledPlan(Plan):
         if call.step is None:
             return samples.get(call.kind, call.sample)
         # Given shapes follow the steps, and the last one stays. Guessed ones change only from rollout to rollout.
-        variant = min(call.step, len(samples.shapes) - 1) if self._given_shapes else call.sample // self._run.steps
+        variant = min(call.step, len(samples.shapes) - 1) if self._given_shapes else call.sample // self._run.step_count
         return samples.get(call.kind, call.sample, variant)
 
     def _ordinary(self, key: str) -> tuple[str, int]:
         """The kind and number of a signature's ordinary samples. No shape is left untried for lack of runs."""
         if key in self._recorded_counts:
             return "recorded", self._recorded_counts[key]
-        shapes = len(self.samples[key].shapes) if self._run.steps == 1 else 1
-        return "random", max(self._run.num_runs, shapes) * self._run.steps
+        shapes = len(self.samples[key].shapes) if self._run.step_count == 1 else 1
+        return "random", max(self._run.num_runs, shapes) * self._run.step_count
 
     def _ordinary_episodes(self) -> Iterator[Episode]:
         series = [(key, *self._ordinary(key)) for key in self.samples]
@@ -131,7 +133,7 @@ class SampledPlan(Plan):
             yield episode
 
     def _rollouts(self) -> Iterator[Episode]:
-        steps = self._run.steps
+        steps = self._run.step_count
         series = [(key, *self._ordinary(key)) for key in self.samples]
         for start in range(0, max(count for _, _, count in series), steps):
             yield [
@@ -142,11 +144,11 @@ class SampledPlan(Plan):
             ]
 
     def _special_counts(self) -> dict[str, int]:
-        counts = {"silence": 1, "edge": len(EDGE_PATTERNS), "nonfinite": len(NONFINITE_VALUES)}
-        return {kind: count for kind, count in counts.items() if kind == "silence" or kind in self._run.kinds}
+        counts = {ALL_ZERO: 1, "edge": len(EDGE_PATTERNS), "nonfinite": len(NONFINITE_VALUES)}
+        return {kind: count for kind, count in counts.items() if kind == ALL_ZERO or kind in self._run.input_kinds}
 
     def _takes(self, samples: Samples, kind: str) -> bool:
         if kind == "nonfinite":
-            return any(map(takes_nonfinite, samples.draws.values()))
-        # Real samples replace the synthetic ones, silence too: the user has said what the model will see.
-        return bool(samples.draws) and (kind == "edge" or samples.recorded is None)
+            return any(map(takes_nonfinite, samples.ranges.values()))
+        # Real samples replace the synthetic ones, the all-zero one too: the user has said what the model will see.
+        return bool(samples.ranges) and (kind == "edge" or samples.recorded is None)

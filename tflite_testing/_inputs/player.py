@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from tflite_testing._inputs.call import Call
+from tflite_testing._base.calls import Call
+from tflite_testing._base.tensors import Tensors
 from tflite_testing._inputs.plan import Plan
-from tflite_testing._tensors import Tensors
 
 
 def fed_inputs(plan: Plan, call: Call, latest_outputs: Mapping[str, Tensors]) -> Tensors:

@@ -10,15 +10,15 @@ from typing import Literal
 
 import numpy as np
 
-from tflite_testing._errors import RequestError
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.names import Side, check_names, spellings
+from tflite_testing._base.options import MAX_RECORDED_SAMPLES
+from tflite_testing._base.parsing import tensor_name
+from tflite_testing._base.quantization import dequantize
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, format_shape
 from tflite_testing._inputs.array_files import ArrayReader, StoredArray, find_files, list_arrays
 from tflite_testing._inputs.fit import fit_dtype
-from tflite_testing._inputs.options import MAX_RECORDED_SAMPLES
 from tflite_testing._inputs.shapes import check_size, fits
-from tflite_testing._names import Side, check_names, spellings
-from tflite_testing._parsing import tensor_name
-from tflite_testing._quantization import dequantize
-from tflite_testing._tensors import Signature, Tensors, TensorSpec, format_shape
 
 # A saved failing sample keeps what led up to it under this prefix, and is otherwise ordinary input data.
 REPLAY_PREFIX = "__replay__"

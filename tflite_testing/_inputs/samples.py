@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tflite_testing._inputs.draw import settle_draw
-from tflite_testing._inputs.options import InputOptions
+from tflite_testing._base.calls import ALL_ZERO
+from tflite_testing._base.options import InputOptions
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._inputs.ranges import settle_range
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.shapes import Shapes, choose_shapes
 from tflite_testing._inputs.synthetic import synthesize
-from tflite_testing._tensors import Signature, Tensors, TensorSpec
 
 
 class Samples:
@@ -25,8 +26,8 @@ class Samples:
     ) -> None:
         self.signature = signature
         self.recorded = recorded if recorded is not None and recorded.names(signature.key) else None
-        self.draws = {
-            name: settle_draw(signature.key, spec, options, (grids or {}).get(name))
+        self.ranges = {
+            name: settle_range(signature.key, spec, options, (grids or {}).get(name))
             for name, spec in signature.inputs.items()
         }
         self.shapes: list[Shapes] = []
@@ -37,8 +38,8 @@ class Samples:
         """`accepts` says whether the reference takes a sample."""
 
         def accepts_shapes(shapes: Shapes) -> bool:
-            # Silence too, so that a shape is not blamed for a value, such as an index that is out of range.
-            return accepts is None or any(accepts(self.draw(kind, 0, shapes)) for kind in ("random", "silence"))
+            # Zeros too, so that a shape is not blamed for a value, such as an index that is out of range.
+            return accepts is None or any(accepts(self.draw(kind, 0, shapes)) for kind in ("random", ALL_ZERO))
 
         self.shapes = choose_shapes(self.signature, self._options, accepts_shapes)
 
@@ -51,7 +52,7 @@ class Samples:
             self._last_recorded = (index, self.recorded.get(self.signature.key, index))
         values = self._last_recorded[1]
         missing = {name: shape for name, shape in shapes.items() if name not in values}
-        return self.draw("silence", index, missing) | values
+        return self.draw(ALL_ZERO, index, missing) | values
 
     def draw(self, kind: str, index: int, shapes: Shapes, stream: str = "test") -> Tensors:
         """Each input has a generator of its own, so that adding an input changes no other."""
@@ -59,5 +60,5 @@ class Samples:
         for name, shape in shapes.items():
             identity = zlib.crc32(f"{stream}/{kind}/{self.signature.key}/{name}".encode())
             random = np.random.default_rng([self._options.seed, identity, index])
-            tensors[name] = synthesize(self.draws[name], shape, kind, index, random)
+            tensors[name] = synthesize(self.ranges[name], shape, kind, index, random)
         return tensors

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from tflite_testing._errors import RequestError
-from tflite_testing._inputs.options import MAX_TENSOR_BYTES, InputOptions
-from tflite_testing._names import look_up
-from tflite_testing._tensors import Signature, TensorSpec, format_shape, numpy_dtype
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.names import look_up
+from tflite_testing._base.options import MAX_TENSOR_BYTES, InputOptions
+from tflite_testing._base.tensors import Signature, TensorSpec, format_shape, numpy_dtype, shapes_conflict
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -25,11 +25,7 @@ _MOST_GUESSED_ELEMENTS = 1 << 22
 
 
 def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
-    if spec.shape is None:
-        return True
-    return len(shape) == len(spec.shape) and all(
-        size in (None, given) for size, given in zip(spec.shape, shape, strict=True)
-    )
+    return spec.shape is None or not shapes_conflict(spec.shape, shape)
 
 
 def choose_shapes(
@@ -62,7 +58,7 @@ def _is_dynamic(spec: TensorSpec) -> bool:
 def _given_shapes(signature: Signature, options: InputOptions) -> dict[str, tuple[tuple[int, ...], ...]]:
     given = {}
     for name, spec in signature.inputs.items():
-        shapes = look_up(options.shapes, signature.key, spec)
+        shapes = look_up(options.dim_sizes, signature.key, spec)
         if shapes is None and spec.shape is None:
             raise RequestError(
                 f"The model does not say the rank of its input {name}. Give input_layer_shape or dim_sizes."

@@ -1,16 +1,18 @@
-"""Seeded values for one input: random ones, silence, and the hard kinds."""
+"""Seeded values for one input: random ones, zeros, and the hard kinds."""
 
 import string
 from collections.abc import Callable
 
 import numpy as np
 
-from tflite_testing._inputs.draw import Draw
-from tflite_testing._quantization import dequantize, quantize
-from tflite_testing._tensors import is_inexact, numpy_dtype, string_array
+from tflite_testing._base.calls import ALL_ZERO
+from tflite_testing._base.quantization import dequantize, quantize
+from tflite_testing._base.tensors import is_inexact, numpy_dtype, string_array
+from tflite_testing._inputs.drawing import draw_integers, draw_reals
+from tflite_testing._inputs.ranges import InputRange
 
 Generator = np.random.Generator
-_Pattern = Callable[[np.ndarray, Draw, Generator], np.ndarray]
+_Pattern = Callable[[np.ndarray, InputRange, Generator], np.ndarray]
 
 _LARGE, _TINY = 1000.0, 1e-6
 _LONGEST_WORD = 8
@@ -29,15 +31,15 @@ def _picked(choices: object, values: np.ndarray, random: Generator) -> np.ndarra
 
 def _scaled(factor: float, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> _Pattern:
     """Integers keep their range: they are often indices."""
-    return lambda values, draw, _: change(values) * factor if is_inexact(draw.spec.dtype) else values
+    return lambda values, given, _: change(values) * factor if is_inexact(given.spec.dtype) else values
 
 
 EDGE_PATTERNS: tuple[_Pattern, ...] = (
     lambda values, _, random: np.where(_half(values, random), 0, values),
     lambda values, _, random: _picked(values.ravel()[:3], values, random),  # Ties.
-    lambda values, draw, random: _picked([draw.low, draw.high], values, random),
-    lambda values, draw, _: np.full_like(values, draw.low),
-    lambda values, draw, _: np.full_like(values, draw.high),
+    lambda values, given, random: _picked([given.low, given.high], values, random),
+    lambda values, given, _: np.full_like(values, given.low),
+    lambda values, given, _: np.full_like(values, given.high),
     _scaled(0.5, lambda values: np.round(6 * values)),  # Halves, where rounding rules part.
     _scaled(_LARGE),
     _scaled(_LARGE, np.abs),
@@ -46,40 +48,39 @@ EDGE_PATTERNS: tuple[_Pattern, ...] = (
 )
 
 
-def takes_nonfinite(draw: Draw) -> bool:
-    return is_inexact(draw.spec.dtype) and not draw.bounded and draw.values is None and draw.grid is None
+def takes_nonfinite(given: InputRange) -> bool:
+    return is_inexact(given.spec.dtype) and not given.bounded and given.values is None and given.grid is None
 
 
-def synthesize(draw: Draw, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
+def synthesize(given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
     """The `index`-th sample of a kind."""
-    if draw.values is not None:
-        return np.asarray(random.choice(draw.values, shape), draw.values.dtype).reshape(shape)
-    if draw.spec.dtype == "string":
+    if given.values is not None:
+        return np.asarray(random.choice(given.values, shape), given.values.dtype).reshape(shape)
+    if given.spec.dtype == "string":
         return _strings(shape, kind, random)
-    values = _reals(draw, shape, kind, index, random)
-    if draw.spec.dtype.startswith("complex"):
-        values = values + 1j * _reals(draw, shape, "random" if kind == "nonfinite" else kind, index, random)
-    if draw.grid is not None and draw.grid.quantization is not None:
-        values = dequantize(quantize(values, draw.grid), draw.grid.quantization)
-    return np.asarray(values).astype(numpy_dtype(draw.spec.dtype), copy=False)
+    values = _reals(given, shape, kind, index, random)
+    if given.spec.dtype.startswith("complex"):
+        values = values + 1j * _reals(given, shape, "random" if kind == "nonfinite" else kind, index, random)
+    if given.grid is not None and given.grid.quantization is not None:
+        values = dequantize(quantize(values, given.grid), given.grid.quantization)
+    return np.asarray(values).astype(numpy_dtype(given.spec.dtype), copy=False)
 
 
-def _reals(draw: Draw, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
-    if is_inexact(draw.spec.dtype):
-        share = random.random(shape)
-        values = np.asarray(draw.low * (1 - share) + draw.high * share)
+def _reals(given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
+    if is_inexact(given.spec.dtype):
+        values = draw_reals(random, shape, given.low, given.high)
     else:
-        dtype = np.dtype("uint8" if draw.spec.dtype == "bool" else draw.spec.dtype)
-        values = np.asarray(random.integers(int(draw.low), int(draw.high), shape, dtype, endpoint=True), dtype)
-    if kind == "silence":
-        return np.full_like(values, min(max(0, draw.low), draw.high))
+        dtype = np.dtype("uint8" if given.spec.dtype == "bool" else given.spec.dtype)
+        values = draw_integers(random, shape, int(given.low), int(given.high), dtype)
+    if kind == ALL_ZERO:
+        return np.full_like(values, min(max(0, given.low), given.high))
     if kind == "edge" and values.size:
-        values = np.asarray(EDGE_PATTERNS[index % len(EDGE_PATTERNS)](values, draw, random))
-        return np.clip(values, draw.low, draw.high) if draw.bounded else values
-    if kind == "nonfinite" and values.size and takes_nonfinite(draw):
+        values = np.asarray(EDGE_PATTERNS[index % len(EDGE_PATTERNS)](values, given, random))
+        return np.clip(values, given.low, given.high) if given.bounded else values
+    if kind == "nonfinite" and values.size and takes_nonfinite(given):
         # One special value to a sample, in a few places: any more, and every output would be NaN.
         special = NONFINITE_VALUES[index % len(NONFINITE_VALUES)]
-        if draw.spec.dtype == "float16" and np.isfinite(special):
+        if given.spec.dtype == "float16" and np.isfinite(special):
             special = np.sign(special) * _FLOAT16_MAX
         values.flat[random.choice(values.size, min(4, 1 + values.size // 8), replace=False)] = special
     return values
@@ -87,7 +88,7 @@ def _reals(draw: Draw, shape: tuple[int, ...], kind: str, index: int, random: Ge
 
 def _strings(shape: tuple[int, ...], kind: str, random: Generator) -> np.ndarray:
     count = int(np.prod(shape))
-    if kind == "silence":
+    if kind == ALL_ZERO:
         return string_array([""] * count, shape)
     if kind == "edge":
         return string_array((_EDGE_STRINGS[i] for i in random.integers(len(_EDGE_STRINGS), size=count)), shape)

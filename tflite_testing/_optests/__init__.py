@@ -1,1 +1,1 @@
-"""Op tests: sets of tiny models, the archives that hold them, and the runner."""
+"""Op tests: sets of small cases, their archives and their runner."""

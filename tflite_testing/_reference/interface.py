@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._binding import Binding, bind
-from tflite_testing._inputs.call import Call
+from tflite_testing._base.calls import Call
+from tflite_testing._base.tensors import Quantization, Signature, TensorSpec
 from tflite_testing._inputs.plan import Plan, SampledPlan
 from tflite_testing._inputs.replay import load_replay
+from tflite_testing._reference.binding import Binding, bind
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._tensors import Quantization, Signature, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Interface:
         cls, request: ReferenceRequest, reference: Mapping[str, Signature], model: Mapping[str, Signature] | None
     ) -> "Interface":
         """A build action may have no `model`: it then guesses that the conversion narrows nothing."""
-        binding = bind(reference, model or reference, not request.selection.outputs, request.selection.gives_shapes)
+        gives_shapes = any(wanted.shape is not None for wanted in request.source.inputs())
+        binding = bind(reference, model or reference, not request.source.output_layer, gives_shapes)
         signatures = {key: link.reference for key, link in binding.links.items()}
         return cls(binding, signatures, {key: link.grids for key, link in binding.links.items()})
 
@@ -58,15 +59,9 @@ def signatures_to_json(signatures: Mapping[str, Signature]) -> list[dict[str, An
 
 def signatures_from_json(items: list[dict[str, Any]]) -> dict[str, Signature]:
     def spec(fields: dict[str, Any]) -> TensorSpec:
-        shape, quantization = fields["shape"], fields["quantization"]
-        return TensorSpec(
-            fields["name"],
-            fields["dtype"],
-            None if shape is None else tuple(shape),
-            quantization and Quantization(**quantization),
-            tuple(fields["aliases"]),
-            fields["code_dtype"],
-        )
+        tuples: Any = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        quantization = fields["quantization"] and Quantization(**fields["quantization"])
+        return TensorSpec(**fields | tuples | {"quantization": quantization})
 
     return {
         item["key"]: Signature(

@@ -1,5 +1,6 @@
 """Runs a test's plan on the reference, and writes the outputs to a store. All this runs in a worker."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -10,20 +11,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._errors import RequestError
-from tflite_testing._inputs.call import Call
+from tflite_testing._base.calls import ALL_ZERO, Call
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.player import Player
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._reference.interface import Interface, record_key, signatures_to_json
 from tflite_testing._reference.rejection import explain_rejection
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._reference.silence import is_an_answer, silence_slack
 from tflite_testing._reference.store import StoreWriter, TooLarge
-from tflite_testing._reference.tflite_oracle import TfliteOracle
-from tflite_testing._source.load import hand_on, load_source
-from tflite_testing._source.request import InputsRejected
-from tflite_testing._tensors import Signature, Tensors
+from tflite_testing._reference.zero_sample import is_an_answer, zero_slack
+from tflite_testing._source.traits import InputsRejected
 
 MAX_CACHED_BYTES = 256 << 20
 _LOOKUP_SAMPLES = 100
@@ -31,25 +30,15 @@ _WARM_UP_SECONDS = 30
 
 
 def record_reference(
-    path: Path, request: ReferenceRequest, model: Mapping[str, Signature] | None, for_cache: bool = False
+    oracle: Any, path: Path, request: ReferenceRequest, model: Mapping[str, Signature] | None, for_cache: bool
 ) -> bool:
     """Says whether the outputs were stored. For a cache, they must be small enough to be worth sending around."""
-    source = request.tensorflow_source
-    if source is not None:
-        oracle: Any = load_source(source)
-    else:
-        assert request.tflite_model is not None
-        oracle = TfliteOracle(request.tflite_model, request.selection, request.host_custom_ops)
-    with path.open("wb") as file:
-        try:
-            writer = StoreWriter(file, MAX_CACHED_BYTES if for_cache else math.inf)
-            _Recorder(oracle, request, writer).record(model, request.identity() if for_cache else None)
-        except TooLarge:
-            return False
-    if source is not None:  # After a mismatch, this worker is asked to explain it.
+    with path.open("wb") as file, contextlib.suppress(TooLarge):
+        writer = StoreWriter(file, MAX_CACHED_BYTES if for_cache else math.inf)
+        _Recorder(oracle, request, writer).record(model, request.identity() if for_cache else None)
         oracle.reset()
-        hand_on(source, oracle)
-    return True
+        return True
+    return False
 
 
 class _Recorder:
@@ -72,21 +61,21 @@ class _Recorder:
                 self._settle_shapes(key, samples)
                 shapes[key] = samples.shapes
             self._play(plan, stateless)
-            slack = self._silence_slack(plan)
+            slack = self._zero_slack(plan)
             self._note_missed_lookups(plan, signatures)
         for (key, kind, reason), count in self._unjudged.items():
-            what = "The all-zero sample was" if kind == "silence" else f"{count} {kind} samples were"
+            what = "The all-zero sample was" if kind == ALL_ZERO else f"{count} {kind} samples were"
             self._notes.append(
                 f"{what} not judged{f' in {key}' if len(signatures) > 1 else ''}: the reference {reason}."
             )
-        tensorflow = sys.modules.get("tensorflow") if self._request.tensorflow_source else None
+        tensorflow = sys.modules.get("tensorflow") if self._request.is_tensorflow else None
         self._writer.finish(
             {
                 "signatures": signatures_to_json(signatures),
                 "interface": interface.identity(),
                 "stateless": stateless,
                 "shapes": shapes,
-                "silence_slack": slack,
+                "zero_slack": slack,
                 "notes": self._notes,
                 "tensorflow": tensorflow and tensorflow.__version__,
                 "request": identity,
@@ -97,7 +86,7 @@ class _Recorder:
         tested = {}
         for key, signature in self._oracle.signatures().items():
             file_ops = self._oracle.traits(key).file_ops
-            if file_ops and key not in self._request.selection.signatures:
+            if file_ops and key not in self._request.source.signatures:
                 self._notes.append(
                     f"The signature {key} was skipped, since it reads or writes files ({', '.join(file_ops)}). "
                     "To test it, name it in `signatures` and give its paths as input_values."
@@ -109,7 +98,7 @@ class _Recorder:
     def _settle_shapes(self, key: str, samples: Samples) -> None:
         """Prefers sizes that give an answer: audio too short for one frame gives an empty one."""
         run = self._request.run
-        if samples.recorded is not None and not run.feedback and run.kinds == ("random",):
+        if samples.recorded is not None and not run.feedback and run.input_kinds == ("random",):
             samples.settle_shapes()  # Nothing will be drawn.
             return
         filled: list[bool] = []
@@ -123,11 +112,11 @@ class _Recorder:
         if filled and not any(filled):
             samples.settle_shapes(functools.partial(self._accepts, key))
 
-    def _silence_slack(self, plan: Plan) -> dict[str, dict[str, float]]:
+    def _zero_slack(self, plan: Plan) -> dict[str, dict[str, float]]:
         slack = {}
         for key, samples in plan.samples.items():
-            if record_key(Call(key, "silence"), True) in self._writer and not self._oracle.traits(key).random_ops:
-                slack[key] = silence_slack(samples, functools.partial(self._run_fresh, key))
+            if record_key(Call(key, ALL_ZERO), True) in self._writer and not self._oracle.traits(key).random_ops:
+                slack[key] = zero_slack(samples, functools.partial(self._run_fresh, key))
         if unsteady := [
             f"{name} may be off by {error:.2g}" for errors in slack.values() for name, error in errors.items()
         ]:
@@ -152,14 +141,14 @@ class _Recorder:
                 raise RequestError(explain_rejection(call, inputs, str(rejection), plan, self._accepts)) from None
             self._unjudged[call.signature, call.kind, "rejects such inputs"] += 1
             return None
-        if call.kind == "silence" and not all(map(is_an_answer, outputs.values())):
+        if call.kind == ALL_ZERO and not all(map(is_an_answer, outputs.values())):
             self._unjudged[call.signature, call.kind, "gives no finite answer for it"] += 1
             # A call that changed the reference's state must change the model's, too.
             return {}
         return outputs
 
     def _run(self, key: str, inputs: Tensors) -> Tensors:
-        signal.alarm(math.ceil(self._request.run_timeout) + _WARM_UP_SECONDS)
+        signal.alarm(math.ceil(self._request.device.run_timeout) + _WARM_UP_SECONDS)
         try:
             return self._oracle.run(key, inputs)
         finally:
@@ -180,9 +169,9 @@ class _Recorder:
 
     def _note_missed_lookups(self, plan: Plan, signatures: Mapping[str, Signature]) -> None:
         for key in (key for key in signatures if self._oracle.traits(key).lookup_ops):
-            from tflite_testing._diagnosis.lookups import lookups_all_missed
+            from tflite_testing._source.lookups import lookups_all_missed
 
-            calls = (call for episode in plan.episodes() for call in episode if call.signature == key)
+            calls = (call for call in plan.calls() if call.signature == key)
             ordinary = (plan.inputs(call) for call in calls if call.ordinary and not call.again)
             if missed := lookups_all_missed(self._oracle, key, itertools.islice(ordinary, _LOOKUP_SAMPLES)):
                 self._notes.append(

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from tflite_testing._inputs.call import Call
+from tflite_testing._base.calls import ALL_ZERO, Call
+from tflite_testing._base.tensors import Tensors, dtype_name, format_shape
 from tflite_testing._inputs.plan import Plan
-from tflite_testing._tensors import Tensors, dtype_name, format_shape
 
 
 def explain_rejection(
@@ -15,7 +15,7 @@ def explain_rejection(
     samples = plan.samples.get(call.signature)
     if samples is None or call.kind == "recorded":
         return f"{message}\nCorrect that sample in input_data."
-    quiet = samples.draw("silence", 0, {name: value.shape for name, value in inputs.items()})
+    quiet = samples.draw(ALL_ZERO, 0, {name: value.shape for name, value in inputs.items()})
     # If all is well with zeros, the values are at fault: those of each input that zeros for the others do not excuse.
     if accepts(call.signature, quiet):
         culprits = [name for name in inputs if not accepts(call.signature, quiet | {name: inputs[name]})] or [*inputs]

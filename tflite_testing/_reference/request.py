@@ -4,12 +4,11 @@ import dataclasses
 import os
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from tflite_testing._errors import RequestError
-from tflite_testing._inputs.options import InputOptions, RunOptions
-from tflite_testing._source.request import InputRequest, SourceRequest
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import DeviceOptions, InputOptions, ModelOptions, RunOptions, SourceOptions
 
 
 class UnrunnableReference(RequestError):
@@ -20,49 +19,52 @@ class UnrunnableReference(RequestError):
 
 
 @dataclass(frozen=True)
-class Selection:
-    """The part of a model to test, where no TensorFlow source applies these flags itself. Empty means all."""
-
-    signatures: tuple[str, ...] = ()
-    inputs: tuple[InputRequest, ...] = ()
-    outputs: tuple[str, ...] = ()
-
-    @property
-    def gives_shapes(self) -> bool:
-        return any(request.shape is not None for request in self.inputs)
-
-
-@dataclass(frozen=True)
 class ReferenceRequest:
-    """The reference is `expected_outputs` or `tflite_model` if one is given, and else the TensorFlow `source`."""
+    """The reference is one that `models` gives, or else the TensorFlow source. `source` says which part to test."""
 
-    source: SourceRequest | None
-    tflite_model: Path | None
-    expected_outputs: tuple[Path, ...]
-    selection: Selection
-    inputs: InputOptions
-    run: RunOptions
-    host_custom_ops: tuple[str, ...] = ()
-    run_timeout: float = 600.0
+    source: SourceOptions
+    inputs: InputOptions = field(default_factory=InputOptions)
+    run: RunOptions = field(default_factory=RunOptions)
+    models: ModelOptions = field(default_factory=ModelOptions)
+    device: DeviceOptions = field(default_factory=DeviceOptions)
+
+    def __post_init__(self) -> None:
+        models, run = self.models, self.run
+        if models.reference_tflite_model and models.expected_outputs:
+            raise RequestError("Both reference_tflite_model and expected_outputs are given. Keep one reference.")
+        if models.expected_outputs and not run.input_data:
+            raise RequestError("expected_outputs needs the samples that gave them. Give those as input_data.")
+        if models.expected_outputs and (run.replay or run.input_kinds != ("random",)):
+            raise RequestError("expected_outputs has answers for input_data alone. Leave out --replay and input_kinds.")
+        if self.source.tensorflow_model is None and (self.is_tensorflow or models.tflite_model is None):
+            raise RequestError(
+                "Give the source as --tensorflow_model. Or give a --tflite_model, with --reference_tflite_model or "
+                "--expected_outputs to compare it with."
+            )
 
     @property
-    def tensorflow_source(self) -> SourceRequest | None:
-        return None if self.tflite_model or self.expected_outputs else self.source
+    def is_tensorflow(self) -> bool:
+        return self.models.reference_tflite_model is None and not self.models.expected_outputs
 
     def describe(self) -> str:
-        paths = self.expected_outputs or (self.tflite_model or (self.source and self.source.path),)
-        return f"{paths[0]}{f' and {len(paths) - 1} more files' if len(paths) > 1 else ''}"
+        if paths := self.models.expected_outputs:
+            return f"{paths[0]}{f' and {len(paths) - 1} more files' if len(paths) > 1 else ''}"
+        return self.source.name if self.is_tensorflow else model_name(self.models.reference_tflite_model)
 
     def identity(self) -> str:
         """Equal for requests with equal answers. Files count by content: an action and a test see other paths."""
-        assert self.source is not None
-        files = [self.source.path, *self.source.py_srcs, *self.run.input_data, *filter(None, [self.run.replay])]
+        named = [self.source.tensorflow_model, *self.source.py_srcs, *self.run.input_data, self.run.replay]
+        files = [path for path in named if isinstance(path, Path)]
         settings = (
-            dataclasses.replace(self.source, path=Path(), py_srcs=()),
+            dataclasses.replace(self.source, tensorflow_model=None, py_srcs=()),
             dataclasses.replace(self.inputs, calibration_data=()),
             dataclasses.replace(self.run, input_data=(), replay=None),
         )
         return f"{zlib.crc32(repr(settings).encode(errors='replace')):08x}-{len(files)}-{_checksum(files):08x}"
+
+
+def model_name(model: Path | bytes | None) -> str:
+    return f"a TFLite model of {len(model):,} bytes in memory" if isinstance(model, bytes) else str(model)
 
 
 def _checksum(paths: Iterable[Path], checksum: int = 0) -> int:

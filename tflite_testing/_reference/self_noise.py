@@ -1,15 +1,15 @@
 """How far TensorFlow differs from itself: when run again, and when its inputs move by one unit in the last place."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.values import absolute_error, structure_difference
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.player import Player
-from tflite_testing._source.load import hand_on, load_source
-from tflite_testing._source.request import InputsRejected, SourceRequest
-from tflite_testing._tensors import Tensors
+from tflite_testing._source.traits import InputsRejected
 
 _NUDGED_RUNS = 4
 _REPEATED_RUNS = 3
@@ -25,31 +25,29 @@ class SelfNoise:
     floor: dict[str, float]
 
 
-def measure_self_noise(request: SourceRequest, episode: FixedPlan, expected: Tensors, nudge: bool) -> SelfNoise:
+def measure_self_noise(source: Any, plan: FixedPlan, expected: Tensors, nudge: bool) -> SelfNoise:
     """Runs in a worker. `expected` is what the episode's last call gave before."""
-    source = load_source(request)
     random = np.random.default_rng(0)
 
     def distances(nudged: bool) -> dict[str, float]:
         source.reset()
-        player = Player(episode, source.run)
-        for call in episode.calls:
+        player = Player(plan, source.run)
+        for call in plan.episode:
             inputs = player.inputs(call)
             outputs = player.run(
                 call, {name: _nudge(value, random) for name, value in inputs.items()} if nudged else inputs
             )
         return {name: _distance(expected[name], outputs[name]) for name in expected}
 
-    random_ops = tuple(sorted({op for call in episode.calls for op in source.traits(call.signature).random_ops}))
+    random_ops = tuple(sorted({op for call in plan.episode for op in source.traits(call.signature).random_ops}))
     again = [distances(False) for _ in range(_REPEATED_RUNS if random_ops else 0)]
     unrepeatable = tuple(name for name in expected if any(run[name] > 0 for run in again))
-    has_floats = any(value.dtype in _NUDGEABLE for call in episode.calls for value in episode.inputs(call).values())
+    has_floats = any(value.dtype in _NUDGEABLE for call in plan.episode for value in plan.inputs(call).values())
     try:
         nudged = [distances(True) for _ in range(_NUDGED_RUNS if nudge and has_floats else 0)]
     except InputsRejected:  # A value at the very edge of what it takes.
         nudged = []
     source.reset()
-    hand_on(request, source)
     return SelfNoise(unrepeatable, random_ops, {name: max(run[name] for run in nudged) for name in expected if nudged})
 
 

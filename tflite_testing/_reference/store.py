@@ -1,17 +1,18 @@
-"""A file of reference outputs, which a build action writes and the tests read one tensor at a time.
+"""A file of the outputs of calls, read one tensor at a time. A build action writes the reference's for the tests.
 
 Tensors lie end to end, each call's followed by a JSON line that locates them. Then come a JSON header, which locates
 those lines, and the header's own offset as eight bytes.
 """
 
 import json
+import os
 import struct
-from pathlib import Path
+import weakref
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from tflite_testing._tensors import Tensors, dtype_name, numpy_dtype, pack_strings, unpack_strings
+from tflite_testing._base.tensors import Tensors, dtype_name, numpy_dtype, pack_strings, unpack_strings
 
 VERSION = 1
 _OFFSET = struct.Struct("<Q")
@@ -51,16 +52,14 @@ class StoreWriter:
 class StoreReader:
     """`header` is empty if the file is: an action leaves it so when the test must compute the reference itself."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("rb")
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        weakref.finalize(self, file.close)
         self.header: dict[str, Any] = {}
-        if path.stat().st_size:
-            self._file.seek(-_OFFSET.size, 2)
+        if file.seek(0, os.SEEK_END):
+            self._file.seek(-_OFFSET.size, os.SEEK_END)
             header = self._line(*_OFFSET.unpack(self._file.read()))
             self.header = header if header["version"] == VERSION else {}
-
-    def close(self) -> None:
-        self._file.close()
 
     def get(self, key: str, only: str | None = None) -> Tensors | None:
         if key not in self.header["records"]:

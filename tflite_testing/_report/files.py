@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tflite_testing._files import write_bytes, write_text
+from tflite_testing._base.files import write_bytes, write_text
+from tflite_testing._base.results import Result
 from tflite_testing._report.html_page import report_html
 from tflite_testing._report.json_report import report_json
 from tflite_testing._report.junit import junit_xml
 from tflite_testing._report.junit_cases import model_test_cases
-from tflite_testing._report.result import Result
 
 
 def write_reports(result: Result, report_dir: Path | None, junit_path: Path | None) -> None:

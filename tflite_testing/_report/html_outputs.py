@@ -1,18 +1,19 @@
 """The report's part on outputs: a table of them all, then each one's evidence."""
 
 import math
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
+from tflite_testing._base.results import OutputResult, Value
 from tflite_testing._report.html_plots import Point, error_plot, gauge, histogram
 from tflite_testing._report.html_tags import Content, figure, number, table, tag
-from tflite_testing._report.result import OutputResult, Value
 
 _HALF_WIDTH = 420
 _MOST_OPEN = 3
 _TONES = {"match": "good", "mismatch": "bad"}
 
 
-def outputs_table(outputs: list[OutputResult]) -> Element:
+def outputs_table(outputs: Sequence[OutputResult]) -> Element:
     rows = (
         (
             tag("span", tag("code", _name(output, outputs)), tag("small", output.type)),
@@ -25,7 +26,7 @@ def outputs_table(outputs: list[OutputResult]) -> Element:
     return table("outputs", ("Output", "Verdict", "Error against limit", "Finding"), rows)
 
 
-def evidence(outputs: list[OutputResult]) -> list[Element]:
+def evidence(outputs: Sequence[OutputResult]) -> list[Element]:
     """A section for each output that can be unfolded. The first few are, since the worst come first."""
     sections: list[Element] = []
     for output in _worst_first(outputs):
@@ -53,11 +54,11 @@ def _ratio(error: float, limit: float) -> float:
     return 0.0 if error == 0 else error / limit if limit else math.inf
 
 
-def _worst_first(outputs: list[OutputResult]) -> list[OutputResult]:
+def _worst_first(outputs: Sequence[OutputResult]) -> list[OutputResult]:
     return sorted(outputs, key=lambda output: output.verdict != "mismatch")
 
 
-def _name(output: OutputResult, outputs: list[OutputResult]) -> str:
+def _name(output: OutputResult, outputs: Sequence[OutputResult]) -> str:
     return output.name if outputs[0].signature == outputs[-1].signature else f"{output.signature}/{output.name}"
 
 
@@ -78,7 +79,7 @@ def _figures(output: OutputResult) -> list[Element]:
     return figures
 
 
-def _values_table(values: list[Value]) -> Element:
+def _values_table(values: Sequence[Value]) -> Element:
     def row(value: Value) -> tuple[Content, ...]:
         is_past = value.error is not None and value.tolerance is not None and value.error > value.tolerance
         error = tag("span.bad" if is_past else "span", number(value.error))

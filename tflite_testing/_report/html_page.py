@@ -1,16 +1,18 @@
 """`report.html`: one file with no script, which loads nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from tflite_testing._diagnosis.result import Diagnosis
+from tflite_testing._base.diagnosis import Diagnosis
+from tflite_testing._base.modes import BUILTIN
+from tflite_testing._base.results import Finding, Result, RunResult
+from tflite_testing._devices.table import title_of
 from tflite_testing._report.html_outputs import evidence, outputs_table
 from tflite_testing._report.html_plots import Point, error_plot
 from tflite_testing._report.html_style import STYLE
 from tflite_testing._report.html_tags import Content, figure, table, tag
 from tflite_testing._report.junit_cases import other_findings
-from tflite_testing._report.result import DELEGATE_TITLES, Problem, Result, RunResult
 
 _FULL_WIDTH = 880
 _MOST_NOISY_LAYERS = 10
@@ -43,11 +45,11 @@ def _header(result: Result) -> Element:
     )
 
 
-def _run(run: RunResult, earlier_runs: list[RunResult]) -> Element:
+def _run(run: RunResult, earlier_runs: Sequence[RunResult]) -> Element:
     is_repeat = any(run.diagnosis == other.diagnosis for other in earlier_runs)
     return tag(
         "section",
-        tag("h2", DELEGATE_TITLES.get(run.delegate, run.delegate), tag("small", " · ".join(_run_facts(run)))),
+        tag("h2", title_of(run.delegate).removeprefix("Delegate "), tag("small", " · ".join(_run_facts(run)))),
         *_findings(other_findings(run)),
         outputs_table(run.outputs) if run.outputs else None,
         *_notes(run.notes),
@@ -61,7 +63,9 @@ def _run_facts(run: RunResult) -> Iterator[str]:
     if run.runtime:
         yield run.runtime
     yield f"{run.calls:,} calls"
-    yield f"{run.total_ops:,} ops" if run.delegate == "none" else f"took {run.delegated_ops:,} of {run.total_ops:,} ops"
+    yield (
+        f"{run.total_ops:,} ops" if run.delegate == BUILTIN else f"took {run.delegated_ops:,} of {run.total_ops:,} ops"
+    )
     if run.flex_ops:
         yield f"Flex: {', '.join(run.flex_ops)}"
     if run.host_custom_ops:
@@ -109,9 +113,9 @@ def _chips(counts: dict[str, int]) -> list[Content]:
     return [tag("span.chip", name, " ", tag("b", f"{count:,}")) for name, count in counts.items()]
 
 
-def _findings(findings: list[Problem]) -> list[Element]:
+def _findings(findings: Sequence[Finding]) -> list[Element]:
     return [tag("div.callout.finding", tag("strong", item.kind), tag("p.lines", item.message)) for item in findings]
 
 
-def _notes(notes: list[str]) -> list[Element]:
+def _notes(notes: Sequence[str]) -> list[Element]:
     return [tag("p.note", note) for note in notes]

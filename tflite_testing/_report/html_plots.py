@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
+from tflite_testing._base.results import Bin
 from tflite_testing._report.html_tags import tag
-from tflite_testing._report.result import Bin
 
 _HEIGHT = 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 14, 22, 36

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from tflite_testing._report.result import Result
-from tflite_testing._report.strict_json import dumps, plain
+from tflite_testing._base.results import Result
+from tflite_testing._base.strict_json import dumps, plain
 
 FORMAT = "tflite-testing report"
 VERSION = 1

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from tflite_testing._report.markup import writable
+from tflite_testing._base.markup import writable
 
 
 @dataclass(frozen=True)
-class Case:
+class JunitCase:
     """One result. It passed unless `error`, `failure` or `skipped` says why not.
 
     A failure is a finding about the model; an error is a test that could not be made.
@@ -30,7 +30,7 @@ class Case:
         return "passed", ""
 
 
-def junit_xml(suite_name: str, cases: Sequence[Case]) -> bytes:
+def junit_xml(suite_name: str, cases: Sequence[JunitCase]) -> bytes:
     """A whole document of one suite. It holds no times, so equal results give equal bytes."""
     kinds = [case.outcome()[0] for case in cases]
     attributes = {
@@ -47,7 +47,7 @@ def junit_xml(suite_name: str, cases: Sequence[Case]) -> bytes:
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
 
 
-def _case_element(case: Case, suite_name: str) -> ElementTree.Element:
+def _case_element(case: JunitCase, suite_name: str) -> ElementTree.Element:
     element = ElementTree.Element(
         "testcase", name=writable(case.name), classname=writable(case.classname or suite_name)
     )

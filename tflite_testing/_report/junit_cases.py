@@ -3,49 +3,49 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tflite_testing._report.junit import Case
-from tflite_testing._report.result import OutputResult, Problem, Result, RunResult
+from tflite_testing._base.results import Finding, OutputResult, Result, RunResult
+from tflite_testing._report.junit import JunitCase
 
 
-def model_test_cases(result: Result) -> list[Case]:
+def model_test_cases(result: Result) -> list[JunitCase]:
     """Some case fails if, and only if, the test does."""
-    cases = [Case(finding.kind, failure=finding.message) for finding in result.findings]
+    cases = [JunitCase(finding.kind, failure=finding.message) for finding in result.findings]
     for run in result.runs:
         cases += [replace(case, classname=f"{result.name}.{run.delegate}") for case in _run_cases(run)]
     reason = result.expected_failure.message if result.expected_failure else ""
     if result.passed:
         return [case if case.failure is None else _excused(case, reason) for case in cases]
     if result.verdict == "unexpected pass":
-        cases.append(Case("expected_failures", failure=f"It passes, but is expected to fail: {reason}"))
+        cases.append(JunitCase("expected_failures", failure=f"It passes, but is expected to fail: {reason}"))
     return cases
 
 
-def other_findings(run: RunResult) -> list[Problem]:
+def other_findings(run: RunResult) -> list[Finding]:
     """Those that do not just repeat an output's mismatch."""
     told = [output.summary for output in run.outputs if output.verdict == "mismatch"]
     return [finding for finding in run.findings if not any(summary in finding.message for summary in told)]
 
 
-def _run_cases(run: RunResult) -> Iterator[Case]:
+def _run_cases(run: RunResult) -> Iterator[JunitCase]:
     yield from (_output_case(output, run) for output in run.outputs)
-    yield from (Case(finding.kind, failure=finding.message) for finding in other_findings(run))
+    yield from (JunitCase(finding.kind, failure=finding.message) for finding in other_findings(run))
 
 
-def _output_case(output: OutputResult, run: RunResult) -> Case:
+def _output_case(output: OutputResult, run: RunResult) -> JunitCase:
     name = f"{output.signature}/{output.name}"
     lines = [f"{output.name} {output.summary}".strip(), *output.details]
     if output.verdict == "match":
-        return Case(name, output="\n".join(lines))
+        return JunitCase(name, output="\n".join(lines))
     if output.verdict != "mismatch":
-        return Case(name, skipped=f"{output.verdict}: {output.summary}".removesuffix(": "))
+        return JunitCase(name, skipped=f"{output.verdict}: {output.summary}".removesuffix(": "))
     lines += [
         f"Worst: {output.worst_sample}, index {list(value.index)}: expected {value.expected}, got {value.actual}."
         for value in output.worst_values[:1]
     ]
     lines += run.diagnosis.lines if run.diagnosis else ()
     lines += [f"Replay: {run.replay}"] if run.replay else ()
-    return Case(name, failure="\n".join(lines))
+    return JunitCase(name, failure="\n".join(lines))
 
 
-def _excused(case: Case, reason: str) -> Case:
+def _excused(case: JunitCase, reason: str) -> JunitCase:
     return replace(case, failure=None, skipped=f"expected failure: {reason}\n{case.failure}")

@@ -2,10 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tflite_testing._report.markup import writable
-from tflite_testing._report.result import DELEGATE_TITLES, OutputResult, Problem, Result, RunResult
+from tflite_testing._base.markup import writable
+from tflite_testing._base.modes import BUILTIN
+from tflite_testing._base.results import Finding, OutputResult, Result, RunResult
+from tflite_testing._devices.table import title_of
 
 _MOST_KERNELS = 10
 _MOST_SOUND_OUTPUTS = 16
@@ -38,9 +40,9 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(shown) + (f", and {len(counts) - len(shown)} more kinds" if len(counts) > len(shown) else "")
 
 
-def _run_lines(run: RunResult, earlier: list[RunResult]) -> Iterator[str]:
-    name = DELEGATE_TITLES.get(run.delegate, f"Delegate {run.delegate}")
-    took = "" if run.delegate == "none" else f"took {run.delegated_ops} of {run.total_ops} ops, "
+def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
+    name = title_of(run.delegate)
+    took = "" if run.delegate == BUILTIN else f"took {run.delegated_ops} of {run.total_ops} ops, "
     yield f"{name}: {took}{run.calls} calls on {run.runtime}" if run.runtime else f"{name}:"
     if run.flex_ops:
         yield f"  Flex ops: {', '.join(run.flex_ops)}"
@@ -63,7 +65,7 @@ def _run_lines(run: RunResult, earlier: list[RunResult]) -> Iterator[str]:
         yield f"  Replay: {run.replay}"
 
 
-def _finding_lines(finding: Problem) -> list[str]:
+def _finding_lines(finding: Finding) -> list[str]:
     first, *rest = finding.message.split("\n")
     return [f"FAIL ({finding.kind}): {first}", *(f"    {line}" for line in rest)]
 

@@ -2,9 +2,10 @@
 
 import enum
 from pathlib import Path
+from typing import Any
 
-from tflite_testing._errors import RequestError
-from tflite_testing._files import check_model_file
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import check_model_file
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _ROLE = "TensorFlow model"
@@ -17,22 +18,23 @@ class Format(enum.Enum):
     HDF5 = ".h5"
 
 
-def identify(path: Path) -> tuple[Format, Path]:
-    """The model's format and its file or folder.
+def identify(path: Path | bytes | None) -> tuple[Format, Any]:
+    """The model's format, and its file, folder or bytes.
 
     Links are never resolved: in a sandbox, a link's neighbours are the declared files, and its
     target's neighbours are not.
     """
+    if path is None:
+        raise RequestError("Name the model to convert, with --tensorflow_model.")
+    if isinstance(path, bytes):
+        _refuse_tflite(path, "tensorflow_model")
+        return Format.GRAPH_DEF, path
     if path.is_dir():
         return _identify_folder(path), path
     check_model_file(path, _ROLE)
     with path.open("rb") as file:
         head = file.read(8)
-    if head[4:] == b"TFL3":
-        raise RequestError(
-            f"{path} is a TFLite model, not a TensorFlow one. Name the model that it was converted "
-            "from, and give this file as --tflite_model (tflite_model_file in a BUILD file)."
-        )
+    _refuse_tflite(head, path)
     if head.startswith(b"PK\x03\x04"):
         return Format.KERAS, path
     if head.startswith(b"\x89HDF"):
@@ -43,6 +45,14 @@ def identify(path: Path) -> tuple[Format, Path]:
     if path.name in _SAVED_MODEL_FILES and not head.startswith(b"\x0a"):
         return _identify_folder(path.parent), path.parent
     return Format.GRAPH_DEF, path
+
+
+def _refuse_tflite(head: bytes, name: Path | str) -> None:
+    if head[4:8] == b"TFL3":
+        raise RequestError(
+            f"{name} is a TFLite model, not a TensorFlow one. Name the model that it was converted "
+            "from, and give this file as --tflite_model (tflite_model_file in a BUILD file)."
+        )
 
 
 def _identify_folder(folder: Path) -> Format:

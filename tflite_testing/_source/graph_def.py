@@ -8,12 +8,14 @@ from typing import Any
 
 from google.protobuf import message, text_format
 
-from tflite_testing._errors import RequestError, nearest
+from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.options import SourceOptions
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._source import selection
-from tflite_testing._source.graph_walk import needed_nodes, node_name, op_types, tensor_name
-from tflite_testing._source.request import SourceRequest
-from tflite_testing._source.source import Endpoint, Setup, Source, find_op_def, import_graph, tf
-from tflite_testing._tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
+from tflite_testing._source.graph_walk import needed_nodes, node_name, op_types, with_output_index
+from tflite_testing._source.source import Endpoint, Setup, Source, import_graph
+from tflite_testing._tf.graphs import find_op_def
+from tflite_testing._tf.private import tf
 
 _PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2")
 _VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
@@ -39,17 +41,16 @@ class GraphSource(Source):
         return graph_def
 
 
-def load_graph_def(path: Path, request: SourceRequest) -> GraphSource:
-    selection.select_keys([DEFAULT_SIGNATURE], request)
-    graph_def = _parse(path)
-    named_inputs = [wanted.name for wanted in request.inputs if wanted.name is not None]
-    _require_nodes(graph_def, named_inputs, "input_layer")
-    _require_nodes(graph_def, list(request.outputs), "output_layer")
+def load_graph_def(model: Path | bytes, options: SourceOptions) -> GraphSource:
+    selection.select_keys([DEFAULT_SIGNATURE], options)
+    graph_def = _parse(model.read_bytes() if isinstance(model, Path) else model, options.name)
+    _require_nodes(graph_def, options.input_layer, "input_layer")
+    _require_nodes(graph_def, options.output_layer, "output_layer")
 
-    fed = [tensor_name(name) for name in named_inputs]
-    fetched = [tensor_name(name) for name in request.outputs] or _find_outputs(graph_def)
+    fed = [with_output_index(name) for name in options.input_layer]
+    fetched = [with_output_index(name) for name in options.output_layer] or _find_outputs(graph_def)
     nodes = needed_nodes(graph_def, fetched, fed)
-    _require_frozen(path, nodes)
+    _require_frozen(options.name, nodes)
     fed = _complete_inputs(fed, nodes)
     table_fillers = _table_fillers(graph_def, nodes)
     _keep_only(graph_def, [*fetched, *fed, *table_fillers])
@@ -62,15 +63,14 @@ def load_graph_def(path: Path, request: SourceRequest) -> GraphSource:
         _specs(graph, fed, "input_layer"),
         _specs(graph, fetched, "output_layer") if runnable else {},
     )
-    endpoint = Endpoint(selection.fit_inputs(signature, request), _by_short_name(fed), _by_short_name(fetched))
+    endpoint = Endpoint(selection.fit_inputs(signature, options), _by_short_name(fed), _by_short_name(fetched))
     source = GraphSource(graph_def, {DEFAULT_SIGNATURE: endpoint}, Setup(tuple(table_fillers)))
     if runnable:
         source.graph = graph
     return source
 
 
-def _parse(path: Path) -> Any:
-    content = path.read_bytes()
+def _parse(content: bytes, name: str) -> Any:
     with contextlib.suppress(message.DecodeError):
         if _has_nodes(graph_def := tf.compat.v1.GraphDef.FromString(content)):
             return graph_def
@@ -83,7 +83,7 @@ def _parse(path: Path) -> Any:
     except text_format.ParseError as error:
         detail = f"Read as text, it fails at {ascii(str(error)[:200])[1:-1]}"
     raise RequestError(
-        f"{path} is not a GraphDef, or is cut short. {detail}\n"
+        f"{name} is not a GraphDef, or is cut short. {detail}\n"
         "The source model is a binary or text GraphDef, a SavedModel's folder, or a .keras or .h5 file."
     )
 
@@ -92,7 +92,7 @@ def _has_nodes(graph_def: Any) -> bool:
     return bool(graph_def.node) and all(node.op for node in graph_def.node)
 
 
-def _require_nodes(graph_def: Any, names: list[str], flag: str) -> None:
+def _require_nodes(graph_def: Any, names: tuple[str, ...], flag: str) -> None:
     known = {node.name: None for node in graph_def.node}
     for name in names:
         if node_name(name) not in known:
@@ -136,10 +136,10 @@ def _output_types(node: Any, op_def: Any) -> Iterator[int | None]:
             yield from [dtype] * (node.attr[argument.number_attr].i if argument.number_attr in node.attr else 1)
 
 
-def _require_frozen(path: Path, nodes: list[Any]) -> None:
+def _require_frozen(name: str, nodes: list[Any]) -> None:
     if variables := [node.name for node in nodes if node.op in _VARIABLE_OPS]:
         raise RequestError(
-            f"{path} is not frozen: it has variables ({', '.join(variables[:3])}), and a GraphDef "
+            f"{name} is not frozen: it has variables ({', '.join(variables[:3])}), and a GraphDef "
             "does not hold their values. Name the SavedModel instead, or freeze the graph with "
             "tf.compat.v1.graph_util.convert_variables_to_constants."
         )
@@ -151,7 +151,7 @@ def _complete_inputs(fed: list[str], nodes: list[Any]) -> list[str]:
         raise RequestError(
             f"The outputs also depend on {', '.join(placeholders)}. Add that to input_layer, or leave input_layer out."
         )
-    return fed or [tensor_name(name) for name in placeholders]
+    return fed or [with_output_index(name) for name in placeholders]
 
 
 def _table_fillers(graph_def: Any, nodes: list[Any]) -> list[str]:

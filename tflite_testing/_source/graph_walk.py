@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from tflite_testing._source.request import Traits
+from tflite_testing._source.traits import Traits
 
 _FILE_OPS = {
     *("Save", "SaveSlices", "SaveV2", "MergeV2Checkpoints"),
@@ -31,9 +31,15 @@ def node_name(tensor: str) -> str:
     return tensor.lstrip("^").partition(":")[0]
 
 
-def tensor_name(name: str) -> str:
+def with_output_index(name: str) -> str:
     """`x` as `x:0`; `x:1` as it is."""
     return name if ":" in name else f"{name}:0"
+
+
+def all_nodes(graph_def: Any) -> Iterator[Any]:
+    yield from graph_def.node
+    for function in graph_def.library.function:
+        yield from function.node_def
 
 
 def needed_nodes(graph_def: Any, wanted: Iterable[str], fed: Collection[str] = ()) -> list[Any]:
@@ -44,7 +50,7 @@ def needed_nodes(graph_def: Any, wanted: Iterable[str], fed: Collection[str] = (
     while pending:
         edge = pending.pop()
         name = node_name(edge)
-        if name not in needed and name in nodes and tensor_name(edge.lstrip("^")) not in fed:
+        if name not in needed and name in nodes and with_output_index(edge.lstrip("^")) not in fed:
             needed.add(name)
             pending.extend(nodes[name].input)
     return [node for node in graph_def.node if node.name in needed]

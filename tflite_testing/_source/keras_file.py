@@ -1,4 +1,4 @@
-"""Keras files. A model is exported as Keras exports it, and from there on it is a SavedModel."""
+"""Keras models. One is exported as Keras exports it, and from there on it is a SavedModel."""
 
 import dataclasses
 import errno
@@ -10,55 +10,51 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._errors import RequestError
-from tflite_testing._source import selection, user_code
+from tflite_testing._base import user_code
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import SourceOptions
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
+from tflite_testing._source import selection
 from tflite_testing._source.formats import Format
-from tflite_testing._source.request import SCRATCH_PREFIX, SourceRequest
 from tflite_testing._source.saved_model import SavedModelSource
-from tflite_testing._source.source import tf
-from tflite_testing._tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
+from tflite_testing._source.traits import SCRATCH_PREFIX
 
 import keras  # isort: skip
+from tflite_testing._tf.private import tf
 
 
 class KerasSource(SavedModelSource):
-    """Its tensors have the names that TensorFlow's converter gives them, and Keras's as aliases."""
-
-    traced_on_load = True
-
-    def __init__(self, path: Path, kind: Format, request: SourceRequest) -> None:
+    def __init__(self, path: Path, kind: Format, options: SourceOptions) -> None:
         self._export_scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX)
         scratch = Path(self._export_scratch.name)
         link = scratch / f"model{kind.value}"  # Keras goes by the suffix.
         link.symlink_to(os.path.abspath(path))
-        model = _load(link, path, request)
+        model = _load(link, path, options)
         if not model.built:
             raise RequestError(f"{path} holds no weights: it was saved unbuilt. Call the model, then save it.")
-        structure, inputs = _inputs(model, request)
-        # Shapes are fixed before tracing, since layers choose their ops by them.
-        self._inputs = selection.fit_inputs(Signature(DEFAULT_SIGNATURE, inputs, {}), request).inputs
-        outputs = _export(model, structure, list(self._inputs.values()), scratch / "export")
-        self._layer_names = _layer_names(model, outputs)
-        super().__init__(scratch / "export", dataclasses.replace(request, tags=None))
-
-    def respell(self, signatures: dict[str, Signature]) -> dict[str, Signature]:
-        exported = signatures[DEFAULT_SIGNATURE].outputs
-        outputs = {
-            name: dataclasses.replace(exported[name], aliases=aliases) for name, aliases in self._layer_names.items()
-        }
-        return {DEFAULT_SIGNATURE: Signature(DEFAULT_SIGNATURE, self._inputs, outputs)}
+        super().__init__(scratch / "export", export_keras(model, options, scratch / "export"))
 
 
-def _load(link: Path, path: Path, request: SourceRequest) -> Any:
+def export_keras(model: Any, options: SourceOptions, folder: Path) -> SourceOptions:
+    """Writes a SavedModel, and gives the options that load it as the Keras model."""
+    structure, inputs = _inputs(model, options)
+    # Shapes are fixed before tracing, since layers choose their ops by them.
+    inputs = selection.fit_inputs(Signature(DEFAULT_SIGNATURE, inputs, {}), options).inputs
+    layers = _layer_names(model, _export(model, structure, list(inputs.values()), folder))
+    names = Signature(model.name, inputs, {name: TensorSpec(name, "", None, aliases=layers[name]) for name in layers})
+    return dataclasses.replace(options, tensorflow_model=folder, saved_model_tag_set=None, keras_names=names)
+
+
+def _load(link: Path, path: Path, options: SourceOptions) -> Any:
     custom_objects = {
-        name: user_code.find_attribute(reference, request.py_srcs, "custom_objects")
-        for name, reference in request.custom_objects.items()
+        name: user_code.find_attribute(reference, options.py_srcs, "custom_objects")
+        for name, reference in options.custom_objects.items()
     }
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return keras.saving.load_model(
-                str(link), custom_objects, compile=False, safe_mode=not request.allow_unsafe_keras
+                str(link), custom_objects, compile=False, safe_mode=not options.allow_unsafe_keras
             )
     except Exception as error:
         raise RequestError(_explain_load_error(error, path).replace(str(link), str(path))) from None
@@ -98,12 +94,12 @@ def _brief(message: str) -> str:
     return " ".join(re.sub(r"\x1b\[\d*m", "", message).split())[:400]
 
 
-def _inputs(model: Any, request: SourceRequest) -> tuple[Any, dict[str, TensorSpec]]:
+def _inputs(model: Any, options: SourceOptions) -> tuple[Any, dict[str, TensorSpec]]:
     """The structure of the model's argument, and its tensors in the order of `keras.tree.flatten`."""
     try:
         structure = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
     except (AttributeError, ValueError):
-        return _inputs_of_subclass(model, request)
+        return _inputs_of_subclass(model, options)
     specs = {}
     for keys, tensor in keras.tree.flatten_with_path(structure):
         name = re.sub(r"[^\w.\-/]", "_", tensor.name, flags=re.ASCII)
@@ -113,29 +109,29 @@ def _inputs(model: Any, request: SourceRequest) -> tuple[Any, dict[str, TensorSp
     return structure, specs
 
 
-def _inputs_of_subclass(model: Any, request: SourceRequest) -> tuple[Any, dict[str, TensorSpec]]:
+def _inputs_of_subclass(model: Any, options: SourceOptions) -> tuple[Any, dict[str, TensorSpec]]:
     """A subclassed model records only the shapes it was built for, so the request says the rest."""
     shapes = (model.get_build_config() or {}).get("input_shape")
     if shapes is None:
-        if not request.inputs or any(wanted.shape is None for wanted in request.inputs):
+        if not options.inputs() or any(wanted.shape is None for wanted in options.inputs()):
             raise RequestError(
                 "The Keras model does not record its inputs. Give input_layer_shape, and "
                 "input_layer_type unless they are float32."
             )
-        shapes = [wanted.shape for wanted in request.inputs]
+        shapes = [wanted.shape for wanted in options.inputs()]
         shapes = shapes if len(shapes) > 1 else shapes[0]
     structure = keras.tree.map_shape_structure(
         lambda shape: tf.TensorSpec([None] * len(shape[:1]) + list(shape[1:])), shapes
     )
     leaves = keras.tree.flatten_with_path(structure)
-    by_name = {wanted.name: wanted for wanted in request.inputs}
+    by_name = {wanted.name: wanted for wanted in options.inputs()}
     specs = {}
     for index, (keys, leaf) in enumerate(leaves):
         named = bool(keys) and isinstance(keys[-1], str)
         name = keys[-1] if named else "args_0" + (f"_{index}" if index else "")
         wanted = by_name.get(name)
-        if wanted is None and not named and len(request.inputs) == len(leaves):
-            wanted = request.inputs[index]
+        if wanted is None and not named and len(options.inputs()) == len(leaves):
+            wanted = options.inputs()[index]
         dtype = wanted.dtype if wanted and wanted.dtype else model.input_dtype
         # It may have been built for one size of a dimension that can vary.
         shape = wanted.shape if wanted and wanted.shape is not None else tuple(leaf.shape)

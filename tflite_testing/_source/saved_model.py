@@ -6,23 +6,25 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._errors import RequestError
-from tflite_testing._files import check_model_file
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import check_model_file
+from tflite_testing._base.options import SourceOptions
+from tflite_testing._base.parsing import split_list
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._source import graph_walk, selection
-from tflite_testing._source.request import SCRATCH_PREFIX, SourceRequest
-from tflite_testing._source.source import Endpoint, Setup, Source, tf
-from tflite_testing._tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
+from tflite_testing._source.source import Endpoint, Setup, Source
+from tflite_testing._source.traits import SCRATCH_PREFIX
+from tflite_testing._tf import graphs
+from tflite_testing._tf.private import tf
 
-from tensorflow.python.saved_model import loader_impl  # isort: skip
-
-_INIT_SIGNATURE = "__saved_model_init_op"
+INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 
 
 class SavedModelSource(Source):
     """The selected signatures of one MetaGraph."""
 
-    def __init__(self, folder: Path, request: SourceRequest) -> None:
+    def __init__(self, folder: Path, options: SourceOptions) -> None:
         # TensorFlow reads a checkpoint's path as a glob, so the files get a path of our own.
         self._scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX)
         self.folder = Path(self._scratch.name)
@@ -30,22 +32,18 @@ class SavedModelSource(Source):
             if (folder / part).exists():
                 (self.folder / part).symlink_to(os.path.abspath(folder / part))
         self._proto = _parse(folder)
-        self.meta_graph = _select_meta_graph(self._proto, request.tags)
+        self.meta_graph = _select_meta_graph(self._proto, options.saved_model_tag_set)
         definitions = self.meta_graph.signature_def
-        signatures = {key: _signature(key, definitions[key]) for key in _keys(self.meta_graph, request)}
+        signatures = {key: _signature(key, definitions[key]) for key in _keys(self.meta_graph, options)}
         endpoints = {
             key: Endpoint(
                 signature,
                 {name: definitions[key].inputs[name].name for name in signature.inputs},
                 {name: definitions[key].outputs[name].name for name in signature.outputs},
             )
-            for key, signature in selection.narrow(self.respell(signatures), request).items()
+            for key, signature in selection.narrow(_with_keras_names(signatures, options.keras_names), options).items()
         }
         super().__init__(self.meta_graph.graph_def, endpoints, self._setup(folder))
-
-    def respell(self, signatures: dict[str, Signature]) -> dict[str, Signature]:
-        """A chance for a subclass to give the tensors other aliases."""
-        return signatures
 
     def write_selection(self) -> Path:
         """A SavedModel with the outputs and the input shapes that were asked for."""
@@ -64,7 +62,7 @@ class SavedModelSource(Source):
         return self.folder
 
     def _setup(self, original: Path) -> Setup:
-        assets = loader_impl.get_asset_tensors(str(self.folder), self.meta_graph)
+        assets = graphs.get_asset_tensors(str(self.folder), self.meta_graph)
         for asset in assets.values():
             _require_file(original / Path(os.fsdecode(asset)).relative_to(self.folder))
         nodes = _init_nodes(self.meta_graph)
@@ -80,6 +78,15 @@ class SavedModelSource(Source):
         return Setup((saver.restore_op_name, *nodes), {saver.filename_tensor_name: checkpoint, **assets})
 
 
+def _with_keras_names(signatures: dict[str, Signature], keras: Signature | None) -> dict[str, Signature]:
+    """The tensors keep the names that TensorFlow's converter gives them, and have Keras's as aliases."""
+    if keras is None:
+        return signatures
+    exported = signatures[DEFAULT_SIGNATURE].outputs
+    outputs = {name: dataclasses.replace(exported[name], aliases=spec.aliases) for name, spec in keras.outputs.items()}
+    return {DEFAULT_SIGNATURE: Signature(DEFAULT_SIGNATURE, keras.inputs, outputs)}
+
+
 def _require_file(path: Path) -> None:
     if not path.exists():
         raise RequestError(
@@ -90,7 +97,7 @@ def _require_file(path: Path) -> None:
 
 def _parse(folder: Path) -> Any:
     try:
-        proto = loader_impl.parse_saved_model(str(folder))
+        proto = graphs.parse_saved_model(str(folder))
     except (OSError, UnicodeDecodeError):
         proto = None
     if not proto or not proto.meta_graphs:
@@ -98,10 +105,10 @@ def _parse(folder: Path) -> Any:
     return proto
 
 
-def _select_meta_graph(proto: Any, tags: tuple[str, ...] | None) -> Any:
+def _select_meta_graph(proto: Any, tags: str | None) -> Any:
     if tags is None and len(proto.meta_graphs) == 1:
         return proto.meta_graphs[0]
-    wanted = {"serve"} if tags is None else set(tags)
+    wanted = {"serve"} if tags is None else set(split_list(tags))
     for meta_graph in proto.meta_graphs:
         if set(meta_graph.meta_info_def.tags) == wanted:
             return meta_graph
@@ -111,16 +118,16 @@ def _select_meta_graph(proto: Any, tags: tuple[str, ...] | None) -> Any:
     )
 
 
-def _keys(meta_graph: Any, request: SourceRequest) -> list[str]:
+def _keys(meta_graph: Any, options: SourceOptions) -> list[str]:
     available = [key for key in meta_graph.signature_def if not key.startswith("__saved_model_")]
     if not available:
         raise RequestError(
             "The SavedModel has no signature. Save it with tf.saved_model.save(..., "
             "signatures=...), or with model.export(...) for a Keras model."
         )
-    keys = selection.select_keys(available, request)
+    keys = selection.select_keys(available, options)
     # Keras exports its one function under two keys. A TFLite model gets it once.
-    if not request.signatures and keys == ["serve", DEFAULT_SIGNATURE]:
+    if not options.signatures and keys == ["serve", DEFAULT_SIGNATURE]:
         first, second = (_wrapped_functions(meta_graph, key) for key in keys)
         if first and first == second:
             return [DEFAULT_SIGNATURE]
@@ -169,8 +176,8 @@ def _set_shape(info: Any, node: Any, spec: TensorSpec) -> None:
 
 
 def _init_nodes(meta_graph: Any) -> tuple[str, ...]:
-    if _INIT_SIGNATURE in meta_graph.signature_def:
-        return (meta_graph.signature_def[_INIT_SIGNATURE].outputs[_INIT_SIGNATURE].name,)
+    if INIT_SIGNATURE in meta_graph.signature_def:
+        return (meta_graph.signature_def[INIT_SIGNATURE].outputs[INIT_SIGNATURE].name,)
     for name in _INIT_COLLECTIONS:
         if name in meta_graph.collection_def:
             return tuple(meta_graph.collection_def[name].node_list.value)

@@ -3,30 +3,30 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from tflite_testing._errors import RequestError, nearest
-from tflite_testing._source.request import InputRequest, SourceRequest
-from tflite_testing._tensors import Signature, TensorSpec, format_shape
+from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.options import InputRequest, SourceOptions
+from tflite_testing._base.parsing import parse_choice
+from tflite_testing._base.tensors import Signature, TensorSpec, format_shape, shapes_conflict
 
 
-def select_keys(available: Iterable[str], request: SourceRequest) -> list[str]:
+def select_keys(available: Iterable[str], options: SourceOptions) -> list[str]:
     keys = sorted(available)
-    for key in request.signatures:
-        if key not in keys:
-            raise _unknown("signatures", "signature", key, keys)
-    return [key for key in keys if key in request.signatures or not request.signatures]
+    for key in options.signatures:
+        parse_choice(key, keys, "signatures: the model has no signature")
+    return [key for key in keys if key in options.signatures or not options.signatures]
 
 
-def narrow(signatures: Mapping[str, Signature], request: SourceRequest) -> dict[str, Signature]:
+def narrow(signatures: Mapping[str, Signature], options: SourceOptions) -> dict[str, Signature]:
     """Applies the request's types and shapes, and keeps the outputs that it names.
 
     A signature that has none of the named outputs keeps all of its own.
     """
     inputs = {key: dict(signature.inputs) for key, signature in signatures.items()}
-    for wanted in request.inputs:
+    for wanted in options.inputs():
         for key, name in _find_input(inputs, wanted):
             inputs[key][name] = _fit_input(inputs[key][name], wanted)
     outputs = {key: signature.outputs for key, signature in signatures.items()}
-    kept = [found for name in request.outputs for found in _find(outputs, name, "output")]
+    kept = [found for name in options.output_layer for found in _find(outputs, name, "output")]
     return {
         key: Signature(
             key,
@@ -37,15 +37,15 @@ def narrow(signatures: Mapping[str, Signature], request: SourceRequest) -> dict[
     }
 
 
-def fit_inputs(signature: Signature, request: SourceRequest) -> Signature:
+def fit_inputs(signature: Signature, options: SourceOptions) -> Signature:
     """Applies the request's types and shapes to a model's only signature, and leaves its outputs alone."""
-    return narrow({signature.key: signature}, dataclasses.replace(request, outputs=()))[signature.key]
+    return narrow({signature.key: signature}, dataclasses.replace(options, output_layer=()))[signature.key]
 
 
-def ordered_inputs(signature: Signature, request: SourceRequest) -> list[str]:
+def ordered_inputs(signature: Signature, options: SourceOptions) -> list[str]:
     """The signature's input names: first those of the request, in its order."""
     inputs = {signature.key: signature.inputs}
-    named = [name for wanted in request.inputs for _, name in _find_input(inputs, wanted)]
+    named = [name for wanted in options.inputs() for _, name in _find_input(inputs, wanted)]
     return list(dict.fromkeys([*named, *signature.inputs]))
 
 
@@ -60,12 +60,12 @@ def _fit_input(spec: TensorSpec, wanted: InputRequest) -> TensorSpec:
         return spec
     if spec.shape is None:
         return dataclasses.replace(spec, shape=wanted.shape)
-    pairs = list(zip(spec.shape, wanted.shape, strict=False))
-    if len(spec.shape) != len(wanted.shape) or any(None not in p and p[0] != p[1] for p in pairs):
+    if shapes_conflict(spec.shape, wanted.shape):
         raise RequestError(
             f"input_layer_shape gives {spec.name} the shape {format_shape(wanted.shape)}, but in "
             f"the model it is {format_shape(spec.shape)}. Only a dynamic dimension (?) can be set."
         )
+    pairs = zip(spec.shape, wanted.shape, strict=True)
     return dataclasses.replace(spec, shape=tuple(given if own is None else own for own, given in pairs))
 
 
@@ -95,8 +95,4 @@ def _find(specs: Mapping[str, Mapping[str, TensorSpec]], name: str, role: str) -
         if found:
             return found
     known = [spec.name for _, spec in everything] + [alias for _, spec in everything for alias in spec.aliases]
-    raise _unknown(f"{role}_layer", role, name, list(dict.fromkeys(known)))
-
-
-def _unknown(flag: str, role: str, name: str, known: list[str]) -> RequestError:
-    return RequestError(f"{flag}: the model has no {role} {name!r}. {nearest(name, known)}")
+    raise RequestError(f"{role}_layer: the model has no {role} {name!r}. {nearest(name, dict.fromkeys(known))}")

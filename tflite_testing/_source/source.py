@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._errors import RequestError
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._source import graph_walk
-from tflite_testing._source.request import InputsRejected, Traits
-from tflite_testing._tensorflow import import_tensorflow
-from tflite_testing._tensors import Signature, Tensors
-
-tf = import_tensorflow()
-
-from tensorflow.python.framework import op_def_registry  # noqa: E402
+from tflite_testing._source.session import config_without_rewrites, new_session
+from tflite_testing._source.traits import InputsRejected, Traits
+from tflite_testing._tf.graphs import find_op_def, with_calls_inlined, with_variables_frozen
+from tflite_testing._tf.private import tf
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,6 @@ class Setup:
 
 class Source:
     """A graph with its signatures. The subclasses know the formats."""
-
-    traced_on_load = False  # Whether loading ran the model's Python code.
 
     def __init__(self, graph_def: Any, endpoints: dict[str, Endpoint], setup: Setup) -> None:
         self.graph_def = graph_def
@@ -111,10 +107,29 @@ class Source:
         self.require_known_ops()
         return import_graph(self.graph_def)
 
+    def flattened(self) -> "Source":
+        """The same model in a session of its own, with its calls inlined, so that each tensor can be reached.
+
+        A node from a function is named `<call>/<node>`. The result reads this source's files, which must outlive it.
+        """
+        kept = [*self.setup.nodes, *self.setup.feeds]
+        for endpoint in self.endpoints.values():
+            kept += [*endpoint.inputs.values(), *endpoint.outputs.values()]
+        graph_def = self.graph_def
+        if graph_def.library.function:
+            graph_def = with_calls_inlined(graph_def, map(graph_walk.node_name, kept))
+        return Source(graph_def, self.endpoints, self.setup)
+
+    def frozen(self, key: str) -> Any:
+        """One signature as a GraphDef, with its variables' values as constants."""
+        flat, endpoint = self.flattened(), self.endpoints[key]
+        kept = [graph_walk.node_name(name) for name in [*endpoint.outputs.values(), *endpoint.inputs.values()]]
+        return with_variables_frozen(flat.session(), flat.graph_def, kept)
+
     def session(self) -> Any:
         """The session, with variables restored and tables filled."""
         if self._session is None:
-            session = tf.compat.v1.Session(graph=self.graph, config=_config_without_rewrites())
+            session = new_session(self.graph)
             try:
                 for node in self.setup.nodes:
                     session.run(node, self.setup.feeds)
@@ -125,11 +140,6 @@ class Source:
                 ) from None
             self._session = session
         return self._session
-
-
-def find_op_def(op: str) -> Any:
-    """None if this TensorFlow has no such op."""
-    return op_def_registry.get(op)
 
 
 def import_graph(graph_def: Any) -> Any:
@@ -159,19 +169,9 @@ def _is_about_the_model(error: Any) -> bool:
     return isinstance(error, lacking) or any(phrase in error.message for phrase in phrases)
 
 
-def _config_without_rewrites() -> Any:
-    """Grappler's rewrites have faults of their own, which would be blamed on the conversion."""
-    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
-    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
-    # An op without a CPU kernel matters only if a signature needs it.
-    config.graph_options.place_pruned_graph = True
-    return config
-
-
 def _run_calls_as_written(graph_def: Any) -> None:
     """A function call carries the configuration it was traced under, which outranks the session's."""
-    config = _config_without_rewrites().SerializeToString()
+    config = config_without_rewrites().SerializeToString()
     for nodes in [graph_def.node, *(function.node_def for function in graph_def.library.function)]:
         for node in nodes:
             if node.op in graph_walk.CALL_OPS:

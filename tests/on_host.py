@@ -1,0 +1,9 @@
+from tflite_testing._base.options import DeviceOptions
+from tflite_testing._devices.table import find_devices
+from tflite_testing._model.flatbuffer import Flatbuffer
+
+
+def start(model, delegate="none", keep_tensors=False, **options):
+    """A model, by its path or its bytes, loaded on a device in this process."""
+    (device,) = find_devices(DeviceOptions(delegate, **options))
+    return device.load(Flatbuffer.read(model), keep_tensors)

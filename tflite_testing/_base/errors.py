@@ -1,0 +1,47 @@
+"""The ways in which a command ends badly."""
+
+import difflib
+from collections.abc import Iterable
+
+FINDING_KINDS = ("convert", "run", "mismatch", "vacuous")
+
+
+class RequestError(Exception):
+    """The request is wrong (a flag, a name, an unreadable file). The message says how to fix it."""
+
+    exit_status = 2
+
+
+class ModelError(Exception):
+    """Something is wrong with the model. `kind` is one of FINDING_KINDS."""
+
+    exit_status = 1
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Unrunnable(ModelError):
+    """A failure to run that no other input would avoid."""
+
+
+class Killed(MemoryError):
+    """Something outside ended a worker. That is no finding, and must be neither cached nor expected."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known names closest to a wrong one, or the first few if none is close."""
+    names = list(known)
+    by_lower_case = {candidate.lower(): candidate for candidate in names}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
+    if close:
+        return f"Did you mean {' or '.join(by_lower_case[match] for match in close)}?"
+    if not names:
+        return "There are none."
+    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+    return f"Choose from {', '.join(names[:12])}{more}."

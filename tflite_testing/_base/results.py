@@ -1,0 +1,116 @@
+"""What a model test found, as plain data that never changes. The terminal, JSON, HTML and JUnit all show this."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tflite_testing._base.diagnosis import Diagnosis
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`kind` is convert, run, mismatch or vacuous."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Value:
+    """One element of an output, on both sides. The values are text, since they may be strings, complex or NaN."""
+
+    index: tuple[int, ...]
+    expected: str
+    actual: str
+    error: float | None = None
+    tolerance: float | None = None
+
+
+@dataclass(frozen=True)
+class Bin:
+    """How many values of the worst sample have an error in (low, high]. The bin (0, 0] holds the equal ones."""
+
+    low: float
+    high: float
+    count: int
+
+
+@dataclass(frozen=True)
+class OutputResult:
+    """One output of one signature, on one device. A figure that its rule does not use is None.
+
+    `verdict` is match, mismatch, unchecked (it matched, but the reference never varied) or ignored.
+    `rule` is float, tolerance (the user's rtol and atol), exact, sqnr, agreement, top_k, custom or none.
+    """
+
+    signature: str
+    name: str
+    type: str
+    verdict: str = "match"
+    rule: str = "none"
+    summary: str = ""
+    details: tuple[str, ...] = ()
+    compared_values: int = 0
+    differing_values: int = 0
+    error: float | None = None  # Of the value that came closest to its tolerance, or went furthest past it.
+    tolerance: float | None = None
+    largest_error: float | None = None
+    sqnr_db: float | None = None
+    min_sqnr_db: float | None = None
+    constant_guess_db: float | None = None  # What always answering the reference's mean would score.
+    agreement: float | None = None
+    min_agreement: float | None = None
+    worst_sample: str | None = None
+    worst_values: tuple[Value, ...] = ()
+    histogram: tuple[Bin, ...] = ()
+    error_by_step: tuple[float, ...] = ()  # A rollout's noise over signal, both as RMS.
+
+    def judged(self, holds: bool, summary: str, **figures: Any) -> "OutputResult":
+        return replace(self, verdict="match" if holds else "mismatch", summary=summary, **figures)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """The model on one device, whose name is `delegate`."""
+
+    delegate: str
+    runtime: str = ""
+    calls: int = 0
+    total_ops: int = 0
+    delegated_ops: int = 0
+    flex_ops: tuple[str, ...] = ()
+    host_custom_ops: tuple[str, ...] = ()
+    outputs: tuple[OutputResult, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    diagnosis: Diagnosis | None = None
+    replay: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A whole test. `findings` holds those that belong to no one device.
+
+    `verdict` is pass, fail, expected failure (a pass) or unexpected pass (a failure).
+    """
+
+    name: str
+    model: str
+    reference: str
+    mode: str
+    verdict: str = "pass"
+    expected_failure: Finding | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+    seed: int = 0
+    samples: dict[str, int] = field(default_factory=dict)  # By kind: random, recorded, silence, edge, nonfinite.
+    kernels: dict[str, int] = field(default_factory=dict)  # How often each op occurs in the model.
+    quantized_kernels: dict[str, int] = field(default_factory=dict)  # Keys as "CONV_2D (int8)".
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    runs: tuple[RunResult, ...] = ()
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict in ("pass", "expected failure")
+
+    def all_findings(self) -> list[Finding]:
+        return [*self.findings, *(finding for run in self.runs for finding in run.findings)]

@@ -1,0 +1,83 @@
+"""Runs a reference's episodes on a device, and records the outputs. Nothing is judged here."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import methodcaller
+
+from tflite_testing._base.calls import Call
+from tflite_testing._base.errors import ModelError
+from tflite_testing._base.results import Finding
+from tflite_testing._base.tensors import Tensors
+from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
+from tflite_testing._inputs.player import Player
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._process.child import Resident
+from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._reference.interface import record_key
+from tflite_testing._reference.reference import Reference
+from tflite_testing._reference.store import StoreReader, StoreWriter
+
+# Loading may have to import TensorFlow for Flex ops, which says nothing about a hang.
+_LOAD_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Recording:
+    """With a `failure`, the outputs end early: at `failed_call`, unless it was loading that failed."""
+
+    store: StoreReader
+    facts: RunFacts
+    calls: int
+    failure: Finding | None
+    failed_call: Call | None
+
+    def outputs(self, call: Call) -> Tensors | None:
+        """By the reference's names, as real values. None if the call was not made."""
+        return self.store.get(record_key(call, stateless=False))
+
+
+def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> Recording:
+    loaded, timeout = Resident(type(device).load, (device, model)), device.options.run_timeout
+
+    def invoke(key: str, inputs: Tensors) -> Tensors:
+        link = reference.interface.binding.links[key]
+        return link.from_model(
+            worker.call(LoadedModel.invoke, loaded, link.model_key, link.to_model(inputs), timeout=timeout)
+        )
+
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (its reader closes it)
+    writer = StoreWriter(file, math.inf)
+    calls, failure, pending, has_loaded = 0, None, None, False
+    try:
+        for episode in reference.plan.episodes():
+            with _crash_as_finding("while loading the model again" if has_loaded else "while loading the model"):
+                worker.call(
+                    methodcaller("reset") if has_loaded else id,
+                    loaded,
+                    timeout=timeout + _LOAD_SECONDS * (not has_loaded),
+                )
+            has_loaded, player = True, Player(reference.plan, invoke)
+            for pending in (call for call in episode if reference.expected(call, only="") is not None):
+                with _crash_as_finding(f"on {pending.describe()}"):
+                    writer.put(record_key(pending, stateless=False), player.run(pending, player.inputs(pending)))
+                calls += 1
+            pending = None
+    except ModelError as error:
+        failure = Finding(error.kind, error.message)
+    writer.finish({})
+    facts = worker.call(methodcaller("facts"), loaded) if has_loaded and worker.alive else RunFacts()
+    return Recording(StoreReader(file), facts, calls, failure, pending)
+
+
+@contextlib.contextmanager
+def _crash_as_finding(when: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(error.kind, f"{error.message.rstrip('.')} ({when}).") from None
+    except Crash as crash:
+        advice = " If it is only slow, raise --run_timeout." if crash.timed_out else ""
+        raise ModelError("run", f"The interpreter {crash} {when}.{advice}") from None

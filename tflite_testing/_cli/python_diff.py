@@ -1,0 +1,183 @@
+"""`tflite_testing.diff`: the command from Python. Keywords become its flags, so both read a request in one way."""
+
+import atexit
+import functools
+import json
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl.flags import FlagValues
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.options import PRIVATE, ModelOptions, SourceOptions
+from tflite_testing._base.parsing import parse_choice
+from tflite_testing._check.session import Session
+from tflite_testing._cli import diff as command
+from tflite_testing._cli import flags as flag_tools
+from tflite_testing._cli import option_flags, reference_flags
+from tflite_testing._modeltests.model_test import run_model_test
+from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._report import terminal
+from tflite_testing._report.files import write_reports
+
+_TFLITE_MODELS = ("tflite_model", "reference_tflite_model")
+_ARRAYS = ("input_data", "calibration_data", "expected_outputs")
+
+
+@dataclass(frozen=True, repr=False)
+class DiffResult:
+    """True only if it passed, so that `assert result` cannot pass by mistake. It prints as the command does."""
+
+    passed: bool
+    _text: str
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def diff(**keywords: Any) -> DiffResult:
+    """Runs a TFLite model and its reference on the same samples, and says whether they compute the same.
+
+    The keywords are the flags of `tflite-testing diff`, with lists and dicts as the macro takes them. Besides a path,
+    `tensorflow_model` may be a Keras model, `tflite_model` and `reference_tflite_model` may be bytes, samples may be
+    arrays or dicts of them, and `compare` may be a function. Workers stay warm for the next call.
+
+    Returns:
+      A result with `passed`, whose `str` is what the command prints.
+
+    Raises:
+      ValueError: The request is wrong. The message says how to fix it.
+    """
+    given = {name: value for name, value in keywords.items() if value is not None}
+    try:
+        with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
+            request = _read_request(given, Path(scratch))
+            session, lock = _shared_session(os.getpid(), bool(given.get("verbose")))
+            with lock:
+                result = run_model_test(request, session)
+    except RequestError as error:
+        raise ValueError(str(error)) from None
+    write_reports(result, request.results.report_dir, None)
+    return DiffResult(result.passed, terminal.render(result))
+
+
+@functools.cache
+def _shared_session(process_id: int, verbose: bool) -> tuple[Session, threading.Lock]:
+    """A forked process gets its own. It is never forked for a worker, as it may hold threads and any framework."""
+    session = Session(share_tensorflow=True, echo_logs=verbose)
+    atexit.register(lambda: session.close() if os.getpid() == process_id else None)
+    return session, threading.Lock()
+
+
+def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
+    models = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
+    in_memory = None if _is_path(given.get("tensorflow_model", "")) else given.pop("tensorflow_model")
+    compare = given.pop("compare") if callable(given.get("compare")) else None
+    given |= {name: list(_saved_arrays(given[name], scratch / name)) for name in _ARRAYS if name in given}
+    flags = _as_flags(given)
+    source = option_flags.read_source(flags)
+    if in_memory is not None:
+        source = _source_in_memory(in_memory, source, scratch)
+    reference = reference_flags.read(flags, source, option_flags.read(flags, ModelOptions, **models))
+    request = command.read_request(flags, reference, _replay_line, flag_tools.path(flags, "report_dir"))
+    if compare is None:
+        return request
+    name = getattr(compare, "__name__", "compare")
+    return replace(request, verdict=replace(request.verdict, compare=name, compare_function=compare))
+
+
+def _as_flags(given: dict[str, Any]) -> FlagValues:
+    flags = flag_tools.new_flags()
+    command.define_flags(flags)
+    known = [name for name in flags if flags[name].help != PRIVATE]
+    words = []
+    for name, value in given.items():
+        parse_choice(name, known, "There is no keyword")
+        texts = list(_texts(name, value))
+        if len(texts) > 1 and not isinstance(flags[name].default, list):
+            if name == "delegate":
+                raise RequestError("delegate takes one value. Leave it out for both none and xnnpack.")
+            texts = [",".join(texts)]
+        words += [f"--{name}={text}" for text in texts]
+    flag_tools.parse(flags, words)
+    return flags
+
+
+def _texts(name: str, value: Any) -> Iterator[str]:
+    """One for each use of the flag."""
+    if isinstance(value, Mapping):
+        for key, entry in value.items():
+            listed = name == "input_values" and not _is_path(entry)
+            yield f"{key}={json.dumps([_text(one) for one in entry]) if listed else _text(entry)}"
+    elif isinstance(value, list | tuple | set) and name != "input_layer_shape":
+        yield from map(_text, value)
+    else:
+        yield _text(value)
+
+
+def _text(value: Any) -> str:
+    """A range or a shape has commas, and several shapes have colons between them."""
+    if isinstance(value, list | tuple | np.ndarray):
+        nested = any(isinstance(item, str | list | tuple | np.ndarray) for item in value)
+        return (":" if nested else ",").join(map(_text, value))
+    if isinstance(value, bytes | os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "as_numpy_dtype") or (isinstance(value, type) and issubclass(value, np.generic)):
+        return getattr(value, "name", None) or np.dtype(value).name
+    return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
+
+
+def _saved_arrays(value: Any, folder: Path) -> Iterator[Any]:
+    """Paths as they are, and the files that arrays and dicts of them were saved to."""
+    folder.mkdir()
+    for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
+        if _is_path(item):
+            yield item
+        elif isinstance(item, Mapping):
+            np.savez(folder / f"{index}.npz", **item)
+            yield folder / f"{index}.npz"
+        else:
+            np.save(folder / f"{index}.npy", item)
+            yield folder / f"{index}.npy"
+
+
+def _source_in_memory(model: Any, options: SourceOptions, scratch: Path) -> SourceOptions:
+    if _is_bytes(model):
+        return replace(options, tensorflow_model=bytes(model))
+    keras = sys.modules.get("keras")
+    if keras is None or not isinstance(model, keras.Model):
+        raise RequestError(
+            f"tensorflow_model is a {type(model).__name__}. Give a Keras 3 model, or the path of a GraphDef, "
+            "a SavedModel, or a .keras or .h5 file."
+        )
+    if not model.built:
+        raise RequestError(f"The Keras model {model.name} has no weights yet. Build or call it first.")
+    if keras.backend.backend() != "tensorflow":
+        model.save(scratch / "model.keras")
+        return replace(options, tensorflow_model=scratch / "model.keras")
+    from tflite_testing._source.keras_file import export_keras
+
+    # Traced here, where its own layers and functions are known.
+    return export_keras(model, options, scratch / "export")
+
+
+def _replay_line(device: str, sample: Path | None) -> str:
+    return f"tflite_testing.diff(..., delegate={device!r}{f', replay={str(sample)!r}' if sample else ''})"
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_bytes(value: Any) -> bool:
+    return isinstance(value, bytes | bytearray | memoryview)

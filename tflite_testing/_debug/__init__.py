@@ -1,0 +1,1 @@
+"""Tools for a red check."""

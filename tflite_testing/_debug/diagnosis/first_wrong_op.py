@@ -1,0 +1,193 @@
+"""Finds the op at which a float model leaves TensorFlow.
+
+A tensor that equals none of TensorFlow's may be wrong, or only a step that the converter made up. So an op is blamed
+by experiment: it must differ from TensorFlow on the same inputs, and its output, put in the place of TensorFlow's
+tensor, must bring TensorFlow's outputs to the model's wrong ones.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflite_testing._base.diagnosis import Diagnosis, LayerError, WrongOp
+from tflite_testing._base.tensors import Tensors, format_shape
+from tflite_testing._debug.diagnosis import wording
+from tflite_testing._debug.diagnosis.distance import ROUND_OFF, UNRELATED, output_error, relative_error
+from tflite_testing._debug.diagnosis.graph import Edge
+from tflite_testing._debug.diagnosis.pairing import Pairing, can_stand_for
+from tflite_testing._model.flatbuffer import Op
+
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_MAX_EXPERIMENTS_FOR_A_TENSOR = 6
+_RESEMBLANCE = 0.1  # Tensors this close are one another's counterparts, whatever their names.
+_SMALL_SHARE = 0.1  # Of the outputs' error.
+_CONFIRMED = "With its output in the place of TensorFlow's, TensorFlow gives the same wrong answer."
+
+
+@dataclass(frozen=True)
+class _Blame:
+    op: Op
+    edge: Edge
+    error: float
+    remarks: tuple[str, ...]
+
+
+def find_first_wrong_op(pairing: Pairing) -> Diagnosis:
+    return _Search(pairing).diagnosis()
+
+
+class _Search:
+    def __init__(self, pairing: Pairing) -> None:
+        self._pairing = pairing
+        self._trace, self._model = pairing.trace, pairing.model
+        self._expected = pairing.trace.outputs()
+        self._actual = {name: pairing.values[tensor] for name, tensor in pairing.model.outputs.items()}
+        self._mismatch = output_error(self._actual, self._expected, self._actual)
+        self._by_layer: dict[int, LayerError] = {}
+
+    def diagnosis(self) -> Diagnosis:
+        self._pair_agreeing_tensors()
+        if blame := self._agrees_with_another_step():
+            return self._blamed(blame)
+        for op, tensor in self._suspects():
+            if blame := self._examine(op, tensor):
+                return self._blamed(blame)
+        if self._pairing.edges.keys() >= self._pairing.output_edges.keys():
+            reason = "on the same inputs, each op agrees with TensorFlow but for round-off, which later ops may amplify"
+        else:
+            reason = "no op's output, put in the place of TensorFlow's, explains the difference"
+        return Diagnosis("unknown", (wording.cannot_tell(reason),), error_by_layer=self._error_by_layer())
+
+    def _pair_agreeing_tensors(self) -> None:
+        pairing = self._pairing
+        for op, tensor in pairing.results():
+            errors = {edge: pairing.error(tensor, edge) for edge in pairing.nearest(tensor)}
+            if not errors:
+                continue
+            edge = min(errors, key=errors.__getitem__)
+            is_output = tensor in pairing.output_edges
+            if errors[edge] <= ROUND_OFF and not is_output:
+                pairing.edges[tensor] = edge
+            if errors[edge] <= _RESEMBLANCE or is_output or edge in pairing.namesakes(op, tensor):
+                self._note(op, edge, errors[edge])
+
+    def _agrees_with_another_step(self) -> _Blame | None:
+        """An op that lost its bias or its activation equals some tensor of TensorFlow's, but not its namesake."""
+        pairing = self._pairing
+        for op, tensor in pairing.results():
+            value = pairing.values[tensor]
+            fitting = [edge for edge in pairing.namesakes(op, tensor) if can_stand_for(value, self._trace.arrays[edge])]
+            if tensor not in pairing.edges or not fitting or max(fitting) in pairing.edges.values():
+                continue
+            edge = max(fitting)
+            if (error := pairing.error(tensor, edge)) > ROUND_OFF and self._explains({edge: value}):
+                remark = f"Its output is TensorFlow's {self._trace.name(pairing.edges[tensor])}, another step."
+                return _Blame(op, edge, error, (remark, _CONFIRMED))
+        return None
+
+    def _suspects(self) -> list[tuple[Op, int]]:
+        """The tensors that lead to a wrong output, with no agreeing tensor on the way."""
+        suspects = set()
+        pending = list(self._model.outputs.values())
+        while pending:
+            tensor = pending.pop()
+            if tensor not in suspects and tensor not in self._pairing.edges and tensor in self._model.producers:
+                suspects.add(tensor)
+                pending += self._model.operands(self._model.producers[tensor])
+        return [(op, tensor) for op, tensor in self._pairing.results() if tensor in suspects]
+
+    def _examine(self, op: Op, tensor: int) -> _Blame | None:
+        pairing, value = self._pairing, self._pairing.values[tensor]
+        candidates = pairing.candidates(op, tensor)
+        if tensor in pairing.output_edges and (blame := self._wrong_shape(op, tensor, candidates)):
+            return blame
+        recomputed = self._trace.replay(candidates, pairing.pins(op)) or {}
+        errors = {edge: relative_error(value, counterpart) for edge, counterpart in recomputed.items()}
+        errors = dict(sorted(errors.items(), key=lambda item: item[1]))
+        if errors and min(errors.values()) <= ROUND_OFF:
+            pairing.edges[tensor] = next(iter(errors))
+            return None
+        # The several outputs of an op all bear its name, which therefore does not say which is which.
+        namesakes = pairing.namesakes(op, tensor) if len(op.outputs) == 1 else []
+        return (
+            self._skipped_step(op, tensor, candidates)
+            or self._experiment(op, tensor, errors)
+            or self._wrong_shape(op, tensor, namesakes)
+        )
+
+    def _wrong_shape(self, op: Op, tensor: int, counterparts: list[Edge]) -> _Blame | None:
+        value = self._pairing.values[tensor]
+        arrays = [self._trace.arrays[edge] for edge in counterparts]
+        is_output = tensor in self._pairing.output_edges
+        if not arrays or any(a.shape == value.shape if is_output else a.size == value.size for a in arrays):
+            return None
+        remark = f"Its output has the shape {format_shape(value.shape)}, not {format_shape(arrays[0].shape)}."
+        return _Blame(op, counterparts[0], UNRELATED, (remark, *wording.accomplices(self._pairing.lead_up(op)[1])))
+
+    def _skipped_step(self, op: Op, tensor: int, candidates: list[Edge]) -> _Blame | None:
+        """A step that is missing from the names too shows in the next op, which agrees once TensorFlow skips it."""
+        pairing = self._pairing
+        for operand in pairing.lead_up(op)[0]:
+            if operand not in self._model.producers:
+                continue
+            value, reached = pairing.values[operand], pairing.edges[operand]
+            later = [edge for edge in pairing.following([reached]) if can_stand_for(value, self._trace.arrays[edge])]
+            for edge in later[:_MAX_EXPERIMENTS_FOR_A_TENSOR]:
+                wanted = [candidate for candidate in candidates if candidate > edge or op.code.name in _RESHAPES]
+                recomputed = self._trace.replay(wanted, {**pairing.pins(op), edge: value}) or {}
+                agrees = any(relative_error(pairing.values[tensor], v) <= ROUND_OFF for v in recomputed.values())
+                if agrees and self._explains({edge: value}):
+                    remark = f"Its output is TensorFlow's {self._trace.name(reached)}: the step after that is missing."
+                    return _Blame(self._last_to_compute(operand), edge, pairing.error(operand, edge), (remark,))
+        return None
+
+    def _experiment(self, op: Op, tensor: int, errors: dict[Edge, float]) -> _Blame | None:
+        pairing = self._pairing
+        namesakes, pins, partial = pairing.namesakes(op, tensor), pairing.pins(op), None
+        accomplices = wording.accomplices(pairing.lead_up(op)[1])
+        before = self._outputs_with(pins) or self._expected
+        noticeable = min(_SMALL_SHARE * self._mismatch, 100 * ROUND_OFF)
+        for edge in dict.fromkeys([*list(errors)[:_MAX_EXPERIMENTS_FOR_A_TENSOR], *sorted(errors.keys() & namesakes)]):
+            after = self._outputs_with({**pins, edge: pairing.values[tensor]})
+            if after is None or output_error(after, before, after) < noticeable:
+                continue
+            if self._are_the_wrong_ones(after):
+                return _Blame(op, edge, errors[edge], (*accomplices, _CONFIRMED))
+            is_counterpart = errors[edge] <= _RESEMBLANCE or edge in namesakes or tensor in pairing.output_edges
+            if partial is None and is_counterpart:
+                remark = "It explains only a part of the difference, so other ops are wrong too."
+                partial = _Blame(op, edge, errors[edge], (*accomplices, remark))
+        return partial
+
+    def _explains(self, pins: dict[Edge, np.ndarray]) -> bool:
+        outputs = self._outputs_with(pins)
+        return outputs is not None and self._are_the_wrong_ones(outputs)
+
+    def _are_the_wrong_ones(self, outputs: Tensors) -> bool:
+        return output_error(outputs, self._actual, outputs) <= _SMALL_SHARE * self._mismatch
+
+    def _outputs_with(self, pins: dict[Edge, np.ndarray]) -> Tensors | None:
+        edges = {name: self._trace.graph.outputs[name] for name in self._actual}
+        replayed = self._trace.replay(edges.values(), pins)
+        return None if replayed is None else {name: replayed[edge] for name, edge in edges.items()}
+
+    def _last_to_compute(self, tensor: int) -> Op:
+        op = self._model.producers[tensor]
+        while op.code.name in _RESHAPES and op.inputs[0] in self._model.producers:
+            op = self._model.producers[op.inputs[0]]
+        return op
+
+    def _blamed(self, blame: _Blame) -> Diagnosis:
+        pairing, op = self._pairing, blame.op
+        error_in = max((pairing.error(t, pairing.edges[t]) for t in pairing.lead_up(op)[0]), default=0.0)
+        wrong = WrongOp(
+            self._model.subgraph, op.index, op.code.name, self._trace.name(blame.edge), error_in, blame.error
+        )
+        self._note(op, blame.edge, blame.error)
+        return Diagnosis("conversion", (*wording.first_wrong_op(wrong), *blame.remarks), wrong, self._error_by_layer())
+
+    def _note(self, op: Op, edge: Edge, error: float) -> None:
+        self._by_layer[op.index] = LayerError(op.index, op.code.name, self._trace.name(edge), error)
+
+    def _error_by_layer(self) -> tuple[LayerError, ...]:
+        return tuple(self._by_layer[index] for index in sorted(self._by_layer))

@@ -1,0 +1,137 @@
+"""Finds the TensorFlow tensor that a TFLite tensor stands for.
+
+The converter fuses, splits and renames ops, so names are only hints. Values and the graph's structure decide.
+"""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from tflite_testing._base.tensors import dtype_name
+from tflite_testing._debug.diagnosis.activations import FailingGraph
+from tflite_testing._debug.diagnosis.distance import relative_error, widened
+from tflite_testing._debug.diagnosis.graph import Edge
+from tflite_testing._debug.diagnosis.trace import Trace
+from tflite_testing._model.flatbuffer import Op
+from tflite_testing._model.layer_names import does_the_job, layer_name
+
+_PROBES = 256  # So many values rule out nearly every tensor of the same size.
+_SHORTLIST = 4
+_MAX_FUSED_NODES = 10
+
+
+class Pairing:
+    """`values` are TFLite's tensors as real numbers; `edges` are the counterparts that have been accepted so far."""
+
+    def __init__(self, trace: Trace, model: FailingGraph, activations: dict[int, np.ndarray]) -> None:
+        self.trace = trace
+        self.model = model
+        self.values = {tensor: model.real(tensor, value) for tensor, value in activations.items()}
+        self.edges = {tensor: trace.graph.inputs[name] for name, tensor in model.inputs.items()}
+        self.output_edges = {tensor: trace.graph.outputs[name] for name, tensor in model.outputs.items()}
+        self._by_name: dict[str, list[Edge]] = {}
+        self._by_size: dict[int, list[Edge]] = {}
+        self._probed: dict[int, np.ndarray] = {}
+        for edge, array in sorted(trace.arrays.items()):
+            self._by_name.setdefault(trace.name(edge), []).append(edge)
+            self._by_size.setdefault(array.size, []).append(edge)
+        self._named = functools.cache(self._find_named)
+
+    def results(self) -> list[tuple[Op, int]]:
+        """Each op with each of its outputs, in the order that they run."""
+        return [(op, tensor) for op in self.model.ops for tensor in op.outputs if tensor in self.values]
+
+    def pins(self, op: Op) -> dict[Edge, np.ndarray]:
+        """TFLite's values in the place of TensorFlow's, up to the op. Of two for one place, the op's own input wins."""
+        producers = self.model.producers
+        earlier = [tensor for tensor in self.edges if tensor not in producers or producers[tensor].index < op.index]
+        return {self.edges[tensor]: self.values[tensor] for tensor in (*earlier, *self.lead_up(op)[0])}
+
+    def lead_up(self, op: Op) -> tuple[list[int], list[Op]]:
+        """The nearest paired tensors before an op, and the ops between them and it."""
+        paired, between = [], {}
+        pending = self.model.operands(op)
+        while pending:
+            tensor = pending.pop()
+            producer = self.model.producers.get(tensor)
+            if tensor in self.edges:
+                paired.append(tensor)
+            elif producer and producer.index not in between:
+                between[producer.index] = producer
+                pending += self.model.operands(producer)
+        return paired, [between[index] for index in sorted(between)]
+
+    def error(self, tensor: int, edge: Edge) -> float:
+        return relative_error(self.values[tensor], self.trace.arrays[edge])
+
+    def nearest(self, tensor: int) -> list[Edge]:
+        """The few tensors of the whole graph that are closest in value; among equals, the first still unpaired."""
+        if tensor in self.output_edges:
+            return [self.output_edges[tensor]]
+        value = self.values[tensor]
+        edges = self._by_size.get(value.size, [])
+        if not edges:
+            return []
+        if value.size not in self._probed:
+            self._probed[value.size] = np.stack([_probe(self.trace.arrays[edge]) for edge in edges])
+        probed, probe = self._probed[value.size], _probe(value)
+        distances = np.sum(np.abs(probed - probe) / (np.abs(probed) + np.abs(probe) + 1e-30), axis=1)
+        taken = set(self.edges.values())
+        order = np.lexsort(([edge in taken for edge in edges], distances))
+        return self._fitting(tensor, [*self._named(tensor), *(edges[index] for index in order[:_SHORTLIST])])
+
+    def candidates(self, op: Op, tensor: int) -> list[Edge]:
+        """What the tensor may stand for, whatever its value: what it is named after, and what follows its inputs."""
+        if tensor in self.output_edges:
+            return [self.output_edges[tensor]]
+        before = [self.edges[paired] for paired in self.lead_up(op)[0]]
+        return self._fitting(tensor, [*self._named(tensor), *self.following(before), *before])
+
+    def following(self, edges: Iterable[Edge]) -> list[Edge]:
+        """The unpaired tensors that TensorFlow computes next from these, as far as one fused op might reach."""
+        taken = set(self.edges.values())
+        found: list[Edge] = []
+        for _ in range(_MAX_FUSED_NODES):
+            nodes = sorted({node for edge in edges for node in self.trace.readers.get(edge, ())})
+            edges = [edge for node in nodes for edge in self.trace.graph.nodes[node].outputs]
+            edges = [edge for edge in edges if edge not in taken and edge not in found]
+            found += edges
+        return [edge for edge in found if edge in self.trace.arrays]
+
+    def namesakes(self, op: Op, tensor: int) -> list[Edge]:
+        """What the tensor is named after, provided that one of those ops does the kernel's job.
+
+        The pieces of an op that the converter took apart bear its name too, and stand for nothing.
+        """
+        named = self._named(tensor)
+        return named if any(does_the_job(self.trace.graph.nodes[edge.node].op, op.code.name) for edge in named) else []
+
+    def _find_named(self, tensor: int) -> list[Edge]:
+        edges = []
+        for part in layer_name(self.model.tensors[tensor].name).split(";"):
+            name = part.partition(":")[0]
+            # The converter makes names unique with a number.
+            spellings = (name, name[:-1], name.rstrip("0123456789")) if name[-1:].isdigit() else (name,)
+            edges += next((self._by_name[spelling] for spelling in spellings if spelling in self._by_name), [])
+        return sorted(edges, reverse=True)
+
+    def _fitting(self, tensor: int, edges: list[Edge]) -> list[Edge]:
+        return [edge for edge in dict.fromkeys(edges) if can_stand_for(self.values[tensor], self.trace.arrays[edge])]
+
+
+def can_stand_for(value: np.ndarray, counterpart: np.ndarray) -> bool:
+    return value.size == counterpart.size and _kind(value) == _kind(counterpart)
+
+
+def _kind(array: np.ndarray) -> str:
+    name = dtype_name(array)
+    return next((kind for kind in ("float", "complex", "int") if kind in name), name)
+
+
+def _probe(array: np.ndarray) -> np.ndarray:
+    positions = np.random.default_rng(0).integers(array.size, size=_PROBES) if array.size > _PROBES else slice(None)
+    values = array.ravel()[positions]
+    if dtype_name(array) == "string":
+        values = np.array([hash(value) for value in values])
+    return np.clip(np.nan_to_num(widened(values).real), -1e100, 1e100)

@@ -1,0 +1,63 @@
+"""The devices on this machine's CPU. With `runtime_python`, each is that of another environment's runtime."""
+
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.modes import BUILTIN, XNNPACK
+from tflite_testing._base.options import DeviceOptions
+from tflite_testing._devices.host.backend import find_backend
+from tflite_testing._devices.host.model import HostModel
+from tflite_testing._devices.protocol import Device, LoadedModel
+from tflite_testing._model.flatbuffer import Flatbuffer
+
+
+class HostDevice(Device):
+    def runtime(self) -> str:
+        return find_backend().name
+
+    def load(self, model: Flatbuffer, keep_tensors: bool = False) -> LoadedModel:
+        return HostModel(self, model, self._interpreter_settings, keep_tensors)
+
+    def _interpreter_settings(self, module: Any) -> dict[str, Any]:
+        """Keywords for the `Interpreter` of a runtime's module."""
+        return {"experimental_op_resolver_type": module.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
+
+
+class BuiltinKernels(HostDevice):
+    name, title = BUILTIN, "Builtin kernels"
+    shows_tensors = True
+
+
+class Xnnpack(HostDevice):
+    name, title = XNNPACK, "XNNPACK"
+
+    def _interpreter_settings(self, module: Any) -> dict[str, Any]:
+        # XNNPACK is the default delegate, which the runtime applies when it first allocates.
+        return {"experimental_op_resolver_type": module.OpResolverType.BUILTIN}
+
+
+class DelegateLibrary(HostDevice):
+    def __init__(self, library: Path, options: DeviceOptions | None = None) -> None:
+        super().__init__(options)
+        self.name, self.title = str(library), f"The delegate {library.name}"
+
+    def _interpreter_settings(self, module: Any) -> dict[str, Any]:
+        return {**super()._interpreter_settings(module), "experimental_delegates": [self._load_library(module)]}
+
+    def _load_library(self, module: Any) -> Any:
+        try:
+            return module.load_delegate(self.name, self.options.delegate_options)
+        except OSError as error:
+            raise RequestError(
+                f"Cannot load the delegate {self.name}: {error}. Give none, xnnpack or the path of a shared library."
+            ) from None
+        except AttributeError:
+            raise RequestError(
+                f"{self.name} is not an external delegate: it does not export tflite_plugin_create_delegate."
+            ) from None
+        except ValueError as error:
+            reason = str(error).partition("\n")[2].strip() or "it gave no reason"
+            raise RequestError(
+                f"The delegate {self.name} refused to start: {reason}. Check --delegate_options."
+            ) from None

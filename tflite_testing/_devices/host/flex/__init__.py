@@ -1,0 +1,1 @@
+"""Runs Flex ops on TensorFlow, as a delegate that is written with ctypes."""

@@ -1,0 +1,159 @@
+"""Runs a model's signatures, turns every failure into a finding, and keeps the record of what ran."""
+
+import contextlib
+import importlib.util
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tflite_testing._base.errors import ModelError, RequestError, Unrunnable
+from tflite_testing._base.modes import BUILTIN
+from tflite_testing._base.tensors import Tensors
+from tflite_testing._devices.host.backend import find_backend
+from tflite_testing._devices.host.instance import COPIED_DIRECTLY, Instance
+from tflite_testing._devices.host.support import missing_builtins, unresolved_custom_op, v1_control_flow
+from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._process.tensorflow import import_tensorflow
+
+if TYPE_CHECKING:
+    from tflite_testing._devices.host.flex.delegate import FlexDelegate
+
+_LOAD = "load the model"
+_UNRESOLVED = re.compile(r"unresolved custom op: (.+?)\.\s*(?:See instructions|Node number|$)", re.MULTILINE)
+
+
+class HostModel(LoadedModel):
+    """`settings` gives the interpreter's keywords, from the runtime's module."""
+
+    def __init__(
+        self, device: Device, model: Flatbuffer, settings: Callable[[Any], dict[str, Any]], keep_tensors: bool
+    ) -> None:
+        super().__init__(device, model)
+        self._settings = settings
+        self._keep_tensors = keep_tensors
+        self._backend = find_backend()
+        self._op_counts = [len(model.ops(subgraph)) for subgraph in range(model.subgraph_count)]
+        dtypes = {
+            spec.dtype
+            for signature in self.signatures.values()
+            for spec in (*signature.inputs.values(), *signature.outputs.values())
+        }
+        if "bfloat16" in dtypes and not importlib.util.find_spec("ml_dtypes"):
+            raise RequestError(f"The model takes or gives bfloat16. Add ml_dtypes beside {self._backend.name}.")
+        self._observed = device.name != BUILTIN or keep_tensors or bool(dtypes & COPIED_DIRECTLY)
+        self._delegated_counts: set[int] = set()
+        self._has_run = False
+
+        custom_codes = {op.code.custom for op in model.all_ops() if op.code.custom}
+        if refusal := v1_control_flow(custom_codes):
+            raise Unrunnable("run", refusal)
+        self._flex_ops = set(model.flex_ops())
+        wanted = {name.lower() for name in device.options.host_custom_ops}
+        self._custom_ops = {code for code in custom_codes - self._flex_ops if code.lower() in wanted}
+        self._flex = self._flex_delegate(self._flex_ops | self._custom_ops)
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts again on a new interpreter, since resetting variables leaves resources as they were."""
+        settings = {
+            "num_threads": self.device.options.num_threads,
+            "experimental_preserve_all_tensors": self._keep_tensors,
+        }
+        with self._findings(_LOAD):
+            self._instance = Instance(
+                self.model, settings | self._settings(self._backend.module), self._flex, self._observed
+            )
+
+    def compute(self, key: str, inputs: Tensors) -> Tensors:
+        entry = self.model.entries[key]
+        with self._findings("prepare the model"):
+            if self._instance.allocate(entry, inputs):
+                self._delegated_counts.add(len(self._delegated_ops()))
+        with self._findings("run the model"):
+            self._instance.run(entry, inputs)
+        self._has_run = True
+        outputs = {}
+        for name, spec in self.signatures[key].outputs.items():
+            with self._findings(f"give the output {name}"):
+                outputs[name] = self._instance.read(entry.subgraph, entry.outputs[name], spec.dtype)
+        return outputs
+
+    def tensor(self, subgraph: int, index: int) -> np.ndarray:
+        with self._findings(f"give tensor {index} of subgraph {subgraph}"):
+            return self._instance.read(subgraph, index, self.model.tensor(subgraph, index).dtype)
+
+    def facts(self) -> RunFacts:
+        on_host = self._flex.ran if self._flex else set()
+        # A native Flex delegate is applied before ours, and leaves it nothing to take.
+        on_native = self._flex_ops - self._flex.taken if self._flex and self._has_run else set()
+        notes = [*self._delegate_notes(), *(self._flex.notes() if self._flex else ())]
+        if (threads := self.device.options.num_threads) is not None:
+            notes.append(f"It ran with num_threads={threads}.")
+        if on_native:
+            notes.append(f"Flex ops ran on the native Flex delegate of {self._backend.name}.")
+        return RunFacts(
+            runtime=self._backend.name,
+            total_ops=sum(self._op_counts),
+            delegated_ops=max(self._delegated_counts, default=0),
+            flex_ops=tuple(sorted(on_native | {name for name in on_host if name.startswith("Flex")})),
+            host_custom_ops=tuple(sorted(name for name in on_host if not name.startswith("Flex"))),
+            notes=tuple(notes),
+        )
+
+    def undelegated_ops(self) -> list[tuple[int, int]]:
+        with self._findings("prepare the model"):
+            for entry in self.model.entries.values():
+                self._instance.allocate(entry, {})
+        every_op = {(subgraph, index) for subgraph, count in enumerate(self._op_counts) for index in range(count)}
+        return sorted(every_op - self._delegated_ops())
+
+    def _delegated_ops(self) -> set[tuple[int, int]]:
+        observer = self._instance.observer
+        return observer.delegated_ops(self._op_counts) if observer else set()
+
+    def _delegate_notes(self) -> list[str]:
+        # The runtime falls back to builtin kernels without a word, so only the counts can tell.
+        counts = self._delegated_counts
+        if self.device.name == BUILTIN or not counts:
+            return []
+        name = self.device.title
+        if max(counts) == 0:
+            return [f"{name} took no op, so this run says nothing about it."]
+        if len(counts) > 1:
+            return [f"{name} took {max(counts)} ops for some inputs, and only {min(counts)} for others."]
+        return []
+
+    def _flex_delegate(self, names: set[str]) -> "FlexDelegate | None":
+        if not names:
+            return None
+        if not importlib.util.find_spec("tensorflow"):
+            raise Unrunnable(
+                "run",
+                f"{self._backend.name} cannot run {', '.join(sorted(names))}: it has no Flex delegate, and its Python "
+                "environment has no TensorFlow to run them on. Add TensorFlow to that environment.",
+            )
+        import_tensorflow()
+        from tflite_testing._devices.host.flex.delegate import FlexDelegate
+
+        return FlexDelegate(self._custom_ops)
+
+    @contextlib.contextmanager
+    def _findings(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise self._explain(action, str(error)) from None
+
+    def _explain(self, action: str, error: str) -> ModelError:
+        if self._flex and (failure := self._flex.take_failure()):
+            return failure
+        if unresolved := _UNRESOLVED.search(error):
+            return Unrunnable("run", unresolved_custom_op(self._backend, unresolved[1], self._custom_ops))
+        if action == _LOAD and (missing := missing_builtins(self._backend, self.model)):
+            return Unrunnable("run", missing)
+        # The runtime joins its messages with nothing between them.
+        reason = re.sub(r"(?<=\S)(?=Node number \d)", " ", " ".join(error.split())) or "it gave no reason"
+        return ModelError("run", f"{self._backend.name} could not {action}: {reason}")

@@ -1,0 +1,103 @@
+"""What a place to run a model offers. Model tests, op tests, contracts and diagnosis know nothing more of it."""
+
+import abc
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tflite_testing._base.errors import ModelError, Unrunnable, nearest
+from tflite_testing._base.options import DeviceOptions
+from tflite_testing._base.tensors import Tensors
+from tflite_testing._model.flatbuffer import Flatbuffer
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What ran where. Counts are over all subgraphs, and `delegated_ops` are the device's own, never Flex ops.
+
+    `flex_ops` and `host_custom_ops` hold the custom codes that ran. `notes` are whole sentences for the result.
+    """
+
+    runtime: str = ""
+    total_ops: int = 0
+    delegated_ops: int = 0
+    flex_ops: tuple[str, ...] = ()
+    host_custom_ops: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Device(abc.ABC):
+    """A description, which is sent to a worker. Only `runtime` and `load` may touch native code, and only there."""
+
+    name: str  # In flags and reports.
+    title: str  # At the start of a sentence.
+    precision: str | None = None  # "float16" if it computes floats in that. Outputs are then judged by its rule.
+    shows_tensors = False
+    resizes = True
+    runs_flex = True
+
+    def __init__(self, options: DeviceOptions | None = None) -> None:
+        self.options = options or DeviceOptions()
+
+    def hosting(self, custom_ops: Iterable[str]) -> "Device":
+        """The same device, with further custom ops left to TensorFlow's kernels."""
+        other = copy.copy(self)
+        other.options = replace(self.options, host_custom_ops=(*self.options.host_custom_ops, *custom_ops))
+        return other
+
+    @abc.abstractmethod
+    def runtime(self) -> str:
+        """The release that runs models, such as "ai-edge-litert 2.4.1"."""
+
+    @abc.abstractmethod
+    def load(self, model: Flatbuffer, keep_tensors: bool = False) -> "LoadedModel":
+        """Raises ModelError if it cannot. Only a device that shows its tensors is asked to keep them."""
+
+
+class LoadedModel(abc.ABC):
+    """Takes an episode as `reset` and its calls, one by one, since a rollout feeds each call from the one before.
+
+    Values have the model's own names and dtypes. A failure to run is a ModelError.
+    """
+
+    def __init__(self, device: Device, model: Flatbuffer) -> None:
+        self.device, self.model = device, model
+        self.signatures = model.signatures()
+        if not device.runs_flex and model.flex_ops():
+            raise Unrunnable("run", f"{device.title} runs no Flex op, and the model has {', '.join(model.flex_ops())}.")
+
+    @abc.abstractmethod
+    def reset(self) -> None:
+        """Returns to the state after loading."""
+
+    @abc.abstractmethod
+    def compute(self, key: str, inputs: Tensors) -> Tensors:
+        """One call, which `invoke` has checked."""
+
+    def invoke(self, key: str, inputs: Tensors) -> Tensors:
+        if key not in self.signatures:
+            raise ModelError("run", f"The model has no signature {key!r}. {nearest(key, self.signatures)}")
+        specs, inputs = self.signatures[key].inputs, {name: np.asarray(value) for name, value in inputs.items()}
+        if inputs.keys() != specs.keys():
+            raise ModelError("run", f"The signature {key} takes the inputs {sorted(specs)}, and got {sorted(inputs)}.")
+        for name, spec in () if self.device.resizes else specs.items():
+            if (shape := inputs[name].shape) != tuple(1 if size is None else size for size in spec.shape or ()):
+                raise ModelError(
+                    "run", f"{self.device.title} cannot resize {name}, {spec.describe()}, to {list(shape)}."
+                )
+        return self.compute(key, inputs)
+
+    def facts(self) -> RunFacts:
+        """Of all calls so far."""
+        count = len(self.model.all_ops())
+        return RunFacts(self.device.runtime(), count, count - len(self.undelegated_ops()))
+
+    def undelegated_ops(self) -> list[tuple[int, int]]:
+        """(Subgraph, index) of each op that the device leaves to other kernels, at the stored shapes. Runs nothing."""
+        return []
+
+    def tensor(self, subgraph: int, index: int) -> np.ndarray:
+        """A tensor after the last call, if they were kept."""
+        raise NotImplementedError

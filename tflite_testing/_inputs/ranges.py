@@ -1,0 +1,83 @@
+"""Settles, for each input, what its synthetic values are drawn from."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.names import check_names, look_up
+from tflite_testing._base.options import InputOptions
+from tflite_testing._base.parsing import parse_number
+from tflite_testing._base.quantization import representable_range
+from tflite_testing._base.tensors import Signature, TensorSpec, is_inexact, is_integer, numpy_dtype, string_array
+from tflite_testing._inputs.fit import fit_dtype
+
+_FLOAT_RANGE = (-1.0, 1.0)
+_INTEGER_RANGE = (0, 100)
+
+
+@dataclass(frozen=True)
+class InputRange:
+    """`bounded` says that the user gave the range, so hard inputs must stay inside it too.
+
+    `grid` is the quantized input behind this one: values are moved onto its steps, so that both sides get the same.
+    """
+
+    spec: TensorSpec
+    low: float
+    high: float
+    bounded: bool = False
+    values: np.ndarray | None = None
+    grid: TensorSpec | None = None
+
+
+def check_input_names(signatures: Iterable[Signature], options: InputOptions) -> None:
+    signatures = list(signatures)
+    for flag in ("input_ranges", "dim_sizes", "input_values"):
+        check_names(getattr(options, flag), signatures, "inputs", flag)
+
+
+def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: TensorSpec | None = None) -> InputRange:
+    bounds, texts = look_up(options.input_ranges, key, spec), look_up(options.input_values, key, spec)
+    if bounds is not None and texts is not None:
+        raise RequestError(f"Both input_ranges and input_values name the input {spec.name}. Keep one of them.")
+    if texts is not None:
+        return InputRange(spec, 0, 0, values=_typed_values(spec, texts))
+    if bounds is not None:
+        return InputRange(spec, *_checked_bounds(spec, *bounds), bounded=True)
+    if spec.dtype == "bool":
+        return InputRange(spec, 0, 1)
+    if not is_inexact(spec.dtype):
+        return InputRange(spec, *_INTEGER_RANGE)
+    if grid is None or grid.quantization is None:
+        return InputRange(spec, *_FLOAT_RANGE)
+    lowest, highest = representable_range(grid)
+    low, high = max(lowest, _FLOAT_RANGE[0]), min(highest, _FLOAT_RANGE[1])
+    if high - low < grid.quantization.scale:  # Every sample would be the same code.
+        low, high = lowest, highest
+    return InputRange(spec, low, high, grid=grid)
+
+
+def _typed_values(spec: TensorSpec, texts: tuple[str, ...]) -> np.ndarray:
+    if spec.dtype == "string":
+        return string_array(texts, (len(texts),))
+    where = f"input_values for {spec.name}"
+    words = ({"true": "1", "false": "0"}.get(text.lower(), text) for text in texts)
+    return fit_dtype(np.array([parse_number(word, where) for word in words]), spec.dtype, where)
+
+
+def _checked_bounds(spec: TensorSpec, low: float, high: float) -> tuple[float, float]:
+    where = f"input_ranges for {spec.name}"
+    if spec.dtype == "string":
+        raise RequestError(f"{where}: a string has no range. Use input_values to list its values.")
+    if is_integer(spec.dtype) or spec.dtype == "bool":
+        if math.ceil(low) > math.floor(high):
+            raise RequestError(f"{where}: {low}:{high} holds no whole number, and the input is {spec.dtype}.")
+        low, high = math.ceil(low), math.floor(high)
+    for bound in (low, high):
+        if abs(bound) >= 2**64 and numpy_dtype(spec.dtype).kind in "iub":
+            raise RequestError(f"{where}: {bound} does not fit {spec.dtype}. Give values that do.")
+        fit_dtype(np.array(float(bound) if is_inexact(spec.dtype) else bound), spec.dtype, where)
+    return low, high

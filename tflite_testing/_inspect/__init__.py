@@ -1,0 +1,1 @@
+"""Looks inside a converted model, and holds it to a contract."""

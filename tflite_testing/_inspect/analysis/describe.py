@@ -1,0 +1,132 @@
+"""The `json` format of the analyzer, as plain data. docs/analyzing.md defines each field."""
+
+import collections
+import os
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.strict_json import plain
+from tflite_testing._inspect.analysis.model import InspectedModel, PlacedOp
+from tflite_testing._inspect.analysis.runtime_versions import first_release, format_release, needed_release
+from tflite_testing._inspect.analysis.sizes import bytes_by_kind, constant_bytes
+from tflite_testing._inspect.analysis.verify import listed
+from tflite_testing._model.flatbuffer import Tensor, decode
+
+FORMAT = "tflite-testing analysis"
+VERSION = 1
+
+
+def analyze(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview) -> dict[str, Any]:
+    """What `tflite-testing analyze --format=json` prints, as a dict. Needs no TensorFlow, and runs nothing.
+
+    Raises ValueError, with the cause, if the file cannot be read or is not a sound TFLite model.
+    """
+    source = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else path_or_bytes
+    try:
+        return describe(InspectedModel(bytes(source) if isinstance(source, bytearray | memoryview) else source))
+    except RequestError as error:
+        raise ValueError(str(error)) from None
+
+
+def describe(model: InspectedModel) -> dict[str, Any]:
+    ops_by_subgraph = collections.defaultdict(list)
+    for placed in model.ops:
+        ops_by_subgraph[placed.subgraph].append(placed)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "schema_version": model.tables.version,
+        "description": decode(model.tables.description),
+        "min_runtime_version": format_release(needed_release(model)),
+        "recorded_min_runtime_version": model.recorded_runtime,
+        "size_bytes": model.size,
+        "bytes_by_kind": bytes_by_kind(model),
+        "constant_bytes_by_dtype": constant_bytes(model),
+        "metadata_bytes": {name: len(model.buffer(index)) for name, index in model.metadata.items()},
+        "operator_codes": _operator_codes(model),
+        "signatures": _signatures(model),
+        "subgraphs": [_subgraph(model, index, ops_by_subgraph[index]) for index in range(len(model.tables.subgraphs))],
+    }
+
+
+def _operator_codes(model: InspectedModel) -> list[dict[str, Any]]:
+    uses = collections.Counter(op.opcodeIndex for graph in model.tables.subgraphs for op in listed(graph.operators))
+    codes = zip(model.flatbuffer.op_codes, listed(model.tables.operatorCodes), strict=True)
+    return [
+        {
+            "index": index,
+            "name": code.name,
+            "builtin_code": max(table.builtinCode, table.deprecatedBuiltinCode),
+            "custom_code": code.custom,
+            "version": code.version,
+            "flex": code.is_flex,
+            "uses": uses[index],
+            "min_runtime_version": format_release(first_release(code)),
+        }
+        for index, (code, table) in enumerate(codes)
+    ]
+
+
+def _signatures(model: InspectedModel) -> list[dict[str, Any]]:
+    def side(subgraph: int, indices: dict[str, int]) -> dict[str, Any]:
+        tensors = {name: model.flatbuffer.tensor(subgraph, index) for name, index in indices.items()}
+        return {name: {"tensor": tensor.index, **_type(model, subgraph, tensor)} for name, tensor in tensors.items()}
+
+    return [
+        {
+            "key": key,
+            "subgraph": entry.subgraph,
+            "inputs": side(entry.subgraph, entry.inputs),
+            "outputs": side(entry.subgraph, entry.outputs),
+        }
+        for key, entry in model.flatbuffer.entries.items()
+        if model.flatbuffer.has_signatures
+    ]
+
+
+def _subgraph(model: InspectedModel, index: int, ops: list[PlacedOp]) -> dict[str, Any]:
+    graph = model.tables.subgraphs[index]
+    return {
+        "index": index,
+        "name": decode(graph.name),
+        "inputs": listed(graph.inputs),
+        "outputs": listed(graph.outputs),
+        "ops": [
+            {
+                "index": placed.op.index,
+                "name": placed.code.name,
+                "opcode_index": graph.operators[placed.op.index].opcodeIndex,
+                "inputs": list(placed.op.inputs),
+                "outputs": list(placed.op.outputs),
+                "layer": placed.layer,
+            }
+            for placed in ops
+        ],
+        "tensors": [
+            {
+                "index": tensor.index,
+                "name": tensor.name,
+                **_type(model, index, tensor),
+                "buffer": tensor.buffer,
+                "constant_bytes": len(model.buffer(tensor.buffer)),
+                "variable": tensor.is_variable,
+                "sparse": graph.tensors[tensor.index].sparsity is not None,
+            }
+            for tensor in model.flatbuffer.tensors(index)
+        ],
+    }
+
+
+def _type(model: InspectedModel, subgraph: int, tensor: Tensor) -> dict[str, Any]:
+    table = model.tables.subgraphs[subgraph].tensors[tensor.index].quantization
+    block_size = getattr(table and table.details, "blockSize", None)
+    quantization = None
+    if tensor.scales or block_size:
+        quantization = {
+            "scales": plain(tensor.scales),
+            "zero_points": list(tensor.zero_points),
+            "dimension": table.quantizedDimension,
+            "block_size": block_size,
+        }
+    return {"dtype": tensor.dtype, "shape": list(tensor.shape), "quantization": quantization}

@@ -1,0 +1,80 @@
+"""What changed between two models: size, runtime, ops and their versions, signatures and dtypes."""
+
+from typing import Any
+
+from tflite_testing._inspect.analysis.interface import interface_facts
+from tflite_testing._inspect.analysis.model import InspectedModel
+from tflite_testing._inspect.analysis.runtime_versions import format_release, needed_release
+from tflite_testing._inspect.analysis.sizes import bytes_by_kind
+
+FORMAT = "tflite-testing difference"
+VERSION = 1
+
+_HEADINGS = {
+    "size": "Size in bytes",
+    "runtime": "Runtime",
+    "ops": "Ops",
+    "op_versions": "Op versions",
+    "signatures": "Signatures",
+    "dtypes": "Tensors by dtype",
+}
+_COUNTED = ("size", "ops", "dtypes")
+
+
+def difference(before: InspectedModel, after: InspectedModel) -> dict[str, Any]:
+    """Each topic lists only what differs. None stands for something that a model does not have."""
+    old, new = _facts(before), _facts(after)
+    # An op that only one model has is a change of ops, and not also one of versions.
+    for name in old["op_versions"].keys() ^ new["op_versions"].keys():
+        (old if name in old["op_versions"] else new)["op_versions"].pop(name)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "same_bytes": memoryview(before.flatbuffer.content) == memoryview(after.flatbuffer.content),
+        **{topic: _changes(old[topic], new[topic], 0 if topic in _COUNTED else None) for topic in _HEADINGS},
+    }
+
+
+def render(changes: dict[str, Any], before_name: str, after_name: str) -> str:
+    lines = [f"From {before_name} to {after_name}"]
+    for topic, heading in _HEADINGS.items():
+        if changes[topic]:
+            width = max(len(change["name"]) for change in changes[topic])
+            lines += ["", heading]
+            lines += [f"  {change['name']:<{width}}  {_change_text(change, topic)}" for change in changes[topic]]
+    if changes["same_bytes"]:
+        lines.append("No difference: the files are identical.")
+    elif len(lines) == 1:
+        lines.append(
+            "No difference in size, ops, versions, signatures or dtypes. The bytes differ, as other weights would. "
+            "To compare what the models compute, use `diff --reference_tflite_model`."
+        )
+    return "\n".join(lines)
+
+
+def _facts(model: InspectedModel) -> dict[str, dict[str, Any]]:
+    counts = model.op_counts()
+    return {
+        "size": {"total": model.size, **bytes_by_kind(model)},
+        "runtime": {"min_runtime_version": format_release(needed_release(model))},
+        "ops": {name: sum(versions.values()) for name, versions in counts.items()},
+        "op_versions": {name: list(versions) for name, versions in counts.items()},
+        "signatures": interface_facts(model),
+        "dtypes": model.dtype_counts(),
+    }
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any], absent: int | None) -> list[dict[str, Any]]:
+    rows = ({"name": name, "before": old.get(name, absent), "after": new.get(name, absent)} for name in old | new)
+    return [row for row in rows if row["before"] != row["after"]]
+
+
+def _change_text(change: dict[str, Any], topic: str) -> str:
+    before, after = change["before"], change["after"]
+    if topic in _COUNTED:
+        note = "new" if not before else "gone" if not after else f"{after - before:+,}"
+        share = f", {after / before - 1:+.1%}" if topic == "size" and before and after else ""
+        return f"{before:,} -> {after:,} ({note}{share})"
+    return " -> ".join(
+        ", ".join(map(str, value)) if isinstance(value, list) else value or "(none)" for value in (before, after)
+    )

@@ -1,0 +1,1 @@
+"""Reads, writes and cuts flatbuffers. Nothing here runs one."""

@@ -1,0 +1,294 @@
+"""A converted model's structure, read through LiteRT's schema. Weights stay in the file."""
+
+import contextlib
+import functools
+import mmap
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import check_model_file
+from tflite_testing._base.parsing import tensor_name
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
+
+try:
+    import _lent_tflite_schema as schema  # In another runtime's environment, the Worker lends ours.
+except ImportError:
+    from ai_edge_litert import schema_py_generated as schema
+
+
+def _names_by_value(enum: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
+
+
+BUILTIN_NAMES = _names_by_value(schema.BuiltinOperator)
+DTYPE_NAMES = {value: name.lower() for value, name in _names_by_value(schema.TensorType).items()}
+
+# The runtime's own verifier stops at this many tables, and a corrupt length would keep us reading for hours.
+MAX_ITEMS = 1_000_000
+
+
+class Corrupt(ValueError):
+    """The file contradicts itself. The message says how, and `Flatbuffer.reading` adds the file's name."""
+
+
+@dataclass(frozen=True)
+class OpCode:
+    """An entry of the operator table."""
+
+    builtin: str
+    custom: str | None
+    version: int
+
+    @property
+    def name(self) -> str:
+        return self.custom or self.builtin
+
+    @property
+    def is_flex(self) -> bool:
+        return self.name.startswith("Flex")
+
+
+@dataclass(frozen=True)
+class Op:
+    index: int
+    code: OpCode
+    inputs: tuple[int, ...]  # -1 is an optional input that is left out.
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    index: int
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+    buffer: int
+    is_variable: bool
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(self.scales) and is_integer(self.dtype)
+
+    def spec(self, name: str = "") -> TensorSpec:
+        quantization = None
+        if len(self.scales) == 1 and self.scales[0] > 0 and is_integer(self.dtype):
+            quantization = Quantization(self.scales[0], self.zero_points[0] if self.zero_points else 0)
+        return TensorSpec(name, self.dtype, self.shape, quantization)
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """Where a signature's inputs and outputs are: a subgraph, and a tensor index for each name."""
+
+    subgraph: int
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+
+
+def decode(value: bytes | None) -> str:
+    return (value or b"").decode(errors="replace")
+
+
+def checked_count(count: int, what: str) -> int:
+    if count > MAX_ITEMS:
+        raise Corrupt(f"it claims {count:,} {what}, and the limit is {MAX_ITEMS:,}")
+    return count
+
+
+def checked_index(index: int, count: int, what: str) -> int:
+    """The schema's accessors check no index: past a list's end they read whatever lies there."""
+    if not 0 <= index < count:
+        raise Corrupt(f"it refers to {what} {index}, and has only {count}")
+    return index
+
+
+def _indices(table: Any, field: str) -> range:
+    return range(checked_count(getattr(table, f"{field}Length")(), f"entries of {field}"))
+
+
+def _vector(table: Any, field: str) -> tuple[Any, ...]:
+    values = getattr(table, f"{field}AsNumpy")()
+    if isinstance(values, int):  # The schema gives 0 for a list that is absent.
+        return ()
+    checked_count(len(values), f"entries of {field}")
+    return tuple(values.tolist())
+
+
+def _tensor(index: int, table: Any) -> Tensor:
+    shape = _vector(table, "ShapeSignature") or _vector(table, "Shape")
+    quantization = table.Quantization()
+    dtype = table.Type()
+    return Tensor(
+        index=index,
+        name=decode(table.Name()),
+        dtype=DTYPE_NAMES.get(dtype, f"type_{dtype}"),
+        shape=tuple(None if size < 0 else size for size in shape),
+        buffer=table.Buffer(),
+        is_variable=bool(table.IsVariable()),
+        scales=_vector(quantization, "Scale") if quantization else (),
+        zero_points=_vector(quantization, "ZeroPoint") if quantization else (),
+    )
+
+
+class Flatbuffer:
+    """`root` is the schema's own Model table, for whatever is not offered here."""
+
+    def __init__(self, content: Any, path: Path | None = None) -> None:
+        self.content = content
+        self.path = path
+        self.name = str(path or "The model")
+        self.root = schema.Model.GetRootAs(content, 0)
+        self._ops: dict[int, list[Op]] = {}
+        self._tensors: dict[tuple[int, int], Tensor] = {}
+
+    @classmethod
+    def read(cls, model: Path | bytes) -> "Flatbuffer":
+        """Checks the ops and signatures. A fault in another tensor raises RequestError when that tensor is read."""
+        content: Any = model
+        path = model if isinstance(model, Path) else None
+        if path is not None:
+            check_model_file(path, "TFLite model")
+            with path.open("rb") as file:
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if content[4:8] != b"TFL3":
+            raise RequestError(
+                f"{path or 'The model'} is not a TFLite model: it lacks the TFL3 mark. Give the converter's output."
+            )
+        flatbuffer = cls(content, path)
+        with flatbuffer.reading():
+            flatbuffer.all_ops()
+            flatbuffer.signatures()
+            flatbuffer._check_appended_weights()
+        return flatbuffer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker gets a file by its path."""
+        return Flatbuffer.read, (self.path or self.content,)
+
+    def has_bytes_of(self, other: Path | bytes) -> bool:
+        return self.content[:] == (other.read_bytes() if isinstance(other, Path) else other)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns whatever the schema's accessors raise on a damaged file into one RequestError."""
+        try:
+            yield
+        except (struct.error, IndexError, TypeError, ValueError, AttributeError) as error:
+            cause = error if isinstance(error, Corrupt) else f"it points outside its {len(self.content):,} bytes"
+            raise RequestError(
+                f"{self.name} is a truncated or corrupt TFLite model: {cause}. Convert or copy it again."
+            ) from None
+
+    @functools.cached_property
+    def subgraph_count(self) -> int:
+        return len(_indices(self.root, "Subgraphs"))
+
+    @functools.cached_property
+    def op_codes(self) -> list[OpCode]:
+        codes = []
+        for index in _indices(self.root, "OperatorCodes"):
+            table = self.root.OperatorCodes(index)
+            number = max(table.BuiltinCode(), table.DeprecatedBuiltinCode())
+            builtin = BUILTIN_NAMES.get(number, f"BUILTIN_{number}")
+            custom = decode(table.CustomCode()) if builtin == "CUSTOM" else None
+            codes.append(OpCode(builtin, custom, table.Version()))
+        return codes
+
+    def ops(self, subgraph: int) -> list[Op]:
+        if subgraph not in self._ops:
+            graph = self._graph(subgraph)
+            tensor_count = graph.TensorsLength()
+            self._ops[subgraph] = [
+                self._op(index, graph.Operators(index), tensor_count) for index in _indices(graph, "Operators")
+            ]
+        return self._ops[subgraph]
+
+    def all_ops(self) -> list[Op]:
+        return [op for _, op in self.placed_ops()]
+
+    def placed_ops(self) -> Iterator[tuple[int, Op]]:
+        """Each op, after the number of its subgraph."""
+        return ((subgraph, op) for subgraph in range(self.subgraph_count) for op in self.ops(subgraph))
+
+    def tensors_at(self, subgraph: int, indices: Iterable[int]) -> list[Tensor]:
+        return [self.tensor(subgraph, index) for index in indices if index != -1]
+
+    def all_tensors(self) -> list[Tensor]:
+        return [tensor for subgraph in range(self.subgraph_count) for tensor in self.tensors(subgraph)]
+
+    def flex_ops(self) -> list[str]:
+        return sorted({op.code.name for op in self.all_ops() if op.code.is_flex})
+
+    def tensor(self, subgraph: int, index: int) -> Tensor:
+        if (subgraph, index) not in self._tensors:
+            with self.reading():
+                graph = self._graph(subgraph)
+                table = graph.Tensors(checked_index(index, graph.TensorsLength(), "tensor"))
+                self._tensors[subgraph, index] = _tensor(index, table)
+        return self._tensors[subgraph, index]
+
+    def tensors(self, subgraph: int) -> list[Tensor]:
+        with self.reading():
+            return [self.tensor(subgraph, index) for index in _indices(self._graph(subgraph), "Tensors")]
+
+    @property
+    def has_signatures(self) -> bool:
+        return self.root.SignatureDefsLength() > 0
+
+    @functools.cached_property
+    def entries(self) -> dict[str, EntryPoint]:
+        """By signature key. A model without signatures has one, "serving_default", under its tensors' names."""
+        if not self.has_signatures:
+            graph = self._graph(0)
+            inputs, outputs = (self._by_name(_vector(graph, side)) for side in ("Inputs", "Outputs"))
+            return {DEFAULT_SIGNATURE: EntryPoint(0, inputs, outputs)}
+        entries = {}
+        for index in _indices(self.root, "SignatureDefs"):
+            table = self.root.SignatureDefs(index)
+            inputs, outputs = (
+                {decode(item(i).Name()): item(i).TensorIndex() for i in _indices(table, side)}
+                for item, side in ((table.Inputs, "Inputs"), (table.Outputs, "Outputs"))
+            )
+            subgraph = checked_index(table.SubgraphIndex(), self.subgraph_count, "subgraph")
+            entries[decode(table.SignatureKey())] = EntryPoint(subgraph, inputs, outputs)
+        return entries
+
+    def signatures(self) -> dict[str, Signature]:
+        def specs(entry: EntryPoint, indices: dict[str, int]) -> dict[str, TensorSpec]:
+            return {name: self.tensor(entry.subgraph, index).spec(name) for name, index in indices.items()}
+
+        return {
+            key: Signature(key, specs(entry, entry.inputs), specs(entry, entry.outputs))
+            for key, entry in self.entries.items()
+        }
+
+    def _graph(self, subgraph: int) -> Any:
+        return self.root.Subgraphs(checked_index(subgraph, self.subgraph_count, "subgraph"))
+
+    def _op(self, index: int, table: Any, tensor_count: int) -> Op:
+        code = self.op_codes[checked_index(table.OpcodeIndex(), len(self.op_codes), "operator code")]
+        op = Op(index, code, _vector(table, "Inputs"), _vector(table, "Outputs"))
+        for tensor in (*op.inputs, *op.outputs):
+            if tensor != -1:
+                checked_index(tensor, tensor_count, "tensor")
+        return op
+
+    def _check_appended_weights(self) -> None:
+        """A large model keeps its weights after its structure, which a cut then leaves whole."""
+        for index in _indices(self.root, "Buffers"):
+            table = self.root.Buffers(index)
+            if (offset := table.Offset()) > 1 and (end := offset + table.Size()) > len(self.content):
+                raise Corrupt(f"its weights reach byte {end:,}, and it has only {len(self.content):,}")
+
+    def _by_name(self, indices: tuple[int, ...]) -> dict[str, int]:
+        named: dict[str, int] = {}
+        for position, index in enumerate(indices):
+            name = tensor_name(self.tensor(0, index).name)
+            named[name if name and name not in named else f"{name}#{position}"] = index
+        return named

@@ -1,0 +1,153 @@
+"""A model test from end to end: get the model and its reference, check it on each device, and reach a verdict."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tflite_testing import __version__
+from tflite_testing._base.diagnosis import Diagnosis
+from tflite_testing._base.files import write_text
+from tflite_testing._base.modes import BUILTIN
+from tflite_testing._base.results import Finding, Result, RunResult
+from tflite_testing._check.session import Check, Session
+from tflite_testing._convert.errors import ConversionFailed
+from tflite_testing._convert.status import read_status
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.numerics import count_kernels
+from tflite_testing._modeltests.baseline import Baseline, figures_of
+from tflite_testing._modeltests.notes import caveats
+from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._reference.reference import open_reference
+from tflite_testing._reference.request import UnrunnableReference, model_name
+from tflite_testing._source.load import OpenSource
+
+
+def run_model_test(request: ModelTestRequest, session: Session) -> Result:
+    """Raises RequestError if the request is wrong. Whatever is wrong with the model is in the result."""
+    given, reference = request.reference.models.tflite_model, request.reference.describe()
+    result = Result(
+        name=request.build.test_label or Path(reference if given is None else model_name(given)).name,
+        model=f"{request.reference.source.name}, converted" if given is None else model_name(given),
+        reference=reference,
+        mode=request.conversion.mode.label,
+        expected_failure=request.results.expected_failure,
+        versions={"rules_tflite": __version__, "numpy": np.__version__},
+        seed=request.reference.inputs.seed,
+    )
+    result = _ModelTest(request, session).complete(result)
+    return replace(result, verdict=_decide(result))
+
+
+def _decide(result: Result) -> str:
+    kinds = {finding.kind for finding in result.all_findings()}
+    if result.expected_failure is None:
+        return "fail" if kinds else "pass"
+    if not kinds:
+        return "unexpected pass"
+    return "expected failure" if kinds == {result.expected_failure.kind} else "fail"
+
+
+class _ModelTest:
+    def __init__(self, request: ModelTestRequest, session: Session) -> None:
+        self._request, self._session = request, session
+        path, label = request.results.baseline, request.build.test_label
+        macro = label and label.removesuffix(f"_{request.build.test_suffix}")
+        how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
+        self._baseline = Baseline(path, how_to_update) if path and request.reference.run.replay is None else None
+
+    def complete(self, result: Result) -> Result:
+        request, asked = self._request, self._request.reference
+        try:
+            model, source, notes = self._obtain_model()
+        except ConversionFailed as failure:
+            return replace(result, findings=(Finding("convert", f"{failure.message}{self._keep_log(failure)}"),))
+        kernels, quantized_kernels = count_kernels(model)
+        result = replace(result, kernels=kernels, quantized_kernels=quantized_kernels, notes=notes)
+        try:
+            ignored, cache = request.verdict.ignore_outputs, request.build.reference_cache
+            reference = open_reference(self._session.worker(), asked, model, source, ignored, cache)
+        except UnrunnableReference as error:
+            if not model.has_bytes_of(asked.models.reference_tflite_model or b""):
+                raise
+            return replace(result, findings=(Finding("run", error.args[0]),))  # The model is its own reference.
+        binding = reference.interface.binding
+        result = replace(
+            result,
+            versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
+            notes=(*result.notes, *binding.notes, *reference.notes),
+            findings=tuple(Finding("mismatch", difference) for difference in binding.differences),
+        )
+        for device in request.devices if binding.runnable else ():
+            result = self._with_check(result, self._session.check(model, reference, device, request.verdict))
+        return result
+
+    def _obtain_model(self) -> tuple[Flatbuffer, OpenSource | None, tuple[str, ...]]:
+        """With the source if that was loaded for it, and the notes on its conversion."""
+        request, build, mode = self._request, self._request.build, self._request.conversion.mode
+        if (given := request.reference.models.tflite_model) is None:
+            source = OpenSource(request.reference.source)
+            conversion = self._session.convert(source, request.conversion, request.reference.inputs)
+            return Flatbuffer.read(conversion.model), source, conversion.notes
+        notes = read_status(build.conversion_status) if build.conversion_status else ()
+        model = Flatbuffer.read(given)
+        if mode.name and build.default_mode_model and model.has_bytes_of(build.default_mode_model):
+            notes += (f"The mode {mode.label} changed nothing: these are the default mode's bytes.",)
+        return model, None, notes
+
+    def _keep_log(self, failure: ConversionFailed) -> str:
+        """Saves the converter's whole log, and gives the sentence that says where."""
+        build, folder = self._request.build, self._request.results.report_dir
+        path = (folder or Path(tempfile.mkdtemp(prefix="tflite_testing_log_"))) / "conversion.log"
+        write_text(path, build.conversion_log.read_text(errors="replace") if build.conversion_log else failure.log)
+        place = f"{path.name}, among the test's outputs in bazel-testlogs" if build.test_label else path
+        return f"\nThe whole log is in {place}"
+
+    def _with_check(self, result: Result, check: Check) -> Result:
+        if not result.runs:  # The same for every device.
+            plan, vacuous = check.reference.plan, check.judgement.vacuous
+            result = replace(
+                result,
+                samples=plan.count_samples(),
+                findings=(*result.findings, *([vacuous] if vacuous else [])),
+                notes=(*result.notes, *caveats(check.judgement, plan, self._request.reference.run)),
+            )
+        check, notes = self._against_baseline(check)
+        run = self._followed_up(check, result.runs[0].diagnosis if result.runs else None)
+        versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
+        return replace(result, runs=(*result.runs, replace(run, notes=run.notes + notes)), versions=versions)
+
+    def _against_baseline(self, check: Check) -> tuple[Check, tuple[str, ...]]:
+        request, outputs = self._request, check.judgement.outputs
+        if self._baseline is None or not outputs:
+            return check, ()
+        device = "" if check.device.name == BUILTIN else f"_{Path(check.device.name).stem}"
+        test = request.build.test_suffix or f"{request.conversion.mode.label}{device}"
+        if request.results.update_baseline:
+            self._baseline.update(test, outputs)
+            return check, (f"Recorded as {test} in the baseline {request.results.baseline}.",)
+        idle = (
+            ()
+            if any(map(figures_of, outputs))
+            else ("The baseline checked nothing here: no output has a figure of quality.",)
+        )
+        return check.with_outputs(self._baseline.check(test, outputs)), idle
+
+    def _followed_up(self, check: Check, earlier: Diagnosis | None) -> RunResult:
+        """Saves the failing sample, and looks for the cause unless the failure is a known one."""
+        options, call = self._request.results, check.recording.failed_call or check.judgement.failing_call()
+        if call is None or options.update_baseline:
+            return check.result()
+        # Imported here, since a passing test has no use for them.
+        from tflite_testing._debug.explain import explain
+        from tflite_testing._modeltests.replay import save_failing_sample
+
+        plan, diagnosis = check.reference.plan.up_to(call), None
+        replay = save_failing_sample(self._request, check, plan)
+        is_known = options.expected_failure and options.expected_failure.kind == "mismatch"
+        if options.diagnose and not is_known and not check.recording.failure:
+            # The first device's fault, seen again, needs no second search.
+            seen = earlier and earlier.cause in ("conversion", "quantization", "swapped outputs")
+            check, diagnosis = (check, earlier) if seen else explain(check, plan, self._session)
+        return replace(check.result(), diagnosis=diagnosis, replay=replay)

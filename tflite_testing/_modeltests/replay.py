@@ -1,0 +1,49 @@
+"""Saves a failing sample, and gives the command that fails on it again."""
+
+import dataclasses
+import functools
+import shlex
+import tempfile
+from pathlib import Path
+
+from tflite_testing._check.session import Check
+from tflite_testing._compare.profile import profile_of
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._inputs.replay import save_replay
+from tflite_testing._modeltests.request import ModelTestRequest
+
+
+def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan) -> str:
+    """Gives the line that replays it."""
+    name = "failing_sample.npz" if len(request.devices) == 1 else f"failing_sample_{Path(check.device.name).stem}.npz"
+    path = (request.results.report_dir or Path(tempfile.mkdtemp(prefix="tflite_testing_replay_"))) / name
+    save_replay(path, plan)
+    # Some faults show only across samples, such as an output that never moves. The seed then brings them all back.
+    by_itself = _fails_by_itself(check, plan) and not request.reference.models.expected_outputs
+    label = request.build.test_label
+    if label is None:
+        return request.replay_line(check.device.name, path.absolute() if by_itself else None)
+    if not by_itself:
+        return f"bazel run {shlex.quote(label)}"
+    # Bazel empties a test's outputs before it runs the test again, and may have zipped them.
+    repository, _, target = label.lstrip("@").partition("//")
+    outputs = Path(
+        "bazel-testlogs",
+        f"external/{repository}" if repository else "",
+        target.replace(":", "/").lstrip("/"),
+        "test.outputs",
+    )
+    loose, zipped = (shlex.quote(str(outputs / file)) for file in (name, "outputs.zip"))
+    return f"cp {loose} . 2>/dev/null || unzip -oq {zipped} {name}; bazel run {shlex.quote(label)} -- --replay={name}"
+
+
+def _fails_by_itself(check: Check, plan: FixedPlan) -> bool:
+    for slot, witness in check.judgement.witnesses.items():
+        if witness.call == plan.episode[-1]:
+            criteria = check.judgement.criteria[slot]
+            profile = profile_of(criteria.spec.dtype, functools.partial(check.reference.series, *slot, plan))
+            alone = dataclasses.replace(criteria, profile=profile).new_judge()
+            alone.add(witness.call, witness.expected, witness.actual)
+            if alone.conclude().verdict == "mismatch":
+                return True
+    return not check.judgement.witnesses  # A failure to run, or the user's own verdict.

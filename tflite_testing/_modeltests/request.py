@@ -1,0 +1,23 @@
+"""Everything that a model test is asked."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tflite_testing._base.options import BuildOptions, ResultOptions, VerdictOptions
+from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._devices.protocol import Device
+from tflite_testing._reference.request import ReferenceRequest
+
+
+@dataclass(frozen=True)
+class ModelTestRequest:
+    """`replay_line` tells the user how to run it again on one device: on a saved sample, or with None on them all."""
+
+    reference: ReferenceRequest
+    conversion: ConversionOptions
+    verdict: VerdictOptions
+    devices: Sequence[Device]
+    results: ResultOptions
+    build: BuildOptions
+    replay_line: Callable[[str, Path | None], str]

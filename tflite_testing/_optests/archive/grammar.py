@@ -1,0 +1,126 @@
+"""The two text members of a case, `_tests.txt` and `.inputs`, in the grammar of TensorFlow's `lite/testing`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tflite_testing._base.parsing import split_list
+from tflite_testing._optests.archive.cases import ExampleCall
+from tflite_testing._optests.archive.values import format_sizes, format_values, parse_sizes
+
+_TOKEN = re.compile(r'\s*(?:(\w+)\s*(?:(\{)|:\s*(?:"([^"]*)"|([^\s{}"]+)))|(\})|\Z)')
+_DEEPEST = 2
+
+_Block = list[tuple[str, "str | _Block"]]
+
+
+@dataclass
+class Invocation:
+    """One `invoke`, with the shapes that were in force. Values are still text, since the model has their types."""
+
+    shapes: dict[str, tuple[int, ...]]
+    zeroed: list[str]
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    output_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+@dataclass
+class Script:
+    model: str
+    invocations: list[Invocation]
+
+
+def load_model_line(model_name: str) -> str:
+    return f'load_model: "{model_name}"\n'
+
+
+def format_calls(calls: Sequence[ExampleCall]) -> tuple[str, str]:
+    """The text of `_tests.txt` after its first line, and that of `.inputs`."""
+    steps, rows = [], [f"test_cases,{len(calls)}\n"]
+    for call in calls:
+        steps.append("reshape {\n")
+        steps += [_pair("input", name, format_sizes(array.shape)) for name, array in call.inputs.items()]
+        steps.append("}\ninvoke {\n")
+        for side, tensors in (("input", call.inputs), ("output", call.outputs)):
+            rows.append(f"{side}s,{len(tensors)}\n")
+            for name, array in tensors.items():
+                values, sizes = format_values(array), format_sizes(array.shape)
+                rows.append(f"name,{name}\ndtype,{array.dtype}\nshape,{sizes}\nvalues,{values}\n")
+                steps.append(_pair(side, name, values))
+                if side == "output":
+                    steps.append(_pair("output_shape", name, sizes))
+        steps.append("}\n")
+    return "".join(steps), "".join(rows)
+
+
+def _pair(kind: str, key: str, value: str) -> str:
+    return f'  {kind} {{\n    key: "{key}"\n    value: "{value}"\n  }}\n'
+
+
+def parse_script(text: str) -> Script:
+    """Reads a `_tests.txt`. Raises ValueError, which says what is wrong."""
+    models, invocations = [], []
+    shapes: dict[str, tuple[int, ...]] = {}
+    zeroed: list[str] = []
+    for name, content in _parse_block(_tokens(text), depth=0):
+        if name == "load_model" and isinstance(content, str):
+            models.append(content)
+        elif name == "init_state" and isinstance(content, str):
+            zeroed = zeroed + split_list(content)
+        elif name == "reshape" and isinstance(content, list):
+            shapes = shapes | {key: parse_sizes(value) for _, key, value in _pairs(content, ("input",))}
+        elif name == "invoke" and isinstance(content, list):
+            invocations.append(_invocation(content, shapes, zeroed))
+            zeroed = []
+        else:
+            raise ValueError(f"{name} is none of load_model: ..., init_state: ..., reshape {{...}} and invoke {{...}}")
+    if len(models) != 1:
+        raise ValueError(f"it must have one load_model, and has {len(models)}")
+    if not any(invocation.outputs for invocation in invocations):
+        raise ValueError("it has no invoke with an output, so nothing would be compared")
+    return Script(models[0], invocations)
+
+
+def _invocation(block: _Block, shapes: dict[str, tuple[int, ...]], zeroed: list[str]) -> Invocation:
+    texts: dict[str, dict[str, str]] = {"input": {}, "output": {}, "output_shape": {}}
+    for kind, key, value in _pairs([item for item in block if item[0] != "id"], tuple(texts)):
+        if key in texts[kind]:
+            raise ValueError(f"an invoke has the {kind} {key} twice")
+        texts[kind][key] = value
+    output_shapes = {key: parse_sizes(value) for key, value in texts["output_shape"].items()}
+    return Invocation(shapes, zeroed, texts["input"], texts["output"], output_shapes)
+
+
+def _pairs(block: _Block, kinds: tuple[str, ...]) -> Iterator[tuple[str, str, str]]:
+    for kind, content in block:
+        fields = dict(content) if isinstance(content, list) else {}
+        if kind not in kinds or fields.keys() != {"key", "value"}:
+            raise ValueError(f"it has {kind} where {' or '.join(kinds)} {{ key: ... value: ... }} belongs")
+        yield kind, str(fields["key"]), str(fields["value"])
+
+
+def _tokens(text: str) -> Iterator[re.Match[str]]:
+    position = 0
+    while token := _TOKEN.match(text, position):
+        if token.lastindex is None:
+            return
+        yield token
+        position = token.end()
+    rest = text[position:].lstrip()
+    line = text.count("\n", 0, len(text) - len(rest)) + 1
+    raise ValueError(f"line {line} makes no sense: {rest[:40]!r}")
+
+
+def _parse_block(tokens: Iterator[re.Match[str]], depth: int) -> _Block:
+    block: _Block = []
+    for token in tokens:
+        name, opening, quoted, bare, closing = token.groups()
+        if closing and depth:
+            return block
+        if closing or (opening and depth == _DEEPEST):
+            raise ValueError(f"it has a stray {closing or opening}")
+        block.append((name, _parse_block(tokens, depth + 1) if opening else bare or quoted))
+    if depth:
+        raise ValueError("it ends inside a block")
+    return block

@@ -1,0 +1,54 @@
+"""A case, as both ways to write a set hand it to the generator."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._base.tensors import dtype_name
+from tflite_testing._convert.cases import CaseConverter, ConvertedCase
+from tflite_testing._optests.archive import grammar
+from tflite_testing._optests.archive.cases import Checks, ExampleCall
+from tflite_testing._optests.define import registry
+
+SEED = 342
+
+
+class Rejected(Exception):
+    """TensorFlow refused to build or run a case."""
+
+
+@dataclass
+class TracedCase:
+    """A case that has run in TensorFlow. `requantize` gives its calls for a model with uint8 inputs and outputs."""
+
+    calls: list[ExampleCall]
+    checks: Checks
+    convert: Callable[[Any, Any], ConvertedCase]  # Takes the set's Options, and the case's `convert_options`.
+    graph_def: Callable[[], Any]
+    requantize: Callable[[bytes], list[ExampleCall]]
+    belongs: Callable[[Mapping[str, Any]], bool] = lambda options: True
+    reusable: bool = True
+
+    @functools.cached_property
+    def texts(self) -> tuple[str, str]:
+        return grammar.format_calls(self.calls)
+
+
+@dataclass(frozen=True)
+class Case:
+    key: str
+    point: Mapping[str, Any]
+    trace: Callable[[Path], TracedCase]  # Takes a path that is free for its SavedModel. May raise Rejected.
+    convert_options: Any = None
+
+
+def output_dtypes(calls: Sequence[ExampleCall]) -> dict[str, str]:
+    return {name: dtype_name(array) for name, array in calls[0].outputs.items()}
+
+
+def shared_converter() -> CaseConverter:
+    """The one whose conversions the variants of the current task share."""
+    call = registry.current_call.get()
+    return call.cache.converter if call else CaseConverter()

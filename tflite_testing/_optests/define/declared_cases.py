@@ -1,0 +1,221 @@
+"""Turns a set in the declarative form into cases."""
+
+import functools
+import hashlib
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._base.tensors import Tensors
+from tflite_testing._convert.cases import INTEGER_OPS, CalibrationSamples, CaseSettings, ConvertedCase, read_graph
+from tflite_testing._optests.archive.cases import Checks, ExampleCall
+from tflite_testing._optests.define import edgetpu, input_values, registry
+from tflite_testing._optests.define.case import Case, Rejected, TracedCase, output_dtypes, shared_converter
+from tflite_testing._optests.define.declaration import FOLDED, QUANTIZED_FORMS, Declaration, Input
+from tflite_testing._optests.define.grids import Parameters, spell_point
+from tflite_testing._optests.define.one_op_model import one_op_model
+from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
+from tflite_testing._optests.define.watching import unwatched
+from tflite_testing._source.session import new_session
+from tflite_testing._tf.private import tf
+
+HIGHEST_PLAIN_RANK = 4
+_EXTRA_CALIBRATION_DRAWS = 3
+_GRAPH_SEED = 87
+# Upstream's runner knows a quantized case by these words in its label.
+_UPSTREAM_PARAMETERS = {
+    "int8": {"fully_quantize": True},
+    "int16x8": {"fully_quantize": True, "quant_16x8": True},
+    "dynamic": {"dynamic_range_quantize": True},
+}
+
+
+def cases_of(declaration: Declaration, options: Any) -> list[Case]:
+    settings = unwatched(options)
+    return _cases(declaration, settings["make_edgetpu_tests"], settings["make_tf_ptq_tests"])
+
+
+@functools.lru_cache(maxsize=2)
+def _cases(declaration: Declaration, edgetpu_only: bool, tf_ptq_only: bool) -> list[Case]:
+    points = [point for grid in declaration.grids for point in grid]
+    defaults = dict.fromkeys(["quantize", *(name for point in points for name in point)])
+    if edgetpu_only or tf_ptq_only:
+        points = [point for point in points if point.get("quantize") == "int8"]
+    if tf_ptq_only:
+        points = [{**point, "quantize": form} for point in points for form in ("int8", None)]
+    cases = []
+    for point in points:
+        labelled = {**point, **_UPSTREAM_PARAMETERS.get(point.get("quantize") or "", {})}
+        labelled |= {"tf_ptq": True} if tf_ptq_only else {}
+        trace = functools.partial(_trace, declaration, defaults | point, spell_point(point))
+        cases.append(Case(spell_point(labelled), labelled, trace))
+    return cases
+
+
+def _trace(declaration: Declaration, point: Mapping[str, Any], key: str, directory: Path) -> TracedCase:
+    try:
+        return _DeclaredCase(declaration, Parameters(point, f"{declaration.name} {key}"), directory).trace()
+    except OSError:
+        raise
+    except Exception as error:
+        raise Rejected(registry.explain(error)) from None
+
+
+class _DeclaredCase:
+    def __init__(self, declaration: Declaration, parameters: Parameters, directory: Path) -> None:
+        self.parameters = parameters
+        self.directory = directory
+        self.declared = declaration.at(parameters)
+        self.quantize = parameters.quantize or None
+        if self.quantize not in (None, *QUANTIZED_FORMS):
+            raise ValueError(f"quantize must be one of {', '.join(QUANTIZED_FORMS)}, or None")
+        self.operands: dict[str, Input | None] = {f"input{i}": spec for i, spec in enumerate(self.declared.inputs)}
+        specs = {name: spec for name, spec in self.operands.items() if spec is not None}
+        self.fed = {name: spec for name, spec in specs.items() if not (spec.constant or spec.state)}
+        self.held = {
+            name: input_values.draw(spec, parameters.rng) for name, spec in specs.items() if name not in self.fed
+        }
+        self.call_count = self.declared.calls or 1 + any(spec.resized is not None for spec in self.fed.values())
+        self.samples = self._draw_samples()
+
+    def _draw_samples(self) -> list[Tensors]:
+        """The inputs of each call, and after them those that only measure ranges."""
+        calls = [*range(self.call_count), *[0] * (_EXTRA_CALIBRATION_DRAWS if self.quantize else 0)]
+        samples: list[Tensors] = [{} for _ in calls]
+        for name, spec in self.fed.items():
+            drawn = [input_values.draw(spec, self.parameters.rng, call) for call in calls]
+            if self.quantize == "int8" and drawn[0].dtype == np.float32:
+                drawn = input_values.snap_to_int8(drawn)
+            for sample, values in zip(samples, drawn, strict=True):
+                sample[name] = values
+        return samples
+
+    def trace(self) -> TracedCase:
+        rng_state = self.parameters.rng.get_state()
+        with tf.Graph().as_default() as graph, new_session(graph, one_thread=True) as session:
+            graph.seed = _GRAPH_SEED
+            inputs = {
+                name: tf.compat.v1.placeholder(input_values.dtype_of(spec), input_values.graph_shape(spec), name)
+                for name, spec in self.fed.items()
+            }
+            outputs = self._apply(**inputs)
+            init_op = _initialize(session)
+            if not self.declared.saved_model:
+                write_saved_model(self.directory, session, inputs, outputs, init_op)
+            calls = []
+            for sample in self.samples:
+                results = session.run(outputs, {inputs[name]: values for name, values in sample.items()})
+                calls.append(
+                    ExampleCall(sample, {name: as_array(results[name], outputs[name].dtype) for name in outputs})
+                )
+        if self.declared.saved_model:
+            self.parameters.rng.set_state(rng_state)  # The function draws the same weights again.
+            self._export()
+        checks, calls = self._checks(calls), calls[: self.call_count]
+        return TracedCase(
+            calls,
+            checks,
+            convert=functools.partial(self._convert, calls),
+            graph_def=lambda: read_graph(self.directory),
+            requantize=functools.partial(edgetpu.quantize_calls, calls),
+            belongs=self._belongs,
+        )
+
+    def _apply(self, **inputs: Any) -> dict[str, Any]:
+        def argument(name: str, spec: Input | None) -> Any:
+            if spec is None or name in inputs:
+                return inputs.get(name)
+            return (tf.Variable if spec.state else tf.constant)(
+                self.held[name], dtype=input_values.dtype_of(spec), name=name
+            )
+
+        arguments = [argument(name, spec) for name, spec in self.operands.items()]
+        results = tf.nest.flatten(self.declared.function(self.parameters, *arguments))
+        if not results:
+            raise ValueError("the function returns no tensor")
+        return {f"output{i}": tf.identity(result, name=f"output{i}") for i, result in enumerate(results)}
+
+    def _export(self) -> None:
+        specs = {
+            name: tf.TensorSpec(input_values.graph_shape(spec), input_values.dtype_of(spec), name)
+            for name, spec in self.fed.items()
+        }
+        function = tf.function(self._apply, autograph=False).get_concrete_function(**specs)
+        tf.saved_model.save(tf.Module(), str(self.directory), signatures=function)
+
+    def _belongs(self, options: Mapping[str, Any]) -> bool:
+        highest_rank = max((values.ndim for values in self.samples[0].values()), default=0)
+        if options["skip_high_dimension_inputs"] and highest_rank > HIGHEST_PLAIN_RANK:
+            return False
+        return options["run_with_flex"] or not self.declared.flex_only
+
+    def _convert(self, calls: list[ExampleCall], options: Any, _: None) -> ConvertedCase:
+        if self.declared.builtin:
+            return ConvertedCase(one_op_model(self.declared.builtin, self.operands, self.held, calls[0]))
+        attributes: dict[str, Any] = {"allow_custom_ops": True} if self.declared.custom_ops else {}
+        if unwatched(options)["make_edgetpu_tests"]:
+            attributes |= {"inference_input_type": tf.uint8, "inference_output_type": tf.uint8}
+        attributes |= edgetpu.tf_ptq_attributes(unwatched(options)) | (self.declared.converter or {})
+        calibration = CalibrationSamples()
+        if self.quantize in INTEGER_OPS:
+            calibration = CalibrationSamples(hashlib.sha256(pickle.dumps(self.samples)).digest(), lambda: self.samples)
+        settings = CaseSettings(
+            quantize=self.quantize,
+            calibration=calibration,
+            mlir_quantizer=unwatched(options)["mlir_quantizer"],
+            allow_flex=unwatched(options)["run_with_flex"],
+            attributes=tuple((name, _frozen(value)) for name, value in attributes.items()),
+            public_api=bool(self.declared.saved_model),
+        )
+        return shared_converter().convert(self.directory, settings)
+
+    def _checks(self, calls: list[ExampleCall]) -> Checks:
+        declared, tolerance = self.declared, self.declared.tolerance
+        if not declared.kernels:
+            raise ValueError("kernels must name at least one op, or be FOLDED")
+        if declared.random:
+            rule = "distribution_by_row" if declared.random == "rows" else "distribution"
+        elif tolerance:
+            rule = "explicit"
+        else:
+            rule = "quantized" if self.quantize else "elementwise" if declared.elementwise else "strict"
+        return Checks(
+            rule=rule,
+            rtol=tolerance.rtol if tolerance else 0.0,
+            atol=tolerance.atol if tolerance else 0.0,
+            quantize=self.quantize,
+            spans={name: _span(calls, name) for name in calls[0].outputs} if rule == "quantized" else {},
+            kernels=[] if declared.kernels == FOLDED else _names(declared.kernels),
+            absent=_names(declared.absent),
+            custom_ops=_names(declared.custom_ops),
+            output_dtypes=output_dtypes(calls),
+        )
+
+
+def _initialize(session: Any) -> Any:
+    """Gives the op that fills the graph's tables, if it has any."""
+    if variables := tf.compat.v1.global_variables():
+        session.run([variable.initializer for variable in variables])
+    if not session.graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS):
+        return None
+    init_op = tf.compat.v1.tables_initializer()
+    session.run(init_op)
+    return init_op
+
+
+def _span(calls: list[ExampleCall], name: str) -> float:
+    """Zero is always in a quantized range."""
+    values = np.concatenate([call.outputs[name].ravel() for call in calls])
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else np.zeros(1)
+    return float(finite.max(initial=0)) - float(finite.min(initial=0))
+
+
+def _names(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(value or ())
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list | set) else value

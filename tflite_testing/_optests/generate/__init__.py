@@ -1,0 +1,1 @@
+"""Builds the cases of sets in every variant, and writes their archives."""

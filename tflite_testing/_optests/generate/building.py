@@ -1,0 +1,171 @@
+"""Builds some cases of one set in all of its variants. This runs in a worker.
+
+The set's own function is called once for each variant, as upstream calls it, so whatever it sets or wraps takes effect.
+Its call of `collect` builds only the wanted cases, and takes over from earlier variants whatever cannot differ.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_format
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._convert.cases import CaseConverter, ConvertedCase
+from tflite_testing._optests.archive import grammar
+from tflite_testing._optests.archive.cases import BuiltCase
+from tflite_testing._optests.archive.variants import Variant, modes_in_force
+from tflite_testing._optests.define import registry
+from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes
+from tflite_testing._optests.define.grids import spell
+from tflite_testing._optests.define.watching import unwatched, watched
+from tflite_testing._optests.generate.tasks import Listing, Task
+from tflite_testing._optests.upstream.options import MultiGenState, Options
+from tflite_testing._tf.forward_compat import forward_compatibility, watching_dates
+
+
+@dataclass
+class TaskCache:
+    """What the variants of one task share."""
+
+    directory: Path
+    converter: CaseConverter = field(default_factory=CaseConverter)
+    traces: dict[str, list[tuple[dict[str, Any], TracedCase | Rejected]]] = field(default_factory=dict)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+
+
+@dataclass
+class SetCall:
+    """One call of a set's function."""
+
+    test_set: registry.TestSet
+    variant: Variant
+    task: Task
+    cache: TaskCache
+    start: dict[str, Any] = field(default_factory=dict)  # The options that the function was given.
+    reads: set[str] = field(default_factory=set)  # The options that it has looked at.
+    listing: Listing = field(default_factory=Listing)
+    built: list[BuiltCase] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def new_cache() -> Iterator[TaskCache]:
+    with tempfile.TemporaryDirectory(prefix="op_tests_") as directory:
+        yield TaskCache(Path(directory))
+
+
+def run_task(task: Task) -> list[SetCall]:
+    test_set = registry.load(task.files)[task.set_name]
+    calls = []
+    with new_cache() as shared:
+        for variant in task.variants:
+            cache = shared if task.reuse else TaskCache(shared.directory, numbers=shared.numbers)
+            calls.append(SetCall(test_set, variant, task, cache))
+            _call_set(calls[-1])
+    return calls
+
+
+def _call_set(call: SetCall) -> None:
+    call.start = dict(call.variant.options)
+    # Files in upstream's style leave out high ranks for XNNPACK. Our own sets run whole.
+    if call.variant.delegate and not call.test_set.is_declared:
+        call.start["skip_high_dimension_inputs"] = True
+    options = Options(**call.start)
+    if call.task.merged:
+        options.multi_gen_state = MultiGenState(None, call.test_set.name, f"{call.variant.stem}.zip")
+    np.random.seed(SEED)
+    dates = watching_dates(lambda: call.reads.add("make_forward_compat_test"))
+    try:
+        with active(call), forward_compatibility(options.make_forward_compat_test), dates:
+            call.test_set.make_tests(watched(options, call.reads))
+    except (RequestError, OSError):
+        raise
+    except Exception as error:
+        raise RequestError(f"The set {call.test_set.name} raised an error:\n{registry.explain(error)}") from None
+
+
+@contextlib.contextmanager
+def active(call: SetCall) -> Iterator[None]:
+    token = registry.current_call.set(call)
+    try:
+        yield
+    finally:
+        registry.current_call.reset(token)
+
+
+def collect(call: SetCall, options: Options, cases: Sequence[Case], expected_rejections: int) -> None:
+    listing = call.listing
+    listing.take_settings(unwatched(options), expected_rejections)
+    for case in cases:
+        if case.key in listing.numbers:
+            listing.duplicates += 1
+            continue
+        listing.numbers[case.key] = len(listing.numbers) + 1
+        if call.task.keys is None:
+            spelled = _spelled(case)
+            known = call.test_set.known_failures
+            listing.matched.update(entry for entry in known if entry.matches(call.test_set.name, spelled))
+        elif case.key in call.task.keys and (built := build(call, options, case, listing.numbers[case.key])):
+            call.built.append(built)
+
+
+def build(call: SetCall, options: Options, case: Case, number: int) -> BuiltCase | None:
+    """None for a case that is not part of this variant."""
+    settings = unwatched(options)
+    built = BuiltCase(case.key, number, _spelled(case))
+    built.known_failures = tuple(
+        entry
+        for entry in call.test_set.known_failures
+        if entry.matches(call.test_set.name, built.parameters) and entry.holds_in(modes_in_force(settings))
+    )
+    label = f"{call.variant.stem}_{case.key}"
+    bugs = (str(bug) for pattern, bug in settings["known_bugs"].items() if re.search(pattern, label))
+    built.known_bug = next(bugs, None)
+
+    crashes = call.task.crashes
+    trace = Rejected(f"TensorFlow {crashes[1]}.") if len(crashes) > 1 else _trace(call, case)
+    if isinstance(trace, Rejected):
+        built.rejection = str(trace)
+        return built
+    if not trace.belongs(settings):
+        return None
+    if settings["save_graphdefs"]:
+        built.graph_text = text_format.MessageToString(trace.graph_def())
+    if crashes:
+        conversion = ConvertedCase(None, f"The converter {crashes[0]}.")
+    else:
+        conversion = trace.convert(options, case.convert_options)
+    built.model, built.converter_log, built.checks = conversion.model, conversion.log, trace.checks
+    if built.model and settings["make_edgetpu_tests"]:
+        calls = trace.requantize(built.model)
+        built.checks = dataclasses.replace(trace.checks, output_dtypes=output_dtypes(calls))
+        built.steps_text, built.inputs_text = grammar.format_calls(calls)
+    elif built.model:
+        built.steps_text, built.inputs_text = trace.texts
+    return built
+
+
+def _spelled(case: Case) -> dict[str, str]:
+    return {name: spell(value) for name, value in case.point.items()}
+
+
+def _trace(call: SetCall, case: Case) -> TracedCase | Rejected:
+    """An earlier variant's trace serves if every option that its file read had the value that it has now."""
+    earlier = call.cache.traces.setdefault(case.key, [])
+    for seen, trace in earlier:
+        if all(call.start.get(name) == value for name, value in seen.items()):
+            return trace
+    try:
+        trace = case.trace(call.cache.directory / str(next(call.cache.numbers)))
+    except Rejected as rejection:
+        trace = rejection
+    if isinstance(trace, Rejected) or trace.reusable:
+        earlier.append(({name: call.start.get(name) for name in call.reads}, trace))
+    return trace

@@ -1,0 +1,108 @@
+"""Generation without workers, for a program that calls `generate_examples_lib` or a set's function itself."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._optests import failures
+from tflite_testing._optests.archive.variants import Variant, split_stem
+from tflite_testing._optests.archive.writer import ArchiveWriter, new_archive
+from tflite_testing._optests.define import registry
+from tflite_testing._optests.define.case import Case
+from tflite_testing._optests.define.watching import unwatched
+from tflite_testing._optests.generate import building
+from tflite_testing._optests.generate.building import SetCall
+from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
+from tflite_testing._optests.generate.tasks import Task, converter_release
+from tflite_testing._optests.upstream.options import MultiGenState, Options
+from tflite_testing._tf.forward_compat import forward_compatibility
+
+
+@dataclass(eq=False)
+class _MergedState(MultiGenState):
+    writer: ArchiveWriter | None = None
+
+
+def collect(options: Options, cases: Sequence[Case], expected_rejections: int = 0) -> None:
+    """Where both ways to write a set end: in the generator's hands, or else in an archive of their own."""
+    if call := registry.current_call.get():
+        building.collect(call, options, cases, expected_rejections)
+    else:
+        _write_cases(options, cases, expected_rejections)
+
+
+def generate_set(options: Options) -> None:
+    state = options.multi_gen_state
+    name, switches = (state.test_name or "", {}) if state else split_stem(_archive_path(options).stem)
+    test_set = registry.find(f"make_{name}_tests")
+    if test_set is None:
+        raise RuntimeError(f"There is no test set {name!r}. {nearest(name, registry.known_names())}")
+    if switches:
+        options = copy.copy(options)
+        vars(options).update(switches)
+    with forward_compatibility(options.make_forward_compat_test):
+        test_set.make_tests(options)
+
+
+def generate_merged(options: Options, test_sets: Sequence[str]) -> None:
+    with new_archive(_archive_path(options), converter_release()) as writer:
+        state = _MergedState(writer.archive, zip_manifest=writer.manifest, writer=writer)
+        for stem in dict.fromkeys(test_sets):
+            state.test_name, switches = split_stem(stem)
+            state.label_base_path = str(_archive_path(options).with_name(f"{stem}.zip"))
+            own_options = copy.copy(options)
+            vars(own_options).update(switches, multi_gen_state=state)
+            generate_set(own_options)
+
+
+def _write_cases(options: Options, cases: Sequence[Case], expected_rejections: int) -> None:
+    state = options.multi_gen_state
+    stem = Path(state.label_base_path or "").stem if state else _archive_path(options).stem
+    name = (state and state.test_name) or split_stem(stem)[0]
+    test_set = registry.registered(f"make_{name}_tests") or registry.TestSet(name, lambda options: None)
+    variant = Variant(name, stem, unwatched(options))
+
+    def call_set(keys: tuple[str, ...] | None, chosen: Sequence[Case]) -> SetCall:
+        with building.new_cache() as cache:
+            call = SetCall(test_set, variant, Task((), (variant,), keys), cache)
+            with building.active(call):
+                building.collect(call, options, chosen, expected_rejections)
+        return call
+
+    listing = call_set(None, cases).listing
+    try:
+        check_size(variant, listing)
+    except RequestError as error:
+        raise RuntimeError(str(error)) from None
+    outcomes = VariantOutcomes(variant, listing, converter_release())
+    with _writer(options) as writer:
+        for case in {case.key: case for case in cases}.values():
+            for built in call_set((case.key,), [case]).built:
+                built.number = listing.numbers[case.key]
+                writer.add(stem, built)
+                outcomes.add(built)
+        report_name = f"report_{name}.html" if state else "report.html"
+        writer.end_set(stem, None if options.no_conversion_report else report_name)
+    if state:
+        state.parameter_count += len(cases)
+    if outcomes.failures():
+        raise RuntimeError(failures.describe(outcomes.failures()))
+
+
+@contextlib.contextmanager
+def _writer(options: Options) -> Iterator[ArchiveWriter]:
+    state = options.multi_gen_state
+    if state is None or state.archive is None:
+        with new_archive(_archive_path(options), converter_release()) as writer:
+            yield writer
+    else:  # A caller that opened the archive itself also writes its manifest.
+        yield getattr(state, "writer", None) or ArchiveWriter(state.archive, state.zip_manifest)
+
+
+def _archive_path(options: Options) -> Path:
+    if options.output_path is None or not options.zip_to_output:
+        raise RuntimeError("Set options.output_path to a folder, and options.zip_to_output to a name such as add.zip.")
+    return Path(options.output_path) / options.zip_to_output

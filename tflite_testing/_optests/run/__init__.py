@@ -1,0 +1,1 @@
+"""Runs archives on a device, and judges their cases."""

@@ -1,0 +1,46 @@
+"""Which cases a run takes: --filter, and Bazel's --test_filter and sharding."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tflite_testing._base.errors import RequestError
+
+
+@dataclass(frozen=True)
+class CaseFilter:
+    filters: tuple[str, ...]
+    shard: int = 0
+    shard_count: int = 1
+
+    @classmethod
+    def from_environment(cls, flag: str | None) -> "CaseFilter":
+        filters = tuple(filter(None, [flag, os.environ.get("TESTBRIDGE_TEST_ONLY")]))
+        shard, count = os.environ.get("TEST_SHARD_INDEX", "0"), os.environ.get("TEST_TOTAL_SHARDS", "1")
+        if not (shard.isdecimal() and count.isdecimal() and int(shard) < int(count)):
+            raise RequestError(f"There is no shard {shard} of {count}. Check TEST_SHARD_INDEX and TEST_TOTAL_SHARDS.")
+        if status_file := os.environ.get("TEST_SHARD_STATUS_FILE"):
+            Path(status_file).touch()  # Tells Bazel that this test shards.
+        return cls(filters, int(shard), int(count))
+
+    def takes(self, label: str) -> bool:
+        return all(_finds(text, label) for text in self.filters)
+
+    def in_shard(self, position: int) -> bool:
+        return position % self.shard_count == self.shard
+
+
+def _finds(text: str, label: str) -> bool:
+    """A filter is a part of a label, in which `*` is any text; or else a regular expression.
+
+    Labels are full of brackets, so a pasted one must not be read as a regular expression alone.
+    """
+    if re.search(re.escape(text.replace(" ", "")).replace(r"\*", ".*"), label):
+        return True
+    if re.search(r"=[\[(]", text):
+        return False
+    try:
+        return re.search(text, label) is not None
+    except re.error:
+        return False

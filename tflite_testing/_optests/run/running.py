@@ -1,0 +1,116 @@
+"""Runs cases of an archive. This happens in a worker, since a kernel may crash."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, Tensors, dtype_name, format_shape, numpy_dtype
+from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._optests.archive.grammar import Invocation
+from tflite_testing._optests.archive.reader import Archive, ListedCase
+from tflite_testing._optests.archive.values import parse_values
+from tflite_testing._optests.run.judging import judge_output
+from tflite_testing._optests.run.kernels import kernel_faults
+
+_MOST_ZEROED_VALUES = 1 << 26
+
+
+@dataclass(frozen=True)
+class Batch:
+    archive: Path
+    entries: tuple[ListedCase, ...]
+    device: Device
+    crash: str | None = None  # How the one case of this batch ended its worker.
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`symptom` is None for a case that holds."""
+
+    symptom: str | None
+    text: str
+    facts: RunFacts
+
+
+def run_batch(batch: Batch) -> list[Outcome]:
+    nothing_ran = RunFacts(batch.device.runtime())
+    if batch.crash:
+        return [Outcome("crash", f"The runtime {batch.crash}.", nothing_ran)]
+    outcomes = []
+    with Archive(batch.archive) as archive:
+        for entry in batch.entries:
+            model, invocations = archive.read_case(entry)
+            try:
+                outcomes.append(_run_case(entry, Flatbuffer.read(model), invocations, batch.device))
+            except (ModelError, RequestError) as error:  # A corrupt model is a finding about its case.
+                outcomes.append(Outcome("run", str(error), nothing_ran))
+            except _Unreadable as error:
+                raise archive.malformed(f"in {entry.path}_tests.txt, {error}") from None
+    return outcomes
+
+
+class _Unreadable(Exception):
+    pass
+
+
+def _run_case(entry: ListedCase, model: Flatbuffer, invocations: list[Invocation], device: Device) -> Outcome:
+    if faults := kernel_faults(model, entry.checks):
+        return Outcome("kernels", "\n".join(faults), RunFacts(device.runtime()))
+    signatures = model.signatures()
+    signature = signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()))
+    loaded = device.hosting(entry.checks.custom_ops).load(model)
+    inputs: Tensors = {}
+    for number, invocation in enumerate(invocations, 1):
+        inputs |= _inputs(invocation, signature)
+        outputs = loaded.invoke(signature.key, inputs)
+        if faults := _output_faults(entry, invocation, outputs, loaded):
+            call = f"call {number}: " if len(invocations) > 1 else ""
+            return Outcome("mismatch", "\n".join(call + fault for fault in faults), loaded.facts())
+    return Outcome(None, "", loaded.facts())
+
+
+def _inputs(invocation: Invocation, signature: Signature) -> Tensors:
+    inputs = {}
+    for name in (*invocation.zeroed, *invocation.inputs):
+        spec = signature.inputs.get(name)
+        if spec is None:
+            raise ModelError("run", f"The model has no input {name}. It has {', '.join(signature.inputs) or 'none'}.")
+        shape = invocation.shapes.get(name, tuple(1 if size is None else size for size in spec.shape or ()))
+        if name in invocation.inputs:
+            values = _parse(name, invocation.inputs[name], spec.dtype)
+        elif math.prod(shape) <= _MOST_ZEROED_VALUES:
+            values = np.full(math.prod(shape), b"" if spec.dtype == "string" else 0, numpy_dtype(spec.dtype))
+        else:
+            raise _Unreadable(f"init_state asks for more than {_MOST_ZEROED_VALUES:,} values of {name}")
+        if values.size != math.prod(shape):
+            raise _Unreadable(f"the input {name} has {values.size} values for the shape {format_shape(shape)}")
+        inputs[name] = values.astype(numpy_dtype(spec.dtype)).reshape(shape)
+    return inputs
+
+
+def _output_faults(entry: ListedCase, invocation: Invocation, outputs: Tensors, loaded: LoadedModel) -> list[str]:
+    # Upstream's grammar lets a call check some outputs only. Our own archives state them all.
+    stated = invocation.outputs.keys()
+    if stated - outputs.keys() or (entry.checks.output_dtypes and stated != outputs.keys()):
+        return [f"the outputs are {sorted(outputs)}, and the reference has {sorted(stated)}"]
+    faults = []
+    for name, text in invocation.outputs.items():
+        actual = outputs[name]
+        expected = _parse(name, text, entry.checks.output_dtypes.get(name) or dtype_name(actual))
+        shape = invocation.output_shapes.get(name, actual.shape)
+        if expected.size != math.prod(shape):
+            faults.append(f"output {name} has {expected.size} expected values for the shape {format_shape(shape)}")
+        else:
+            faults += judge_output(name, expected.reshape(shape), actual, entry, loaded.model, loaded.device.precision)
+    return faults
+
+
+def _parse(name: str, text: str, dtype: str) -> np.ndarray:
+    try:
+        return parse_values(text, dtype)
+    except (ValueError, TypeError) as error:
+        raise _Unreadable(f"the values of {name} are not {dtype} ({str(error)[:100]})") from None

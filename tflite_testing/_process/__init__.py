@@ -1,0 +1,1 @@
+"""Child processes, in which native code may crash or hang."""

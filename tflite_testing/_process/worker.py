@@ -1,0 +1,208 @@
+"""Child processes for native code, so that a crash or a hang there becomes a result here."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from tflite_testing._base.errors import Killed, RequestError
+from tflite_testing._process.child import INTERRUPTS, LOG_NAME, Resident, serve_fork
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 3600.0
+_SERVE_IN_OTHER_PYTHON = (
+    "import sys; sys.path.insert(0, sys.argv[2]); from tflite_testing._process.child import Connection, serve; "
+    "serve(Connection(int(sys.argv[1])), sys.argv[2], sys.stdin.fileno())"
+)
+# These come from the out-of-memory killer and its like, and say nothing about the model.
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# Another runtime's environment may lack these, or hold a schema too old to name a new op. All are pure Python.
+_LENT_MODULES = {
+    "tflite_testing": "tflite_testing",
+    "flatbuffers": "flatbuffers",
+    "ai_edge_litert.schema_py_generated": "_lent_tflite_schema.py",
+}
+
+
+class Crash(Exception):
+    """The child died or hung. The message ends a sentence: "was killed by SIGSEGV"."""
+
+    def __init__(self, message: str, *, signal_number: int | None = None, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        self.timed_out = timed_out
+
+
+class Worker:
+    """A child process that runs functions for this one. It starts at first use, and again after a crash.
+
+    Functions, arguments and results must pickle. RequestError, ModelError, OSError and MemoryError pass through.
+    """
+
+    def __init__(self, *, python: Path | None = None, share_tensorflow: bool = False, echo_logs: bool = False) -> None:
+        """`python` is another environment's interpreter. With `share_tensorflow`, many workers pay for one import."""
+        self._python = python
+        self._share_tensorflow = share_tensorflow
+        self._echo_logs = echo_logs
+        self._process: Any = None
+        self._connection: Any = None
+        self._folder: Path | None = None
+        self._log_start = 0
+        self._held_tokens: list[str] = []
+        self._busy = False
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def alive(self) -> bool:
+        """False after a crash, which takes the child's residents with it."""
+        return self._process is not None
+
+    def call(self, function: Callable[..., T], *arguments: Any, timeout: float = DEFAULT_TIMEOUT) -> T:
+        self.submit(function, *arguments)
+        return self.result(timeout)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Starts a call without waiting. Take its `result` before the next one."""
+        # The answer to an interrupted call must not be taken for this one's, and an idle child may have been killed.
+        if self._process is not None and (self._busy or self._connection.poll()):
+            self._stop()
+        if self._process is None:
+            self._start()
+        assert self._folder is not None
+        self._log_start, self._busy = (self._folder / LOG_NAME).stat().st_size, True
+        with contextlib.suppress(ConnectionError):  # `result` tells how the child died.
+            self._connection.send((os.getcwd(), function, [self._unless_held(argument) for argument in arguments]))
+
+    def result(self, timeout: float, waited: float = 0) -> Any:
+        try:
+            if not self._connection.poll(max(timeout - waited, 0)):
+                self._stop()
+                raise Crash(f"gave no answer in {timeout:g} seconds", timed_out=True)
+            succeeded, value, self._held_tokens = self._connection.recv()
+            self._busy = False
+        except (EOFError, ConnectionError):
+            raise _describe_exit(self._stop(grace_seconds=5)) from None
+        finally:
+            if self._echo_logs:
+                sys.stderr.write(self.log())
+        if not succeeded:
+            raise value
+        return value
+
+    def log(self) -> str:
+        """What the child has printed since the start of the last call, native code included."""
+        if self._folder is None:
+            return ""
+        with (self._folder / LOG_NAME).open("rb") as file:
+            file.seek(self._log_start)
+            return file.read().decode(errors="replace")
+
+    def fileno(self) -> int:
+        """Lets `multiprocessing.connection.wait` watch several workers."""
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._stop()
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder = None
+
+    def _unless_held(self, argument: Any) -> Any:
+        """A resident's arguments, which may be a whole model, travel only once."""
+        if not isinstance(argument, Resident):
+            return argument
+        arguments = () if argument.token in self._held_tokens else tuple(map(self._unless_held, argument.arguments))
+        return dataclasses.replace(argument, arguments=arguments)
+
+    def _start(self) -> None:
+        if self._folder is None:
+            # The child's log and temporary files, which a killed child cannot remove itself.
+            self._folder = Path(tempfile.mkdtemp(prefix="tflite_testing_"))
+            (self._folder / LOG_NAME).touch()
+            if self._python is not None:
+                _lend_modules(self._folder)
+        self._connection, child_end = multiprocessing.Pipe()
+        with child_end:
+            if self._python is not None:
+                self._process = _OtherPython(self._python, child_end.fileno(), self._folder)
+                return
+            # A fork is the fastest start, but hangs once TensorFlow has run anything in this process.
+            context: Any = multiprocessing.get_context("fork")
+            if self._share_tensorflow or "tensorflow" in sys.modules or sys.platform == "darwin":
+                context = multiprocessing.get_context("forkserver")
+                context.set_forkserver_preload(["tflite_testing._process.preload"])
+            process = context.Process(target=serve_fork, args=(child_end, str(self._folder)), daemon=True)
+            # An interrupt in the middle of a fork would leave a child that nobody stops.
+            held = INTERRUPTS if context.get_start_method() == "fork" else ()
+            signal.pthread_sigmask(signal.SIG_BLOCK, held)
+            # A fork server's child would run the caller's script again.
+            script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            try:
+                process.start()
+                self._process = process
+            finally:
+                sys.modules["__main__"] = script
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+
+    def _stop(self, grace_seconds: float = 0) -> int:
+        process, self._process, self._held_tokens = self._process, None, []
+        if grace_seconds:
+            process.join(grace_seconds)
+        process.kill()
+        process.join()
+        self._connection.close()
+        return process.exitcode
+
+
+class _OtherPython:
+    """A child in another interpreter, with the part of multiprocessing's interface that Worker uses."""
+
+    def __init__(self, python: Path, descriptor: int, folder: Path) -> None:
+        command = [str(python.absolute()), "-I", "-B", "-c", _SERVE_IN_OTHER_PYTHON, str(descriptor), str(folder)]
+        try:
+            self._popen = subprocess.Popen(command, pass_fds=[descriptor], stdin=subprocess.PIPE)
+        except OSError as error:
+            raise RequestError(f"Cannot start the Python interpreter {python}: {error.strerror}.") from None
+
+    @property
+    def exitcode(self) -> int:
+        return self._popen.returncode
+
+    def join(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._popen.wait(timeout)
+
+    def kill(self) -> None:
+        self._popen.kill()
+
+
+def _lend_modules(folder: Path) -> None:
+    for module, link_name in _LENT_MODULES.items():
+        spec: Any = importlib.util.find_spec(module)
+        origin = Path(spec.origin).absolute()
+        (folder / link_name).symlink_to(origin.parent if origin.stem == "__init__" else origin)
+
+
+def _describe_exit(exit_code: int) -> Exception:
+    if -exit_code in _SENT_FROM_OUTSIDE:
+        return Killed(f"A worker was killed by {signal.Signals(-exit_code).name}, most likely for lack of memory.")
+    if exit_code < 0:
+        return Crash(f"was killed by {signal.Signals(-exit_code).name}", signal_number=-exit_code)
+    return Crash(f"ended its process with status {exit_code}")

@@ -1,0 +1,168 @@
+"""Pairs the reference's signatures, inputs and outputs with the converted model's: by name, never by position."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tflite_testing._base.quantization import dequantize, quantize
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, is_inexact, shapes_conflict
+
+# Keras numbers unnamed inputs as it makes them, and under another prefix once the model has been saved.
+_KERAS_DEFAULT_NAME = re.compile(r"(?:keras_tensor|input_layer)(?:_(\d+))?")
+
+
+@dataclass(frozen=True)
+class Link:
+    """One signature on both sides. `inputs` and `outputs` give the model's tensor for each name of the reference."""
+
+    reference: Signature
+    model_key: str
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+
+    @property
+    def grids(self) -> dict[str, TensorSpec]:
+        """The inputs that are real in the reference, and quantized in the model."""
+        return {name: spec for name, spec in self.inputs.items() if _holds_codes(spec, self.reference.inputs[name])}
+
+    def to_model(self, inputs: Tensors) -> Tensors:
+        grids = self.grids
+        return {
+            spec.name: quantize(inputs[name], spec) if name in grids else inputs[name]
+            for name, spec in self.inputs.items()
+        }
+
+    def from_model(self, outputs: Tensors) -> Tensors:
+        real = {}
+        for name, spec in self.outputs.items():
+            real[name], wanted = outputs[spec.name], self.reference.outputs[name]
+            if spec.quantization is not None and _holds_codes(spec, wanted):
+                real[name] = dequantize(real[name], spec.quantization, wanted.dtype)
+        return real
+
+
+@dataclass
+class Binding:
+    """`differences` are mismatches. With a difference in an input or a signature, `runnable` is false."""
+
+    links: dict[str, Link] = field(default_factory=dict)
+    differences: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    runnable: bool = True
+
+
+def real_valued(signature: Signature) -> Signature:
+    """A TFLite signature as its user thinks of it: a quantized tensor is a float one."""
+
+    def real(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+        return {
+            name: dataclasses.replace(spec, dtype="float32", code_dtype=spec.dtype) if spec.quantization else spec
+            for name, spec in specs.items()
+        }
+
+    return Signature(signature.key, real(signature.inputs), real(signature.outputs))
+
+
+def bind(
+    reference: Mapping[str, Signature], model: Mapping[str, Signature], all_outputs: bool = True, resize: bool = False
+) -> Binding:
+    """Without `all_outputs`, the user has picked some. With `resize`, the user has given the shapes to run at."""
+    binding = Binding()
+    for key, signature in reference.items():
+        lone_pair = len(reference) == len(model) == 1
+        other = model.get(key) or (next(iter(model.values())) if lone_pair else None)
+        if other is None:
+            binding.runnable = False
+            binding.differences.append(
+                f"The TFLite model has no signature {key}; it has {', '.join(model)}. "
+                "To test only those, name them in `signatures`."
+            )
+        else:
+            binding.links[key] = _link(signature, other, all_outputs, resize, binding)
+    return binding
+
+
+def _link(reference: Signature, model: Signature, all_outputs: bool, resize: bool, binding: Binding) -> Link:
+    inputs = _pair(reference.inputs, model.inputs, model.key, binding)
+    outputs = _pair(reference.outputs, model.outputs, model.key, binding)
+    wrong_inputs = [
+        f"The TFLite model takes an input {name} that the reference lacks (it has {', '.join(reference.inputs)})."
+        for name in _unpaired(model.inputs, inputs)
+    ] + [
+        f"The input {name} is {spec.dtype} in the TFLite model, and {reference.inputs[name].dtype} in the reference."
+        for name, spec in inputs.items()
+        if spec.dtype != reference.inputs[name].dtype and not _holds_codes(spec, reference.inputs[name])
+    ]
+    wrong_inputs += [
+        f"The input {name} is {spec.describe()} in the TFLite model, and {reference.inputs[name].describe()} in the "
+        "reference. If the app resizes it, give that shape as input_layer_shape."
+        for name, spec in inputs.items()
+        if not resize and _shapes_conflict(reference.inputs[name], spec)
+    ]
+    binding.runnable &= not wrong_inputs
+    binding.differences += wrong_inputs
+    binding.notes += [f"The TFLite model has no input {name}." for name in reference.inputs if name not in inputs]
+    binding.differences += [
+        f"The TFLite model has no output {name} in {model.key}; it has {', '.join(model.outputs)}. "
+        "To test only those, name them in output_layer."
+        for name in reference.outputs
+        if name not in outputs
+    ]
+    if all_outputs and len(outputs) == len(reference.outputs):
+        binding.differences += [
+            f"The TFLite model has an output {name} that the reference lacks (it has {', '.join(reference.outputs)}). "
+            "Name the outputs to test in output_layer."
+            for name in _unpaired(model.outputs, outputs)
+        ]
+    narrowed = {name: _narrowed(spec, inputs.get(name), binding) for name, spec in reference.inputs.items()}
+    return Link(dataclasses.replace(reference, inputs=narrowed), model.key, inputs, outputs)
+
+
+def _pair(
+    reference: Mapping[str, TensorSpec], model: Mapping[str, TensorSpec], model_key: str, binding: Binding
+) -> dict[str, TensorSpec]:
+    pairs = {name: model[name] for name in reference if name in model}
+    for name, spec in reference.items():
+        # Without a signature, a tensor still carries the signature's key in its name.
+        spellings = [other for alias in (name, *spec.aliases) for other in (alias, f"{model_key}_{alias}")]
+        free = _unpaired(model, pairs)
+        if name not in pairs and (found := next((other for other in spellings if other in free), None)):
+            pairs[name] = model[found]
+    left, free = [name for name in reference if name not in pairs], _unpaired(model, pairs)
+    numbered = [_KERAS_DEFAULT_NAME.fullmatch(name) for name in (*left, *free)]
+    if left and len(left) == len(free) and (len(left) == 1 or all(numbered)):
+        number = {match[0]: int(match[1] or 0) for match in numbered if match}
+        for name, other in zip(
+            *(sorted(names, key=lambda one: number.get(one, 0)) for names in (left, free)), strict=True
+        ):
+            pairs[name] = model[other]
+            binding.notes.append(f"The names differ, so {name} was paired with the TFLite model's {other}.")
+    return {name: pairs[name] for name in reference if name in pairs}
+
+
+def _unpaired(model: Mapping[str, TensorSpec], pairs: Mapping[str, TensorSpec]) -> list[str]:
+    taken = {spec.name for spec in pairs.values()}
+    return [name for name in model if name not in taken]
+
+
+def _shapes_conflict(reference: TensorSpec, model: TensorSpec) -> bool:
+    # A flatbuffer writes an unknown rank as it does a scalar, and old ones write a scalar as [1].
+    if reference.shape is None or not model.shape or (reference.shape, model.shape) == ((), (1,)):
+        return False
+    return shapes_conflict(reference.shape, model.shape)
+
+
+def _narrowed(spec: TensorSpec, model: TensorSpec | None, binding: Binding) -> TensorSpec:
+    """A dimension that the conversion has fixed is tested at that size."""
+    if model is None or not model.shape or (spec.shape is not None and len(spec.shape) != len(model.shape)):
+        return spec
+    open_shape = spec.shape or (None,) * len(model.shape)
+    shape = tuple(fixed if size is None else size for size, fixed in zip(open_shape, model.shape, strict=True))
+    if spec.shape not in (None, shape):
+        binding.notes.append(f"The input {spec.name} is {spec.describe()}, but {model.describe()} in the TFLite model.")
+    return dataclasses.replace(spec, shape=shape)
+
+
+def _holds_codes(model: TensorSpec, reference: TensorSpec) -> bool:
+    return model.quantization is not None and is_inexact(reference.dtype)
