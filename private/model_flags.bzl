@@ -1,25 +1,93 @@
-"""Checks the keywords of `tflite_model_test`, and writes them as the tools' flags."""
+"""The ways in which a keyword of `tflite_model_test` is checked, and written as the tools' flags.
+
+Each writer takes the keyword, its value and the macro's `name` and `helper` attributes, and returns a list of flags.
+"""
 
 load(":arguments.bzl", "each_array_argument", "each_path_argument", "path_argument")
 load(":checks.bzl", "choice", "expect", "refuse", "whole_number", "words")
+load(":conversion.bzl", "inference_flags")
+load(":shell_words.bzl", "shell_arguments")
 load(":source_files.bzl", "files_label")
 
 _SEQUENCES = ["list", "tuple"]
 _NUMBERS = ["int", "float"]
 _OPEN_DIMENSIONS = ["none", "-1", "?"]
 
-def _list_flags(argument, value):
+def _entries(argument, value, example):
+    return [(expect(argument, name, ["string"], example).strip(), entry) for name, entry in expect(argument, value, ["dict"], example).items()]
+
+def _names(argument, value, _macro):
     return ["--%s=%s" % (argument, word) for word in words(argument, value or [])]
 
-def _entries(argument, value, example):
-    entries = expect(argument, value, ["dict"], example).items() if value != None else []
-    return [(expect(argument, name, ["string"], example).strip(), entry) for name, entry in entries]
+def _joined_names(argument, value, _macro):
+    names = words(argument, value or [])
+    return ["--%s=%s" % (argument, ",".join(names))] if names else []
 
-def _name_flags(argument, value, example):
-    return [
-        "--%s=%s=%s" % (argument, name, expect(argument, entry, ["string"], example).strip())
-        for name, entry in _entries(argument, value, example)
-    ]
+def _switch(argument, value, _macro):
+    return ["--" + argument] if expect(argument, value, ["bool"], "True") else []
+
+def _integer(minimum, flag = None):
+    return lambda argument, value, _macro: ["--%s=%d" % (flag or argument, whole_number(argument, value, minimum))]
+
+def _by_name(example, spell = None):
+    """A dict. `spell(name, entry)` gives an entry's text, where that is not a string already."""
+
+    def write(argument, value, _macro):
+        return [
+            "--%s=%s=%s" % (argument, name, spell(name, entry) if spell else expect(argument, entry, ["string"], example).strip())
+            for name, entry in _entries(argument, value, example)
+        ]
+
+    return write
+
+def _by_output(spell):
+    """One value, or a dict of them. `spell(argument, value)` gives a value's text."""
+
+    def write(argument, value, macro):
+        if type(value) != "dict":
+            return ["--%s=%s" % (argument, spell(argument, value))]
+        return _by_name('{"output": ...}', lambda _name, entry: spell(argument, entry))(argument, value, macro)
+
+    return write
+
+def _number(argument, value):
+    return str(expect(argument, value, _NUMBERS, 'a number, or a dict of them such as {"boxes": 0.1}'))
+
+def _from_zero(argument, value):
+    text = _number(argument, value)
+    if value < 0:
+        refuse(argument, "%s is negative. Give a number from 0 up." % value)
+    return text
+
+def _fraction(argument, value):
+    text = _from_zero(argument, value)
+    if value > 1:
+        refuse(argument, "%s is more than all of an output. Give a fraction from 0 to 1." % value)
+    return text
+
+def _count(argument, value):
+    return str(whole_number(argument, value, 1))
+
+def _truth(argument, value):
+    return str(expect(argument, value, ["bool"], 'True or {"output": True}')).lower()
+
+def _model(flag):
+    def write(argument, value, macro):
+        label = files_label(argument, value, "%s_%s" % (macro.name, argument), macro.helper) if value else None
+        return [path_argument("--%s=" % flag, label)] if label else []
+
+    return write
+
+def _files(each):
+    """A flag for each file of one label, or of a list of them."""
+
+    def write(argument, value, macro):
+        return [
+            each("--%s=" % argument, files_label(argument, label, "%s_%s_%d" % (macro.name, argument, index), macro.helper))
+            for index, label in enumerate(value if type(value) in _SEQUENCES else [value])
+        ]
+
+    return write
 
 def _shape(argument, shape, allow_open):
     """One shape as `1,None,3`, from such text or from a list of sizes."""
@@ -40,51 +108,21 @@ def _shapes(argument, value, allow_open):
         value = [value]
     return [_shape(argument, shape, allow_open) for shape in value]
 
-def _labels(argument, value, name, helper):
-    values = value if type(value) in _SEQUENCES else [value] if value != None else []
-    return [files_label(argument, label, "%s_%s_%d" % (name, argument, index), helper) for index, label in enumerate(values)]
+def _one_for_each(input_layer, split, separator):
+    """A list that has an entry for each name of `input_layer`. `split(argument, value, names)` gives the entries."""
 
-def file_flags(argument, value, name, helper):
-    """Returns a flag for each file of one label, or of a list of them."""
-    each = each_path_argument if argument == "py_srcs" else each_array_argument
-    return [each("--%s=" % argument, label) for label in _labels(argument, value, name, helper)]
-
-def layer_flags(input_layer, input_layer_type, input_layer_shape, output_layer):
-    """Returns the flags that name a source's inputs and outputs.
-
-    Args:
-      input_layer: See `tflite_model_test`, as for the rest.
-      input_layer_type: One type for each input.
-      input_layer_shape: One shape for each input.
-      output_layer: The outputs' names.
-
-    Returns:
-      A list of flags.
-    """
-    names = words("input_layer", input_layer or [])
-    types = words("input_layer_type", input_layer_type or [])
-
-    # Empty text is the shape of a lone scalar, where there is one input; elsewhere it says nothing.
-    has_shapes = input_layer_shape or (input_layer_shape != None and len(names) == 1)
-    shapes = _shapes("input_layer_shape", input_layer_shape, allow_open = True) if has_shapes else []
-    for argument, items in {"input_layer_shape": shapes, "input_layer_type": types}.items():
+    def write(argument, value, _macro):
+        names = words("input_layer", input_layer or [])
+        items = split(argument, value, names)
         if names and items and len(items) != len(names):
             refuse(argument, "it has %d entries, and input_layer has %d. Give one for each input." % (len(items), len(names)))
-    lists = [
-        ("input_layer", ",", names),
-        ("input_layer_type", ",", types),
-        ("input_layer_shape", ":", shapes),
-        ("output_layer", ",", words("output_layer", output_layer or [])),
-    ]
-    return ["--%s=%s" % (flag, separator.join(items)) for flag, separator, items in lists if items]
+        return ["--%s=%s" % (argument, separator.join(items))] if items else []
 
-def loading_flags(signatures, custom_objects, allow_unsafe_keras):
-    """Returns the flags that say how a source is loaded."""
-    return (
-        _list_flags("signatures", signatures) +
-        _name_flags("custom_objects", custom_objects, '{"Name": "module:attribute"}') +
-        (["--allow_unsafe_keras"] if expect("allow_unsafe_keras", allow_unsafe_keras, ["bool"], "True") else [])
-    )
+    return write
+
+def _input_shapes(argument, value, names):
+    # Empty text is the shape of a lone scalar, where there is one input; elsewhere it says nothing.
+    return _shapes(argument, value, allow_open = True) if value or len(names) == 1 else []
 
 def _range(name, bounds):
     example = '{"ids": (0, 30521)}'
@@ -95,72 +133,64 @@ def _range(name, bounds):
         refuse("input_ranges", "%r for %r is not (low, high). Write it as %s." % (bounds, name, example))
     return "%s:%s" % tuple(numbers)
 
-def _values_flag(name, values):
+def _value_lists(argument, value, _macro):
     example = '{"words": ":vocabulary.txt"} or {"words": ["a", "b"]}'
-    prefix = "--input_values=%s=" % name
-    if type(expect("input_values", values or None, ["string", "Label"] + _SEQUENCES, example)) in _SEQUENCES:
-        return prefix + json.encode(values)
-    return path_argument(prefix, values)
-
-def drawing_flags(input_ranges, dim_sizes, input_values, seed):
-    """Returns the flags that say what is drawn, for calibration and for tests alike."""
-    return [
-        "--input_ranges=%s=%s" % (name, _range(name, bounds))
-        for name, bounds in _entries("input_ranges", input_ranges, '{"ids": (0, 30521)}')
-    ] + [
-        "--dim_sizes=%s=%s" % (name, ":".join(_shapes("dim_sizes", shapes, allow_open = False)))
-        for name, shapes in _entries("dim_sizes", dim_sizes, '{"ids": ["1,7", "2,16"]}')
-    ] + [
-        _values_flag(name, values)
-        for name, values in _entries("input_values", input_values, '{"words": ":vocabulary.txt"}')
-    ] + ([] if seed == None else ["--seed=%d" % whole_number("seed", seed, 0)])
-
-def sample_flags(num_runs, input_kinds, feedback, steps):
-    """Returns the flags that say which samples a test runs."""
-    kinds = [choice("input_kinds", kind, ["random", "edge", "nonfinite"]) for kind in words("input_kinds", input_kinds or [])]
-    return (
-        ["--num_runs_per_pass=%d" % whole_number("num_runs", num_runs, 1)] +
-        (["--input_kinds=" + ",".join(kinds)] if kinds else []) +
-        _name_flags("feedback", feedback, '{"cache_out": "cache"}') +
-        ([] if steps == None else ["--steps=%d" % whole_number("steps", steps, 1)])
-    )
-
-def _setting(argument, value):
-    if argument == "allow_constant_outputs":
-        return str(expect(argument, value, ["bool"], 'True or {"output": True}')).lower()
-    if argument == "top_k":
-        return str(whole_number(argument, value, 1))
-    expect(argument, value, _NUMBERS, 'a number, or a dict of them such as {"boxes": 0.1}')
-    if argument != "min_sqnr_db" and value < 0:
-        refuse(argument, "%s is negative. Give a number from 0 up." % value)
-    if argument == "max_mismatch_fraction" and value > 1:
-        refuse(argument, "%s is more than all of an output. Give a fraction from 0 to 1." % value)
-    return str(value)
-
-def verdict_flags(ignore_outputs, compare, **settings):
-    """Returns the flags that say how outputs are judged.
-
-    Args:
-      ignore_outputs: Names of outputs.
-      compare: `"module:function"`.
-      **settings: The keywords that take one value, or a dict by output name.
-
-    Returns:
-      A list of flags.
-    """
-    flags = _list_flags("ignore_outputs", ignore_outputs)
-    if compare != None:
-        if ":" not in expect("compare", compare, ["string"], '"module:function"'):
-            refuse("compare", "%r names no function. Write it as \"module:function\", with the module in py_srcs." % compare)
-        flags.append("--compare=" + compare.strip())
-    for argument, value in settings.items():
-        if type(value) == "dict":
-            entries = _entries(argument, value, '{"output": ...}')
-            flags += ["--%s=%s=%s" % (argument, name, _setting(argument, entry)) for name, entry in entries]
-        elif value != None:
-            flags.append("--%s=%s" % (argument, _setting(argument, value)))
+    flags = []
+    for name, values in _entries(argument, value, '{"words": ":vocabulary.txt"}'):
+        prefix = "--%s=%s=" % (argument, name)
+        is_list = type(expect(argument, values or None, ["string", "Label"] + _SEQUENCES, example)) in _SEQUENCES
+        flags.append(prefix + json.encode(values) if is_list else path_argument(prefix, values))
     return flags
 
-def runtime_flags(host_custom_ops):
-    """Returns the flags that say how the TFLite model is run."""
-    return _list_flags("host_custom_ops", host_custom_ops)
+def _choices(known):
+    def write(argument, value, macro):
+        return _joined_names(argument, [choice(argument, word, known) for word in words(argument, value or [])], macro)
+
+    return write
+
+def _function(argument, value, _macro):
+    if ":" not in expect(argument, value, ["string"], '"module:function"'):
+        refuse(argument, "%r names no function. Write it as \"module:function\", with the module in py_srcs." % value)
+    return ["--%s=%s" % (argument, value.strip())]
+
+write = struct(
+    arrays = _files(each_array_argument),
+    by_name = _by_name,
+    choices = _choices,
+    count_by_output = _by_output(_count),
+    files = _files(each_path_argument),
+    fraction_by_output = _by_output(_fraction),
+    function = _function,
+    inference_type = lambda _argument, value, _macro: inference_flags(value),
+    input_shapes = lambda input_layer: _one_for_each(input_layer, _input_shapes, ":"),
+    input_types = lambda input_layer: _one_for_each(input_layer, lambda argument, value, _names: words(argument, value or []), ","),
+    integer = _integer,
+    joined_names = _joined_names,
+    model = _model,
+    names = _names,
+    number_by_output = _by_output(_number),
+    ranges = _by_name('{"ids": (0, 30521)}', _range),
+    shell_words = lambda argument, value, _macro: shell_arguments(argument, value or []),
+    switch = _switch,
+    tolerance_by_output = _by_output(_from_zero),
+    truth_by_output = _by_output(_truth),
+    value_lists = _value_lists,
+    whole_shapes = _by_name('{"ids": ["1,7", "2,16"]}', lambda _name, shapes: ":".join(_shapes("dim_sizes", shapes, allow_open = False))),
+)
+
+def flags_by_group(options, name, helper):
+    """Writes the options that are not None.
+
+    Args:
+      options: By keyword: its value, the group of flags that it joins, and its writer.
+      name: The macro's name.
+      helper: The common attributes of targets that a writer may declare.
+
+    Returns:
+      A struct with a list of flags for each group.
+    """
+    groups = {group: [] for _, group, _ in options.values()}
+    for argument, (value, group, writer) in options.items():
+        if value != None:
+            groups[group] += writer(argument, value, struct(name = name, helper = helper))
+    return struct(**groups)

@@ -83,6 +83,8 @@ def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, 
     Args:
       name: The macro's name.
       flags: Lists of arguments, grouped by the tools that read them, so that a change reruns no more than it must.
+        Tests get all. Conversions get `source`, `conversion` and `calibration`; the reference gets the first two and
+        `samples`, unless there is an `other_reference`.
       given_model: The label of `tflite_model_file`, or None.
       modes: The conversion modes.
       delegates: The delegates.

@@ -1,24 +1,14 @@
 """`tflite_model_test`: its arguments, their documentation, and the flags that they become."""
 
-load(":arguments.bzl", "path_argument")
 load(":checks.bzl", "refuse")
 load(":common_attributes.bzl", "common_attributes")
-load(":conversion.bzl", "inference_flags")
-load(":model_flags.bzl", "drawing_flags", "file_flags", "layer_flags", "loading_flags", "runtime_flags", "sample_flags", "verdict_flags")
+load(":model_flags.bzl", "flags_by_group", "write")
 load(":model_targets.bzl", "declare_model_targets")
 load(":modes.bzl", "parse_delegates", "parse_modes")
-load(":shell_words.bzl", "shell_arguments")
 load(":source_files.bzl", "files_label")
 
-# Starlark cannot list a function's parameters. A test holds this list to the signature below.
-_KEYWORDS = """
-    tensorflow_model_file input_layer input_layer_type input_layer_shape output_layer inference_type
-    extra_conversion_flags num_runs tags conversion_modes delegates expected_failures tflite_model_file
-    reference_tflite_model expected_outputs signatures input_ranges dim_sizes input_kinds seed input_data
-    calibration_data input_values feedback steps rtol atol min_sqnr_db top_k max_mismatch_fraction
-    allow_constant_outputs ignore_outputs compare baseline py_srcs custom_objects allow_unsafe_keras host_custom_ops
-    environment runtimes
-"""
+# The keywords that choose targets. Every other one is in the table of options below, and becomes a flag.
+_TARGET_KEYWORDS = ["tags", "conversion_modes", "delegates", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
 
 def _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, input_data):
     if reference_tflite_model and expected_outputs:
@@ -77,6 +67,7 @@ def tflite_model_test(
         custom_objects = None,
         allow_unsafe_keras = False,
         host_custom_ops = None,
+        num_threads = None,
         environment = None,
         runtimes = {},
         **kwargs):
@@ -141,47 +132,55 @@ def tflite_model_test(
       custom_objects: What a Keras file needs in order to load, as `{"Name": "module:attribute"}`.
       allow_unsafe_keras: Load a Keras file that runs code, such as a `Lambda` layer.
       host_custom_ops: Custom ops to run on TensorFlow's kernel of the same name.
+      num_threads: The interpreter's threads. Default: one.
       environment: The `tflite_environment` that converts and gives the reference, such as `"@tf2_19"`.
       runtimes: `{"suffix": environment}`. Every test is repeated on that environment's LiteRT or TensorFlow.
       **kwargs: `visibility`, `testonly`, `target_compatible_with` and their like reach every target. `timeout`,
         `flaky`, `env`, `env_inherit`, `args` and `data` reach the tests.
     """
-    keywords = [word for word in _KEYWORDS.replace("\n", " ").split(" ") if word]
-    common = common_attributes(tags, kwargs | {"size": size}, keywords)
+
+    # A test holds this table equal to the library's. The group says which tools get a flag: see `declare_model_targets`.
+    options = {
+        "tensorflow_model_file": (tensorflow_model_file, "source", write.model("tensorflow_model")),
+        "input_layer": (input_layer, "source", write.joined_names),
+        "input_layer_type": (input_layer_type, "source", write.input_types(input_layer)),
+        "input_layer_shape": (input_layer_shape, "source", write.input_shapes(input_layer)),
+        "output_layer": (output_layer, "source", write.joined_names),
+        "signatures": (signatures, "source", write.names),
+        "custom_objects": (custom_objects, "source", write.by_name('{"Name": "module:attribute"}')),
+        "allow_unsafe_keras": (allow_unsafe_keras, "source", write.switch),
+        "py_srcs": (py_srcs, "source", write.files),
+        "input_ranges": (input_ranges, "source", write.ranges),
+        "dim_sizes": (dim_sizes, "source", write.whole_shapes),
+        "input_values": (input_values, "source", write.value_lists),
+        "seed": (seed, "source", write.integer(0)),
+        "inference_type": (inference_type, "conversion", write.inference_type),
+        "extra_conversion_flags": (extra_conversion_flags, "conversion", write.shell_words),
+        "calibration_data": (calibration_data, "calibration", write.arrays),
+        "num_runs": (num_runs, "samples", write.integer(1, flag = "num_runs_per_pass")),
+        "input_kinds": (input_kinds, "samples", write.choices(["random", "edge", "nonfinite"])),
+        "feedback": (feedback, "samples", write.by_name('{"cache_out": "cache"}')),
+        "steps": (steps, "samples", write.integer(1)),
+        "input_data": (input_data, "samples", write.arrays),
+        "reference_tflite_model": (reference_tflite_model, "other_reference", write.model("reference_tflite_model")),
+        "expected_outputs": (expected_outputs, "other_reference", write.arrays),
+        "host_custom_ops": (host_custom_ops, "judging", write.names),
+        "num_threads": (num_threads, "judging", write.integer(1)),
+        "ignore_outputs": (ignore_outputs, "judging", write.names),
+        "compare": (compare, "judging", write.function),
+        "rtol": (rtol, "judging", write.tolerance_by_output),
+        "atol": (atol, "judging", write.tolerance_by_output),
+        "min_sqnr_db": (min_sqnr_db, "judging", write.number_by_output),
+        "top_k": (top_k, "judging", write.count_by_output),
+        "max_mismatch_fraction": (max_mismatch_fraction, "judging", write.fraction_by_output),
+        "allow_constant_outputs": (allow_constant_outputs, "judging", write.truth_by_output),
+    }
+    common = common_attributes(tags, kwargs | {"size": size}, options.keys() + _TARGET_KEYWORDS)
     _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, input_data)
-
-    def label(argument, value):
-        return files_label(argument, value, "%s_%s" % (name, argument), common.helper) if value else None
-
-    def files(argument, value):
-        return file_flags(argument, value, name, common.helper)
-
-    source = label("tensorflow_model_file", tensorflow_model_file)
-    other_model = label("reference_tflite_model", reference_tflite_model)
     declare_model_targets(
         name = name,
-        flags = struct(
-            source = ([path_argument("--tensorflow_model=", source)] if source else []) +
-                     layer_flags(input_layer, input_layer_type, input_layer_shape, output_layer) +
-                     loading_flags(signatures, custom_objects, allow_unsafe_keras) + files("py_srcs", py_srcs) +
-                     drawing_flags(input_ranges, dim_sizes, input_values, seed),
-            conversion = inference_flags(inference_type) + shell_arguments("extra_conversion_flags", extra_conversion_flags or []),
-            calibration = files("calibration_data", calibration_data),
-            samples = sample_flags(num_runs, input_kinds, feedback, steps) + files("input_data", input_data),
-            other_reference = ([path_argument("--reference_tflite_model=", other_model)] if other_model else []) +
-                              files("expected_outputs", expected_outputs),
-            judging = runtime_flags(host_custom_ops) + verdict_flags(
-                ignore_outputs,
-                compare,
-                rtol = rtol,
-                atol = atol,
-                min_sqnr_db = min_sqnr_db,
-                top_k = top_k,
-                max_mismatch_fraction = max_mismatch_fraction,
-                allow_constant_outputs = allow_constant_outputs,
-            ),
-        ),
-        given_model = label("tflite_model_file", tflite_model_file),
+        flags = flags_by_group(options, name, common.helper),
+        given_model = files_label("tflite_model_file", tflite_model_file, name + "_tflite_model_file", common.helper) if tflite_model_file else None,
         modes = _modes(conversion_modes, tflite_model_file),
         delegates = parse_delegates(delegates),
         runtimes = runtimes or {},

@@ -60,7 +60,7 @@ def _exported_names(module: ast.Module) -> list[str]:
 
 
 def _python_names() -> Iterator[str]:
-    yield "python tflite_testing.analyze"  # Loaded on first use, so no statement defines it.
+    yield from ("python tflite_testing.analyze", "python tflite_testing.diff")  # No statement defines these.
     for path in sorted((ROOT / "tflite_testing").rglob("*.py")):
         parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
         if not any(part.startswith("_") for part in parts):

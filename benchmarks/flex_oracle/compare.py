@@ -8,7 +8,7 @@ from operator import methodcaller
 from benchmarks.flex_oracle.cases import Case, tf
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
-from tflite_testing._compare.case import CaseRule, judge_case
+from tflite_testing._compare.case import case_difference
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -49,4 +49,10 @@ def compare(case: Case, oracle: Worker) -> Comparison:
             f"{facts.runtime} has no native Flex delegate. Install tensorflow==2.19.1; tensorflow-cpu has none."
         )
     identical = all(actual[name].tolist() == value.tolist() for name, value in expected.items())
-    return Comparison(host.facts().flex_ops, judge_case(expected, actual, CaseRule()), identical)
+    return Comparison(host.facts().flex_ops, differences(expected, actual), identical)
+
+
+def differences(expected: Tensors, actual: Tensors) -> list[str]:
+    if expected.keys() != actual.keys():
+        return [f"the outputs are {sorted(actual)}, and the reference has {sorted(expected)}"]
+    return [f"output {name} {fault}" for name in expected if (fault := case_difference(expected[name], actual[name]))]

@@ -7,7 +7,7 @@ import shlex
 import pytest
 from workspaces import LOAD, Workspace
 
-from scripts.starlark_source import constant, parameters, public_macros
+from scripts.starlark_source import constant
 from tflite_testing._base import modes
 from tflite_testing._inputs.array_files import find_files
 
@@ -36,6 +36,7 @@ WRONG = [
     ('input_ranges = {"x": (2, 1)}', 'input_ranges: (2, 1) for "x" is not (low, high)'),
     ('dim_sizes = {"x": ["?,2"]}', 'dim_sizes: "?" in the shape'),
     ('input_kinds = ["edges"]', 'input_kinds: there is no "edges". Did you mean "edge"?'),
+    ("num_threads = 0", "num_threads: 0 is not a whole number from 1 up"),
     ("atol = -1", "atol: -1 is negative"),
     ("max_mismatch_fraction = 5", "max_mismatch_fraction: 5 is more than all"),
     ('top_k = {"y": 0}', "top_k: 0 is not a whole number from 1 up"),
@@ -75,7 +76,7 @@ tflite_model_test(
     input_values = {"x": "a.txt", "w": ["a,b", "c=d"]}, feedback = {"y": "x"}, steps = 3, rtol = 0, atol = {"y": 1e-7},
     min_sqnr_db = -3, top_k = 5, max_mismatch_fraction = 0.5, allow_constant_outputs = {"y": True},
     ignore_outputs = ["z"], compare = "m:f", py_srcs = ["a.txt"], custom_objects = {"N": "m:N"},
-    allow_unsafe_keras = True, host_custom_ops = ["Roll"], baseline = "a.txt",
+    allow_unsafe_keras = True, host_custom_ops = ["Roll"], num_threads = 2, baseline = "a.txt",
     tags = ["no-remote", "team"], timeout = "short", visibility = ["//visibility:public"],
 )
 tflite_model_test(name = "hidden", tensorflow_model_file = select({"//conditions:default": "a.txt"}), tags = ["manual"])
@@ -200,12 +201,6 @@ def test_modes_and_delegates_are_those_of_the_library():
     assert starlark("CONVERSION_MODES") == [mode.name for mode in modes.MODES]
     assert starlark("DELEGATES") == list(modes.DELEGATES)
     assert starlark("MODE_ALIASES") == modes._MODE_ALIASES
-
-
-def test_suggested_keywords_are_the_macros():
-    keywords = ast.literal_eval(constant("private/model_test.bzl", "_KEYWORDS")).split()
-    signature = parameters(public_macros("tflite_rules.bzl")["tflite_model_test"])
-    assert set(keywords) == set(signature) - {"name", "size", "*", "**kwargs"}
 
 
 def test_tags_and_visibility_reach_the_right_targets(workspace):

@@ -8,7 +8,7 @@ from tflite_testing._base.calls import Call
 from tflite_testing._base.options import Limits
 from tflite_testing._base.results import OutputResult
 from tflite_testing._base.tensors import dtype_name, string_array
-from tflite_testing._compare.judge import OutputJudge
+from tflite_testing._compare.judge import Criteria, OutputJudge
 from tflite_testing._compare.profile import profile_of
 from tflite_testing._model.numerics import Numerics
 from tflite_testing.detections import match_by_overlap
@@ -16,11 +16,11 @@ from tflite_testing.detections import match_by_overlap
 INT8, CHOICE, QUANTIZED_CHOICE = Numerics("int8"), Numerics(None, "choice"), Numerics("int8", "choice")
 
 
-def judge(expected, actual, lineage=None, calls=None, **limits):
+def judge(expected, actual, numerics=None, calls=None, **limits):
     expected, actual = ([np.asarray(sample) for sample in side] for side in (expected, actual))
     calls = calls or [Call(sample=index) for index in range(len(expected))]
     profile = profile_of(dtype_name(expected[0]), lambda: zip(calls, expected, strict=True))
-    judge = OutputJudge(OutputResult("", "y", ""), profile, lineage or Numerics(), Limits(**limits))
+    judge = OutputJudge(Criteria(OutputResult("", "y", ""), numerics or Numerics(), Limits(**limits), profile))
     for triple in zip(calls, expected, actual, strict=True):
         judge.add(*triple)
     return judge.conclude()
@@ -82,14 +82,14 @@ def test_each_kind_has_its_own_scale():
     assert verdict(expected, changed(expected, (1, 0), expected[1, 0] + 0.01), calls=calls) == "mismatch"
 
 
-@pytest.mark.parametrize("lineage", [Numerics(), INT8, Numerics("float16")])
+@pytest.mark.parametrize("numerics", [Numerics(), INT8, Numerics("float16")])
 @pytest.mark.parametrize("limits", [{}, {"atol": 1e30, "rtol": 1.0}])
-def test_nan_and_inf_must_match(lineage, limits):
+def test_nan_and_inf_must_match(numerics, limits):
     values = [np.nan, np.inf, -np.inf, 1.0]
     for wanted in values:
         for got in values:
             expected, actual = (changed(normal(4, 8), (2, 3), value) for value in (wanted, got))
-            assert (verdict(expected, actual, lineage, **limits) == "match") == (wanted is got)
+            assert (verdict(expected, actual, numerics, **limits) == "match") == (wanted is got)
 
 
 def test_the_tolerance_that_is_offered_passes():

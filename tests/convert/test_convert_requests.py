@@ -11,7 +11,8 @@ from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
 
 source_flags = SimpleNamespace(
-    define=lambda flags: option_flags.define(flags, SourceOptions), read=option_flags.read_source
+    define=lambda flags: option_flags.define(flags, SourceOptions),
+    read=lambda flags: option_flags.read(flags, SourceOptions),
 )
 
 

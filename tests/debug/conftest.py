@@ -9,6 +9,7 @@ from tflite_testing._check.session import Session
 from tflite_testing._debug.diagnosis.case import FailingCase
 from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._reference.binding import bind
 from tflite_testing._source.load import OpenSource, load_source
 
 KEY = "serving_default"
@@ -57,11 +58,10 @@ class Bench:
             name: random.uniform(-1, 1, [size or 1 for size in spec.shape]).astype(spec.dtype)
             for name, spec in Flatbuffer.read(model).signatures()[KEY].inputs.items()
         }
-        expected = load_source(SourceOptions(source)).run(KEY, inputs)
-        loaded = start(model, delegate)
-        case = FailingCase(
-            loaded.model, loaded.device, KEY, inputs, expected, loaded.invoke(KEY, inputs), tuple(expected)
-        )
+        reference, loaded = load_source(SourceOptions(source)), start(model, delegate)
+        expected, link = reference.run(KEY, inputs), bind(reference.signatures(), loaded.signatures).links[KEY]
+        actual = loaded.invoke(KEY, inputs)
+        case = FailingCase(loaded.model, loaded.device, link, inputs, expected, actual, tuple(expected))
         return dataclasses.replace(case, **fields)
 
     def diagnose(self, source, *arguments, **fields):

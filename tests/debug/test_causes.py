@@ -67,7 +67,7 @@ def test_state_left_by_an_earlier_call(bench, tf, right_when_fresh):
         ({"budget": Budget(seconds=0)}, "within 0 seconds"),
         ({"budget": Budget(memory_bytes=100)}, "memory"),
         ({"expected": {"y": np.float32([1])}, "actual": {"y": np.float64([1])}}, "values are equal"),
-        ({"key": "absent"}, "the search failed"),
+        ({"link": None}, "the search failed"),
         ({"device": BuiltinKernels(DeviceOptions(runtime_python=Path("no such interpreter")))}, "Cannot start"),
     ],
 )

@@ -6,9 +6,8 @@ from on_host import start
 from runtime_models import KEY, tf
 
 from benchmarks.flex_oracle.cases import CASES
-from benchmarks.flex_oracle.compare import compare, convert_case
+from benchmarks.flex_oracle.compare import compare, convert_case, differences
 from tflite_testing._base.errors import RequestError
-from tflite_testing._compare.case import CaseRule, judge_case
 from tflite_testing._process.worker import Worker
 
 
@@ -22,7 +21,7 @@ def test_flex_ops_give_tensorflows_values(name):
         f"output_{index}": np.asarray(y, object if y.dtype == tf.string else None) for index, y in enumerate(results)
     }
     runtime = start(model, "xnnpack")
-    assert judge_case(expected, runtime.invoke(KEY, inputs), CaseRule()) == []
+    assert differences(expected, runtime.invoke(KEY, inputs)) == []
     assert runtime.facts().flex_ops
 
 

@@ -29,7 +29,7 @@ def test_only_xnnpack_delegates(mixed):
 
 
 def test_the_ops_that_xnnpack_leaves_are_known_without_a_run(mixed):
-    assert start(mixed, "xnnpack").undelegated_ops() == [(0, 1)]
+    assert [(op.subgraph, op.index) for op in start(mixed, "xnnpack").undelegated_ops()] == [(0, 1)]
 
 
 def test_xnnpack_that_takes_nothing_says_so():

@@ -11,13 +11,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tflite_testing._base.diagnosis import Diagnosis, LayerError, LayerNoise, WrongOp
-from tflite_testing._base.results import Bin, Finding, OutputResult, Result, RunResult, Value
-from tflite_testing._report.files import write_reports
+from tflite_testing._base.results import (
+    Bin,
+    Diagnosis,
+    Finding,
+    LayerError,
+    LayerNoise,
+    OutputResult,
+    Result,
+    RunResult,
+    Value,
+    WrongOp,
+)
+from tflite_testing._report.files import report_json, write_reports
 from tflite_testing._report.html_outputs import error_over_limit
 from tflite_testing._report.html_page import report_html
 from tflite_testing._report.html_plots import Point, error_plot, histogram
-from tflite_testing._report.json_report import report_json
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = '</style><script>alert("é")</script><img src=x>&amp;'

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 from on_host import start
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.options import SourceOptions
 from tflite_testing._source.load import load_source
-from tflite_testing._source.traits import InputsRejected
 
 KEY = "serving_default"
 pytestmark = pytest.mark.usefixtures("tf")

@@ -7,8 +7,8 @@ import pytest
 from on_host import start
 
 from tflite_testing._base.options import SourceOptions
+from tflite_testing._source.graph_walk import Traits
 from tflite_testing._source.load import load_source
-from tflite_testing._source.traits import Traits
 
 KEY = "serving_default"
 pytestmark = pytest.mark.usefixtures("tf")

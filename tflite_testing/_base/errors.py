@@ -12,6 +12,10 @@ class RequestError(Exception):
     exit_status = 2
 
 
+class InputsRejected(RequestError):
+    """TensorFlow refused the values or the shapes of a sample."""
+
+
 class ModelError(Exception):
     """Something is wrong with the model. `kind` is one of FINDING_KINDS."""
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.parsing import parse_choice
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,7 @@ _MODE_ALIASES = {"flex": "with-flex", "default": "", "none": ""}
 def parse_mode(text: str) -> Mode:
     name = text.strip().lower().replace("_", "-")
     name = _MODE_ALIASES.get(name, name)
-    for mode in MODES:
-        if mode.name == name:
-            return mode
     if name == XNNPACK:
         raise RequestError("xnnpack is a delegate, not a conversion mode. Give it as a delegate.")
-    raise RequestError(f"There is no conversion mode {text!r}. {nearest(name, [mode.label for mode in MODES])}")
+    modes = {mode.label: mode for mode in MODES}
+    return modes[parse_choice(name or DEFAULT_MODE.label, modes, "There is no conversion mode")]

@@ -1,10 +1,11 @@
 """The ways in which the values of options are written, and how each is read."""
 
+import copy
 import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +25,13 @@ class Notation:
 
     form: Literal["text", "texts", "switch", "switches", "integer"]
     read: Reader = lambda value, _: value
+    empty: Any = None  # What an option is unless it is given.
+    hint: str = ""
+
+    def option(self, help_text: str, default: Any = None, flag: str | None = None) -> Any:
+        """A field of a dataclass that is also a flag, by default of the same name."""
+        metadata = {"notation": self, "flag": flag, "definition": (self.form, help_text + self.hint, default)}
+        return field(default_factory=lambda: copy.copy(self.empty) if default is None else default, metadata=metadata)
 
 
 def read_names(texts: list[str], _: str = "") -> tuple[str, ...]:
@@ -50,6 +58,10 @@ def number(low: float = -math.inf, high: float = math.inf, whole: bool = False) 
     return read
 
 
+def integer(low: int, high: float = math.inf) -> Notation:
+    return Notation("integer", number(low, high, whole=True))
+
+
 def truth(text: str, flag: str) -> bool:
     if text.strip().lower() not in _TRUTHS:
         raise RequestError(f"{flag} is {text}. Give true or false, or name=true for one output.")
@@ -65,14 +77,14 @@ def by_output(read_one: Reader) -> Notation:
             texts |= parse_dict([text], flag, "boxes=1") if "=" in text else {EVERY_OUTPUT: text}
         return {output: read_one(text, flag) for output, text in texts.items()}
 
-    return Notation("switches" if read_one is truth else "texts", read)
+    return Notation("switches" if read_one is truth else "texts", read, hint=" One value, or name=value,... by output.")
 
 
 def by_name(example: str, read_one: Callable[[str, str], Any] = lambda name, text: text) -> Notation:
     def read(texts: list[str], flag: str) -> dict[str, Any]:
         return {name: read_one(name, text) for name, text in parse_dict(texts, flag, example).items()}
 
-    return Notation("texts", read)
+    return Notation("texts", read, {})
 
 
 def _range(name: str, text: str) -> tuple[float, float]:
@@ -116,13 +128,13 @@ def _values(name: str, text: str) -> tuple[str, ...]:
     return values
 
 
-TEXT, TEXTS = Notation("text"), Notation("texts", lambda texts, _: tuple(texts))
-SWITCH, INTEGER = Notation("switch"), Notation("integer")
+TEXT, SWITCH, INTEGER = Notation("text"), Notation("switch", empty=False), Notation("integer")
+TEXTS = Notation("texts", lambda texts, _: tuple(texts), ())
 PATH = Notation("text", lambda text, _: caller_path(text) if text else None)
-PATHS = Notation("texts", read_paths)
-NAMES = Notation("texts", read_names)
-TENSOR_NAMES = Notation("texts", lambda texts, _: tuple(map(tensor_name, read_names(texts))))
-TYPES = Notation("texts", lambda texts, flag: tuple(parse_dtype(word, flag[2:]) for word in read_names(texts)))
+PATHS = Notation("texts", read_paths, ())
+NAMES = Notation("texts", read_names, ())
+TENSOR_NAMES = Notation("texts", lambda texts, _: tuple(map(tensor_name, read_names(texts))), ())
+TYPES = Notation("texts", lambda texts, flag: tuple(parse_dtype(word, flag[2:]) for word in read_names(texts)), ())
 RANGES = by_name("ids=0:30521", _range)
 WHOLE_SHAPES = by_name("ids=1,7:2,16", _whole_shapes)
-VALUE_LISTS = Notation("texts", _value_lists)
+VALUE_LISTS = Notation("texts", _value_lists, {})

@@ -1,38 +1,18 @@
 """The table of a model test's options, in groups by the stage that reads them.
 
-A field made by `option` is a flag of the same name, and a keyword of `tflite_testing.diff`. A test holds the table in
+Each `option` is a flag of the same name, and a keyword of `tflite_testing.diff`. A test holds the table in
 private/model_test.bzl equal to this one. The converter's flags are apart: a macro passes them on unread.
 """
 
-import copy
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tflite_testing._base import notations
 from tflite_testing._base.errors import FINDING_KINDS, RequestError
-from tflite_testing._base.notations import (
-    INTEGER,
-    NAMES,
-    PATH,
-    PATHS,
-    RANGES,
-    SWITCH,
-    TENSOR_NAMES,
-    TEXT,
-    TEXTS,
-    TYPES,
-    VALUE_LISTS,
-    WHOLE_SHAPES,
-    Notation,
-    by_name,
-    by_output,
-    number,
-    read_names,
-    truth,
-)
+from tflite_testing._base.notations import INTEGER, NAMES, PATH, PATHS, SWITCH, TEXT, Notation, by_output, number
 from tflite_testing._base.parsing import parse_choice, parse_number, parse_shapes, tensor_name
 from tflite_testing._base.results import Finding
 
@@ -50,12 +30,6 @@ MAX_THREADS = 1024
 MAX_RECORDED_SAMPLES = 1_000_000
 MAX_TENSOR_BYTES = 2**31 - 1
 _DEFAULT_STEPS = 10
-_BY_OUTPUT = "One value, or name=value,... by output."
-
-
-def option(notation: Notation, help_text: str, default: Any = None, flag: str | None = None) -> Any:
-    metadata = {"notation": notation, "help": help_text, "default": default, "flag": flag}
-    return field(default_factory=functools.partial(copy.copy, default), metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -71,22 +45,26 @@ class InputRequest:
 class SourceOptions:
     """A source model, which may be a GraphDef's bytes, and the part to test. What is left out is found in the model."""
 
-    tensorflow_model: Path | bytes | None = option(
-        PATH, "The source: a binary or text GraphDef, a SavedModel, or a .keras or .h5 file."
+    tensorflow_model: Path | bytes | None = PATH.option(
+        "The source: a binary or text GraphDef, a SavedModel, or a .keras or .h5 file."
     )
-    input_layer: tuple[str, ...] = option(TENSOR_NAMES, "The inputs, as a,b. Default: those of the model.", ())
-    input_layer_type: tuple[str, ...] = option(TYPES, "The type of each input, as float,int. It is only checked.", ())
-    input_layer_shape: tuple[str, ...] = option(
-        TEXTS, "The shape of each input, as 1,8,8,3:1,?. It fixes dynamic dimensions.", ()
+    input_layer: tuple[str, ...] = notations.TENSOR_NAMES.option("The inputs, as a,b. Default: those of the model.")
+    input_layer_type: tuple[str, ...] = notations.TYPES.option(
+        "The type of each input, as float,int. It is only checked."
     )
-    output_layer: tuple[str, ...] = option(TENSOR_NAMES, "The outputs to keep, as x,y. Default: the model's own.", ())
-    signatures: tuple[str, ...] = option(NAMES, "The signatures of a SavedModel to use. Default: all.", ())
-    saved_model_tag_set: str | None = option(TEXT, "The tags of a SavedModel's graph. Default: its only one, or serve.")
-    py_srcs: tuple[Path, ...] = option(PATHS, "Python files to import before the model is loaded.", ())
-    custom_objects: dict[str, str] = option(
-        by_name("MyLayer=my_layers:MyLayer"), "A Keras model's own layers and functions, as Name=module:attribute.", {}
+    input_layer_shape: tuple[str, ...] = notations.TEXTS.option(
+        "The shape of each input, as 1,8,8,3:1,?. It fixes dynamic dimensions."
     )
-    allow_unsafe_keras: bool = option(SWITCH, "Load a Keras file even if that runs code stored in it.", False)
+    output_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
+        "The outputs to keep, as x,y. Default: the model's own."
+    )
+    signatures: tuple[str, ...] = NAMES.option("The signatures of a SavedModel to use. Default: all.")
+    saved_model_tag_set: str | None = TEXT.option("The tags of a SavedModel's graph. Default: its only one, or serve.")
+    py_srcs: tuple[Path, ...] = PATHS.option("Python files to import before the model is loaded.")
+    custom_objects: dict[str, str] = notations.by_name("MyLayer=my_layers:MyLayer").option(
+        "A Keras model's own layers and functions, as Name=module:attribute."
+    )
+    allow_unsafe_keras: bool = SWITCH.option("Load a Keras file even if that runs code stored in it.")
     keras_names: "Signature | None" = None  # Of the Keras model from which `tensorflow_model` was exported.
 
     def __post_init__(self) -> None:
@@ -121,30 +99,24 @@ class SourceOptions:
 class InputOptions:
     """What is drawn, for calibration and for tests. Dicts are keyed by `name` or `signature/name`."""
 
-    input_ranges: dict[str, tuple[float, float]] = option(
-        RANGES,
+    input_ranges: dict[str, tuple[float, float]] = notations.RANGES.option(
         "Bounds of the values drawn, as ids=0:30521,mask=0:1 (integers inclusive). "
-        "Default: -1:1 for floats and 0:100 for integers.",
-        {},
+        "Default: -1:1 for floats and 0:100 for integers."
     )
-    dim_sizes: dict[str, tuple[tuple[int, ...], ...]] = option(
-        WHOLE_SHAPES,
-        "Whole shapes for dynamic inputs, as ids=1,7:2,16,mask=1,7:2,16. The n-th of each input are taken together.",
-        {},
+    dim_sizes: dict[str, tuple[tuple[int, ...], ...]] = notations.WHOLE_SHAPES.option(
+        "Whole shapes for dynamic inputs, as ids=1,7:2,16,mask=1,7:2,16. The n-th of each input are taken together."
     )
-    input_values: dict[str, tuple[str, ...]] = option(
-        VALUE_LISTS,
-        'Values to draw an input from: words=FILE for the lines of a file, or words=["a","b"] for a JSON list.',
-        {},
+    input_values: dict[str, tuple[str, ...]] = notations.VALUE_LISTS.option(
+        'Values to draw an input from: words=FILE for the lines of a file, or words=["a","b"] for a JSON list.'
     )
-    seed: int = option(Notation("integer", number(0, whole=True)), "Seed of the synthetic samples.", 0)
-    calibration_data: tuple[Path, ...] = option(
-        PATHS, "Real samples to calibrate on: .npz and .npy files, or folders.", ()
-    )
+    seed: int = notations.integer(0).option("Seed of the synthetic samples.", 0)
+    calibration_data: tuple[Path, ...] = PATHS.option("Real samples to calibrate on: .npz and .npy files, or folders.")
 
 
 def _input_kinds(texts: list[str], _: str) -> tuple[str, ...]:
-    kinds = [parse_choice(kind.lower(), INPUT_KINDS, "input_kinds: there is no kind") for kind in read_names(texts)]
+    kinds = [
+        parse_choice(kind.lower(), INPUT_KINDS, "input_kinds: there is no kind") for kind in notations.read_names(texts)
+    ]
     return tuple(kind for kind in INPUT_KINDS if kind in ("random", *kinds))
 
 
@@ -152,20 +124,16 @@ def _input_kinds(texts: list[str], _: str) -> tuple[str, ...]:
 class RunOptions:
     """Which calls a model test makes."""
 
-    input_data: tuple[Path, ...] = option(
-        PATHS, "Real samples: .npz and .npy files, or folders, keyed by input name.", ()
+    input_data: tuple[Path, ...] = PATHS.option("Real samples: .npz and .npy files, or folders, keyed by input name.")
+    num_runs: int = INTEGER.option("How many samples each of the two passes runs.", 100, flag="num_runs_per_pass")
+    input_kinds: tuple[str, ...] = Notation("texts", _input_kinds).option(
+        "random, and the hard kinds to add to it: edge, nonfinite.", ("random",)
     )
-    num_runs: int = option(INTEGER, "How many samples each of the two passes runs.", 100, flag="num_runs_per_pass")
-    input_kinds: tuple[str, ...] = option(
-        Notation("texts", _input_kinds), "random, and the hard kinds to add to it: edge, nonfinite.", ("random",)
+    feedback: dict[str, str] = notations.by_name("cache_out=cache", lambda _, fed: tensor_name(fed)).option(
+        "Outputs to feed to the next call, as cache_out=cache."
     )
-    feedback: dict[str, str] = option(
-        by_name("cache_out=cache", lambda _, fed: tensor_name(fed)),
-        "Outputs to feed to the next call, as cache_out=cache.",
-        {},
-    )
-    steps: int | None = option(INTEGER, f"The calls in a rollout. Default: {_DEFAULT_STEPS} with --feedback, else 1.")
-    replay: Path | None = option(PATH, "Run only the failing sample that an earlier test saved.")
+    steps: int | None = INTEGER.option(f"The calls in a rollout. Default: {_DEFAULT_STEPS} with --feedback, else 1.")
+    replay: Path | None = PATH.option("Run only the failing sample that an earlier test saved.")
     repeats: bool = True  # Whether each interpreter is called a second time.
     split_batches: bool = True  # Whether a lone recorded batch may be cut into several samples.
 
@@ -189,9 +157,9 @@ class RunOptions:
 class ModelOptions:
     """The converted model, and the references that take TensorFlow's place."""
 
-    tflite_model: Path | bytes | None = option(PATH, "The model to test. Without it, the source is converted first.")
-    reference_tflite_model: Path | bytes | None = option(PATH, "Compare with this TFLite model, not with TensorFlow.")
-    expected_outputs: tuple[Path, ...] = option(PATHS, "Compare with these recorded outputs of input_data.", ())
+    tflite_model: Path | bytes | None = PATH.option("The model to test. Without it, the source is converted first.")
+    reference_tflite_model: Path | bytes | None = PATH.option("Compare with this TFLite model, not with TensorFlow.")
+    expected_outputs: tuple[Path, ...] = PATHS.option("Compare with these recorded outputs of input_data.")
 
 
 def _seconds(text: str, flag: str) -> float:
@@ -204,44 +172,40 @@ def _seconds(text: str, flag: str) -> float:
 class DeviceOptions:
     """Where and how a converted model runs, in a model test and in an op test."""
 
-    delegate: str | None = option(
-        TEXT, "none, xnnpack or a delegate library's path. Default: both of the first, or by an archive's name."
+    delegate: str | None = TEXT.option(
+        "none, xnnpack or a delegate library's path. Default: both of the first, or by an archive's name."
     )
-    delegate_options: dict[str, str] = option(by_name("threads=2"), "A delegate library's, as name=value,...", {})
-    num_threads: int | None = option(
-        Notation("integer", number(1, MAX_THREADS, whole=True)), "The interpreter's threads. Default: one."
-    )
-    host_custom_ops: tuple[str, ...] = option(NAMES, "Custom ops to run on TensorFlow's kernel of the same name.", ())
-    run_timeout: float = option(Notation("text", _seconds), "Seconds after which a run counts as hung.", 120)
-    runtime_python: Path | None = option(PATH, PRIVATE)  # The interpreter of another environment.
+    delegate_options: dict[str, str] = notations.by_name("threads=2").option("A delegate library's, as name=value,...")
+    num_threads: int | None = notations.integer(1, MAX_THREADS).option("The interpreter's threads. Default: one.")
+    host_custom_ops: tuple[str, ...] = NAMES.option("Custom ops to run on TensorFlow's kernel of the same name.")
+    run_timeout: float = Notation("text", _seconds).option("Seconds after which a run counts as hung.", 120)
+    runtime_python: Path | None = PATH.option(PRIVATE)  # The interpreter of another environment.
 
 
 @dataclass(frozen=True)
 class Limits:
     """The user's verdict arguments for one output. None leaves the default."""
 
-    rtol: float | None = option(
-        by_output(number(0)), f"Replaces the default rule with atol + rtol * |reference|. {_BY_OUTPUT}"
+    rtol: float | None = by_output(number(0)).option("Replaces the default rule with atol + rtol * |reference|.")
+    atol: float | None = by_output(number(0)).option("The same rule's absolute part, for integers too.")
+    min_sqnr_db: float | None = by_output(number()).option(
+        "The floor for a quantized output. Default: 35 for float16, else 15."
     )
-    atol: float | None = option(by_output(number(0)), f"The same rule's absolute part, for integers too. {_BY_OUTPUT}")
-    min_sqnr_db: float | None = option(
-        by_output(number()), f"The floor for a quantized output. Default: 35 for float16, else 15. {_BY_OUTPUT}"
+    top_k: int | None = by_output(number(1, whole=True)).option(
+        "Judge scores by whether their k largest are the same set."
     )
-    top_k: int | None = option(
-        by_output(number(1, whole=True)), f"Judge scores by whether their k largest are the same set. {_BY_OUTPUT}"
+    max_mismatch_fraction: float | None = by_output(number(0, 1)).option(
+        "The share of values, or of top-k sets, that may differ."
     )
-    max_mismatch_fraction: float | None = option(
-        by_output(number(0, 1)), f"The share of values, or of top-k sets, that may differ. {_BY_OUTPUT}"
-    )
-    allow_constant_outputs: bool | None = option(by_output(truth), f"Accept outputs that never move. {_BY_OUTPUT}")
+    allow_constant_outputs: bool | None = notations.by_output(notations.truth).option("Accept outputs that never move.")
 
 
 @dataclass(frozen=True)
 class VerdictOptions:
     """`limits` maps a field of Limits to its values, by `name`, `signature/name` or EVERY_OUTPUT."""
 
-    ignore_outputs: tuple[str, ...] = option(TENSOR_NAMES, "Outputs to leave unjudged.", ())
-    compare: str | None = option(TEXT, "Your own verdict, as module:function from --py_srcs.")
+    ignore_outputs: tuple[str, ...] = notations.TENSOR_NAMES.option("Outputs to leave unjudged.")
+    compare: str | None = TEXT.option("Your own verdict, as module:function from --py_srcs.")
     compare_function: Callable[..., Any] | None = None  # What `compare` names.
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
     quantized_by_mode: bool = False  # The user's own flags give a float model, which their tolerances were meant for.
@@ -256,11 +220,11 @@ def _expected_failure(text: str, _: str) -> Finding:
 class ResultOptions:
     """What becomes of the verdict."""
 
-    report_dir: Path | None = option(PATH, "A folder for report.json, report.html and the failing sample.")
-    baseline: Path | None = option(PATH, "A record of quantized outputs' quality, below which they may not fall.")
-    update_baseline: bool = option(SWITCH, "Write this run's figures to --baseline.", False)
-    diagnose: bool = option(SWITCH, "After a mismatch, look for the first wrong op.", True)
-    expected_failure: Finding | None = option(Notation("text", _expected_failure), PRIVATE)
+    report_dir: Path | None = PATH.option("A folder for report.json, report.html and the failing sample.")
+    baseline: Path | None = PATH.option("A record of quantized outputs' quality, below which they may not fall.")
+    update_baseline: bool = SWITCH.option("Write this run's figures to --baseline.")
+    diagnose: bool = SWITCH.option("After a mismatch, look for the first wrong op.", True)
+    expected_failure: Finding | None = Notation("text", _expected_failure).option(PRIVATE)
 
     def __post_init__(self) -> None:
         if self.update_baseline and not self.baseline:
@@ -271,9 +235,9 @@ class ResultOptions:
 class BuildOptions:
     """What the Bazel rules have made ahead of the test, and the test's own names."""
 
-    conversion_status: Path | None = option(PATH, PRIVATE)
-    conversion_log: Path | None = option(PATH, PRIVATE)
-    reference_cache: Path | None = option(PATH, PRIVATE)
-    default_mode_model: Path | None = option(PATH, PRIVATE)
-    test_label: str | None = option(TEXT, PRIVATE)
-    test_suffix: str | None = option(TEXT, PRIVATE)
+    conversion_status: Path | None = PATH.option(PRIVATE)
+    conversion_log: Path | None = PATH.option(PRIVATE)
+    reference_cache: Path | None = PATH.option(PRIVATE)
+    default_mode_model: Path | None = PATH.option(PRIVATE)
+    test_label: str | None = TEXT.option(PRIVATE)
+    test_suffix: str | None = TEXT.option(PRIVATE)

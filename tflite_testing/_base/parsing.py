@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from tflite_testing._base.errors import RequestError, nearest
 
 Shape = tuple[int | None, ...]
+Release = tuple[int, int, int]
 
 DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool", "string"),
@@ -90,3 +91,9 @@ def parse_choice(word: str, choices: Collection[str], what: str) -> str:
     if word not in choices:
         raise RequestError(f"{what} {word!r}. {nearest(word, choices)}")
     return word
+
+
+def parse_release(text: str | None) -> Release | None:
+    """`2.14`, `v2.14.0` and `2.14.0-rc1` all give (2, 14, 0)."""
+    match = re.fullmatch(r"v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?(?:[-.]?[a-z][\w.]*)?", (text or "").strip().lower())
+    return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None

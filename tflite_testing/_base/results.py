@@ -1,9 +1,7 @@
 """What a model test found, as plain data that never changes. The terminal, JSON, HTML and JUnit all show this."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-from tflite_testing._base.diagnosis import Diagnosis
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,73 @@ class OutputResult:
     histogram: tuple[Bin, ...] = ()
     error_by_step: tuple[float, ...] = ()  # A rollout's noise over signal, both as RMS.
 
+    def worst_line(self) -> list[str]:
+        """The line that gives the worst value, if there is one."""
+        return [
+            f"Worst: {self.worst_sample}, index {list(one.index)}: expected {one.expected}, got {one.actual}."
+            for one in self.worst_values[:1]
+        ]
+
     def judged(self, holds: bool, summary: str, **figures: Any) -> "OutputResult":
         return replace(self, verdict="match" if holds else "mismatch", summary=summary, **figures)
+
+
+Cause = Literal[
+    "conversion",
+    "builtin kernels",
+    "xnnpack",
+    "delegate",
+    "state",
+    "swapped outputs",
+    "quantization",
+    "unknown",
+]
+
+
+@dataclass(frozen=True)
+class WrongOp:
+    """An op of the TFLite model. Errors are relative: 0.01 is 1%, and may be infinite."""
+
+    subgraph: int
+    index: int
+    kernel: str
+    layer: str
+    error_in: float
+    error_out: float
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """How far an op's output is from the reference: relative, and perhaps 0 or infinite."""
+
+    index: int
+    kernel: str
+    layer: str
+    error: float
+
+
+@dataclass(frozen=True)
+class LayerNoise:
+    """The signal-to-noise ratio that the outputs would have if only this op were quantized."""
+
+    index: int
+    kernel: str
+    layer: str
+    sqnr_db: float
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    lines: tuple[str, ...]
+    """The whole finding in a few sentences, ready to print. The other fields repeat it as data."""
+    op: WrongOp | None = None
+    error_by_layer: tuple[LayerError, ...] = ()
+    """In the order that the ops run; only those whose output the reference has too."""
+    noisiest_layers: tuple[LayerNoise, ...] = ()
+    """Of a quantized model, worst first."""
+    float_layers: tuple[str, ...] = ()
+    """The value for the converter's --float_layers."""
 
 
 @dataclass(frozen=True)

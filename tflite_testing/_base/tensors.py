@@ -1,4 +1,4 @@
-"""What the stages hand to each other: tensors by name, and their descriptions."""
+"""What the stages hand to each other: tensors by name, their descriptions, and their codes if they are quantized."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -92,3 +92,21 @@ def unpack_strings(packed: bytes, shape: tuple[int, ...] = (-1,)) -> np.ndarray:
     if offsets != sorted(offsets) or offsets[-1] > len(packed):
         raise ValueError("a string tensor's offsets lie outside its bytes")
     return string_array((packed[start:end] for start, end in itertools.pairwise(offsets)), shape)
+
+
+def quantize(values: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    assert spec.quantization is not None
+    limits = np.iinfo(spec.dtype)
+    codes = np.rint(np.nan_to_num(values.astype(np.float64)) / spec.quantization.scale) + spec.quantization.zero_point
+    return np.asarray(np.clip(codes, limits.min, limits.max)).astype(spec.dtype)
+
+
+def as_stored(values: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """Real values as a tensor holds them: as codes if it is quantized."""
+    return quantize(values, spec) if spec.quantization and values.dtype.kind == "f" else values
+
+
+def dequantize(codes: np.ndarray, quantization: Quantization, dtype: str = "float32") -> np.ndarray:
+    return np.asarray((codes.astype(np.float64) - quantization.zero_point) * quantization.scale).astype(
+        numpy_dtype(dtype)
+    )

@@ -1,7 +1,6 @@
 """Settles by what each output is judged: its reference's profile, the model's numerics and the user's limits."""
 
 import dataclasses
-from dataclasses import dataclass
 
 from tflite_testing._base.calls import Slot
 from tflite_testing._base.errors import RequestError
@@ -11,53 +10,31 @@ from tflite_testing._base.options import Limits, VerdictOptions
 from tflite_testing._base.results import OutputResult
 from tflite_testing._base.tensors import TensorSpec, is_inexact
 from tflite_testing._compare.agreement import QUANTIZED_DISAGREEMENT
-from tflite_testing._compare.judge import OutputJudge, is_unchecked
+from tflite_testing._compare.judge import Criteria
 from tflite_testing._compare.profile import Profile
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import Numerics, output_numerics
+from tflite_testing._model.numerics import output_numerics
 from tflite_testing._reference.reference import Reference
-
-
-@dataclass(frozen=True)
-class Criteria:
-    """An ignored output has no profile."""
-
-    signature: str
-    spec: TensorSpec
-    numerics: Numerics
-    limits: Limits
-    profile: Profile | None
-
-    @property
-    def unchecked(self) -> bool:
-        return self.profile is None or is_unchecked(self.profile, self.limits)
-
-    def blank_result(self) -> OutputResult:
-        return OutputResult(self.signature, self.spec.name, self.spec.describe())
-
-    def new_judge(self) -> OutputJudge:
-        assert self.profile is not None
-        return OutputJudge(self.blank_result(), self.profile, self.numerics, self.limits)
 
 
 def settle_criteria(
     options: VerdictOptions, reference: Reference, model: Flatbuffer, device_precision: str | None
 ) -> dict[Slot, Criteria]:
-    signatures = reference.interface.signatures.values()
+    signatures = reference.binding.signatures.values()
     check_names(options.ignore_outputs, signatures, "outputs", "ignore_outputs")
     for argument, values in options.limits.items():
         check_names(values.keys() - {EVERY_OUTPUT}, signatures, "outputs", argument)
     by_key = output_numerics(model, device_precision)
     ignored = dict.fromkeys(options.ignore_outputs, True)
     settled = {}
-    for key, link in reference.interface.binding.links.items():
+    for key, link in reference.binding.links.items():
         for name, model_spec in link.outputs.items():
             spec, numerics = link.reference.outputs[name], by_key[link.model_key][model_spec.name]
             profile = None if look_up(ignored, key, spec) else reference.profile(key, spec)
             limits = _limits(options, key, spec, profile) if profile else Limits()
             if options.quantized_by_mode and numerics.quantization:
                 limits = _without_float_tolerances(limits)
-            settled[key, name] = Criteria(key, spec, numerics, limits, profile)
+            settled[key, name] = Criteria(OutputResult(key, spec.name, spec.describe()), numerics, limits, profile)
     return settled
 
 

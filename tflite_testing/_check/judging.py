@@ -1,16 +1,14 @@
 """Judges a recording against its reference. Nothing runs here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tflite_testing._base.calls import Call, Slot
 from tflite_testing._base.options import VerdictOptions
 from tflite_testing._base.results import Finding, OutputResult
-from tflite_testing._base.tensors import Tensors
-from tflite_testing._check.criteria import Criteria
 from tflite_testing._check.running import Recording
 from tflite_testing._compare.custom import CustomJudge
-from tflite_testing._compare.judge import Witness
+from tflite_testing._compare.judge import Criteria, OutputJudge, Witness
 from tflite_testing._compare.values import forgive
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._reference.reference import Reference
@@ -54,53 +52,37 @@ def judge(
         return Judgement(criteria, vacuous, other_findings=(recording.failure,))
     judged = {slot: one for slot, one in criteria.items() if one.profile is not None}
     compare = verdict.compare_function
-    judges = {} if compare else {slot: one.new_judge() for slot, one in judged.items()}
-    custom_judges = {key: CustomJudge(compare, verdict.compare or "") for key, _ in judged} if compare else {}
-    for call, expected, actual in _answers(recording, reference):
-        key = call.signature
-        names = [name for name in expected if (key, name) in judged]
-        for name in names if judges else ():
+    judges = {} if compare else {slot: OutputJudge(one) for slot, one in judged.items()}
+    customs = {key: CustomJudge(compare, verdict.compare or "") for key, _ in judged} if compare else {}
+    for call in reference.plan.calls():
+        key, answers, got = call.signature, reference.expected(call) or {}, recording.outputs(call) or {}
+        expected, slack = {name: answers[name] for name in answers if (key, name) in judged}, reference.slack(call)
+        actual = {name: forgive(expected[name], got[name], slack.get(name)) for name in expected}
+        for name in expected if judges else ():
             judges[key, name].add(call, expected[name], actual[name])
-        if custom_judges and names:
+        if customs and expected:
             # Hard inputs make ties, which quantization noise breaks at random.
-            noisy = not call.ordinary and any(
-                criteria[key, name].numerics.quantization for name in expected if (key, name) in criteria
-            )
-            wanted, got = ({name: side[name] for name in names} for side in (expected, actual))
-            custom_judges[key].add(call, wanted, got, only_for_nan=noisy)
+            quantized = any(one.numerics.quantization for one in criteria.values() if one.blank.signature == key)
+            customs[key].add(call, expected, actual, only_for_nan=quantized and not call.ordinary)
     outputs = [
-        judges[slot].conclude() if slot in judges else _without_rule(one, custom_judges)
-        for slot, one in criteria.items()
+        judges[slot].conclude() if slot in judges else _without_rule(criteria[slot], customs) for slot in criteria
     ]
-    idle = custom_judges and not any(one.calls for one in custom_judges.values())
+    idle = customs and not any(one.calls for one in customs.values())
     return Judgement(
         criteria,
         vacuous,
         tuple(map(_without_signal, outputs) if vacuous else outputs),
         witnesses={slot: one.witness for slot, one in judges.items() if one.witness},
-        first_rejected=next((one.first_failure for one in custom_judges.values() if one.first_failure), None),
+        first_rejected=next((one.first_failure for one in customs.values() if one.first_failure), None),
         other_findings=(Finding("vacuous", _NOTHING_FOR_COMPARE),) if idle else (),
     )
 
 
-def _answers(recording: Recording, reference: Reference) -> Iterator[tuple[Call, Tensors, Tensors]]:
-    for call in reference.plan.calls():
-        if (expected := reference.expected(call)) and (actual := recording.outputs(call)):
-            slacks = {
-                name: slack for name, slack in reference.slack(call).items() if name in expected and name in actual
-            }
-            yield (
-                call,
-                expected,
-                actual | {name: forgive(expected[name], actual[name], slacks[name]) for name in slacks},
-            )
-
-
-def _without_rule(criteria: Criteria, custom_judges: dict[str, CustomJudge]) -> OutputResult:
+def _without_rule(criteria: Criteria, customs: dict[str, CustomJudge]) -> OutputResult:
     if criteria.profile is None:
-        return replace(criteria.blank_result(), verdict="ignored", summary="is not judged (ignore_outputs)")
-    custom = custom_judges[criteria.signature]
-    result = replace(criteria.blank_result(), rule="custom", summary=custom.summary())
+        return replace(criteria.blank, verdict="ignored", summary="is not judged (ignore_outputs)")
+    custom = customs[criteria.blank.signature]
+    result = replace(criteria.blank, rule="custom", summary=custom.summary())
     if custom.first_failure:
         return replace(result, verdict="mismatch", worst_sample=custom.first_failure.describe())
     return replace(result, verdict="unchecked") if criteria.unchecked or not custom.calls else result
@@ -108,9 +90,8 @@ def _without_rule(criteria: Criteria, custom_judges: dict[str, CustomJudge]) -> 
 
 def _without_signal(output: OutputResult) -> OutputResult:
     """In a vacuous test there is no signal, so a ratio to it is no finding of its own."""
-    return (
-        replace(output, verdict="unchecked") if output.verdict == "mismatch" and output.sqnr_db is not None else output
-    )
+    by_ratio = output.verdict == "mismatch" and output.sqnr_db is not None
+    return replace(output, verdict="unchecked") if by_ratio else output
 
 
 def _vacuity(criteria: list[Criteria]) -> str | None:
@@ -136,14 +117,7 @@ def _mismatches(outputs: Sequence[OutputResult], several_signatures: bool) -> li
             )
             messages.append(f"On {names}{where}, {output.summary} (first on {output.worst_sample}).")
             continue
-        lines = [f"Output {output.name}{where} {output.summary}."]
-        if output.worst_values:
-            worst = output.worst_values[0]
-            lines.append(
-                f"Worst: {output.worst_sample}, index {list(worst.index)}: "
-                f"expected {worst.expected}, got {worst.actual}."
-            )
-        elif output.worst_sample:
-            lines.append(f"First on {output.worst_sample}.")
+        where_first = [f"First on {output.worst_sample}."] if output.worst_sample else []
+        lines = [f"Output {output.name}{where} {output.summary}.", *(output.worst_line() or where_first)]
         messages.append("\n".join([*lines, *output.details]))
     return [Finding("mismatch", message) for message in dict.fromkeys(messages)]

@@ -1,9 +1,8 @@
 """Runs a reference's episodes on a device, and records the outputs. Nothing is judged here."""
 
-import contextlib
+import functools
 import math
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import methodcaller
 
@@ -22,6 +21,7 @@ from tflite_testing._reference.store import StoreReader, StoreWriter
 
 # Loading may have to import TensorFlow for Flex ops, which says nothing about a hang.
 _LOAD_SECONDS = 120
+_LOADING = "while loading the model"
 
 
 @dataclass(frozen=True)
@@ -41,43 +41,27 @@ class Recording:
 
 def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> Recording:
     loaded, timeout = Resident(type(device).load, (device, model)), device.options.run_timeout
-
-    def invoke(key: str, inputs: Tensors) -> Tensors:
-        link = reference.interface.binding.links[key]
-        return link.from_model(
-            worker.call(LoadedModel.invoke, loaded, link.model_key, link.to_model(inputs), timeout=timeout)
-        )
-
+    invoke = functools.partial(worker.call, LoadedModel.invoke, loaded, timeout=timeout)
     file = tempfile.TemporaryFile()  # noqa: SIM115 (its reader closes it)
     writer = StoreWriter(file, math.inf)
-    calls, failure, pending, has_loaded = 0, None, None, False
+    calls, failure, pending, when = 0, None, None, _LOADING
     try:
-        for episode in reference.plan.episodes():
-            with _crash_as_finding("while loading the model again" if has_loaded else "while loading the model"):
-                worker.call(
-                    methodcaller("reset") if has_loaded else id,
-                    loaded,
-                    timeout=timeout + _LOAD_SECONDS * (not has_loaded),
-                )
-            has_loaded, player = True, Player(reference.plan, invoke)
-            for pending in (call for call in episode if reference.expected(call, only="") is not None):
-                with _crash_as_finding(f"on {pending.describe()}"):
-                    writer.put(record_key(pending, stateless=False), player.run(pending, player.inputs(pending)))
+        worker.call(id, loaded, timeout=timeout + _LOAD_SECONDS)
+        for number, episode in enumerate(reference.plan.episodes()):
+            when = f"{_LOADING} again"
+            if number:
+                worker.call(methodcaller("reset"), loaded, timeout=timeout)
+            player = Player(reference.plan, lambda key, inputs: reference.binding.links[key].invoke(invoke, inputs))
+            for pending in filter(reference.makes, episode):
+                when = f"on {pending.describe()}"
+                writer.put(record_key(pending, stateless=False), player.run(pending, player.inputs(pending)))
                 calls += 1
             pending = None
     except ModelError as error:
-        failure = Finding(error.kind, error.message)
-    writer.finish({})
-    facts = worker.call(methodcaller("facts"), loaded) if has_loaded and worker.alive else RunFacts()
-    return Recording(StoreReader(file), facts, calls, failure, pending)
-
-
-@contextlib.contextmanager
-def _crash_as_finding(when: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(error.kind, f"{error.message.rstrip('.')} ({when}).") from None
+        failure = Finding(error.kind, f"{error.message.rstrip('.')} ({when}).")
     except Crash as crash:
         advice = " If it is only slow, raise --run_timeout." if crash.timed_out else ""
-        raise ModelError("run", f"The interpreter {crash} {when}.{advice}") from None
+        failure = Finding("run", f"The interpreter {crash} {when}.{advice}")
+    writer.finish({})
+    facts = worker.call(methodcaller("facts"), loaded) if when != _LOADING and worker.alive else RunFacts()
+    return Recording(StoreReader(file), facts, calls, failure, pending)

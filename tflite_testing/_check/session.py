@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.options import InputOptions, VerdictOptions
@@ -31,30 +32,18 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        return not (self.reference.interface.binding.differences or self.judgement.vacuous or self.judgement.findings())
+        return not (self.reference.binding.differences or self.judgement.vacuous or self.judgement.findings())
 
     def with_outputs(self, outputs: Iterable[OutputResult]) -> "Check":
         return replace(self, judgement=replace(self.judgement, outputs=tuple(outputs)))
 
     def result(self) -> RunResult:
-        outputs, findings = self.judgement.outputs, self.judgement.findings()
-        return RunResult(
-            self.device.name,
-            calls=self.recording.calls,
-            outputs=outputs,
-            findings=findings,
-            **vars(self.recording.facts),
-        )
+        judged: Any = {"outputs": self.judgement.outputs, "findings": self.judgement.findings()}
+        return RunResult(self.device.name, calls=self.recording.calls, **judged, **vars(self.recording.facts))
 
 
 class Session(Workers):
-    """It reads every model afresh, and replaces a worker that has crashed.
-
-    source = OpenSource(SourceOptions(graph_def_bytes))
-    model = Flatbuffer.read(session.convert(source, ConversionOptions(), InputOptions()).model)
-    reference = open_reference(session.worker(), ReferenceRequest(source.options), model, source)
-    session.check(model, reference, Xnnpack()).passed
-    """
+    """It reads every model afresh, and replaces a worker that has crashed. docs/architecture.md shows a loop."""
 
     _has_custom_ops = False
 
@@ -72,8 +61,8 @@ class Session(Workers):
         self, model: Flatbuffer, reference: Reference, device: Device, verdict: VerdictOptions | None = None
     ) -> Check:
         """Raises ModelError if the model does not take the reference's inputs."""
-        if not reference.interface.binding.runnable:
-            raise ModelError("mismatch", "\n".join(reference.interface.binding.differences))
+        if not reference.binding.runnable:
+            raise ModelError("mismatch", "\n".join(reference.binding.differences))
         verdict = verdict or VerdictOptions()
         criteria = settle_criteria(verdict, reference, model, device.precision)
         recording = run_on(device, self.worker_for(device), model, reference)

@@ -47,9 +47,9 @@ def _show(path: Path, against: Path | None, format_name: str, flags: FlagValues)
     from tflite_testing._inspect.analysis.model import InspectedModel
 
     if against:
-        changes = difference.difference(InspectedModel(against), InspectedModel(path))
+        changes = difference.difference(InspectedModel.read(against), InspectedModel.read(path))
         return dumps(changes) if format_name == "json" else difference.render(changes, str(against), str(path))
     if format_name == "json":
-        return dumps(describe.describe(InspectedModel(path)))
+        return dumps(describe.describe(InspectedModel.read(path)))
     with Worker(echo_logs=flags.verbose) as worker:
         return tensorflow_formats.render(worker, path, format_name, flags.gpu_compatibility)

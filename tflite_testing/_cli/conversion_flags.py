@@ -11,9 +11,7 @@ from tflite_testing._base.parsing import parse_choice, parse_dtype, parse_number
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._convert.options import (
     BUILTIN_OPS,
-    FLEX_OPS,
-    INT8_OPS,
-    INT16X8_OPS,
+    INTEGER_OPS,
     OP_SETS,
     QUANTIZATIONS,
     ConversionOptions,
@@ -114,7 +112,7 @@ def _quantization(flags: FlagValues, target_ops: tuple[str, ...], notes: list[st
     asked = {}
     if word := (flags.quantization or "").strip().lower():
         asked[parse_choice(word, QUANTIZATIONS, "--quantization cannot be")] = f"--quantization={word}"
-    for op_set, kind in ((INT8_OPS, "int8"), (INT16X8_OPS, "int16x8")):
+    for kind, op_set in INTEGER_OPS.items():
         if op_set in target_ops:
             asked[kind] = f"--target_ops={op_set}"
     weights = flags.post_training_quantize or flags.quantize_weights
@@ -178,6 +176,6 @@ def _stated_ranges(
 
 def _check_combination(options: ConversionOptions) -> None:
     if options.select_user_tf_ops and not options.allows_flex:
-        raise RequestError(f"--experimental_select_user_tf_ops needs {FLEX_OPS} in --target_ops.")
+        raise RequestError("--experimental_select_user_tf_ops needs SELECT_TF_OPS in --target_ops.")
     if options.float_layers and options.quantization and (options.quantization != "int8" or not options.mlir_quantizer):
         raise RequestError("--float_layers works only with --quantization=int8 and the MLIR quantizer, or mlir-quant.")

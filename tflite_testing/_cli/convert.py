@@ -65,9 +65,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     return 0
 
 
-def on_wrong_flags(error: RequestError, argv: list[str]) -> int:
+def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
     """Under Bazel, a wrong entry of extra_conversion_flags turns the tests red, and does not break the build."""
-    given = {name: value for name, _, value in (word.partition("=") for word in argv)}
     output, status_file, log = (given.get(f"--{name}") for name in _OUTPUT_FLAGS)
     if not output or not status_file or "--ship" in given:
         raise error
@@ -75,7 +74,7 @@ def on_wrong_flags(error: RequestError, argv: list[str]) -> int:
 
 
 def _convert(flags: FlagValues, output: Path) -> Conversion:
-    source, options = option_flags.read_source(flags), conversion_flags.read(flags)
+    source, options = option_flags.read(flags, SourceOptions), conversion_flags.read(flags)
     path = source.tensorflow_model
     if output.is_dir() or (output.exists() and isinstance(path, Path) and path.exists() and output.samefile(path)):
         raise RequestError(f"--output_file is {output}, which is a folder or the source model. Name another file.")

@@ -9,26 +9,22 @@ import os
 import shlex
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import ModelError
-from tflite_testing._base.options import BuildOptions, Limits, ResultOptions, VerdictOptions
+from tflite_testing._base.options import Limits
 from tflite_testing._base.user_code import find_attribute
-from tflite_testing._cli import conversion_flags, option_flags, reference_flags
+from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._reference.request import ReferenceRequest
-
-if TYPE_CHECKING:
-    from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._modeltests.request import ModelTestRequest
 
 
 def define_flags(flags: FlagValues) -> None:
-    option_flags.define(flags, ResultOptions, Limits, VerdictOptions, BuildOptions)
-    reference_flags.define(flags)
+    option_flags.define(flags, ModelTestRequest, Limits)
+    conversion_flags.define(flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
@@ -39,7 +35,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
     flag_tools.refuse_arguments(arguments)
     report_dir = flag_tools.path(flags, "report_dir") or _environment_path("TEST_UNDECLARED_OUTPUTS_DIR")
-    request = read_request(flags, reference_flags.read(flags), functools.partial(_replay_command, flags), report_dir)
+    request = read_request(flags, replay_line=functools.partial(_replay_command, flags), report_dir=report_dir)
     with Session(echo_logs=flags.verbose) as session:
         result = run_model_test(request, session)
     print(terminal.render(result, request.build.test_suffix), flush=True)
@@ -47,31 +43,14 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     return 0 if result.passed else ModelError.exit_status
 
 
-def read_request(
-    flags: FlagValues,
-    reference: ReferenceRequest,
-    replay_line: Callable[[str, Path | None], str],
-    report_dir: Path | None,
-) -> "ModelTestRequest":
-    from tflite_testing._devices.table import find_devices
-    from tflite_testing._modeltests.request import ModelTestRequest
-
+def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:
+    """`others` are values that no flag gives."""
     conversion = conversion_flags.read(flags)
-    verdict = option_flags.read(
-        flags,
-        VerdictOptions,
-        limits=option_flags.given_values(flags, Limits),
-        compare_function=find_attribute(flags.compare, reference.source.py_srcs, "compare") if flags.compare else None,
-        quantized_by_mode=conversion.under_mode().quantization != conversion.quantization,
-    )
-    results, build = (
-        option_flags.read(flags, ResultOptions, report_dir=report_dir),
-        option_flags.read(flags, BuildOptions),
-    )
-    devices = find_devices(reference.device)
-    if report_dir is not None:  # So that a wrong folder is refused before the work, not after it.
-        report_dir.mkdir(parents=True, exist_ok=True)
-    return ModelTestRequest(reference, conversion, verdict, devices, results, build, replay_line)
+    if flags.compare:
+        others["compare_function"] = find_attribute(flags.compare, flag_tools.paths(flags, "py_srcs"), "compare")
+    others["quantized_by_mode"] = conversion.under_mode().quantization != conversion.quantization
+    limits = option_flags.given_values(flags, Limits)
+    return option_flags.read(flags, ModelTestRequest, conversion=conversion, limits=limits, **others)
 
 
 def _replay_command(flags: FlagValues, device: str, sample: Path | None) -> str:

@@ -89,7 +89,7 @@ def _dispatch(argv: list[str]) -> int:
     except RequestError as error:
         # A build action may record a wrong flag for its tests to report, instead of failing the build.
         if hasattr(command, "on_wrong_flags"):
-            return command.on_wrong_flags(error, rest)
+            return command.on_wrong_flags(error, dict(word.partition("=")[::2] for word in rest))
         raise
     return command.run(flags, arguments)
 

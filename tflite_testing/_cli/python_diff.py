@@ -16,12 +16,12 @@ import numpy as np
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.options import PRIVATE, ModelOptions, SourceOptions
+from tflite_testing._base.options import PRIVATE, SourceOptions
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._check.session import Session
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._cli import option_flags, reference_flags
+from tflite_testing._cli import option_flags
 from tflite_testing._modeltests.model_test import run_model_test
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._report import terminal
@@ -75,25 +75,21 @@ def diff(**keywords: Any) -> DiffResult:
 def _shared_session(process_id: int, verbose: bool) -> tuple[Session, threading.Lock]:
     """A forked process gets its own. It is never forked for a worker, as it may hold threads and any framework."""
     session = Session(share_tensorflow=True, echo_logs=verbose)
-    atexit.register(lambda: session.close() if os.getpid() == process_id else None)
+    atexit.register(lambda: session.__exit__() if os.getpid() == process_id else None)
     return session, threading.Lock()
 
 
 def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
-    models = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
+    others: dict[str, Any] = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
     in_memory = None if _is_path(given.get("tensorflow_model", "")) else given.pop("tensorflow_model")
     compare = given.pop("compare") if callable(given.get("compare")) else None
     given |= {name: list(_saved_arrays(given[name], scratch / name)) for name in _ARRAYS if name in given}
     flags = _as_flags(given)
-    source = option_flags.read_source(flags)
     if in_memory is not None:
-        source = _source_in_memory(in_memory, source, scratch)
-    reference = reference_flags.read(flags, source, option_flags.read(flags, ModelOptions, **models))
-    request = command.read_request(flags, reference, _replay_line, flag_tools.path(flags, "report_dir"))
-    if compare is None:
-        return request
-    name = getattr(compare, "__name__", "compare")
-    return replace(request, verdict=replace(request.verdict, compare=name, compare_function=compare))
+        others["source"] = _source_in_memory(in_memory, option_flags.read(flags, SourceOptions), scratch)
+    if compare is not None:
+        others |= {"compare": getattr(compare, "__name__", "compare"), "compare_function": compare}
+    return command.read_request(flags, replay_line=_replay_line, **others)
 
 
 def _as_flags(given: dict[str, Any]) -> FlagValues:

@@ -12,26 +12,25 @@ from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_bytes
+from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._cli import reference_flags
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._process.worker import Worker
 from tflite_testing._reference.reference import compute
+from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._source.load import OpenSource
-
-_OUTPUT_FLAG = "--output_file="
 
 
 def define_flags(flags: FlagValues) -> None:
-    reference_flags.define(flags)
+    option_flags.define(flags, ReferenceRequest)
+    conversion_flags.define(flags)
     flag_tools.string(flags, "output_file", "Where to write the reference.")
 
 
-def on_wrong_flags(error: RequestError, argv: list[str]) -> int:
-    outputs = [word.removeprefix(_OUTPUT_FLAG) for word in argv if word.startswith(_OUTPUT_FLAG)]
-    if not outputs:
+def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
+    if "--output_file" not in given:
         raise error
-    write_bytes(Path(outputs[-1]), b"")
+    write_bytes(Path(given["--output_file"]), b"")
     return 0
 
 
@@ -45,12 +44,12 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         Worker(echo_logs=flags.verbose) as worker,
         contextlib.suppress(RequestError),
     ):
-        request, model = reference_flags.read(flags), flag_tools.path(flags, "tflite_model")
+        request, path = option_flags.read(flags, ReferenceRequest), flag_tools.path(flags, "tflite_model")
         # A conversion that failed leaves an empty model, and the other modes still need their reference.
-        signatures = Flatbuffer.read(model).signatures() if model and model.stat().st_size else None
+        model = Flatbuffer.read(path) if path and path.stat().st_size else None
         partial = Path(folder, output.name)
         if request.is_tensorflow and compute(
-            worker, OpenSource(request.source).loaded, partial, request, signatures, for_cache=True
+            worker, OpenSource(request.source).loaded, partial, request, model, for_cache=True
         ):
             partial.replace(output)
             return 0

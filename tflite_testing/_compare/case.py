@@ -1,18 +1,15 @@
 """The verdict on a single call, as an op test needs it. The rules are those of model tests."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from tflite_testing._base.calls import Call
+from tflite_testing._base.options import Limits
 from tflite_testing._base.results import OutputResult
-from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
-from tflite_testing._compare.closeness import Closeness, Tolerance, user_tolerance
+from tflite_testing._base.tensors import dtype_name, is_inexact
+from tflite_testing._compare.closeness import Closeness
 from tflite_testing._compare.evidence import worst_values
-from tflite_testing._compare.exactness import Exactness
-from tflite_testing._compare.noise import SignalToNoise
+from tflite_testing._compare.judge import choose_rule
 from tflite_testing._compare.profile import Profile
-from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import finite_magnitude, relative_tolerance, structure_difference
 from tflite_testing._model.numerics import Numerics
 
@@ -20,33 +17,22 @@ from tflite_testing._model.numerics import Numerics
 _ELEMENTWISE_FLOOR = 2e-3
 
 
-@dataclass(frozen=True)
-class CaseRule:
-    """By default floats are held to the output's scale, and all else is exact.
-
-    `elementwise` holds each float to its own magnitude. `min_sqnr_db` judges floats as quantized.
-    `rtol` and `atol` replace the rule for floats.
-    """
-
-    elementwise: bool = False
-    min_sqnr_db: float | None = None
-    rtol: float | None = None
-    atol: float | None = None
-
-
-def judge_case(expected: Tensors, actual: Tensors, rule: CaseRule) -> list[str]:
-    """One line for each output that differs; none if the case holds."""
-    if expected.keys() != actual.keys():
-        return [f"the outputs are {sorted(actual)}, and the reference has {sorted(expected)}"]
-    differences = ((name, _difference(expected[name], actual[name], rule)) for name in expected)
-    return [f"output {name} {difference}" for name, difference in differences if difference]
-
-
-def _difference(expected: np.ndarray, actual: np.ndarray, case_rule: CaseRule) -> str | None:
+def case_difference(
+    expected: np.ndarray,
+    actual: np.ndarray,
+    limits: Limits | None = None,
+    precision: str | None = None,
+    elementwise: bool = False,
+) -> str | None:
+    """How an output differs, if it does. Floats are held to its scale or, `elementwise`, each to its own magnitude."""
     malformed = structure_difference(expected, actual)
     if malformed or np.array_equal(expected, actual):
         return malformed
-    call, rule = Call(), _rule(dtype_name(expected), case_rule)
+    # With no samples behind it, a profile takes its scale from the call in hand.
+    call, profile = Call(), Profile(dtype_name(expected))
+    rule = choose_rule(profile, Numerics(precision), limits if limits and is_inexact(profile.dtype) else Limits())
+    if elementwise and rule.name == "float":
+        rule = Closeness("float", _own_magnitude, None)
     rule.add(call, expected, actual)
     result = rule.conclude(OutputResult("", "", ""))
     if result.verdict == "match":
@@ -55,21 +41,7 @@ def _difference(expected: np.ndarray, actual: np.ndarray, case_rule: CaseRule) -
     return f"{result.summary}; at {list(worst.index)} expected {worst.expected}, got {worst.actual}"
 
 
-def _rule(dtype: str, rule: CaseRule) -> Rule:
-    if not is_inexact(dtype):
-        return Exactness(None, None)
-    if rule.rtol is not None or rule.atol is not None:
-        return Closeness("tolerance", user_tolerance(rule.rtol or 0.0, rule.atol or 0.0), None)
-    # With no samples behind it, a profile takes its scale from the call in hand.
-    profile = Profile(dtype)
-    if rule.min_sqnr_db is not None:
-        return SignalToNoise(profile, Numerics(), rule.min_sqnr_db)
-    return Closeness("float", _own_magnitude(dtype) if rule.elementwise else profile.tolerance, None)
-
-
-def _own_magnitude(dtype: str) -> Tolerance:
-    def tolerance(_: Call, expected: np.ndarray) -> np.ndarray:
-        magnitude = finite_magnitude(expected)
-        return relative_tolerance(dtype) * np.maximum(magnitude, _ELEMENTWISE_FLOOR * min(float(magnitude.max()), 1.0))
-
-    return tolerance
+def _own_magnitude(_: Call, expected: np.ndarray) -> np.ndarray:
+    magnitude = finite_magnitude(expected)
+    floor = _ELEMENTWISE_FLOOR * min(float(magnitude.max()), 1.0)
+    return relative_tolerance(dtype_name(expected)) * np.maximum(magnitude, floor)

@@ -21,6 +21,24 @@ from tflite_testing._compare.values import absolute_error, as_float, finite_magn
 from tflite_testing._model.numerics import Numerics
 
 
+@dataclass(frozen=True)
+class Criteria:
+    """What one output is judged by. An ignored one has no profile."""
+
+    blank: OutputResult
+    numerics: Numerics
+    limits: Limits
+    profile: Profile | None
+
+    @property
+    def unchecked(self) -> bool:
+        """Whether agreement with the reference shows nothing: it is empty, or the samples never move it."""
+        if (profile := self.profile) is None:
+            return True
+        constant = profile.samples > 1 and not profile.varies
+        return (constant or not profile.has_values) and not self.limits.allow_constant_outputs
+
+
 def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     inexact, fraction = is_inexact(profile.dtype), limits.max_mismatch_fraction
     numeric = inexact or is_integer(profile.dtype)
@@ -52,14 +70,14 @@ class Witness:
 
 
 class OutputJudge:
-    def __init__(self, blank: OutputResult, profile: Profile, numerics: Numerics, limits: Limits) -> None:
-        self._blank = blank
-        self._profile = profile
-        self._limits = limits
-        self._random = numerics.random
-        self._rule = choose_rule(profile, numerics, limits)
+    def __init__(self, criteria: Criteria) -> None:
+        assert criteria.profile is not None
+        self._criteria, self._profile = criteria, criteria.profile
+        self._rule = choose_rule(self._profile, criteria.numerics, criteria.limits)
         # A coarse rule would pass an output that never moves, if the reference moves little.
-        self._movement = Movement() if numerics.quantization and not isinstance(self._rule, Closeness) else None
+        self._movement = (
+            Movement() if criteria.numerics.quantization and not isinstance(self._rule, Closeness) else None
+        )
         self._malformed: Witness | None = None
         self._worst: dict[bool, Witness] = {}  # On fresh interpreters, and on repeated calls.
         self._power_by_step: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
@@ -68,7 +86,7 @@ class OutputJudge:
         if structure_difference(expected, actual):
             self._malformed = self._malformed or Witness(np.inf, call, expected, actual)
             return
-        if not expected.size or (self._random and not call.fresh):
+        if not expected.size or (self._criteria.numerics.random and not call.fresh):
             return
         if call.kind == ALL_ZERO and is_inexact(self._profile.dtype):
             actual = np.where(np.isfinite(expected), actual, expected)  # No finite answer, so nothing to hold it to.
@@ -95,7 +113,9 @@ class OutputJudge:
 
     def conclude(self) -> OutputResult:
         witness = self.witness
-        result = replace(self._blank, rule=self._rule.name, worst_sample=witness.call.describe() if witness else None)
+        result = replace(
+            self._criteria.blank, rule=self._rule.name, worst_sample=witness.call.describe() if witness else None
+        )
         if self._malformed is not None:
             return result.judged(False, structure_difference(self._malformed.expected, self._malformed.actual) or "")
         if witness is None:
@@ -113,16 +133,10 @@ class OutputJudge:
             return result
         if self._stuck(result):
             return result.judged(False, f"is the same for every sample while its reference varies ({result.summary})")
-        return replace(result, verdict="unchecked") if is_unchecked(self._profile, self._limits) else result
+        return replace(result, verdict="unchecked") if self._criteria.unchecked else result
 
     def _stuck(self, result: OutputResult) -> bool:
         # One near tie, met in both passes, is no variation that a quantized index need follow.
         if self._movement is None or (result.agreement is not None and 0 < result.differing_values <= 2):
             return False
         return self._movement.measured and not self._movement.any and self._profile.moves_in_place
-
-
-def is_unchecked(profile: Profile, limits: Limits) -> bool:
-    """Whether agreement with this reference shows nothing: it is empty, or the samples never move it."""
-    constant = profile.samples > 1 and not profile.varies
-    return (constant or not profile.has_values) and not limits.allow_constant_outputs

@@ -49,9 +49,14 @@ def absolute_error(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
     return error
 
 
-def forgive(expected: np.ndarray, actual: np.ndarray, slack: float) -> np.ndarray:
+def largest_error(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Infinite if their shapes or types differ."""
+    return np.inf if structure_difference(expected, actual) else float(absolute_error(expected, actual).max(initial=0))
+
+
+def forgive(expected: np.ndarray, actual: np.ndarray, slack: float | None) -> np.ndarray:
     """`actual`, with the reference's own value wherever it is off by no more than `slack`."""
-    if structure_difference(expected, actual):
+    if slack is None or structure_difference(expected, actual):
         return actual
     near = absolute_error(as_float(expected), as_float(actual)) <= slack
     return np.where(near.reshape(actual.shape), expected, actual)

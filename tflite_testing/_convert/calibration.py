@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.options import InputOptions
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._convert import float_layers
@@ -16,7 +16,6 @@ from tflite_testing._inputs.calibration import calibration_samples
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._source.saved_model import SavedModelSource
 from tflite_testing._source.source import Source
-from tflite_testing._source.traits import InputsRejected
 from tflite_testing._tf.converter import calibrate, split_quantization
 
 Calibrations = dict[bytes, bytes]

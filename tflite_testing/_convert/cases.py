@@ -10,7 +10,7 @@ from typing import Any
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._convert.errors import scrub, summarize
-from tflite_testing._convert.options import BUILTIN_OPS, FLEX_OPS, INT8_OPS, INT16X8_OPS, ConversionOptions
+from tflite_testing._convert.options import BUILTIN_OPS, FLEX_OPS, INTEGER_OPS, ConversionOptions
 from tflite_testing._convert.reproducible import with_ordered_dequantize_ops, with_sorted_attributes
 from tflite_testing._convert.settings import configure, retrying_tensor_lists
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -18,8 +18,6 @@ from tflite_testing._source.graph_walk import all_nodes
 from tflite_testing._tf.direct_converter import DirectConverter, merge_equal_buffers
 from tflite_testing._tf.graphs import SavedModel
 from tflite_testing._tf.private import tf
-
-INTEGER_OPS = {"int8": INT8_OPS, "int16x8": INT16X8_OPS}
 
 
 @dataclass(frozen=True)

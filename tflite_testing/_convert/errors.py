@@ -4,7 +4,7 @@ import os
 import re
 
 from tflite_testing._base.errors import ModelError
-from tflite_testing._source.traits import SCRATCH_PREFIX
+from tflite_testing._source.formats import SCRATCH_PREFIX
 
 # The worker prints this, so that a crash can be put down to the calibrator.
 CALIBRATING = "Calibrating and quantizing."

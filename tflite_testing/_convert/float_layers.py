@@ -10,7 +10,7 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 
 def tensors_to_leave(model: Flatbuffer, entries: tuple[str, ...]) -> list[str]:
     """The whole names of the output tensors of those ops, which is how the quantizer knows them."""
-    names = {tensor.name for subgraph, op in model.placed_ops() for tensor in model.tensors_at(subgraph, op.outputs)}
+    names = {tensor.name for op in model.all_ops() for tensor in model.tensors_of(op, op.outputs)}
     return sorted({name for entry in entries for name in _matches(entry, sorted(names))})
 
 

@@ -9,9 +9,8 @@ QUANTIZATIONS = ("dynamic", "float16", "int8", "int16x8")
 
 BUILTIN_OPS = "TFLITE_BUILTINS"
 FLEX_OPS = "SELECT_TF_OPS"
-INT8_OPS = "TFLITE_BUILTINS_INT8"
-INT16X8_OPS = "EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8"
-OP_SETS = (BUILTIN_OPS, FLEX_OPS, INT8_OPS, INT16X8_OPS, "EXPERIMENTAL_STABLEHLO_OPS")
+INTEGER_OPS = {"int8": "TFLITE_BUILTINS_INT8", "int16x8": "EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8"}
+OP_SETS = (BUILTIN_OPS, FLEX_OPS, *INTEGER_OPS.values(), "EXPERIMENTAL_STABLEHLO_OPS")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class ConversionOptions:
 
     @property
     def calibrates(self) -> bool:
-        return self.quantization in ("int8", "int16x8")
+        return self.quantization in INTEGER_OPS
 
     @property
     def allows_flex(self) -> bool:

@@ -16,9 +16,9 @@ def with_sorted_attributes(model: bytes) -> bytes:
         return bytes(model)
     content = bytearray(model)
     flatbuffer = Flatbuffer(content)
-    for subgraph, op in flatbuffer.placed_ops():
+    for op in flatbuffer.all_ops():
         if op.code.is_flex:
-            view = flatbuffer.root.Subgraphs(subgraph).Operators(op.index).CustomOptionsAsNumpy()
+            view = flatbuffer.root.Subgraphs(op.subgraph).Operators(op.index).CustomOptionsAsNumpy()
             written = flexbuffers.GetRoot(view.tobytes()).AsVector[1].AsStringBytes
             ordered = tf.compat.v1.NodeDef.FromString(bytes(written)).SerializeToString(deterministic=True)
             if len(ordered) == len(written):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from tflite_testing._convert.options import INT16X8_OPS, ConversionOptions
+from tflite_testing._convert.options import INTEGER_OPS, ConversionOptions
 from tflite_testing._tf.converter import keep_tensor_lists
 from tflite_testing._tf.private import tf
 
@@ -15,7 +15,7 @@ _TENSOR_LISTS_NOT_LOWERED = "Lowering tensor list ops is failed"
 def configure(converter: Any, options: ConversionOptions, dataset: Callable[[], Iterable[Any]] = tuple) -> None:
     """Applies `options.under_mode()` to a converter of either API. `dataset` gives samples to calibrate on."""
     options = options.under_mode()
-    op_sets = {*options.target_ops, *([INT16X8_OPS] if options.quantization == "int16x8" else [])}
+    op_sets = {*options.target_ops, *([INTEGER_OPS["int16x8"]] if options.quantization == "int16x8" else [])}
     converter.target_spec.supported_ops = {tf.lite.OpsSet(name) for name in op_sets}
     converter.target_spec.experimental_select_user_tf_ops = list(options.select_user_tf_ops)
     converter.allow_custom_ops = options.allow_custom_ops

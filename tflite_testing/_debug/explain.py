@@ -3,14 +3,13 @@
 import math
 from dataclasses import replace
 
-from tflite_testing._base.diagnosis import Diagnosis
 from tflite_testing._base.errors import Killed, ModelError, RequestError
-from tflite_testing._base.results import OutputResult
+from tflite_testing._base.results import Diagnosis, OutputResult
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.closeness import round_up
 from tflite_testing._compare.noise import FLOORS_DB
-from tflite_testing._compare.values import absolute_error, structure_difference
+from tflite_testing._compare.values import largest_error
 from tflite_testing._debug.diagnosis.case import FailingCase
 from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._inputs.plan import FixedPlan
@@ -51,10 +50,9 @@ def _remarks(
             f'No comparison can judge this output: add ignore_outputs = ["{name}"].',
         )
     said = (f"The model draws random numbers ({ops}). If {name} depends on them, use ignore_outputs.",) if ops else ()
-    comparable = is_inexact(dtype_name(expected[name])) and not structure_difference(expected[name], actual[name])
-    if name not in noise.floor or output.largest_error is None or not comparable:
+    if name not in noise.floor or output.largest_error is None or not is_inexact(dtype_name(expected[name])):
         return False, said
-    error, floor = float(absolute_error(expected[name], actual[name]).max(initial=0)), noise.floor[name]
+    error, floor = largest_error(expected[name], actual[name]), noise.floor[name]
     if error == math.inf:  # NaN or inf, which the finding has said already.
         return False, said
     measured = f"TensorFlow itself moves by {floor:.2g} when its inputs move by one unit in the last place"
@@ -69,7 +67,6 @@ def _failing_case(
     check: Check, plan: FixedPlan, wrong: list[OutputResult], expected: Tensors, actual: Tensors
 ) -> FailingCase:
     *before, call = plan.episode
-    link = check.reference.interface.binding.links[call.signature]
     criteria = [check.judgement.criteria[call.signature, output.name] for output in wrong]
     floors = [
         one.limits.min_sqnr_db or FLOORS_DB[one.numerics.quantization] for one in criteria if one.numerics.quantization
@@ -77,15 +74,12 @@ def _failing_case(
     return FailingCase(
         model=check.model,
         device=check.device,
-        key=link.model_key,
+        link=check.reference.binding.links[call.signature],
         # In a rollout, the inputs are as the reference had them: with its own earlier outputs.
         inputs=fed_inputs(plan, call, {one.signature: check.reference.expected(one) or {} for one in before}),
         expected={name: expected[name] for name in actual if name in expected},
         actual=actual,
         wrong_outputs=tuple(output.name for output in wrong),
-        source_key=call.signature,
-        input_names={name: spec.name for name, spec in link.inputs.items()},
-        output_names={name: spec.name for name, spec in link.outputs.items()},
         quantized=bool(floors),
         min_sqnr_db=max(floors, default=0.0),
         right_when_fresh=call.again and not floors,  # A fresh call that failed would have been the witness.

@@ -10,7 +10,7 @@ import numpy as np
 from tflite_testing._base.errors import ModelError, Unrunnable, nearest
 from tflite_testing._base.options import DeviceOptions
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.flatbuffer import Flatbuffer, Op
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,8 @@ class LoadedModel(abc.ABC):
         count = len(self.model.all_ops())
         return RunFacts(self.device.runtime(), count, count - len(self.undelegated_ops()))
 
-    def undelegated_ops(self) -> list[tuple[int, int]]:
-        """(Subgraph, index) of each op that the device leaves to other kernels, at the stored shapes. Runs nothing."""
+    def undelegated_ops(self) -> list[Op]:
+        """Those that the device leaves to other kernels, at the stored shapes. Runs nothing."""
         return []
 
     def tensor(self, subgraph: int, index: int) -> np.ndarray:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from tflite_testing._base.calls import Slot
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.names import check_names, spellings
-from tflite_testing._base.tensors import Signature, TensorSpec
+from tflite_testing._base.names import check_names, matches
+from tflite_testing._base.tensors import Signature
 
 
 def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signature]) -> dict[Slot, Slot]:
@@ -14,8 +14,8 @@ def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signatur
     check_names(pairs.values(), signatures.values(), "inputs", "feedback (written output=input)")
     feedback: dict[Slot, Slot] = {}
     for output_name, input_name in pairs.items():
-        outputs = _matches(output_name, {key: signature.outputs for key, signature in signatures.items()})
-        for key, fed in _matches(input_name, {key: signature.inputs for key, signature in signatures.items()}).items():
+        outputs = dict(matches(output_name, signatures.values(), "outputs"))
+        for key, fed in matches(input_name, signatures.values(), "inputs"):
             if key not in outputs and len(outputs) > 1:
                 raise RequestError(f"feedback: several signatures have an output {output_name}. Write signature/name.")
             source_key = key if key in outputs else next(iter(outputs))
@@ -28,7 +28,3 @@ def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signatur
             if feedback.setdefault((key, fed.name), (source_key, source.name)) != (source_key, source.name):
                 raise RequestError(f"feedback: two outputs feed the input {fed.name}. Keep one.")
     return feedback
-
-
-def _matches(name: str, specs_by_key: Mapping[str, Mapping[str, TensorSpec]]) -> dict[str, TensorSpec]:
-    return {key: spec for key, specs in specs_by_key.items() for spec in specs.values() if name in spellings(key, spec)}

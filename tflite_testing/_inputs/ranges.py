@@ -1,17 +1,17 @@
 """Settles, for each input, what its synthetic values are drawn from."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
+from tflite_testing._base import tensors
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.names import check_names, look_up
 from tflite_testing._base.options import InputOptions
 from tflite_testing._base.parsing import parse_number
-from tflite_testing._base.quantization import representable_range
-from tflite_testing._base.tensors import Signature, TensorSpec, is_inexact, is_integer, numpy_dtype, string_array
+from tflite_testing._base.tensors import Signature, TensorSpec, is_inexact, is_integer
 from tflite_testing._inputs.fit import fit_dtype
 
 _FLOAT_RANGE = (-1.0, 1.0)
@@ -33,8 +33,7 @@ class InputRange:
     grid: TensorSpec | None = None
 
 
-def check_input_names(signatures: Iterable[Signature], options: InputOptions) -> None:
-    signatures = list(signatures)
+def check_input_names(signatures: Collection[Signature], options: InputOptions) -> None:
     for flag in ("input_ranges", "dim_sizes", "input_values"):
         check_names(getattr(options, flag), signatures, "inputs", flag)
 
@@ -53,7 +52,8 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
         return InputRange(spec, *_INTEGER_RANGE)
     if grid is None or grid.quantization is None:
         return InputRange(spec, *_FLOAT_RANGE)
-    lowest, highest = representable_range(grid)
+    codes = np.iinfo(grid.dtype)
+    lowest, highest = tensors.dequantize(np.array([codes.min, codes.max]), grid.quantization, "float64").tolist()
     low, high = max(lowest, _FLOAT_RANGE[0]), min(highest, _FLOAT_RANGE[1])
     if high - low < grid.quantization.scale:  # Every sample would be the same code.
         low, high = lowest, highest
@@ -62,7 +62,7 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
 
 def _typed_values(spec: TensorSpec, texts: tuple[str, ...]) -> np.ndarray:
     if spec.dtype == "string":
-        return string_array(texts, (len(texts),))
+        return tensors.string_array(texts, (len(texts),))
     where = f"input_values for {spec.name}"
     words = ({"true": "1", "false": "0"}.get(text.lower(), text) for text in texts)
     return fit_dtype(np.array([parse_number(word, where) for word in words]), spec.dtype, where)
@@ -77,7 +77,7 @@ def _checked_bounds(spec: TensorSpec, low: float, high: float) -> tuple[float, f
             raise RequestError(f"{where}: {low}:{high} holds no whole number, and the input is {spec.dtype}.")
         low, high = math.ceil(low), math.floor(high)
     for bound in (low, high):
-        if abs(bound) >= 2**64 and numpy_dtype(spec.dtype).kind in "iub":
+        if abs(bound) >= 2**64 and tensors.numpy_dtype(spec.dtype).kind in "iub":
             raise RequestError(f"{where}: {bound} does not fit {spec.dtype}. Give values that do.")
         fit_dtype(np.array(float(bound) if is_inexact(spec.dtype) else bound), spec.dtype, where)
     return low, high

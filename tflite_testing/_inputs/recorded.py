@@ -11,11 +11,10 @@ from typing import Literal
 import numpy as np
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.names import Side, check_names, spellings
+from tflite_testing._base.names import Side, check_names, matches
 from tflite_testing._base.options import MAX_RECORDED_SAMPLES
 from tflite_testing._base.parsing import tensor_name
-from tflite_testing._base.quantization import dequantize
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, format_shape
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, dequantize, format_shape
 from tflite_testing._inputs.array_files import ArrayReader, StoredArray, find_files, list_arrays
 from tflite_testing._inputs.fit import fit_dtype
 from tflite_testing._inputs.shapes import check_size, fits
@@ -84,11 +83,6 @@ class Recorded:
         self._side = side
         self._signatures = list(signatures)
         self._series: dict[str, dict[str, _Series]] = {signature.key: {} for signature in self._signatures}
-        self._targets: dict[str, list[tuple[str, TensorSpec]]] = {}
-        for signature in self._signatures:
-            for spec in getattr(signature, side).values():
-                for name in dict.fromkeys(spellings(signature.key, spec)):
-                    self._targets.setdefault(name, []).append((signature.key, spec))
         found = []
         for path in find_files(paths, flag):
             arrays = [array for array in list_arrays(path, flag) if not array.name.startswith(REPLAY_PREFIX)]
@@ -134,8 +128,8 @@ class Recorded:
             folder = array.path.parent.name
             candidates = [f"{folder}/{name}", name, re.sub(r"[-_. ]?\d+$", "", name), folder]
         for candidate in candidates:
-            if candidate in self._targets:
-                return self._targets[candidate]
+            if found := matches(candidate, self._signatures, self._side):
+                return found
         everything = [(key.key, spec) for key in self._signatures for spec in getattr(key, self._side).values()]
         unnamed = array.member is None or name == "arr_0"
         if not (alone and unnamed and len({spec.name for _, spec in everything}) == 1):

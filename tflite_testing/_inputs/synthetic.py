@@ -6,8 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tflite_testing._base.calls import ALL_ZERO
-from tflite_testing._base.quantization import dequantize, quantize
-from tflite_testing._base.tensors import is_inexact, numpy_dtype, string_array
+from tflite_testing._base.tensors import dequantize, is_inexact, numpy_dtype, quantize, string_array
 from tflite_testing._inputs.drawing import draw_integers, draw_reals
 from tflite_testing._inputs.ranges import InputRange
 

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import check_model_file
@@ -27,6 +27,7 @@ def _names_by_value(enum: type) -> dict[int, str]:
 BUILTIN_NAMES = _names_by_value(schema.BuiltinOperator)
 DTYPE_NAMES = {value: name.lower() for value, name in _names_by_value(schema.TensorType).items()}
 
+Self = TypeVar("Self", bound="Flatbuffer")
 # The runtime's own verifier stops at this many tables, and a corrupt length would keep us reading for hours.
 MAX_ITEMS = 1_000_000
 
@@ -54,10 +55,17 @@ class OpCode:
 
 @dataclass(frozen=True)
 class Op:
+    subgraph: int
     index: int
     code: OpCode
     inputs: tuple[int, ...]  # -1 is an optional input that is left out.
     outputs: tuple[int, ...]
+    layer: str  # A fused op's output bears the names of all its source ops, joined by semicolons. This is the first.
+
+    @property
+    def position(self) -> str:
+        """As TensorFlow's analyzer numbers it."""
+        return f"Subgraph#{self.subgraph} Op#{self.index}" if self.subgraph else f"Op#{self.index}"
 
 
 @dataclass(frozen=True)
@@ -148,7 +156,7 @@ class Flatbuffer:
         self._tensors: dict[tuple[int, int], Tensor] = {}
 
     @classmethod
-    def read(cls, model: Path | bytes) -> "Flatbuffer":
+    def read(cls: type[Self], model: Path | bytes) -> Self:
         """Checks the ops and signatures. A fault in another tensor raises RequestError when that tensor is read."""
         content: Any = model
         path = model if isinstance(model, Path) else None
@@ -162,9 +170,7 @@ class Flatbuffer:
             )
         flatbuffer = cls(content, path)
         with flatbuffer.reading():
-            flatbuffer.all_ops()
-            flatbuffer.signatures()
-            flatbuffer._check_appended_weights()
+            flatbuffer.check()
         return flatbuffer
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -203,21 +209,15 @@ class Flatbuffer:
     def ops(self, subgraph: int) -> list[Op]:
         if subgraph not in self._ops:
             graph = self._graph(subgraph)
-            tensor_count = graph.TensorsLength()
-            self._ops[subgraph] = [
-                self._op(index, graph.Operators(index), tensor_count) for index in _indices(graph, "Operators")
-            ]
+            self._ops[subgraph] = [self._op(graph, subgraph, index) for index in _indices(graph, "Operators")]
         return self._ops[subgraph]
 
     def all_ops(self) -> list[Op]:
-        return [op for _, op in self.placed_ops()]
+        return [op for subgraph in range(self.subgraph_count) for op in self.ops(subgraph)]
 
-    def placed_ops(self) -> Iterator[tuple[int, Op]]:
-        """Each op, after the number of its subgraph."""
-        return ((subgraph, op) for subgraph in range(self.subgraph_count) for op in self.ops(subgraph))
-
-    def tensors_at(self, subgraph: int, indices: Iterable[int]) -> list[Tensor]:
-        return [self.tensor(subgraph, index) for index in indices if index != -1]
+    def tensors_of(self, op: Op, indices: Iterable[int]) -> list[Tensor]:
+        """Some of its inputs and outputs, less those that are left out."""
+        return [self.tensor(op.subgraph, index) for index in indices if index != -1]
 
     def all_tensors(self) -> list[Tensor]:
         return [tensor for subgraph in range(self.subgraph_count) for tensor in self.tensors(subgraph)]
@@ -271,16 +271,19 @@ class Flatbuffer:
     def _graph(self, subgraph: int) -> Any:
         return self.root.Subgraphs(checked_index(subgraph, self.subgraph_count, "subgraph"))
 
-    def _op(self, index: int, table: Any, tensor_count: int) -> Op:
+    def _op(self, graph: Any, subgraph: int, index: int) -> Op:
+        table, tensor_count = graph.Operators(index), graph.TensorsLength()
         code = self.op_codes[checked_index(table.OpcodeIndex(), len(self.op_codes), "operator code")]
-        op = Op(index, code, _vector(table, "Inputs"), _vector(table, "Outputs"))
-        for tensor in (*op.inputs, *op.outputs):
-            if tensor != -1:
-                checked_index(tensor, tensor_count, "tensor")
-        return op
+        inputs, outputs = _vector(table, "Inputs"), _vector(table, "Outputs")
+        for tensor in (tensor for tensor in (*inputs, *outputs) if tensor != -1):
+            checked_index(tensor, tensor_count, "tensor")
+        name = next((decode(graph.Tensors(tensor).Name()) for tensor in outputs if tensor != -1), "")
+        return Op(subgraph, index, code, inputs, outputs, name.partition(";")[0])
 
-    def _check_appended_weights(self) -> None:
-        """A large model keeps its weights after its structure, which a cut then leaves whole."""
+    def check(self) -> None:
+        self.all_ops()
+        self.signatures()
+        # A large model keeps its weights after its structure, which a cut then leaves whole.
         for index in _indices(self.root, "Buffers"):
             table = self.root.Buffers(index)
             if (offset := table.Offset()) > 1 and (end := offset + table.Size()) > len(self.content):

@@ -62,21 +62,25 @@ def output_numerics(model: Flatbuffer, device_precision: str | None = None) -> d
     return by_key
 
 
-def keeps_state(model: Flatbuffer) -> bool:
-    assigns = any(op.code.name in _STATE_OPS for op in model.all_ops())
-    return assigns or any(tensor.is_variable for tensor in model.all_tensors())
+def state_ops(model: Flatbuffer) -> list[Op]:
+    """Those that leave something behind for the next call."""
+    return [
+        op
+        for op in model.all_ops()
+        if op.code.name in _STATE_OPS or any(one.is_variable for one in model.tensors_of(op, op.inputs))
+    ]
 
 
 def count_kernels(model: Flatbuffer) -> tuple[dict[str, int], dict[str, int]]:
     """How often each op occurs, and each that computes on quantized tensors, as "CONV_2D (int8)"."""
     quantized: Counter[str] = Counter()
-    for subgraph, op in model.placed_ops():
-        inputs = model.tensors_at(subgraph, op.inputs)
+    for op in model.all_ops():
+        inputs = model.tensors_of(op, op.inputs)
         coded = [tensor for tensor in inputs if tensor.is_quantized]
         if op.code.name == "DEQUANTIZE" and inputs[0].dtype in _HALF_TYPES:
             quantized[f"DEQUANTIZE ({inputs[0].dtype} weights)"] += 1
         elif coded and op.code.name not in ("QUANTIZE", "DEQUANTIZE"):
-            hybrid = any(is_inexact(tensor.dtype) for tensor in model.tensors_at(subgraph, op.outputs))
+            hybrid = any(is_inexact(tensor.dtype) for tensor in model.tensors_of(op, op.outputs))
             quantized[f"{op.code.name} ({coded[0].dtype}{' weights' if hybrid else ''})"] += 1
     return dict(Counter(op.code.name for op in model.all_ops()).most_common()), dict(quantized.most_common())
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from tflite_testing import __version__
-from tflite_testing._base.diagnosis import Diagnosis
 from tflite_testing._base.files import write_text
 from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.results import Finding, Result, RunResult
+from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.status import read_status
+from tflite_testing._devices.table import find_devices
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import count_kernels
 from tflite_testing._modeltests.baseline import Baseline, figures_of
@@ -51,7 +51,9 @@ def _decide(result: Result) -> str:
 
 class _ModelTest:
     def __init__(self, request: ModelTestRequest, session: Session) -> None:
-        self._request, self._session = request, session
+        self._request, self._session, self._devices = request, session, find_devices(request.reference.device)
+        if request.results.report_dir:  # So that a wrong folder is refused before the work, not after it.
+            request.results.report_dir.mkdir(parents=True, exist_ok=True)
         path, label = request.results.baseline, request.build.test_label
         macro = label and label.removesuffix(f"_{request.build.test_suffix}")
         how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
@@ -72,14 +74,14 @@ class _ModelTest:
             if not model.has_bytes_of(asked.models.reference_tflite_model or b""):
                 raise
             return replace(result, findings=(Finding("run", error.args[0]),))  # The model is its own reference.
-        binding = reference.interface.binding
+        binding = reference.binding
         result = replace(
             result,
             versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
             notes=(*result.notes, *binding.notes, *reference.notes),
             findings=tuple(Finding("mismatch", difference) for difference in binding.differences),
         )
-        for device in request.devices if binding.runnable else ():
+        for device in self._devices if binding.runnable else ():
             result = self._with_check(result, self._session.check(model, reference, device, request.verdict))
         return result
 

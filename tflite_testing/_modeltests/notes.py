@@ -12,16 +12,16 @@ _NOTABLE_NAN_SHARE = 0.1
 def caveats(judgement: Judgement, plan: Plan, run: RunOptions) -> list[str]:
     notes = [plan.recorded.note] if plan.recorded and plan.recorded.note else []
     judged = [one for one in judgement.criteria.values() if one.profile is not None]
-    constant = dict.fromkeys(one.spec.name for one in judged if one.unchecked)
+    constant = dict.fromkeys(one.blank.name for one in judged if one.unchecked)
     if constant and not judgement.vacuous and plan.samples:
         notes.append(f"Unchecked, since the reference stayed constant: {', '.join(constant)}. {REAL_SAMPLES}.")
     notes += [
-        f"{one.profile.nans / one.profile.values:.0%} of the reference's values of {one.spec.name} are NaN, and check "
+        f"{one.profile.nans / one.profile.values:.0%} of the reference's values of {one.blank.name} are NaN, and check "
         "little. Keep the inputs where the model is defined, with input_ranges."
         for one in judged
         if one.profile is not None and one.profile.nans > _NOTABLE_NAN_SHARE * one.profile.values
     ]
-    if random := [one.spec.name for one in judged if one.numerics.random]:
+    if random := [one.blank.name for one in judged if one.numerics.random]:
         notes.append(
             f"Judged on first calls alone, since LiteRT goes on with other random numbers: {', '.join(random)}."
         )

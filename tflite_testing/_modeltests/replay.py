@@ -6,7 +6,9 @@ import shlex
 import tempfile
 from pathlib import Path
 
+from tflite_testing._base.tensors import dtype_name
 from tflite_testing._check.session import Check
+from tflite_testing._compare.judge import OutputJudge
 from tflite_testing._compare.profile import profile_of
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.replay import save_replay
@@ -15,7 +17,8 @@ from tflite_testing._modeltests.request import ModelTestRequest
 
 def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan) -> str:
     """Gives the line that replays it."""
-    name = "failing_sample.npz" if len(request.devices) == 1 else f"failing_sample_{Path(check.device.name).stem}.npz"
+    is_only_device = request.reference.device.delegate is not None
+    name = "failing_sample.npz" if is_only_device else f"failing_sample_{Path(check.device.name).stem}.npz"
     path = (request.results.report_dir or Path(tempfile.mkdtemp(prefix="tflite_testing_replay_"))) / name
     save_replay(path, plan)
     # Some faults show only across samples, such as an output that never moves. The seed then brings them all back.
@@ -27,12 +30,8 @@ def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan
         return f"bazel run {shlex.quote(label)}"
     # Bazel empties a test's outputs before it runs the test again, and may have zipped them.
     repository, _, target = label.lstrip("@").partition("//")
-    outputs = Path(
-        "bazel-testlogs",
-        f"external/{repository}" if repository else "",
-        target.replace(":", "/").lstrip("/"),
-        "test.outputs",
-    )
+    root = Path("bazel-testlogs", f"external/{repository}" if repository else "")
+    outputs = root / target.replace(":", "/").lstrip("/") / "test.outputs"
     loose, zipped = (shlex.quote(str(outputs / file)) for file in (name, "outputs.zip"))
     return f"cp {loose} . 2>/dev/null || unzip -oq {zipped} {name}; bazel run {shlex.quote(label)} -- --replay={name}"
 
@@ -40,9 +39,8 @@ def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan
 def _fails_by_itself(check: Check, plan: FixedPlan) -> bool:
     for slot, witness in check.judgement.witnesses.items():
         if witness.call == plan.episode[-1]:
-            criteria = check.judgement.criteria[slot]
-            profile = profile_of(criteria.spec.dtype, functools.partial(check.reference.series, *slot, plan))
-            alone = dataclasses.replace(criteria, profile=profile).new_judge()
+            profile = profile_of(dtype_name(witness.expected), functools.partial(check.reference.series, *slot, plan))
+            alone = OutputJudge(dataclasses.replace(check.judgement.criteria[slot], profile=profile))
             alone.add(witness.call, witness.expected, witness.actual)
             if alone.conclude().verdict == "mismatch":
                 return True

@@ -1,12 +1,11 @@
 """Everything that a model test is asked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tflite_testing._base.options import BuildOptions, ResultOptions, VerdictOptions
 from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._devices.protocol import Device
 from tflite_testing._reference.request import ReferenceRequest
 
 
@@ -17,7 +16,6 @@ class ModelTestRequest:
     reference: ReferenceRequest
     conversion: ConversionOptions
     verdict: VerdictOptions
-    devices: Sequence[Device]
     results: ResultOptions
     build: BuildOptions
     replay_line: Callable[[str, Path | None], str]

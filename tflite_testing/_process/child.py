@@ -42,10 +42,16 @@ class Resident(Generic[T_co]):
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def serve_fork(connection: Connection, folder: str) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    serve(connection, folder, parent.sentinel)
+def start(connection: Connection, folder: str, python: Path | None) -> None:
+    """In a new fork. Another environment's `python` takes its place, and finds this library in the folder."""
+    lifeline = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
+    if python is None:
+        return serve(connection, folder, lifeline)
+    for descriptor in (connection.fileno(), lifeline):
+        os.set_inheritable(descriptor, True)
+    call = f"serve(Connection({connection.fileno()}), {folder!a}, {lifeline})"
+    program = f"import sys; sys.path.insert(0, {folder!a}); from {__name__} import Connection, serve; {call}"
+    os.execv(python.absolute(), [str(python.absolute()), "-I", "-B", "-c", program])
 
 
 def serve(connection: Connection, folder: str, lifeline: int) -> None:

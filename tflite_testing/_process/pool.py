@@ -1,5 +1,6 @@
 """Several workers: kept by role, or sharing a list of tasks."""
 
+import contextlib
 import functools
 import os
 import time
@@ -15,7 +16,6 @@ from tflite_testing._process.worker import Crash, Worker
 
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
-Self = TypeVar("Self", bound="Workers")
 
 # How far the workers may run ahead of the oldest unfinished task. It keeps memory flat.
 _TASKS_AHEAD_PER_WORKER = 4
@@ -37,18 +37,12 @@ def job_count(requested: int | None) -> int:
     return requested
 
 
-class Workers:
+class Workers(contextlib.AbstractContextManager[Any]):
     """Each starts when it is first needed, and stays warm until these are closed."""
 
     def __init__(self, *, share_tensorflow: bool = False, echo_logs: bool = False) -> None:
         self._new_worker = functools.partial(Worker, share_tensorflow=share_tensorflow, echo_logs=echo_logs)
         self._workers: dict[tuple[str, Path | None], Worker] = {}
-
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def worker(self, role: str = "tensorflow", python: Path | None = None) -> Worker:
         """One worker does all that needs TensorFlow, so that it is imported once at most."""
@@ -59,7 +53,7 @@ class Workers:
     def pool(self, count: int, python: Path | None = None) -> list[Worker]:
         return [self.worker(f"pool {number}", python) for number in range(count)]
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         for worker in self._workers.values():
             worker.close()
 

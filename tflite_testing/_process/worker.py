@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,15 +15,11 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from tflite_testing._base.errors import Killed, RequestError
-from tflite_testing._process.child import INTERRUPTS, LOG_NAME, Resident, serve_fork
+from tflite_testing._process.child import INTERRUPTS, LOG_NAME, Resident, start
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 3600.0
-_SERVE_IN_OTHER_PYTHON = (
-    "import sys; sys.path.insert(0, sys.argv[2]); from tflite_testing._process.child import Connection, serve; "
-    "serve(Connection(int(sys.argv[1])), sys.argv[2], sys.stdin.fileno())"
-)
 # These come from the out-of-memory killer and its like, and say nothing about the model.
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # Another runtime's environment may lack these, or hold a schema too old to name a new op. All are pure Python.
@@ -44,7 +39,7 @@ class Crash(Exception):
         self.timed_out = timed_out
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """A child process that runs functions for this one. It starts at first use, and again after a crash.
 
     Functions, arguments and results must pickle. RequestError, ModelError, OSError and MemoryError pass through.
@@ -61,9 +56,6 @@ class Worker:
         self._log_start = 0
         self._held_tokens: list[str] = []
         self._busy = False
-
-    def __enter__(self) -> "Worker":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -132,6 +124,8 @@ class Worker:
         return dataclasses.replace(argument, arguments=arguments)
 
     def _start(self) -> None:
+        if self._python is not None and not os.access(self._python, os.X_OK):
+            raise RequestError(f"Cannot start the Python interpreter {self._python}: it is no executable file.")
         if self._folder is None:
             # The child's log and temporary files, which a killed child cannot remove itself.
             self._folder = Path(tempfile.mkdtemp(prefix="tflite_testing_"))
@@ -140,15 +134,13 @@ class Worker:
                 _lend_modules(self._folder)
         self._connection, child_end = multiprocessing.Pipe()
         with child_end:
-            if self._python is not None:
-                self._process = _OtherPython(self._python, child_end.fileno(), self._folder)
-                return
             # A fork is the fastest start, but hangs once TensorFlow has run anything in this process.
             context: Any = multiprocessing.get_context("fork")
-            if self._share_tensorflow or "tensorflow" in sys.modules or sys.platform == "darwin":
+            may_hang = self._share_tensorflow or "tensorflow" in sys.modules or sys.platform == "darwin"
+            if may_hang and self._python is None:
                 context = multiprocessing.get_context("forkserver")
                 context.set_forkserver_preload(["tflite_testing._process.preload"])
-            process = context.Process(target=serve_fork, args=(child_end, str(self._folder)), daemon=True)
+            process = context.Process(target=start, args=(child_end, str(self._folder), self._python), daemon=True)
             # An interrupt in the middle of a fork would leave a child that nobody stops.
             held = INTERRUPTS if context.get_start_method() == "fork" else ()
             signal.pthread_sigmask(signal.SIG_BLOCK, held)
@@ -169,28 +161,6 @@ class Worker:
         process.join()
         self._connection.close()
         return process.exitcode
-
-
-class _OtherPython:
-    """A child in another interpreter, with the part of multiprocessing's interface that Worker uses."""
-
-    def __init__(self, python: Path, descriptor: int, folder: Path) -> None:
-        command = [str(python.absolute()), "-I", "-B", "-c", _SERVE_IN_OTHER_PYTHON, str(descriptor), str(folder)]
-        try:
-            self._popen = subprocess.Popen(command, pass_fds=[descriptor], stdin=subprocess.PIPE)
-        except OSError as error:
-            raise RequestError(f"Cannot start the Python interpreter {python}: {error.strerror}.") from None
-
-    @property
-    def exitcode(self) -> int:
-        return self._popen.returncode
-
-    def join(self, timeout: float | None = None) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._popen.wait(timeout)
-
-    def kill(self) -> None:
-        self._popen.kill()
 
 
 def _lend_modules(folder: Path) -> None:

@@ -2,11 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tflite_testing._base.quantization import dequantize, quantize
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, is_inexact, shapes_conflict
+from tflite_testing._base import tensors
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, is_inexact
 
 # Keras numbers unnamed inputs as it makes them, and under another prefix once the model has been saved.
 _KERAS_DEFAULT_NAME = re.compile(r"(?:keras_tensor|input_layer)(?:_(\d+))?")
@@ -26,19 +26,16 @@ class Link:
         """The inputs that are real in the reference, and quantized in the model."""
         return {name: spec for name, spec in self.inputs.items() if _holds_codes(spec, self.reference.inputs[name])}
 
-    def to_model(self, inputs: Tensors) -> Tensors:
-        grids = self.grids
-        return {
-            spec.name: quantize(inputs[name], spec) if name in grids else inputs[name]
-            for name, spec in self.inputs.items()
-        }
-
-    def from_model(self, outputs: Tensors) -> Tensors:
+    def invoke(self, run: Callable[[str, Tensors], Tensors], inputs: Tensors) -> Tensors:
+        """Calls the model through `run`. Inputs and outputs are real values, by the reference's names."""
+        outputs = run(
+            self.model_key, {spec.name: tensors.as_stored(inputs[name], spec) for name, spec in self.inputs.items()}
+        )
         real = {}
         for name, spec in self.outputs.items():
             real[name], wanted = outputs[spec.name], self.reference.outputs[name]
             if spec.quantization is not None and _holds_codes(spec, wanted):
-                real[name] = dequantize(real[name], spec.quantization, wanted.dtype)
+                real[name] = tensors.dequantize(real[name], spec.quantization, wanted.dtype)
         return real
 
 
@@ -50,6 +47,11 @@ class Binding:
     differences: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runnable: bool = True
+
+    @property
+    def signatures(self) -> dict[str, Signature]:
+        """The reference's, narrowed to what the converted model takes."""
+        return {key: link.reference for key, link in self.links.items()}
 
 
 def real_valued(signature: Signature) -> Signature:
@@ -150,7 +152,7 @@ def _shapes_conflict(reference: TensorSpec, model: TensorSpec) -> bool:
     # A flatbuffer writes an unknown rank as it does a scalar, and old ones write a scalar as [1].
     if reference.shape is None or not model.shape or (reference.shape, model.shape) == ((), (1,)):
         return False
-    return shapes_conflict(reference.shape, model.shape)
+    return tensors.shapes_conflict(reference.shape, model.shape)
 
 
 def _narrowed(spec: TensorSpec, model: TensorSpec | None, binding: Binding) -> TensorSpec:

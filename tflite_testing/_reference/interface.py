@@ -3,10 +3,10 @@
 import dataclasses
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tflite_testing._base.calls import Call
+from tflite_testing._base.options import InputOptions, RunOptions
 from tflite_testing._base.tensors import Quantization, Signature, TensorSpec
 from tflite_testing._inputs.plan import Plan, SampledPlan
 from tflite_testing._inputs.replay import load_replay
@@ -14,38 +14,28 @@ from tflite_testing._reference.binding import Binding, bind
 from tflite_testing._reference.request import ReferenceRequest
 
 
-@dataclass(frozen=True)
-class Interface:
-    """`signatures` are the reference's, narrowed to what the converted model takes."""
+def bind_request(
+    request: ReferenceRequest, reference: Mapping[str, Signature], model: Mapping[str, Signature] | None
+) -> Binding:
+    """A build action may have no `model`: it then guesses that the conversion narrows nothing."""
+    gives_shapes = any(wanted.shape is not None for wanted in request.source.inputs())
+    return bind(reference, model or reference, not request.source.output_layer, gives_shapes)
 
-    binding: Binding
-    signatures: dict[str, Signature]
-    grids: dict[str, dict[str, TensorSpec]]
 
-    @classmethod
-    def settle(
-        cls, request: ReferenceRequest, reference: Mapping[str, Signature], model: Mapping[str, Signature] | None
-    ) -> "Interface":
-        """A build action may have no `model`: it then guesses that the conversion narrows nothing."""
-        gives_shapes = any(wanted.shape is not None for wanted in request.source.inputs())
-        binding = bind(reference, model or reference, not request.source.output_layer, gives_shapes)
-        signatures = {key: link.reference for key, link in binding.links.items()}
-        return cls(binding, signatures, {key: link.grids for key, link in binding.links.items()})
+def sampling_identity(binding: Binding) -> int:
+    """Equal for bindings that draw equal samples."""
+    drawn = [
+        (key, name, spec.dtype, spec.shape, (grid := link.grids.get(name)) and (grid.dtype, grid.quantization))
+        for key, link in binding.links.items()
+        for name, spec in link.reference.inputs.items()
+    ]
+    return zlib.crc32(ascii(drawn).encode())
 
-    def identity(self) -> int:
-        """Equal for interfaces that draw equal samples."""
-        drawn = [
-            (key, name, spec.dtype, spec.shape, grid and (grid.dtype, grid.quantization))
-            for key, signature in self.signatures.items()
-            for name, spec in signature.inputs.items()
-            for grid in [self.grids[key].get(name)]
-        ]
-        return zlib.crc32(ascii(drawn).encode())
 
-    def plan(self, request: ReferenceRequest) -> Plan:
-        if request.run.replay is not None:
-            return load_replay(request.run.replay, self.signatures, request.run)
-        return SampledPlan(self.signatures, self.grids, request.inputs, request.run)
+def plan_for(binding: Binding, inputs: InputOptions, run: RunOptions) -> Plan:
+    if run.replay is not None:
+        return load_replay(run.replay, binding.signatures, run)
+    return SampledPlan(binding.signatures, {key: link.grids for key, link in binding.links.items()}, inputs, run)
 
 
 def record_key(call: Call, stateless: bool) -> str:

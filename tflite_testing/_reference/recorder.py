@@ -12,17 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from tflite_testing._base.calls import ALL_ZERO, Call
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.player import Player
 from tflite_testing._inputs.samples import Samples
-from tflite_testing._reference.interface import Interface, record_key, signatures_to_json
+from tflite_testing._reference import interface
 from tflite_testing._reference.rejection import explain_rejection
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreWriter, TooLarge
 from tflite_testing._reference.zero_sample import is_an_answer, zero_slack
-from tflite_testing._source.traits import InputsRejected
 
 MAX_CACHED_BYTES = 256 << 20
 _LOOKUP_SAMPLES = 100
@@ -53,10 +52,10 @@ class _Recorder:
         signatures = self._tested_signatures()
         traits = [self._oracle.traits(key) for key in signatures]
         stateless = not any(trait.stateful or trait.random_ops for trait in traits)
-        interface = Interface.settle(self._request, signatures, model)
+        binding = interface.bind_request(self._request, signatures, model)
         shapes, slack = {}, {}
-        if interface.binding.runnable:
-            plan = interface.plan(self._request)
+        if binding.runnable:
+            plan = interface.plan_for(binding, self._request.inputs, self._request.run)
             for key, samples in plan.samples.items():
                 self._settle_shapes(key, samples)
                 shapes[key] = samples.shapes
@@ -71,8 +70,8 @@ class _Recorder:
         tensorflow = sys.modules.get("tensorflow") if self._request.is_tensorflow else None
         self._writer.finish(
             {
-                "signatures": signatures_to_json(signatures),
-                "interface": interface.identity(),
+                "signatures": interface.signatures_to_json(signatures),
+                "interface": interface.sampling_identity(binding),
                 "stateless": stateless,
                 "shapes": shapes,
                 "zero_slack": slack,
@@ -115,7 +114,10 @@ class _Recorder:
     def _zero_slack(self, plan: Plan) -> dict[str, dict[str, float]]:
         slack = {}
         for key, samples in plan.samples.items():
-            if record_key(Call(key, ALL_ZERO), True) in self._writer and not self._oracle.traits(key).random_ops:
+            if (
+                interface.record_key(Call(key, ALL_ZERO), True) in self._writer
+                and not self._oracle.traits(key).random_ops
+            ):
                 slack[key] = zero_slack(samples, functools.partial(self._run_fresh, key))
         if unsteady := [
             f"{name} may be off by {error:.2g}" for errors in slack.values() for name, error in errors.items()
@@ -128,7 +130,7 @@ class _Recorder:
             self._oracle.reset()
             player = Player(plan, self._run)
             for call in episode:
-                key = record_key(call, stateless)
+                key = interface.record_key(call, stateless)
                 if key not in self._writer and (outputs := self._answer(player, call, plan)) is not None:
                     self._writer.put(key, outputs)
 

@@ -1,11 +1,10 @@
 """The reference of a test: taken from the build's cache if that answers the request, and else computed now."""
 
-import abc
 import dataclasses
 import functools
 import signal
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,15 @@ import numpy as np
 
 from tflite_testing._base.calls import ALL_ZERO, Call
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._base.tensors import Tensors, TensorSpec
 from tflite_testing._compare.profile import Profile, profile_of
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import keeps_state
+from tflite_testing._model.numerics import state_ops
 from tflite_testing._process.child import Resident
 from tflite_testing._process.worker import Crash, Worker
-from tflite_testing._reference.interface import Interface, record_key, signatures_from_json
+from tflite_testing._reference import interface
 from tflite_testing._reference.recorder import record_reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreReader
@@ -29,23 +28,34 @@ from tflite_testing._reference.tflite_oracle import TfliteOracle, selected_signa
 from tflite_testing._source.load import OpenSource
 
 
-class Reference(abc.ABC):
-    """`plan` is set only if the interface is runnable, and `source` only if the answers are TensorFlow's."""
+class Reference:
+    """Outputs from a store. `plan` is set only if the binding is runnable, and `source` only for TensorFlow's."""
 
-    interface: Interface
-    plan: Plan
-    stateless: bool
-    notes: list[str]
-    tensorflow_version: str | None = None
-    source: OpenSource | None = None
+    def __init__(
+        self, request: ReferenceRequest, store: StoreReader, model: Flatbuffer, source: OpenSource | None
+    ) -> None:
+        self._store, self.source, header = store, source, store.header
+        signatures = interface.signatures_from_json(header["signatures"])
+        self.binding = interface.bind_request(request, signatures, model.signatures())
+        self.stateless, self.notes, self.tensorflow_version = header["stateless"], header["notes"], header["tensorflow"]
+        self._zero_slack: dict[str, dict[str, float]] = header["zero_slack"]
+        self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
+        self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
+        if self.binding.runnable and self.is_for_model:
+            self.plan = interface.plan_for(self.binding, request.inputs, request.run)
+            for key, samples in self.plan.samples.items():
+                samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
 
-    @abc.abstractmethod
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         """None if the call is not to be made, and no tensors if it is to be made but not judged."""
+        return self._store.get(interface.record_key(call, self.stateless), only)
+
+    def makes(self, call: Call) -> bool:
+        return self.expected(call, only="") is not None
 
     def slack(self, call: Call) -> dict[str, float]:
         """By output, the error that the reference's own unsteadiness accounts for in this call."""
-        return {}
+        return self._zero_slack.get(call.signature, {}) if call.kind == ALL_ZERO else {}
 
     def series(self, key: str, name: str, plan: Plan | None = None) -> Iterator[tuple[Call, np.ndarray]]:
         """Every distinct answer for one output."""
@@ -54,10 +64,11 @@ class Reference(abc.ABC):
             if call.signature == key and not repeated and (outputs := self.expected(call, name)):
                 yield call, outputs[name]
 
-    @functools.cached_property
-    def profile(self) -> Callable[[str, TensorSpec], Profile]:
-        """Of an output of a signature. It takes two passes over the samples, so every check shares it."""
-        return functools.cache(lambda key, spec: profile_of(spec.dtype, functools.partial(self.series, key, spec.name)))
+    def profile(self, key: str, spec: TensorSpec) -> Profile:
+        """Of one output. It takes two passes over the samples, so every check shares it."""
+        if (key, spec) not in self._profiles:
+            self._profiles[key, spec] = profile_of(spec.dtype, functools.partial(self.series, key, spec.name))
+        return self._profiles[key, spec]
 
 
 def open_reference(
@@ -71,20 +82,18 @@ def open_reference(
     """`source` saves loading it again. `ignored` are outputs that need not have been recorded."""
     if request.models.expected_outputs:
         return _RecordedReference(request, model, ignored)
-    signatures = model.signatures()
-    if (other_model := request.models.reference_tflite_model) is not None:
-        source, arguments = None, (Flatbuffer.read(other_model), request.source, request.device.host_custom_ops)
-        oracle: Resident[Any] = Resident(TfliteOracle, arguments)
+    oracle: Resident[Any]
+    if (other := request.models.reference_tflite_model) is not None:
+        source, oracle = None, Resident(TfliteOracle, (Flatbuffer.read(other), request))
     else:
         source = source or OpenSource(request.source)
-        oracle = source.loaded
-        if cache is not None and (store := StoreReader(cache.open("rb"))).header.get("request") == request.identity():
-            interface = Interface.settle(request, signatures_from_json(store.header["signatures"]), signatures)
-            if interface.identity() == store.header["interface"]:
-                return _StoredReference(request, store, signatures, source)
+        oracle, store = source.loaded, cache and StoreReader(cache.open("rb"))
+        is_for_request = store and store.header.get("request") == request.identity()
+        if store and is_for_request and (cached := Reference(request, store, model, source)).is_for_model:
+            return cached
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:  # The open file outlives its name.
-        compute(worker, oracle, Path(scratch, "reference"), request, signatures)
-        return _StoredReference(request, StoreReader(Path(scratch, "reference").open("rb")), signatures, source)
+        compute(worker, oracle, Path(scratch, "reference"), request, model)
+        return Reference(request, StoreReader(Path(scratch, "reference").open("rb")), model, source)
 
 
 def compute(
@@ -92,11 +101,11 @@ def compute(
     oracle: Resident[Any],
     path: Path,
     request: ReferenceRequest,
-    model: Mapping[str, Signature] | None,
+    model: Flatbuffer | None,
     for_cache: bool = False,
 ) -> bool:
     try:
-        return worker.call(record_reference, oracle, path, request, model, for_cache)
+        return worker.call(record_reference, oracle, path, request, model and model.signatures(), for_cache)
     except Crash as crash:
         hung = crash.signal_number == signal.SIGALRM
         what = f"gave no answer in {request.device.run_timeout:g} seconds (--run_timeout)" if hung else str(crash)
@@ -104,27 +113,6 @@ def compute(
             f"The reference itself {what}, so there is nothing to compare with. "
             "Give inputs that it can run, with input_ranges, dim_sizes or input_data."
         ) from None
-
-
-class _StoredReference(Reference):
-    def __init__(
-        self, request: ReferenceRequest, store: StoreReader, model: Mapping[str, Signature], source: OpenSource | None
-    ) -> None:
-        self._store, self.source = store, source
-        header = store.header
-        self.interface = Interface.settle(request, signatures_from_json(header["signatures"]), model)
-        self.stateless, self.notes = header["stateless"], header["notes"]
-        self.tensorflow_version = header["tensorflow"]
-        if self.interface.binding.runnable:
-            self.plan = self.interface.plan(request)
-            for key, samples in self.plan.samples.items():
-                samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
-
-    def expected(self, call: Call, only: str | None = None) -> Tensors | None:
-        return self._store.get(record_key(call, self.stateless), only)
-
-    def slack(self, call: Call) -> dict[str, float]:
-        return self._store.header["zero_slack"].get(call.signature, {}) if call.kind == ALL_ZERO else {}
 
 
 class _RecordedReference(Reference):
@@ -155,14 +143,15 @@ class _RecordedReference(Reference):
                     f"input_data holds {counts[0]} samples of {key}, and expected_outputs {counts[1]}. "
                     "Give as many of each."
                 )
-        self.stateless = True
+        self.stateless, self.source, self.tensorflow_version = True, None, None
+        self._zero_slack, self._profiles = {}, {}
         self.notes = [
             f"The signature {key} was skipped: no data is recorded for it." for key in signatures if key not in tested
         ]
-        self.interface = Interface.settle(request, tested, model.signatures())
+        self.binding = interface.bind_request(request, tested, model.signatures())
         # With state, a second call has another answer than the recorded one.
-        run = dataclasses.replace(request.run, repeats=not keeps_state(model), split_batches=False)
-        self.plan = self.interface.plan(dataclasses.replace(request, run=run))
+        run = dataclasses.replace(request.run, repeats=not state_ops(model), split_batches=False)
+        self.plan = interface.plan_for(self.binding, request.inputs, run)
         for samples in self.plan.samples.values():
             samples.settle_shapes()
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._compare.values import absolute_error, structure_difference
+from tflite_testing._compare.values import largest_error
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.player import Player
-from tflite_testing._source.traits import InputsRejected
 
 _NUDGED_RUNS = 4
 _REPEATED_RUNS = 3
@@ -37,7 +37,7 @@ def measure_self_noise(source: Any, plan: FixedPlan, expected: Tensors, nudge: b
             outputs = player.run(
                 call, {name: _nudge(value, random) for name, value in inputs.items()} if nudged else inputs
             )
-        return {name: _distance(expected[name], outputs[name]) for name in expected}
+        return {name: largest_error(expected[name], outputs[name]) for name in expected}
 
     random_ops = tuple(sorted({op for call in plan.episode for op in source.traits(call.signature).random_ops}))
     again = [distances(False) for _ in range(_REPEATED_RUNS if random_ops else 0)]
@@ -57,7 +57,3 @@ def _nudge(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
     moved = np.nextafter(values, random.choice(np.array([-np.inf, np.inf], values.dtype), values.shape))
     # Zeros and infinities are exact, not rounded.
     return np.where(np.isfinite(values) & (values != 0), moved, values)
-
-
-def _distance(first: np.ndarray, second: np.ndarray) -> float:
-    return np.inf if structure_difference(first, second) else float(absolute_error(first, second).max(initial=0))

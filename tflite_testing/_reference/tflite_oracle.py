@@ -2,17 +2,17 @@
 
 import dataclasses
 
-from tflite_testing._base.errors import ModelError, Unrunnable
+from tflite_testing._base.errors import InputsRejected, ModelError, Unrunnable
 from tflite_testing._base.names import check_names
 from tflite_testing._base.options import DeviceOptions, SourceOptions
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import keeps_state
+from tflite_testing._model.numerics import state_ops
 from tflite_testing._reference.binding import bind, real_valued
-from tflite_testing._reference.request import UnrunnableReference
-from tflite_testing._source.traits import InputsRejected, Traits
+from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
+from tflite_testing._source.graph_walk import Traits
 
 
 def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str, Signature]:
@@ -40,12 +40,12 @@ def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str
 class TfliteOracle:
     """Runs on builtin kernels. It offers what the recorder uses of a TensorFlow source."""
 
-    def __init__(self, model: Flatbuffer, selection: SourceOptions, host_custom_ops: tuple[str, ...]) -> None:
-        self._signatures = selected_signatures(model, selection)
+    def __init__(self, model: Flatbuffer, request: ReferenceRequest) -> None:
+        self._signatures = selected_signatures(model, request.source)
         self._links = bind(self._signatures, model.signatures(), resize=True).links
-        self._traits = Traits(stateful=keeps_state(model))
+        self._traits = Traits(stateful=bool(state_ops(model)))
         try:
-            self._loaded = BuiltinKernels(DeviceOptions(host_custom_ops=host_custom_ops)).load(model)
+            self._loaded = BuiltinKernels(DeviceOptions(host_custom_ops=request.device.host_custom_ops)).load(model)
         except ModelError as finding:
             raise UnrunnableReference(finding.message) from None
 
@@ -59,9 +59,8 @@ class TfliteOracle:
         self._loaded.reset()
 
     def run(self, key: str, inputs: Tensors) -> Tensors:
-        link = self._links[key]
         try:
-            return link.from_model(self._loaded.invoke(key, link.to_model(inputs)))
+            return self._links[key].invoke(self._loaded.invoke, inputs)
         except Unrunnable as finding:
             raise UnrunnableReference(finding.message) from None
         except ModelError as finding:

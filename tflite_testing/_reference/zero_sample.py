@@ -9,10 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from tflite_testing._base.calls import ALL_ZERO
+from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact, is_integer
 from tflite_testing._compare.values import as_float, finite_magnitude, largest
 from tflite_testing._inputs.samples import Samples
-from tflite_testing._source.traits import InputsRejected
 
 _ROUND_OFF = 2.0**-23
 # Any bias swallows this whole. If it still moves an output, nothing on the way rounds.

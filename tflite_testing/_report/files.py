@@ -1,13 +1,23 @@
 """Writes a model test's result to files."""
 
+import dataclasses
 from pathlib import Path
 
 from tflite_testing._base.files import write_bytes, write_text
 from tflite_testing._base.results import Result
+from tflite_testing._base.strict_json import dumps, plain
 from tflite_testing._report.html_page import report_html
-from tflite_testing._report.json_report import report_json
 from tflite_testing._report.junit import junit_xml
 from tflite_testing._report.junit_cases import model_test_cases
+
+FORMAT = "tflite-testing report"
+VERSION = 1
+
+
+def report_json(result: Result) -> str:
+    """Its fields are those of the result, so a change there is a change of format: see docs/reports.md."""
+    report = {"format": FORMAT, "version": VERSION, "passed": result.passed, **dataclasses.asdict(result)}
+    return dumps(plain(report)) + "\n"
 
 
 def write_reports(result: Result, report_dir: Path | None, junit_path: Path | None) -> None:

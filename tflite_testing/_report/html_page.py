@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from tflite_testing._base.diagnosis import Diagnosis
 from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.results import Finding, Result, RunResult
+from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
 from tflite_testing._devices.table import title_of
 from tflite_testing._report.html_outputs import evidence, outputs_table
 from tflite_testing._report.html_plots import Point, error_plot

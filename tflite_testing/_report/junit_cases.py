@@ -38,10 +38,7 @@ def _output_case(output: OutputResult, run: RunResult) -> JunitCase:
         return JunitCase(name, output="\n".join(lines))
     if output.verdict != "mismatch":
         return JunitCase(name, skipped=f"{output.verdict}: {output.summary}".removesuffix(": "))
-    lines += [
-        f"Worst: {output.worst_sample}, index {list(value.index)}: expected {value.expected}, got {value.actual}."
-        for value in output.worst_values[:1]
-    ]
+    lines += output.worst_line()
     lines += run.diagnosis.lines if run.diagnosis else ()
     lines += [f"Replay: {run.replay}"] if run.replay else ()
     return JunitCase(name, failure="\n".join(lines))

@@ -7,6 +7,8 @@ from typing import Any
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import check_model_file
 
+# Temporary folders start with this, so that their random names can be taken out of a log.
+SCRATCH_PREFIX = "tflite_source_"
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _ROLE = "TensorFlow model"
 

@@ -2,17 +2,17 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import message, text_format
 
-from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import SourceOptions
+from tflite_testing._base.parsing import parse_choice
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._source import selection
-from tflite_testing._source.graph_walk import needed_nodes, node_name, op_types, with_output_index
+from tflite_testing._source.graph_walk import needed_nodes, node_name, op_types, spread_arguments, with_output_index
 from tflite_testing._source.source import Endpoint, Setup, Source, import_graph
 from tflite_testing._tf.graphs import find_op_def
 from tflite_testing._tf.private import tf
@@ -44,8 +44,10 @@ class GraphSource(Source):
 def load_graph_def(model: Path | bytes, options: SourceOptions) -> GraphSource:
     selection.select_keys([DEFAULT_SIGNATURE], options)
     graph_def = _parse(model.read_bytes() if isinstance(model, Path) else model, options.name)
-    _require_nodes(graph_def, options.input_layer, "input_layer")
-    _require_nodes(graph_def, options.output_layer, "output_layer")
+    known = {node.name: None for node in graph_def.node}
+    for flag in ("input_layer", "output_layer"):
+        for name in getattr(options, flag):
+            parse_choice(node_name(name), known, f"{flag}: the graph has no tensor")
 
     fed = [with_output_index(name) for name in options.input_layer]
     fetched = [with_output_index(name) for name in options.output_layer] or _find_outputs(graph_def)
@@ -59,9 +61,7 @@ def load_graph_def(model: Path | bytes, options: SourceOptions) -> GraphSource:
     runnable = all(find_op_def(op) for op in op_types(graph_def, list(graph_def.node)))
     graph = import_graph(graph_def if runnable else _copy_of(graph_def, fed))
     signature = Signature(
-        DEFAULT_SIGNATURE,
-        _specs(graph, fed, "input_layer"),
-        _specs(graph, fetched, "output_layer") if runnable else {},
+        DEFAULT_SIGNATURE, _specs(graph, fed, "input_layer"), _specs(graph, fetched, "output_layer") if runnable else {}
     )
     endpoint = Endpoint(selection.fit_inputs(signature, options), _by_short_name(fed), _by_short_name(fetched))
     source = GraphSource(graph_def, {DEFAULT_SIGNATURE: endpoint}, Setup(tuple(table_fillers)))
@@ -92,13 +92,6 @@ def _has_nodes(graph_def: Any) -> bool:
     return bool(graph_def.node) and all(node.op for node in graph_def.node)
 
 
-def _require_nodes(graph_def: Any, names: tuple[str, ...], flag: str) -> None:
-    known = {node.name: None for node in graph_def.node}
-    for name in names:
-        if node_name(name) not in known:
-            raise RequestError(f"{flag}: the graph has no tensor {name!r}. {nearest(name, list(known))}")
-
-
 def _find_outputs(graph_def: Any) -> list[str]:
     """The tensors of the nodes that nothing else uses."""
     ops = {node.name: node.op for node in graph_def.node}
@@ -122,18 +115,13 @@ def _find_outputs(graph_def: Any) -> list[str]:
     return outputs
 
 
-def _output_types(node: Any, op_def: Any) -> Iterator[int | None]:
-    """Read from the OpDef, which spares importing a large graph twice. None is an attribute's default type."""
+def _output_types(node: Any, op_def: Any) -> list[int]:
+    """Read from the OpDef, which spares importing a large graph twice."""
     if op_def is None:
         raise RequestError(
             f"TensorFlow has no op {node.op}, so the outputs of {node.name} cannot be found. Name them in output_layer."
         )
-    for argument in op_def.output_arg:
-        if argument.type_list_attr in node.attr:
-            yield from node.attr[argument.type_list_attr].list.type
-        else:
-            dtype = node.attr[argument.type_attr].type if argument.type_attr in node.attr else argument.type or None
-            yield from [dtype] * (node.attr[argument.number_attr].i if argument.number_attr in node.attr else 1)
+    return [dtype for _, dtype in spread_arguments(op_def.output_arg, node)]
 
 
 def _require_frozen(name: str, nodes: list[Any]) -> None:

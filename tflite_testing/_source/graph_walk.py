@@ -1,9 +1,8 @@
 """Questions about a GraphDef that its protobuf answers: what a tensor needs, and what that does."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
-
-from tflite_testing._source.traits import Traits
 
 _FILE_OPS = {
     *("Save", "SaveSlices", "SaveV2", "MergeV2Checkpoints"),
@@ -24,6 +23,16 @@ _READING_OPS = {
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "DisableCopyOnRead"),
     *("HashTable", "HashTableV2", "MutableHashTableV2", "LookupTableSizeV2"),
 }
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a signature does besides computing outputs from inputs; ops are named by type."""
+
+    stateful: bool = False
+    random_ops: tuple[str, ...] = ()
+    file_ops: tuple[str, ...] = ()
+    lookup_ops: tuple[str, ...] = ()
 
 
 def node_name(tensor: str) -> str:
@@ -81,6 +90,20 @@ def op_types(graph_def: Any, nodes: list[Any]) -> set[str]:
     functions = called_functions(graph_def, nodes)
     inner = [node for function in functions.values() for node in function.node_def]
     return {node.op for node in [*nodes, *inner]} - set(functions)
+
+
+def spread_arguments(arguments: Any, node: Any) -> Iterator[tuple[str, int]]:
+    """An OpDef's inputs or outputs with their lists spread out: each tensor's name within the node, and its type.
+
+    The type is 0 where the node leaves it to an attribute's default.
+    """
+    for argument in arguments:
+        if argument.type_list_attr in node.attr:
+            types = list(node.attr[argument.type_list_attr].list.type)
+        else:
+            dtype = node.attr[argument.type_attr].type if argument.type_attr in node.attr else argument.type
+            types = [dtype] * (node.attr[argument.number_attr].i if argument.number_attr in node.attr else 1)
+        yield from ((f"{argument.name}:{position}", dtype) for position, dtype in enumerate(types))
 
 
 def traits_of(op_defs: Iterable[Any]) -> Traits:

@@ -15,9 +15,8 @@ from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import SourceOptions
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._source import selection
-from tflite_testing._source.formats import Format
+from tflite_testing._source.formats import SCRATCH_PREFIX, Format
 from tflite_testing._source.saved_model import SavedModelSource
-from tflite_testing._source.traits import SCRATCH_PREFIX
 
 import keras  # isort: skip
 from tflite_testing._tf.private import tf

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._model.layer_names import layer_name
 from tflite_testing._source.graph_walk import with_output_index
 from tflite_testing._source.source import Source
-from tflite_testing._source.traits import InputsRejected
 
 
 def lookups_all_missed(source: Source, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:

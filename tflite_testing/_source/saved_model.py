@@ -12,8 +12,8 @@ from tflite_testing._base.options import SourceOptions
 from tflite_testing._base.parsing import split_list
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._source import graph_walk, selection
+from tflite_testing._source.formats import SCRATCH_PREFIX
 from tflite_testing._source.source import Endpoint, Setup, Source
-from tflite_testing._source.traits import SCRATCH_PREFIX
 from tflite_testing._tf import graphs
 from tflite_testing._tf.private import tf
 

@@ -1,9 +1,10 @@
 """Narrows a model's signatures to the request, and checks what the request says of them."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.names import find, matches
 from tflite_testing._base.options import InputRequest, SourceOptions
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._base.tensors import Signature, TensorSpec, format_shape, shapes_conflict
@@ -23,17 +24,13 @@ def narrow(signatures: Mapping[str, Signature], options: SourceOptions) -> dict[
     """
     inputs = {key: dict(signature.inputs) for key, signature in signatures.items()}
     for wanted in options.inputs():
-        for key, name in _find_input(inputs, wanted):
-            inputs[key][name] = _fit_input(inputs[key][name], wanted)
-    outputs = {key: signature.outputs for key, signature in signatures.items()}
-    kept = [found for name in options.output_layer for found in _find(outputs, name, "output")]
+        for key, spec in _find_input(signatures.values(), wanted):
+            inputs[key][spec.name] = _fit_input(inputs[key][spec.name], wanted)
+    complaint = "output_layer: the model has no output"
+    kept = [found for name in options.output_layer for found in find(name, signatures.values(), "outputs", complaint)]
     return {
-        key: Signature(
-            key,
-            inputs[key],
-            {name: outputs[key][name] for owner, name in kept if owner == key} or outputs[key],
-        )
-        for key in signatures
+        key: Signature(key, inputs[key], {spec.name: spec for owner, spec in kept if owner == key} or signature.outputs)
+        for key, signature in signatures.items()
     }
 
 
@@ -44,8 +41,7 @@ def fit_inputs(signature: Signature, options: SourceOptions) -> Signature:
 
 def ordered_inputs(signature: Signature, options: SourceOptions) -> list[str]:
     """The signature's input names: first those of the request, in its order."""
-    inputs = {signature.key: signature.inputs}
-    named = [name for wanted in options.inputs() for _, name in _find_input(inputs, wanted)]
+    named = [spec.name for wanted in options.inputs() for _, spec in _find_input([signature], wanted)]
     return list(dict.fromkeys([*named, *signature.inputs]))
 
 
@@ -69,30 +65,13 @@ def _fit_input(spec: TensorSpec, wanted: InputRequest) -> TensorSpec:
     return dataclasses.replace(spec, shape=tuple(given if own is None else own for own, given in pairs))
 
 
-def _find_input(inputs: Mapping[str, Mapping[str, TensorSpec]], wanted: InputRequest) -> list[tuple[str, str]]:
+def _find_input(signatures: Collection[Signature], wanted: InputRequest) -> list[tuple[str, TensorSpec]]:
     if wanted.name is not None:
-        return _find(inputs, wanted.name, "input")
-    everything = [(key, name) for key in inputs for name in inputs[key]]
-    names = sorted({name for _, name in everything})
+        return find(wanted.name, signatures, "inputs", "input_layer: the model has no input")
+    names = sorted({name for signature in signatures for name in signature.inputs})
     if len(names) != 1:
         raise RequestError(
             f"The model's inputs are {', '.join(names) or 'none'}, so input_layer must say which "
             "of them input_layer_type and input_layer_shape describe."
         )
-    return everything
-
-
-def _find(specs: Mapping[str, Mapping[str, TensorSpec]], name: str, role: str) -> list[tuple[str, str]]:
-    """The (signature, tensor) pairs that `name` means: as their own name, or else as an alias."""
-    everything = [(key, spec) for key in specs for spec in specs[key].values()]
-    for by_alias in (False, True):
-        found = [
-            (key, spec.name)
-            for key, spec in everything
-            for spelling in (spec.aliases if by_alias else [spec.name])
-            if name in (spelling, f"{key}/{spelling}")
-        ]
-        if found:
-            return found
-    known = [spec.name for _, spec in everything] + [alias for _, spec in everything for alias in spec.aliases]
-    raise RequestError(f"{role}_layer: the model has no {role} {name!r}. {nearest(name, dict.fromkeys(known))}")
+    return matches(names[0], signatures, "inputs")

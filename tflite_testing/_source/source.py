@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._source import graph_walk
-from tflite_testing._source.session import config_without_rewrites, new_session
-from tflite_testing._source.traits import InputsRejected, Traits
+from tflite_testing._source.graph_walk import Traits
 from tflite_testing._tf.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._tf.private import tf
 
@@ -140,6 +139,25 @@ class Source:
                 ) from None
             self._session = session
         return self._session
+
+
+def config_without_rewrites() -> Any:
+    """Grappler's rewrites have faults of their own, which would be blamed on the conversion."""
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    # An op without a CPU kernel matters only if a signature needs it.
+    config.graph_options.place_pruned_graph = True
+    return config
+
+
+def new_session(graph: Any, one_thread: bool = False) -> Any:
+    """On one thread, sums are the same on every machine."""
+    config = config_without_rewrites()
+    config.device_count["GPU"] = 0
+    if one_thread:
+        config.intra_op_parallelism_threads, config.inter_op_parallelism_threads = 1, -1
+    return tf.compat.v1.Session(graph=graph, config=config)
 
 
 def import_graph(graph_def: Any) -> Any:

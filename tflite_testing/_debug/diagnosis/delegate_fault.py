@@ -11,10 +11,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import CannotTell, WrongOp
+from tflite_testing._base.results import WrongOp
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._debug.diagnosis.activations import FailingGraph
-from tflite_testing._debug.diagnosis.case import FailingCase
+from tflite_testing._debug.diagnosis.case import CannotTell, FailingCase, FailingGraph
 from tflite_testing._debug.diagnosis.distance import ROUND_OFF, output_error, relative_error
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.cutting import PART, Cutter
@@ -50,7 +49,7 @@ def find_delegate_fault(
     if error_out <= ROUND_OFF:
         raise CannotTell(f"from Op#{index} {op.code.name} on, later ops amplify a difference that is only round-off")
     layer = layer_of_tensor(model.tensors[op.outputs[0]].name, op.code.name)
-    return WrongOp(model.subgraph, index, op.code.name, layer, error_in, error_out)
+    return WrongOp(op.subgraph, index, op.code.name, layer, error_in, error_out)
 
 
 class _Stretches:

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import CannotTell, Cause, Diagnosis
 from tflite_testing._base.errors import ModelError
+from tflite_testing._base.results import Cause, Diagnosis
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.session import Session
 from tflite_testing._debug.diagnosis import wording
-from tflite_testing._debug.diagnosis.activations import FailingGraph, record_activations, run_fresh
-from tflite_testing._debug.diagnosis.case import FailingCase
+from tflite_testing._debug.diagnosis.case import CannotTell, FailingCase, FailingGraph, record_activations, run_fresh
 from tflite_testing._debug.diagnosis.delegate_fault import find_delegate_fault
 from tflite_testing._debug.diagnosis.distance import ROUND_OFF, decibels, noise_ratio, output_error
 from tflite_testing._debug.diagnosis.investigation import Investigation
@@ -41,7 +40,7 @@ def diagnose(case: FailingCase, session: Session, source: OpenSource | None) -> 
 
 def _reason(error: Exception, case: FailingCase) -> str:
     if isinstance(error, CannotTell):
-        return error.message
+        return str(error)
     if isinstance(error, Crash):
         limit = f"the search did not end within {case.budget.seconds:g} seconds"
         return limit if error.timed_out else f"the search {error}"

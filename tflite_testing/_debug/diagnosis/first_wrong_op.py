@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import Diagnosis, LayerError, WrongOp
+from tflite_testing._base.results import Diagnosis, LayerError, WrongOp
 from tflite_testing._base.tensors import Tensors, format_shape
 from tflite_testing._debug.diagnosis import wording
 from tflite_testing._debug.diagnosis.distance import ROUND_OFF, UNRELATED, output_error, relative_error

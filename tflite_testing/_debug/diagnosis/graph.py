@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tflite_testing._base.diagnosis import CannotTell
+from tflite_testing._debug.diagnosis.case import CannotTell
 from tflite_testing._model.layer_names import layer_name
 from tflite_testing._source import graph_walk
 from tflite_testing._source.source import Source
@@ -90,7 +90,8 @@ class Graph:
         inputs = tuple(self._edges[graph_walk.with_output_index(name)] for name in definition.input if name[0] != "^")
         outputs = inputs
         if definition.op not in _ALIASES:
-            outputs = tuple(Edge(len(self.nodes), index) for index in range(_output_count(definition)))
+            results = graph_walk.spread_arguments(find_op_def(definition.op).output_arg, definition)
+            outputs = tuple(Edge(len(self.nodes), index) for index, _ in enumerate(results))
             self.nodes.append(Node(layer_name(definition.name), definition.op, inputs, outputs, definition))
         for index, edge in enumerate(outputs):
             self._edges.setdefault(f"{definition.name}:{index}", edge)
@@ -102,15 +103,6 @@ def _running_order(definitions: list[Any]) -> list[Any]:
     by_name = {definition.name: definition for definition in definitions}
     waits_for = {name: [graph_walk.node_name(edge) for edge in node.input] for name, node in by_name.items()}
     return [by_name[name] for name in graphlib.TopologicalSorter(waits_for).static_order() if name in by_name]
-
-
-def _output_count(definition: Any) -> int:
-    def count(result: Any) -> int:
-        if result.number_attr:
-            return definition.attr[result.number_attr].i
-        return len(definition.attr[result.type_list_attr].list.type) if result.type_list_attr else 1
-
-    return sum(map(count, find_op_def(definition.op).output_arg))
 
 
 def _attribute(value: Any) -> Any:

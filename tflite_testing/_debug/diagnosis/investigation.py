@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import CannotTell, Diagnosis
+from tflite_testing._base.results import Diagnosis
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._debug.diagnosis.activations import FailingGraph
-from tflite_testing._debug.diagnosis.case import FailingCase
+from tflite_testing._debug.diagnosis.case import CannotTell, FailingCase, FailingGraph
 
 
 class Investigation:
@@ -16,7 +15,7 @@ class Investigation:
         from tflite_testing._debug.diagnosis.trace import Trace
 
         self._case = case
-        key = case.source_key or case.key
+        key = case.link.reference.key
         traits = source.traits(key)
         if traits.random_ops or traits.file_ops:
             ops = ", ".join((*traits.random_ops, *traits.file_ops))

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import Diagnosis, LayerNoise, WrongOp
+from tflite_testing._base.results import Diagnosis, LayerNoise, WrongOp
 from tflite_testing._convert.float_layers import tensors_to_leave
 from tflite_testing._debug.diagnosis import wording
 from tflite_testing._debug.diagnosis.distance import decibels

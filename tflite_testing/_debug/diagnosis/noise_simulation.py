@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import LayerError
+from tflite_testing._base.results import LayerError
 from tflite_testing._debug.diagnosis.distance import ROUND_OFF, noise_ratio
 from tflite_testing._debug.diagnosis.graph import Edge
 from tflite_testing._debug.diagnosis.output_quality import OutputQuality

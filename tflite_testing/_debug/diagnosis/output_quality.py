@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import CannotTell
+from tflite_testing._debug.diagnosis.case import CannotTell
 from tflite_testing._debug.diagnosis.distance import decibels, noise_ratio
 from tflite_testing._debug.diagnosis.graph import Edge
 from tflite_testing._debug.diagnosis.pairing import Pairing

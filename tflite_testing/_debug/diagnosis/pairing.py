@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tflite_testing._base.tensors import dtype_name
-from tflite_testing._debug.diagnosis.activations import FailingGraph
+from tflite_testing._debug.diagnosis.case import FailingGraph
 from tflite_testing._debug.diagnosis.distance import relative_error, widened
 from tflite_testing._debug.diagnosis.graph import Edge
 from tflite_testing._debug.diagnosis.trace import Trace

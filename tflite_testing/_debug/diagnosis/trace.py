@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.diagnosis import CannotTell
 from tflite_testing._base.tensors import Tensors
+from tflite_testing._debug.diagnosis.case import CannotTell
 from tflite_testing._debug.diagnosis.graph import Edge, Graph
 from tflite_testing._tf.private import tf
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tflite_testing._base.diagnosis import WrongOp
+from tflite_testing._base.results import WrongOp
 from tflite_testing._model.flatbuffer import Op
 
 _CONTROL_FLOW = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE")

@@ -13,15 +13,24 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 
 
 class HostDevice(Device):
+    _resolver = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+
     def runtime(self) -> str:
         return find_backend().name
 
     def load(self, model: Flatbuffer, keep_tensors: bool = False) -> LoadedModel:
-        return HostModel(self, model, self._interpreter_settings, keep_tensors)
+        def settings() -> dict[str, Any]:
+            return {
+                "experimental_op_resolver_type": getattr(find_backend().module.OpResolverType, self._resolver),
+                "experimental_delegates": self._delegates(),
+                "experimental_preserve_all_tensors": keep_tensors,
+                "num_threads": self.options.num_threads,
+            }
 
-    def _interpreter_settings(self, module: Any) -> dict[str, Any]:
-        """Keywords for the `Interpreter` of a runtime's module."""
-        return {"experimental_op_resolver_type": module.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES}
+        return HostModel(self, model, settings, observed=keep_tensors or self.name != BUILTIN)
+
+    def _delegates(self) -> list[Any]:
+        return []
 
 
 class BuiltinKernels(HostDevice):
@@ -31,10 +40,7 @@ class BuiltinKernels(HostDevice):
 
 class Xnnpack(HostDevice):
     name, title = XNNPACK, "XNNPACK"
-
-    def _interpreter_settings(self, module: Any) -> dict[str, Any]:
-        # XNNPACK is the default delegate, which the runtime applies when it first allocates.
-        return {"experimental_op_resolver_type": module.OpResolverType.BUILTIN}
+    _resolver = "BUILTIN"  # XNNPACK is its default delegate, which the runtime applies when it first allocates.
 
 
 class DelegateLibrary(HostDevice):
@@ -42,12 +48,9 @@ class DelegateLibrary(HostDevice):
         super().__init__(options)
         self.name, self.title = str(library), f"The delegate {library.name}"
 
-    def _interpreter_settings(self, module: Any) -> dict[str, Any]:
-        return {**super()._interpreter_settings(module), "experimental_delegates": [self._load_library(module)]}
-
-    def _load_library(self, module: Any) -> Any:
+    def _delegates(self) -> list[Any]:
         try:
-            return module.load_delegate(self.name, self.options.delegate_options)
+            return [find_backend().module.load_delegate(self.name, self.options.delegate_options)]
         except OSError as error:
             raise RequestError(
                 f"Cannot load the delegate {self.name}: {error}. Give none, xnnpack or the path of a shared library."

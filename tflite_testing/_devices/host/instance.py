@@ -1,18 +1,49 @@
 """One interpreter: sets its inputs, runs a subgraph and reads its outputs."""
 
+import ctypes
 import warnings
 from typing import Any
 
 import numpy as np
 
 from tflite_testing._base.tensors import Tensors, dtype_name, numpy_dtype
+from tflite_testing._devices.host import c_api
 from tflite_testing._devices.host.abi_guard import require_known_abi
 from tflite_testing._devices.host.backend import find_backend
-from tflite_testing._devices.host.observer import Observer
-from tflite_testing._model.flatbuffer import EntryPoint, Flatbuffer
+from tflite_testing._devices.host.subgraph import Subgraph
+from tflite_testing._model.flatbuffer import EntryPoint, Flatbuffer, Op
 
 # Python's interface stores a pointer in place of a scalar string, and knows bfloat16 in some releases only.
 COPIED_DIRECTLY = {"string", "bfloat16"}
+
+
+class Observer:
+    """A delegate that takes no op. It opens every subgraph to us, where Python's interface shows the first alone.
+
+    Apply it after the Flex delegate, and before the one whose ops are to be counted.
+    """
+
+    def __init__(self) -> None:
+        self._subgraphs: dict[int, Subgraph] = {}
+        self._plans_before: dict[int, list[int]] = {}
+        self._struct = c_api.new_delegate(self._prepare)
+
+    def _get_native_delegate_pointer(self) -> int:
+        return ctypes.addressof(self._struct)
+
+    def _prepare(self, context: int, delegate: int) -> int:
+        subgraph = self._subgraphs[context] = Subgraph(context)
+        self._plans_before[context] = subgraph.plan()
+        return c_api.OK
+
+    @property
+    def subgraphs(self) -> list[Subgraph]:
+        return list(self._subgraphs.values())
+
+    def delegated_ops(self, model: Flatbuffer) -> set[Op]:
+        """The model's own ops that have left the plans."""
+        gone = [set(self._plans_before[subgraph.address]).difference(subgraph.plan()) for subgraph in self.subgraphs]
+        return {op for number, nodes in enumerate(gone) for op in model.ops(number) if op.index in nodes}
 
 
 class Instance:
@@ -24,11 +55,11 @@ class Instance:
         self.observer = Observer() if observed else None
         if observed:
             require_known_abi(interpreter_class)
-        delegates = [*filter(None, (flex_delegate, self.observer)), *settings.get("experimental_delegates", ())]
+        delegates = [*filter(None, (flex_delegate, self.observer)), *settings.pop("experimental_delegates")]
         content = {"model_path": str(model.path)} if model.path else {"model_content": model.content}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._interpreter = interpreter_class(**content, **settings | {"experimental_delegates": delegates})
+            self._interpreter = interpreter_class(**content, **settings, experimental_delegates=delegates)
         self._allocated: dict[int, dict[int, tuple[int, ...]]] = {}
 
     @property

@@ -4,18 +4,17 @@ import contextlib
 import importlib.util
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tflite_testing._base.errors import ModelError, RequestError, Unrunnable
 from tflite_testing._base.modes import BUILTIN
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._devices.host.backend import find_backend
+from tflite_testing._devices.host.backend import find_backend, missing_builtins, unresolved_custom_op, v1_control_flow
 from tflite_testing._devices.host.instance import COPIED_DIRECTLY, Instance
-from tflite_testing._devices.host.support import missing_builtins, unresolved_custom_op, v1_control_flow
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._process.tensorflow import import_tensorflow
 
 if TYPE_CHECKING:
@@ -26,24 +25,17 @@ _UNRESOLVED = re.compile(r"unresolved custom op: (.+?)\.\s*(?:See instructions|N
 
 
 class HostModel(LoadedModel):
-    """`settings` gives the interpreter's keywords, from the runtime's module."""
+    """`settings` gives the keywords of a new interpreter. With `observed`, its subgraphs can be looked into."""
 
-    def __init__(
-        self, device: Device, model: Flatbuffer, settings: Callable[[Any], dict[str, Any]], keep_tensors: bool
-    ) -> None:
+    def __init__(self, device: Device, model: Flatbuffer, settings: Callable[[], dict], observed: bool) -> None:
         super().__init__(device, model)
         self._settings = settings
-        self._keep_tensors = keep_tensors
         self._backend = find_backend()
-        self._op_counts = [len(model.ops(subgraph)) for subgraph in range(model.subgraph_count)]
-        dtypes = {
-            spec.dtype
-            for signature in self.signatures.values()
-            for spec in (*signature.inputs.values(), *signature.outputs.values())
-        }
+        sides = [side for signature in self.signatures.values() for side in (signature.inputs, signature.outputs)]
+        dtypes = {spec.dtype for side in sides for spec in side.values()}
         if "bfloat16" in dtypes and not importlib.util.find_spec("ml_dtypes"):
             raise RequestError(f"The model takes or gives bfloat16. Add ml_dtypes beside {self._backend.name}.")
-        self._observed = device.name != BUILTIN or keep_tensors or bool(dtypes & COPIED_DIRECTLY)
+        self._observed = observed or bool(dtypes & COPIED_DIRECTLY)
         self._delegated_counts: set[int] = set()
         self._has_run = False
 
@@ -58,14 +50,8 @@ class HostModel(LoadedModel):
 
     def reset(self) -> None:
         """Starts again on a new interpreter, since resetting variables leaves resources as they were."""
-        settings = {
-            "num_threads": self.device.options.num_threads,
-            "experimental_preserve_all_tensors": self._keep_tensors,
-        }
         with self._findings(_LOAD):
-            self._instance = Instance(
-                self.model, settings | self._settings(self._backend.module), self._flex, self._observed
-            )
+            self._instance = Instance(self.model, self._settings(), self._flex, self._observed)
 
     def compute(self, key: str, inputs: Tensors) -> Tensors:
         entry = self.model.entries[key]
@@ -86,9 +72,9 @@ class HostModel(LoadedModel):
             return self._instance.read(subgraph, index, self.model.tensor(subgraph, index).dtype)
 
     def facts(self) -> RunFacts:
-        on_host = self._flex.ran if self._flex else set()
+        on_host = self._flex.activity.ran if self._flex else set()
         # A native Flex delegate is applied before ours, and leaves it nothing to take.
-        on_native = self._flex_ops - self._flex.taken if self._flex and self._has_run else set()
+        on_native = self._flex_ops - self._flex.activity.taken if self._flex and self._has_run else set()
         notes = [*self._delegate_notes(), *(self._flex.notes() if self._flex else ())]
         if (threads := self.device.options.num_threads) is not None:
             notes.append(f"It ran with num_threads={threads}.")
@@ -96,23 +82,22 @@ class HostModel(LoadedModel):
             notes.append(f"Flex ops ran on the native Flex delegate of {self._backend.name}.")
         return RunFacts(
             runtime=self._backend.name,
-            total_ops=sum(self._op_counts),
+            total_ops=len(self.model.all_ops()),
             delegated_ops=max(self._delegated_counts, default=0),
             flex_ops=tuple(sorted(on_native | {name for name in on_host if name.startswith("Flex")})),
             host_custom_ops=tuple(sorted(name for name in on_host if not name.startswith("Flex"))),
             notes=tuple(notes),
         )
 
-    def undelegated_ops(self) -> list[tuple[int, int]]:
+    def undelegated_ops(self) -> list[Op]:
         with self._findings("prepare the model"):
             for entry in self.model.entries.values():
                 self._instance.allocate(entry, {})
-        every_op = {(subgraph, index) for subgraph, count in enumerate(self._op_counts) for index in range(count)}
-        return sorted(every_op - self._delegated_ops())
+        delegated = self._delegated_ops()
+        return [op for op in self.model.all_ops() if op not in delegated]
 
-    def _delegated_ops(self) -> set[tuple[int, int]]:
-        observer = self._instance.observer
-        return observer.delegated_ops(self._op_counts) if observer else set()
+    def _delegated_ops(self) -> set[Op]:
+        return self._instance.observer.delegated_ops(self.model) if self._instance.observer else set()
 
     def _delegate_notes(self) -> list[str]:
         # The runtime falls back to builtin kernels without a word, so only the counts can tell.

@@ -7,7 +7,7 @@ from typing import Any
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.strict_json import plain
-from tflite_testing._inspect.analysis.model import InspectedModel, PlacedOp
+from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import first_release, format_release, needed_release
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, constant_bytes
 from tflite_testing._inspect.analysis.verify import listed
@@ -24,15 +24,12 @@ def analyze(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryvi
     """
     source = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else path_or_bytes
     try:
-        return describe(InspectedModel(bytes(source) if isinstance(source, bytearray | memoryview) else source))
+        return describe(InspectedModel.read(bytes(source) if isinstance(source, bytearray | memoryview) else source))
     except RequestError as error:
         raise ValueError(str(error)) from None
 
 
 def describe(model: InspectedModel) -> dict[str, Any]:
-    ops_by_subgraph = collections.defaultdict(list)
-    for placed in model.ops:
-        ops_by_subgraph[placed.subgraph].append(placed)
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -46,13 +43,13 @@ def describe(model: InspectedModel) -> dict[str, Any]:
         "metadata_bytes": {name: len(model.buffer(index)) for name, index in model.metadata.items()},
         "operator_codes": _operator_codes(model),
         "signatures": _signatures(model),
-        "subgraphs": [_subgraph(model, index, ops_by_subgraph[index]) for index in range(len(model.tables.subgraphs))],
+        "subgraphs": [_subgraph(model, index) for index in range(model.subgraph_count)],
     }
 
 
 def _operator_codes(model: InspectedModel) -> list[dict[str, Any]]:
     uses = collections.Counter(op.opcodeIndex for graph in model.tables.subgraphs for op in listed(graph.operators))
-    codes = zip(model.flatbuffer.op_codes, listed(model.tables.operatorCodes), strict=True)
+    codes = zip(model.op_codes, listed(model.tables.operatorCodes), strict=True)
     return [
         {
             "index": index,
@@ -70,7 +67,7 @@ def _operator_codes(model: InspectedModel) -> list[dict[str, Any]]:
 
 def _signatures(model: InspectedModel) -> list[dict[str, Any]]:
     def side(subgraph: int, indices: dict[str, int]) -> dict[str, Any]:
-        tensors = {name: model.flatbuffer.tensor(subgraph, index) for name, index in indices.items()}
+        tensors = {name: model.tensor(subgraph, index) for name, index in indices.items()}
         return {name: {"tensor": tensor.index, **_type(model, subgraph, tensor)} for name, tensor in tensors.items()}
 
     return [
@@ -80,12 +77,12 @@ def _signatures(model: InspectedModel) -> list[dict[str, Any]]:
             "inputs": side(entry.subgraph, entry.inputs),
             "outputs": side(entry.subgraph, entry.outputs),
         }
-        for key, entry in model.flatbuffer.entries.items()
-        if model.flatbuffer.has_signatures
+        for key, entry in model.entries.items()
+        if model.has_signatures
     ]
 
 
-def _subgraph(model: InspectedModel, index: int, ops: list[PlacedOp]) -> dict[str, Any]:
+def _subgraph(model: InspectedModel, index: int) -> dict[str, Any]:
     graph = model.tables.subgraphs[index]
     return {
         "index": index,
@@ -94,14 +91,14 @@ def _subgraph(model: InspectedModel, index: int, ops: list[PlacedOp]) -> dict[st
         "outputs": listed(graph.outputs),
         "ops": [
             {
-                "index": placed.op.index,
-                "name": placed.code.name,
-                "opcode_index": graph.operators[placed.op.index].opcodeIndex,
-                "inputs": list(placed.op.inputs),
-                "outputs": list(placed.op.outputs),
-                "layer": placed.layer,
+                "index": op.index,
+                "name": op.code.name,
+                "opcode_index": graph.operators[op.index].opcodeIndex,
+                "inputs": list(op.inputs),
+                "outputs": list(op.outputs),
+                "layer": op.layer,
             }
-            for placed in ops
+            for op in model.ops(index)
         ],
         "tensors": [
             {
@@ -113,7 +110,7 @@ def _subgraph(model: InspectedModel, index: int, ops: list[PlacedOp]) -> dict[st
                 "variable": tensor.is_variable,
                 "sparse": graph.tensors[tensor.index].sparsity is not None,
             }
-            for tensor in model.flatbuffer.tensors(index)
+            for tensor in model.tensors(index)
         ],
     }
 

@@ -30,7 +30,7 @@ def difference(before: InspectedModel, after: InspectedModel) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "same_bytes": memoryview(before.flatbuffer.content) == memoryview(after.flatbuffer.content),
+        "same_bytes": memoryview(before.content) == memoryview(after.content),
         **{topic: _changes(old[topic], new[topic], 0 if topic in _COUNTED else None) for topic in _HEADINGS},
     }
 

@@ -10,10 +10,10 @@ from tflite_testing._inspect.analysis.verify import listed
 def interface_facts(model: InspectedModel) -> dict[str, str]:
     """Such as {"serving_default input x": "int8[1,8] scale 0.5 zero point -128"}, in a fixed order."""
     facts = {}
-    for key, signature in sorted(model.flatbuffer.signatures().items()):
-        entry = model.flatbuffer.entries[key]
+    for key, signature in sorted(model.signatures().items()):
+        entry = model.entries[key]
         graph = model.tables.subgraphs[entry.subgraph]
-        facts[key] = "a signature" if model.flatbuffer.has_signatures else "no signature; tensors go by their own names"
+        facts[key] = "a signature" if model.has_signatures else "no signature; tensors go by their own names"
         for side, specs, indices, order in (
             ("input", signature.inputs, entry.inputs, listed(graph.inputs)),
             ("output", signature.outputs, entry.outputs, listed(graph.outputs)),

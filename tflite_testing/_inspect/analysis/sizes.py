@@ -10,14 +10,14 @@ from tflite_testing._inspect.analysis.verify import listed
 def constant_bytes(model: InspectedModel) -> dict[str, int]:
     """By dtype. A buffer that several tensors share counts once."""
     sizes: collections.Counter[str] = collections.Counter()
-    for buffer, dtype in {tensor.buffer: tensor.dtype for tensor in model.flatbuffer.all_tensors()}.items():
+    for buffer, dtype in {tensor.buffer: tensor.dtype for tensor in model.all_tensors()}.items():
         sizes[dtype] += len(model.buffer(buffer))
     return dict(sorted((+sizes).items()))
 
 
 def bytes_by_kind(model: InspectedModel) -> dict[str, int]:
     """The parts add up to the file's size."""
-    constants = {tensor.buffer for tensor in model.flatbuffer.all_tensors()}
+    constants = {tensor.buffer for tensor in model.all_tensors()}
     metadata = set(model.metadata.values()) - constants
     unused = set(range(len(listed(model.tables.buffers)))) - constants - metadata
     sizes = {

@@ -17,14 +17,13 @@ class _WholeStrings(np.ndarray):
 
 
 def unpack(flatbuffer: Flatbuffer) -> Any:
-    """The schema's ModelT, whose weights are views of the file. Raises RequestError if the file is damaged."""
-    with flatbuffer.reading():
-        root = schema.Model.GetRootAs(np.frombuffer(flatbuffer.content, np.uint8).view(_WholeStrings), 0)
-        graphs = [root.Subgraphs(index) for index in range(flatbuffer.subgraph_count)]
-        checked_count(sum(graph.TensorsLength() for graph in graphs), "tensors")
-        checked_count(root.MetadataLength(), "metadata entries")
-        model = schema.ModelT.InitFromObj(root)
-        _check_references(model, len(flatbuffer.content))
+    """The schema's ModelT, whose weights are views of the file. Call it under `Flatbuffer.reading`."""
+    root = schema.Model.GetRootAs(np.frombuffer(flatbuffer.content, np.uint8).view(_WholeStrings), 0)
+    graphs = [root.Subgraphs(index) for index in range(flatbuffer.subgraph_count)]
+    checked_count(sum(graph.TensorsLength() for graph in graphs), "tensors")
+    checked_count(root.MetadataLength(), "metadata entries")
+    model = schema.ModelT.InitFromObj(root)
+    _check_references(model, len(flatbuffer.content))
     return model
 
 

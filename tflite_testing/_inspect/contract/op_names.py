@@ -14,7 +14,7 @@ _CUSTOM_PREFIX = "custom:"
 
 def with_exact_op_names(contract: Contract, model: InspectedModel, worker: Worker) -> Contract:
     """The terms, with every op named as a model's operator table would name it."""
-    known = [*BUILTIN_NAMES.values(), *(code.name for code in model.flatbuffer.op_codes)]
+    known = [*BUILTIN_NAMES.values(), *(code.name for code in model.op_codes)]
     written = (*contract.allowed_ops, *contract.denied_ops, *contract.max_op_versions)
     if any(_loose(name).startswith("flex") and name not in known for name in written):
         known += worker.call(_flex_names)

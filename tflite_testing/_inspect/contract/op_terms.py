@@ -2,48 +2,41 @@
 
 from collections.abc import Collection
 
-from tflite_testing._inspect.analysis.model import InspectedModel, PlacedOp
-from tflite_testing._inspect.analysis.runtime_versions import (
-    first_release,
-    format_release,
-    needed_release,
-    parse_release,
-)
-from tflite_testing._inspect.contract.listing import none_of, op_lines
-from tflite_testing._inspect.contract.terms import Contract, TermVerdict
+from tflite_testing._base.parsing import Release, parse_release
+from tflite_testing._inspect.analysis.model import InspectedModel
+from tflite_testing._inspect.analysis.runtime_versions import first_release, format_release, needed_release
+from tflite_testing._inspect.contract.listing import TermVerdict, none_of, op_lines
+from tflite_testing._model.flatbuffer import Op
 
 
-def allowed_ops(model: InspectedModel, contract: Contract) -> TermVerdict:
-    return none_of([op for op in model.ops if not _is_among(op, contract.allowed_ops)], "outside the list")
+def allowed_ops(model: InspectedModel, names: Collection[str]) -> TermVerdict:
+    return none_of([op for op in model.all_ops() if not _is_among(op, names)], "outside the list")
 
 
-def denied_ops(model: InspectedModel, contract: Contract) -> TermVerdict:
-    return none_of([op for op in model.ops if _is_among(op, contract.denied_ops)], "on the list")
+def denied_ops(model: InspectedModel, names: Collection[str]) -> TermVerdict:
+    return none_of([op for op in model.all_ops() if _is_among(op, names)], "on the list")
 
 
-def allow_flex(model: InspectedModel, _: Contract) -> TermVerdict:
-    return none_of([op for op in model.ops if op.code.is_flex], "in need of the Flex delegate")
+def allow_flex(model: InspectedModel, _: bool) -> TermVerdict:
+    return none_of([op for op in model.all_ops() if op.code.is_flex], "in need of the Flex delegate")
 
 
-def allow_custom_ops(model: InspectedModel, _: Contract) -> TermVerdict:
-    return none_of([op for op in model.ops if op.code.custom is not None and not op.code.is_flex], "custom")
+def allow_custom_ops(model: InspectedModel, _: bool) -> TermVerdict:
+    return none_of([op for op in model.all_ops() if op.code.custom is not None and not op.code.is_flex], "custom")
 
 
-def max_op_versions(model: InspectedModel, contract: Contract) -> TermVerdict:
-    def limit(op: PlacedOp) -> int:
-        limits = contract.max_op_versions
+def max_op_versions(model: InspectedModel, limits: dict[str, int]) -> TermVerdict:
+    def limit(op: Op) -> int:
         return limits.get(op.code.name, limits.get(op.code.builtin, op.code.version))
 
-    too_new = [op for op in model.ops if op.code.version > limit(op)]
+    too_new = [op for op in model.all_ops() if op.code.version > limit(op)]
     return none_of(too_new, "too new", lambda op: f"{_versioned(op)}, where the limit is {limit(op)}")
 
 
-def max_runtime_version(model: InspectedModel, contract: Contract) -> TermVerdict:
-    limit = contract.max_runtime_version
-    assert limit is not None
+def max_runtime_version(model: InspectedModel, limit: Release) -> TermVerdict:
     needed = needed_release(model)
     if needed and needed > limit:
-        too_new = [op for op in model.ops if (first_release(op.code) or limit) > limit]
+        too_new = [op for op in model.all_ops() if (first_release(op.code) or limit) > limit]
         return TermVerdict(
             False,
             f"the model needs runtime {format_release(needed)}, and the limit is {format_release(limit)}",
@@ -52,8 +45,8 @@ def max_runtime_version(model: InspectedModel, contract: Contract) -> TermVerdic
         )
     # A converter passes over the ops that it has no release for, so its record cannot vouch for them either,
     # unless it comes from a converter that is newer than our table.
-    undated = [op for op in model.ops if op.code.custom is None and first_release(op.code) is None]
-    dated = [release for op in model.ops if (release := first_release(op.code))]
+    undated = [op for op in model.all_ops() if op.code.custom is None and first_release(op.code) is None]
+    dated = [release for op in model.all_ops() if (release := first_release(op.code))]
     recorded = parse_release(model.recorded_runtime)
     if undated and not (recorded and recorded > max(dated, default=(0, 0, 0))):
         return none_of(undated, "of no known runtime release", _versioned)
@@ -62,10 +55,10 @@ def max_runtime_version(model: InspectedModel, contract: Contract) -> TermVerdic
     )
 
 
-def _is_among(op: PlacedOp, names: Collection[str]) -> bool:
+def _is_among(op: Op, names: Collection[str]) -> bool:
     """The name CUSTOM stands for every custom and Flex op."""
     return op.code.name in names or op.code.builtin in names
 
 
-def _versioned(op: PlacedOp) -> str:
+def _versioned(op: Op) -> str:
     return f"{op.code.name} version {op.code.version}"

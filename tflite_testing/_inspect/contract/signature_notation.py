@@ -3,11 +3,11 @@
 import ast
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.parsing import parse_dtype, parse_shape, split_list, tensor_name
-from tflite_testing._inspect.contract.terms import ExpectedSignature, ExpectedTensor
+from tflite_testing._base.parsing import Shape, parse_dtype, parse_shape, split_list, tensor_name
 
 SIDES = ("inputs", "outputs")
 EXAMPLE = '{"serving_default": {"inputs": {"x": "float32[?,8]"}, "outputs": {"y": "float32[?,2]"}}}'
@@ -17,7 +17,19 @@ _FLAG = "--expected_signatures"
 _MODEL_ONLY_DTYPES = ("int2", "int4", "uint4", "float8_e4m3fn", "float8_e5m2", "resource", "variant")
 
 
-def parse_signatures(texts: Iterable[str]) -> dict[str, ExpectedSignature]:
+@dataclass(frozen=True)
+class ExpectedTensor:
+    """None accepts anything."""
+
+    dtype: str | None
+    shape: Shape | None
+
+
+ExpectedSignature = dict[str, dict[str, ExpectedTensor]]
+"""By side ("inputs", "outputs"), then by name. A side that is left out is not checked."""
+
+
+def parse_signatures(texts: Iterable[str], _: str = "") -> dict[str, ExpectedSignature]:
     """Each text is a dict like EXAMPLE, or a list of keys."""
     signatures: dict[str, ExpectedSignature] = {}
     for text in texts:

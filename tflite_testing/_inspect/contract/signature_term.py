@@ -6,20 +6,19 @@ from collections.abc import Iterator
 from tflite_testing._base.parsing import tensor_name
 from tflite_testing._base.tensors import Signature, TensorSpec, format_shape
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._inspect.contract.listing import counted
-from tflite_testing._inspect.contract.signature_notation import SIDES
-from tflite_testing._inspect.contract.terms import Contract, ExpectedSignature, ExpectedTensor, TermVerdict
+from tflite_testing._inspect.contract.listing import TermVerdict, counted
+from tflite_testing._inspect.contract.signature_notation import SIDES, ExpectedSignature, ExpectedTensor
 
 
-def expected_signatures(model: InspectedModel, contract: Contract) -> TermVerdict:
-    actual = model.flatbuffer.signatures()
+def expected_signatures(model: InspectedModel, expected: dict[str, ExpectedSignature]) -> TermVerdict:
+    actual = model.signatures()
     # A model without signatures can still be held to its tensors, but it does not have the bare key.
-    if not model.flatbuffer.has_signatures and not any(contract.expected_signatures.values()):
+    if not model.has_signatures and not any(expected.values()):
         return TermVerdict(False, "the model has no signatures", _as_written(actual))
-    differences = list(_differences(contract.expected_signatures, actual))
+    differences = list(_differences(expected, actual))
     if differences:
         return TermVerdict(False, counted(len(differences), "difference"), (*differences, *_as_written(actual)))
-    if not model.flatbuffer.has_signatures:
+    if not model.has_signatures:
         return TermVerdict(
             True, "the inputs and outputs are as expected, by their tensors' names: there is no signature"
         )

@@ -10,7 +10,7 @@ from tflite_testing._inspect.analysis.interface import interface_facts
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import format_release, needed_release
 from tflite_testing._inspect.analysis.sizes import format_size
-from tflite_testing._inspect.contract.terms import Contract, TermVerdict
+from tflite_testing._inspect.contract.listing import TermVerdict
 
 VERSION = 1
 
@@ -30,27 +30,24 @@ def summarize(model: InspectedModel) -> str:
         "",
         f"size: about {format_size(model.size, digits=2)}",
         f"min runtime version: {format_release(needed_release(model)) or 'none'}",
-        f"subgraphs: {model.flatbuffer.subgraph_count}",
+        f"subgraphs: {model.subgraph_count}",
     ]
     for heading, facts in (("signatures", interface_facts(model)), ("ops", ops), ("tensors", model.dtype_counts())):
         lines += ["", f"{heading}:", *(f"  {name}: {value}" for name, value in facts.items())]
     return "".join(f"{_one_line(line)}\n" for line in lines)
 
 
-def summary(model: InspectedModel, contract: Contract) -> TermVerdict:
-    assert contract.summary is not None
-    if not contract.summary.exists():
-        raise RequestError(
-            f"There is no summary {contract.summary}. Check the path, or write it with --update_summary."
-        )
-    stored, actual = _read(contract.summary), summarize(model)
+def summary(model: InspectedModel, path: Path) -> TermVerdict:
+    if not path.exists():
+        raise RequestError(f"There is no summary {path}. Check the path, or write it with --update_summary.")
+    stored, actual = _read(path), summarize(model)
     if _content(stored) == _content(actual):
-        return TermVerdict(True, f"the model matches {contract.summary}")
+        return TermVerdict(True, f"the model matches {path}")
     if not _content(stored):
-        return TermVerdict(False, f"{contract.summary} is still empty")
+        return TermVerdict(False, f"{path} is still empty")
     diff = difflib.unified_diff(_content(stored), _content(actual), n=0)
     changes = [f"{line[0]} {line[1:]}" for line in list(diff)[2:] if not line.startswith("@@")]
-    return TermVerdict(False, f"the model (+) differs from {contract.summary} (-)", tuple(changes))
+    return TermVerdict(False, f"the model (+) differs from {path} (-)", tuple(changes))
 
 
 def update_summary(model: InspectedModel, path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Reads an archive of op tests, ours or upstream's. Members are read in place, and never unpacked."""
 
+import contextlib
 import json
 import posixpath
 import zipfile
@@ -41,7 +42,7 @@ class Contents:
     unconverted: dict[str, tuple[KnownFailure, ...]]  # By label.
 
 
-class Archive:
+class Archive(contextlib.AbstractContextManager["Archive"]):
     def __init__(self, path: Path) -> None:
         self.path = path
         check_model_file(path, "archive")
@@ -52,9 +53,6 @@ class Archive:
         self._members = {posixpath.normpath(member.filename): member for member in self._zip.infolist()}
         if len(self._members) != len(self._zip.infolist()):
             raise self.malformed("two of its members have one name")
-
-    def __enter__(self) -> "Archive":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._zip.close()

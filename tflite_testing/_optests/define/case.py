@@ -52,3 +52,19 @@ def shared_converter() -> CaseConverter:
     """The one whose conversions the variants of the current task share."""
     call = registry.current_call.get()
     return call.cache.converter if call else CaseConverter()
+
+
+def watched(options: Any, reads: set[str]) -> Any:
+    """`options`, made to note in `reads` each attribute that is read."""
+
+    def read(self: Any, name: str) -> Any:
+        reads.update(unwatched(self) if name == "__dict__" else [name])
+        return object.__getattribute__(self, name)
+
+    options.__class__ = type("WatchedOptions", (type(options),), {"__getattribute__": read})
+    return options
+
+
+def unwatched(options: Any) -> dict[str, Any]:
+    """The attributes, for the generator's own use."""
+    return object.__getattribute__(options, "__dict__")

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._convert.cases import INTEGER_OPS, CalibrationSamples, CaseSettings, ConvertedCase, read_graph
+from tflite_testing._convert.cases import CalibrationSamples, CaseSettings, ConvertedCase, read_graph
+from tflite_testing._convert.options import INTEGER_OPS
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
 from tflite_testing._optests.define import edgetpu, input_values, registry
-from tflite_testing._optests.define.case import Case, Rejected, TracedCase, output_dtypes, shared_converter
+from tflite_testing._optests.define.case import Case, Rejected, TracedCase, output_dtypes, shared_converter, unwatched
 from tflite_testing._optests.define.declaration import FOLDED, QUANTIZED_FORMS, Declaration, Input
 from tflite_testing._optests.define.grids import Parameters, spell_point
 from tflite_testing._optests.define.one_op_model import one_op_model
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
-from tflite_testing._optests.define.watching import unwatched
-from tflite_testing._source.session import new_session
+from tflite_testing._source.source import new_session
 from tflite_testing._tf.private import tf
 
 HIGHEST_PLAIN_RANK = 4

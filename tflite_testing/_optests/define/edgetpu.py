@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tflite_testing._base.quantization import as_stored
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, as_stored
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.archive.cases import ExampleCall

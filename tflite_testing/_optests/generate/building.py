@@ -23,9 +23,8 @@ from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant, modes_in_force
 from tflite_testing._optests.define import registry
-from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes
+from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes, unwatched, watched
 from tflite_testing._optests.define.grids import spell
-from tflite_testing._optests.define.watching import unwatched, watched
 from tflite_testing._optests.generate.tasks import Listing, Task
 from tflite_testing._optests.upstream.options import MultiGenState, Options
 from tflite_testing._tf.forward_compat import forward_compatibility, watching_dates
@@ -82,20 +81,14 @@ def _call_set(call: SetCall) -> None:
         options.multi_gen_state = MultiGenState(None, call.test_set.name, f"{call.variant.stem}.zip")
     np.random.seed(SEED)
     dates = watching_dates(lambda: call.reads.add("make_forward_compat_test"))
+    token = registry.current_call.set(call)
     try:
-        with active(call), forward_compatibility(options.make_forward_compat_test), dates:
+        with forward_compatibility(options.make_forward_compat_test), dates:
             call.test_set.make_tests(watched(options, call.reads))
     except (RequestError, OSError):
         raise
     except Exception as error:
         raise RequestError(f"The set {call.test_set.name} raised an error:\n{registry.explain(error)}") from None
-
-
-@contextlib.contextmanager
-def active(call: SetCall) -> Iterator[None]:
-    token = registry.current_call.set(call)
-    try:
-        yield
     finally:
         registry.current_call.reset(token)
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tflite_testing._base.errors import RequestError, nearest
@@ -11,10 +11,9 @@ from tflite_testing._optests import failures
 from tflite_testing._optests.archive.variants import Variant, split_stem
 from tflite_testing._optests.archive.writer import ArchiveWriter, new_archive
 from tflite_testing._optests.define import registry
-from tflite_testing._optests.define.case import Case
-from tflite_testing._optests.define.watching import unwatched
+from tflite_testing._optests.define.case import Case, unwatched
 from tflite_testing._optests.generate import building
-from tflite_testing._optests.generate.building import SetCall
+from tflite_testing._optests.generate.building import SetCall, TaskCache
 from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
 from tflite_testing._optests.generate.tasks import Task, converter_release
 from tflite_testing._optests.upstream.options import MultiGenState, Options
@@ -65,14 +64,9 @@ def _write_cases(options: Options, cases: Sequence[Case], expected_rejections: i
     test_set = registry.registered(f"make_{name}_tests") or registry.TestSet(name, lambda options: None)
     variant = Variant(name, stem, unwatched(options))
 
-    def call_set(keys: tuple[str, ...] | None, chosen: Sequence[Case]) -> SetCall:
-        with building.new_cache() as cache:
-            call = SetCall(test_set, variant, Task((), (variant,), keys), cache)
-            with building.active(call):
-                building.collect(call, options, chosen, expected_rejections)
-        return call
-
-    listing = call_set(None, cases).listing
+    listing_call = SetCall(test_set, variant, Task((), (variant,)), TaskCache(Path()))
+    building.collect(listing_call, options, cases, expected_rejections)
+    listing = listing_call.listing
     try:
         check_size(variant, listing)
     except RequestError as error:
@@ -80,8 +74,9 @@ def _write_cases(options: Options, cases: Sequence[Case], expected_rejections: i
     outcomes = VariantOutcomes(variant, listing, converter_release())
     with _writer(options) as writer:
         for case in {case.key: case for case in cases}.values():
-            for built in call_set((case.key,), [case]).built:
-                built.number = listing.numbers[case.key]
+            with building.new_cache() as cache:
+                built = building.build(replace(listing_call, cache=cache), options, case, listing.numbers[case.key])
+            if built:
                 writer.add(stem, built)
                 outcomes.add(built)
         report_name = f"report_{name}.html" if state else "report.html"

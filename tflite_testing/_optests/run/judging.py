@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from tflite_testing._base.quantization import dequantize
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, dtype_name, is_inexact
-from tflite_testing._compare.case import CaseRule, judge_case
-from tflite_testing._compare.distribution import distribution_faults
-from tflite_testing._compare.noise import FLOORS_DB
+from tflite_testing._base.options import Limits
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, dequantize, dtype_name, is_inexact
+from tflite_testing._compare.case import case_difference
+from tflite_testing._compare.distribution import distribution_difference
 from tflite_testing._compare.values import absolute_error, finite_magnitude, structure_difference
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.archive.reader import ListedCase
@@ -30,26 +29,25 @@ def judge_output(
     entry: ListedCase,
     model: Flatbuffer,
     precision: str | None = None,
-) -> list[str]:
-    """What is wrong with one output; nothing if it holds. `precision` is the device's."""
+) -> str | None:
+    """What is wrong with one output, if anything is. `precision` is the device's."""
     checks = entry.checks
     if checks.rule == "upstream":
-        return _upstream_faults(name, expected, actual, entry, model)
+        return _upstream_difference(name, expected, actual, entry, model)
     if difference := structure_difference(expected, actual):
-        return [f"output {name} {difference}"]
+        return difference
     if checks.rule.startswith("distribution"):
-        return distribution_faults(name, expected, actual, by_row=checks.rule.endswith("row"))
-    rule = CaseRule(elementwise=checks.rule == "elementwise", min_sqnr_db=FLOORS_DB[precision] if precision else None)
-    rounding = 0.0
+        return distribution_difference(expected, actual, by_row=checks.rule.endswith("row"))
+    limits, rounding = None, 0.0
     quantization = model.signatures()[DEFAULT_SIGNATURE].outputs[name].quantization if checks.quantize else None
     if quantization:  # An Edge TPU case, whose expected values are rounded to codes too.
         expected, actual = dequantize(expected, quantization), dequantize(actual, quantization)
         rounding = quantization.scale
     if checks.rule == "explicit":
-        rule = CaseRule(rtol=checks.rtol, atol=checks.atol + rounding)
+        limits = Limits(rtol=checks.rtol, atol=checks.atol + rounding)
     elif checks.rule == "quantized":
-        rule = CaseRule(atol=_quantized_tolerance(name, str(checks.quantize), checks.spans[name], model) + rounding)
-    return judge_case({name: expected}, {name: actual}, rule)
+        limits = Limits(atol=_quantized_tolerance(name, str(checks.quantize), checks.spans[name], model) + rounding)
+    return case_difference(expected, actual, limits, precision, elementwise=checks.rule == "elementwise")
 
 
 def _quantized_tolerance(name: str, form: str, span: float, model: Flatbuffer) -> float:
@@ -69,13 +67,13 @@ def _output_step(name: str, model: Flatbuffer) -> float:
     return max(model.tensor(entry.subgraph, index).scales, default=0.0)
 
 
-def _upstream_faults(
+def _upstream_difference(
     name: str, expected: np.ndarray, actual: np.ndarray, entry: ListedCase, model: Flatbuffer
-) -> list[str]:
+) -> str | None:
     """Upstream's tolerances. Unlike there, plain integers are exact, and NaN and infinities must match."""
     dtype = dtype_name(actual)
     if expected.shape != actual.shape:
-        return [f"output {name} {structure_difference(expected, actual)}"]
+        return structure_difference(expected, actual)
     allowed: np.ndarray | float = 0.0
     if is_inexact(dtype):
         magnitude = finite_magnitude(expected)
@@ -91,9 +89,7 @@ def _upstream_faults(
         allowed = np.floor(finite_magnitude(expected) * 2.0**-53)
     wrong = absolute_error(expected, actual.astype(expected.dtype)) > allowed
     if not wrong.any():
-        return []
+        return None
     at = tuple(int(index) for index in np.unravel_index(wrong.argmax(), expected.shape))
-    return [
-        f"output {name} differs in {wrong.sum():,} of {wrong.size:,} values by upstream's rule; "
-        f"at {list(at)} expected {expected[at]}, got {actual[at]}"
-    ]
+    counts = f"{wrong.sum():,} of {wrong.size:,} values"
+    return f"differs in {counts} by upstream's rule; at {list(at)} expected {expected[at]}, got {actual[at]}"

@@ -12,8 +12,8 @@ _BOUNDARY_OPS = {"QUANTIZE", "DEQUANTIZE"}
 
 def ops_with_dtypes(model: Flatbuffer) -> Iterator[tuple[Op, list[str]]]:
     """Each op, with the types of its inputs and then its outputs."""
-    for subgraph, op in model.placed_ops():
-        yield op, [tensor.dtype for tensor in model.tensors_at(subgraph, (*op.inputs, *op.outputs))]
+    for op in model.all_ops():
+        yield op, [tensor.dtype for tensor in model.tensors_of(op, (*op.inputs, *op.outputs))]
 
 
 def kernel_faults(model: Flatbuffer, checks: Checks) -> list[str]:

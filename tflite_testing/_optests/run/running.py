@@ -104,8 +104,8 @@ def _output_faults(entry: ListedCase, invocation: Invocation, outputs: Tensors, 
         shape = invocation.output_shapes.get(name, actual.shape)
         if expected.size != math.prod(shape):
             faults.append(f"output {name} has {expected.size} expected values for the shape {format_shape(shape)}")
-        else:
-            faults += judge_output(name, expected.reshape(shape), actual, entry, loaded.model, loaded.device.precision)
+        elif fault := judge_output(name, expected.reshape(shape), actual, entry, loaded.model, loaded.device.precision):
+            faults.append(f"output {name} {fault}")
     return faults
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._convert.cases import INTEGER_OPS, CalibrationSamples, CaseSettings
+from tflite_testing._convert.cases import CalibrationSamples, CaseSettings
+from tflite_testing._convert.options import INTEGER_OPS
 from tflite_testing._inputs.drawing import draw_reals
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.define import edgetpu
-from tflite_testing._optests.define.case import SEED, shared_converter
-from tflite_testing._optests.define.watching import unwatched
+from tflite_testing._optests.define.case import SEED, shared_converter, unwatched
 from tflite_testing._tf.converter import OPTION_ATTRIBUTES
 from tflite_testing._tf.private import tf
 

@@ -17,13 +17,12 @@ from tflite_testing._base.tensors import Tensors
 from tflite_testing._convert.cases import ConvertedCase
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
 from tflite_testing._optests.define import edgetpu, registry
-from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes
+from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes, unwatched
 from tflite_testing._optests.define.grids import spell_point
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
-from tflite_testing._optests.define.watching import unwatched
 from tflite_testing._optests.upstream.converting import ExtraConvertOptions, convert_saved_model, quantized_form
 from tflite_testing._optests.upstream.options import Options
-from tflite_testing._source.session import new_session
+from tflite_testing._source.source import new_session
 from tflite_testing._tf.private import tf
 
 _REJECTIONS = (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError, ValueError)
@@ -37,10 +36,7 @@ class SetFunctions:
 
 
 def cases_of(
-    options: Options,
-    grids: Sequence[Mapping[str, Sequence[Any]]],
-    functions: SetFunctions,
-    extra: ExtraConvertOptions,
+    options: Options, grids: Sequence[Mapping[str, Sequence[Any]]], functions: SetFunctions, extra: ExtraConvertOptions
 ) -> list[Case]:
     settings = unwatched(options)
     if settings["make_tf_ptq_tests"]:

@@ -18,42 +18,32 @@ class FlexDelegate:
 
     def __init__(self, custom_ops: Iterable[str] = ()) -> None:
         self._custom_ops = frozenset(custom_ops)
-        self._activity = Activity()
+        self.activity = Activity()
 
     def _get_native_delegate_pointer(self) -> int:
         """Each interpreter's constructor calls this once."""
         caller = Caller(inspect.currentframe())
         require_known_abi(caller.interpreter_class)
-        callbacks = Callbacks(caller, self._custom_ops, self._activity)
+        callbacks = Callbacks(caller, self._custom_ops, self.activity)
         weakref.finalize(caller.interpreter, callbacks.close).atexit = False
         return callbacks.address
 
-    @property
-    def taken(self) -> set[str]:
-        """The custom codes of the nodes that it has taken."""
-        return self._activity.taken
-
-    @property
-    def ran(self) -> set[str]:
-        """The custom codes of the nodes that have run."""
-        return self._activity.ran
-
     def take_failure(self) -> ModelError | None:
         """The last failure, whose message the interpreter's own error may cut short."""
-        failure, self._activity.failure = self._activity.failure, None
+        failure, self.activity.failure = self.activity.failure, None
         return failure
 
     def notes(self) -> list[str]:
         host = f"the host's TensorFlow {tf.__version__}"
         notes = []
-        if self.ran - self._custom_ops:
+        if self.activity.ran - self._custom_ops:
             notes.append(f"Flex ops ran on {host}, and not on a device's Flex library.")
-        if custom_ops := sorted(self.ran & self._custom_ops):
+        if custom_ops := sorted(self.activity.ran & self._custom_ops):
             notes.append(
                 f"{', '.join(custom_ops)} ran on {host}: this checks the conversion, and not a device's kernel."
             )
         # A branch that never ran here may run on a device.
-        flex_ops = sorted(self.taken - self._custom_ops)
+        flex_ops = sorted(self.activity.taken - self._custom_ops)
         outside = outside_allow_list(flex_ops)
         if outside is None:
             notes.append("The converter's allow-list of Flex ops cannot be read here, so it was not checked.")

@@ -3,13 +3,13 @@
 import functools
 import uuid
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from tflite_testing._devices.host.flex.node_defs import find_op
-from tflite_testing._source.session import config_without_rewrites
+from tflite_testing._source.graph_walk import spread_arguments
+from tflite_testing._source.source import config_without_rewrites
 from tflite_testing._tf import eager
 
 # The node runs as the converter wrote it.
@@ -19,9 +19,11 @@ _CALL_ATTRIBUTES = ("config_proto", config_without_rewrites().SerializeToString(
 class Kernel:
     def __init__(self, node_def: Any, input_count: int, output_count: int) -> None:
         op = find_op(node_def.op)
+        if any(argument.is_ref for argument in (*op.input_arg, *op.output_arg)):
+            raise ValueError(f"{op.name} uses v1 reference tensors, which are unsupported. Use resource variables.")
         self.node_def = node_def
-        self.input_types = [dtype for _, dtype in _expand(op.input_arg, node_def)]
-        self._output_count = len(list(_expand(op.output_arg, node_def)))
+        self.input_types = [tf.as_dtype(dtype) for _, dtype in spread_arguments(op.input_arg, node_def)]
+        self._output_count = len(list(spread_arguments(op.output_arg, node_def)))
         if (len(self.input_types), self._output_count) != (input_count, output_count):
             raise ValueError(
                 f"it has {input_count} inputs and {output_count} outputs, where TensorFlow's {op.name} with its "
@@ -52,25 +54,11 @@ def _function_def(name: str, node_def: Any) -> Any:
     function = tf.compat.v1.GraphDef().library.function.add(node_def=[node_def])
     node, signature = function.node_def[0], function.signature
     node.name, signature.name, signature.is_stateful = op.name, name, op.is_stateful
-    for position, (_, dtype) in enumerate(_expand(op.input_arg, node)):
-        node.input.append(signature.input_arg.add(name=f"input_{position}", type=dtype.as_datatype_enum).name)
-    for position, (output, dtype) in enumerate(_expand(op.output_arg, node)):
-        result = signature.output_arg.add(name=f"output_{position}", type=dtype.as_datatype_enum)
+    for position, (_, dtype) in enumerate(spread_arguments(op.input_arg, node)):
+        node.input.append(signature.input_arg.add(name=f"input_{position}", type=dtype).name)
+    for position, (output, dtype) in enumerate(spread_arguments(op.output_arg, node)):
+        result = signature.output_arg.add(name=f"output_{position}", type=dtype)
         function.ret[result.name] = f"{node.name}:{output}"
     signature.control_output.append("effect")  # Or a node without outputs would be pruned.
     function.control_ret["effect"] = node.name
     return function
-
-
-def _expand(arguments: Any, node_def: Any) -> Iterator[tuple[str, Any]]:
-    """An op's arguments with their lists spread out: each tensor's name within the node, and its dtype."""
-    for argument in arguments:
-        if argument.is_ref:
-            raise ValueError(f"{node_def.op} uses v1 reference tensors, which are unsupported. Use resource variables.")
-        if argument.type_list_attr:
-            types = list(node_def.attr[argument.type_list_attr].list.type)
-        else:
-            count = node_def.attr[argument.number_attr].i if argument.number_attr else 1
-            types = [argument.type or node_def.attr[argument.type_attr].type] * count
-        for position, number in enumerate(types):
-            yield f"{argument.name}:{position}", tf.as_dtype(number)

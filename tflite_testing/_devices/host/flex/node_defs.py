@@ -8,8 +8,8 @@ import tensorflow as tf
 from flatbuffers import flexbuffers
 from google.protobuf.message import DecodeError
 
+from tflite_testing._devices.host.backend import v1_control_flow
 from tflite_testing._devices.host.flex.dropped_attributes import restore_dropped_attributes
-from tflite_testing._devices.host.support import v1_control_flow
 from tflite_testing._model.flatbuffer import DTYPE_NAMES, Tensor
 from tflite_testing._tf.graphs import find_op_def
 
