@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import generation, model_tests
+from benchmarks import generation, many_checks, model_tests
 
 AT_LEAST, AT_MOST = "at least", "at most"
 # Flat means no more than this much growth.
@@ -44,6 +44,10 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
             ("help", "`--help` over the same", AT_MOST, 0.1),
             ("wrong_flag", "A wrong flag over the same", AT_MOST, 0.1),
         ],
+    ),
+    "session": (
+        many_checks.against_commands,
+        [("cpu", "100 tiny models through `tflite_testing.diff` over 100 commands: CPU", AT_MOST, 0.1)],
     ),
     "resnet": (
         model_tests.resnet,

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -76,3 +77,12 @@ def test_diff_judges_the_delegates_results(cli, library, tmp_path):
     sound = cli(*command, f"--delegate={library}", "--delegate_options=gain=1")
     assert sound.status == 0, sound.text
     assert cli(*command, f"--delegate={library}", "--delegate_options=gain=1.01").status == 1
+
+
+def test_run_judges_them_too(cli, library, tmp_path):
+    assert cli("generate", tmp_path, "--test_sets=neg", "--conversion_modes=default", "--delegates=none").status == 0
+    command = ["run", tmp_path, "--filter=neg_shape=", f"--delegate={library}"]
+    sound = cli(*command, "--delegate_options=gain=1")
+    assert sound.status == 0 and re.search("The delegate libNegate.so took [1-9]", sound.out), sound.text
+    assert cli(*command, "--delegate_options=gain=1.01").status == 1
+    assert "Keep one" in cli(*command, "--use_xnnpack").err

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -167,3 +168,14 @@ runtime.invoke(sys.argv[2], {"x": numpy.ones((1, 3), "float32")})
 sys.exit("tensorflow" in sys.modules)
 """
     subprocess.run([sys.executable, "-c", program, tmp_path / "model", KEY], check=True, timeout=60)
+
+
+def test_num_threads_reaches_the_interpreter(mixed):
+    def new_threads(**options):
+        before = set(os.listdir("/proc/self/task"))
+        loaded = start(mixed, "xnnpack", **options)
+        loaded.undelegated_ops()
+        return len(set(os.listdir("/proc/self/task")) - before)
+
+    assert new_threads() == 0
+    assert new_threads(num_threads=2) >= 1

@@ -25,6 +25,14 @@ def test_the_commands_run(page, cli, tmp_path, monkeypatch):
         assert outcome.status == 0, outcome.text
 
 
+@pytest.mark.parametrize("page", ["docs/commands.md", "docs/architecture.md"])
+def test_the_python_examples_run(page, tf, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (example,) = blocks(ROOT / page, "python")
+    assert "assert" in example
+    exec(example, {})
+
+
 def test_the_recipes_own_verdict_works():
     import numpy as np
 

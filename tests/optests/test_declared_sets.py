@@ -136,3 +136,19 @@ def test_generation_fails_on_what_nothing_excuses(cli, tmp_path, flags, status, 
 def test_a_known_converter_failure_that_converts_is_red(cli, tmp_path):
     result = cli("generate", tmp_path, FAULTY, "--zip_to_output=known_unconvertible_with-flex.zip")
     assert (result.status, "'known_unconvertible op=erf' converts" in result.out) == (1, True)
+
+
+def test_tensor_lists_with_no_builtin_form_are_left_to_flex(cli, tmp_path):
+    (tmp_path / "lists.py").write_text(
+        "import tensorflow as tf\n"
+        "from tflite_testing.op_test import Input, op_test\n"
+        "@op_test('growing', inputs=[Input([3]), Input(values=2)], kernels='FlexTensorListStack')\n"
+        "def growing(p, x, count):\n"
+        "    items = tf.TensorArray(tf.float32, size=count, infer_shape=False)\n"
+        "    body = lambda i, items: (i + 1, items.write(i, x[:count]))\n"
+        "    return tf.while_loop(lambda i, _: i < count, body, (0, items))[1].stack()\n"
+    )
+    only = ["--conversion_modes=with-flex", "--delegates=none"]
+    outcome = cli("generate", tmp_path, f"--op_test_files={tmp_path / 'lists.py'}", *only)
+    assert outcome.status == 0, outcome.text
+    assert cli("run", tmp_path).status == 0
