@@ -11,7 +11,7 @@ _INSPECTING = [
 _MODEL_TESTS = [
     "_check/**",
     "_cli/diff.py",
-    "_cli/python_diff.py",
+    "_cli/python_*.py",
     "_debug/**",
     "_modeltests/**",
     "detections.py",

@@ -8,7 +8,7 @@ import pytest
 from graph_text import one_op_graph
 
 import tflite_testing
-from tflite_testing._cli.python_diff import _shared_session
+from tflite_testing._cli.python_session import _shared
 
 
 def diff(**keywords):
@@ -114,6 +114,14 @@ def test_lists_may_be_written_as_the_macro_takes_them(testdata):
         ({"tensorflow_model": 7}, "Give a Keras 3 model"),
         ({"tflite_model": b"no model at all"}, "TFLite"),
         ({"delegate": ["none", "xnnpack"]}, "one value"),
+        ({"atol": [1e-6, 100]}, "a dict by output name"),
+        ({"tflite_model": []}, "tflite_model is empty"),
+        ({"tflite_model": ""}, "tflite_model is empty"),
+        ({"input_data": []}, "input_data is empty"),
+        ({"calibration_data": (sample for sample in ())}, "calibration_data holds a generator"),
+        ({"input_data": {"file": np.zeros((2, 16))}}, "^[^/]*input_data/dict 0.npz"),
+        ({"report_dir": __file__}, "test_python_diff.py"),
+        ({"tensorflow_model": b"graph", "saved_model_dir": "other"}, "Keep one"),
     ],
 )
 def test_a_wrong_request_raises(tanh, keywords, words):
@@ -122,7 +130,7 @@ def test_a_wrong_request_raises(tanh, keywords, words):
 
 
 def test_the_second_call_is_warm_and_reads_its_files_again(tanh, model_of):
-    worker, model = _shared_session(os.getpid(), False)[0].worker(), model_of("Tanh")
+    worker, model = _shared(False)[0].worker(), model_of("Tanh")
     assert diff(tensorflow_model=tanh, tflite_model=model).passed
     process_id = worker.call(os.getpid)
     tanh.write_text(one_op_graph("Sin"))
@@ -130,17 +138,57 @@ def test_the_second_call_is_warm_and_reads_its_files_again(tanh, model_of):
     assert worker.call(os.getpid) == process_id
 
 
-def test_a_changed_python_file_is_read_again(tanh, tmp_path):
-    verdicts = []
+def test_a_changed_python_file_is_read_again_and_so_is_its_neighbour(tanh, tmp_path):
+    (tmp_path / "own_verdict.py").write_text("import own_answer\n\ndef agree(*_):\n    return own_answer.IT\n")
+    options, verdicts = {"py_srcs": [tmp_path / "own_verdict.py"], "compare": "own_verdict:agree"}, []
     for answer in ("True", "False"):
-        (tmp_path / "changing_verdict.py").write_text(f"def agree(reference, converted):\n    return {answer}\n")
-        options = {"py_srcs": [tmp_path / "changing_verdict.py"], "compare": "changing_verdict:agree"}
+        (tmp_path / "own_answer.py").write_text(f"IT = {answer}\n")
         verdicts.append(diff(tensorflow_model=tanh, diagnose=False, **options).passed)
     assert verdicts == [True, False]
+    assert str(tmp_path) not in sys.path
+
+
+def test_layers_that_one_call_registers_are_unknown_to_the_next(tf, tmp_path):
+    import keras
+
+    layer = (
+        "import keras\n@keras.saving.register_keras_serializable('own')\n"
+        "class Scale(keras.layers.Layer):\n    def call(self, x):\n        return {} * x\n"
+    )
+    for factor in ("2", "3"):
+        (tmp_path / factor).mkdir()
+        (tmp_path / factor / "own_layers.py").write_text(layer.format(factor))
+    exec(layer.format(2), names := {})
+    doubling = keras.Sequential([keras.Input((4,)), names["Scale"]()])
+    doubling.save(tmp_path / "model.keras")
+    model = tf.lite.TFLiteConverter.from_keras_model(doubling).convert()
+    options = {"tensorflow_model": tmp_path / "model.keras", "tflite_model": model, "diagnose": False}
+    verdicts = [diff(**options, py_srcs=tmp_path / factor / "own_layers.py").passed for factor in ("3", "2", "3")]
+    assert verdicts == [False, True, False]
+    with pytest.raises(ValueError, match="Scale"):
+        diff(**options)
+
+
+def test_it_works_in_the_processes_of_a_pool(tanh):
+    script = (
+        "import multiprocessing, sys, tflite_testing\n"
+        "def check(path): return tflite_testing.diff(tensorflow_model=path).passed\n"
+        "assert check(sys.argv[1])\n"
+        "with multiprocessing.get_context('fork').Pool(1) as pool: assert pool.map(check, sys.argv[1:]) == [True]\n"
+        "assert check(sys.argv[1])\n"
+    )
+    subprocess.run([sys.executable, "-c", script, tanh], check=True, timeout=300)
+
+
+def test_strings_may_be_tensors(lab, tf):
+    source = lab.save(lambda words: {"same": tf.equal(words, "é")}, words=([2], "string"))
+    words = tf.constant([["é", "b"], ["c", "é"]])
+    assert diff(tensorflow_model=source, input_data=words).passed
+    assert diff(tensorflow_model=source, input_values={"words": ["é", "b"]}).passed
 
 
 def test_a_script_that_has_run_tensorflow_needs_no_main_guard_and_is_left_as_it_was(tanh, tmp_path):
-    script, temporary = tmp_path / "script.py", tmp_path / "temporary"
+    script, temporary = tmp_path / "script.py", tmp_path / ("too long for a socket" * 5)
     temporary.mkdir()
     script.write_text(
         "import os, sys, tensorflow as tf, tflite_testing\n"

@@ -7,6 +7,7 @@ import pytest
 from on_host import start
 from runtime_models import KEY, assert_same, convert, floats, spec, tf
 
+import tflite_testing
 from tflite_testing._base.errors import RequestError
 from tflite_testing._devices.host.devices import DelegateLibrary
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -86,3 +87,13 @@ def test_run_judges_them_too(cli, library, tmp_path):
     assert sound.status == 0 and re.search("The delegate libNegate.so took [1-9]", sound.out), sound.text
     assert cli(*command, "--delegate_options=gain=1.01").status == 1
     assert "Keep one" in cli(*command, "--use_xnnpack").err
+
+
+def test_from_python_a_rebuilt_library_is_loaded_again(tmp_path):
+    tf.saved_model.save(tf.Module(), str(tmp_path), tf.function(lambda x: -x).get_concrete_function(spec([3])))
+    sound, verdicts = Path(__file__).with_name("negating_delegate.c").read_text(), []
+    for text in (sound, re.sub(r"= -(?=[*(a-z])", "= ", sound)):
+        (tmp_path / "delegate.c").write_text(text)
+        library = compile_library(tmp_path / "delegate.c", tmp_path / "rebuilt.so")
+        verdicts.append(tflite_testing.diff(tensorflow_model=tmp_path, delegate=library, diagnose=False).passed)
+    assert verdicts == [True, False]

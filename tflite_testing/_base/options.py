@@ -69,7 +69,7 @@ class SourceOptions:
 
     def __post_init__(self) -> None:
         for flag, names in (("input_layer", self.input_layer), ("output_layer", self.output_layer)):
-            for name in (name for name in names if names.count(name) > 1):
+            for name in (name for name in names if names.count(name) > 1 and self.tensorflow_model):
                 raise RequestError(f"{flag} names {name} twice. Name each tensor once.")
         self.inputs()  # Refuses lists of unequal length.
 
@@ -163,8 +163,8 @@ class ModelOptions:
 
 
 def _seconds(text: str, flag: str) -> float:
-    if not 0 < (seconds := parse_number(text, flag)) <= 86_400:
-        raise RequestError(f"{flag} is {text}. Give a number of seconds above 0, and up to a day.")
+    if not 0 < (seconds := parse_number(text, flag)) <= 24 * 86_400:  # As long as the system can wait.
+        raise RequestError(f"{flag} is {text}. Give a number of seconds above 0, and up to 24 days.")
     return seconds
 
 

@@ -12,27 +12,20 @@ from typing import Any
 
 from tflite_testing._base.errors import RequestError, nearest
 
-_SOURCE = "__tflite_testing_source__"
-
 
 def import_py_srcs(py_srcs: Iterable[Path]) -> dict[Path, ModuleType]:
-    """Runs each file once, so that the layers and ops which it registers become known; and all again if one changed."""
+    """Runs each file once, so that the layers and ops which it registers become known."""
     paths = [Path(os.path.abspath(path)) for path in py_srcs if path.suffix == ".py"]
     for path in paths:
         if not path.is_file():
             raise RequestError(f"py_srcs: {path} does not exist.")
         _make_importable(path)
-    imported = {path: module for path in paths if (module := module_of(path))}
-    if any(getattr(module, _SOURCE, None) not in (None, path.read_bytes()) for path, module in imported.items()):
-        for module in imported.values():
-            sys.modules.pop(module.__name__, None)
     modules = {}
     for path in paths:
         try:
             modules[path] = module_of(path) or import_file(path)
         except Exception as error:
             raise RequestError(f"py_srcs: importing {path.name} raised {type(error).__name__}: {error}") from None
-        setattr(modules[path], _SOURCE, path.read_bytes())
     return modules
 
 

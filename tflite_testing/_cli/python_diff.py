@@ -1,12 +1,11 @@
 """`tflite_testing.diff`: the command from Python. Keywords become its flags, so both read a request in one way."""
 
-import atexit
-import functools
 import json
+import numbers
 import os
 import sys
 import tempfile
-import threading
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,12 +15,12 @@ import numpy as np
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.options import PRIVATE, SourceOptions
+from tflite_testing._base.options import PRIVATE, Limits, SourceOptions
 from tflite_testing._base.parsing import parse_choice
-from tflite_testing._check.session import Session
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
+from tflite_testing._cli.python_session import forgetting_imports, warm_session
 from tflite_testing._modeltests.model_test import run_model_test
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._report import terminal
@@ -59,27 +58,26 @@ def diff(**keywords: Any) -> DiffResult:
       ValueError: The request is wrong. The message says how to fix it.
     """
     given = {name: value for name, value in keywords.items() if value is not None}
-    try:
-        with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
-            request = _read_request(given, Path(scratch))
-            session, lock = _shared_session(os.getpid(), bool(given.get("verbose")))
-            with lock:
+    with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
+        try:
+            with warm_session(bool(given.get("verbose"))) as session, forgetting_imports(_brings_code(given), session):
+                request = _read_request(given, Path(scratch))
                 result = run_model_test(request, session)
-    except RequestError as error:
-        raise ValueError(str(error)) from None
-    write_reports(result, request.results.report_dir, None)
-    return DiffResult(result.passed, terminal.render(result))
+            write_reports(result, request.results.report_dir, None)
+        except (RequestError, FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError) as error:
+            raise ValueError(str(error).replace(f"{scratch}/", "")) from None
+    return DiffResult(result.passed, terminal.render(result).replace(f"{scratch}/", ""))
 
 
-@functools.cache
-def _shared_session(process_id: int, verbose: bool) -> tuple[Session, threading.Lock]:
-    """A forked process gets its own. It is never forked for a worker, as it may hold threads and any framework."""
-    session = Session(share_tensorflow=True, echo_logs=verbose)
-    atexit.register(lambda: session.__exit__() if os.getpid() == process_id else None)
-    return session, threading.Lock()
+def _brings_code(given: dict[str, Any]) -> bool:
+    has_library = _is_path(given.get("delegate")) and os.path.isfile(given["delegate"])
+    return has_library or isinstance(given.get("compare"), str) or not {"py_srcs", "custom_objects"}.isdisjoint(given)
 
 
 def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
+    for name in (*_TFLITE_MODELS, *_ARRAYS):
+        if isinstance(given.get(name), list | tuple | str | bytes | dict) and not given[name]:
+            raise RequestError(f"{name} is empty. To test without it, leave it out.")
     others: dict[str, Any] = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
     in_memory = None if _is_path(given.get("tensorflow_model", "")) else given.pop("tensorflow_model")
     compare = given.pop("compare") if callable(given.get("compare")) else None
@@ -100,9 +98,11 @@ def _as_flags(given: dict[str, Any]) -> FlagValues:
     for name, value in given.items():
         parse_choice(name, known, "There is no keyword")
         texts = list(_texts(name, value))
+        if len(texts) > 1 and name in ("delegate", *_TFLITE_MODELS):
+            raise RequestError(f"{name} takes one value. Call diff once for each.")
+        if len(texts) > 1 and name in option_flags.options_of(Limits) and not isinstance(value, Mapping):
+            raise RequestError(f"{name} takes one value, or a dict by output name.")
         if len(texts) > 1 and not isinstance(flags[name].default, list):
-            if name == "delegate":
-                raise RequestError("delegate takes one value. Leave it out for both none and xnnpack.")
             texts = [",".join(texts)]
         words += [f"--{name}={text}" for text in texts]
     flag_tools.parse(flags, words)
@@ -114,7 +114,7 @@ def _texts(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, entry in value.items():
             listed = name == "input_values" and not _is_path(entry)
-            yield f"{key}={json.dumps([_text(one) for one in entry]) if listed else _text(entry)}"
+            yield f"{key}={json.dumps(list(map(_text, np.ravel(entry)))) if listed else _text(entry)}"
     elif isinstance(value, list | tuple | set) and name != "input_layer_shape":
         yield from map(_text, value)
     else:
@@ -140,14 +140,28 @@ def _saved_arrays(value: Any, folder: Path) -> Iterator[Any]:
         if _is_path(item):
             yield item
         elif isinstance(item, Mapping):
-            np.savez(folder / f"{index}.npz", **item)
-            yield folder / f"{index}.npz"
+            with zipfile.ZipFile(path := folder / f"dict {index}.npz", "w") as archive:
+                for name, array in item.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                        np.save(file, _as_array(array, folder.name))
+            yield path
         else:
-            np.save(folder / f"{index}.npy", item)
-            yield folder / f"{index}.npy"
+            np.save(path := folder / f"unnamed array {index}.npy", _as_array(item, folder.name))
+            yield path
+
+
+def _as_array(value: Any, keyword: str) -> np.ndarray:
+    if not hasattr(value, "__array__") and not isinstance(value, list | tuple | numbers.Number | str | bytes):
+        raise RequestError(
+            f"{keyword} holds a {type(value).__name__}. Give an array with a row for each sample, or a dict of them."
+        )
+    array = np.asarray(value)
+    return np.array(array.tolist()) if array.dtype == object else array  # Strings, as TensorFlow gives them.
 
 
 def _source_in_memory(model: Any, options: SourceOptions, scratch: Path) -> SourceOptions:
+    if options.tensorflow_model is not None:
+        raise RequestError(f"tensorflow_model is in memory, and {options.name} is given too. Keep one.")
     if _is_bytes(model):
         return replace(options, tensorflow_model=bytes(model))
     keras = sys.modules.get("keras")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
-import multiprocessing
+import multiprocessing.util
 import os
 import shutil
 import signal
@@ -20,6 +20,7 @@ from tflite_testing._process.child import INTERRUPTS, LOG_NAME, Resident, start
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 3600.0
+_LONGEST_SOCKET_FOLDER = 70  # A socket's whole path has 104 bytes at most.
 # These come from the out-of-memory killer and its like, and say nothing about the model.
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # Another runtime's environment may lack these, or hold a schema too old to name a new op. All are pure Python.
@@ -138,8 +139,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             context: Any = multiprocessing.get_context("fork")
             may_hang = self._share_tensorflow or "tensorflow" in sys.modules or sys.platform == "darwin"
             if may_hang and self._python is None:
-                context = multiprocessing.get_context("forkserver")
-                context.set_forkserver_preload(["tflite_testing._process.preload"])
+                context = _fork_server()
             process = context.Process(target=start, args=(child_end, str(self._folder), self._python), daemon=True)
             # An interrupt in the middle of a fork would leave a child that nobody stops.
             held = INTERRUPTS if context.get_start_method() == "fork" else ()
@@ -161,6 +161,17 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         process.join()
         self._connection.close()
         return process.exitcode
+
+
+def _fork_server() -> Any:
+    usual = tempfile.gettempdir()
+    tempfile.tempdir = usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    try:
+        multiprocessing.util.get_temp_dir()  # Made once, for the server's socket.
+    finally:
+        tempfile.tempdir = usual
+    multiprocessing.set_forkserver_preload(["tflite_testing._process.preload"])
+    return multiprocessing.get_context("forkserver")
 
 
 def _lend_modules(folder: Path) -> None:
