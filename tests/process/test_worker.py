@@ -28,3 +28,20 @@ def test_a_worker_outlives_errors_crashes_and_hangs(python):
         assert worker.call(os.getpid) != first
         with pytest.raises(Crash, match="no answer"):
             worker.call(time.sleep, 60, timeout=0.2)
+
+
+def count_then_fail(count):
+    yield from range(count)
+    raise RequestError("no more")
+
+
+def test_a_generator_answers_piece_by_piece_and_leaves_nothing_for_the_next_call():
+    with Worker() as worker:
+        worker.submit(count_then_fail, 2, answers=5)
+        assert [worker.result(60), worker.result(60)] == [0, 1]
+        with pytest.raises(RequestError, match="no more"):
+            worker.result(60)
+        assert worker.call(abs, -7) == 7
+        worker.submit(count_then_fail, 2, answers=5)
+        assert worker.result(60) == 0
+        assert worker.call(abs, -7) == 7

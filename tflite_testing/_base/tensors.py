@@ -1,5 +1,6 @@
 """What the stages hand to each other: tensors by name, their descriptions, and their codes if they are quantized."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 Tensors = dict[str, np.ndarray]
 
 DEFAULT_SIGNATURE = "serving_default"
+_name_of = functools.cache(lambda dtype: dtype.name)  # NumPy works it out anew each time.
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def numpy_dtype(name: str) -> np.dtype:
 
 
 def dtype_name(array: np.ndarray) -> str:
-    return "string" if array.dtype.kind in "OSU" else array.dtype.name
+    return "string" if array.dtype.kind in "OSU" else _name_of(array.dtype)
 
 
 def is_inexact(dtype: str) -> bool:

@@ -18,7 +18,7 @@ def relative_tolerance(dtype: str) -> float:
 def as_float(array: np.ndarray) -> np.ndarray:
     """The array in a type that NumPy computes in, with at least one axis."""
     array = np.atleast_1d(array)
-    if array.dtype.name in _COARSE_TOLERANCES:
+    if dtype_name(array) in _COARSE_TOLERANCES:
         return array.astype(np.float32)
     return array if array.dtype.kind in "fc" else array.astype(np.float64)
 

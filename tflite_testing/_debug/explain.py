@@ -13,7 +13,6 @@ from tflite_testing._compare.values import largest_error
 from tflite_testing._debug.diagnosis.case import FailingCase
 from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._inputs.plan import FixedPlan
-from tflite_testing._inputs.player import fed_inputs
 from tflite_testing._process.child import WorkerError
 from tflite_testing._process.worker import Crash
 from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
@@ -76,7 +75,7 @@ def _failing_case(
         device=check.device,
         link=check.reference.binding.links[call.signature],
         # In a rollout, the inputs are as the reference had them: with its own earlier outputs.
-        inputs=fed_inputs(plan, call, {one.signature: check.reference.expected(one) or {} for one in before}),
+        inputs=plan.fed_inputs(call, {one.signature: check.reference.expected(one) or {} for one in before}),
         expected={name: expected[name] for name in actual if name in expected},
         actual=actual,
         wrong_outputs=tuple(output.name for output in wrong),

@@ -29,6 +29,15 @@ class Plan(abc.ABC):
     @abc.abstractmethod
     def inputs(self, call: Call) -> Tensors: ...
 
+    def fed_inputs(self, call: Call, latest: Mapping[str, Tensors]) -> Tensors:
+        """Given each signature's latest outputs in this episode. In a rollout, each side is fed its own."""
+        fed = {
+            name: latest[source_key][source_name]
+            for (key, name), (source_key, source_name) in self.feedback.items()
+            if key == call.signature and source_name in latest.get(source_key, ()) and call.step is not None
+        }
+        return self.inputs(call) | fed
+
     def calls(self) -> Iterator[Call]:
         return itertools.chain.from_iterable(self.episodes())
 

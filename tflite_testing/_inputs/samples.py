@@ -32,7 +32,7 @@ class Samples:
         }
         self.shapes: list[Shapes] = []
         self._options = options
-        self._last_recorded: tuple[int, Tensors] = (-1, {})
+        self._latest: dict[tuple[str, int, int | None], Tensors] = {}
 
     def settle_shapes(self, accepts: Callable[[Tensors], bool] | None = None) -> None:
         """`accepts` says whether the reference takes a sample."""
@@ -45,14 +45,13 @@ class Samples:
 
     def get(self, kind: str, index: int, variant: int | None = None) -> Tensors:
         """By default the samples take the shapes in turn; `variant` picks one."""
-        shapes = self.shapes[(index if variant is None else variant) % len(self.shapes)]
-        if kind != "recorded" or self.recorded is None:
-            return self.draw(kind, index, shapes)
-        if self._last_recorded[0] != index:  # Each is used twice in a row, and a compressed file cannot step back.
-            self._last_recorded = (index, self.recorded.get(self.signature.key, index))
-        values = self._last_recorded[1]
-        missing = {name: shape for name, shape in shapes.items() if name not in values}
-        return self.draw(ALL_ZERO, index, missing) | values
+        # Each is used twice in a row, and a compressed file cannot step back.
+        if (key := (kind, index, variant)) not in self._latest:
+            shapes = self.shapes[(index if variant is None else variant) % len(self.shapes)]
+            values = self.recorded.get(self.signature.key, index) if kind == "recorded" and self.recorded else {}
+            missing = {name: shape for name, shape in shapes.items() if name not in values}
+            self._latest = {key: self.draw(ALL_ZERO if kind == "recorded" else kind, index, missing) | values}
+        return self._latest[key]
 
     def draw(self, kind: str, index: int, shapes: Shapes, stream: str = "test") -> Tensors:
         """Each input has a generator of its own, so that adding an input changes no other."""

@@ -11,7 +11,7 @@ import tempfile
 import threading
 import traceback
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -77,7 +77,10 @@ def serve(connection: Connection, folder: str, lifeline: int) -> None:
             try:
                 directory, function, arguments = pickle.loads(request)
                 os.chdir(directory)
-                answer(True, function(*(_resolve(argument, held) for argument in arguments)))
+                result = function(*(_resolve(argument, held) for argument in arguments))
+                for value in result if isinstance(result, Generator) else [result]:
+                    answer(True, value)
+                result = value = None
             except (RequestError, ModelError, OSError, MemoryError) as error:
                 answer(False, MemoryError(str(error)) if isinstance(error, MemoryError) else error)
             except Exception:

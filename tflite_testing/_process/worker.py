@@ -56,7 +56,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self._folder: Path | None = None
         self._log_start = 0
         self._held_tokens: list[str] = []
-        self._busy = False
+        self._answers_due = 0
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -70,15 +70,15 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         self.submit(function, *arguments)
         return self.result(timeout)
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """Starts a call without waiting. Take its `result` before the next one."""
+    def submit(self, function: Callable[..., Any], *arguments: Any, answers: int = 1) -> None:
+        """Starts a call without waiting. Take its `result` before the next one: of a generator, all its `answers`."""
         # The answer to an interrupted call must not be taken for this one's, and an idle child may have been killed.
-        if self._process is not None and (self._busy or self._connection.poll()):
+        if self._process is not None and (self._answers_due or self._connection.poll()):
             self._stop()
         if self._process is None:
             self._start()
         assert self._folder is not None
-        self._log_start, self._busy = (self._folder / LOG_NAME).stat().st_size, True
+        self._log_start, self._answers_due = (self._folder / LOG_NAME).stat().st_size, answers
         with contextlib.suppress(ConnectionError):  # `result` tells how the child died.
             self._connection.send((os.getcwd(), function, [self._unless_held(argument) for argument in arguments]))
 
@@ -88,11 +88,11 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 self._stop()
                 raise Crash(f"gave no answer in {timeout:g} seconds", timed_out=True)
             succeeded, value, self._held_tokens = self._connection.recv()
-            self._busy = False
+            self._answers_due = self._answers_due - 1 if succeeded else 0
         except (EOFError, ConnectionError):
             raise _describe_exit(self._stop(grace_seconds=5)) from None
         finally:
-            if self._echo_logs:
+            if self._echo_logs and not (self.alive and self._answers_due):
                 sys.stderr.write(self.log())
         if not succeeded:
             raise value

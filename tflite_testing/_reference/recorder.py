@@ -15,7 +15,6 @@ from tflite_testing._base.calls import ALL_ZERO, Call
 from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._inputs.plan import Plan
-from tflite_testing._inputs.player import Player
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._reference import interface
 from tflite_testing._reference.rejection import explain_rejection
@@ -128,16 +127,16 @@ class _Recorder:
     def _play(self, plan: Plan, stateless: bool) -> None:
         for episode in plan.episodes():
             self._oracle.reset()
-            player = Player(plan, self._run)
+            latest: dict[str, Tensors] = {}
             for call in episode:
                 key = interface.record_key(call, stateless)
-                if key not in self._writer and (outputs := self._answer(player, call, plan)) is not None:
+                if key not in self._writer and (outputs := self._answer(latest, call, plan)) is not None:
                     self._writer.put(key, outputs)
 
-    def _answer(self, player: Player, call: Call, plan: Plan) -> Tensors | None:
-        inputs = player.inputs(call)
+    def _answer(self, latest: dict[str, Tensors], call: Call, plan: Plan) -> Tensors | None:
+        inputs = plan.fed_inputs(call, latest)
         try:
-            outputs = player.run(call, inputs)
+            outputs = latest[call.signature] = self._run(call.signature, inputs)
         except InputsRejected as rejection:
             if call.ordinary:
                 raise RequestError(explain_rejection(call, inputs, str(rejection), plan, self._accepts)) from None

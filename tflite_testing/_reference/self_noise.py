@@ -9,7 +9,6 @@ from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.values import largest_error
 from tflite_testing._inputs.plan import FixedPlan
-from tflite_testing._inputs.player import Player
 
 _NUDGED_RUNS = 4
 _REPEATED_RUNS = 3
@@ -31,12 +30,11 @@ def measure_self_noise(source: Any, plan: FixedPlan, expected: Tensors, nudge: b
 
     def distances(nudged: bool) -> dict[str, float]:
         source.reset()
-        player = Player(plan, source.run)
+        latest: dict[str, Tensors] = {}
         for call in plan.episode:
-            inputs = player.inputs(call)
-            outputs = player.run(
-                call, {name: _nudge(value, random) for name, value in inputs.items()} if nudged else inputs
-            )
+            inputs = plan.fed_inputs(call, latest)
+            inputs = {name: _nudge(value, random) for name, value in inputs.items()} if nudged else inputs
+            outputs = latest[call.signature] = source.run(call.signature, inputs)
         return {name: largest_error(expected[name], outputs[name]) for name in expected}
 
     random_ops = tuple(sorted({op for call in plan.episode for op in source.traits(call.signature).random_ops}))

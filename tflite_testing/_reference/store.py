@@ -4,6 +4,7 @@ Tensors lie end to end, each call's followed by a JSON line that locates them. T
 those lines, and the header's own offset as eight bytes.
 """
 
+import functools
 import json
 import os
 import struct
@@ -16,6 +17,7 @@ from tflite_testing._base.tensors import Tensors, dtype_name, numpy_dtype, pack_
 
 VERSION = 1
 _OFFSET = struct.Struct("<Q")
+_parse_line = functools.lru_cache(512)(json.loads)  # A test reads each many times.
 
 
 class TooLarge(Exception):
@@ -58,18 +60,16 @@ class StoreReader:
         self.header: dict[str, Any] = {}
         if file.seek(0, os.SEEK_END):
             self._file.seek(-_OFFSET.size, os.SEEK_END)
-            header = self._line(*_OFFSET.unpack(self._file.read()))
+            file.seek(*_OFFSET.unpack(file.read()))
+            header = json.loads(file.readline())
             self.header = header if header["version"] == VERSION else {}
 
     def get(self, key: str, only: str | None = None) -> Tensors | None:
         if key not in self.header["records"]:
             return None
-        places = self._line(self.header["records"][key])
+        self._file.seek(self.header["records"][key])
+        places = _parse_line(self._file.readline())
         return {name: self._tensor(*place) for name, place in places.items() if only in (None, name)}
-
-    def _line(self, offset: int) -> Any:
-        self._file.seek(offset)
-        return json.loads(self._file.readline())
 
     def _tensor(self, dtype: str, shape: list[int], offset: int, size: int) -> np.ndarray:
         self._file.seek(offset)
