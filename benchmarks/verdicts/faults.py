@@ -1,0 +1,162 @@
+"""Faults that are planted at random in a converted model.
+
+Scales and zero points are those of constants. An activation's may be anything, as long as its producer and its readers
+agree: a change there gives another quantization of the same model, not a wrong one.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._model.flatbuffer import DTYPE_NAMES, Flatbuffer, Op, schema
+from tflite_testing._model.writing import pack, table
+
+Random = np.random.Generator
+Edit = Callable[[Random], None]
+
+_ACTIVATIONS = [getattr(schema.ActivationFunctionType, name) for name in ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")]
+_AXIS_OPERANDS = {"MEAN": 1, "SUM": 1, "REDUCE_MAX": 1, "ARG_MAX": 1, "SPLIT": 0, "TRANSPOSE": 1}
+_ORDERED = ("SUB", "DIV", "CONCATENATION", "PACK", "BATCH_MATMUL")
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    where: str
+    model: bytes
+
+
+class _Editor:
+    """Each kind of fault lists the edits that one op can take."""
+
+    def __init__(self, model: Flatbuffer) -> None:
+        self.model, self.edited = model, schema.ModelT.InitFromObj(model.root)
+
+    def _tensor(self, op: Op, index: int) -> Any:
+        return self.edited.subgraphs[op.subgraph].tensors[index]
+
+    def _operator(self, op: Op) -> Any:
+        return self.edited.subgraphs[op.subgraph].operators[op.index]
+
+    def _constants(self, op: Op) -> Iterator[Any]:
+        """Those that hold real numbers."""
+        for stored in self.model.tensors_of(op, op.inputs):
+            data = self.edited.buffers[stored.buffer].data
+            if data is not None and len(data) and (stored.is_quantized or stored.dtype.startswith("float")):
+                yield self._tensor(op, stored.index)
+
+    def _change(self, tensor: Any, change: Callable[[np.ndarray, Random], None], random: Random) -> None:
+        """In a buffer of its own, since the converter lets equal constants share one."""
+        values = self.edited.buffers[tensor.buffer].data.view(DTYPE_NAMES[tensor.type]).copy()
+        change(values, random)
+        tensor.buffer = len(self.edited.buffers)
+        self.edited.buffers.append(table("Buffer", data=values.view(np.uint8)))
+
+    def weight(self, op: Op) -> list[Edit]:
+        return [partial(self._change, one, _spoil) for one in self._constants(op) if len(one.shape) > 1]
+
+    def bias(self, op: Op) -> list[Edit]:
+        return [partial(self._change, one, _spoil) for one in self._constants(op) if len(one.shape) <= 1]
+
+    def scale(self, op: Op) -> list[Edit]:
+        def rescale(random: Random) -> None:
+            factor = random.choice([0.9, 1.01, 1.1, 3])
+            for one in coded:  # Kernels insist that the bias's scale follows that of the weights.
+                one.quantization.scale = one.quantization.scale * factor
+
+        coded = self._coded(op)
+        return [rescale] if coded else []
+
+    def zero_point(self, op: Op) -> list[Edit]:
+        def shift(tensor: Any, random: Random) -> None:
+            points = tensor.quantization.zeroPoint
+            tensor.quantization.zeroPoint = points + random.integers(1, 6) * (-1 if points[0] > 0 else 1)
+
+        return [partial(shift, one) for one in self._coded(op) if one.type != schema.TensorType.INT32]
+
+    def _coded(self, op: Op) -> list[Any]:
+        return [one for one in self._constants(op) if one.quantization and one.quantization.scale is not None]
+
+    def activation(self, op: Op) -> list[Edit]:
+        def replace(random: Random) -> None:
+            others = [one for one in _ACTIVATIONS if one != options.fusedActivationFunction]
+            options.fusedActivationFunction = int(random.choice(others))
+
+        options = self._operator(op).builtinOptions
+        return [replace] if hasattr(options, "fusedActivationFunction") else []
+
+    def axis(self, op: Op) -> list[Edit]:
+        def turn(axes: np.ndarray, random: Random) -> None:
+            if op.code.name == "TRANSPOSE":
+                axes[:] = random.permutation(axes)
+            else:
+                axes[random.integers(axes.size)] = random.integers(rank)
+
+        def turn_operand(random: Random) -> None:
+            graph, inputs, position = self.edited.subgraphs[op.subgraph], list(op.inputs), _AXIS_OPERANDS[op.code.name]
+            graph.tensors.append(copy.copy(graph.tensors[inputs[position]]))
+            inputs[position], operator.inputs = len(graph.tensors) - 1, inputs
+            self._change(graph.tensors[-1], turn, random)
+
+        operator, rank = self._operator(op), max(len(one.shape) for one in self.model.tensors_of(op, op.inputs))
+        if op.code.name in _AXIS_OPERANDS:
+            return [turn_operand]
+        has_axis = hasattr(operator.builtinOptions, "axis")
+        return [lambda random: setattr(operator.builtinOptions, "axis", int(random.integers(rank)))] * has_axis
+
+    def swapped_operands(self, op: Op) -> list[Edit]:
+        swapped = [*op.inputs[1::-1], *op.inputs[2:]]
+        return [lambda _: setattr(self._operator(op), "inputs", swapped)] * (op.code.name in _ORDERED)
+
+    def swapped_outputs(self, op: Op) -> list[Edit]:
+        """An op's, or two of one shape and type in a signature."""
+
+        def swap(first: Any, second: Any, _: Random) -> None:
+            first.tensorIndex, second.tensorIndex = second.tensorIndex, first.tensorIndex
+
+        if len(op.outputs) > 1 and op.code.name != "WHILE":
+            return [lambda _: setattr(self._operator(op), "outputs", [*op.outputs[1::-1], *op.outputs[2:]])]
+        named = [
+            one for found in self.edited.signatureDefs if found.subgraphIndex == op.subgraph for one in found.outputs
+        ]
+        spec = self.model.tensor(op.subgraph, op.outputs[0]).spec() if op.outputs else None
+        alike = [one for one in named if self.model.tensor(op.subgraph, one.tensorIndex).spec() == spec]
+        own = [one for one in alike if one.tensorIndex in op.outputs]
+        return [partial(swap, one, other) for one in own for other in alike if other is not one]
+
+
+KINDS = ("weight", "bias", "scale", "zero_point", "activation", "axis", "swapped_operands", "swapped_outputs")
+
+
+def _spoil(values: np.ndarray, random: Random) -> None:
+    """All by 1% or 10%, or one value dropped, negated or swapped with another."""
+    at, other = random.integers(values.size, size=2)
+    limits = np.iinfo(values.dtype) if values.dtype.kind in "iu" else np.finfo(values.dtype)
+    changed = values.astype(np.float64)
+    match random.integers(5):
+        case 0:
+            changed *= 0.99
+        case 1:
+            changed *= 0.9
+        case 2:
+            changed[at] = 0
+        case 3:
+            changed[at] *= -1
+        case _:
+            changed[[at, other]] = changed[[other, at]]
+    values[:] = np.clip(np.round(changed) if values.dtype.kind in "iu" else changed, limits.min, limits.max)
+
+
+def plant(content: bytes, random: Random) -> Fault:
+    """Each kind that the model can take is equally likely, and then each place for it."""
+    editor = _Editor(Flatbuffer.read(content))
+    ops = editor.model.all_ops()
+    places = {kind: [(op, edit) for op in ops for edit in getattr(editor, kind)(op)] for kind in KINDS}
+    kind = str(random.choice([kind for kind in KINDS if places[kind]]))
+    op, edit = places[kind][random.integers(len(places[kind]))]
+    edit(random)
+    return Fault(kind.replace("_", " "), f"{op.position} {op.code.name}", pack(editor.edited))

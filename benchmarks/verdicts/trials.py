@@ -1,0 +1,90 @@
+"""Tries one model: each of its conversions as it is, and with faults."""
+
+import functools
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tflite_testing
+from benchmarks.verdicts.faults import plant
+from tflite_testing._base.errors import ModelError
+from tflite_testing._base.options import InputOptions, SourceOptions
+from tflite_testing._base.tensors import TensorSpec
+from tflite_testing._check.session import Session
+from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._process.worker import Crash
+from tflite_testing._source.load import OpenSource
+
+QUANTIZATIONS = (None, "float16", "dynamic", "int8")
+_RUNS = 20  # As in the macro.
+# What the models that rescale their input are meant to get. Only the search for faults without effect is told.
+_MEANT_RANGES = {"pcm": (-32768, 32767), "regressor": (0, 50)} | dict.fromkeys(
+    ("inverted_residual", "inception", "grid", "stylizer"), (0, 255)
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`fault` is a kind, or None. `outcome` is pass, fault, rounding, no effect or no conversion."""
+
+    model: str
+    quantization: str
+    fault: str | None
+    outcome: str
+    detail: str = ""
+
+
+def _verdict(**keywords: Any) -> tuple[str, str]:
+    result = tflite_testing.diff(num_runs_per_pass=_RUNS, diagnose=False, **keywords)
+    return "pass" if result.passed else "rounding" if "Rounding alone" in str(result) else "fault", str(result)
+
+
+def _draw(random: np.random.Generator, spec: TensorSpec, low: float, high: float) -> np.ndarray:
+    bounds = (0, 101) if spec.dtype == "int32" else (low, high)
+    return random.uniform(*bounds, [size or 1 for size in spec.shape or ()]).astype(spec.dtype)
+
+
+def _outputs(content: bytes, low: float, high: float) -> list[bytes]:
+    loaded, random = BuiltinKernels().load(Flatbuffer.read(content)), np.random.default_rng(1)
+    ((key, signature),) = loaded.signatures.items()
+    outputs: list[bytes] = []
+    for _ in range(100):
+        inputs = {name: _draw(random, spec, low, high) for name, spec in signature.inputs.items()}
+        outputs += [value.tobytes() for _, value in sorted(loaded.invoke(key, inputs).items())]
+    return outputs
+
+
+def _trials(source: Path, quantization: str | None, seeds: int, faults: int, session: Session) -> Iterator[Trial]:
+    trial = functools.partial(Trial, source.name, quantization or "float")
+    try:
+        options = ConversionOptions(quantization=quantization)
+        sound = session.convert(OpenSource(SourceOptions(source)), options, InputOptions()).model
+    except ModelError:
+        yield trial(None, "no conversion")
+        return
+    for seed in range(seeds):  # Every other one is converted by the test itself, and so calibrated with its seed.
+        given = {"quantization": quantization} if seed % 2 else {"tflite_model": sound}
+        yield trial(None, *_verdict(tensorflow_model=source, seed=seed, **given))
+
+    run = functools.partial(session.worker_for(BuiltinKernels()).call, _outputs)
+    bounds = _MEANT_RANGES.get(source.name.partition("_")[2], (-1, 1))
+    right = run(sound, *bounds)
+    random = np.random.default_rng(zlib.crc32(f"{source.name} {quantization}".encode()))
+    for fault in (plant(sound, random) for _ in range(faults)):
+        try:
+            has_effect = run(fault.model, *bounds) != right
+        except (ModelError, Crash):
+            has_effect = True
+        outcome, text = _verdict(tensorflow_model=source, tflite_model=fault.model) if has_effect else ("no effect", "")
+        yield trial(fault.kind, outcome, f"{fault.where}\n{text}")
+
+
+def try_model(source: Path, seeds: int, faults: int) -> list[Trial]:
+    with Session(share_tensorflow=True) as session:
+        return [trial for one in QUANTIZATIONS for trial in _trials(source, one, seeds, faults, session)]
