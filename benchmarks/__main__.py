@@ -56,6 +56,13 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
             ("memory", "The same in memory", AT_MOST, 1.5),
         ],
     ),
+    "audit": (
+        model_tests.audit,
+        [
+            ("cpu", "`diff` of ResNet-18 in int8, 20 runs, over the same with `--noaudit`: CPU", AT_MOST, 1.3),
+            ("memory", "The same in memory", AT_MOST, 1.5),
+        ],
+    ),
     "cases": (
         lambda _: generation.ten_times_the_cases(),
         [

@@ -63,13 +63,19 @@ def short_commands(work: Path) -> dict[str, float]:
 
 
 def resnet(work: Path) -> dict[str, float]:
-    source, model = work / "resnet18", work / "resnet18.tflite"
+    source, model = _resnet(work), work / "resnet18.tflite"
     if not model.exists():
-        _run(sys.executable, "-m", "examples.export", "resnet18", source)
         _run(*TOOL, "convert", f"--tensorflow_model={source}", f"--output_file={model}")
     ours = _cost([*TOOL, "diff", f"--tensorflow_model={source}", f"--tflite_model={model}", "--num_runs=20"])
     bare = _cost([sys.executable, "-m", "benchmarks.bare_diff", source, model, 20])
     return {"wall": ours[0] / bare[0], "memory": ours[1] / bare[1]}
+
+
+def audit(work: Path) -> dict[str, float]:
+    """A passing int8 test of ResNet-18, with its conversion, over the same without the audit."""
+    command = [*TOOL, "diff", f"--tensorflow_model={_resnet(work)}", "--quantization=int8", "--num_runs=20"]
+    plain = [*command, "--noaudit"]
+    return {"cpu": measure(command).cpu / measure(plain).cpu, "memory": _cost(command)[1] / _cost(plain)[1]}
 
 
 def ten_times_the_samples(work: Path) -> dict[str, float]:
@@ -90,6 +96,12 @@ def ten_times_the_model(work: Path) -> dict[str, float]:
     """100 MB of weights against 10 MB, with the conversion."""
     commands = [[*TOOL, "diff", f"--tensorflow_model={_chain(work, size)}", "--num_runs=20"] for size in (10, 100)]
     return {"wall": measure(commands[1]).wall / measure(commands[0]).wall}
+
+
+def _resnet(work: Path) -> Path:
+    if not (work / "resnet18").exists():
+        _run(sys.executable, "-m", "examples.export", "resnet18", work / "resnet18")
+    return work / "resnet18"
 
 
 def _chain(work: Path, megabytes: int) -> Path:

@@ -17,9 +17,17 @@ def _matches(pattern, text):
 
 def _entry(value):
     kind, _, reason = expect("expected_failures", value, ["string"], _EXAMPLE).partition(":")
+    names = ""
+    if "(" in kind:  # An output's name may hold a colon.
+        kind, _, rest = value.partition("(")
+        names, _, rest = rest.partition(")")
+        reason = rest.strip()[1:] if rest.strip().startswith(":") else ""
+        if kind.strip().lower() != "mismatch" or not names.strip(" ,"):
+            refuse("expected_failures", '%r: only a mismatch names outputs, as in "mismatch(boxes, scores): why".' % value)
+        names = "(%s)" % names.strip()
     if not reason.strip():
         refuse("expected_failures", "%r is not a kind (%s) and a reason. Write it as %s." % (value, ", ".join(_KINDS), _EXAMPLE))
-    return "%s: %s" % (choice("expected_failures", kind, _KINDS), reason.strip())
+    return "%s%s: %s" % (choice("expected_failures", kind, _KINDS), names, reason.strip())
 
 def expected_failure_by_suffix(expected_failures, suffixes):
     """Gives each test its entry. Of two keys that fit a test, the one that fits fewer tests wins.

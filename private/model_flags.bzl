@@ -26,6 +26,9 @@ def _joined_names(argument, value, _macro):
 def _switch(argument, value, _macro):
     return ["--" + argument] if expect(argument, value, ["bool"], "True") else []
 
+def _switch_off(argument, value, _macro):
+    return [] if expect(argument, value, ["bool"], "False") else ["--no" + argument]
+
 def _integer(minimum, flag = None):
     return lambda argument, value, _macro: ["--%s=%d" % (flag or argument, whole_number(argument, value, minimum))]
 
@@ -172,6 +175,7 @@ write = struct(
     ranges = _by_name('{"ids": (0, 30521)}', _range),
     shell_words = lambda argument, value, _macro: shell_arguments(argument, value or []),
     switch = _switch,
+    switch_off = _switch_off,
     tolerance_by_output = _by_output(_from_zero),
     truth_by_output = _by_output(_truth),
     value_lists = _value_lists,

@@ -53,6 +53,25 @@ def _reference_arguments(name, flags, typed_model, environment, helper):
     )
     return [path_argument("--reference_cache=", cache)]
 
+def _float_model_arguments(name, flags, models, environment, helper):
+    """Declares the conversion that an audit holds quantized models to. It does nothing unless one of `models` is."""
+    has = lambda prefix, group: any([type(one) != "string" and one.parts[0] == prefix for one in group])
+    if "--noaudit" in flags.judging or has("--reference_tflite_model=", flags.other_reference):
+        return []
+    if not has("--tensorflow_model=", flags.source):
+        return []
+    out = name + "_float_form.fb"
+    tool_genrule(
+        name = name + "_float_form",
+        tool = tool_label("convert", environment),
+        arguments = flags.source + flags.conversion + [path_argument("--float_form_of=", model) for model in models],
+        outs = [out],
+        output_arguments = {"--output_file=": out},
+        message = "Converting to TFLite in float, for the audit",
+        **helper
+    )
+    return [path_argument("--float_model=", out)]
+
 def _label_to_type(name):
     label = native.package_relative_label(":" + name)
     return str(label) if label.workspace_name else "//%s:%s" % (label.package, name)
@@ -103,6 +122,8 @@ def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, 
     typed_model = given_model or (conversions.get("", conversions.values()[0]).model if flags.conversion else None)
     shared = converting + flags.samples + flags.judging + _baseline_arguments(baseline)
     shared += _reference_arguments(name, flags, typed_model, environment, common.helper)
+    models = [given_model] if given_model else [conversion.model for conversion in conversions.values()]
+    shared += _float_model_arguments(name, flags, models, environment, common.helper)
 
     tests = []
     for suffix, variant in variants.items():

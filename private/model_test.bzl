@@ -62,6 +62,7 @@ def tflite_model_test(
         allow_constant_outputs = None,
         ignore_outputs = None,
         compare = None,
+        audit = True,
         baseline = None,
         py_srcs = None,
         custom_objects = None,
@@ -103,7 +104,7 @@ def tflite_model_test(
       delegates: Any of `""` (or `none`), which is the builtin kernels, and `xnnpack`. Default: both.
       expected_failures: `{"mlir-quant*": "mismatch: int8 ruins the softmax"}`. A key is a test's suffix or a glob of
         them; of two that fit, the narrower wins. A value is a kind (`convert`, `run`, `mismatch` or `vacuous`) and a
-        reason. The test passes while that kind of finding stands, and is red on anything else, a pass too.
+        reason. `mismatch(a, b)` excuses only those outputs. The test passes while that kind of finding stands, and is red on anything else, a pass too.
       tflite_model_file: Test this file, and convert nothing. There is then only the `default` mode.
       reference_tflite_model: Compare with this TFLite model, not with TensorFlow.
       expected_outputs: Compare with these recorded outputs of `input_data`, not with TensorFlow.
@@ -127,6 +128,8 @@ def tflite_model_test(
       allow_constant_outputs: Accept a reference that never varies, which otherwise fails as `vacuous`.
       ignore_outputs: Outputs to leave unjudged.
       compare: Your own verdict, as `"module:function"` from `py_srcs`.
+      audit: Check a quantized model's constants, wiring and ops to within rounding. Turn it off for a quantizer that
+        changes weights on purpose.
       baseline: A checked-in record of quality. The test fails on a fall below it. `<name>.update` writes it.
       py_srcs: Python files for `custom_objects` and `compare`.
       custom_objects: What a Keras file needs in order to load, as `{"Name": "module:attribute"}`.
@@ -168,6 +171,7 @@ def tflite_model_test(
         "num_threads": (num_threads, "judging", write.integer(1)),
         "ignore_outputs": (ignore_outputs, "judging", write.names),
         "compare": (compare, "judging", write.function),
+        "audit": (audit, "judging", write.switch_off),
         "rtol": (rtol, "judging", write.tolerance_by_output),
         "atol": (atol, "judging", write.tolerance_by_output),
         "min_sqnr_db": (min_sqnr_db, "judging", write.number_by_output),

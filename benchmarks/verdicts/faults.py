@@ -102,7 +102,7 @@ class _Editor:
             inputs[position], operator.inputs = len(graph.tensors) - 1, inputs
             self._change(graph.tensors[-1], turn, random)
 
-        operator, rank = self._operator(op), max(len(one.shape) for one in self.model.tensors_of(op, op.inputs))
+        operator, rank = self._operator(op), max([1, *(len(one.shape) for one in self.model.tensors_of(op, op.inputs))])
         if op.code.name in _AXIS_OPERANDS:
             return [turn_operand]
         has_axis = hasattr(operator.builtinOptions, "axis")

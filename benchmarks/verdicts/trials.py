@@ -46,8 +46,8 @@ def _verdict(**keywords: Any) -> tuple[str, str]:
 
 
 def _draw(random: np.random.Generator, spec: TensorSpec, low: float, high: float) -> np.ndarray:
-    bounds = (0, 101) if spec.dtype == "int32" else (low, high)
-    return random.uniform(*bounds, [size or 1 for size in spec.shape or ()]).astype(spec.dtype)
+    low, high = (0, 101) if spec.dtype == "int32" else (low, high)
+    return random.uniform(low, high, [size or 1 for size in spec.shape or ()]).astype(spec.dtype)
 
 
 def _outputs(content: bytes, low: float, high: float) -> list[bytes]:

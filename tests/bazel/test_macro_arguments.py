@@ -31,6 +31,9 @@ WRONG = [
     ('expected_failures = {"default": "mismatch"}', 'expected_failures: "mismatch" is not a kind'),
     ('expected_failures = {"default": "wrong: x"}', 'expected_failures: there is no "wrong"'),
     ('expected_failures = {"def*": "run: x", "*fault*": "convert: y"}', "both fit"),
+    ('expected_failures = {"default": "run(a): x"}', "only a mismatch names outputs"),
+    ('expected_failures = {"default": "mismatch(a:0)"}', "is not a kind"),
+    ('audit = "no"', 'audit: "no" is of type string'),
     ('expected_failures = ["default"]', 'expected_failures: ["default"] is of type list'),
     ('extra_conversion_flags = ["--a=\'b"]', 'extra_conversion_flags: "--a=\'b" ends inside a quotation'),
     ('input_ranges = {"x": (2, 1)}', 'input_ranges: (2, 1) for "x" is not (low, high)'),
@@ -61,6 +64,10 @@ UNTIDY = [
     ('delegates = ["XNNPACK", "none"]', 'delegates = ["", "xnnpack"]'),
     ("extra_conversion_flags = [\" --a=1  --b='2' \"]", 'extra_conversion_flags = ["--a=1", "--b=2"]'),
     ('dim_sizes = {"x": [[1, 7], (2, 16)]}', 'dim_sizes = {"x": ["1,7", "2,16"]}'),
+    (
+        'expected_failures = {"default": "Mismatch ( a:0, b ) :why"}',
+        'expected_failures = {"default": "mismatch(a:0, b): why"}',
+    ),
     ('expected_failures = {"Default": "Run :why "}', 'expected_failures = {"default": "run: why"}'),
 ]
 

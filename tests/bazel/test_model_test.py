@@ -44,6 +44,14 @@ tflite_model_test(
 tflite_model_test(
     "quantized", "small_conv.pb", conversion_modes = ["mlir-quant"], delegates = [""], baseline = "quality.json",
 )
+[
+    tflite_model_test(name, "small_conv.pb", delegates = ["xnnpack"], env = {{"FORBID_TENSORFLOW": "1"}}, **keywords)
+    for name, keywords in [
+        ("audited", {{"conversion_modes": ["", "mlir-quant"]}}),
+        ("audited_file", {{"tflite_model_file": ":tflite_quantized_mlir-quant_model"}}),
+        ("unaudited", {{"tflite_model_file": ":tflite_quantized_mlir-quant_model", "audit": False}}),
+    ]
+]
 tflite_model_test("folder", "//other:autoencoder", {ONE_TEST}, tags = ["manual"])
 
 tflite_contract_test(name = "kept", model = ":sigmoid", allowed_ops = ["LOGISTIC"])
@@ -120,6 +128,12 @@ def test_untidy_model_at_an_odd_path_passes_without_tensorflow(tests):
     assert tests["odd_default"].passed, tests["odd_default"].log
     assert "TensorFlow" in tests["flex_without_tensorflow_default"].log, "FORBID_TENSORFLOW has no effect"
     assert "mismatch" not in tests["flex_without_tensorflow_default"].log, "FORBID_TENSORFLOW has no effect"
+
+
+def test_the_audit_needs_no_tensorflow_in_the_test(tests):
+    for name in ("audited_mlir-quant_xnnpack", "audited_file_default_xnnpack"):
+        assert tests[name].passed and "the wiring" in tests[name].log and "Not audited" not in tests[name].log
+    assert tests["unaudited_default_xnnpack"].passed and "Audited" not in tests["unaudited_default_xnnpack"].log
 
 
 def test_contract_is_green_or_red(tests):

@@ -29,7 +29,7 @@ BUILD = f"""
 tflite_model_test("first", "first.pbtxt", {ONE_TEST})
 tflite_model_test("second", "second.pbtxt", {ONE_TEST}, runtimes = {{"locked": "@locked"}})
 """
-FIRST = {"//:first_default_conversion", "//:first_reference", "//:first_default"}
+FIRST = {"//:first_default_conversion", "//:first_reference", "//:first_float_form", "//:first_default"}
 TESTS = {"//:first_default", "//:second_default", "//:second_default_locked"}
 
 
@@ -73,7 +73,11 @@ def append(path, text):
 def test_only_what_changed_runs_again(tmp_path, cache_url):
     shared_rules = copy_of_checkout(tmp_path / "rules")
     with machine(tmp_path / "one", cache_url, shared_rules) as one:
-        assert reruns(one) == FIRST | TESTS | {"//:second_default_conversion", "//:second_reference"}
+        assert reruns(one) == FIRST | TESTS | {
+            "//:second_default_conversion",
+            "//:second_reference",
+            "//:second_float_form",
+        }
 
     home = tmp_path / "another/path"
     with machine(home, cache_url, shared_rules) as two:

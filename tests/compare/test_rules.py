@@ -179,6 +179,17 @@ def test_top_k_is_compared_as_sets():
     assert verdict(scores, changed(scores, (0, 3), np.nan), top_k=2) == "mismatch"
 
 
+def test_top_k_gives_ties_and_nan_no_free_pass_and_counts_a_sample_once():
+    scores = normal(20, 10)
+    assert verdict(scores, np.minimum(scores, 0), INT8, top_k=1) == "mismatch"
+    for value in (np.nan, np.inf, -np.inf):
+        assert verdict(changed(scores, (3, scores[3].argmin()), value), scores, top_k=1) == "mismatch"
+    calls = [Call(sample=index, fresh=not again, again=again) for index in range(20) for again in (False, True)]
+    twice = np.repeat(scores, 2, axis=0)
+    result = judge(twice, changed(twice, 7, -twice[7]), INT8, calls, top_k=1)
+    assert (result.compared_values, result.differing_values) == (20, 1)
+
+
 def test_what_counts_as_unchecked():
     wobbling, empty = 0.001 + normal(20, 10) * np.float32(1e-9), np.zeros((3, 0), np.float32)
     saturated = changed(np.abs(normal(20, 10)) * np.float32(1e-12), (..., 0), 1)
@@ -219,7 +230,8 @@ def test_ideal_int8_probabilities_pass():
     assert verdict(log_softmax, np.round(log_softmax * 16) / 16, INT8) == "match"
     softmax = np.exp(9 * normal(20, 1000))
     softmax /= softmax.sum(-1, keepdims=True)
-    assert verdict(softmax, np.round(softmax * 256) / 256, INT8, top_k=5) == "match"
+    assert verdict(softmax, np.round(softmax * 256) / 256, INT8, top_k=1) == "match"
+    assert verdict(softmax, np.round(softmax * 256) / 256, INT8, top_k=5) == "mismatch"  # An app would get 0, 1, 2.
     assert verdict(softmax, np.zeros_like(softmax), INT8, top_k=5) == "mismatch"
 
 

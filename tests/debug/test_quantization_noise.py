@@ -57,9 +57,11 @@ def test_a_corrupt_scale_is_put_down_to_its_op(bench, tf, diff):
     source = bench.graph(lambda x: stack(tf, x, range(6)), SHAPE)
     sound = bench.convert(source, "--quantization=int8")
     index = planting.sites(sound, planting.CORRUPT_SCALE)[2]
-    status, found = diff(source, f"--tflite_model={bench.write(planting.plant(sound, planting.CORRUPT_SCALE, index))}")
-    assert (status, found["op"]["index"], found["op"]["layer"]) == (1, index, "dense2")
-    assert "look at its weights" in "".join(found["lines"])
+    model = f"--tflite_model={bench.write(planting.plant(sound, planting.CORRUPT_SCALE, index))}"
+    for flag, words in (("--audit", "The fault is in the file"), ("--noaudit", "look at its weights")):
+        status, found = diff(source, model, flag)
+        assert (status, found["op"]["index"], found["op"]["layer"]) == (1, index, "dense2")
+        assert words in "".join(found["lines"])
 
 
 def test_weights_that_do_not_quantize_are_found_without_advice_that_cannot_be_followed(bench, tf, diff):

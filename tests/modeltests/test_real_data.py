@@ -127,10 +127,10 @@ def test_a_baseline_catches_what_the_floor_cannot(lab, tmp_path):
     assert list(json.loads(file.read_text())["tests"]) == ["default", "default_xnnpack"]
     lab.passes(source, baseline, model=model)
     off = with_scale_changed(model, 1.1)
-    lab.passes(source, model=off)
-    assert "fell below its baseline" in lab.fails("mismatch", source, baseline, model=off).out
-    lab.fails("mismatch", source, "--min_sqnr_db=30", model=off)
-    lab.fails("mismatch", source, model=with_scale_changed(model, 2.0))
+    lab.passes(source, "--noaudit", model=off)
+    assert "fell below its baseline" in lab.fails("mismatch", source, "--noaudit", baseline, model=off).out
+    lab.fails("mismatch", source, "--noaudit", "--min_sqnr_db=30", model=off)
+    lab.fails("mismatch", source, "--noaudit", model=with_scale_changed(model, 2.0))
     file.write_text("<<<<<<< HEAD")
     assert "is not a baseline" in lab.refuses(source, baseline, model=model)
 

@@ -100,7 +100,7 @@ def test_expected_failures(lab):
     source, faulty = (lab.save(lambda x, k=k: {"y": x * k}, x=[4]) for k in (2, 3))
     model = lab.convert(faulty)
     red = lab.fails("mismatch", source, "--test_suffix=default_xnnpack", model=model)
-    assert 'expected_failures = {"default_xnnpack": "mismatch: ' in red.out
+    assert 'expected_failures = {"default_xnnpack": "mismatch(y): ' in red.out
     assert "fails as expected" in lab.passes(source, "--expected_failure=mismatch: known", model=model).out
     assert lab.diff(source, "--expected_failure=run: known", model=model).status == 1
     stale = lab.diff(source, "--expected_failure=mismatch: known")

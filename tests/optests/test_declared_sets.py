@@ -152,3 +152,8 @@ def test_tensor_lists_with_no_builtin_form_are_left_to_flex(cli, tmp_path):
     outcome = cli("generate", tmp_path, f"--op_test_files={tmp_path / 'lists.py'}", *only)
     assert outcome.status == 0, outcome.text
     assert cli("run", tmp_path).status == 0
+
+
+def test_a_run_in_which_no_case_passed_does_not_say_pass(cli, faulty):
+    outcome = cli("run", faulty / "known.zip", "--filter=COS")
+    assert outcome.status == 0 and "PASS" not in outcome.out and "1 failed as known" in outcome.out

@@ -1,6 +1,7 @@
 """The ways in which a command ends badly."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 FINDING_KINDS = ("convert", "run", "mismatch", "vacuous")
@@ -49,3 +50,12 @@ def nearest(name: str, known: Iterable[str]) -> str:
         return "There are none."
     more = f" and {len(names) - 12} more" if len(names) > 12 else ""
     return f"Choose from {', '.join(names[:12])}{more}."
+
+
+def exited(exit: SystemExit) -> RequestError:
+    """Nothing of ours exits in the middle of its work."""
+    place = traceback.extract_tb(exit.__traceback__)[-1]
+    return RequestError(
+        f"{place.filename}, line {place.lineno}, called sys.exit({exit.code!r}), which would end the test without a "
+        'verdict. Remove the call, or put it under `if __name__ == "__main__"`.'
+    )

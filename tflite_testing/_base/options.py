@@ -5,6 +5,7 @@ private/model_test.bzl equal to this one. The converter's flags are apart: a mac
 """
 
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -206,14 +207,19 @@ class VerdictOptions:
 
     ignore_outputs: tuple[str, ...] = notations.TENSOR_NAMES.option("Outputs to leave unjudged.")
     compare: str | None = TEXT.option("Your own verdict, as module:function from --py_srcs.")
+    audit: bool = SWITCH.option("Check a quantized model's constants, wiring and ops to within rounding.", True)
     compare_function: Callable[..., Any] | None = None  # What `compare` names.
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
     quantized_by_mode: bool = False  # The user's own flags give a float model, which their tolerances were meant for.
 
 
 def _expected_failure(text: str, _: str) -> Finding:
-    kind, _, reason = (part.strip() for part in text.partition(":"))
-    return Finding(parse_choice(kind, FINDING_KINDS, "expected_failures: there is no kind"), reason)
+    kind, listed, reason = re.fullmatch(r"([^(:]*)(?:\(([^)]*)\))?\s*:?(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
+    kind = parse_choice(kind.strip().lower(), FINDING_KINDS, "expected_failures: there is no kind")
+    names = tuple(map(tensor_name, notations.read_names([listed or ""])))
+    if "(" in text.partition(":")[0] and (kind != "mismatch" or not names):
+        raise RequestError(f'expected_failures: {text!r}: only a mismatch names outputs, as in "mismatch(a, b): why".')
+    return Finding(kind, reason.strip(), names)
 
 
 @dataclass(frozen=True)
@@ -239,5 +245,6 @@ class BuildOptions:
     conversion_log: Path | None = PATH.option(PRIVATE)
     reference_cache: Path | None = PATH.option(PRIVATE)
     default_mode_model: Path | None = PATH.option(PRIVATE)
+    float_model: Path | None = PATH.option(PRIVATE)  # Empty if the source does not convert.
     test_label: str | None = TEXT.option(PRIVATE)
     test_suffix: str | None = TEXT.option(PRIVATE)

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is convert, run, mismatch or vacuous."""
+    """`kind` is convert, run, mismatch or vacuous. A mismatch has the `outputs` that it concerns, as signature/name."""
 
     kind: str
     message: str
+    outputs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,35 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
+class AuditResult:
+    """What the audit of a quantized model covered. Distances are in steps. `wiring` is None if that was not audited."""
+
+    passed: bool
+    constants: int = 0
+    worst_constant: float = 0.0
+    clipped_values: int = 0
+    wiring: bool | None = None
+    ops: int = 0
+    worst_op: float = 0.0
+    calls: int = 0
+    not_audited: tuple[str, ...] = ()
+
+    def lines(self) -> list[str]:
+        def count(number: int, noun: str) -> str:
+            return f"{number:,} {noun}{'s' * (number != 1)}"
+
+        clipped = f", {count(self.clipped_values, 'value')} clipped" if self.clipped_values else ""
+        worst_op = f" (worst {self.worst_op:,.2f} steps)" if self.worst_op else ""
+        parts = [
+            self.constants and f"{count(self.constants, 'constant')} (worst {self.worst_constant:,.2f} steps{clipped})",
+            self.wiring is not None and "the wiring",
+            self.ops and f"{count(self.ops, 'op')} on {count(self.calls, 'call')}{worst_op}",
+        ]
+        covered = ", ".join(str(part) for part in parts if part) or "nothing"
+        return [f"Audited: {covered}.", *(f"Not audited: {what}." for what in self.not_audited)]
+
+
+@dataclass(frozen=True)
 class RunResult:
     """The model on one device, whose name is `delegate`."""
 
@@ -147,6 +177,7 @@ class RunResult:
     notes: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     replay: str | None = None
+    audit: AuditResult | None = None
 
 
 @dataclass(frozen=True)
@@ -177,3 +208,9 @@ class Result:
 
     def all_findings(self) -> list[Finding]:
         return [*self.findings, *(finding for run in self.runs for finding in run.findings)]
+
+    def stale_outputs(self) -> list[str]:
+        """Those that the expected failure names, and that are right in every signature."""
+        wrong = {name.partition("/")[2] for finding in self.all_findings() for name in finding.outputs}
+        named = self.expected_failure.outputs if self.expected_failure else ()
+        return [name for name in dict.fromkeys(name.partition("/")[2] for name in named) if name not in wrong]

@@ -24,7 +24,7 @@ def settle_criteria(
     check_names(options.ignore_outputs, signatures, "outputs", "ignore_outputs")
     for argument, values in options.limits.items():
         check_names(values.keys() - {EVERY_OUTPUT}, signatures, "outputs", argument)
-    by_key = output_numerics(model, device_precision)
+    by_key = output_numerics(model, device_precision, exact_weights=reference.rounds_as_the_model)
     ignored = dict.fromkeys(options.ignore_outputs, True)
     settled = {}
     for key, link in reference.binding.links.items():

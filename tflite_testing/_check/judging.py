@@ -90,7 +90,7 @@ def _without_rule(criteria: Criteria, customs: dict[str, CustomJudge]) -> Output
 
 def _without_signal(output: OutputResult) -> OutputResult:
     """In a vacuous test there is no signal, so a ratio to it is no finding of its own."""
-    by_ratio = output.verdict == "mismatch" and output.sqnr_db is not None
+    by_ratio = output.verdict == "mismatch" and output.rule == "sqnr" and output.sqnr_db is not None
     return replace(output, verdict="unchecked") if by_ratio else output
 
 
@@ -108,16 +108,17 @@ def _vacuity(criteria: list[Criteria]) -> str | None:
 
 
 def _mismatches(outputs: Sequence[OutputResult], several_signatures: bool) -> list[Finding]:
-    messages = []
+    findings = []
     for output in (output for output in outputs if output.verdict == "mismatch"):
         where = f" of {output.signature}" if several_signatures else ""
         if output.rule == "custom":
-            names = ", ".join(
-                other.name for other in outputs if (other.signature, other.rule) == (output.signature, "custom")
-            )
-            messages.append(f"On {names}{where}, {output.summary} (first on {output.worst_sample}).")
+            names = [other.name for other in outputs if (other.signature, other.rule) == (output.signature, "custom")]
+            message = f"On {', '.join(names)}{where}, {output.summary} (first on {output.worst_sample})."
+            findings.append(Finding("mismatch", message, tuple(f"{output.signature}/{name}" for name in names)))
             continue
         where_first = [f"First on {output.worst_sample}."] if output.worst_sample else []
         lines = [f"Output {output.name}{where} {output.summary}.", *(output.worst_line() or where_first)]
-        messages.append("\n".join([*lines, *output.details]))
-    return [Finding("mismatch", message) for message in dict.fromkeys(messages)]
+        findings.append(
+            Finding("mismatch", "\n".join([*lines, *output.details]), (f"{output.signature}/{output.name}",))
+        )
+    return list(dict.fromkeys(findings))

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.options import InputOptions, VerdictOptions
-from tflite_testing._base.results import OutputResult, RunResult
+from tflite_testing._base.results import AuditResult, Diagnosis, OutputResult, RunResult
 from tflite_testing._check.criteria import settle_criteria
 from tflite_testing._check.judging import Judgement, judge
 from tflite_testing._check.running import Recording, run_on
@@ -22,13 +23,21 @@ from tflite_testing._source.load import OpenSource
 
 @dataclass(frozen=True)
 class Check:
-    """One model, held to one reference on one device."""
+    """One model, held to one reference on one device.
+
+    An audit adds the last four fields. Of a fault it gives a call that shows it, and either its diagnosis or the failed
+    check of the model `in_float`, to be diagnosed like any float model.
+    """
 
     model: Flatbuffer
     reference: Reference
     device: Device
     recording: Recording
     judgement: Judgement
+    audit: AuditResult | None = None
+    audit_call: Call | None = None
+    diagnosis: Diagnosis | None = None
+    in_float: "Check | None" = None
 
     @property
     def passed(self) -> bool:
@@ -38,7 +47,7 @@ class Check:
         return replace(self, judgement=replace(self.judgement, outputs=tuple(outputs)))
 
     def result(self) -> RunResult:
-        judged: Any = {"outputs": self.judgement.outputs, "findings": self.judgement.findings()}
+        judged: Any = {"outputs": self.judgement.outputs, "findings": self.judgement.findings(), "audit": self.audit}
         return RunResult(self.device.name, calls=self.recording.calls, **judged, **vars(self.recording.facts))
 
 
@@ -62,7 +71,7 @@ class Session(Workers):
     ) -> Check:
         """Raises ModelError if the model does not take the reference's inputs."""
         if not reference.binding.runnable:
-            raise ModelError("mismatch", "\n".join(reference.binding.differences))
+            raise ModelError("mismatch", "\n".join(one.message for one in reference.binding.differences))
         verdict = verdict or VerdictOptions()
         criteria = settle_criteria(verdict, reference, model, device.precision)
         recording = run_on(device, self.worker_for(device), model, reference)

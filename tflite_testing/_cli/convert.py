@@ -5,6 +5,7 @@ usage: tflite-testing convert --tensorflow_model=MODEL --output_file=model.tflit
 MODEL is a binary or text GraphDef, a SavedModel, or a .keras or .h5 file. The flags of tflite_convert work too.
 """
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._convert import status
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.job import Conversion, convert
+from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.numerics import is_rounded
 from tflite_testing._process.worker import Worker
 from tflite_testing._source.load import OpenSource
 
@@ -33,6 +37,8 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.string(flags, "status_file", PRIVATE)
     # A model that was converted with a status file, to be copied if its conversion succeeded.
     flag_tools.string(flags, "ship", PRIVATE)
+    # Converted models. Gives their float form, for an audit; or an empty file, if none is quantized or there is none.
+    flag_tools.repeated(flags, "float_form_of", PRIVATE)
     option_flags.define(flags, SourceOptions, InputOptions)
     conversion_flags.define(flags)
 
@@ -43,9 +49,12 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         raise RequestError("Say where the TFLite model goes, with --output_file.")
     if flags.ship:
         return _ship(caller_path(flags.ship), status_file, output)
+    if flags.float_form_of:
+        write_bytes(output, _float_form(flags, output))
+        return 0
     try:
         flag_tools.refuse_arguments(arguments)
-        conversion = _convert(flags, output)
+        conversion = _convert(flags, conversion_flags.read(flags), output)
     except (ConversionFailed, RequestError) as error:
         if status_file:
             return _record_failure(error, output, status_file, log)
@@ -68,13 +77,29 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
     """Under Bazel, a wrong entry of extra_conversion_flags turns the tests red, and does not break the build."""
     output, status_file, log = (given.get(f"--{name}") for name in _OUTPUT_FLAGS)
+    if output and "--float_form_of" in given:
+        write_bytes(caller_path(output), b"")
+        return 0
     if not output or not status_file or "--ship" in given:
         raise error
     return _record_failure(error, caller_path(output), caller_path(status_file), caller_path(log) if log else None)
 
 
-def _convert(flags: FlagValues, output: Path) -> Conversion:
-    source, options = option_flags.read(flags, SourceOptions), conversion_flags.read(flags)
+def _float_form(flags: FlagValues, output: Path) -> bytes:
+    with contextlib.suppress(ConversionFailed, RequestError):  # The tests report what is wrong.
+        models = [path for path in map(Path, flags.float_form_of) if path.stat().st_size]
+        plain = [path for path in models if not is_rounded(Flatbuffer.read(path))]
+        if len(plain) < len(models):
+            return (
+                plain[0].read_bytes()
+                if plain
+                else _convert(flags, conversion_flags.read(flags).in_float(), output).model
+            )
+    return b""
+
+
+def _convert(flags: FlagValues, options: ConversionOptions, output: Path) -> Conversion:
+    source = option_flags.read(flags, SourceOptions)
     path = source.tensorflow_model
     if output.is_dir() or (output.exists() and isinstance(path, Path) and path.exists() and output.samefile(path)):
         raise RequestError(f"--output_file is {output}, which is a folder or the source model. Name another file.")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tflite_testing import __version__
-from tflite_testing._base.errors import Killed, ModelError, RequestError
+from tflite_testing._base.errors import Killed, ModelError, RequestError, exited
 from tflite_testing._base.parsing import parse_choice
 
 SUBCOMMANDS = {
@@ -33,6 +33,8 @@ def main(argv: Sequence[str]) -> int:
         return finding.exit_status
     except RequestError as error:
         return _refuse(str(error))
+    except SystemExit as exit:
+        return _refuse(str(exited(exit)))
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
@@ -58,7 +60,14 @@ def run_program(*subcommand: str) -> NoReturn:
     # Nothing here multiplies matrices in NumPy, and starting its threads is a good part of a short test.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main([*subcommand, *sys.argv[1:]]))
+    # Bazel fails a test that leaves this file behind, as one does whose native or Python code ends the process.
+    unfinished = os.environ.pop("TEST_PREMATURE_EXIT_FILE", None)
+    if unfinished:
+        open(unfinished, "wb").close()
+    status = main([*subcommand, *sys.argv[1:]])
+    if unfinished:
+        os.remove(unfinished)
+    sys.exit(status)
 
 
 def _refuse(message: str) -> int:

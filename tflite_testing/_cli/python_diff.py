@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import RequestError, exited
 from tflite_testing._base.options import PRIVATE, Limits, SourceOptions
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import diff as command
@@ -64,6 +64,8 @@ def diff(**keywords: Any) -> DiffResult:
                 request = _read_request(given, Path(scratch))
                 result = run_model_test(request, session)
             write_reports(result, request.results.report_dir, None)
+        except SystemExit as exit:
+            raise ValueError(str(exited(exit))) from None
         except (RequestError, FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError) as error:
             raise ValueError(str(error).replace(f"{scratch}/", "")) from None
     return DiffResult(result.passed, terminal.render(result).replace(f"{scratch}/", ""))

@@ -124,13 +124,14 @@ class _Totals:
     def summary(self, paths: list[Path], unconverted: int) -> str:
         what = paths[0].name if len(paths) == 1 else f"{len(paths)} archives"
         if not self.cases:
-            return f"PASS {what}: every case is in another shard."
+            return f"SKIPPED {what}: every case is in another shard."
         failed = len(self.failures)
         counts = [f"{self.cases - failed - self.known} of {self.cases} cases passed"]
         counts += [
             f"{count} {words}" for count, words in ((failed, "failed"), (self.known, "failed as known")) if count
         ]
-        lines = [f"{'FAIL' if failed else 'PASS'} {what}: {', '.join(counts)}, on {self.runtime}."]
+        word = "FAIL" if failed else "PASS" if self.cases > self.known else "ONLY KNOWN FAILURES in"
+        lines = [f"{word} {what}: {', '.join(counts)}, on {self.runtime}."]
         if self.builtin_ops is not None:
             lines.append(f"{self.builtin_ops} ops ran without a delegate.")
         if self.device:

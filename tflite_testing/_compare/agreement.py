@@ -1,13 +1,14 @@
 """The rules that count agreeing choices: a quantized model's index outputs, and a classifier's top k."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from tflite_testing._base.calls import Call
 from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.rule import Rule
-from tflite_testing._compare.values import as_float
+from tflite_testing._compare.values import absolute_error, as_float
 
 # A sound quantized model picks another index in 2% to 20% of places.
 QUANTIZED_DISAGREEMENT = 0.25
@@ -25,22 +26,24 @@ class _Agreement(Rule):
     def __init__(self, quantized: bool, max_mismatch_fraction: float | None) -> None:
         self._quantized = quantized
         self._allowed_fraction = max_mismatch_fraction
-        self._compared = self._differing = self._independent = 0
+        self._compared = self._differing = 0
+        self._by_sample: dict[tuple[str, int], int] = {}  # A sample counts once, by the worse of its calls.
 
     def _count(self, call: Call, wrong: np.ndarray) -> float:
         if self._quantized and not call.ordinary:
             return 0.0
         count = int(np.count_nonzero(wrong))
-        self._compared += wrong.size
-        self._independent += 0 if call.again else wrong.size
-        self._differing += count
+        before = self._by_sample.get((call.kind, call.sample))
+        self._compared += wrong.size if before is None else 0
+        self._differing += max(count - (before or 0), 0)
+        self._by_sample[call.kind, call.sample] = max(count, before or 0)
         return count / wrong.size / (QUANTIZED_DISAGREEMENT if self._quantized else 1e-12)
 
     def conclude(self, blank: OutputResult) -> OutputResult:
         allowed = self._allowed_fraction
         if allowed is None and self._quantized:
             # Two standard deviations more, since a few samples can disagree that often by chance.
-            variance = QUANTIZED_DISAGREEMENT * (1 - QUANTIZED_DISAGREEMENT) / max(self._independent, 1)
+            variance = QUANTIZED_DISAGREEMENT * (1 - QUANTIZED_DISAGREEMENT) / max(self._compared, 1)
             allowed = min(QUANTIZED_DISAGREEMENT + 2 * math.sqrt(variance), _MOST_DISAGREEMENT)
         agreement, floor = 1 - self._differing / max(self._compared, 1), 1 - (allowed or 0)
         return blank.judged(
@@ -83,29 +86,46 @@ class IndexAgreement(_Agreement):
 
 
 class TopK(_Agreement):
-    """The k largest along the last axis, as sets. Classes that tie in the reference may stand in for each other."""
+    """The k largest along the last axis, as sets. Classes that tie in the reference may stand in for each other.
+
+    `quality` is the rule that it replaces in a quantized model, whose figure is still given.
+    """
 
     name = "top_k"
 
-    def __init__(self, k: int, quantized: bool, max_mismatch_fraction: float | None) -> None:
-        super().__init__(quantized, max_mismatch_fraction)
-        self._k = k
+    def __init__(self, k: int, max_mismatch_fraction: float | None, quality: Rule | None) -> None:
+        super().__init__(quality is not None, max_mismatch_fraction)
+        self._k, self._quality = k, quality
         self.what = f"top-{k} sets"
         self._nonfinite = False
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
+        if self._quality:
+            self._quality.add(call, expected, actual)
         expected, actual = as_float(expected), as_float(actual)
-        if np.any(np.isfinite(expected) & ~np.isfinite(actual)):
+        unmatched = np.isinf(absolute_error(expected, actual))
+        # Integer activations cannot hold what a hard input makes of the reference.
+        if np.any(unmatched & np.isfinite(expected) if self._quantized and not call.ordinary else unmatched):
             self._nonfinite = True
             return np.inf
-        k = min(self._k, expected.shape[-1])
-        # Quantization makes ties of the unlikely classes, and a tie is no vote against the reference.
-        chosen = np.lexsort((-expected, -actual) if self._quantized else (-actual,), axis=-1)[..., :k]
-        kth_best = -np.partition(-expected, k - 1, axis=-1)[..., k - 1 : k]
-        picked = np.take_along_axis(expected, chosen, axis=-1)
-        missed = np.sum(expected > kth_best, axis=-1) != np.sum(picked > kth_best, axis=-1)
-        return self._count(call, np.atleast_1d(missed | np.any(picked < kth_best, axis=-1)))
+        return self._count(call, top_k_misses(expected, actual, self._k))
 
     def conclude(self, blank: OutputResult) -> OutputResult:
         result = super().conclude(blank)
-        return result.judged(False, "holds NaN or inf where its reference is finite") if self._nonfinite else result
+        if self._nonfinite:
+            return result.judged(False, "and its reference differ in NaN or inf")
+        if not self._quality or (quality := self._quality.conclude(blank)).sqnr_db is None:
+            return result
+        low = f", which is under the floor of {quality.min_sqnr_db:g} dB that top_k replaces"
+        summary = f"{result.summary}; {quality.sqnr_db:.1f} dB{low * (quality.sqnr_db < (quality.min_sqnr_db or 0))}"
+        return replace(result, summary=summary, sqnr_db=quality.sqnr_db)
+
+
+def top_k_misses(expected: np.ndarray, actual: np.ndarray, k: int) -> np.ndarray:
+    """For each row. Of scores that tie in the model the first is taken, as an app's argmax takes it."""
+    k = min(k, expected.shape[-1])
+    chosen = np.argsort(-actual, axis=-1, kind="stable")[..., :k]
+    kth_best = -np.partition(-expected, k - 1, axis=-1)[..., k - 1 : k]
+    picked = np.take_along_axis(expected, chosen, axis=-1)
+    missed = np.sum(expected > kth_best, axis=-1) != np.sum(picked > kth_best, axis=-1)
+    return np.atleast_1d(missed | np.any(picked < kth_best, axis=-1))

@@ -8,6 +8,7 @@ import numpy as np
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.tensors import Tensors
+from tflite_testing._compare.values import structure_difference
 
 
 class CustomJudge:
@@ -25,7 +26,12 @@ class CustomJudge:
 
     def add(self, call: Call, expected: Tensors, actual: Tensors, only_for_nan: bool) -> None:
         """With `only_for_nan` the function is not asked, and the outputs need only be finite."""
-        holds, message = _stays_finite(expected, actual) if only_for_nan else self._ask(expected, actual)
+        holds: bool | None = False
+        wrong = (f"{name} {how}" for name in expected if (how := structure_difference(expected[name], actual[name])))
+        if message := next(wrong, ""):
+            message = f"it was not asked, since {message}"
+        else:
+            holds, message = _stays_finite(expected, actual) if only_for_nan else self._ask(expected, actual)
         if holds is None:
             self._message = self._message or message
             return

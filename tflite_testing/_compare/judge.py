@@ -44,7 +44,8 @@ def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     numeric = inexact or is_integer(profile.dtype)
     quantized = numerics.quantization is not None and (inexact or numerics.from_floats is not None)
     if limits.top_k is not None:
-        return TopK(limits.top_k, quantized, fraction)
+        floor = limits.min_sqnr_db or FLOORS_DB.get(numerics.quantization or "", 0)
+        return TopK(limits.top_k, fraction, SignalToNoise(profile, numerics, floor) if quantized else None)
     by_signal = quantized and numeric and numerics.from_floats != "choice"
     if by_signal and limits.min_sqnr_db is not None:
         return SignalToNoise(profile, numerics, limits.min_sqnr_db)

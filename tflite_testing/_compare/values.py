@@ -3,8 +3,8 @@
 import numpy as np
 
 from tflite_testing._base.tensors import dtype_name, format_shape, is_inexact
+from tflite_testing._compare.thresholds import RELATIVE_TOLERANCE
 
-RELATIVE_TOLERANCE = 1e-4
 # Four units in the last place: these types cannot resolve the usual tolerance.
 _COARSE_TOLERANCES = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
 # Logits are banned by adding -1e4, -1e9 or the lowest float.

@@ -9,6 +9,7 @@ from tflite_testing._convert.errors import ConversionFailed, summarize
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._convert.reproducible import with_sorted_attributes
 from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.numerics import is_rounded
 from tflite_testing._source.source import Source
 from tflite_testing._tf.forward_compat import forward_compatibility
 
@@ -45,7 +46,7 @@ def _notes(model: Flatbuffer, options: ConversionOptions, inputs: InputOptions) 
         yield "with-flex changed nothing: the model needs no Flex op."
     if mode.quantizes and applied == options:
         yield "mlir-quant changed nothing: the flags quantize the model already, and were kept."
-    if applied.quantization and not _is_quantized(model):
+    if applied.quantization and not is_rounded(model):
         why = " Weights of under 1,024 elements stay in float." if applied.quantization == "dynamic" else ""
         yield f"{applied.quantization} quantization changed nothing: no tensor was quantized.{why}"
     if options.stated_ranges and options.stated_ranges.inference_type != "float32" and _has_float_outputs(model):
@@ -61,8 +62,3 @@ def _notes(model: Flatbuffer, options: ConversionOptions, inputs: InputOptions) 
 
 def _has_float_outputs(model: Flatbuffer) -> bool:
     return any(spec.dtype == "float32" for found in model.signatures().values() for spec in found.outputs.values())
-
-
-def _is_quantized(model: Flatbuffer) -> bool:
-    dequantizes = any(code.name == "DEQUANTIZE" for code in model.op_codes)
-    return dequantizes or any(tensor.scales for tensor in model.all_tensors())

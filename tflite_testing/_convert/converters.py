@@ -8,6 +8,7 @@ from tflite_testing._convert.options import ConversionOptions, StatedRanges
 from tflite_testing._model.flatbuffer import Flatbuffer, schema
 from tflite_testing._model.writing import pack, signature_def
 from tflite_testing._source import selection
+from tflite_testing._source.fake_quant import without_fake_quant
 from tflite_testing._source.graph_def import GraphSource
 from tflite_testing._source.saved_model import SavedModelSource
 from tflite_testing._source.source import Endpoint, Source
@@ -16,7 +17,8 @@ from tflite_testing._tf.private import tf
 
 
 def make_converter(source: Source, request: SourceOptions, options: ConversionOptions) -> Any:
-    if isinstance(source, SavedModelSource) and not options.stated_ranges:
+    unrounded = options.for_audit and len(source.endpoints) == 1 and source.traits(*source.endpoints).rounds
+    if isinstance(source, SavedModelSource) and not options.stated_ranges and not unrounded:
         tags = list(source.meta_graph.meta_info_def.tags)
         return saved_model_converter(source.write_selection(), tags, list(source.endpoints))
     if len(source.endpoints) > 1:
@@ -26,7 +28,7 @@ def make_converter(source: Source, request: SourceOptions, options: ConversionOp
         )
     ((key, endpoint),) = source.endpoints.items()
     graph_def = source.with_tables_filled() if isinstance(source, GraphSource) else source.frozen(key)
-    converter = _graph_converter(source, graph_def, endpoint)
+    converter = _graph_converter(source, without_fake_quant(graph_def, endpoint) if unrounded else graph_def, endpoint)
     if options.stated_ranges:
         _state_ranges(converter, options.stated_ranges, endpoint, request)
         converter.inference_input_type = tf.as_dtype(options.input_type)

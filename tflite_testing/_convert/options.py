@@ -37,6 +37,7 @@ class ConversionOptions:
     select_user_tf_ops: tuple[str, ...] = ()
     allow_custom_ops: bool = False
     custom_opdefs: tuple[str, ...] = ()
+    for_audit: bool = False  # FakeQuant nodes round no activation.
     notes: tuple[str, ...] = ()  # Of flags that have no effect.
 
     @property
@@ -46,6 +47,11 @@ class ConversionOptions:
     @property
     def allows_flex(self) -> bool:
         return FLEX_OPS in self.target_ops
+
+    def in_float(self) -> "ConversionOptions":
+        """The same conversion without any quantization, which an audit holds this one to."""
+        kept = {name: getattr(self, name) for name in ("select_user_tf_ops", "custom_opdefs")}
+        return ConversionOptions(target_ops=(BUILTIN_OPS, FLEX_OPS), allow_custom_ops=True, for_audit=True, **kept)
 
     def under_mode(self) -> "ConversionOptions":
         """The options with the mode's changes written into them."""

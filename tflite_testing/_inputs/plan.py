@@ -68,6 +68,20 @@ class FixedPlan(Plan):
         return self._inputs[call]
 
 
+class SomeEpisodes(Plan):
+    """The first ordinary episodes of another plan."""
+
+    def __init__(self, plan: Plan, count: int) -> None:
+        self._plan, self._count = plan, count
+        self.feedback, self.samples, self.recorded = plan.feedback, plan.samples, plan.recorded
+
+    def episodes(self) -> Iterator[Episode]:
+        return itertools.islice((episode for episode in self._plan.episodes() if episode[0].ordinary), self._count)
+
+    def inputs(self, call: Call) -> Tensors:
+        return self._plan.inputs(call)
+
+
 class SampledPlan(Plan):
     """Each sample is run on a fresh interpreter, which is then called again with the next sample, to expose state.
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import check_model_file
 from tflite_testing._base.parsing import tensor_name
@@ -78,10 +80,11 @@ class Tensor:
     is_variable: bool
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
+    has_scale_tensor: bool = False  # Its scales, one for each block of values, are in another tensor.
 
     @property
     def is_quantized(self) -> bool:
-        return any(self.scales) and is_integer(self.dtype)
+        return (any(self.scales) or self.has_scale_tensor) and is_integer(self.dtype)
 
     def spec(self, name: str = "") -> TensorSpec:
         quantization = None
@@ -141,6 +144,8 @@ def _tensor(index: int, table: Any) -> Tensor:
         is_variable=bool(table.IsVariable()),
         scales=_vector(quantization, "Scale") if quantization else (),
         zero_points=_vector(quantization, "ZeroPoint") if quantization else (),
+        has_scale_tensor=bool(quantization)
+        and quantization.DetailsType() > schema.QuantizationDetails.CustomQuantization,
     )
 
 
@@ -154,6 +159,7 @@ class Flatbuffer:
         self.root = schema.Model.GetRootAs(content, 0)
         self._ops: dict[int, list[Op]] = {}
         self._tensors: dict[tuple[int, int], Tensor] = {}
+        self._constants: dict[int, dict[int, Tensor]] = {}
 
     @classmethod
     def read(cls: type[Self], model: Path | bytes) -> Self:
@@ -236,6 +242,20 @@ class Flatbuffer:
     def tensors(self, subgraph: int) -> list[Tensor]:
         with self.reading():
             return [self.tensor(subgraph, index) for index in _indices(self._graph(subgraph), "Tensors")]
+
+    def constants(self, subgraph: int) -> dict[int, Tensor]:
+        """By index."""
+        if subgraph not in self._constants:
+            self._constants[subgraph] = {one.index: one for one in self.tensors(subgraph) if len(self.data(one.buffer))}
+        return self._constants[subgraph]
+
+    def data(self, buffer: int) -> np.ndarray:
+        """Its bytes, which a large model keeps behind the flatbuffer. An activation's buffer has none."""
+        with self.reading():
+            table = self.root.Buffers(checked_index(buffer, self.root.BuffersLength(), "buffer"))
+            if table.Offset() > 1:
+                return np.frombuffer(self.content, np.uint8, table.Size(), table.Offset())
+            return table.DataAsNumpy() if table.DataLength() else np.empty(0, np.uint8)
 
     @property
     def has_signatures(self) -> bool:

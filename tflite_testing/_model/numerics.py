@@ -6,14 +6,15 @@ held to the strict float rule in every mode.
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tflite_testing._base.calls import Slot
 from tflite_testing._base.tensors import is_inexact
+from tflite_testing._model.constants import HALF_TYPES, rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
 
 _NATIVE_HALF = "native half"
 _FINEST_TO_COARSEST = (None, _NATIVE_HALF, "float16", "dynamic", "int16x8", "int8")
-_HALF_TYPES = ("float16", "bfloat16")
 _STREAM_OPS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
 _SHAPE_OPS = ("SHAPE", "RANK")
 _CALLING_OPS = ("WHILE", "IF", "STABLEHLO_WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_CASE")
@@ -42,8 +43,13 @@ class Numerics:
         return self.quantization in ("int8", "int16x8")
 
 
-def output_numerics(model: Flatbuffer, device_precision: str | None = None) -> dict[str, dict[str, Numerics]]:
-    """By signature key and output name. A device that computes floats in less than float32 coarsens them all."""
+def output_numerics(
+    model: Flatbuffer, device_precision: str | None = None, exact_weights: bool = False
+) -> dict[str, dict[str, Numerics]]:
+    """By signature key and output name. A device that computes floats in less than float32 coarsens them all.
+
+    With `exact_weights` the reference has the same rounded weights, and the model rounds nothing else.
+    """
     tensors = [model.tensors(subgraph) for subgraph in range(model.subgraph_count)]
     entry_graphs = {entry.subgraph for entry in model.entries.values()}
     inner = [_trace(model.ops(index), graph, set()) for index, graph in enumerate(tensors) if index not in entry_graphs]
@@ -56,6 +62,7 @@ def output_numerics(model: Flatbuffer, device_precision: str | None = None) -> d
     for key, entry in model.entries.items():
         graph = tensors[entry.subgraph]
         traced = _trace(model.ops(entry.subgraph), graph, set(entry.inputs.values()), called)
+        traced = [replace(one, quantization=None) for one in traced] if exact_weights else traced
         by_key[key] = {
             name: _final(traced[index], graph[index], device_precision) for name, index in entry.outputs.items()
         }
@@ -71,13 +78,50 @@ def state_ops(model: Flatbuffer) -> list[Op]:
     ]
 
 
+def rounds_alike(model: Flatbuffer, other: Flatbuffer) -> bool:
+    """Whether both compute in float, on weights that are rounded to the same grids."""
+
+    def grids(one: Flatbuffer) -> list[tuple[object, ...]] | None:
+        in_integers = any(not kernel.startswith("DEQUANTIZE") for kernel in count_kernels(one)[1])
+        if in_integers or any(code.name == "QUANTIZE" for code in one.op_codes):
+            return None
+        stored = {tensor for graph in range(one.subgraph_count) for tensor in rounded_constants(one, graph).values()}
+        return sorted((tensor.dtype, tensor.shape, len(tensor.scales), tensor.has_scale_tensor) for tensor in stored)
+
+    return bool(grids(model)) and grids(model) == grids(other)
+
+
+def is_fake_quantizing(kernel: str) -> bool:
+    return "FAKE_QUANT" in kernel or kernel.startswith(("FlexFakeQuant", "FlexQuantizeAndDequantize"))
+
+
+def is_rounded(model: Flatbuffer) -> bool:
+    """Whether it has a quantized tensor, or weights of half precision."""
+    return any(code.name == "DEQUANTIZE" for code in model.op_codes) or any(
+        one.is_quantized for one in model.all_tensors()
+    )
+
+
+def outputs_reached(model: Flatbuffer, op: Op) -> set[Slot]:
+    """The signatures' outputs on which an op may have an effect."""
+    entries = {key: entry for key, entry in model.entries.items() if entry.subgraph == op.subgraph}
+    reached = set(op.outputs or op.inputs)
+    for later in model.ops(op.subgraph)[op.index :]:
+        if reached.intersection(later.inputs):
+            reached.update(later.outputs)
+            entries = entries if later.outputs else {}  # It leaves state behind.
+    if not entries:
+        return {(key, name) for key, entry in model.entries.items() for name in entry.outputs}
+    return {(key, name) for key, entry in entries.items() for name, index in entry.outputs.items() if index in reached}
+
+
 def count_kernels(model: Flatbuffer) -> tuple[dict[str, int], dict[str, int]]:
     """How often each op occurs, and each that computes on quantized tensors, as "CONV_2D (int8)"."""
     quantized: Counter[str] = Counter()
     for op in model.all_ops():
         inputs = model.tensors_of(op, op.inputs)
         coded = [tensor for tensor in inputs if tensor.is_quantized]
-        if op.code.name == "DEQUANTIZE" and inputs[0].dtype in _HALF_TYPES:
+        if op.code.name == "DEQUANTIZE" and inputs[0].dtype in HALF_TYPES:
             quantized[f"DEQUANTIZE ({inputs[0].dtype} weights)"] += 1
         elif coded and op.code.name not in ("QUANTIZE", "DEQUANTIZE"):
             hybrid = any(is_inexact(tensor.dtype) for tensor in model.tensors_of(op, op.outputs))
@@ -93,15 +137,15 @@ def _trace(ops: list[Op], tensors: list[Tensor], graph_inputs: set[int], called:
         kinds = [traced[index].quantization for index in inputs]
         if op.code.name in (*_CALLING_OPS, "READ_VARIABLE"):
             kinds.append(called)
-        if "FAKE_QUANT" in op.code.name or op.code.name.startswith(("FlexFakeQuant", "FlexQuantizeAndDequantize")):
+        if is_fake_quantizing(op.code.name):
             kinds.append("int8")
-        if op.code.name == "DEQUANTIZE" and tensors[inputs[0]].dtype in _HALF_TYPES:
+        if op.code.name == "DEQUANTIZE" and tensors[inputs[0]].dtype in HALF_TYPES:
             kinds.append("float16")
         operands = [traced[index] for index in inputs]
         origin = _origin(op, [tensors[index] for index in inputs], operands)
         random = op.code.name in _STREAM_OPS or any(one.random for one in operands)
         for index in op.outputs:
-            half = _NATIVE_HALF if tensors[index].dtype in _HALF_TYPES else None
+            half = _NATIVE_HALF if tensors[index].dtype in HALF_TYPES else None
             quantization = _coarsest([*kinds, traced[index].quantization, half])
             traced[index] = Numerics(
                 quantization, _float_origin(op, operands) if is_inexact(tensors[index].dtype) else origin, random
@@ -128,7 +172,7 @@ def _float_origin(op: Op, operands: list[Numerics]) -> str | None:
 def _final(traced: Numerics, output: Tensor, device_precision: str | None) -> Numerics:
     quantization = traced.quantization
     if quantization == _NATIVE_HALF:  # The source computes in it too. A half output has a float tolerance of its own.
-        quantization = None if output.dtype in _HALF_TYPES else "float16"
+        quantization = None if output.dtype in HALF_TYPES else "float16"
     if is_inexact(output.dtype) or traced.from_floats:
         quantization = _coarsest([quantization, device_precision])
     return Numerics(quantization, "rounding" if output.is_quantized else traced.from_floats, traced.random)

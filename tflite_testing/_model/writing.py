@@ -5,7 +5,7 @@ from typing import Any
 
 import flatbuffers
 
-from tflite_testing._model.flatbuffer import schema
+from tflite_testing._model.flatbuffer import Flatbuffer, schema
 
 
 def table(kind: str, **fields: Any) -> Any:
@@ -13,6 +13,31 @@ def table(kind: str, **fields: Any) -> Any:
     made = getattr(schema, f"{kind}T")()
     vars(made).update(fields)
     return made
+
+
+def editable(model: Flatbuffer) -> Any:
+    """The schema's objects for a whole model. Weights that lie behind the flatbuffer move into it."""
+    tables = schema.ModelT.InitFromObj(model.root)
+    tables.buffers = [
+        table("Buffer", data=data if len(data) else None) for data in map(model.data, range(len(tables.buffers or ())))
+    ]
+    return tables
+
+
+def add_op_code(tables: Any, name: str) -> int:
+    number = getattr(schema.BuiltinOperator, name)
+    short = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    tables.operatorCodes.append(table("OperatorCode", builtinCode=number, deprecatedBuiltinCode=short, version=1))
+    return len(tables.operatorCodes) - 1
+
+
+def pack_used(tables: Any) -> Flatbuffer:
+    """Leaves out the metadata, and the bytes of buffers that no tensor has."""
+    used = {tensor.buffer for graph in tables.subgraphs for tensor in graph.tensors or ()}
+    tables.buffers = [buffer if index in used else table("Buffer") for index, buffer in enumerate(tables.buffers)]
+    tables.metadata = tables.metadataBuffer = None
+    size = sum(len(buffer.data) for buffer in tables.buffers if buffer.data is not None)
+    return Flatbuffer(pack(tables, min(size * 21 // 20 + 2**16, 2**31 - 1)))
 
 
 def pack(model: Any, expected_size: int = 1024) -> bytes:

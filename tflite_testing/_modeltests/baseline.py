@@ -74,4 +74,6 @@ def _key(output: OutputResult) -> str:
 
 def figures_of(output: OutputResult) -> dict[str, float]:
     figures = {"sqnr_db": (output.sqnr_db, 2), "agreement": (output.agreement, 4)}
+    if output.rule == "top_k":  # Its figure in dB is only shown.
+        del figures["sqnr_db"]
     return {name: round(value, digits) for name, (value, digits) in figures.items() if value is not None}

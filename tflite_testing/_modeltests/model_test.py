@@ -3,10 +3,12 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tflite_testing import __version__
+from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_text
 from tflite_testing._base.modes import BUILTIN
 from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
@@ -15,13 +17,23 @@ from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.status import read_status
 from tflite_testing._devices.table import find_devices
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import count_kernels
+from tflite_testing._model.numerics import count_kernels, is_rounded
 from tflite_testing._modeltests.baseline import Baseline, figures_of
 from tflite_testing._modeltests.notes import caveats
 from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._modeltests.verdict import decide, excuses, with_full_names
+from tflite_testing._reference.binding import missing_signature
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import UnrunnableReference, model_name
 from tflite_testing._source.load import OpenSource
+
+if TYPE_CHECKING:
+    from tflite_testing._check.audit.auditor import Auditor
+
+_ROUNDING_ALONE = (
+    "Rounding alone, with each tensor's clipping to its range, does this: "
+    "the constants, the wiring and the ops are right."
+)
 
 
 def run_model_test(request: ModelTestRequest, session: Session) -> Result:
@@ -37,16 +49,7 @@ def run_model_test(request: ModelTestRequest, session: Session) -> Result:
         seed=request.reference.inputs.seed,
     )
     result = _ModelTest(request, session).complete(result)
-    return replace(result, verdict=_decide(result))
-
-
-def _decide(result: Result) -> str:
-    kinds = {finding.kind for finding in result.all_findings()}
-    if result.expected_failure is None:
-        return "fail" if kinds else "pass"
-    if not kinds:
-        return "unexpected pass"
-    return "expected failure" if kinds == {result.expected_failure.kind} else "fail"
+    return replace(result, verdict=decide(result))
 
 
 class _ModelTest:
@@ -79,11 +82,47 @@ class _ModelTest:
             result,
             versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
             notes=(*result.notes, *binding.notes, *reference.notes),
-            findings=tuple(Finding("mismatch", difference) for difference in binding.differences),
+            findings=tuple(binding.differences),
         )
-        for device in self._devices if binding.runnable else ():
-            result = self._with_check(result, self._session.check(model, reference, device, request.verdict))
+        # A lone signature is paired whatever its key, but not if the user has asked for it by name.
+        lacking = [key for key in asked.source.signatures if model.has_signatures and key not in model.entries]
+        if lacking or not binding.runnable:
+            notes = tuple(note for note in result.notes if not note.startswith("The keys differ"))
+            findings = (*result.findings, *(missing_signature(key, model.entries) for key in lacking))
+            return replace(result, notes=notes, findings=tuple(dict.fromkeys(findings)))
+        result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
+        auditor = None
+        for device in self._devices:
+            check = self._session.check(model, reference, device, request.verdict)
+            if request.verdict.audit and not check.recording.failure and is_rounded(model):
+                auditor = auditor or self._auditor(model, reference.source or source)
+                check = auditor.audited(check, request.verdict)
+            result = self._with_check(result, check)
         return result
+
+    def _auditor(self, model: Flatbuffer, source: OpenSource | None) -> "Auditor":
+        from tflite_testing._check.audit.auditor import Auditor
+
+        float_model = self._float_model(source)
+        if isinstance(float_model, Flatbuffer) and model.has_bytes_of(float_model.content[:]):
+            float_model = "there is no other form of the model to hold them to"
+        return Auditor(self._session, model, float_model, self._request.reference)
+
+    def _float_model(self, source: OpenSource | None) -> Flatbuffer | str:
+        """Or the reason why there is none."""
+        request, built = self._request, self._request.build.float_model
+        unconvertible = "the source does not convert without quantization"
+        if (other := request.reference.models.reference_tflite_model) is not None:
+            return Flatbuffer.read(other)
+        if request.reference.source.tensorflow_model is None:
+            return "there is neither a source nor a float file"
+        if built:
+            return Flatbuffer.read(built) if built.stat().st_size else unconvertible
+        try:
+            source, options = source or OpenSource(request.reference.source), request.conversion.in_float()
+            return Flatbuffer.read(self._session.convert(source, options, request.reference.inputs).model)
+        except (ConversionFailed, RequestError):
+            return unconvertible
 
     def _obtain_model(self) -> tuple[Flatbuffer, OpenSource | None, tuple[str, ...]]:
         """With the source if that was loaded for it, and the notes on its conversion."""
@@ -115,8 +154,10 @@ class _ModelTest:
                 findings=(*result.findings, *([vacuous] if vacuous else [])),
                 notes=(*result.notes, *caveats(check.judgement, plan, self._request.reference.run)),
             )
+        is_ruined = check.judgement.findings() and check.audit and check.audit.passed and not check.audit.not_audited
         check, notes = self._against_baseline(check)
-        run = self._followed_up(check, result.runs[0].diagnosis if result.runs else None)
+        notes += (_ROUNDING_ALONE,) if is_ruined else ()
+        run = self._followed_up(check, result.runs[0].diagnosis if result.runs else None, result.expected_failure)
         versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
         return replace(result, runs=(*result.runs, replace(run, notes=run.notes + notes)), versions=versions)
 
@@ -136,9 +177,10 @@ class _ModelTest:
         )
         return check.with_outputs(self._baseline.check(test, outputs)), idle
 
-    def _followed_up(self, check: Check, earlier: Diagnosis | None) -> RunResult:
+    def _followed_up(self, check: Check, earlier: Diagnosis | None, expected: Finding | None) -> RunResult:
         """Saves the failing sample, and looks for the cause unless the failure is a known one."""
-        options, call = self._request.results, check.recording.failed_call or check.judgement.failing_call()
+        options, call = self._request.results, check.recording.failed_call or check.audit_call
+        call = call or check.judgement.failing_call()
         if call is None or options.update_baseline:
             return check.result()
         # Imported here, since a passing test has no use for them.
@@ -147,9 +189,14 @@ class _ModelTest:
 
         plan, diagnosis = check.reference.plan.up_to(call), None
         replay = save_failing_sample(self._request, check, plan)
-        is_known = options.expected_failure and options.expected_failure.kind == "mismatch"
+        is_known = all(excuses(expected, finding) for finding in check.judgement.findings())
         if options.diagnose and not is_known and not check.recording.failure:
             # The first device's fault, seen again, needs no second search.
             seen = earlier and earlier.cause in ("conversion", "quantization", "swapped outputs")
-            check, diagnosis = (check, earlier) if seen else explain(check, plan, self._session)
+            if check.diagnosis or seen:
+                diagnosis = check.diagnosis or earlier
+            elif check.in_float:
+                diagnosis = explain(check.in_float, plan, self._session)[1]
+            else:
+                check, diagnosis = explain(check, plan, self._session)
         return replace(check.result(), diagnosis=diagnosis, replay=replay)

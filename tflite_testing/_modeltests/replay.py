@@ -37,6 +37,8 @@ def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan
 
 
 def _fails_by_itself(check: Check, plan: FixedPlan) -> bool:
+    if plan.episode[-1] == check.audit_call:
+        return True
     for slot, witness in check.judgement.witnesses.items():
         if witness.call == plan.episode[-1]:
             profile = profile_of(dtype_name(witness.expected), functools.partial(check.reference.series, *slot, plan))

@@ -2,10 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tflite_testing._base import tensors
+from tflite_testing._base.results import Finding
 from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, is_inexact
 
 # Keras numbers unnamed inputs as it makes them, and under another prefix once the model has been saved.
@@ -44,7 +45,7 @@ class Binding:
     """`differences` are mismatches. With a difference in an input or a signature, `runnable` is false."""
 
     links: dict[str, Link] = field(default_factory=dict)
-    differences: list[str] = field(default_factory=list)
+    differences: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runnable: bool = True
 
@@ -76,13 +77,17 @@ def bind(
         other = model.get(key) or (next(iter(model.values())) if lone_pair else None)
         if other is None:
             binding.runnable = False
-            binding.differences.append(
-                f"The TFLite model has no signature {key}; it has {', '.join(model)}. "
-                "To test only those, name them in `signatures`."
-            )
+            binding.differences.append(missing_signature(key, model))
         else:
+            if other.key != key:
+                binding.notes.append(f"The keys differ, so the signature {key} was paired with {other.key}.")
             binding.links[key] = _link(signature, other, all_outputs, resize, binding)
     return binding
+
+
+def missing_signature(key: str, keys: Iterable[str]) -> Finding:
+    advice = "To test only those, name them in `signatures`."
+    return Finding("mismatch", f"The TFLite model has no signature {key}; it has {', '.join(keys)}. {advice}")
 
 
 def _link(reference: Signature, model: Signature, all_outputs: bool, resize: bool, binding: Binding) -> Link:
@@ -103,18 +108,25 @@ def _link(reference: Signature, model: Signature, all_outputs: bool, resize: boo
         if not resize and _shapes_conflict(reference.inputs[name], spec)
     ]
     binding.runnable &= not wrong_inputs
-    binding.differences += wrong_inputs
+    binding.differences += [Finding("mismatch", message) for message in wrong_inputs]
     binding.notes += [f"The TFLite model has no input {name}." for name in reference.inputs if name not in inputs]
     binding.differences += [
-        f"The TFLite model has no output {name} in {model.key}; it has {', '.join(model.outputs)}. "
-        "To test only those, name them in output_layer."
+        Finding(
+            "mismatch",
+            f"The TFLite model has no output {name} in {model.key}; it has {', '.join(model.outputs)}. "
+            "To test only those, name them in output_layer.",
+            (f"{reference.key}/{name}",),
+        )
         for name in reference.outputs
         if name not in outputs
     ]
     if all_outputs and len(outputs) == len(reference.outputs):
         binding.differences += [
-            f"The TFLite model has an output {name} that the reference lacks (it has {', '.join(reference.outputs)}). "
-            "Name the outputs to test in output_layer."
+            Finding(
+                "mismatch",
+                f"The TFLite model has an output {name} that the reference lacks "
+                f"(it has {', '.join(reference.outputs)}). Name the outputs to test in output_layer.",
+            )
             for name in _unpaired(model.outputs, outputs)
         ]
     narrowed = {name: _narrowed(spec, inputs.get(name), binding) for name, spec in reference.inputs.items()}

@@ -72,6 +72,7 @@ class _Recorder:
                 "signatures": interface.signatures_to_json(signatures),
                 "interface": interface.sampling_identity(binding),
                 "stateless": stateless,
+                "rounds": any(trait.rounds for trait in traits),
                 "shapes": shapes,
                 "zero_slack": slack,
                 "notes": self._notes,

@@ -1,5 +1,6 @@
 """The reference of a test: taken from the build's cache if that answers the request, and else computed now."""
 
+import copy
 import dataclasses
 import functools
 import signal
@@ -17,10 +18,11 @@ from tflite_testing._compare.profile import Profile, profile_of
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import state_ops
+from tflite_testing._model.numerics import rounds_alike, state_ops
 from tflite_testing._process.child import Resident
 from tflite_testing._process.worker import Crash, Worker
 from tflite_testing._reference import interface
+from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.recorder import record_reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreReader
@@ -38,6 +40,9 @@ class Reference:
         signatures = interface.signatures_from_json(header["signatures"])
         self.binding = interface.bind_request(request, signatures, model.signatures())
         self.stateless, self.notes, self.tensorflow_version = header["stateless"], header["notes"], header["tensorflow"]
+        other = request.models.reference_tflite_model
+        self.rounds_as_the_model = other is not None and rounds_alike(model, Flatbuffer.read(other))
+        self.rounds: bool = header["rounds"]
         self._zero_slack: dict[str, dict[str, float]] = header["zero_slack"]
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
         self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
@@ -45,6 +50,13 @@ class Reference:
             self.plan = interface.plan_for(self.binding, request.inputs, request.run)
             for key, samples in self.plan.samples.items():
                 samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
+
+    def narrowed(self, links: dict[str, Link], plan: Plan) -> "Reference":
+        """For another form of the model, on a part of the plan. The profiles stay those of the whole."""
+        other = copy.copy(self)
+        other.binding, other.plan = Binding(links), plan
+        other.profile = self.profile  # type: ignore[method-assign]
+        return other
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         """None if the call is not to be made, and no tensors if it is to be made but not judged."""
@@ -143,8 +155,8 @@ class _RecordedReference(Reference):
                     f"input_data holds {counts[0]} samples of {key}, and expected_outputs {counts[1]}. "
                     "Give as many of each."
                 )
-        self.stateless, self.source, self.tensorflow_version = True, None, None
-        self._zero_slack, self._profiles = {}, {}
+        self.stateless, self.rounds, self.source, self.tensorflow_version = True, False, None, None
+        self._zero_slack, self._profiles, self.rounds_as_the_model = {}, {}, False
         self.notes = [
             f"The signature {key} was skipped: no data is recorded for it." for key in signatures if key not in tested
         ]

@@ -9,7 +9,7 @@ from tflite_testing._base.parsing import parse_choice
 from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import state_ops
+from tflite_testing._model.numerics import is_rounded, state_ops
 from tflite_testing._reference.binding import bind, real_valued
 from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
 from tflite_testing._source.graph_walk import Traits
@@ -43,7 +43,7 @@ class TfliteOracle:
     def __init__(self, model: Flatbuffer, request: ReferenceRequest) -> None:
         self._signatures = selected_signatures(model, request.source)
         self._links = bind(self._signatures, model.signatures(), resize=True).links
-        self._traits = Traits(stateful=bool(state_ops(model)))
+        self._traits = Traits(stateful=bool(state_ops(model)), rounds=is_rounded(model))
         try:
             self._loaded = BuiltinKernels(DeviceOptions(host_custom_ops=request.device.host_custom_ops)).load(model)
         except ModelError as finding:

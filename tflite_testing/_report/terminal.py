@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from tflite_testing._base.markup import writable
@@ -13,6 +14,7 @@ _MOST_KERNELS = 10
 _MOST_SOUND_OUTPUTS = 16
 _MOST_STEPS = 10
 _FULL_FINDINGS = 3
+_LONGEST_REASON = 100
 
 
 def render(result: Result, test_suffix: str | None = None) -> str:
@@ -56,6 +58,7 @@ def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
     if len(sound) > _MOST_SOUND_OUTPUTS:
         yield f"  and {len(sound) - _MOST_SOUND_OUTPUTS} more outputs without a mismatch"
     yield from (f"  {_steps(output)}" for output in run.outputs[:_MOST_SOUND_OUTPUTS] if output.error_by_step)
+    yield from (f"  {line}" for line in (run.audit.lines() if run.audit else ()))
     yield from (f"  Note: {note}" for note in run.notes)
     for position, finding in enumerate(run.findings):
         yield from (f"  {line}" for line in _finding_lines(finding)[: None if position < _FULL_FINDINGS else 1])
@@ -86,16 +89,28 @@ def _verdict_lines(result: Result, test_suffix: str | None) -> Iterator[str]:
     if result.verdict == "pass":
         yield "PASS: the TFLite model computes what its reference computes."
     elif expected is not None and result.passed:
-        yield f"PASS: it fails as expected ({expected.kind}: {expected.message})."
+        yield f"PASS: it fails as expected ({_kind(result, [expected])}: {expected.message})."
     elif expected is not None and not kinds:
         yield (
             f"FAIL: the model passes, so its expected_failures entry is stale ({expected.kind}: {expected.message}). "
             "Remove the entry."
         )
+    elif result.verdict == "unexpected pass":
+        yield f"FAIL: expected_failures names {', '.join(result.stale_outputs())}, where nothing is wrong. Narrow it."
     else:
-        instead = f", but expected_failures expects only {expected.kind}" if expected else ""
+        instead = f", but expected_failures expects only {_kind(result, [expected])}" if expected else ""
         if test_suffix is not None and len(kinds) == 1:
-            reason = findings[0].message.split("\n")[0].split(";")[0].rstrip(".:")[:80]
-            entry = json.dumps({test_suffix: f"{kinds[0]}: {reason}"}, ensure_ascii=False)
+            reason = findings[0].message.split("\n")[0].split("; ")[0].rstrip(".:")
+            reason = textwrap.shorten(reason, _LONGEST_REASON, placeholder="", break_on_hyphens=False) or reason
+            entry = json.dumps({test_suffix: f"{_kind(result, findings)}: {reason.rstrip(',:')}"}, ensure_ascii=False)
             yield f"To accept this failure, add to the macro: expected_failures = {entry}"
         yield f"FAIL: {', '.join(kinds)}{instead}."
+
+
+def _kind(result: Result, findings: Sequence[Finding]) -> str:
+    """As expected_failures has it: with the outputs' names, if every finding has some that can be written there."""
+    names = dict.fromkeys(name for finding in findings for name in finding.outputs)
+    if not all(finding.outputs for finding in findings) or any(set(name) & set(",)") for name in names):
+        return findings[0].kind
+    several = len({output.signature for run in result.runs for output in run.outputs}) > 1
+    return f"{findings[0].kind}({', '.join(name if several else name.partition('/')[2] or name for name in names)})"

@@ -12,6 +12,7 @@ _FILE_OPS = {
 _LOOKUP_OPS = {"LookupTableFind", "LookupTableFindV2"}
 _RANDOM_OPS = {"Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal"}
 _RANDOM_PREFIXES = ("Random", "Stateful")
+FAKE_QUANT_PREFIXES = ("FakeQuantWithMinMax", "QuantizeAndDequantize")
 CALL_OPS = {"PartitionedCall", "StatefulPartitionedCall"}
 # TensorFlow marks these as stateful, but they leave nothing behind for the next call.
 _READING_OPS = {
@@ -33,6 +34,7 @@ class Traits:
     random_ops: tuple[str, ...] = ()
     file_ops: tuple[str, ...] = ()
     lookup_ops: tuple[str, ...] = ()
+    rounds: bool = False  # It quantizes some of its weights or results.
 
 
 def node_name(tensor: str) -> str:
@@ -122,4 +124,5 @@ def traits_of(op_defs: Iterable[Any]) -> Traits:
         random_ops=tuple(sorted(random)),
         file_ops=tuple(sorted(_FILE_OPS & set(by_name))),
         lookup_ops=tuple(sorted(_LOOKUP_OPS & set(by_name))),
+        rounds=any(name.startswith(FAKE_QUANT_PREFIXES) for name in by_name),
     )

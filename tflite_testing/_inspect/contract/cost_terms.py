@@ -43,7 +43,7 @@ def _largest_constants(model: InspectedModel) -> list[str]:
 
 def fully_quantized(model: InspectedModel, _: bool) -> TermVerdict:
     in_float = [op for op in model.all_ops() if _computes_in_float(model, op)]
-    if not in_float and not any(tensor.scales for tensor in model.all_tensors()):
+    if not in_float and not any(tensor.is_quantized for tensor in model.all_tensors()):
         return TermVerdict(False, "the model has no quantized tensor")
     return none_of(in_float, "left in float")
 

@@ -1,0 +1,299 @@
+"""The audit passes what differs by rounding alone, and names the op of anything else."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tflite_testing._model.flatbuffer import Flatbuffer, schema
+from tflite_testing._model.writing import editable, pack, table
+
+INT8 = "--quantization=int8"
+
+
+def weights(*shape, seed=0):
+    return (np.random.default_rng(seed).normal(size=shape) / np.sqrt(np.prod(shape[:-1]))).astype("float32")
+
+
+@pytest.fixture
+def net(lab, tf):
+    """Its residual branch is faint, so that a fault there costs no decibel."""
+
+    def call(x):
+        x = tf.nn.relu(tf.nn.conv2d(x, weights(3, 3, 3, 16), 1, "SAME") + weights(1, 16)[0] / 9)
+        x = x + tf.nn.relu(tf.nn.conv2d(x, weights(3, 3, 16, 16, seed=1) / 20, 1, "SAME"))
+        return {"y": tf.reshape(x, [1, 576]) @ weights(576, 5), "z": tf.reduce_max(x, [1, 2])}
+
+    return lab.save(call, x=[1, 6, 6, 3])
+
+
+def edited(path, kernel, nth, change):
+    """Calls change(tables, operator, tensors) for one op, and gives the new file and the op's name."""
+    model = Flatbuffer.read(path.read_bytes())
+    tables, op = editable(model), [op for op in model.all_ops() if op.code.name == kernel][nth]
+    graph = tables.subgraphs[op.subgraph]
+    change(tables, graph.operators[op.index], graph.tensors)
+    path.with_suffix(".edited").write_bytes(pack(tables))
+    return path.with_suffix(".edited"), f"{op.position} {kernel}"
+
+
+def rescale(factor, position=1):
+    def change(tables, operator, tensors):
+        tensors[operator.inputs[position]].quantization.scale = (
+            tensors[operator.inputs[position]].quantization.scale * factor
+        )
+
+    return change
+
+
+def flip_one_byte(position):
+    def change(tables, operator, tensors):
+        buffer = tables.buffers[tensors[operator.inputs[position]].buffer]
+        buffer.data = buffer.data.copy()
+        buffer.data[8] ^= 2
+
+    return change
+
+
+def halve_first_weight(tables, operator, tensors):
+    buffer = tables.buffers[tensors[operator.inputs[0]].buffer]
+    buffer.data = (buffer.data.view("float32") * np.float32([0.5] + [1] * 255)).view("uint8")
+
+
+def drop_activation(tables, operator, tensors):
+    operator.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.NONE
+
+
+def audits(outcome):
+    return [run["audit"] for run in outcome.report["runs"]]
+
+
+def assert_whole(outcome):
+    for audit in audits(outcome):
+        assert audit["constants"] and audit["wiring"] and audit["ops"] and not audit["not_audited"], outcome.out
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [INT8],
+        [INT8, "--inference_input_type=uint8", "--inference_output_type=int8"],
+        ["--quantization=int16x8"],
+        ["--quantization=float16"],
+        ["--quantization=dynamic"],
+    ],
+    ids=" ".join,
+)
+def test_a_sound_conversion_is_audited_whole(lab, net, flags):
+    outcome = lab.passes(net, *flags)
+    assert_whole(outcome)
+    assert re.search(r"Audited: \d+ constants \(worst 0.50 steps\), the wiring, \d+ ops on", outcome.out)
+
+
+def test_a_float_model_needs_none(lab, net):
+    assert audits(lab.passes(net)) == [None, None]
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int16x8", "dynamic"])
+@pytest.mark.parametrize("change", [rescale(1.01), rescale(0.99), flip_one_byte(1)], ids=["up", "down", "code"])
+def test_a_wrong_constant_names_its_op_and_the_way_out(lab, net, quantization, change):
+    model, name = edited(lab.convert(net, f"--quantization={quantization}"), "CONV_2D", 1, change)
+    outcome = lab.fails("mismatch", net, "--delegate=none", model=model, diagnose=True)
+    assert re.search(f"{name}, .* has a wrong constant: .* is [0-9.]+ steps .*\n.*audit = False", outcome.out)
+    assert outcome.report["runs"][0]["diagnosis"]["op"]["index"] == int(name.split()[0][3:])
+    lab.passes(net, "--delegate=none", "--noaudit", model=model)
+
+
+def test_a_wrong_half_weight_is_found_too(lab, net):
+    model, _ = edited(lab.convert(net, "--quantization=float16"), "DEQUANTIZE", -1, flip_one_byte(0))
+    outcome = lab.fails("mismatch", net, model=model)
+    assert "wrong constant" in outcome.out and 1.5 <= audits(outcome)[0]["worst_constant"] <= 2.5
+
+
+@pytest.mark.parametrize("quantization", ["float16", "dynamic", "int8"])
+def test_wrong_wiring_names_its_op(lab, net, quantization):
+    model, name = edited(lab.convert(net, f"--quantization={quantization}"), "CONV_2D", 1, drop_activation)
+    assert re.search(f"{name}, .* is wired wrongly", lab.fails("mismatch", net, model=model).out)
+    lab.passes(net, "--noaudit", "--min_sqnr_db=15", model=model)
+
+
+def test_a_kernel_that_ignores_a_scale_is_wrong_on_each_device(lab, tf):
+    def widen_output(tables, operator, tensors):
+        tensors[operator.outputs[0]].quantization.scale = tensors[operator.outputs[0]].quantization.scale * 1.05
+
+    source = lab.save(lambda x: {"y": tf.transpose(tf.tanh(x))}, x=[4, 9])
+    model, name = edited(lab.convert(source, INT8), "TRANSPOSE", 0, widen_output)
+    outcome = lab.fails("mismatch", source, "--delegate=none", model=model, diagnose=True)
+    assert re.search(f"{name}, .* computes wrongly: .* is [4-7].* steps", outcome.out)
+    assert audits(outcome)[0]["wiring"] and outcome.report["runs"][0]["diagnosis"]["cause"] == "builtin kernels"
+
+
+def test_too_small_a_scale_of_one_number_is_no_clipping(lab, tf):
+    source = lab.save(lambda x: {"y": tf.tanh(x) * 3.0}, x=[50])
+    model, _ = edited(lab.convert(source, INT8), "MUL", 0, rescale(0.95))
+    assert "wrong constant" in lab.fails("mismatch", source, model=model).out
+
+
+def test_clipped_constants_are_counted(lab, tf):
+    table_of = np.linspace(-1, 1, 2000, dtype="float32").reshape(200, 10)
+    table_of[199, 9] = 1.5
+
+    def clip_the_last(tables, operator, tensors):
+        tensor = tensors[operator.inputs[0]]
+        tensor.quantization.scale = np.float32([1 / 127])
+        codes = np.clip(np.round(table_of * 127), -127, 127).astype("int8")
+        tables.buffers[tensor.buffer] = table("Buffer", data=codes.ravel().view("uint8"))
+        tensors[operator.outputs[0]].quantization = tensor.quantization
+
+    source = lab.save(lambda ids: {"y": tf.gather(table_of, ids)}, ids=([4], "int32"))
+    model, _ = edited(lab.convert(source, "--quantization=dynamic"), "GATHER", 0, clip_the_last)
+    outcome = lab.passes(source, model=model)
+    assert audits(outcome)[0]["clipped_values"] == 1 and "1 value clipped" in outcome.out
+
+
+def test_a_quantized_file_is_held_to_its_float_file(lab, net):
+    reference, sound = f"--reference_tflite_model={lab.convert(net)}", lab.convert(net, INT8)
+    assert_whole(lab.passes(None, reference, model=sound))
+    for change in (rescale(1.01), drop_activation):
+        model, name = edited(sound, "CONV_2D", 1, change)
+        assert name in lab.fails("mismatch", None, reference, model=model).out
+
+
+def test_two_files_with_half_weights_are_held_to_the_float_rule(lab, net):
+    half = lab.convert(net, "--quantization=float16")
+    outcome = lab.passes(None, f"--reference_tflite_model={half}", "--noaudit", model=half)
+    assert {output["rule"] for output in outcome.report["runs"][0]["outputs"]} == {"float"}
+    wrong, _ = edited(half, "CONV_2D", 1, drop_activation)
+    lab.fails("mismatch", None, f"--reference_tflite_model={half}", "--noaudit", model=wrong)
+
+
+def test_without_a_float_form_it_says_what_it_left_out(lab, net, tmp_path):
+    model = lab.convert(net, INT8)
+    outcome = lab.passes(None, f"--reference_tflite_model={model}", model=model)
+    assert "Not audited: the constants and the wiring, since" in outcome.out and audits(outcome)[0]["ops"]
+
+
+def test_every_signature_is_audited_and_a_fault_concerns_only_the_outputs_behind_it(lab, tf):
+    def head(seed):
+        return lab.trace(lambda x: {"y": x @ weights(40, 30, seed=seed), "same": tf.tanh(x)}, x=[1, 40])
+
+    source = lab.save_module(tf.Module(), {"first": head(1), "second": head(2)})
+    model, name = edited(lab.convert(source, "--quantization=dynamic"), "FULLY_CONNECTED", 1, rescale(1.01))
+    (finding,) = lab.fails("mismatch", source, "--delegate=none", model=model).report["runs"][0]["findings"]
+    assert name.startswith("Subgraph#1") and name in finding["message"] and finding["outputs"] == ["second/y"]
+    lab.passes(source, "--signatures=first", model=model)
+    lab.passes(source, "--ignore_outputs=second/y", model=model)
+    lab.passes(source, "--expected_failure=mismatch(second/y): known", model=model)
+
+
+@pytest.mark.parametrize("quantization", ["dynamic", "int8"])
+@pytest.mark.parametrize("kind", ["while", "if"])
+def test_ops_inside_control_flow(lab, tf, quantization, kind):
+    def step(x, seed=0):
+        return tf.tanh(x @ weights(40, 40, seed=seed))
+
+    def call(x):
+        if kind == "if":
+            return {"y": tf.cond(x[0, 0] > 0, lambda: step(x), lambda: step(x, 1))}
+        return {"y": tf.while_loop(lambda n, _: n < 3, lambda n, y: (n + 1, step(y)), (0, x))[1]}
+
+    source = lab.save(call, x=[1, 40])
+    sound = lab.convert(source, f"--quantization={quantization}")
+    assert_whole(lab.passes(source, model=sound))
+    model, name = edited(sound, "FULLY_CONNECTED", 0, rescale(1.01))
+    assert name.startswith("Subgraph#") and name in lab.fails("mismatch", source, model=model).out
+
+
+@pytest.mark.parametrize("flags", [[], [INT8]], ids=["no flags", "int8"])
+def test_a_source_with_fake_quant(lab, tf, flags):
+    def rounded(x, bound, **more):
+        return tf.quantization.fake_quant_with_min_max_args(x, *bound, **more)
+
+    def call(x):
+        for seed in range(2):
+            kernel = rounded(weights(16, 16, seed=seed), (-0.5, 0.5), narrow_range=True)
+            x = tf.nn.relu6(rounded(x, (-1, 6)) @ kernel + weights(1, 16)[0] / 4)
+        return {"y": rounded(x, (0, 6))}
+
+    source = lab.save(call, x=[3, 16])
+    sound = lab.convert(source, *flags)
+    assert_whole(lab.passes(source, model=sound))
+
+    # Without flags the weights stay float32, and are quantized as the model runs.
+    model, _ = (
+        edited(sound, "FULLY_CONNECTED", 0, rescale(1.01))
+        if flags
+        else edited(sound, "QUANTIZE", 1, halve_first_weight)
+    )
+    outcome = lab.fails("mismatch", source, "--delegate=none", model=model)
+    assert re.search("FULLY_CONNECTED, .* has a wrong constant", outcome.out)
+
+
+def test_constants_that_were_folded_differently_are_no_fault_but_other_ones_are(lab, tf):
+    def source_of(kernel, gain):
+        return lab.save(lambda x: {"y": tf.abs(x @ kernel) * gain if gain else tf.abs(x @ kernel)}, x=[1, 40])
+
+    source = source_of(weights(40, 30), 2.0)
+    sound, wrong = (
+        lab.convert(source_of(weights(40, 30) * gain, None), "--quantization=float16") for gain in (2, 2.02)
+    )
+    assert "has no such constant" in lab.passes(source, model=sound).out
+    lab.fails("mismatch", source, model=wrong)
+
+
+def test_state_that_leaks_is_a_fault_whatever_the_decibels(lab, tf):
+    def leaking(share):
+        module = tf.Module()
+        module.last = tf.Variable(tf.zeros([1, 30]))
+
+        def call(x):
+            y = x @ weights(40, 30) + share * module.last
+            module.last.assign(y)
+            return {"y": y}
+
+        return lab.save(call, module, x=[1, 40])
+
+    model = lab.convert(leaking(0.02), "--quantization=dynamic")
+    source = lab.save(lambda x: {"y": x @ weights(40, 30)}, x=[1, 40])
+    assert "state" in lab.fails("mismatch", source, model=model, diagnose=True).out
+    lab.passes(source, "--noaudit", model=model)
+
+
+def test_ruin_by_rounding_is_reported_as_that(lab, tf):
+    source = lab.save(lambda x: {"y": tf.concat([x * 1000, x], 1)[:, 9:] * 2.0}, x=[1, 9])
+    outcome = lab.fails("mismatch", source, INT8)
+    assert "Rounding alone" in outcome.out and audits(outcome)[0]["passed"]
+
+
+def test_blockwise_weights(lab):
+    kernel = weights(64, 16).T.copy()
+    scales = (np.abs(kernel).reshape(16, 2, 32).max(-1) / 7).astype("float16")
+
+    def blockwise(stored_scales):
+        def change(tables, operator, tensors):
+            codes = np.round(kernel / np.repeat(scales.astype("float32"), 32, 1)).astype("int8").view("uint8").ravel()
+            tensor = tensors[operator.inputs[1]]
+            tensor.type = schema.TensorType.INT4
+            tables.buffers[tensor.buffer].data = codes[::2] & 15 | codes[1::2] << 4
+            details = table("BlockwiseQuantization", scales=len(tensors), zeroPoints=-1, blockSize=32)
+            kind = schema.QuantizationDetails.BlockwiseQuantization
+            tensor.quantization = table("QuantizationParameters", detailsType=kind, details=details)
+            half = schema.TensorType.FLOAT16
+            tensors.append(table("Tensor", shape=[16, 2], type=half, buffer=len(tables.buffers), name="scales"))
+            tables.buffers.append(table("Buffer", data=stored_scales.ravel().view("uint8")))
+
+        return edited(plain, "FULLY_CONNECTED", 0, change)[0]
+
+    plain = lab.convert(lab.save(lambda x: {"y": x @ kernel.T}, x=[2, 64]))
+    flags = [f"--reference_tflite_model={plain}", "--min_sqnr_db=10"]
+    outcome = lab.passes(None, *flags, model=blockwise(scales))
+    assert_whole(outcome)
+    assert outcome.report["quantized_kernels"] == {"FULLY_CONNECTED (int4 weights)": 1}
+    assert "wrong constant" in lab.fails("mismatch", None, *flags, model=blockwise(scales * np.float16(1.1))).out
+
+
+def test_16_bit_kernels_that_interpolate_raise_no_alarm(lab, tf):
+    def call(x):
+        return {"large": tf.image.resize(x, [7, 9]), "smooth": tf.nn.gelu(4 * x), "root": tf.math.rsqrt(x + 3)}
+
+    assert_whole(lab.passes(lab.save(call, x=[1, 4, 5, 3]), "--quantization=int16x8"))

@@ -1,0 +1,112 @@
+"""Runs the three parts of the audit, and adds what they find to a check."""
+
+import math
+from dataclasses import replace
+
+from tflite_testing._base.options import VerdictOptions
+from tflite_testing._base.results import AuditResult, Finding
+from tflite_testing._check.audit.fault import AuditFault, describe_omissions, omitting, op_name, time_for
+from tflite_testing._check.audit.kernels import KernelFindings, audit_kernels
+from tflite_testing._check.audit.op_models import OpModels, make_op_models
+from tflite_testing._check.audit.wiring import WiringAudit
+from tflite_testing._check.session import Check, Session
+from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes
+from tflite_testing._model.constants import Unauditable
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
+from tflite_testing._model.numerics import outputs_reached
+from tflite_testing._reference.request import ReferenceRequest
+
+# The audit takes episodes until their inner tensors hold this many values. A wrong kernel shows in most of them.
+_VALUES = 4_000_000
+_MOST_EPISODES = 20
+_MOST_WEIGHTS = 500_000_000  # In float32 they must fit a flatbuffer, of 2 GiB.
+
+
+class Auditor:
+    """Of one model. `float_model` is its float form, or the reason why there is none."""
+
+    def __init__(
+        self, session: Session, model: Flatbuffer, float_model: Flatbuffer | str, request: ReferenceRequest
+    ) -> None:
+        self._session, self._model = session, model
+        values = sum(_size(one) for op in model.all_ops() for one in model.tensors_of(op, op.outputs))
+        self._episodes = min(max(_VALUES // max(values, 1), 1), _MOST_EPISODES)
+        self._omissions: list[str] = []
+        self._op_models: OpModels | None = None
+        self._wiring: WiringAudit | None = None
+        with omitting("the model", self._omissions):
+            weights = (one for graph in range(model.subgraph_count) for one in model.constants(graph).values())
+            if sum(map(_size, weights)) > _MOST_WEIGHTS:
+                raise Unauditable(f"it has more than {_MOST_WEIGHTS:,} weights")
+            self._op_models = make_op_models(model)
+            with omitting("the constants and the wiring", self._omissions):
+                if isinstance(float_model, str):
+                    raise Unauditable(float_model)
+                self._wiring = WiringAudit(session, model, float_model, request)
+                self._omissions += self._wiring.constants.omissions()
+
+    def audited(self, check: Check, verdict: VerdictOptions) -> Check:
+        omissions, constants = list(self._omissions), self._wiring and self._wiring.constants
+        kernels = self._kernels(check, omissions)
+        suspects = [*(constants.faults.values() if constants else ()), *kernels.faults.values()]
+        faults = [constants.named(fault) if constants else fault for fault in suspects if self._reach(check, fault.op)]
+        findings = [Finding("mismatch", fault.describe(), self._reach(check, fault.op)) for fault in faults]
+        in_float, wiring = None, list[Finding]()
+        with omitting("the wiring", omissions):
+            if self._wiring and not self._wiring.constants.faults:
+                in_float = self._wiring.check(check, self._episodes, verdict)
+                fault, wiring = self._wiring.findings(in_float)
+                faults += [fault] if fault else []
+            elif self._wiring:
+                raise Unauditable("a constant is wrong")
+        result = AuditResult(
+            passed=not findings and not wiring,
+            wiring=None if in_float is None else not wiring,
+            ops=len(kernels.audited),
+            worst_op=kernels.worst_steps,
+            calls=kernels.calls,
+            not_audited=tuple(omissions),
+            **(constants.figures() if constants else {}),
+        )
+        others = (*check.judgement.other_findings, *findings, *wiring)
+        check = replace(check, judgement=replace(check.judgement, other_findings=others), audit=result)
+        return check if result.passed else _with_cause(check, faults, kernels, in_float)
+
+    def _reach(self, check: Check, op: Op) -> tuple[str, ...]:
+        """The judged outputs that it may spoil."""
+        reached, links = outputs_reached(self._model, op), check.reference.binding.links
+        return tuple(
+            f"{key}/{name}"
+            for (key, name), criteria in check.judgement.criteria.items()
+            if criteria.profile is not None and (links[key].model_key, links[key].outputs[name].name) in reached
+        )
+
+    def _kernels(self, check: Check, omissions: list[str]) -> KernelFindings:
+        found, reference = KernelFindings(), check.reference
+        if (models := self._op_models) is None:
+            return found
+        reasons = dict(models.omissions)
+        with omitting("the ops", omissions):
+            if models.ops:
+                plan, links = SomeEpisodes(reference.plan, self._episodes), reference.binding.links
+                plans = [FixedPlan({call: plan.inputs(call) for call in one}, plan.feedback) for one in plan.episodes()]
+                worker = self._session.worker_for(check.device)
+                timeout = time_for(check.device, sum(len(one.episode) for one in plans))
+                found = worker.call(audit_kernels, check.device, models, links, plans, timeout=timeout)
+            unreached = "no sample reaches that, or only through a variable or a list"
+            reasons |= {op: found.omissions.get(op, unreached) for op in models.ops if op not in found.audited}
+        omissions += describe_omissions((op_name(op), why) for op, why in reasons.items() if self._reach(check, op))
+        return found
+
+
+def _with_cause(check: Check, faults: list[AuditFault], kernels: KernelFindings, in_float: Check | None) -> Check:
+    calls = [*(fault.call for fault in faults), in_float and in_float.judgement.failing_call()]
+    call = next((call for call in calls if call), None) or next(check.reference.plan.calls())
+    if not faults:
+        return replace(check, audit_call=call, in_float=in_float)
+    device = check.device if any(faults[0].text == one.text for one in kernels.faults.values()) else None
+    return replace(check, audit_call=call, diagnosis=faults[0].diagnosis(device))
+
+
+def _size(tensor: Tensor) -> int:
+    return math.prod(size or 1 for size in tensor.shape)

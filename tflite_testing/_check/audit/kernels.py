@@ -1,0 +1,179 @@
+"""Holds each quantized op, as a device ran it, to the float op on the same inputs. This runs in the device's worker."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tflite_testing._base.calls import Call
+from tflite_testing._base.errors import ModelError
+from tflite_testing._base.tensors import Tensors, dequantize, format_shape
+from tflite_testing._check.audit.fault import AuditFault
+from tflite_testing._check.audit.op_models import OpModels, subgraph_key, tensor_key
+from tflite_testing._compare.thresholds import KERNEL_STEPS, NOISE_ALLOWANCE
+from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.protocol import Device
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._model.constants import Unauditable, code_range, read_constant, rounded_constants, stored_values
+from tflite_testing._model.flatbuffer import Op, Tensor
+from tflite_testing._reference.binding import Link
+
+# In 16 bits these interpolate, in a table of 512 entries or with weights of 10 bits, and are no finer than in 8.
+_INTERPOLATING = (
+    *("COS", "ELU", "EXP", "GELU", "HARD_SWISH", "LOG", "LOGISTIC", "LOG_SOFTMAX", "RESIZE_BILINEAR"),
+    *("RSQRT", "SIN", "SOFTMAX", "SQRT", "TANH"),
+)
+_LOOP_ROUNDS = 4
+_MOST_DRAWS = 32
+
+
+@dataclass
+class KernelFindings:
+    audited: set[Op] = field(default_factory=set)
+    worst_steps: float = 0.0
+    calls: int = 0
+    faults: dict[Op, AuditFault] = field(default_factory=dict)
+    omissions: dict[Op, str] = field(default_factory=dict)
+
+
+def audit_kernels(device: Device, models: OpModels, links: dict[str, Link], plans: list[FixedPlan]) -> KernelFindings:
+    audit = _KernelAudit(device, models)
+    for number, plan in enumerate(plans):
+        if number:
+            audit.shown.reset()
+        latest: dict[str, Tensors] = {}
+        for audit.call in plan.episode:
+            key = audit.call.signature
+            latest[key] = links[key].invoke(audit.invoke, plan.fed_inputs(audit.call, latest))
+    return audit.found
+
+
+class _KernelAudit:
+    call: Call
+
+    def __init__(self, device: Device, models: OpModels) -> None:
+        self._models, self._model, self.found = models, models.model, KernelFindings()
+        self.shown, self._alone = device.load(models.shown), BuiltinKernels(device.options).load(models.alone)
+        self._round_off = relative_tolerance(device.precision or "float32")
+        self._random = np.random.default_rng(0)
+        self._ops: dict[int, list[Op]] = defaultdict(list)
+        for op in (*models.ops, *models.callees):
+            self._ops[op.subgraph].append(op)
+
+    def invoke(self, key: str, inputs: Tensors) -> Tensors:
+        entry, outputs = self._model.entries[key], self.shown.invoke(key, inputs)
+        self.found.calls += 1
+        self._audit(entry.subgraph, {tensor_key(entry.inputs[name]): inputs[name] for name in inputs} | outputs)
+        return outputs
+
+    def _audit(self, subgraph: int, tensors: Tensors) -> None:
+        for op in self._ops[subgraph]:
+            if op in self._models.callees:
+                with contextlib.suppress(ModelError, Unauditable):  # Its ops then count as never reached.
+                    self._follow(op, tensors)
+            elif op not in self.found.faults and op not in self.found.omissions:
+                try:
+                    self._judge(op, tensors)
+                    self.found.audited.add(op)
+                except ModelError:
+                    self.found.omissions[op] = "the float kernel does not run on these inputs"
+
+    def _follow(self, op: Op, tensors: Tensors) -> None:
+        """Runs what a control-flow op ran, through the copies that show their tensors."""
+        values = [tensors[key] if (key := tensor_key(one)) in tensors else self._constant(op, one) for one in op.inputs]
+        first, last = self._models.callees[op][0], self._models.callees[op][-1]
+        if op.code.name == "WHILE":
+            for _ in range(_LOOP_ROUNDS):
+                if not self._call(first, values)[0].all():
+                    return
+                values = self._call(last, values)
+        elif op.code.name == "IF":
+            self._call(first if values[0].all() else last, values[1:])
+        else:
+            self._call(first, values)
+
+    def _constant(self, op: Op, index: int) -> np.ndarray:
+        stored = rounded_constants(self._model, op.subgraph).get(index)
+        if stored and stored.index != index:
+            return read_constant(self._model, op.subgraph, stored).values
+        return stored_values(self._model, self._model.tensor(op.subgraph, index))
+
+    def _call(self, subgraph: int, values: list[np.ndarray]) -> list[np.ndarray]:
+        graph = self._model.root.Subgraphs(subgraph)
+        inputs = {tensor_key(graph.Inputs(position)): value for position, value in enumerate(values)}
+        tensors = inputs | self.shown.invoke(subgraph_key(subgraph), inputs)
+        self._audit(subgraph, tensors)
+        return [tensors[tensor_key(graph.Outputs(position))] for position in range(graph.OutputsLength())]
+
+    def _judge(self, op: Op, tensors: Tensors) -> None:
+        entry = self._alone.signatures[op.position]
+        operands = {tensor_key(one.index): one for one in self._model.tensors_of(op, op.inputs)}
+        inputs = {key: _real(operands[key], tensors[key]) for key in entry.inputs}
+        run = functools.partial(self._alone.invoke, op.position)
+        for key, exact in run(inputs).items():
+            tensor = self._model.tensor(op.subgraph, int(key.removeprefix("T#")))
+            if tensors[key].shape != exact.shape:
+                shapes = f"{format_shape(tensors[key].shape)}, not {format_shape(exact.shape)}"
+                text = f"gives {tensor.name} (T#{tensor.index}) the shape {shapes}."
+                self.found.faults[op] = AuditFault(op, text, np.inf, self.call)
+                return
+            expected, actual = _clipped(tensor, exact), _real(tensor, tensors[key])
+            error = absolute_error(expected, actual)
+            # Integers cannot hold NaN, so whatever they hold instead is right.
+            error = np.where(np.isnan(expected), 0, error) if tensor.is_quantized else error
+            size = largest(finite_magnitude(expected)) if expected.dtype.kind == "f" else 0.0
+            step = _step(op, tensor) if tensor.is_quantized else self._round_off * size
+            allowed = np.zeros_like(error) + KERNEL_STEPS * step
+            # Inside, a kernel may round its inputs anew. What that can do is measured, until it explains the error.
+            for _ in range(_MOST_DRAWS):
+                if (error <= allowed).all():
+                    break
+                nudged = {name: self._nudged(op, operands[name], value) for name, value in inputs.items()}
+                moved = absolute_error(expected, _clipped(tensor, run(nudged)[key]))
+                moved = np.where(np.isfinite(moved) | (expected.dtype.kind != "f"), moved, 0)
+                moved = moved if tensor.is_quantized or expected.dtype.kind != "f" else moved.max(keepdims=True)
+                allowed = np.maximum(allowed, KERNEL_STEPS * step + NOISE_ALLOWANCE * moved)
+            if (error > allowed).any():
+                self.found.faults[op] = self._fault(op, tensor, expected, actual, error, allowed)
+            if tensor.is_quantized:
+                self.found.worst_steps = max(self.found.worst_steps, largest(error) / tensor.scales[0])
+
+    def _nudged(self, op: Op, tensor: Tensor, values: np.ndarray) -> np.ndarray:
+        """Within half a step. An op with integer weights quantizes a float input to 8 bits by its largest value."""
+        if values.dtype.kind != "f":
+            return values
+        is_hybrid = any(one.is_quantized for one in self._model.tensors_of(op, op.inputs))
+        share = 1 / np.iinfo(np.int8).max if is_hybrid else self._round_off
+        step = _step(op, tensor) if tensor.is_quantized else share * largest(finite_magnitude(values))
+        return np.asarray(values + step * (self._random.random(values.shape, np.float32) - 0.5), values.dtype)
+
+    def _fault(self, op: Op, tensor: Tensor, *arrays: np.ndarray) -> AuditFault:
+        expected, actual, error, allowed = map(np.atleast_1d, arrays)
+        at = np.unravel_index(np.where(error > allowed, error, 0).argmax(), error.shape)
+        unit, steps = (tensor.scales[0], " steps") if tensor.is_quantized else (1.0, "")
+        text = (
+            f"computes wrongly: {tensor.name} (T#{tensor.index}) is {error[at] / unit:.3g}{steps} from the float op's "
+            f"result on the same inputs, where rounding allows {allowed[at] / unit:.2g}.\n"
+            f"On {self.call.describe()}, at {[int(one) for one in at]}, it gives {actual[at]!s}, not {expected[at]!s}."
+        )
+        return AuditFault(op, text, float(error[at]) / (largest(finite_magnitude(expected)) or 1), self.call)
+
+
+def _step(op: Op, tensor: Tensor) -> float:
+    """As fine as the op resolves it."""
+    return tensor.scales[0] * (2**8 if tensor.dtype == "int16" and op.code.name in _INTERPOLATING else 1)
+
+
+def _real(tensor: Tensor, stored: np.ndarray) -> np.ndarray:
+    quantization = tensor.spec().quantization
+    return dequantize(stored, quantization) if quantization else stored
+
+
+def _clipped(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    if not tensor.is_quantized:
+        return values
+    low, high = _real(tensor, np.array(code_range(tensor.dtype)))
+    return np.asarray(np.clip(values, low, high))
