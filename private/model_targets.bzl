@@ -120,6 +120,8 @@ def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, 
 
     # Samples are narrowed to what a quantized input can represent, which only a converted model can tell.
     typed_model = given_model or (conversions.get("", conversions.values()[0]).model if flags.conversion else None)
+    if not typed_model and flags.calibration and "mlir-quant" in conversions:
+        typed_model = conversions["mlir-quant"].model
     shared = converting + flags.samples + flags.judging + _baseline_arguments(baseline)
     shared += _reference_arguments(name, flags, typed_model, environment, common.helper)
     models = [given_model] if given_model else [conversion.model for conversion in conversions.values()]

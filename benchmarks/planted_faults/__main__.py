@@ -36,11 +36,9 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _count_unseen_scales(name: str, experiment: Experiment) -> int:
-    """The floor is meant for wreckage, so what it misses is shown; what a baseline misses is a failure."""
-    caught = experiment.corrupt_scales()
-    by_floor, by_baseline = map(sum, zip(*caught.values(), strict=True))
-    print(f"{name}: of {len(caught)} tripled int8 scales, the floor caught {by_floor} and a baseline {by_baseline}")
-    return len(caught) - by_baseline
+    located = experiment.shifted_scales()
+    print(f"{name}: of {len(located)} int8 kernels with scales off by 1%, {sum(located.values())} were red and named")
+    return len(located) - sum(located.values())
 
 
 def _describe(outcome: Outcome) -> str:

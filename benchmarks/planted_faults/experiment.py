@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.planted_faults.planting import CORRUPT_SCALE, Kind, plant, sites
+from benchmarks.planted_faults.planting import SHIFTED_SCALE, Kind, plant, sites
 from benchmarks.planted_faults.subjects import Subject
 from benchmarks.planted_faults.yardstick import Yardstick
 from tflite_testing._base.errors import RequestError
@@ -62,19 +62,21 @@ class Experiment:
             model = self._convert(self._subject.write(folder, mistake), "faulty.tflite")
             yield self._judge(model, mistake.kind, f"{mistake.layer} in the source", _ops_of(model, mistake.layer))
 
-    def corrupt_scales(self) -> dict[int, tuple[bool, bool]]:
-        """For each weighted op of the int8 model, whether the floor and whether a baseline catch a wrong scale."""
+    def shifted_scales(self) -> dict[int, bool]:
+        """For each weighted op of the int8 model, whether scales that are off by 1% are red and put down to it."""
         sound = self._convert(self._source, "int8.tflite", "--quantization=int8")
-        flags = ["--delegate=xnnpack", "--nodiagnose", self._cached_reference]
-        baseline = f"--baseline={self._folder / 'baseline.json'}"
-        self._diff(sound, *flags, baseline, "--update_baseline")
-        if not self._diff(sound, *flags, baseline)["passed"]:
+        flags = [
+            "--delegate=xnnpack",
+            self._cached_reference,
+            f"--float_model={self._convert(self._source, 'f.tflite')}",
+        ]
+        if not self._diff(sound, *flags)["passed"]:
             raise RequestError("The int8 model fails before any fault is planted in it.")
-        caught = {}
-        for index in sites(sound, CORRUPT_SCALE):
-            model = self._planted(sound, CORRUPT_SCALE, index)
-            caught[index] = (not self._diff(model, *flags)["passed"], not self._diff(model, *flags, baseline)["passed"])
-        return caught
+        located = {}
+        for index in sites(sound, SHIFTED_SCALE):
+            (run,) = self._diff(self._planted(sound, SHIFTED_SCALE, index), *flags)["runs"]
+            located[index] = {finding["message"].split()[0] for finding in run["findings"]} == {f"Op#{index}"}
+        return located
 
     def _judge(self, model: Path, kind: str, place: str, planted_at: tuple[int, ...]) -> Outcome:
         errors = self._yardstick.errors(model)

@@ -70,10 +70,10 @@ def _reduces_last_of_three(site: Site) -> bool:
     return len(site.tensor(0).shape) == 3 and axes is not None and axes.size == 1 and site.op.builtinOptions.keepDims
 
 
-def _triple_scales(site: Site) -> None:
+def _rescale(site: Site, factor: float) -> None:
     for position in (1, 2):  # The kernels insist that the bias's scale follows that of the weights.
         if site.constant(position) is not None:
-            site.tensor(position).quantization.scale = site.tensor(position).quantization.scale * 3
+            site.tensor(position).quantization.scale = site.tensor(position).quantization.scale * factor
 
 
 SCALED_WEIGHT = Kind("weight x 1.01", _WEIGHTED, lambda site: site.change_constant(1, lambda weight: weight * 1.01))
@@ -88,7 +88,8 @@ WRONG_PADDING = Kind("wrong padding", ("PAD", "MIRROR_PAD"), lambda site: site.c
 WRONG_AXIS = Kind(
     "wrong axis", ("MEAN",), lambda site: site.change_constant(1, np.ones_like), fits=_reduces_last_of_three
 )
-CORRUPT_SCALE = Kind("quantization scale x 3", _WEIGHTED, _triple_scales)
+CORRUPT_SCALE = Kind("quantization scale x 3", _WEIGHTED, lambda site: _rescale(site, 3))
+SHIFTED_SCALE = Kind("quantization scale x 1.01", _WEIGHTED, lambda site: _rescale(site, 1.01))
 
 
 def sites(model: Path | bytes, kind: Kind) -> list[int]:

@@ -45,11 +45,14 @@ tflite_model_test(
     "quantized", "small_conv.pb", conversion_modes = ["mlir-quant"], delegates = [""], baseline = "quality.json",
 )
 [
-    tflite_model_test(name, "small_conv.pb", delegates = ["xnnpack"], env = {{"FORBID_TENSORFLOW": "1"}}, **keywords)
-    for name, keywords in [
-        ("audited", {{"conversion_modes": ["", "mlir-quant"]}}),
-        ("audited_file", {{"tflite_model_file": ":tflite_quantized_mlir-quant_model"}}),
-        ("unaudited", {{"tflite_model_file": ":tflite_quantized_mlir-quant_model", "audit": False}}),
+    tflite_model_test(
+        name, "small_conv.pb", delegates = ["xnnpack"], env = {{"FORBID_TENSORFLOW": "1"}},
+        conversion_modes = modes, tflite_model_file = model, audit = name != "unaudited",
+    )
+    for name, modes, model in [
+        ("audited", ["", "mlir-quant"], None),
+        ("audited_file", None, ":tflite_quantized_mlir-quant_model"),
+        ("unaudited", None, ":tflite_quantized_mlir-quant_model"),
     ]
 ]
 tflite_model_test("folder", "//other:autoencoder", {ONE_TEST}, tags = ["manual"])

@@ -64,10 +64,23 @@ def test_a_channel_that_is_nearly_dead_raises_no_alarm():
     assert verdict(np.maximum(before, 0), np.maximum(before + np.float32(2e-6), 0)) == "match"
 
 
-def test_a_column_of_round_off_raises_no_alarm():
-    expected = normal(20, 30, 4) * np.float32([1, 1, 1, 1e-7])
-    assert verdict(expected, changed(expected, (..., 3), 1e-6)) == "match"
-    assert verdict(expected, changed(expected, (..., 3), 1e-3)) == "mismatch"
+@pytest.mark.parametrize("large", [640, 1e7])
+def test_padding_zeros_and_large_neighbours_hide_nothing(large):
+    found = np.abs(normal(20, 30, 5)) * np.float32([large] * 4 + [1]) * (normal(20, 30, 1, seed=1) > 0.5)
+    assert verdict(found, found * np.float32(1 + 3e-6)) == "match"
+    assert verdict(found, found * np.float32([1, 1, 1, 1, 0.99])) == "mismatch"
+    beside = np.hstack([normal(20, 4) * np.float32(large), np.tile(np.float32([0.01, 0.05, 0]), (20, 1))])
+    assert verdict(beside, beside[:, [0, 1, 2, 3, 5, 4, 6]]) == "mismatch"
+    assert verdict(beside, changed(beside, (3, 6), 1e-3)) == "mismatch"
+    one_small = normal(20, 6, 6) * changed(np.full((6, 6), large, np.float32), (2, 3), 1)
+    assert verdict(one_small, changed(one_small, (..., 2, 3), one_small[:, 2, 3] * 1.01)) == "mismatch"
+
+
+def test_whole_numbers_are_exact_in_a_float():
+    rows = np.hstack([np.round(normal(20, 1) * 1e3 + 3e4), normal(20, 3)])
+    assert verdict(rows, rows + np.float32([1, 0, 0, 0])) == "mismatch"
+    assert verdict(rows[:, 0], rows[:, 0] + 1, CHOICE) == "mismatch"
+    assert verdict(rows + 0.3, (rows + 0.3) * np.float32(1 + 5e-5)) == "match"
 
 
 def test_one_huge_sample_hides_no_other():
@@ -120,18 +133,12 @@ def test_integers_bools_and_strings_are_exact():
     assert verdict(words, changed(words, (0, 1), b"b")) == "mismatch"
 
 
-def test_rounding_flips():
+def test_without_the_references_noise_no_flip_passes():
     labels = np.random.default_rng(0).integers(0, 20, (20, 200, 200))
-    scattered = changed(labels, ([1, 5, 9], [3, 70, 120], [4, 8, 15]), 21)
-    assert judge(labels, scattered, CHOICE).summary.startswith("3 of 800,000 values flipped")
-    assert verdict(labels, scattered) == "mismatch"  # Integer arithmetic has no round-off.
-    assert verdict(labels, scattered, Numerics(None, "rounding")) == "mismatch"  # Rounding is off by one.
-    assert verdict(labels, changed(labels, ([1, 5, 9], 3, 4), 21), CHOICE) == "mismatch"
-    assert verdict(labels, changed(labels, (1, 3, slice(50)), 21), CHOICE) == "mismatch"
-    assert verdict(labels[:, :9, :9], scattered[:, :9, :9], CHOICE) == "mismatch"
-    assert verdict(labels[:2], scattered[:2], CHOICE) == "mismatch"
-    everywhere = np.where(np.random.default_rng(1).random(labels.shape) < 4e-4, 21, labels)
-    assert verdict(labels, everywhere, CHOICE) == "mismatch"
+    assert verdict(labels, changed(labels, (1, 3, 4), 21), CHOICE) == "mismatch"
+    mask = (normal(20, 100, 100) > 0).astype(np.float32)
+    assert verdict(mask, changed(mask, (1, 2, 3), 1 - mask[1, 2, 3]), CHOICE) == "mismatch"
+    assert verdict(mask, changed(mask, (1, 2, 3), np.nan), CHOICE, max_mismatch_fraction=0.1) == "mismatch"
 
 
 @pytest.mark.parametrize(("kind", "floor"), [("float16", 35), ("dynamic", 15), ("int8", 15), ("int16x8", 15)])
@@ -146,7 +153,30 @@ def test_a_constant_answer_fails_whatever_its_db():
     expected = 10 + normal(20, 10) / 10
     result = judge(expected, np.full_like(expected, 10), INT8)
     assert result.verdict == "mismatch"
-    assert [result.sqnr_db, result.constant_guess_db] == pytest.approx([40, 40], abs=1)
+    assert [result.sqnr_db, result.constant_guess_db] == pytest.approx([0, 40], abs=1)
+
+
+def test_an_offset_is_no_signal():
+    expected = 1000 + normal(20, 10)
+    noisy, recorded = expected + normal(20, 10, seed=1), [Call(kind="recorded", sample=index) for index in range(20)]
+    result = judge(expected, noisy, INT8)
+    assert (result.verdict, result.unmeasured) == ("match", True) and "unmeasured" in result.summary
+    assert result.sqnr_db == pytest.approx(0, abs=1)
+    assert verdict(expected, noisy, INT8, recorded) == "mismatch"
+    assert verdict(expected, noisy, INT8, min_sqnr_db=15) == "mismatch"
+    assert verdict(expected, 2 * expected, INT8) == "mismatch"
+    assert not judge(expected, expected + normal(20, 10, seed=1) / 100, INT8).unmeasured
+
+
+def test_values_from_0_to_1_are_not_thereby_probabilities():
+    scores = np.random.default_rng(0).random((20, 50, 5), np.float32) * np.float32([1, 1, 1, 1, 0.05])
+    assert "at index 4 of axis 1" in judge(scores, scores * np.float32([1, 1, 1, 1, 0]), INT8).summary
+
+
+def test_a_classifiers_top_1_agreement_stands_beside_its_decibels():
+    logits = normal(20, 10)
+    result = judge(logits, changed(logits, (3, logits[3].argsort()[-2]), logits[3].max() + 0.01), INT8)
+    assert result.top_1_agreement == 0.95 and "top-1 agrees in 95.0%" in result.summary
 
 
 def test_one_ruined_shape_among_many_samples_fails():
@@ -239,13 +269,6 @@ def test_a_quantized_index_may_miss_one_near_tie_but_not_stand_still():
     always = np.zeros(20, np.int32)
     assert verdict(changed(always, 3, 1), always, QUANTIZED_CHOICE) == "match"
     assert verdict(changed(always, [3, 5, 9], 1), always, QUANTIZED_CHOICE) == "mismatch"
-
-
-def test_a_mask_of_floats_flips_as_integers_do():
-    mask = (normal(20, 100, 100) > 0).astype(np.float32)
-    assert verdict(mask, changed(mask, (1, 2, 3), 1 - mask[1, 2, 3]), CHOICE) == "match"
-    assert verdict(mask, changed(mask, (1, 2, 3), np.nan), CHOICE) == "mismatch"
-    assert verdict(mask, changed(mask, (..., 3), 1), CHOICE) == "mismatch"
 
 
 def test_detections_match_in_any_order():

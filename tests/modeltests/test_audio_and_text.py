@@ -35,7 +35,8 @@ def test_pure_tones_are_within_tensorflows_own_noise(lab, tmp_path):
     )
     source, tones = log_mel(lab), f"--input_data={tmp_path / 'tones.npz'}"
     model = lab.convert(source)
-    outcome = lab.fails("mismatch", source, tones, model=model, diagnose=True)
+    assert "no more than the reference's own noise" in lab.passes(source, tones, model=model).out
+    outcome = lab.fails("mismatch", source, tones, "--atol=1e-5", model=model, diagnose=True)
     assert "is within TensorFlow's own noise" in outcome.out
     lab.passes(source, tones, re.search(r"--atol=log_mel=[\d.e-]*\d", outcome.out)[0], model=model)
 

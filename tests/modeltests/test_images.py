@@ -42,14 +42,14 @@ def test_segmenter(lab, seeds):
     for seed in seeds:
         lab.passes(source, seed, model=sound)
         outcome = lab.fails("mismatch", source, seed, "--delegate=xnnpack", model=faulty)
-        assert "place [0, 255, 255] is wrong in 21 of 21 samples" in outcome.out
+        assert "index [0, 255, 255]" in outcome.out
 
 
 def test_image_enhancer(lab, seeds):
     source = enhancer(lab)
     sound = lab.convert(source)
     for seed in seeds:
-        assert "flipped at scattered places" in lab.passes(source, seed, model=sound).out
+        assert "the reference's own noise" in lab.passes(source, seed, model=sound).out
     truncating = lab.convert(enhancer(lab, rounding=0.0))
     lab.fails("mismatch", source, "--num_runs=4", model=truncating)
     lab.passes(source, "--num_runs=4", "--atol=1", model=truncating)

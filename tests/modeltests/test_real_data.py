@@ -9,6 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tflite_testing._base.options import SourceOptions
+from tflite_testing._source.load import load_source
+
 W1, W2 = (
     np.random.default_rng(seed).normal(size=shape).astype("f") / 6 for seed, shape in enumerate([(32, 48), (48, 10)])
 )
@@ -72,7 +75,7 @@ def test_a_cached_reference_serves_only_the_request_that_it_answers(lab, tmp_pat
     done = without_tensorflow("diff", *flags, f"--tflite_model={model}", f"--reference_cache={cache}")
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     lab.passes(source, f"--reference_cache={cache}", "--seed=1", model=model)
-    assert "is quantized, and was drawn" in lab.passes(source, f"--reference_cache={cache}", model=quantized).out
+    assert "it is quantized to that range" in lab.passes(source, f"--reference_cache={cache}", model=quantized).out
     lab.fails("mismatch", other, f"--reference_cache={cache}", model=model)
     # A wrong request is for the test to report.
     for wrong in ("--input_ranges=z=0:1", "--no_such_flag"):
@@ -143,3 +146,31 @@ def test_a_stored_baseline_of_version_1_opens(lab, tmp_path, encoding):
     assert [len(run["findings"]) for run in outcome.report["runs"]] == [0, 1]
     assert "its baseline is 20" in outcome.out
     assert "was 90" in outcome.out
+
+
+def test_a_baseline_of_version_1_still_holds_its_model_and_is_updated_test_by_test(lab, testdata, tmp_path):
+    source, file = testdata / "small_conv.pb", tmp_path / "quality.json"
+    file.write_bytes((STORED / "small_conv_baseline_v1.json").read_bytes())
+    flags = ["--quantization=int8", f"--baseline={file}"]
+    assert "is of version 1" in lab.passes(source, *flags).out
+    assert (
+        "fell below" in lab.fails("mismatch", source, *flags, f"--calibration_data={wide_images(source, tmp_path)}").out
+    )
+    lab.passes(source, *flags, "--update_baseline", "--delegate=none")
+    assert json.loads(file.read_text())["plain_tests"] == ["default_xnnpack"]
+    assert lab.passes(source, *flags).out.count("is of version 1") == 1
+
+
+def wide_images(source, folder):
+    (spec,) = next(iter(load_source(SourceOptions(source)).signatures().values())).inputs.values()
+    np.save(folder / "wide.npy", np.random.default_rng(0).uniform(-1.9, 1.9, (30, *(size or 1 for size in spec.shape))))
+    return folder / "wide.npy"
+
+
+def test_a_baseline_far_below_the_model_gets_a_note(lab, tmp_path):
+    file = tmp_path / "quality.json"
+    file.write_text(json.dumps({"version": 2, "tests": {"default": {"serving_default/logits": {"sqnr_db": 16}}}}))
+    flags = ["--quantization=int8", f"--baseline={file}", "--delegate=none"]
+    assert "it guards little" in lab.passes(classifier(lab), *flags).out
+    lab.passes(classifier(lab), *flags, "--update_baseline")
+    assert "it guards little" not in lab.passes(classifier(lab), *flags).out

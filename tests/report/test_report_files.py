@@ -70,7 +70,7 @@ def failed_result(text="words", number=0.5):
 def field_paths(value, path=""):
     if isinstance(value, list):
         return {path}.union(*(field_paths(item, path) for item in value))
-    if not isinstance(value, dict) or path in (".versions", ".samples", ".kernels", ".quantized_kernels"):
+    if not isinstance(value, dict) or path in (".versions", ".samples", ".ranges", ".kernels", ".quantized_kernels"):
         return {path}
     return {path}.union(*(field_paths(item, f"{path}.{key}") for key, item in value.items()))
 

@@ -13,6 +13,7 @@ class Call:
 
     A test is a series of episodes, each on a new interpreter. `fresh` marks an episode's first round of calls, and
     `again` a sample that another episode has as its fresh one. `step` counts the steps of a rollout.
+    `depth` counts the rounds of the long episode that a model with state gets, from its third.
     """
 
     signature: str = ""
@@ -21,6 +22,7 @@ class Call:
     fresh: bool = True
     again: bool = False
     step: int | None = None
+    depth: int = 0
 
     @property
     def ordinary(self) -> bool:
@@ -30,6 +32,8 @@ class Call:
         sample = "the all-zero sample (silence)" if self.kind == ALL_ZERO else f"{self.kind} sample {self.sample}"
         if self.step is not None:
             return f"{sample}, step {self.step}"
+        if self.depth:
+            return f"{sample}, as call {self.depth + 1} on one interpreter"
         return sample if self.fresh else f"{sample}, on an interpreter that had been called before"
 
 

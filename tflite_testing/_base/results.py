@@ -50,12 +50,15 @@ class OutputResult:
     details: tuple[str, ...] = ()
     compared_values: int = 0
     differing_values: int = 0
+    excused_values: int = 0  # By the reference's own noise.
     error: float | None = None  # Of the value that came closest to its tolerance, or went furthest past it.
     tolerance: float | None = None
     largest_error: float | None = None
     sqnr_db: float | None = None
     min_sqnr_db: float | None = None
-    constant_guess_db: float | None = None  # What always answering the reference's mean would score.
+    constant_guess_db: float | None = None  # What the output's offset would add to `sqnr_db`, if it counted as signal.
+    unmeasured: bool = False  # The synthetic samples move it too little for `sqnr_db` to mean anything.
+    top_1_agreement: float | None = None
     agreement: float | None = None
     min_agreement: float | None = None
     worst_sample: str | None = None
@@ -196,6 +199,7 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     seed: int = 0
     samples: dict[str, int] = field(default_factory=dict)  # By kind: random, recorded, silence, edge, nonfinite.
+    ranges: dict[str, str] = field(default_factory=dict)  # By input: what was drawn from, and why.
     kernels: dict[str, int] = field(default_factory=dict)  # How often each op occurs in the model.
     quantized_kernels: dict[str, int] = field(default_factory=dict)  # Keys as "CONV_2D (int8)".
     findings: tuple[Finding, ...] = ()
@@ -208,6 +212,11 @@ class Result:
 
     def all_findings(self) -> list[Finding]:
         return [*self.findings, *(finding for run in self.runs for finding in run.findings)]
+
+    def range_lines(self) -> list[str]:
+        """One for each distinct range."""
+        names = {text: [name for name in self.ranges if self.ranges[name] == text] for text in self.ranges.values()}
+        return [f"{', '.join(names[text])}: {text}" for text in names]
 
     def stale_outputs(self) -> list[str]:
         """Those that the expected failure names, and that are right in every signature."""

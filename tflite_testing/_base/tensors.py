@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class TensorSpec:
     quantization: Quantization | None = None
     aliases: tuple[str, ...] = ()
     code_dtype: str | None = None  # The stored type of a quantized tensor that is described by its real values.
+    calibrated_range: tuple[float, float] | None = field(default=None, compare=False)  # Of a float input.
 
     def describe(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"

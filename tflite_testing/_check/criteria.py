@@ -9,9 +9,9 @@ from tflite_testing._base.notations import EVERY_OUTPUT
 from tflite_testing._base.options import Limits, VerdictOptions
 from tflite_testing._base.results import OutputResult
 from tflite_testing._base.tensors import TensorSpec, is_inexact
-from tflite_testing._compare.agreement import QUANTIZED_DISAGREEMENT
 from tflite_testing._compare.judge import Criteria
 from tflite_testing._compare.profile import Profile
+from tflite_testing._compare.thresholds import QUANTIZED_DISAGREEMENT
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import output_numerics
 from tflite_testing._reference.reference import Reference
@@ -34,7 +34,9 @@ def settle_criteria(
             limits = _limits(options, key, spec, profile) if profile else Limits()
             if options.quantized_by_mode and numerics.quantization:
                 limits = _without_float_tolerances(limits)
-            settled[key, name] = Criteria(OutputResult(key, spec.name, spec.describe()), numerics, limits, profile)
+            settled[key, name] = Criteria(
+                OutputResult(key, spec.name, spec.describe()), numerics, limits, profile, options.audit
+            )
     return settled
 
 

@@ -1,16 +1,19 @@
-"""Judges a recording against its reference. Nothing runs here."""
+"""Judges a recording against its reference. The model does not run here."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tflite_testing._base.calls import Call, Slot
 from tflite_testing._base.options import VerdictOptions
 from tflite_testing._base.results import Finding, OutputResult
+from tflite_testing._base.tensors import is_inexact
 from tflite_testing._check.running import Recording
 from tflite_testing._compare.custom import CustomJudge
-from tflite_testing._compare.judge import Criteria, OutputJudge, Witness
+from tflite_testing._compare.judge import Criteria, NoiseCheck, OutputJudge, Witness
 from tflite_testing._compare.values import forgive
 from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._process.worker import Worker
 from tflite_testing._reference.reference import Reference
 
 REAL_SAMPLES = "Give real samples with input_data, or better ranges with input_ranges or input_values"
@@ -43,8 +46,24 @@ class Judgement:
 
 
 def judge(
-    recording: Recording, reference: Reference, criteria: dict[Slot, Criteria], verdict: VerdictOptions
+    recording: Recording,
+    reference: Reference,
+    criteria: dict[Slot, Criteria],
+    verdict: VerdictOptions,
+    worker: Worker | None = None,
 ) -> Judgement:
+    """With a `worker`, a value that fails a default rule may be excused by the reference's own noise."""
+
+    def noise(name: str, criteria: Criteria) -> NoiseCheck | None:
+        numerics = criteria.numerics
+        if (
+            not worker
+            or numerics.random
+            or not (numerics.from_floats or (criteria.profile and is_inexact(criteria.profile.dtype)))
+        ):
+            return None
+        return functools.partial(reference.unexplained, worker, name, numerics.from_floats == "choice")
+
     is_replay = isinstance(reference.plan, FixedPlan)  # One sample by design.
     why = None if is_replay else _vacuity(list(criteria.values()))
     vacuous = Finding("vacuous", why) if why else None
@@ -52,7 +71,7 @@ def judge(
         return Judgement(criteria, vacuous, other_findings=(recording.failure,))
     judged = {slot: one for slot, one in criteria.items() if one.profile is not None}
     compare = verdict.compare_function
-    judges = {} if compare else {slot: OutputJudge(one) for slot, one in judged.items()}
+    judges = {} if compare else {slot: OutputJudge(one, noise(slot[1], one)) for slot, one in judged.items()}
     customs = {key: CustomJudge(compare, verdict.compare or "") for key, _ in judged} if compare else {}
     for call in reference.plan.calls():
         key, answers, got = call.signature, reference.expected(call) or {}, recording.outputs(call) or {}

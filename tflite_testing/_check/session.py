@@ -75,4 +75,4 @@ class Session(Workers):
         verdict = verdict or VerdictOptions()
         criteria = settle_criteria(verdict, reference, model, device.precision)
         recording = run_on(device, self.worker_for(device), model, reference)
-        return Check(model, reference, device, recording, judge(recording, reference, criteria, verdict))
+        return Check(model, reference, device, recording, judge(recording, reference, criteria, verdict, self.worker()))

@@ -8,14 +8,8 @@ import numpy as np
 from tflite_testing._base.calls import Call
 from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.rule import Rule
-from tflite_testing._compare.values import absolute_error, as_float
-
-# A sound quantized model picks another index in 2% to 20% of places.
-QUANTIZED_DISAGREEMENT = 0.25
-_MOST_DISAGREEMENT = 0.49
-# A mask that is nearly all background agrees with anything, so its other places are counted apart.
-_FEWEST_RARE_PLACES = 100
-_RARE_AGREEMENT = 0.25
+from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART, QUANTIZED_DISAGREEMENT
+from tflite_testing._compare.values import absolute_error, as_float, top_k_misses
 
 
 class _Agreement(Rule):
@@ -44,7 +38,7 @@ class _Agreement(Rule):
         if allowed is None and self._quantized:
             # Two standard deviations more, since a few samples can disagree that often by chance.
             variance = QUANTIZED_DISAGREEMENT * (1 - QUANTIZED_DISAGREEMENT) / max(self._compared, 1)
-            allowed = min(QUANTIZED_DISAGREEMENT + 2 * math.sqrt(variance), _MOST_DISAGREEMENT)
+            allowed = QUANTIZED_DISAGREEMENT + min(2 * math.sqrt(variance), QUANTIZED_DISAGREEMENT - 1e-2)
         agreement, floor = 1 - self._differing / max(self._compared, 1), 1 - (allowed or 0)
         return blank.judged(
             self._differing <= (allowed or 0) * self._compared,
@@ -76,10 +70,11 @@ class IndexAgreement(_Agreement):
 
     def conclude(self, blank: OutputResult) -> OutputResult:
         result = super().conclude(blank)
+        # A mask that is nearly all background agrees with anything, so its other places are counted apart.
         judged_apart = (
-            result.verdict == "match" and self._allowed_fraction is None and self._rare >= _FEWEST_RARE_PLACES
+            result.verdict == "match" and self._allowed_fraction is None and self._rare >= FEWEST_VALUES_IN_PART
         )
-        if judged_apart and self._rare_agreeing < _RARE_AGREEMENT * self._rare:
+        if judged_apart and self._rare_agreeing < QUANTIZED_DISAGREEMENT * self._rare:
             share = self._rare_agreeing / self._rare
             return result.judged(False, f"{result.summary}, but in only {share:.1%} of those off its background")
         return result
@@ -119,13 +114,3 @@ class TopK(_Agreement):
         low = f", which is under the floor of {quality.min_sqnr_db:g} dB that top_k replaces"
         summary = f"{result.summary}; {quality.sqnr_db:.1f} dB{low * (quality.sqnr_db < (quality.min_sqnr_db or 0))}"
         return replace(result, summary=summary, sqnr_db=quality.sqnr_db)
-
-
-def top_k_misses(expected: np.ndarray, actual: np.ndarray, k: int) -> np.ndarray:
-    """For each row. Of scores that tie in the model the first is taken, as an app's argmax takes it."""
-    k = min(k, expected.shape[-1])
-    chosen = np.argsort(-actual, axis=-1, kind="stable")[..., :k]
-    kth_best = -np.partition(-expected, k - 1, axis=-1)[..., k - 1 : k]
-    picked = np.take_along_axis(expected, chosen, axis=-1)
-    missed = np.sum(expected > kth_best, axis=-1) != np.sum(picked > kth_best, axis=-1)
-    return np.atleast_1d(missed | np.any(picked < kth_best, axis=-1))

@@ -10,11 +10,9 @@ from tflite_testing._compare.closeness import Closeness
 from tflite_testing._compare.evidence import worst_values
 from tflite_testing._compare.judge import choose_rule
 from tflite_testing._compare.profile import Profile
+from tflite_testing._compare.thresholds import SMALLEST_SHARE
 from tflite_testing._compare.values import finite_magnitude, relative_tolerance, structure_difference
 from tflite_testing._model.numerics import Numerics
-
-# Kernels that approximate a function are exact to about one unit in the last place of 1, also where it crosses zero.
-_ELEMENTWISE_FLOOR = 2e-3
 
 
 def case_difference(
@@ -43,5 +41,5 @@ def case_difference(
 
 def _own_magnitude(_: Call, expected: np.ndarray) -> np.ndarray:
     magnitude = finite_magnitude(expected)
-    floor = _ELEMENTWISE_FLOOR * min(float(magnitude.max()), 1.0)
+    floor = SMALLEST_SHARE * min(float(magnitude.max()), 1.0)
     return relative_tolerance(dtype_name(expected)) * np.maximum(magnitude, floor)

@@ -40,13 +40,24 @@ class Closeness(Rule):
         self._allowed_fraction = max_mismatch_fraction or 0.0
         self._compared = self._differing = 0
         self._largest_error = 0.0
+        self._latest: tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]] | None = None
         self._worst = (-1.0, 0.0, 0.0)  # Excess, error, tolerance.
 
     def tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray:
         return self._tolerance(call, expected)
 
+    def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray | None:
+        # A tolerance that the user has set stays as it is.
+        return np.greater(*self._measure(call, expected, actual)) if self.name == "float" else None
+
+    def _measure(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The error and the tolerance. `add` mostly gets the arrays that `wrong` has just had."""
+        if self._latest is None or self._latest[0] is not expected or self._latest[1] is not actual:
+            self._latest = (expected, actual, (absolute_error(expected, actual), self._tolerance(call, expected)))
+        return self._latest[2]
+
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
-        error, tolerance = absolute_error(expected, actual), self._tolerance(call, expected)
+        error, tolerance = self._measure(call, expected, actual)
         ratios = excess(error, tolerance)
         at = ratios.argmax()
         worst = float(ratios.flat[at])

@@ -4,10 +4,7 @@ import math
 
 import numpy as np
 
-FEWEST_RANDOM_VALUES = 2000
-# A sound generator fails one distribution check in this many.
-_FALSE_ALARM_ODDS = 1e9
-_CORRELATION_SIGMAS = 9
+from tflite_testing._compare.thresholds import FALSE_ALARM_ODDS, FEWEST_RANDOM_VALUES
 
 
 def distribution_difference(expected: np.ndarray, actual: np.ndarray, by_row: bool) -> str | None:
@@ -17,7 +14,7 @@ def distribution_difference(expected: np.ndarray, actual: np.ndarray, by_row: bo
         return f"has {count} values in a sample, and a distribution needs {FEWEST_RANDOM_VALUES}"
     if not np.isfinite(actual.astype(np.float64)).all():
         return "holds NaN or inf"
-    limit = math.sqrt(math.log(2 * _FALSE_ALARM_ODDS) / count)
+    limit = math.sqrt(math.log(2 * FALSE_ALARM_ODDS) / count)
     rows = (array.astype(np.float64).reshape(-1, count) for array in (expected, actual))
     for row, (theirs, ours) in enumerate(zip(*rows, strict=True)):
         where = f"in row {row} " if by_row else ""
@@ -28,7 +25,7 @@ def distribution_difference(expected: np.ndarray, actual: np.ndarray, by_row: bo
                 f"{where}has another distribution, {gap:.3f} from TensorFlow's against a limit of {limit:.3f}: "
                 f"{ours.mean():.3g} ± {ours.std():.3g}, not {theirs.mean():.3g} ± {theirs.std():.3g}"
             )
-        if abs(_neighbour_correlation(ours) - _neighbour_correlation(theirs)) > _CORRELATION_SIGMAS / math.sqrt(count):
+        if abs(_neighbour_correlation(ours) - _neighbour_correlation(theirs)) > 2 * limit:  # At the same odds.
             return f"{where}is not independent: neighbours have a correlation of {_neighbour_correlation(ours):.2f}"
     return None
 

@@ -1,6 +1,7 @@
 """The verdict on one output: picks its rule, checks shape and dtype first, and keeps the worst call as evidence."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +15,10 @@ from tflite_testing._compare.agreement import IndexAgreement, TopK
 from tflite_testing._compare.closeness import Closeness, user_tolerance
 from tflite_testing._compare.exactness import Exactness
 from tflite_testing._compare.movement import Movement
-from tflite_testing._compare.noise import FLOORS_DB, SignalToNoise
+from tflite_testing._compare.noise import SignalToNoise
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rule import Rule
+from tflite_testing._compare.thresholds import FLOORS_DB
 from tflite_testing._compare.values import absolute_error, as_float, finite_magnitude, power, structure_difference
 from tflite_testing._model.numerics import Numerics
 
@@ -29,6 +31,7 @@ class Criteria:
     numerics: Numerics
     limits: Limits
     profile: Profile | None
+    audited: bool = False
 
     @property
     def unchecked(self) -> bool:
@@ -52,12 +55,12 @@ def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     if (inexact and limits.rtol is not None) or (numeric and limits.atol is not None):
         return Closeness("tolerance", user_tolerance(limits.rtol or 0.0, limits.atol or 0.0), fraction)
     if by_signal and numerics.quantization is not None:
-        return SignalToNoise(profile, numerics, FLOORS_DB[numerics.quantization])
+        return SignalToNoise(profile, numerics, FLOORS_DB[numerics.quantization], is_default=True)
     if quantized:
         return IndexAgreement(fraction)
     if inexact and numerics.from_floats is None:
         return Closeness("float", profile.tolerance, fraction)
-    return Exactness(numerics.from_floats, fraction, profile.tolerance if inexact else None)
+    return Exactness(fraction)
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,12 @@ class Witness:
     actual: np.ndarray
 
 
+NoiseCheck = Callable[[Call, np.ndarray, np.ndarray], np.ndarray]
+"""Takes a call, the model's output and its wrong places. Gives those that the reference's own noise leaves wrong."""
+
+
 class OutputJudge:
-    def __init__(self, criteria: Criteria) -> None:
+    def __init__(self, criteria: Criteria, noise: NoiseCheck | None = None) -> None:
         assert criteria.profile is not None
         self._criteria, self._profile = criteria, criteria.profile
         self._rule = choose_rule(self._profile, criteria.numerics, criteria.limits)
@@ -79,6 +86,8 @@ class OutputJudge:
         self._movement = (
             Movement() if criteria.numerics.quantization and not isinstance(self._rule, Closeness) else None
         )
+        self._noise, self._excused = noise if criteria.limits.max_mismatch_fraction is None else None, 0
+        self._unexplained: Call | None = None  # The first call that noise did not excuse.
         self._malformed: Witness | None = None
         self._worst: dict[bool, Witness] = {}  # On fresh interpreters, and on repeated calls.
         self._power_by_step: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
@@ -91,7 +100,10 @@ class OutputJudge:
             return
         if call.kind == ALL_ZERO and is_inexact(self._profile.dtype):
             actual = np.where(np.isfinite(expected), actual, expected)  # No finite answer, so nothing to hold it to.
+        actual = self._without_noise(call, expected, actual)
         badness = self._rule.add(call, expected, actual)
+        if self._rule.name == "exact" and self._unexplained not in (None, call):
+            badness = min(badness, 1.5)  # Its flips may be noise, and the unexplained call's are not.
         if call.fresh not in self._worst or badness > self._worst[call.fresh].badness:
             self._worst[call.fresh] = Witness(badness, call, expected, actual)
         if call.ordinary and self._profile.dtype != "string":
@@ -103,6 +115,19 @@ class OutputJudge:
                     power(signal),
                     power(absolute_error(as_float(expected), as_float(actual))),
                 )
+
+    def _without_noise(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        # Hard inputs lie on boundaries on purpose.
+        wrong = self._rule.wrong(call, expected, actual) if self._noise and call.ordinary else None
+        if wrong is None or not wrong.any() or not self._noise:
+            return actual
+        left = self._noise(call, actual, wrong)
+        if left.any():  # The output fails, so measuring more would only cost time.
+            self._noise, self._unexplained = None, call
+            if self._rule.name != "exact":
+                return actual
+        self._excused += int(np.count_nonzero(wrong & ~left))
+        return np.where((wrong & ~left).reshape(actual.shape), expected, actual)
 
     @property
     def witness(self) -> Witness | None:
@@ -132,12 +157,16 @@ class OutputJudge:
             )
         if result.verdict == "mismatch":
             return result
+        if self._excused:
+            noise = f"{self._excused:,} that differ by no more than the reference's own noise at their places"
+            result = replace(result, summary=f"{result.summary}, but for {noise}", excused_values=self._excused)
         if self._stuck(result):
             return result.judged(False, f"is the same for every sample while its reference varies ({result.summary})")
         return replace(result, verdict="unchecked") if self._criteria.unchecked else result
 
     def _stuck(self, result: OutputResult) -> bool:
-        # One near tie, met in both passes, is no variation that a quantized index need follow.
-        if self._movement is None or (result.agreement is not None and 0 < result.differing_values <= 2):
+        # One near tie is no variation that a quantized index need follow, and nor is one within a step.
+        near_tie = result.agreement is not None and result.differing_values == 1
+        if self._movement is None or near_tie or (result.unmeasured and self._criteria.audited):
             return False
         return self._movement.measured and not self._movement.any and self._profile.moves_in_place

@@ -10,20 +10,17 @@ from tflite_testing._base.calls import Call
 from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rule import Rule
-from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power
+from tflite_testing._compare.thresholds import (
+    DUST_SHARE,
+    FEWEST_VALUES_IN_PART,
+    HARD_INPUT_SLACK_DB,
+    PART_SLACK_DB,
+    RUINED_DB,
+    SHORT_AXIS,
+    SMALL_SHARE,
+)
+from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power, top_k_misses
 from tflite_testing._model.numerics import Numerics
-
-FLOORS_DB = {"float16": 35.0, "dynamic": 15.0, "int8": 15.0, "int16x8": 15.0}
-
-# A part of the samples or of the values is judged too, so that the whole cannot hide it. Ruin scores 0 dB or less,
-# and a sound part can be a little noisier than the whole.
-_PART_SLACK_DB = 6.0
-_HARD_INPUT_SLACK_DB = 10.0
-_RUINED_DB = 1.0
-_FEWEST_VALUES_IN_PART = 64
-_SMALL_SHARE = 1 / 16
-_SHORT_AXIS = 32
-_FEWEST_SMALL_SLICES = 0.05
 
 
 @dataclass
@@ -45,7 +42,8 @@ class _Power:
 class SignalToNoise(Rule):
     name = "sqnr"
 
-    def __init__(self, profile: Profile, numerics: Numerics, floor_db: float) -> None:
+    def __init__(self, profile: Profile, numerics: Numerics, floor_db: float, is_default: bool = False) -> None:
+        self._may_go_unmeasured = is_default
         self._profile = profile
         self._calibrated = numerics.calibrated
         self._floor = floor_db
@@ -56,8 +54,8 @@ class SignalToNoise(Rule):
         self._by_hard_kind: dict[str, _Power] = defaultdict(_Power)
         self._nonfinite: Call | None = None
         self._ruined = (_Power(), Call())  # The loudest sample that is all noise.
-        self._sum: np.ndarray | None = None
-        self._summed = 0
+        self._variation = 0.0  # The power of the signal, less its offset.
+        self._rows = self._top_1_misses = 0
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
         error = absolute_error(expected, actual)
@@ -76,49 +74,62 @@ class SignalToNoise(Rule):
         measured = _Power(power(magnitude), power(error), error.size)
         if not call.ordinary:
             self._by_hard_kind[call.kind].add(measured)
-            return self._badness(self._against_usual_signal(measured), _HARD_INPUT_SLACK_DB)
+            return self._badness(self._against_usual_signal(measured), HARD_INPUT_SLACK_DB)
         self._whole.add(measured)
         self._by_samples["on fresh interpreters" if call.fresh else "on repeated calls"].add(measured)
         self._by_samples[f"at shape {list(expected.shape)}"].add(measured)
         if call.step is not None:
             self._by_samples[f"at step {call.step}"].add(measured)
-        if measured.db < _RUINED_DB and measured.values >= _FEWEST_VALUES_IN_PART:
+        if measured.db < RUINED_DB and measured.values >= FEWEST_VALUES_IN_PART:
             self._ruined = max(self._ruined, (measured, call), key=lambda one: one[0].noise / max(one[0].values, 1))
-        self._add_to_mean(np.where(informative, as_float(expected), 0))
+        self._may_go_unmeasured &= call.kind != "recorded"
+        self._variation += power(finite_magnitude(as_float(expected) - self._profile.offset(error.shape)) * informative)
+        if self._has_classes(expected) and not call.again:
+            misses = top_k_misses(as_float(expected), as_float(actual), 1)
+            self._rows, self._top_1_misses = self._rows + misses.size, self._top_1_misses + int(misses.sum())
         badness = self._badness(measured.db, 0)
         for label, where in self._small_parts.items():
             part = _Power(power(magnitude * where), power(error * where))
             self._by_values[label].add(part)
-            badness = max(badness, self._badness(part.db, _PART_SLACK_DB))
+            badness = max(badness, self._badness(part.db, PART_SLACK_DB))
         return badness
 
     def conclude(self, blank: OutputResult) -> OutputResult:
         result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._floor)
         if self._nonfinite is not None:
             return result.judged(False, f"and its reference differ in NaN or inf on {self._nonfinite.describe()}")
-        whole_db, guess_db = self._whole.db, None
-        summary = f"{whole_db:.1f} dB against a floor of {self._floor:g} dB"
-        if self._sum is not None and self._summed > 1 and self._profile.varies:
-            unexplained = self._whole.signal - power(np.abs(self._sum)) / self._summed
-            guess_db = decibels(self._whole.signal, max(unexplained, 0))
-            summary += f" (a constant guess scores {guess_db:.1f} dB)"
-        judged = functools.partial(result.judged, sqnr_db=whole_db, constant_guess_db=guess_db)
-        if whole_db < self._floor:
+        whole_db, db = self._whole.db, decibels(self._variation, self._whole.noise)
+        top_1 = 1 - self._top_1_misses / self._rows if self._rows else None
+        agreement = "" if top_1 is None else f"; top-1 agrees in {top_1:.1%}"
+        offset = f" ({whole_db:.1f} dB if its offset counted)" if db < self._floor <= whole_db else ""
+        summary = f"{db:.1f} dB against a floor of {self._floor:g} dB{offset}{agreement}"
+        guess_db = decibels(self._whole.signal, self._variation)
+        judged = functools.partial(result.judged, sqnr_db=db, constant_guess_db=guess_db, top_1_agreement=top_1)
+        unmeasured = db < self._floor <= whole_db and self._may_go_unmeasured
+        if unmeasured:
+            summary = f"its quality is unmeasured, since the synthetic samples move it too little: {summary}"
+        elif db < self._floor:
             return judged(False, f"has only {summary}")
-        parts = {label: part for label, part in self._by_samples.items() if part.values >= _FEWEST_VALUES_IN_PART}
-        scores = [(part.db, _PART_SLACK_DB, label) for label, part in (parts | self._by_values).items()]
+        parts = {label: part for label, part in self._by_samples.items() if part.values >= FEWEST_VALUES_IN_PART}
+        scores = [(part.db, PART_SLACK_DB, label) for label, part in (parts | self._by_values).items()]
         for kind, part in self._by_hard_kind.items():
-            scores.append((self._against_usual_signal(part), _HARD_INPUT_SLACK_DB, f"on {kind} inputs"))
+            scores.append((self._against_usual_signal(part), HARD_INPUT_SLACK_DB, f"on {kind} inputs"))
         # Probabilities are exempt: a near tie between two classes moves all of one sample's signal.
         if not self._profile.like_probabilities:
             ruined, call = self._ruined
-            slack = max(self._floor - _RUINED_DB, _PART_SLACK_DB)
+            slack = max(self._floor - RUINED_DB, PART_SLACK_DB)
             scores.append((self._against_usual_signal(ruined), slack, f"on {call.describe()}"))
-        for db, slack, label in sorted(scores):
-            if db < self._floor - slack:
+        for part_db, slack, label in sorted(scores):
+            if part_db < self._floor - slack:
                 against = f"against a floor of {self._floor - slack:g} dB for such a part"
-                return judged(False, f"has only {db:.1f} dB {label}, {against}, though {whole_db:.1f} dB as a whole")
-        return judged(True, summary)
+                return judged(
+                    False, f"has only {part_db:.1f} dB {label}, {against}, though {whole_db:.1f} dB as a whole"
+                )
+        return judged(True, summary, unmeasured=unmeasured)
+
+    def _has_classes(self, expected: np.ndarray) -> bool:
+        is_row = 0 < expected.ndim <= 2 or self._profile.like_probabilities
+        return is_row and expected.dtype.kind == "f" and expected.shape[-1:] > (1,)
 
     def _badness(self, db: float, slack: float) -> float:
         return 10 ** ((self._floor - slack - db) / 20)
@@ -128,13 +139,6 @@ class SignalToNoise(Rule):
         usual = self._whole.signal * part.values / max(self._whole.values, 1)
         return decibels(max(part.signal, usual), part.noise)
 
-    def _add_to_mean(self, values: np.ndarray) -> None:
-        if not self._summed:
-            self._sum = values.astype(np.result_type(values, np.float64))
-        elif self._sum is not None:
-            self._sum = self._sum + values if self._sum.shape == values.shape else None
-        self._summed += 1
-
 
 def _small_parts(profile: Profile) -> dict[str, np.ndarray]:
     """Where the output holds values of a far smaller kind than its largest, as scores beside pixel boxes."""
@@ -142,10 +146,10 @@ def _small_parts(profile: Profile) -> dict[str, np.ndarray]:
         return {}
     parts = {}
     for slices in profile.slices:
-        small = (slices.share < _SMALL_SHARE) & ~slices.dust
-        if small.size <= _SHORT_AXIS:
+        small = (slices.share < SMALL_SHARE) & (slices.share > DUST_SHARE)
+        if small.size <= SHORT_AXIS:
             for index in np.flatnonzero(small):
                 parts[f"at index {index} of axis {slices.axis}"] = np.arange(small.size).reshape(small.shape) == index
-        elif small.mean() >= _FEWEST_SMALL_SLICES:
+        elif small.mean() >= 1 / SHORT_AXIS:
             parts[f"in the {small.sum()} small slices of axis {slices.axis}"] = small
     return parts

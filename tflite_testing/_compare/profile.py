@@ -11,33 +11,18 @@ import numpy as np
 from tflite_testing._base.calls import ALL_ZERO, Call
 from tflite_testing._base.tensors import is_inexact
 from tflite_testing._compare.movement import Movement
-from tflite_testing._compare.values import (
-    MASK_MAGNITUDE,
-    as_float,
-    finite_magnitude,
-    largest,
-    ordinary_values,
-    relative_tolerance,
-)
+from tflite_testing._compare.thresholds import FEWEST_VALUES, MASK_MAGNITUDE, OWN_SIZE_SLACK, SMALLEST_SHARE
+from tflite_testing._compare.values import as_float, finite_magnitude, largest, ordinary_values, relative_tolerance
 
-# A small slice is held to this many times its own size, since it inherits some round-off from its larger neighbours.
-_SLICE_SLACK = 4
-# The least share of the output's scale that a slice is held to: at 1e-4, four units in the last place of float32.
-_SMALLEST_SHARE = 5e-3
-# A slice below this share of the output may be nothing but the round-off of a cancellation.
-_DUST = 1e-5
-_DUST_SHARE = 0.1
-# With fewer values than this, or more zeros, a slice may be small by chance.
-_FEWEST_VALUES = 6
-_MOST_ZEROS = 0.25
+_SMALL_BYTES, _MOST_KEPT = 4096, 256
 
 
 class Extent:
-    """Each element's lowest and highest value. An axis whose size changes between samples is folded to size 1."""
+    """Each element's lowest, highest and mean value. An axis whose size changes between samples is folded to size 1."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.low = self.high = self.zeros = self.seen = np.empty(0)
+        self.low = self.high = self.total = self.zeros = self.seen = self.fractions = np.empty(0)
         self._shape: tuple[int | None, ...] | None = None
 
     def add(self, values: np.ndarray) -> None:
@@ -53,9 +38,11 @@ class Extent:
             self._shape = tuple(
                 size if size == new else None for size, new in zip(self._shape, values.shape, strict=True)
             )
-        parts = (("low", np.fmin, values), ("high", np.fmax, values), ("zeros", np.add, values == 0))
-        for name, combine, new in (*parts, ("seen", np.add, ~np.isnan(values))):
-            new = self._fold(combine, new.astype(np.int32) if combine is np.add else new)
+        seen = ~np.isnan(values)
+        counted = {"seen": seen, "zeros": values == 0, "fractions": seen & (values != np.rint(values))}
+        parts = [("low", np.fmin, values), ("high", np.fmax, values), ("total", np.add, np.where(seen, values, 0.0))]
+        for name, combine, new in (*parts, *((name, np.add, new.astype(np.int32)) for name, new in counted.items())):
+            new = self._fold(combine, new.astype(np.float64) if name == "total" else new)
             setattr(self, name, combine(self._fold(combine, getattr(self, name)), new) if self.count else new)
         self.count += 1
 
@@ -85,10 +72,6 @@ class Slices:
     axis: int
     share: np.ndarray
 
-    @property
-    def dust(self) -> np.ndarray:
-        return self.share < _DUST
-
 
 class Profile:
     """Feed it every sample twice, through `observe` and then `measure`; `profile_of` does so."""
@@ -97,6 +80,7 @@ class Profile:
         self.dtype = dtype
         self.samples = 0
         self.has_values = False
+        self.like_probabilities = is_inexact(dtype)  # Or like their logarithms.
         self.extent = Extent()
         self.movement = Movement()
         self.longest_last_axis = self.values = self.nans = 0
@@ -104,6 +88,7 @@ class Profile:
         self._discrete_varies = False
         self._sample_scales: dict[str, array.array] = defaultdict(lambda: array.array("d"))
         self._scales: dict[str, float] = {}
+        self._tolerances: dict[tuple[object, ...], np.ndarray] = {}
 
     def observe(self, call: Call, expected: np.ndarray) -> None:
         self.has_values |= expected.size > 0
@@ -115,6 +100,7 @@ class Profile:
             values = ordinary_values(expected)
             self.extent.add(values)
             self.movement.add(values)
+            self.like_probabilities = self.like_probabilities and _sums_to_one(as_float(expected), self.dtype)
             self.values += expected.size
             self.nans += int(np.count_nonzero(np.isnan(as_float(expected))))
         if not is_inexact(self.dtype) and not self._discrete_varies and expected.size:
@@ -128,10 +114,26 @@ class Profile:
 
     def tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray:
         """The default float rule: each element's allowed error."""
+        if expected.nbytes > _SMALL_BYTES:
+            return self._tolerance(call, expected)
+        # Each sample is judged several times, and for a small model that is much of a test's cost.
+        if (key := (call.kind, expected.shape, expected.tobytes())) not in self._tolerances:
+            self._tolerances = self._tolerances if len(self._tolerances) < _MOST_KEPT else {}
+            self._tolerances[key] = self._tolerance(call, expected)
+        return self._tolerances[key]
+
+    def _tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray:
         magnitude = finite_magnitude(expected)
         scale = max(self._scale(_scale_group(call)), self._sample_scale(call, expected))
-        local = self._local_share if call.ordinary and self.extent.fits(magnitude.shape) else 1.0
-        return relative_tolerance(self.dtype) * np.maximum(magnitude, scale * local)
+        if not call.ordinary or not self.extent.fits(magnitude.shape):
+            return relative_tolerance(self.dtype) * np.maximum(magnitude, scale)
+        allowed = relative_tolerance(self.dtype) * np.maximum(magnitude, self._own_scale(scale))
+        return np.minimum(allowed, self._whole_number_limit)
+
+    def offset(self, shape: tuple[int, ...]) -> np.ndarray:
+        """What each element is on average, and so says nothing about a sample. One sample has none."""
+        usable = self.samples > 1 and self.varies and self.extent.fits(shape) and not self.dtype.startswith("complex")
+        return self._mean if usable else np.zeros(())
 
     def informative(self, expected: np.ndarray) -> np.ndarray:
         """Which elements carry the signal: not masks, and not those that are the same in every sample."""
@@ -147,7 +149,7 @@ class Profile:
             return self.moves_in_place
         if not self.extent.count:
             return False
-        allowed = relative_tolerance(self.dtype) * np.fmax(self._magnitude, self._scale("ordinary") * self._local_share)
+        allowed = relative_tolerance(self.dtype) * np.fmax(self._magnitude, self._own_scale(self._scale("ordinary")))
         return bool(np.any(self._spread > allowed))
 
     @functools.cached_property
@@ -157,32 +159,33 @@ class Profile:
             return self.movement.any
         return any(np.any(moved > self.tolerance(Call(), first)) for first, moved in self.movement.by_shape())
 
-    @property
-    def like_probabilities(self) -> bool:
-        """Or like their logarithms."""
-        low, high = self.extent.low, self.extent.high
-        return not np.any(high > 1e-6) or not (np.any(low < 0) or np.any(high > 1 + 1e-6))
-
     @functools.cached_property
     def slices(self) -> list[Slices]:
+        shape = self.extent.low.shape if self.extent.count and not self.dtype.startswith("complex") else ()
+        others = {axis: tuple(other for other in range(len(shape)) if other != axis) for axis in range(len(shape))}
+        return [Slices(axis, self._shares(others[axis])) for axis, size in enumerate(shape) if size > 1]
+
+    def _shares(self, folded: tuple[int, ...]) -> np.ndarray:
+        """See Slices. Only what moves counts, and padding does not."""
         extent = self.extent
-        if not extent.count or self.dtype.startswith("complex"):
-            return []
         low, high = (np.where(self._moving, bound, np.nan) for bound in (extent.low, extent.high))
-        found = []
-        for axis in (axis for axis, size in enumerate(low.shape) if size > 1):
-            others = tuple(other for other in range(low.ndim) if other != axis)
-            lows = np.fmin.reduce(low, axis=others, keepdims=True).astype(np.float64)
-            highs = np.fmax.reduce(high, axis=others, keepdims=True).astype(np.float64)
-            magnitude, spread = np.fmax(np.abs(lows), np.abs(highs)), highs - lows
-            if largest(spread) > 0:
-                seen = extent.seen.sum(axis=others, keepdims=True)
-                trusted = (seen >= _FEWEST_VALUES) & (
-                    extent.zeros.sum(axis=others, keepdims=True) <= _MOST_ZEROS * seen
-                )
-                share = np.fmax(magnitude / largest(magnitude), spread / largest(spread))
-                found.append(Slices(axis, np.where(trusted, share, np.nan)))
-        return found
+        lows = np.fmin.reduce(low, axis=folded, keepdims=True).astype(np.float64)
+        highs = np.fmax.reduce(high, axis=folded, keepdims=True).astype(np.float64)
+        magnitude, spread = np.fmax(np.abs(lows), np.abs(highs)), highs - lows
+        if not largest(spread):
+            return np.full(spread.shape, np.nan)
+        trusted = (extent.seen - extent.zeros).sum(axis=folded, keepdims=True) >= FEWEST_VALUES
+        return np.where(trusted, np.fmax(magnitude / largest(magnitude), spread / largest(spread)), np.nan)
+
+    @functools.cached_property
+    def _mean(self) -> np.ndarray:
+        return self.extent.total / np.maximum(self.extent.seen, 1)
+
+    @functools.cached_property
+    def _whole_number_limit(self) -> np.ndarray:
+        """Labels and counts are exact, however large. Past 2**22, float32 holds little else."""
+        is_whole = (self.extent.fractions == 0) & (self._magnitude < 2**22) & (self.dtype in ("float32", "float64"))
+        return np.where(is_whole, np.float32(0.5), np.float32(np.inf))
 
     @functools.cached_property
     def _magnitude(self) -> np.ndarray:
@@ -202,13 +205,20 @@ class Profile:
         return largest(self._magnitude[~self._moving & (self._magnitude < MASK_MAGNITUDE)])
 
     @functools.cached_property
-    def _local_share(self) -> np.ndarray:
-        """The share of the output's scale that each element is held to, so that large columns hide no small ones."""
-        local = np.ones((1,) * self.extent.low.ndim, np.float32)
-        for slices in self.slices:
-            share = np.where(slices.dust, _DUST_SHARE, np.maximum(_SLICE_SLACK * slices.share, _SMALLEST_SHARE))
-            local = np.fmin(local, share.astype(np.float32))
-        return local
+    def _own_size(self) -> np.ndarray:
+        """Of each element, or of the smallest slice that holds it. NaN where neither is known."""
+        if self.dtype.startswith("complex"):
+            return np.full(1, np.nan)
+        share = functools.reduce(np.fmin, (slices.share for slices in self.slices), self._shares(()))
+        is_constant = (self._spread <= relative_tolerance(self.dtype) * self._magnitude) & (self.extent.count > 1)
+        # A unit that is zero in a few samples may be dead by chance.
+        is_constant &= (self._magnitude > 0) | (self.extent.seen >= FEWEST_VALUES)
+        size = np.where(is_constant, self._magnitude, share * largest(self._magnitude * self._moving))
+        return np.clip(OWN_SIZE_SLACK * size, 0, np.finfo(self._magnitude.dtype).max).astype(self._magnitude.dtype)
+
+    def _own_scale(self, scale: float) -> np.ndarray:
+        """What each element is held to, so that large neighbours hide no small one."""
+        return np.fmin(np.maximum(self._own_size, SMALLEST_SHARE * min(scale, 1.0)), scale)
 
     def _scale(self, group: str) -> float:
         if group not in self._scales:
@@ -222,7 +232,16 @@ class Profile:
             return largest(magnitude)
         moving, constant = largest(magnitude * self._moving), self._constant_magnitude
         # Beside larger constants, such as the 1 of a saturated softmax, what moves is a small slice like any other.
-        return max(moving, min(constant, max(_SLICE_SLACK * moving, _SMALLEST_SHARE * constant)))
+        return max(moving, min(constant, max(OWN_SIZE_SLACK * moving, SMALLEST_SHARE * constant)))
+
+
+def _sums_to_one(values: np.ndarray, dtype: str) -> bool:
+    """Along some axis: the values, or their exponentials."""
+    if not values.size or values.dtype.kind == "c":
+        return not values.size
+    shares = np.exp(values) if values.max() <= 0 else values
+    sums = (shares.sum(axis, np.float64) for axis, size in enumerate(shares.shape) if size > 1)
+    return bool(shares.min() >= 0) and any(np.abs(one - 1).max() <= relative_tolerance(dtype) for one in sums)
 
 
 def _scale_group(call: Call) -> str:

@@ -24,3 +24,7 @@ class Rule(abc.ABC):
     def tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray | None:
         """Each element's allowed error, if the rule has such a thing."""
         return None
+
+    def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray | None:
+        """The places that fail, if the rule lets the reference's own noise excuse them."""
+        return None

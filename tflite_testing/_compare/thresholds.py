@@ -1,11 +1,37 @@
-"""Every number that a verdict depends on, each with its reason. docs/tolerances.md says how they are used."""
+"""Every threshold of a verdict, each with its reason. docs/tolerances.md and docs/audit.md say how they are used."""
 
 # Floats
 
 # Sound conversions stay under 2e-5 of an output's scale, and one weight tensor that is off by 1% does not.
 RELATIVE_TOLERANCE = 1e-4
+# Four units in the last place: these types cannot resolve the usual tolerance.
+COARSE_TOLERANCES = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
+# A small value is held to this many times its own size, since it inherits some round-off from larger neighbours.
+OWN_SIZE_SLACK = 4
+# Kernels that approximate a function are exact to a few units in the last place of 1, also where it crosses zero. So no
+# value is held to less than this share of 1, or of its output's scale if that is smaller.
+SMALLEST_SHARE = 2e-3
+# With fewer values other than zero, a place or a slice may be small by chance.
+FEWEST_VALUES = 6
+# Logits are banned by adding -1e4, -1e9 or the lowest float. Such a mask is no part of the scale.
+MASK_MAGNITUDE = 9.9e3
+# What survives beside a mask is at least this many times smaller than it, and no more than that smaller than 1.
+MASK_GAP = 100
+
+# The reference's own noise
+
+# Inputs and weights move by up to this share: 16 units in the last place, which covers the round-off of a long sum.
+NUDGE = 2.0**-19
+# The root of a difference that cancels is other than zero in one draw in seven. This many miss one such in a billion.
+MOST_DRAWS = 128
 # Two sound implementations can each be off by the measured noise, in opposite directions.
 NOISE_ALLOWANCE = 2
+# On the all-zero sample, an output that moves by this share of its size magnifies round-off a hundredfold.
+MAGNIFIED = 1e-5
+# There a kernel's long sum is off by this many times one input's round-off.
+LONG_SUM = 1000
+# And a wrong floor under a logarithm by more than this share.
+MOST_ZERO_SHARE = 0.05
 
 # The audit
 
@@ -13,3 +39,35 @@ NOISE_ALLOWANCE = 2
 CONSTANT_STEPS = 0.51
 # A kernel rounds its result, and may round once before: to apply its multiplier, or to look a value up.
 KERNEL_STEPS = 1.01
+
+# The quality of a quantized output
+
+# Sound conversions of ResNet-18, MobileNetV2 and MiniLM lie above these, and ruined ones near 0 dB.
+FLOORS_DB = {"float16": 35.0} | dict.fromkeys(("dynamic", "int8", "int16x8"), 15.0)
+# A part of the samples or of the values is judged too, and a sound one can be this much noisier than the whole.
+PART_SLACK_DB = 6.0
+# Hard inputs lie far from what a model is made for.
+HARD_INPUT_SLACK_DB = 10.0
+# One sample is judged by itself only if it is all noise.
+RUINED_DB = 1.0
+# A part with fewer values can be bad by chance.
+FEWEST_VALUES_IN_PART = 64
+# A slice this much smaller than the largest has lost four bits to it, and is a part of its own.
+SMALL_SHARE = 1 / 16
+# One below this share may be nothing but the round-off of a cancellation.
+DUST_SHARE = 1e-5
+# Along a longer axis the slices are of one kind, and some are small by chance. They count together, if there are as
+# many as one in this many.
+SHORT_AXIS = 32
+# A sound quantized model picks another index in 2% to 20% of places. One that agrees in fewer than this share of the
+# places off the background, or disagrees in about twice this share of all, is no better than a guess.
+QUANTIZED_DISAGREEMENT = 0.25
+# How far each figure may fall below its baseline. A scale that is off by a tenth costs about 1 dB.
+BASELINE_MARGINS = {"sqnr_db": 0.5, "agreement": 0.02}
+
+# Random outputs of op tests
+
+# With fewer values, a wrong distribution cannot be told from a right one.
+FEWEST_RANDOM_VALUES = 2000
+# A sound generator fails one check in this many.
+FALSE_ALARM_ODDS = 1e9

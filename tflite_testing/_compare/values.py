@@ -3,22 +3,17 @@
 import numpy as np
 
 from tflite_testing._base.tensors import dtype_name, format_shape, is_inexact
-from tflite_testing._compare.thresholds import RELATIVE_TOLERANCE
-
-# Four units in the last place: these types cannot resolve the usual tolerance.
-_COARSE_TOLERANCES = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
-# Logits are banned by adding -1e4, -1e9 or the lowest float.
-MASK_MAGNITUDE = 9.9e3
+from tflite_testing._compare.thresholds import COARSE_TOLERANCES, MASK_GAP, MASK_MAGNITUDE, RELATIVE_TOLERANCE
 
 
 def relative_tolerance(dtype: str) -> float:
-    return _COARSE_TOLERANCES.get(dtype, RELATIVE_TOLERANCE)
+    return COARSE_TOLERANCES.get(dtype, RELATIVE_TOLERANCE)
 
 
 def as_float(array: np.ndarray) -> np.ndarray:
     """The array in a type that NumPy computes in, with at least one axis."""
     array = np.atleast_1d(array)
-    if dtype_name(array) in _COARSE_TOLERANCES:
+    if dtype_name(array) in COARSE_TOLERANCES:
         return array.astype(np.float32)
     return array if array.dtype.kind in "fc" else array.astype(np.float64)
 
@@ -79,7 +74,7 @@ def ordinary_values(array: np.ndarray) -> np.ndarray:
     if masked.any():
         unmasked = np.where(masked, np.nan, values)
         # Far smaller values beside them may be a mask's survivors, but not if they are mere round-off.
-        if 1e-2 < largest(np.abs(unmasked)) < -float(values[masked].max()) / 100:
+        if 1 / MASK_GAP < largest(np.abs(unmasked)) < -float(values[masked].max()) / MASK_GAP:
             return unmasked
     return values
 
@@ -98,3 +93,13 @@ def decibels(signal: float, noise: float) -> float:
     if noise == 0:
         return 200.0
     return float(np.clip(10 * np.log10(max(signal / noise, 1e-30)), -200, 200))
+
+
+def top_k_misses(expected: np.ndarray, actual: np.ndarray, k: int) -> np.ndarray:
+    """For each row. Of scores that tie in the model the first is taken, as an app's argmax takes it."""
+    k = min(k, expected.shape[-1])
+    chosen = np.argsort(-actual, axis=-1, kind="stable")[..., :k]
+    kth_best = -np.partition(-expected, k - 1, axis=-1)[..., k - 1 : k]
+    picked = np.take_along_axis(expected, chosen, axis=-1)
+    missed = np.sum(expected > kth_best, axis=-1) != np.sum(picked > kth_best, axis=-1)
+    return np.atleast_1d(missed | np.any(picked < kth_best, axis=-1))

@@ -13,6 +13,7 @@ from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, Conv
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._convert.reproducible import with_ordered_dequantize_ops
 from tflite_testing._inputs.calibration import calibration_samples
+from tflite_testing._inputs.guessing import guess_ranges
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._source.saved_model import SavedModelSource
 from tflite_testing._source.source import Source
@@ -60,8 +61,13 @@ def _calibrated(float_model: bytes, source: Source, inputs: InputOptions, calibr
 def _samples(source: Source, inputs: InputOptions) -> Iterator[tuple[str, Tensors]]:
     signatures = [endpoint.signature for endpoint in source.endpoints.values()]
     for signature in signatures:
-        accepts = functools.partial(_accepts, source, signature.key) if _can_run(source, signature.key) else None
-        for sample in calibration_samples(signature, inputs, signatures, accepts):
+        run = functools.partial(_try, source, signature.key)
+        helpers: dict[str, Any] = {
+            "accepts": lambda sample, run=run: run(sample) is not None,
+            "guess": functools.partial(guess_ranges, oracle=source, run=run),
+        }
+        helpers = helpers if _can_run(source, signature.key) else {}
+        for sample in calibration_samples(signature, inputs, signatures, **helpers):
             yield signature.key, sample
 
 
@@ -69,14 +75,13 @@ def _can_run(source: Source, key: str) -> bool:
     return not source.unknown_ops() and not source.traits(key).file_ops
 
 
-def _accepts(source: Source, key: str, sample: Tensors) -> bool:
+def _try(source: Source, key: str, sample: Tensors) -> Tensors | None:
     try:
-        source.run(key, sample)
+        return source.run(key, sample)
     except InputsRejected:
-        return False
+        return None
     finally:
         source.reset()
-    return True
 
 
 def _require_builtin_ops(model: Flatbuffer) -> None:

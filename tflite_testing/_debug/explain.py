@@ -8,7 +8,7 @@ from tflite_testing._base.results import Diagnosis, OutputResult
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.closeness import round_up
-from tflite_testing._compare.noise import FLOORS_DB
+from tflite_testing._compare.thresholds import FLOORS_DB, NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
 from tflite_testing._debug.diagnosis.case import FailingCase
 from tflite_testing._debug.diagnosis.diagnose import diagnose
@@ -16,9 +16,6 @@ from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._process.child import WorkerError
 from tflite_testing._process.worker import Crash
 from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
-
-# Two sound implementations can each be off by the noise, in opposite directions.
-_NOISE_ALLOWANCE = 2
 
 
 def explain(check: Check, plan: FixedPlan, session: Session) -> tuple[Check, Diagnosis | None]:
@@ -55,9 +52,9 @@ def _remarks(
     if error == math.inf:  # NaN or inf, which the finding has said already.
         return False, said
     measured = f"TensorFlow itself moves by {floor:.2g} when its inputs move by one unit in the last place"
-    if not 0 < error <= _NOISE_ALLOWANCE * floor < math.inf:
+    if not 0 < error <= NOISE_ALLOWANCE * floor < math.inf:
         return False, (*said, f"The error of {error:.2g} is not round-off: {measured}." if error else f"{measured}.")
-    atol = round_up(_NOISE_ALLOWANCE * max(output.largest_error, floor))
+    atol = round_up(NOISE_ALLOWANCE * max(output.largest_error, floor))
     advice = f'To accept it, add atol = {{"{name}": {atol:g}}} or --atol={name}={atol:g}.'
     return True, (*said, f"The error of {error:.2g} is within TensorFlow's own noise: {measured}. {advice}")
 

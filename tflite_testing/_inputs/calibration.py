@@ -19,8 +19,12 @@ def calibration_samples(
     options: InputOptions,
     all_signatures: Iterable[Signature] = (),
     accepts: Callable[[Tensors], bool] | None = None,
+    guess: Callable[[Samples], None] = lambda _: None,
 ) -> Iterator[Tensors]:
-    """`all_signatures` are those that the options may name. `accepts` says whether the source takes a sample."""
+    """`all_signatures` are those that the options may name. `accepts` says whether the source takes a sample.
+
+    `guess` gives the samples the ranges that a test's would get.
+    """
     signatures = list(all_signatures) or [signature]
     if all_signatures:
         check_input_names(signatures, options)
@@ -31,6 +35,7 @@ def calibration_samples(
             return (recorded.get(signature.key, index) for index in range(recorded.count(signature.key)))
     samples = Samples(signature, options)
     samples.settle_shapes(accepts)
+    guess(samples)
     # The calibrator fails when linked inputs change size between samples, so it gets the largest alone.
     shapes = max(samples.shapes, key=_count_values)
     count = min(max(_ENOUGH_VALUES // max(_count_values(shapes), 1), _FEWEST_SAMPLES), _MOST_SAMPLES)

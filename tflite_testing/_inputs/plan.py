@@ -22,6 +22,7 @@ class Plan(abc.ABC):
     feedback: dict[Slot, Slot]
     samples: dict[str, Samples]  # By signature; empty where nothing is drawn.
     recorded: Recorded | None = None
+    long_rounds = 0  # How many rounds of calls the first episode has, if more than two.
 
     @abc.abstractmethod
     def episodes(self) -> Iterator[Episode]: ...
@@ -153,6 +154,8 @@ class SampledPlan(Plan):
             episode = [Call(key, kind, index) for key, kind, _ in order]
             if self._run.repeats and index < self._run.num_runs:
                 episode += [Call(key, kind, (index + 1) % count, fresh=False, again=True) for key, kind, count in order]
+                for depth in range(2, 0 if index else self.long_rounds):
+                    episode += [Call(key, kind, depth % count, False, True, depth=depth) for key, kind, count in order]
             yield episode
 
     def _rollouts(self) -> Iterator[Episode]:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,19 @@ from tflite_testing._base.options import InputOptions
 from tflite_testing._base.parsing import parse_number
 from tflite_testing._base.tensors import Signature, TensorSpec, is_inexact, is_integer
 from tflite_testing._inputs.fit import fit_dtype
+from tflite_testing._inputs.structure import is_audio, is_image
 
 _FLOAT_RANGE = (-1.0, 1.0)
 _INTEGER_RANGE = (0, 100)
+_DEFAULT = "the default"
+
+
+class Guess(NamedTuple):
+    """A range that the user did not give. Its bounds are one number, or one for each place of the last axis."""
+
+    low: list[float]
+    high: list[float]
+    why: str
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,22 @@ class InputRange:
     bounded: bool = False
     values: np.ndarray | None = None
     grid: TensorSpec | None = None
+    why: str = _DEFAULT
+    by_feature: tuple[np.ndarray, np.ndarray] | None = None
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it is a float input of which nothing is known."""
+        return self.why == _DEFAULT and self.spec.dtype.startswith(("float", "bfloat"))
+
+    def guessed(self, guess: Guess) -> "InputRange":
+        by_feature = (np.array(guess.low), np.array(guess.high)) if len(guess.low) > 1 else None
+        return replace(self, low=min(guess.low), high=max(guess.high), why=guess.why, by_feature=by_feature)
+
+    def describe(self) -> str:
+        if self.values is not None or self.spec.dtype == "string":
+            return "random words" if self.values is None else f"one of {len(self.values):,} values (input_values)"
+        return f"{self.low:.5g} to {self.high:.5g}{', by feature' * bool(self.by_feature)} ({self.why})"
 
 
 def check_input_names(signatures: Collection[Signature], options: InputOptions) -> None:
@@ -45,9 +72,12 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
     if texts is not None:
         return InputRange(spec, 0, 0, values=_typed_values(spec, texts))
     if bounds is not None:
-        return InputRange(spec, *_checked_bounds(spec, *bounds), bounded=True)
+        return InputRange(spec, *_checked_bounds(spec, *bounds), bounded=True, why="input_ranges")
     if spec.dtype == "bool":
         return InputRange(spec, 0, 1)
+    if not options.plain and {"uint8": is_image, "int16": is_audio}.get(spec.dtype, lambda _: False)(spec.shape or ()):
+        limits = np.iinfo(spec.dtype)
+        return InputRange(spec, limits.min, limits.max, why="all of its type, as it looks like an image or audio")
     if not is_inexact(spec.dtype):
         return InputRange(spec, *_INTEGER_RANGE)
     if grid is None or grid.quantization is None:
@@ -55,9 +85,9 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
     codes = np.iinfo(grid.dtype)
     lowest, highest = tensors.dequantize(np.array([codes.min, codes.max]), grid.quantization, "float64").tolist()
     low, high = max(lowest, _FLOAT_RANGE[0]), min(highest, _FLOAT_RANGE[1])
-    if high - low < grid.quantization.scale:  # Every sample would be the same code.
+    if not options.plain or high - low < grid.quantization.scale:
         low, high = lowest, highest
-    return InputRange(spec, low, high, grid=grid)
+    return InputRange(spec, low, high, grid=grid, why="it is quantized to that range")
 
 
 def _typed_values(spec: TensorSpec, texts: tuple[str, ...]) -> np.ndarray:

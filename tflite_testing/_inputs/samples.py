@@ -8,7 +8,7 @@ import numpy as np
 from tflite_testing._base.calls import ALL_ZERO
 from tflite_testing._base.options import InputOptions
 from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
-from tflite_testing._inputs.ranges import settle_range
+from tflite_testing._inputs.ranges import Guess, settle_range
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.shapes import Shapes, choose_shapes
 from tflite_testing._inputs.synthetic import synthesize
@@ -31,6 +31,8 @@ class Samples:
             for name, spec in signature.inputs.items()
         }
         self.shapes: list[Shapes] = []
+        self.guesses: dict[str, Guess] = {}
+        self._given = self.ranges
         self._options = options
         self._latest: dict[tuple[str, int, int | None], Tensors] = {}
 
@@ -42,6 +44,28 @@ class Samples:
             return accepts is None or any(accepts(self.draw(kind, 0, shapes)) for kind in ("random", ALL_ZERO))
 
         self.shapes = choose_shapes(self.signature, self._options, accepts_shapes)
+
+    @property
+    def free_inputs(self) -> list[str]:
+        """Those whose range is open to a guess."""
+        is_open = self.recorded is None and not self._options.plain
+        return [name for name, given in self._given.items() if given.is_free and is_open]
+
+    def take_guesses(self, guesses: dict[str, Guess]) -> None:
+        self.guesses, self._latest = guesses, {}
+        self.ranges = {
+            name: one.guessed(guesses[name]) if name in guesses else one for name, one in self._given.items()
+        }
+
+    def at_odds_with(self, calibrated: Mapping[str, tuple[float, float]]) -> list[str]:
+        """The free inputs for which a model was calibrated on quite another range: they share under half of either."""
+        found = []
+        for name in (name for name in self.free_inputs if name in calibrated):
+            ours, (low, high) = self.ranges[name], calibrated[name]
+            own_low, own_high = min(ours.low, 0), max(ours.high, 0)  # A quantized range always holds zero.
+            if 2 * (min(high, own_high) - max(low, own_low)) < max(high - low, own_high - own_low):
+                found.append(name)
+        return found
 
     def get(self, kind: str, index: int, variant: int | None = None) -> Tensors:
         """By default the samples take the shapes in turn; `variant` picks one."""
@@ -59,5 +83,5 @@ class Samples:
         for name, shape in shapes.items():
             identity = zlib.crc32(f"{stream}/{kind}/{self.signature.key}/{name}".encode())
             random = np.random.default_rng([self._options.seed, identity, index])
-            tensors[name] = synthesize(self.ranges[name], shape, kind, index, random)
+            tensors[name] = synthesize(self.ranges[name], shape, kind, index, random, self._options.plain)
         return tensors

@@ -9,6 +9,7 @@ from tflite_testing._base.calls import ALL_ZERO
 from tflite_testing._base.tensors import dequantize, is_inexact, numpy_dtype, quantize, string_array
 from tflite_testing._inputs.drawing import draw_integers, draw_reals
 from tflite_testing._inputs.ranges import InputRange
+from tflite_testing._inputs.structure import structured
 
 Generator = np.random.Generator
 _Pattern = Callable[[np.ndarray, InputRange, Generator], np.ndarray]
@@ -51,13 +52,23 @@ def takes_nonfinite(given: InputRange) -> bool:
     return is_inexact(given.spec.dtype) and not given.bounded and given.values is None and given.grid is None
 
 
-def synthesize(given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
-    """The `index`-th sample of a kind."""
+def synthesize(
+    given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator, plain: bool = False
+) -> np.ndarray:
+    """The `index`-th sample of a kind. Unless it is `plain`, every other random image or sound has structure."""
     if given.values is not None:
         return np.asarray(random.choice(given.values, shape), given.values.dtype).reshape(shape)
     if given.spec.dtype == "string":
         return _strings(shape, kind, random)
     values = _reals(given, shape, kind, index, random)
+    # Other integers are more often indices.
+    if kind == "random" and not plain and given.spec.dtype.startswith(("float", "bfloat", "uint8", "int16")):
+        share = structured(shape, random) if index % 2 and values.size else None
+        if share is not None or given.by_feature:
+            low, high = given.by_feature or (given.low, given.high)
+            share = random.random(shape) if share is None else share
+            values = low * (1 - share) + high * share
+            values = values if is_inexact(given.spec.dtype) else np.rint(values)
     if given.spec.dtype.startswith("complex"):
         values = values + 1j * _reals(given, shape, "random" if kind == "nonfinite" else kind, index, random)
     if given.grid is not None and given.grid.quantization is not None:

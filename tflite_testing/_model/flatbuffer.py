@@ -5,7 +5,7 @@ import functools
 import mmap
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ import numpy as np
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import check_model_file
 from tflite_testing._base.parsing import tensor_name
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, dequantize, is_integer
 
 try:
     import _lent_tflite_schema as schema  # In another runtime's environment, the Worker lends ours.
@@ -281,12 +281,28 @@ class Flatbuffer:
 
     def signatures(self) -> dict[str, Signature]:
         def specs(entry: EntryPoint, indices: dict[str, int]) -> dict[str, TensorSpec]:
-            return {name: self.tensor(entry.subgraph, index).spec(name) for name, index in indices.items()}
+            tensors = {name: self.tensor(entry.subgraph, index) for name, index in indices.items()}
+            ranges = self._calibrated_ranges(entry) if indices is entry.inputs else {}
+            return {
+                name: replace(one.spec(name), calibrated_range=ranges.get(one.index)) for name, one in tensors.items()
+            }
 
         return {
             key: Signature(key, specs(entry, entry.inputs), specs(entry, entry.outputs))
             for key, entry in self.entries.items()
         }
+
+    def _calibrated_ranges(self, entry: EntryPoint) -> dict[int, tuple[float, float]]:
+        """Of the inputs that it quantizes at once."""
+        ranges = {}
+        for op in self.ops(entry.subgraph):
+            if op.code.name == "QUANTIZE" and op.outputs and set(op.inputs[:1]) & set(entry.inputs.values()):
+                spec = self.tensor(op.subgraph, op.outputs[0]).spec()
+                if spec.quantization and spec.dtype in ("int8", "uint8", "int16"):
+                    limits = np.iinfo(spec.dtype)
+                    low, high = dequantize(np.array([limits.min, limits.max]), spec.quantization).tolist()
+                    ranges[op.inputs[0]] = (low, high)
+        return ranges
 
     def _graph(self, subgraph: int) -> Any:
         return self.root.Subgraphs(checked_index(subgraph, self.subgraph_count, "subgraph"))

@@ -19,11 +19,11 @@ from tflite_testing._devices.table import find_devices
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import count_kernels, is_rounded
 from tflite_testing._modeltests.baseline import Baseline, figures_of
-from tflite_testing._modeltests.notes import caveats
+from tflite_testing._modeltests.notes import caveats, drawn_ranges
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._modeltests.verdict import decide, excuses, with_full_names
 from tflite_testing._reference.binding import missing_signature
-from tflite_testing._reference.reference import open_reference
+from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._reference.request import UnrunnableReference, model_name
 from tflite_testing._source.load import OpenSource
 
@@ -59,7 +59,8 @@ class _ModelTest:
             request.results.report_dir.mkdir(parents=True, exist_ok=True)
         path, label = request.results.baseline, request.build.test_label
         macro = label and label.removesuffix(f"_{request.build.test_suffix}")
-        how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
+        self._plain: tuple[Flatbuffer, Reference] | None = None
+        self._how_to_update = how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
         self._baseline = Baseline(path, how_to_update) if path and request.reference.run.replay is None else None
 
     def complete(self, result: Result) -> Result:
@@ -151,8 +152,9 @@ class _ModelTest:
             result = replace(
                 result,
                 samples=plan.count_samples(),
+                ranges=drawn_ranges(plan),
                 findings=(*result.findings, *([vacuous] if vacuous else [])),
-                notes=(*result.notes, *caveats(check.judgement, plan, self._request.reference.run)),
+                notes=(*result.notes, *caveats(check.judgement, check.reference, self._request.reference.run)),
             )
         is_ruined = check.judgement.findings() and check.audit and check.audit.passed and not check.audit.not_audited
         check, notes = self._against_baseline(check)
@@ -175,7 +177,25 @@ class _ModelTest:
             if any(map(figures_of, outputs))
             else ("The baseline checked nothing here: no output has a figure of quality.",)
         )
-        return check.with_outputs(self._baseline.check(test, outputs)), idle
+        if test not in self._baseline.plain_tests:
+            return check.with_outputs(self._baseline.check(test, outputs, outputs)), idle
+        measured = self._session.check(*self._on_plain_samples(check), check.device, request.verdict).judgement.outputs
+        note = "The baseline is of version 1, so its figures were measured again on that version's samples. "
+        note += f"To spare that, {self._how_to_update}."
+        return check.with_outputs(self._baseline.check(test, outputs, measured or outputs)), (*idle, note)
+
+    def _on_plain_samples(self, check: Check) -> tuple[Flatbuffer, Reference]:
+        """A model that we have calibrated on synthetic samples is calibrated on the plain ones."""
+        if self._plain is None:
+            request, model, source = self._request, check.model, check.reference.source
+            asked = replace(request.reference, inputs=replace(request.reference.inputs, plain=True))
+            is_ours = asked.models.tflite_model is None or request.build.conversion_status
+            if is_ours and request.conversion.under_mode().calibrates and not asked.inputs.calibration_data:
+                source = source or OpenSource(asked.source)
+                model = Flatbuffer.read(self._session.convert(source, request.conversion, asked.inputs).model)
+            ignored = request.verdict.ignore_outputs
+            self._plain = model, open_reference(self._session.worker(), asked, model, source, ignored)
+        return self._plain
 
     def _followed_up(self, check: Check, earlier: Diagnosis | None, expected: Finding | None) -> RunResult:
         """Saves the failing sample, and looks for the cause unless the failure is a known one."""

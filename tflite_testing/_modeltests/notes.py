@@ -5,11 +5,24 @@ from tflite_testing._base.tensors import format_shape
 from tflite_testing._check.judging import REAL_SAMPLES, Judgement
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.synthetic import takes_nonfinite
+from tflite_testing._reference.reference import Reference
 
 _NOTABLE_NAN_SHARE = 0.1
 
 
-def caveats(judgement: Judgement, plan: Plan, run: RunOptions) -> list[str]:
+def drawn_ranges(plan: Plan) -> dict[str, str]:
+    """By input. One that several signatures draw differently has its signature's key before it."""
+    ranges: dict[str, str] = {}
+    for key, samples in plan.samples.items():
+        for name, given in samples.ranges.items() if samples.recorded is None else ():
+            ranges[name if ranges.get(name, given.describe()) == given.describe() else f"{key}/{name}"] = (
+                given.describe()
+            )
+    return ranges
+
+
+def caveats(judgement: Judgement, reference: Reference, run: RunOptions) -> list[str]:
+    plan = reference.plan
     notes = [plan.recorded.note] if plan.recorded and plan.recorded.note else []
     judged = [one for one in judgement.criteria.values() if one.profile is not None]
     constant = dict.fromkeys(one.blank.name for one in judged if one.unchecked)
@@ -25,6 +38,8 @@ def caveats(judgement: Judgement, plan: Plan, run: RunOptions) -> list[str]:
         notes.append(
             f"Judged on first calls alone, since LiteRT goes on with other random numbers: {', '.join(random)}."
         )
+    if depth := max((call.depth for call in next(plan.episodes(), []) if reference.makes(call)), default=0):
+        notes.append(f"The reference keeps state, so one interpreter was called {depth + 1} times in a row.")
     synthetic = [samples for samples in plan.samples.values() if samples.recorded is None]
     if synthetic and any(one.numerics.quantization for one in judged):
         notes.append("This is a quantized verdict on synthetic inputs. Real ones (input_data) would say more.")
@@ -37,12 +52,6 @@ def caveats(judgement: Judgement, plan: Plan, run: RunOptions) -> list[str]:
     ranges = [given for samples in plan.samples.values() for given in samples.ranges.values()]
     if "nonfinite" in kinds and plan.samples and not any(map(takes_nonfinite, ranges)):
         notes.append("No nonfinite sample was drawn: the model has no float input without a range.")
-    notes += [
-        f"The input {given.spec.name} is quantized, and was drawn from {given.low:.3g} to {given.high:.3g}."
-        for samples in synthetic
-        for given in samples.ranges.values()
-        if given.grid is not None
-    ]
     for samples in (samples for samples in synthetic if len(samples.shapes) > 1 and run.step_count == 1):
         dynamic = [name for name in samples.ranges if len({shapes[name] for shapes in samples.shapes}) > 1]
         tried = "; ".join(

@@ -27,6 +27,10 @@ class Link:
         """The inputs that are real in the reference, and quantized in the model."""
         return {name: spec for name, spec in self.inputs.items() if _holds_codes(spec, self.reference.inputs[name])}
 
+    @property
+    def calibrated_ranges(self) -> dict[str, tuple[float, float]]:
+        return {name: spec.calibrated_range for name, spec in self.inputs.items() if spec.calibrated_range}
+
     def invoke(self, run: Callable[[str, Tensors], Tensors], inputs: Tensors) -> Tensors:
         """Calls the model through `run`. Inputs and outputs are real values, by the reference's names."""
         outputs = run(

@@ -40,7 +40,7 @@ def plan_for(binding: Binding, inputs: InputOptions, run: RunOptions) -> Plan:
 
 def record_key(call: Call, stateless: bool) -> str:
     """Without state, a sample has one answer however often it is used."""
-    return f"{call.signature}/{call.kind}/{call.sample}{'' if stateless or not call.again else '/again'}"
+    return f"{call.signature}/{call.kind}/{call.sample}{'' if stateless or not call.again else f'/again{call.depth}'}"
 
 
 def signatures_to_json(signatures: Mapping[str, Signature]) -> list[dict[str, Any]]:

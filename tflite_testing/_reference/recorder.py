@@ -14,7 +14,9 @@ from typing import Any
 from tflite_testing._base.calls import ALL_ZERO, Call
 from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.tensors import Signature, Tensors
+from tflite_testing._inputs.guessing import guess_ranges
 from tflite_testing._inputs.plan import Plan
+from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._reference import interface
 from tflite_testing._reference.rejection import explain_rejection
@@ -24,6 +26,7 @@ from tflite_testing._reference.zero_sample import is_an_answer, zero_slack
 
 MAX_CACHED_BYTES = 256 << 20
 _LOOKUP_SAMPLES = 100
+_LONG_ROUNDS = 64  # Longer than the memory of most streaming filters.
 _WARM_UP_SECONDS = 30
 
 
@@ -52,12 +55,15 @@ class _Recorder:
         traits = [self._oracle.traits(key) for key in signatures]
         stateless = not any(trait.stateful or trait.random_ops for trait in traits)
         binding = interface.bind_request(self._request, signatures, model)
-        shapes, slack = {}, {}
+        shapes, guesses, slack, long_rounds = {}, {}, {}, 0
         if binding.runnable:
             plan = interface.plan_for(binding, self._request.inputs, self._request.run)
             for key, samples in plan.samples.items():
                 self._settle_shapes(key, samples)
-                shapes[key] = samples.shapes
+                self._settle_ranges(key, samples, binding.links[key].calibrated_ranges)
+                shapes[key], guesses[key] = samples.shapes, samples.guesses
+            has_state = any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits)
+            plan.long_rounds = long_rounds = _LONG_ROUNDS if has_state and not self._request.inputs.plain else 0
             self._play(plan, stateless)
             slack = self._zero_slack(plan)
             self._note_missed_lookups(plan, signatures)
@@ -74,6 +80,8 @@ class _Recorder:
                 "stateless": stateless,
                 "rounds": any(trait.rounds for trait in traits),
                 "shapes": shapes,
+                "guesses": guesses,
+                "long_rounds": long_rounds,
                 "zero_slack": slack,
                 "notes": self._notes,
                 "tensorflow": tensorflow and tensorflow.__version__,
@@ -111,6 +119,14 @@ class _Recorder:
         if filled and not any(filled):
             samples.settle_shapes(functools.partial(self._accepts, key))
 
+    def _settle_ranges(self, key: str, samples: Samples, calibrated: dict[str, tuple[float, float]]) -> None:
+        guess_ranges(samples, self._oracle, functools.partial(self._try, key))
+        stated = {
+            name: Guess([calibrated[name][0]], [calibrated[name][1]], "the model was calibrated on that range")
+            for name in samples.at_odds_with(calibrated)
+        }
+        samples.take_guesses(samples.guesses | stated)
+
     def _zero_slack(self, plan: Plan) -> dict[str, dict[str, float]]:
         slack = {}
         for key, samples in plan.samples.items():
@@ -133,12 +149,16 @@ class _Recorder:
                 key = interface.record_key(call, stateless)
                 if key not in self._writer and (outputs := self._answer(latest, call, plan)) is not None:
                     self._writer.put(key, outputs)
+                elif call.depth:
+                    break
 
     def _answer(self, latest: dict[str, Tensors], call: Call, plan: Plan) -> Tensors | None:
         inputs = plan.fed_inputs(call, latest)
         try:
             outputs = latest[call.signature] = self._run(call.signature, inputs)
         except InputsRejected as rejection:
+            if call.depth:  # Its state is full, as a cache can be.
+                return None
             if call.ordinary:
                 raise RequestError(explain_rejection(call, inputs, str(rejection), plan, self._accepts)) from None
             self._unjudged[call.signature, call.kind, "rejects such inputs"] += 1

@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._base.calls import ALL_ZERO, Call
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import ModelError, RequestError
 from tflite_testing._base.tensors import Tensors, TensorSpec
 from tflite_testing._compare.profile import Profile, profile_of
 from tflite_testing._inputs.plan import Plan
+from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import rounds_alike, state_ops
-from tflite_testing._process.child import Resident
+from tflite_testing._process.child import Resident, WorkerError
 from tflite_testing._process.worker import Crash, Worker
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
+from tflite_testing._reference.own_noise import unexplained
 from tflite_testing._reference.recorder import record_reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreReader
@@ -37,10 +39,14 @@ class Reference:
         self, request: ReferenceRequest, store: StoreReader, model: Flatbuffer, source: OpenSource | None
     ) -> None:
         self._store, self.source, header = store, source, store.header
+        other = request.models.reference_tflite_model
+        self._oracle: Resident[Any] = (
+            source.loaded if source else Resident(TfliteOracle, (Flatbuffer.read(other or b""), request))
+        )
+        self._is_recorded = False
         signatures = interface.signatures_from_json(header["signatures"])
         self.binding = interface.bind_request(request, signatures, model.signatures())
         self.stateless, self.notes, self.tensorflow_version = header["stateless"], header["notes"], header["tensorflow"]
-        other = request.models.reference_tflite_model
         self.rounds_as_the_model = other is not None and rounds_alike(model, Flatbuffer.read(other))
         self.rounds: bool = header["rounds"]
         self._zero_slack: dict[str, dict[str, float]] = header["zero_slack"]
@@ -50,6 +56,9 @@ class Reference:
             self.plan = interface.plan_for(self.binding, request.inputs, request.run)
             for key, samples in self.plan.samples.items():
                 samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
+                samples.take_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
+                self.is_for_model &= not samples.at_odds_with(self.binding.links[key].calibrated_ranges)
+            self.plan.long_rounds = header["long_rounds"]
 
     def narrowed(self, links: dict[str, Link], plan: Plan) -> "Reference":
         """For another form of the model, on a part of the plan. The profiles stay those of the whole."""
@@ -61,6 +70,16 @@ class Reference:
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         """None if the call is not to be made, and no tensors if it is to be made but not judged."""
         return self._store.get(interface.record_key(call, self.stateless), only)
+
+    def unexplained(
+        self, worker: Worker, name: str, is_choice: bool, call: Call, actual: np.ndarray, wrong: np.ndarray
+    ) -> np.ndarray:
+        """The `wrong` places that the reference's own noise does not explain. Recorded outputs go by the model's."""
+        sides = ((self.expected(call, name) or {})[name], actual)[:: -1 if self._is_recorded else 1]
+        try:
+            return worker.call(unexplained, self._oracle, self.plan.up_to(call), name, sides, wrong, is_choice)
+        except (Crash, WorkerError, ModelError, RequestError):
+            return wrong
 
     def makes(self, call: Call) -> bool:
         return self.expected(call, only="") is not None
@@ -156,6 +175,7 @@ class _RecordedReference(Reference):
                     "Give as many of each."
                 )
         self.stateless, self.rounds, self.source, self.tensorflow_version = True, False, None, None
+        self._oracle, self._is_recorded = Resident(TfliteOracle, (model, request)), True
         self._zero_slack, self._profiles, self.rounds_as_the_model = {}, {}, False
         self.notes = [
             f"The signature {key} was skipped: no data is recorded for it." for key in signatures if key not in tested

@@ -1,6 +1,10 @@
 """A TFLite model in the place of the TensorFlow source, for its interface or for its outputs too."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
 
 from tflite_testing._base.errors import InputsRejected, ModelError, Unrunnable
 from tflite_testing._base.names import check_names
@@ -8,6 +12,8 @@ from tflite_testing._base.options import DeviceOptions, SourceOptions
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.protocol import LoadedModel
+from tflite_testing._inputs.ranges import Guess
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded, state_ops
 from tflite_testing._reference.binding import bind, real_valued
@@ -44,8 +50,9 @@ class TfliteOracle:
         self._signatures = selected_signatures(model, request.source)
         self._links = bind(self._signatures, model.signatures(), resize=True).links
         self._traits = Traits(stateful=bool(state_ops(model)), rounds=is_rounded(model))
+        self._device = BuiltinKernels(DeviceOptions(host_custom_ops=request.device.host_custom_ops))
         try:
-            self._loaded = BuiltinKernels(DeviceOptions(host_custom_ops=request.device.host_custom_ops)).load(model)
+            self._loaded = self._device.load(model)
         except ModelError as finding:
             raise UnrunnableReference(finding.message) from None
 
@@ -58,11 +65,27 @@ class TfliteOracle:
     def reset(self) -> None:
         self._loaded.reset()
 
+    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
+        """Like `run` after a reset, with each float weight changed by `nudge`."""
+        model = Flatbuffer(bytearray(self._loaded.model.content))
+        constants = (one for graph in range(model.subgraph_count) for one in model.constants(graph).values())
+        for buffer in sorted({one.buffer for one in constants if one.dtype == "float32"}):
+            weights = model.data(buffer).view(np.float32)
+            weights[:] = nudge(weights)
+        return functools.partial(self._run_on, self._device.load(Flatbuffer(bytes(model.content))))
+
+    def front(self, key: str, inputs: Tensors) -> dict[str, Guess]:
+        """The converter may have folded any rescaling into the weights."""
+        return {}
+
     def run(self, key: str, inputs: Tensors) -> Tensors:
+        return self._run_on(self._loaded, key, inputs)
+
+    def _run_on(self, loaded: LoadedModel, key: str, inputs: Tensors) -> Tensors:
         try:
-            return self._links[key].invoke(self._loaded.invoke, inputs)
+            return self._links[key].invoke(loaded.invoke, inputs)
         except Unrunnable as finding:
             raise UnrunnableReference(finding.message) from None
         except ModelError as finding:
-            self.reset()
+            loaded.reset()
             raise InputsRejected(str(finding)) from None

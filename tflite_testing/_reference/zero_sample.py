@@ -11,17 +11,13 @@ import numpy as np
 from tflite_testing._base.calls import ALL_ZERO
 from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact, is_integer
+from tflite_testing._compare.thresholds import LONG_SUM, MAGNIFIED, MOST_ZERO_SHARE
 from tflite_testing._compare.values import as_float, finite_magnitude, largest
 from tflite_testing._inputs.samples import Samples
 
 _ROUND_OFF = 2.0**-23
 # Any bias swallows this whole. If it still moves an output, nothing on the way rounds.
 _NEXT_TO_NOTHING = 1e-12
-# Moved by more than this share of its size, an output magnifies round-off a hundredfold.
-_MAGNIFIED = 1e-5
-# A kernel's long sum is off by far more than one input's round-off, and a wrong floor by more than this share.
-_LONG_SUM = 1000
-_MOST_SHARE = 0.05
 
 
 def is_an_answer(output: np.ndarray) -> bool:
@@ -40,16 +36,16 @@ def zero_slack(samples: Samples, run_fresh: Callable[[Tensors], Tensors]) -> dic
         moved = _distances(expected, run_fresh(_disturbed(samples, zeros, _ROUND_OFF if has_floats else None)))
         sizes = {name: largest(finite_magnitude(expected[name])) for name in moved}
         # Integer inputs move by a whole step, which says little: only an output that leaps is given any slack.
-        least = _MAGNIFIED if has_floats else _MOST_SHARE
+        least = MAGNIFIED if has_floats else MOST_ZERO_SHARE
         unsteady = [name for name in moved if moved[name] > least * sizes[name]]
         if not has_floats:
             real = [name for name in unsteady if is_inexact(dtype_name(expected[name]))]
-            return {name: _MOST_SHARE * max(sizes[name], moved[name]) for name in real}
+            return {name: MOST_ZERO_SHARE * max(sizes[name], moved[name]) for name in real}
         exact = _distances(expected, run_fresh(_disturbed(samples, zeros, _NEXT_TO_NOTHING))) if unsteady else {}
     except InputsRejected:
         return {}
     return {
-        name: max(4 * moved[name], min(_LONG_SUM * moved[name], _MOST_SHARE * sizes[name]))
+        name: max(4 * moved[name], min(LONG_SUM * moved[name], MOST_ZERO_SHARE * sizes[name]))
         for name in unsteady
         if exact.get(name) == 0
     }

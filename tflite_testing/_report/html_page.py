@@ -99,6 +99,7 @@ def _what_ran(result: Result) -> Element:
     facts: dict[str, list[Content]] = {
         "Mode": [result.mode or "default"],
         "Samples": [", ".join(f"{count:,} {kind}" for kind, count in result.samples.items()) or "none"],
+        "Inputs": ["; ".join(result.range_lines())] if result.ranges else [],
         "Seed": [str(result.seed)],
         "Kernels": _chips(result.kernels),
         "Quantized": _chips(result.quantized_kernels),

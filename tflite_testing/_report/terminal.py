@@ -24,6 +24,8 @@ def render(result: Result, test_suffix: str | None = None) -> str:
         lines.append(
             f"Samples:   {', '.join(f'{count} {kind}' for kind, count in result.samples.items())} (seed {result.seed})"
         )
+    if result.ranges:
+        lines.append(f"Inputs:    {'; '.join(result.range_lines())}")
     if result.kernels:
         lines.append(f"Kernels:   {_counts(result.kernels)}")
     if result.quantized_kernels:

@@ -1,7 +1,9 @@
 """A loaded source model. Every format becomes a graph that runs in a session, as it was written."""
 
+import contextlib
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +11,9 @@ import numpy as np
 
 from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.tensors import Signature, Tensors
+from tflite_testing._inputs.ranges import Guess
 from tflite_testing._source import graph_walk
+from tflite_testing._source.front import may_have_front, read_front
 from tflite_testing._source.graph_walk import Traits
 from tflite_testing._tf.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._tf.private import tf
@@ -55,10 +59,10 @@ class Source:
     def run(self, key: str, inputs: Tensors) -> Tensors:
         return self.fetch(key, inputs, self.endpoints[key].outputs)
 
-    def fetch(self, key: str, inputs: Tensors, tensors: dict[str, str]) -> Tensors:
-        """The values of any `tensors` of the graph, for a sample of the signature `key`."""
+    def fetch(self, key: str, inputs: Tensors, tensors: dict[str, str], fed: Tensors | None = None) -> Tensors:
+        """The values of any `tensors` of the graph, for a sample of the signature `key`. `fed` replace others."""
         session = self.session()
-        feeds = {tensor: inputs[name] for name, tensor in self.endpoints[key].inputs.items()}
+        feeds = {tensor: inputs[name] for name, tensor in self.endpoints[key].inputs.items()} | (fed or {})
         self._changed |= self.traits(key).stateful
         try:
             values = session.run(tensors, feeds)
@@ -73,6 +77,42 @@ class Source:
             name: np.asarray(value, dtype=object if isinstance(value, bytes) else None)
             for name, value in values.items()
         }
+
+    def front(self, key: str, zeros: Tensors) -> dict[str, Guess]:
+        """The ranges that it states for its float inputs. `zeros` is a sample."""
+        inputs = {name: tensor for name, tensor in self.endpoints[key].inputs.items() if zeros[name].dtype.kind == "f"}
+        found = {}
+        for name in (name for name in inputs if may_have_front(self.graph_def, inputs[name])):
+            with contextlib.suppress(InputsRejected):
+                found[name] = read_front(self._flat, key, name, zeros)
+        return {name: guess for name, guess in found.items() if guess}
+
+    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
+        """Like `run` after a reset, with each float weight changed by `nudge`."""
+        flat = self._flat
+        flat.reset()
+        weights = {name: nudge(np.asarray(value)) for name, value in self._weights.items()}
+        return lambda key, inputs: flat.fetch(key, inputs, self.endpoints[key].outputs, weights)
+
+    @functools.cached_property
+    def _flat(self) -> "Source":
+        return self.flattened()
+
+    @functools.cached_property
+    def _weights(self) -> Tensors:
+        """A variable that may be assigned is state, and no weight."""
+        flat, stateful = self._flat, any(self.traits(key).stateful for key in self.endpoints)
+        kinds = ("Const",) if stateful else ("Const", "ReadVariableOp", "VariableV2")
+        inputs = {tensor for endpoint in self.endpoints.values() for tensor in endpoint.inputs.values()}
+        names = {f"{node.name}:0" for key in self.endpoints for node in flat.nodes(key) if node.op in kinds} - inputs
+        tensors = [flat.graph.get_tensor_by_name(name) for name in sorted(names)]
+        floats = [one for one in tensors if one.dtype.base_dtype == tf.float32 and flat.graph.is_feedable(one)]
+        # An inlined constant may wait for an input of its function, and then cannot be fetched without one.
+        constants = {one.name: tf.make_ndarray(one.op.get_attr("value")) for one in floats if one.op.type == "Const"}
+        variables = {one.name: one for one in floats if one.name not in constants}
+        with contextlib.suppress(tf.errors.OpError):
+            return constants | flat.session().run(variables)
+        return constants
 
     def reset(self) -> None:
         """Returns to the state after loading. Random ops keep theirs in the session, too."""

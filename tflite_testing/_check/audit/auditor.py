@@ -89,7 +89,10 @@ class Auditor:
         with omitting("the ops", omissions):
             if models.ops:
                 plan, links = SomeEpisodes(reference.plan, self._episodes), reference.binding.links
-                plans = [FixedPlan({call: plan.inputs(call) for call in one}, plan.feedback) for one in plan.episodes()]
+                plans = [
+                    FixedPlan({call: plan.inputs(call) for call in one if not call.depth}, plan.feedback)
+                    for one in plan.episodes()
+                ]
                 worker = self._session.worker_for(check.device)
                 timeout = time_for(check.device, sum(len(one.episode) for one in plans))
                 found = worker.call(audit_kernels, check.device, models, links, plans, timeout=timeout)

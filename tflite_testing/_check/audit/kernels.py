@@ -12,7 +12,7 @@ from tflite_testing._base.errors import ModelError
 from tflite_testing._base.tensors import Tensors, dequantize, format_shape
 from tflite_testing._check.audit.fault import AuditFault
 from tflite_testing._check.audit.op_models import OpModels, subgraph_key, tensor_key
-from tflite_testing._compare.thresholds import KERNEL_STEPS, NOISE_ALLOWANCE
+from tflite_testing._compare.thresholds import KERNEL_STEPS, MOST_DRAWS, NOISE_ALLOWANCE
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
@@ -27,7 +27,6 @@ _INTERPOLATING = (
     *("RSQRT", "SIN", "SOFTMAX", "SQRT", "TANH"),
 )
 _LOOP_ROUNDS = 4
-_MOST_DRAWS = 32
 
 
 @dataclass
@@ -128,7 +127,7 @@ class _KernelAudit:
             step = _step(op, tensor) if tensor.is_quantized else self._round_off * size
             allowed = np.zeros_like(error) + KERNEL_STEPS * step
             # Inside, a kernel may round its inputs anew. What that can do is measured, until it explains the error.
-            for _ in range(_MOST_DRAWS):
+            for _ in range(MOST_DRAWS):
                 if (error <= allowed).all():
                     break
                 nudged = {name: self._nudged(op, operands[name], value) for name, value in inputs.items()}

@@ -79,7 +79,7 @@ class WiringAudit:
     @functools.cached_property
     def _float_reference(self) -> Reference:
         request = replace(self._request, models=ModelOptions(b"", self._float_model.content[:]))
-        reference = open_reference(self._session.worker("reference"), request, self._rewritten)
+        reference = open_reference(self._session.worker(), request, self._rewritten)
         if reference.binding.differences:
             raise Unauditable("the float model has other inputs or outputs")
         return reference

@@ -1,0 +1,55 @@
+"""An error within the reference's own noise at its place passes, and the fault beside it does not."""
+
+import numpy as np
+import pytest
+
+EXCUSED = "no more than the reference's own noise"
+
+
+def weights(*shape, seed=0):
+    return (np.random.default_rng(seed).normal(size=shape) / np.sqrt(np.prod(shape[:-1]))).astype("float32")
+
+
+def rounded(tf, x, gain):
+    return tf.cast(tf.tanh(tf.nn.conv1d(x[..., None], weights(31, 1, 8) * gain, 1, "SAME")) * 30000, tf.int32)
+
+
+def ordered(tf, x, gain):
+    return tf.argsort(x @ (weights(600, 2000) * np.float32([gain] + [1] * 1999)))
+
+
+def cancelling(tf, x, gain):
+    rows = tf.reshape(x, [10, 60]) @ weights(60, 24)
+    squares = tf.reduce_sum(rows * rows, 1)
+    return tf.sqrt(tf.abs(squares[:, None] + squares - 2 * tf.matmul(rows, rows, transpose_b=True))) * gain
+
+
+@pytest.mark.parametrize("function", [rounded, ordered, cancelling])
+def test_noise_passes_with_a_note_and_a_fault_fails(lab, tf, function):
+    source, wrong = (lab.save(lambda x, gain=gain: {"y": function(tf, x, gain)}, x=[1, 600]) for gain in (1.0, 1.01))
+    outcome = lab.passes(source)
+    assert EXCUSED in outcome.out and any(run["outputs"][0]["excused_values"] for run in outcome.report["runs"])
+    lab.fails("mismatch", source, model=lab.convert(wrong))
+
+
+def test_other_references_have_noise_too(lab, tf, tmp_path):
+    x = np.random.default_rng(0).uniform(-1, 1, (10, 1, 600)).astype("float32")
+    np.save(tmp_path / "x.npy", x)
+    np.save(tmp_path / "y.npy", [rounded(tf, one, 1.0).numpy() for one in x])
+    sound, wrong = (lab.convert(lab.save(lambda x, g=g: {"y": rounded(tf, x, g)}, x=[1, 600])) for g in (1.0, 1.001))
+    recorded = [f"--input_data={tmp_path / 'x.npy'}", f"--expected_outputs={tmp_path / 'y.npy'}"]
+    for flags in (recorded, [f"--reference_tflite_model={sound}"]):
+        lab.passes(None, *flags, model=sound)
+        lab.fails("mismatch", None, *flags, model=wrong)
+
+
+def test_a_column_of_round_off_raises_no_alarm_and_hides_nothing(lab, tf):
+    def with_residue(extra):
+        def call(x):
+            y = x @ (1000 * weights(30, 7))
+            return {"y": tf.concat([y, tf.reduce_sum(y - tf.reduce_mean(y, 1, True), 1, True) + extra], 1)}
+
+        return lab.save(call, x=[4, 30])
+
+    lab.passes(with_residue(0.0))
+    lab.fails("mismatch", with_residue(0.0), model=lab.convert(with_residue(0.05)))
