@@ -24,10 +24,13 @@ def editable(model: Flatbuffer) -> Any:
     return tables
 
 
+def _op_code(builtin: int, version: int = 1, custom: str | None = None) -> Any:
+    short = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return table("OperatorCode", builtinCode=builtin, deprecatedBuiltinCode=short, customCode=custom, version=version)
+
+
 def add_op_code(tables: Any, name: str) -> int:
-    number = getattr(schema.BuiltinOperator, name)
-    short = min(number, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    tables.operatorCodes.append(table("OperatorCode", builtinCode=number, deprecatedBuiltinCode=short, version=1))
+    tables.operatorCodes.append(_op_code(getattr(schema.BuiltinOperator, name)))
     return len(tables.operatorCodes) - 1
 
 
@@ -64,10 +67,7 @@ def one_code_model(
     **subgraph: Any,
 ) -> bytes:
     """A model of one subgraph, whose operator table has one entry. `buffers` follow the empty buffer 0."""
-    short_code = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    code = table(
-        "OperatorCode", builtinCode=builtin, deprecatedBuiltinCode=short_code, customCode=custom, version=version
-    )
+    code = _op_code(builtin, version, custom)
     graph = table("SubGraph", **{"tensors": [], "inputs": [], "outputs": [], "operators": [], **subgraph})
     model = table("Model", version=3, operatorCodes=[code], subgraphs=[graph], signatureDefs=signature and [signature])
     model.buffers = [table("Buffer"), *(table("Buffer", data=data) for data in buffers)]

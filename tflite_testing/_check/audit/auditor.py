@@ -49,8 +49,9 @@ class Auditor:
         omissions, constants = list(self._omissions), self._wiring and self._wiring.constants
         kernels = self._kernels(check, omissions)
         suspects = [*(constants.faults.values() if constants else ()), *kernels.faults.values()]
-        faults = [constants.named(fault) if constants else fault for fault in suspects if self._reach(check, fault.op)]
-        findings = [Finding("mismatch", fault.describe(), self._reach(check, fault.op)) for fault in faults]
+        reach = {fault.op: self._reach(check, fault.op) for fault in suspects}
+        faults = [constants.named(fault) if constants else fault for fault in suspects if reach[fault.op]]
+        findings = [Finding("mismatch", fault.describe(), reach[fault.op]) for fault in faults]
         in_float, wiring = None, list[Finding]()
         with omitting("the wiring", omissions):
             if self._wiring and not self._wiring.constants.faults:
