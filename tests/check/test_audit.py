@@ -186,6 +186,27 @@ def test_every_signature_is_audited_and_a_fault_concerns_only_the_outputs_behind
     lab.passes(source, "--expected_failure=mismatch(second/y): known", model=model)
 
 
+def test_a_known_wrong_constant_hides_no_wrong_wiring_of_another_output(lab, tf):
+    def call(x):
+        return {"known": x @ weights(40, 30), "other": x[:, :32] + tf.nn.relu(x @ weights(40, 32, seed=1) / 99)}
+
+    source, known = lab.save(call, x=[1, 40]), "--expected_failure=mismatch(known): why"
+    sound = lab.convert(source, "--quantization=dynamic")
+    model = Flatbuffer.read(sound)
+    widths = [model.tensor(0, op.outputs[0]).shape[1] for op in model.ops(0) if op.code.name == "FULLY_CONNECTED"]
+    one_fault, _ = edited(sound, "FULLY_CONNECTED", widths.index(30), rescale(1.01))
+    assert "Not audited: the wiring of serving_default/known," in lab.passes(source, known, model=one_fault).out
+    two_faults, name = edited(one_fault, "FULLY_CONNECTED", widths.index(32), drop_activation)
+    outcome = lab.diff(source, known, model=two_faults)
+    assert outcome.status == 1 and re.search(f"{name}, .* is wired wrongly", outcome.out)
+
+
+def test_an_unmeasured_output_without_an_audit_says_how_little_is_known(lab):
+    source = lab.save(lambda x: {"y": x @ weights(40, 3) + 1013}, x=[1, 40])
+    assert "little is known of y" in lab.passes(source, INT8, "--input_ranges=x=-1:1", "--noaudit").out
+    assert "little is known" not in lab.passes(source, INT8, "--input_ranges=x=-1:1").out
+
+
 @pytest.mark.parametrize("quantization", ["dynamic", "int8"])
 @pytest.mark.parametrize("kind", ["while", "if"])
 def test_ops_inside_control_flow(lab, tf, quantization, kind):
@@ -265,7 +286,7 @@ def test_ruin_by_rounding_is_reported_as_that(lab, tf):
     assert "Rounding alone" in outcome.out and audits(outcome)[0]["passed"]
 
 
-def test_blockwise_weights(lab):
+def test_blockwise_weights(lab, cli):
     kernel = weights(64, 16).T.copy()
     scales = (np.abs(kernel).reshape(16, 2, 32).max(-1) / 7).astype("float16")
 
@@ -289,6 +310,8 @@ def test_blockwise_weights(lab):
     outcome = lab.passes(None, *flags, model=blockwise(scales))
     assert_whole(outcome)
     assert outcome.report["quantized_kernels"] == {"FULLY_CONNECTED (int4 weights)": 1}
+    assert '"block_size": 32' in cli("analyze", blockwise(scales), "--format=json").out
+    assert "left in float" in cli("contract", blockwise(scales), "--fully_quantized").out
     assert "wrong constant" in lab.fails("mismatch", None, *flags, model=blockwise(scales * np.float16(1.1))).out
 
 

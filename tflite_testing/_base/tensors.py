@@ -36,6 +36,13 @@ class TensorSpec:
     def describe(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"
 
+    def real_range(self, dtype: str = "float32") -> tuple[float, float]:
+        """Of a quantized tensor: what its lowest and its highest code stand for."""
+        assert self.quantization is not None
+        codes = np.iinfo(self.dtype)
+        low, high = dequantize(np.array([codes.min, codes.max]), self.quantization, dtype).tolist()
+        return low, high
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -26,10 +26,8 @@ NUDGE = 2.0**-19
 MOST_DRAWS = 128
 # Two sound implementations can each be off by the measured noise, in opposite directions.
 NOISE_ALLOWANCE = 2
-# On the all-zero sample, an output that moves by this share of its size magnifies round-off a hundredfold.
-MAGNIFIED = 1e-5
-# There a kernel's long sum is off by this many times one input's round-off.
-LONG_SUM = 1000
+# On the all-zero sample, a kernel's long sum of equal values is off by this many times what that nudge does.
+LONG_SUM = 64
 # And a wrong floor under a logarithm by more than this share.
 MOST_ZERO_SHARE = 0.05
 
@@ -37,6 +35,8 @@ MOST_ZERO_SHARE = 0.05
 
 # Half a step, and a little for a quantizer that divides by a scale before it rounds that to float32.
 CONSTANT_STEPS = 0.51
+# An int32 bias has finer steps than float32, so a constant may be off by four units in its last place too.
+CONSTANT_ROUND_OFF = 2.0**-21
 # A kernel rounds its result, and may round once before: to apply its multiplier, or to look a value up.
 KERNEL_STEPS = 1.01
 
@@ -65,8 +65,14 @@ QUANTIZED_DISAGREEMENT = 0.25
 # How far each figure may fall below its baseline. A scale that is off by a tenth costs about 1 dB.
 BASELINE_MARGINS = {"sqnr_db": 0.5, "agreement": 0.02}
 
-# Random outputs of op tests
+# Op tests
 
+# A quantized case is a few ops, each of which may be off by a step.
+CASE_STEPS = 3
+# The share of an output's span that rounding may cost. 8-bit weights cost about 0.3%, and 8-bit inputs as much again.
+CASE_SHARES = {"int8": CASE_STEPS / 255, "int16x8": 0.002, "8-bit weights": 0.01, "dynamic": 0.02, "float16": 0.002}
+# Some kernels fix their output's scale, so a model's own step counts too; but a wrong scale must not excuse itself.
+COARSEST_STEP = 1 / 16
 # With fewer values, a wrong distribution cannot be told from a right one.
 FEWEST_RANDOM_VALUES = 2000
 # A sound generator fails one check in this many.

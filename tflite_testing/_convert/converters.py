@@ -5,8 +5,8 @@ from typing import Any
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import SourceOptions
 from tflite_testing._convert.options import ConversionOptions, StatedRanges
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
-from tflite_testing._model.writing import pack, signature_def
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.writing import editable, pack, signature_def
 from tflite_testing._source import selection
 from tflite_testing._source.fake_quant import without_fake_quant
 from tflite_testing._source.graph_def import GraphSource
@@ -44,14 +44,14 @@ def with_source_names(model: bytes, source: Source) -> bytes:
     entry = flatbuffer.entries.get(key)
     if entry and (list(entry.inputs), list(entry.outputs)) == (list(endpoint.inputs), list(endpoint.outputs)):
         return model
-    editable = schema.ModelT.InitFromObj(flatbuffer.root)
-    graph = editable.subgraphs[0]
+    tables = editable(flatbuffer)
+    graph = tables.subgraphs[0]
     inputs, outputs = (
         dict(zip(names, () if indices is None else indices, strict=True))
         for names, indices in ((endpoint.inputs, graph.inputs), (endpoint.outputs, graph.outputs))
     )
-    editable.signatureDefs = [signature_def(key, inputs, outputs)]
-    return pack(editable, len(model))
+    tables.signatureDefs = [signature_def(key, inputs, outputs)]
+    return pack(tables)
 
 
 def _graph_converter(source: Source, graph_def: Any, endpoint: Endpoint) -> Any:

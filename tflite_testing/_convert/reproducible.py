@@ -5,8 +5,8 @@ from typing import Any
 
 from flatbuffers import flexbuffers
 
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
-from tflite_testing._model.writing import pack
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.writing import editable, pack
 from tflite_testing._tf.private import tf
 
 
@@ -31,7 +31,7 @@ def with_ordered_dequantize_ops(model: bytes) -> bytes:
     flatbuffer = Flatbuffer.read(model)
     if all(len(op.outputs) < 2 for op in flatbuffer.all_ops()):
         return model
-    tables = schema.ModelT.InitFromPackedBuf(model, 0)
+    tables = editable(flatbuffer)
     for number, graph in enumerate(tables.subgraphs):
         moves: dict[int, int] = {}
         operators, graph.operators = graph.operators or [], []
@@ -43,7 +43,7 @@ def with_ordered_dequantize_ops(model: bytes) -> bytes:
                 moves.update(zip((int(op.outputs[0]) for op in ops), places, strict=True))
             graph.operators += ops
         _move_tensors(graph, [entry for entry in tables.signatureDefs or () if entry.subgraphIndex == number], moves)
-    return pack(tables, len(model))
+    return pack(tables)
 
 
 def _move_tensors(graph: Any, signatures: list[Any], moves: dict[int, int]) -> None:

@@ -82,8 +82,7 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
         return InputRange(spec, *_INTEGER_RANGE)
     if grid is None or grid.quantization is None:
         return InputRange(spec, *_FLOAT_RANGE)
-    codes = np.iinfo(grid.dtype)
-    lowest, highest = tensors.dequantize(np.array([codes.min, codes.max]), grid.quantization, "float64").tolist()
+    lowest, highest = grid.real_range("float64")
     low, high = max(lowest, _FLOAT_RANGE[0]), min(highest, _FLOAT_RANGE[1])
     if not options.plain or high - low < grid.quantization.scale:
         low, high = lowest, highest

@@ -2,17 +2,16 @@
 
 import copy
 
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
-from tflite_testing._model.writing import pack, signature_def
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.writing import editable, pack_used, signature_def
 
 PART = "part"
 
 
 class Cutter:
     def __init__(self, model: Flatbuffer, subgraph: int) -> None:
-        self._whole = schema.ModelT.InitFromObj(model.root)
+        self._whole = editable(model)
         self._subgraph = subgraph
-        self._size = len(model.content)
 
     def cut(self, start: int, stop: int, inputs: list[int], outputs: list[int]) -> Flatbuffer:
         """Its one signature is PART, in which a tensor's name is its index."""
@@ -22,4 +21,4 @@ class Cutter:
         subgraph.operators, subgraph.inputs, subgraph.outputs = subgraph.operators[start:stop], inputs, outputs
         fed, given = ({str(tensor): tensor for tensor in side} for side in (inputs, outputs))
         part.signatureDefs = [signature_def(PART, fed, given, self._subgraph)]
-        return Flatbuffer.read(pack(part, self._size * 11 // 10))
+        return pack_used(part)

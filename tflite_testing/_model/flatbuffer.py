@@ -14,7 +14,7 @@ import numpy as np
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import check_model_file
 from tflite_testing._base.parsing import tensor_name
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, dequantize, is_integer
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
 
 try:
     import _lent_tflite_schema as schema  # In another runtime's environment, the Worker lends ours.
@@ -68,6 +68,10 @@ class Op:
     def position(self) -> str:
         """As TensorFlow's analyzer numbers it."""
         return f"Subgraph#{self.subgraph} Op#{self.index}" if self.subgraph else f"Op#{self.index}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.position} {self.code.name}"
 
 
 @dataclass(frozen=True)
@@ -299,9 +303,7 @@ class Flatbuffer:
             if op.code.name == "QUANTIZE" and op.outputs and set(op.inputs[:1]) & set(entry.inputs.values()):
                 spec = self.tensor(op.subgraph, op.outputs[0]).spec()
                 if spec.quantization and spec.dtype in ("int8", "uint8", "int16"):
-                    limits = np.iinfo(spec.dtype)
-                    low, high = dequantize(np.array([limits.min, limits.max]), spec.quantization).tolist()
-                    ranges[op.inputs[0]] = (low, high)
+                    ranges[op.inputs[0]] = spec.real_range()
         return ranges
 
     def _graph(self, subgraph: int) -> Any:

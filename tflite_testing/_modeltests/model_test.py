@@ -3,14 +3,11 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tflite_testing import __version__
-from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_text
-from tflite_testing._base.modes import BUILTIN
 from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
@@ -18,22 +15,15 @@ from tflite_testing._convert.status import read_status
 from tflite_testing._devices.table import find_devices
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import count_kernels, is_rounded
-from tflite_testing._modeltests.baseline import Baseline, figures_of
-from tflite_testing._modeltests.notes import caveats, drawn_ranges
+from tflite_testing._modeltests.baseline_gate import BaselineGate
+from tflite_testing._modeltests.float_form import auditor_for
+from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._modeltests.verdict import decide, excuses, with_full_names
 from tflite_testing._reference.binding import missing_signature
-from tflite_testing._reference.reference import Reference, open_reference
+from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import UnrunnableReference, model_name
 from tflite_testing._source.load import OpenSource
-
-if TYPE_CHECKING:
-    from tflite_testing._check.audit.auditor import Auditor
-
-_ROUNDING_ALONE = (
-    "Rounding alone, with each tensor's clipping to its range, does this: "
-    "the constants, the wiring and the ops are right."
-)
 
 
 def run_model_test(request: ModelTestRequest, session: Session) -> Result:
@@ -57,11 +47,7 @@ class _ModelTest:
         self._request, self._session, self._devices = request, session, find_devices(request.reference.device)
         if request.results.report_dir:  # So that a wrong folder is refused before the work, not after it.
             request.results.report_dir.mkdir(parents=True, exist_ok=True)
-        path, label = request.results.baseline, request.build.test_label
-        macro = label and label.removesuffix(f"_{request.build.test_suffix}")
-        self._plain: tuple[Flatbuffer, Reference] | None = None
-        self._how_to_update = how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
-        self._baseline = Baseline(path, how_to_update) if path and request.reference.run.replay is None else None
+        self._baseline = BaselineGate(request, session)
 
     def complete(self, result: Result) -> Result:
         request, asked = self._request, self._request.reference
@@ -88,7 +74,7 @@ class _ModelTest:
         # A lone signature is paired whatever its key, but not if the user has asked for it by name.
         lacking = [key for key in asked.source.signatures if model.has_signatures and key not in model.entries]
         if lacking or not binding.runnable:
-            notes = tuple(note for note in result.notes if not note.startswith("The keys differ"))
+            notes = tuple(note for note in result.notes if note != binding.renaming)
             findings = (*result.findings, *(missing_signature(key, model.entries) for key in lacking))
             return replace(result, notes=notes, findings=tuple(dict.fromkeys(findings)))
         result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
@@ -96,34 +82,10 @@ class _ModelTest:
         for device in self._devices:
             check = self._session.check(model, reference, device, request.verdict)
             if request.verdict.audit and not check.recording.failure and is_rounded(model):
-                auditor = auditor or self._auditor(model, reference.source or source)
+                auditor = auditor or auditor_for(request, self._session, model, reference.source or source)
                 check = auditor.audited(check, request.verdict)
             result = self._with_check(result, check)
         return result
-
-    def _auditor(self, model: Flatbuffer, source: OpenSource | None) -> "Auditor":
-        from tflite_testing._check.audit.auditor import Auditor
-
-        float_model = self._float_model(source)
-        if isinstance(float_model, Flatbuffer) and model.has_bytes_of(float_model.content[:]):
-            float_model = "there is no other form of the model to hold them to"
-        return Auditor(self._session, model, float_model, self._request.reference)
-
-    def _float_model(self, source: OpenSource | None) -> Flatbuffer | str:
-        """Or the reason why there is none."""
-        request, built = self._request, self._request.build.float_model
-        unconvertible = "the source does not convert without quantization"
-        if (other := request.reference.models.reference_tflite_model) is not None:
-            return Flatbuffer.read(other)
-        if request.reference.source.tensorflow_model is None:
-            return "there is neither a source nor a float file"
-        if built:
-            return Flatbuffer.read(built) if built.stat().st_size else unconvertible
-        try:
-            source, options = source or OpenSource(request.reference.source), request.conversion.in_float()
-            return Flatbuffer.read(self._session.convert(source, options, request.reference.inputs).model)
-        except (ConversionFailed, RequestError):
-            return unconvertible
 
     def _obtain_model(self) -> tuple[Flatbuffer, OpenSource | None, tuple[str, ...]]:
         """With the source if that was loaded for it, and the notes on its conversion."""
@@ -156,46 +118,12 @@ class _ModelTest:
                 findings=(*result.findings, *([vacuous] if vacuous else [])),
                 notes=(*result.notes, *caveats(check.judgement, check.reference, self._request.reference.run)),
             )
-        is_ruined = check.judgement.findings() and check.audit and check.audit.passed and not check.audit.not_audited
-        check, notes = self._against_baseline(check)
-        notes += (_ROUNDING_ALONE,) if is_ruined else ()
+        on_audit = audit_notes(check)
+        check, notes = self._baseline.apply(check)
+        notes += on_audit
         run = self._followed_up(check, result.runs[0].diagnosis if result.runs else None, result.expected_failure)
         versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
         return replace(result, runs=(*result.runs, replace(run, notes=run.notes + notes)), versions=versions)
-
-    def _against_baseline(self, check: Check) -> tuple[Check, tuple[str, ...]]:
-        request, outputs = self._request, check.judgement.outputs
-        if self._baseline is None or not outputs:
-            return check, ()
-        device = "" if check.device.name == BUILTIN else f"_{Path(check.device.name).stem}"
-        test = request.build.test_suffix or f"{request.conversion.mode.label}{device}"
-        if request.results.update_baseline:
-            self._baseline.update(test, outputs)
-            return check, (f"Recorded as {test} in the baseline {request.results.baseline}.",)
-        idle = (
-            ()
-            if any(map(figures_of, outputs))
-            else ("The baseline checked nothing here: no output has a figure of quality.",)
-        )
-        if test not in self._baseline.plain_tests:
-            return check.with_outputs(self._baseline.check(test, outputs, outputs)), idle
-        measured = self._session.check(*self._on_plain_samples(check), check.device, request.verdict).judgement.outputs
-        note = "The baseline is of version 1, so its figures were measured again on that version's samples. "
-        note += f"To spare that, {self._how_to_update}."
-        return check.with_outputs(self._baseline.check(test, outputs, measured or outputs)), (*idle, note)
-
-    def _on_plain_samples(self, check: Check) -> tuple[Flatbuffer, Reference]:
-        """A model that we have calibrated on synthetic samples is calibrated on the plain ones."""
-        if self._plain is None:
-            request, model, source = self._request, check.model, check.reference.source
-            asked = replace(request.reference, inputs=replace(request.reference.inputs, plain=True))
-            is_ours = asked.models.tflite_model is None or request.build.conversion_status
-            if is_ours and request.conversion.under_mode().calibrates and not asked.inputs.calibration_data:
-                source = source or OpenSource(asked.source)
-                model = Flatbuffer.read(self._session.convert(source, request.conversion, asked.inputs).model)
-            ignored = request.verdict.ignore_outputs
-            self._plain = model, open_reference(self._session.worker(), asked, model, source, ignored)
-        return self._plain
 
     def _followed_up(self, check: Check, earlier: Diagnosis | None, expected: Finding | None) -> RunResult:
         """Saves the failing sample, and looks for the cause unless the failure is a known one."""

@@ -3,11 +3,16 @@
 from tflite_testing._base.options import RunOptions
 from tflite_testing._base.tensors import format_shape
 from tflite_testing._check.judging import REAL_SAMPLES, Judgement
+from tflite_testing._check.session import Check
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.synthetic import takes_nonfinite
 from tflite_testing._reference.reference import Reference
 
 _NOTABLE_NAN_SHARE = 0.1
+_ROUNDING_ALONE = (
+    "Rounding alone, with each tensor's clipping to its range, does this: "
+    "the constants, the wiring and the ops are right."
+)
 
 
 def drawn_ranges(plan: Plan) -> dict[str, str]:
@@ -59,3 +64,16 @@ def caveats(judgement: Judgement, reference: Reference, run: RunOptions) -> list
         )
         notes.append(f"Shapes: {tried}{' and more' if len(samples.shapes) > 6 else ''}.")
     return list(dict.fromkeys(notes))
+
+
+def audit_notes(check: Check) -> tuple[str, ...]:
+    """What the audit, or the lack of a whole one, means for the outputs' figures."""
+    audit, outputs = check.audit, check.judgement.outputs
+    if audit and audit.passed and not audit.not_audited and check.judgement.findings():
+        return (_ROUNDING_ALONE,)
+    unmeasured = ", ".join(dict.fromkeys(one.name for one in outputs if one.unmeasured))
+    if unmeasured and (audit is None or audit.wiring is None) and not check.judgement.findings():
+        return (
+            f"With its quality unmeasured and its wiring not audited, little is known of {unmeasured}. {REAL_SAMPLES}.",
+        )
+    return ()

@@ -52,6 +52,7 @@ class Binding:
     differences: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runnable: bool = True
+    renaming: str | None = None  # The note on a lone signature that has another key in the model.
 
     @property
     def signatures(self) -> dict[str, Signature]:
@@ -84,7 +85,8 @@ def bind(
             binding.differences.append(missing_signature(key, model))
         else:
             if other.key != key:
-                binding.notes.append(f"The keys differ, so the signature {key} was paired with {other.key}.")
+                binding.renaming = f"The keys differ, so the signature {key} was paired with {other.key}."
+                binding.notes.append(binding.renaming)
             binding.links[key] = _link(signature, other, all_outputs, resize, binding)
     return binding
 

@@ -42,14 +42,10 @@ def unexplained(
 
 
 def _last_outputs(oracle: Any, plan: FixedPlan, nudge: Nudge) -> Tensors:
-    run, latest = oracle.nudged(nudge), dict[str, Tensors]()
     try:
-        for call in plan.episode:
-            inputs = {name: nudge(value) for name, value in plan.fed_inputs(call, latest).items()}
-            latest[call.signature] = run(call.signature, inputs)
+        return plan.last_outputs(oracle.nudged(nudge), nudge)
     except InputsRejected:  # A value at the very edge of what it takes.
         return {}
-    return latest[plan.episode[-1].signature]
 
 
 def _nudged(values: np.ndarray, random: np.random.Generator) -> np.ndarray:

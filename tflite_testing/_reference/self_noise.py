@@ -30,11 +30,7 @@ def measure_self_noise(source: Any, plan: FixedPlan, expected: Tensors, nudge: b
 
     def distances(nudged: bool) -> dict[str, float]:
         source.reset()
-        latest: dict[str, Tensors] = {}
-        for call in plan.episode:
-            inputs = plan.fed_inputs(call, latest)
-            inputs = {name: _nudge(value, random) for name, value in inputs.items()} if nudged else inputs
-            outputs = latest[call.signature] = source.run(call.signature, inputs)
+        outputs = plan.last_outputs(source.run, lambda value: _nudge(value, random) if nudged else value)
         return {name: largest_error(expected[name], outputs[name]) for name in expected}
 
     random_ops = tuple(sorted({op for call in plan.episode for op in source.traits(call.signature).random_ops}))

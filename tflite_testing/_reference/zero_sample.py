@@ -11,13 +11,9 @@ import numpy as np
 from tflite_testing._base.calls import ALL_ZERO
 from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact, is_integer
-from tflite_testing._compare.thresholds import LONG_SUM, MAGNIFIED, MOST_ZERO_SHARE
+from tflite_testing._compare.thresholds import LONG_SUM, MOST_ZERO_SHARE, NOISE_ALLOWANCE, NUDGE, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import as_float, finite_magnitude, largest
 from tflite_testing._inputs.samples import Samples
-
-_ROUND_OFF = 2.0**-23
-# Any bias swallows this whole. If it still moves an output, nothing on the way rounds.
-_NEXT_TO_NOTHING = 1e-12
 
 
 def is_an_answer(output: np.ndarray) -> bool:
@@ -33,19 +29,20 @@ def zero_slack(samples: Samples, run_fresh: Callable[[Tensors], Tensors]) -> dic
     has_floats = any(dtype_name(value).startswith("float") for value in zeros.values())
     try:
         expected = run_fresh(zeros)
-        moved = _distances(expected, run_fresh(_disturbed(samples, zeros, _ROUND_OFF if has_floats else None)))
+        moved = _distances(expected, run_fresh(_disturbed(samples, zeros, NUDGE if has_floats else None)))
         sizes = {name: largest(finite_magnitude(expected[name])) for name in moved}
         # Integer inputs move by a whole step, which says little: only an output that leaps is given any slack.
-        least = MAGNIFIED if has_floats else MOST_ZERO_SHARE
+        least = RELATIVE_TOLERANCE if has_floats else MOST_ZERO_SHARE
         unsteady = [name for name in moved if moved[name] > least * sizes[name]]
         if not has_floats:
             real = [name for name in unsteady if is_inexact(dtype_name(expected[name]))]
             return {name: MOST_ZERO_SHARE * max(sizes[name], moved[name]) for name in real}
-        exact = _distances(expected, run_fresh(_disturbed(samples, zeros, _NEXT_TO_NOTHING))) if unsteady else {}
+        # Any bias swallows this nudge whole. If it still moves an output, nothing on the way rounds.
+        exact = _distances(expected, run_fresh(_disturbed(samples, zeros, NUDGE**2))) if unsteady else {}
     except InputsRejected:
         return {}
     return {
-        name: max(4 * moved[name], min(LONG_SUM * moved[name], MOST_ZERO_SHARE * sizes[name]))
+        name: max(NOISE_ALLOWANCE * moved[name], min(LONG_SUM * moved[name], MOST_ZERO_SHARE * sizes[name]))
         for name in unsteady
         if exact.get(name) == 0
     }

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tflite_testing._base.options import VerdictOptions
 from tflite_testing._base.results import AuditResult, Finding
-from tflite_testing._check.audit.fault import AuditFault, describe_omissions, omitting, op_name, time_for
+from tflite_testing._check.audit.fault import AuditFault, describe_omissions, omitting, time_for
 from tflite_testing._check.audit.kernels import KernelFindings, audit_kernels
 from tflite_testing._check.audit.op_models import OpModels, make_op_models
 from tflite_testing._check.audit.wiring import WiringAudit
@@ -19,7 +19,8 @@ from tflite_testing._reference.request import ReferenceRequest
 # The audit takes episodes until their inner tensors hold this many values. A wrong kernel shows in most of them.
 _VALUES = 4_000_000
 _MOST_EPISODES = 20
-_MOST_WEIGHTS = 500_000_000  # In float32 they must fit a flatbuffer, of 2 GiB.
+_MANY_WEIGHTS = 1_000_000
+_MOST_WEIGHTS = 500_000_000  # It keeps several copies of them in float32.
 
 
 class Auditor:
@@ -34,9 +35,11 @@ class Auditor:
         self._omissions: list[str] = []
         self._op_models: OpModels | None = None
         self._wiring: WiringAudit | None = None
+        self._weights = sum(
+            _size(one) for graph in range(model.subgraph_count) for one in model.constants(graph).values()
+        )
         with omitting("the model", self._omissions):
-            weights = (one for graph in range(model.subgraph_count) for one in model.constants(graph).values())
-            if sum(map(_size, weights)) > _MOST_WEIGHTS:
+            if self._weights > _MOST_WEIGHTS:
                 raise Unauditable(f"it has more than {_MOST_WEIGHTS:,} weights")
             self._op_models = make_op_models(model)
             with omitting("the constants and the wiring", self._omissions):
@@ -54,12 +57,15 @@ class Auditor:
         findings = [Finding("mismatch", fault.describe(), reach[fault.op]) for fault in faults]
         in_float, wiring = None, list[Finding]()
         with omitting("the wiring", omissions):
-            if self._wiring and not self._wiring.constants.faults:
-                in_float = self._wiring.check(check, self._episodes, verdict)
+            if self._wiring:
+                wrong = self._wiring.constants.faults.values()
+                in_float = self._check_wiring(
+                    check, verdict, {name for one in wrong for name in reach[one.op]}, omissions
+                )
                 fault, wiring = self._wiring.findings(in_float)
                 faults += [fault] if fault else []
-            elif self._wiring:
-                raise Unauditable("a constant is wrong")
+        if self._weights > _MANY_WEIGHTS:  # Its allocator would keep all that the float copies took.
+            self._session.worker_for(check.device).close()
         result = AuditResult(
             passed=not findings and not wiring,
             wiring=None if in_float is None else not wiring,
@@ -71,7 +77,16 @@ class Auditor:
         )
         others = (*check.judgement.other_findings, *findings, *wiring)
         check = replace(check, judgement=replace(check.judgement, other_findings=others), audit=result)
-        return check if result.passed else _with_cause(check, faults, kernels, in_float)
+        return check if result.passed else _with_cause(check, faults, in_float)
+
+    def _check_wiring(self, check: Check, verdict: VerdictOptions, spoilt: set[str], omissions: list[str]) -> Check:
+        """Of the outputs that are not `spoilt` by a wrong constant."""
+        assert self._wiring is not None
+        if len(spoilt) == sum(one.profile is not None for one in check.judgement.criteria.values()):
+            raise Unauditable("a constant is wrong")
+        omissions += describe_omissions((f"the wiring of {name}", "a constant is wrong") for name in sorted(spoilt))
+        verdict = replace(verdict, ignore_outputs=(*verdict.ignore_outputs, *spoilt))
+        return self._wiring.check(check, self._episodes, verdict)
 
     def _reach(self, check: Check, op: Op) -> tuple[str, ...]:
         """The judged outputs that it may spoil."""
@@ -99,17 +114,16 @@ class Auditor:
                 found = worker.call(audit_kernels, check.device, models, links, plans, timeout=timeout)
             unreached = "no sample reaches that, or only through a variable or a list"
             reasons |= {op: found.omissions.get(op, unreached) for op in models.ops if op not in found.audited}
-        omissions += describe_omissions((op_name(op), why) for op, why in reasons.items() if self._reach(check, op))
+        omissions += describe_omissions((op.label, why) for op, why in reasons.items() if self._reach(check, op))
         return found
 
 
-def _with_cause(check: Check, faults: list[AuditFault], kernels: KernelFindings, in_float: Check | None) -> Check:
+def _with_cause(check: Check, faults: list[AuditFault], in_float: Check | None) -> Check:
     calls = [*(fault.call for fault in faults), in_float and in_float.judgement.failing_call()]
     call = next((call for call in calls if call), None) or next(check.reference.plan.calls())
     if not faults:
         return replace(check, audit_call=call, in_float=in_float)
-    device = check.device if any(faults[0].text == one.text for one in kernels.faults.values()) else None
-    return replace(check, audit_call=call, diagnosis=faults[0].diagnosis(device))
+    return replace(check, audit_call=call, diagnosis=faults[0].diagnosis(check.device))
 
 
 def _size(tensor: Tensor) -> int:

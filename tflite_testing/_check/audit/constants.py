@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._check.audit.fault import AuditFault, describe_omissions, op_name
-from tflite_testing._compare.thresholds import CONSTANT_STEPS
+from tflite_testing._check.audit.fault import AuditFault, describe_omissions
+from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS
 from tflite_testing._model.constants import HALF_TYPES, Constant, read_constant, rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._model.in_float import readers
 from tflite_testing._model.layer_names import layer_of_tensor
 
-_ROUND_OFF = 4 * float(np.finfo(np.float32).eps)  # An int32 bias has finer steps than float32.
 _Place = tuple[int, Tensor]  # A subgraph, and one of its constants.
 
 
@@ -98,7 +97,7 @@ class ConstantAudit:
         return replace(fault, layer=layer_of_tensor(name, other.code.name))
 
     def omissions(self) -> list[str]:
-        names = (f"T#{tensor.index} of {op_name(op)}" for (_, tensor), op in self.unpaired.items())
+        names = (f"T#{tensor.index} of {op.label}" for (_, tensor), op in self.unpaired.items())
         return describe_omissions((name, "the float model has no such constant") for name in names)
 
     def _index(self, subgraph: int) -> None:
@@ -125,7 +124,7 @@ class ConstantAudit:
         )
         with np.errstate(all="ignore"):
             gap = np.where(original == constant.values, 0, original - constant.values)
-            steps = np.asarray(np.abs(gap) / (step + _ROUND_OFF / CONSTANT_STEPS * np.abs(constant.values)))
+            steps = np.asarray(np.abs(gap) / (step + CONSTANT_ROUND_OFF / CONSTANT_STEPS * np.abs(constant.values)))
         steps[gap == 0] = 0
         steps[np.isnan(steps)] = np.inf
         clipped = (steps > CONSTANT_STEPS) & (np.sign(gap) * constant.end > 0)

@@ -25,25 +25,21 @@ class AuditFault:
     text: str
     error: float
     call: Call | None = None
+    in_kernel: bool = False  # Otherwise the file is wrong.
     layer: str | None = None  # If it is known better than from the op's result.
 
     def describe(self) -> str:
-        return f"{op_name(self.op)}, from the layer {self.layer or layer_name(self.op.layer)}, {self.text}"
+        return f"{self.op.label}, from the layer {self.layer or layer_name(self.op.layer)}, {self.text}"
 
-    def diagnosis(self, device: Device | None) -> Diagnosis:
-        """`device` ran the op wrongly. Without one, the file is wrong."""
+    def diagnosis(self, device: Device) -> Diagnosis:
         op, layer = self.op, self.layer or layer_name(self.op.layer)
         causes: dict[str, Cause] = {BUILTIN: "builtin kernels", XNNPACK: "xnnpack"}
-        where = "It goes wrong as it runs" if device else "The fault is in the file"
+        where = "It goes wrong as it runs" if self.in_kernel else "The fault is in the file"
         return Diagnosis(
-            causes.get(device.name, "delegate") if device else "conversion",
-            (f"The first wrong op is {op_name(op)}, from the layer {layer}. {where}.",),
+            causes.get(device.name, "delegate") if self.in_kernel else "conversion",
+            (f"The first wrong op is {op.label}, from the layer {layer}. {where}.",),
             WrongOp(op.subgraph, op.index, op.code.name, layer, 0.0, self.error),
         )
-
-
-def op_name(op: Op) -> str:
-    return f"{op.position} {op.code.name}"
 
 
 def describe_omissions(omissions: Iterable[tuple[str, str]]) -> list[str]:

@@ -17,7 +17,7 @@ from tflite_testing._compare.values import absolute_error, finite_magnitude, lar
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
 from tflite_testing._inputs.plan import FixedPlan
-from tflite_testing._model.constants import Unauditable, code_range, read_constant, rounded_constants, stored_values
+from tflite_testing._model.constants import Unauditable, read_constant, rounded_constants, stored_values
 from tflite_testing._model.flatbuffer import Op, Tensor
 from tflite_testing._reference.binding import Link
 
@@ -117,7 +117,7 @@ class _KernelAudit:
             if tensors[key].shape != exact.shape:
                 shapes = f"{format_shape(tensors[key].shape)}, not {format_shape(exact.shape)}"
                 text = f"gives {tensor.name} (T#{tensor.index}) the shape {shapes}."
-                self.found.faults[op] = AuditFault(op, text, np.inf, self.call)
+                self.found.faults[op] = AuditFault(op, text, np.inf, self.call, in_kernel=True)
                 return
             expected, actual = _clipped(tensor, exact), _real(tensor, tensors[key])
             error = absolute_error(expected, actual)
@@ -158,7 +158,8 @@ class _KernelAudit:
             f"result on the same inputs, where rounding allows {allowed[at] / unit:.2g}.\n"
             f"On {self.call.describe()}, at {[int(one) for one in at]}, it gives {actual[at]!s}, not {expected[at]!s}."
         )
-        return AuditFault(op, text, float(error[at]) / (largest(finite_magnitude(expected)) or 1), self.call)
+        size = largest(finite_magnitude(expected)) or 1
+        return AuditFault(op, text, float(error[at]) / size, self.call, in_kernel=True)
 
 
 def _step(op: Op, tensor: Tensor) -> float:
@@ -172,7 +173,4 @@ def _real(tensor: Tensor, stored: np.ndarray) -> np.ndarray:
 
 
 def _clipped(tensor: Tensor, values: np.ndarray) -> np.ndarray:
-    if not tensor.is_quantized:
-        return values
-    low, high = _real(tensor, np.array(code_range(tensor.dtype)))
-    return np.asarray(np.clip(values, low, high))
+    return np.asarray(np.clip(values, *tensor.spec().real_range())) if tensor.is_quantized else values

@@ -6,17 +6,12 @@ from tflite_testing._base.options import Limits
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, dequantize, dtype_name, is_inexact
 from tflite_testing._compare.case import case_difference
 from tflite_testing._compare.distribution import distribution_difference
+from tflite_testing._compare.thresholds import CASE_SHARES, CASE_STEPS, COARSEST_STEP
 from tflite_testing._compare.values import absolute_error, finite_magnitude, structure_difference
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.archive.reader import ListedCase
 from tflite_testing._optests.run.kernels import ops_with_dtypes
 
-_STEPS_ALLOWED = 3
-# Some kernels fix their output's scale, so a model's own step counts too; but a wrong scale must not excuse itself.
-_COARSEST_STEP = 1 / 16
-# The share of an output's span that rounding may cost. 8-bit weights cost about 0.3%, and 8-bit inputs as much again.
-_SHARES = {"int8": _STEPS_ALLOWED / 255, "int16x8": 0.002, "dynamic": 0.02, "float16": 0.002}
-_SHARE_WITH_8_BIT_WEIGHTS = 0.01
 _LEVELS = {"int8": 255, "int16x8": 65535}
 
 _UPSTREAM_STEPS = 4
@@ -51,10 +46,9 @@ def judge_output(
 
 
 def _quantized_tolerance(name: str, form: str, span: float, model: Flatbuffer) -> float:
-    share = _SHARES[form]
-    if form == "int16x8" and any("int8" in dtypes for _, dtypes in ops_with_dtypes(model)):
-        share = _SHARE_WITH_8_BIT_WEIGHTS
-    return max(share * span, _STEPS_ALLOWED * min(_output_step(name, model), _COARSEST_STEP * span))
+    has_8_bit_weights = form == "int16x8" and any("int8" in dtypes for _, dtypes in ops_with_dtypes(model))
+    share = CASE_SHARES["8-bit weights" if has_8_bit_weights else form]
+    return max(share * span, CASE_STEPS * min(_output_step(name, model), COARSEST_STEP * span))
 
 
 def _output_step(name: str, model: Flatbuffer) -> float:
