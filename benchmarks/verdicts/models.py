@@ -198,7 +198,7 @@ def landmarks(x: Any) -> Any:
 @model("detection", IMAGE)
 def keypoint_places(x: Any) -> Any:
     heat = L.Reshape((64, 5))(L.Conv2D(5, 1)(conv(conv(x, 16, strides=2), 16)))
-    return {"place": ops.argmax(heat, 1), "score": ops.max(heat, 1)}
+    return {"place": L.Lambda(lambda x: tf.argmax(x, 1))(heat), "score": ops.max(heat, 1)}
 
 
 @model("audio", (24, 10, 1))
@@ -306,7 +306,9 @@ def export(name: str, folder: Path) -> None:
             weight.assign(weight + random.normal(0, 0.1, weight.shape).astype("float32"))
         elif weight.name == "embeddings":
             weight.assign(random.normal(0, 1, weight.shape))
-    built.export(folder / name, verbose=False)
+    # Keras leaves the batch size open, and a loop then has no builtin form.
+    fixed = [tf.TensorSpec(built.input.shape, name="x0")] if name.endswith("_loop") else None
+    built.export(folder / name, verbose=False, input_signature=fixed)
 
 
 if __name__ == "__main__":
