@@ -62,6 +62,8 @@ def halve_first_weight(tables, operator, tensors):
 
 def drop_activation(tables, operator, tensors):
     operator.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.NONE
+    if (grid := tensors[operator.outputs[0]].quantization) and grid.zeroPoint is not None:
+        grid.zeroPoint = grid.zeroPoint + 20  # Or else its range would do the same.
 
 
 def audits(outcome):
@@ -117,6 +119,20 @@ def test_wrong_wiring_names_its_op(lab, net, quantization):
     lab.passes(net, "--noaudit", "--min_sqnr_db=15", model=model)
 
 
+def test_a_relu_that_its_range_implies_may_be_left_out(lab, net):
+    def drop(tables, operator, tensors):
+        operator.builtinOptions.fusedActivationFunction = schema.ActivationFunctionType.NONE
+
+    assert_whole(lab.passes(net, model=edited(lab.convert(net, INT8), "CONV_2D", 1, drop)[0]))
+
+
+def test_a_tolerance_for_quantization_noise_does_not_blind_the_wiring(lab, tf):
+    source, other = (
+        lab.save(lambda x, f=f: {"y": f(x @ weights(32, 16))}, x=[1, 32]) for f in (tf.nn.gelu, tf.nn.silu)
+    )
+    assert "wired wrongly" in lab.fails("mismatch", source, "--atol=0.25", model=lab.convert(other, INT8)).out
+
+
 def test_a_kernel_that_ignores_a_scale_is_wrong_on_each_device(lab, tf):
     def widen_output(tables, operator, tensors):
         tensors[operator.outputs[0]].quantization.scale = tensors[operator.outputs[0]].quantization.scale * 1.05
@@ -132,6 +148,28 @@ def test_too_small_a_scale_of_one_number_is_no_clipping(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(x) * 3.0}, x=[50])
     model, _ = edited(lab.convert(source, INT8), "MUL", 0, rescale(0.95))
     assert "wrong constant" in lab.fails("mismatch", source, model=model).out
+
+
+def test_too_small_a_scale_of_one_channel_is_no_clipping(lab, tf):
+    source = lab.save(lambda x: {"y": tf.nn.depthwise_conv2d(x, weights(1, 1, 4, 1), [1] * 4, "SAME")}, x=[1, 3, 3, 4])
+    model, _ = edited(lab.convert(source, INT8), "DEPTHWISE_CONV_2D", 0, rescale(np.float32([0.95, 1, 1, 1])))
+    assert "wrong constant" in lab.fails("mismatch", source, model=model).out
+
+
+def test_a_constant_that_the_old_quantizer_rounds_twice_for_a_concatenation(lab, tf):
+    source = lab.save(lambda x: {"y": tf.concat([x @ weights(9, 9), weights(1, 500)], 1)}, x=[1, 9])
+    assert_whole(lab.passes(source, INT8, "--experimental_new_quantizer=false"))
+
+
+def test_an_op_without_weights_that_only_one_model_has_excuses_no_constant(lab, tf):
+    source = lab.save(lambda x: {"y": tf.tanh(x @ weights(40, 30))}, x=[1, 40])
+    other = lab.save(lambda x: {"y": tf.tanh(tf.maximum(y := x @ weights(40, 30), y))}, x=[1, 40])
+    sound = lab.convert(other, INT8)
+    assert "MAXIMUM" in lab.passes(source, model=sound).out
+    assert (
+        "wrong constant"
+        in lab.fails("mismatch", source, model=edited(sound, "FULLY_CONNECTED", 0, rescale(1.01))[0]).out
+    )
 
 
 def test_clipped_constants_are_counted(lab, tf):
@@ -201,6 +239,16 @@ def test_a_known_wrong_constant_hides_no_wrong_wiring_of_another_output(lab, tf)
     assert outcome.status == 1 and re.search(f"{name}, .* is wired wrongly", outcome.out)
 
 
+@pytest.mark.parametrize("flag", ["--audit", "--noaudit"])
+def test_a_fault_does_not_make_its_own_output_unmeasured(lab, tf, flag):
+    def source_of(sign):
+        return lab.save(lambda x: {"y": tf.nn.relu(x @ weights(32, 64)) @ (sign * weights(64, 40)) + 20}, x=[1, 32])
+
+    source, flags = source_of(1), [flag, "--input_ranges=x=-1:1"]
+    for wrong in (lab.convert(source_of(-1), INT8), lab.convert(source, INT8, "--input_ranges=x=-0.05:0.05")):
+        assert "more noise than its rounding explains" in lab.fails("mismatch", source, *flags, model=wrong).out
+
+
 def test_an_unmeasured_output_without_an_audit_says_how_little_is_known(lab):
     source = lab.save(lambda x: {"y": x @ weights(40, 3) + 1013}, x=[1, 40])
     assert "little is known of y" in lab.passes(source, INT8, "--input_ranges=x=-1:1", "--noaudit").out
@@ -234,7 +282,7 @@ def test_a_source_with_fake_quant(lab, tf, flags):
         for seed in range(2):
             kernel = rounded(weights(16, 16, seed=seed), (-0.5, 0.5), narrow_range=True)
             x = tf.nn.relu6(rounded(x, (-1, 6)) @ kernel + weights(1, 16)[0] / 4)
-        return {"y": rounded(x, (0, 6))}
+        return {"y": rounded(x, (0, 6)), "scaled": rounded(rounded(x @ kernel, (-4, 4)) * 0.3, (-2, 2))}
 
     source = lab.save(call, x=[3, 16])
     sound = lab.convert(source, *flags)

@@ -64,6 +64,19 @@ def test_a_quantized_input_gives_the_range(lab, tf, flags, words):
     )
 
 
+@pytest.mark.parametrize("flags", [[], ["--inference_input_type=int8"]], ids=["float", "int8"])
+def test_a_model_of_pixels_that_was_calibrated_on_0_to_1_is_red(lab, tf, flags):
+    source = lab.save(lambda x: pooling_net(tf, x / 127.5 - 1), x=[1, 12, 12, 3])
+    model = lab.convert(source, "--quantization=int8", "--input_ranges=x=0:1", *flags)
+    assert "takes x from 0 to 255, but" in lab.fails("mismatch", source, model=model).out
+
+
+@pytest.mark.parametrize("flags", [[], ["--inference_input_type=int16"]], ids=["float", "int16"])
+def test_a_symmetric_range_of_16_bits_draws_no_negative_pixels(lab, tf, flags):
+    source = lab.save(lambda x: pooling_net(tf, x / 127.5 - 1), x=[1, 12, 12, 3])
+    assert drawn(lab.passes(source, "--quantization=int16x8", *flags)).startswith("0 to 255")
+
+
 @pytest.mark.parametrize("shape", [(1, 32, 48, 3), (2, 1, 16, 16), (9, 9, 4), (1, 4000), (2, 800, 1), (300,)])
 def test_structure_is_smooth_where_noise_is_not(shape):
     samples = [structured(shape, np.random.default_rng(seed)) for seed in range(10)]

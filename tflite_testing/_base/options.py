@@ -219,7 +219,9 @@ def _expected_failure(text: str, _: str) -> Finding:
     kind = parse_choice(kind.strip().lower(), FINDING_KINDS, "expected_failures: there is no kind")
     names = tuple(map(tensor_name, notations.read_names([listed or ""])))
     if "(" in text.partition(":")[0] and (kind != "mismatch" or not names):
-        raise RequestError(f'expected_failures: {text!r}: only a mismatch names outputs, as in "mismatch(a, b): why".')
+        raise RequestError(
+            f'expected_failures: {text!r}: write outputs as in "mismatch(a, b): why"; only a mismatch names outputs.'
+        )
     return Finding(kind, reason.strip(), names)
 
 

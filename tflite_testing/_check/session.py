@@ -1,5 +1,6 @@
 """A session of warm workers, in which one check follows another at the cost of its own work alone."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -74,5 +75,13 @@ class Session(Workers):
             raise ModelError("mismatch", "\n".join(one.message for one in reference.binding.differences))
         verdict = verdict or VerdictOptions()
         criteria = settle_criteria(verdict, reference, model, device.precision)
-        recording = run_on(device, self.worker_for(device), model, reference)
-        return Check(model, reference, device, recording, judge(recording, reference, criteria, verdict, self.worker()))
+        run = functools.partial(run_on, device, self.worker_for(device))
+        recording = run(model, reference)
+        check = Check(
+            model, reference, device, recording, judge(recording, reference, criteria, verdict, self.worker())
+        )
+        if any(output.unmeasured for output in check.judgement.outputs) and not check.judgement.vacuous:
+            from tflite_testing._check.unmeasured import confirmed
+
+            return check.with_outputs(confirmed(check.judgement.outputs, model, recording, reference, run))
+        return check

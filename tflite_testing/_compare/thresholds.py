@@ -1,4 +1,15 @@
-"""Every threshold of a verdict, each with its reason. docs/tolerances.md and docs/audit.md say how they are used."""
+"""Every threshold of a verdict, with its reason. docs/tolerances.md, audit.md and inputs.md say how each is used."""
+
+# The ranges of synthetic samples
+
+# Outputs that move by less than this share of themselves show little, and another range is tried.
+ENOUGH_MOVEMENT = 0.01
+# It must move them this many times as far.
+CLEARLY_MORE = 10
+# A front shrinks its input at least this much, or else it moves a positive one to zero. Any other is arithmetic.
+LEAST_SHRINKING = 4
+# A file that covers less than this share of a front's range was calibrated on the front's results by mistake.
+NARROWEST_CALIBRATION = 1 / 32
 
 # Floats
 

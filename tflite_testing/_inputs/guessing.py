@@ -7,14 +7,12 @@ import numpy as np
 
 from tflite_testing._base.calls import ALL_ZERO
 from tflite_testing._base.tensors import Tensors
+from tflite_testing._compare.thresholds import CLEARLY_MORE, ENOUGH_MOVEMENT
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.samples import Samples
 
 _MAGNITUDES = ((0.0, 255.0), (-32768.0, 32767.0))  # Pixels and PCM.
 _PROBES = 3
-# Outputs that move by less than this share of themselves show little. Another range must move them ten times as far.
-_ENOUGH_MOVEMENT = 0.01
-_CLEARLY_MORE = 10
 
 Run = Callable[[Tensors], Tensors | None]
 """Gives the outputs for a sample on fresh state, or None if that is rejected."""
@@ -22,18 +20,20 @@ Run = Callable[[Tensors], Tensors | None]
 
 def guess_ranges(samples: Samples, oracle: Any, run: Run) -> None:
     """By what the model does to an input first, or else by what moves its outputs. The shapes must be settled."""
-    if not samples.free_inputs:
+    if not samples.free_inputs and not samples.coded_inputs:
         return
     fronts = oracle.front(samples.signature.key, samples.get(ALL_ZERO, 0))
-    known = {name: fronts[name] for name in samples.free_inputs if name in fronts}
+    known = {name: guess._replace(is_stated=True) for name, guess in fronts.items()}
+    overruled = [name for name, grid in samples.coded_inputs.items() if name in known and known[name].dwarfs(*grid)]
+    known = {name: guess for name, guess in known.items() if name in (*samples.free_inputs, *overruled)}
     samples.take_guesses(known)
     unknown = [name for name in samples.free_inputs if name not in known]
-    if not unknown or (usual := _movement(samples, run)) >= _ENOUGH_MOVEMENT:
+    if not unknown or (usual := _movement(samples, run)) >= ENOUGH_MOVEMENT:
         return
     for low, high in _MAGNITUDES:
         why = f"from -1 to 1 the outputs move by only {usual:.2g} of their size"
         samples.take_guesses(known | dict.fromkeys(unknown, Guess([low], [high], why)))
-        if _movement(samples, run) >= max(_ENOUGH_MOVEMENT, _CLEARLY_MORE * usual):
+        if _movement(samples, run) >= max(ENOUGH_MOVEMENT, CLEARLY_MORE * usual):
             return
     samples.take_guesses(known)
 

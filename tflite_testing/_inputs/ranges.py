@@ -13,6 +13,7 @@ from tflite_testing._base.names import check_names, look_up
 from tflite_testing._base.options import InputOptions
 from tflite_testing._base.parsing import parse_number
 from tflite_testing._base.tensors import Signature, TensorSpec, is_inexact, is_integer
+from tflite_testing._compare.thresholds import NARROWEST_CALIBRATION
 from tflite_testing._inputs.fit import fit_dtype
 from tflite_testing._inputs.structure import is_audio, is_image
 
@@ -27,6 +28,11 @@ class Guess(NamedTuple):
     low: list[float]
     high: list[float]
     why: str
+    is_stated: bool = False  # By the source's front.
+
+    def dwarfs(self, low: float, high: float) -> bool:
+        """Whether a file that was calibrated on that range was calibrated wrongly."""
+        return self.is_stated and high - low < NARROWEST_CALIBRATION * (max(self.high) - min(self.low))
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,8 @@ class InputRange:
 
     def guessed(self, guess: Guess) -> "InputRange":
         by_feature = (np.array(guess.low), np.array(guess.high)) if len(guess.low) > 1 else None
-        return replace(self, low=min(guess.low), high=max(guess.high), why=guess.why, by_feature=by_feature)
+        grid = None if self.grid and guess.dwarfs(*self.grid.real_range()) else self.grid
+        return replace(self, low=min(guess.low), high=max(guess.high), why=guess.why, by_feature=by_feature, grid=grid)
 
     def describe(self) -> str:
         if self.values is not None or self.spec.dtype == "string":
@@ -82,6 +89,8 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
         return InputRange(spec, *_INTEGER_RANGE)
     if grid is None or grid.quantization is None:
         return InputRange(spec, *_FLOAT_RANGE)
+    if grid.dtype == "int16" and not options.plain:  # Its range is symmetric, whatever it was calibrated on.
+        return InputRange(spec, *_FLOAT_RANGE, grid=grid)
     lowest, highest = grid.real_range("float64")
     low, high = max(lowest, _FLOAT_RANGE[0]), min(highest, _FLOAT_RANGE[1])
     if not options.plain or high - low < grid.quantization.scale:

@@ -1,5 +1,6 @@
 """The samples of one signature, synthetic or recorded, each of which can be had again at any time."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 
@@ -51,6 +52,14 @@ class Samples:
         is_open = self.recorded is None and not self._options.plain
         return [name for name, given in self._given.items() if given.is_free and is_open]
 
+    @property
+    def coded_inputs(self) -> dict[str, tuple[float, float]]:
+        """Those that have the range of their codes, with that range."""
+        is_open = self.recorded is None and not self._options.plain
+        return {
+            name: (one.low, one.high) for name, one in self._given.items() if one.grid and not one.is_free and is_open
+        }
+
     def take_guesses(self, guesses: dict[str, Guess]) -> None:
         self.guesses, self._latest = guesses, {}
         self.ranges = {
@@ -63,7 +72,10 @@ class Samples:
         for name in (name for name in self.free_inputs if name in calibrated):
             ours, (low, high) = self.ranges[name], calibrated[name]
             own_low, own_high = min(ours.low, 0), max(ours.high, 0)  # A quantized range always holds zero.
-            if 2 * (min(high, own_high) - max(low, own_low)) < max(high - low, own_high - own_low):
+            if math.isclose(-low, high, rel_tol=2**-14):  # As in 16 bits, where it is always symmetric.
+                own_low, own_high = min(own_low, -own_high), max(own_high, -own_low)
+            is_overruled = name in self.guesses and self.guesses[name].dwarfs(low, high)
+            if not is_overruled and 2 * (min(high, own_high) - max(low, own_low)) < max(high - low, own_high - own_low):
                 found.append(name)
         return found
 

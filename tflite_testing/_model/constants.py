@@ -28,6 +28,10 @@ class Constant:
     step: np.ndarray
     end: np.ndarray
 
+    def shaken(self, random: np.random.Generator) -> np.ndarray:
+        """Each value half a step up or down: as far as rounding can have moved it."""
+        return self.values + self.step * (random.integers(2, size=self.values.shape, dtype=np.int8) - np.float32(0.5))
+
 
 class _Unrounded(Tensor):
     """The result of quantizing a float32 constant as the model runs. Its buffer is that constant's."""

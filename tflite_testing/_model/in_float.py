@@ -84,3 +84,32 @@ def _add_constant(tables: Any, graph: Any, like: Any, values: np.ndarray) -> int
 def _set_values(tables: Any, tensor: Any, values: np.ndarray) -> None:
     tensor.buffer, tensor.shape, tensor.shapeSignature = len(tables.buffers), list(values.shape), None
     tables.buffers.append(table("Buffer", data=np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)))
+
+
+def with_rounding_alone(model: Flatbuffer, random: np.random.Generator) -> Any:
+    """In float, but each activation is rounded to its steps, unclipped, and each constant moves by half a step."""
+
+    def shaken(op: Op, _: int, tensor: Tensor) -> np.ndarray:
+        return read_constant(model, op.subgraph, tensor).shaken(random)
+
+    tables = in_float(model, shaken)
+    multiply, rounding = add_op_code(tables, "MUL"), add_op_code(tables, "ROUND")
+    for subgraph, graph in enumerate(tables.subgraphs):
+        operators, graph.operators, rounded = graph.operators or [], [], rounded_constants(model, subgraph)
+        for op, operator in zip(model.ops(subgraph), operators, strict=True):
+            graph.operators.append(operator)
+            for position, one in enumerate(model.tensors_of(op, op.outputs)):
+                if (grid := one.spec().quantization) and one.index not in rounded:
+                    down, up = (
+                        _add_constant(tables, graph, table("Tensor"), np.array(s)) for s in (1 / grid.scale, grid.scale)
+                    )
+                    exact, scaled, whole = range(len(graph.tensors), len(graph.tensors) + 3)
+                    graph.tensors += [graph.tensors[one.index]] * 3
+                    operator.outputs = [*operator.outputs[:position], exact, *operator.outputs[position + 1 :]]
+                    steps = (
+                        (multiply, [exact, down], scaled),
+                        (rounding, [scaled], whole),
+                        (multiply, [whole, up], one.index),
+                    )
+                    graph.operators += [table("Operator", opcodeIndex=c, inputs=i, outputs=[o]) for c, i, o in steps]
+    return tables

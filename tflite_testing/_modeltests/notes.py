@@ -1,5 +1,7 @@
 """What a reader must know to weigh a verdict."""
 
+from collections.abc import Iterator
+
 from tflite_testing._base.options import RunOptions
 from tflite_testing._base.tensors import format_shape
 from tflite_testing._check.judging import REAL_SAMPLES, Judgement
@@ -45,6 +47,7 @@ def caveats(judgement: Judgement, reference: Reference, run: RunOptions) -> list
         )
     if depth := max((call.depth for call in next(plan.episodes(), []) if reference.makes(call)), default=0):
         notes.append(f"The reference keeps state, so one interpreter was called {depth + 1} times in a row.")
+    notes += _miscalibrations(reference)
     synthetic = [samples for samples in plan.samples.values() if samples.recorded is None]
     if synthetic and any(one.numerics.quantization for one in judged):
         notes.append("This is a quantized verdict on synthetic inputs. Real ones (input_data) would say more.")
@@ -66,6 +69,16 @@ def caveats(judgement: Judgement, reference: Reference, run: RunOptions) -> list
     return list(dict.fromkeys(notes))
 
 
+def _miscalibrations(reference: Reference) -> Iterator[str]:
+    for key, samples in reference.plan.samples.items():
+        for name, (low, high) in reference.binding.links[key].calibrated_ranges.items():
+            if (guess := samples.guesses.get(name)) and guess.dwarfs(low, high):
+                yield (
+                    f"The source takes {name} from {min(guess.low):.5g} to {max(guess.high):.5g}, but the TFLite model "
+                    f"was calibrated on only {low:.3g} to {high:.3g}. If that is meant, say so with input_ranges."
+                )
+
+
 def audit_notes(check: Check) -> tuple[str, ...]:
     """What the audit, or the lack of a whole one, means for the outputs' figures."""
     audit, outputs = check.audit, check.judgement.outputs
@@ -73,7 +86,5 @@ def audit_notes(check: Check) -> tuple[str, ...]:
         return (_ROUNDING_ALONE,)
     unmeasured = ", ".join(dict.fromkeys(one.name for one in outputs if one.unmeasured))
     if unmeasured and (audit is None or audit.wiring is None) and not check.judgement.findings():
-        return (
-            f"With its quality unmeasured and its wiring not audited, little is known of {unmeasured}. {REAL_SAMPLES}.",
-        )
+        return (f"Its quality is unmeasured and its wiring not audited, so little is known of {unmeasured}.",)
     return ()

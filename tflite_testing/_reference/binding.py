@@ -29,7 +29,19 @@ class Link:
 
     @property
     def calibrated_ranges(self) -> dict[str, tuple[float, float]]:
-        return {name: spec.calibrated_range for name, spec in self.inputs.items() if spec.calibrated_range}
+        ranges = {name: spec.calibrated_range for name, spec in self.inputs.items() if spec.calibrated_range}
+        return ranges | {name: spec.real_range() for name, spec in self.grids.items()}
+
+    def in_float(self) -> "Link":
+        """For the same model, rewritten to compute in float."""
+        inputs, outputs = (
+            {
+                name: dataclasses.replace(one, dtype="float32", quantization=None) if one.quantization else one
+                for name, one in side
+            }
+            for side in (self.inputs.items(), self.outputs.items())
+        )
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
 
     def invoke(self, run: Callable[[str, Tensors], Tensors], inputs: Tensors) -> Tensors:
         """Calls the model through `run`. Inputs and outputs are real values, by the reference's names."""

@@ -15,7 +15,7 @@ from tflite_testing._base.calls import ALL_ZERO, Call
 from tflite_testing._base.errors import ModelError, RequestError
 from tflite_testing._base.tensors import Tensors, TensorSpec
 from tflite_testing._compare.profile import Profile, profile_of
-from tflite_testing._inputs.plan import Plan
+from tflite_testing._inputs.plan import Plan, SomeEpisodes
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -66,6 +66,11 @@ class Reference:
         other.binding, other.plan = Binding(links), plan
         other.profile = self.profile  # type: ignore[method-assign]
         return other
+
+    def for_float_model(self, episodes: int) -> "Reference":
+        """For the model rewritten to compute in float, on its first ordinary episodes."""
+        links = {key: link.in_float() for key, link in self.binding.links.items()}
+        return self.narrowed(links, SomeEpisodes(self.plan, episodes))
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         """None if the call is not to be made, and no tensors if it is to be made but not judged."""

@@ -21,8 +21,9 @@ def without_fake_quant(frozen: Any, endpoint: Endpoint) -> Any:
     for node in nodes:
         node.ClearField("attr")
         if (weight := weights.get(f"{node.name}:0")) is None:
-            node.op, node.attr["T"].type = "Identity", tf.float32.as_datatype_enum
-            del node.input[1:]
+            # Unlike an Identity it keeps the ops on either side from being folded together, as the rounding does.
+            node.op, node.attr["T"].type = "Maximum", tf.float32.as_datatype_enum
+            node.input[:] = [node.input[0]] * 2
         else:
             node.op, node.attr["dtype"].type = "Const", tf.float32.as_datatype_enum
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(weight))

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._base.tensors import Tensors
+from tflite_testing._compare.thresholds import LEAST_SHRINKING
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.structure import is_image
 from tflite_testing._source.graph_walk import CALL_OPS, FAKE_QUANT_PREFIXES, needed_nodes, node_name
 
 _AFFINE_OPS = ("Add", "AddV2", "BiasAdd", "Mul", "RealDiv", "Sub")
 _PASSING_OPS = ("Cast", "Identity")
-# A front shrinks its input at least this much, or else it moves a positive one to zero. Any other is arithmetic.
-_LEAST_SHRINKING = 4
 _WIDEST = 2**16
 _PIXELS = (64, 256)  # An image's front brings a value between these to 1.
 
@@ -53,7 +52,7 @@ def read_front(flat: Any, key: str, name: str, zeros: Tensors) -> Guess | None:
     with np.errstate(all="ignore"):
         slope = (at(_WIDEST / 2**6) - offset) / (_WIDEST / 2**6)
         low, high = -offset / slope - 1 / np.abs(slope), -offset / slope + 1 / np.abs(slope)
-    if not np.abs([low, high]).max() <= _WIDEST or not ((high - low).max() >= 2 * _LEAST_SHRINKING or low.max() >= 0):
+    if not np.abs([low, high]).max() <= _WIDEST or not ((high - low).max() >= 2 * LEAST_SHRINKING or low.max() >= 0):
         return None
     if is_image(shape) and _PIXELS[0] <= high.min() and high.max() <= _PIXELS[1]:
         return Guess([0.0], [255.0], "the model rescales it as pixels")

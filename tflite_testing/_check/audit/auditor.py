@@ -82,7 +82,7 @@ class Auditor:
     def _check_wiring(self, check: Check, verdict: VerdictOptions, spoilt: set[str], omissions: list[str]) -> Check:
         """Of the outputs that are not `spoilt` by a wrong constant."""
         assert self._wiring is not None
-        if len(spoilt) == sum(one.profile is not None for one in check.judgement.criteria.values()):
+        if spoilt and len(spoilt) == sum(one.profile is not None for one in check.judgement.criteria.values()):
             raise Unauditable("a constant is wrong")
         omissions += describe_omissions((f"the wiring of {name}", "a constant is wrong") for name in sorted(spoilt))
         verdict = replace(verdict, ignore_outputs=(*verdict.ignore_outputs, *spoilt))

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tflite_testing._base.tensors import is_inexact
 from tflite_testing._check.audit.fault import AuditFault, describe_omissions
 from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS
-from tflite_testing._model.constants import HALF_TYPES, Constant, read_constant, rounded_constants
+from tflite_testing._compare.values import finite_magnitude, largest
+from tflite_testing._model.constants import HALF_TYPES, Constant, code_range, read_constant, rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._model.in_float import readers
 from tflite_testing._model.layer_names import layer_of_tensor
@@ -45,16 +47,17 @@ class ConstantAudit:
             self._index(subgraph)
         theirs, ours = _computing_ops(float_model), _computing_ops(model)
         names = [[op.code.name for op in ops] for ops in (ours, theirs)]
-        self._has_same_ops = Counter(names[0]) == Counter(names[1])
+        # Folding one constant into another takes an op away. Then a constant may differ, and still be right.
+        self._folds_alike = _kinds_with_weights(model, ours) == _kinds_with_weights(float_model, theirs)
         blocks = difflib.SequenceMatcher(None, names[0], names[1], autojunk=False).get_matching_blocks()
-        self._counterparts = {ours[one.a + n]: theirs[one.b + n] for one in blocks for n in range(one.size)}
+        self.counterparts = {ours[one.a + n]: theirs[one.b + n] for one in blocks for n in range(one.size)}
         self._read = functools.lru_cache(maxsize=4)(read_constant)
 
     def original(self, op: Op, position: int, tensor: Tensor) -> np.ndarray:
         """The float model's values for a rounded constant, or its own where there are none."""
         place, constant = (op.subgraph, tensor), self._read(self._model, op.subgraph, tensor)
         candidates = self._by_size[constant.values.size]
-        likely = self._operands.get((self._counterparts[op], position)) if op in self._counterparts else None
+        likely = self._operands.get((self.counterparts[op], position)) if op in self.counterparts else None
         # Ops may have changed places, and a coarse step leaves several small constants within reach.
         ranks = {one: (op.layer not in layers, one != likely) for one, layers in candidates.items()}
         measured = []
@@ -69,7 +72,7 @@ class ConstantAudit:
             measured.append(nearest)
         # A quantizer adds a bias of zeros where there was none.
         if constant.values.any() or likely in candidates:
-            if measured and self._has_same_ops:
+            if measured and self._folds_alike:
                 self._distances[place] = nearest = min(measured, key=lambda distance: distance.steps)
                 self.faults.setdefault(place, self._fault(op, tensor, constant, nearest))
             else:
@@ -86,7 +89,7 @@ class ConstantAudit:
 
     def named(self, fault: AuditFault) -> AuditFault:
         """With its op's layer as the float model has it, since a quantizer adds digits to names."""
-        other = self._counterparts.get(fault.op)
+        other = self.counterparts.get(fault.op)
         if other is None or not fault.op.layer.startswith(other.layer) or not other.outputs:
             return fault
         name = self._float_model.tensor(other.subgraph, other.outputs[0]).name
@@ -98,7 +101,7 @@ class ConstantAudit:
 
     def omissions(self) -> list[str]:
         names = (f"T#{tensor.index} of {op.label}" for (_, tensor), op in self.unpaired.items())
-        return describe_omissions((name, "the float model has no such constant") for name in names)
+        return describe_omissions((name, "the float model has other ops, and has no such constant") for name in names)
 
     def _index(self, subgraph: int) -> None:
         model, rounded = self._float_model, rounded_constants(self._float_model, subgraph)
@@ -122,22 +125,27 @@ class ConstantAudit:
             if other.step.any()
             else constant.step
         )
+        is_forced = self._is_forced(op, tensor)
+        if is_forced and tensor.is_quantized and op.code.name == "CONCATENATION":
+            step = step + largest(finite_magnitude(original)) / code_range(tensor.dtype)[1]  # It was rounded twice.
         with np.errstate(all="ignore"):
             gap = np.where(original == constant.values, 0, original - constant.values)
             steps = np.asarray(np.abs(gap) / (step + CONSTANT_ROUND_OFF / CONSTANT_STEPS * np.abs(constant.values)))
         steps[gap == 0] = 0
         steps[np.isnan(steps)] = np.inf
-        clipped = (steps > CONSTANT_STEPS) & (np.sign(gap) * constant.end > 0)
-        if clipped.any() and self._has_sound_scale(op, tensor, constant, clipped):
-            steps[clipped] = 0
+        clipped = np.asarray((steps > CONSTANT_STEPS) & (np.sign(gap) * constant.end > 0))
+        if clipped.any() and not is_forced:
+            # Too small a scale looks like clipping, unless other values of that scale bear it out.
+            scales = np.broadcast_to(constant.step, shape)
+            clipped &= np.isin(scales, np.unique(scales[~clipped & (constant.values != 0)]))
+        steps[clipped] = 0
         at = int(steps.argmax())
         return _Distance(float(steps.flat[at]), at, int(np.count_nonzero(clipped)), place)
 
-    def _has_sound_scale(self, op: Op, tensor: Tensor, constant: Constant, clipped: np.ndarray) -> bool:
-        """Too small a scale looks like clipping, unless other values bear it out or the op forces it."""
+    def _is_forced(self, op: Op, tensor: Tensor) -> bool:
+        """Whether its type or its op leaves no choice of scale."""
         others = [one for one in self._model.tensors_of(op, op.inputs + op.outputs) if one.index != tensor.index]
-        is_forced = tensor.dtype in HALF_TYPES or any(one.scales == tensor.scales for one in others if one.scales)
-        return is_forced or bool(np.any(constant.values[~clipped]))
+        return tensor.dtype in HALF_TYPES or any(one.scales == tensor.scales for one in others if one.scales)
 
     def _fault(self, op: Op, tensor: Tensor, constant: Constant, distance: _Distance) -> AuditFault:
         original, shape = self._values(distance.original), constant.values.shape
@@ -154,3 +162,14 @@ class ConstantAudit:
 
 def _computing_ops(model: Flatbuffer) -> list[Op]:
     return [op for op in model.all_ops() if op.code.name not in ("QUANTIZE", "DEQUANTIZE")]
+
+
+def _kinds_with_weights(model: Flatbuffer, ops: list[Op]) -> Counter[str]:
+    weights = [
+        {
+            *rounded_constants(model, graph),
+            *(one.index for one in model.constants(graph).values() if is_inexact(one.dtype)),
+        }
+        for graph in range(model.subgraph_count)
+    ]
+    return Counter(op.code.name for op in ops if not weights[op.subgraph].isdisjoint(op.inputs))

@@ -18,18 +18,16 @@ from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
 from tflite_testing._devices.host.devices import BuiltinKernels
-from tflite_testing._inputs.plan import SomeEpisodes
 from tflite_testing._model.constants import Unauditable, read_constant
-from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
-from tflite_testing._model.in_float import in_float
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor, schema
+from tflite_testing._model.in_float import Values, in_float
 from tflite_testing._model.numerics import is_fake_quantizing, is_rounded
 from tflite_testing._model.writing import pack_used
 from tflite_testing._process.worker import Crash
-from tflite_testing._reference.binding import Link
 from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._reference.request import ReferenceRequest
 
-# What the user has said about round-off holds in float too. Their other rules are for the quantized outputs.
+# Where only the mode quantizes a model, these were set for its float form. Otherwise they are for quantization noise.
 _FLOAT_LIMITS = ("rtol", "atol", "max_mismatch_fraction")
 
 
@@ -39,7 +37,7 @@ class WiringAudit:
     def __init__(self, session: Session, model: Flatbuffer, float_model: Flatbuffer, request: ReferenceRequest) -> None:
         self._session, self._model, self._given, self._request = session, model, float_model, request
         self.constants = ConstantAudit(model, float_model)
-        self._rewritten = pack_used(in_float(model, self.constants.original))
+        self._rewritten = self._rewrite(self.constants.original)
 
     def check(self, quantized: Check, episodes: int, verdict: VerdictOptions) -> Check:
         """Raises Unauditable if a difference would show nothing."""
@@ -48,10 +46,16 @@ class WiringAudit:
         reference = quantized.reference
         if reference.rounds or self._request.models.expected_outputs:  # Errors of its own would hide the model's.
             reference = self._float_reference
-        links = {key: _in_float(link) for key, link in reference.binding.links.items()}
-        reference = reference.narrowed(links, SomeEpisodes(reference.plan, episodes))
+        reference = reference.for_float_model(episodes)
         limits = {name: values for name, values in verdict.limits.items() if name in _FLOAT_LIMITS}
-        verdict = VerdictOptions(ignore_outputs=verdict.ignore_outputs, limits=limits)
+        # What no quantized tensor reaches has had its verdict in float already.
+        judged = [
+            f"{key}/{name}"
+            for (key, name), one in quantized.judgement.criteria.items()
+            if not one.numerics.quantization
+        ]
+        ignored = (*verdict.ignore_outputs, *(judged if limits else ()))
+        verdict = VerdictOptions(ignore_outputs=ignored, limits=limits if verdict.quantized_by_mode else {})
         check = self._session.check(self._rewritten, reference, quantized.device, verdict)
         if failure := check.recording.failure:
             raise Unauditable(f"the model does not run in float ({failure.message.rstrip('.')})")
@@ -72,6 +76,21 @@ class WiringAudit:
             for one in check.judgement.findings()
         ]
 
+    def _rewrite(self, values: Values) -> Flatbuffer:
+        """A quantizer may leave out a ReLU that the range of its result implies. In float it must be there."""
+        tables, kinds = in_float(self._model, values), schema.ActivationFunctionType
+        for op, other in self.constants.counterparts.items():
+            options = tables.subgraphs[op.subgraph].operators[op.index].builtinOptions
+            spec = self._model.tensor(op.subgraph, op.outputs[0]).spec() if op.outputs else None
+            if spec and spec.quantization and getattr(options, "fusedActivationFunction", None) == kinds.NONE:
+                theirs = schema.OperatorT.InitFromObj(self._given.root.Subgraphs(other.subgraph).Operators(other.index))
+                kind, (low, high) = getattr(theirs.builtinOptions, "fusedActivationFunction", None), spec.real_range()
+                if low == 0 and (
+                    kind == kinds.RELU or (kind == kinds.RELU6 and high < 6 + spec.quantization.scale / 2)
+                ):
+                    options.fusedActivationFunction = kind
+        return pack_used(tables)
+
     @functools.cached_property
     def _float_model(self) -> Flatbuffer:
         return pack_used(in_float(self._given)) if is_rounded(self._given) else self._given
@@ -89,13 +108,11 @@ class WiringAudit:
         random = np.random.default_rng(0)
 
         def shaken(op: Op, position: int, tensor: Tensor) -> np.ndarray:
-            values = self.constants.original(op, position, tensor)
-            if (op.subgraph, tensor) not in self.constants.unpaired:
-                return values
-            step = read_constant(self._model, op.subgraph, tensor).step
-            return values + step * random.choice([-0.5, 0.5], values.shape)
+            if (op.subgraph, tensor) in self.constants.unpaired:
+                return read_constant(self._model, op.subgraph, tensor).shaken(random)
+            return self.constants.original(op, position, tensor)
 
-        moved = self._session.check(pack_used(in_float(self._model, shaken)), check.reference, check.device, verdict)
+        moved = self._session.check(self._rewrite(shaken), check.reference, check.device, verdict)
         for (key, name), witness in check.judgement.witnesses.items():
             calls = [call for call in check.reference.plan.calls() if call.signature == key]
             pairs = ((check.recording.outputs(call), moved.recording.outputs(call)) for call in calls)
@@ -112,11 +129,3 @@ class WiringAudit:
         worker = self._session.worker_for(device)
         fault = worker.call(find_wrong_wiring, device, *models, link, inputs, timeout=time_for(device, 2))
         return fault and self.constants.named(replace(fault, call=call))
-
-
-def _in_float(link: Link) -> Link:
-    inputs, outputs = (
-        {name: replace(spec, dtype="float32", quantization=None) if spec.quantization else spec for name, spec in side}
-        for side in (link.inputs.items(), link.outputs.items())
-    )
-    return replace(link, inputs=inputs, outputs=outputs)
