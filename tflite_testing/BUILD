@@ -12,6 +12,7 @@ _MODEL_TESTS = [
     "_check/**",
     "_cli/diff.py",
     "_cli/python_*.py",
+    "_cli/shrink.py",
     "_debug/**",
     "_modeltests/**",
     "detections.py",
@@ -37,13 +38,19 @@ _RUNNING = [
     "flex.py",
 ]
 
+# Some of them choose the samples to calibrate on.
+_THRESHOLDS = [
+    "_compare/__init__.py",
+    "_compare/thresholds.py",
+]
+
 [
     filegroup(
         name = name,
         srcs = glob(
             ["**/*.py"],
             exclude = unused,
-        ),
+        ) + (_THRESHOLDS if "_compare/**" in unused else []),
     )
     for name, unused in {
         "analysis": _MODEL_TESTS + _OP_TESTS + _REFERENCE,

@@ -1,8 +1,8 @@
-"""Prints how many planted faults are caught, and how many sound conversions are called faults.
+"""Prints how many planted faults are caught and rightly blamed, and how many sound conversions are called faults.
 
 python -m benchmarks.verdicts [--seeds=10] [--faults=5] [--jobs=N] [--keep=FOLDER] [PART_OF_A_MODEL'S_NAME ...]
 
-It exits 1 if under 99% are caught, or on any false alarm.
+It exits 1 if under 99% are caught, on any false alarm, or if under 95% are blamed rightly or 1% wrongly.
 """
 
 import argparse
@@ -11,14 +11,16 @@ import multiprocessing
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.verdicts.trials import Trial, try_model
 from tflite_testing._process.pool import job_count
 
-_GOAL = 0.99
+_GOAL, _RIGHT_BLAME, _WRONG_BLAME = 0.99, 0.95, 0.01
+_BLAMES = ("right", "a range", "none", "wrong")
+_REFERENCES = ("the source", "the float file")
 
 
 def _row(label: str, trials: list[Trial]) -> str:
@@ -53,6 +55,25 @@ def _report(trials: list[Trial], verbose: bool) -> bool:
     return rate >= _GOAL and not alarms
 
 
+def _report_blame(trials: list[Trial], verbose: bool) -> bool:
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for trial in trials:
+        for reference, (blame, text) in zip(_REFERENCES, trial.blames, strict=False):
+            counts[f"{'Float' if trial.quantization == 'float' else 'Quantized'}, against {reference}"][blame] += 1
+            if blame in _BLAMES[1:]:
+                where = f"{trial.fault} at {trial.detail.splitlines()[0]}"
+                print(f"{trial.model}, {trial.quantization}, against {reference}. Blame: {blame}, for {where}")
+                print(f"{text}\n" * verbose, end="")
+    print("\n| | Caught | The right op | A range of ops | No op | A wrong op |\n" + "|---" * 6 + "|")
+    is_met = True
+    for label, count in sorted(counts.items()):
+        caught = sum(count[blame] for blame in _BLAMES)
+        cells = (f"{count[one]} ({count[one] / max(caught, 1):.1%})" for one in _BLAMES)
+        print(f"| {label} | {caught} | {' | '.join(cells)} |")
+        is_met &= count["right"] >= _RIGHT_BLAME * caught and count["wrong"] < _WRONG_BLAME * max(caught, 1)
+    return is_met
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="Only the models whose name holds one of these.")
@@ -71,7 +92,7 @@ def main() -> int:
         work = functools.partial(try_model, seeds=arguments.seeds, faults=arguments.faults)
         with ProcessPoolExecutor(job_count(arguments.jobs), multiprocessing.get_context("fork")) as pool:
             trials = [trial for some in pool.map(work, sources) for trial in some]
-    return 0 if _report(trials, arguments.verbose) else 1
+    return 0 if _report(trials, arguments.verbose) & _report_blame(trials, arguments.verbose) else 1
 
 
 if __name__ == "__main__":

@@ -25,8 +25,11 @@ _ORDERED = ("SUB", "DIV", "CONCATENATION", "PACK", "BATCH_MATMUL")
 
 @dataclass(frozen=True)
 class Fault:
+    """`culprits` are the op and any others that read a changed constant, each as its subgraph and its index."""
+
     kind: str
     where: str
+    culprits: frozenset[tuple[int, int]]
     model: bytes
 
 
@@ -35,6 +38,15 @@ class _Editor:
 
     def __init__(self, model: Flatbuffer) -> None:
         self.model, self.edited = model, schema.ModelT.InitFromObj(model.root)
+
+    def culprits(self, planted: Op) -> frozenset[tuple[int, int]]:
+        """After the edit. A float16 weight belongs to the ops that read what it is unpacked to."""
+        after, changed = Flatbuffer(pack(self.edited)), set[int]()
+        for tensor in self.model.tensors_of(planted, planted.inputs):
+            changed |= {tensor.index} if after.tensor(planted.subgraph, tensor.index) != tensor else set()
+        changed |= set(planted.outputs) if planted.code.name == "DEQUANTIZE" else set()
+        readers = [op for op in self.model.ops(planted.subgraph) if changed.intersection(op.inputs)]
+        return frozenset((op.subgraph, op.index) for op in (planted, *readers))
 
     def _tensor(self, op: Op, index: int) -> Any:
         return self.edited.subgraphs[op.subgraph].tensors[index]
@@ -159,4 +171,4 @@ def plant(content: bytes, random: Random) -> Fault:
     kind = str(random.choice([kind for kind in KINDS if places[kind]]))
     op, edit = places[kind][random.integers(len(places[kind]))]
     edit(random)
-    return Fault(kind.replace("_", " "), f"{op.position} {op.code.name}", pack(editor.edited))
+    return Fault(kind.replace("_", " "), op.label, editor.culprits(op), pack(editor.edited))

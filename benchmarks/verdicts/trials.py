@@ -1,6 +1,8 @@
 """Tries one model: each of its conversions as it is, and with faults."""
 
 import functools
+import json
+import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import tflite_testing
-from benchmarks.verdicts.faults import plant
+from benchmarks.verdicts.faults import Fault, plant
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.options import InputOptions, SourceOptions
 from tflite_testing._base.tensors import TensorSpec
@@ -31,18 +33,44 @@ _MEANT_RANGES = {"pcm": (-32768, 32767), "regressor": (0, 50)} | dict.fromkeys(
 
 @dataclass(frozen=True)
 class Trial:
-    """`fault` is a kind, or None. `outcome` is pass, fault, rounding, no effect or no conversion."""
+    """`fault` is a kind, or None. `outcome` is pass, fault, rounding, no effect or no conversion.
+
+    `blames` are right, wrong, a range or none, with the text: against the source, and against the float file.
+    """
 
     model: str
     quantization: str
     fault: str | None
     outcome: str
     detail: str = ""
+    blames: tuple[tuple[str, str], ...] = ()
 
 
 def _verdict(**keywords: Any) -> tuple[str, str]:
-    result = tflite_testing.diff(num_runs_per_pass=_RUNS, diagnose=False, **keywords)
+    result = tflite_testing.diff(num_runs_per_pass=_RUNS, **keywords)
     return "pass" if result.passed else "rounding" if "Rounding alone" in str(result) else "fault", str(result)
+
+
+def _blame(fault: Fault, **reference: Any) -> tuple[str, str, str]:
+    """The verdict, its text and its blame. One wrong op on either device makes that wrong."""
+    with tempfile.TemporaryDirectory() as folder:
+        outcome, text = _verdict(tflite_model=fault.model, report_dir=folder, **reference)
+        runs = json.loads(Path(folder, "report.json").read_text())["runs"]
+    blames = {_weigh(run["diagnosis"], fault) for run in runs if run["diagnosis"]}
+    return outcome, text, next((one for one in ("wrong", "right", "a range") if one in blames), "none")
+
+
+def _weigh(diagnosis: dict[str, Any], fault: Fault) -> str:
+    op, inner = diagnosis["op"], all(subgraph for subgraph, _ in fault.culprits)
+    if diagnosis["cause"] == "swapped outputs":
+        return "right" if fault.kind == "swapped outputs" else "wrong"
+    if op and (op["subgraph"], op["index"]) in fault.culprits:
+        return "right"
+    if (op and op["kernel"] == "WHILE" and inner) or any(
+        (0, index) in fault.culprits for index in diagnosis["suspects"]
+    ):
+        return "a range"
+    return "wrong" if op or diagnosis["suspects"] else "none"
 
 
 def _draw(random: np.random.Generator, spec: TensorSpec, low: float, high: float) -> np.ndarray:
@@ -63,14 +91,17 @@ def _outputs(content: bytes, low: float, high: float) -> list[bytes]:
 def _trials(source: Path, quantization: str | None, seeds: int, faults: int, session: Session) -> Iterator[Trial]:
     trial = functools.partial(Trial, source.name, quantization or "float")
     try:
-        options = ConversionOptions(quantization=quantization)
-        sound = session.convert(OpenSource(SourceOptions(source)), options, InputOptions()).model
+        opened = OpenSource(SourceOptions(source))
+        in_float, sound = (
+            session.convert(opened, ConversionOptions(quantization=one), InputOptions()).model
+            for one in (None, quantization)
+        )
     except ModelError:
         yield trial(None, "no conversion")
         return
     for seed in range(seeds):  # Every other one is converted by the test itself, and so calibrated with its seed.
         given = {"quantization": quantization} if seed % 2 else {"tflite_model": sound}
-        yield trial(None, *_verdict(tensorflow_model=source, seed=seed, **given))
+        yield trial(None, *_verdict(tensorflow_model=source, seed=seed, diagnose=False, **given))
 
     run = functools.partial(session.worker_for(BuiltinKernels()).call, _outputs)
     bounds = _MEANT_RANGES.get(source.name.partition("_")[2], (-1, 1))
@@ -81,8 +112,16 @@ def _trials(source: Path, quantization: str | None, seeds: int, faults: int, ses
             has_effect = run(fault.model, *bounds) != right
         except (ModelError, Crash):
             has_effect = True
-        outcome, text = _verdict(tensorflow_model=source, tflite_model=fault.model) if has_effect else ("no effect", "")
-        yield trial(fault.kind, outcome, f"{fault.where}\n{text}")
+        if not has_effect:
+            yield trial(fault.kind, "no effect")
+            continue
+        outcome, text, blame = _blame(fault, tensorflow_model=source)
+        blames = [(blame, text)] if outcome == "fault" else []
+        # A file does not say that it rescales its input, so its user does.
+        ranges = {"x0": bounds} if bounds != (-1, 1) else None
+        by_file, file_text, blame = _blame(fault, reference_tflite_model=in_float, input_ranges=ranges, delegate="none")
+        blames += [(blame, file_text) if by_file == "fault" else ("not caught", "")] if blames else []
+        yield trial(fault.kind, outcome, f"{fault.where}\n{text}", tuple(blames))
 
 
 def try_model(source: Path, seeds: int, faults: int) -> list[Trial]:

@@ -130,7 +130,7 @@ def test_a_tolerance_for_quantization_noise_does_not_blind_the_wiring(lab, tf):
     source, other = (
         lab.save(lambda x, f=f: {"y": f(x @ weights(32, 16))}, x=[1, 32]) for f in (tf.nn.gelu, tf.nn.silu)
     )
-    assert "wired wrongly" in lab.fails("mismatch", source, "--atol=0.25", model=lab.convert(other, INT8)).out
+    assert "Op#2 LOGISTIC" in lab.fails("mismatch", source, "--atol=0.25", model=lab.convert(other, INT8)).out
 
 
 def test_a_kernel_that_ignores_a_scale_is_wrong_on_each_device(lab, tf):

@@ -8,6 +8,7 @@ from tflite_testing._base.options import SourceOptions
 from tflite_testing._check.session import Session
 from tflite_testing._debug.diagnosis.case import FailingCase
 from tflite_testing._debug.diagnosis.diagnose import diagnose
+from tflite_testing._debug.diagnosis.inquiry import Originals
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._reference.binding import bind
 from tflite_testing._source.load import OpenSource, load_source
@@ -68,7 +69,7 @@ class Bench:
         return self.diagnose_case(self.case(source, *arguments, **fields), source)
 
     def diagnose_case(self, case, source):
-        return diagnose(case, self.session, source and OpenSource(SourceOptions(source)))
+        return diagnose(case, self.session, Originals(source and OpenSource(SourceOptions(source)))).diagnosis
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tflite_testing._base.calls import Call
 from tflite_testing._base.options import DeviceOptions
 from tflite_testing._debug.diagnosis.case import Budget
 from tflite_testing._devices.host.devices import BuiltinKernels
@@ -50,12 +51,13 @@ def test_swapped_outputs(bench, tf):
     assert "a holds the reference's b" in found.lines[0]
 
 
-@pytest.mark.parametrize("right_when_fresh", [True, False])
-def test_state_left_by_an_earlier_call(bench, tf, right_when_fresh):
+@pytest.mark.parametrize("reference_keeps_state", [True, False])
+def test_state_left_by_an_earlier_call(bench, tf, reference_keeps_state):
     total = tf.Variable(tf.zeros(4))
     source = bench.saved_model(lambda x: {"y": total.assign_add(x) * 2}, (4,), total=total)
-    case = bench.case(source, bench.convert(source), right_when_fresh=right_when_fresh)
-    found = bench.diagnose_case(dataclasses.replace(case, actual={"y": case.actual["y"] + 1}), source)
+    case = bench.case(source, bench.convert(source), call=Call(fresh=False, again=True))
+    sides = {"actual": {"y": case.actual["y"] + 1}, "expected": {"y": case.expected["y"] + 3 * reference_keeps_state}}
+    found = bench.diagnose_case(dataclasses.replace(case, **sides), source)
     assert (found.cause, found.op) == ("state", None)
     assert "ASSIGN_VARIABLE" in found.lines[1]
 
@@ -63,7 +65,7 @@ def test_state_left_by_an_earlier_call(bench, tf, right_when_fresh):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"source": None}, "only a TensorFlow source"),
+        ({"source": None}, "only a source or another TFLite model"),
         ({"budget": Budget(seconds=0)}, "within 0 seconds"),
         ({"budget": Budget(memory_bytes=100)}, "memory"),
         ({"expected": {"y": np.float32([1])}, "actual": {"y": np.float64([1])}}, "values are equal"),

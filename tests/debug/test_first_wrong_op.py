@@ -75,8 +75,8 @@ def test_steps_that_the_converter_made_up_are_not_blamed(bench, tf):
 def test_a_fault_among_made_up_steps_names_them_all(bench, tf):
     source = bench.graph(lambda x: tf.nn.softplus(x) * 2, (4,))
     found = bench.diagnose(source, bench.convert(source), {"x": np.float32([0, 1, 200, 1000])})
-    assert (found.op.kernel, found.op.layer) == ("LOG", "Softplus")
-    assert "Op#0 EXP, Op#1 ADD" in "".join(found.lines)
+    assert (found.cause, found.op, found.suspects) == ("conversion", None, (0, 1, 2))
+    assert "one of 3: Op#0 EXP, Op#1 ADD, Op#2 LOG" in found.lines[0] and "Softplus" in found.lines[1]
 
 
 def test_a_harmless_difference_before_the_fault_is_not_blamed(bench, tf):

@@ -81,4 +81,5 @@ def test_noise_that_is_spread_out_names_no_layer(bench, tf, diff):
     source = bench.graph(lambda x: stack(tf, x, [*range(6)] * 3), SHAPE)
     status, found = diff(source, "--quantization=int8", "--min_sqnr_db=45")
     assert (status, found["cause"], found["op"], found["float_layers"]) == (1, "quantization", None, [])
-    assert "spread too widely" in found["lines"][-1]
+    assert "spread too widely" in found["lines"][-3]
+    assert diff(source, found["lines"][-1].strip(), "--min_sqnr_db=45") == (0, None)

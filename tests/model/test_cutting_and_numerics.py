@@ -9,8 +9,8 @@ from tflite_testing._model.numerics import output_numerics
 def test_a_cut_computes_its_own_ops_alone(lab, tf):
     model = Flatbuffer.read(lab.convert(lab.save(lambda x: {"y": tf.exp(tf.sin(tf.abs(x)))}, x=[3])))
     sine, x = model.ops(0)[1], np.float32([-1, 0, 2])
-    part = Cutter(model, 0).cut(1, 2, list(sine.inputs), list(sine.outputs))
-    (y,) = start(part.path).invoke(PART, {str(sine.inputs[0]): x}).values()
+    part = Cutter(model, 0).cut([sine], sine.outputs)
+    (y,) = start(part.content).invoke(PART, {str(sine.inputs[0]): x}).values()
     np.testing.assert_allclose(y, np.sin(x), rtol=1e-6)
 
 

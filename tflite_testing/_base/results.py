@@ -85,6 +85,7 @@ Cause = Literal[
     "state",
     "swapped outputs",
     "quantization",
+    "runtime",
     "unknown",
 ]
 
@@ -132,7 +133,11 @@ class Diagnosis:
     noisiest_layers: tuple[LayerNoise, ...] = ()
     """Of a quantized model, worst first."""
     float_layers: tuple[str, ...] = ()
-    """The value for the converter's --float_layers."""
+    """The value for the converter's --float_layers, which was tried."""
+    suspects: tuple[int, ...] = ()
+    """The indices of the ops among which the fault lies, if the evidence points to several."""
+    quantization: Literal["clipping", "forced scale", "rounding", "weights"] | None = None
+    """What in a quantization does the harm."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,7 @@ class RunResult:
     notes: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     replay: str | None = None
+    shrink: str | None = None
     audit: AuditResult | None = None
 
 

@@ -39,8 +39,7 @@ class TensorSpec:
     def real_range(self, dtype: str = "float32") -> tuple[float, float]:
         """Of a quantized tensor: what its lowest and its highest code stand for."""
         assert self.quantization is not None
-        codes = np.iinfo(self.dtype)
-        low, high = dequantize(np.array([codes.min, codes.max]), self.quantization, dtype).tolist()
+        low, high = dequantize(np.array(code_range(self.dtype)), self.quantization, dtype).tolist()
         return low, high
 
 
@@ -104,16 +103,24 @@ def unpack_strings(packed: bytes, shape: tuple[int, ...] = (-1,)) -> np.ndarray:
     return string_array((packed[start:end] for start, end in itertools.pairwise(offsets)), shape)
 
 
+def code_range(dtype: str) -> tuple[int, int]:
+    bits = int(dtype.removeprefix("u").removeprefix("int"))
+    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
 def quantize(values: np.ndarray, spec: TensorSpec) -> np.ndarray:
     assert spec.quantization is not None
-    limits = np.iinfo(spec.dtype)
     codes = np.rint(np.nan_to_num(values.astype(np.float64)) / spec.quantization.scale) + spec.quantization.zero_point
-    return np.asarray(np.clip(codes, limits.min, limits.max)).astype(spec.dtype)
+    return np.asarray(np.clip(codes, *code_range(spec.dtype))).astype(spec.dtype)
 
 
 def as_stored(values: np.ndarray, spec: TensorSpec) -> np.ndarray:
     """Real values as a tensor holds them: as codes if it is quantized."""
     return quantize(values, spec) if spec.quantization and values.dtype.kind == "f" else values
+
+
+def as_real(stored: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    return dequantize(stored, spec.quantization) if spec.quantization else stored
 
 
 def dequantize(codes: np.ndarray, quantization: Quantization, dtype: str = "float32") -> np.ndarray:

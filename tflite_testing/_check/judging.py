@@ -67,14 +67,17 @@ def judge(
     is_replay = isinstance(reference.plan, FixedPlan)  # One sample by design.
     why = None if is_replay else _vacuity(list(criteria.values()))
     vacuous = Finding("vacuous", why) if why else None
-    if recording.failure:  # The few calls before it may not stand for the whole.
-        return Judgement(criteria, vacuous, other_findings=(recording.failure,))
+    failures = (recording.failure,) if recording.failure else ()
+    if failures and not recording.calls:
+        return Judgement(criteria, None, other_findings=failures)
     judged = {slot: one for slot, one in criteria.items() if one.profile is not None}
     compare = verdict.compare_function
     judges = {} if compare else {slot: OutputJudge(one, noise(slot[1], one)) for slot, one in judged.items()}
     customs = {key: CustomJudge(compare, verdict.compare or "") for key, _ in judged} if compare else {}
     for call in reference.plan.calls():
-        key, answers, got = call.signature, reference.expected(call) or {}, recording.outputs(call) or {}
+        key, answers, got = call.signature, reference.expected(call) or {}, recording.outputs(call)
+        if got is None:
+            continue
         expected, slack = {name: answers[name] for name in answers if (key, name) in judged}, reference.slack(call)
         actual = {name: forgive(expected[name], got[name], slack.get(name)) for name in expected}
         for name in expected if judges else ():
@@ -89,11 +92,11 @@ def judge(
     idle = customs and not any(one.calls for one in customs.values())
     return Judgement(
         criteria,
-        vacuous,
+        None if failures else vacuous,  # A failure to run shows enough.
         tuple(map(_without_signal, outputs) if vacuous else outputs),
         witnesses={slot: one.witness for slot, one in judges.items() if one.witness},
         first_rejected=next((one.first_failure for one in customs.values() if one.first_failure), None),
-        other_findings=(Finding("vacuous", _NOTHING_FOR_COMPARE),) if idle else (),
+        other_findings=failures or ((Finding("vacuous", _NOTHING_FOR_COMPARE),) if idle else ()),
     )
 
 

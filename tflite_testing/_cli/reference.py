@@ -10,7 +10,7 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import ModelError, RequestError
 from tflite_testing._base.files import write_bytes
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
@@ -42,7 +42,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     with (
         tempfile.TemporaryDirectory(dir=output.parent) as folder,
         Worker(echo_logs=flags.verbose) as worker,
-        contextlib.suppress(RequestError),
+        contextlib.suppress(RequestError, ModelError),
     ):
         request, path = option_flags.read(flags, ReferenceRequest), flag_tools.path(flags, "tflite_model")
         # A conversion that failed leaves an empty model, and the other modes still need their reference.

@@ -15,9 +15,12 @@ def show(value: object) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
 
 
-def worst_values(expected: np.ndarray, actual: np.ndarray, tolerance: np.ndarray | None) -> tuple[Value, ...]:
+def worst_values(
+    expected: np.ndarray, actual: np.ndarray, tolerance: np.ndarray | None, places: np.ndarray | None = None
+) -> tuple[Value, ...]:
     error = absolute_error(expected, actual).ravel()
     rank = error if tolerance is None else excess(error, tolerance.ravel())
+    rank = rank if places is None else np.where(places.ravel(), rank, -1)
     count = min(_WORST_VALUES, error.size)
     candidates = np.sort(np.argpartition(-rank, count - 1)[:count])
     return tuple(

@@ -71,6 +71,7 @@ class Witness:
     call: Call
     expected: np.ndarray
     actual: np.ndarray
+    places: np.ndarray | None = None  # Where it fails, if that is not everywhere.
 
 
 NoiseCheck = Callable[[Call, np.ndarray, np.ndarray], np.ndarray]
@@ -149,9 +150,11 @@ class OutputJudge:
         else:
             tolerance = self._rule.tolerance(witness.call, witness.expected)
             steps = (powers for _, powers in sorted(self._power_by_step.items()))
+            result = self._rule.conclude(result)
+            witness = self._worst[witness.call.fresh] = replace(witness, places=self._rule.places(witness.expected))
             result = replace(
-                self._rule.conclude(result),
-                worst_values=evidence.worst_values(witness.expected, witness.actual, tolerance),
+                result,
+                worst_values=evidence.worst_values(witness.expected, witness.actual, tolerance, witness.places),
                 histogram=evidence.histogram(witness.expected, witness.actual),
                 error_by_step=tuple(float(np.sqrt(noise / signal) if signal else noise > 0) for signal, noise in steps),
             )

@@ -56,6 +56,7 @@ class SignalToNoise(Rule):
         self._ruined = (_Power(), Call())  # The loudest sample that is all noise.
         self._variation = 0.0  # The power of the signal, less its offset.
         self._rows = self._top_1_misses = 0
+        self._failed_part: np.ndarray | None = None
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
         error = absolute_error(expected, actual)
@@ -121,11 +122,17 @@ class SignalToNoise(Rule):
             scores.append((self._against_usual_signal(ruined), slack, f"on {call.describe()}"))
         for part_db, slack, label in sorted(scores):
             if part_db < self._floor - slack:
+                self._failed_part = self._small_parts.get(label)
                 against = f"against a floor of {self._floor - slack:g} dB for such a part"
                 return judged(
                     False, f"has only {part_db:.1f} dB {label}, {against}, though {whole_db:.1f} dB as a whole"
                 )
         return judged(True, summary, unmeasured=unmeasured)
+
+    def places(self, expected: np.ndarray) -> np.ndarray | None:
+        if self._nonfinite is not None:
+            return None
+        return self._profile.informative(expected) & (True if self._failed_part is None else self._failed_part)
 
     def _has_classes(self, expected: np.ndarray) -> bool:
         is_row = 0 < expected.ndim <= 2 or self._profile.like_probabilities

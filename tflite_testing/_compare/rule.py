@@ -25,6 +25,10 @@ class Rule(abc.ABC):
         """Each element's allowed error, if the rule has such a thing."""
         return None
 
+    def places(self, expected: np.ndarray) -> np.ndarray | None:
+        """Where a mismatch lies, if that is not everywhere. Ask after `conclude`."""
+        return None
+
     def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray | None:
         """The places that fail, if the rule lets the reference's own noise excuse them."""
         return None

@@ -15,6 +15,7 @@ from tflite_testing._convert.reproducible import with_ordered_dequantize_ops
 from tflite_testing._inputs.calibration import calibration_samples
 from tflite_testing._inputs.guessing import guess_ranges
 from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._source.layers import source_layers
 from tflite_testing._source.saved_model import SavedModelSource
 from tflite_testing._source.source import Source
 from tflite_testing._tf.converter import calibrate, split_quantization
@@ -31,7 +32,8 @@ def calibrate_and_quantize(
     def steps(float_model: bytes, quantize: Callable[[bytes, list[str]], bytes]) -> bytes:
         flatbuffer = Flatbuffer.read(float_model)
         _require_builtin_ops(flatbuffer)
-        left_in_float = float_layers.tensors_to_leave(flatbuffer, options.float_layers)
+        layers = source_layers(source, flatbuffer) if options.float_layers and not source.unknown_ops() else {}
+        left_in_float = float_layers.tensors_to_leave(flatbuffer, options.float_layers, layers)
         print(CALIBRATING)
         try:
             model = quantize(_calibrated(float_model, source, inputs, calibrations), left_in_float)

@@ -41,7 +41,7 @@ def scrub(log: str) -> str:
 
 def summarize(error_text: str) -> str:
     """Names the ops that did not convert and the way out, or else gives the converter's first errors."""
-    lines = []
+    lines = _half_precision(error_text)
     if flex_ops := _listed(error_text, "TF Select ops"):
         lines.append(
             f"TFLite has no builtin op for {flex_ops}, as used here. {_FLEX_WAY_OUT} to run it on TensorFlow, "
@@ -69,6 +69,21 @@ def summarize(error_text: str) -> str:
             "with Flex ops. Export it again after tf.compat.v1.enable_control_flow_v2()."
         )
     return "\n".join(lines or _first_errors(scrub(error_text)))
+
+
+def _half_precision(error_text: str) -> list[str]:
+    """Of the ops that did not convert, those that compute in it."""
+    types = dict(re.findall(r"(?m)^\ttf\.(\w+)\(.*-> .*?[x<](b?f16)>", error_text))
+    located = re.findall(r"""\["(\w+):", "([^"@]+).*op is neither a custom op nor a flex op""", error_text)
+    if not types:
+        return []
+    layers = list(dict.fromkeys(node.rpartition("/")[0] or node for op, node in located if op in types)) or list(types)
+    more = f" and {len(layers) - _MAX_LINES} more" * (len(layers) > _MAX_LINES)
+    return [
+        f"Layers in mixed precision compute in {'bfloat16' if 'bf16' in types.values() else 'float16'}, for which "
+        f"builtin ops have no kernels: {', '.join(layers[:_MAX_LINES])}{more}. Build the model with the float32 policy "
+        "and load the same weights. For half the size, convert that with --quantization=float16."
+    ]
 
 
 def _listed(error_text: str, heading: str) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import ModelError, RequestError
 from tflite_testing._base.options import InputOptions
 from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, ConversionFailed, scrub
 from tflite_testing._convert.options import ConversionOptions
@@ -34,6 +34,8 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
         model, more_notes = worker.call(_convert, loaded, source.options, options, inputs, source.calibrations)
     except ConversionFailed as failure:
         raise ConversionFailed(failure.message, scrub(f"{worker.log()}{failure.log}\n")) from None
+    except ModelError as finding:  # Of loading the source.
+        raise ConversionFailed(finding.message, f"{finding.message}\n") from None
     except Crash as crash:
         log = scrub(worker.log())
         message = f"The calibrator {crash}. {CALIBRATION_ADVICE}" if CALIBRATING in log else f"The converter {crash}."

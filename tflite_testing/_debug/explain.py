@@ -1,7 +1,8 @@
-"""After a mismatch: whether the difference is normal, and where it starts. Nothing here changes the verdict."""
+"""After a red check: whether a difference is normal, where it starts, and the way out. No verdict changes here."""
 
+import contextlib
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tflite_testing._base.errors import Killed, ModelError, RequestError
 from tflite_testing._base.results import Diagnosis, OutputResult
@@ -10,29 +11,106 @@ from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.closeness import round_up
 from tflite_testing._compare.thresholds import FLOORS_DB, NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
-from tflite_testing._debug.diagnosis.case import FailingCase
+from tflite_testing._debug.advice import Converter, with_advice
+from tflite_testing._debug.diagnosis.case import FailingCase, FailingGraph, Part
 from tflite_testing._debug.diagnosis.diagnose import diagnose
+from tflite_testing._debug.diagnosis.inquiry import Originals
+from tflite_testing._debug.diagnosis.run_failure import diagnose_failure
 from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._process.child import WorkerError
 from tflite_testing._process.worker import Crash
 from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
+from tflite_testing._source.layers import main_layers
 
 
-def explain(check: Check, plan: FixedPlan, session: Session) -> tuple[Check, Diagnosis | None]:
-    """`plan` ends with the failing call. The new check's outputs say what TensorFlow's own noise makes of them."""
-    call, source, outputs = plan.episode[-1], check.reference.source, check.judgement.outputs
-    wrong = [output for output in outputs if output.verdict == "mismatch" and output.signature == call.signature]
-    expected, actual = check.reference.expected(call) or {}, check.recording.outputs(call) or {}
-    if source is not None:
-        nudge = any(output.rule in ("float", "tolerance") for output in wrong)
-        try:
-            noise = session.worker().call(measure_self_noise, source.loaded, plan, expected, nudge)
-        except (Crash, Killed, WorkerError, ModelError, RequestError):
+@dataclass(frozen=True)
+class Explainer:
+    """`converter` is None without a source. `has_data` says that the user gave samples to calibrate on."""
+
+    session: Session
+    originals: Originals
+    converter: Converter | None = None
+    has_data: bool = False
+
+    def mismatch(self, check: Check, plan: FixedPlan) -> tuple[Check, Diagnosis | None]:
+        """`plan` ends with the failing call. The new check's outputs say what TensorFlow's own noise makes of them."""
+        call, source, outputs = plan.episode[-1], check.reference.source, check.judgement.outputs
+        wrong = [output for output in outputs if output.verdict == "mismatch" and output.signature == call.signature]
+        if source is not None:
+            expected, actual = check.reference.expected(call) or {}, check.recording.outputs(call) or {}
+            nudge = any(output.rule in ("float", "tolerance") for output in wrong)
+            try:
+                noise = self.session.worker().call(measure_self_noise, source.loaded, plan, expected, nudge)
+            except (Crash, Killed, WorkerError, ModelError, RequestError):
+                return check, None
+            remarks = {output: _remarks(output, expected, actual, noise) for output in wrong}
+            check = check.with_outputs(
+                replace(one, details=remarks[one][1]) if one in remarks else one for one in outputs
+            )
+            wrong = [output for output in wrong if not remarks[output][0]]
+        if not wrong:
             return check, None
-        remarks = {output: _remarks(output, expected, actual, noise) for output in wrong}
-        check = check.with_outputs(replace(one, details=remarks[one][1]) if one in remarks else one for one in outputs)
-        wrong = [output for output in wrong if not remarks[output][0]]
-    return check, diagnose(_failing_case(check, plan, wrong, expected, actual), session, source) if wrong else None
+        case = self._with_layers(failing_case(check, plan, wrong))
+        # A source that rounds is nearer to the model than its float form is.
+        originals = Originals(source) if source and check.reference.rounds and case.quantized else self.originals
+        lead = diagnose(case, self.session, originals)
+        graph = FailingGraph(case)
+        layers = (tuple(graph.layer(op) for op in graph.ops if op.index in chosen) for chosen in lead.float_ops)
+        is_curable = lead.diagnosis.cause == "quantization"
+        return check, with_advice(
+            lead.diagnosis, layers, check, self.converter, self.has_data
+        ) if is_curable else lead.diagnosis
+
+    def failure(self, check: Check) -> Diagnosis:
+        """Of a failure to run. One in loading may come from any signature."""
+        failure, plan = check.recording.failure, check.reference.plan
+        assert failure is not None
+        firsts = {call.signature: call for call in next(plan.episodes()) if call.fresh}
+        for call in [check.recording.failed_call] if check.recording.failed_call else firsts.values():
+            case = self._with_layers(failing_case(check, plan.up_to(call), []))
+            if (found := diagnose_failure(case, failure.message, self.session, self.originals)).cause != "unknown":
+                break
+        return self._way_around(check, found)
+
+    def audit_fault(self, check: Check, found: Diagnosis) -> Diagnosis:
+        """The audit knows only the file's names, and the op that gives an output has lost its layer's."""
+        assert found.op is not None
+        layer = self._layers(check.model, found.op.subgraph).get(found.op.index)
+        outputs = (
+            check.model.tensor(one.subgraph, index).name
+            for one in check.model.entries.values()
+            for index in one.outputs.values()
+        )
+        if layer and found.op.layer.startswith(tuple(outputs)):
+            lines = tuple(line.replace(f"layer {found.op.layer}", f"layer {layer}") for line in found.lines)
+            found = replace(found, lines=lines, op=replace(found.op, layer=layer))
+        return found if found.cause == "conversion" else self._way_around(check, found, layer)
+
+    def _way_around(self, check: Check, found: Diagnosis, layer: str | None = None) -> Diagnosis:
+        """For an op whose kernel fails or is wrong."""
+        layers = [(layer or found.op.layer,)] if found.op else []
+        return with_advice(found, layers, check, self.converter, self.has_data)
+
+    def _with_layers(self, case: FailingCase) -> FailingCase:
+        return replace(case, layers=self._layers(case.model, case.model.entries[case.link.model_key].subgraph))
+
+    def _layers(self, model: Flatbuffer, subgraph: int) -> dict[int, str]:
+        if source := self.originals.source:
+            with contextlib.suppress(Crash, Killed, WorkerError, ModelError, RequestError):
+                found = self.session.worker().call(main_layers, source.loaded, model)
+                return {op.index: name for op, name in found.items() if op.subgraph == subgraph}
+        return {}
+
+
+def locate_wiring(session: Session, check: Check, float_form: Flatbuffer) -> tuple[Diagnosis, int | None, float]:
+    """For the audit, whose `check` of a model in float has failed. It needs no TensorFlow."""
+    call = check.judgement.failing_call()
+    assert call is not None
+    wrong = [one for one in check.judgement.outputs if one.verdict == "mismatch" and one.signature == call.signature]
+    case = failing_case(check, check.reference.plan.up_to(call), wrong)
+    lead = diagnose(case, session, Originals(None, lambda: float_form))
+    return lead.diagnosis, lead.tensor, lead.distance
 
 
 def _remarks(
@@ -59,24 +137,36 @@ def _remarks(
     return True, (*said, f"The error of {error:.2g} is within TensorFlow's own noise: {measured}. {advice}")
 
 
-def _failing_case(
-    check: Check, plan: FixedPlan, wrong: list[OutputResult], expected: Tensors, actual: Tensors
-) -> FailingCase:
-    *before, call = plan.episode
-    criteria = [check.judgement.criteria[call.signature, output.name] for output in wrong]
+def failing_case(check: Check, plan: FixedPlan, wrong: list[OutputResult]) -> FailingCase:
+    """`plan` ends with the failing call."""
+    call, latest, inputs = plan.episode[-1], dict[str, Tensors](), []
+    for one in plan.episode:  # In a rollout, the inputs are as the reference had them: with its own earlier outputs.
+        inputs += [plan.fed_inputs(one, latest)] if one.signature == call.signature else []
+        latest[one.signature] = check.reference.expected(one) or {}
+    expected, actual = latest[call.signature], check.recording.outputs(call) or {}
+    judged = {name: one for (key, name), one in check.judgement.criteria.items() if key == call.signature}
+    criteria = {output.name: judged[output.name] for output in wrong} or judged
     floors = [
-        one.limits.min_sqnr_db or FLOORS_DB[one.numerics.quantization] for one in criteria if one.numerics.quantization
+        one.limits.min_sqnr_db or FLOORS_DB[one.numerics.quantization]
+        for one in criteria.values()
+        if one.numerics.quantization
     ]
+    parts = {}
+    for output in wrong:
+        witness, profile = check.judgement.witnesses.get((call.signature, output.name)), judged[output.name].profile
+        if witness and profile and witness.places is not None and witness.expected.shape == expected[output.name].shape:
+            parts[output.name] = Part(witness.places, profile.offset(witness.places.shape) if call.ordinary else 0.0)
     return FailingCase(
         model=check.model,
         device=check.device,
         link=check.reference.binding.links[call.signature],
-        # In a rollout, the inputs are as the reference had them: with its own earlier outputs.
-        inputs=plan.fed_inputs(call, {one.signature: check.reference.expected(one) or {} for one in before}),
+        inputs=inputs[-1],
         expected={name: expected[name] for name in actual if name in expected},
         actual=actual,
         wrong_outputs=tuple(output.name for output in wrong),
         quantized=bool(floors),
         min_sqnr_db=max(floors, default=0.0),
-        right_when_fresh=call.again and not floors,  # A fresh call that failed would have been the witness.
+        parts=parts,
+        call=call,
+        earlier=tuple(inputs[:-1]),
     )

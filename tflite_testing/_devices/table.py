@@ -6,6 +6,7 @@ from tflite_testing._base.errors import RequestError, nearest
 from tflite_testing._base.files import caller_path
 from tflite_testing._base.modes import BUILTIN, XNNPACK
 from tflite_testing._base.options import DeviceOptions
+from tflite_testing._base.results import Cause
 from tflite_testing._devices.host.devices import BuiltinKernels, DelegateLibrary, Xnnpack
 from tflite_testing._devices.protocol import Device
 
@@ -33,3 +34,9 @@ def find_devices(options: DeviceOptions, defaults: Sequence[str] = _DEFAULTS) ->
 def title_of(name: str) -> str:
     """Of the device that a result names."""
     return DEVICES[name].title if name in DEVICES else f"Delegate {name}"
+
+
+def side_of(device: Device) -> Cause:
+    """What a fault of this device is put down to."""
+    causes: dict[str, Cause] = {BUILTIN: "builtin kernels", XNNPACK: "xnnpack"}
+    return causes.get(device.name, "delegate")

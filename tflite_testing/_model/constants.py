@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.tensors import numpy_dtype
+from tflite_testing._base.tensors import code_range, numpy_dtype
 from tflite_testing._model.flatbuffer import Flatbuffer, Tensor, schema
 
 HALF_TYPES = ("float16", "bfloat16")
@@ -85,11 +85,6 @@ def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:
     exact = np.float32 if stored.itemsize <= 2 else np.float64
     with np.errstate(all="ignore"):  # A mask of the lowest float gets a scale that overflows.
         return Constant(np.asarray((stored - zero_point.astype(exact)) * scale, np.float32), scale, end)
-
-
-def code_range(dtype: str) -> tuple[int, int]:
-    bits = int(dtype.removeprefix("u").removeprefix("int"))
-    return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 def _scales(model: Flatbuffer, subgraph: int, tensor: Tensor, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -1,24 +1,146 @@
-"""Makes models of stretches of another's ops."""
+"""Makes a model of some of another's ops, with nothing in it that they do not need."""
 
 import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.writing import editable, pack_used, signature_def
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor, schema
+from tflite_testing._model.writing import editable, listed, pack, signature_def, table
 
 PART = "part"
+_UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE")
+_UNPASSABLE_TYPES = ("resource", "variant", "int4", "uint4", "int2")
+
+
+def can_pass(tensor: Tensor) -> bool:
+    """Whether Python can take it from one model and give it to another."""
+    return tensor.dtype not in _UNPASSABLE_TYPES
+
+
+def subgraph_options(operator: Any) -> tuple[Any, list[str]]:
+    """An operator's options, and the names of those that are the index of a subgraph."""
+    options = operator.builtinOptions or operator.builtinOptions2
+    return options, [name for name in vars(options) if name.endswith("SubgraphIndex")] if options else []
 
 
 class Cutter:
-    def __init__(self, model: Flatbuffer, subgraph: int) -> None:
-        self._whole = editable(model)
-        self._subgraph = subgraph
+    """`tables` are the whole model's, and a change to them shows in later cuts."""
 
-    def cut(self, start: int, stop: int, inputs: list[int], outputs: list[int]) -> Flatbuffer:
-        """Its one signature is PART, in which a tensor's name is its index."""
-        part = copy.copy(self._whole)
-        part.subgraphs = [copy.copy(subgraph) for subgraph in part.subgraphs]
-        subgraph = part.subgraphs[self._subgraph]
-        subgraph.operators, subgraph.inputs, subgraph.outputs = subgraph.operators[start:stop], inputs, outputs
-        fed, given = ({str(tensor): tensor for tensor in side} for side in (inputs, outputs))
-        part.signatureDefs = [signature_def(PART, fed, given, self._subgraph)]
-        return pack_used(part)
+    def __init__(self, model: Flatbuffer, subgraph: int) -> None:
+        self.model, self.subgraph, self.tables = model, subgraph, editable(model)
+        self._producers = {index: op for op in model.ops(subgraph) for index in op.outputs}
+        self.weights = set(model.constants(subgraph))  # With what is unpacked from them.
+        for op in model.ops(subgraph):
+            if op.code.name in _UNPACKERS and op.inputs[0] in self.weights:
+                self.weights.update(op.outputs)
+
+    def results(self, op: Op) -> list[int]:
+        """Its outputs that a cut can give."""
+        return [
+            one.index
+            for one in self.model.tensors_of(op, op.outputs)
+            if can_pass(one) and one.index not in self.weights
+        ]
+
+    def supported(self, ops: Iterable[Op]) -> list[Op]:
+        """In order, with those that unpack their weights, make what cannot be passed to them, or set its state."""
+        found, pending = set(), list(ops)
+        while pending:
+            if (op := pending.pop()) not in found:
+                found.add(op)
+                for one in self.model.tensors_of(op, op.inputs):
+                    if one.index in self._producers and (one.index in self.weights or not can_pass(one)):
+                        pending.append(self._producers[one.index])
+                    if one.dtype == "resource":
+                        earlier = self.model.ops(self.subgraph)[: op.index]
+                        pending += [it for it in earlier if not it.outputs and set(it.inputs[:1]) <= {one.index}]
+        return sorted(found, key=lambda op: op.index)
+
+    def inputs(self, ops: Iterable[Op]) -> list[int]:
+        """The tensors that a cut of these ops takes."""
+        ops = self.supported(ops)
+        inside = self.weights.union(*(op.outputs for op in ops))
+        read = (one for op in ops for one in self.model.tensors_of(op, op.inputs) if not one.is_variable)
+        # A constant may be empty, and then has no buffer.
+        given = self._producers.keys() | set(listed(self.tables.subgraphs[self.subgraph].inputs))
+        return [index for index in dict.fromkeys(one.index for one in read) if index in given and index not in inside]
+
+    def cut(self, ops: Sequence[Op], outputs: Iterable[int]) -> Flatbuffer:
+        """Its one signature is PART, in which a tensor's name is its index in the whole model."""
+        fed, given = ({str(index): index for index in side} for side in (self.inputs(ops), outputs))
+        return Flatbuffer(pack(self.part(self.supported(ops), fed, given)))
+
+    def part(self, ops: Sequence[Op], inputs: Mapping[str, int], outputs: Mapping[str, int], key: str = PART) -> Any:
+        """The schema's objects for a model of just these ops."""
+        graph = copy.copy(self.tables.subgraphs[self.subgraph])
+        graph.operators = [graph.operators[op.index] for op in ops]
+        graph.inputs, graph.outputs = list(inputs.values()), list(dict.fromkeys(outputs.values()))
+        part = _Part(self.tables)
+        places = part.add(graph)
+        fed, given = ({name: places[index] for name, index in side.items()} for side in (inputs, outputs))
+        part.tables.signatureDefs = [signature_def(key, fed, given)]
+        return part.tables
+
+
+class _Part:
+    """Copies subgraphs into a new model, and numbers anew what they use."""
+
+    def __init__(self, whole: Any) -> None:
+        self._whole = whole
+        self.tables = table("Model", version=whole.version, operatorCodes=[], subgraphs=[], buffers=[table("Buffer")])
+        self._codes: dict[int, int] = {}
+        self._buffers: dict[int, int] = {}
+        self._subgraphs: dict[int, int] = {}
+
+    def add(self, original: Any) -> dict[int, int]:
+        """Gives each tensor's new index."""
+        self.tables.subgraphs.append(graph := copy.copy(original))
+        graph.tensors, places = [], {-1: -1}
+
+        def place(index: int) -> int:
+            if index not in places:
+                places[index] = len(graph.tensors)
+                graph.tensors.append(tensor := copy.copy(original.tensors[index]))
+                tensor.buffer = self._buffer(tensor.buffer)
+                if (
+                    tensor.quantization
+                    and tensor.quantization.detailsType > schema.QuantizationDetails.CustomQuantization
+                ):
+                    tensor.quantization = copy.deepcopy(tensor.quantization)
+                    details = tensor.quantization.details
+                    details.scales = place(details.scales)
+                    details.zeroPoints = place(details.zeroPoints) if details.zeroPoints > 0 else details.zeroPoints
+            return places[index]
+
+        graph.inputs = list(map(place, listed(original.inputs)))
+        graph.operators = [self._operator(one) for one in original.operators or ()]
+        for one in graph.operators:
+            one.inputs, one.outputs = (list(map(place, listed(side))) for side in (one.inputs, one.outputs))
+            one.intermediates = list(map(place, listed(one.intermediates))) or None
+        graph.outputs = list(map(place, listed(original.outputs)))
+        return places
+
+    def _operator(self, original: Any) -> Any:
+        operator = copy.copy(original)
+        operator.builtinOptions, operator.builtinOptions2 = map(
+            copy.copy, (original.builtinOptions, original.builtinOptions2)
+        )
+        if operator.opcodeIndex not in self._codes:
+            self._codes[operator.opcodeIndex] = len(self.tables.operatorCodes)
+            self.tables.operatorCodes.append(self._whole.operatorCodes[operator.opcodeIndex])
+        operator.opcodeIndex = self._codes[operator.opcodeIndex]
+        options, names = subgraph_options(operator)
+        for name in names:
+            if (called := getattr(options, name)) not in self._subgraphs:
+                self._subgraphs[called] = len(self.tables.subgraphs)
+                self.add(self._whole.subgraphs[called])
+            setattr(options, name, self._subgraphs[called])
+        return operator
+
+    def _buffer(self, index: int) -> int:
+        if self._whole.buffers[index].data is None:
+            return 0
+        if index not in self._buffers:
+            self._buffers[index] = len(self.tables.buffers)
+            self.tables.buffers.append(self._whole.buffers[index])
+        return self._buffers[index]

@@ -188,7 +188,8 @@ class Flatbuffer:
         return Flatbuffer.read, (self.path or self.content,)
 
     def has_bytes_of(self, other: Path | bytes) -> bool:
-        return self.content[:] == (other.read_bytes() if isinstance(other, Path) else other)
+        content = other.read_bytes() if isinstance(other, Path) else other
+        return len(content) == len(self.content) and self.content[:] == content[:]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:

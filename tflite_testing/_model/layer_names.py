@@ -28,7 +28,9 @@ def layer_of_tensor(tensor: str, kernel: str) -> str:
 
 
 def does_the_job(tensorflow_op: str, kernel: str) -> bool:
-    return _family(tensorflow_op) == _family(_SOURCE_OPS.get(kernel, kernel.removeprefix("Flex")))
+    return tensorflow_op == kernel or _family(tensorflow_op) == _family(
+        _SOURCE_OPS.get(kernel, kernel.removeprefix("Flex"))
+    )
 
 
 def _family(op: str) -> str:

@@ -45,8 +45,7 @@ class BaselineGate:
         if self._plain is None:
             request, model, source = self._request, check.model, check.reference.source
             asked = replace(request.reference, inputs=replace(request.reference.inputs, plain=True))
-            is_ours = asked.models.tflite_model is None or request.build.conversion_status
-            if is_ours and request.conversion.under_mode().calibrates and not asked.inputs.calibration_data:
+            if request.converts and request.conversion.under_mode().calibrates and not asked.inputs.calibration_data:
                 source = source or OpenSource(asked.source)
                 model = Flatbuffer.read(self._session.convert(source, request.conversion, asked.inputs).model)
             ignored = request.verdict.ignore_outputs

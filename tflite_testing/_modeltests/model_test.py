@@ -7,19 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from tflite_testing import __version__
+from tflite_testing._base.errors import ModelError
 from tflite_testing._base.files import write_text
-from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
+from tflite_testing._base.results import Finding, Result
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.status import read_status
 from tflite_testing._devices.table import find_devices
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import count_kernels, is_rounded
+from tflite_testing._model.numerics import count_kernels
 from tflite_testing._modeltests.baseline_gate import BaselineGate
-from tflite_testing._modeltests.float_form import auditor_for
+from tflite_testing._modeltests.checker import Checker
 from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges
 from tflite_testing._modeltests.request import ModelTestRequest
-from tflite_testing._modeltests.verdict import decide, excuses, with_full_names
+from tflite_testing._modeltests.verdict import decide, with_full_names
 from tflite_testing._reference.binding import missing_signature
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import UnrunnableReference, model_name
@@ -63,7 +64,9 @@ class _ModelTest:
         except UnrunnableReference as error:
             if not model.has_bytes_of(asked.models.reference_tflite_model or b""):
                 raise
-            return replace(result, findings=(Finding("run", error.args[0]),))  # The model is its own reference.
+            return replace(result, findings=(Finding("run", str(error)),))  # The model is its own reference.
+        except ModelError as finding:  # The source is saved in a way that no conversion survives.
+            return replace(result, findings=(Finding(finding.kind, finding.message),))
         binding = reference.binding
         result = replace(
             result,
@@ -78,13 +81,9 @@ class _ModelTest:
             findings = (*result.findings, *(missing_signature(key, model.entries) for key in lacking))
             return replace(result, notes=notes, findings=tuple(dict.fromkeys(findings)))
         result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
-        auditor = None
+        checker = Checker(request, self._session, reference, source)
         for device in self._devices:
-            check = self._session.check(model, reference, device, request.verdict)
-            if request.verdict.audit and not check.recording.failure and is_rounded(model):
-                auditor = auditor or auditor_for(request, self._session, model, reference.source or source)
-                check = auditor.audited(check, request.verdict)
-            result = self._with_check(result, check)
+            result = self._with_check(result, checker.check(model, device), checker)
         return result
 
     def _obtain_model(self) -> tuple[Flatbuffer, OpenSource | None, tuple[str, ...]]:
@@ -108,43 +107,19 @@ class _ModelTest:
         place = f"{path.name}, among the test's outputs in bazel-testlogs" if build.test_label else path
         return f"\nThe whole log is in {place}"
 
-    def _with_check(self, result: Result, check: Check) -> Result:
+    def _with_check(self, result: Result, check: Check, checker: Checker) -> Result:
         if not result.runs:  # The same for every device.
-            plan, vacuous = check.reference.plan, check.judgement.vacuous
+            plan, notes = check.reference.plan, caveats(check.judgement, check.reference, self._request.reference.run)
             result = replace(
-                result,
-                samples=plan.count_samples(),
-                ranges=drawn_ranges(plan),
-                findings=(*result.findings, *([vacuous] if vacuous else [])),
-                notes=(*result.notes, *caveats(check.judgement, check.reference, self._request.reference.run)),
+                result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=(*result.notes, *notes)
             )
-        on_audit = audit_notes(check)
-        check, notes = self._baseline.apply(check)
-        notes += on_audit
-        run = self._followed_up(check, result.runs[0].diagnosis if result.runs else None, result.expected_failure)
+        findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.judgement.vacuous])]))
+        gated, on_baseline = self._baseline.apply(check)
+        run = gated.result()
+        if gated.judgement.findings() and not self._request.results.update_baseline:
+            from tflite_testing._modeltests.follow_up import follow_up  # A passing test has no use for it.
+
+            run = follow_up(self._request, gated, checker, result)
+        run = replace(run, notes=(*run.notes, *on_baseline, *audit_notes(check, run.diagnosis)))
         versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
-        return replace(result, runs=(*result.runs, replace(run, notes=run.notes + notes)), versions=versions)
-
-    def _followed_up(self, check: Check, earlier: Diagnosis | None, expected: Finding | None) -> RunResult:
-        """Saves the failing sample, and looks for the cause unless the failure is a known one."""
-        options, call = self._request.results, check.recording.failed_call or check.audit_call
-        call = call or check.judgement.failing_call()
-        if call is None or options.update_baseline:
-            return check.result()
-        # Imported here, since a passing test has no use for them.
-        from tflite_testing._debug.explain import explain
-        from tflite_testing._modeltests.replay import save_failing_sample
-
-        plan, diagnosis = check.reference.plan.up_to(call), None
-        replay = save_failing_sample(self._request, check, plan)
-        is_known = all(excuses(expected, finding) for finding in check.judgement.findings())
-        if options.diagnose and not is_known and not check.recording.failure:
-            # The first device's fault, seen again, needs no second search.
-            seen = earlier and earlier.cause in ("conversion", "quantization", "swapped outputs")
-            if check.diagnosis or seen:
-                diagnosis = check.diagnosis or earlier
-            elif check.in_float:
-                diagnosis = explain(check.in_float, plan, self._session)[1]
-            else:
-                check, diagnosis = explain(check, plan, self._session)
-        return replace(check.result(), diagnosis=diagnosis, replay=replay)
+        return replace(result, findings=findings, runs=(*result.runs, run), versions=versions)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tflite_testing._base.options import RunOptions
+from tflite_testing._base.results import Diagnosis
 from tflite_testing._base.tensors import format_shape
 from tflite_testing._check.judging import REAL_SAMPLES, Judgement
 from tflite_testing._check.session import Check
@@ -79,10 +80,15 @@ def _miscalibrations(reference: Reference) -> Iterator[str]:
                 )
 
 
-def audit_notes(check: Check) -> tuple[str, ...]:
+def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[str, ...]:
     """What the audit, or the lack of a whole one, means for the outputs' figures."""
     audit, outputs = check.audit, check.judgement.outputs
-    if audit and audit.passed and not audit.not_audited and check.judgement.findings():
+    wrong = [one for one in outputs if one.verdict == "mismatch"]
+    # A wrong shape has no worst value, and a delegate may go wrong only in ops that it fuses.
+    may_be_rounding = all(one.worst_values for one in wrong) and (
+        diagnosis is None or diagnosis.cause in ("quantization", "unknown")
+    )
+    if audit and audit.passed and not audit.not_audited and wrong and may_be_rounding:
         return (_ROUNDING_ALONE,)
     unmeasured = ", ".join(dict.fromkeys(one.name for one in outputs if one.unmeasured))
     if unmeasured and (audit is None or audit.wiring is None) and not check.judgement.findings():

@@ -19,3 +19,8 @@ class ModelTestRequest:
     results: ResultOptions
     build: BuildOptions
     replay_line: Callable[[str, Path | None], str]
+
+    @property
+    def converts(self) -> bool:
+        """Whether the tested model is our own conversion, made now or by a build action."""
+        return self.reference.models.tflite_model is None or self.build.conversion_status is not None

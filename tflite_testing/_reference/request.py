@@ -15,7 +15,11 @@ class UnrunnableReference(RequestError):
     """The runtime cannot run reference_tflite_model on any input. The one argument says why."""
 
     def __str__(self) -> str:
-        return f"The reference_tflite_model cannot be run: {self.args[0]}"
+        return (
+            f"The reference_tflite_model cannot be run: {self.args[0]}\n"
+            "It is the reference that fails here, which runs on builtin kernels. If only a delegate has that op, "
+            "record the right outputs elsewhere, and give them as expected_outputs."
+        )
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import ModelError, RequestError
 from tflite_testing._base.files import check_model_file
 from tflite_testing._base.options import SourceOptions
 from tflite_testing._base.parsing import split_list
@@ -44,6 +44,7 @@ class SavedModelSource(Source):
             for key, signature in selection.narrow(_with_keras_names(signatures, options.keras_names), options).items()
         }
         super().__init__(self.meta_graph.graph_def, endpoints, self._setup(folder))
+        self._require_saved_variables(options)
 
     def write_selection(self) -> Path:
         """A SavedModel with the outputs and the input shapes that were asked for."""
@@ -60,6 +61,21 @@ class SavedModelSource(Source):
                     _set_shape(info, nodes[graph_walk.node_name(info.name)], spec)
         (self.folder / "saved_model.pb").write_bytes(proto.SerializeToString(deterministic=True))
         return self.folder
+
+    def _require_saved_variables(self, options: SourceOptions) -> None:
+        def variables(nodes: list[Any]) -> set[bytes]:
+            return {node.attr["shared_name"].s for node in nodes if node.op == "VarHandleOp"}
+
+        read = variables([node for key in self.endpoints for node in self.nodes(key)])
+        lost = read - variables(graph_walk.needed_nodes(self.graph_def, self.setup.nodes))
+        if lost and self.meta_graph.object_graph_def.nodes:
+            names = ", ".join(sorted(name.decode(errors="replace") for name in lost)[:3])
+            raise ModelError(
+                "convert",
+                f"The signatures of {options.name} read variables that its checkpoint does not restore, such as "
+                f"{names}, so its conversion has no weights. A Keras 3 model saved with tf.saved_model.save is like "
+                "that. Save it with model.export(FOLDER), or give its .keras file.",
+            )
 
     def _setup(self, original: Path) -> Setup:
         assets = graphs.get_asset_tensors(str(self.folder), self.meta_graph)

@@ -84,24 +84,25 @@ class Source:
         found = {}
         for name in (name for name in inputs if may_have_front(self.graph_def, inputs[name])):
             with contextlib.suppress(InputsRejected):
-                found[name] = read_front(self._flat, key, name, zeros)
+                found[name] = read_front(self.flat, key, name, zeros)
         return {name: guess for name, guess in found.items() if guess}
 
     def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
         """Like `run` after a reset, with each float weight changed by `nudge`."""
-        flat = self._flat
+        flat = self.flat
         flat.reset()
         weights = {name: nudge(np.asarray(value)) for name, value in self._weights.items()}
         return lambda key, inputs: flat.fetch(key, inputs, self.endpoints[key].outputs, weights)
 
     @functools.cached_property
-    def _flat(self) -> "Source":
+    def flat(self) -> "Source":
+        """A `flattened` one that is kept."""
         return self.flattened()
 
     @functools.cached_property
     def _weights(self) -> Tensors:
         """A variable that may be assigned is state, and no weight."""
-        flat, stateful = self._flat, any(self.traits(key).stateful for key in self.endpoints)
+        flat, stateful = self.flat, any(self.traits(key).stateful for key in self.endpoints)
         kinds = ("Const",) if stateful else ("Const", "ReadVariableOp", "VariableV2")
         inputs = {tensor for endpoint in self.endpoints.values() for tensor in endpoint.inputs.values()}
         names = {f"{node.name}:0" for key in self.endpoints for node in flat.nodes(key) if node.op in kinds} - inputs

@@ -8,8 +8,9 @@ from tflite_testing._base.results import AuditResult, Finding
 from tflite_testing._check.audit.fault import AuditFault, describe_omissions, omitting, time_for
 from tflite_testing._check.audit.kernels import KernelFindings, audit_kernels
 from tflite_testing._check.audit.op_models import OpModels, make_op_models
-from tflite_testing._check.audit.wiring import WiringAudit
+from tflite_testing._check.audit.wiring import Locate, WiringAudit
 from tflite_testing._check.session import Check, Session
+from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes
 from tflite_testing._model.constants import Unauditable
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
@@ -48,7 +49,7 @@ class Auditor:
                 self._wiring = WiringAudit(session, model, float_model, request)
                 self._omissions += self._wiring.constants.omissions()
 
-    def audited(self, check: Check, verdict: VerdictOptions) -> Check:
+    def audited(self, check: Check, verdict: VerdictOptions, locate: Locate) -> Check:
         omissions, constants = list(self._omissions), self._wiring and self._wiring.constants
         kernels = self._kernels(check, omissions)
         suspects = [*(constants.faults.values() if constants else ()), *kernels.faults.values()]
@@ -62,7 +63,7 @@ class Auditor:
                 in_float = self._check_wiring(
                     check, verdict, {name for one in wrong for name in reach[one.op]}, omissions
                 )
-                fault, wiring = self._wiring.findings(in_float)
+                fault, wiring = self._wiring.findings(in_float, locate)
                 faults += [fault] if fault else []
         if self._weights > _MANY_WEIGHTS:  # Its allocator would keep all that the float copies took.
             self._session.worker_for(check.device).close()
@@ -77,7 +78,7 @@ class Auditor:
         )
         others = (*check.judgement.other_findings, *findings, *wiring)
         check = replace(check, judgement=replace(check.judgement, other_findings=others), audit=result)
-        return check if result.passed else _with_cause(check, faults, in_float)
+        return check if result.passed else self._with_cause(check, faults, in_float)
 
     def _check_wiring(self, check: Check, verdict: VerdictOptions, spoilt: set[str], omissions: list[str]) -> Check:
         """Of the outputs that are not `spoilt` by a wrong constant."""
@@ -117,13 +118,16 @@ class Auditor:
         omissions += describe_omissions((op.label, why) for op, why in reasons.items() if self._reach(check, op))
         return found
 
-
-def _with_cause(check: Check, faults: list[AuditFault], in_float: Check | None) -> Check:
-    calls = [*(fault.call for fault in faults), in_float and in_float.judgement.failing_call()]
-    call = next((call for call in calls if call), None) or next(check.reference.plan.calls())
-    if not faults:
-        return replace(check, audit_call=call, in_float=in_float)
-    return replace(check, audit_call=call, diagnosis=faults[0].diagnosis(check.device))
+    def _with_cause(self, check: Check, faults: list[AuditFault], in_float: Check | None) -> Check:
+        calls = [*(fault.call for fault in faults), in_float and in_float.judgement.failing_call()]
+        call = next((call for call in calls if call), None) or next(check.reference.plan.calls())
+        if not faults:
+            return replace(check, audit_call=call, in_float=in_float)
+        device, builtin = check.device, BuiltinKernels(check.device.options)
+        if faults[0].in_kernel and device.name != builtin.name:
+            is_shared = faults[0].op in self._kernels(replace(check, device=builtin), []).faults
+            device = builtin if is_shared else device
+        return replace(check, audit_call=call, diagnosis=faults[0].diagnosis(device))
 
 
 def _size(tensor: Tensor) -> int:

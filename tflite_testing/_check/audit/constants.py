@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.tensors import is_inexact
+from tflite_testing._base.tensors import code_range, is_inexact
 from tflite_testing._check.audit.fault import AuditFault, describe_omissions
 from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS
 from tflite_testing._compare.values import finite_magnitude, largest
-from tflite_testing._model.constants import HALF_TYPES, Constant, code_range, read_constant, rounded_constants
+from tflite_testing._model.constants import HALF_TYPES, Constant, read_constant, rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._model.in_float import readers
 from tflite_testing._model.layer_names import layer_of_tensor

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
-from tflite_testing._base.modes import BUILTIN, XNNPACK
-from tflite_testing._base.results import Cause, Diagnosis, WrongOp
+from tflite_testing._base.results import Diagnosis, WrongOp
 from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.table import side_of
 from tflite_testing._model.constants import Unauditable
 from tflite_testing._model.flatbuffer import Op
 from tflite_testing._model.layer_names import layer_name
@@ -33,10 +33,13 @@ class AuditFault:
 
     def diagnosis(self, device: Device) -> Diagnosis:
         op, layer = self.op, self.layer or layer_name(self.op.layer)
-        causes: dict[str, Cause] = {BUILTIN: "builtin kernels", XNNPACK: "xnnpack"}
-        where = "It goes wrong as it runs" if self.in_kernel else "The fault is in the file"
+        where = (
+            f"It goes wrong as it runs, on {device.title.replace('Builtin', 'builtin')}"
+            if self.in_kernel
+            else "The fault is in the file"
+        )
         return Diagnosis(
-            causes.get(device.name, "delegate") if self.in_kernel else "conversion",
+            side_of(device) if self.in_kernel else "conversion",
             (f"The first wrong op is {op.label}, from the layer {layer}. {where}.",),
             WrongOp(op.subgraph, op.index, op.code.name, layer, 0.0, self.error),
         )

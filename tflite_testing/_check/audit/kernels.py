@@ -9,7 +9,7 @@ import numpy as np
 
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
-from tflite_testing._base.tensors import Tensors, dequantize, format_shape
+from tflite_testing._base.tensors import Tensors, as_real, format_shape
 from tflite_testing._check.audit.fault import AuditFault
 from tflite_testing._check.audit.op_models import OpModels, subgraph_key, tensor_key
 from tflite_testing._compare.thresholds import KERNEL_STEPS, MOST_DRAWS, NOISE_ALLOWANCE
@@ -110,7 +110,7 @@ class _KernelAudit:
     def _judge(self, op: Op, tensors: Tensors) -> None:
         entry = self._alone.signatures[op.position]
         operands = {tensor_key(one.index): one for one in self._model.tensors_of(op, op.inputs)}
-        inputs = {key: _real(operands[key], tensors[key]) for key in entry.inputs}
+        inputs = {key: as_real(tensors[key], operands[key].spec()) for key in entry.inputs}
         run = functools.partial(self._alone.invoke, op.position)
         for key, exact in run(inputs).items():
             tensor = self._model.tensor(op.subgraph, int(key.removeprefix("T#")))
@@ -119,7 +119,7 @@ class _KernelAudit:
                 text = f"gives {tensor.name} (T#{tensor.index}) the shape {shapes}."
                 self.found.faults[op] = AuditFault(op, text, np.inf, self.call, in_kernel=True)
                 return
-            expected, actual = _clipped(tensor, exact), _real(tensor, tensors[key])
+            expected, actual = _clipped(tensor, exact), as_real(tensors[key], tensor.spec())
             error = absolute_error(expected, actual)
             # Integers cannot hold NaN, so whatever they hold instead is right.
             error = np.where(np.isnan(expected), 0, error) if tensor.is_quantized else error
@@ -165,11 +165,6 @@ class _KernelAudit:
 def _step(op: Op, tensor: Tensor) -> float:
     """As fine as the op resolves it."""
     return tensor.scales[0] * (2**8 if tensor.dtype == "int16" and op.code.name in _INTERPOLATING else 1)
-
-
-def _real(tensor: Tensor, stored: np.ndarray) -> np.ndarray:
-    quantization = tensor.spec().quantization
-    return dequantize(stored, quantization) if quantization else stored
 
 
 def _clipped(tensor: Tensor, values: np.ndarray) -> np.ndarray:

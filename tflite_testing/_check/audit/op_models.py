@@ -8,7 +8,7 @@ from tflite_testing._model.constants import rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._model.in_float import in_float, readers
 from tflite_testing._model.numerics import state_ops
-from tflite_testing._model.writing import editable, pack_used, signature_def, table
+from tflite_testing._model.writing import editable, listed, pack_used, signature_def, table
 
 # For each op that calls subgraphs: the options that name them.
 CALLEES = {
@@ -84,16 +84,16 @@ def _callees(model: Flatbuffer, tables: Any, op: Op) -> list[int]:
 def _shown(model: Flatbuffer, tables: Any, ops: list[Op], callees: dict[Op, list[int]]) -> Flatbuffer:
     def show(subgraph: int, graph: Any) -> dict[str, int]:
         wanted = tuple(index for op in ops if op.subgraph == subgraph for index in op.inputs + op.outputs)
-        inputs = set(_listed(graph.inputs))
+        inputs = set(listed(graph.inputs))
         inner = [index for index in wanted if index not in inputs and index not in constants[subgraph]]
-        graph.outputs = list(dict.fromkeys([*_listed(graph.outputs), *inner]))
+        graph.outputs = list(dict.fromkeys([*listed(graph.outputs), *inner]))
         return {tensor_key(index): index for index in graph.outputs}
 
     tables.signatureDefs, constants = [], _constants(model)
     # The caller keeps its own, since it counts the outputs.
     for subgraph in sorted({one for called in callees.values() for one in called}):
         tables.subgraphs.append(graph := copy.copy(tables.subgraphs[subgraph]))
-        inputs = {tensor_key(index): index for index in _listed(graph.inputs)}
+        inputs = {tensor_key(index): index for index in listed(graph.inputs)}
         key, place = subgraph_key(subgraph), len(tables.subgraphs) - 1
         tables.signatureDefs.append(signature_def(key, inputs, show(subgraph, graph), place))
     for key, entry in model.entries.items():
@@ -120,7 +120,3 @@ def _alone(model: Flatbuffer, ops: list[Op]) -> Flatbuffer:
         sides = {"inputs": list(inputs.values()), "outputs": list(outputs.values())}
         tables.subgraphs.append(table("SubGraph", tensors=tensors, operators=[operator], **sides))
     return pack_used(tables)
-
-
-def _listed(indices: Any) -> list[int]:
-    return [] if indices is None else [int(index) for index in indices]

@@ -1,34 +1,33 @@
 """Runs a quantized model in float, with its float model's constants. What still differs then is no rounding."""
 
-import contextlib
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from tflite_testing._base.calls import Call
-from tflite_testing._base.errors import ModelError
 from tflite_testing._base.options import ModelOptions, VerdictOptions
-from tflite_testing._base.results import Finding
+from tflite_testing._base.results import Diagnosis, Finding, WrongOp
 from tflite_testing._check.audit.constants import ConstantAudit
-from tflite_testing._check.audit.fault import AuditFault, time_for
-from tflite_testing._check.audit.wrong_wiring import find_wrong_wiring
+from tflite_testing._check.audit.fault import AuditFault
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
-from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._model.constants import Unauditable, read_constant
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor, schema
 from tflite_testing._model.in_float import Values, in_float
 from tflite_testing._model.numerics import is_fake_quantizing, is_rounded
 from tflite_testing._model.writing import pack_used
-from tflite_testing._process.worker import Crash
 from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._reference.request import ReferenceRequest
 
 # Where only the mode quantizes a model, these were set for its float form. Otherwise they are for quantization noise.
 _FLOAT_LIMITS = ("rtol", "atol", "max_mismatch_fraction")
+
+Locate = Callable[[Check, Flatbuffer], tuple[Diagnosis, int | None, float]]
+"""Takes a failed check in float, and the float model. Gives a diagnosis, the wrong result and how far it is off."""
 
 
 class WiringAudit:
@@ -63,13 +62,14 @@ class WiringAudit:
             raise Unauditable("the rounding of the constants without a counterpart explains its difference in float")
         return check
 
-    def findings(self, check: Check) -> tuple[AuditFault | None, list[Finding]]:
+    def findings(self, check: Check, locate: Locate) -> tuple[AuditFault | None, list[Finding]]:
         """Of the check in float, with the op that causes them if that can be found."""
-        call, fault = check.judgement.failing_call(), None
+        call, fault, start = check.judgement.failing_call(), None, ""
         if call and call.fresh:
-            with contextlib.suppress(ModelError, Crash):
-                fault = self._locate(check, call)
-        start = f"{fault.describe()}\n" if fault else ""
+            found, result, error = locate(check, self._float_model)
+            if found.op and result is not None:
+                fault = self.constants.named(self._fault(call, found.op, result, error))
+            start = f"{fault.describe()}\n" if fault else f"{found.lines[0]}\n" * bool(found.suspects)
         start += "This is no rounding: in float, with the float model's constants, output"
         return fault, [
             replace(one, message=start + re.sub(r"^Output|; atol=\S+ would pass", "", one.message))
@@ -121,11 +121,12 @@ class WiringAudit:
                 return False
         return True
 
-    def _locate(self, check: Check, call: Call) -> AuditFault | None:
-        device, link = BuiltinKernels(check.device.options), check.reference.binding.links[call.signature]
-        wrong = {one.name for one in check.judgement.outputs if one.verdict == "mismatch"}
-        link = replace(link, outputs={name: spec for name, spec in link.outputs.items() if name in wrong})
-        models, inputs = (self._model, self._rewritten, self._float_model), check.reference.plan.inputs(call)
-        worker = self._session.worker_for(device)
-        fault = worker.call(find_wrong_wiring, device, *models, link, inputs, timeout=time_for(device, 2))
-        return fault and self.constants.named(replace(fault, call=call))
+    def _fault(self, call: Call, wrong: WrongOp, result: int, error: float) -> AuditFault:
+        op = self._model.ops(wrong.subgraph)[wrong.index]
+        tensor = self._model.tensor(op.subgraph, result if result in op.outputs else op.outputs[0])
+        distance = f"{error / tensor.scales[0]:.3g} steps" if tensor.is_quantized else f"{error:.3g}"
+        text = (
+            f"is wired wrongly, or has a wrong unquantized constant: run in float, its result {tensor.name} "
+            f"(T#{tensor.index}) {f'is {distance} from' if np.isfinite(error) else 'is not like'} the float model's."
+        )
+        return AuditFault(op, text, wrong.error_out, call)

@@ -1,1 +1,1 @@
-"""Explains a mismatch: which side is at fault, and the first op that goes wrong."""
+"""Explains a mismatch or a failure to run: which side is at fault, and the first op that goes wrong."""

@@ -1,18 +1,24 @@
 """What a diagnosis starts from: one sample on which the model is wrong, and what its ops compute on that sample."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError, RequestError
-from tflite_testing._base.tensors import Quantization, Tensors, as_stored, dequantize
+from tflite_testing._base.results import Diagnosis, WrongOp
+from tflite_testing._base.tensors import Quantization, Tensors, as_real, as_stored
+from tflite_testing._debug.diagnosis.distance import noise_ratio
 from tflite_testing._devices.protocol import Device
+from tflite_testing._model.cutting import can_pass
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._model.layer_names import layer_of_tensor
 from tflite_testing._model.numerics import state_ops
 from tflite_testing._reference.binding import Link
 
-_WEIGHT_UNPACKERS = ("DEQUANTIZE", "DENSIFY")
+# A model that is rewritten to compute in float has a CAST for the others.
+_WEIGHT_UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE", "CAST")
 
 
 class CannotTell(RequestError):
@@ -27,8 +33,23 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Of a quantized output: the places where it failed, and its offset, which is no signal."""
+
+    places: np.ndarray | bool = True
+    offset: np.ndarray | float = 0.0
+
+    def noise_ratio(self, actual: np.ndarray, expected: np.ndarray) -> float:
+        if actual.size != expected.size:
+            return np.inf
+        expected = np.atleast_1d(expected)
+        places = np.broadcast_to(self.places, expected.shape)
+        return noise_ratio((actual.reshape(expected.shape) - self.offset)[places], (expected - self.offset)[places])
+
+
+@dataclass(frozen=True)
 class FailingCase:
-    """Tensors are real-valued (not quantized), and go by the reference's names."""
+    """Tensors are real-valued (not quantized), and go by the reference's names. A failure to run has no outputs."""
 
     model: Flatbuffer
     device: Device
@@ -40,9 +61,27 @@ class FailingCase:
     quantized: bool = False
     min_sqnr_db: float = 15.0
     """The floor that a quantized model's wrong outputs should reach."""
-    right_when_fresh: bool = False
-    """The sample passed on a new interpreter, and failed only after an earlier call."""
+    parts: dict[str, Part] = field(default_factory=dict)
+    call: Call = field(default_factory=Call)
+    earlier: tuple[Tensors, ...] = ()
+    """The inputs of the signature's calls before it on the same interpreter."""
+    layers: dict[int, str] = field(default_factory=dict)
+    """The source's name for an op, by its index."""
     budget: Budget = Budget()
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A diagnosis, with what others make more of.
+
+    `tensor` is the wrong op's result, which is up to `distance` off. `float_ops` are sets of ops that may cure a
+    quantization when left in float, as indices, the likeliest first.
+    """
+
+    diagnosis: Diagnosis
+    tensor: int | None = None
+    distance: float = np.inf
+    float_ops: tuple[tuple[int, ...], ...] = ()
 
 
 class FailingGraph:
@@ -51,7 +90,7 @@ class FailingGraph:
     def __init__(self, case: FailingCase) -> None:
         self.flatbuffer, link = case.model, case.link
         entry = self.flatbuffer.entries[link.model_key]
-        self.subgraph = entry.subgraph
+        self.subgraph, self._layers = entry.subgraph, case.layers
         self.tensors = self.flatbuffer.tensors(entry.subgraph)
         self.inputs = {name: entry.inputs[spec.name] for name, spec in link.inputs.items()}
         self.outputs = {name: entry.outputs[link.outputs[name].name] for name in case.wrong_outputs}
@@ -65,9 +104,25 @@ class FailingGraph:
     def is_computed(self, tensor: int) -> bool:
         return tensor in self.producers or tensor in self.inputs.values()
 
+    def layer(self, op: Op, otherwise: str | None = None) -> str:
+        own = layer_of_tensor(self.tensors[op.outputs[0]].name, op.code.name) if op.outputs else "(unnamed)"
+        return self._layers.get(op.index) or otherwise or own
+
+    def wrong_op(self, op: Op, error_in: float = 0.0, error_out: float = np.inf, layer: str | None = None) -> WrongOp:
+        return WrongOp(op.subgraph, op.index, op.code.name, layer or self.layer(op), error_in, error_out)
+
     def operands(self, op: Op) -> list[int]:
         """The op's inputs, but for its weights."""
         return [tensor for tensor in op.inputs if self.is_computed(tensor)]
+
+    def leading_to(self, last: Op, ops: list[Op]) -> list[Op]:
+        """Those of `ops` on whose results it depends, through no others."""
+        wanted, found = set(last.inputs), []
+        for op in reversed(ops):
+            if wanted.intersection(op.outputs):
+                wanted.update(op.inputs)
+                found.append(op)
+        return found[::-1]
 
     def stateful_ops(self) -> list[Op]:
         return [op for op in state_ops(self.flatbuffer) if op.subgraph == self.subgraph]
@@ -76,8 +131,10 @@ class FailingGraph:
         return self.tensors[tensor].spec().quantization
 
     def real(self, tensor: int, value: np.ndarray) -> np.ndarray:
-        quantization = self.quantization(tensor)
-        return dequantize(value, quantization) if quantization else value
+        return as_real(value, self.tensors[tensor].spec())
+
+    def stored_inputs(self, inputs: Tensors) -> dict[int, np.ndarray]:
+        return {tensor: self.stored(tensor, inputs[name]) for name, tensor in self.inputs.items()}
 
     def stored(self, tensor: int, value: np.ndarray) -> np.ndarray:
         return as_stored(value, self.tensors[tensor].spec())
@@ -93,7 +150,7 @@ def record_activations(case: FailingCase, device: Device) -> dict[int, np.ndarra
     case.link.invoke(loaded.invoke, case.inputs)
     activations = {}
     for tensor in (*graph.inputs.values(), *graph.producers):
-        if graph.tensors[tensor].dtype not in ("resource", "variant"):
+        if can_pass(graph.tensors[tensor]):
             with contextlib.suppress(ModelError):  # An op need not fill an output that nothing reads.
                 activations[tensor] = loaded.tensor(graph.subgraph, tensor)
     return activations

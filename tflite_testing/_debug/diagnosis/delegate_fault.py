@@ -2,78 +2,90 @@
 
 A delegate hides its inner tensors, and exposing them all would undo the fusions in which its faults often lie. So
 the model is cut in two: the head runs on the delegate, the tail on builtin kernels, and bisection finds the shortest
-head that spoils the outputs.
+head that spoils the outputs. A second one finds how few ops before its last must run on the delegate too.
 """
 
 import bisect
-import functools
-from collections.abc import Collection
 
 import numpy as np
 
-from tflite_testing._base.results import WrongOp
+from tflite_testing._base.errors import ModelError
+from tflite_testing._base.results import Cause, Diagnosis
 from tflite_testing._base.tensors import Tensors
+from tflite_testing._debug.diagnosis import wording
 from tflite_testing._debug.diagnosis.case import CannotTell, FailingCase, FailingGraph
-from tflite_testing._debug.diagnosis.distance import ROUND_OFF, output_error, relative_error
+from tflite_testing._debug.diagnosis.distance import ROUND_OFF, UNRELATED, output_error, relative_error
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.cutting import PART, Cutter
-from tflite_testing._model.layer_names import layer_of_tensor
+
+_MOST_FUSED = 3  # If it takes more ops than this, their errors add up, and none is the wrong one.
 
 _Values = dict[int, np.ndarray]
 
 
 def find_delegate_fault(
-    case: FailingCase, suspect: Device, builtin_kernels: Device, builtin_outputs: Tensors
-) -> WrongOp:
-    stretches = _Stretches(case)
-    model, ops = stretches.model, stretches.ops
+    case: FailingCase, suspect: Device, builtin_kernels: Device, builtin_outputs: Tensors, cause: Cause
+) -> Diagnosis:
+    stretches = _Stretches(case, suspect, builtin_kernels)
+    model, ops = stretches.model, stretches.model.ops
     difference = output_error(case.actual, builtin_outputs, case.wrong_outputs)
 
-    @functools.cache
-    def spoils(last: int) -> bool:
-        values = stretches.run(last + 1, len(ops), builtin_kernels, stretches.head(last + 1, suspect))
+    def spoils(start: int, stop: int) -> bool:
+        try:
+            values = stretches.run(stop, len(ops), builtin_kernels, stretches.delegated(start, stop))
+        except ModelError:  # A later op refuses a wrong shape.
+            return True
         outputs = {name: model.real(tensor, values[tensor]) for name, tensor in model.outputs.items()}
         return output_error(outputs, builtin_outputs, outputs) >= difference / 2
 
-    index = bisect.bisect_left(range(len(ops)), True, key=spoils)
-    if index == len(ops):
+    last = bisect.bisect_left(range(len(ops)), True, key=lambda last: spoils(0, last + 1))
+    if last == len(ops):
         raise CannotTell("the difference did not come back when the model was run in parts")
-
-    def error(stop: int, tensors: Collection[int]) -> float:
-        delegated, builtin = (stretches.head(stop, device) for device in (suspect, builtin_kernels))
-        pairs = [(model.real(t, delegated[t]), model.real(t, builtin[t])) for t in tensors if t in builtin]
-        return max((relative_error(*pair) for pair in pairs), default=0.0)
-
-    op = ops[index]
-    error_in, error_out = error(index, op.inputs), error(index + 1, op.outputs)
-    if error_out <= ROUND_OFF:
-        raise CannotTell(f"from Op#{index} {op.code.name} on, later ops amplify a difference that is only round-off")
-    layer = layer_of_tensor(model.tensors[op.outputs[0]].name, op.code.name)
-    return WrongOp(op.subgraph, index, op.code.name, layer, error_in, error_out)
+    first = last - bisect.bisect_left(range(last), True, key=lambda more: spoils(last - more, last + 1))
+    op, right = ops[last], stretches.run(0, last + 1, builtin_kernels, stretches.inputs)
+    wrong = stretches.delegated(first, last + 1)
+    results = [tensor for tensor in op.outputs if tensor in right]
+    misshapen = [tensor for tensor in results if wrong[tensor].shape != right[tensor].shape]
+    errors = (relative_error(model.real(t, wrong[t]), model.real(t, right[t])) for t in results)
+    error = UNRELATED if misshapen else max(errors, default=0.0)
+    if error <= ROUND_OFF:
+        raise CannotTell(f"from {op.label} on, later ops amplify a difference that is only round-off")
+    remarks = [wording.wrong_shape(wrong[t].shape, right[t].shape) for t in misshapen[:1]]
+    together = model.leading_to(op, ops[first:last])
+    if len(together) > _MOST_FUSED:
+        return wording.blame(cause, model.wrong_op(op, 0.0, error), [*together, op])
+    chain = [*together, op]
+    # Of a fused chain that gives a wrong shape, only an op that changes shapes can be the cause.
+    reshaping = [
+        one for one in chain if len({model.tensors[t].shape for t in (*model.operands(one), *one.outputs)}) > 1
+    ]
+    op = reshaping[0] if misshapen and len(reshaping) == 1 else op
+    if others := [one for one in chain if one != op]:
+        remarks.append(f"It goes wrong only if {wording.list_ops(others)} runs on the delegate too.")
+    return wording.blame(cause, model.wrong_op(op, 0.0, error), [op], remarks)
 
 
 class _Stretches:
     """Runs stretches of the failing signature's ops as models of their own."""
 
-    def __init__(self, case: FailingCase) -> None:
-        self.model = FailingGraph(case)
-        self.ops = self.model.flatbuffer.ops(self.model.subgraph)
+    def __init__(self, case: FailingCase, suspect: Device, builtin_kernels: Device) -> None:
+        self.model, self._suspect, self._builtin_kernels = FailingGraph(case), suspect, builtin_kernels
+        self.inputs = self.model.stored_inputs(case.inputs)
         self._cutter = Cutter(case.model, self.model.subgraph)
-        self._inputs = {
-            tensor: self.model.stored(tensor, case.inputs[name]) for name, tensor in self.model.inputs.items()
-        }
 
-    def head(self, stop: int, device: Device) -> _Values:
-        return self.run(0, stop, device, self._inputs)
+    def delegated(self, start: int, stop: int) -> _Values:
+        """With ops[:start] on builtin kernels."""
+        return self.run(start, stop, self._suspect, self.run(0, start, self._builtin_kernels, self.inputs))
 
     def run(self, start: int, stop: int, device: Device, known: _Values) -> _Values:
         """Adds to the known tensors those results of ops[start:stop] that are still needed afterwards."""
-        stretch = self.ops[start:stop]
-        needed = {tensor for op in self.ops[stop:] for tensor in op.inputs} | set(self.model.outputs.values())
-        inputs = sorted(known.keys() & {tensor for op in stretch for tensor in op.inputs})
-        outputs = sorted(needed & {tensor for op in stretch for tensor in op.outputs})
+        stretch, needed = (
+            self.model.ops[start:stop],
+            {*self._cutter.inputs(self.model.ops[stop:]), *self.model.outputs.values()},
+        )
+        outputs = [tensor for op in stretch for tensor in self._cutter.results(op) if tensor in needed]
         if not outputs:
             return known
-        loaded = device.load(self._cutter.cut(start, stop, inputs, outputs))
-        results = loaded.invoke(PART, {str(tensor): known[tensor] for tensor in inputs})
+        loaded = device.load(self._cutter.cut(stretch, outputs))
+        results = loaded.invoke(PART, {name: known[int(name)] for name in loaded.signatures[PART].inputs})
         return known | {int(name): value for name, value in results.items()}

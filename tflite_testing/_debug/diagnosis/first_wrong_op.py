@@ -1,17 +1,21 @@
-"""Finds the op at which a float model leaves TensorFlow.
+"""Finds the op at which a float model leaves its reference.
 
-A tensor that equals none of TensorFlow's may be wrong, or only a step that the converter made up. So an op is blamed
-by experiment: it must differ from TensorFlow on the same inputs, and its output, put in the place of TensorFlow's
-tensor, must bring TensorFlow's outputs to the model's wrong ones.
+A tensor that equals none of the reference's may be wrong, or only a step that the converter made up. So an op is blamed
+by experiment: it must differ from the reference on the same inputs, and its output, put in the place of the reference's
+tensor, must bring the reference's outputs to the model's wrong ones. Where ops before it have no counterpart, that
+shows no more than that one of them all is wrong.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._base.results import Diagnosis, LayerError, WrongOp
-from tflite_testing._base.tensors import Tensors, format_shape
+from tflite_testing._base.results import Diagnosis, LayerError
+from tflite_testing._base.tensors import Tensors
+from tflite_testing._compare.values import largest_error
 from tflite_testing._debug.diagnosis import wording
+from tflite_testing._debug.diagnosis.case import Lead
 from tflite_testing._debug.diagnosis.distance import ROUND_OFF, UNRELATED, output_error, relative_error
 from tflite_testing._debug.diagnosis.graph import Edge
 from tflite_testing._debug.diagnosis.pairing import Pairing, can_stand_for
@@ -21,42 +25,47 @@ _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _MAX_EXPERIMENTS_FOR_A_TENSOR = 6
 _RESEMBLANCE = 0.1  # Tensors this close are one another's counterparts, whatever their names.
 _SMALL_SHARE = 0.1  # Of the outputs' error.
-_CONFIRMED = "With its output in the place of TensorFlow's, TensorFlow gives the same wrong answer."
 
 
 @dataclass(frozen=True)
 class _Blame:
     op: Op
+    tensor: int
     edge: Edge
     error: float
     remarks: tuple[str, ...]
+    accomplices: Sequence[Op] = ()
 
 
-def find_first_wrong_op(pairing: Pairing) -> Diagnosis:
-    return _Search(pairing).diagnosis()
+def find_first_wrong_op(pairing: Pairing) -> Lead:
+    return _Search(pairing).lead()
 
 
 class _Search:
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
         self._trace, self._model = pairing.trace, pairing.model
+        self._title = title = pairing.trace.graph.title
+        self._confirmed = f"With its output in the place of {title}'s, {title} gives the same wrong answer."
         self._expected = pairing.trace.outputs()
         self._actual = {name: pairing.values[tensor] for name, tensor in pairing.model.outputs.items()}
         self._mismatch = output_error(self._actual, self._expected, self._actual)
         self._by_layer: dict[int, LayerError] = {}
 
-    def diagnosis(self) -> Diagnosis:
+    def lead(self) -> Lead:
         self._pair_agreeing_tensors()
-        if blame := self._agrees_with_another_step():
+        if blame := self._swapped_results() or self._agrees_with_another_step():
             return self._blamed(blame)
         for op, tensor in self._suspects():
             if blame := self._examine(op, tensor):
                 return self._blamed(blame)
         if self._pairing.edges.keys() >= self._pairing.output_edges.keys():
-            reason = "on the same inputs, each op agrees with TensorFlow but for round-off, which later ops may amplify"
+            reason = (
+                f"on the same inputs, each op agrees with {self._title} but for round-off, which later ops may amplify"
+            )
         else:
-            reason = "no op's output, put in the place of TensorFlow's, explains the difference"
-        return Diagnosis("unknown", (wording.cannot_tell(reason),), error_by_layer=self._error_by_layer())
+            reason = f"no op's output, put in the place of {self._title}'s, explains the difference"
+        return Lead(Diagnosis("unknown", (wording.cannot_tell(reason),), error_by_layer=self._error_by_layer()))
 
     def _pair_agreeing_tensors(self) -> None:
         pairing = self._pairing
@@ -71,8 +80,25 @@ class _Search:
             if errors[edge] <= _RESEMBLANCE or is_output or edge in pairing.namesakes(op, tensor):
                 self._note(op, edge, errors[edge])
 
+    def _swapped_results(self) -> _Blame | None:
+        """Each of an op's outputs equals a tensor of the reference, and so hides that it stands in another's place."""
+        pairing = self._pairing
+        for op in (op for op in self._model.ops if len(op.outputs) > 1):
+            meant = {tensor: pairing.namesakes(op, tensor) for tensor in op.outputs if tensor in pairing.edges}
+            wrong = {
+                edges[0]: tensor
+                for tensor, edges in meant.items()
+                if len(edges) == 1
+                and edges[0].node == pairing.edges[tensor].node
+                and pairing.error(tensor, edges[0]) > ROUND_OFF
+            }
+            if wrong and self._explains({edge: pairing.values[tensor] for edge, tensor in wrong.items()}):
+                edge, tensor = min(wrong.items())
+                return _Blame(op, tensor, edge, pairing.error(tensor, edge), ("Its outputs are in the wrong order.",))
+        return None
+
     def _agrees_with_another_step(self) -> _Blame | None:
-        """An op that lost its bias or its activation equals some tensor of TensorFlow's, but not its namesake."""
+        """An op that lost its bias or its activation equals some tensor of the reference's, but not its namesake."""
         pairing = self._pairing
         for op, tensor in pairing.results():
             value = pairing.values[tensor]
@@ -81,8 +107,8 @@ class _Search:
                 continue
             edge = max(fitting)
             if (error := pairing.error(tensor, edge)) > ROUND_OFF and self._explains({edge: value}):
-                remark = f"Its output is TensorFlow's {self._trace.name(pairing.edges[tensor])}, another step."
-                return _Blame(op, edge, error, (remark, _CONFIRMED))
+                remark = f"Its output is {self._title}'s {self._trace.name(pairing.edges[tensor])}, another step."
+                return _Blame(op, tensor, edge, error, (remark, self._confirmed))
         return None
 
     def _suspects(self) -> list[tuple[Op, int]]:
@@ -121,11 +147,11 @@ class _Search:
         is_output = tensor in self._pairing.output_edges
         if not arrays or any(a.shape == value.shape if is_output else a.size == value.size for a in arrays):
             return None
-        remark = f"Its output has the shape {format_shape(value.shape)}, not {format_shape(arrays[0].shape)}."
-        return _Blame(op, counterparts[0], UNRELATED, (remark, *wording.accomplices(self._pairing.lead_up(op)[1])))
+        remark = wording.wrong_shape(value.shape, arrays[0].shape)
+        return _Blame(op, tensor, counterparts[0], UNRELATED, (remark,), self._pairing.lead_up(op)[1])
 
     def _skipped_step(self, op: Op, tensor: int, candidates: list[Edge]) -> _Blame | None:
-        """A step that is missing from the names too shows in the next op, which agrees once TensorFlow skips it."""
+        """A step that is missing from the names too shows in the next op, which agrees once the reference skips it."""
         pairing = self._pairing
         for operand in pairing.lead_up(op)[0]:
             if operand not in self._model.producers:
@@ -137,14 +163,18 @@ class _Search:
                 recomputed = self._trace.replay(wanted, {**pairing.pins(op), edge: value}) or {}
                 agrees = any(relative_error(pairing.values[tensor], v) <= ROUND_OFF for v in recomputed.values())
                 if agrees and self._explains({edge: value}):
-                    remark = f"Its output is TensorFlow's {self._trace.name(reached)}: the step after that is missing."
-                    return _Blame(self._last_to_compute(operand), edge, pairing.error(operand, edge), (remark,))
+                    remark = (
+                        f"Its output is {self._title}'s {self._trace.name(reached)}: the step after that is missing."
+                    )
+                    return _Blame(
+                        self._last_to_compute(operand), operand, edge, pairing.error(operand, edge), (remark,)
+                    )
         return None
 
     def _experiment(self, op: Op, tensor: int, errors: dict[Edge, float]) -> _Blame | None:
         pairing = self._pairing
         namesakes, pins, partial = pairing.namesakes(op, tensor), pairing.pins(op), None
-        accomplices = wording.accomplices(pairing.lead_up(op)[1])
+        accomplices = pairing.lead_up(op)[1]
         before = self._outputs_with(pins) or self._expected
         noticeable = min(_SMALL_SHARE * self._mismatch, 100 * ROUND_OFF)
         for edge in dict.fromkeys([*list(errors)[:_MAX_EXPERIMENTS_FOR_A_TENSOR], *sorted(errors.keys() & namesakes)]):
@@ -152,11 +182,11 @@ class _Search:
             if after is None or output_error(after, before, after) < noticeable:
                 continue
             if self._are_the_wrong_ones(after):
-                return _Blame(op, edge, errors[edge], (*accomplices, _CONFIRMED))
+                return _Blame(op, tensor, edge, errors[edge], (self._confirmed,), accomplices)
             is_counterpart = errors[edge] <= _RESEMBLANCE or edge in namesakes or tensor in pairing.output_edges
             if partial is None and is_counterpart:
                 remark = "It explains only a part of the difference, so other ops are wrong too."
-                partial = _Blame(op, edge, errors[edge], (*accomplices, remark))
+                partial = _Blame(op, tensor, edge, errors[edge], (remark,), accomplices)
         return partial
 
     def _explains(self, pins: dict[Edge, np.ndarray]) -> bool:
@@ -177,17 +207,17 @@ class _Search:
             op = self._model.producers[op.inputs[0]]
         return op
 
-    def _blamed(self, blame: _Blame) -> Diagnosis:
+    def _blamed(self, blame: _Blame) -> Lead:
         pairing, op = self._pairing, blame.op
         error_in = max((pairing.error(t, pairing.edges[t]) for t in pairing.lead_up(op)[0]), default=0.0)
-        wrong = WrongOp(
-            self._model.subgraph, op.index, op.code.name, self._trace.name(blame.edge), error_in, blame.error
-        )
+        wrong = self._model.wrong_op(op, error_in, blame.error, pairing.layer(op, blame.edge))
         self._note(op, blame.edge, blame.error)
-        return Diagnosis("conversion", (*wording.first_wrong_op(wrong), *blame.remarks), wrong, self._error_by_layer())
+        found = wording.blame("conversion", wrong, [*blame.accomplices, op], blame.remarks)
+        value, right = pairing.values[blame.tensor].ravel(), self._trace.arrays[blame.edge].ravel()
+        return Lead(replace(found, error_by_layer=self._error_by_layer()), blame.tensor, largest_error(right, value))
 
     def _note(self, op: Op, edge: Edge, error: float) -> None:
-        self._by_layer[op.index] = LayerError(op.index, op.code.name, self._trace.name(edge), error)
+        self._by_layer[op.index] = LayerError(op.index, op.code.name, self._pairing.layer(op, edge), error)
 
     def _error_by_layer(self) -> tuple[LayerError, ...]:
         return tuple(self._by_layer[index] for index in sorted(self._by_layer))

@@ -1,22 +1,13 @@
-"""A signature of the source as a list of nodes, each of which can run by itself. Imports TensorFlow."""
+"""A reference as a list of nodes, each of which can run by itself: TensorFlow's graph, or another TFLite model's."""
 
-import functools
-import graphlib
-import uuid
+import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tflite_testing._debug.diagnosis.case import CannotTell
-from tflite_testing._model.layer_names import layer_name
-from tflite_testing._source import graph_walk
-from tflite_testing._source.source import Source
-from tflite_testing._tf import eager
-from tflite_testing._tf.graphs import find_op_def
-from tflite_testing._tf.private import tf
+import numpy as np
 
-_ALIASES = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PlaceholderWithDefault")
-# TensorFlow 1's variables exist only in a session.
-_SESSION_VARIABLES = ("Variable", "VariableV2")
+from tflite_testing._debug.diagnosis.case import FailingGraph
 
 
 class Edge(NamedTuple):
@@ -28,92 +19,32 @@ class Edge(NamedTuple):
 
 @dataclass
 class Node:
-    """Without a definition, a node stands for a value from outside the graph."""
+    """`run` raises InputsRejected. Without it, a node stands for a value from outside the graph."""
 
     name: str
     op: str
     inputs: tuple[Edge, ...]
     outputs: tuple[Edge, ...]
-    definition: Any = None
-
-    def run(self, inputs: list[Any]) -> list[Any]:
-        if self.op == "Const":
-            tensor = self.definition.attr["value"].tensor
-            return [tf.constant(tf.make_ndarray(tensor), tf.as_dtype(tensor.dtype))]
-        return eager.execute(self.op, len(self.outputs), inputs, self._attributes)
-
-    @functools.cached_property
-    def _attributes(self) -> tuple[Any, ...]:
-        attributes = {name: _attribute(value) for name, value in self.definition.attr.items() if name[0] != "_"}
-        if any(attribute.name == "shared_name" for attribute in find_op_def(self.op).attr):
-            attributes["shared_name"] = uuid.uuid4().hex  # Outside a session, resources share one namespace.
-        return tuple(item for pair in attributes.items() for item in pair)
+    run: Callable[[list[Any]], list[Any]] | None = None
 
 
-class Graph:
-    """Calls are inlined; a loop or a conditional stays one node. The nodes that load variables and tables come first.
+class Graph(abc.ABC):
+    """`given` holds the values from outside, but for the inputs. Nodes take and give the graph's own tensors."""
 
-    `given` holds the values from outside, but for the inputs.
-    """
+    title: str  # In the middle of a sentence.
+    has_own_names = False
+    nodes: list[Node]
+    inputs: dict[str, Edge]
+    outputs: dict[str, Edge]
+    given: dict[Edge, Any]
 
-    def __init__(self, source: Source, key: str) -> None:
-        self._source = source = source.flattened()
-        self._edges: dict[str, Edge] = {}
-        self._added: set[str] = set()
-        self.nodes: list[Node] = []
-        endpoint = source.endpoints[key]
-        self.inputs = {name: self._add_given(tensor) for name, tensor in endpoint.inputs.items()}
-        self.given = {self._add_given(tensor): value for tensor, value in source.setup.feeds.items()}
-        self._add_session_variables(source.nodes(key))
-        fed = set(self._edges)
-        for wanted in (*([name] for name in source.setup.nodes), endpoint.outputs.values()):
-            definitions = graph_walk.needed_nodes(source.graph_def, wanted, fed)
-            for function in graph_walk.called_functions(source.graph_def, definitions).values():
-                eager.add_function(function)
-            for definition in _running_order(definitions):
-                self._add(definition)
-        self.outputs = {name: self._edges[tensor] for name, tensor in endpoint.outputs.items()}
+    @abc.abstractmethod
+    def hints(self, model: FailingGraph) -> dict[int, list[Edge]]:
+        """For each tensor of the model, what it may stand for, whatever its value. The last step comes first."""
 
-    def _add_given(self, tensor: str) -> Edge:
-        self._edges[tensor] = edge = Edge(len(self.nodes), 0)
-        self.nodes.append(Node(graph_walk.node_name(tensor), "Placeholder", (), (edge,)))
-        return edge
+    def tensor(self, value: Any, like: Any = None) -> Any:
+        return value
 
-    def _add_session_variables(self, definitions: list[Any]) -> None:
-        if tensors := [f"{node.name}:0" for node in definitions if node.op in _SESSION_VARIABLES]:
-            self.given.update(zip(map(self._add_given, tensors), self._source.session().run(tensors), strict=True))
-
-    def _add(self, definition: Any) -> None:
-        if definition.name in self._added or definition.op in ("NoOp", "Assign", *_SESSION_VARIABLES):
-            return
-        self._added.add(definition.name)
-        inputs = tuple(self._edges[graph_walk.with_output_index(name)] for name in definition.input if name[0] != "^")
-        outputs = inputs
-        if definition.op not in _ALIASES:
-            results = graph_walk.spread_arguments(find_op_def(definition.op).output_arg, definition)
-            outputs = tuple(Edge(len(self.nodes), index) for index, _ in enumerate(results))
-            self.nodes.append(Node(layer_name(definition.name), definition.op, inputs, outputs, definition))
-        for index, edge in enumerate(outputs):
-            self._edges.setdefault(f"{definition.name}:{index}", edge)
-
-
-def _running_order(definitions: list[Any]) -> list[Any]:
-    if any(definition.op in ("Switch", "Merge") for definition in definitions):
-        raise CannotTell("a graph with TensorFlow 1's control flow cannot be run op by op")
-    by_name = {definition.name: definition for definition in definitions}
-    waits_for = {name: [graph_walk.node_name(edge) for edge in node.input] for name, node in by_name.items()}
-    return [by_name[name] for name in graphlib.TopologicalSorter(waits_for).static_order() if name in by_name]
-
-
-def _attribute(value: Any) -> Any:
-    """An AttrValue in the form that eager execution takes."""
-    kind = value.WhichOneof("value")
-    if kind not in ("list", None):
-        return _plain(kind, getattr(value, kind))
-    return [_plain(field.name, item) for field, items in value.list.ListFields() for item in items]
-
-
-def _plain(kind: str, item: Any) -> Any:
-    if kind == "shape":
-        return None if item.unknown_rank else [dimension.size for dimension in item.dim]
-    return item.name if kind == "func" else item
+    def array(self, tensor: Any) -> np.ndarray | None:
+        """None if it is a handle."""
+        return tensor

@@ -1,60 +1,61 @@
-"""Ranks a quantized model's ops by the harm that each does to the outputs, and picks the few to leave in float.
+"""Ranks a quantized model's ops by the harm that each does to the outputs, and tells why the worst does.
 
 An op's own error says little: rounding attention scores beside a mask of -10,000 is accurate to 50 dB, and ruins the
-model. So each op's noise is added, alone, to TensorFlow's float run, and measured at the outputs.
+model. So each op's noise is added, alone, to the reference's run, and measured at the outputs.
 """
 
-import shlex
 import time
+from dataclasses import replace
 
 import numpy as np
 
 from tflite_testing._base.results import Diagnosis, LayerNoise, WrongOp
-from tflite_testing._convert.float_layers import tensors_to_leave
 from tflite_testing._debug.diagnosis import wording
+from tflite_testing._debug.diagnosis.case import FailingCase, Lead
 from tflite_testing._debug.diagnosis.distance import decibels
-from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS, Noise, Simulation
+from tflite_testing._debug.diagnosis.forced_scale import find_forced_scale
+from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS, INPUT, Noise, Simulation
 from tflite_testing._debug.diagnosis.pairing import Pairing
-from tflite_testing._model.flatbuffer import Op
 
 _HEADROOM_DB = 6.0  # An estimate comes from one sample, and a new conversion rounds otherwise.
-_CLEAR_GAIN_DB = 3.0
 _FEW_OPS = 4  # Even a tiny model may leave so many in float; a larger one, a quarter.
 _PRINTED, _REPORTED = 5, 20
 
 
-def rank_quantization_noise(pairing: Pairing, floor_db: float, seconds: float) -> Diagnosis:
+def rank_quantization_noise(pairing: Pairing, case: FailingCase, seconds: float) -> Lead:
     deadline = time.monotonic() + seconds
-    return _Ranking(pairing, floor_db).diagnosis(deadline)
+    return _Ranking(pairing, case).lead(deadline)
 
 
 class _Ranking:
-    def __init__(self, pairing: Pairing, floor_db: float) -> None:
-        self._trace, self._model = pairing.trace, pairing.model
-        self._floor_db = floor_db
-        self._simulation = Simulation(pairing, floor_db)
+    def __init__(self, pairing: Pairing, case: FailingCase) -> None:
+        self._pairing, self._trace, self._model = pairing, pairing.trace, pairing.model
+        self._floor_db = case.min_sqnr_db
+        self._simulation = Simulation(pairing, case.parts)
         self._together_db = self._simulation.decibels(self._simulation.noises)
 
-    def diagnosis(self, deadline: float) -> Diagnosis:
+    def lead(self, deadline: float) -> Lead:
         simulation, by_layer = self._simulation, tuple(self._simulation.error_by_layer)
         if not simulation.noises or self._together_db > max(
             self._floor_db, simulation.quality.actual_db + _HEADROOM_DB
         ):
-            line = wording.cannot_tell("the noise of the ops that TensorFlow has too does not explain the difference")
-            return Diagnosis("unknown", (line,), error_by_layer=by_layer)
+            reason = f"the noise of the ops that {self._trace.graph.title} has too does not explain the difference"
+            return Lead(Diagnosis("unknown", (wording.cannot_tell(reason),), error_by_layer=by_layer))
         ranked = self._rank(deadline)
-        noisiest = tuple(LayerNoise(n.op.index, n.op.code.name, self._trace.name(n.edge), db) for db, n in ranked)
+        noisiest = tuple(LayerNoise(n.op.index, n.op.code.name, self._layer(n), db) for db, n in ranked)
         lines = ["The cause is quantization. With the noise of one op alone, the outputs would have:"]
-        lines += [f"  {n.sqnr_db:6.1f} dB  Op#{n.index} {n.kernel}  {n.layer}" for n in noisiest[:_PRINTED]]
+        lines += [
+            f"  {n.sqnr_db:6.1f} dB  {'The input' if n.index == INPUT else f'Op#{n.index} {n.kernel}'}  {n.layer}"
+            for n in noisiest[:_PRINTED]
+            if n.sqnr_db < np.inf
+        ]
         if len(ranked) < len(simulation.noises):
             lines.append(f"There was time to try {len(ranked)} ops of {len(simulation.noises)}, the likeliest first.")
-        (worst_db, worst), op = ranked[0], None
-        if worst_db <= self._together_db + _HEADROOM_DB:
-            place = (self._model.subgraph, worst.op.index, worst.op.code.name, self._trace.name(worst.edge))
-            op = WrongOp(*place, worst.error_in, worst.error_out)
-            lines.append(self._describe(worst, worst_db))
-        layers, advice = self._advise([noise for _, noise in ranked])
-        return Diagnosis("quantization", (*lines, *advice), op, by_layer, noisiest[:_REPORTED], layers)
+        found = self._clipping(ranked) or self._worst(*ranked[0])
+        found = replace(
+            found, lines=(*lines, *found.lines), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED]
+        )
+        return Lead(found, float_ops=() if found.quantization == "clipping" else self._float_ops(ranked))
 
     def _rank(self, deadline: float) -> list[tuple[float, Noise]]:
         ranked: list[tuple[float, Noise]] = []
@@ -64,53 +65,86 @@ class _Ranking:
             ranked.append((self._simulation.decibels([noise]), noise))
         return sorted(ranked, key=lambda pair: (pair[0], pair[1].op.index))
 
-    def _describe(self, noise: Noise, alone_db: float) -> str:
-        quantization = self._model.quantization(noise.tensor)
-        if quantization and self._simulation.rounding_decibels(noise) <= alone_db + _HEADROOM_DB:
-            sizes = np.abs(self._trace.arrays[noise.edge])
-            return (
-                f"Op#{noise.op.index} rounds its output to steps of {quantization.scale:.3g}, while the median size "
-                f"of its values is {np.median(sizes):.3g} and the largest is {sizes.max():.3g}."
-            )
-        return (
-            f"Op#{noise.op.index} scores {decibels(noise.own_error):.1f} dB against TensorFlow on the same inputs, and "
-            "rounding its output is not the reason: look at its weights or constants, and their scales."
+    def _clipping(self, ranked: list[tuple[float, Noise]]) -> Diagnosis | None:
+        """If the outputs are far better without any. The first that does much harm is named: it leads to more."""
+        simulation = self._simulation
+        if simulation.decibels(simulation.noises, clips=False) < self._together_db + _HEADROOM_DB:
+            return None
+        harm = [
+            (simulation.clipping_decibels(n), n) for _, n in ranked[:_REPORTED] if self._model.quantization(n.tensor)
+        ]
+        worst_db = min((db for db, _ in harm), default=np.inf)
+        if worst_db == np.inf:
+            return None
+        noise = min((n for db, n in harm if db <= worst_db + _HEADROOM_DB), key=lambda noise: noise.op.index)
+        values, (low, high) = self._trace.arrays[noise.edge], self._model.tensors[noise.tensor].spec().real_range()
+        outside = np.mean((values < low) | (values > high))
+        line = (
+            f"{self._subject(noise)} is clipped: it was calibrated on {low:.3g} to {high:.3g}, and in this sample it "
+            f"runs from {values.min():.3g} to {values.max():.3g}, with {outside:.0%} outside."
         )
+        return Diagnosis("quantization", (line,), self._blamed(noise), quantization="clipping")
 
-    def _advise(self, ranked: list[Noise]) -> tuple[tuple[str, ...], list[str]]:
-        if not any(self._model.tensors[noise.tensor].dtype == "int8" for noise in ranked):
-            return (), []  # The converter can leave layers out of no other kind of quantization.
-        ops = [op for op in self._model.ops if op.code.name not in CONVERSIONS]
-        estimate, chosen = self._choose_float_ops(ranked, ops)
-        if not chosen or estimate < max(self._floor_db, self._together_db + _CLEAR_GAIN_DB):
-            return (), [
-                "The noise is spread too widely for a few float layers to cure it. Calibrate on real samples "
-                "(calibration_data), or try a gentler --quantization: int16x8, dynamic or float16."
-            ]
-        layers = tuple(dict.fromkeys(map(self._narrowest_name, chosen)))
-        outcome = f"about {estimate:.0f} dB" if np.isfinite(estimate) else "TensorFlow's outputs"
-        advice = f"Leaving {len(chosen)} of its {len(ops)} ops in float should give {outcome}. Convert with:"
-        return layers, [advice, "  " + shlex.quote(f"--float_layers={','.join(layers)}")]
+    def _worst(self, alone_db: float, noise: Noise) -> Diagnosis:
+        grid = self._model.quantization(noise.tensor)
+        is_rounding = grid and self._simulation.rounding_decibels(noise) <= alone_db + _HEADROOM_DB
+        if alone_db > self._together_db + _HEADROOM_DB:  # No one op does the harm.
+            return Diagnosis("quantization", (), quantization="rounding")
+        if not grid or not is_rounding:
+            line = (
+                f"Op#{noise.op.index} scores {decibels(noise.own_error):.1f} dB against {self._trace.graph.title} on "
+                "the same inputs, and rounding its output is not the reason: look at its weights or constants, and "
+                "their scales."
+            )
+            return Diagnosis("quantization", (line,), self._blamed(noise), quantization="weights")
+        if forced := find_forced_scale(self._pairing, noise.tensor):
+            op, (large, small) = self._model.wrong_op(forced.op, noise.error_in, noise.error_out), forced.magnitudes
+            kind = "operand" if self._model.is_computed(forced.large) else "constant"
+            line = (
+                f"The scale is forced by {wording.name(op)}. Its {kind} {self._model.tensors[forced.large].name} "
+                f"reaches {large:.3g}, so values of up to {small:.3g} get steps of {grid.scale:.3g}."
+            )
+            return Diagnosis("quantization", (line,), op, quantization="forced scale")
+        sizes = np.abs(self._trace.arrays[noise.edge])
+        rounds = (
+            f"{self._subject(noise)} is rounded" if self._input(noise) else f"Op#{noise.op.index} rounds its output"
+        )
+        line = (
+            f"{rounds} to steps of {grid.scale:.3g}, while the median size of its values is {np.median(sizes):.3g} and "
+            f"the largest is {sizes.max():.3g}."
+        )
+        return Diagnosis("quantization", (line,), self._blamed(noise), quantization="rounding")
 
-    def _choose_float_ops(self, ranked: list[Noise], ops: list[Op]) -> tuple[float, list[Op]]:
-        """Removes the noises, worst first, until the outputs are safely above the floor."""
-        target = max(self._floor_db, self._together_db) + _HEADROOM_DB
+    def _input(self, noise: Noise) -> str | None:
+        """The input that it is the quantized form of."""
+        graph = self._trace.graph
+        return next((name for name, edge in graph.inputs.items() if edge == noise.edge), None)
+
+    def _layer(self, noise: Noise) -> str:
+        return self._input(noise) or self._pairing.layer(noise.op, noise.edge)
+
+    def _subject(self, noise: Noise) -> str:
+        name = self._input(noise)
+        return f"The input {name}" if name else f"The output of {noise.op.label}, from the layer {self._layer(noise)},"
+
+    def _blamed(self, noise: Noise) -> WrongOp | None:
+        if noise.op.index == INPUT:
+            return None
+        return self._model.wrong_op(noise.op, noise.error_in, noise.error_out, self._layer(noise))
+
+    def _float_ops(self, ranked: list[tuple[float, Noise]]) -> tuple[tuple[int, ...], ...]:
+        """Removes the noises, worst first, until the outputs are safely above the floor. Never is every op chosen."""
+        ops = {op.index for op in self._model.ops if op.code.name not in CONVERSIONS}
+        most, floor_db = min(max((len(ops) - 1) // 4, _FEW_OPS), len(ops) - 1), max(self._floor_db, self._together_db)
         in_float: set[int] = set()
-        best: tuple[float, list[Op]] = (-np.inf, [])
-        for noise in ranked:
-            widened = in_float | self._simulation.handlers(noise)
-            chosen = [op for op in ops if op.index in widened]
-            if widened == in_float:
-                continue
-            if len(chosen) > max((len(ops) - 1) // 4, _FEW_OPS) or best[0] >= target:
+        estimates: dict[tuple[int, ...], float] = {}
+        for _, noise in (pair for pair in ranked if pair[1].op.index != INPUT):
+            in_float = in_float | self._simulation.handlers(noise)
+            if len(chosen := tuple(sorted(ops & in_float))) > most:
                 break
-            in_float = widened
-            estimate = self._simulation.decibels(self._simulation.noises, in_float)
-            best = max(best, (estimate, chosen), key=lambda pair: pair[0])
-        return best
-
-    def _narrowest_name(self, op: Op) -> str:
-        """Of the nodes that an op is named after, the one by which the converter will find the fewest other ops."""
-        name = self._model.tensors[op.outputs[0]].name
-        found = {part: tensors_to_leave(self._model.flatbuffer, (part,)) for part in name.split(";") if part}
-        return min(found, key=lambda part: (name not in found[part], len(found[part])))
+            estimates[chosen] = self._simulation.decibels(self._simulation.noises, in_float)
+            if chosen and estimates[chosen] >= floor_db + _HEADROOM_DB:
+                break
+        least_db = max(self._floor_db - _HEADROOM_DB, self._together_db + _HEADROOM_DB / 2)
+        hopeful = [chosen for chosen, db in estimates.items() if chosen and db >= least_db]
+        return tuple(dict.fromkeys([*hopeful[:2], *hopeful[-1:]]))

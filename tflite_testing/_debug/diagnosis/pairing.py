@@ -1,9 +1,8 @@
-"""Finds the TensorFlow tensor that a TFLite tensor stands for.
+"""Finds the tensor of the reference that a tensor of the model stands for.
 
 The converter fuses, splits and renames ops, so names are only hints. Values and the graph's structure decide.
 """
 
-import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,7 +13,7 @@ from tflite_testing._debug.diagnosis.distance import relative_error, widened
 from tflite_testing._debug.diagnosis.graph import Edge
 from tflite_testing._debug.diagnosis.trace import Trace
 from tflite_testing._model.flatbuffer import Op
-from tflite_testing._model.layer_names import does_the_job, layer_name
+from tflite_testing._model.layer_names import does_the_job
 
 _PROBES = 256  # So many values rule out nearly every tensor of the same size.
 _SHORTLIST = 4
@@ -28,22 +27,22 @@ class Pairing:
         self.trace = trace
         self.model = model
         self.values = {tensor: model.real(tensor, value) for tensor, value in activations.items()}
-        self.edges = {tensor: trace.graph.inputs[name] for name, tensor in model.inputs.items()}
+        self.edges = {
+            tensor: trace.graph.inputs[name] for name, tensor in model.inputs.items() if name in trace.graph.inputs
+        }
         self.output_edges = {tensor: trace.graph.outputs[name] for name, tensor in model.outputs.items()}
-        self._by_name: dict[str, list[Edge]] = {}
         self._by_size: dict[int, list[Edge]] = {}
         self._probed: dict[int, np.ndarray] = {}
         for edge, array in sorted(trace.arrays.items()):
-            self._by_name.setdefault(trace.name(edge), []).append(edge)
             self._by_size.setdefault(array.size, []).append(edge)
-        self._named = functools.cache(self._find_named)
+        self._hints = trace.graph.hints(model)
 
     def results(self) -> list[tuple[Op, int]]:
         """Each op with each of its outputs, in the order that they run."""
         return [(op, tensor) for op in self.model.ops for tensor in op.outputs if tensor in self.values]
 
     def pins(self, op: Op) -> dict[Edge, np.ndarray]:
-        """TFLite's values in the place of TensorFlow's, up to the op. Of two for one place, the op's own input wins."""
+        """Our values in the place of the reference's, up to the op. Of two for one place, the op's own input wins."""
         producers = self.model.producers
         earlier = [tensor for tensor in self.edges if tensor not in producers or producers[tensor].index < op.index]
         return {self.edges[tensor]: self.values[tensor] for tensor in (*earlier, *self.lead_up(op)[0])}
@@ -57,10 +56,14 @@ class Pairing:
             producer = self.model.producers.get(tensor)
             if tensor in self.edges:
                 paired.append(tensor)
-            elif producer and producer.index not in between:
+            elif producer and producer.inputs and producer.index not in between:  # A handle computes nothing.
                 between[producer.index] = producer
                 pending += self.model.operands(producer)
         return paired, [between[index] for index in sorted(between)]
+
+    def layer(self, op: Op, edge: Edge) -> str:
+        """A TensorFlow node's name is the user's own. A tensor's may be the converter's."""
+        return self.trace.name(edge) if self.trace.graph.has_own_names else self.model.layer(op, self.trace.name(edge))
 
     def error(self, tensor: int, edge: Edge) -> float:
         return relative_error(self.values[tensor], self.trace.arrays[edge])
@@ -89,7 +92,7 @@ class Pairing:
         return self._fitting(tensor, [*self._named(tensor), *self.following(before), *before])
 
     def following(self, edges: Iterable[Edge]) -> list[Edge]:
-        """The unpaired tensors that TensorFlow computes next from these, as far as one fused op might reach."""
+        """The unpaired tensors that the reference computes next from these, as far as one fused op might reach."""
         taken = set(self.edges.values())
         found: list[Edge] = []
         for _ in range(_MAX_FUSED_NODES):
@@ -107,14 +110,8 @@ class Pairing:
         named = self._named(tensor)
         return named if any(does_the_job(self.trace.graph.nodes[edge.node].op, op.code.name) for edge in named) else []
 
-    def _find_named(self, tensor: int) -> list[Edge]:
-        edges = []
-        for part in layer_name(self.model.tensors[tensor].name).split(";"):
-            name = part.partition(":")[0]
-            # The converter makes names unique with a number.
-            spellings = (name, name[:-1], name.rstrip("0123456789")) if name[-1:].isdigit() else (name,)
-            edges += next((self._by_name[spelling] for spelling in spellings if spelling in self._by_name), [])
-        return sorted(edges, reverse=True)
+    def _named(self, tensor: int) -> list[Edge]:
+        return [edge for edge in self._hints.get(tensor, ()) if edge in self.trace.arrays]
 
     def _fitting(self, tensor: int, edges: list[Edge]) -> list[Edge]:
         return [edge for edge in dict.fromkeys(edges) if can_stand_for(self.values[tensor], self.trace.arrays[edge])]

@@ -1,19 +1,19 @@
-"""Every tensor that TensorFlow computes for one sample, and what would follow if some of them were different."""
+"""Every tensor that the reference computes for one sample, and what would follow if some of them were different."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._debug.diagnosis.case import CannotTell
 from tflite_testing._debug.diagnosis.graph import Edge, Graph
-from tflite_testing._tf.private import tf
 
 Distortion = Callable[[np.ndarray], np.ndarray]
 
 # Their results depend on shapes alone, which no replay changes.
-_SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
+_SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank", "SHAPE", "RANK")
 
 
 class Trace:
@@ -23,10 +23,10 @@ class Trace:
         self.graph = graph
         self.readers: dict[Edge, list[int]] = {}
         given = graph.given | {edge: inputs[name] for name, edge in graph.inputs.items()}
-        self._values = {edge: tf.convert_to_tensor(value) for edge, value in given.items()}
-        self.arrays = {edge: _array(self._values[edge]) for edge in graph.inputs.values()}
+        self._values = {edge: graph.tensor(value) for edge, value in given.items()}
+        self.arrays = {edge: self._array(self._values[edge]) for edge in graph.inputs.values()}
         self._record(max_bytes)
-        self.arrays.update({edge: _array(self._values[edge]) for edge in graph.outputs.values()})
+        self.arrays.update({edge: self._array(self._values[edge]) for edge in graph.outputs.values()})
 
     def outputs(self) -> Tensors:
         return {name: self.arrays[edge] for name, edge in self.graph.outputs.items()}
@@ -40,35 +40,37 @@ class Trace:
         pinned: Mapping[Edge, np.ndarray] | None = None,
         distortions: Mapping[Edge, Distortion] | None = None,
     ) -> dict[Edge, np.ndarray] | None:
-        """The wanted tensors when some others are pinned to a value, or distorted. None if TensorFlow rejects that."""
+        """The wanted tensors when some others are pinned to a value, or distorted. None if the graph rejects that."""
         pinned, distortions = pinned or {}, distortions or {}
         nodes, reached_pins = self._between(pinned, wanted)
         changed = {edge: self._tensor_like(edge, pinned[edge]) for edge in reached_pins}
         distorted_nodes = {edge.node for edge in distortions}
         for index in nodes:
             node = self.graph.nodes[index]
-            if any(edge in changed for edge in node.inputs):
+            if node.run and any(edge in changed for edge in node.inputs):
                 try:
                     results = node.run([changed.get(edge, self._values[edge]) for edge in node.inputs])
-                except tf.errors.OpError:
+                except InputsRejected:
                     return None
                 for edge, result in zip(node.outputs, results, strict=True):
                     changed.setdefault(edge, result)
             if index in distorted_nodes:
                 for edge in distortions.keys() & node.outputs:
-                    value = _array(changed.get(edge, self._values[edge]))
+                    value = self._array(changed.get(edge, self._values[edge]))
                     changed[edge] = self._tensor_like(edge, distortions[edge](value))
-        return {edge: _array(changed.get(edge, self._values[edge])) for edge in wanted}
+        return {edge: self._array(changed.get(edge, self._values[edge])) for edge in wanted}
 
     def _record(self, max_bytes: int) -> None:
         varying, size = set(self.arrays), 0
         for index, node in enumerate(self.graph.nodes):
-            if node.definition is None:
+            if node.run is None:
                 continue
             try:
                 results = node.run([self._values[edge] for edge in node.inputs])
-            except tf.errors.OpError:
-                raise CannotTell(f"TensorFlow cannot run {node.name} ({node.op}) apart from its graph") from None
+            except InputsRejected:
+                raise CannotTell(
+                    f"{self.graph.title} cannot run {node.name} ({node.op}) apart from its graph"
+                ) from None
             self._values.update(zip(node.outputs, results, strict=True))
             if varying.isdisjoint(node.inputs):
                 continue
@@ -76,9 +78,9 @@ class Trace:
             for edge in node.inputs:
                 self.readers.setdefault(edge, []).append(index)
             for edge, result in zip(node.outputs, results, strict=True):
-                if result.dtype not in (tf.resource, tf.variant):
-                    self.arrays[edge] = _array(result)
-                    size += self.arrays[edge].nbytes
+                if (array := self.graph.array(result)) is not None:
+                    self.arrays[edge] = array
+                    size += array.nbytes
             if size > max_bytes:
                 raise CannotTell("the model's inner tensors do not fit in the memory set aside for finding it")
 
@@ -99,8 +101,7 @@ class Trace:
     def _tensor_like(self, edge: Edge, value: np.ndarray) -> Any:
         original = self.arrays[edge]
         shape = original.shape if value.size == original.size else value.shape
-        return tf.convert_to_tensor(np.asarray(value, original.dtype).reshape(shape), self._values[edge].dtype)
+        return self.graph.tensor(np.asarray(value, original.dtype).reshape(shape), self._values[edge])
 
-
-def _array(tensor: Any) -> np.ndarray:
-    return np.asarray(tensor.numpy(), object) if tensor.dtype == tf.string else np.asarray(tensor)
+    def _array(self, tensor: Any) -> np.ndarray:
+        return np.asarray(self.graph.array(tensor))

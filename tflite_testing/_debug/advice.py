@@ -1,0 +1,105 @@
+"""Ways out of a red test. Each is converted and tested before it is printed, with what it gave."""
+
+import shlex
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from tflite_testing._base.results import Diagnosis
+from tflite_testing._base.tensors import is_inexact
+from tflite_testing._check.session import Check
+from tflite_testing._convert.options import BUILTIN_OPS, FLEX_OPS, INTEGER_OPS, ConversionOptions
+from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.numerics import is_rounded
+
+_SECONDS = 120  # No further conversion starts after this long.
+_GENTLER = {"int8": ("int16x8", "dynamic", "float16"), "int16x8": ("dynamic", "float16"), "dynamic": ("float16",)}
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`retest` converts the source in another way, and checks that. It gives None if it does not convert.
+
+    `options` are those of the failing model, or None if it was converted elsewhere.
+    """
+
+    retest: Callable[[ConversionOptions], Check | None]
+    options: ConversionOptions | None
+
+
+def with_advice(
+    found: Diagnosis, float_layers: Iterable[tuple[str, ...]], check: Check, converter: Converter | None, has_data: bool
+) -> Diagnosis:
+    """`float_layers` are sets of layers that may cure it. `has_data` says that calibration_data was given."""
+    if found.quantization == "clipping":
+        more = (
+            "Add such samples to calibration_data" if has_data else "Calibrate on such samples, with calibration_data"
+        )
+        return replace(found, lines=(*found.lines, f"{more}, or scale the inputs as they were for calibration."))
+    if found.cause in ("xnnpack", "delegate") or converter is None:
+        return found
+    layers, lines = _Advisor(check, converter).advice(float_layers)
+    if found.cause == "quantization" and found.op is None and not layers:
+        real = "" if has_data else " Calibrating on real samples (calibration_data) may help."
+        lines = [f"The noise is spread too widely for a few float layers to cure it.{real}", *lines]
+    return replace(found, lines=(*found.lines, *lines), float_layers=layers)
+
+
+class _Advisor:
+    def __init__(self, check: Check, converter: Converter) -> None:
+        self._check, self._converter, self._deadline = check, converter, time.monotonic() + _SECONDS
+        kinds = {one.numerics.quantization for one in check.judgement.criteria.values()}
+        own = next((kind for kind in _GENTLER if kind in kinds), None)
+        self._options = converter.options or ConversionOptions(quantization=own)
+        self._quantization = self._options.under_mode().quantization
+
+    def advice(self, float_layers: Iterable[tuple[str, ...]]) -> tuple[tuple[str, ...], list[str]]:
+        given, options = self._options.float_layers, self._options
+        for layers in float_layers if self._quantization == "int8" and options.mlir_quantizer else ():
+            layers = tuple(dict.fromkeys((*given, *layers)))
+            if layers != given and (tried := self._passing(replace(options, float_layers=layers))):
+                left, total = _count_float_ops(tried.model)
+                flags = ["--quantization=int8"] * (self._converter.options is None) + [
+                    f"--float_layers={','.join(layers)}"
+                ]
+                if left < total:
+                    return layers, _tried(f"Leaving {left} of its {total} ops in float", self._check, tried, flags)
+        for flag, other in self._other_conversions():
+            tried = self._passing(other)
+            if tried and (is_rounded(tried.model) or not other.quantization):
+                has_coded_ends = (options.input_type, options.output_type) != (other.input_type, other.output_type)
+                changes = ", without --float_layers" * bool(given) + ", with float inputs and outputs" * has_coded_ends
+                return (), _tried(f"Another conversion{changes}{',' * bool(changes)}", self._check, tried, [flag])
+        return (), []
+
+    def _other_conversions(self) -> Iterator[tuple[str, ConversionOptions]]:
+        plain = replace(self._options, float_layers=(), input_type="float32", output_type="float32")
+        ops = tuple(name for name in plain.target_ops if name not in INTEGER_OPS.values()) or (BUILTIN_OPS,)
+        for kind in _GENTLER.get(self._quantization or "", ()):
+            yield f"--quantization={kind}", replace(plain, quantization=kind, target_ops=ops)
+        has_custom_ops = any(code.custom and not code.is_flex for code in self._check.model.op_codes)
+        if has_custom_ops and not self._options.under_mode().allows_flex:
+            yield (
+                "--conversion_mode=with-flex",
+                replace(self._options, target_ops=(*self._options.target_ops, FLEX_OPS)),
+            )
+
+    def _passing(self, options: ConversionOptions) -> Check | None:
+        tried = self._converter.retest(options) if time.monotonic() < self._deadline else None
+        return tried if tried and tried.passed else None
+
+
+def _count_float_ops(model: Flatbuffer) -> tuple[int, int]:
+    """Of those that compute on real numbers."""
+    results = [model.tensors_of(op, op.outputs) for op in model.all_ops() if op.code.name not in CONVERSIONS]
+    in_float = sum(any(is_inexact(one.dtype) for one in tensors) for tensors in results)
+    return in_float, in_float + sum(any(one.is_quantized for one in tensors) for tensors in results)
+
+
+def _tried(what: str, failed: Check, tried: Check, flags: list[str]) -> list[str]:
+    wrong = {(one.signature, one.name) for one in failed.judgement.outputs if one.verdict == "mismatch"}
+    outputs = [one for one in tried.judgement.outputs if (one.signature, one.name) in wrong or not wrong]
+    worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
+    figure = "" if worst_db is None else f" at {worst_db:.1f} dB"
+    return [f"{what} was tried, and passes{figure}. Convert with:", f"  {shlex.join(flags)}"]

@@ -1,0 +1,105 @@
+"""Checks and audits models as one request says: the tested model, and other conversions of its source."""
+
+import functools
+from typing import TYPE_CHECKING
+
+from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.results import Diagnosis
+from tflite_testing._check.session import Check, Session
+from tflite_testing._convert.errors import ConversionFailed
+from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._devices.protocol import Device
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.numerics import is_rounded
+from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._reference.interface import bind_request
+from tflite_testing._reference.reference import Reference
+from tflite_testing._source.load import OpenSource
+
+if TYPE_CHECKING:
+    from tflite_testing._check.audit.auditor import Auditor
+    from tflite_testing._debug.explain import Explainer
+
+
+class Checker:
+    """A passing float test has no use for the audit or the diagnosis, so they are imported late."""
+
+    def __init__(
+        self, request: ModelTestRequest, session: Session, reference: Reference, source: OpenSource | None
+    ) -> None:
+        self._request, self._session, self._reference = request, session, reference
+        has_source = request.reference.source.tensorflow_model is not None
+        self._source = reference.source or source or (OpenSource(request.reference.source) if has_source else None)
+        self._form: Flatbuffer | str | None = None
+        self._auditor: tuple[Flatbuffer, Auditor] | None = None
+
+    def check(self, model: Flatbuffer, device: Device, reference: Reference | None = None) -> Check:
+        verdict = self._request.verdict
+        check = self._session.check(model, reference or self._reference, device, verdict)
+        if not verdict.audit or (check.recording.failure and not check.recording.calls) or not is_rounded(model):
+            return check
+        from tflite_testing._check.audit.auditor import Auditor
+
+        if self._auditor is None or self._auditor[0] is not model:
+            form = self._float_form(model)
+            if isinstance(form, Flatbuffer) and model.has_bytes_of(form.content):
+                form = "there is no other form of the model to hold them to"
+            self._auditor = model, Auditor(self._session, model, form, self._request.reference)
+        return self._auditor[1].audited(check, verdict, self._locate_wiring)
+
+    def explainer(self, check: Check) -> "Explainer":
+        from tflite_testing._debug.advice import Converter
+        from tflite_testing._debug.diagnosis.inquiry import Originals
+        from tflite_testing._debug.explain import Explainer
+
+        request = self._request
+
+        def float_form() -> Flatbuffer | None:
+            if request.converts and not is_rounded(check.model) and request.reference.is_tensorflow:
+                return None  # It is its own.
+            return form if isinstance(form := self._float_form(check.model), Flatbuffer) else None
+
+        options = request.conversion if request.converts else None
+        converter = Converter(functools.partial(self._retest, check.device), options) if self._source else None
+        has_data = bool(request.reference.inputs.calibration_data)
+        return Explainer(self._session, Originals(self._source, float_form), converter, has_data)
+
+    def _float_form(self, model: Flatbuffer) -> Flatbuffer | str:
+        """Or the reason why there is none."""
+        self._form = self._form or self._find_float_form(is_rounded(model))
+        return self._form
+
+    def _find_float_form(self, is_quantized: bool) -> Flatbuffer | str:
+        asked, built = self._request.reference, self._request.build.float_model
+        if (other := asked.models.reference_tflite_model) is not None:
+            return Flatbuffer.read(other)
+        if self._source is None:
+            return "there is neither a source nor a float file"
+        unconvertible = "the source does not convert without quantization"
+        if built and is_quantized:  # Else the build has not tried.
+            return Flatbuffer.read(built) if built.stat().st_size else unconvertible
+        try:
+            options = self._request.conversion.in_float()
+            return Flatbuffer.read(self._session.convert(self._source, options, asked.inputs).model)
+        except (ConversionFailed, RequestError):
+            return unconvertible
+
+    def _locate_wiring(self, check: Check, float_form: Flatbuffer) -> tuple[Diagnosis, int | None, float]:
+        from tflite_testing._debug.explain import locate_wiring
+
+        return locate_wiring(self._session, check, float_form)
+
+    def _retest(self, device: Device, options: ConversionOptions) -> Check | None:
+        """On the same samples."""
+        assert self._source is not None
+        asked, reference = self._request.reference, self._reference
+        try:
+            model = Flatbuffer.read(self._session.convert(self._source, options, asked.inputs).model)
+            binding = bind_request(asked, reference.binding.signatures, model.signatures())
+            return (
+                None
+                if binding.differences
+                else self.check(model, device, reference.narrowed(binding.links, reference.plan))
+            )
+        except (ModelError, RequestError):
+            return None

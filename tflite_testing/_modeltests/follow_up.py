@@ -1,0 +1,43 @@
+"""What a red check gets besides its verdict: its failing sample, its cause, and the commands that take it further."""
+
+from dataclasses import replace
+
+from tflite_testing._base.results import Diagnosis, Result, RunResult
+from tflite_testing._check.session import Check
+from tflite_testing._modeltests.checker import Checker
+from tflite_testing._modeltests.replay import save_failing_sample
+from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._modeltests.verdict import excuses
+
+# These lie in the file, so a further device that shows the same findings needs no search of its own.
+_SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
+
+
+def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
+    """A failure that is expected is not looked into."""
+    call = check.recording.failed_call or check.audit_call or check.judgement.failing_call()
+    replay = save_failing_sample(request, check, check.reference.plan.up_to(call)) if call else None
+    news = [finding for finding in check.judgement.findings() if not excuses(so_far.expected_failure, finding)]
+    if not request.results.diagnose or not news:
+        return replace(check.result(), replay=replay)
+    for earlier in so_far.runs:
+        is_alike = {(one.kind, one.outputs) for one in earlier.findings} == {
+            (one.kind, one.outputs) for one in check.judgement.findings()
+        }
+        if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.diagnosis:
+            return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
+    check, diagnosis = _diagnosed(check, checker, check.recording.failure in news)
+    return replace(check.result(), diagnosis=diagnosis, replay=replay)
+
+
+def _diagnosed(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Check, Diagnosis | None]:
+    explainer, call = checker.explainer(check), check.audit_call or check.judgement.failing_call()
+    if failed_to_run:
+        return check, explainer.failure(check)
+    if check.diagnosis:
+        return check, explainer.audit_fault(check, check.diagnosis)
+    if call is None:
+        return check, None
+    if check.in_float:
+        return check, explainer.mismatch(check.in_float, check.reference.plan.up_to(call))[1]
+    return explainer.mismatch(check, check.reference.plan.up_to(call))
