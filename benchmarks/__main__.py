@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import generation, many_checks, model_tests
+from benchmarks import generation, many_checks, model_tests, shrinking
 
 AT_LEAST, AT_MOST = "at least", "at most"
 # Flat means no more than this much growth.
@@ -61,6 +61,19 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
         [
             ("cpu", "`diff` of ResNet-18 in int8, 20 runs, over the same with `--noaudit`: CPU", AT_MOST, 1.3),
             ("memory", "The same in memory", AT_MOST, 1.5),
+        ],
+    ),
+    "shrink": (
+        shrinking.faults_in_networks,
+        [
+            (
+                "cpu",
+                "`shrink` over the red `diff`, for the worst of eight faults in networks of 56 ops or more: CPU",
+                AT_MOST,
+                5,
+            ),
+            ("ops", "The most ops in one of their reproducers", AT_MOST, 3),
+            ("resnet_kilobytes", "The kilobytes in the reproducer of a wrong kernel in ResNet-18", AT_MOST, 20),
         ],
     ),
     "cases": (

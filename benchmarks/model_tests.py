@@ -63,7 +63,7 @@ def short_commands(work: Path) -> dict[str, float]:
 
 
 def resnet(work: Path) -> dict[str, float]:
-    source, model = _resnet(work), work / "resnet18.tflite"
+    source, model = resnet_source(work), work / "resnet18.tflite"
     if not model.exists():
         _run(*TOOL, "convert", f"--tensorflow_model={source}", f"--output_file={model}")
     ours = _cost([*TOOL, "diff", f"--tensorflow_model={source}", f"--tflite_model={model}", "--num_runs=20"])
@@ -73,7 +73,7 @@ def resnet(work: Path) -> dict[str, float]:
 
 def audit(work: Path) -> dict[str, float]:
     """A passing int8 test of ResNet-18, with its conversion, over the same without the audit."""
-    command = [*TOOL, "diff", f"--tensorflow_model={_resnet(work)}", "--quantization=int8", "--num_runs=20"]
+    command = [*TOOL, "diff", f"--tensorflow_model={resnet_source(work)}", "--quantization=int8", "--num_runs=20"]
     plain = [*command, "--noaudit"]
     return {"cpu": measure(command).cpu / measure(plain).cpu, "memory": _cost(command)[1] / _cost(plain)[1]}
 
@@ -98,7 +98,7 @@ def ten_times_the_model(work: Path) -> dict[str, float]:
     return {"wall": measure(commands[1]).wall / measure(commands[0]).wall}
 
 
-def _resnet(work: Path) -> Path:
+def resnet_source(work: Path) -> Path:
     if not (work / "resnet18").exists():
         _run(sys.executable, "-m", "examples.export", "resnet18", work / "resnet18")
     return work / "resnet18"

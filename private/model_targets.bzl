@@ -6,7 +6,7 @@ load(":conversion.bzl", "mode_conversion")
 load(":expected_failures.bzl", "expected_failure_by_suffix")
 load(":source_files.bzl", "is_missing_source_file")
 load(":tool_genrule.bzl", "tool_genrule")
-load(":tool_test.bzl", "baseline_update", "tool_test")
+load(":tool_test.bzl", "baseline_update", "shrink_tests", "tool_test")
 load(":tools.bzl", "tool_label")
 
 def _variants(modes, delegates, runtimes):
@@ -88,13 +88,9 @@ def _baseline_arguments(baseline):
     # Until `<name>.update` has written the file, it cannot be an input. The test then says that it is missing.
     return ["--baseline=" + path if is_missing_source_file(baseline) else path_argument("--baseline=", baseline)]
 
-def _declare_baseline_update(name, baseline, tests, common):
-    baseline_update(
-        name = name + ".update",
-        tests = tests,
-        baseline_path = _baseline_path(baseline),
-        **(common.helper | {key: common.test[key] for key in ("args", "data", "env") if key in common.test} | {"testonly": True})
-    )
+def _program_attributes(common):
+    """For a program that runs the tests' commands."""
+    return common.helper | {key: common.test[key] for key in ("args", "data", "env") if key in common.test} | {"testonly": True}
 
 def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, expected_failures, baseline, environment, common):
     """Declares every target of a `tflite_model_test`.
@@ -143,4 +139,14 @@ def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, 
         tests.append(":" + test)
     native.test_suite(name = name, tests = tests, **common.suite)
     if baseline != None:
-        _declare_baseline_update(name, baseline, tests, common)
+        baseline_update(name = name + ".update", tests = tests, baseline_path = _baseline_path(baseline), **_program_attributes(common))
+
+    # A failure that nobody expects is the one to look into.
+    suffixes = sorted(variants, key = lambda suffix: suffix in expected)
+    shrink_tests(
+        name = name + ".shrink",
+        tests = [":%s_%s" % (name, suffix) for suffix in suffixes],
+        suffixes = suffixes,
+        tool = tool_label("shrink", environment),
+        **_program_attributes(common)
+    )

@@ -79,6 +79,7 @@ def tflite_model_test(
     | `<name>` | The suite of all the tests |
     | `<name>_<mode>[_xnnpack][_<runtime>]` | A test; the empty mode is written `default`. What follows `<name>_` is its suffix |
     | `tflite_<name>[_<mode>]_model` | A `manual` genrule that writes the tested bytes to a `.fb` of the same name, or fails the build |
+    | `<name>.shrink` | `bazel run` it to shrink the first test that fails, or the one given as `--test=SUFFIX`, to a reproducer |
     | `<name>.update` | With `baseline`: `bazel run` it to record today's quality |
 
     Other targets that start with `<name>_` are private. A mode that cannot convert turns its own tests red, and no

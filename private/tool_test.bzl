@@ -1,4 +1,4 @@
-"""A test that runs a tool with arguments, and a program that runs several such tests."""
+"""A test that runs a tool with arguments, and programs that run several such tests."""
 
 load(":arguments.bzl", "ARGUMENT_ATTRIBUTES", "argument_lines", "encode_arguments")
 load(":checks.bzl", "refuse")
@@ -20,7 +20,10 @@ def _runnable(ctx, lines, targets, inherited_environment = []):
 def _tool_test_impl(ctx):
     lines = ['cd "$runfiles"/%s || exit' % quote(ctx.workspace_name)]
     lines += argument_lines(ctx, lambda file: file.short_path)
-    lines.append('exec %s "$@"' % runfile(ctx, ctx.executable.tool))
+
+    # `<name>.shrink` gives the same arguments to another tool.
+    lines.append("tool=%s" % runfile(ctx, ctx.executable.tool))
+    lines.append('exec "${RULES_TFLITE_OTHER_TOOL:-$tool}" "$@"')
     return _runnable(ctx, lines, [ctx.attr.tool] + ctx.attr.argument_targets, ctx.attr.env_inherit)
 
 _tool_test = rule(
@@ -67,5 +70,29 @@ baseline_update = rule(
     attrs = _RUN_ATTRIBUTES | {
         "baseline_path": attr.string(mandatory = True, doc = "From the workspace's root."),
         "tests": attr.label_list(mandatory = True),
+    },
+)
+
+def _shrink_tests_impl(ctx):
+    lines = [
+        "export RULES_TFLITE_OTHER_TOOL=%s" % runfile(ctx, ctx.executable.tool),
+
+        # As in a test, a path that the runfiles hold is theirs, and any other is the caller's.
+        'export TEST_SRCDIR="$runfiles"',
+    ]
+    for test in ctx.attr.tests:
+        # The status 3 says that this test has nothing to shrink.
+        lines.append('%s "$@"; status=$?; [ $status = 3 ] || exit $status' % runfile(ctx, test[DefaultInfo].files_to_run.executable))
+    lines.append("echo %s >&2" % quote("error: There is nothing to shrink: no test fails, or --test is none of %s." % ", ".join(ctx.attr.suffixes)))
+    return _runnable(ctx, lines + ["exit 2"], ctx.attr.tests + [ctx.attr.tool])
+
+shrink_tests = rule(
+    implementation = _shrink_tests_impl,
+    executable = True,
+    doc = "Gives each test's arguments to the shrink tool in turn, until one fails.",
+    attrs = _RUN_ATTRIBUTES | {
+        "suffixes": attr.string_list(mandatory = True),
+        "tests": attr.label_list(mandatory = True),
+        "tool": attr.label(executable = True, cfg = "target", mandatory = True),
     },
 )

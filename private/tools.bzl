@@ -11,6 +11,7 @@ _TOOLS = {
     "diff_test": ("//tools:diff_test.py", "model_tests"),
     "generate": ("//tools:generate.py", "op_tests"),
     "reference": ("//tools:reference.py", "reference"),
+    "shrink": ("//tools:shrink.py", "model_tests"),
     "zip_test": ("//tools:zip_test.py", "op_tests"),
 }
 

@@ -114,6 +114,20 @@ def test_printed_command_replays_the_failing_sample(workspace, tests):
     assert re.search(r"Worst: .*", tests["wrong_default"].log)[0] in run.out
 
 
+@pytest.mark.parametrize(("test", "op"), [("wrong_default", "LOGISTIC"), ("erf_default", "Erf")])
+def test_printed_command_shrinks_the_failure(workspace, tests, test, op):
+    command = re.search(r"Shrink it for a bug report: bazel (.*)", tests[test].log)[1]
+    run = workspace.bazel(*shlex.split(command), "--output_dir=other/bug report")
+    assert run.status == 0, run.err
+    assert op in (workspace.folder / "other/bug report/README.md").read_text()
+
+
+def test_shrinking_a_green_macro_or_a_wrong_suffix_is_refused(workspace):
+    for arguments in (["//:quantized.shrink"], ["//:erf.shrink", "--", "--test=with_flex"]):
+        run = workspace.bazel("run", *arguments)
+        assert run.status == 2 and "nothing to shrink" in run.err, run.err
+
+
 def test_mode_that_cannot_convert_leaves_the_others_running(tests):
     assert_red(tests["erf_default"], "Erf", "with-flex", '"default": "convert')
     assert tests["erf_with-flex"].passed, tests["erf_with-flex"].log

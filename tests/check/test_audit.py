@@ -4,15 +4,12 @@ import re
 
 import numpy as np
 import pytest
+from editing import edited, rescale, weights
 
 from tflite_testing._model.flatbuffer import Flatbuffer, schema
-from tflite_testing._model.writing import editable, pack, table
+from tflite_testing._model.writing import table
 
 INT8 = "--quantization=int8"
-
-
-def weights(*shape, seed=0):
-    return (np.random.default_rng(seed).normal(size=shape) / np.sqrt(np.prod(shape[:-1]))).astype("float32")
 
 
 @pytest.fixture
@@ -25,25 +22,6 @@ def net(lab, tf):
         return {"y": tf.reshape(x, [1, 576]) @ weights(576, 5), "z": tf.reduce_max(x, [1, 2])}
 
     return lab.save(call, x=[1, 6, 6, 3])
-
-
-def edited(path, kernel, nth, change):
-    """Calls change(tables, operator, tensors) for one op, and gives the new file and the op's name."""
-    model = Flatbuffer.read(path.read_bytes())
-    tables, op = editable(model), [op for op in model.all_ops() if op.code.name == kernel][nth]
-    graph = tables.subgraphs[op.subgraph]
-    change(tables, graph.operators[op.index], graph.tensors)
-    path.with_suffix(".edited").write_bytes(pack(tables))
-    return path.with_suffix(".edited"), f"{op.position} {kernel}"
-
-
-def rescale(factor, position=1):
-    def change(tables, operator, tensors):
-        tensors[operator.inputs[position]].quantization.scale = (
-            tensors[operator.inputs[position]].quantization.scale * factor
-        )
-
-    return change
 
 
 def flip_one_byte(position):
@@ -104,6 +82,14 @@ def test_a_wrong_constant_names_its_op_and_the_way_out(lab, net, quantization, c
     assert re.search(f"{name}, .* has a wrong constant: .* is [0-9.]+ steps .*\n.*audit = False", outcome.out)
     assert outcome.report["runs"][0]["diagnosis"]["op"]["index"] == int(name.split()[0][3:])
     lab.passes(net, "--delegate=none", "--noaudit", model=model)
+
+
+def test_a_wrong_bias_that_stays_in_float_is_found_though_it_hardly_moves_the_output(lab, tf):
+    def source_of(bias):
+        return lab.save(lambda x: {"y": tf.sigmoid(x @ weights(40, 30) + np.float32([bias] * 30))}, x=[1, 40])
+
+    model = lab.convert(source_of(0.00101), "--quantization=dynamic")
+    assert "float32) is off by 0.0099" in lab.fails("mismatch", source_of(0.001), model=model).out
 
 
 def test_a_wrong_half_weight_is_found_too(lab, net):

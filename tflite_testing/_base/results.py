@@ -185,7 +185,6 @@ class RunResult:
     notes: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     replay: str | None = None
-    shrink: str | None = None
     audit: AuditResult | None = None
 
 
@@ -211,6 +210,7 @@ class Result:
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     runs: tuple[RunResult, ...] = ()
+    shrink: str | None = None  # The command that shrinks what was found.
 
     @property
     def passed(self) -> bool:

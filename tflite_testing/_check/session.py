@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
@@ -21,13 +21,16 @@ from tflite_testing._process.worker import Worker
 from tflite_testing._reference.reference import Reference
 from tflite_testing._source.load import OpenSource
 
+if TYPE_CHECKING:
+    from tflite_testing._check.audit.fault import AuditFault
+
 
 @dataclass(frozen=True)
 class Check:
     """One model, held to one reference on one device.
 
-    An audit adds the last four fields. Of a fault it gives a call that shows it, and either its diagnosis or the failed
-    check of the model `in_float`, to be diagnosed like any float model.
+    An audit adds the last five fields. Of a fault it gives a call that shows it, and either itself with its
+    diagnosis, or the failed check of the model `in_float`, to be diagnosed like any float model.
     """
 
     model: Flatbuffer
@@ -37,6 +40,7 @@ class Check:
     judgement: Judgement
     audit: AuditResult | None = None
     audit_call: Call | None = None
+    audit_fault: "AuditFault | None" = None
     diagnosis: Diagnosis | None = None
     in_float: "Check | None" = None
 

@@ -35,7 +35,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
     flag_tools.refuse_arguments(arguments)
     report_dir = flag_tools.path(flags, "report_dir") or _environment_path("TEST_UNDECLARED_OUTPUTS_DIR")
-    request = read_request(flags, replay_line=functools.partial(_replay_command, flags), report_dir=report_dir)
+    request = read_request(flags, report_dir=report_dir)
     with Session(echo_logs=flags.verbose) as session:
         result = run_model_test(request, session)
     print(terminal.render(result, request.build.test_suffix), flush=True)
@@ -46,6 +46,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:
     """`others` are values that no flag gives."""
     conversion = conversion_flags.read(flags)
+    others.setdefault("replay_line", functools.partial(_replay_command, flags))
+    others.setdefault("shrink_line", functools.partial(_shrink_command, flags))
     if flags.compare:
         others["compare_function"] = find_attribute(flags.compare, flag_tools.paths(flags, "py_srcs"), "compare")
     others["quantized_by_mode"] = conversion.under_mode().quantization != conversion.quantization
@@ -54,18 +56,23 @@ def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:
 
 
 def _replay_command(flags: FlagValues, device: str, sample: Path | None) -> str:
-    words = [*_program(), *flag_tools.as_given(flags, without=("delegate", "replay", "report_dir"))]
+    words = [*_program("diff", "diff_test"), *flag_tools.as_given(flags, without=("delegate", "replay", "report_dir"))]
     return shlex.join([*words, f"--delegate={device}", *([f"--replay={sample}"] if sample else [])])
+
+
+def _shrink_command(flags: FlagValues, device: str | None) -> str:
+    words = [*_program("shrink", "shrink"), *flag_tools.as_given(flags, without=("delegate", "report_dir"))]
+    return shlex.join([*words, *([f"--delegate={device}"] if device else []), "--output_dir=reproducer"])
 
 
 def _environment_path(variable: str) -> Path | None:
     return Path(os.environ[variable]) if os.environ.get(variable) else None
 
 
-def _program() -> list[str]:
-    """The words that start this subcommand, as the user can type them."""
+def _program(subcommand: str, tool: str) -> list[str]:
+    """The words that start a subcommand, as the user can type them."""
     if "BUILD_WORKING_DIRECTORY" in os.environ:
-        return ["bazel", "run", "@rules_tflite//tools:diff_test", "--"]
+        return ["bazel", "run", f"@rules_tflite//tools:{tool}", "--"]
     if Path(sys.argv[0]).name == "tflite-testing":
-        return ["tflite-testing" if shutil.which("tflite-testing") == sys.argv[0] else sys.argv[0], "diff"]
-    return [sys.executable, "-m", "tflite_testing", "diff"]
+        return ["tflite-testing" if shutil.which("tflite-testing") == sys.argv[0] else sys.argv[0], subcommand]
+    return [sys.executable, "-m", "tflite_testing", subcommand]

@@ -89,7 +89,7 @@ def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
         others["source"] = _source_in_memory(in_memory, option_flags.read(flags, SourceOptions), scratch)
     if compare is not None:
         others |= {"compare": getattr(compare, "__name__", "compare"), "compare_function": compare}
-    return command.read_request(flags, replay_line=_replay_line, **others)
+    return command.read_request(flags, replay_line=_replay_line, shrink_line=_shrink_line, **others)
 
 
 def _as_flags(given: dict[str, Any]) -> FlagValues:
@@ -185,6 +185,10 @@ def _source_in_memory(model: Any, options: SourceOptions, scratch: Path) -> Sour
 
 def _replay_line(device: str, sample: Path | None) -> str:
     return f"tflite_testing.diff(..., delegate={device!r}{f', replay={str(sample)!r}' if sample else ''})"
+
+
+def _shrink_line(_: str | None) -> str:
+    return "tflite-testing shrink --output_dir=reproducer, with these keywords as flags"
 
 
 def _is_path(value: Any) -> bool:

@@ -49,7 +49,7 @@ def calibrate_and_quantize(
 
 def _calibrated(float_model: bytes, source: Source, inputs: InputOptions, calibrations: Calibrations) -> bytes:
     def dataset() -> Iterator[Any]:
-        for key, sample in _samples(source, inputs):
+        for key, sample in samples_for(source, inputs):
             by_name = isinstance(source, SavedModelSource)
             yield (key, sample) if by_name else [sample[name] for name in source.endpoints[key].inputs]
 
@@ -60,7 +60,7 @@ def _calibrated(float_model: bytes, source: Source, inputs: InputOptions, calibr
     return calibrations[digest]
 
 
-def _samples(source: Source, inputs: InputOptions) -> Iterator[tuple[str, Tensors]]:
+def samples_for(source: Source, inputs: InputOptions) -> Iterator[tuple[str, Tensors]]:
     signatures = [endpoint.signature for endpoint in source.endpoints.values()]
     for signature in signatures:
         run = functools.partial(_try, source, signature.key)
@@ -96,7 +96,7 @@ def _require_builtin_ops(model: Flatbuffer) -> None:
 
 def _require_valid_samples(source: Source, inputs: InputOptions) -> None:
     """Samples that TensorFlow refuses as well are the request's fault, not the calibrator's."""
-    for key, sample in _samples(source, inputs):
+    for key, sample in samples_for(source, inputs):
         try:
             if _can_run(source, key):
                 source.run(key, sample)

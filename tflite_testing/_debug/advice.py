@@ -46,12 +46,16 @@ def with_advice(
     return replace(found, lines=(*found.lines, *lines), float_layers=layers)
 
 
+def quantization_of(check: Check) -> str | None:
+    """The coarsest in its model, as --quantization names it."""
+    kinds = {one.numerics.quantization for one in check.judgement.criteria.values()}
+    return next((kind for kind in (*_GENTLER, "float16") if kind in kinds), None)
+
+
 class _Advisor:
     def __init__(self, check: Check, converter: Converter) -> None:
         self._check, self._converter, self._deadline = check, converter, time.monotonic() + _SECONDS
-        kinds = {one.numerics.quantization for one in check.judgement.criteria.values()}
-        own = next((kind for kind in _GENTLER if kind in kinds), None)
-        self._options = converter.options or ConversionOptions(quantization=own)
+        self._options = converter.options or ConversionOptions(quantization=quantization_of(check))
         self._quantization = self._options.under_mode().quantization
 
     def advice(self, float_layers: Iterable[tuple[str, ...]]) -> tuple[tuple[str, ...], list[str]]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from tflite_testing._model.constants import rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
 
 # They change how a tensor is stored, and a model that is rewritten to compute in float has the last for the others.
@@ -60,3 +61,19 @@ def _computing(model: Flatbuffer, subgraph: int, inputs: set[int]) -> tuple[list
             ops.append(op)
             sources.update({index: index for index in op.outputs})
     return ops, sources
+
+
+def constant_counterparts(
+    models: tuple[Flatbuffer, Flatbuffer], subgraphs: tuple[int, int], results: Mapping[int, int]
+) -> dict[int, int]:
+    """The stored constants of one shape that ops read in one place, given the `counterparts` of those ops' results."""
+    ours, theirs = (
+        model.constants(graph) | rounded_constants(model, graph) for model, graph in zip(models, subgraphs, strict=True)
+    )
+    producers, found = {index: op for op in models[1].ops(subgraphs[1]) for index in op.outputs}, {}
+    for op in models[0].ops(subgraphs[0]):
+        other = producers.get(results.get(op.outputs[0], -1)) if op.outputs else None
+        for one, two in zip(op.inputs, other.inputs if other and other.code.name == op.code.name else (), strict=False):
+            if one in ours and two in theirs and ours[one].shape == theirs[two].shape:
+                found[ours[one].index] = theirs[two].index
+    return found

@@ -56,6 +56,15 @@ class Cutter:
                         pending += [it for it in earlier if not it.outputs and set(it.inputs[:1]) <= {one.index}]
         return sorted(found, key=lambda op: op.index)
 
+    def between(self, inputs: Iterable[int], outputs: Iterable[int]) -> list[Op]:
+        """The ops that compute the outputs from the inputs, with their support."""
+        given, wanted, found = set(inputs), set(outputs), []
+        for op in reversed(self.model.ops(self.subgraph)):
+            if wanted.intersection(op.outputs) - given:
+                found += (ops := self.supported([op]))
+                wanted.update(index for one in ops for index in one.inputs)
+        return self.supported(found)
+
     def inputs(self, ops: Iterable[Op]) -> list[int]:
         """The tensors that a cut of these ops takes."""
         ops = self.supported(ops)

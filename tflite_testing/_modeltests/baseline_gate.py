@@ -15,8 +15,7 @@ from tflite_testing._source.load import OpenSource
 class BaselineGate:
     def __init__(self, request: ModelTestRequest, session: Session) -> None:
         self._request, self._session = request, session
-        path, label = request.results.baseline, request.build.test_label
-        macro = label and label.removesuffix(f"_{request.build.test_suffix}")
+        path, macro = request.results.baseline, request.macro_label
         self._how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
         self._baseline = Baseline(path, self._how_to_update) if path and request.reference.run.replay is None else None
         self._plain: tuple[Flatbuffer, Reference] | None = None

@@ -1,5 +1,6 @@
 """A model test from end to end: get the model and its reference, check it on each device, and reach a verdict."""
 
+import shlex
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +41,34 @@ def run_model_test(request: ModelTestRequest, session: Session) -> Result:
         seed=request.reference.inputs.seed,
     )
     result = _ModelTest(request, session).complete(result)
-    return replace(result, verdict=decide(result))
+    result = replace(result, verdict=decide(result))
+    return replace(result, shrink=_shrink_line(request, result) if result.verdict == "fail" else None)
+
+
+def _shrink_line(request: ModelTestRequest, result: Result) -> str | None:
+    """A wrong interface and a vacuous test leave nothing to shrink."""
+    red = next(
+        (run.delegate for run in result.runs if run.replay or any(one.kind == "run" for one in run.findings)), None
+    )
+    if red is None and not any(finding.kind == "convert" for finding in result.findings):
+        return None
+    if macro := request.macro_label:
+        return shlex.join(["bazel", "run", f"{macro}.shrink", "--", f"--test={request.build.test_suffix}"])
+    return request.shrink_line(red)
+
+
+def obtain_model(request: ModelTestRequest, session: Session) -> tuple[Flatbuffer, OpenSource | None, tuple[str, ...]]:
+    """With the source if that was loaded for it, and the notes on its conversion."""
+    build, mode = request.build, request.conversion.mode
+    if (given := request.reference.models.tflite_model) is None:
+        source = OpenSource(request.reference.source)
+        conversion = session.convert(source, request.conversion, request.reference.inputs)
+        return Flatbuffer.read(conversion.model), source, conversion.notes
+    notes = read_status(build.conversion_status) if build.conversion_status else ()
+    model = Flatbuffer.read(given)
+    if mode.name and build.default_mode_model and model.has_bytes_of(build.default_mode_model):
+        notes += (f"The mode {mode.label} changed nothing: these are the default mode's bytes.",)
+    return model, None, notes
 
 
 class _ModelTest:
@@ -53,7 +81,7 @@ class _ModelTest:
     def complete(self, result: Result) -> Result:
         request, asked = self._request, self._request.reference
         try:
-            model, source, notes = self._obtain_model()
+            model, source, notes = obtain_model(request, self._session)
         except ConversionFailed as failure:
             return replace(result, findings=(Finding("convert", f"{failure.message}{self._keep_log(failure)}"),))
         kernels, quantized_kernels = count_kernels(model)
@@ -85,19 +113,6 @@ class _ModelTest:
         for device in self._devices:
             result = self._with_check(result, checker.check(model, device), checker)
         return result
-
-    def _obtain_model(self) -> tuple[Flatbuffer, OpenSource | None, tuple[str, ...]]:
-        """With the source if that was loaded for it, and the notes on its conversion."""
-        request, build, mode = self._request, self._request.build, self._request.conversion.mode
-        if (given := request.reference.models.tflite_model) is None:
-            source = OpenSource(request.reference.source)
-            conversion = self._session.convert(source, request.conversion, request.reference.inputs)
-            return Flatbuffer.read(conversion.model), source, conversion.notes
-        notes = read_status(build.conversion_status) if build.conversion_status else ()
-        model = Flatbuffer.read(given)
-        if mode.name and build.default_mode_model and model.has_bytes_of(build.default_mode_model):
-            notes += (f"The mode {mode.label} changed nothing: these are the default mode's bytes.",)
-        return model, None, notes
 
     def _keep_log(self, failure: ConversionFailed) -> str:
         """Saves the converter's whole log, and gives the sentence that says where."""

@@ -11,7 +11,10 @@ from tflite_testing._reference.request import ReferenceRequest
 
 @dataclass(frozen=True)
 class ModelTestRequest:
-    """`replay_line` tells the user how to run it again on one device: on a saved sample, or with None on them all."""
+    """`replay_line` tells the user how to run it again on one device: on a saved sample, or with None on them all.
+
+    `shrink_line` tells how to shrink it: on one device, or with None on the first that fails.
+    """
 
     reference: ReferenceRequest
     conversion: ConversionOptions
@@ -19,6 +22,12 @@ class ModelTestRequest:
     results: ResultOptions
     build: BuildOptions
     replay_line: Callable[[str, Path | None], str]
+    shrink_line: Callable[[str | None], str]
+
+    @property
+    def macro_label(self) -> str | None:
+        label = self.build.test_label
+        return label and label.removesuffix(f"_{self.build.test_suffix}")
 
     @property
     def converts(self) -> bool:

@@ -41,6 +41,7 @@ def _header(result: Result) -> Element:
         tag("p", f"Expected to fail ({expected.kind}): {expected.message}") if expected else None,
         *_findings(result.findings),
         *_notes(result.notes),
+        figure("Shrink it for a bug report", tag("pre", result.shrink)) if result.shrink else None,
     )
 
 

@@ -35,7 +35,8 @@ def render(result: Result, test_suffix: str | None = None) -> str:
         lines += ["", *_run_lines(run, result.runs[:position])]
     if result.findings:
         lines += ["", *(line for finding in result.findings for line in _finding_lines(finding))]
-    lines += ["", *_verdict_lines(result, test_suffix)]
+    lines += ["", *([f"Shrink it for a bug report: {result.shrink}"] if result.shrink else [])]
+    lines += _verdict_lines(result, test_suffix)
     return writable("\n".join(lines))
 
 

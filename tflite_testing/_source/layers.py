@@ -21,7 +21,9 @@ def source_layers(source: Any, model: Flatbuffer) -> dict[Op, dict[str, str]]:
         nodes = {node.name: node for node in source.flat.nodes(key) if node.input and node.op != "Const"}
         by_layer = {layer_name(name): name for name, node in nodes.items() if node.op not in _ALIASES}
         producers = {index: op for op in model.ops(entry.subgraph) for index in op.outputs}
-        layers = {op: _named(model.tensor(op.subgraph, op.outputs[0]).name, by_layer) for op in producers.values()}
+        named = {op: _named(model.tensor(op.subgraph, op.outputs[0]).name, by_layer) for op in producers.values()}
+        firsts = {names[0] for names in named.values() if names}
+        layers = {op: _fused(names, firsts, nodes) for op, names in named.items()}
         for name, tensor in endpoint.outputs.items():
             op = producers.get(entry.outputs.get(name, entry.outputs.get(tensor.removesuffix(":0"), -1)))
             while op and op.code.name in ("QUANTIZE", "DEQUANTIZE") and op.inputs[0] in producers:
@@ -45,13 +47,23 @@ def main_layers(source: Any, model: Flatbuffer) -> dict[Op, str]:
 
 
 def _named(tensor: str, by_layer: dict[str, str]) -> list[str]:
-    """Its result. The other names may be those of another layer, whose constant it shares."""
+    names = []
     for name in map(node_name, layer_name(tensor).split(";")):
         while name not in by_layer and name[-1:].isdigit():
             name = name[:-1]
-        if name in by_layer:
-            return [by_layer[name]]
-    return []
+        names += [by_layer[name]] if name in by_layer else []
+    return names
+
+
+def _fused(names: list[str], firsts: set[str], nodes: dict[str, Any]) -> list[str]:
+    """The first name, and those that follow from it. The others may be another layer's, whose constant it shares."""
+    chain = names[:1]
+    while chain:
+        free = (one for one in names if one not in firsts and nodes[one].op not in (nodes[name].op for name in chain))
+        if (later := next((one for one in free if chain[0] in _operands(nodes[one], nodes)), None)) is None:
+            break
+        chain.insert(0, later)
+    return chain
 
 
 def _behind(tensor: str, nodes: dict[str, Any]) -> list[str]:

@@ -49,7 +49,7 @@ class Auditor:
                 self._wiring = WiringAudit(session, model, float_model, request)
                 self._omissions += self._wiring.constants.omissions()
 
-    def audited(self, check: Check, verdict: VerdictOptions, locate: Locate) -> Check:
+    def audited(self, check: Check, verdict: VerdictOptions, locate: Locate | None = None) -> Check:
         omissions, constants = list(self._omissions), self._wiring and self._wiring.constants
         kernels = self._kernels(check, omissions)
         suspects = [*(constants.faults.values() if constants else ()), *kernels.faults.values()]
@@ -124,10 +124,10 @@ class Auditor:
         if not faults:
             return replace(check, audit_call=call, in_float=in_float)
         device, builtin = check.device, BuiltinKernels(check.device.options)
-        if faults[0].in_kernel and device.name != builtin.name:
+        if faults[0].part == "kernel" and device.name != builtin.name:
             is_shared = faults[0].op in self._kernels(replace(check, device=builtin), []).faults
             device = builtin if is_shared else device
-        return replace(check, audit_call=call, diagnosis=faults[0].diagnosis(device))
+        return replace(check, audit_call=call, audit_fault=faults[0], diagnosis=faults[0].diagnosis(device))
 
 
 def _size(tensor: Tensor) -> int:

@@ -11,13 +11,14 @@ import numpy as np
 
 from tflite_testing._base.tensors import code_range, is_inexact
 from tflite_testing._check.audit.fault import AuditFault, describe_omissions
-from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS
-from tflite_testing._compare.values import finite_magnitude, largest
+from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS, RELATIVE_TOLERANCE
+from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._model.constants import HALF_TYPES, Constant, read_constant, rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._model.in_float import readers
 from tflite_testing._model.layer_names import layer_of_tensor
 
+_WAY_OUT = "If your quantizer changes weights on purpose, set audit = False (--noaudit)."
 _Place = tuple[int, Tensor]  # A subgraph, and one of its constants.
 
 
@@ -78,6 +79,15 @@ class ConstantAudit:
             else:
                 self.unpaired[place] = op
         return constant.values
+
+    def audit_unrounded(self) -> None:
+        """A wrong bias that is left in float32 may move the outputs too little for the wiring to show it."""
+        for subgraph in range(self._model.subgraph_count if self._folds_alike else 0):
+            constants, rounded = self._model.constants(subgraph), rounded_constants(self._model, subgraph)
+            for op in readers(self._model, subgraph)[1:]:
+                for tensor in (constants[index] for index in op.inputs if index in constants and index not in rounded):
+                    if tensor.dtype == "float32" and (fault := self._unrounded_fault(op, tensor)):
+                        self.faults.setdefault((subgraph, tensor), fault)
 
     def figures(self) -> dict[str, Any]:
         """The fields of an AuditResult."""
@@ -142,6 +152,18 @@ class ConstantAudit:
         at = int(steps.argmax())
         return _Distance(float(steps.flat[at]), at, int(np.count_nonzero(clipped)), place)
 
+    def _unrounded_fault(self, op: Op, tensor: Tensor) -> AuditFault | None:
+        # Converters differ in whether they keep an infinity.
+        values = np.nan_to_num(self._read(self._model, op.subgraph, tensor).values.ravel())
+        others = [self._read(self._float_model, *place) for place in self._by_size[values.size]]
+        if not values.any() or any(other.step.any() for other in others):
+            return None
+        error = min((largest_error(np.nan_to_num(other.values.ravel()), values) for other in others), default=0.0)
+        if (error := error / largest(np.abs(values))) <= RELATIVE_TOLERANCE:
+            return None
+        text = f"has a wrong constant: {tensor.name} (T#{tensor.index}, float32) is off by {error:.2g} of its size."
+        return AuditFault("constant", op, f"{text}\n{_WAY_OUT}", error, tensor=tensor)
+
     def _is_forced(self, op: Op, tensor: Tensor) -> bool:
         """Whether its type or its op leaves no choice of scale."""
         others = [one for one in self._model.tensors_of(op, op.inputs + op.outputs) if one.index != tensor.index]
@@ -154,10 +176,10 @@ class ConstantAudit:
         text = (
             f"has a wrong constant: {tensor.name} (T#{tensor.index}, {tensor.dtype}) is {distance.steps:,.2f} steps "
             f"from the float model's, where rounding allows 0.5.\n"
-            f"At {index} it stands for {stored:.6g}, not {right:.6g}. "
-            "If your quantizer changes weights on purpose, set audit = False (--noaudit)."
+            f"At {index} it stands for {stored:.6g}, not {right:.6g}. {_WAY_OUT}"
         )
-        return AuditFault(op, text, abs(stored - right) / max(float(np.abs(original).max()), abs(stored)))
+        error = abs(stored - right) / max(float(np.abs(original).max()), abs(stored))
+        return AuditFault("constant", op, text, error, tensor=tensor)
 
 
 def _computing_ops(model: Flatbuffer) -> list[Op]:

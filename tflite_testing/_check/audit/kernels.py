@@ -117,7 +117,7 @@ class _KernelAudit:
             if tensors[key].shape != exact.shape:
                 shapes = f"{format_shape(tensors[key].shape)}, not {format_shape(exact.shape)}"
                 text = f"gives {tensor.name} (T#{tensor.index}) the shape {shapes}."
-                self.found.faults[op] = AuditFault(op, text, np.inf, self.call, in_kernel=True)
+                self.found.faults[op] = AuditFault("kernel", op, text, np.inf, self.call)
                 return
             expected, actual = _clipped(tensor, exact), as_real(tensors[key], tensor.spec())
             error = absolute_error(expected, actual)
@@ -159,7 +159,7 @@ class _KernelAudit:
             f"On {self.call.describe()}, at {[int(one) for one in at]}, it gives {actual[at]!s}, not {expected[at]!s}."
         )
         size = largest(finite_magnitude(expected)) or 1
-        return AuditFault(op, text, float(error[at]) / size, self.call, in_kernel=True)
+        return AuditFault("kernel", op, text, float(error[at]) / size, self.call)
 
 
 def _step(op: Op, tensor: Tensor) -> float:

@@ -37,6 +37,7 @@ class WiringAudit:
         self._session, self._model, self._given, self._request = session, model, float_model, request
         self.constants = ConstantAudit(model, float_model)
         self._rewritten = self._rewrite(self.constants.original)
+        self.constants.audit_unrounded()
 
     def check(self, quantized: Check, episodes: int, verdict: VerdictOptions) -> Check:
         """Raises Unauditable if a difference would show nothing."""
@@ -62,10 +63,10 @@ class WiringAudit:
             raise Unauditable("the rounding of the constants without a counterpart explains its difference in float")
         return check
 
-    def findings(self, check: Check, locate: Locate) -> tuple[AuditFault | None, list[Finding]]:
+    def findings(self, check: Check, locate: Locate | None) -> tuple[AuditFault | None, list[Finding]]:
         """Of the check in float, with the op that causes them if that can be found."""
         call, fault, start = check.judgement.failing_call(), None, ""
-        if call and call.fresh:
+        if locate and call and call.fresh:
             found, result, error = locate(check, self._float_model)
             if found.op and result is not None:
                 fault = self.constants.named(self._fault(call, found.op, result, error))
@@ -129,4 +130,4 @@ class WiringAudit:
             f"is wired wrongly, or has a wrong unquantized constant: run in float, its result {tensor.name} "
             f"(T#{tensor.index}) {f'is {distance} from' if np.isfinite(error) else 'is not like'} the float model's."
         )
-        return AuditFault(op, text, wrong.error_out, call)
+        return AuditFault("wiring", op, text, wrong.error_out, call)

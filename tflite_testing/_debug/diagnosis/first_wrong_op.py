@@ -184,9 +184,9 @@ class _Search:
             if self._are_the_wrong_ones(after):
                 return _Blame(op, tensor, edge, errors[edge], (self._confirmed,), accomplices)
             is_counterpart = errors[edge] <= _RESEMBLANCE or edge in namesakes or tensor in pairing.output_edges
-            if partial is None and is_counterpart:
+            if partial is None and is_counterpart and not accomplices:  # Else its name is all the evidence.
                 remark = "It explains only a part of the difference, so other ops are wrong too."
-                partial = _Blame(op, tensor, edge, errors[edge], (remark,), accomplices)
+                partial = _Blame(op, tensor, edge, errors[edge], (remark,))
         return partial
 
     def _explains(self, pins: dict[Edge, np.ndarray]) -> bool:

@@ -55,7 +55,7 @@ class _Ranking:
         found = replace(
             found, lines=(*lines, *found.lines), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED]
         )
-        return Lead(found, float_ops=() if found.quantization == "clipping" else self._float_ops(ranked))
+        return Lead(found, float_ops=() if found.quantization == "clipping" else self._float_ops(ranked, found))
 
     def _rank(self, deadline: float) -> list[tuple[float, Noise]]:
         ranked: list[tuple[float, Noise]] = []
@@ -132,11 +132,11 @@ class _Ranking:
             return None
         return self._model.wrong_op(noise.op, noise.error_in, noise.error_out, self._layer(noise))
 
-    def _float_ops(self, ranked: list[tuple[float, Noise]]) -> tuple[tuple[int, ...], ...]:
+    def _float_ops(self, ranked: list[tuple[float, Noise]], found: Diagnosis) -> tuple[tuple[int, ...], ...]:
         """Removes the noises, worst first, until the outputs are safely above the floor. Never is every op chosen."""
         ops = {op.index for op in self._model.ops if op.code.name not in CONVERSIONS}
         most, floor_db = min(max((len(ops) - 1) // 4, _FEW_OPS), len(ops) - 1), max(self._floor_db, self._together_db)
-        in_float: set[int] = set()
+        in_float = {found.op.index} if found.op and found.quantization == "forced scale" else set()
         estimates: dict[tuple[int, ...], float] = {}
         for _, noise in (pair for pair in ranked if pair[1].op.index != INPUT):
             in_float = in_float | self._simulation.handlers(noise)

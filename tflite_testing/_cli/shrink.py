@@ -1,0 +1,55 @@
+"""usage: tflite-testing shrink [THE FLAGS OF A RED diff] --output_dir=FOLDER
+
+Writes a reproducer: the fewest ops and the smallest shapes that fail in the same way, with made-up weights, a README
+for a bug report, and a script that needs only TensorFlow and LiteRT. When stopped, it leaves the best so far.
+Exit status: 0 it is written, 2 the request is wrong or does not fail.
+"""
+
+import os
+from pathlib import Path
+
+from absl.flags import FlagValues
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._cli import diff
+from tflite_testing._cli import flags as flag_tools
+
+_NEXT_TEST = 3  # For `<name>.shrink`, which tries each test of a macro in turn.
+
+
+def define_flags(flags: FlagValues) -> None:
+    diff.define_flags(flags)
+    flag_tools.string(
+        flags, "output_dir", "The reproducer's folder: a new one, or an earlier reproducer's.", "reproducer"
+    )
+    flag_tools.string(
+        flags, "test", "For <name>.shrink: the suffix of the test to shrink. Default: the first that fails."
+    )
+
+
+def run(flags: FlagValues, arguments: list[str]) -> int:
+    from tflite_testing._check.session import Session
+    from tflite_testing._debug.shrinking.reproducer import is_free_for_reproducer
+    from tflite_testing._modeltests.shrink import shrink_test
+
+    flag_tools.refuse_arguments(arguments)
+    request = diff.read_request(flags)
+    if flags.test and flags.test.strip() != request.build.test_suffix:
+        if request.build.test_suffix is None:
+            raise RequestError("--test is for `bazel run <name>.shrink`. Here, give the flags of the red test.")
+        return _NEXT_TEST
+    folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_dir.strip())
+    read = (request.reference.source.tensorflow_model, *vars(request.reference.models).values())
+    if not is_free_for_reproducer(folder) or any(
+        isinstance(one, Path) and folder.resolve() in one.resolve().parents for one in read
+    ):
+        raise RequestError(f"--output_dir is {folder}, which holds files of yours. Name a new folder.")
+    # A converter that crashes takes its worker along, and a new one should not have to import TensorFlow.
+    with Session(
+        share_tensorflow=request.reference.source.tensorflow_model is not None, echo_logs=flags.verbose
+    ) as session:
+        if shrink_test(request, session, folder):
+            return 0
+    if request.build.test_suffix:
+        return _NEXT_TEST
+    raise RequestError("The model converts, runs and matches its reference, so there is nothing to shrink.")

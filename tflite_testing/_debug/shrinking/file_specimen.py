@@ -1,0 +1,252 @@
+"""A piece of a TFLite file as a specimen, with the same piece of its reference if that is another file."""
+
+import contextlib
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tflite_testing._base.errors import ModelError
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored
+from tflite_testing._check.session import Session
+from tflite_testing._debug.shrinking.file_tensors import (
+    is_editable,
+    real_values,
+    sliced_tensors,
+    store_values,
+    tensor_indices,
+    with_true_shapes,
+)
+from tflite_testing._debug.shrinking.specimen import Specimen, Windows
+from tflite_testing._devices.protocol import Device
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._model.alignment import constant_counterparts, counterparts
+from tflite_testing._model.constants import Unauditable
+from tflite_testing._model.cutting import Cutter
+from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._model.writing import editable, pack
+from tflite_testing._process.worker import Crash
+from tflite_testing._reference.binding import Link, bind
+
+
+@dataclass(frozen=True)
+class FileSpecimen(Specimen):
+    """Both models have one signature, from x0, x1 and so on to y0, y1. A key is a tensor's name, which is unique.
+
+    `partners` gives the reference's tensor for one of the model's. `device` has builtin kernels.
+    """
+
+    model: Flatbuffer
+    reference: Flatbuffer | None
+    partners: dict[str, str]
+    device: Device
+
+    @property
+    def op_count(self) -> int:
+        return len(_computing_ops(self._cutter))
+
+    def keeping(self, ops: Collection[int], session: Session) -> "FileSpecimen | None":
+        cutter, entry = self._cutter, self.model.entries[DEFAULT_SIGNATURE]
+        kept = [op for index, op in enumerate(_computing_ops(cutter)) if index in ops]
+        inside, anywhere = ({index for op in some for index in op.inputs} for some in (kept, self.model.ops(0)))
+        wanted = {*entry.outputs.values(), *(anywhere - inside)}
+        results = [index for op in kept for index in cutter.results(op) if index in wanted]
+        inputs, outputs = (
+            [self.model.tensor(0, index).name for index in side] for side in (cutter.inputs(kept), results)
+        )
+        is_smaller = len(cutter.supported(kept)) < len(self.model.ops(0))  # Ops that share state come back.
+        if not inputs or not outputs or not is_smaller:
+            return None
+        reference = None
+        if self.reference and (reference := self._reference_between(inputs, outputs, kept)) is None:
+            return None
+        values = self._values([key for key in inputs if key not in self.inputs], session)
+        if values is None:
+            return None
+        model = _piece(cutter, cutter.supported(kept), inputs, outputs)
+        return replace(
+            self, model=model, reference=reference, inputs={key: (self.inputs | values)[key] for key in inputs}
+        )
+
+    def constants(self) -> Tensors:
+        return self._constants
+
+    def with_constants(self, values: Tensors) -> "FileSpecimen":
+        """The reference's constant changes too, and keeps its ratio to the model's, or else its distance."""
+        ours, theirs = editable(self.model), self.reference and editable(self.reference)
+        for key, new in values.items():
+            if key in tensor_indices(self.model):
+                old, new = self._constants[key], store_values(self.model, ours, key, new)
+                if self.reference and key in self.partners:
+                    other = real_values(self.reference, self.partners[key])
+                    is_exact = self.model.tensor(0, tensor_indices(self.model)[key]).dtype == "float32"
+                    with np.errstate(all="ignore"):
+                        moved = np.where(is_exact & (old != 0), new * (other / old), new + (other - old))
+                    store_values(
+                        self.reference,
+                        theirs,
+                        self.partners[key],
+                        np.where(other == old, new, moved).astype(other.dtype),
+                    )
+            elif self.reference:
+                store_values(self.reference, theirs, key, new)
+        return replace(self, model=Flatbuffer(pack(ours)), reference=theirs and Flatbuffer(pack(theirs)))
+
+    def sliced(self, windows: Windows) -> "FileSpecimen":
+        theirs = {self.partners.get(key, key): window for key, window in windows.items()}
+        reference = self.reference and sliced_tensors(self.reference, theirs)
+        return replace(
+            self, inputs=self._sliced_inputs(windows), model=sliced_tensors(self.model, windows), reference=reference
+        )
+
+    def hidden_weights(self) -> str | None:
+        known = {*self._constants, *(self.partners.get(key) for key in self._constants)}
+        for model in filter(None, (self.model, self.reference)):
+            if model.subgraph_count > 1 or any(code.custom for code in model.op_codes):
+                return "its subgraphs or custom ops"
+            if any(one.name not in known for one in model.constants(0).values()):
+                return "constants that are packed, sparse or strings"
+        return None
+
+    def tidied(self, session: Session) -> "FileSpecimen":
+        """With the shapes that the tensors now have, where a model runs, and without buffers that nothing uses."""
+
+        def tidy(model: Flatbuffer) -> Flatbuffer:
+            with contextlib.suppress(ModelError, Crash):
+                worker, timeout = session.worker_for(self.device), self.device.options.run_timeout
+                model = worker.call(with_true_shapes, model, self.device, self.samples()[-1], timeout=timeout)
+            entry = model.entries[DEFAULT_SIGNATURE]
+            return Flatbuffer(pack(Cutter(model, 0).part(model.ops(0), entry.inputs, entry.outputs, DEFAULT_SIGNATURE)))
+
+        return replace(self, model=tidy(self.model), reference=self.reference and tidy(self.reference))
+
+    @functools.cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(self.model, 0)
+
+    @functools.cached_property
+    def _constants(self) -> Tensors:
+        """The model's, and those of the reference that have no partner."""
+        found: Tensors = {}
+        for model in filter(None, (self.model, self.reference)):
+            taken = {self.partners.get(key) for key in found}
+            for tensor in (one for one in model.constants(0).values() if is_editable(one) and one.name not in taken):
+                with contextlib.suppress(Unauditable):
+                    found[tensor.name] = real_values(model, tensor.name)
+        return found
+
+    def _reference_between(self, inputs: list[str], outputs: list[str], kept: list[Op]) -> Flatbuffer | None:
+        assert self.reference is not None
+        fed, given = ([self.partners.get(key, "") for key in side] for side in (inputs, outputs))
+        if not tensor_indices(self.reference).keys() >= {*fed, *given} or len({*fed, *given}) < len(fed) + len(given):
+            return None
+        cutter, indices = Cutter(self.reference, 0), tensor_indices(self.reference)
+        # Ops that only leave state behind go or stay all together, on both sides.
+        ours, own, theirs = (
+            _assignments(ops) for ops in (self._cutter.supported(kept), self.model.ops(0), self.reference.ops(0))
+        )
+        if 0 < len(ours) < len(own):
+            return None
+        theirs = theirs if ours else []
+        wanted = [*(indices[key] for key in given), *(index for op in theirs for index in op.inputs)]
+        ops = cutter.supported([*cutter.between([indices[key] for key in fed], wanted), *theirs])
+        return _piece(cutter, ops, fed, given) if {indices[key] for key in fed} >= set(cutter.inputs(ops)) else None
+
+    def _values(self, keys: list[str], session: Session) -> dict[str, list[np.ndarray]] | None:
+        """The reference's, since the model's may be spoilt already."""
+        if not keys:
+            return {}
+        model, wanted = (self.reference, [self.partners[key] for key in keys]) if self.reference else (self.model, keys)
+        cutter, entry = Cutter(model, 0), model.entries[DEFAULT_SIGNATURE]
+        ops = cutter.between(entry.inputs.values(), [tensor_indices(model)[key] for key in wanted])
+        head = _piece(cutter, ops, [model.tensor(0, index).name for index in entry.inputs.values()], wanted)
+        try:
+            rows = session.worker_for(self.device).call(
+                run_samples, self.device, head, self.samples(), timeout=self.device.options.run_timeout + 120
+            )
+        except (ModelError, Crash):
+            return None
+        return {key: [row[f"y{number}"] for row in rows] for number, key in enumerate(keys)}
+
+
+def file_specimen(
+    model: Flatbuffer, reference: Flatbuffer | None, link: Link, plan: FixedPlan, device: Device
+) -> FileSpecimen | None:
+    """Of the signature and the outputs that `link` has. The tensors get neutral names."""
+    entry, key = model.entries[link.model_key], link.reference.key
+    inputs, outputs = (
+        [side[spec.name] for spec in specs.values()]
+        for side, specs in ((entry.inputs, link.inputs), (entry.outputs, link.outputs))
+    )
+    partners, piece = {}, None
+    if reference:
+        other = bind({key: link.reference}, reference.signatures(), all_outputs=False, resize=True).links.get(key)
+        if not other or other.inputs.keys() != link.inputs.keys() or not other.outputs.keys() >= link.outputs.keys():
+            return None
+        theirs = reference.entries[other.model_key]
+        fed, given = (
+            [theirs.inputs[other.inputs[name].name] for name in link.inputs],
+            [theirs.outputs[other.outputs[name].name] for name in link.outputs],
+        )
+        models, subgraphs = (model, reference), (entry.subgraph, theirs.subgraph)
+        found = counterparts(models, subgraphs, dict(zip(inputs, fed, strict=True)))
+        found |= constant_counterparts(models, subgraphs, found) | dict(zip(outputs, given, strict=True))
+        partners, piece = (
+            {f"t{one}": f"r{two}" for one, two in found.items()},
+            _renamed(reference, theirs.subgraph, "r", fed, given),
+        )
+    samples = {
+        f"t{index}": [plan.inputs(call)[name] for call in plan.episode]
+        for name, index in zip(link.inputs, inputs, strict=True)
+    }
+    return FileSpecimen(
+        tuple(plan.episode),
+        samples,
+        frozenset(),
+        _renamed(model, entry.subgraph, "t", inputs, outputs),
+        piece,
+        partners,
+        device,
+    )
+
+
+def run_samples(device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
+    """In the device's worker, on one interpreter. Inputs and outputs are real values."""
+    loaded = device.load(model)
+    ((key, signature),) = loaded.signatures.items()
+    rows = (
+        loaded.invoke(key, {name: as_stored(one[name], spec) for name, spec in signature.inputs.items()})
+        for one in samples
+    )
+    return [{name: as_real(row[name], spec) for name, spec in signature.outputs.items()} for row in rows]
+
+
+def _renamed(model: Flatbuffer, subgraph: int, prefix: str, inputs: list[int], outputs: list[int]) -> Flatbuffer:
+    cutter = Cutter(model, subgraph)
+    for graph in cutter.tables.subgraphs:
+        graph.name = None
+        for index, tensor in enumerate(graph.tensors or ()):
+            tensor.name = f"{prefix}{index}"
+    return _packed(cutter, model.ops(subgraph), inputs, outputs)
+
+
+def _piece(cutter: Cutter, ops: list[Op], inputs: list[str], outputs: list[str]) -> Flatbuffer:
+    indices = tensor_indices(cutter.model)
+    return _packed(cutter, ops, [indices[key] for key in inputs], [indices[key] for key in outputs])
+
+
+def _packed(cutter: Cutter, ops: list[Op], inputs: list[int], outputs: list[int]) -> Flatbuffer:
+    fed, given = (
+        {f"{letter}{number}": index for number, index in enumerate(side)}
+        for letter, side in (("x", inputs), ("y", outputs))
+    )
+    return Flatbuffer(pack(cutter.part(ops, fed, given, DEFAULT_SIGNATURE)))
+
+
+def _assignments(ops: list[Op]) -> list[Op]:
+    return [op for op in ops if op.inputs and not op.outputs]
+
+
+def _computing_ops(cutter: Cutter) -> list[Op]:
+    return [op for op in cutter.model.ops(0) if not cutter.weights.intersection(op.outputs)]

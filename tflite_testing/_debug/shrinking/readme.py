@@ -1,0 +1,101 @@
+"""A reproducer's README, which is meant to be pasted into a bug report."""
+
+import importlib.metadata
+import platform
+import re
+from collections.abc import Iterator
+
+from tflite_testing._base.tensors import dtype_name, format_shape
+from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
+from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._debug.shrinking.trial import Outcome
+from tflite_testing._devices.protocol import Device
+
+_TITLES = {
+    "convert": "does not convert",
+    "run": "fails to run",
+    "state": "keeps state between calls",
+    "constant": "has a wrong constant",
+    "kernel": "computes wrongly",
+}
+_PACKAGES = ("tensorflow", "tensorflow-cpu", "ai-edge-litert", "numpy")
+_MOST_LISTED = 12
+
+
+def describe(outcome: Outcome, device: Device, is_final: bool) -> str:
+    return "\n\n".join(_paragraphs(outcome, device, is_final)) + "\n"
+
+
+def op_names(outcome: Outcome) -> list[str]:
+    """The converted model's, or the source's if it does not convert."""
+    if outcome.model:
+        return [op.code.name for op in outcome.model.ops(0)]
+    assert isinstance(outcome.specimen, GraphSpecimen)
+    return [node.op for node in outcome.specimen.nodes]
+
+
+def _paragraphs(outcome: Outcome, device: Device, is_final: bool) -> Iterator[str]:
+    specimen, names = outcome.specimen, op_names(outcome)
+    subject = " then ".join(names) if len(names) <= 3 else f"A model of {len(names)} ops"
+    quantization = outcome.conversion and outcome.conversion.quantization
+    where = f" on {device.title.replace('Builtin', 'builtin').replace('The', 'the', 1)}" * (outcome.model is not None)
+    how = _TITLES.get(outcome.symptom.kind, "gives a wrong result")
+    yield f"# {subject} {how}{f' in {quantization}' * bool(quantization)}{where}"
+    if not is_final:
+        yield "Shrinking was stopped early, so a smaller model may fail too."
+    yield "\n".join(f"    {line}" for line in _without_advice(outcome.symptom.message))
+    yield "## To reproduce it\n\n    python reproduce.py"
+    machine = f"{platform.machine()} {platform.system()}"
+    yield f"It exits 1 while the fault stands. It was seen on {machine}, with {_versions(outcome)}."
+    if outcome.model and outcome.model.flex_ops():
+        yield "The model has Flex ops, so the script needs a LiteRT that has the Flex delegate."
+    yield "\n".join(["| File | What it is |", "|---|---|", *_files(outcome)])
+    yield "## Whose values these are"
+    if own := specimen.own_weights():
+        shapes = _listed([f"{values.dtype}{format_shape(values.shape)}" for values in own.values()])
+        yield f"**Weights of the original model remain**, in these constants: {shapes}. Check before you publish it."
+    elif hidden := specimen.hidden_weights():
+        yield f"**Weights of the original model may remain** in {hidden}. Check that you may publish them."
+    else:
+        yield "No weight of the original model remains. Any that it has are made up."
+    if specimen.inputs.keys() - specimen.made_up:
+        yield "Some inputs are the original samples, or were computed from them by the original model."
+    else:
+        yield "The inputs are made up."
+    if isinstance(specimen, FileSpecimen) and any(tensor.is_quantized for tensor in specimen.model.all_tensors()):
+        yield "The scales and zero points are the original model's."
+
+
+def _files(outcome: Outcome) -> Iterator[str]:
+    specimen = outcome.specimen
+    if isinstance(specimen, GraphSpecimen):
+        ops = _listed([node.op for node in specimen.nodes])
+        yield f"| `model.pb` | A GraphDef of {ops}. TensorFlow's result is the right one |"
+    if outcome.model:
+        yield f"| `model.tflite` | {'Its conversion' if outcome.graph else 'The model'}: {_listed(op_names(outcome))} |"
+    if outcome.reference:
+        yield "| `reference.tflite` | The model whose result on builtin kernels is the right one |"
+    inputs = [
+        f"{name} {dtype_name(value)}{format_shape(value.shape)}"
+        for name, value in specimen.samples()[len(specimen.calls) - 1].items()
+    ]
+    earlier = f", after {len(specimen.calls) - 1} earlier calls" * (len(specimen.calls) > 1)
+    yield f"| `inputs.npz` | {_listed(inputs)}{earlier} |"
+    if outcome.conversion and outcome.conversion.calibrates:
+        yield "| `calibration.npz` | The samples that the quantizer calibrates on |"
+
+
+def _without_advice(message: str) -> list[str]:
+    """Which is for this package's users."""
+    return re.sub(r"; atol=\S+ would pass|\sIf (your quantizer|it is only slow).*", "", message).splitlines()
+
+
+def _listed(items: list[str]) -> str:
+    return ", ".join(items[:_MOST_LISTED]) + f" and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
+
+
+def _versions(outcome: Outcome) -> str:
+    found = {one.name: one.version for name in _PACKAGES for one in importlib.metadata.distributions(name=name)}
+    runtime = outcome.check.recording.facts.runtime if outcome.check else ""
+    found |= dict([runtime.split(" ", 1)]) if runtime else {}
+    return ", ".join(f"{name} {version}" for name, version in found.items())

@@ -1,0 +1,187 @@
+"""Shows the fault that README.md describes. It needs TensorFlow, NumPy and ai-edge-litert, and nothing else.
+
+Exit status: 1 while the fault stands, 0 once it is gone, and 2 if it cannot be tried here.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SETTINGS: dict[str, Any] = {}
+
+HERE = Path(__file__).absolute().parent
+STANDS, CANNOT_TRY = 41, 42  # Between this script's two processes.
+TRYING = "Converting or running the model."
+
+Tensors = dict[str, np.ndarray]
+
+
+def samples() -> list[Tensors]:
+    """The last one shows the fault. Any others run before it, on the same interpreter."""
+    stored = np.load(HERE / "inputs.npz")
+    prefixes = [*(f"__replay__/{number}/" for number in range(SETTINGS["calls"] - 1)), ""]
+    return [{name: stored[prefix + name] for name in SETTINGS["inputs"]} for prefix in prefixes]
+
+
+def on_tensorflow() -> tuple[Any, list[Tensors]]:
+    """The converter for model.pb, and the right outputs. TensorFlow's own rewrites of the graph are off."""
+    import tensorflow as tf
+
+    graph_def = tf.compat.v1.GraphDef.FromString((HERE / "model.pb").read_bytes())
+    config = tf.compat.v1.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    with tf.compat.v1.Session(graph=tf.Graph(), config=config) as session:
+        tf.import_graph_def(graph_def, name="")
+        inputs, outputs = (
+            {name: session.graph.get_tensor_by_name(f"{name}:0") for name in SETTINGS[side]}
+            for side in ("inputs", "outputs")
+        )
+        expected = [session.run(outputs, {inputs[name]: one[name] for name in inputs}) for one in samples()]
+    converter = tf.compat.v1.lite.TFLiteConverter(graph_def, list(inputs.values()), list(outputs.values()))
+    converter.target_spec.supported_ops = {tf.lite.OpsSet(name) for name in SETTINGS["target_ops"]}
+    for name, value in SETTINGS["converter"].items():
+        setattr(converter, name, tf.as_dtype(value) if name.endswith("_type") else value)
+    if SETTINGS["quantization"]:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if SETTINGS["quantization"] == "float16":
+        converter.target_spec.supported_types = [tf.float16]
+    if (HERE / "calibration.npz").exists():
+        rows = np.load(HERE / "calibration.npz")
+        converter.representative_dataset = lambda: map(list, zip(*(rows[name] for name in inputs), strict=True))
+    return converter, expected
+
+
+def load(model: bytes, delegate: str) -> Any:
+    from ai_edge_litert import interpreter as litert
+
+    kernels = (
+        litert.OpResolverType.BUILTIN
+        if delegate == "xnnpack"
+        else litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    )
+    libraries = (
+        [] if delegate in ("none", "xnnpack") else [litert.load_delegate(delegate, SETTINGS["delegate_options"])]
+    )
+    return litert.Interpreter(
+        model_content=model,
+        experimental_op_resolver_type=kernels,
+        experimental_delegates=libraries,
+        num_threads=SETTINGS["num_threads"],
+    )
+
+
+def on_litert(model: bytes, delegate: str, calls: list[Tensors]) -> list[Tensors]:
+    """On one interpreter. Inputs and outputs are real values."""
+    interpreter, results = load(model, delegate), []
+    for sample in calls:
+        inputs = list(zip(interpreter.get_input_details(), sample.values(), strict=True))
+        for details, value in inputs:
+            if tuple(details["shape"]) != value.shape:
+                interpreter.resize_tensor_input(details["index"], value.shape)
+        interpreter.allocate_tensors()
+        for details, value in inputs:
+            scale, zero_point = details["quantization"]
+            if scale and value.dtype.kind == "f":
+                codes = np.iinfo(details["dtype"])
+                value = np.clip(np.rint(value / scale) + zero_point, codes.min, codes.max).astype(details["dtype"])
+            interpreter.set_tensor(details["index"], value)
+        interpreter.invoke()
+        outputs = zip(SETTINGS["outputs"], interpreter.get_output_details(), strict=True)
+        results.append({name: real_values(interpreter, details) for name, details in outputs})
+    return results
+
+
+def real_values(interpreter: Any, details: dict[str, Any]) -> np.ndarray:
+    if 0 in details["shape"]:
+        return np.empty(details["shape"], details["dtype"])
+    values, grid = interpreter.get_tensor(details["index"]), details["quantization_parameters"]
+    if not len(grid["scales"]):
+        return values
+    along = [-1 if axis == grid["quantized_dimension"] or values.ndim == 1 else 1 for axis in range(values.ndim)]
+    return (values.astype(np.float64) - grid["zero_points"].reshape(along)) * grid["scales"].reshape(along)
+
+
+def differ(name: str, expected: np.ndarray, actual: np.ndarray, tolerance: float) -> bool:
+    expected, actual = np.asarray(expected), np.asarray(actual)
+    if expected.shape != actual.shape:
+        is_same = False
+    elif expected.dtype.kind in "fc":
+        is_same = bool(np.allclose(actual, expected, rtol=0, atol=tolerance, equal_nan=True))
+    else:
+        is_same = bool(np.all(expected == actual))
+    if not is_same:
+        print(f"{name} should be, with the shape {expected.shape}:\n{expected}")
+        print(f"It is, with the shape {actual.shape}:\n{actual}")
+    return not is_same
+
+
+def constant_differs(ours: str, theirs: str, tolerance: float) -> bool:
+    values = []
+    for file, name in (("reference.tflite", theirs), ("model.tflite", ours)):
+        interpreter = load((HERE / file).read_bytes(), "none")
+        values += [real_values(interpreter, one) for one in interpreter.get_tensor_details() if one["name"] == name]
+    return differ(f"The constant {ours}", values[0], values[1], tolerance)
+
+
+def fault_stands() -> bool:
+    converter, expected = None, list[Tensors]()
+    if (HERE / "model.pb").exists():
+        converter, expected = on_tensorflow()
+    elif SETTINGS["is_stateless"]:  # Each call should give what it gives on a new interpreter.
+        expected = [
+            on_litert((HERE / "model.tflite").read_bytes(), SETTINGS["delegate"], [one])[0] for one in samples()
+        ]
+    elif (HERE / "reference.tflite").exists():
+        expected = on_litert((HERE / "reference.tflite").read_bytes(), "none", samples())
+    import ai_edge_litert  # noqa: F401 (its lack must not pass for the fault)
+
+    print(TRYING, flush=True)
+    if SETTINGS["constant"]:
+        return constant_differs(*SETTINGS["constant"])
+    try:
+        model = converter.convert() if converter else (HERE / "model.tflite").read_bytes()
+        actual = on_litert(model, SETTINGS["delegate"], samples())
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}"[:2000])
+        if "Select TensorFlow op" in str(error):
+            sys.exit(CANNOT_TRY)
+        return True
+    tolerances = SETTINGS["tolerances"]
+    return any(
+        differ(name, right[name], got[name], tolerances[name])
+        for right, got in zip(expected, actual, strict=False)
+        for name in tolerances
+    )
+
+
+def main() -> int:
+    """The work is done in a second process, since the fault may be a crash or a hang."""
+    if sys.argv[1:] == ["--here"]:
+        return STANDS if fault_stands() else 0
+    quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", "CUDA_VISIBLE_DEVICES": "-1"}
+    with subprocess.Popen(
+        [sys.executable, __file__, "--here"], env=os.environ | quiet, stdout=subprocess.PIPE, bufsize=0
+    ) as child:
+        assert child.stdout is not None
+        if not any(line.startswith(TRYING.encode()) for line in child.stdout):
+            return 2
+        try:
+            print(child.communicate(timeout=SETTINGS["timeout"])[0].decode(errors="replace"), end="")
+        except subprocess.TimeoutExpired:
+            child.kill()
+            print(f"It gave no answer in {SETTINGS['timeout']:g} seconds.")
+    if child.returncode == CANNOT_TRY:
+        return 2
+    if child.returncode not in (0, STANDS):
+        print(f"It ended with the status {child.returncode}.")
+    print("The fault stands." if child.returncode else "The fault is gone.")
+    return int(child.returncode != 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+"""Shrinks what a model test finds, and shows how that goes."""
+
+import functools
+import tempfile
+import time
+from pathlib import Path
+
+from tflite_testing._check.session import Session
+from tflite_testing._convert.errors import ConversionFailed
+from tflite_testing._debug.diagnosis.inquiry import Originals
+from tflite_testing._debug.shrinking.readme import op_names
+from tflite_testing._debug.shrinking.reproducer import reproduces, write_reproducer
+from tflite_testing._debug.shrinking.search import Shrinker
+from tflite_testing._debug.shrinking.start import Failure, first_outcome
+from tflite_testing._debug.shrinking.trial import Outcome
+from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.table import find_devices
+from tflite_testing._modeltests.checker import Checker
+from tflite_testing._modeltests.model_test import obtain_model
+from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._reference.reference import open_reference
+from tflite_testing._source.load import OpenSource
+
+_SECONDS_BETWEEN_LINES = 1.0
+
+
+def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bool:
+    """Says whether there was a failure to shrink."""
+    print(f"Testing {request.build.test_label or 'the model'}.", flush=True)
+    if (failure := _first_failure(request, session)) is None:
+        return False
+    with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
+        bench, first = first_outcome(failure, session, Path(scratch))
+        print(f"It fails: {bench.first.message.splitlines()[0]}")
+        progress = _Progress(folder, bench.device)
+        shrinker = Shrinker(bench, first, progress)
+        try:
+            progress(first)
+            best = shrinker.run()
+        except KeyboardInterrupt:
+            write_reproducer(folder, shrinker.best, bench.device, is_final=False)
+            print(f"Stopped at {_size(shrinker.best)}. The best so far is in {folder}.")
+            raise
+    write_reproducer(folder, best, bench.device, is_final=True)
+    print(f"Shrunk to {_size(best)} in {shrinker.tries} tries: {', '.join(op_names(best)[:10])}.")
+    if best.specimen.own_weights() or best.specimen.hidden_weights():
+        print("Some of your weights may remain in it. Its README says which.")
+    if not bench.device.options.runtime_python and not reproduces(folder):
+        print("Note: reproduce.py does not show the fault here, as when the model needs a Flex delegate.")
+    print(f"Wrote {folder}. See its README.md, and run its reproduce.py.")
+    return True
+
+
+def _first_failure(request: ModelTestRequest, session: Session) -> Failure | None:
+    """What there is to shrink. A difference in the interface, and a vacuous test, are not."""
+    asked = request.reference
+    failure = functools.partial(
+        Failure, conversion=request.conversion, inputs=asked.inputs, verdict=request.verdict, converts=request.converts
+    )
+    try:
+        model, source, _ = obtain_model(request, session)
+    except ConversionFailed as error:
+        return failure(Originals(OpenSource(asked.source)), conversion_error=error.message)
+    reference = open_reference(
+        session.worker(), asked, model, source, request.verdict.ignore_outputs, request.build.reference_cache
+    )
+    checker = Checker(request, session, reference, source)
+    check = next(
+        (
+            one
+            for one in (checker.check(model, device) for device in find_devices(asked.device))
+            if one.judgement.findings()
+        ),
+        None,
+    )
+    return failure(checker.explainer(check).originals, check=check) if check else None
+
+
+class _Progress:
+    """Saves the best so far as it shows it, in case the process is killed."""
+
+    def __init__(self, folder: Path, device: Device) -> None:
+        self._folder, self._device, self._shown, self._when = folder, device, "", -_SECONDS_BETWEEN_LINES
+
+    def __call__(self, outcome: Outcome) -> None:
+        if (size := _size(outcome)) != self._shown and time.monotonic() - self._when >= _SECONDS_BETWEEN_LINES:
+            write_reproducer(self._folder, outcome, self._device, is_final=False)
+            print(f"  {size}", flush=True)
+            self._shown, self._when = size, time.monotonic()
+
+
+def _size(outcome: Outcome) -> str:
+    ops, values = len(op_names(outcome)), outcome.specimen.value_count
+    return f"{ops:,} op{'s' * (ops != 1)} and {values:,} value{'s' * (values != 1)}"
