@@ -190,6 +190,7 @@ def test_an_error_after_a_wrong_shape_blames_the_earlier_op(lab, tf, red):
     wrong, name = edited(lab.convert(source), "REDUCE_MAX", 0, other_axis)
     outcome = red("run", source, "--delegate=none", model=wrong)
     assert f"The first wrong op is {name}" in outcome.out and "[5], not [3]" in outcome.out
+    assert outcome.found["lines"][-1] == "A new conversion of the source was tried, and passes."
 
 
 def test_a_custom_op_is_named_and_with_flex_is_tried(lab, tf, red):

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.options import InputOptions, VerdictOptions
 from tflite_testing._base.results import AuditResult, Diagnosis, OutputResult, RunResult
+from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.criteria import settle_criteria
 from tflite_testing._check.judging import Judgement, judge
 from tflite_testing._check.running import Recording, run_on
@@ -20,9 +21,6 @@ from tflite_testing._process.pool import Workers
 from tflite_testing._process.worker import Worker
 from tflite_testing._reference.reference import Reference
 from tflite_testing._source.load import OpenSource
-
-if TYPE_CHECKING:
-    from tflite_testing._check.audit.fault import AuditFault
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Check:
     judgement: Judgement
     audit: AuditResult | None = None
     audit_call: Call | None = None
-    audit_fault: "AuditFault | None" = None
+    audit_fault: AuditFault | None = None
     diagnosis: Diagnosis | None = None
     in_float: "Check | None" = None
 

@@ -9,7 +9,7 @@ from tflite_testing._base.results import Diagnosis
 from tflite_testing._base.tensors import is_inexact
 from tflite_testing._check.session import Check
 from tflite_testing._convert.options import BUILTIN_OPS, FLEX_OPS, INTEGER_OPS, ConversionOptions
-from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS
+from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS, INPUT
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
 
@@ -33,14 +33,12 @@ def with_advice(
 ) -> Diagnosis:
     """`float_layers` are sets of layers that may cure it. `has_data` says that calibration_data was given."""
     if found.quantization == "clipping":
-        more = (
-            "Add such samples to calibration_data" if has_data else "Calibrate on such samples, with calibration_data"
-        )
-        return replace(found, lines=(*found.lines, f"{more}, or scale the inputs as they were for calibration."))
-    if found.cause in ("xnnpack", "delegate") or converter is None:
-        return found
-    layers, lines = _Advisor(check, converter).advice(float_layers)
-    if found.cause == "quantization" and found.op is None and not layers:
+        how = "Add such samples to calibration_data" if has_data else "Calibrate on such samples (calibration_data)"
+        return replace(found, lines=(*found.lines, f"{how}, or scale the inputs as they were for calibration."))
+    layers, lines = tuple[str, ...](), list[str]()
+    if converter and found.cause not in ("xnnpack", "delegate"):
+        layers, lines = _Advisor(check, converter).advice(float_layers)
+    if found.noisiest_layers and found.noisiest_layers[0].index != INPUT and found.op is None and not layers:
         real = "" if has_data else " Calibrating on real samples (calibration_data) may help."
         lines = [f"The noise is spread too widely for a few float layers to cure it.{real}", *lines]
     return replace(found, lines=(*found.lines, *lines), float_layers=layers)
@@ -60,14 +58,15 @@ class _Advisor:
 
     def advice(self, float_layers: Iterable[tuple[str, ...]]) -> tuple[tuple[str, ...], list[str]]:
         given, options = self._options.float_layers, self._options
+        own = [f"--quantization={options.quantization}"] if options.quantization and not self._converter.options else []
+        if not self._converter.options and (tried := self._passing(options)):
+            return (), _tried("A new conversion of the source", self._check, tried, own)
         for layers in float_layers if self._quantization == "int8" and options.mlir_quantizer else ():
             layers = tuple(dict.fromkeys((*given, *layers)))
             if layers != given and (tried := self._passing(replace(options, float_layers=layers))):
                 left, total = _count_float_ops(tried.model)
-                flags = ["--quantization=int8"] * (self._converter.options is None) + [
-                    f"--float_layers={','.join(layers)}"
-                ]
                 if left < total:
+                    flags = [*own, f"--float_layers={','.join(layers)}"]
                     return layers, _tried(f"Leaving {left} of its {total} ops in float", self._check, tried, flags)
         for flag, other in self._other_conversions():
             tried = self._passing(other)
@@ -84,10 +83,8 @@ class _Advisor:
             yield f"--quantization={kind}", replace(plain, quantization=kind, target_ops=ops)
         has_custom_ops = any(code.custom and not code.is_flex for code in self._check.model.op_codes)
         if has_custom_ops and not self._options.under_mode().allows_flex:
-            yield (
-                "--conversion_mode=with-flex",
-                replace(self._options, target_ops=(*self._options.target_ops, FLEX_OPS)),
-            )
+            with_flex = replace(self._options, target_ops=(*self._options.target_ops, FLEX_OPS))
+            yield "--conversion_mode=with-flex", with_flex
 
     def _passing(self, options: ConversionOptions) -> Check | None:
         tried = self._converter.retest(options) if time.monotonic() < self._deadline else None
@@ -106,4 +103,5 @@ def _tried(what: str, failed: Check, tried: Check, flags: list[str]) -> list[str
     outputs = [one for one in tried.judgement.outputs if (one.signature, one.name) in wrong or not wrong]
     worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
     figure = "" if worst_db is None else f" at {worst_db:.1f} dB"
-    return [f"{what} was tried, and passes{figure}. Convert with:", f"  {shlex.join(flags)}"]
+    line = f"{what} was tried, and passes{figure}."
+    return [f"{line} Convert with:", f"  {shlex.join(flags)}"] if flags else [line]

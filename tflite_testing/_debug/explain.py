@@ -9,13 +9,14 @@ from tflite_testing._base.results import Diagnosis, OutputResult
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.closeness import round_up
-from tflite_testing._compare.thresholds import FLOORS_DB, NOISE_ALLOWANCE
+from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
 from tflite_testing._debug.advice import Converter, with_advice
-from tflite_testing._debug.diagnosis.case import FailingCase, FailingGraph, Part
+from tflite_testing._debug.diagnosis.case import FailingCase, FailingGraph
 from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._debug.diagnosis.inquiry import Originals
 from tflite_testing._debug.diagnosis.run_failure import diagnose_failure
+from tflite_testing._debug.from_check import failing_case
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._process.child import WorkerError
@@ -57,10 +58,9 @@ class Explainer:
         lead = diagnose(case, self.session, originals)
         graph = FailingGraph(case)
         layers = (tuple(graph.layer(op) for op in graph.ops if op.index in chosen) for chosen in lead.float_ops)
-        is_curable = lead.diagnosis.cause == "quantization"
-        return check, with_advice(
-            lead.diagnosis, layers, check, self.converter, self.has_data
-        ) if is_curable else lead.diagnosis
+        if lead.diagnosis.cause != "quantization":
+            return check, lead.diagnosis
+        return check, with_advice(lead.diagnosis, layers, check, self.converter, self.has_data)
 
     def failure(self, check: Check) -> Diagnosis:
         """Of a failure to run. One in loading may come from any signature."""
@@ -135,38 +135,3 @@ def _remarks(
     atol = round_up(NOISE_ALLOWANCE * max(output.largest_error, floor))
     advice = f'To accept it, add atol = {{"{name}": {atol:g}}} or --atol={name}={atol:g}.'
     return True, (*said, f"The error of {error:.2g} is within TensorFlow's own noise: {measured}. {advice}")
-
-
-def failing_case(check: Check, plan: FixedPlan, wrong: list[OutputResult]) -> FailingCase:
-    """`plan` ends with the failing call."""
-    call, latest, inputs = plan.episode[-1], dict[str, Tensors](), []
-    for one in plan.episode:  # In a rollout, the inputs are as the reference had them: with its own earlier outputs.
-        inputs += [plan.fed_inputs(one, latest)] if one.signature == call.signature else []
-        latest[one.signature] = check.reference.expected(one) or {}
-    expected, actual = latest[call.signature], check.recording.outputs(call) or {}
-    judged = {name: one for (key, name), one in check.judgement.criteria.items() if key == call.signature}
-    criteria = {output.name: judged[output.name] for output in wrong} or judged
-    floors = [
-        one.limits.min_sqnr_db or FLOORS_DB[one.numerics.quantization]
-        for one in criteria.values()
-        if one.numerics.quantization
-    ]
-    parts = {}
-    for output in wrong:
-        witness, profile = check.judgement.witnesses.get((call.signature, output.name)), judged[output.name].profile
-        if witness and profile and witness.places is not None and witness.expected.shape == expected[output.name].shape:
-            parts[output.name] = Part(witness.places, profile.offset(witness.places.shape) if call.ordinary else 0.0)
-    return FailingCase(
-        model=check.model,
-        device=check.device,
-        link=check.reference.binding.links[call.signature],
-        inputs=inputs[-1],
-        expected={name: expected[name] for name in actual if name in expected},
-        actual=actual,
-        wrong_outputs=tuple(output.name for output in wrong),
-        quantized=bool(floors),
-        min_sqnr_db=max(floors, default=0.0),
-        parts=parts,
-        call=call,
-        earlier=tuple(inputs[:-1]),
-    )

@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
-from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.errors import Killed, ModelError, RequestError
 from tflite_testing._base.results import Diagnosis
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
@@ -12,6 +12,8 @@ from tflite_testing._devices.protocol import Device
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
 from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._process.child import WorkerError
+from tflite_testing._process.worker import Crash
 from tflite_testing._reference.interface import bind_request
 from tflite_testing._reference.reference import Reference
 from tflite_testing._source.load import OpenSource
@@ -101,5 +103,5 @@ class Checker:
                 if binding.differences
                 else self.check(model, device, reference.narrowed(binding.links, reference.plan))
             )
-        except (ModelError, RequestError):
+        except (ModelError, RequestError, Crash, Killed, WorkerError):  # The verdict stands, whatever happens here.
             return None

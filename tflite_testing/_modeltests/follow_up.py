@@ -1,8 +1,9 @@
-"""What a red check gets besides its verdict: its failing sample, its cause, and the commands that take it further."""
+"""What a red check gets besides its verdict: its failing sample and its cause."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from tflite_testing._base.results import Diagnosis, Result, RunResult
+from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
 from tflite_testing._check.session import Check
 from tflite_testing._modeltests.checker import Checker
 from tflite_testing._modeltests.replay import save_failing_sample
@@ -21,13 +22,15 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
     if not request.results.diagnose or not news:
         return replace(check.result(), replay=replay)
     for earlier in so_far.runs:
-        is_alike = {(one.kind, one.outputs) for one in earlier.findings} == {
-            (one.kind, one.outputs) for one in check.judgement.findings()
-        }
+        is_alike = _outline(earlier.findings) == _outline(check.judgement.findings())
         if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.diagnosis:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
     check, diagnosis = _diagnosed(check, checker, check.recording.failure in news)
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
+
+
+def _outline(findings: Iterable[Finding]) -> set[tuple[str, tuple[str, ...]]]:
+    return {(finding.kind, finding.outputs) for finding in findings}
 
 
 def _diagnosed(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Check, Diagnosis | None]:

@@ -12,7 +12,7 @@ from tflite_testing._debug.shrinking.readme import op_names
 from tflite_testing._debug.shrinking.reproducer import reproduces, write_reproducer
 from tflite_testing._debug.shrinking.search import Shrinker
 from tflite_testing._debug.shrinking.start import Failure, first_outcome
-from tflite_testing._debug.shrinking.trial import Outcome
+from tflite_testing._debug.shrinking.trial import FailingSpecimen
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices
 from tflite_testing._modeltests.checker import Checker
@@ -82,13 +82,13 @@ class _Progress:
     def __init__(self, folder: Path, device: Device) -> None:
         self._folder, self._device, self._shown, self._when = folder, device, "", -_SECONDS_BETWEEN_LINES
 
-    def __call__(self, outcome: Outcome) -> None:
+    def __call__(self, outcome: FailingSpecimen) -> None:
         if (size := _size(outcome)) != self._shown and time.monotonic() - self._when >= _SECONDS_BETWEEN_LINES:
             write_reproducer(self._folder, outcome, self._device, is_final=False)
             print(f"  {size}", flush=True)
             self._shown, self._when = size, time.monotonic()
 
 
-def _size(outcome: Outcome) -> str:
+def _size(outcome: FailingSpecimen) -> str:
     ops, values = len(op_names(outcome)), outcome.specimen.value_count
     return f"{ops:,} op{'s' * (ops != 1)} and {values:,} value{'s' * (values != 1)}"

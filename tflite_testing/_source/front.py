@@ -9,7 +9,7 @@ from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.thresholds import LEAST_SHRINKING
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.structure import is_image
-from tflite_testing._source.graph_walk import CALL_OPS, FAKE_QUANT_PREFIXES, needed_nodes, node_name
+from tflite_testing._source.graph_walk import CALL_OPS, FAKE_QUANT_PREFIXES, SHAPE_OPS, needed_nodes, node_name
 
 _AFFINE_OPS = ("Add", "AddV2", "BiasAdd", "Mul", "RealDiv", "Sub")
 _PASSING_OPS = ("Cast", "Identity")
@@ -74,7 +74,7 @@ def _readers(nodes: Any, tensor: str) -> list[Any]:
     """Those that read its values."""
     name = node_name(tensor)
     reading = (node for node in nodes if any(node_name(one) == name and one[0] != "^" for one in node.input))
-    return [node for node in reading if node.op not in ("Shape", "Size", "Rank")]
+    return [node for node in reading if node.op not in SHAPE_OPS]
 
 
 def _depends_on(graph_def: Any, tensors: list[str], inputs: set[str]) -> bool:

@@ -13,6 +13,8 @@ _LOOKUP_OPS = {"LookupTableFind", "LookupTableFindV2"}
 _RANDOM_OPS = {"Multinomial", "TruncatedNormal", "ParameterizedTruncatedNormal"}
 _RANDOM_PREFIXES = ("Random", "Stateful")
 FAKE_QUANT_PREFIXES = ("FakeQuantWithMinMax", "QuantizeAndDequantize")
+ALIAS_OPS = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PlaceholderWithDefault")
+SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 CALL_OPS = {"PartitionedCall", "StatefulPartitionedCall"}
 # TensorFlow marks these as stateful, but they leave nothing behind for the next call.
 _READING_OPS = {

@@ -8,9 +8,7 @@ from typing import Any
 
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._model.layer_names import does_the_job, layer_name
-from tflite_testing._source.graph_walk import node_name
-
-_ALIASES = ("Identity", "IdentityN")
+from tflite_testing._source.graph_walk import ALIAS_OPS, node_name
 
 
 def source_layers(source: Any, model: Flatbuffer) -> dict[Op, dict[str, str]]:
@@ -19,7 +17,7 @@ def source_layers(source: Any, model: Flatbuffer) -> dict[Op, dict[str, str]]:
     for key, endpoint in source.flat.endpoints.items():
         entry = model.entries.get(key) or next(iter(model.entries.values()))
         nodes = {node.name: node for node in source.flat.nodes(key) if node.input and node.op != "Const"}
-        by_layer = {layer_name(name): name for name, node in nodes.items() if node.op not in _ALIASES}
+        by_layer = {layer_name(name): name for name, node in nodes.items() if node.op not in ALIAS_OPS}
         producers = {index: op for op in model.ops(entry.subgraph) for index in op.outputs}
         named = {op: _named(model.tensor(op.subgraph, op.outputs[0]).name, by_layer) for op in producers.values()}
         firsts = {names[0] for names in named.values() if names}
@@ -71,7 +69,7 @@ def _behind(tensor: str, nodes: dict[str, Any]) -> list[str]:
     names: list[str] = []
     while node := nodes.get(node_name(tensor)):
         names.insert(0, node.name)
-        if node.op not in _ALIASES:
+        if node.op not in ALIAS_OPS:
             break
         tensor = node.input[int(tensor.partition(":")[2] or 0)]
     return names
@@ -79,4 +77,4 @@ def _behind(tensor: str, nodes: dict[str, Any]) -> list[str]:
 
 def _operands(node: Any, nodes: dict[str, Any]) -> list[str]:
     names = (node_name(edge) for edge in node.input if not edge.startswith("^"))
-    return [name for name in dict.fromkeys(names) if name in nodes and nodes[name].op not in _ALIASES]
+    return [name for name in dict.fromkeys(names) if name in nodes and nodes[name].op not in ALIAS_OPS]

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from tflite_testing._base.options import VerdictOptions
 from tflite_testing._base.results import AuditResult, Finding
-from tflite_testing._check.audit.fault import AuditFault, describe_omissions, omitting, time_for
 from tflite_testing._check.audit.kernels import KernelFindings, audit_kernels
+from tflite_testing._check.audit.omissions import describe_omissions, omitting, time_for
 from tflite_testing._check.audit.op_models import OpModels, make_op_models
 from tflite_testing._check.audit.wiring import Locate, WiringAudit
+from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.session import Check, Session
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._base.tensors import code_range, is_inexact
-from tflite_testing._check.audit.fault import AuditFault, describe_omissions
+from tflite_testing._check.audit.omissions import describe_omissions
+from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._model.constants import HALF_TYPES, Constant, read_constant, rounded_constants

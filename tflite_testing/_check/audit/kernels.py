@@ -10,8 +10,8 @@ import numpy as np
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.tensors import Tensors, as_real, format_shape
-from tflite_testing._check.audit.fault import AuditFault
 from tflite_testing._check.audit.op_models import OpModels, subgraph_key, tensor_key
+from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._compare.thresholds import KERNEL_STEPS, MOST_DRAWS, NOISE_ALLOWANCE
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
 from tflite_testing._devices.host.devices import BuiltinKernels

@@ -11,7 +11,7 @@ from tflite_testing._base.calls import Call
 from tflite_testing._base.options import ModelOptions, VerdictOptions
 from tflite_testing._base.results import Diagnosis, Finding, WrongOp
 from tflite_testing._check.audit.constants import ConstantAudit
-from tflite_testing._check.audit.fault import AuditFault
+from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error

@@ -17,7 +17,6 @@ from tflite_testing._tf import eager
 from tflite_testing._tf.graphs import find_op_def
 from tflite_testing._tf.private import tf
 
-_ALIASES = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PlaceholderWithDefault")
 # TensorFlow 1's variables exist only in a session.
 _SESSION_VARIABLES = ("Variable", "VariableV2")
 
@@ -107,7 +106,7 @@ class SourceGraph(Graph):
         self._added.add(definition.name)
         inputs = tuple(self._edges[graph_walk.with_output_index(name)] for name in definition.input if name[0] != "^")
         outputs = inputs
-        if definition.op not in _ALIASES:
+        if definition.op not in graph_walk.ALIAS_OPS:
             results = graph_walk.spread_arguments(find_op_def(definition.op).output_arg, definition)
             outputs = tuple(Edge(len(self.nodes), index) for index, _ in enumerate(results))
             kernel = _Kernel(definition, len(outputs))

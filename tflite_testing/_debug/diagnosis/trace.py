@@ -9,11 +9,12 @@ from tflite_testing._base.errors import InputsRejected
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._debug.diagnosis.case import CannotTell
 from tflite_testing._debug.diagnosis.graph import Edge, Graph
+from tflite_testing._source.graph_walk import SHAPE_OPS
 
 Distortion = Callable[[np.ndarray], np.ndarray]
 
 # Their results depend on shapes alone, which no replay changes.
-_SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank", "SHAPE", "RANK")
+_SHAPE_READERS = (*SHAPE_OPS, "SHAPE", "RANK")
 
 
 class Trace:

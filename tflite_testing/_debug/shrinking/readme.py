@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tflite_testing._base.tensors import dtype_name, format_shape
 from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
 from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
-from tflite_testing._debug.shrinking.trial import Outcome
+from tflite_testing._debug.shrinking.trial import FailingSpecimen
 from tflite_testing._devices.protocol import Device
 
 _TITLES = {
@@ -22,11 +22,11 @@ _PACKAGES = ("tensorflow", "tensorflow-cpu", "ai-edge-litert", "numpy")
 _MOST_LISTED = 12
 
 
-def describe(outcome: Outcome, device: Device, is_final: bool) -> str:
+def describe(outcome: FailingSpecimen, device: Device, is_final: bool) -> str:
     return "\n\n".join(_paragraphs(outcome, device, is_final)) + "\n"
 
 
-def op_names(outcome: Outcome) -> list[str]:
+def op_names(outcome: FailingSpecimen) -> list[str]:
     """The converted model's, or the source's if it does not convert."""
     if outcome.model:
         return [op.code.name for op in outcome.model.ops(0)]
@@ -34,7 +34,7 @@ def op_names(outcome: Outcome) -> list[str]:
     return [node.op for node in outcome.specimen.nodes]
 
 
-def _paragraphs(outcome: Outcome, device: Device, is_final: bool) -> Iterator[str]:
+def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Iterator[str]:
     specimen, names = outcome.specimen, op_names(outcome)
     subject = " then ".join(names) if len(names) <= 3 else f"A model of {len(names)} ops"
     quantization = outcome.conversion and outcome.conversion.quantization
@@ -66,7 +66,7 @@ def _paragraphs(outcome: Outcome, device: Device, is_final: bool) -> Iterator[st
         yield "The scales and zero points are the original model's."
 
 
-def _files(outcome: Outcome) -> Iterator[str]:
+def _files(outcome: FailingSpecimen) -> Iterator[str]:
     specimen = outcome.specimen
     if isinstance(specimen, GraphSpecimen):
         ops = _listed([node.op for node in specimen.nodes])
@@ -94,7 +94,7 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + f" and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
 
 
-def _versions(outcome: Outcome) -> str:
+def _versions(outcome: FailingSpecimen) -> str:
     found = {one.name: one.version for name in _PACKAGES for one in importlib.metadata.distributions(name=name)}
     runtime = outcome.check.recording.facts.runtime if outcome.check else ""
     found |= dict([runtime.split(" ", 1)]) if runtime else {}

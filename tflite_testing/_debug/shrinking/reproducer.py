@@ -19,7 +19,7 @@ from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
 from tflite_testing._debug.shrinking.file_tensors import real_values
 from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
 from tflite_testing._debug.shrinking.readme import describe
-from tflite_testing._debug.shrinking.trial import Outcome, save_samples
+from tflite_testing._debug.shrinking.trial import FailingSpecimen, save_samples
 from tflite_testing._devices.protocol import Device
 from tflite_testing._inputs.replay import save_replay
 from tflite_testing._model.constants import read_constant
@@ -36,7 +36,7 @@ def is_free_for_reproducer(folder: Path) -> bool:
     return not folder.exists() or (folder / _SCRIPT).exists() or not any(folder.iterdir())
 
 
-def write_reproducer(folder: Path, outcome: Outcome, device: Device, is_final: bool) -> None:
+def write_reproducer(folder: Path, outcome: FailingSpecimen, device: Device, is_final: bool) -> None:
     """It takes the place of an earlier one. An interrupt waits until all its files belong together."""
     files = {
         "model.pb": outcome.graph,
@@ -63,7 +63,7 @@ def reproduces(folder: Path) -> bool:
     return subprocess.run([sys.executable, folder / _SCRIPT], capture_output=True).returncode == 1
 
 
-def _script(outcome: Outcome, device: Device) -> str:
+def _script(outcome: FailingSpecimen, device: Device) -> str:
     specimen, options = outcome.specimen, outcome.conversion or ConversionOptions()
     outputs = specimen.outputs if isinstance(specimen, GraphSpecimen) else _signature(outcome).outputs
     settings = {
@@ -85,7 +85,7 @@ def _script(outcome: Outcome, device: Device) -> str:
     return text.replace(_SLOT, f"SETTINGS = \\\n{pprint.pformat(settings, width=110, sort_dicts=False)}")
 
 
-def _signature(outcome: Outcome) -> Signature:
+def _signature(outcome: FailingSpecimen) -> Signature:
     assert outcome.model is not None
     return outcome.model.signatures()[DEFAULT_SIGNATURE]
 
@@ -107,7 +107,7 @@ def _converter_attributes(options: ConversionOptions, inputs: list[str]) -> dict
     return attributes
 
 
-def _tolerances(outcome: Outcome) -> Iterator[tuple[str, float]]:
+def _tolerances(outcome: FailingSpecimen) -> Iterator[tuple[str, float]]:
     """Of each wrong output: half of its worst error, or the float rule's if that error is no number."""
     if outcome.symptom.kind == "state":
         yield from dict.fromkeys(_signature(outcome).outputs, 0.0).items()
@@ -127,7 +127,7 @@ def _tolerances(outcome: Outcome) -> Iterator[tuple[str, float]]:
         yield name, float(f"{error / 2 if error < np.inf and (is_rough or error < usual) else usual:.3g}")
 
 
-def _constant(outcome: Outcome) -> tuple[str, str, float] | None:
+def _constant(outcome: FailingSpecimen) -> tuple[str, str, float] | None:
     """A wrong constant of a quantized file can be lost in the outputs' rounding, so it is itself compared."""
     specimen, fault = outcome.specimen, outcome.check and outcome.check.audit_fault
     if not isinstance(specimen, FileSpecimen) or not specimen.reference or not fault or not fault.tensor:

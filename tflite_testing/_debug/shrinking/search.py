@@ -10,7 +10,7 @@ import numpy as np
 from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
 from tflite_testing._debug.shrinking.made_up import made_up_forms
 from tflite_testing._debug.shrinking.specimen import MOST_SETTINGS, Specimen
-from tflite_testing._debug.shrinking.trial import Bench, Outcome
+from tflite_testing._debug.shrinking.trial import Bench, FailingSpecimen
 
 _MOST_IDLE_TRIES = 60  # Of shapes in a row. Most are no valid model, and cost little.
 _ROUNDS = 3
@@ -21,7 +21,7 @@ _Axis = tuple[str, int]
 class Shrinker:
     """`on_progress` gets each outcome that is the best so far."""
 
-    def __init__(self, bench: Bench, first: Outcome, on_progress: Callable[[Outcome], None]) -> None:
+    def __init__(self, bench: Bench, first: FailingSpecimen, on_progress: Callable[[FailingSpecimen], None]) -> None:
         self._bench, self.best, self._on_progress = bench, first, on_progress
         self.tries = 0
 
@@ -29,7 +29,7 @@ class Shrinker:
     def _specimen(self) -> Specimen:
         return self.best.specimen
 
-    def run(self) -> Outcome:
+    def run(self) -> FailingSpecimen:
         self._drop_calls()
         self._trim_ends()
         for _ in range(_ROUNDS):
@@ -44,7 +44,7 @@ class Shrinker:
             self._accepts(self._specimen.tidied(self._bench.session))
         return self.best
 
-    def _failing(self, specimen: Specimen | None) -> Outcome | None:
+    def _failing(self, specimen: Specimen | None) -> FailingSpecimen | None:
         self.tries += specimen is not None
         return self._bench.failing(specimen) if specimen else None
 

@@ -18,11 +18,11 @@ from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._debug.advice import quantization_of
 from tflite_testing._debug.diagnosis.inquiry import Originals
-from tflite_testing._debug.explain import failing_case
+from tflite_testing._debug.from_check import failing_case
 from tflite_testing._debug.shrinking.file_specimen import file_specimen
 from tflite_testing._debug.shrinking.specimen import Specimen
 from tflite_testing._debug.shrinking.symptom import of_error, symptom_of
-from tflite_testing._debug.shrinking.trial import Bench, Outcome
+from tflite_testing._debug.shrinking.trial import Bench, FailingSpecimen
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.numerics import state_ops
@@ -47,7 +47,7 @@ class Failure:
     conversion_error: str = ""
 
 
-def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[Bench, Outcome]:
+def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[Bench, FailingSpecimen]:
     """A piece of the source if its conversion fails alike, and else a piece of the file."""
     check = failure.check
     symptom = symptom_of(check) if check else of_error("convert", failure.conversion_error)
@@ -143,7 +143,7 @@ def _of_graph(session: Session, *arguments: Any) -> Specimen | None:
 
 
 def _specimen_of(*arguments: Any) -> Specimen | None:
-    from tflite_testing._debug.shrinking.graphs import specimen_of
+    from tflite_testing._debug.shrinking.from_source import specimen_of
 
     return specimen_of(*arguments)
 

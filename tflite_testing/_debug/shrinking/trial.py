@@ -35,7 +35,7 @@ from tflite_testing._source.load import OpenSource
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FailingSpecimen:
     """`graph` is a GraphDef, or else `reference` is the model that is right on builtin kernels, if one is needed."""
 
     specimen: Specimen
@@ -59,7 +59,7 @@ class Bench:
     first: Symptom
     spares_builtin: bool = False
 
-    def failing(self, specimen: Specimen) -> Outcome | None:
+    def failing(self, specimen: Specimen) -> FailingSpecimen | None:
         """If it fails in the same way."""
         try:
             outcome = self._graph(specimen) if isinstance(specimen, GraphSpecimen) else self._file(specimen)
@@ -67,7 +67,7 @@ class Bench:
             return None
         return outcome if outcome and outcome.symptom.is_like(self.first) else None
 
-    def _graph(self, specimen: GraphSpecimen) -> Outcome | None:
+    def _graph(self, specimen: GraphSpecimen) -> FailingSpecimen | None:
         if (graph := self.session.worker().call(_runnable_graph, specimen)) is None:
             return None
         samples, conversion = specimen.samples(), _with_stated_ranges(self.conversion, specimen)
@@ -79,7 +79,7 @@ class Bench:
         try:
             model = Flatbuffer.read(self.session.convert(source, conversion, inputs).model)
         except ConversionFailed as failure:
-            return Outcome(specimen, of_error("convert", failure.message), conversion, graph)
+            return FailingSpecimen(specimen, of_error("convert", failure.message), conversion, graph)
         if self.first.kind == "convert":
             return None
 
@@ -89,7 +89,7 @@ class Bench:
         found = self._test(specimen, model, ReferenceRequest(source.options), source, float_form)
         return found and replace(found, conversion=conversion, graph=graph)
 
-    def _file(self, specimen: Any) -> Outcome | None:
+    def _file(self, specimen: Any) -> FailingSpecimen | None:
         model, reference = specimen.model, specimen.reference or specimen.model
         if self.first.kind == "run" and not specimen.reference:
             return self._failure_alone(specimen, model)
@@ -108,7 +108,7 @@ class Bench:
         request: ReferenceRequest,
         source: OpenSource | None,
         float_form: Callable[[], Flatbuffer],
-    ) -> Outcome | None:
+    ) -> FailingSpecimen | None:
         save_replay(replay := self.folder / "inputs.npz", specimen.plan())
         request = replace(request, run=RunOptions(replay=replay), device=self.device.options)
         reference = open_reference(self.session.worker(), request, model, source)
@@ -126,20 +126,20 @@ class Bench:
             ).judgement.findings()
         ):
             return None
-        return Outcome(specimen, symptom, model=model, check=check)
+        return FailingSpecimen(specimen, symptom, model=model, check=check)
 
-    def _leak(self, specimen: Specimen, model: Flatbuffer) -> Outcome | None:
+    def _leak(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
         samples = specimen.samples()
         (*_, late), (fresh,) = (self._run(self.device, model, some) for some in (samples, samples[-1:]))
         errors = {name: error for name in fresh if (error := largest_error(fresh[name], late[name]))}
         message = f"Output {', '.join(errors)} is off by {max(errors.values(), default=0):.3g} after an earlier call."
-        return Outcome(specimen, Symptom("state", message), model=model) if errors else None
+        return FailingSpecimen(specimen, Symptom("state", message), model=model) if errors else None
 
     def _run(self, device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
         worker = self.session.worker_for(device)
         return worker.call(run_samples, device, model, samples, timeout=device.options.run_timeout)
 
-    def _failure_alone(self, specimen: Specimen, model: Flatbuffer) -> Outcome | None:
+    def _failure_alone(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
         def fails(device: Device) -> str | None:
             try:
                 self._run(device, model, specimen.samples())
@@ -150,7 +150,7 @@ class Bench:
         message = fails(self.device)
         if message is None or (self.spares_builtin and fails(BuiltinKernels(self.device.options))):
             return None
-        return Outcome(specimen, of_error("run", message), model=model)
+        return FailingSpecimen(specimen, of_error("run", message), model=model)
 
 
 def save_samples(path: Path, specimen: Specimen) -> Path:

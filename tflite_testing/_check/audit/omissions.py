@@ -1,50 +1,14 @@
-"""What each part of the audit finds."""
+"""What the audit leaves out, and why."""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
 
-from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
-from tflite_testing._base.results import Diagnosis, WrongOp
 from tflite_testing._devices.protocol import Device
-from tflite_testing._devices.table import side_of
 from tflite_testing._model.constants import Unauditable
-from tflite_testing._model.flatbuffer import Op, Tensor
-from tflite_testing._model.layer_names import layer_name
 from tflite_testing._process.child import WorkerError
 from tflite_testing._process.worker import Crash
-
-
-@dataclass(frozen=True)
-class AuditFault:
-    """`text` goes on from the op's name. `error` is relative to the tensor's size. `call` is one that shows it."""
-
-    part: Literal["constant", "wiring", "kernel"]
-    op: Op
-    text: str
-    error: float
-    call: Call | None = None
-    tensor: Tensor | None = None  # A wrong constant.
-    layer: str | None = None  # If it is known better than from the op's result.
-
-    def describe(self) -> str:
-        return f"{self.op.label}, from the layer {self.layer or layer_name(self.op.layer)}, {self.text}"
-
-    def diagnosis(self, device: Device) -> Diagnosis:
-        op, layer = self.op, self.layer or layer_name(self.op.layer)
-        where = (
-            f"It goes wrong as it runs, on {device.title.replace('Builtin', 'builtin')}"
-            if self.part == "kernel"
-            else "The fault is in the file"
-        )
-        return Diagnosis(
-            side_of(device) if self.part == "kernel" else "conversion",
-            (f"The first wrong op is {op.label}, from the layer {layer}. {where}.",),
-            WrongOp(op.subgraph, op.index, op.code.name, layer, 0.0, self.error),
-        )
 
 
 def describe_omissions(omissions: Iterable[tuple[str, str]]) -> list[str]:
