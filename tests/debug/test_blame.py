@@ -50,6 +50,24 @@ def test_a_float_file_is_searched_like_a_source(lab, tf, red):
     assert f"The first wrong op is {name}, from the layer dense1" in outcome.out
 
 
+def test_a_scale_that_the_next_op_undoes_is_not_blamed(lab, tf, red):
+    def source_of(early, late):
+        return lab.save(
+            lambda x: {"y": tf.nn.relu(x @ (weights(8, 8) * early)) @ (weights(8, 8, seed=1) * late)}, x=[2, 8]
+        )
+
+    found = red("mismatch", source_of(1, 4), model=lab.convert(source_of(4, 1.02))).found
+    assert (found["op"], found["suspects"]) == (None, [0, 1])
+
+
+def test_the_right_values_in_a_wrong_shape_are_blamed_on_the_op_that_shapes_them(lab, tf, red):
+    def source_of(shape):
+        return lab.save(lambda x: {"y": tf.reshape(tf.nn.softmax(tf.reshape(tf.sin(x), shape)), [24])}, x=[24])
+
+    outcome = red("mismatch", source_of([4, 6]), model=lab.convert(source_of([6, 4])))
+    assert outcome.found["op"]["kernel"] == "RESHAPE" and "[6,4], not [4,6]" in outcome.out
+
+
 def test_weights_behind_the_flatbuffer(lab, tf, red, monkeypatch):
     sound = lab.convert(lab.save(lambda x: dense_net(tf, x), x=[2, 32]))
     with monkeypatch.context() as patch:

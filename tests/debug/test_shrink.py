@@ -99,6 +99,45 @@ def test_the_command_that_a_red_test_prints(lab, cli, net, tmp_path, monkeypatch
     assert lab.passes(net).report["shrink"] is None
 
 
+def test_a_harmless_difference_does_not_take_the_faults_place(lab, tf, shrink):
+    def source_of(early, late, gain):
+        def call(x):
+            hidden = tf.nn.relu(x @ (weights(8, 8) * early)) @ (weights(8, 8, seed=1) * late)
+            return {"y": tf.math.pow(tf.sigmoid(hidden), gain)}
+
+        return lab.save(call, x=[2, 8])
+
+    source, wrong = source_of(1, 4, 1.5), lab.convert(source_of(4, 1, 1.6))
+    assert kernels(shrink(f"--tensorflow_model={source}", f"--tflite_model={wrong}")) == ["POW"]
+
+
+def test_a_dropped_bias_is_not_given_away(lab, tf, shrink):
+    bias = weights(1, 6, seed=5)[0]
+    right = lab.convert(lab.save(lambda x: {"y": tf.nn.bias_add(x @ weights(4, 6), bias)}, x=[1, 4]))
+    wrong, _ = edited(right, "FULLY_CONNECTED", 0, scale_weights(0, position=2))
+    folder = shrink(f"--reference_tflite_model={right}", f"--tflite_model={wrong}")
+    reference = Flatbuffer.read(folder / "reference.tflite")
+    values = np.concatenate([reference.data(one.buffer).view("float32") for one in reference.constants(0).values()])
+    assert "No weight of the original" in readme(folder) and np.array_equal(values * 8, np.rint(values * 8))
+
+
+def test_an_output_of_one_value_that_int8_ruins(lab, tf, shrink):
+    source = lab.save(lambda x: {"y": tf.math.log(tf.exp(9 * tf.reduce_sum(x, 1)) + 1e-9) * tf.cos(x[:, 0])}, x=[1, 4])
+    assert len(kernels(shrink(f"--tensorflow_model={source}", INT8))) <= 3
+
+
+def test_a_loop_over_variables_that_does_not_convert(tf, shrink, tmp_path):
+    layers = [tf.keras.Input((5, 4)), tf.keras.layers.Dense(4), tf.keras.layers.GRU(3), tf.keras.layers.Dense(2)]
+    tf.keras.Sequential(layers).save(tmp_path / "gru.keras")
+    text = readme(shrink(f"--tensorflow_model={tmp_path / 'gru.keras'}"))
+    assert (
+        "does not convert" in text
+        and "TensorList" in text
+        and "MatMul" not in text
+        and "--" not in text.replace("---", "")
+    )
+
+
 def test_a_wrong_scale_that_rounding_would_hide_is_shown_in_the_constant(lab, shrink, net):
     wrong, _ = edited(lab.convert(net, INT8), "CONV_2D", 1, rescale(1.01))
     folder = shrink(f"--tensorflow_model={net}", f"--tflite_model={wrong}")

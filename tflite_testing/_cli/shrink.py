@@ -2,7 +2,7 @@
 
 Writes a reproducer: the fewest ops and the smallest shapes that fail in the same way, with made-up weights, a README
 for a bug report, and a script that needs only TensorFlow and LiteRT. When stopped, it leaves the best so far.
-Exit status: 0 it is written, 2 the request is wrong or does not fail.
+Exit status: 0 it is written, 1 the source was saved without its weights, 2 the request is wrong or does not fail.
 """
 
 import os

@@ -72,13 +72,17 @@ class _Advisor:
             tried = self._passing(other)
             if tried and (is_rounded(tried.model) or not other.quantization):
                 has_coded_ends = (options.input_type, options.output_type) != (other.input_type, other.output_type)
-                changes = ", without --float_layers" * bool(given) + ", with float inputs and outputs" * has_coded_ends
+                dropped = "the stated ranges" if options.stated_ranges else "--float_layers" * bool(given)
+                changes = f", without {dropped}" * bool(dropped) + ", with float inputs and outputs" * has_coded_ends
                 return (), _tried(f"Another conversion{changes}{',' * bool(changes)}", self._check, tried, [flag])
         return (), []
 
     def _other_conversions(self) -> Iterator[tuple[str, ConversionOptions]]:
         plain = replace(self._options, float_layers=(), input_type="float32", output_type="float32")
         ops = tuple(name for name in plain.target_ops if name not in INTEGER_OPS.values()) or (BUILTIN_OPS,)
+        if plain.stated_ranges:
+            calibrated = replace(plain, stated_ranges=None, quantization="int8")
+            yield "--quantization=int8", calibrated
         for kind in _GENTLER.get(self._quantization or "", ()):
             yield f"--quantization={kind}", replace(plain, quantization=kind, target_ops=ops)
         has_custom_ops = any(code.custom and not code.is_flex for code in self._check.model.op_codes)

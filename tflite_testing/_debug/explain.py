@@ -19,6 +19,7 @@ from tflite_testing._debug.diagnosis.run_failure import diagnose_failure
 from tflite_testing._debug.from_check import failing_case
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.numerics import is_rounded
 from tflite_testing._process.child import WorkerError
 from tflite_testing._process.worker import Crash
 from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
@@ -58,6 +59,11 @@ class Explainer:
         lead = diagnose(case, self.session, originals)
         graph = FailingGraph(case)
         layers = (tuple(graph.layer(op) for op in graph.ops if op.index in chosen) for chosen in lead.float_ops)
+        if check.reference.rounds and not source and not is_rounded(check.model):
+            line = (
+                "The reference is quantized and the model is not, so the reference's rounding may be all that differs."
+            )
+            return check, replace(lead.diagnosis, lines=(*lead.diagnosis.lines, line))
         if lead.diagnosis.cause != "quantization":
             return check, lead.diagnosis
         return check, with_advice(lead.diagnosis, layers, check, self.converter, self.has_data)

@@ -8,7 +8,7 @@ from pathlib import Path
 from tflite_testing._check.session import Session
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._debug.diagnosis.inquiry import Originals
-from tflite_testing._debug.shrinking.readme import op_names
+from tflite_testing._debug.shrinking.readme import listed_names, op_names
 from tflite_testing._debug.shrinking.reproducer import reproduces, write_reproducer
 from tflite_testing._debug.shrinking.search import Shrinker
 from tflite_testing._debug.shrinking.start import Failure, first_outcome
@@ -42,7 +42,7 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
             print(f"Stopped at {_size(shrinker.best)}. The best so far is in {folder}.")
             raise
     write_reproducer(folder, best, bench.device, is_final=True)
-    print(f"Shrunk to {_size(best)} in {shrinker.tries} tries: {', '.join(op_names(best)[:10])}.")
+    print(f"Shrunk to {_size(best)} in {shrinker.tries} tries: {listed_names(op_names(best))}.")
     if best.specimen.own_weights() or best.specimen.hidden_weights():
         print("Some of your weights may remain in it. Its README says which.")
     if not bench.device.options.runtime_python and not reproduces(folder):

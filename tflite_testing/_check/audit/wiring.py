@@ -70,6 +70,7 @@ class WiringAudit:
             found, result, error = locate(check, self._float_model)
             if found.op and result is not None:
                 fault = self.constants.named(self._fault(call, found.op, result, error))
+                fault = replace(fault, text="\n".join([fault.text, *found.lines[2:]]))
             start = f"{fault.describe()}\n" if fault else f"{found.lines[0]}\n" * bool(found.suspects)
         start += "This is no rounding: in float, with the float model's constants, output"
         return fault, [

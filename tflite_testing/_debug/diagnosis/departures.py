@@ -6,11 +6,9 @@ import numpy as np
 
 from tflite_testing._base.results import WrongOp
 from tflite_testing._debug.diagnosis import wording
-from tflite_testing._debug.diagnosis.distance import ROUND_OFF, UNRELATED, noise_ratio, relative_error
+from tflite_testing._debug.diagnosis.distance import BEYOND_ROUNDING, ROUND_OFF, UNRELATED, noise_ratio, relative_error
 from tflite_testing._debug.diagnosis.pairing import Pairing
 from tflite_testing._model.flatbuffer import Op
-
-_BEYOND_ROUNDING = 0.3  # Of a quantized tensor's size.
 
 
 @dataclass(frozen=True)
@@ -25,13 +23,13 @@ class Departure:
 
 
 def find_departures(pairing: Pairing, failing: Op, quantized: bool) -> list[Departure]:
-    """In the order in which they run."""
+    """In the order in which they run. Those that may be a quantization's noise come last."""
     model, arrays, found = pairing.model, pairing.trace.arrays, []
     upstream = model.leading_to(failing, model.ops)
     for op, tensor in ((op, tensor) for op, tensor in pairing.results() if op in upstream):
         value, namesakes = pairing.values[tensor], pairing.namesakes(op, tensor)
         distance = noise_ratio if quantized and value.dtype.kind == "f" else relative_error
-        limit = _BEYOND_ROUNDING if distance is noise_ratio else ROUND_OFF
+        limit = BEYOND_ROUNDING if distance is noise_ratio else ROUND_OFF
         equal = [edge for edge in pairing.nearest(tensor) if distance(value, arrays[edge]) <= limit]
         if len(op.outputs) > 1 and len(namesakes) == len(op.outputs):
             namesakes = [sorted(namesakes)[op.outputs.index(tensor)]]
@@ -44,4 +42,4 @@ def find_departures(pairing: Pairing, failing: Op, quantized: bool) -> list[Depa
             found.append(Departure([*pairing.lead_up(op)[1], op], tensor, arrays[edge], wrong, remarks))
         if equal:
             pairing.edges[tensor] = equal[0]
-    return found
+    return sorted(found, key=lambda one: quantized and one.right.dtype.kind == "f" and not one.remarks)

@@ -85,7 +85,9 @@ class _Mismatch(Inquiry):
         case, reference = self.case, self.ask(Investigation.fresh_reference, investigation)
         is_stateful = bool(FailingGraph(case).stateful_ops()) and not case.call.fresh
         if not is_stateful and not self._is_right(reference, case.expected):
-            raise CannotTell("run op by op, the reference does not give its own answer")
+            raise CannotTell(
+                "the source, run op by op, does not give the expected outputs. If those are recorded, check them"
+            )
         if self._is_right(builtin, reference):
             if is_stateful:
                 return Lead(self._state("Both models agree on this sample when they start afresh"))

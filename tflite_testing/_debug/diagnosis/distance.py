@@ -9,6 +9,8 @@ from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
 UNRELATED = 1.0
 ROUND_OFF = 1e-5
 """Float kernels that are both right seldom differ by more, as `relative_error` measures it."""
+BEYOND_ROUNDING = 0.3
+"""A quantized tensor whose `noise_ratio` is larger is another tensor, or a wrong one."""
 
 _PEAK_SHARE = 0.01
 _VALUES_FOR_A_QUANTILE = 4096

@@ -50,12 +50,14 @@ class _Search:
         self._expected = pairing.trace.outputs()
         self._actual = {name: pairing.values[tensor] for name, tensor in pairing.model.outputs.items()}
         self._mismatch = output_error(self._actual, self._expected, self._actual)
+        self._misshapen: dict[int, Edge] = {}
         self._by_layer: dict[int, LayerError] = {}
 
     def lead(self) -> Lead:
         self._pair_agreeing_tensors()
         if blame := self._swapped_results() or self._agrees_with_another_step():
             return self._blamed(blame)
+        self._misshapen = self._wrong_layouts()
         for op, tensor in self._suspects():
             if blame := self._examine(op, tensor):
                 return self._blamed(blame)
@@ -111,6 +113,19 @@ class _Search:
                 return _Blame(op, tensor, edge, error, (remark, self._confirmed))
         return None
 
+    def _wrong_layouts(self) -> dict[int, Edge]:
+        """The first tensor with the right values in a shape that explains the wrong answer. It is paired no more."""
+        pairing = self._pairing
+        for op, tensor in pairing.results():
+            value, edge = pairing.values[tensor], max(pairing.namesakes(op, tensor), default=None)
+            if tensor not in pairing.edges or not edge or self._trace.arrays[edge].shape == value.shape:
+                continue
+            if pairing.error(tensor, edge) <= ROUND_OFF and self._explains({edge: value}, keeps_layout=True):
+                later = [one for other, one in pairing.results() if other.index >= op.index]
+                pairing.edges = {one: pairing.edges[one] for one in pairing.edges.keys() - later}
+                return {tensor: edge}
+        return {}
+
     def _suspects(self) -> list[tuple[Op, int]]:
         """The tensors that lead to a wrong output, with no agreeing tensor on the way."""
         suspects = set()
@@ -124,6 +139,9 @@ class _Search:
 
     def _examine(self, op: Op, tensor: int) -> _Blame | None:
         pairing, value = self._pairing, self._pairing.values[tensor]
+        if edge := self._misshapen.get(tensor):
+            remark = wording.wrong_shape(value.shape, self._trace.arrays[edge].shape)
+            return _Blame(op, tensor, edge, UNRELATED, (remark,), pairing.lead_up(op)[1])
         candidates = pairing.candidates(op, tensor)
         if tensor in pairing.output_edges and (blame := self._wrong_shape(op, tensor, candidates)):
             return blame
@@ -163,8 +181,10 @@ class _Search:
                 recomputed = self._trace.replay(wanted, {**pairing.pins(op), edge: value}) or {}
                 agrees = any(relative_error(pairing.values[tensor], v) <= ROUND_OFF for v in recomputed.values())
                 if agrees and self._explains({edge: value}):
+                    step = self._trace.graph.nodes[edge.node]
                     remark = (
-                        f"Its output is {self._title}'s {self._trace.name(reached)}: the step after that is missing."
+                        f"Its output is {self._title}'s {self._trace.name(reached)}, so it is right in itself, but "
+                        f"the step after that is missing: {step.op}, from the layer {step.name}."
                     )
                     return _Blame(
                         self._last_to_compute(operand), operand, edge, pairing.error(operand, edge), (remark,)
@@ -184,21 +204,23 @@ class _Search:
             if self._are_the_wrong_ones(after):
                 return _Blame(op, tensor, edge, errors[edge], (self._confirmed,), accomplices)
             is_counterpart = errors[edge] <= _RESEMBLANCE or edge in namesakes or tensor in pairing.output_edges
-            if partial is None and is_counterpart and not accomplices:  # Else its name is all the evidence.
+            # A harmless difference, such as a scale that a later op undoes, leads away from the wrong answer.
+            is_nearer = output_error(after, self._actual, after) < self._mismatch
+            if partial is None and is_counterpart and is_nearer and not accomplices:
                 remark = "It explains only a part of the difference, so other ops are wrong too."
                 partial = _Blame(op, tensor, edge, errors[edge], (remark,))
         return partial
 
-    def _explains(self, pins: dict[Edge, np.ndarray]) -> bool:
-        outputs = self._outputs_with(pins)
+    def _explains(self, pins: dict[Edge, np.ndarray], keeps_layout: bool = False) -> bool:
+        outputs = self._outputs_with(pins, keeps_layout)
         return outputs is not None and self._are_the_wrong_ones(outputs)
 
     def _are_the_wrong_ones(self, outputs: Tensors) -> bool:
         return output_error(outputs, self._actual, outputs) <= _SMALL_SHARE * self._mismatch
 
-    def _outputs_with(self, pins: dict[Edge, np.ndarray]) -> Tensors | None:
+    def _outputs_with(self, pins: dict[Edge, np.ndarray], keeps_layout: bool = False) -> Tensors | None:
         edges = {name: self._trace.graph.outputs[name] for name in self._actual}
-        replayed = self._trace.replay(edges.values(), pins)
+        replayed = self._trace.replay(edges.values(), pins, keeps_layout=keeps_layout)
         return None if replayed is None else {name: replayed[edge] for name, edge in edges.items()}
 
     def _last_to_compute(self, tensor: int) -> Op:

@@ -40,11 +40,15 @@ class Trace:
         wanted: Collection[Edge],
         pinned: Mapping[Edge, np.ndarray] | None = None,
         distortions: Mapping[Edge, Distortion] | None = None,
+        keeps_layout: bool = False,
     ) -> dict[Edge, np.ndarray] | None:
-        """The wanted tensors when some others are pinned to a value, or distorted. None if the graph rejects that."""
+        """The wanted tensors when some others are pinned to a value, or distorted. None if the graph rejects that.
+
+        A pinned value is laid out as the tensor whose place it takes, unless it `keeps_layout`.
+        """
         pinned, distortions = pinned or {}, distortions or {}
         nodes, reached_pins = self._between(pinned, wanted)
-        changed = {edge: self._tensor_like(edge, pinned[edge]) for edge in reached_pins}
+        changed = {edge: self._tensor_like(edge, pinned[edge], keeps_layout) for edge in reached_pins}
         distorted_nodes = {edge.node for edge in distortions}
         for index in nodes:
             node = self.graph.nodes[index]
@@ -99,9 +103,9 @@ class Trace:
                 pending += node.inputs
         return sorted(nodes), reached_pins
 
-    def _tensor_like(self, edge: Edge, value: np.ndarray) -> Any:
+    def _tensor_like(self, edge: Edge, value: np.ndarray, keeps_layout: bool = False) -> Any:
         original = self.arrays[edge]
-        shape = original.shape if value.size == original.size else value.shape
+        shape = original.shape if value.size == original.size and not keeps_layout else value.shape
         return self.graph.tensor(np.asarray(value, original.dtype).reshape(shape), self._values[edge])
 
     def _array(self, tensor: Any) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored
 from tflite_testing._check.session import Session
+from tflite_testing._debug.diagnosis.distance import BEYOND_ROUNDING, ROUND_OFF, noise_ratio
 from tflite_testing._debug.shrinking.file_tensors import (
     is_editable,
     real_values,
@@ -22,12 +23,15 @@ from tflite_testing._debug.shrinking.specimen import Specimen, Windows
 from tflite_testing._devices.protocol import Device
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.alignment import constant_counterparts, counterparts
-from tflite_testing._model.constants import Unauditable
+from tflite_testing._model.constants import Unauditable, read_constant
 from tflite_testing._model.cutting import Cutter
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._model.numerics import is_rounded
 from tflite_testing._model.writing import editable, pack
 from tflite_testing._process.worker import Crash
 from tflite_testing._reference.binding import Link, bind
+
+_MOST_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class FileSpecimen(Specimen):
         inside, anywhere = ({index for op in some for index in op.inputs} for some in (kept, self.model.ops(0)))
         wanted = {*entry.outputs.values(), *(anywhere - inside)}
         results = [index for op in kept for index in cutter.results(op) if index in wanted]
+        if self.reference:
+            results = [index for index in results if self.model.tensor(0, index).name in self.partners]
         inputs, outputs = (
             [self.model.tensor(0, index).name for index in side] for side in (cutter.inputs(kept), results)
         )
@@ -61,7 +67,7 @@ class FileSpecimen(Specimen):
         reference = None
         if self.reference and (reference := self._reference_between(inputs, outputs, kept)) is None:
             return None
-        values = self._values([key for key in inputs if key not in self.inputs], session)
+        values = self.values_of([key for key in inputs if key not in self.inputs], session)
         if values is None:
             return None
         model = _piece(cutter, cutter.supported(kept), inputs, outputs)
@@ -69,29 +75,71 @@ class FileSpecimen(Specimen):
             self, model=model, reference=reference, inputs={key: (self.inputs | values)[key] for key in inputs}
         )
 
+    def cut_only_where_alike(self, wrong: list[str], session: Session) -> "FileSpecimen":
+        """Inner tensors lose their partners unless they have their values, or are the `wrong` op's."""
+        assert self.reference is not None
+        cutter, outputs = self._cutter, self.model.entries[DEFAULT_SIGNATURE].outputs.values()
+        results = (self.model.tensor(0, index) for op in self.model.ops(0) for index in cutter.results(op))
+        keys = [one.name for one in results if one.name in self.partners and one.index not in outputs]
+        last = self.with_calls([len(self.calls) - 1])
+        ours, theirs = replace(last, reference=None).values_of(keys, session), last.values_of(keys, session)
+        limit = BEYOND_ROUNDING if is_rounded(self.model) else 10 * ROUND_OFF
+
+        def is_alike(key: str) -> bool:
+            return bool(
+                ours
+                and theirs
+                and ours[key][0].shape == theirs[key][0].shape
+                and noise_ratio(ours[key][0], theirs[key][0]) <= limit
+            )
+
+        unlike = {key for key in keys if key not in wrong and not is_alike(key)}
+        return replace(self, partners={key: other for key, other in self.partners.items() if key not in unlike})
+
+    def up_to(self, keys: list[str], session: Session) -> "FileSpecimen | None":
+        """The ops that lead to those tensors."""
+        indices, entry = tensor_indices(self.model), self.model.entries[DEFAULT_SIGNATURE]
+        ops = self._cutter.between(entry.inputs.values(), [indices[key] for key in keys if key in indices])
+        return self.keeping([place for place, op in enumerate(_computing_ops(self._cutter)) if op in ops], session)
+
     def constants(self) -> Tensors:
         return self._constants
 
     def with_constants(self, values: Tensors) -> "FileSpecimen":
-        """The reference's constant changes too, and keeps its ratio to the model's, or else its distance."""
+        """The reference's constant changes too, and keeps its ratio to the model's, or a few steps of its distance."""
         ours, theirs = editable(self.model), self.reference and editable(self.reference)
         for key, new in values.items():
-            if key in tensor_indices(self.model):
-                old, new = self._constants[key], store_values(self.model, ours, key, new)
-                if self.reference and key in self.partners:
-                    other = real_values(self.reference, self.partners[key])
-                    is_exact = self.model.tensor(0, tensor_indices(self.model)[key]).dtype == "float32"
-                    with np.errstate(all="ignore"):
-                        moved = np.where(is_exact & (old != 0), new * (other / old), new + (other - old))
-                    store_values(
-                        self.reference,
-                        theirs,
-                        self.partners[key],
-                        np.where(other == old, new, moved).astype(other.dtype),
-                    )
-            elif self.reference:
+            if key not in tensor_indices(self.model):
+                assert self.reference is not None
                 store_values(self.reference, theirs, key, new)
+            elif self.reference and key in self.partners:
+                new, other = self._in_step(key, new)
+                stored = store_values(self.model, ours, key, new)
+                store_values(
+                    self.reference,
+                    theirs,
+                    self.partners[key],
+                    other + (stored - new) if other.dtype.kind == "f" else other,
+                )
+            else:
+                store_values(self.model, ours, key, new)
         return replace(self, model=Flatbuffer(pack(ours)), reference=theirs and Flatbuffer(pack(theirs)))
+
+    def _in_step(self, key: str, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """New values for both sides. Their difference must not give a weight away."""
+        assert self.reference is not None
+        tensor = self.model.tensor(0, tensor_indices(self.model)[key])
+        old, other = self._constants[key], real_values(self.reference, self.partners[key])
+        if old.dtype.kind != "f":
+            return new, np.where(other == old, new, other)
+        with np.errstate(all="ignore"):
+            if tensor.is_quantized:
+                step = read_constant(self.model, 0, tensor).step
+                return new, np.asarray(
+                    new + step * np.clip(np.rint((other - old) / step), -_MOST_STEPS, _MOST_STEPS), np.float32
+                )
+            is_lost = (old == 0) & (other != 0)
+            return np.where(is_lost, 0, new), np.where(is_lost | (other == old), new, new * (other / old))
 
     def sliced(self, windows: Windows) -> "FileSpecimen":
         theirs = {self.partners.get(key, key): window for key, window in windows.items()}
@@ -153,7 +201,7 @@ class FileSpecimen(Specimen):
         ops = cutter.supported([*cutter.between([indices[key] for key in fed], wanted), *theirs])
         return _piece(cutter, ops, fed, given) if {indices[key] for key in fed} >= set(cutter.inputs(ops)) else None
 
-    def _values(self, keys: list[str], session: Session) -> dict[str, list[np.ndarray]] | None:
+    def values_of(self, keys: list[str], session: Session) -> dict[str, list[np.ndarray]] | None:
         """The reference's, since the model's may be spoilt already."""
         if not keys:
             return {}

@@ -3,13 +3,14 @@
 import graphlib
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 from tflite_testing._base.calls import Call
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._debug.shrinking.graph_specimen import GraphNode, GraphSpecimen
 from tflite_testing._debug.shrinking.graphs import open_axes, static_shape
 from tflite_testing._source import graph_walk
-from tflite_testing._source.source import Source
+from tflite_testing._source.source import Setup, Source
 from tflite_testing._tf.private import tf
 
 _CONSTANTS = ("Const", "Variable", "VariableV2")
@@ -20,6 +21,9 @@ def specimen_of(
 ) -> GraphSpecimen | None:
     """What an op reads from a variable or a table becomes a constant or an input. Nodes get neutral names."""
     flat, endpoint = source.flat, source.endpoints[key]
+    loops = [node for node in flat.nodes(key) if node.op.endswith(("While", "If", "Case"))]
+    if loops and not source.traits(key).stateful and not source.traits(key).lookup_ops:
+        flat = Source(_without_shape_notes(source.frozen(key)), source.endpoints, Setup())  # They take variables whole.
     definitions = {node.name: node for node in flat.nodes(key)}
     if any(node.op in ("Switch", "Merge") for node in definitions.values()):
         return None
@@ -70,3 +74,13 @@ def specimen_of(
         values=flat.fetch(key, samples[len(calls) - 1], constants),
         open_axes={tensor: open_axes(shapes[tensor], rows[0][tensor]) for tensor in inputs},
     )
+
+
+def _without_shape_notes(frozen: Any) -> Any:
+    """Freezing leaves those of the variables' handles."""
+    for holder in (*graph_walk.all_nodes(frozen), *frozen.library.function):
+        for name in ("_output_shapes", "_input_shapes"):
+            holder.attr.pop(name, None)
+    for function in frozen.library.function:
+        function.ClearField("arg_attr")
+    return frozen

@@ -40,6 +40,8 @@ def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Ite
     quantization = outcome.conversion and outcome.conversion.quantization
     where = f" on {device.title.replace('Builtin', 'builtin').replace('The', 'the', 1)}" * (outcome.model is not None)
     how = _TITLES.get(outcome.symptom.kind, "gives a wrong result")
+    if isinstance(specimen, FileSpecimen) and specimen.reference:  # The file is at fault, and no kernel.
+        how, where = _TITLES.get(outcome.symptom.kind, "differs from its reference file"), ""
     yield f"# {subject} {how}{f' in {quantization}' * bool(quantization)}{where}"
     if not is_final:
         yield "Shrinking was stopped early, so a smaller model may fail too."
@@ -52,7 +54,7 @@ def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Ite
     yield "\n".join(["| File | What it is |", "|---|---|", *_files(outcome)])
     yield "## Whose values these are"
     if own := specimen.own_weights():
-        shapes = _listed([f"{values.dtype}{format_shape(values.shape)}" for values in own.values()])
+        shapes = listed_names([f"{values.dtype}{format_shape(values.shape)}" for values in own.values()])
         yield f"**Weights of the original model remain**, in these constants: {shapes}. Check before you publish it."
     elif hidden := specimen.hidden_weights():
         yield f"**Weights of the original model may remain** in {hidden}. Check that you may publish them."
@@ -69,28 +71,30 @@ def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Ite
 def _files(outcome: FailingSpecimen) -> Iterator[str]:
     specimen = outcome.specimen
     if isinstance(specimen, GraphSpecimen):
-        ops = _listed([node.op for node in specimen.nodes])
+        ops = listed_names([node.op for node in specimen.nodes])
         yield f"| `model.pb` | A GraphDef of {ops}. TensorFlow's result is the right one |"
     if outcome.model:
-        yield f"| `model.tflite` | {'Its conversion' if outcome.graph else 'The model'}: {_listed(op_names(outcome))} |"
+        what = "Its conversion" if outcome.graph else "The model"
+        yield f"| `model.tflite` | {what}: {listed_names(op_names(outcome))} |"
     if outcome.reference:
-        yield "| `reference.tflite` | The model whose result on builtin kernels is the right one |"
+        ops = listed_names([op.code.name for op in outcome.reference.ops(0)])
+        yield f"| `reference.tflite` | {ops}. Its result on builtin kernels is the right one |"
     inputs = [
         f"{name} {dtype_name(value)}{format_shape(value.shape)}"
         for name, value in specimen.samples()[len(specimen.calls) - 1].items()
     ]
     earlier = f", after {len(specimen.calls) - 1} earlier calls" * (len(specimen.calls) > 1)
-    yield f"| `inputs.npz` | {_listed(inputs)}{earlier} |"
+    yield f"| `inputs.npz` | {listed_names(inputs)}{earlier} |"
     if outcome.conversion and outcome.conversion.calibrates:
         yield "| `calibration.npz` | The samples that the quantizer calibrates on |"
 
 
 def _without_advice(message: str) -> list[str]:
     """Which is for this package's users."""
-    return re.sub(r"; atol=\S+ would pass|\sIf (your quantizer|it is only slow).*", "", message).splitlines()
+    return re.sub(r"; atol=\S+ would pass|(?<=\.)\s[^.\n]*--\w.*", "", message).splitlines()
 
 
-def _listed(items: list[str]) -> str:
+def listed_names(items: list[str]) -> str:
     return ", ".join(items[:_MOST_LISTED]) + f" and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
 
 

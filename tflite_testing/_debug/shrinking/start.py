@@ -15,9 +15,11 @@ from tflite_testing._base.notations import EVERY_OUTPUT
 from tflite_testing._base.options import InputOptions, Limits, VerdictOptions
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._check.session import Check, Session
+from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._debug.advice import quantization_of
 from tflite_testing._debug.diagnosis.inquiry import Originals
+from tflite_testing._debug.explain import locate_wiring
 from tflite_testing._debug.from_check import failing_case
 from tflite_testing._debug.shrinking.file_specimen import file_specimen
 from tflite_testing._debug.shrinking.specimen import Specimen
@@ -25,9 +27,11 @@ from tflite_testing._debug.shrinking.symptom import of_error, symptom_of
 from tflite_testing._debug.shrinking.trial import Bench, FailingSpecimen
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import state_ops
 from tflite_testing._process.child import WorkerError
 from tflite_testing._process.worker import Crash
+from tflite_testing._reference.binding import Link
 
 _MOST_SAMPLES = 8  # Some rules need several to find an output's scale or its signal.
 _HANG_SECONDS = 10
@@ -61,11 +65,13 @@ def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[Ben
         conversion = replace(conversion, quantization=conversion.quantization or quantization_of(check))
     bench = Bench(session, folder, device, conversion, _verdict(failure), symptom, _spares_builtin(failure, session))
     for specimen in _of_check(failure, check, bench) if check else _of_source(failure, session):
-        if specimen and (outcome := bench.failing(specimen)):
-            return bench, outcome
+        # It has fewer samples than the test, and so sets its own number of values to keep.
+        if specimen and (outcome := replace(bench, first=replace(symptom, compared=0)).failing(specimen)):
+            return replace(bench, first=replace(symptom, compared=outcome.symptom.compared)), outcome
     raise RequestError(
         "This failure does not come back in a model that can be shrunk. That is so if only your own rule, a baseline "
-        "or expected_outputs show it, if it takes several signatures, or if TensorFlow cannot run the source."
+        "or expected_outputs show it, if it takes several signatures or many samples, if TensorFlow cannot run the "
+        "source, or if the converter fails only on the SavedModel and not on its frozen graph."
     )
 
 
@@ -117,8 +123,26 @@ def _of_check(failure: Failure, check: Check, bench: Bench) -> Iterator[Specimen
         builtin, link = BuiltinKernels(bench.device.options), replace(link, outputs=outputs)
         is_own_reference = bench.spares_builtin or bench.first.kind in ("kernel", "state")
         if not is_own_reference and (form := failure.originals.float_form()):
-            yield file_specimen(check.model, form, link, samples, builtin)
+            yield from _of_pair(check, form, link, samples, bench)
         yield file_specimen(check.model, None, link, samples, builtin)
+
+
+def _of_pair(check: Check, form: Flatbuffer, link: Link, samples: FixedPlan, bench: Bench) -> Iterator[Specimen | None]:
+    """Two files may differ harmlessly inside, as in where they apply a scale. A cut there would show that instead."""
+    whole = file_specimen(check.model, form, link, samples, BuiltinKernels(bench.device.options))
+    if whole is None or bench.first.kind == "constant" or check.recording.failure or bench.first.compared:
+        yield whole
+        return
+    if check.audit_fault:
+        last = check.audit_fault.op.index
+    else:
+        found = locate_wiring(bench.session, check.in_float or check, form)[0]
+        last = found.op.index if found.op else max(found.suspects, default=-1)
+    subgraph = check.model.entries[link.model_key].subgraph
+    wrong = [f"t{index}" for op in check.model.ops(subgraph) if op.index == last for index in op.outputs]
+    whole = whole.cut_only_where_alike(wrong, bench.session)
+    yield whole.up_to(wrong, bench.session)
+    yield whole
 
 
 def _samples(check: Check, last: Call) -> FixedPlan:
@@ -129,7 +153,10 @@ def _samples(check: Check, last: Call) -> FixedPlan:
         one for one in plan.calls() if one.signature == last.signature and one.ordinary and one.fresh and one != last
     )
     alike = (one for one in map(plan.inputs, others) if {name: value.shape for name, value in one.items()} == shapes)
-    more = 0 if state_ops(check.model) or check.recording.failure else _MOST_SAMPLES - 1
+    values = min((value.size for value in (check.reference.expected(last) or {}).values()), default=1)
+    is_quantized = any(one.numerics.quantization for one in check.judgement.criteria.values())
+    count = max(_MOST_SAMPLES, FEWEST_VALUES_IN_PART // max(values, 1) * is_quantized)
+    more = 0 if state_ops(check.model) or check.recording.failure else count - 1
     rows = [*itertools.islice(alike, more), *case.earlier, case.inputs]
     kinds = [*["random"] * (len(rows) - 1), "random" if last.ordinary else last.kind]
     return FixedPlan({Call(DEFAULT_SIGNATURE, kinds[number], number): row for number, row in enumerate(rows)}, {})
