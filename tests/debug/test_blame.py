@@ -186,6 +186,13 @@ def test_an_abort_names_its_op_and_the_way_out(lab, tf, red):
     lab.passes(source, INT8, *advised(outcome))
 
 
+def test_a_crash_that_only_xnnpack_has(lab, tf, red):
+    source = lab.save(lambda x, n: {"y": tf.tanh(x) + tf.cast(tf.equal(n, 0.0), "float32")}, x=[4], n=[4])
+    flags = [INT8, "--experimental_new_quantizer=false", "--input_ranges=n=0:0", "--delegate=xnnpack"]
+    outcome = red("run", source, *flags)
+    assert outcome.found["cause"] == "xnnpack" and "the same ops run on builtin kernels" in outcome.out
+
+
 def test_a_hang_names_its_loop(lab, tf, red):
     def source_of(step):
         def call(x):

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tflite_testing._base.errors import ModelError
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._check.session import Session
 from tflite_testing._debug.diagnosis.distance import BEYOND_ROUNDING, ROUND_OFF, noise_ratio
 from tflite_testing._debug.shrinking.file_tensors import (
     is_editable,
+    piece_by_names,
     real_values,
+    run_samples,
     sliced_tensors,
     store_values,
     tensor_indices,
@@ -21,15 +23,12 @@ from tflite_testing._debug.shrinking.file_tensors import (
 )
 from tflite_testing._debug.shrinking.specimen import Specimen, Windows
 from tflite_testing._devices.protocol import Device
-from tflite_testing._inputs.plan import FixedPlan
-from tflite_testing._model.alignment import constant_counterparts, counterparts
 from tflite_testing._model.constants import Unauditable, read_constant
 from tflite_testing._model.cutting import Cutter
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._model.numerics import is_rounded
 from tflite_testing._model.writing import editable, pack
 from tflite_testing._process.worker import Crash
-from tflite_testing._reference.binding import Link, bind
 
 _MOST_STEPS = 3
 
@@ -70,7 +69,7 @@ class FileSpecimen(Specimen):
         values = self.values_of([key for key in inputs if key not in self.inputs], session)
         if values is None:
             return None
-        model = _piece(cutter, cutter.supported(kept), inputs, outputs)
+        model = piece_by_names(cutter, cutter.supported(kept), inputs, outputs)
         return replace(
             self, model=model, reference=reference, inputs={key: (self.inputs | values)[key] for key in inputs}
         )
@@ -199,7 +198,11 @@ class FileSpecimen(Specimen):
         theirs = theirs if ours else []
         wanted = [*(indices[key] for key in given), *(index for op in theirs for index in op.inputs)]
         ops = cutter.supported([*cutter.between([indices[key] for key in fed], wanted), *theirs])
-        return _piece(cutter, ops, fed, given) if {indices[key] for key in fed} >= set(cutter.inputs(ops)) else None
+        return (
+            piece_by_names(cutter, ops, fed, given)
+            if {indices[key] for key in fed} >= set(cutter.inputs(ops))
+            else None
+        )
 
     def values_of(self, keys: list[str], session: Session) -> dict[str, list[np.ndarray]] | None:
         """The reference's, since the model's may be spoilt already."""
@@ -208,7 +211,7 @@ class FileSpecimen(Specimen):
         model, wanted = (self.reference, [self.partners[key] for key in keys]) if self.reference else (self.model, keys)
         cutter, entry = Cutter(model, 0), model.entries[DEFAULT_SIGNATURE]
         ops = cutter.between(entry.inputs.values(), [tensor_indices(model)[key] for key in wanted])
-        head = _piece(cutter, ops, [model.tensor(0, index).name for index in entry.inputs.values()], wanted)
+        head = piece_by_names(cutter, ops, [model.tensor(0, index).name for index in entry.inputs.values()], wanted)
         try:
             rows = session.worker_for(self.device).call(
                 run_samples, self.device, head, self.samples(), timeout=self.device.options.run_timeout + 120
@@ -216,80 +219,6 @@ class FileSpecimen(Specimen):
         except (ModelError, Crash):
             return None
         return {key: [row[f"y{number}"] for row in rows] for number, key in enumerate(keys)}
-
-
-def file_specimen(
-    model: Flatbuffer, reference: Flatbuffer | None, link: Link, plan: FixedPlan, device: Device
-) -> FileSpecimen | None:
-    """Of the signature and the outputs that `link` has. The tensors get neutral names."""
-    entry, key = model.entries[link.model_key], link.reference.key
-    inputs, outputs = (
-        [side[spec.name] for spec in specs.values()]
-        for side, specs in ((entry.inputs, link.inputs), (entry.outputs, link.outputs))
-    )
-    partners, piece = {}, None
-    if reference:
-        other = bind({key: link.reference}, reference.signatures(), all_outputs=False, resize=True).links.get(key)
-        if not other or other.inputs.keys() != link.inputs.keys() or not other.outputs.keys() >= link.outputs.keys():
-            return None
-        theirs = reference.entries[other.model_key]
-        fed, given = (
-            [theirs.inputs[other.inputs[name].name] for name in link.inputs],
-            [theirs.outputs[other.outputs[name].name] for name in link.outputs],
-        )
-        models, subgraphs = (model, reference), (entry.subgraph, theirs.subgraph)
-        found = counterparts(models, subgraphs, dict(zip(inputs, fed, strict=True)))
-        found |= constant_counterparts(models, subgraphs, found) | dict(zip(outputs, given, strict=True))
-        partners, piece = (
-            {f"t{one}": f"r{two}" for one, two in found.items()},
-            _renamed(reference, theirs.subgraph, "r", fed, given),
-        )
-    samples = {
-        f"t{index}": [plan.inputs(call)[name] for call in plan.episode]
-        for name, index in zip(link.inputs, inputs, strict=True)
-    }
-    return FileSpecimen(
-        tuple(plan.episode),
-        samples,
-        frozenset(),
-        _renamed(model, entry.subgraph, "t", inputs, outputs),
-        piece,
-        partners,
-        device,
-    )
-
-
-def run_samples(device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
-    """In the device's worker, on one interpreter. Inputs and outputs are real values."""
-    loaded = device.load(model)
-    ((key, signature),) = loaded.signatures.items()
-    rows = (
-        loaded.invoke(key, {name: as_stored(one[name], spec) for name, spec in signature.inputs.items()})
-        for one in samples
-    )
-    return [{name: as_real(row[name], spec) for name, spec in signature.outputs.items()} for row in rows]
-
-
-def _renamed(model: Flatbuffer, subgraph: int, prefix: str, inputs: list[int], outputs: list[int]) -> Flatbuffer:
-    cutter = Cutter(model, subgraph)
-    for graph in cutter.tables.subgraphs:
-        graph.name = None
-        for index, tensor in enumerate(graph.tensors or ()):
-            tensor.name = f"{prefix}{index}"
-    return _packed(cutter, model.ops(subgraph), inputs, outputs)
-
-
-def _piece(cutter: Cutter, ops: list[Op], inputs: list[str], outputs: list[str]) -> Flatbuffer:
-    indices = tensor_indices(cutter.model)
-    return _packed(cutter, ops, [indices[key] for key in inputs], [indices[key] for key in outputs])
-
-
-def _packed(cutter: Cutter, ops: list[Op], inputs: list[int], outputs: list[int]) -> Flatbuffer:
-    fed, given = (
-        {f"{letter}{number}": index for number, index in enumerate(side)}
-        for letter, side in (("x", inputs), ("y", outputs))
-    )
-    return Flatbuffer(pack(cutter.part(ops, fed, given, DEFAULT_SIGNATURE)))
 
 
 def _assignments(ops: list[Op]) -> list[Op]:

@@ -1,15 +1,15 @@
-"""Reads, replaces and slices the tensors of a flatbuffer's first subgraph, by their names."""
+"""Cuts, runs and edits a flatbuffer's first subgraph by its tensors' names."""
 
 from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.tensors import Tensors, as_stored, code_range, is_inexact
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored, code_range, is_inexact
 from tflite_testing._debug.shrinking.specimen import Windows
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.constants import read_constant, stored_values
-from tflite_testing._model.cutting import can_pass
-from tflite_testing._model.flatbuffer import Flatbuffer, Tensor
+from tflite_testing._model.cutting import Cutter, can_pass
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._model.writing import editable, pack, table
 
 _EDITABLE_TYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "int64", "bool")
@@ -17,6 +17,30 @@ _EDITABLE_TYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "int
 
 def tensor_indices(model: Flatbuffer) -> dict[str, int]:
     return {tensor.name: tensor.index for tensor in model.tensors(0)}
+
+
+def piece_by_names(cutter: Cutter, ops: list[Op], inputs: list[str], outputs: list[str]) -> Flatbuffer:
+    indices = tensor_indices(cutter.model)
+    return piece(cutter, ops, [indices[key] for key in inputs], [indices[key] for key in outputs])
+
+
+def piece(cutter: Cutter, ops: list[Op], inputs: list[int], outputs: list[int]) -> Flatbuffer:
+    fed, given = (
+        {f"{letter}{number}": index for number, index in enumerate(side)}
+        for letter, side in (("x", inputs), ("y", outputs))
+    )
+    return Flatbuffer(pack(cutter.part(ops, fed, given, DEFAULT_SIGNATURE)))
+
+
+def run_samples(device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
+    """In the device's worker, on one interpreter. Inputs and outputs are real values."""
+    loaded = device.load(model)
+    ((key, signature),) = loaded.signatures.items()
+    rows = (
+        loaded.invoke(key, {name: as_stored(one[name], spec) for name, spec in signature.inputs.items()})
+        for one in samples
+    )
+    return [{name: as_real(row[name], spec) for name, spec in signature.outputs.items()} for row in rows]
 
 
 def is_editable(constant: Tensor) -> bool:

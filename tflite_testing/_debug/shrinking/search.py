@@ -82,14 +82,15 @@ class Shrinker:
             length = min(length // 2, max(self._specimen.op_count // 2, 1))
 
     def _shrink_shapes(self) -> bool:
-        """Axes of one size shrink together, or a few of them."""
+        """Axes of one size shrink together, or a few of them. Those that have just shrunk are tried first."""
         before, refused, idle = self._specimen.value_count, set[tuple[object, ...]](), 0
+        latest: tuple[_Axis, ...] = ()
         while idle < _MOST_IDLE_TRIES:
-            cuts = (cut for cut in _cuts(self._specimen.shapes()) if cut not in refused)
-            if (cut := next(cuts, None)) is None:
+            cuts = [cut for cut in _cuts(self._specimen.shapes()) if cut not in refused]
+            if (cut := next((cut for cut in cuts if cut[0] == latest), cuts[0] if cuts else None)) is None:
                 break
             if any(map(self._accepts, _cut(self._specimen, *cut))):
-                idle = 0
+                idle, latest = 0, cut[0]
             else:
                 refused.add(cut)
                 idle += 1
@@ -118,7 +119,7 @@ def _cuts(shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[tuple[_Axis, ...
             for count in (1, 2, 3)
             for size in sizes
             if count < len(by_size[size])
-            for some in itertools.combinations(by_size[size], count)
+            for some in itertools.islice(itertools.combinations(by_size[size], count), _MOST_IDLE_TRIES)
         ),
     )
     for size, axes in groups:

@@ -21,7 +21,7 @@ from tflite_testing._debug.advice import quantization_of
 from tflite_testing._debug.diagnosis.inquiry import Originals
 from tflite_testing._debug.explain import locate_wiring
 from tflite_testing._debug.from_check import failing_case
-from tflite_testing._debug.shrinking.file_specimen import file_specimen
+from tflite_testing._debug.shrinking.from_file import file_specimen
 from tflite_testing._debug.shrinking.specimen import Specimen
 from tflite_testing._debug.shrinking.symptom import of_error, symptom_of
 from tflite_testing._debug.shrinking.trial import Bench, FailingSpecimen

@@ -16,7 +16,7 @@ from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.values import largest_error
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._debug.shrinking.file_specimen import run_samples
+from tflite_testing._debug.shrinking.file_tensors import run_samples
 from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
 from tflite_testing._debug.shrinking.specimen import Specimen
 from tflite_testing._debug.shrinking.symptom import Symptom, of_error, symptom_of
