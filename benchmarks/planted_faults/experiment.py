@@ -29,12 +29,12 @@ class Outcome:
     planted_at: tuple[int, ...]
     harmless: bool
     caught: bool
-    blamed: int | None
+    blamed: tuple[int, ...]  # One op, a range of them or none.
     caught_by_upstream: bool
 
     @property
     def located(self) -> bool:
-        return self.blamed in self.planted_at
+        return bool(self.blamed) and set(self.blamed) <= set(self.planted_at)
 
 
 class Experiment:
@@ -83,8 +83,9 @@ class Experiment:
         harmless, upstream = self._yardstick.is_harmless(errors), self._yardstick.upstream_catches(errors)
         (run,) = self._diff(model, "--delegate=none", self._cached_reference)["runs"]
         caught = any(finding["kind"] == "mismatch" for finding in run["findings"])
-        op = (run["diagnosis"] or {}).get("op")
-        return Outcome(kind, place, planted_at, harmless, caught, op and op["index"], upstream)
+        found = run["diagnosis"] or {}
+        blamed = (found["op"]["index"],) if found.get("op") else tuple(found.get("suspects", ()))
+        return Outcome(kind, place, planted_at, harmless, caught, blamed, upstream)
 
     def _diff(self, model: Path, *flags: str) -> Any:
         _run("diff", *self._flags, f"--tflite_model={model}", f"--report_dir={self._folder}", *flags)
