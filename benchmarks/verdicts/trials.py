@@ -116,11 +116,12 @@ def _trials(source: Path, quantization: str | None, seeds: int, faults: int, ses
             yield trial(fault.kind, "no effect")
             continue
         outcome, text, blame = _blame(fault, tensorflow_model=source)
-        blames = [(blame, text)] if outcome == "fault" else []
-        # A file does not say that it rescales its input, so its user does.
-        ranges = {"x0": bounds} if bounds != (-1, 1) else None
-        by_file, file_text, blame = _blame(fault, reference_tflite_model=in_float, input_ranges=ranges, delegate="none")
-        blames += [(blame, file_text) if by_file == "fault" else ("not caught", "")] if blames else []
+        blames = []
+        if outcome == "fault":
+            # A file does not say that it rescales its input, so its user does.
+            ranges = {"x0": bounds} if bounds != (-1, 1) else None
+            by_file = _blame(fault, reference_tflite_model=in_float, input_ranges=ranges, delegate="none")
+            blames = [(blame, text), (by_file[2], by_file[1]) if by_file[0] == "fault" else ("not caught", "")]
         yield trial(fault.kind, outcome, f"{fault.where}\n{text}", tuple(blames))
 
 

@@ -225,6 +225,14 @@ def test_a_custom_op_is_named_and_with_flex_is_tried(lab, tf, red):
     assert "Op#0 Erf" in outcome.out and advised(outcome) == ["--conversion_mode=with-flex"]
 
 
+def test_advice_under_bazel_is_in_a_build_files_words(lab, tf, red):
+    in_macro = ("--test_label=//a:b_default", "--test_suffix=default", "--delegate=none")
+    erf = red("run", lab.save(lambda x: {"y": tf.math.erf(x)}, x=[3]), "--allow_custom_ops", *in_macro)
+    assert erf.found["lines"][-1] == '  conversion_modes = ["with-flex"]'
+    joined = red("mismatch", lab.save(lambda x: boxes_and_scores(tf, x), x=[30, 16]), INT8, *in_macro)
+    assert "extra_conversion_flags" in joined.out and joined.found["lines"][-1] == '  "--float_layers=join"'
+
+
 def test_a_failure_on_some_samples_hides_no_mismatch_and_adds_no_vacuous(lab, tf):
     def source_of(rows, gain):
         return lab.save(lambda ids: {"y": tf.gather(np.arange(rows, dtype="float32") * gain, ids)}, ids=([1], "int32"))

@@ -81,6 +81,9 @@ def test_the_script_exits_0_once_the_fault_is_gone(tf, shrink, tmp_path):
     assert stands.returncode == 1 and "should be" in stands.stdout
     script.write_text(script.read_text().replace("'delegate': 'xnnpack'", "'delegate': 'none'"))
     assert reproduce(folder).returncode == 0
+    script.write_text(script.read_text().replace("['TFLITE_BUILTINS']", "['TFLITE_BUILTINS_INT8']"))
+    another_error = reproduce(folder)
+    assert another_error.returncode == 2 and "not the fault" in another_error.stdout
 
 
 def test_the_command_that_a_red_test_prints(lab, cli, net, tmp_path, monkeypatch):

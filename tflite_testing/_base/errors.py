@@ -4,6 +4,8 @@ import difflib
 import traceback
 from collections.abc import Iterable
 
+from tflite_testing._base.prose import first_few
+
 FINDING_KINDS = ("convert", "run", "mismatch", "vacuous")
 
 
@@ -48,8 +50,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {' or '.join(by_lower_case[match] for match in close)}?"
     if not names:
         return "There are none."
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return f"Choose from {', '.join(names[:12])}{more}."
+    return f"Choose from {first_few(names, 12)}."
 
 
 def exited(exit: SystemExit) -> RequestError:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from tflite_testing._base.prose import counted
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -155,15 +157,13 @@ class AuditResult:
     not_audited: tuple[str, ...] = ()
 
     def lines(self) -> list[str]:
-        def count(number: int, noun: str) -> str:
-            return f"{number:,} {noun}{'s' * (number != 1)}"
-
-        clipped = f", {count(self.clipped_values, 'value')} clipped" if self.clipped_values else ""
+        clipped = f", {counted(self.clipped_values, 'value')} clipped" if self.clipped_values else ""
         worst_op = f" (worst {self.worst_op:,.2f} steps)" if self.worst_op else ""
         parts = [
-            self.constants and f"{count(self.constants, 'constant')} (worst {self.worst_constant:,.2f} steps{clipped})",
+            self.constants
+            and f"{counted(self.constants, 'constant')} (worst {self.worst_constant:,.2f} steps{clipped})",
             self.wiring is not None and "the wiring",
-            self.ops and f"{count(self.ops, 'op')} on {count(self.calls, 'call')}{worst_op}",
+            self.ops and f"{counted(self.ops, 'op')} on {counted(self.calls, 'call')}{worst_op}",
         ]
         covered = ", ".join(str(part) for part in parts if part) or "nothing"
         return [f"Audited: {covered}.", *(f"Not audited: {what}." for what in self.not_audited)]

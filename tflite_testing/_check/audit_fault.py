@@ -22,19 +22,20 @@ class AuditFault:
     call: Call | None = None
     tensor: Tensor | None = None  # A wrong constant.
     layer: str | None = None  # If it is known better than from the op's result.
+    device: Device | None = None  # Whose kernel is wrong.
+
+    @property
+    def layer_name(self) -> str:
+        return self.layer or layer_name(self.op.layer)
 
     def describe(self) -> str:
-        return f"{self.op.label}, from the layer {self.layer or layer_name(self.op.layer)}, {self.text}"
+        return f"{self.op.label}, from the layer {self.layer_name}, {self.text}"
 
-    def diagnosis(self, device: Device) -> Diagnosis:
-        op, layer = self.op, self.layer or layer_name(self.op.layer)
-        where = (
-            f"It goes wrong as it runs, on {device.title.replace('Builtin', 'builtin')}"
-            if self.part == "kernel"
-            else "The fault is in the file"
-        )
+    def diagnosis(self) -> Diagnosis:
+        op, layer = self.op, self.layer_name
+        where = f"It goes wrong as it runs, on {self.device.phrase}" if self.device else "The fault is in the file"
         return Diagnosis(
-            side_of(device) if self.part == "kernel" else "conversion",
+            side_of(self.device) if self.device else "conversion",
             (f"The first wrong op is {op.label}, from the layer {layer}. {where}.",),
             WrongOp(op.subgraph, op.index, op.code.name, layer, 0.0, self.error),
         )

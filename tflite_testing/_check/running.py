@@ -23,6 +23,8 @@ from tflite_testing._reference.store import StoreReader, StoreWriter
 
 # Loading may have to import TensorFlow for Flex ops, which says nothing about a hang.
 _LOAD_SECONDS = 120
+# Once a model has hung, a part of it that takes this long is taken to hang too.
+HANG_SECONDS = 10
 _BATCH_BYTES = 1 << 20
 _LOADING = "while loading the model"
 # After a failure the other episodes still run, but not for ever: a crash costs a new worker, and a hang the timeout.
@@ -40,6 +42,7 @@ class Recording:
     calls: int
     failure: Finding | None
     failed_call: Call | None
+    hung: bool = False
 
     def outputs(self, call: Call) -> Tensors | None:
         """By the reference's names, as real values. None if the call was not made, or failed."""
@@ -76,7 +79,8 @@ class _Run:
         self._writer.finish({})
         has_facts = self._when != _LOADING and self._worker.alive
         facts = self._worker.call(methodcaller("facts"), self._loaded) if has_facts else RunFacts()
-        return Recording(StoreReader(self._file), facts, self._calls, failure, failed_call)
+        hung = bool(errors) and isinstance(errors[0], Crash) and errors[0].timed_out
+        return Recording(StoreReader(self._file), facts, self._calls, failure, failed_call, hung)
 
     def _play_the_rest(self) -> None:
         self._when = _LOADING

@@ -8,7 +8,7 @@ from typing import Any
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.options import InputOptions, VerdictOptions
-from tflite_testing._base.results import AuditResult, Diagnosis, OutputResult, RunResult
+from tflite_testing._base.results import AuditResult, OutputResult, RunResult
 from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.criteria import settle_criteria
 from tflite_testing._check.judging import Judgement, judge
@@ -27,8 +27,8 @@ from tflite_testing._source.load import OpenSource
 class Check:
     """One model, held to one reference on one device.
 
-    An audit adds the last five fields. Of a fault it gives a call that shows it, and either itself with its
-    diagnosis, or the failed check of the model `in_float`, to be diagnosed like any float model.
+    An audit adds the last four fields. Of a fault it gives a call that shows it, and either the fault itself, or the
+    failed check of the model `in_float`, to be diagnosed like any float model.
     """
 
     model: Flatbuffer
@@ -39,7 +39,6 @@ class Check:
     audit: AuditResult | None = None
     audit_call: Call | None = None
     audit_fault: AuditFault | None = None
-    diagnosis: Diagnosis | None = None
     in_float: "Check | None" = None
 
     @property

@@ -15,6 +15,7 @@ from tflite_testing._base.files import caller_path
 from tflite_testing._base.modes import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
 from tflite_testing._base.options import PRIVATE
 from tflite_testing._base.parsing import parse_choice
+from tflite_testing._base.prose import first_few
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._optests.archive.variants import MODE_SWITCHES, Variant, archive_stem, split_stem
 
@@ -206,8 +207,7 @@ def _notes(flags: FlagValues, catalog: "Catalog", summary: "Summary") -> list[st
     if flags["hlo_aware_conversion"].present:
         notes.append(f"--hlo_aware_conversion has no effect: {catalog.converter} ignores the TF quantization mode.")
     if summary.empty:
-        more = f" and {len(summary.empty) - 5} more" if len(summary.empty) > 5 else ""
-        notes.append(f"No case is left for {', '.join(summary.empty[:5])}{more}.")
+        notes.append(f"No case is left for {first_few(summary.empty, 5)}.")
     return [f"Note: {note}" for note in notes]
 
 

@@ -4,6 +4,7 @@ import os
 import re
 
 from tflite_testing._base.errors import ModelError
+from tflite_testing._base.prose import first_few
 from tflite_testing._source.formats import SCRATCH_PREFIX
 
 # The worker prints this, so that a crash can be put down to the calibrator.
@@ -78,10 +79,9 @@ def _half_precision(error_text: str) -> list[str]:
     if not types:
         return []
     layers = list(dict.fromkeys(node.rpartition("/")[0] or node for op, node in located if op in types)) or list(types)
-    more = f" and {len(layers) - _MAX_LINES} more" * (len(layers) > _MAX_LINES)
     return [
         f"Layers in mixed precision compute in {'bfloat16' if 'bf16' in types.values() else 'float16'}, for which "
-        f"builtin ops have no kernels: {', '.join(layers[:_MAX_LINES])}{more}. Build the model with the float32 policy "
+        f"builtin ops have no kernels: {first_few(layers, _MAX_LINES)}. Build the model with the float32 policy "
         "and load the same weights. For half the size, convert that with --quantization=float16."
     ]
 

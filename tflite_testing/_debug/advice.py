@@ -1,5 +1,6 @@
 """Ways out of a red test. Each is converted and tested before it is printed, with what it gave."""
 
+import json
 import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
 
 _SECONDS = 120  # No further conversion starts after this long.
+_WITH_FLEX = "--conversion_mode=with-flex"
 _GENTLER = {"int8": ("int16x8", "dynamic", "float16"), "int16x8": ("dynamic", "float16"), "dynamic": ("float16",)}
 
 
@@ -21,11 +23,13 @@ _GENTLER = {"int8": ("int16x8", "dynamic", "float16"), "int16x8": ("dynamic", "f
 class Converter:
     """`retest` converts the source in another way, and checks that. It gives None if it does not convert.
 
-    `options` are those of the failing model, or None if it was converted elsewhere.
+    `options` are those of the failing model, or None if it was converted elsewhere. With `in_macro`, advice is
+    given as the keywords of a BUILD file.
     """
 
     retest: Callable[[ConversionOptions], Check | None]
     options: ConversionOptions | None
+    in_macro: bool = False
 
 
 def with_advice(
@@ -60,21 +64,21 @@ class _Advisor:
         given, options = self._options.float_layers, self._options
         own = [f"--quantization={options.quantization}"] if options.quantization and not self._converter.options else []
         if not self._converter.options and (tried := self._passing(options)):
-            return (), _tried("A new conversion of the source", self._check, tried, own)
+            return (), self._tried("A new conversion of the source", tried, own)
         for layers in float_layers if self._quantization == "int8" and options.mlir_quantizer else ():
             layers = tuple(dict.fromkeys((*given, *layers)))
             if layers != given and (tried := self._passing(replace(options, float_layers=layers))):
                 left, total = _count_float_ops(tried.model)
                 if left < total:
                     flags = [*own, f"--float_layers={','.join(layers)}"]
-                    return layers, _tried(f"Leaving {left} of its {total} ops in float", self._check, tried, flags)
+                    return layers, self._tried(f"Leaving {left} of its {total} ops in float", tried, flags)
         for flag, other in self._other_conversions():
             tried = self._passing(other)
             if tried and (is_rounded(tried.model) or not other.quantization):
                 has_coded_ends = (options.input_type, options.output_type) != (other.input_type, other.output_type)
                 dropped = "the stated ranges" if options.stated_ranges else "--float_layers" * bool(given)
                 changes = f", without {dropped}" * bool(dropped) + ", with float inputs and outputs" * has_coded_ends
-                return (), _tried(f"Another conversion{changes}{',' * bool(changes)}", self._check, tried, [flag])
+                return (), self._tried(f"Another conversion{changes}{',' * bool(changes)}", tried, [flag])
         return (), []
 
     def _other_conversions(self) -> Iterator[tuple[str, ConversionOptions]]:
@@ -88,11 +92,23 @@ class _Advisor:
         has_custom_ops = any(code.custom and not code.is_flex for code in self._check.model.op_codes)
         if has_custom_ops and not self._options.under_mode().allows_flex:
             with_flex = replace(self._options, target_ops=(*self._options.target_ops, FLEX_OPS))
-            yield "--conversion_mode=with-flex", with_flex
+            yield _WITH_FLEX, with_flex
 
     def _passing(self, options: ConversionOptions) -> Check | None:
         tried = self._converter.retest(options) if time.monotonic() < self._deadline else None
         return tried if tried and tried.passed else None
+
+    def _tried(self, what: str, tried: Check, flags: list[str]) -> list[str]:
+        wrong = {(one.signature, one.name) for one in self._check.judgement.outputs if one.verdict == "mismatch"}
+        outputs = [one for one in tried.judgement.outputs if (one.signature, one.name) in wrong or not wrong]
+        worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
+        figure = "" if worst_db is None else f" at {worst_db:.1f} dB"
+        line = f"{what} was tried, and passes{figure}."
+        if not flags or not self._converter.in_macro:
+            return [f"{line} Convert with:", f"  {shlex.join(flags)}"] if flags else [line]
+        if flags == [_WITH_FLEX]:
+            return [f"{line} Set:", '  conversion_modes = ["with-flex"]']
+        return [f"{line} Put this in extra_conversion_flags:", f"  {json.dumps(shlex.join(flags), ensure_ascii=False)}"]
 
 
 def _count_float_ops(model: Flatbuffer) -> tuple[int, int]:
@@ -100,12 +116,3 @@ def _count_float_ops(model: Flatbuffer) -> tuple[int, int]:
     results = [model.tensors_of(op, op.outputs) for op in model.all_ops() if op.code.name not in CONVERSIONS]
     in_float = sum(any(is_inexact(one.dtype) for one in tensors) for tensors in results)
     return in_float, in_float + sum(any(one.is_quantized for one in tensors) for tensors in results)
-
-
-def _tried(what: str, failed: Check, tried: Check, flags: list[str]) -> list[str]:
-    wrong = {(one.signature, one.name) for one in failed.judgement.outputs if one.verdict == "mismatch"}
-    outputs = [one for one in tried.judgement.outputs if (one.signature, one.name) in wrong or not wrong]
-    worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
-    figure = "" if worst_db is None else f" at {worst_db:.1f} dB"
-    line = f"{what} was tried, and passes{figure}."
-    return [f"{line} Convert with:", f"  {shlex.join(flags)}"] if flags else [line]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tflite_testing._base.errors import Killed, ModelError, RequestError
 from tflite_testing._base.results import Diagnosis, OutputResult
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
+from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.closeness import round_up
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
@@ -70,28 +71,25 @@ class Explainer:
 
     def failure(self, check: Check) -> Diagnosis:
         """Of a failure to run. One in loading may come from any signature."""
-        failure, plan = check.recording.failure, check.reference.plan
-        assert failure is not None
+        plan = check.reference.plan
         firsts = {call.signature: call for call in next(plan.episodes()) if call.fresh}
         for call in [check.recording.failed_call] if check.recording.failed_call else firsts.values():
             case = self._with_layers(failing_case(check, plan.up_to(call), []))
-            if (found := diagnose_failure(case, failure.message, self.session, self.originals)).cause != "unknown":
+            if (found := diagnose_failure(case, check.recording, self.session, self.originals)).cause != "unknown":
                 break
         return self._way_around(check, found)
 
-    def audit_fault(self, check: Check, found: Diagnosis) -> Diagnosis:
+    def audit_fault(self, check: Check, fault: AuditFault) -> Diagnosis:
         """The audit knows only the file's names, and the op that gives an output has lost its layer's."""
-        assert found.op is not None
-        layer = self._layers(check.model, found.op.subgraph).get(found.op.index)
+        layer = self._layers(check.model, fault.op.subgraph).get(fault.op.index)
         outputs = (
             check.model.tensor(one.subgraph, index).name
             for one in check.model.entries.values()
             for index in one.outputs.values()
         )
-        if layer and found.op.layer.startswith(tuple(outputs)):
-            lines = tuple(line.replace(f"layer {found.op.layer}", f"layer {layer}") for line in found.lines)
-            found = replace(found, lines=lines, op=replace(found.op, layer=layer))
-        return found if found.cause == "conversion" else self._way_around(check, found, layer)
+        is_lost = layer and fault.layer_name.startswith(tuple(outputs))
+        found = (replace(fault, layer=layer) if is_lost else fault).diagnosis()
+        return self._way_around(check, found, layer) if fault.device else found
 
     def _way_around(self, check: Check, found: Diagnosis, layer: str | None = None) -> Diagnosis:
         """For an op whose kernel fails or is wrong."""

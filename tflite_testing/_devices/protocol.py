@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -40,6 +41,11 @@ class Device(abc.ABC):
 
     def __init__(self, options: DeviceOptions | None = None) -> None:
         self.options = options or DeviceOptions()
+
+    @property
+    def phrase(self) -> str:
+        """Its title in the middle of a sentence."""
+        return re.sub(r"^(The|Builtin)\b", lambda word: word[0].lower(), self.title)
 
     def hosting(self, custom_ops: Iterable[str]) -> "Device":
         """The same device, with further custom ops left to TensorFlow's kernels."""

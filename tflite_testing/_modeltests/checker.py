@@ -62,7 +62,8 @@ class Checker:
             return form if isinstance(form := self._float_form(check.model), Flatbuffer) else None
 
         options = request.conversion if request.converts else None
-        converter = Converter(functools.partial(self._retest, check.device), options) if self._source else None
+        retest, in_macro = functools.partial(self._retest, check.device), bool(request.macro_label and options)
+        converter = Converter(retest, options, in_macro) if self._source else None
         has_data = bool(request.reference.inputs.calibration_data)
         return Explainer(self._session, Originals(self._source, float_form), converter, has_data)
 

@@ -23,7 +23,7 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
         return replace(check.result(), replay=replay)
     for earlier in so_far.runs:
         is_alike = _outline(earlier.findings) == _outline(check.judgement.findings())
-        if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.diagnosis:
+        if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_fault:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
     check, diagnosis = _diagnosed(check, checker, check.recording.failure in news)
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
@@ -37,8 +37,8 @@ def _diagnosed(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Che
     explainer, call = checker.explainer(check), check.audit_call or check.judgement.failing_call()
     if failed_to_run:
         return check, explainer.failure(check)
-    if check.diagnosis:
-        return check, explainer.audit_fault(check, check.diagnosis)
+    if check.audit_fault:
+        return check, explainer.audit_fault(check, check.audit_fault)
     if call is None:
         return check, None
     if check.in_float:

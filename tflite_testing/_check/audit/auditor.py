@@ -124,11 +124,12 @@ class Auditor:
         call = next((call for call in calls if call), None) or next(check.reference.plan.calls())
         if not faults:
             return replace(check, audit_call=call, in_float=in_float)
-        device, builtin = check.device, BuiltinKernels(check.device.options)
-        if faults[0].part == "kernel" and device.name != builtin.name:
-            is_shared = faults[0].op in self._kernels(replace(check, device=builtin), []).faults
-            device = builtin if is_shared else device
-        return replace(check, audit_call=call, audit_fault=faults[0], diagnosis=faults[0].diagnosis(device))
+        fault, builtin = faults[0], BuiltinKernels(check.device.options)
+        if fault.part == "kernel":
+            on_builtin = replace(check, device=builtin)
+            is_shared = check.device.name == builtin.name or fault.op in self._kernels(on_builtin, []).faults
+            fault = replace(fault, device=builtin if is_shared else check.device)
+        return replace(check, audit_call=call, audit_fault=fault)
 
 
 def _size(tensor: Tensor) -> int:

@@ -156,12 +156,14 @@ class ConstantAudit:
     def _unrounded_fault(self, op: Op, tensor: Tensor) -> AuditFault | None:
         # Converters differ in whether they keep an infinity.
         values = np.nan_to_num(self._read(self._model, op.subgraph, tensor).values.ravel())
-        others = [self._read(self._float_model, *place) for place in self._by_size[values.size]]
-        if not values.any() or any(other.step.any() for other in others):
+        candidates = self._by_size[values.size]
+        if not candidates or not values.any() or any(other.dtype != "float32" for _, other in candidates):
             return None
-        error = min((largest_error(np.nan_to_num(other.values.ravel()), values) for other in others), default=0.0)
-        if (error := error / largest(np.abs(values))) <= RELATIVE_TOLERANCE:
-            return None
+        error, size = np.inf, largest(np.abs(values))
+        for place in sorted(candidates, key=lambda place: op.layer not in candidates[place]):  # Its own comes first.
+            error = min(error, largest_error(np.nan_to_num(self._values(place).ravel()), values) / size)
+            if error <= RELATIVE_TOLERANCE:
+                return None
         text = f"has a wrong constant: {tensor.name} (T#{tensor.index}, float32) is off by {error:.2g} of its size."
         return AuditFault("constant", op, f"{text}\n{_WAY_OUT}", error, tensor=tensor)
 

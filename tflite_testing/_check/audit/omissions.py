@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tflite_testing._base.errors import ModelError
+from tflite_testing._base.prose import first_few
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.constants import Unauditable
 from tflite_testing._process.child import WorkerError
@@ -16,10 +17,7 @@ def describe_omissions(omissions: Iterable[tuple[str, str]]) -> list[str]:
     by_reason = defaultdict(list)
     for thing, reason in dict.fromkeys(omissions):
         by_reason[reason].append(thing)
-    return [
-        f"{', '.join(things[:3])}{f' and {len(things) - 3} more' * (len(things) > 3)}, since {reason}"
-        for reason, things in by_reason.items()
-    ]
+    return [f"{first_few(things, 3)}, since {reason}" for reason, things in by_reason.items()]
 
 
 @contextlib.contextmanager

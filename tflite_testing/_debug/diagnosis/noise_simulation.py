@@ -8,7 +8,7 @@ import numpy as np
 
 from tflite_testing._base.results import LayerError
 from tflite_testing._debug.diagnosis.case import Part
-from tflite_testing._debug.diagnosis.distance import ROUND_OFF, noise_ratio
+from tflite_testing._debug.diagnosis.distance import BEYOND_ROUNDING, ROUND_OFF, noise_ratio
 from tflite_testing._debug.diagnosis.graph import Edge
 from tflite_testing._debug.diagnosis.output_quality import OutputQuality
 from tflite_testing._debug.diagnosis.pairing import Pairing
@@ -18,7 +18,6 @@ CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 
 INPUT = -1
 
-_RESEMBLANCE = 0.3  # Tensors this close are one another's counterparts, whatever their names.
 _NAME_ALLOWANCE = 1.25
 
 
@@ -120,7 +119,7 @@ class Simulation:
             return None
         edge = min(errors, key=errors.__getitem__)
         namesakes = pairing.namesakes(op, tensor)
-        resembles = errors[edge] <= _RESEMBLANCE or tensor in pairing.output_edges
+        resembles = errors[edge] <= BEYOND_ROUNDING or tensor in pairing.output_edges
         named = max(errors.keys() & namesakes, default=None)
         # A faulty op may be nearest to its own input, or to an earlier one of the steps that were fused into it.
         too_early = edge in namesakes or edge in pairing.edges.values()

@@ -15,6 +15,7 @@ import numpy as np
 
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.results import Cause, Diagnosis
+from tflite_testing._check.running import HANG_SECONDS, Recording
 from tflite_testing._check.session import Session
 from tflite_testing._debug.diagnosis import wording
 from tflite_testing._debug.diagnosis.case import CannotTell, FailingCase, FailingGraph
@@ -29,25 +30,25 @@ from tflite_testing._model.layer_names import layer_name
 from tflite_testing._process.child import WorkerError
 from tflite_testing._process.worker import Crash
 
-_HANG_SECONDS = 10  # A head that takes this long is taken to hang, if a shorter one is far faster.
 _MOST_CURES = 5
 
 _Values = dict[int, np.ndarray]
 
 
-def diagnose_failure(case: FailingCase, message: str, session: Session, originals: Originals) -> Diagnosis:
-    """Never raises. `message` is the finding's."""
+def diagnose_failure(case: FailingCase, recording: Recording, session: Session, originals: Originals) -> Diagnosis:
+    """Never raises."""
+    assert recording.failure is not None
     inquiry = _Failure(case, session, originals)
     try:
-        return inquiry.diagnosis(message)
+        return inquiry.diagnosis(recording.failure.message, recording.hung)
     except Exception as error:  # Whatever goes wrong here, the verdict stands.
         return inquiry.cannot_tell(error)
 
 
 class _Failure(Inquiry):
-    def diagnosis(self, message: str) -> Diagnosis:
+    def diagnosis(self, message: str, is_hang: bool) -> Diagnosis:
         device, graph = self.case.device, FailingGraph(self.case)
-        self._graph, self._is_hang, self._slowest = graph, "gave no answer" in message, 0.0
+        self._graph, self._is_hang, self._slowest = graph, is_hang, 0.0
         index = bisect.bisect_left(
             range(len(graph.ops)), True, key=lambda last: self._fails(device, graph.ops[: last + 1])
         )
@@ -57,10 +58,7 @@ class _Failure(Inquiry):
             raise CannotTell("the model is slow throughout")
         failing, head = graph.ops[index], graph.ops[: index + 1]
         other = Xnnpack(device.options) if self.is_on_builtin else self.builtin
-        cause, sides = (
-            side_of(device),
-            [f"{device.title} alone fails here: the same ops run on {other.title.replace('Builtin', 'builtin')}."],
-        )
+        cause, sides = side_of(device), [f"{device.title} alone fails here: the same ops run on {other.phrase}."]
         if self._fails(other, head):
             cause, sides = "runtime", []
         if (found := self._earlier_fault(head, cause)) is None:
@@ -74,7 +72,7 @@ class _Failure(Inquiry):
         return replace(found, lines=(*found.lines, *sides))
 
     def _timeout(self) -> float:
-        return min(self.case.device.options.run_timeout, _HANG_SECONDS if self._is_hang else np.inf)
+        return min(self.case.device.options.run_timeout, HANG_SECONDS if self._is_hang else np.inf)
 
     def _fails(self, device: Device, ops: list[Op], cure: _Values | None = None) -> bool:
         try:

@@ -1,5 +1,6 @@
 """Cuts, runs and edits a flatbuffer's first subgraph by its tensors' names."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tflite_testing._model.writing import editable, pack, table
 _EDITABLE_TYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "int64", "bool")
 
 
+@functools.lru_cache(maxsize=4)
 def tensor_indices(model: Flatbuffer) -> dict[str, int]:
     return {tensor.name: tensor.index for tensor in model.tensors(0)}
 

@@ -5,6 +5,7 @@ import platform
 import re
 from collections.abc import Iterator
 
+from tflite_testing._base.prose import first_few
 from tflite_testing._base.tensors import dtype_name, format_shape
 from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
 from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
@@ -38,7 +39,7 @@ def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Ite
     specimen, names = outcome.specimen, op_names(outcome)
     subject = " then ".join(names) if len(names) <= 3 else f"A model of {len(names)} ops"
     quantization = outcome.conversion and outcome.conversion.quantization
-    where = f" on {device.title.replace('Builtin', 'builtin').replace('The', 'the', 1)}" * (outcome.model is not None)
+    where = f" on {device.phrase}" * (outcome.model is not None)
     how = _TITLES.get(outcome.symptom.kind, "gives a wrong result")
     if isinstance(specimen, FileSpecimen) and specimen.reference:  # The file is at fault, and no kernel.
         how, where = _TITLES.get(outcome.symptom.kind, "differs from its reference file"), ""
@@ -95,7 +96,7 @@ def _without_advice(message: str) -> list[str]:
 
 
 def listed_names(items: list[str]) -> str:
-    return ", ".join(items[:_MOST_LISTED]) + f" and {len(items) - _MOST_LISTED} more" * (len(items) > _MOST_LISTED)
+    return first_few(items, _MOST_LISTED)
 
 
 def _versions(outcome: FailingSpecimen) -> str:

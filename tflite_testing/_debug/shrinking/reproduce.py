@@ -56,6 +56,12 @@ def on_tensorflow() -> tuple[Any, list[Tensors]]:
     return converter, expected
 
 
+def delegates(name: str) -> list[Any]:
+    from ai_edge_litert import interpreter as litert
+
+    return [] if name in ("none", "xnnpack") else [litert.load_delegate(name, SETTINGS["delegate_options"])]
+
+
 def load(model: bytes, delegate: str) -> Any:
     from ai_edge_litert import interpreter as litert
 
@@ -64,13 +70,10 @@ def load(model: bytes, delegate: str) -> Any:
         if delegate == "xnnpack"
         else litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     )
-    libraries = (
-        [] if delegate in ("none", "xnnpack") else [litert.load_delegate(delegate, SETTINGS["delegate_options"])]
-    )
     return litert.Interpreter(
         model_content=model,
         experimental_op_resolver_type=kernels,
-        experimental_delegates=libraries,
+        experimental_delegates=delegates(delegate),
         num_threads=SETTINGS["num_threads"],
     )
 
@@ -138,8 +141,7 @@ def fault_stands() -> bool:
         ]
     elif (HERE / "reference.tflite").exists():
         expected = on_litert((HERE / "reference.tflite").read_bytes(), "none", samples())
-    import ai_edge_litert  # noqa: F401 (its lack must not pass for the fault)
-
+    delegates(SETTINGS["delegate"])  # The lack of LiteRT or of a library must not pass for the fault.
     print(TRYING, flush=True)
     if SETTINGS["constant"]:
         return constant_differs(*SETTINGS["constant"])
@@ -148,7 +150,8 @@ def fault_stands() -> bool:
         actual = on_litert(model, SETTINGS["delegate"], samples())
     except Exception as error:
         print(f"{type(error).__name__}: {error}"[:2000])
-        if "Select TensorFlow op" in str(error):
+        if "Select TensorFlow op" in str(error) or not SETTINGS["is_failure"]:
+            print("That is not the fault that README.md describes.")
             sys.exit(CANNOT_TRY)
         return True
     tolerances = SETTINGS["tolerances"]

@@ -79,6 +79,7 @@ def _script(outcome: FailingSpecimen, device: Device) -> str:
         "timeout": device.options.run_timeout + _CONVERTING_SECONDS * (not outcome.symptom.is_hang),
         "tolerances": dict(_tolerances(outcome)),
         "constant": _constant(outcome),
+        "is_failure": outcome.symptom.kind in ("convert", "run"),
         "is_stateless": outcome.symptom.kind == "state",
     }
     text = Path(__file__).with_name(_SCRIPT).read_text(encoding="utf-8")

@@ -14,6 +14,7 @@ from tflite_testing._base.modes import BUILTIN, DEFAULT_MODE
 from tflite_testing._base.notations import EVERY_OUTPUT
 from tflite_testing._base.options import InputOptions, Limits, VerdictOptions
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
+from tflite_testing._check.running import HANG_SECONDS
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART
 from tflite_testing._convert.options import ConversionOptions
@@ -34,7 +35,6 @@ from tflite_testing._process.worker import Crash
 from tflite_testing._reference.binding import Link
 
 _MOST_SAMPLES = 8  # Some rules need several to find an output's scale or its signal.
-_HANG_SECONDS = 10
 _CALIBRATION_VALUES = 5_000_000
 
 
@@ -59,7 +59,7 @@ def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[Ben
     device = check.device if check else BuiltinKernels()
     if symptom.is_hang:
         device = copy.copy(device)
-        device.options = replace(device.options, run_timeout=min(device.options.run_timeout, _HANG_SECONDS))
+        device.options = replace(device.options, run_timeout=min(device.options.run_timeout, HANG_SECONDS))
     conversion = replace(failure.conversion.under_mode(), mode=DEFAULT_MODE, float_layers=())
     if check and not failure.converts:
         conversion = replace(conversion, quantization=conversion.quantization or quantization_of(check))

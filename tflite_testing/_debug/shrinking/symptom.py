@@ -23,25 +23,22 @@ class Symptom:
     message: str
     marks: frozenset[str] = frozenset()
     compared: int = 0
+    is_hang: bool = False
 
     def is_like(self, first: "Symptom") -> bool:
         # Of a few values, any quantization may be bad by chance.
         has_enough = self.compared >= min(first.compared, FEWEST_VALUES_IN_PART)
         return self.kind == first.kind and self.marks <= first.marks and has_enough
 
-    @property
-    def is_hang(self) -> bool:
-        return self.kind == "run" and "gave no answer" in self.message
 
-
-def of_error(kind: str, message: str) -> Symptom:
-    return Symptom(kind, message, frozenset(re.findall(r"\w{3,}", _PARTICULARS.sub(" ", message))))
+def of_error(kind: str, message: str, is_hang: bool = False) -> Symptom:
+    return Symptom(kind, message, frozenset(re.findall(r"\w{3,}", _PARTICULARS.sub(" ", message))), is_hang=is_hang)
 
 
 def symptom_of(check: Check) -> Symptom | None:
     """What the audit finds comes first, since it is what makes the outputs wrong."""
     if failure := check.recording.failure:
-        return of_error("run", failure.message)
+        return of_error("run", failure.message, check.recording.hung)
     if not (findings := check.judgement.findings()):
         return None
     call = check.audit_call or check.judgement.failing_call()

@@ -140,17 +140,19 @@ class Bench:
         return worker.call(run_samples, device, model, samples, timeout=device.options.run_timeout)
 
     def _failure_alone(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
-        def fails(device: Device) -> str | None:
+        def fails(device: Device) -> Symptom | None:
             try:
                 self._run(device, model, specimen.samples())
-            except (ModelError, Crash) as error:
-                return f"The interpreter {error}." if isinstance(error, Crash) else str(error)
+            except ModelError as error:
+                return of_error("run", str(error))
+            except Crash as crash:
+                return of_error("run", f"The interpreter {crash}.", crash.timed_out)
             return None
 
-        message = fails(self.device)
-        if message is None or (self.spares_builtin and fails(BuiltinKernels(self.device.options))):
+        symptom = fails(self.device)
+        if symptom is None or (self.spares_builtin and fails(BuiltinKernels(self.device.options))):
             return None
-        return FailingSpecimen(specimen, of_error("run", message), model=model)
+        return FailingSpecimen(specimen, symptom, model=model)
 
 
 def save_samples(path: Path, specimen: Specimen) -> Path:
