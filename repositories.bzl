@@ -1,15 +1,17 @@
 """Python environments, for a WORKSPACE file. Under bzlmod, see `extensions.bzl`."""
 
+load("//private:device_runtimes.bzl", "declare_device_runtimes")
 load("//private/environment:repository.bzl", "DEFAULT_ENVIRONMENT", "declare_environment")
 
 def rules_tflite_dependencies(**kwargs):
-    """Declares the default environment: the pinned TensorFlow and LiteRT, installed on first use.
+    """Declares the default environment: the pinned TensorFlow and LiteRT. It and each device's runtime are installed on first use.
 
     Args:
       **kwargs: Any argument of `tflite_environment` but `name`, to make your own environment the default.
     """
     if not native.existing_rule(DEFAULT_ENVIRONMENT):
         tflite_environment(name = DEFAULT_ENVIRONMENT, **kwargs)
+    declare_device_runtimes(native.existing_rule)
 
 def tflite_environment(name, requirements = None, interpreter = None, python = None):
     """Declares a Python environment, which `environment` and `runtimes` then name as `"@<name>"`.

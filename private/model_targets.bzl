@@ -3,25 +3,37 @@
 load(":arguments.bzl", "path_argument")
 load(":checks.bzl", "expect", "refuse")
 load(":conversion.bzl", "mode_conversion")
+load(":devices.bzl", "device_modes", "on_devices")
 load(":expected_failures.bzl", "expected_failure_by_suffix")
 load(":source_files.bzl", "is_missing_source_file")
 load(":tool_genrule.bzl", "tool_genrule")
 load(":tool_test.bzl", "baseline_update", "shrink_tests", "tool_test")
 load(":tools.bzl", "tool_label")
 
-def _variants(modes, delegates, runtimes):
-    """Each test's mode, delegate and runtime, by its suffix."""
+def _variants(modes, delegates, devices, runtimes):
+    """Each test's mode and devices, and the arguments that say where it runs, by its suffix."""
     example = '{"litert1": "@litert_1_0"}'
     for suffix, runtime in expect("runtimes", runtimes, ["dict"], example).items():
         expect("runtimes", runtime, ["string", "Label"], example)
         if expect("runtimes", suffix, ["string"], example) in ("", "xnnpack", "conversion") or suffix.startswith("xnnpack_"):
             refuse("runtimes", "the suffix %r would give two targets one name. Write it as %s." % (suffix, example))
-    return {
-        "_".join([part for part in (mode or "default", delegate, suffix) if part]): struct(mode = mode, delegate = delegate, runtime = runtime)
+    variants = {
+        "_".join([part for part in (mode or "default", delegate, suffix) if part]): struct(
+            mode = mode,
+            devices = [],
+            arguments = ["--delegate=" + (delegate or "none")] + ([path_argument("--runtime_python=", runtime)] if runtime else []),
+        )
         for mode in modes
         for delegate in delegates
         for suffix, runtime in [("", None)] + runtimes.items()
     }
+    for mode in device_modes(devices, modes):
+        for device in devices:
+            suffix = "%s_%s" % (mode or "default", device.name)
+            if suffix in variants:
+                refuse("devices", "%r is a suffix in runtimes too, which would give two tests one name. Rename one." % device.name)
+            variants[suffix] = struct(mode = mode, devices = [device], arguments = device.arguments)
+    return variants
 
 def _model_arguments(mode, conversions, given_model):
     if given_model:
@@ -36,9 +48,12 @@ def _model_arguments(mode, conversions, given_model):
         arguments.append(path_argument("--default_mode_model=", conversions[""].model))
     return arguments
 
+def _has(prefix, arguments):
+    return any([type(one) != "string" and one.parts[0] == prefix for one in arguments])
+
 def _reference_arguments(name, flags, typed_model, environment, helper):
     """Declares the action that runs TensorFlow once for all the tests, unless they have another reference."""
-    if flags.other_reference:
+    if flags.other_reference or not _has("--tensorflow_model=", flags.source):
         return flags.other_reference
     cache = name + "_reference.bin"
     tool_genrule(
@@ -55,10 +70,9 @@ def _reference_arguments(name, flags, typed_model, environment, helper):
 
 def _float_model_arguments(name, flags, models, environment, helper):
     """Declares the conversion that an audit holds quantized models to. It does nothing unless one of `models` is."""
-    has = lambda prefix, group: any([type(one) != "string" and one.parts[0] == prefix for one in group])
-    if "--noaudit" in flags.judging or has("--reference_tflite_model=", flags.other_reference):
+    if "--noaudit" in flags.judging or _has("--reference_tflite_model=", flags.other_reference):
         return []
-    if not has("--tensorflow_model=", flags.source):
+    if not _has("--tensorflow_model=", flags.source):
         return []
     out = name + "_float_form.fb"
     tool_genrule(
@@ -92,7 +106,7 @@ def _program_attributes(common):
     """For a program that runs the tests' commands."""
     return common.helper | {key: common.test[key] for key in ("args", "data", "env") if key in common.test} | {"testonly": True}
 
-def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, expected_failures, baseline, environment, common):
+def declare_model_targets(name, flags, given_model, modes, delegates, devices, runtimes, expected_failures, baseline, environment, common):
     """Declares every target of a `tflite_model_test`.
 
     Args:
@@ -103,13 +117,14 @@ def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, 
       given_model: The label of `tflite_model_file`, or None.
       modes: The conversion modes.
       delegates: The delegates.
+      devices: From `parse_devices`.
       runtimes: As the user gave it, like the next three.
       expected_failures: Reasons by suffix or glob.
       baseline: A label or None.
       environment: A label or None.
       common: From `common_attributes`.
     """
-    variants = _variants(modes, delegates, runtimes)
+    variants = _variants(modes, delegates, devices, runtimes)
     expected = expected_failure_by_suffix(expected_failures, variants.keys())
     converting = flags.source + flags.conversion + flags.calibration
     conversions = {mode: mode_conversion(name, mode, converting, environment, common.helper) for mode in modes if not given_model}
@@ -126,16 +141,13 @@ def declare_model_targets(name, flags, given_model, modes, delegates, runtimes, 
     tests = []
     for suffix, variant in variants.items():
         test = "%s_%s" % (name, suffix)
-        arguments = shared + _model_arguments(variant.mode, conversions, given_model) + [
-            "--delegate=" + (variant.delegate or "none"),
+        arguments = shared + _model_arguments(variant.mode, conversions, given_model) + variant.arguments + [
             "--test_label=" + _label_to_type(test),
             "--test_suffix=" + suffix,
         ]
         if suffix in expected:
             arguments.append("--expected_failure=" + expected[suffix])
-        if variant.runtime:
-            arguments.append(path_argument("--runtime_python=", variant.runtime))
-        tool_test(name = test, tool = tool_label("diff_test", environment), arguments = arguments, **common.test)
+        tool_test(name = test, tool = tool_label("diff_test", environment), arguments = arguments, **on_devices(common.test, variant.devices))
         tests.append(":" + test)
     native.test_suite(name = name, tests = tests, **common.suite)
     if baseline != None:

@@ -2,21 +2,22 @@
 
 load(":checks.bzl", "refuse")
 load(":common_attributes.bzl", "common_attributes")
+load(":devices.bzl", "parse_devices")
 load(":model_flags.bzl", "flags_by_group", "write")
 load(":model_targets.bzl", "declare_model_targets")
 load(":modes.bzl", "parse_delegates", "parse_modes")
 load(":source_files.bzl", "files_label")
 
 # The keywords that choose targets. Every other one is in the table of options below, and becomes a flag.
-_TARGET_KEYWORDS = ["tags", "conversion_modes", "delegates", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
+_TARGET_KEYWORDS = ["tags", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
 
 def _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, input_data):
     if reference_tflite_model and expected_outputs:
         refuse("expected_outputs", "reference_tflite_model is a reference too. Keep one of them.")
     if expected_outputs and not input_data:
         refuse("expected_outputs", "they need input_data, the samples that they belong to.")
-    if not tensorflow_model_file and not (tflite_model_file and (reference_tflite_model or expected_outputs)):
-        refuse("tensorflow_model_file", "it is missing. Only tflite_model_file with reference_tflite_model or expected_outputs does without.")
+    if not tensorflow_model_file and not tflite_model_file:
+        refuse("tensorflow_model_file", "it is missing. Only a test of a tflite_model_file does without.")
 
 def _modes(conversion_modes, tflite_model_file):
     if not tflite_model_file:
@@ -40,6 +41,7 @@ def tflite_model_test(
         *,
         conversion_modes = None,
         delegates = None,
+        devices = None,
         expected_failures = {},
         tflite_model_file = None,
         reference_tflite_model = None,
@@ -78,6 +80,7 @@ def tflite_model_test(
     |---|---|
     | `<name>` | The suite of all the tests |
     | `<name>_<mode>[_xnnpack][_<runtime>]` | A test; the empty mode is written `default`. What follows `<name>_` is its suffix |
+    | `<name>_<mode>_<device>` | With `devices`: a test on each, in the modes `default` and `mlir-quant` |
     | `tflite_<name>[_<mode>]_model` | A `manual` genrule that writes the tested bytes to a `.fb` of the same name, or fails the build |
     | `<name>.shrink` | `bazel run` it to shrink the first test that fails, or the one given as `--test=SUFFIX`, to a reproducer |
     | `<name>.update` | With `baseline`: `bazel run` it to record today's quality |
@@ -103,10 +106,12 @@ def tflite_model_test(
       size: The tests' size.
       conversion_modes: Any of `""` (or `default`), `with-flex`, `forward-compat` and `mlir-quant`. Default: all.
       delegates: Any of `""` (or `none`), which is the builtin kernels, and `xnnpack`. Default: both.
+      devices: Any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of `tflite_device`. Default: none.
       expected_failures: `{"mlir-quant*": "mismatch: int8 ruins the softmax"}`. A key is a test's suffix or a glob of
         them; of two that fit, the narrower wins. A value is a kind (`convert`, `run`, `mismatch` or `vacuous`) and a
         reason. `mismatch(a, b)` excuses only those outputs. The test passes while that kind of finding stands, and is red on anything else, a pass too.
-      tflite_model_file: Test this file, and convert nothing. There is then only the `default` mode.
+      tflite_model_file: Test this file, and convert nothing. There is then only the `default` mode. With no source
+        and no other reference, it is compared with itself on builtin kernels.
       reference_tflite_model: Compare with this TFLite model, not with TensorFlow.
       expected_outputs: Compare with these recorded outputs of `input_data`, not with TensorFlow.
       signatures: The signature keys to test. Default: all.
@@ -188,6 +193,7 @@ def tflite_model_test(
         given_model = files_label("tflite_model_file", tflite_model_file, name + "_tflite_model_file", common.helper) if tflite_model_file else None,
         modes = _modes(conversion_modes, tflite_model_file),
         delegates = parse_delegates(delegates),
+        devices = parse_devices(devices),
         runtimes = runtimes or {},
         expected_failures = expected_failures or {},
         baseline = baseline,

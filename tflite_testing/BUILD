@@ -48,7 +48,11 @@ _THRESHOLDS = [
     filegroup(
         name = name,
         srcs = glob(
-            ["**/*.py"],
+            [
+                "**/*.py",
+                "_devices/runtimes/*.json",
+                "_devices/runtimes/*.txt",
+            ],
             exclude = unused,
         ) + (_THRESHOLDS if "_compare/**" in unused else []),
     )

@@ -13,14 +13,13 @@ import numpy as np
 
 import tflite_testing
 from benchmarks.verdicts.faults import Fault, plant
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.options import InputOptions, SourceOptions
 from tflite_testing._base.tensors import TensorSpec
 from tflite_testing._check.session import Session
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._process.worker import Crash
 from tflite_testing._source.load import OpenSource
 
 QUANTIZATIONS = (None, "float16", "dynamic", "int8")

@@ -7,6 +7,7 @@ import pytest
 from scripts.starlark_source import constant, parameters, public_macros
 from tflite_testing._base import options
 from tflite_testing._cli.option_flags import options_of
+from tflite_testing._devices.table import DEVICES
 
 MACRO = public_macros("tflite_rules.bzl")["tflite_model_test"]
 # The library's groups that each of the macro's may draw on. A flag in another would reach a tool that lacks it.
@@ -37,6 +38,11 @@ def starlark_table():
 
 FLAGS = {flag for groups in GROUPS.values() for group in groups for flag in options_of(group)}
 TABLE = starlark_table()
+
+
+def test_the_devices_are_the_librarys():
+    in_starlark = ast.literal_eval(constant("private/devices.bzl", "DEVICES"))
+    assert set(in_starlark) == {name for name, device in DEVICES.items() if not device.on_host}
 
 
 def test_every_keyword_has_a_row_with_its_own_value():

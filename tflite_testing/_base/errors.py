@@ -1,12 +1,15 @@
 """The ways in which a command ends badly."""
 
 import difflib
+import signal
 import traceback
 from collections.abc import Iterable
 
 from tflite_testing._base.prose import first_few
 
 FINDING_KINDS = ("convert", "run", "mismatch", "vacuous")
+# These come from the out-of-memory killer and its like, and say nothing about the model.
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class RequestError(Exception):
@@ -37,6 +40,23 @@ class Unrunnable(ModelError):
     """A failure to run that no other input would avoid."""
 
 
+class Refused(Unrunnable):
+    """A device says that it does not support the model."""
+
+
+class DeviceUnavailable(ConnectionError):
+    """A device cannot be reached, or is not what it should be. That says nothing about the model."""
+
+
+class Crash(Exception):
+    """A process that runs native code died or hung. The message ends a sentence: "was killed by SIGSEGV"."""
+
+    def __init__(self, message: str, *, signal_number: int | None = None, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        self.timed_out = timed_out
+
+
 class Killed(MemoryError):
     """Something outside ended a worker. That is no finding, and must be neither cached nor expected."""
 
@@ -51,6 +71,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
     if not names:
         return "There are none."
     return f"Choose from {first_few(names, 12)}."
+
+
+def describe_exit(exit_code: int) -> Exception:
+    if -exit_code in _SENT_FROM_OUTSIDE:
+        return Killed(f"A worker was killed by {signal.Signals(-exit_code).name}, most likely for lack of memory.")
+    if exit_code < 0:
+        return Crash(f"was killed by {signal.Signals(-exit_code).name}", signal_number=-exit_code)
+    return Crash(f"ended its process with status {exit_code}")
 
 
 def exited(exit: SystemExit) -> RequestError:

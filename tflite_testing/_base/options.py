@@ -6,6 +6,7 @@ private/model_test.bzl equal to this one. The converter's flags are apart: a mac
 
 import itertools
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,7 @@ MAX_STEPS = 10_000
 MAX_THREADS = 1024
 MAX_RECORDED_SAMPLES = 1_000_000
 MAX_TENSOR_BYTES = 2**31 - 1
+LONGEST_WAIT = 24 * 86_400  # In seconds: as long as the system can wait.
 _DEFAULT_STEPS = 10
 
 
@@ -165,9 +167,51 @@ class ModelOptions:
 
 
 def _seconds(text: str, flag: str) -> float:
-    if not 0 < (seconds := parse_number(text, flag)) <= 24 * 86_400:  # As long as the system can wait.
+    if not 0 < (seconds := parse_number(text, flag)) <= LONGEST_WAIT:
         raise RequestError(f"{flag} is {text}. Give a number of seconds above 0, and up to 24 days.")
     return seconds
+
+
+def _command(text: str, flag: str) -> tuple[str, ...]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise RequestError(f"{flag}: {error}. Quote its words as for a shell.") from None
+    if not words:
+        raise RequestError(f'{flag} is empty. Give a command that starts Python, as in "ssh board python3".')
+    return tuple(words)
+
+
+def _one_of(*choices: str) -> Notation:
+    return Notation("text", lambda text, flag: parse_choice(text.strip().lower(), choices, f"{flag}: there is no"))
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    """The devices other than this machine's CPU."""
+
+    devices: tuple[str, ...] = NAMES.option(
+        "Any of gpu, gpu_fp16, arm64 and micro. Only these run, unless --delegate is given too.", flag="device"
+    )
+    device_command: tuple[str, ...] = Notation("text", _command, ()).option(
+        'A machine of your own, by a command that starts its Python, such as "ssh board python3".'
+    )
+    device_precision: str | None = _one_of("float32", "float16").option(
+        "What that machine computes floats in: float32 or float16. Default: measured."
+    )
+    gpu_driver: str = _one_of("lavapipe", "host").option("lavapipe, or host for this machine's own.", "lavapipe")
+    arm_cpu: str | None = TEXT.option("The core that arm64 emulates, as QEMU names it. Default: cortex-a76.")
+    device_samples: int | None = notations.integer(1, MAX_RECORDED_SAMPLES).option(
+        "How many of the samples a device takes. Default: all that it can run in about 15 seconds."
+    )
+    device_file: tuple[Path, ...] = PATHS.option(PRIVATE)  # Each describes a tflite_device.
+    device_runtimes: tuple[Path, ...] = PATHS.option(PRIVATE)  # Each marks a runtime that Bazel has installed.
+
+    def __post_init__(self) -> None:
+        if self.device_precision and not self.device_command:
+            raise RequestError(
+                "--device_precision describes the machine of --device_command. For a GPU, give --device=gpu_fp16."
+            )
 
 
 @dataclass(frozen=True)
@@ -182,6 +226,7 @@ class DeviceOptions:
     host_custom_ops: tuple[str, ...] = NAMES.option("Custom ops to run on TensorFlow's kernel of the same name.")
     run_timeout: float = Notation("text", _seconds).option("Seconds after which a run counts as hung.", 120)
     runtime_python: Path | None = PATH.option(PRIVATE)  # The interpreter of another environment.
+    targets: TargetOptions = field(default_factory=TargetOptions)
 
 
 @dataclass(frozen=True)

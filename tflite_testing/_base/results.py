@@ -1,9 +1,13 @@
 """What a model test found, as plain data that never changes. The terminal, JSON, HTML and JUnit all show this."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from tflite_testing._base.prose import counted
+from tflite_testing._base.prose import counted, first_few
+
+_MOST_OF_A_KIND = 4
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ Cause = Literal[
     "builtin kernels",
     "xnnpack",
     "delegate",
+    "device",
+    "float16",
     "state",
     "swapped outputs",
     "quantization",
@@ -170,6 +176,37 @@ class AuditResult:
 
 
 @dataclass(frozen=True)
+class RefusedOp:
+    """An op that a device does not take, with the device's own reason. `label` names it with its layer."""
+
+    subgraph: int
+    index: int
+    kernel: str
+    label: str
+    reason: str
+
+
+def describe_refusals(refused: Iterable[RefusedOp]) -> list[str]:
+    """A line for each reason. No kind of op is left out, however many ops there are."""
+    groups = defaultdict(list)
+    for op in refused:
+        groups[op.kernel, op.reason].append(op.label)
+    return [f"{first_few(labels, _MOST_OF_A_KIND)}: {reason}" for (_, reason), labels in groups.items()]
+
+
+@dataclass(frozen=True)
+class DeviceResult:
+    """Of a device other than the host's CPU. `hardware` and `precision` were measured, unless the user stated it."""
+
+    title: str
+    hardware: str
+    precision: str
+    arena_bytes: int | None = None
+    refused: tuple[RefusedOp, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class RunResult:
     """The model on one device, whose name is `delegate`."""
 
@@ -186,6 +223,20 @@ class RunResult:
     diagnosis: Diagnosis | None = None
     replay: str | None = None
     audit: AuditResult | None = None
+    device: DeviceResult | None = None
+
+    def device_lines(self) -> list[str]:
+        if (device := self.device) is None:
+            return []
+        lines = [f"On {device.hardware}, with floats in {device.precision}."] if device.hardware else []
+        if device.arena_bytes is not None:
+            lines.append(f"Arena: {device.arena_bytes:,} bytes, with this host's 64-bit pointers.")
+        if left := self.total_ops - self.delegated_ops:
+            lines += [f"Left to the CPU: {line}" for line in describe_refusals(device.refused)]
+            if device.refused and left > len(device.refused):
+                others = counted(left - len(device.refused), "more op")
+                lines.append(f"Left to the CPU: {others}, which those cut off from the largest part that it takes.")
+        return [*lines, *(f"Warning: {warning}" for warning in device.warnings)]
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from operator import methodcaller
 
 from tflite_testing._base.calls import Call
-from tflite_testing._base.errors import ModelError, Unrunnable
+from tflite_testing._base.errors import Crash, ModelError, Unrunnable
+from tflite_testing._base.options import LONGEST_WAIT
 from tflite_testing._base.results import Finding
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
 from tflite_testing._inputs.plan import FixedPlan, Plan
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._process.child import Resident
-from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._process.worker import Worker
 from tflite_testing._reference.binding import Link
 from tflite_testing._reference.interface import record_key
 from tflite_testing._reference.reference import Reference
@@ -55,7 +56,7 @@ def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Referen
 
 class _Run:
     def __init__(self, device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> None:
-        self._worker, self._reference, self._timeout = worker, reference, device.options.run_timeout
+        self._worker, self._reference, self._timeout = worker, reference, device.patience
         self._loaded, self._latest = Resident(type(device).load, (device, model)), Resident[dict[str, Tensors]](dict)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (its reader closes it)
         self._writer = StoreWriter(self._file, math.inf)
@@ -84,7 +85,7 @@ class _Run:
 
     def _play_the_rest(self) -> None:
         self._when = _LOADING
-        self._worker.call(id, self._loaded, timeout=self._timeout + _LOAD_SECONDS)
+        self._worker.call(id, self._loaded, timeout=min(self._timeout + _LOAD_SECONDS, LONGEST_WAIT))
         links, feedback = self._reference.binding.links, self._reference.plan.feedback
         while self._fill_batch():
             plan = FixedPlan({call: inputs for call, inputs in self._waiting if call}, feedback)

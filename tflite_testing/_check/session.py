@@ -1,6 +1,5 @@
 """A session of warm workers, in which one check follows another at the cost of its own work alone."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from tflite_testing._base.calls import Call
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.options import InputOptions, VerdictOptions
-from tflite_testing._base.results import AuditResult, OutputResult, RunResult
+from tflite_testing._base.results import AuditResult, DeviceResult, Finding, OutputResult, RefusedOp, RunResult
 from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.criteria import settle_criteria
 from tflite_testing._check.judging import Judgement, judge
@@ -27,6 +26,7 @@ from tflite_testing._source.load import OpenSource
 class Check:
     """One model, held to one reference on one device.
 
+    A model test on another device than the host's CPU adds `notes`, `warnings` and the ops that it has `refused`.
     An audit adds the last four fields. Of a fault it gives a call that shows it, and either the fault itself, or the
     failed check of the model `in_float`, to be diagnosed like any float model.
     """
@@ -36,6 +36,9 @@ class Check:
     device: Device
     recording: Recording
     judgement: Judgement
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    refused: tuple[RefusedOp, ...] = ()
     audit: AuditResult | None = None
     audit_call: Call | None = None
     audit_fault: AuditFault | None = None
@@ -50,7 +53,11 @@ class Check:
 
     def result(self) -> RunResult:
         judged: Any = {"outputs": self.judgement.outputs, "findings": self.judgement.findings(), "audit": self.audit}
-        return RunResult(self.device.name, calls=self.recording.calls, **judged, **vars(self.recording.facts))
+        device, facts = self.device, dict(vars(self.recording.facts), notes=(*self.recording.facts.notes, *self.notes))
+        judged |= facts
+        about = device.title, device.hardware, device.precision or "float32", judged.pop("arena_bytes")
+        judged["device"] = None if device.on_host else DeviceResult(*about, self.refused, self.warnings)
+        return RunResult(device.name, calls=self.recording.calls, **judged)
 
 
 class Session(Workers):
@@ -66,7 +73,14 @@ class Session(Workers):
 
     def worker_for(self, device: Device) -> Worker:
         """Each device has its own, so that one's bad memory is never blamed on another."""
-        return self.worker(device.name, device.options.runtime_python)
+        return self.worker(device.name, device.options.runtime_python if device.on_host else None)
+
+    def ready(self, device: Device, model: Flatbuffer) -> Device:
+        """Installed, and with the hardware and the precision that the model gets there."""
+        if device.on_host:
+            return device
+        device.set_up()
+        return device if device.hardware else self.worker_for(device).call(type(device).for_model, device, model)
 
     def check(
         self, model: Flatbuffer, reference: Reference, device: Device, verdict: VerdictOptions | None = None
@@ -74,15 +88,19 @@ class Session(Workers):
         """Raises ModelError if the model does not take the reference's inputs."""
         if not reference.binding.runnable:
             raise ModelError("mismatch", "\n".join(one.message for one in reference.binding.differences))
-        verdict = verdict or VerdictOptions()
+        verdict, device = verdict or VerdictOptions(), self.ready(device, model)
         criteria = settle_criteria(verdict, reference, model, device.precision)
-        run = functools.partial(run_on, device, self.worker_for(device))
-        recording = run(model, reference)
-        check = Check(
-            model, reference, device, recording, judge(recording, reference, criteria, verdict, self.worker())
-        )
+        recording = self.run(device, model, reference)
+        judgement = judge(recording, reference, criteria, verdict, self.worker())
+        if device.falls_back and not recording.failure and not recording.facts.delegated_ops:
+            idle = f"The test is vacuous: {device.phrase} took no op, so it says nothing about that device."
+            judgement = replace(judgement, other_findings=(*judgement.other_findings, Finding("vacuous", idle)))
+        check = Check(model, reference, device, recording, judgement)
         if any(output.unmeasured for output in check.judgement.outputs) and not check.judgement.vacuous:
             from tflite_testing._check.unmeasured import confirmed
 
-            return check.with_outputs(confirmed(check.judgement.outputs, model, recording, reference, run))
+            return check.with_outputs(confirmed(judgement.outputs, model, recording, reference, device, self.run))
         return check
+
+    def run(self, device: Device, model: Flatbuffer, reference: Reference) -> Recording:
+        return run_on(device, self.worker_for(device), model, reference)

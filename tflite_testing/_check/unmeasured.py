@@ -1,7 +1,8 @@
 """An output's quality is unmeasured only if rounding does drown its movement. A fault must not excuse itself."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,42 +12,92 @@ from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.running import Recording
 from tflite_testing._compare.thresholds import PART_SLACK_DB
 from tflite_testing._compare.values import absolute_error, decibels, finite_magnitude, power
-from tflite_testing._model.constants import Unauditable
+from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.table import on_host_for
+from tflite_testing._inputs.plan import ChosenEpisodes, Plan, SomeEpisodes
+from tflite_testing._model.constants import Unauditable, with_nudged_weights
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.in_float import in_float, with_rounding_alone
+from tflite_testing._model.numerics import is_rounded
 from tflite_testing._model.writing import pack_used
 from tflite_testing._reference.reference import Reference
 
 _EPISODES = 5
 _DRAWS = 8  # In one, the shifts of the weights may happen to cancel.
 
-Run = Callable[[Flatbuffer, Reference], Recording]
+Run = Callable[[Device, Flatbuffer, Reference], Recording]
 _Side = Callable[[Call], Tensors | None]
+_Pairs = Iterator[tuple[Recording, Recording]]  # Two runs that differ by rounding alone.
 
 
 def confirmed(
-    outputs: Sequence[OutputResult], model: Flatbuffer, recording: Recording, reference: Reference, run: Run
+    outputs: Sequence[OutputResult],
+    model: Flatbuffer,
+    recording: Recording,
+    reference: Reference,
+    device: Device,
+    run: Run,
 ) -> list[OutputResult]:
-    """The outputs again. One that is far noisier than the model's rounding can make it is a mismatch after all."""
-    reference, random = reference.for_float_model(_EPISODES), np.random.default_rng(0)
+    """The outputs again. One that is far noisier than rounding can make it is a mismatch after all."""
+    reference = reference.narrowed(reference.binding.links, SomeEpisodes(reference.plan, _EPISODES))
     power_between = functools.partial(_power_between, reference)
     noises = {one: power_between(one, reference.expected, recording.outputs) for one in outputs if one.unmeasured}
+    pairs = itertools.chain(
+        _by_quantization(model, reference, on_host_for(device), run)
+        if is_rounded(model) or not device.precision
+        else (),
+        _by_precision(model, recording, reference, device, run) if device.precision else (),
+    )
     try:
-        exact = run(pack_used(in_float(model)), reference)
+        for first, second in pairs:
+            if first.failure or second.failure:
+                return list(outputs)
+            noises = {
+                one: noise
+                for one, noise in noises.items()
+                if noise and decibels(noise, power_between(one, first.outputs, second.outputs)) > PART_SLACK_DB
+            }
+            if not noises:
+                break
     except Unauditable:
         return list(outputs)
-    for _ in range(_DRAWS):
-        rounded = run(pack_used(with_rounding_alone(model, random)), reference)
-        if exact.failure or rounded.failure:
-            return list(outputs)
-        noises = {
-            one: noise
-            for one, noise in noises.items()
-            if noise and decibels(noise, power_between(one, exact.outputs, rounded.outputs)) > PART_SLACK_DB
-        }
-        if not noises:
-            break
     return [_too_noisy(one) if one in noises else one for one in outputs]
+
+
+def _by_quantization(model: Flatbuffer, reference: Reference, device: Device, run: Run) -> _Pairs:
+    reference, random = reference.for_float_model(_EPISODES), np.random.default_rng(0)
+    exact = run(device, pack_used(in_float(model)), reference)
+    for _ in range(_DRAWS):
+        yield exact, run(device, pack_used(with_rounding_alone(model, random)), reference)
+
+
+def _by_precision(model: Flatbuffer, recording: Recording, reference: Reference, device: Device, run: Run) -> _Pairs:
+    """When weights and inputs move by a unit in the last place of float16, the device rounds everything anew."""
+    random = np.random.default_rng(0)
+
+    def nudge(values: np.ndarray) -> np.ndarray:
+        if values.dtype.kind != "f":
+            return values
+        with np.errstate(over="ignore"):
+            moved = np.asarray(
+                values * (1 + np.finfo(np.float16).eps * random.choice([-1, 1], values.shape)), values.dtype
+            )
+        return np.where(
+            (values == np.rint(values)) | ~np.isfinite(moved), values, moved
+        )  # Whole numbers may be indices.
+
+    for _ in range(_DRAWS):
+        nudged = reference.narrowed(reference.binding.links, _Nudged(reference.plan, nudge))
+        yield recording, run(device, with_nudged_weights(model, nudge, "float32", "float16"), nudged)
+
+
+class _Nudged(ChosenEpisodes):
+    def __init__(self, plan: Plan, nudge: Callable[[np.ndarray], np.ndarray]) -> None:
+        super().__init__(plan, plan.episodes())
+        self._nudge = nudge
+
+    def inputs(self, call: Call) -> Tensors:
+        return {name: self._nudge(value) for name, value in super().inputs(call).items()}
 
 
 def _power_between(reference: Reference, output: OutputResult, first: _Side, second: _Side) -> float:

@@ -15,7 +15,7 @@ from typing import Any
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import ModelError
-from tflite_testing._base.options import Limits
+from tflite_testing._base.options import Limits, ModelOptions, SourceOptions
 from tflite_testing._base.user_code import find_attribute
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
@@ -52,17 +52,32 @@ def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:
         others["compare_function"] = find_attribute(flags.compare, flag_tools.paths(flags, "py_srcs"), "compare")
     others["quantized_by_mode"] = conversion.under_mode().quantization != conversion.quantization
     limits = option_flags.given_values(flags, Limits)
+    models = option_flags.read(flags, ModelOptions, **others)
+    has_reference = models.reference_tflite_model is not None or models.expected_outputs
+    if not has_reference and (others.get("source") or option_flags.read(flags, SourceOptions)).tensorflow_model is None:
+        others["reference_tflite_model"] = models.tflite_model
     return option_flags.read(flags, ModelTestRequest, conversion=conversion, limits=limits, **others)
 
 
 def _replay_command(flags: FlagValues, device: str, sample: Path | None) -> str:
-    words = [*_program("diff", "diff_test"), *flag_tools.as_given(flags, without=("delegate", "replay", "report_dir"))]
-    return shlex.join([*words, f"--delegate={device}", *([f"--replay={sample}"] if sample else [])])
+    words = [*_program("diff", "diff_test"), *_given_for(flags, device, without=("replay", "report_dir"))]
+    return shlex.join([*words, *([f"--replay={sample}"] if sample else [])])
 
 
 def _shrink_command(flags: FlagValues, device: str | None) -> str:
-    words = [*_program("shrink", "shrink"), *flag_tools.as_given(flags, without=("delegate", "report_dir"))]
-    return shlex.join([*words, *([f"--delegate={device}"] if device else []), "--output_dir=reproducer"])
+    words = [*_program("shrink", "shrink"), *_given_for(flags, device, without=("report_dir",))]
+    return shlex.join([*words, "--output_dir=reproducer"])
+
+
+def _given_for(flags: FlagValues, device: str | None, without: tuple[str, ...]) -> list[str]:
+    """The user's flags, for that device alone."""
+    from tflite_testing._devices.table import flag_for
+
+    if device is None:
+        return flag_tools.as_given(flags, without)
+    flag, without = flag_for(device), (*without, "delegate", "device", "devices")
+    without += ("device_command", "device_precision") * bool(flag) + ("delegate_options",) * (flag != "delegate")
+    return [*flag_tools.as_given(flags, without), *([f"--{flag}={device}"] if flag else [])]
 
 
 def _environment_path(variable: str) -> Path | None:

@@ -72,11 +72,11 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         )
     columns = [(mode, delegate) for mode in _modes(flags) for delegate in _delegates(flags)]
 
+    from tflite_testing._base.errors import Crash
     from tflite_testing._optests import failures
     from tflite_testing._optests.define import registry
     from tflite_testing._optests.generate import generation, tasks
     from tflite_testing._process import pool
-    from tflite_testing._process.worker import Crash
 
     files = tuple(dict.fromkeys(path.absolute() for path in flag_tools.paths(flags, "op_test_files")))
     for file in files:

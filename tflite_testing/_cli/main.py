@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tflite_testing import __version__
-from tflite_testing._base.errors import Killed, ModelError, RequestError, exited
+from tflite_testing._base.errors import DeviceUnavailable, Killed, ModelError, RequestError, exited
 from tflite_testing._base.parsing import parse_choice
 
 SUBCOMMANDS = {
@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     except ModelError as finding:
         print(f"FAIL ({finding.kind}): {finding}")
         return finding.exit_status
-    except RequestError as error:
+    except (RequestError, DeviceUnavailable) as error:
         return _refuse(str(error))
     except SystemExit as exit:
         return _refuse(str(exited(exit)))

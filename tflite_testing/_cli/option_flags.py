@@ -15,6 +15,7 @@ T = TypeVar("T")
 # Other names of a flag, which outrank its own: the macro's, and tflite_convert's. Its older ones are not listed.
 _SPELLINGS = {
     "num_runs_per_pass": ("num_runs",),
+    "device": ("devices",),
     "tensorflow_model": ("graph_def_file", "saved_model_dir", "keras_model_file", "input_file", "savedmodel_directory"),
     "input_layer": ("input_arrays", "input_array"),
     "input_layer_type": ("input_data_types", "input_data_type"),

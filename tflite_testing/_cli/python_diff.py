@@ -3,6 +3,7 @@
 import json
 import numbers
 import os
+import shlex
 import sys
 import tempfile
 import zipfile
@@ -21,6 +22,7 @@ from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._cli.python_session import forgetting_imports, warm_session
+from tflite_testing._devices.table import flag_for
 from tflite_testing._modeltests.model_test import run_model_test
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._report import terminal
@@ -117,6 +119,8 @@ def _texts(name: str, value: Any) -> Iterator[str]:
         for key, entry in value.items():
             listed = name == "input_values" and not _is_path(entry)
             yield f"{key}={json.dumps(list(map(_text, np.ravel(entry)))) if listed else _text(entry)}"
+    elif isinstance(value, list | tuple) and name == "device_command":
+        yield shlex.join(map(_text, value))
     elif isinstance(value, list | tuple | set) and name != "input_layer_shape":
         yield from map(_text, value)
     else:
@@ -184,7 +188,8 @@ def _source_in_memory(model: Any, options: SourceOptions, scratch: Path) -> Sour
 
 
 def _replay_line(device: str, sample: Path | None) -> str:
-    return f"tflite_testing.diff(..., delegate={device!r}{f', replay={str(sample)!r}' if sample else ''})"
+    where = f", {flag}={device!r}" if (flag := flag_for(device)) else ""
+    return f"tflite_testing.diff(...{where}{f', replay={str(sample)!r}' if sample else ''})"
 
 
 def _shrink_line(_: str | None) -> str:

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.errors import Crash, ModelError, RequestError
 from tflite_testing._base.options import InputOptions
 from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, ConversionFailed, scrub
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._process.child import Resident
-from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._process.worker import Worker
 from tflite_testing._source.formats import Format
 from tflite_testing._source.load import OpenSource, load_source
 

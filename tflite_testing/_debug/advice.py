@@ -40,7 +40,7 @@ def with_advice(
         how = "Add such samples to calibration_data" if has_data else "Calibrate on such samples (calibration_data)"
         return replace(found, lines=(*found.lines, f"{how}, or scale the inputs as they were for calibration."))
     layers, lines = tuple[str, ...](), list[str]()
-    if converter and found.cause not in ("xnnpack", "delegate"):
+    if converter and found.cause not in ("xnnpack", "delegate", "device"):
         layers, lines = _Advisor(check, converter).advice(float_layers)
     if found.noisiest_layers and found.noisiest_layers[0].index != INPUT and found.op is None and not layers:
         real = "" if has_data else " Calibrating on real samples (calibration_data) may help."

@@ -4,7 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass, replace
 
-from tflite_testing._base.errors import Killed, ModelError, RequestError
+from tflite_testing._base.errors import Crash, Killed, ModelError, RequestError
 from tflite_testing._base.results import Diagnosis, OutputResult
 from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._check.audit_fault import AuditFault
@@ -22,7 +22,6 @@ from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
 from tflite_testing._process.child import WorkerError
-from tflite_testing._process.worker import Crash
 from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
 from tflite_testing._source.layers import main_layers
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError, Unrunnable, nearest
+from tflite_testing._base.errors import ModelError, Refused, nearest
 from tflite_testing._base.options import DeviceOptions
+from tflite_testing._base.results import RefusedOp
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
 
@@ -27,10 +28,11 @@ class RunFacts:
     flex_ops: tuple[str, ...] = ()
     host_custom_ops: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    arena_bytes: int | None = None
 
 
 class Device(abc.ABC):
-    """A description, which is sent to a worker. Only `runtime` and `load` may touch native code, and only there."""
+    """A description, which is sent to a worker. Only there may a method that takes a model, or `runtime`, be called."""
 
     name: str  # In flags and reports.
     title: str  # At the start of a sentence.
@@ -38,6 +40,11 @@ class Device(abc.ABC):
     shows_tensors = False
     resizes = True
     runs_flex = True
+    on_host = True  # Else it has a Python of its own, and is named by --device.
+    hardware = ""  # What `for_model` has found there.
+    falls_back = False  # It leaves the ops that it refuses to the CPU, so a run in which it takes none shows nothing.
+    prefers_one_batch = False  # Each shape costs it a compilation.
+    macs_per_second: float | None = None  # Roughly, if it is so slow that it takes fewer samples.
 
     def __init__(self, options: DeviceOptions | None = None) -> None:
         self.options = options or DeviceOptions()
@@ -46,6 +53,26 @@ class Device(abc.ABC):
     def phrase(self) -> str:
         """Its title in the middle of a sentence."""
         return re.sub(r"^(The|Builtin)\b", lambda word: word[0].lower(), self.title)
+
+    @property
+    def patience(self) -> float:
+        """The seconds after which its worker counts as hung in a call."""
+        return self.options.run_timeout
+
+    def set_up(self) -> None:  # noqa: B027
+        """Installs what it needs. In the main process, so that the user sees it."""
+
+    def for_model(self, model: Flatbuffer) -> "Device":
+        """The same device, with the hardware and the precision that this model gets. Both hold for its parts too."""
+        return self
+
+    def in_float32(self) -> "Device | None":
+        """The same kernels at full precision, if they can be had."""
+        return None if self.precision else self
+
+    def refusals(self, model: Flatbuffer) -> list[RefusedOp]:
+        """All the ops that it does not take. Raises ModelError if it fails for another reason."""
+        return []
 
     def hosting(self, custom_ops: Iterable[str]) -> "Device":
         """The same device, with further custom ops left to TensorFlow's kernels."""
@@ -72,7 +99,7 @@ class LoadedModel(abc.ABC):
         self.device, self.model = device, model
         self.signatures = model.signatures()
         if not device.runs_flex and model.flex_ops():
-            raise Unrunnable("run", f"{device.title} runs no Flex op, and the model has {', '.join(model.flex_ops())}.")
+            raise Refused("run", f"{device.title} runs no Flex op, and the model has {', '.join(model.flex_ops())}.")
 
     @abc.abstractmethod
     def reset(self) -> None:
@@ -90,8 +117,10 @@ class LoadedModel(abc.ABC):
             raise ModelError("run", f"The signature {key} takes the inputs {sorted(specs)}, and got {sorted(inputs)}.")
         for name, spec in () if self.device.resizes else specs.items():
             if (shape := inputs[name].shape) != tuple(1 if size is None else size for size in spec.shape or ()):
-                raise ModelError(
-                    "run", f"{self.device.title} cannot resize {name}, {spec.describe()}, to {list(shape)}."
+                raise Refused(
+                    "run",
+                    f"{self.device.title} cannot resize {name}, {spec.describe()}, to {list(shape)}. "
+                    "Convert the model at the shape that ships, with input_layer_shape.",
                 )
         return self.compute(key, inputs)
 

@@ -3,7 +3,7 @@
 import abc
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -81,18 +81,25 @@ class FixedPlan(Plan):
         return latest[self.episode[-1].signature]
 
 
-class SomeEpisodes(Plan):
-    """The first ordinary episodes of another plan."""
+class ChosenEpisodes(Plan):
+    """Some of the calls of another plan."""
 
-    def __init__(self, plan: Plan, count: int) -> None:
-        self._plan, self._count = plan, count
+    def __init__(self, plan: Plan, episodes: Iterable[Episode]) -> None:
+        self._plan, self._episodes = plan, list(episodes)
         self.feedback, self.samples, self.recorded = plan.feedback, plan.samples, plan.recorded
 
     def episodes(self) -> Iterator[Episode]:
-        return itertools.islice((episode for episode in self._plan.episodes() if episode[0].ordinary), self._count)
+        return iter(self._episodes)
 
     def inputs(self, call: Call) -> Tensors:
         return self._plan.inputs(call)
+
+
+class SomeEpisodes(ChosenEpisodes):
+    """The first ordinary episodes of another plan."""
+
+    def __init__(self, plan: Plan, count: int) -> None:
+        super().__init__(plan, itertools.islice((one for one in plan.episodes() if one[0].ordinary), count))
 
 
 class SampledPlan(Plan):

@@ -81,6 +81,9 @@ class Samples:
 
     def get(self, kind: str, index: int, variant: int | None = None) -> Tensors:
         """By default the samples take the shapes in turn; `variant` picks one."""
+        if kind == ALL_ZERO and variant is None:  # At the smallest batch, which every device takes.
+            batches = [sum(sum(shape[:1]) for shape in shapes.values()) for shapes in self.shapes]
+            variant = batches.index(min(batches))
         # Each is used twice in a row, and a compressed file cannot step back.
         if (key := (kind, index, variant)) not in self._latest:
             shapes = self.shapes[(index if variant is None else variant) % len(self.shapes)]

@@ -1,6 +1,7 @@
 """The real values that a model's constants stand for, however they are stored."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +64,16 @@ def stored_values(model: Flatbuffer, tensor: Tensor) -> np.ndarray:
     if values.size != math.prod(shape):
         raise Unauditable("a constant is stored sparsely")
     return values.reshape(shape)
+
+
+def with_nudged_weights(model: Flatbuffer, nudge: Callable[[np.ndarray], np.ndarray], *dtypes: str) -> Flatbuffer:
+    """A copy, in which `nudge` has changed each constant of those types."""
+    changed = Flatbuffer(bytearray(model.content))
+    constants = (one for graph in range(model.subgraph_count) for one in model.constants(graph).values())
+    for buffer, dtype in sorted({(one.buffer, one.dtype) for one in constants if one.dtype in dtypes}):
+        weights = changed.data(buffer).view(dtype)
+        weights[:] = nudge(weights)
+    return Flatbuffer(bytes(changed.content))
 
 
 def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import mmap
 import struct
 from collections.abc import Iterable, Iterator
@@ -89,6 +90,15 @@ class Tensor:
     @property
     def is_quantized(self) -> bool:
         return (any(self.scales) or self.has_scale_tensor) and is_integer(self.dtype)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """A dynamic dimension is 1 until the model is resized."""
+        return tuple(1 if size is None else size for size in self.shape)
+
+    @property
+    def stored_size(self) -> int:
+        return math.prod(self.stored_shape)
 
     def spec(self, name: str = "") -> TensorSpec:
         quantization = None

@@ -2,6 +2,9 @@
 
 import re
 
+from tflite_testing._model.flatbuffer import Flatbuffer, Op
+
+_OUTPUT_NAME = re.compile(r"((Stateful)?PartitionedCall|Identity)(_\d+)?(:\d+)?")
 _CALL_PREFIX = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/")
 # The kernels that are not named as the TensorFlow op that they come from.
 _SOURCE_OPS = {
@@ -25,6 +28,20 @@ def layer_of_tensor(tensor: str, kernel: str) -> str:
     """The converter names a tensor after all the nodes that it fused; the one that does the kernel's job fits best."""
     nodes = layer_name(tensor).split(";")
     return next((node for node in nodes if does_the_job(re.sub(r".*/|_\d+$", "", node), kernel)), nodes[0])
+
+
+def label_with_layer(model: Flatbuffer, op: Op) -> str:
+    """The converter names an output after the call that returns it, so the op that gives one has lost its layer."""
+    layer = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name) if op.outputs else ""
+    entries = (entry for entry in model.entries.values() if entry.subgraph == op.subgraph)
+    casts = (
+        one for one in model.ops(op.subgraph) if one.code.name.endswith("QUANTIZE") and one.inputs[0] in op.outputs
+    )
+    results = {*op.outputs, *(index for one in casts for index in one.outputs)}
+    outputs = [name for entry in entries for name, index in entry.outputs.items() if index in results]
+    if outputs and _OUTPUT_NAME.fullmatch(layer):
+        return f"{op.label} (the output {outputs[0]})"
+    return f"{op.label} (layer {layer})" if layer else op.label
 
 
 def does_the_job(tensorflow_op: str, kernel: str) -> bool:

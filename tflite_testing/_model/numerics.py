@@ -78,6 +78,13 @@ def state_ops(model: Flatbuffer) -> list[Op]:
     ]
 
 
+def keeps_state(model: Flatbuffer) -> bool:
+    """Whether a call may depend on those before it, also through random numbers or a custom op."""
+    names = [code.name for code in model.op_codes]
+    is_opaque = any(code.custom for code in model.op_codes)
+    return is_opaque or bool(state_ops(model)) or any(name in (*_STREAM_OPS, "MULTINOMIAL") for name in names)
+
+
 def rounds_alike(model: Flatbuffer, other: Flatbuffer) -> bool:
     """Whether both compute in float, on weights that are rounded to the same grids."""
 

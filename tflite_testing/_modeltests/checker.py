@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING
 
-from tflite_testing._base.errors import Killed, ModelError, RequestError
+from tflite_testing._base.errors import Crash, Killed, ModelError, RequestError
 from tflite_testing._base.results import Diagnosis
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
@@ -13,7 +13,6 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._process.child import WorkerError
-from tflite_testing._process.worker import Crash
 from tflite_testing._reference.interface import bind_request
 from tflite_testing._reference.reference import Reference
 from tflite_testing._source.load import OpenSource
@@ -36,8 +35,13 @@ class Checker:
         self._auditor: tuple[Flatbuffer, Auditor] | None = None
 
     def check(self, model: Flatbuffer, device: Device, reference: Reference | None = None) -> Check:
-        verdict = self._request.verdict
-        check = self._session.check(model, reference or self._reference, device, verdict)
+        verdict, reference = self._request.verdict, reference or self._reference
+        if device.on_host:
+            check = self._session.check(model, reference, device, verdict)
+        else:
+            from tflite_testing._modeltests.device_check import check_on_device
+
+            check = check_on_device(self._request, self._session, model, reference, device)
         if not verdict.audit or (check.recording.failure and not check.recording.calls) or not is_rounded(model):
             return check
         from tflite_testing._check.audit.auditor import Auditor

@@ -25,7 +25,7 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
         is_alike = _outline(earlier.findings) == _outline(check.judgement.findings())
         if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_fault:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
-    check, diagnosis = _diagnosed(check, checker, check.recording.failure in news)
+    check, diagnosis = _diagnosed(check, checker, any(finding.kind == "run" for finding in news))
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
 
 

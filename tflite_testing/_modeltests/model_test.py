@@ -27,6 +27,8 @@ from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import UnrunnableReference, model_name
 from tflite_testing._source.load import OpenSource
 
+_OWN_REFERENCE = "The model is compared with itself on builtin kernels, which says nothing about its conversion."
+
 
 def run_model_test(request: ModelTestRequest, session: Session) -> Result:
     """Raises RequestError if the request is wrong. Whatever is wrong with the model is in the result."""
@@ -96,6 +98,8 @@ class _ModelTest:
         except ModelError as finding:  # The source is saved in a way that no conversion survives.
             return replace(result, findings=(Finding(finding.kind, finding.message),))
         binding = reference.binding
+        if asked.models.tflite_model is not None and asked.models.reference_tflite_model == asked.models.tflite_model:
+            result = replace(result, notes=(*result.notes, _OWN_REFERENCE))
         result = replace(
             result,
             versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
@@ -111,7 +115,11 @@ class _ModelTest:
         result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
         checker = Checker(request, self._session, reference, source)
         for device in self._devices:
-            result = self._with_check(result, checker.check(model, device), checker)
+            check = checker.check(model, device)
+            if not result.runs:  # The same for every device.
+                plan, notes = reference.plan, (*result.notes, *caveats(check.judgement, reference, asked.run))
+                result = replace(result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=notes)
+            result = self._with_check(result, check, checker)
         return result
 
     def _keep_log(self, failure: ConversionFailed) -> str:
@@ -123,11 +131,6 @@ class _ModelTest:
         return f"\nThe whole log is in {place}"
 
     def _with_check(self, result: Result, check: Check, checker: Checker) -> Result:
-        if not result.runs:  # The same for every device.
-            plan, notes = check.reference.plan, caveats(check.judgement, check.reference, self._request.reference.run)
-            result = replace(
-                result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=(*result.notes, *notes)
-            )
         findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.judgement.vacuous])]))
         gated, on_baseline = self._baseline.apply(check)
         run = gated.result()

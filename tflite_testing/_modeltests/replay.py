@@ -10,6 +10,7 @@ from tflite_testing._base.tensors import dtype_name
 from tflite_testing._check.session import Check
 from tflite_testing._compare.judge import OutputJudge
 from tflite_testing._compare.profile import profile_of
+from tflite_testing._devices.table import find_devices
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.replay import save_replay
 from tflite_testing._modeltests.request import ModelTestRequest
@@ -17,7 +18,7 @@ from tflite_testing._modeltests.request import ModelTestRequest
 
 def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan) -> str:
     """Gives the line that replays it."""
-    is_only_device = request.reference.device.delegate is not None
+    is_only_device = len(find_devices(request.reference.device)) == 1
     name = "failing_sample.npz" if is_only_device else f"failing_sample_{Path(check.device.name).stem}.npz"
     path = (request.results.report_dir or Path(tempfile.mkdtemp(prefix="tflite_testing_replay_"))) / name
     save_replay(path, plan)

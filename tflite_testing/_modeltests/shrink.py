@@ -12,7 +12,9 @@ from tflite_testing._debug.shrinking.readme import listed_names, op_names
 from tflite_testing._debug.shrinking.reproducer import reproduces, write_reproducer
 from tflite_testing._debug.shrinking.search import Shrinker
 from tflite_testing._debug.shrinking.start import Failure, first_outcome
+from tflite_testing._debug.shrinking.symptom import symptom_of
 from tflite_testing._debug.shrinking.trial import FailingSpecimen
+from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices
 from tflite_testing._modeltests.checker import Checker
@@ -65,14 +67,10 @@ def _first_failure(request: ModelTestRequest, session: Session) -> Failure | Non
         session.worker(), asked, model, source, request.verdict.ignore_outputs, request.build.reference_cache
     )
     checker = Checker(request, session, reference, source)
-    check = next(
-        (
-            one
-            for one in (checker.check(model, device) for device in find_devices(asked.device))
-            if one.judgement.findings()
-        ),
-        None,
-    )
+    check = next(filter(symptom_of, (checker.check(model, device) for device in find_devices(asked.device))), None)
+    if check and not check.device.on_host and not check.recording.failure:
+        on_host = checker.check(model, BuiltinKernels(asked.device))
+        check = on_host if symptom_of(on_host) else check  # Anyone can then reproduce it.
     return failure(checker.explainer(check).originals, check=check) if check else None
 
 

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tflite_testing._base.errors import ModelError, RequestError, exited
+from tflite_testing._base.errors import Crash, ModelError, RequestError, exited
 from tflite_testing._process.tensorflow import prepare_environment
 
 T_co = TypeVar("T_co", covariant=True)
@@ -81,7 +81,7 @@ def serve(connection: Connection, folder: str, lifeline: int) -> None:
                 for value in result if isinstance(result, Generator) else [result]:
                     answer(True, value)
                 result = value = None
-            except (RequestError, ModelError, OSError, MemoryError) as error:
+            except (RequestError, ModelError, Crash, OSError, MemoryError) as error:
                 answer(False, MemoryError(str(error)) if isinstance(error, MemoryError) else error)
             except SystemExit as exit:
                 answer(False, exited(exit))

@@ -11,8 +11,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._base.errors import Crash, RequestError
+from tflite_testing._process.worker import Worker
 
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")

@@ -14,15 +14,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from tflite_testing._base.errors import Killed, RequestError
+from tflite_testing._base.errors import Crash, RequestError, describe_exit
 from tflite_testing._process.child import INTERRUPTS, LOG_NAME, Resident, start
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 3600.0
 _LONGEST_SOCKET_FOLDER = 70  # A socket's whole path has 104 bytes at most.
-# These come from the out-of-memory killer and its like, and say nothing about the model.
-_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # Another runtime's environment may lack these, or hold a schema too old to name a new op. All are pure Python.
 _LENT_MODULES = {
     "tflite_testing": "tflite_testing",
@@ -31,19 +29,10 @@ _LENT_MODULES = {
 }
 
 
-class Crash(Exception):
-    """The child died or hung. The message ends a sentence: "was killed by SIGSEGV"."""
-
-    def __init__(self, message: str, *, signal_number: int | None = None, timed_out: bool = False) -> None:
-        super().__init__(message)
-        self.signal_number = signal_number
-        self.timed_out = timed_out
-
-
 class Worker(contextlib.AbstractContextManager["Worker"]):
     """A child process that runs functions for this one. It starts at first use, and again after a crash.
 
-    Functions, arguments and results must pickle. RequestError, ModelError, OSError and MemoryError pass through.
+    Functions, arguments and results must pickle. RequestError, ModelError, Crash, OSError and MemoryError pass through.
     """
 
     def __init__(self, *, python: Path | None = None, share_tensorflow: bool = False, echo_logs: bool = False) -> None:
@@ -90,7 +79,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             succeeded, value, self._held_tokens = self._connection.recv()
             self._answers_due = self._answers_due - 1 if succeeded else 0
         except (EOFError, ConnectionError):
-            raise _describe_exit(self._stop(grace_seconds=5)) from None
+            raise describe_exit(self._stop(grace_seconds=5)) from None
         finally:
             if self._echo_logs and not (self.alive and self._answers_due):
                 sys.stderr.write(self.log())
@@ -179,11 +168,3 @@ def _lend_modules(folder: Path) -> None:
         spec: Any = importlib.util.find_spec(module)
         origin = Path(spec.origin).absolute()
         (folder / link_name).symlink_to(origin.parent if origin.stem == "__init__" else origin)
-
-
-def _describe_exit(exit_code: int) -> Exception:
-    if -exit_code in _SENT_FROM_OUTSIDE:
-        return Killed(f"A worker was killed by {signal.Signals(-exit_code).name}, most likely for lack of memory.")
-    if exit_code < 0:
-        return Crash(f"was killed by {signal.Signals(-exit_code).name}", signal_number=-exit_code)
-    return Crash(f"ended its process with status {exit_code}")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._base.calls import ALL_ZERO, Call
-from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.errors import Crash, ModelError, RequestError
 from tflite_testing._base.tensors import Tensors, TensorSpec
 from tflite_testing._compare.profile import Profile, profile_of
 from tflite_testing._inputs.plan import Plan, SomeEpisodes
@@ -21,7 +21,7 @@ from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import rounds_alike, state_ops
 from tflite_testing._process.child import Resident, WorkerError
-from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._process.worker import Worker
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.own_noise import unexplained

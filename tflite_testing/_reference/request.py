@@ -41,10 +41,7 @@ class ReferenceRequest:
         if models.expected_outputs and (run.replay or run.input_kinds != ("random",)):
             raise RequestError("expected_outputs has answers for input_data alone. Leave out --replay and input_kinds.")
         if self.source.tensorflow_model is None and (self.is_tensorflow or models.tflite_model is None):
-            raise RequestError(
-                "Give the source as --tensorflow_model. Or give a --tflite_model, with --reference_tflite_model or "
-                "--expected_outputs to compare it with."
-            )
+            raise RequestError("Give the source as --tensorflow_model, or the model to test as --tflite_model.")
 
     @property
     def is_tensorflow(self) -> bool:

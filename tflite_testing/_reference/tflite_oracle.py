@@ -14,6 +14,7 @@ from tflite_testing._base.tensors import Signature, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._inputs.ranges import Guess
+from tflite_testing._model.constants import with_nudged_weights
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded, state_ops
 from tflite_testing._reference.binding import bind, real_valued
@@ -67,12 +68,8 @@ class TfliteOracle:
 
     def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
         """Like `run` after a reset, with each float weight changed by `nudge`."""
-        model = Flatbuffer(bytearray(self._loaded.model.content))
-        constants = (one for graph in range(model.subgraph_count) for one in model.constants(graph).values())
-        for buffer in sorted({one.buffer for one in constants if one.dtype == "float32"}):
-            weights = model.data(buffer).view(np.float32)
-            weights[:] = nudge(weights)
-        return functools.partial(self._run_on, self._device.load(Flatbuffer(bytes(model.content))))
+        model = with_nudged_weights(self._loaded.model, nudge, "float32")
+        return functools.partial(self._run_on, self._device.load(model))
 
     def front(self, key: str, inputs: Tensors) -> dict[str, Guess]:
         """The converter may have folded any rescaling into the weights."""

@@ -49,10 +49,10 @@ def _run(run: RunResult, earlier_runs: Sequence[RunResult]) -> Element:
     is_repeat = any(run.diagnosis == other.diagnosis for other in earlier_runs)
     return tag(
         "section",
-        tag("h2", title_of(run.delegate).removeprefix("Delegate "), tag("small", " · ".join(_run_facts(run)))),
+        tag("h2", title_of(run).removeprefix("Delegate "), tag("small", " · ".join(_run_facts(run)))),
         *_findings(other_findings(run)),
         outputs_table(run.outputs) if run.outputs else None,
-        *_notes([*(run.audit.lines() if run.audit else ()), *run.notes]),
+        *_notes([*run.device_lines(), *(run.audit.lines() if run.audit else ()), *run.notes]),
         *(_diagnosis(run.diagnosis, is_repeat) if run.diagnosis else ()),
         *evidence(run.outputs),
         figure("Replay", tag("pre", run.replay)) if run.replay else None,

@@ -46,9 +46,10 @@ def _counts(counts: dict[str, int]) -> str:
 
 
 def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
-    name = title_of(run.delegate)
+    name = title_of(run)
     took = "" if run.delegate == BUILTIN else f"took {run.delegated_ops} of {run.total_ops} ops, "
     yield f"{name}: {took}{run.calls} calls on {run.runtime}" if run.runtime else f"{name}:"
+    yield from (f"  {line}" for line in run.device_lines())
     if run.flex_ops:
         yield f"  Flex ops: {', '.join(run.flex_ops)}"
     if run.host_custom_ops:

@@ -1,6 +1,5 @@
 """Runs the three parts of the audit, and adds what they find to a check."""
 
-import math
 from dataclasses import replace
 
 from tflite_testing._base.options import VerdictOptions
@@ -12,9 +11,10 @@ from tflite_testing._check.audit.wiring import Locate, WiringAudit
 from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.session import Check, Session
 from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.table import on_host_for
 from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes
 from tflite_testing._model.constants import Unauditable
-from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor
+from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._model.numerics import outputs_reached
 from tflite_testing._reference.request import ReferenceRequest
 
@@ -32,13 +32,13 @@ class Auditor:
         self, session: Session, model: Flatbuffer, float_model: Flatbuffer | str, request: ReferenceRequest
     ) -> None:
         self._session, self._model = session, model
-        values = sum(_size(one) for op in model.all_ops() for one in model.tensors_of(op, op.outputs))
+        values = sum(one.stored_size for op in model.all_ops() for one in model.tensors_of(op, op.outputs))
         self._episodes = min(max(_VALUES // max(values, 1), 1), _MOST_EPISODES)
         self._omissions: list[str] = []
         self._op_models: OpModels | None = None
         self._wiring: WiringAudit | None = None
         self._weights = sum(
-            _size(one) for graph in range(model.subgraph_count) for one in model.constants(graph).values()
+            one.stored_size for graph in range(model.subgraph_count) for one in model.constants(graph).values()
         )
         with omitting("the model", self._omissions):
             if self._weights > _MOST_WEIGHTS:
@@ -67,7 +67,7 @@ class Auditor:
                 fault, wiring = self._wiring.findings(in_float, locate)
                 faults += [fault] if fault else []
         if self._weights > _MANY_WEIGHTS:  # Its allocator would keep all that the float copies took.
-            self._session.worker_for(check.device).close()
+            self._session.worker_for(on_host_for(check.device)).close()
         result = AuditResult(
             passed=not findings and not wiring,
             wiring=None if in_float is None else not wiring,
@@ -111,9 +111,12 @@ class Auditor:
                     FixedPlan({call: plan.inputs(call) for call in one if not call.depth}, plan.feedback)
                     for one in plan.episodes()
                 ]
-                worker = self._session.worker_for(check.device)
-                timeout = time_for(check.device, sum(len(one.episode) for one in plans))
-                found = worker.call(audit_kernels, check.device, models, links, plans, timeout=timeout)
+                # A long sum in float16 is off by several steps, so the same kernels are audited without that.
+                device = check.device.in_float32() or check.device
+                timeout = time_for(device, sum(len(one.episode) for one in plans))
+                found = self._session.worker_for(device).call(
+                    audit_kernels, device, models, links, plans, timeout=timeout
+                )
             unreached = "no sample reaches that, or only through a variable or a list"
             reasons |= {op: found.omissions.get(op, unreached) for op in models.ops if op not in found.audited}
         omissions += describe_omissions((op.label, why) for op, why in reasons.items() if self._reach(check, op))
@@ -130,7 +133,3 @@ class Auditor:
             is_shared = check.device.name == builtin.name or fault.op in self._kernels(on_builtin, []).faults
             fault = replace(fault, device=builtin if is_shared else check.device)
         return replace(check, audit_call=call, audit_fault=fault)
-
-
-def _size(tensor: Tensor) -> int:
-    return math.prod(size or 1 for size in tensor.shape)

@@ -4,12 +4,11 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.prose import first_few
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.constants import Unauditable
 from tflite_testing._process.child import WorkerError
-from tflite_testing._process.worker import Crash
 
 
 def describe_omissions(omissions: Iterable[tuple[str, str]]) -> list[str]:
@@ -35,4 +34,4 @@ def omitting(what: str, omissions: list[str]) -> Iterator[None]:
 
 def time_for(device: Device, calls: int) -> float:
     """Seconds. Loading may have to import TensorFlow for Flex ops."""
-    return min(device.options.run_timeout * (calls + 1) + 120, 86_400)
+    return min(device.patience * (calls + 1) + 120, 86_400)

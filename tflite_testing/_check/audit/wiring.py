@@ -15,6 +15,7 @@ from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
+from tflite_testing._devices.table import on_host_for
 from tflite_testing._model.constants import Unauditable, read_constant
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor, schema
 from tflite_testing._model.in_float import Values, in_float
@@ -56,7 +57,7 @@ class WiringAudit:
         ]
         ignored = (*verdict.ignore_outputs, *(judged if limits else ()))
         verdict = VerdictOptions(ignore_outputs=ignored, limits=limits if verdict.quantized_by_mode else {})
-        check = self._session.check(self._rewritten, reference, quantized.device, verdict)
+        check = self._session.check(self._rewritten, reference, on_host_for(quantized.device), verdict)
         if failure := check.recording.failure:
             raise Unauditable(f"the model does not run in float ({failure.message.rstrip('.')})")
         if check.judgement.findings() and self.constants.unpaired and self._unpaired_explain(check, verdict):

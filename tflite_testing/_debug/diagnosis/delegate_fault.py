@@ -15,6 +15,7 @@ from tflite_testing._base.tensors import Tensors
 from tflite_testing._debug.diagnosis import wording
 from tflite_testing._debug.diagnosis.case import CannotTell, FailingCase, FailingGraph
 from tflite_testing._debug.diagnosis.distance import ROUND_OFF, UNRELATED, output_error, relative_error
+from tflite_testing._debug.diagnosis.float16_range import out_of_range
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.cutting import PART, Cutter
 
@@ -30,13 +31,19 @@ def find_delegate_fault(
     model, ops = stretches.model, stretches.model.ops
     difference = output_error(case.actual, builtin_outputs, case.wrong_outputs)
 
-    def spoils(start: int, stop: int) -> bool:
+    def end_badly(stop: int, known: _Values) -> bool:
         try:
-            values = stretches.run(stop, len(ops), builtin_kernels, stretches.delegated(start, stop))
+            values = stretches.run(stop, len(ops), builtin_kernels, known)
         except ModelError:  # A later op refuses a wrong shape.
             return True
         outputs = {name: model.real(tensor, values[tensor]) for name, tensor in model.outputs.items()}
         return output_error(outputs, builtin_outputs, outputs) >= difference / 2
+
+    def spoils(start: int, stop: int) -> bool:
+        try:
+            return end_badly(stop, stretches.delegated(start, stop))
+        except ModelError:
+            return True
 
     last = bisect.bisect_left(range(len(ops)), True, key=lambda last: spoils(0, last + 1))
     if last == len(ops):
@@ -52,16 +59,21 @@ def find_delegate_fault(
         raise CannotTell(f"from {op.label} on, later ops amplify a difference that is only round-off")
     remarks = [wording.wrong_shape(wrong[t].shape, right[t].shape) for t in misshapen[:1]]
     together = model.leading_to(op, ops[first:last])
-    if len(together) > _MOST_FUSED:
-        return wording.blame(cause, model.wrong_op(op, 0.0, error), [*together, op])
     chain = [*together, op]
+    if suspect.precision:
+        inner = stretches.one_by_one(first, last + 1)
+        if lines := out_of_range(model, chain, inner, wrong, lambda changed: end_badly(last + 1, right | changed)):
+            return wording.blame("float16", model.wrong_op(op, 0.0, error), [op], lines)
+    if len(together) > _MOST_FUSED:
+        return wording.blame(cause, model.wrong_op(op, 0.0, error), chain)
     # Of a fused chain that gives a wrong shape, only an op that changes shapes can be the cause.
     reshaping = [
         one for one in chain if len({model.tensors[t].shape for t in (*model.operands(one), *one.outputs)}) > 1
     ]
     op = reshaping[0] if misshapen and len(reshaping) == 1 else op
     if others := [one for one in chain if one != op]:
-        remarks.append(f"It goes wrong only if {wording.list_ops(others)} runs on the delegate too.")
+        where = "the delegate" if suspect.on_host else suspect.phrase
+        remarks.append(f"It goes wrong only if {wording.list_ops(others)} runs on {where} too.")
     return wording.blame(cause, model.wrong_op(op, 0.0, error), [op], remarks)
 
 
@@ -76,6 +88,13 @@ class _Stretches:
     def delegated(self, start: int, stop: int) -> _Values:
         """With ops[:start] on builtin kernels."""
         return self.run(start, stop, self._suspect, self.run(0, start, self._builtin_kernels, self.inputs))
+
+    def one_by_one(self, start: int, stop: int) -> _Values:
+        """On builtin kernels, with every result of ops[start:stop]."""
+        known = self.run(0, start, self._builtin_kernels, self.inputs)
+        for index in range(start, stop):
+            known = self.run(index, index + 1, self._builtin_kernels, known)
+        return known
 
     def run(self, start: int, stop: int, device: Device, known: _Values) -> _Values:
         """Adds to the known tensors those results of ops[start:stop] that are still needed afterwards."""

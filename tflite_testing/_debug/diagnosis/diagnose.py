@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.results import Diagnosis
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.session import Session
@@ -25,8 +25,8 @@ from tflite_testing._debug.diagnosis.inquiry import Inquiry, Originals
 from tflite_testing._debug.diagnosis.investigation import Investigation
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.table import side_of
+from tflite_testing._model.numerics import is_rounded
 from tflite_testing._process.child import Resident, WorkerError
-from tflite_testing._process.worker import Crash
 
 _CLEARLY_CLOSER = 0.1
 _CLEARLY_LESS_NOISE = 0.5
@@ -50,7 +50,8 @@ class _Mismatch(Inquiry):
             raise CannotTell("the values are equal on this sample")
         if swapped := self._swapped_outputs():
             return Lead(swapped)
-        if not case.call.fresh and self._is_right(self.on(case.device, run_fresh), case.expected):
+        is_used = not case.call.fresh or not case.device.on_host  # A device loads a model without state only once.
+        if is_used and self._is_right(self.on(case.device, run_fresh), case.expected):
             if case.call.step is not None and not FailingGraph(case).stateful_ops():
                 raise CannotTell(
                     "this step is right on the reference's inputs, so the error builds up from step to step"
@@ -62,6 +63,8 @@ class _Mismatch(Inquiry):
             raise CannotTell(f"the builtin kernels, which show inner tensors, cannot run it ({error})") from None
         if not self.is_on_builtin and self._is_right(builtin, case.expected):
             return Lead(self._device_fault(builtin))
+        if case.device.precision and not is_rounded(case.model):  # Only the device rounds, and the host is wrong too.
+            self.case = replace(case, quantized=False, actual=builtin)
         lead = self._look_inside(builtin)
         if lead.diagnosis.cause == "conversion" and self._xnnpack_is_right():
             line = "XNNPACK agrees with the reference, so the conversion is right and the builtin kernel is at fault."
@@ -123,14 +126,19 @@ class _Mismatch(Inquiry):
         return Diagnosis("state", tuple(lines))
 
     def _device_fault(self, builtin: Tensors) -> Diagnosis:
-        device = self.case.device
+        device, cause, right = self.case.device, side_of(self.case.device), "the builtin kernels agree"
+        start = f"{device.title} is at fault"
         try:
-            found = self.on(device, find_delegate_fault, self.builtin, builtin, side_of(device))
+            if device.precision and (exact := device.in_float32()):
+                if self._is_right(outputs := self.on(exact, run_fresh), self.case.expected):
+                    cause, right = "float16", "in float32 the same kernels agree"
+                else:
+                    start, self.case = f"{start}, in float32 too", replace(self.case, device=exact, actual=outputs)
+            found = self.on(self.case.device, find_delegate_fault, self.builtin, builtin, cause)
         except Exception as error:  # The side at fault is known even so.
-            found = replace(self.cannot_tell(error), cause=side_of(device))
-        return replace(
-            found, lines=(f"{device.title} is at fault: the builtin kernels agree with the reference.", *found.lines)
-        )
+            found = replace(self.cannot_tell(error), cause=cause)
+        start = "The cause is float16" if found.cause == "float16" else start
+        return replace(found, lines=(f"{start}: {right} with the reference.", *found.lines))
 
     def _xnnpack_is_right(self) -> bool:
         try:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tflite_testing._base.errors import Crash
 from tflite_testing._base.results import Diagnosis
 from tflite_testing._check.session import Session
 from tflite_testing._debug.diagnosis import wording
@@ -14,7 +15,6 @@ from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._process.child import Resident
-from tflite_testing._process.worker import Crash
 from tflite_testing._source.load import OpenSource
 
 T = TypeVar("T")

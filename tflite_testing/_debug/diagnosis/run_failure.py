@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.results import Cause, Diagnosis
 from tflite_testing._check.running import HANG_SECONDS, Recording
 from tflite_testing._check.session import Session
@@ -28,7 +28,6 @@ from tflite_testing._model.cutting import PART, Cutter
 from tflite_testing._model.flatbuffer import Op
 from tflite_testing._model.layer_names import layer_name
 from tflite_testing._process.child import WorkerError
-from tflite_testing._process.worker import Crash
 
 _MOST_CURES = 5
 
@@ -66,13 +65,13 @@ class _Failure(Inquiry):
             lines = (
                 f"The op that fails is {wording.name(op)}.",
                 *self._inner_op(failing, message),
-                *self._scales(failing),
+                *(self._scales(failing) if device.on_host else self._fused_with(head, cause)),
             )
             found = Diagnosis(cause, lines, op)
         return replace(found, lines=(*found.lines, *sides))
 
     def _timeout(self) -> float:
-        return min(self.case.device.options.run_timeout, HANG_SECONDS if self._is_hang else np.inf)
+        return min(self.case.device.options.run_timeout, HANG_SECONDS)
 
     def _fails(self, device: Device, ops: list[Op], cure: _Values | None = None) -> bool:
         try:
@@ -80,7 +79,7 @@ class _Failure(Inquiry):
         except ModelError:
             return True
         except Crash as crash:
-            if crash.timed_out and not self.seconds_left():
+            if crash.timed_out and not (self._is_hang and self.seconds_left()):
                 raise
             return True
         return False
@@ -90,7 +89,7 @@ class _Failure(Inquiry):
         worker.submit(_run_head, self.case, device, ops, cure, shows_all, answers=2)
         worker.result(self.seconds_left())  # Loading may have to import TensorFlow.
         start = time.monotonic()
-        values = worker.result(min(self._timeout(), self.seconds_left()))
+        values = worker.result(min(self._timeout() if self._is_hang else np.inf, self.seconds_left()))
         self._slowest = max(self._slowest, time.monotonic() - start)
         return values
 
@@ -124,6 +123,17 @@ class _Failure(Inquiry):
         if len(inner) != 1 or inner[0].code.name == failing.code.name:
             return []
         return [f"In the subgraph that it calls, it is {inner[0].label}, from the layer {layer_name(inner[0].layer)}."]
+
+    def _fused_with(self, head: list[Op], cause: Cause) -> list[str]:
+        """A device may fail on a pattern of ops, of which this is only the last."""
+        if cause == "runtime" or len(head) == 1:
+            return []
+        values = self._run(self.builtin, head[:-1], {}, shows_all=True)
+        count = bisect.bisect_left(
+            range(len(head) - 1), True, key=lambda more: self._fails(self.case.device, head[-1 - more :], values)
+        )
+        others = self._graph.leading_to(head[-1], head[-1 - count : -1])
+        return [f"It fails only together with {wording.list_ops(others)}."] if others else []
 
     def _scales(self, op: Op) -> list[str]:
         """A kernel aborts on a ratio of scales that it cannot represent."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._check.session import Session
 from tflite_testing._debug.diagnosis.distance import BEYOND_ROUNDING, ROUND_OFF, noise_ratio
@@ -28,7 +28,6 @@ from tflite_testing._model.cutting import Cutter
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._model.numerics import is_rounded
 from tflite_testing._model.writing import editable, pack
-from tflite_testing._process.worker import Crash
 
 _MOST_STEPS = 3
 

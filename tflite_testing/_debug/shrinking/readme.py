@@ -11,6 +11,7 @@ from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
 from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
 from tflite_testing._debug.shrinking.trial import FailingSpecimen
 from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.remote.device import AgentDevice
 
 _TITLES = {
     "convert": "does not convert",
@@ -50,7 +51,13 @@ def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Ite
     yield "## To reproduce it\n\n    python reproduce.py"
     machine = f"{platform.machine()} {platform.system()}"
     yield f"It exits 1 while the fault stands. It was seen on {machine}, with {_versions(outcome)}."
-    if outcome.model and outcome.model.flex_ops():
+    if isinstance(device, AgentDevice):
+        yield (
+            f"The device was {device.hardware}. To run the model there, the script gives `on_device.py` to another "
+            f"Python, which needs {device.needs}. Set `DEVICE_PYTHON` to a command that starts one. The script holds "
+            "the command that was used here; check that you may publish it."
+        )
+    elif outcome.model and outcome.model.flex_ops():
         yield "The model has Flex ops, so the script needs a LiteRT that has the Flex delegate."
     yield "\n".join(["| File | What it is |", "|---|---|", *_files(outcome)])
     yield "## Whose values these are"

@@ -1,9 +1,13 @@
-"""Shows the fault that README.md describes. It needs TensorFlow, NumPy and ai-edge-litert, and nothing else.
+"""Shows the fault that README.md describes. It needs TensorFlow, NumPy and ai-edge-litert, and any device named there.
 
 Exit status: 1 while the fault stands, 0 once it is gone, and 2 if it cannot be tried here.
 """
 
 import os
+import pickle
+import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +20,17 @@ SETTINGS: dict[str, Any] = {}
 HERE = Path(__file__).absolute().parent
 STANDS, CANNOT_TRY = 41, 42  # Between this script's two processes.
 TRYING = "Converting or running the model."
+# What the device's Python is given, after on_device.py. Its NumPy may be another release, so arrays travel as bytes.
+ON_DEVICE = """
+import pickle, platform
+content, settings, key, calls = pickle.loads(bytes.fromhex({!r}))
+print("Device:", runtime(), platform.machine(), flush=True)
+model = Model(content, settings)
+for call in calls:
+    inputs = {{name: np.frombuffer(data, dtype).reshape(shape) for name, (data, dtype, shape) in call.items()}}
+    outputs = {{name: (one.tobytes(), one.dtype.str, one.shape) for name, one in model.call(key, inputs).items()}}
+    print("Outputs:", pickle.dumps(outputs, 4).hex(), flush=True)
+"""
 
 Tensors = dict[str, np.ndarray]
 
@@ -88,15 +103,46 @@ def on_litert(model: bytes, delegate: str, calls: list[Tensors]) -> list[Tensors
                 interpreter.resize_tensor_input(details["index"], value.shape)
         interpreter.allocate_tensors()
         for details, value in inputs:
-            scale, zero_point = details["quantization"]
-            if scale and value.dtype.kind == "f":
-                codes = np.iinfo(details["dtype"])
-                value = np.clip(np.rint(value / scale) + zero_point, codes.min, codes.max).astype(details["dtype"])
-            interpreter.set_tensor(details["index"], value)
+            interpreter.set_tensor(details["index"], as_stored(value, details["dtype"], *details["quantization"]))
         interpreter.invoke()
         outputs = zip(SETTINGS["outputs"], interpreter.get_output_details(), strict=True)
         results.append({name: real_values(interpreter, details) for name, details in outputs})
     return results
+
+
+def on_device(model: bytes, calls: list[Tensors]) -> list[Tensors]:
+    """In the Python that $DEVICE_PYTHON starts, or else the one that showed the fault, or else this one."""
+    device, fed = SETTINGS["device"], []
+    for sample in calls:
+        stored = {name: as_stored(sample[name], *device["inputs"][name]) for name in device["inputs"]}
+        fed.append({name: (value.tobytes(), value.dtype.str, value.shape) for name, value in stored.items()})
+    command = shlex.split(os.environ.get("DEVICE_PYTHON", "")) or list(map(os.path.expanduser, device["command"]))
+    environment = {name: os.path.expanduser(value) for name, value in device["environment"].items()}
+    if "DEVICE_PYTHON" in os.environ or not shutil.which(command[0]):
+        command, environment = command if shutil.which(command[0]) else [sys.executable], {}
+    request = pickle.dumps((model, device["settings"], device["key"], fed), 4).hex()
+    program = (HERE / "on_device.py").read_text(encoding="utf-8") + ON_DEVICE.format(request)
+    ran = subprocess.run([*command, "-"], input=program, capture_output=True, text=True, env=os.environ | environment)
+    if "Device:" not in ran.stdout or not re.search(device["proof"], ran.stdout + ran.stderr):
+        print(f"{ran.stderr[-1000:]}\nThis needs {device['needs']}. Set DEVICE_PYTHON to a command that starts it.")
+        sys.exit(CANNOT_TRY)
+    if ran.returncode:
+        raise RuntimeError(f"It ended with the status {ran.returncode}:\n{ran.stderr[-1500:]}")
+    results = [pickle.loads(bytes.fromhex(text)) for text in re.findall(r"Outputs: (\w+)", ran.stdout)]
+    return [
+        {
+            name: (values.astype(np.float64) - zero_point) * scale if scale else values
+            for name, (_, scale, zero_point) in device["outputs"].items()
+            for values in [np.frombuffer(*result[name][:2]).reshape(result[name][2])]
+        }
+        for result in results
+    ]
+
+
+def as_stored(value: np.ndarray, dtype: Any, scale: float, zero_point: int) -> np.ndarray:
+    if not scale or value.dtype.kind != "f":
+        return value
+    return np.clip(np.rint(value / scale) + zero_point, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
 def real_values(interpreter: Any, details: dict[str, Any]) -> np.ndarray:
@@ -146,8 +192,10 @@ def fault_stands() -> bool:
     if SETTINGS["constant"]:
         return constant_differs(*SETTINGS["constant"])
     try:
-        model = converter.convert() if converter else (HERE / "model.tflite").read_bytes()
-        actual = on_litert(model, SETTINGS["delegate"], samples())
+        model = converter.convert() if converter and not SETTINGS["device"] else (HERE / "model.tflite").read_bytes()
+        actual = (
+            on_device(model, samples()) if SETTINGS["device"] else on_litert(model, SETTINGS["delegate"], samples())
+        )
     except Exception as error:
         print(f"{type(error).__name__}: {error}"[:2000])
         if "Select TensorFlow op" in str(error) or not SETTINGS["is_failure"]:

@@ -1,17 +1,20 @@
 """Writes a reproducer: a folder that shows a fault to someone who has only TensorFlow and LiteRT."""
 
 import pprint
+import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tflite_testing._base.files import write_bytes
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, dtype_name, is_inexact
+from tflite_testing._base.modes import BUILTIN
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec, dtype_name, is_inexact
 from tflite_testing._compare.thresholds import CONSTANT_STEPS, FLOORS_DB, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._convert.options import INTEGER_OPS, ConversionOptions
@@ -21,13 +24,15 @@ from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
 from tflite_testing._debug.shrinking.readme import describe
 from tflite_testing._debug.shrinking.trial import FailingSpecimen, save_samples
 from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.remote.connection import source_of
+from tflite_testing._devices.remote.device import AgentDevice
 from tflite_testing._inputs.replay import save_replay
 from tflite_testing._model.constants import read_constant
 from tflite_testing._process.child import INTERRUPTS
 
 _SCRIPT = "reproduce.py"
 _SLOT = "SETTINGS: dict[str, Any] = {}"
-_OPTIONAL_FILES = ("model.pb", "model.tflite", "reference.tflite", "calibration.npz")
+_OPTIONAL_FILES = ("model.pb", "model.tflite", "reference.tflite", "calibration.npz", "on_device.py")
 _CONVERTING_SECONDS = 60
 
 
@@ -38,7 +43,11 @@ def is_free_for_reproducer(folder: Path) -> bool:
 
 def write_reproducer(folder: Path, outcome: FailingSpecimen, device: Device, is_final: bool) -> None:
     """It takes the place of an earlier one. An interrupt waits until all its files belong together."""
+    agent = device if isinstance(device, AgentDevice) else None
+    if agent and outcome.model:
+        outcome = replace(outcome, model=agent.as_loaded(outcome.model))
     files = {
+        "on_device.py": agent and source_of(agent.launch().backend).encode(),
         "model.pb": outcome.graph,
         "model.tflite": outcome.model and outcome.model.content[:],
         "reference.tflite": outcome.reference and outcome.reference.content[:],
@@ -73,7 +82,8 @@ def _script(outcome: FailingSpecimen, device: Device) -> str:
         "quantization": options.quantization,
         "target_ops": sorted({*options.target_ops, *([INTEGER_OPS["int16x8"]] * (options.quantization == "int16x8"))}),
         "converter": _converter_attributes(options, list(specimen.samples()[0])),
-        "delegate": device.name,
+        "delegate": device.name if device.on_host else BUILTIN,
+        "device": _device_settings(device, outcome) if isinstance(device, AgentDevice) else None,
         "delegate_options": device.options.delegate_options,
         "num_threads": device.options.num_threads,
         "timeout": device.options.run_timeout + _CONVERTING_SECONDS * (not outcome.symptom.is_hang),
@@ -84,6 +94,30 @@ def _script(outcome: FailingSpecimen, device: Device) -> str:
     }
     text = Path(__file__).with_name(_SCRIPT).read_text(encoding="utf-8")
     return text.replace(_SLOT, f"SETTINGS = \\\n{pprint.pformat(settings, width=110, sort_dicts=False)}")
+
+
+def _device_settings(device: AgentDevice, outcome: FailingSpecimen) -> dict[str, Any]:
+    def grids(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[Any, ...]]:
+        return {
+            name: (spec.dtype, *(astuple(spec.quantization) if spec.quantization else (0.0, 0)))
+            for name, spec in specs.items()
+        }
+
+    def public(word: str) -> str:
+        return re.sub(f"^{re.escape(str(Path.home()))}/", "~/", word)
+
+    assert outcome.model is not None
+    launch, signature = device.launch(), _signature(outcome)
+    return {
+        "needs": device.needs,
+        "proof": device.proof,
+        "command": list(map(public, launch.command)),
+        "environment": {name: public(value) for name, value in launch.environment},
+        "key": signature.key,
+        "inputs": grids(signature.inputs),
+        "outputs": grids(signature.outputs),
+        "settings": device.settings(outcome.model),
+    }
 
 
 def _signature(outcome: FailingSpecimen) -> Signature:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tflite_testing._base.calls import Call
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import Crash, RequestError
 from tflite_testing._base.modes import BUILTIN, DEFAULT_MODE
 from tflite_testing._base.notations import EVERY_OUTPUT
 from tflite_testing._base.options import InputOptions, Limits, VerdictOptions
@@ -31,7 +31,6 @@ from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import state_ops
 from tflite_testing._process.child import WorkerError
-from tflite_testing._process.worker import Crash
 from tflite_testing._reference.binding import Link
 
 _MOST_SAMPLES = 8  # Some rules need several to find an output's scale or its signal.

@@ -39,7 +39,7 @@ def symptom_of(check: Check) -> Symptom | None:
     """What the audit finds comes first, since it is what makes the outputs wrong."""
     if failure := check.recording.failure:
         return of_error("run", failure.message, check.recording.hung)
-    if not (findings := check.judgement.findings()):
+    if not (findings := [one for one in check.judgement.findings() if one.kind != "vacuous"]):
         return None
     call = check.audit_call or check.judgement.failing_call()
     if call and call.again and check.reference.stateless and state_ops(check.model):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.errors import Crash, ModelError, RequestError
 from tflite_testing._base.files import atomic_write
 from tflite_testing._base.options import InputOptions, ModelOptions, RunOptions, SourceOptions, VerdictOptions
 from tflite_testing._base.tensors import Tensors, code_range
@@ -28,7 +28,6 @@ from tflite_testing._model.in_float import in_float
 from tflite_testing._model.numerics import is_rounded
 from tflite_testing._model.writing import pack
 from tflite_testing._process.child import WorkerError
-from tflite_testing._process.worker import Crash
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._source.load import OpenSource
@@ -137,7 +136,7 @@ class Bench:
 
     def _run(self, device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
         worker = self.session.worker_for(device)
-        return worker.call(run_samples, device, model, samples, timeout=device.options.run_timeout)
+        return worker.call(run_samples, device, model, samples, timeout=device.patience)
 
     def _failure_alone(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
         def fails(device: Device) -> Symptom | None:

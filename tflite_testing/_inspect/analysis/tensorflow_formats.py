@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._base.errors import Crash, RequestError
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._model.flatbuffer import schema
 from tflite_testing._model.writing import one_code_model, table
 from tflite_testing._process.tensorflow import import_tensorflow
-from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._process.worker import Worker
 
 _TIMEOUT_SECONDS = 300
 _MAX_REASON_LENGTH = 400

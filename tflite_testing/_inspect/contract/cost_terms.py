@@ -3,7 +3,7 @@
 import math
 from operator import methodcaller
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.modes import XNNPACK
 from tflite_testing._base.tensors import format_shape, is_inexact
 from tflite_testing._devices.host.devices import Xnnpack
@@ -13,7 +13,6 @@ from tflite_testing._inspect.contract.listing import TermVerdict, counted, none_
 from tflite_testing._model.flatbuffer import Op, Tensor
 from tflite_testing._process.child import Resident
 from tflite_testing._process.pool import Workers
-from tflite_testing._process.worker import Crash
 
 _LARGEST_CONSTANTS_SHOWN = 5
 _DELEGATION_TIMEOUT_SECONDS = 600

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant
 from tflite_testing._optests.archive.writer import ArchiveWriter, new_archive
@@ -18,7 +18,7 @@ from tflite_testing._optests.failures import CaseFailure
 from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
 from tflite_testing._optests.generate.tasks import Catalog, Listing, Task
 from tflite_testing._process import pool
-from tflite_testing._process.worker import Crash, Worker
+from tflite_testing._process.worker import Worker
 
 # A task is long enough to hide the cost of calling its set's function, and short enough to keep every core busy.
 _FEWEST_CASES_IN_A_TASK = 8

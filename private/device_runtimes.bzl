@@ -1,0 +1,34 @@
+"""The repositories that hold the devices' runtimes. Bazel fetches one only when a target needs it.
+
+As with an environment, a test's input is one marker file, which holds the runtime's identity and no path.
+"""
+
+_RUNTIMES = ["gpu", "arm64", "micro"]
+_SOURCES = "//tflite_testing:_devices/runtimes/"
+
+def _runtime_impl(repository_ctx):
+    name = repository_ctx.attr.runtime
+
+    # Looking a label up can restart this function, so that comes before any work.
+    paths = [repository_ctx.path(Label(_SOURCES + file)) for file in ("install.py", "client.txt", name + ".json")]
+    for path in paths:
+        repository_ctx.watch(path)
+    repository_ctx.report_progress("Installing from conda-forge and PyPI")
+    python = repository_ctx.getenv("RULES_TFLITE_PYTHON") or "python3"
+
+    # It says what it installs, and writes the marker last. A pyenv shim picks its Python by the working directory.
+    command = [python, "-I", paths[0], name, repository_ctx.path(name), repository_ctx.path(name + ".identity")]
+    repository_ctx.file("BUILD", 'exports_files(["%s.identity"])\n' % name, executable = False)
+    result = repository_ctx.execute(command, timeout = 3600, quiet = False, working_directory = str(repository_ctx.workspace_root))
+    if result.return_code:
+        fail("Could not install the %s runtime with %s, which must be Python 3.10 or later.\n%s" % (name, python, result.stderr))
+
+_runtime = repository_rule(implementation = _runtime_impl, attrs = {"runtime": attr.string(mandatory = True)})
+
+def runtime_marker(name):
+    return Label("@tflite_%s_runtime//:%s.identity" % (name, name))
+
+def declare_device_runtimes(is_declared = lambda name: False):
+    for runtime in _RUNTIMES:
+        if not is_declared("tflite_%s_runtime" % runtime):
+            _runtime(name = "tflite_%s_runtime" % runtime, runtime = runtime)

@@ -1,0 +1,1 @@
+"""TFLite Micro, as a host build with its reference kernels."""

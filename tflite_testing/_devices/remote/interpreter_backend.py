@@ -1,0 +1,56 @@
+"""On the device: LiteRT's or tflite-runtime's interpreter, with XNNPACK as its default delegate, as in an app."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from typing import Any
+
+import numpy as np
+
+_PACKAGES = ("ai_edge_litert", "tflite_runtime")
+
+
+def _package() -> Any:
+    for name in _PACKAGES:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(f"{name}.interpreter")
+            return importlib.import_module(name)
+    raise ImportError("This Python has neither ai-edge-litert nor tflite-runtime. Install one of them for it.")
+
+
+def runtime() -> str:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ml_dtypes")  # It teaches NumPy the name bfloat16.
+    return f"{_package().__name__.replace('_', '-')} {_package().__version__}"
+
+
+class Model:
+    def __init__(self, content: bytes, settings: dict[str, Any]) -> None:
+        self._entries, self._shapes = settings["entries"], None
+        self._interpreter = _package().interpreter.Interpreter(model_content=content, num_threads=settings["threads"])
+
+    def call(self, key: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        entry, interpreter = self._entries[key], self._interpreter
+        if entry["subgraph"]:
+            return interpreter.get_signature_runner(key)(**inputs)
+        # Signature runners fail on empty outputs, so they serve only where nothing else reaches.
+        shapes: Any = {entry["inputs"][name]: value.shape for name, value in inputs.items()}
+        if shapes != self._shapes:
+            self._shapes = None
+            for details in interpreter.get_input_details():
+                if tuple(details["shape"]) != shapes.get(details["index"], tuple(details["shape"])):
+                    interpreter.resize_tensor_input(details["index"], shapes[details["index"]])
+            interpreter.allocate_tensors()
+            self._shapes = shapes
+        for name, value in inputs.items():
+            is_lone_string = value.dtype == object and not value.ndim  # As an object, its pointer would be stored.
+            interpreter.set_tensor(entry["inputs"][name], np.array(value.item()) if is_lone_string else value)
+        interpreter.invoke()
+        outputs = {details["index"]: details for details in interpreter.get_output_details()}
+        return {name: self._read(outputs[index]) for name, index in entry["outputs"].items()}
+
+    def _read(self, details: dict[str, Any]) -> np.ndarray:
+        if 0 in details["shape"]:
+            return np.empty(details["shape"], details["dtype"])
+        return np.asarray(self._interpreter.get_tensor(details["index"]))
