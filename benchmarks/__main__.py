@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import generation, many_checks, model_tests, shrinking
+from benchmarks import devices, generation, many_checks, model_tests, shrinking
 
 AT_LEAST, AT_MOST = "at least", "at most"
 # Flat means no more than this much growth.
@@ -61,6 +61,13 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
         [
             ("cpu", "`diff` of ResNet-18 in int8, 20 runs, over the same with `--noaudit`: CPU", AT_MOST, 1.3),
             ("memory", "The same in memory", AT_MOST, 1.5),
+        ],
+    ),
+    "devices": (
+        devices.resnet_on_each,
+        [
+            (name, f"A test of ResNet-18 on `{name}` over a bare script with the same calls: wall time", AT_MOST, 1.5)
+            for name in devices.NAMES
         ],
     ),
     "shrink": (

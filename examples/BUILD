@@ -36,6 +36,12 @@ python_tool(
 
 tflite_model_test(
     name = "resnet18",
+    devices = [
+        "gpu",
+        "gpu_fp16",
+        "arm64",
+        "micro",
+    ],
     tags = ["manual"],
     tensorflow_model_file = ":resnet18_saved_model",
 )

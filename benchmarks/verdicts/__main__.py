@@ -3,6 +3,7 @@
 python -m benchmarks.verdicts [--seeds=10] [--faults=5] [--jobs=N] [--keep=FOLDER] [PART_OF_A_MODEL'S_NAME ...]
 
 It exits 1 if under 99% are caught, on any false alarm, or if under 95% are blamed rightly or 1% wrongly.
+With --device=gpu,micro it tries each sound conversion once on those devices instead, and plants nothing.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.verdicts.on_devices import report_devices, try_on_devices
 from benchmarks.verdicts.trials import Trial, try_model
 from tflite_testing._process.pool import job_count
 
@@ -79,6 +81,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help="Only the models whose name holds one of these.")
     parser.add_argument("--seeds", type=int, default=10, help="For each sound conversion.")
     parser.add_argument("--faults", type=int, default=5, help="Planted in each conversion, one at a time.")
+    parser.add_argument("--device", help="Devices, with commas between them.")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--keep", type=Path, help="A folder that keeps the exported models for the next run.")
     parser.add_argument("--verbose", action="store_true", help="Print the whole text of each wrong verdict.")
@@ -91,6 +94,9 @@ def main() -> int:
         ]
         work = functools.partial(try_model, seeds=arguments.seeds, faults=arguments.faults)
         with ProcessPoolExecutor(job_count(arguments.jobs), multiprocessing.get_context("fork")) as pool:
+            if arguments.device:
+                on_devices = pool.map(functools.partial(try_on_devices, devices=arguments.device.split(",")), sources)
+                return 0 if report_devices([trial for some in on_devices for trial in some], arguments.verbose) else 1
             trials = [trial for some in pool.map(work, sources) for trial in some]
     return 0 if _report(trials, arguments.verbose) & _report_blame(trials, arguments.verbose) else 1
 

@@ -23,7 +23,7 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._source.load import OpenSource
 
 QUANTIZATIONS = (None, "float16", "dynamic", "int8")
-_RUNS = 20  # As in the macro.
+RUNS = 20  # As in the macro.
 # What the models that rescale their input are meant to get. Only the search for faults without effect is told.
 _MEANT_RANGES = {"pcm": (-32768, 32767), "regressor": (0, 50)} | dict.fromkeys(
     ("inverted_residual", "inception", "grid", "stylizer"), (0, 255)
@@ -46,7 +46,7 @@ class Trial:
 
 
 def _verdict(**keywords: Any) -> tuple[str, str]:
-    result = tflite_testing.diff(num_runs_per_pass=_RUNS, **keywords)
+    result = tflite_testing.diff(num_runs_per_pass=RUNS, **keywords)
     return "pass" if result.passed else "rounding" if "Rounding alone" in str(result) else "fault", str(result)
 
 

@@ -7,6 +7,17 @@ tflite_model_test(
     tensorflow_model_file = "//models/graphs:tanh.pbtxt",
 )
 
+tflite_model_test(
+    name = "on_devices",
+    size = "medium",
+    devices = [
+        "gpu_fp16",
+        "micro",
+    ],
+    tags = ["manual"],
+    tensorflow_model_file = "@tflite//testdata:small_conv.pb",
+)
+
 # The TFLite model is that of another graph.
 tflite_model_test(
     name = "red",

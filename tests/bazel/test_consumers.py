@@ -21,6 +21,8 @@ GREEN = [
     "//models/op_tests:own_ops_swish_xnnpack",
 ]
 
+ON_DEVICES = [f"//:on_devices_{mode}_{name}" for name in ("gpu_fp16", "micro") for mode in ("default", "mlir-quant")]
+
 
 @pytest.mark.parametrize("consumer", ["workspace", "bzlmod", "bazel9"])
 def test_consumer_is_green_and_red_as_intended(consumer, tmp_path):
@@ -34,6 +36,12 @@ def test_consumer_is_green_and_red_as_intended(consumer, tmp_path):
         if consumer != "workspace":
             workspace.rc_lines += offline_options(tmp_path / "modules", (folder / ".bazelversion").read_text().strip())
         run = workspace.bazel("test", "--keep_going", "--test_output=errors", "//...", "//:red")
+        assert "_runtime" not in run.err and not list(tmp_path.glob("*.bazel/output/external/*tflite_*_runtime"))
+        if consumer == "bzlmod":
+            on_devices = workspace.bazel("test", *ON_DEVICES).succeeded()
+            assert on_devices.err.count("rules_tflite: installing") == 2
+            logs = [on_devices.tests[label].log for label in ON_DEVICES]
+            assert all("llvmpipe" in log for log in logs[:2]) and all("Arena:" in log for log in logs[2:])
 
     assert run.verdicts() == dict.fromkeys(GREEN, True) | {"//:red_default": False}, run.out + run.err
     assert "mismatch" in run.tests["//:red_default"].log

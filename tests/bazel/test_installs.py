@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -84,3 +85,13 @@ def test_every_subcommand_works_from_the_wheel(clone, tmp_path):
     tflite_testing("contract", "model.tflite", "--allowed_ops=ADD")
     tflite_testing("generate", "out", "--zip_to_output=logical_not.zip")
     tflite_testing("run", "--zip_file_path=out/logical_not.zip")
+
+    # On an empty cache, and after an install that was cut short.
+    cache = tmp_path / "a café's cache"
+    on_gpu = ["env", "-u", "PYTHONPATH", f"XDG_CACHE_HOME={cache}", python.with_name("tflite-testing"), "diff"]
+    on_gpu += ["--tflite_model=model.tflite", "--device=gpu_fp16"]
+    with subprocess.Popen(on_gpu, cwd=empty, stderr=subprocess.PIPE, text=True, start_new_session=True) as first:
+        assert "installing LiteRT's GPU accelerator" in first.stderr.readline()
+        os.killpg(first.pid, signal.SIGKILL)
+    assert list(cache.glob("rules_tflite/gpu-*/"))
+    assert "with floats in float16" in output_of(*on_gpu, cwd=empty)

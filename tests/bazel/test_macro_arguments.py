@@ -21,6 +21,10 @@ WRONG = [
     ('conversion_modes = ["mlir-qaunt"]', 'conversion_modes: there is no "mlir-qaunt". Did you mean "mlir-quant"?'),
     ("conversion_modes = []", "conversion_modes: an empty list would test nothing"),
     ('delegates = ["gpu"]', 'delegates: there is no "gpu". The choices are'),
+    ('devices = ["gpu16"]', 'devices: there is no "gpu16". Did you mean "gpu"?'),
+    ('devices = ["gpu"], conversion_modes = ["flex"]', 'devices: they run only the modes "default" and "mlir-quant"'),
+    ('devices = [":board", "//other:board"]', 'devices: two of them are named "board"'),
+    ('devices = ["gpu"], runtimes = {"gpu": "@old"}', "would give two tests one name"),
     ("num_runs = 0", "num_runs: 0 is not a whole number from 1 up"),
     ('num_runs = "20"', 'num_runs: "20" is not a whole number'),
     ('input_layer = "a,b", input_layer_shape = "1,2"', "input_layer_shape: it has 1 entries, and input_layer has 2"),
@@ -221,6 +225,19 @@ def test_tags_and_visibility_reach_the_right_targets(workspace):
     assert query("attr(tags, team, //right/all:all)") == tests
     assert query("attr(tags, no-remote, //right/all:all) ^ attr(visibility, public, //right/all:all)") == everything
     assert query("//right/all:all - attr(tags, manual, //right/all:all)") == tests | {"t"}
+
+
+def test_devices_add_tests_of_two_modes_and_only_those_need_a_runtime(workspace):
+    def query(expression):
+        return {label.rpartition(":")[2] for label in workspace.bazel("query", expression).succeeded().out.split()}
+
+    board = 'tflite_device(name = "board", command = ["ssh", "board", "python3"])'
+    test = 'tflite_model_test("t", "m.pb", delegates = [""], devices = " GPU-FP16, :board")'
+    workspace.write("devices/BUILD", f"{LOAD}{board}\n{test}")
+    on_gpu, on_board = ({f"t_default_{name}", f"t_mlir-quant_{name}"} for name in ("gpu_fp16", "board"))
+    assert query("attr(argument_targets, tflite_gpu_runtime, //devices:all)") == on_gpu
+    assert query("attr(tags, 'external.*no-cache.*no-remote', //devices:all)") == on_board
+    assert len(query("tests(//devices:t)")) == 8
 
 
 def test_target_with_several_files_is_no_model(workspace):

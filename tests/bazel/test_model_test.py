@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import subprocess
+import sys
 
 import pytest
 from graph_text import one_op_graph
@@ -55,6 +56,8 @@ tflite_model_test(
         ("unaudited", None, ":tflite_quantized_mlir-quant_model"),
     ]
 ]
+tflite_device(name = "board", command = [{json.dumps(sys.executable)}])
+tflite_model_test("alone", tflite_model_file = ":sigmoid", delegates = ["xnnpack"], devices = [":board"])
 tflite_model_test("folder", "//other:autoencoder", {ONE_TEST}, tags = ["manual"])
 
 tflite_contract_test(name = "kept", model = ":sigmoid", allowed_ops = ["LOGISTIC"])
@@ -103,6 +106,11 @@ def assert_red(result, *phrases):
 
 def test_wrong_model_is_red_with_the_outputs_name(tests):
     assert_red(tests["wrong_default"], "mismatch", "result", "expected_failures")
+
+
+def test_a_lone_file_runs_on_a_users_machine_and_that_is_never_cached(workspace, tests):
+    assert tests["alone_default_board"].passed and "The machine board: took 1 of 1" in tests["alone_default_board"].log
+    assert workspace.bazel("test", "//:alone").succeeded().executed == {"//:alone_default_board"}
 
 
 def test_printed_command_replays_the_failing_sample(workspace, tests):

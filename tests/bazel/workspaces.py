@@ -12,7 +12,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[2]
 
-LOAD = 'load("@rules_tflite//:tflite_rules.bzl", "make_tflite_files", "tflite_contract_test", "tflite_model_test")\n'
+_MACROS = '"make_tflite_files", "tflite_contract_test", "tflite_device", "tflite_model_test"'
+LOAD = f'load("@rules_tflite//:tflite_rules.bzl", {_MACROS})\n'
 ONE_TEST = 'conversion_modes = [""], delegates = [""]'
 
 # These servers live for a minute: the optimizing compiler would cost more than it saves.

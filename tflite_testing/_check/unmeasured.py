@@ -24,6 +24,7 @@ from tflite_testing._reference.reference import Reference
 
 _EPISODES = 5
 _DRAWS = 8  # In one, the shifts of the weights may happen to cancel.
+_FLOAT16_DB = -20 * np.log10(float(np.finfo(np.float16).eps) / 2)
 
 Run = Callable[[Device, Flatbuffer, Reference], Recording]
 _Side = Callable[[Call], Tensors | None]
@@ -42,6 +43,8 @@ def confirmed(
     reference = reference.narrowed(reference.binding.links, SomeEpisodes(reference.plan, _EPISODES))
     power_between = functools.partial(_power_between, reference)
     noises = {one: power_between(one, reference.expected, recording.outputs) for one in outputs if one.unmeasured}
+    if device.precision:  # The output itself is rounded too.
+        noises = {one: noise for one, noise in noises.items() if _whole_db(one) < _FLOAT16_DB - PART_SLACK_DB}
     pairs = itertools.chain(
         _by_quantization(model, reference, on_host_for(device), run)
         if is_rounded(model) or not device.precision
@@ -49,7 +52,7 @@ def confirmed(
         _by_precision(model, recording, reference, device, run) if device.precision else (),
     )
     try:
-        for first, second in pairs:
+        for first, second in pairs if noises else ():
             if first.failure or second.failure:
                 return list(outputs)
             noises = {
@@ -109,6 +112,11 @@ def _power_between(reference: Reference, output: OutputResult, first: _Side, sec
         if one and other and one[name].shape == other[name].shape == expected.shape:
             total += power(finite_magnitude(absolute_error(one[name], other[name])) * profile.informative(expected))
     return total
+
+
+def _whole_db(output: OutputResult) -> float:
+    """With its offset as signal."""
+    return (output.sqnr_db or 0) + (output.constant_guess_db or 0)
 
 
 def _too_noisy(output: OutputResult) -> OutputResult:

@@ -5,6 +5,7 @@ those lines, and the header's own offset as eight bytes.
 """
 
 import functools
+import io
 import json
 import os
 import struct
@@ -54,9 +55,9 @@ class StoreWriter:
 class StoreReader:
     """`header` is empty if the file is: an action leaves it so when the test must compute the reference itself."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: io.BufferedReader | io.BufferedRandom) -> None:
         self._file = file
-        weakref.finalize(self, file.close)
+        weakref.finalize(self, file.raw.close)  # Closing the buffer would move the offset, which a fork shares.
         self.header: dict[str, Any] = {}
         if file.seek(0, os.SEEK_END):
             self._file.seek(-_OFFSET.size, os.SEEK_END)

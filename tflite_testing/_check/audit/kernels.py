@@ -66,7 +66,7 @@ class _KernelAudit:
         entry, outputs = self._model.entries[key], self.shown.invoke(key, inputs)
         self.found.calls += 1
         self._audit(entry.subgraph, {tensor_key(entry.inputs[name]): inputs[name] for name in inputs} | outputs)
-        return outputs
+        return {name: outputs[tensor_key(index)] for name, index in entry.outputs.items()}
 
     def _audit(self, subgraph: int, tensors: Tensors) -> None:
         for op in self._ops[subgraph]:

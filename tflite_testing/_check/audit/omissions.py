@@ -1,6 +1,7 @@
 """What the audit leaves out, and why."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -25,7 +26,7 @@ def omitting(what: str, omissions: list[str]) -> Iterator[None]:
     try:
         yield
     except (Unauditable, ModelError) as reason:
-        omissions.append(f"{what}, since {str(reason).rstrip('.')}")
+        omissions.append(f"{what}, since {re.sub('^The ', 'the ', str(reason)).rstrip('.')}")
     except WorkerError as error:
         omissions.append(f"{what}, since the audit failed ({str(error).strip().splitlines()[-1]})")
     except Crash as crash:

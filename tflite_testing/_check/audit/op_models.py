@@ -21,7 +21,7 @@ _OPAQUE_TYPES = ("resource", "variant")
 
 @dataclass(frozen=True)
 class OpModels:
-    """In both, a tensor's name is `tensor_key` of its index in `model`.
+    """In both, a tensor's name is `tensor_key` of its index in `model`, but for the inputs of its own signatures.
 
     `shown` has the model's own signatures, with more outputs, and one for each subgraph that an op calls. `alone` has
     one for each op in `ops`, whose key is the op's position.
@@ -97,7 +97,7 @@ def _shown(model: Flatbuffer, tables: Any, ops: list[Op], callees: dict[Op, list
         key, place = subgraph_key(subgraph), len(tables.subgraphs) - 1
         tables.signatureDefs.append(signature_def(key, inputs, show(subgraph, graph), place))
     for key, entry in model.entries.items():
-        outputs = entry.outputs | show(entry.subgraph, tables.subgraphs[entry.subgraph])
+        outputs = show(entry.subgraph, tables.subgraphs[entry.subgraph])
         tables.signatureDefs.append(signature_def(key, entry.inputs, outputs, entry.subgraph))
     return pack_used(tables)
 
