@@ -1,11 +1,17 @@
 """LiteRT's real GPU accelerator, on lavapipe."""
 
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 from editing import edited, rescale, scale_weights, weights
+
+from tflite_testing._devices.gpu.device import Gpu
+from tflite_testing._devices.remote.connection import source_of
+from tflite_testing._model.flatbuffer import Flatbuffer
 
 
 def only_run(outcome):
@@ -152,3 +158,37 @@ def test_without_a_driver_nothing_passes(lab, testdata, cli):
     words = ["env", "VK_DRIVER_FILES=/nowhere.json", *command, "--device=gpu", "--gpu_driver=Host"]
     ran = subprocess.run(words, capture_output=True, text=True)
     assert ran.returncode == 2 and "Vulkan driver" in ran.stderr, ran.stdout + ran.stderr
+
+
+@pytest.mark.slow
+def test_a_compilation_of_over_two_minutes_is_waited_for(lab, tf):
+    """LiteRT gives up a read after 120 seconds. The runtime is stopped for longer than that, while it compiles."""
+
+    def model(x):
+        for width in range(9, 40, 3):
+            x = tf.tanh(tf.nn.conv2d(x, weights(3, 3, x.shape[-1], width), 1, "SAME"))
+        return {"y": x}
+
+    flatbuffer, gpu = Flatbuffer.read(lab.convert(lab.save(model, x=[1, 8, 8, 4]))), Gpu()
+    gpu.set_up()
+    launch = gpu.launch()
+    program = f"""{source_of(launch.backend)}
+model = Model(open({str(flatbuffer.path)!r}, "rb").read(), {gpu.settings(flatbuffer)!r})
+real_read = _read
+def _read(buffer):
+    print("reading", flush=True)
+    return real_read(buffer)
+print(model.call("serving_default", {{"x": np.ones((1, 8, 8, 4), "f")}})["y"].sum())
+"""
+    environment = {**dict(launch.environment), "MESA_SHADER_CACHE_DISABLE": "true"}
+    with subprocess.Popen(
+        [*launch.command, "-c", program], env=environment, stdout=subprocess.PIPE, text=True
+    ) as child:
+        assert child.stdout.readline() == "reading\n"
+        time.sleep(0.2)
+        child.send_signal(signal.SIGSTOP)
+        time.sleep(125)
+        child.send_signal(signal.SIGCONT)
+        assert float(child.stdout.read().split()[-1]) == pytest.approx(
+            float(tf.reduce_sum(model(tf.ones([1, 8, 8, 4]))["y"])), 1e-3
+        )

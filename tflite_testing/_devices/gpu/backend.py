@@ -37,11 +37,18 @@ class Model:
 
     def call(self, key: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         shapes = None if self._settings["keeps_state"] else (key, *(value.shape for value in inputs.values()))
-        if shapes not in self._copies:
-            if len(self._copies) == _MOST_COMPILED:
-                self._copies.popitem()
+        if shapes in self._copies:
+            return self._copies[shapes].call(key, inputs)
+        if len(self._copies) == _MOST_COMPILED:
+            self._copies.popitem()
+        while True:  # A read that has given up leaves its buffer locked. A new copy finds the shaders compiled so far.
             self._copies[shapes], self._unused = self._unused or _Compiled(self._content, self._settings), None
-        return self._copies[shapes].call(key, inputs)
+            start = time.monotonic()
+            try:
+                return self._copies[shapes].call(key, inputs)
+            except RuntimeError:
+                if time.monotonic() - start < _READ_GIVES_UP_SECONDS:
+                    raise
 
 
 class _Compiled:
@@ -75,10 +82,4 @@ class _Compiled:
 
 def _read(buffer: Any) -> np.ndarray:
     details = buffer.get_tensor_details()
-    while True:
-        start = time.monotonic()
-        try:
-            return buffer.read(math.prod(details["shape"]), details["dtype"]).reshape(details["shape"])
-        except RuntimeError:
-            if time.monotonic() - start < _READ_GIVES_UP_SECONDS:
-                raise
+    return buffer.read(math.prod(details["shape"]), details["dtype"]).reshape(details["shape"])
