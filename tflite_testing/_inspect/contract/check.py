@@ -2,9 +2,10 @@
 
 import functools
 
+from tflite_testing._base.prose import counted
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.contract import cost_terms, op_terms, signature_term, summary
-from tflite_testing._inspect.contract.listing import TermVerdict, counted
+from tflite_testing._inspect.contract.listing import TermVerdict
 from tflite_testing._inspect.contract.op_names import with_exact_op_names
 from tflite_testing._inspect.contract.terms import Contract
 from tflite_testing._process.pool import Workers

@@ -5,11 +5,12 @@ from operator import methodcaller
 
 from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.modes import XNNPACK
+from tflite_testing._base.prose import counted
 from tflite_testing._base.tensors import format_shape, is_inexact
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, format_size
-from tflite_testing._inspect.contract.listing import TermVerdict, counted, none_of, op_lines, op_name
+from tflite_testing._inspect.contract.listing import TermVerdict, none_of, op_lines, op_name
 from tflite_testing._model.flatbuffer import Op, Tensor
 from tflite_testing._process.child import Resident
 from tflite_testing._process.pool import Workers

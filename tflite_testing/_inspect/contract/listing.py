@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tflite_testing._base.prose import counted
 from tflite_testing._model.flatbuffer import Op
 
 _SHOWN_OF_EACH_KIND = 3
@@ -15,10 +16,6 @@ class TermVerdict:
     holds: bool
     headline: str
     details: tuple[str, ...] = ()
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def op_lines(ops: Sequence[Op], kind_of: Callable[[Op], str]) -> tuple[str, ...]:
