@@ -3,6 +3,7 @@
 load(":arguments.bzl", "ARGUMENT_ATTRIBUTES", "argument_lines", "encode_arguments", "path_argument")
 load(":checks.bzl", "expect", "refuse", "whole_number", "words")
 load(":common_attributes.bzl", "common_attributes")
+load(":devices.bzl", "on_devices", "parse_devices", "runtime_argument")
 load(":shell.bzl", "merged_runfiles", "quote", "runfile", "write_launcher")
 load(":tool_test.bzl", "tool_test")
 load(":tools.bzl", "tool_label")
@@ -66,6 +67,8 @@ _FLAG_VALUES = {
     "denied_ops": words,
     "expected_signatures": _signatures,
     "fully_quantized": _demand,
+    "max_arena_bytes": _size,
+    "max_macs": _size,
     "max_op_versions": _op_versions,
     "max_runtime_version": _release,
     "max_size_bytes": _size,
@@ -89,8 +92,15 @@ def tflite_contract_test(
         environment = None,
         tags = [],
         size = "small",
-        **kwargs):
-    """Holds a TFLite model to limits on its ops, size and signatures. Give at least one.
+        *,
+        devices = None,
+        max_arena_bytes = None,
+        max_macs = None,
+        devices: Devices that must run every op: any of `gpu`, `gpu_fp16`, `arm64`, `micro`, and labels of `tflite_device`.
+      max_arena_bytes: The largest arena that TFLite Micro may need.
+      max_macs: The most multiply-accumulates that one call may take.
+      **kwargs):
+    """Holds a TFLite model to limits on its ops, size, cost, signatures and devices. Give at least one.
 
     Declares the test `<name>` and, with `summary`, the program `<name>.update`.
 
@@ -120,18 +130,25 @@ def tflite_contract_test(
         "denied_ops": denied_ops,
         "expected_signatures": expected_signatures,
         "fully_quantized": fully_quantized,
+        "max_arena_bytes": max_arena_bytes,
+        "max_macs": max_macs,
         "max_op_versions": max_op_versions,
         "max_runtime_version": max_runtime_version,
         "max_size_bytes": max_size_bytes,
         "min_delegated_fraction": min_delegated_fraction,
     }
-    common = common_attributes(tags, kwargs | {"size": size}, terms.keys() + ["summary", "environment"])
+    common = common_attributes(tags, kwargs | {"size": size}, terms.keys() + ["devices", "summary", "environment"])
     flags = [
         "--%s=%s" % (term, text)
         for term, value in terms.items()
         if value != None
         for text in _FLAG_VALUES[term](term, value)
     ]
+    used_devices = parse_devices(devices)
+    flags += [argument for device in used_devices for argument in device.arguments]
+    if max_arena_bytes != None:
+        flags.append(runtime_argument("micro"))
+        used_devices += parse_devices("micro")
     if not flags and summary == None:
         refuse(name, "the contract has no terms, so it would check nothing. Give at least one, such as allow_flex = False.")
 
@@ -147,4 +164,4 @@ def tflite_contract_test(
             **(encode_arguments([model_path]) | common.helper)
         )
     label = "--test_label=//%s:%s" % (native.package_name(), name)
-    tool_test(name = name, tool = tool, arguments = [model_path, label] + flags, **common.test)
+    tool_test(name = name, tool = tool, arguments = [model_path, label] + flags, **on_devices(common.test, used_devices))

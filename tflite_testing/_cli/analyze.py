@@ -1,6 +1,6 @@
 """usage: tflite-testing analyze MODEL [FLAGS]
 
-Shows what is inside a TFLite model, or how it differs from another. The model is never run.
+Shows what is inside a TFLite model, or how it differs from another.
 """
 
 from pathlib import Path
@@ -11,14 +11,14 @@ from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import caller_path
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._process.worker import Worker
+from tflite_testing._process.pool import Workers
 
 FORMATS = ("text", "mlir", "json")
 
 
 def define_flags(flags: FlagValues) -> None:
     flag_tools.string(flags, "format", "text or mlir, from TensorFlow's analyzer, or json, which is versioned.", "text")
-    flag_tools.boolean(flags, "gpu_compatibility", "Add the GPU check of TensorFlow's analyzer, if it has one (text).")
+    flag_tools.boolean(flags, "gpu_compatibility", "Add which ops LiteRT's GPU accelerator takes, by trying it (text).")
     flag_tools.string(flags, "against", "An earlier model: show only what has changed since (text or json).")
 
 
@@ -37,19 +37,35 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         raise RequestError("--gpu_compatibility is part of the text format of one model. Drop --format and --against.")
     if against and format_name == "mlir":
         raise RequestError("--against has no mlir format. Use --format=text or --format=json.")
-    print(_show(path, against, format_name, flags).rstrip("\n"))
+    with Workers(echo_logs=flags.verbose) as workers:
+        print(_show(path, against, format_name, workers).rstrip("\n"), flush=True)
+        if flags.gpu_compatibility:
+            print(f"\n{_gpu_compatibility(path, workers)}")
     return 0
 
 
-def _show(path: Path, against: Path | None, format_name: str, flags: FlagValues) -> str:
+def _show(path: Path, against: Path | None, format_name: str, workers: Workers) -> str:
     from tflite_testing._base.strict_json import dumps
-    from tflite_testing._inspect.analysis import describe, difference, tensorflow_formats
+    from tflite_testing._inspect.analysis import describe, difference, mac_report, tensorflow_formats
+    from tflite_testing._inspect.analysis.mac_count import count_macs
     from tflite_testing._inspect.analysis.model import InspectedModel
 
     if against:
-        changes = difference.difference(InspectedModel.read(against), InspectedModel.read(path))
+        changes = difference.difference(InspectedModel.read(against), InspectedModel.read(path), workers)
         return dumps(changes) if format_name == "json" else difference.render(changes, str(against), str(path))
+    model = InspectedModel.read(path)
     if format_name == "json":
-        return dumps(describe.describe(InspectedModel.read(path)))
-    with Worker(echo_logs=flags.verbose) as worker:
-        return tensorflow_formats.render(worker, path, format_name, flags.gpu_compatibility)
+        return dumps(describe.describe(model, count_macs(model, workers)))
+    text = tensorflow_formats.render(workers.worker(), path, format_name)
+    if format_name == "mlir":
+        return text
+    return f"{text.rstrip()}\n\n{mac_report.render(model, count_macs(model, workers))}"
+
+
+def _gpu_compatibility(path: Path, workers: Workers) -> str:
+    from tflite_testing._devices.gpu.device import Gpu
+    from tflite_testing._inspect.analysis.device_trial import try_on
+    from tflite_testing._model.flatbuffer import Flatbuffer
+
+    trial = try_on(Gpu(), Flatbuffer.read(path), workers)
+    return "\n  ".join((f"GPU compatibility: {trial.headline}", *trial.details))

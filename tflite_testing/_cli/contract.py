@@ -1,8 +1,10 @@
 """usage: tflite-testing contract MODEL TERM...
 
-Holds a TFLite model to limits on its ops, size and signatures, and reports every term that it breaks.
+Holds a TFLite model to limits on its ops, size, cost, signatures and devices, and reports every term that it breaks.
 """
 
+import copy
+import dataclasses
 import os
 from pathlib import Path
 
@@ -10,7 +12,8 @@ from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_bytes
-from tflite_testing._base.options import PRIVATE
+from tflite_testing._base.modes import BUILTIN, XNNPACK
+from tflite_testing._base.options import PRIVATE, DeviceOptions, TargetOptions
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._cli.analyze import model_argument
@@ -18,9 +21,29 @@ from tflite_testing._inspect.contract.terms import Contract
 from tflite_testing._process.pool import Workers
 from tflite_testing._report.junit import JunitCase, junit_xml
 
+# The options of a model test that say how to reach a device.
+_SHARED = (
+    "device_command",
+    "device_precision",
+    "gpu_driver",
+    "arm_cpu",
+    "device_file",
+    "device_runtimes",
+    "run_timeout",
+)
+_Reach = dataclasses.make_dataclass(
+    "_Reach",
+    [
+        (one.name, one.type, copy.copy(one))
+        for one in (*dataclasses.fields(TargetOptions), *dataclasses.fields(DeviceOptions))
+        if one.name in _SHARED
+    ],
+)
+
 
 def define_flags(flags: FlagValues) -> None:
-    option_flags.define(flags, Contract)
+    option_flags.define(flags, Contract, _Reach)
+    flag_tools.repeated(flags, "device", "The same as --devices.")
     flag_tools.boolean(flags, "update_summary", "Write the --summary file from the model first.")
     flag_tools.string(flags, "test_label", PRIVATE)
 
@@ -30,7 +53,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._inspect.contract import check, summary
 
     path = model_argument(arguments, "contract")
-    contract = _read_contract(flags)
+    options = _device_options(flags)
+    contract = _read_contract(flags, options)
     model = InspectedModel.read(path)
     if flags.update_summary:
         if contract.summary is None:
@@ -41,7 +65,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             return 0
 
     with Workers(echo_logs=flags.verbose) as workers:
-        verdicts = check.check(model, contract, workers)
+        verdicts = check.check(model, contract, workers, options)
     print(check.render(model, verdicts))
     if "summary" in verdicts and not verdicts["summary"].holds:
         command = f"bazel run {flags.test_label}.update" if flags.test_label else "run this with --update_summary"
@@ -55,11 +79,24 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     return 0 if all(verdict.holds for verdict in verdicts.values()) else 1
 
 
-def _read_contract(flags: FlagValues) -> Contract:
-    contract = option_flags.read(flags, Contract)
+def _device_options(flags: FlagValues) -> DeviceOptions:
+    given = vars(option_flags.read(flags, _Reach))
+    names = flag_tools.names(flags, "devices") + flag_tools.names(flags, "device")
+    for name in names:
+        if name.lower() in (BUILTIN, XNNPACK):
+            raise RequestError(f"--devices: {name} is not a device. For XNNPACK, give --min_delegated_fraction=1.")
+    return DeviceOptions(run_timeout=given.pop("run_timeout"), targets=TargetOptions(devices=names, **given))
+
+
+def _read_contract(flags: FlagValues, options: DeviceOptions) -> Contract:
+    from tflite_testing._devices.table import find_devices
+
+    contract = option_flags.read(flags, Contract, devices=tuple(one.name for one in find_devices(options, defaults=())))
     # An unset shell variable must not switch a term off unseen.
-    for name in ("allowed_ops", "denied_ops", "max_op_versions", "expected_signatures", "summary"):
-        if flags[name].present and name not in contract.given():
+    terms = ("allowed_ops", "denied_ops", "max_op_versions", "expected_signatures", "summary")
+    values = {name: getattr(contract, name) for name in terms} | {"device_command": options.targets.device_command}
+    for name, value in (values | {name: flag_tools.names(flags, name) for name in ("devices", "device")}).items():
+        if flags[name].present and not value:
             raise RequestError(f"--{name} is empty. Give it a value, or leave it out.")
     if not contract.given():
         raise RequestError(

@@ -1,7 +1,9 @@
-"""Counts multiply-accumulates: those of convolutions, matrix products and recurrent layers."""
+"""The multiply-accumulates of one op: those of convolutions, matrix products and recurrent layers."""
 
+import contextlib
 import math
 from collections.abc import Callable
+from typing import Any
 
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, schema
 
@@ -9,30 +11,54 @@ Shape = tuple[int, ...]
 Shapes = Callable[[int], Shape]
 """Gives the shape of a tensor of the op's subgraph, by its index."""
 
-_RECURRENT = ("LSTM", "RNN", "SVDF")
+# The axes of the weights over which one output value sums. A grouped filter holds only its group's channels.
+_SUMMED_AXES = {
+    "CONV_2D": slice(1, None),
+    "CONV_3D": slice(-1),
+    "DEPTHWISE_CONV_2D": slice(-1),
+    "FULLY_CONNECTED": slice(-1, None),
+}
+_TRANSPOSED = ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
+_LSTM = (*range(1, 9), 16)  # Four gates on the input, four on the state, and the projection.
+_BASIC_LSTM_INPUTS, _BASIC_LSTM = 5, (2,)  # That kernel joins them all in one matrix.
+# Where a recurrent op's matrices are among its inputs. Each step of each sequence meets each of them once.
+_MATRICES = {
+    "BIDIRECTIONAL_SEQUENCE_LSTM": (*_LSTM, *(17 + place for place in _LSTM), *range(40, 48)),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (1, 2, 5, 6, 10, 11),
+    "LSTM": _LSTM,
+    "RNN": (1, 2),
+    "SVDF": (1, 2),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": _LSTM,
+    "UNIDIRECTIONAL_SEQUENCE_RNN": (1, 2),
+}
+MULTIPLYING_OPS = frozenset((*_SUMMED_AXES, *_TRANSPOSED, *_MATRICES, "BATCH_MATMUL"))
 
 
 def op_macs(model: Flatbuffer, op: Op, shape_of: Shapes) -> int:
-    """Of one op itself, without any subgraph that it calls."""
+    """Of one op itself, without any subgraph that it calls. Raises LookupError if it lacks an operand."""
 
-    def shape(position: int) -> Shape:
-        return shape_of(op.inputs[position])
+    def shape(place: int) -> Shape:
+        return shape_of(op.inputs[place])
 
     name = op.code.builtin
-    if name in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE"):  # Each input value meets a whole filter.
+    if name in _SUMMED_AXES:
+        return math.prod(shape_of(op.outputs[0])) * math.prod(shape(1)[_SUMMED_AXES[name]])
+    if name in _TRANSPOSED:  # Each input value meets a whole filter.
         return math.prod(shape(2)) * math.prod(shape(1)[:-1])
-    if name.endswith(_RECURRENT):  # Each step of each sequence meets every matrix once.
-        constants = model.constants(op.subgraph).keys() | _unpacked(model, op)
-        matrices = [one for index in op.inputs[1:] if index in constants and len(one := shape_of(index)) == 2]
+    if name == "BATCH_MATMUL":
+        is_adjoint = getattr(op_options(model, op), "adjX", False)
+        return math.prod(shape_of(op.outputs[0])) * shape(0)[-2 if is_adjoint else -1]
+    if name in _MATRICES:
+        places = _BASIC_LSTM if name == "LSTM" and len(op.inputs) == _BASIC_LSTM_INPUTS else _MATRICES[name]
+        matrices = [shape_of(index) for place, index in enumerate(op.inputs) if place in places and index != -1]
         return math.prod(shape(0)[:-1]) * sum(map(math.prod, matrices))
-    terms = {
-        "CONV_2D": lambda: shape(1)[1:],
-        "DEPTHWISE_CONV_2D": lambda: shape(1)[:-1],
-        "CONV_3D": lambda: shape(1)[:-1],
-        "FULLY_CONNECTED": lambda: shape(1)[-1:],
-        "BATCH_MATMUL": lambda: shape(0)[-2:-1] if _transposes_first(model, op) else shape(0)[-1:],
-    }.get(name)
-    return math.prod(shape_of(op.outputs[0])) * math.prod(terms()) if terms else 0
+    return 0
+
+
+def op_options(model: Flatbuffer, op: Op) -> Any:
+    """The schema's object, or None."""
+    operator = schema.OperatorT.InitFromObj(model.root.Subgraphs(op.subgraph).Operators(op.index))
+    return operator.builtinOptions or operator.builtinOptions2
 
 
 def rough_macs(model: Flatbuffer) -> int:
@@ -41,16 +67,7 @@ def rough_macs(model: Flatbuffer) -> int:
     with model.reading():
         for op in model.all_ops():
             tensors = {one.index: one for one in model.tensors_of(op, op.inputs + op.outputs)}
-            total += op_macs(model, op, {index: one.stored_shape for index, one in tensors.items()}.__getitem__)
+            with contextlib.suppress(LookupError):  # A tensor of unknown rank is stored with no axis.
+                total += op_macs(model, op, {index: one.stored_shape for index, one in tensors.items()}.__getitem__)
             total += sum(tensors[index].stored_size for index in op.outputs if index in tensors)
     return total
-
-
-def _unpacked(model: Flatbuffer, reader: Op) -> set[int]:
-    earlier = model.ops(reader.subgraph)[: reader.index]
-    return {op.outputs[0] for op in earlier if op.code.name in ("DEQUANTIZE", "DENSIFY")}
-
-
-def _transposes_first(model: Flatbuffer, op: Op) -> bool:
-    operator = schema.OperatorT.InitFromObj(model.root.Subgraphs(op.subgraph).Operators(op.index))
-    return bool(operator.builtinOptions and operator.builtinOptions.adjX)

@@ -7,29 +7,34 @@ from typing import Any
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.strict_json import plain
+from tflite_testing._inspect.analysis import mac_report
+from tflite_testing._inspect.analysis.mac_count import MacCount, count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import first_release, format_release, needed_release
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, constant_bytes
 from tflite_testing._inspect.analysis.verify import listed
 from tflite_testing._model.flatbuffer import Tensor, decode
+from tflite_testing._process.pool import Workers
 
 FORMAT = "tflite-testing analysis"
 VERSION = 1
 
 
 def analyze(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview) -> dict[str, Any]:
-    """What `tflite-testing analyze --format=json` prints, as a dict. Needs no TensorFlow, and runs nothing.
+    """What `tflite-testing analyze --format=json` prints, as a dict. Needs no TensorFlow.
 
     Raises ValueError, with the cause, if the file cannot be read or is not a sound TFLite model.
     """
     source = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else path_or_bytes
     try:
-        return describe(InspectedModel.read(bytes(source) if isinstance(source, bytearray | memoryview) else source))
+        model = InspectedModel.read(bytes(source) if isinstance(source, bytearray | memoryview) else source)
+        with Workers() as workers:
+            return describe(model, count_macs(model, workers))
     except RequestError as error:
         raise ValueError(str(error)) from None
 
 
-def describe(model: InspectedModel) -> dict[str, Any]:
+def describe(model: InspectedModel, macs: MacCount) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -41,9 +46,10 @@ def describe(model: InspectedModel) -> dict[str, Any]:
         "bytes_by_kind": bytes_by_kind(model),
         "constant_bytes_by_dtype": constant_bytes(model),
         "metadata_bytes": {name: len(model.buffer(index)) for name, index in model.metadata.items()},
+        "macs": mac_report.describe(model, macs),
         "operator_codes": _operator_codes(model),
         "signatures": _signatures(model),
-        "subgraphs": [_subgraph(model, index) for index in range(model.subgraph_count)],
+        "subgraphs": [_subgraph(model, index, macs) for index in range(model.subgraph_count)],
     }
 
 
@@ -82,7 +88,7 @@ def _signatures(model: InspectedModel) -> list[dict[str, Any]]:
     ]
 
 
-def _subgraph(model: InspectedModel, index: int) -> dict[str, Any]:
+def _subgraph(model: InspectedModel, index: int, macs: MacCount) -> dict[str, Any]:
     graph = model.tables.subgraphs[index]
     return {
         "index": index,
@@ -97,6 +103,7 @@ def _subgraph(model: InspectedModel, index: int) -> dict[str, Any]:
                 "inputs": list(op.inputs),
                 "outputs": list(op.outputs),
                 "layer": op.layer,
+                "macs": macs.by_op.get(op),
             }
             for op in model.ops(index)
         ],

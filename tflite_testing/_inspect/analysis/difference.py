@@ -1,17 +1,20 @@
-"""What changed between two models: size, runtime, ops and their versions, signatures and dtypes."""
+"""What changed between two models: size, arithmetic, runtime, ops and their versions, signatures and dtypes."""
 
 from typing import Any
 
 from tflite_testing._inspect.analysis.interface import interface_facts
+from tflite_testing._inspect.analysis.mac_count import count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import format_release, needed_release
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind
+from tflite_testing._process.pool import Workers
 
 FORMAT = "tflite-testing difference"
 VERSION = 1
 
 _HEADINGS = {
     "size": "Size in bytes",
+    "macs": "Multiply-accumulates for one call",
     "runtime": "Runtime",
     "ops": "Ops",
     "op_versions": "Op versions",
@@ -21,9 +24,11 @@ _HEADINGS = {
 _COUNTED = ("size", "ops", "dtypes")
 
 
-def difference(before: InspectedModel, after: InspectedModel) -> dict[str, Any]:
+def difference(before: InspectedModel, after: InspectedModel, workers: Workers) -> dict[str, Any]:
     """Each topic lists only what differs. None stands for something that a model does not have."""
-    old, new = _facts(before), _facts(after)
+    old, new = _facts(before, workers), _facts(after, workers)
+    if None not in (old["macs"]["total"], new["macs"]["total"]):
+        del old["macs"]["at_least"], new["macs"]["at_least"]
     # An op that only one model has is a change of ops, and not also one of versions.
     for name in old["op_versions"].keys() ^ new["op_versions"].keys():
         (old if name in old["op_versions"] else new)["op_versions"].pop(name)
@@ -52,10 +57,11 @@ def render(changes: dict[str, Any], before_name: str, after_name: str) -> str:
     return "\n".join(lines)
 
 
-def _facts(model: InspectedModel) -> dict[str, dict[str, Any]]:
-    counts = model.op_counts()
+def _facts(model: InspectedModel, workers: Workers) -> dict[str, dict[str, Any]]:
+    counts, cost = model.op_counts(), count_macs(model, workers).largest
     return {
         "size": {"total": model.size, **bytes_by_kind(model)},
+        "macs": {"total": cost.total, "at_least": cost.at_least},
         "runtime": {"min_runtime_version": format_release(needed_release(model))},
         "ops": {name: sum(versions.values()) for name, versions in counts.items()},
         "op_versions": {name: list(versions) for name, versions in counts.items()},
@@ -71,9 +77,11 @@ def _changes(old: dict[str, Any], new: dict[str, Any], absent: int | None) -> li
 
 def _change_text(change: dict[str, Any], topic: str) -> str:
     before, after = change["before"], change["after"]
-    if topic in _COUNTED:
+    if topic == "macs" and None in (before, after):
+        return " -> ".join("unknown" if value is None else f"{value:,}" for value in (before, after))
+    if topic in (*_COUNTED, "macs"):
         note = "new" if not before else "gone" if not after else f"{after - before:+,}"
-        share = f", {after / before - 1:+.1%}" if topic == "size" and before and after else ""
+        share = f", {after / before - 1:+.1%}" if topic in ("size", "macs") and before and after else ""
         return f"{before:,} -> {after:,} ({note}{share})"
     return " -> ".join(
         ", ".join(map(str, value)) if isinstance(value, list) else value or "(none)" for value in (before, after)

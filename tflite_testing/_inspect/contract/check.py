@@ -2,20 +2,26 @@
 
 import functools
 
+from tflite_testing._base.options import DeviceOptions
 from tflite_testing._base.prose import counted
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._inspect.contract import cost_terms, op_terms, signature_term, summary
+from tflite_testing._inspect.contract import cost_terms, device_terms, op_terms, signature_term, summary
 from tflite_testing._inspect.contract.listing import TermVerdict
 from tflite_testing._inspect.contract.op_names import with_exact_op_names
 from tflite_testing._inspect.contract.terms import Contract
 from tflite_testing._process.pool import Workers
 
 
-def check(model: InspectedModel, contract: Contract, workers: Workers) -> dict[str, TermVerdict]:
+def check(
+    model: InspectedModel, contract: Contract, workers: Workers, options: DeviceOptions
+) -> dict[str, TermVerdict]:
     """By the term's name, which is also that of the function that judges it."""
     contract = with_exact_op_names(contract, model, workers.worker())
     checks = vars(op_terms) | vars(cost_terms) | vars(signature_term) | vars(summary)
-    checks["min_delegated_fraction"] = functools.partial(cost_terms.min_delegated_fraction, workers=workers)
+    for term in (cost_terms.min_delegated_fraction, cost_terms.max_macs):
+        checks[term.__name__] = functools.partial(term, workers=workers)
+    for on_device in (device_terms.devices, device_terms.max_arena_bytes):
+        checks[on_device.__name__] = functools.partial(on_device, workers=workers, options=options)
     return {name: checks[name](model, getattr(contract, name)) for name in contract.given()}
 
 

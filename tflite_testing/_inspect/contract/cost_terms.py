@@ -1,4 +1,4 @@
-"""The terms about what a model costs to ship and to run: its size, its float ops and its share on XNNPACK."""
+"""The terms about what a model costs to ship and to run: its size, its arithmetic and its share on XNNPACK."""
 
 import math
 from operator import methodcaller
@@ -8,6 +8,8 @@ from tflite_testing._base.modes import XNNPACK
 from tflite_testing._base.prose import counted
 from tflite_testing._base.tensors import format_shape, is_inexact
 from tflite_testing._devices.host.devices import Xnnpack
+from tflite_testing._inspect.analysis import mac_report
+from tflite_testing._inspect.analysis.mac_count import count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, format_size
 from tflite_testing._inspect.contract.listing import TermVerdict, none_of, op_lines, op_name
@@ -39,6 +41,16 @@ def _largest_constants(model: InspectedModel) -> list[str]:
         for tensor, op in by_size[:_LARGEST_CONSTANTS_SHOWN]
         if (size := len(model.buffer(tensor.buffer)))
     ]
+
+
+def max_macs(model: InspectedModel, limit: int, workers: Workers) -> TermVerdict:
+    count = count_macs(model, workers, distrust=True)
+    cost = count.largest
+    headline = f"the count is {mac_report.amount(cost)} for {mac_report.one_call(count)}, and the limit is {limit:,}"
+    details = [f"Cannot count {line}" for line in mac_report.unknown_lines(model, cost)]
+    if cost.at_least > limit:
+        details += mac_report.heaviest_lines(model, cost)
+    return TermVerdict(cost.total is not None and cost.total <= limit, headline, tuple(details))
 
 
 def fully_quantized(model: InspectedModel, _: bool) -> TermVerdict:

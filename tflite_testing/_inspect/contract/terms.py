@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.notations import NAMES, PATH, SWITCH, Notation, by_name
+from tflite_testing._base.notations import NAMES, PATH, SWITCH, Notation, by_name, integer
 from tflite_testing._base.parsing import Release, parse_number, parse_release
 from tflite_testing._inspect.contract.signature_notation import EXAMPLE, ExpectedSignature, parse_signatures
 
@@ -55,6 +55,9 @@ class Contract:
     min_delegated_fraction: float | None = Notation("text", _fraction).option(
         "The least share of the ops that XNNPACK must take: 0.9."
     )
+    devices: tuple[str, ...] = NAMES.option("Devices that must run every op: gpu, gpu_fp16, arm64 or micro.")
+    max_arena_bytes: int | None = Notation("integer", _size).option("The largest arena that TFLite Micro may need.")
+    max_macs: int | None = integer(1).option("The most multiply-accumulates that one call may take.")
     summary: Path | None = PATH.option("A file that holds the model's summary, which must match.")
 
     def given(self) -> list[str]:

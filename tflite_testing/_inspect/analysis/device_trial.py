@@ -1,0 +1,152 @@
+"""Finds out whether a device runs every op of a model, by loading it there and calling each signature once."""
+
+import contextlib
+import functools
+import re
+from dataclasses import dataclass, replace
+
+from tflite_testing._base.errors import Crash, DeviceUnavailable, ModelError, Unrunnable
+from tflite_testing._base.prose import counted
+from tflite_testing._base.results import RefusedOp, describe_refusals
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.micro.device import Micro
+from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.remote.refusals import try_each
+from tflite_testing._inspect.analysis.made_up_calls import call_somehow
+from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._process.pool import Workers
+
+_LACKS_KERNEL = re.compile(r"(?i)support|didn't find op|unresolved custom op")
+_FAILED_OP = re.compile(r"could not run the model.*?Node number \d+ \((\w+)\) failed")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`taken` is None if the model did not load. `notes` say what the trial could not show."""
+
+    device: Device
+    total: int
+    taken: int | None = None
+    refused: tuple[RefusedOp, ...] = ()
+    failures: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def runs_all(self) -> bool:
+        return self.taken == self.total > 0 and not self.refused and not self.failures
+
+    @property
+    def headline(self) -> str:
+        device, ops = f"{self.device.title} ({self.device.hardware})", counted(self.total, "op")
+        if not self.total:
+            return f"{device} has nothing to run: the model has no op."
+        if self.failures or self.taken is None or (self.refused and not self.device.falls_back):
+            return f"{device} cannot run the model."
+        left = self.total - self.taken
+        return f"{device} takes {self.taken:,} of {ops}{f', and leaves {left:,} to the CPU' * bool(left)}."
+
+    @property
+    def details(self) -> list[str]:
+        lines = [*self.failures, *describe_refusals(self.refused)]
+        if self.taken is not None and (others := self.total - self.taken - len(self.refused)) > 0:
+            why = ": it takes only the largest part that is in one piece" if self.refused else ""
+            lines.append(f"It leaves {counted(others, 'op')} that it does not name{why}.")
+        return [*lines, *self.notes]
+
+
+def ready(device: Device, model: Flatbuffer, workers: Workers) -> Device:
+    """Installed, reached, and with its hardware found."""
+    device.set_up()
+    try:
+        return workers.worker(device.name).call(type(device).for_model, device, model, timeout=device.patience)
+    except (ModelError, Crash) as error:  # So far it has seen only a model of ours.
+        raise DeviceUnavailable(f"{device.title} does not run even a model of one op: {error}") from None
+
+
+def try_on(device: Device, model: Flatbuffer, workers: Workers) -> Trial:
+    device = ready(device, model, workers)
+    if not model.all_ops():
+        return Trial(device, 0)
+    trial, failed_calls = workers.worker(device.name).call(_try, device, model, timeout=device.patience)
+    for key, failure in failed_calls.items():
+        if _LACKS_KERNEL.search(failure) or not _rejects_values(model, key, device, workers):
+            trial = replace(trial, failures=tuple(dict.fromkeys((*trial.failures, failure))))
+        else:
+            note = f"No call of {key} was completed: the model rejects made-up input values, on this CPU too."
+            trial = replace(trial, notes=(*trial.notes, note))
+    return trial
+
+
+def describe_failure(device: Device, error: ModelError | Crash, action: str) -> str:
+    return str(error) if isinstance(error, ModelError) else f"{device.title} {error} while it {action} the model."
+
+
+def _try(device: Device, model: Flatbuffer) -> tuple[Trial, dict[str, str]]:
+    """Also gives how each signature failed, for which the made-up values may be to blame."""
+    trial = Trial(device, len(model.all_ops()))
+    keys = [key for key, entry in model.entries.items() if not (isinstance(device, Micro) and entry.subgraph)]
+    if others := [key for key in model.entries if key not in keys]:
+        failure = f"It runs only a model's first signature, and never {', '.join(others)}. Convert a model for each."
+        trial = replace(trial, failures=(failure,))
+    try:
+        loaded = device.load(model)
+    except (ModelError, Crash) as error:
+        failures = (*trial.failures, describe_failure(device, error, "loaded"))
+        return replace(trial, refused=_refusals(device, model, has_loaded=False), failures=failures), {}
+    failed_calls = {}
+    for key in keys:
+        try:
+            call_somehow(loaded, key)
+        except (ModelError, Crash) as error:
+            failed_calls[key] = describe_failure(device, error, "ran")
+    trial = replace(trial, taken=loaded.facts().delegated_ops)
+    if failed_calls or not trial.runs_all:
+        trial = replace(trial, refused=_refusals(device, model, has_loaded=True))
+    return trial, failed_calls
+
+
+def _refusals(device: Device, model: Flatbuffer, has_loaded: bool) -> tuple[RefusedOp, ...]:
+    with contextlib.suppress(ModelError, Crash):
+        if (refused := device.refusals(model)) or (has_loaded and device.falls_back) or isinstance(device, Micro):
+            return tuple(refused)
+    return tuple(try_each(model, model.all_ops(), functools.partial(_objection, device)))
+
+
+def _objection(device: Device, part: Flatbuffer, op: Op) -> str | None:
+    """To one op alone, since a runtime stops at the first that it lacks."""
+    if op.code.is_flex and not device.runs_flex:
+        return "it runs no Flex op"
+    try:
+        if device.falls_back:
+            return next((one.reason for one in device.refusals(part) if one.kernel == op.code.name), None)
+        loaded = device.load(part)
+        for key in loaded.signatures:
+            call_somehow(loaded, key)
+    except ModelError as error:
+        if op.code.name in error.message and _LACKS_KERNEL.search(error.message):
+            return error.message.partition("the model: ")[2] or error.message
+    except Crash:  # Cut from its model, an op may get shapes and values that it never would.
+        pass
+    return None
+
+
+def _rejects_values(model: Flatbuffer, key: str, device: Device, workers: Workers) -> bool:
+    """Whether the builtin kernels stop too, at an op that takes computed integers, such as indices or a shape."""
+    host = BuiltinKernels(device.options)
+    try:
+        workers.worker(host.name).call(_load_and_call, host, model, key, timeout=host.patience)
+    except (Unrunnable, Crash):
+        return False
+    except ModelError as error:
+        failed = None if _LACKS_KERNEL.search(error.message) else _FAILED_OP.search(error.message)
+        return any(
+            one.dtype in ("int32", "int64") and one.index not in model.constants(op.subgraph)
+            for op in model.all_ops()
+            if failed and op.code.builtin == failed[1]
+            for one in model.tensors_of(op, op.inputs)
+        )
+    return False
+
+
+def _load_and_call(device: Device, model: Flatbuffer, key: str) -> None:
+    call_somehow(device.load(model), key)
