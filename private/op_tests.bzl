@@ -3,11 +3,16 @@
 load(":arguments.bzl", "each_path_argument", "path_argument")
 load(":checks.bzl", "expect", "refuse", "words")
 load(":common_attributes.bzl", "common_attributes")
+load(":devices.bzl", "device_modes", "on_devices", "parse_devices")
 load(":modes.bzl", "CONVERSION_MODES", "DELEGATES", "parse_delegates", "parse_modes")
 load(":op_tests_list.bzl", "SETS_BY_FAMILY")
 load(":tool_genrule.bzl", "tool_genrule")
 load(":tool_test.bzl", "tool_test")
 load(":tools.bzl", "tool_label")
+
+# The forms of the shipped cases whose failures on each device are all explained.
+_SHIPPED_FORMS = {"gpu": "float", "micro": "float,int8"}
+_SHARDS_ON_A_DEVICE = 4
 
 def archive_stem(*parts):
     return "_".join([part for part in parts if part])
@@ -21,10 +26,19 @@ def archive_test(name, archive, delegate, environment = None, arguments = [], **
         **kwargs
     )
 
+def _device_test(name, archives, device, attributes, environment = None, arguments = []):
+    tool_test(
+        name = name,
+        tool = tool_label("zip_test", environment),
+        arguments = [path_argument("--zip_file_path=", archive) for archive in archives] + device.arguments + arguments,
+        **on_devices(attributes, [device])
+    )
+
 def _matrix(name, test_prefix, folder, srcs, helpers, test_sets, modes, delegates, common, environment = None, arguments = []):
     """Declares the genrule `name` and the tests, and returns a struct for each test."""
     cells = [
         struct(
+            test_set = test_set,
             mode = mode,
             delegate = delegate,
             test = archive_stem(test_prefix, test_set, mode, delegate),
@@ -65,6 +79,7 @@ def tflite_op_test_suite(
         conversion_modes = None,
         delegates = None,
         *,
+        devices = None,
         helpers = [],
         host_custom_ops = [],
         environment = None,
@@ -74,7 +89,8 @@ def tflite_op_test_suite(
     """Runs your own op tests in every conversion mode and under every delegate.
 
     Declares a test `<name>_<set>[_<mode>][_xnnpack]` for each, the suite `<name>` of them all, and the genrule
-    `<name>_archives`, which writes `<name>_zips/<set>[_<mode>][_xnnpack].zip`.
+    `<name>_archives`, which writes `<name>_zips/<set>[_<mode>][_xnnpack].zip`. Each of `devices` adds the tests
+    `<name>_<set>[_mlir-quant]_<device>`, on the same archives.
 
     Args:
       name: The suite's name, and the start of every other.
@@ -82,6 +98,8 @@ def tflite_op_test_suite(
       test_sets: The names of all the sets that `srcs` register. Generation fails if they register others.
       conversion_modes: Of `""`, `"with-flex"`, `"forward-compat"` and `"mlir-quant"`. Default: all.
       delegates: Of `""` and `"xnnpack"`. Default: both.
+      devices: Any of `"gpu"`, `"gpu_fp16"`, `"arm64"`, `"micro"` and labels of `tflite_device`. A case that a device
+        refuses is skipped, and a test in which it refuses them all is red. Default: none.
       helpers: Files beside `srcs` that they import or read.
       host_custom_ops: Custom ops to run on TensorFlow's kernel of the same name.
       environment: The `tflite_environment` that generates and runs, such as one that has `tf-keras`.
@@ -89,13 +107,15 @@ def tflite_op_test_suite(
       size: The tests' size.
       **kwargs: Attributes of every rule, and of every test.
     """
-    keywords = ["conversion_modes", "delegates", "environment", "helpers", "host_custom_ops", "srcs", "test_sets"]
+    keywords = ["conversion_modes", "delegates", "devices", "environment", "helpers", "host_custom_ops", "srcs", "test_sets"]
     common = common_attributes(tags, kwargs | {"size": size}, keywords)
     if not expect("srcs", srcs, ["list", "tuple"], '["my_ops.py"]'):
         refuse("srcs", 'it is empty. Name your op test files, as in ["my_ops.py"].')
     test_sets = {test_set: None for test_set in words("test_sets", test_sets)}.keys()
     if not test_sets:
         refuse("test_sets", "an empty list would test nothing. Name each set that srcs register.")
+    modes, delegates, devices = parse_modes(conversion_modes), parse_delegates(delegates), parse_devices(devices)
+    modes_on_devices = device_modes(devices, modes)
     cells = _matrix(
         name = name + "_archives",
         test_prefix = name,
@@ -103,20 +123,26 @@ def tflite_op_test_suite(
         srcs = srcs,
         helpers = list(expect("helpers", helpers, ["list", "tuple"], '["shapes.py"]')),
         test_sets = test_sets,
-        modes = parse_modes(conversion_modes),
-        delegates = parse_delegates(delegates),
+        modes = modes,
+        delegates = delegates,
         common = common,
         environment = environment,
         arguments = ["--host_custom_ops=" + op for op in words("host_custom_ops", host_custom_ops)],
     )
-    native.test_suite(name = name, tests = [cell.test for cell in cells], **common.suite)
+    tests = [cell.test for cell in cells]
+    for cell in cells:
+        if cell.mode in modes_on_devices and cell.delegate == delegates[0]:
+            for device in devices:
+                tests.append(archive_stem(name, cell.test_set, cell.mode, device.name))
+                _device_test(tests[-1], [cell.archive], device, common.test, environment)
+    native.test_suite(name = name, tests = tests, **common.suite)
 
 def shipped_op_tests(name):
     """Declares the project's own matrix.
 
     Args:
       name: The suite of all its tests. `<name>_<family>` and `<name>_<mode>` are parts of it, and `<name>_archives`
-        has its files.
+        has its files. `<name>_gpu` and `<name>_micro` are manual, and no part of it.
     """
     common = common_attributes([], {"size": "medium", "visibility": ["//visibility:public"]})
     cells = []
@@ -139,3 +165,15 @@ def shipped_op_tests(name):
         native.test_suite(name = "%s_%s" % (name, mode or "default"), tests = tests, **common.suite)
     native.test_suite(name = name, tests = [cell.test for cell in cells], **common.suite)
     native.filegroup(name = name + "_archives", srcs = [cell.archive for cell in cells], **common.helper)
+
+    # One test for all sets, since a device refuses many of them whole. The other quantizer changes only int8 cases.
+    for device in parse_devices(_SHIPPED_FORMS.keys()):
+        forms = _SHIPPED_FORMS[device.name]
+        modes = ["", "mlir-quant"] if "int8" in forms else [""]
+        _device_test(
+            name = "%s_%s" % (name, device.name),
+            archives = [cell.archive for cell in cells if cell.mode in modes and not cell.delegate],
+            device = device,
+            attributes = common.test | {"shard_count": _SHARDS_ON_A_DEVICE, "tags": ["manual"], "timeout": "eternal"},
+            arguments = ["--forms=" + forms],
+        )

@@ -107,7 +107,10 @@ class GpuModel(AgentModel):
         self.called(self.log)
 
     def called(self, log: str) -> None:
-        """It decides anew after a resize."""
+        """It decides anew after a resize. With `falls_back` turned off, every decision must leave the CPU nothing."""
+        if not self.device.falls_back and gpu_log.count_left(log):
+            lines = [f"{kind}: {reason}" for kind, reasons in gpu_log.reasons(log).items() for reason in reasons]
+            raise Refused("run", "\n".join(lines))
         if gpu_log.took_any_op(log):
             self._delegated = max(self._delegated, self._op_count() - gpu_log.count_left(log), 1)
 

@@ -12,7 +12,8 @@ from tflite_testing._base.errors import RequestError, nearest
 from tflite_testing._base.modes import BUILTIN, XNNPACK, parse_mode
 from tflite_testing._base.parsing import parse_choice
 
-SYMPTOMS = ("convert", "kernels", "run", "crash", "mismatch")
+SYMPTOMS = ("convert", "kernels", "run", "crash", "mismatch", "refused")
+_LATER_FIELDS = {"cpu": "*", "device": ""}
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,14 @@ class KnownFailure:
       pattern: A set's name, then any number of `parameter=value` terms, between spaces. A value is written as in the
         label, less its quotes. `*` stands for any text, and `|` separates alternatives.
       symptom: convert, kernels, run, crash or mismatch. Join with `|` those that bad memory makes alternate.
+        With a device also refused, which excuses a run in which it takes no case.
       reason: What is wrong, and where.
       mode: The conversion modes affected, such as "mlir-quant" or "default|with-flex".
       delegate: "none" or "xnnpack".
       runtime: The release at fault, such as "ai-edge-litert 2.4.*", or "tensorflow 2.22.*" for the converter.
       cpu: The instruction set that the CPU must have, such as "avx512f", or lack, as in "without avx512f".
+      device: The devices on which it fails, such as "micro" or "gpu|arm64". Without any, it is about the host, and
+        a device may share the failure or not.
     """
 
     pattern: str
@@ -37,12 +41,21 @@ class KnownFailure:
     delegate: str = "*"
     runtime: str = "*"
     cpu: str = "*"
+    device: str = ""
 
     def __post_init__(self) -> None:
         for symptom in self.symptom.split("|"):
             parse_choice(symptom, SYMPTOMS, f"{self}: there is no symptom")
         if self.delegate not in ("*", BUILTIN, XNNPACK):
-            raise RequestError(f'{self}: the delegate must be "none" or "xnnpack", or be left out for both.')
+            raise RequestError(
+                f'{self}: the delegate must be "none" or "xnnpack", or be left out for both. A device goes in `device`.'
+            )
+        if self.device and (self.delegate != "*" or self.explains("convert") or self.explains("kernels")):
+            raise RequestError(f"{self} names a device, and so takes no delegate, nor the symptom convert or kernels.")
+        if {BUILTIN, XNNPACK} & set(self.device.split("|")):
+            raise RequestError(f'{self}: "none" and "xnnpack" are no devices. Give one of them as `delegate`.')
+        if self.explains("refused") and not self.device:
+            raise RequestError(f'{self}: only a device refuses a case. Name it, as in device="micro".')
         if not self.pattern.split() or not all("=" in term for term in self.pattern.split()[1:]):
             raise RequestError(f'{self}: write the pattern as "add dtype=tf.int16 shape=[2,*]", with no other spaces.')
         if not self.reason.strip():
@@ -67,7 +80,11 @@ class KnownFailure:
         return self.mode == "*" or not {parse_mode(mode).name for mode in self.mode.split("|")}.isdisjoint(modes)
 
     def holds_on(self, delegate: str, releases: Iterable[str]) -> bool:
-        return self.delegate in ("*", delegate) and self.holds_for(releases) and self._holds_on_this_cpu()
+        is_meant = not self.device and self.delegate in ("*", delegate)
+        return is_meant and self.holds_for(releases) and self._holds_on_this_cpu()
+
+    def holds_on_device(self, name: str, releases: Iterable[str]) -> bool:
+        return _matches(self.device, name) and self.holds_for(releases) and self._holds_on_this_cpu()
 
     def holds_for(self, releases: Iterable[str]) -> bool:
         return any(_matches(self.runtime, release) for release in releases)
@@ -76,8 +93,8 @@ class KnownFailure:
         return symptom in self.symptom.split("|")
 
     def record(self) -> dict[str, str]:
-        """As an archive's metadata holds it. Without `cpu`, it is what the first release wrote."""
-        return {name: value for name, value in vars(self).items() if (name, value) != ("cpu", "*")}
+        """As an archive's metadata holds it. Without the later fields, it is what the first release wrote."""
+        return {name: value for name, value in vars(self).items() if _LATER_FIELDS.get(name) != value}
 
     def _holds_on_this_cpu(self) -> bool:
         if self.cpu == "*":

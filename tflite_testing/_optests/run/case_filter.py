@@ -1,4 +1,4 @@
-"""Which cases a run takes: --filter, and Bazel's --test_filter and sharding."""
+"""Which cases a run takes: --filter, --forms, and Bazel's --test_filter and sharding."""
 
 import os
 import re
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tflite_testing._base.errors import RequestError
+from tflite_testing._base.parsing import parse_choice
+
+FORMS = ("float", "int8", "int16x8", "dynamic", "float16", "other")
 
 
 @dataclass(frozen=True)
@@ -13,22 +16,34 @@ class CaseFilter:
     filters: tuple[str, ...]
     shard: int = 0
     shard_count: int = 1
+    forms: tuple[str, ...] = ()  # Empty for all.
 
     @classmethod
-    def from_environment(cls, flag: str | None) -> "CaseFilter":
+    def from_environment(cls, flag: str | None, forms: str | None = None) -> "CaseFilter":
         filters = tuple(filter(None, [flag, os.environ.get("TESTBRIDGE_TEST_ONLY")]))
         shard, count = os.environ.get("TEST_SHARD_INDEX", "0"), os.environ.get("TEST_TOTAL_SHARDS", "1")
         if not (shard.isdecimal() and count.isdecimal() and int(shard) < int(count)):
             raise RequestError(f"There is no shard {shard} of {count}. Check TEST_SHARD_INDEX and TEST_TOTAL_SHARDS.")
         if status_file := os.environ.get("TEST_SHARD_STATUS_FILE"):
             Path(status_file).touch()  # Tells Bazel that this test shards.
-        return cls(filters, int(shard), int(count))
+        names = filter(None, (word.strip().lower() for word in (forms or "").split(",")))
+        chosen = tuple(parse_choice(name, FORMS, "--forms: there is no form") for name in names)
+        return cls(filters, int(shard), int(count), chosen)
 
     def takes(self, label: str) -> bool:
         return all(_finds(text, label) for text in self.filters)
 
     def in_shard(self, position: int) -> bool:
         return position % self.shard_count == self.shard
+
+    def matches_nothing(self, some_label: str) -> RequestError:
+        case = f"No case of the form {' or '.join(self.forms)}" if self.forms else "No case"
+        if not self.filters:
+            return RequestError(f"{case} is there to run. Widen --forms.")
+        return RequestError(
+            f"{case} matches the filter {' and '.join(map(repr, self.filters))}. "
+            f"A filter is a part of a label, such as {some_label}."
+        )
 
 
 def _finds(text: str, label: str) -> bool:

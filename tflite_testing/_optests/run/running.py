@@ -1,12 +1,14 @@
 """Runs cases of an archive. This happens in a worker, since a kernel may crash."""
 
+import contextlib
+import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.errors import Crash, ModelError, Refused, RequestError
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, Tensors, dtype_name, format_shape, numpy_dtype
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -29,11 +31,13 @@ class Batch:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`symptom` is None for a case that holds."""
+    """`symptom` is None for a case that holds. The last two are what the device was for its model."""
 
     symptom: str | None
     text: str
     facts: RunFacts
+    hardware: str = ""
+    precision: str | None = None
 
 
 def run_batch(batch: Batch) -> list[Outcome]:
@@ -60,9 +64,43 @@ class _Unreadable(Exception):
 def _run_case(entry: ListedCase, model: Flatbuffer, invocations: list[Invocation], device: Device) -> Outcome:
     if faults := kernel_faults(model, entry.checks):
         return Outcome("kernels", "\n".join(faults), RunFacts(device.runtime()))
-    signatures = model.signatures()
-    signature = signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()))
-    loaded = device.hosting(entry.checks.custom_ops).load(model)
+    if device.on_host:
+        return _run_calls(entry, invocations, device.hosting(entry.checks.custom_ops).load(model))
+    device, nothing_ran = device.for_model(model), RunFacts(device.runtime())
+    try:
+        outcome = _run_calls(entry, invocations, _load_whole(device, model))
+    except Refused as refusal:
+        outcome = Outcome("refused", _reasons(device, model) or str(refusal), nothing_ran)
+    except ModelError as error:
+        outcome = Outcome("run", str(error), nothing_ran)
+    except Crash as crash:  # Of the device's process. This worker lives on.
+        outcome = Outcome("crash", f"The runtime {crash}.", nothing_ran)
+    return replace(outcome, hardware=device.hardware, precision=device.precision)
+
+
+def _load_whole(device: Device, model: Flatbuffer) -> LoadedModel:
+    """A case that ran partly on the CPU would say nothing of the device."""
+    if not device.falls_back:
+        return device.load(model)
+    alone = copy.copy(device)
+    alone.falls_back = False
+    loaded = alone.load(model)
+    if not (facts := loaded.facts()).total_ops:
+        raise Refused("run", "The model has no op.")
+    if facts.delegated_ops < facts.total_ops:
+        raise Refused("run", f"{device.title} leaves ops to the CPU, and gives no reason.")
+    return loaded
+
+
+def _reasons(device: Device, model: Flatbuffer) -> str:
+    """For every op, where the runtime stops at the first."""
+    with contextlib.suppress(ModelError, Crash):
+        return "\n".join(dict.fromkeys(f"{op.kernel}: {op.reason}" for op in device.refusals(model)))
+    return ""
+
+
+def _run_calls(entry: ListedCase, invocations: list[Invocation], loaded: LoadedModel) -> Outcome:
+    signature = loaded.signatures.get(DEFAULT_SIGNATURE) or next(iter(loaded.signatures.values()))
     inputs: Tensors = {}
     for number, invocation in enumerate(invocations, 1):
         inputs |= _inputs(invocation, signature)
