@@ -69,7 +69,7 @@ def try_on(device: Device, model: Flatbuffer, workers: Workers) -> Trial:
         return Trial(device, 0)
     trial, failed_calls = workers.worker(device.name).call(_try, device, model, timeout=device.patience)
     for key, failure in failed_calls.items():
-        if _LACKS_KERNEL.search(failure) or not _rejects_values(model, key, device, workers):
+        if not _rejects_values(model, key, device, workers):
             trial = replace(trial, failures=tuple(dict.fromkeys((*trial.failures, failure))))
         else:
             note = f"No call of {key} was completed: the model rejects made-up input values, on this CPU too."
@@ -98,11 +98,22 @@ def _try(device: Device, model: Flatbuffer) -> tuple[Trial, dict[str, str]]:
         try:
             call_somehow(loaded, key)
         except (ModelError, Crash) as error:
-            failed_calls[key] = describe_failure(device, error, "ran")
+            failure = describe_failure(device, error, "ran")
+            if _may_be_for_values(device, error):
+                failed_calls[key] = failure
+            else:
+                trial = replace(trial, failures=(*trial.failures, failure))
     trial = replace(trial, taken=loaded.facts().delegated_ops)
     if failed_calls or not trial.runs_all:
         trial = replace(trial, refused=_refusals(device, model, has_loaded=True))
     return trial, failed_calls
+
+
+def _may_be_for_values(device: Device, error: ModelError | Crash) -> bool:
+    if isinstance(error, Crash):  # Some kernels abort at a bad index.
+        return not error.timed_out
+    # TFLite Micro gives every failure as a refusal.
+    return not _LACKS_KERNEL.search(error.message) and (isinstance(device, Micro) or not isinstance(error, Unrunnable))
 
 
 def _refusals(device: Device, model: Flatbuffer, has_loaded: bool) -> tuple[RefusedOp, ...]:
