@@ -96,10 +96,7 @@ def tflite_contract_test(
         devices = None,
         max_arena_bytes = None,
         max_macs = None,
-        devices: Devices that must run every op: any of `gpu`, `gpu_fp16`, `arm64`, `micro`, and labels of `tflite_device`.
-      max_arena_bytes: The largest arena that TFLite Micro may need.
-      max_macs: The most multiply-accumulates that one call may take.
-      **kwargs):
+        **kwargs):
     """Holds a TFLite model to limits on its ops, size, cost, signatures and devices. Give at least one.
 
     Declares the test `<name>` and, with `summary`, the program `<name>.update`.
@@ -121,6 +118,9 @@ def tflite_contract_test(
       environment: The Python environment whose runtime decides what XNNPACK takes.
       tags: For the test.
       size: The test's size.
+      devices: Devices that must run every op: any of `gpu`, `gpu_fp16`, `arm64`, `micro`, and labels of `tflite_device`.
+      max_arena_bytes: The largest arena that TFLite Micro may need.
+      max_macs: The most multiply-accumulates that one call may take.
       **kwargs: The attributes of every test, such as `visibility` and `timeout`.
     """
     terms = {

@@ -88,7 +88,9 @@ class Totals:
     def _places(self) -> list[str]:
         lines = [] if self.builtin_ops is None else [f"{self.builtin_ops} ops ran without a delegate."]
         if self.hardware:
-            lines.append(f"{self.title}: {self.hardware}. Floats are computed in {' or '.join(sorted(self.precisions))}.")
+            lines.append(
+                f"{self.title}: {self.hardware}. Floats are computed in {' or '.join(sorted(self.precisions))}."
+            )
         elif self.title and not self.device:
             lines.append(f"{self.title} took {self.delegated_ops} of {self.device_ops} ops.")
         if self.on_tensorflow:
