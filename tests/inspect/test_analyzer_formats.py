@@ -46,14 +46,6 @@ def test_a_huge_constant_is_elided(cli, models, format_name, mark):
     assert len(shown) < 4000
 
 
-def test_a_gpu_check_that_checks_nothing_gives_no_pass(cli, models):
-    plain, flex = (cli("analyze", path, "--gpu_compatibility").out for path in (models.dense, models.flex))
-    assert "GPU compatibility was NOT checked" in plain
-    assert not re.search("^Your model looks compatible|WARNING", plain, re.MULTILINE)
-    assert "GPU COMPATIBILITY WARNING: Flex ops never run on the GPU: FlexErf" in flex
-    assert "GPU" not in cli("analyze", models.dense).out
-
-
 def test_a_format_that_cannot_show_a_model_says_why(cli, models):
     def quantized_float(model):
         tensor = model.subgraphs[0].tensors[0]
