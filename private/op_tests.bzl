@@ -175,5 +175,5 @@ def shipped_op_tests(name):
             archives = [cell.archive for cell in cells if cell.mode in modes and not cell.delegate],
             device = device,
             attributes = common.test | {"shard_count": _SHARDS_ON_A_DEVICE, "tags": ["manual"], "timeout": "eternal"},
-            arguments = ["--forms=" + forms],
+            arguments = ["--forms=" + forms, "--run_timeout=10"],  # Some loops never end on TFLite Micro.
         )

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from scripts.markdown import row, table
 from scripts.op_test_reach import OUT_OF_REACH
 from tflite_testing._base.modes import MODES
 from tflite_testing._model.flatbuffer import BUILTIN_NAMES, Flatbuffer
@@ -62,6 +63,7 @@ class Survey:
     passing: set[bytes] = field(default_factory=set)
     cells: dict[str, dict[str, set[bytes]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(set)))
     faults: dict[str, Fault] = field(default_factory=dict)
+    device_faults: set[str] = field(default_factory=set)
     faults_by_op: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def add_archive(self, path: Path) -> None:
@@ -80,6 +82,9 @@ class Survey:
         case = set_name + label.removeprefix(stem)
         self.cases.add(case)
         for failure in failures:
+            if failure.device:
+                self.device_faults.add(failure.reason)
+                continue
             fault = self.faults.setdefault(failure.reason, Fault(failure, _command(failure, stem, label)))
             fault.sets.add(set_name)
             fault.cases.add(case)
@@ -87,9 +92,10 @@ class Survey:
             fault.symptoms.update(failure.symptom.split("|"))
 
     def _add_model(self, entry: ListedCase, model: bytes) -> None:
+        on_host = [failure for failure in entry.known_failures if not failure.device]
         for kernel in (name for names in entry.checks.kernels or () for name in names.split("|")):
-            self.faults_by_op[kernel].update(failure.reason for failure in entry.known_failures)
-        failing = {failure.delegate for failure in entry.known_failures}
+            self.faults_by_op[kernel].update(failure.reason for failure in on_host)
+        failing = {failure.delegate for failure in on_host}
         digest = hashlib.sha1(model).digest()
         if "*" in failing or len(failing) == 2 or digest in self.passing:
             return
@@ -128,17 +134,17 @@ def coverage_page(found: Survey) -> str:
     for name in reached:
         counts = [str(len(found.cells[name][dtype]) or "") for dtype in (*_COLUMNS, "other")]
         faults = sorted(numbers[reason] for reason in found.faults_by_op[name])
-        rows.append(_row([name, *counts, ", ".join(f"[{n}](known_faults.md#fault-{n})" for n in faults)]))
+        rows.append(row([name, *counts, ", ".join(f"[{n}](known_faults.md#fault-{n})" for n in faults)]))
     blocks = [
         f"# Coverage of the op tests\n\n{_GENERATED}",
-        _table(
+        table(
             [f"With {found.converter}", "Count"],
             [
-                _row(["Sets", f"{len(found.sets):,}"]),
-                _row(["Cases", f"{len(found.cases):,}"]),
-                _row(["Distinct flatbuffers that run and pass", f"{len(found.passing):,}"]),
-                _row(["Builtin ops in them, of those outside StableHLO", f"{len(reached)} of {len(BUILTINS)}"]),
-                _row(["Cases with a known failure", f"{len(failing):,} ({len(failing) / len(found.cases):.1%})"]),
+                row(["Sets", f"{len(found.sets):,}"]),
+                row(["Cases", f"{len(found.cases):,}"]),
+                row(["Distinct flatbuffers that run and pass", f"{len(found.passing):,}"]),
+                row(["Builtin ops in them, of those outside StableHLO", f"{len(reached)} of {len(BUILTINS)}"]),
+                row(["Cases with a known failure", f"{len(failing):,} ({len(failing) / len(found.cases):.1%})"]),
             ],
         ),
         "A case is a point of a set's grid. It counts once, though it runs in four modes under two delegates.\n"
@@ -146,10 +152,10 @@ def coverage_page(found: Survey) -> str:
         "## Builtin ops by type",
         "Each cell counts the flatbuffers that pass under at least one delegate, and hold the op with data of that "
         "type.\nThe last column has the [known faults](known_faults.md) that show in cases about the op.",
-        _table(["Op", *_COLUMNS.values(), "other", "Faults"], rows),
+        table(["Op", *_COLUMNS.values(), "other", "Faults"], rows),
         "## Out of reach",
         f"The codes {', '.join(_NOT_OPS)} name no op, and are not counted.",
-        _table(["Op", "Why"], [_row(item) for item in sorted(OUT_OF_REACH.items())]),
+        table(["Op", "Why"], [row(item) for item in sorted(OUT_OF_REACH.items())]),
     ]
     return "\n\n".join(blocks) + "\n"
 
@@ -176,14 +182,6 @@ def _with_or_without(cpu: str) -> str:
     return cpu if cpu.startswith("without") else f"with {cpu}"
 
 
-def _row(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _table(headings: list[str], rows: list[str]) -> str:
-    return "\n".join([_row(headings), "|---" * len(headings) + "|", *rows])
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("archives", type=Path, help="the folder of the whole matrix")
@@ -199,6 +197,10 @@ def main() -> int:
             stale = True
             print(*difflib.unified_diff(written.splitlines(), text.splitlines(), n=0, lineterm=""), sep="\n")
             print(f"{path} is stale. Run: ./bazelw run //testing:update_pages")
+    on_devices = (docs / "device_coverage.md").read_text(encoding="utf-8")
+    for reason in sorted(reason for reason in found.device_faults if reason not in on_devices):
+        stale = True
+        print(f"docs/device_coverage.md lacks a fault. scripts/device_page.py writes it anew. The fault: {reason}")
     return int(stale)
 
 

@@ -25,6 +25,7 @@ shipped_op_tests(name = "zip_tests")
 python_tool(
     name = "pages",
     srcs = [
+        "//:scripts/markdown.py",
         "//:scripts/op_test_reach.py",
         "//tflite_testing:op_tests",
     ],
@@ -41,6 +42,7 @@ tool_test(
     data = [
         ":zip_tests_archives",
         "//:docs/coverage.md",
+        "//:docs/device_coverage.md",
         "//:docs/known_faults.md",
     ],
     tool = ":pages",

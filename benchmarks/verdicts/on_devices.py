@@ -1,5 +1,6 @@
 """Tries one model's sound conversions on devices. A red one is a false alarm, unless its cause is listed here."""
 
+import functools
 import json
 import re
 import tempfile
@@ -11,7 +12,13 @@ from typing import Any
 
 import tflite_testing
 from benchmarks.verdicts.trials import QUANTIZATIONS, RUNS
+from tflite_testing._base.options import InputOptions, SourceOptions
+from tflite_testing._check.session import Session
+from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._source.load import OpenSource
 
+_REFUSAL = re.compile(r"cannot run \d+ ops? of the model|takes no model with a tensor of dynamic size")
 OUTCOMES = ("passes", "refused", "rounding", "confirmed", "false alarm")
 # Each was seen with a bare script on the device's runtime. By a pattern of the device, model, quantization and text.
 _CONFIRMED: dict[str, str] = {}
@@ -27,16 +34,32 @@ class DeviceTrial:
 
 
 def try_on_devices(source: Path, devices: Sequence[str]) -> list[DeviceTrial]:
+    """The models have a dynamic batch. A device whose result advises fixing it is tried that way too."""
     trials = []
     for quantization in QUANTIZATIONS:
-        with tempfile.TemporaryDirectory() as folder:
-            keywords = {"quantization": quantization, "num_runs_per_pass": RUNS, "report_dir": folder}
-            tflite_testing.diff(tensorflow_model=source, devices=list(devices), **keywords)
-            report = json.loads(Path(folder, "report.json").read_text())
-        for run in report["runs"]:
-            where = source.name, quantization or "float", run["delegate"]
+        runs = _runs(source, quantization, devices)
+        again = [name for name, run in runs.items() if "input_layer_shape" in json.dumps(run)]
+        fixed = _runs(source, quantization, again, **_batch_of_one(source)) if again else {}
+        for device, run in (runs | {f"{name}, batch fixed": run for name, run in fixed.items()}).items():
+            where = source.name, quantization or "float", device
             trials.append(DeviceTrial(*where, *_weigh(" ".join(where), run)))
     return trials
+
+
+def _runs(source: Path, quantization: str | None, devices: Sequence[str], **more: Any) -> dict[str, dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        keywords = {"quantization": quantization, "num_runs_per_pass": RUNS, "report_dir": folder, **more}
+        tflite_testing.diff(tensorflow_model=source, devices=list(devices), **keywords)
+        return {run["delegate"]: run for run in json.loads(Path(folder, "report.json").read_text())["runs"]}
+
+
+@functools.cache
+def _batch_of_one(source: Path) -> dict[str, str]:
+    with Session(share_tensorflow=True) as session:
+        model = session.convert(OpenSource(SourceOptions(source)), ConversionOptions(), InputOptions()).model
+    ((_, signature),) = Flatbuffer.read(model).signatures().items()
+    shapes = (",".join(str(size or 1) for size in spec.shape or ()) for spec in signature.inputs.values())
+    return {"input_layer": ",".join(signature.inputs), "input_layer_shape": ":".join(shapes)}
 
 
 def _weigh(where: str, run: dict[str, Any]) -> tuple[str, str]:
@@ -44,7 +67,8 @@ def _weigh(where: str, run: dict[str, Any]) -> tuple[str, str]:
     text = "\n".join([*(one["message"] for one in findings), *diagnosis["lines"]])
     if not findings:
         return "passes", ""
-    if run["device"]["refused"] and all(one["kind"] != "mismatch" for one in findings) and not run["delegated_ops"]:
+    took_nothing = not run["delegated_ops"] and all(one["kind"] == "vacuous" for one in findings)
+    if took_nothing or all(_REFUSAL.search(one["message"]) for one in findings):
         return "refused", text
     if any("Rounding alone" in note for note in run["notes"]):
         return "rounding", text
@@ -58,7 +82,7 @@ def report_devices(trials: list[DeviceTrial], verbose: bool) -> bool:
             print(f"{one.model}, {one.quantization}, on {one.device}: {one.outcome}. {one.detail}")
     print("\n| | Pass | Refused by the device | Ruined by rounding | Red for a confirmed cause | False alarms |")
     print("|---" * 6 + "|")
-    for device in dict.fromkeys(one.device for one in trials):
+    for device in sorted({one.device for one in trials}):
         counts = Counter(one.outcome for one in trials if one.device == device)
-        print(f"| `{device}` | {' | '.join(str(counts[outcome]) for outcome in OUTCOMES)} |")
+        print(f"| {device} | {' | '.join(str(counts[outcome]) for outcome in OUTCOMES)} |")
     return all(one.outcome != "false alarm" for one in trials)

@@ -82,6 +82,13 @@ def test_ops_left_to_the_cpu_are_listed_and_a_run_without_any_is_vacuous(lab, tf
     assert "took no op" in outcome.out and "Left to the CPU: Op#0 ARG_MAX" in outcome.out
 
 
+def test_a_flatten_with_a_dynamic_batch_is_refused_with_its_way_out(lab, tf):
+    source = lab.save(lambda x: {"y": tf.tanh(tf.reshape(x, [tf.shape(x)[0], 6]))}, x=[None, 2, 3])
+    out = lab.fails("run", source, "--device=gpu", diagnose=True).out
+    assert "fix those with input_layer_shape" in out and " RESHAPE, from the layer" in out
+    lab.passes(source, "--device=gpu", "--input_layer=x", "--input_layer_shape=1,2,3")
+
+
 def test_a_model_that_it_cannot_load_is_a_finding_with_its_op(lab, tf):
     def normalize(x):
         mean, mean_square = (tf.reduce_mean(one, -1, keepdims=True) for one in (x, x * x))

@@ -38,6 +38,12 @@ def test_a_wrong_shape_on_micro_is_blamed_on_its_op(lab, tf):
     assert "TFLite Micro is at fault" in out and " SLICE, from the layer" in out
 
 
+def test_a_stored_shape_that_is_too_small_for_micro_comes_with_its_way_out(lab, tf):
+    source = lab.save(lambda x: {"y": tf.reduce_sum(tf.space_to_batch(x, [2], [[0, 0]]), 0)}, x=[None, 4, 2])
+    assert "with input_layer_shape" in lab.fails("mismatch", source, "--device=micro").out
+    lab.passes(source, "--device=micro", "--input_layer=x", "--input_layer_shape=1,4,2")
+
+
 def test_micro_keeps_state_within_an_episode_and_not_beyond(lab, tf):
     module = tf.Module()
     module.total = tf.Variable(tf.zeros([1, 4]))

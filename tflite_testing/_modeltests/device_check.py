@@ -32,7 +32,15 @@ def check_on_device(
             warnings, nearest = survey(session, device, model, reference, surveyed)
         reference, notes = thinning.chosen(nearest)
     check = session.check(model, reference, device, request.verdict)
-    return _with_refusals(session, replace(check, notes=tuple(notes), warnings=tuple(warnings)))
+    check = _with_refusals(session, replace(check, notes=tuple(notes), warnings=tuple(warnings)))
+    is_dynamic = any(None in tensor.shape for tensor in model.all_tensors())
+    if is_dynamic and not device.resizes and not check.refused and not check.passed:
+        note = (
+            f"{device.title} takes each tensor's shape from the file, which stores 1 for every dynamic dimension. "
+            "If that is too small, fix the inputs' shapes with input_layer_shape."
+        )
+        return replace(check, notes=(*check.notes, note))
+    return check
 
 
 def _with_refusals(session: Session, check: Check) -> Check:

@@ -1,5 +1,6 @@
 """The GPU in float32 and in float16."""
 
+import re
 from typing import Any
 
 from tflite_testing._base.errors import Crash, DeviceUnavailable, ModelError, Refused
@@ -18,6 +19,7 @@ from tflite_testing._model.layer_names import label_with_layer
 from tflite_testing._model.numerics import keeps_state
 
 _RUNTIME = "gpu"
+_LACKS = re.compile(r"not yet supported|Unsupported element type|unresolved custom op")
 # Shaders compile in the first call at each shape, at about 0.4 seconds for an op on an idle machine.
 _COMPILING_SECONDS, _COMPILING_SECONDS_PER_OP = 30, 5
 
@@ -125,17 +127,18 @@ class GpuModel(AgentModel):
 
     def explain(self, action: str, error: str, log: str) -> ModelError:
         if (index := gpu_log.dynamic_tensor(log)) is not None:
-            makers = [op for op in self.model.all_ops() if index in op.outputs]
-            which = f"the result of {label_with_layer(self.model, makers[0])}" if len(makers) == 1 else "a tensor"
+            makers = [op for op in self.model.all_ops() if index in op.outputs and index != -1]
+            which = f", such as the result of {label_with_layer(self.model, makers[0])}" if len(makers) == 1 else ""
             return Refused(
                 "run",
-                f"{self.device.title} takes no model with a tensor of dynamic size, and {which} is one. If its size "
-                "follows from the inputs' shapes alone, fix those with input_layer_shape.",
+                f"{self.device.title} takes no model with a tensor of dynamic size{which}. If the size follows from "
+                "the inputs' shapes alone, as after a Flatten with a dynamic batch, fix those with input_layer_shape.",
             )
         if error.startswith("Unsupported dtype"):
             return Refused("run", f"LiteRT's CompiledModel cannot pass an input or output to the GPU: {error}.")
         said = gpu_log.complaints(f"{log}\nERROR: {error.rpartition('└')[2]}")
-        return super().explain(action, ". ".join(said[:3]), log)
+        failure = super().explain(action, ". ".join(said[:3]), log)
+        return Refused("run", failure.message) if _LACKS.search(failure.message) else failure
 
     def _op_count(self) -> int:
         return len(self.model.all_ops())

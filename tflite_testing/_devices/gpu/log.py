@@ -37,10 +37,11 @@ def reasons(log: str) -> dict[str, list[str]]:
 
 def complaints(log: str) -> list[str]:
     """Its errors, without their places in LiteRT's source."""
-    said = (re.sub(r"\[\S+:\d+\]|\S+\.(?:cc|h):\d+", "", line).strip(" .") for line in _COMPLAINT.findall(log))
+    said = (re.sub(r"ERROR:|\[\S+:\d+\]|\S+\.(?:cc|h):\d+", "", line).strip(" .") for line in _COMPLAINT.findall(log))
     return list(dict.fromkeys(filter(None, said)))
 
 
 def dynamic_tensor(log: str) -> int | None:
-    found = re.search(r"tensor#(\d+) is a dynamic-sized tensor", log)
+    """It is -1 where the runtime knows only that there is one."""
+    found = re.search(r"tensor#(-?\d+) is a dynamic-sized tensor", log)
     return int(found[1]) if found else None
