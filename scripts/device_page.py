@@ -4,6 +4,7 @@
 """
 
 import argparse
+import re
 import shlex
 import sys
 from collections import Counter, defaultdict
@@ -71,9 +72,8 @@ class Run:
 def _refused_ops(refusal: str, ops: set[str], subjects: set[str]) -> dict[str, str]:
     """A reason that names no op goes to those that the case is about."""
     named = {op: reason for op, _, reason in (line.partition(": ") for line in refusal.splitlines()) if op in ops}
-    if "dynamic size" in refusal:
-        refusal = "A tensor has a dynamic size"
-    return named or dict.fromkeys(subjects, refusal.partition("\n")[0])
+    reason = re.sub(r".* could not \w+ the model: |, (such as|since) .*|\. (If|Convert|Node|Failed) .*", "", refusal)
+    return named or dict.fromkeys(subjects, reason.partition("\n")[0])
 
 
 def verdicts(folder: Path, device_name: str, form: str) -> Iterator[CaseVerdict]:

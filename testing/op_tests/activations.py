@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_EMPTY, GPU_LEAKY_RELU, GPU_PRELU, GPU_SOFTMAX, MICRO_RELU6
 from _operands import CONVERTER, QUANTIZED, SHAPES, operand, through_saved_model, unary_set, weights
 
 from tflite_testing.op_test import Builtin, KnownFailure, Parameters, Tolerance, grid, op_test
@@ -132,4 +133,10 @@ KNOWN_FAILURES = [
         "The converter writes softplus(x) as log(exp(x) + 1), which overflows above 88.7.",
         runtime=CONVERTER,
     ),
+    GPU_EMPTY("elu|gelu|hardswish|leaky_relu|relu|relu1|relu6|sigmoid|sigmoid_grad|softplus|softsign shape=[2,0]"),
+    GPU_EMPTY("tanh shape=[2,0]"),
+    GPU_LEAKY_RELU("leaky_relu alpha=-0.5|2.5 quantize=None"),
+    GPU_PRELU("prelu quantize=None slopes=[3,4,5]"),
+    GPU_SOFTMAX("softmax shape=[2]|[67]"),
+    MICRO_RELU6("relu6 quantize=int8"),
 ]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_ATAN2, GPU_CONSTANT, GPU_EMPTY, GPU_POW, MICRO_DIV
 from _operands import (
     CONVERTER,
     LITERT,
@@ -192,4 +193,11 @@ KNOWN_FAILURES = [
         "The converter multiplies by a constant divisor's reciprocal, which for 0 is 3.4e38 instead of inf.",
         runtime=CONVERTER,
     ),
+    GPU_ATAN2("atan2 on_axes=True"),
+    GPU_CONSTANT("add|div|floor_div|floor_mod|maximum|minimum|mul|pow dtype=tf.float32 form=constant_x"),
+    GPU_CONSTANT("squared_difference|sub dtype=tf.float32 form=constant_x"),
+    GPU_EMPTY("add|div|floor_div|floor_mod|maximum|minimum|mul|pow|squared_difference|sub shapes=([0,3],[3])"),
+    GPU_EMPTY("atan2 dtype=tf.float32 shape=[2,0]"),
+    GPU_POW("pow dtype=None|tf.float32 values=(*)"),
+    MICRO_DIV("div values=*[0.0,0.0,4.0]) form=None"),
 ]

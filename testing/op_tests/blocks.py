@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import MICRO_PADDING, MICRO_SIZE
 from _movement import QUANTIZED, crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import Parameters, grid, op_test
@@ -98,3 +99,11 @@ def depth_to_space(p: Parameters, x: Any) -> Any:
 )
 def space_to_depth(p: Parameters, x: Any) -> Any:
     return tf.nn.space_to_depth(x, p.block)
+
+
+KNOWN_FAILURES = [
+    MICRO_PADDING("space_to_batch_nd block=[1,1]|[1,4]|[2,3]|[2]|[3,2]|[3,3]|[3] fed=None quantize=int8"),
+    MICRO_SIZE("batch_to_space_nd|space_to_batch_nd fed=True"),
+    MICRO_SIZE("depth_to_space cells=[1,1,1] dynamic=[0,1,2]"),
+    MICRO_SIZE("space_to_batch_nd block=[2,2]|[3,2]|[3,3]|[4] dynamic=[0]"),
+]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_BITCAST, GPU_EMPTY
 from _operands import SHAPES, one_of, operand, through_saved_model
 
 from tflite_testing.op_test import Input, Parameters, grid, op_test
@@ -58,3 +59,9 @@ def bits(p: Parameters) -> Input:
 )
 def bitcast(p: Parameters, x: Any) -> Any:
     return tf.bitcast(x, p.to)
+
+
+KNOWN_FAILURES = [
+    GPU_BITCAST("bitcast dtype=tf.float32 to=tf.int8"),
+    GPU_EMPTY("cast shape=[2,0]"),
+]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_CONSTANT, MICRO_SIZE
 from _movement import RUNTIME, operand
 
 from tflite_testing.op_test import FOLDED, Input, KnownFailure, Parameters, grid, op_test
@@ -190,4 +191,6 @@ KNOWN_FAILURES = [
         "When a loop's body returns a string argument in another position, WHILE leaves that result without data.",
         runtime=RUNTIME,
     ),
+    GPU_CONSTANT("placeholder_with_default default=constant dtype=tf.float32 shape=[2,3]"),
+    MICRO_SIZE("cond branches=other_shapes dtype=tf.float32 shape=[]"),
 ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_DEPTHWISE_FED, GPU_DEPTHWISE_POINT
 from _operands import (
     ACTIVATIONS,
     CONVERTER,
@@ -252,4 +253,6 @@ KNOWN_FAILURES = [
         "starts one element late. LiteRT follows the documented rule, as TensorFlow's Conv2D does.",
         runtime=CONVERTER,
     ),
+    GPU_DEPTHWISE_FED("depthwiseconv channels=2|3 variable_filter=True"),
+    GPU_DEPTHWISE_POINT("depthwiseconv channels=2|3 window=[1,1]"),
 ]

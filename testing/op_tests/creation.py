@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from _device_faults import GPU_CONSTANT, GPU_DEPTHWISE_FED
 from _movement import crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import FOLDED, Input, Parameters, grid, op_test
@@ -164,3 +165,9 @@ def sparse_filter(rng: np.random.RandomState, shape: list[int]) -> Any:
 def densify(p: Parameters, x: Any, weights: Any) -> Any:
     convolve = tf.nn.depthwise_conv2d if p.depthwise else tf.nn.conv2d
     return convolve(x, weights, [1, 1, 1, 1], "VALID")
+
+
+KNOWN_FAILURES = [
+    GPU_CONSTANT("constant dtype=tf.float32 shape=[5]"),
+    GPU_DEPTHWISE_FED("densify depthwise=True"),
+]

@@ -7,6 +7,7 @@ Where a rewrite is optional, `kernels` accepts the model with it and without.
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_CONSTANT, GPU_PAD_POOL, GPU_SAME_INPUT, GPU_SECOND_READER
 from _operands import ACTIVATIONS, CONVERTER, LITERT, UNFUSED, weights
 
 from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
@@ -192,4 +193,14 @@ KNOWN_FAILURES = [
         delegate="xnnpack",
         runtime=LITERT,
     ),
+    GPU_CONSTANT("fold_after_layer constant=[3,1]|[3,3] layer=FULLY_CONNECTED"),
+    GPU_CONSTANT("fold_before_layer constant=[3,1] layer=FULLY_CONNECTED"),
+    GPU_CONSTANT("reshape_around_product after=[16]"),
+    GPU_PAD_POOL("pad_into_window fill=0.0 op=AVERAGE_POOL_2D|MAX_POOL_2D pads=(1,0)|(1,1) quantize=None"),
+    GPU_PAD_POOL("pad_into_window op=AVERAGE_POOL_2D|MAX_POOL_2D stride=1"),
+    GPU_PAD_POOL("pad_into_window padding=SAME"),
+    GPU_PAD_POOL("pad_into_window fill=0.0 op=AVERAGE_POOL_2D|MAX_POOL_2D quantize=None side=6"),
+    GPU_SAME_INPUT("product_with_itself shape=[1,3,3,3]|[1,4,4,3]"),
+    GPU_SAME_INPUT("product_with_itself shape=[4,4] transposed=right"),
+    GPU_SECOND_READER("fold_with_second_reader step=scale|shift"),
 ]

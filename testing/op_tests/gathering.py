@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from _device_faults import GPU_EMBEDDING, GPU_EMPTY, GPU_GATHER
 from _movement import QUANTIZED, crossed, is_exported, operand, table, varied
 
 from tflite_testing.op_test import FOLDED, Builtin, Input, Parameters, grid, op_test
@@ -158,3 +159,11 @@ def embedding_lookup_sparse(p: Parameters, ids: Any, places: Any, dense_shape: A
         return tf.SparseTensor(tf.cast(places, tf.int64), values, tf.cast(dense_shape, tf.int64))
 
     return tf.nn.embedding_lookup_sparse(rows, sparse(ids), sparse(weights), combiner=p.combiner)
+
+
+KNOWN_FAILURES = [
+    GPU_EMBEDDING("embedding_lookup_kernel fed=False shape=[4,2,2,3]|[6,2,3]"),
+    GPU_EMPTY("gather indices=[0]"),
+    GPU_GATHER("gather index_type=tf.int32 indices=[4]"),
+    GPU_GATHER("gather_with_constant indices=[4]"),
+]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_EMPTY
 from _movement import Cases, crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import Input, Parameters, grid, op_test
@@ -162,3 +163,9 @@ TILINGS = table(
 )
 def tile(p: Parameters, x: Any, multiples: Any) -> Any:
     return tf.tile(x, multiples)
+
+
+KNOWN_FAILURES = [
+    GPU_EMPTY("pack|split resized=[0,3]"),
+    GPU_EMPTY("splitv sizes=[2,0,4]|[6,-1]"),
+]

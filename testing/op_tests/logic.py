@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_CONSTANT, GPU_EMPTY
 from _operands import (
     CONVERTER,
     LITERT,
@@ -135,4 +136,7 @@ KNOWN_FAILURES = [
         mode="mlir-quant",
         runtime=CONVERTER,
     ),
+    GPU_CONSTANT("equal dtype=tf.float32 form=constant_x shapes=([3,7],[7])"),
+    GPU_CONSTANT("greater|greater_equal|less|less_equal|not_equal dtype=tf.float32 form=constant_x"),
+    GPU_EMPTY("equal|greater|greater_equal|less|less_equal|not_equal shapes=([0,3],[3])"),
 ]

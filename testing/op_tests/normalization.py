@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_CONSTANT
 from _operands import CONVERTER, L2_OF_WHOLE_TENSOR, operand, through_saved_model, weights
 
 from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
@@ -102,4 +103,5 @@ KNOWN_FAILURES = [
         "a vector that is to stay short comes out with length 1.",
         runtime=CONVERTER,
     ),
+    GPU_CONSTANT("fused_batch_norm training=True"),
 ]

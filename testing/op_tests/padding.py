@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_PAD_3D, MICRO_SIZE
 from _movement import CONVERTER, OLD_QUANTIZER, QUANTIZED, crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import Builtin, Input, KnownFailure, Parameters, op_test
@@ -133,4 +134,9 @@ FLOAT_PADDING = (
 KNOWN_FAILURES = [
     KnownFailure("padv2 quantize=int8", "run", FLOAT_PADDING, mode=OLD_QUANTIZER, runtime=CONVERTER),
     KnownFailure("padv2 quantize=int16x8", "run", FLOAT_PADDING, runtime=CONVERTER),
+    GPU_PAD_3D("mirror_pad dynamic=None fed=None mode=REFLECT quantize=None shape=[2,3,2]"),
+    GPU_PAD_3D("pad dtype=None fed=None shape=[2,3,2]"),
+    GPU_PAD_3D("pad fed=False quantize=None shape=[2,3,2]"),
+    GPU_PAD_3D("padv2 dtype=None fed=None fed_value=None shape=[2,3,2]"),
+    MICRO_SIZE("mirror_pad fed=True"),
 ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_EMPTY, GPU_RESIZE, GPU_SPARSE, MICRO_SPARSE
 from _operands import (
     CONVERTER,
     QUANTIZED,
@@ -177,4 +178,8 @@ KNOWN_FAILURES = [
         "The converter fails on an einsum that sums over two axes and leaves an operand no free axis.",
         runtime=CONVERTER,
     ),
+    GPU_EMPTY("fully_connected sizes=(0,6,5)"),
+    GPU_RESIZE("batchmatmul form=resized"),
+    GPU_SPARSE("fully_connected_sparse block=4"),
+    MICRO_SPARSE("fully_connected_sparse block=4"),
 ]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from _device_faults import MICRO_SIZE
 
 from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
@@ -176,3 +177,8 @@ def fused_lstm(p: Parameters, x: Any) -> Any:
         x, zeros, zeros, weights(p, p.features, gates), weights(p, p.units, gates), weights(p, gates)
     )
     return [last, outputs]
+
+
+KNOWN_FAILURES = [
+    MICRO_SIZE("dynamic_rnn units=4"),
+]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import MICRO_SVDF
 from _movement import RUNTIME
 
 from tflite_testing.op_test import Builtin, Input, KnownFailure, Parameters, grid, op_test, pairwise
@@ -261,4 +262,5 @@ KNOWN_FAILURES = [
         "of the merged output. Later sequences of a batch then use the wrong state, or memory past its end.",
         runtime=RUNTIME,
     ),
+    MICRO_SVDF("svdf bias=False"),
 ]

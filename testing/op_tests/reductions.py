@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_CUMSUM, GPU_EMPTY, GPU_TOP_K, MICRO_SIZE
 from _operands import CONVERTER, LITERT, NUMBERS, QUANTIZED, Grid, one_of, operand, through_saved_model
 
 from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
@@ -215,4 +216,9 @@ KNOWN_FAILURES = [
         runtime=CONVERTER,
     ),
     KnownFailure("sum range=(1,4) quantize=int16x8", "mismatch", CLIPPED_SUM, runtime=CONVERTER),
+    GPU_CUMSUM("cumsum axis=-1|0"),
+    GPU_EMPTY("mean|reduce_max|reduce_min|sum layout=([0,3],1)"),
+    GPU_EMPTY("reduce_prod layout=([0,3],1)|([3,0],1)"),
+    GPU_TOP_K("topk dtype=tf.float32 shape=[2,1,2,17]|[4,9]"),
+    MICRO_SIZE("mean|reduce_max|reduce_min|sum dtype=tf.float32 variable_axis=True"),
 ]

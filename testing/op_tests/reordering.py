@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_EMPTY, GPU_REVERSE, GPU_TRANSPOSE
 from _movement import QUANTIZED, Cases, crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import Input, Parameters, grid, op_test
@@ -160,3 +161,10 @@ def roll(p: Parameters, x: Any, shift: Any, axis: Any) -> Any:
 )
 def roll_with_constant(p: Parameters, x: Any) -> Any:
     return tf.roll(x, p.shift, p.axis)
+
+
+KNOWN_FAILURES = [
+    GPU_EMPTY("transpose resized=[0,3,2]"),
+    GPU_REVERSE("reverse_v2 axes=[-1]|[0,1] dtype=None fed=None quantize=None"),
+    GPU_TRANSPOSE("transpose perm=[-1,0,-2]"),
+]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from _device_faults import GPU_CAST, GPU_CONSTANT, GPU_LEAKY_RELU, GPU_POW
 from _operands import CONVERTER, L2_OF_WHOLE_TENSOR
 
 from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test
@@ -211,4 +212,11 @@ KNOWN_FAILURES = [
         "broadcast along other axes than they were taken over.",
         runtime=CONVERTER,
     ),
+    GPU_CAST("cast_round_trip dtype=tf.float32 through=tf.float16"),
+    GPU_CONSTANT("broadcast_by_neutral_constant op=add|div|mul|sub shapes=([3],[1,1,3])|([3],[2,3])"),
+    GPU_CONSTANT("broadcast_by_neutral_constant op=pow_2 shapes=([3],[2,3])"),
+    GPU_CONSTANT("constant_chain"),
+    GPU_LEAKY_RELU("leaky_relu_pattern op=maximum slope=-0.5 swapped=True"),
+    GPU_POW("broadcast_by_neutral_constant op=pow_1|pow_2 shapes=([3,1],[1,3])|([3],[1,1,3])|([],[4])"),
+    GPU_POW("broadcast_by_neutral_constant op=pow_1"),
 ]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from _device_faults import GPU_ONE_HOT
 from _movement import RUNTIME, crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import Input, KnownFailure, Parameters, op_test
@@ -196,4 +197,7 @@ KNOWN_FAILURES = [
         "On int8 tensors, SCATTER_ND fills the places that no index names with the integer 0, not with the zero point.",
         runtime=RUNTIME,
     ),
+    GPU_ONE_HOT("one_hot resized=[0,2]|[2,5]"),
+    GPU_ONE_HOT("one_hot fed=False shape=[2,3,2]"),
+    GPU_ONE_HOT("one_hot depth=5 fed=False shape=[]"),
 ]

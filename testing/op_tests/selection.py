@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from _device_faults import GPU_EMPTY, GPU_SELECT
 from _movement import CONVERTER, OLD_QUANTIZER, is_exported, operand, table, varied
 
 from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test
@@ -145,4 +146,7 @@ UNEQUAL_SCALES = (
 KNOWN_FAILURES = [
     KnownFailure("where quantize=int8", "mismatch", UNEQUAL_SCALES, mode=OLD_QUANTIZER, runtime=CONVERTER),
     KnownFailure("where quantize=int16x8", "mismatch", UNEQUAL_SCALES, runtime=CONVERTER),
+    GPU_EMPTY("where right=[0,2]"),
+    GPU_SELECT("where_v2 condition=[3] dtype=None"),
+    GPU_SELECT("where_v2 dynamic=True left=[1,5]|[2,3]"),
 ]

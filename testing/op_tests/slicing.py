@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_EMPTY, GPU_UPDATE, MICRO_SIZE
 from _movement import QUANTIZED, crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import Builtin, Parameters, op_test
@@ -70,3 +71,11 @@ def dynamic_update_slice(p: Parameters, x: Any, update: Any, start: Any) -> Any:
     corner = tf.clip_by_value(tf.cast(start, tf.int32), 0, tf.shape(x) - tf.shape(update))
     places = tf.cast(tf.where(tf.ones(p.update, tf.bool)), tf.int32) + corner
     return tf.tensor_scatter_nd_update(x, places, tf.reshape(update, [-1]))
+
+
+KNOWN_FAILURES = [
+    GPU_EMPTY("dynamic_update_slice fed=True update=[0,2]"),
+    GPU_UPDATE("dynamic_update_slice dtype=None fed=True index_type=None update=[1,2,3]|[2,2]|[2,3]|[3]"),
+    MICRO_SIZE("slice begin=[2]|[0,4]|[1,2]|[2,0]|[4,0]|[0,0,0]|[1,0,1] fed=True"),
+    MICRO_SIZE("slice begin=[0,0,0,1]|[0,2,1,0]|[1,1,0,2]|[0,1,1,0,1] fed=True"),
+]

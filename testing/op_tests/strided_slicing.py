@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_CONSTANT, GPU_EMPTY, MICRO_SHRINK
 from _movement import CONVERTER, QUANTIZED, RUNTIME, crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import FOLDED, KnownFailure, Parameters, grid, op_test, pairwise
@@ -164,4 +165,16 @@ KNOWN_FAILURES = [
         delegate="xnnpack",
         runtime=RUNTIME,
     ),
+    GPU_CONSTANT("resolve_constant_strided_slice dtype=tf.float32 index=...|0|1|1:|:|::-1"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|0|4|5|None end=-1|0 stride=3"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|-6|0|None end=-6 stride=3"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|None dynamic=True end=-1|0 stride=1"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=2 end=-4|2 stride=3"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=5 end=5|None stride=3"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=-4 dynamic=True end=-4 stride=1|3"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=4 end=4 stride=3"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=0 dynamic=True end=-1 stride=1"),
+    GPU_EMPTY("strided_slice_1d_exhaustive begin=-6 dynamic=True end=-6 stride=1"),
+    GPU_EMPTY("strided_slice_np_style dynamic=True|[0] index=1:"),
+    MICRO_SHRINK("strided_slice begin_mask=1 shrink_mask=1"),
 ]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_UPDATE, MICRO_SIZE
 from _movement import operand, setting
 
 from tflite_testing.op_test import FOLDED, Input, Parameters, grid, op_test
@@ -116,3 +117,9 @@ def running_totals(p: Parameters, x: Any) -> Any:
     empty = tf.raw_ops.TensorListReserve(element_shape=tf.shape(x)[1:], num_elements=length, element_dtype=x.dtype)
     _, _, totals = tf.while_loop(lambda index, *_: index < length, step, [0, tf.zeros_like(x[0]), empty])
     return stacked(totals, x)
+
+
+KNOWN_FAILURES = [
+    GPU_UPDATE("tensor_list_set_item fed=True index=2"),
+    MICRO_SIZE("tensor_list_set_item dtype=tf.float32 fed=True"),
+]

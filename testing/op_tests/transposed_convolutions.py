@@ -4,6 +4,7 @@ from math import ceil
 from typing import Any
 
 import tensorflow as tf
+from _device_faults import GPU_TRANSPOSE_CONV
 from _operands import QUANTIZED, activate, given, operand, through_saved_model, weights
 
 from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
@@ -110,3 +111,13 @@ def transpose_conv(p: Parameters, x: Any, filters: Any, offsets: Any) -> Any:
 )
 def conv3d_transpose(p: Parameters, x: Any, filters: Any) -> Any:
     return tf.nn.conv3d_transpose(x, filters, output_shape(p, x), p.strides, p.padding)
+
+
+KNOWN_FAILURES = [
+    GPU_TRANSPOSE_CONV("conv2d_transpose strides=[2,2]|[3,2] variable_filter=False|True window=[3,3]|[4,3]"),
+    GPU_TRANSPOSE_CONV("conv2d_transpose depth=8 window=[1,5]"),
+    GPU_TRANSPOSE_CONV("conv2d_transpose form=saved_model padding=SAME"),
+    GPU_TRANSPOSE_CONV("transpose_conv padding=SAME quantize=None strides=[2,2] window=[3,3]"),
+    GPU_TRANSPOSE_CONV("transpose_conv padding=SAME quantize=None strides=[3,3] window=[4,2]"),
+    GPU_TRANSPOSE_CONV("transpose_conv output=[2,7,8,1] padding=SAME quantize=None strides=[3,3] window=[3,3]"),
+]

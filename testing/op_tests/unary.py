@@ -3,6 +3,7 @@
 from math import inf, nan
 
 import tensorflow as tf
+from _device_faults import GPU_EMPTY
 from _operands import CONVERTER, LITERT, QUANTIZED, one_of, unary_set
 
 from tflite_testing.op_test import FOLDED, KnownFailure, grid
@@ -92,4 +93,5 @@ KNOWN_FAILURES = [
         "The converter writes expm1(x) as exp(x) - 1, which loses the digits of a small x: 1e-8 gives 0.",
         runtime=CONVERTER,
     ),
+    GPU_EMPTY("abs|ceil|cos|exp|expm1|floor|log|neg|reciprocal|round|rsqrt|sign|sin|sqrt|square shape=[2,0]"),
 ]

@@ -89,6 +89,15 @@ def test_a_flatten_with_a_dynamic_batch_is_refused_with_its_way_out(lab, tf):
     lab.passes(source, "--device=gpu", "--input_layer=x", "--input_layer_shape=1,2,3")
 
 
+def test_a_model_that_is_invalid_at_its_stored_shapes_is_refused_with_its_way_out(lab, tf):
+    source = lab.save(lambda x: {"y": tf.nn.space_to_depth(x, 2)}, x=[1, None, None, 2])
+    assert "Fix them with input_layer_shape" in lab.fails("run", source, "--device=gpu", "--dim_sizes=1,4,4,2").out
+
+
+def test_one_tensor_may_be_two_outputs(lab, tf):
+    lab.passes(lab.save(lambda x: dict.fromkeys(["a", "b"], tf.tanh(x)), x=[1, 4]), "--device=gpu")
+
+
 def test_a_model_that_it_cannot_load_is_a_finding_with_its_op(lab, tf):
     def normalize(x):
         mean, mean_square = (tf.reduce_mean(one, -1, keepdims=True) for one in (x, x * x))

@@ -17,7 +17,7 @@ def sound_cases(file):
         task = tasks.Task((file,), (Variant(name, name, {}),))
         keys = list(building.run_task(task)[0].listing.numbers)
         for case in building.run_task(dataclasses.replace(task, keys=tuple(keys[len(keys) // 4 :][:3])))[0].built:
-            if case.model and not case.known_failures:
+            if case.model and all(one.device for one in case.known_failures):
                 yield case
 
 

@@ -77,7 +77,9 @@ class _Compiled:
         for buffer, value in zip(fed, values, strict=True):
             buffer.write(value)
         model.run_by_index(number, fed, given)
-        return dict(zip(names["outputs"], map(_read, given), strict=True))
+        tensors = self._settings["entries"][key]["outputs"]  # Of two names for one tensor, LiteRT keeps only one.
+        results = {tensors[name]: _read(buffer) for name, buffer in zip(names["outputs"], given, strict=True)}
+        return {name: results[index] for name, index in tensors.items()}
 
 
 def _read(buffer: Any) -> np.ndarray:

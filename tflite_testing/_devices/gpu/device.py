@@ -138,7 +138,16 @@ class GpuModel(AgentModel):
             return Refused("run", f"LiteRT's CompiledModel cannot pass an input or output to the GPU: {error}.")
         said = gpu_log.complaints(f"{log}\nERROR: {error.rpartition('└')[2]}")
         failure = super().explain(action, ". ".join(said[:3]), log)
-        return Refused("run", failure.message) if _LACKS.search(failure.message) else failure
+        if _LACKS.search(failure.message):
+            return Refused("run", failure.message)
+        is_dynamic = any(None in tensor.shape for tensor in self.model.all_tensors())
+        if action == "load" and is_dynamic and "failed to prepare" in failure.message:
+            return Refused(
+                "run",
+                f"{self.device.title} takes no model that is invalid with its dynamic sizes at 1, since it is compiled "
+                f"that way first. Fix them with input_layer_shape. It says: {said[0]}.",
+            )
+        return failure
 
     def _op_count(self) -> int:
         return len(self.model.all_ops())

@@ -19,8 +19,9 @@ from tflite_testing._devices.runtimes.install import python_command
 from tflite_testing._model.cutting import PART
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
 
-# The arena only has to be large enough: pages that are not used are never touched.
-_LEAST_ARENA_BYTES, _MOST_ARENA_BYTES, _ARENA_BYTES_PER_VALUE = 1 << 24, (1 << 31) - 1, 32
+# Pages that are not used are never touched. From this size on malloc gives fresh ones, which hold zeros as a static
+# array does, so a kernel that reads what it never wrote does the same in every run.
+_LEAST_ARENA_BYTES, _MOST_ARENA_BYTES, _ARENA_BYTES_PER_VALUE = 1 << 26, (1 << 31) - 1, 32
 _BOOKKEEPING = re.compile(r"\[RecordingMicroAllocator\]|Failed to get registration|Node \S+ \(number \d+\) failed")
 
 

@@ -52,12 +52,16 @@ class Runner:
             self.unconverted += sum(map(selection.takes, contents.unconverted))
             entries = [entry for entry in taken if selection.in_shard(next(positions))]
             # A known failure may crash or spoil its worker's memory, so those come last, each in a batch of its own.
-            sound = [entry for entry in entries if not entry.known_failures]
+            sound = [entry for entry in entries if not _may_fail(entry, device)]
             for start in range(0, len(sound), _CASES_IN_A_BATCH):
                 yield Batch(path, tuple(sound[start : start + _CASES_IN_A_BATCH]), device)
-            yield from (Batch(path, (entry,), device) for entry in entries if entry.known_failures)
+            yield from (Batch(path, (entry,), device) for entry in entries if _may_fail(entry, device))
         if not next(positions):
             raise selection.matches_nothing(contents.entries[0].label)
+
+
+def _may_fail(entry: ListedCase, device: Device) -> bool:
+    return any(not (failure.device and device.on_host) for failure in entry.known_failures)
 
 
 def _narrow(batch: Batch, crash: Crash) -> list[Batch]:
