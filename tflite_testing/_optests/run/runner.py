@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tflite_testing._base.errors import Crash, RequestError
 from tflite_testing._devices.protocol import Device
-from tflite_testing._optests.archive.reader import Archive
+from tflite_testing._optests.archive.reader import Archive, ListedCase
 from tflite_testing._optests.run.case_filter import CaseFilter
 from tflite_testing._optests.run.forms import form_of
 from tflite_testing._optests.run.running import Batch, run_batch
