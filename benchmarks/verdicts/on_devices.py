@@ -21,7 +21,10 @@ from tflite_testing._source.load import OpenSource
 _REFUSAL = re.compile(r"cannot run \d+ ops? of the model|takes no model with a tensor of dynamic size")
 OUTCOMES = ("passes", "refused", "rounding", "confirmed", "false alarm")
 # Each was seen with a bare script on the device's runtime. By a pattern of the device, model, quantization and text.
-_CONFIRMED: dict[str, str] = {}
+_CONFIRMED = {
+    r"micro .*SPACE_TO_BATCH_ND.* the shape \[1,": "TFLite Micro plans by the file, which has a batch of 1.",
+    r"gpu.*REDUCE_MAX.*only if Op#\d+ ADD": "A REDUCE_MAX that is fused with an ADD gives a value that is too large.",
+}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-load("@tflite//:tflite_rules.bzl", "tflite_model_test")
+load("@tflite//:tflite_rules.bzl", "tflite_contract_test", "tflite_model_test")
 
 tflite_model_test(
     name = "green",
@@ -16,6 +16,14 @@ tflite_model_test(
     ],
     tags = ["manual"],
     tensorflow_model_file = "@tflite//testdata:small_conv.pb",
+)
+
+tflite_contract_test(
+    name = "fits_devices",
+    devices = ["gpu"],
+    max_arena_bytes = 20000,
+    model = ":tflite_on_devices_model",
+    tags = ["manual"],
 )
 
 # The TFLite model is that of another graph.

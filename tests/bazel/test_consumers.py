@@ -38,10 +38,11 @@ def test_consumer_is_green_and_red_as_intended(consumer, tmp_path):
         run = workspace.bazel("test", "--keep_going", "--test_output=errors", "//...", "//:red")
         assert "_runtime" not in run.err and not list(tmp_path.glob("*.bazel/output/external/*tflite_*_runtime"))
         if consumer == "bzlmod":
-            on_devices = workspace.bazel("test", *ON_DEVICES).succeeded()
+            on_devices = workspace.bazel("test", *ON_DEVICES, "//:fits_devices").succeeded()
             assert on_devices.err.count("rules_tflite: installing") == 2
             logs = [on_devices.tests[label].log for label in ON_DEVICES]
             assert all("llvmpipe" in log for log in logs[:2]) and all("Arena:" in log for log in logs[2:])
+            assert "keeps 2 terms" in on_devices.tests["//:fits_devices"].log
 
     assert run.verdicts() == dict.fromkeys(GREEN, True) | {"//:red_default": False}, run.out + run.err
     assert "mismatch" in run.tests["//:red_default"].log

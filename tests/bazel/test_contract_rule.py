@@ -20,6 +20,7 @@ tflite_contract_test(
     expected_signatures = {"serving_default": {"inputs": {"image": "float32[?,8,8,3]"}, "outputs": ["logits"]}},
     fully_quantized = True,
     min_delegated_fraction = 0.6,
+    max_macs = 10000,
     summary = "it's a summary.txt",
 )
 """
@@ -37,12 +38,12 @@ def test_a_contract_from_its_first_summary_to_a_model_that_breaks_it(workspace):
     workspace.write("app/model.tflite", (MODELS / "small_conv_int8.tflite").read_bytes())
     workspace.bazel("run", "//app:contract.update").succeeded()
     assert "FULLY_CONNECTED version 4: 1" in (workspace.folder / "app/it's a summary.txt").read_text()
-    assert "keeps 11 terms" in workspace.bazel("test", "//...").succeeded().tests["//app:contract"].log
+    assert "keeps 12 terms" in workspace.bazel("test", "//...").succeeded().tests["//app:contract"].log
 
     workspace.write("app/model.tflite", (MODELS / "small_conv.tflite").read_bytes())
     result = workspace.bazel("test", "//...").tests["//app:contract"]
     assert not result.passed
-    assert "breaks 3 of 11 terms" in result.log
+    assert "breaks 3 of 12 terms" in result.log
     assert "bazel run //app:contract.update" in result.log
 
 

@@ -1,5 +1,8 @@
 """The macros of build_def.bzl, in a user's workspace."""
 
+import json
+import sys
+
 import pytest
 from workspaces import Workspace
 
@@ -16,12 +19,17 @@ BUILD = """
 load("@rules_tflite//:build_def.bzl", "gen_zip_test", "gen_zipped_test_file", "tflite_op_test_suite")
 
 tflite_op_test_suite(name = "a", srcs = ["a.py"], helpers = ["sizes.py"], test_sets = ["mine"],
-                     conversion_modes = ["", "flex"], shard_count = 2)
+                     conversion_modes = ["", "flex"], devices = [":board"], shard_count = 2)
 tflite_op_test_suite(name = "b", srcs = ["b.py"], helpers = ["sizes.py"], test_sets = ["mine"],
                      conversion_modes = [""], delegates = [""])
 tflite_op_test_suite(name = "unnamed", srcs = ["a.py", "c.py"], helpers = ["sizes.py"], test_sets = ["mine"])
 gen_zip_test("shipped", "logical_not_with-flex", "with-flex", [], [], "xnnpack", deps = [":ignored"])
 gen_zipped_test_file("two", "two.zip", flags = "--test_sets=logical_not,logical_or --save_graphdefs")
+"""
+ON_A_BOARD = f"""
+load("@rules_tflite//:tflite_rules.bzl", "tflite_device")
+
+tflite_device(name = "board", command = [{json.dumps(sys.executable)}])
 """
 LISTS = """
 load("@rules_tflite//:build_def.bzl", "gen_zip_test", "generated_test_models_all", "merged_test_models")
@@ -37,7 +45,7 @@ load("@rules_tflite//:build_def.bzl", "gen_zip_test", "generated_test_models_all
 def workspace(tmp_path_factory):
     with Workspace(tmp_path_factory.mktemp("op_tests")) as workspace:
         workspace.use_rules()
-        workspace.write("BUILD", BUILD)
+        workspace.write("BUILD", ON_A_BOARD + BUILD)
         workspace.write("lists/BUILD", LISTS)
         workspace.write("sizes.py", "SIZES = [1, 2, 3]")
         for file, name in (("a", "mine"), ("b", "mine"), ("c", "other")):
@@ -48,7 +56,8 @@ def workspace(tmp_path_factory):
 def test_suites_pass_and_an_edit_regenerates_only_its_own(workspace):
     run = workspace.bazel("test", "//:a", "//:b", "//:shipped", "//:two").succeeded()
     suffixes = ["a_mine", "a_mine_xnnpack", "a_mine_with-flex", "a_mine_with-flex_xnnpack", "b_mine", "shipped"]
-    assert run.verdicts("//:") == dict.fromkeys(suffixes, True)
+    assert run.verdicts("//:") == dict.fromkeys([*suffixes, "a_mine_board"], True)
+    assert "PASS mine.zip on board" in run.tests["//:a_mine_board"].log
     assert "XNNPACK took" in run.tests["//:shipped"].log and "XNNPACK" not in run.tests["//:b_mine"].log
     assert (workspace.folder / "bazel-testlogs/b_mine/test.xml").read_text().count("<testcase ") == 3
 
