@@ -165,7 +165,7 @@ KNOWN_FAILURES = [
         delegate="xnnpack",
         runtime=RUNTIME,
     ),
-    GPU_CONSTANT("resolve_constant_strided_slice dtype=tf.float32 index=...|0|1|1:|:|::-1"),
+    GPU_CONSTANT("resolve_constant_strided_slice dtype=tf.float32 index=1|...,*|1:,*|:,*|::-1,*|0,*"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|0|4|5|None end=-1|0 stride=3"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|-6|0|None end=-6 stride=3"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|None dynamic=True end=-1|0 stride=1"),
@@ -175,6 +175,6 @@ KNOWN_FAILURES = [
     GPU_EMPTY("strided_slice_1d_exhaustive begin=4 end=4 stride=3"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=0 dynamic=True end=-1 stride=1"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-6 dynamic=True end=-6 stride=1"),
-    GPU_EMPTY("strided_slice_np_style dynamic=True|[0] index=1:"),
+    GPU_EMPTY("strided_slice_np_style dynamic=True|[0] index=1:,...,::2"),
     MICRO_SHRINK("strided_slice begin_mask=1 shrink_mask=1"),
 ]
