@@ -24,6 +24,9 @@ OUTCOMES = ("passes", "refused", "rounding", "confirmed", "false alarm")
 _CONFIRMED = {
     r"micro .*SPACE_TO_BATCH_ND.* the shape \[1,": "TFLite Micro plans by the file, which has a batch of 1.",
     r"gpu.*REDUCE_MAX.*only if Op#\d+ ADD": "A REDUCE_MAX that is fused with an ADD gives a value that is too large.",
+    r"diffusion_step int8 gpu.*Op#\d+ ADD": "An int8 ADD that broadcasts over an image is wrong.",
+    r"language float16 gpu,.*Op#\d+ SELECT_V2": "In float32, SELECT_V2 reads a float16 constant as 0.",
+    r"bidirectional int8 gpu.*SIGSEGV": "The accelerator crashes in the first call.",
 }
 
 

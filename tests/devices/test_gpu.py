@@ -91,7 +91,17 @@ def test_a_flatten_with_a_dynamic_batch_is_refused_with_its_way_out(lab, tf):
 
 def test_a_model_that_is_invalid_at_its_stored_shapes_is_refused_with_its_way_out(lab, tf):
     source = lab.save(lambda x: {"y": tf.nn.space_to_depth(x, 2)}, x=[1, None, None, 2])
-    assert "Fix them with input_layer_shape" in lab.fails("run", source, "--device=gpu", "--dim_sizes=1,4,4,2").out
+    assert "Fix them with input_layer_shape" in lab.fails("run", source, "--device=gpu", "--dim_sizes=x=1,4,4,2").out
+
+
+def test_the_audit_blames_no_op_for_what_reading_its_result_does(lab, tf):
+    """The product comes out as zeros once it is an output too."""
+    source = lab.save(
+        lambda x: {"y": tf.nn.relu((x - weights(1, 8)) * weights(1, 8, seed=1) @ weights(8, 8))}, x=[1, 8]
+    )
+    for kind in ("float16", "int8"):
+        audit = lab.passes(source, "--device=gpu", f"--quantization={kind}").report["runs"][0]["audit"]
+        assert audit["ops"] >= 2 and not audit["not_audited"]
 
 
 def test_one_tensor_may_be_two_outputs(lab, tf):

@@ -43,6 +43,7 @@ class Device(abc.ABC):
     on_host = True  # Else it has a Python of its own, and is named by --device.
     hardware = ""  # What `for_model` has found there.
     falls_back = False  # It leaves the ops that it refuses to the CPU, so a run in which it takes none shows nothing.
+    minds_outputs = False  # An op may go wrong there only because its result was made an output of the model.
     prefers_one_batch = False  # Each shape costs it a compilation.
     macs_per_second: float | None = None  # Roughly, if it is so slow that it takes fewer samples.
 

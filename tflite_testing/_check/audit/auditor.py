@@ -111,12 +111,10 @@ class Auditor:
                     FixedPlan({call: plan.inputs(call) for call in one if not call.depth}, plan.feedback)
                     for one in plan.episodes()
                 ]
-                # A long sum in float16 is off by several steps, so the same kernels are audited without that.
-                device = check.device.in_float32() or check.device
+                device = check.device
                 timeout = time_for(device, sum(len(one.episode) for one in plans))
-                found = self._session.worker_for(device).call(
-                    audit_kernels, device, models, links, plans, timeout=timeout
-                )
+                worker = self._session.worker_for(device.in_float32() or device)
+                found = worker.call(audit_kernels, device, models, links, plans, timeout=timeout)
             unreached = "no sample reaches that, or only through a variable or a list"
             reasons |= {op: found.omissions.get(op, unreached) for op in models.ops if op not in found.audited}
         omissions += describe_omissions((op.label, why) for op, why in reasons.items() if self._reach(check, op))

@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tflite_testing._base.calls import Call
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.tensors import Tensors, as_real, format_shape
 from tflite_testing._check.audit.op_models import OpModels, subgraph_key, tensor_key
 from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._compare.thresholds import KERNEL_STEPS, MOST_DRAWS, NOISE_ALLOWANCE
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
 from tflite_testing._devices.host.devices import BuiltinKernels
-from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.constants import Unauditable, read_constant, rounded_constants, stored_values
+from tflite_testing._model.cutting import PART, Cutter
 from tflite_testing._model.flatbuffer import Op, Tensor
 from tflite_testing._reference.binding import Link
 
@@ -55,8 +56,12 @@ class _KernelAudit:
 
     def __init__(self, device: Device, models: OpModels) -> None:
         self._models, self._model, self.found = models, models.model, KernelFindings()
-        self.shown, self._alone = device.load(models.shown), BuiltinKernels(device.options).load(models.alone)
-        self._round_off = relative_tolerance(device.precision or "float32")
+        # A long sum in float16 is off by several steps, so the same kernels are audited without that.
+        self._device = device.in_float32() or device
+        self._witnesses = {one.precision: one for one in (self._device, device) if device.minds_outputs}.values()
+        self.shown, self._alone = self._device.load(models.shown), BuiltinKernels(device.options).load(models.alone)
+        self._cutter = functools.cache(functools.partial(Cutter, self._model))
+        self._parts: dict[tuple[Device, Op], LoadedModel] = {}
         self._random = np.random.default_rng(0)
         self._ops: dict[int, list[Op]] = defaultdict(list)
         for op in (*models.ops, *models.callees):
@@ -77,6 +82,8 @@ class _KernelAudit:
                 try:
                     self._judge(op, tensors)
                     self.found.audited.add(op)
+                except Unauditable as why:
+                    self.found.omissions[op] = str(why)
                 except ModelError:
                     self.found.omissions[op] = "the float kernel does not run on these inputs"
 
@@ -108,7 +115,32 @@ class _KernelAudit:
         return [tensors[tensor_key(graph.Outputs(position))] for position in range(graph.OutputsLength())]
 
     def _judge(self, op: Op, tensors: Tensors) -> None:
-        entry = self._alone.signatures[op.position]
+        """Where showing a result may have spoilt it, the op must go wrong by itself too, in each precision."""
+        fault, steps = self._measure(op, tensors, self._device)
+        for device in self._witnesses:
+            if fault:
+                results = self._by_itself(op, tensors, device)
+                fault, steps = self._measure(op, tensors | results, device)
+                if device is self._device:  # What the ops after it have really read.
+                    tensors |= results
+        self.found.worst_steps = max(self.found.worst_steps, steps)
+        if fault:
+            self.found.faults[op] = fault
+
+    def _by_itself(self, op: Op, tensors: Tensors, device: Device) -> Tensors:
+        try:
+            if (device, op) not in self._parts:
+                self._parts[device, op] = device.load(self._cutter(op.subgraph).cut([op], op.outputs))
+            part = self._parts[device, op]
+            inputs = {name: tensors[tensor_key(int(name))] for name in part.signatures[PART].inputs}
+            return {tensor_key(int(name)): value for name, value in part.invoke(PART, inputs).items()}
+        except (ModelError, Crash):
+            raise Unauditable(f"{device.phrase} does not run it by itself") from None
+
+    def _measure(self, op: Op, tensors: Tensors, device: Device) -> tuple[AuditFault | None, float]:
+        """Also gives its largest error, in steps."""
+        entry, round_off = self._alone.signatures[op.position], relative_tolerance(device.precision or "float32")
+        fault, steps = None, 0.0
         operands = {tensor_key(one.index): one for one in self._model.tensors_of(op, op.inputs)}
         inputs = {key: as_real(tensors[key], operands[key].spec()) for key in entry.inputs}
         run = functools.partial(self._alone.invoke, op.position)
@@ -117,35 +149,35 @@ class _KernelAudit:
             if tensors[key].shape != exact.shape:
                 shapes = f"{format_shape(tensors[key].shape)}, not {format_shape(exact.shape)}"
                 text = f"gives {tensor.name} (T#{tensor.index}) the shape {shapes}."
-                self.found.faults[op] = AuditFault("kernel", op, text, np.inf, self.call)
-                return
+                return AuditFault("kernel", op, text, np.inf, self.call), steps
             expected, actual = _clipped(tensor, exact), as_real(tensors[key], tensor.spec())
             error = absolute_error(expected, actual)
             # Integers cannot hold NaN, so whatever they hold instead is right.
             error = np.where(np.isnan(expected), 0, error) if tensor.is_quantized else error
             size = largest(finite_magnitude(expected)) if expected.dtype.kind == "f" else 0.0
-            step = _step(op, tensor) if tensor.is_quantized else self._round_off * size
+            step = _step(op, tensor) if tensor.is_quantized else round_off * size
             allowed = np.zeros_like(error) + KERNEL_STEPS * step
             # Inside, a kernel may round its inputs anew. What that can do is measured, until it explains the error.
             for _ in range(MOST_DRAWS):
                 if (error <= allowed).all():
                     break
-                nudged = {name: self._nudged(op, operands[name], value) for name, value in inputs.items()}
+                nudged = {name: self._nudged(op, operands[name], value, round_off) for name, value in inputs.items()}
                 moved = absolute_error(expected, _clipped(tensor, run(nudged)[key]))
                 moved = np.where(np.isfinite(moved) | (expected.dtype.kind != "f"), moved, 0)
                 moved = moved if tensor.is_quantized or expected.dtype.kind != "f" else moved.max(keepdims=True)
                 allowed = np.maximum(allowed, KERNEL_STEPS * step + NOISE_ALLOWANCE * moved)
             if (error > allowed).any():
-                self.found.faults[op] = self._fault(op, tensor, expected, actual, error, allowed)
+                fault = self._fault(op, tensor, expected, actual, error, allowed)
             if tensor.is_quantized:
-                self.found.worst_steps = max(self.found.worst_steps, largest(error) / tensor.scales[0])
+                steps = max(steps, largest(error) / tensor.scales[0])
+        return fault, steps
 
-    def _nudged(self, op: Op, tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    def _nudged(self, op: Op, tensor: Tensor, values: np.ndarray, round_off: float) -> np.ndarray:
         """Within half a step. An op with integer weights quantizes a float input to 8 bits by its largest value."""
         if values.dtype.kind != "f":
             return values
         is_hybrid = any(one.is_quantized for one in self._model.tensors_of(op, op.inputs))
-        share = 1 / np.iinfo(np.int8).max if is_hybrid else self._round_off
+        share = 1 / np.iinfo(np.int8).max if is_hybrid else round_off
         step = _step(op, tensor) if tensor.is_quantized else share * largest(finite_magnitude(values))
         return np.asarray(values + step * (self._random.random(values.shape, np.float32) - 0.5), values.dtype)
 

@@ -26,7 +26,7 @@ _COMPILING_SECONDS, _COMPILING_SECONDS_PER_OP = 30, 5
 
 class Gpu(AgentDevice):
     name, title = "gpu", "The GPU"
-    falls_back = prefers_one_batch = True
+    falls_back = minds_outputs = prefers_one_batch = True
     needs, proof = "ai-edge-litert and a Vulkan driver, such as Mesa's lavapipe", gpu_log.ADAPTER
 
     def __init__(self, options: DeviceOptions | None = None) -> None:
