@@ -4,15 +4,20 @@ load(":arguments.bzl", "path_argument")
 load(":checks.bzl", "choice")
 load(":common_attributes.bzl", "common_attributes")
 load(":shell_words.bzl", "shell_arguments")
+load(":shipping.bzl", "offer_as_tflite")
 load(":source_files.bzl", "files_label")
 load(":tool_genrule.bzl", "tool_genrule")
 load(":tools.bzl", "tool_label")
 
+_INFERENCE_FLAGS = {
+    "float": [],
+    "int8": ["--quantization=int8", "--inference_type=INT8"],
+    "quantized": ["--inference_type=QUANTIZED_UINT8", "--inference_input_type=QUANTIZED_UINT8"],
+}
+
 def inference_flags(inference_type):
     """Returns the converter's flags for a macro's `inference_type`. Float is the converter's default."""
-    if choice("inference_type", inference_type, ["float", "quantized"]) == "float":
-        return []
-    return ["--inference_type=QUANTIZED_UINT8", "--inference_input_type=QUANTIZED_UINT8"]
+    return _INFERENCE_FLAGS[choice("inference_type", inference_type, _INFERENCE_FLAGS.keys())]
 
 def mode_conversion(name, mode, arguments, environment, helper):
     """Declares a model test's conversion in one mode, and the genrule that ships its bytes.
@@ -50,18 +55,19 @@ def mode_conversion(name, mode, arguments, environment, helper):
         message = "Copying the tested model",
         **helper
     )
+    offer_as_tflite(shipped, helper)
     return files
 
 def make_tflite_files(target_name, model_file, conversion_flags = [], inference_type = "float", *, environment = None, tags = [], **kwargs):
     """Converts a model, and tests nothing. A converter's error fails the build.
 
-    Makes the genrule `<target_name>`, which writes `<target_name>.fb`.
+    Makes the genrule `<target_name>`, which writes `<target_name>.fb`. The label `<target_name>.tflite` has the same bytes.
 
     Args:
       target_name: The genrule's name.
       model_file: The source model, as `tensorflow_model_file` of `tflite_model_test`.
       conversion_flags: Flags of `//tools:convert`, as `extra_conversion_flags` of `tflite_model_test`.
-      inference_type: `"float"`, or `"quantized"` for uint8 inputs and outputs.
+      inference_type: As for `tflite_model_test`.
       environment: The `tflite_environment` that converts, such as `"@tf2_19"`.
       tags: The genrule's tags.
       **kwargs: `visibility`, `testonly`, `target_compatible_with` and the other attributes of every rule.
@@ -81,4 +87,5 @@ def make_tflite_files(target_name, model_file, conversion_flags = [], inference_
         message = "Converting to TFLite",
         **(helper | {"tags": tags})
     )
+    offer_as_tflite(target_name, helper)
     return ":%s.fb" % target_name

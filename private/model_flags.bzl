@@ -156,6 +156,14 @@ def _function(argument, value, _macro):
         refuse(argument, "%r names no function. Write it as \"module:function\", with the module in py_srcs." % value)
     return ["--%s=%s" % (argument, value.strip())]
 
+def _text(argument, value, _macro):
+    return ["--%s=%s" % (argument, expect(argument, value, ["string"], '"a_name"').strip())]
+
+def _metric(argument, value, macro):
+    if ":" in expect(argument, value, ["string"], '"top1"'):
+        return _function(argument, value, macro)
+    return _text(argument, choice(argument, value, ["top1", "top5", "mae"], {"top-1": "top1", "top-5": "top5", "top_1": "top1", "top_5": "top5"}), macro)
+
 write = struct(
     arrays = _files(each_array_argument),
     by_name = _by_name,
@@ -169,13 +177,16 @@ write = struct(
     input_types = lambda input_layer: _one_for_each(input_layer, lambda argument, value, _names: words(argument, value or []), ","),
     integer = _integer,
     joined_names = _joined_names,
+    metric = _metric,
     model = _model,
     names = _names,
+    number = lambda argument, value, _macro: ["--%s=%s" % (argument, expect(argument, value, _NUMBERS, "0.01"))],
     number_by_output = _by_output(_number),
     ranges = _by_name('{"ids": (0, 30521)}', _range),
     shell_words = lambda argument, value, _macro: shell_arguments(argument, value or []),
     switch = _switch,
     switch_off = _switch_off,
+    text = _text,
     tolerance_by_output = _by_output(_from_zero),
     truth_by_output = _by_output(_truth),
     value_lists = _value_lists,

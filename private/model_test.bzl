@@ -11,7 +11,9 @@ load(":source_files.bzl", "files_label")
 # The keywords that choose targets. Every other one is in the table of options below, and becomes a flag.
 _TARGET_KEYWORDS = ["tags", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
 
-def _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, input_data):
+def _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data):
+    if reference_function and (reference_tflite_model or expected_outputs):
+        refuse("reference_function", "%s is a reference too. Keep one of them." % ("expected_outputs" if expected_outputs else "reference_tflite_model"))
     if reference_tflite_model and expected_outputs:
         refuse("expected_outputs", "reference_tflite_model is a reference too. Keep one of them.")
     if expected_outputs and not input_data:
@@ -46,6 +48,7 @@ def tflite_model_test(
         tflite_model_file = None,
         reference_tflite_model = None,
         expected_outputs = None,
+        reference_function = None,
         signatures = None,
         input_ranges = None,
         dim_sizes = None,
@@ -65,6 +68,10 @@ def tflite_model_test(
         ignore_outputs = None,
         compare = None,
         audit = True,
+        labels = None,
+        metric = None,
+        max_accuracy_drop = None,
+        min_accuracy = None,
         baseline = None,
         py_srcs = None,
         custom_objects = None,
@@ -82,6 +89,7 @@ def tflite_model_test(
     | `<name>_<mode>[_xnnpack][_<runtime>]` | A test; the empty mode is written `default`. What follows `<name>_` is its suffix |
     | `<name>_<mode>_<device>` | With `devices`: a test on each, in the modes `default` and `mlir-quant` |
     | `tflite_<name>[_<mode>]_model` | A `manual` genrule that writes the tested bytes to a `.fb` of the same name, or fails the build |
+    | `tflite_<name>[_<mode>]_model.tflite` | The same bytes, under the usual extension |
     | `<name>.shrink` | `bazel run` it to shrink the first test that fails, or the one given as `--test=SUFFIX`, to a reproducer |
     | `<name>.update` | With `baseline`: `bazel run` it to record today's quality |
 
@@ -97,7 +105,8 @@ def tflite_model_test(
       input_layer_shape: A shape for each input: `"1,8,8,3:1,4"`, `["1,8,8,3", "1,4"]` or lists of sizes. `None`, `-1`
         or `?` is a dynamic dimension, and an empty shape is a scalar.
       output_layer: The outputs' names.
-      inference_type: `"float"`, or `"quantized"` for uint8 inputs and outputs.
+      inference_type: `"float"`; `"int8"`, which is calibrated, with int8 inputs and outputs; or `"quantized"`, for
+        uint8 ones with stated ranges.
       extra_conversion_flags: Flags of `//tools:convert`. Each entry is split into words as a shell would, and
         `$(location LABEL)` is that file's path. Nothing else is expanded or run.
       num_runs: The number of samples in each of the two passes.
@@ -114,13 +123,16 @@ def tflite_model_test(
         and no other reference, it is compared with itself on builtin kernels.
       reference_tflite_model: Compare with this TFLite model, not with TensorFlow.
       expected_outputs: Compare with these recorded outputs of `input_data`, not with TensorFlow.
+      reference_function: Compare with this Python function, as `"module:function"` from `py_srcs`. It takes a dict of
+        arrays and gives one. For a model from PyTorch, JAX or ONNX.
       signatures: The signature keys to test. Default: all.
       input_ranges: Bounds of the values drawn, as `{"ids": (0, 30521)}`; inclusive for integers.
       dim_sizes: Whole shapes for dynamic inputs, as `{"ids": ["1,7", "2,16"]}`. The n-th of each are taken together.
       input_kinds: Any of `random`, `edge` and `nonfinite`. Default: `random`.
       seed: The seed of the synthetic samples.
       input_data: Real samples to test on: one label or a list, of `.npz` and `.npy` files, or of folders or
-        filegroups of them. Within one of those, `2.npz` comes before `10.npz` and other files are left out.
+        filegroups of them. Within one of those, `2.npz` comes before `10.npz` and other files are left out. If it has
+        no arrays, its PNG and JPEG files are taken.
       calibration_data: Real samples to calibrate quantization on, in the same forms.
       input_values: Values to draw an input from: `{"words": ":vocabulary.txt"}` or `{"words": ["a", "b"]}`.
       feedback: A rollout: `{"cache_out": "cache"}` feeds that output to the next call as that input.
@@ -136,8 +148,13 @@ def tflite_model_test(
       compare: Your own verdict, as `"module:function"` from `py_srcs`.
       audit: Check a quantized model's constants, wiring and ops to within rounding. Turn it off for a quantizer that
         changes weights on purpose.
+      labels: The name of the array in `input_data` that holds the true answers, as indices or one-hot. Pictures go
+        by their folders.
+      metric: `top1` (the default), `top5`, `mae`, or your own as `"module:function"` from `py_srcs`.
+      max_accuracy_drop: How much worse than the reference's the metric may be. `0.01` is one point of `top1`.
+      min_accuracy: The worst that the metric may be.
       baseline: A checked-in record of quality. The test fails on a fall below it. `<name>.update` writes it.
-      py_srcs: Python files for `custom_objects` and `compare`.
+      py_srcs: Python files for `custom_objects`, `reference_function`, `compare` and `metric`.
       custom_objects: What a Keras file needs in order to load, as `{"Name": "module:attribute"}`.
       allow_unsafe_keras: Load a Keras file that runs code, such as a `Lambda` layer.
       host_custom_ops: Custom ops to run on TensorFlow's kernel of the same name.
@@ -171,12 +188,17 @@ def tflite_model_test(
         "feedback": (feedback, "samples", write.by_name('{"cache_out": "cache"}')),
         "steps": (steps, "samples", write.integer(1)),
         "input_data": (input_data, "samples", write.arrays),
+        "labels": (labels, "samples", write.text),
         "reference_tflite_model": (reference_tflite_model, "other_reference", write.model("reference_tflite_model")),
         "expected_outputs": (expected_outputs, "other_reference", write.arrays),
+        "reference_function": (reference_function, "other_reference", write.function),
         "host_custom_ops": (host_custom_ops, "judging", write.names),
         "num_threads": (num_threads, "judging", write.integer(1)),
         "ignore_outputs": (ignore_outputs, "judging", write.names),
         "compare": (compare, "judging", write.function),
+        "metric": (metric, "judging", write.metric),
+        "max_accuracy_drop": (max_accuracy_drop, "judging", write.number),
+        "min_accuracy": (min_accuracy, "judging", write.number),
         "audit": (audit, "judging", write.switch_off),
         "rtol": (rtol, "judging", write.tolerance_by_output),
         "atol": (atol, "judging", write.tolerance_by_output),
@@ -186,7 +208,7 @@ def tflite_model_test(
         "allow_constant_outputs": (allow_constant_outputs, "judging", write.truth_by_output),
     }
     common = common_attributes(tags, kwargs | {"size": size}, options.keys() + _TARGET_KEYWORDS)
-    _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, input_data)
+    _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data)
     declare_model_targets(
         name = name,
         flags = flags_by_group(options, name, common.helper),

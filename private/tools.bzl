@@ -12,6 +12,7 @@ _TOOLS = {
     "generate": ("//tools:generate.py", "op_tests"),
     "reference": ("//tools:reference.py", "reference"),
     "shrink": ("//tools:shrink.py", "model_tests"),
+    "summary": ("//tools:summary.py", "model_tests"),
     "zip_test": ("//tools:zip_test.py", "op_tests"),
 }
 

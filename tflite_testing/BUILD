@@ -13,6 +13,7 @@ _MODEL_TESTS = [
     "_cli/diff.py",
     "_cli/python_*.py",
     "_cli/shrink.py",
+    "_cli/summary.py",
     "_debug/**",
     "_modeltests/**",
     "detections.py",

@@ -16,7 +16,13 @@ GROUPS = {
     "calibration": [options.InputOptions],
     "samples": [options.RunOptions],
     "other_reference": [options.ModelOptions],
-    "judging": [options.DeviceOptions, options.VerdictOptions, options.Limits, options.ResultOptions],
+    "judging": [
+        options.DeviceOptions,
+        options.VerdictOptions,
+        options.AccuracyOptions,
+        options.Limits,
+        options.ResultOptions,
+    ],
 }
 # Flags for a terminal, and those that the rules set from the keywords that choose targets.
 COMMAND_ONLY = {

@@ -16,7 +16,7 @@ from tflite_testing._base import notations
 from tflite_testing._base.errors import FINDING_KINDS, RequestError
 from tflite_testing._base.notations import INTEGER, NAMES, PATH, PATHS, SWITCH, TEXT, Notation, by_output, number
 from tflite_testing._base.parsing import parse_choice, parse_number, parse_shapes, tensor_name
-from tflite_testing._base.results import Finding
+from tflite_testing._base.results import SHARE_METRICS, Finding
 
 if TYPE_CHECKING:
     from tflite_testing._base.tensors import Signature
@@ -113,7 +113,7 @@ class InputOptions:
         'Values to draw an input from: words=FILE for the lines of a file, or words=["a","b"] for a JSON list.'
     )
     seed: int = notations.integer(0).option("Seed of the synthetic samples.", 0)
-    calibration_data: tuple[Path, ...] = PATHS.option("Real samples to calibrate on: .npz and .npy files, or folders.")
+    calibration_data: tuple[Path, ...] = PATHS.option("Real samples to calibrate on, in the forms of --input_data.")
     plain: bool = False  # White noise in the default ranges, on which baselines of version 1 were measured.
 
 
@@ -128,7 +128,12 @@ def _input_kinds(texts: list[str], _: str) -> tuple[str, ...]:
 class RunOptions:
     """Which calls a model test makes."""
 
-    input_data: tuple[Path, ...] = PATHS.option("Real samples: .npz and .npy files, or folders, keyed by input name.")
+    input_data: tuple[Path, ...] = PATHS.option(
+        "Real samples: .npz and .npy files keyed by input name, PNG and JPEG files, or folders of either."
+    )
+    labels: str | None = Notation("text", lambda text, _: tensor_name(text) or None).option(
+        "The array of --input_data that holds the true answers. Pictures go by their folders."
+    )
     num_runs: int = INTEGER.option("How many samples each of the two passes runs.", 100, flag="num_runs_per_pass")
     input_kinds: tuple[str, ...] = Notation("texts", _input_kinds).option(
         "random, and the hard kinds to add to it: edge, nonfinite.", ("random",)
@@ -143,6 +148,8 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         runs, steps = self.num_runs, self.step_count
+        if self.labels and not self.input_data:
+            raise RequestError("labels names an array of input_data. Give the samples and their labels there.")
         if not 1 <= runs <= MAX_RUNS:
             raise RequestError(f"num_runs (--num_runs_per_pass) is {runs}. Give a number from 1 to {MAX_RUNS:,}.")
         if not (2 if self.feedback else 1) <= steps <= MAX_STEPS:
@@ -164,6 +171,13 @@ class ModelOptions:
     tflite_model: Path | bytes | None = PATH.option("The model to test. Without it, the source is converted first.")
     reference_tflite_model: Path | bytes | None = PATH.option("Compare with this TFLite model, not with TensorFlow.")
     expected_outputs: tuple[Path, ...] = PATHS.option("Compare with these recorded outputs of input_data.")
+    reference_function: str | None = Notation("text", lambda text, _: text.strip() or None).option(
+        "Compare with this module:function from --py_srcs, which takes a dict of arrays and gives one."
+    )
+
+    def references(self) -> list[str]:
+        """The keywords of those that are given."""
+        return [name for name, value in vars(self).items() if value and name != "tflite_model"]
 
 
 def _seconds(text: str, flag: str) -> float:
@@ -247,6 +261,37 @@ class Limits:
     allow_constant_outputs: bool | None = notations.by_output(notations.truth).option("Accept outputs that never move.")
 
 
+def _metric(text: str, flag: str) -> str:
+    name = re.sub(r"[-_ ]", "", text.lower())
+    return text.strip() if ":" in text else parse_choice(name, (*SHARE_METRICS, "mae"), f"{flag}: there is no metric")
+
+
+@dataclass(frozen=True)
+class AccuracyOptions:
+    """What is made of the labels."""
+
+    metric: str = Notation("text", _metric).option("top1, top5, mae, or module:function from --py_srcs.", "top1")
+    max_accuracy_drop: float | None = Notation("text", number(0)).option(
+        "How much worse than the reference's the metric may be: 0.01 is one point of top1."
+    )
+    min_accuracy: float | None = Notation("text", number()).option("The worst that the metric may be, such as 0.95.")
+    metric_function: Callable[..., Any] | None = None  # What `metric` names, if it is the user's own.
+
+    def __post_init__(self) -> None:
+        drop, least = self.max_accuracy_drop or 0, self.min_accuracy or 0
+        if self.metric in SHARE_METRICS and (drop >= 1 or not 0 <= least <= 1):
+            name, value = ("max_accuracy_drop", drop) if drop >= 1 else ("min_accuracy", least)
+            raise RequestError(f"{name} is {value:g}, and {self.metric} runs from 0 to 1. For 1%, give 0.01.")
+
+    @property
+    def has_limits(self) -> bool:
+        return self.max_accuracy_drop is not None or self.min_accuracy is not None
+
+    @property
+    def is_asked(self) -> bool:
+        return self.has_limits or self.metric != "top1"
+
+
 @dataclass(frozen=True)
 class VerdictOptions:
     """`limits` maps a field of Limits to its values, by `name`, `signature/name` or EVERY_OUTPUT."""
@@ -255,6 +300,7 @@ class VerdictOptions:
     compare: str | None = TEXT.option("Your own verdict, as module:function from --py_srcs.")
     audit: bool = SWITCH.option("Check a quantized model's constants, wiring and ops to within rounding.", True)
     compare_function: Callable[..., Any] | None = None  # What `compare` names.
+    accuracy: AccuracyOptions = field(default_factory=AccuracyOptions)
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
     quantized_by_mode: bool = False  # The user's own flags give a float model, which their tolerances were meant for.
 

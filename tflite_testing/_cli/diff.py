@@ -50,11 +50,13 @@ def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:
     others.setdefault("shrink_line", functools.partial(_shrink_command, flags))
     if flags.compare:
         others["compare_function"] = find_attribute(flags.compare, flag_tools.paths(flags, "py_srcs"), "compare")
+    if ":" in flags.metric:
+        others["metric_function"] = find_attribute(flags.metric, flag_tools.paths(flags, "py_srcs"), "metric")
     others["quantized_by_mode"] = conversion.under_mode().quantization != conversion.quantization
     limits = option_flags.given_values(flags, Limits)
     models = option_flags.read(flags, ModelOptions, **others)
-    has_reference = models.reference_tflite_model is not None or models.expected_outputs
-    if not has_reference and (others.get("source") or option_flags.read(flags, SourceOptions)).tensorflow_model is None:
+    source = others.get("source") or option_flags.read(flags, SourceOptions)
+    if not models.references() and source.tensorflow_model is None:
         others["reference_tflite_model"] = models.tflite_model
     return option_flags.read(flags, ModelTestRequest, conversion=conversion, limits=limits, **others)
 

@@ -29,6 +29,7 @@ from tflite_testing._report import terminal
 from tflite_testing._report.files import write_reports
 
 _TFLITE_MODELS = ("tflite_model", "reference_tflite_model")
+_FUNCTIONS = ("compare", "metric")
 _ARRAYS = ("input_data", "calibration_data", "expected_outputs")
 
 
@@ -51,7 +52,7 @@ def diff(**keywords: Any) -> DiffResult:
 
     The keywords are the flags of `tflite-testing diff`, with lists and dicts as the macro takes them. Besides a path,
     `tensorflow_model` may be a Keras model, `tflite_model` and `reference_tflite_model` may be bytes, samples may be
-    arrays or dicts of them, and `compare` may be a function. Workers stay warm for the next call.
+    arrays or dicts of them, and `compare` and `metric` may be functions. Workers stay warm for the next call.
 
     Returns:
       A result with `passed`, whose `str` is what the command prints.
@@ -75,7 +76,8 @@ def diff(**keywords: Any) -> DiffResult:
 
 def _brings_code(given: dict[str, Any]) -> bool:
     has_library = _is_path(given.get("delegate")) and os.path.isfile(given["delegate"])
-    return has_library or isinstance(given.get("compare"), str) or not {"py_srcs", "custom_objects"}.isdisjoint(given)
+    names_function = any(isinstance(given.get(name), str) and ":" in given[name] for name in _FUNCTIONS)
+    return has_library or names_function or not {"py_srcs", "custom_objects", "reference_function"}.isdisjoint(given)
 
 
 def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
@@ -84,13 +86,15 @@ def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
             raise RequestError(f"{name} is empty. To test without it, leave it out.")
     others: dict[str, Any] = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
     in_memory = None if _is_path(given.get("tensorflow_model", "")) else given.pop("tensorflow_model")
-    compare = given.pop("compare") if callable(given.get("compare")) else None
+    for name in (name for name in _FUNCTIONS if callable(given.get(name))):
+        function = given.pop(name)
+        others |= {name: getattr(function, "__name__", name), f"{name}_function": function}
+    if not isinstance(given.get("labels", ""), str):
+        raise RequestError('labels is the name of an array. Give input_data={"x": ..., "y": ...} and labels="y".')
     given |= {name: list(_saved_arrays(given[name], scratch / name)) for name in _ARRAYS if name in given}
     flags = _as_flags(given)
     if in_memory is not None:
         others["source"] = _source_in_memory(in_memory, option_flags.read(flags, SourceOptions), scratch)
-    if compare is not None:
-        others |= {"compare": getattr(compare, "__name__", "compare"), "compare_function": compare}
     return command.read_request(flags, replay_line=_replay_line, shrink_line=_shrink_line, **others)
 
 

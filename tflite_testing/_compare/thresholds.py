@@ -75,6 +75,8 @@ SHORT_AXIS = 32
 QUANTIZED_DISAGREEMENT = 0.25
 # How far each figure may fall below its baseline. A scale that is off by a tenth costs about 1 dB.
 BASELINE_MARGINS = {"sqnr_db": 0.5, "agreement": 0.02}
+# An accuracy may fall below its baseline by this many samples' worth: another CPU may break a near tie the other way.
+BASELINE_SAMPLES = 1.5
 # A tensor within this factor of the largest float16 gets a warning: inputs twice as large may square to past it.
 FLOAT16_HEADROOM = 4
 

@@ -39,25 +39,36 @@ class StoredArray:
     def describe(self) -> str:
         return str(self.path) if self.member is None else f"{self.name} in {self.path}"
 
+    def require_plain(self) -> None:
+        if self.dtype.hasobject:
+            raise RequestError(
+                f"{self.describe()} holds Python objects, which only unpickling could load. Save numbers as a numeric "
+                "array, text as a str or bytes array, and samples of different shapes in files of their own."
+            )
 
-def find_files(paths: Iterable[Path], flag: str) -> list[Path]:
-    """The array files among and below `paths`. In a folder, 2.npz comes before 10.npz."""
+
+def find_files(paths: Iterable[Path], flag: str, or_else: tuple[str, ...] = ()) -> list[Path]:
+    """The array files among and below `paths`; in a folder without any, those with the suffixes `or_else`.
+
+    In a folder, 2.npz comes before 10.npz.
+    """
     files = []
     for path in paths:
         if path.is_dir():
-            found = [
-                file
-                for file in path.rglob("*")
-                if file.suffix.lower() in _SUFFIXES and not any(part[0] == "." for part in file.relative_to(path).parts)
-            ]
-            if not found:
+            if not (found := _below(path, _SUFFIXES) or _below(path, or_else)):
+                pictures = ", nor a PNG or JPEG file" * bool(or_else)
                 raise RequestError(
-                    f"{flag}: the folder {path} holds no .npy or .npz file. Save samples with numpy.savez."
+                    f"{flag}: the folder {path} holds no .npy or .npz file{pictures}. Save samples with numpy.savez."
                 )
             files += sorted(found, key=natural_order)
         else:
             files.append(path)
     return files
+
+
+def _below(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    found = (file for file in folder.rglob("*") if file.suffix.lower() in suffixes)
+    return [file for file in found if not any(part[0] == "." for part in file.relative_to(folder).parts)]
 
 
 def natural_order(path: Path) -> list[str | int]:
@@ -82,6 +93,7 @@ class ArrayReader:
 
     def read(self, array: StoredArray, rows: range | None = None) -> np.ndarray:
         """Some rows of the leading axis, or with None the whole array."""
+        array.require_plain()
         with _reading(array.path):
             if array.column_major and rows is not None:  # Its rows are not contiguous.
                 return np.array(self.read(array)[rows.start : rows.stop], order="C")
@@ -123,10 +135,4 @@ def _reading(path: Path) -> Iterator[None]:
 def _read_header(file: IO[bytes], path: Path, member: str | None) -> StoredArray:
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, column_major, dtype = read(file)
-    array = StoredArray(path, member, shape, dtype, column_major, file.tell())
-    if dtype.hasobject:
-        raise RequestError(
-            f"{array.describe()} holds Python objects, which only unpickling could load. Save numbers as a numeric "
-            "array, text as a str or bytes array, and samples of different shapes in files of their own."
-        )
-    return array
+    return StoredArray(path, member, shape, dtype, column_major, file.tell())

@@ -32,7 +32,10 @@ def calibration_samples(
         recorded = Recorded(options.calibration_data, signatures, "inputs", "calibration_data")
         if recorded.names(signature.key):
             recorded.require(signature, (), "Record every input.")
-            return (recorded.get(signature.key, index) for index in range(recorded.count(signature.key)))
+            real = Samples(signature, options, recorded=recorded)
+            real.settle_shapes()
+            guess(real)
+            return (real.get("recorded", index) for index in range(recorded.count(signature.key)))
     samples = Samples(signature, options)
     samples.settle_shapes(accepts)
     guess(samples)

@@ -20,6 +20,10 @@ Run = Callable[[Tensors], Tensors | None]
 
 def guess_ranges(samples: Samples, oracle: Any, run: Run) -> None:
     """By what the model does to an input first, or else by what moves its outputs. The shapes must be settled."""
+    if samples.unscaled_pictures:
+        fronts = oracle.front(samples.signature.key, samples.get("recorded", 0))
+        stated = {name: fronts[name] for name in samples.unscaled_pictures if name in fronts}
+        samples.take_guesses({name: one for name, one in stated.items() if (*one.low, *one.high) == _MAGNITUDES[0]})
     if not samples.free_inputs and not samples.coded_inputs:
         return
     fronts = oracle.front(samples.signature.key, samples.get(ALL_ZERO, 0))

@@ -12,8 +12,9 @@ from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import InputOptions, RunOptions
 from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
 from tflite_testing._inputs.feedback import resolve_feedback
+from tflite_testing._inputs.labels import Labels, find_labels
 from tflite_testing._inputs.ranges import check_input_names
-from tflite_testing._inputs.recorded import Recorded
+from tflite_testing._inputs.recorded import Batches, Recorded
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._inputs.synthetic import EDGE_PATTERNS, NONFINITE_VALUES, takes_nonfinite
 
@@ -24,6 +25,7 @@ class Plan(abc.ABC):
     feedback: dict[Slot, Slot]
     samples: dict[str, Samples]  # By signature; empty where nothing is drawn.
     recorded: Recorded | None = None
+    labels: Mapping[str, Labels] = {}  # By signature.
     long_rounds = 0  # How many rounds of calls the first episode has, if more than two.
 
     @abc.abstractmethod
@@ -87,6 +89,7 @@ class ChosenEpisodes(Plan):
     def __init__(self, plan: Plan, episodes: Iterable[Episode]) -> None:
         self._plan, self._episodes = plan, list(episodes)
         self.feedback, self.samples, self.recorded = plan.feedback, plan.samples, plan.recorded
+        self.labels = plan.labels
 
     def episodes(self) -> Iterator[Episode]:
         return iter(self._episodes)
@@ -121,9 +124,8 @@ class SampledPlan(Plan):
         self.feedback = resolve_feedback(run.feedback, signatures)
         if run.input_data:
             split = run.split_batches and run.step_count == 1
-            self.recorded = Recorded(
-                run.input_data, signatures.values(), "inputs", "input_data", "split" if split else "whole"
-            )
+            batches: Batches = "split" if split else "whole"
+            self.recorded = Recorded(run.input_data, signatures.values(), "inputs", "input_data", batches, run.labels)
         self.samples = {
             key: Samples(signature, options, grids.get(key), self.recorded) for key, signature in signatures.items()
         }
@@ -137,6 +139,12 @@ class SampledPlan(Plan):
                     raise RequestError(
                         f"input_data holds {count} samples, and steps is {run.step_count}. Record one for each step."
                     )
+                if labels := find_labels(samples.recorded, key, run.labels):
+                    self.labels = {**self.labels, key: labels}
+
+    def count_samples(self) -> dict[str, int]:
+        rows = [self.recorded.count_rows(key) for key in self._recorded_counts if self.recorded]
+        return super().count_samples() | ({"recorded": max(rows)} if rows else {})
 
     def episodes(self) -> Iterator[Episode]:
         # The ordinary samples come first: the other kinds are judged against what those have shown.

@@ -9,6 +9,7 @@ import numpy as np
 from tflite_testing._base.calls import ALL_ZERO
 from tflite_testing._base.options import InputOptions
 from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._inputs import pictures
 from tflite_testing._inputs.ranges import Guess, settle_range
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.shapes import Shapes, choose_shapes
@@ -31,6 +32,8 @@ class Samples:
             name: settle_range(signature.key, spec, options, (grids or {}).get(name))
             for name, spec in signature.inputs.items()
         }
+        self.pictures = self.recorded.pictures(signature.key) if self.recorded else {}
+        self.ranges |= {name: pictures.pixel_range(self.ranges[name]) for name in self.pictures}
         self.shapes: list[Shapes] = []
         self.guesses: dict[str, Guess] = {}
         self._given = self.ranges
@@ -51,6 +54,10 @@ class Samples:
         """Those whose range is open to a guess."""
         is_open = self.recorded is None and not self._options.plain
         return [name for name, given in self._given.items() if given.is_free and is_open]
+
+    @property
+    def unscaled_pictures(self) -> list[str]:
+        return [name for name in self.pictures if self._given[name].why == pictures.UNSTATED]
 
     @property
     def coded_inputs(self) -> dict[str, tuple[float, float]]:
@@ -88,6 +95,7 @@ class Samples:
         if (key := (kind, index, variant)) not in self._latest:
             shapes = self.shapes[(index if variant is None else variant) % len(self.shapes)]
             values = self.recorded.get(self.signature.key, index) if kind == "recorded" and self.recorded else {}
+            values |= {name: pictures.scaled(values[name], self.ranges[name]) for name in self.pictures if values}
             missing = {name: shape for name, shape in shapes.items() if name not in values}
             self._latest = {key: self.draw(ALL_ZERO if kind == "recorded" else kind, index, missing) | values}
         return self._latest[key]

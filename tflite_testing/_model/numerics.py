@@ -128,7 +128,7 @@ def count_kernels(model: Flatbuffer) -> tuple[dict[str, int], dict[str, int]]:
     for op in model.all_ops():
         inputs = model.tensors_of(op, op.inputs)
         coded = [tensor for tensor in inputs if tensor.is_quantized]
-        if op.code.name == "DEQUANTIZE" and inputs[0].dtype in HALF_TYPES:
+        if op.code.name == "DEQUANTIZE" and (inputs[0].dtype in HALF_TYPES or len(model.data(inputs[0].buffer))):
             quantized[f"DEQUANTIZE ({inputs[0].dtype} weights)"] += 1
         elif coded and op.code.name not in ("QUANTIZE", "DEQUANTIZE"):
             hybrid = any(is_inexact(tensor.dtype) for tensor in model.tensors_of(op, op.outputs))

@@ -9,12 +9,13 @@ from typing import Any
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_text
 from tflite_testing._base.results import OutputResult
-from tflite_testing._compare.thresholds import BASELINE_MARGINS
+from tflite_testing._compare.thresholds import BASELINE_MARGINS, BASELINE_SAMPLES
 
 VERSION = 2
+_FINEST = 1e-6  # A metric is recorded to this.
 _LOOSE = 4  # A baseline that lies this many margins below the model gets a note.
 
-Figures = dict[str, dict[str, float]]  # By signature/output, then by a key of BASELINE_MARGINS.
+Figures = dict[str, dict[str, float]]  # By signature/output, then by a key of BASELINE_MARGINS or a metric.
 
 
 class Baseline:
@@ -65,15 +66,25 @@ class Baseline:
                     f"The baseline {self._path} has no {figure} for {_key(output)} in {test}. "
                     f"To record it, {self._how_to_update}."
                 )
-            if not value >= recorded - BASELINE_MARGINS[figure]:
-                fall = f"{figure} is {value:g}, was {recorded:g}, and may fall by {BASELINE_MARGINS[figure]:g}"
+            margin, sign = _margin(figure, recorded, output), -1 if figure == "mae" else 1
+            if not sign * (value - recorded) >= -margin:
+                fall = (
+                    f"{figure} is {value:g}, was {recorded:g}, and may {'fall' if sign > 0 else 'rise'} by {margin:.3g}"
+                )
                 return output.judged(
                     False, f"fell below its baseline: {fall}; if that is intended, {self._how_to_update}"
                 )
-            is_loose = value > recorded + _LOOSE * BASELINE_MARGINS[figure]
+            is_loose = sign * (value - recorded) > _LOOSE * margin
             advice = f", so far below that it guards little: to raise it, {self._how_to_update}" * is_loose
-            output = replace(output, summary=f"{output.summary}; its baseline is {recorded:g}{advice}")
+            which = f" of {figure}" * (figure not in BASELINE_MARGINS)
+            output = replace(output, summary=f"{output.summary}; its baseline{which} is {recorded:g}{advice}")
         return output
+
+
+def _margin(figure: str, recorded: float, output: OutputResult) -> float:
+    if figure in BASELINE_MARGINS or output.accuracy is None:
+        return BASELINE_MARGINS[figure]
+    return (1 if output.accuracy.is_a_share else abs(recorded)) * BASELINE_SAMPLES / output.accuracy.samples + _FINEST
 
 
 def _key(output: OutputResult) -> str:
@@ -84,6 +95,8 @@ def figures_of(output: OutputResult, with_offset: bool = False) -> dict[str, flo
     db = output.sqnr_db
     db = min(db + (output.constant_guess_db or 0), 200) if with_offset and db is not None else db
     figures = {"sqnr_db": (db, 2), "agreement": (output.agreement, 4)}
+    if output.accuracy:
+        figures[output.accuracy.metric] = output.accuracy.model, 6
     if output.rule == "top_k":  # Its figure in dB is only shown.
         del figures["sqnr_db"]
     return {name: round(value, digits) for name, (value, digits) in figures.items() if value is not None}

@@ -31,6 +31,11 @@ class Checker:
         self._request, self._session, self._reference = request, session, reference
         has_source = request.reference.source.tensorflow_model is not None
         self._source = reference.source or source or (OpenSource(request.reference.source) if has_source else None)
+        if request.verdict.accuracy.is_asked and not reference.plan.labels and not request.reference.run.replay:
+            raise RequestError(
+                "metric, max_accuracy_drop and min_accuracy need the true answers. Name their array of input_data as "
+                "labels, or give pictures in a folder for each class."
+            )
         self._form: Flatbuffer | str | None = None
         self._auditor: tuple[Flatbuffer, Auditor] | None = None
 
@@ -42,6 +47,7 @@ class Checker:
             from tflite_testing._modeltests.device_check import check_on_device
 
             check = check_on_device(self._request, self._session, model, reference, device)
+        check = self._with_accuracy(check)
         if not verdict.audit or (check.recording.failure and not check.recording.calls) or not is_rounded(model):
             return check
         from tflite_testing._check.audit.auditor import Auditor
@@ -52,6 +58,13 @@ class Checker:
                 form = "there is no other form of the model to hold them to"
             self._auditor = model, Auditor(self._session, model, form, self._request.reference)
         return self._auditor[1].audited(check, verdict, self._locate_wiring)
+
+    def _with_accuracy(self, check: Check) -> Check:
+        if not check.reference.plan.labels:
+            return check
+        from tflite_testing._check.accuracy import with_accuracy
+
+        return with_accuracy(check, self._request.verdict.accuracy, self._request.reference.run.labels)
 
     def explainer(self, check: Check) -> "Explainer":
         from tflite_testing._debug.advice import Converter

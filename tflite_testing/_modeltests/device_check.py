@@ -26,6 +26,8 @@ def check_on_device(
     device, notes, warnings = session.ready(device, model), list[str](), list[str]()
     if not isinstance(reference.plan, FixedPlan):
         thinning = Thinning(device, model, reference, not request.reference.inputs.dim_sizes)
+        if request.verdict.accuracy.has_limits and not device.options.targets.device_samples:
+            thinning.count = len(thinning.candidates)  # A few samples would pass or break a limit by chance.
         nearest: list[Episode] = []
         if device.precision:
             surveyed = thinning.candidates[: _SURVEYED_PER_SAMPLE * thinning.count]

@@ -19,7 +19,7 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import count_kernels
 from tflite_testing._modeltests.baseline_gate import BaselineGate
 from tflite_testing._modeltests.checker import Checker
-from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges
+from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges, quantized_ends
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._modeltests.verdict import decide, with_full_names
 from tflite_testing._reference.binding import missing_signature
@@ -88,6 +88,7 @@ class _ModelTest:
             return replace(result, findings=(Finding("convert", f"{failure.message}{self._keep_log(failure)}"),))
         kernels, quantized_kernels = count_kernels(model)
         result = replace(result, kernels=kernels, quantized_kernels=quantized_kernels, notes=notes)
+        result = replace(result, model_bytes=len(model.content), quantized_ends=quantized_ends(model))
         try:
             ignored, cache = request.verdict.ignore_outputs, request.build.reference_cache
             reference = open_reference(self._session.worker(), asked, model, source, ignored, cache)

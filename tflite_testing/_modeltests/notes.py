@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from tflite_testing._base.options import RunOptions
+from tflite_testing._base.prose import first_few
 from tflite_testing._base.results import Diagnosis
 from tflite_testing._base.tensors import format_shape
 from tflite_testing._check.judging import REAL_SAMPLES, Judgement
 from tflite_testing._check.session import Check
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.synthetic import takes_nonfinite
+from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._reference.reference import Reference
 
 _NOTABLE_NAN_SHARE = 0.1
@@ -29,9 +31,21 @@ def drawn_ranges(plan: Plan) -> dict[str, str]:
     return ranges
 
 
+def quantized_ends(model: Flatbuffer) -> dict[str, str]:
+    """What an app must know to feed and read the model."""
+    signatures, found = model.signatures(), {}
+    for key, signature in signatures.items():
+        for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
+            for name, spec in specs.items():
+                if grid := spec.quantization:
+                    text = f"{spec.describe()}, scale {grid.scale:.7g}, zero point {grid.zero_point}"
+                    found[f"{side} {f'{key}/' * (len(signatures) > 1)}{name}"] = text
+    return found
+
+
 def caveats(judgement: Judgement, reference: Reference, run: RunOptions) -> list[str]:
     plan = reference.plan
-    notes = [plan.recorded.note] if plan.recorded and plan.recorded.note else []
+    notes = list(_on_real_samples(plan))
     judged = [one for one in judgement.criteria.values() if one.profile is not None]
     constant = dict.fromkeys(one.blank.name for one in judged if one.unchecked)
     if constant and not judgement.vacuous and plan.samples:
@@ -68,6 +82,22 @@ def caveats(judgement: Judgement, reference: Reference, run: RunOptions) -> list
         )
         notes.append(f"Shapes: {tried}{' and more' if len(samples.shapes) > 6 else ''}.")
     return list(dict.fromkeys(notes))
+
+
+def _on_real_samples(plan: Plan) -> Iterator[str]:
+    if plan.recorded is None:
+        return
+    yield from filter(None, [plan.recorded.note])
+    if names := list(plan.recorded.left_out):
+        hint = " If one holds the true answers, name it as labels." * (not plan.labels)
+        yield f"These arrays of input_data are for no input, and were left out: {first_few(names, 8)}.{hint}"
+    for samples in plan.samples.values():
+        for name, layout in samples.pictures.items():
+            hint = " To change that, give input_ranges." * (not samples.ranges[name].bounded)
+            yield (
+                f"Each picture went into {name} {layout.describe()}, and from black to white it was scaled to "
+                f"{samples.ranges[name].describe()}.{hint}"
+            )
 
 
 def _miscalibrations(reference: Reference) -> Iterator[str]:

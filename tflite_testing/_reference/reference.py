@@ -24,6 +24,7 @@ from tflite_testing._process.child import Resident, WorkerError
 from tflite_testing._process.worker import Worker
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
+from tflite_testing._reference.function_oracle import FunctionOracle
 from tflite_testing._reference.own_noise import unexplained
 from tflite_testing._reference.recorder import record_reference
 from tflite_testing._reference.request import ReferenceRequest
@@ -40,9 +41,7 @@ class Reference:
     ) -> None:
         self._store, self.source, header = store, source, store.header
         other = request.models.reference_tflite_model
-        self._oracle: Resident[Any] = (
-            source.loaded if source else Resident(TfliteOracle, (Flatbuffer.read(other or b""), request))
-        )
+        self._oracle: Resident[Any] = source.loaded if source else _other_oracle(request, model)
         self._is_recorded = False
         signatures = interface.signatures_from_json(header["signatures"])
         self.binding = interface.bind_request(request, signatures, model.signatures())
@@ -119,8 +118,10 @@ def open_reference(
     if request.models.expected_outputs:
         return _RecordedReference(request, model, ignored)
     oracle: Resident[Any]
-    if (other := request.models.reference_tflite_model) is not None:
-        source, oracle = None, Resident(TfliteOracle, (Flatbuffer.read(other), request))
+    if not request.is_tensorflow:
+        if request.models.reference_function and state_ops(model):  # Only a first call has the function's answer.
+            request = dataclasses.replace(request, run=dataclasses.replace(request.run, repeats=False))
+        source, oracle = None, _other_oracle(request, model)
     else:
         source = source or OpenSource(request.source)
         oracle, store = source.loaded, cache and StoreReader(cache.open("rb"))
@@ -130,6 +131,12 @@ def open_reference(
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:  # The open file outlives its name.
         compute(worker, oracle, Path(scratch, "reference"), request, model)
         return Reference(request, StoreReader(Path(scratch, "reference").open("rb")), model, source)
+
+
+def _other_oracle(request: ReferenceRequest, model: Flatbuffer) -> Resident[Any]:
+    if (other := request.models.reference_tflite_model) is not None:
+        return Resident(TfliteOracle, (Flatbuffer.read(other), request))
+    return Resident(FunctionOracle, (model, request))
 
 
 def compute(
@@ -156,7 +163,9 @@ class _RecordedReference(Reference):
 
     def __init__(self, request: ReferenceRequest, model: Flatbuffer, ignored: tuple[str, ...]) -> None:
         signatures = selected_signatures(model, request.source)
-        inputs = Recorded(request.run.input_data, signatures.values(), "inputs", "input_data")
+        inputs = Recorded(
+            request.run.input_data, signatures.values(), "inputs", "input_data", labels=request.run.labels
+        )
         read_outputs = functools.partial(Recorded, request.models.expected_outputs, signatures.values(), "outputs")
         self._outputs = read_outputs("expected_outputs")
         fed = request.run.feedback.values()

@@ -34,8 +34,8 @@ class ReferenceRequest:
 
     def __post_init__(self) -> None:
         models, run = self.models, self.run
-        if models.reference_tflite_model and models.expected_outputs:
-            raise RequestError("Both reference_tflite_model and expected_outputs are given. Keep one reference.")
+        if len(given := models.references()) > 1:
+            raise RequestError(f"Both {given[0]} and {given[1]} are given. Keep one reference.")
         if models.expected_outputs and not run.input_data:
             raise RequestError("expected_outputs needs the samples that gave them. Give those as input_data.")
         if models.expected_outputs and (run.replay or run.input_kinds != ("random",)):
@@ -45,12 +45,14 @@ class ReferenceRequest:
 
     @property
     def is_tensorflow(self) -> bool:
-        return self.models.reference_tflite_model is None and not self.models.expected_outputs
+        return not self.models.references()
 
     def describe(self) -> str:
         if paths := self.models.expected_outputs:
             return f"{paths[0]}{f' and {len(paths) - 1} more files' if len(paths) > 1 else ''}"
-        return self.source.name if self.is_tensorflow else model_name(self.models.reference_tflite_model)
+        if self.is_tensorflow:
+            return self.source.name
+        return self.models.reference_function or model_name(self.models.reference_tflite_model)
 
     def identity(self) -> str:
         """Equal for requests with equal answers. Files count by content: an action and a test see other paths."""

@@ -7,27 +7,36 @@ from xml.etree.ElementTree import Element
 from tflite_testing._base.modes import BUILTIN
 from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
 from tflite_testing._devices.table import title_of
+from tflite_testing._report.html_accuracy import accuracy_parts
 from tflite_testing._report.html_outputs import evidence, outputs_table
 from tflite_testing._report.html_plots import Point, error_plot
 from tflite_testing._report.html_style import STYLE
 from tflite_testing._report.html_tags import Content, figure, table, tag
 from tflite_testing._report.junit_cases import other_findings
 
+WHAT_DB_MEANS = (
+    "dB is the ratio of an output's variation to its error. At 20 dB the error is a tenth of that variation, at 40 dB "
+    "a hundredth, and each 6 dB more halves it. It does not say whether answers change: labels do."
+)
 _FULL_WIDTH = 880
 _MOST_NOISY_LAYERS = 10
 
 
 def report_html(result: Result) -> str:
+    runs = (_run(run, result.runs[:position]) for position, run in enumerate(result.runs))
+    body = tag("body", _header(result), *runs, _what_ran(result))
+    return document(f"{result.verdict.capitalize()}: {result.name}", body)
+
+
+def document(title: str, body: Element) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{result.verdict.capitalize()}: {result.name}"),
+        tag("title", title),
         tag("style", STYLE),
     )
-    runs = (_run(run, result.runs[:position]) for position, run in enumerate(result.runs))
-    body = tag("body", _header(result), *runs, _what_ran(result))
     return f"<!DOCTYPE html>\n{ElementTree.tostring(tag('html', head, body, lang='en'), 'unicode', method='html')}\n"
 
 
@@ -52,6 +61,8 @@ def _run(run: RunResult, earlier_runs: Sequence[RunResult]) -> Element:
         tag("h2", title_of(run).removeprefix("Delegate "), tag("small", " · ".join(_run_facts(run)))),
         *_findings(other_findings(run)),
         outputs_table(run.outputs) if run.outputs else None,
+        tag("p.note", WHAT_DB_MEANS) if not earlier_runs and any(one.sqnr_db for one in run.outputs) else None,
+        *(part for output in run.outputs if output.accuracy for part in accuracy_parts(output.accuracy)),
         *_notes([*run.device_lines(), *(run.audit.lines() if run.audit else ()), *run.notes]),
         *(_diagnosis(run.diagnosis, is_repeat) if run.diagnosis else ()),
         *evidence(run.outputs),
@@ -104,6 +115,8 @@ def _what_ran(result: Result) -> Element:
         "Seed": [str(result.seed)],
         "Kernels": _chips(result.kernels),
         "Quantized": _chips(result.quantized_kernels),
+        **{f"The {end}": [text] for end, text in result.quantized_ends.items()},
+        "Size": [f"{result.model_bytes:,} bytes"] if result.model_bytes else [],
         "Versions": [", ".join(f"{name} {version}" for name, version in result.versions.items())],
     }
     rows = (part for name, value in facts.items() if value for part in (tag("dt", name), tag("dd", *value)))

@@ -1,4 +1,4 @@
-"""The style sheet of `report.html`."""
+"""The style sheet of `report.html` and the summary."""
 
 STYLE = """
 :root {
@@ -48,6 +48,9 @@ td code { overflow-wrap: anywhere; }
 .outputs td:first-child code { font-weight: 700; }
 .outputs td:last-child { width: 52%; min-width: 220px; }
 .outputs svg { max-width: none; margin-top: 2px; }
+body.wide { max-width: 1400px; }
+.summary td:nth-child(n + 2):nth-child(-n + 6) { white-space: nowrap; }
+.summary td:first-child, .summary td:last-child { min-width: 200px; }
 .layers td { padding-block: 3px; }
 .numbers th, .numbers td { padding: 2px 0 2px 10px; text-align: right; white-space: nowrap; font-size: 12px; }
 .numbers th:first-child, .numbers td:first-child { padding-left: 0; text-align: left; }

@@ -34,6 +34,7 @@ def _run_cases(run: RunResult) -> Iterator[JunitCase]:
 def _output_case(output: OutputResult, run: RunResult) -> JunitCase:
     name = f"{output.signature}/{output.name}"
     lines = [f"{output.name} {output.summary}".strip(), *output.details]
+    lines += output.accuracy.lines() if output.accuracy else ()
     if output.verdict == "match":
         return JunitCase(name, output="\n".join(lines))
     if output.verdict != "mismatch":

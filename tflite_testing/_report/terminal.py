@@ -30,6 +30,7 @@ def render(result: Result, test_suffix: str | None = None) -> str:
         lines.append(f"Kernels:   {_counts(result.kernels)}")
     if result.quantized_kernels:
         lines.append(f"Quantized: {_counts(result.quantized_kernels)}")
+    lines += [f"           The {end} is {text}" for end, text in list(result.quantized_ends.items())[:_MOST_KERNELS]]
     lines += [f"Note: {note}" for note in result.notes]
     for position, run in enumerate(result.runs):
         lines += ["", *_run_lines(run, result.runs[:position])]
@@ -61,6 +62,7 @@ def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
         yield f"  {label:<4} {f'{output.signature}/' if several else ''}{output.name} {output.type}: {output.summary}"
     if len(sound) > _MOST_SOUND_OUTPUTS:
         yield f"  and {len(sound) - _MOST_SOUND_OUTPUTS} more outputs without a mismatch"
+    yield from (f"  {line}" for output in run.outputs if output.accuracy for line in output.accuracy.lines())
     yield from (f"  {_steps(output)}" for output in run.outputs[:_MOST_SOUND_OUTPUTS] if output.error_by_step)
     yield from (f"  {line}" for line in (run.audit.lines() if run.audit else ()))
     yield from (f"  Note: {note}" for note in run.notes)

@@ -1,6 +1,8 @@
 """Tells what kind of model a path holds, by its content, without TensorFlow."""
 
+import contextlib
 import enum
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,11 @@ def identify(path: Path | bytes | None) -> tuple[Format, Any]:
     with path.open("rb") as file:
         head = file.read(8)
     _refuse_tflite(head, path)
+    if framework := _other_framework(path, head):
+        raise RequestError(
+            f"{path} is a model of {framework}, not of TensorFlow. Convert it with that framework's tools, give the "
+            "result as --tflite_model (tflite_model_file in a BUILD file), and the original as a reference_function."
+        )
     if head.startswith(b"PK\x03\x04"):
         return Format.KERAS, path
     if head.startswith(b"\x89HDF"):
@@ -47,6 +54,17 @@ def identify(path: Path | bytes | None) -> tuple[Format, Any]:
     if path.name in _SAVED_MODEL_FILES and not head.startswith(b"\x0a"):
         return _identify_folder(path.parent), path.parent
     return Format.GRAPH_DEF, path
+
+
+def _other_framework(path: Path, head: bytes) -> str | None:
+    if head[:1] == b"\x08" and head[1:2] >= b"\x03":  # Its version. A SavedModel has 1 there, and a GraphDef no number.
+        return "ONNX"
+    is_pickle = head[:1] == b"\x80" and head[2:4] == b"\x8a\x0a"  # Of PyTorch's magic number.
+    if is_pickle or path.suffix.lower() in (".pt", ".pt2", ".pth", ".ptl"):
+        return "PyTorch"
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return "PyTorch" if any(name.endswith("/data.pkl") for name in archive.namelist()) else None
+    return None
 
 
 def _refuse_tflite(head: bytes, name: Path | str) -> None:

@@ -1,0 +1,73 @@
+"""Adds up both sides' scores over the labelled samples, in constant memory."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from tflite_testing._base.results import Accuracy, ClassLoss, FlippedSample
+from tflite_testing._compare.metrics import Score
+
+_MOST_FLIPPED, _MOST_CLASSES = 20, 5
+_STANDARD_ERRORS = 1.96  # They cover 95%.
+
+
+class Tally:
+    def __init__(self, metric: str) -> None:
+        self._metric, self._sign = metric, -1 if metric == "mae" else 1
+        self._count = self._lost = self._gained = 0
+        self._reference = self._model = self._squared_differences = 0.0
+        self._worst: list[tuple[float, int, Score, Score]] = []
+        self._samples, self._reference_right, self._model_right = Counter[int](), Counter[int](), Counter[int]()
+
+    def add(self, sample: int, reference: Score, model: Score) -> None:
+        self._count += 1
+        self._reference += reference.value
+        self._model += model.value
+        loss = self._sign * (reference.value - model.value)
+        self._squared_differences += loss * loss
+        self._gained += loss < 0
+        if loss > 0 or math.isnan(model.value):
+            self._lost += 1
+            keep = heapq.heappush if len(self._worst) < _MOST_FLIPPED else heapq.heappushpop
+            keep(self._worst, (loss if loss > 0 else math.inf, -sample, reference, model))
+        if (label := reference.true_class) is not None:
+            self._samples[label] += 1
+            self._reference_right[label] += bool(reference.value)
+            self._model_right[label] += bool(model.value)
+
+    def conclude(self, origin: Callable[[int], tuple[str, int | None]], names: Sequence[str]) -> Accuracy | None:
+        """`origin` gives a sample's file and row, and `names` are the classes', if they have any."""
+        if not (count := self._count):
+            return None
+
+        def name(index: int) -> str:
+            return "NaN" if index < 0 else names[index] if index < len(names) else str(index)
+
+        def shown(score: Score) -> str:
+            return f"{score.value:.4g}" if score.answer is None else name(score.answer)
+
+        flipped = (
+            FlippedSample(
+                *origin(-place), None if (label := one.true_class) is None else name(label), *map(shown, sides)
+            )
+            for _, place, *sides in sorted(self._worst, reverse=True)
+            for one in sides[:1]
+        )
+        classes = (
+            ClassLoss(name(label), self._samples[label], self._reference_right[label], self._model_right[label])
+            for label, _ in (self._reference_right - self._model_right).most_common(_MOST_CLASSES)
+        )
+        difference = (self._model - self._reference) / count
+        variance = max(self._squared_differences - count * difference**2, 0) / max(count - 1, 1)
+        return Accuracy(
+            self._metric,
+            count,
+            reference=self._reference / count,
+            model=self._model / count,
+            uncertainty=_STANDARD_ERRORS * math.sqrt(variance / count),
+            lost=self._lost,
+            gained=self._gained,
+            classes=tuple(classes),
+            flipped=tuple(flipped),
+        )

@@ -1,0 +1,76 @@
+"""A user's Python function in the place of the TensorFlow source. It runs in a worker."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._base.errors import InputsRejected, RequestError
+from tflite_testing._base.names import matches
+from tflite_testing._base.parsing import tensor_name
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._base.user_code import find_attribute
+from tflite_testing._inputs.fit import fit_dtype
+from tflite_testing._inputs.ranges import Guess
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._reference.tflite_oracle import selected_signatures
+from tflite_testing._source.graph_walk import Traits
+
+
+class FunctionOracle:
+    """A function has no signature of its own, so it is called as the tested model is."""
+
+    def __init__(self, model: Flatbuffer, request: ReferenceRequest) -> None:
+        self._signatures, self._name = selected_signatures(model, request.source), request.describe()
+        self._function = find_attribute(self._name, request.source.py_srcs, "reference_function")
+        if not callable(self._function):
+            raise RequestError(f"reference_function: {self._name} is a {type(self._function).__name__}, no function.")
+
+    def signatures(self) -> dict[str, Signature]:
+        return self._signatures
+
+    def traits(self, key: str) -> Traits:
+        return Traits()
+
+    def reset(self) -> None:
+        pass
+
+    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
+        """Its weights are out of reach, so only the inputs show its noise."""
+        return self.run
+
+    def front(self, key: str, inputs: Tensors) -> dict[str, Guess]:
+        return {}
+
+    def run(self, key: str, inputs: Tensors) -> Tensors:
+        try:
+            answer = self._function({name: value.copy() for name, value in inputs.items()})
+        except Exception as error:
+            raise InputsRejected(f"{self._name} raised {type(error).__name__}: {error}") from None
+        signature = self._signatures[key]
+        return {name: self._array(value, signature.outputs[name]) for name, value in self._by_name(answer, signature)}
+
+    def _by_name(self, answer: Any, signature: Signature) -> list[tuple[str, Any]]:
+        """What the model lacks is left out. A lone output needs no name."""
+        wanted = list(signature.outputs)
+        given = {tensor_name(str(name)): answer[name] for name in answer} if isinstance(answer, Mapping) else {}
+        found = {spec.name: given[name] for name in given for _, spec in matches(name, [signature], "outputs")}
+        lone = list(given.values()) if isinstance(answer, Mapping) else [answer] * hasattr(answer, "__array__")
+        if len(wanted) == len(lone) == 1:
+            return [(wanted[0], lone[0])]
+        if missing := [name for name in wanted if name not in found]:
+            what = f"the keys {', '.join(given)}" if given else f"a {type(answer).__name__}"
+            raise RequestError(
+                f"reference_function: {self._name} returned {what}, and the model has the output {missing[0]}. Return "
+                f"a dict with the keys {', '.join(wanted)}, or name those to test in output_layer."
+            )
+        return [(name, found[name]) for name in wanted]
+
+    def _array(self, value: Any, spec: TensorSpec) -> np.ndarray:
+        where = f"reference_function: the output {spec.name} of {self._name}"
+        try:
+            array = np.asarray(value)
+        except Exception as error:  # As of a PyTorch tensor that needs its gradient.
+            raise RequestError(f"{where} is no array: {error}") from None
+        return fit_dtype(array, spec.dtype, where)

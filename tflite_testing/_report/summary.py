@@ -1,0 +1,99 @@
+"""Many model tests as one table, in Markdown or HTML."""
+
+import math
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tflite_testing._base.markup import writable
+from tflite_testing._base.prose import counted
+from tflite_testing._report.html_page import WHAT_DB_MEANS, document
+from tflite_testing._report.html_tags import table, tag
+from tflite_testing._report.summary_rows import Row
+
+_HEADINGS = ("Model", "Mode", "Device", "Verdict", "Size", "dB", "Accuracy", "Cause")
+_VERDICT = _HEADINGS.index("Verdict")
+_LONGEST_CAUSE = 300
+_GONE = "gone"
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")  # An underscore within a word is none.
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Each cell has its text, and its change from the other run."""
+
+    headline: str
+    rows: list[tuple[Row, list[tuple[str, str]]]]
+
+
+def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None) -> Summary:
+    before = {row.key: row for row in earlier or ()}
+    shown = [(row, _cells(row, before.pop(row.key, None), earlier is not None)) for row in rows]
+    gone = [replace(Row(*key), verdict=_GONE) for key in before]
+    shown += [(row, _cells(row, before[row.key], True)) for row in gone]
+    counts = Counter("failed" if not row.passed else row.verdict for row in rows)
+    words = {"failed": "failed", "pass": "passed", "expected failure": "failed as expected"}
+    parts = [f"{counts[verdict]} {words[verdict]}" for verdict in words if counts[verdict]]
+    lost = f" {len(gone)} of the other run's did not run." * bool(gone)
+    return Summary(f"{counted(len(rows), 'check')}: {', '.join(parts)}.{lost}", shown)
+
+
+def as_markdown(summary: Summary) -> str:
+    lines = [_HEADINGS, ("---",) * len(_HEADINGS)]
+    for row, cells in summary.rows:
+        texts = [_escaped(f"{text} ({change})" if change else text) for text, change in cells]
+        texts[_VERDICT] = texts[_VERDICT] if row.passed else f"**{texts[_VERDICT]}**"
+        lines.append(tuple(texts))
+    return "\n".join([summary.headline, "", *(f"| {' | '.join(line)} |" for line in lines)])
+
+
+def as_html(summary: Summary) -> str:
+    rows = []
+    for row, cells in summary.rows:
+        tone = "good" if row.verdict == "pass" else "neutral" if row.passed or row.verdict == _GONE else "bad"
+        kinds = {0: "code", _VERDICT: f"span.badge.{tone}"}
+        rows.append(
+            [
+                tag("span", tag(kinds.get(place, "span"), text), tag("small", change) if change else None)
+                for place, (text, change) in enumerate(cells)
+            ]
+        )
+    note = tag("p.note", WHAT_DB_MEANS) if any(row.db is not None for row, _ in summary.rows) else None
+    header = tag("header", tag("h1", "Model tests"), tag("p.quiet", summary.headline))
+    return document(summary.headline, tag("body.wide", header, tag("section", table("summary", _HEADINGS, rows), note)))
+
+
+def _cells(row: Row, old: Row | None, compares: bool) -> list[tuple[str, str]]:
+    was = "new" * compares if old is None else f"was {old.verdict}" * (old.verdict != row.verdict)
+    old = old or row
+    size = "" if row.size is None else _bytes(row.size)
+    growth = f"{row.size / old.size - 1:+.1%}" if row.size and old.size and row.size != old.size else ""
+    db = "unmeasured" * row.is_unmeasured if row.db is None else f"{row.db:.1f}"
+    gain = row.db - old.db if row.db is not None and old.db is not None else 0
+    return [
+        *((text, "") for text in row.key),
+        (row.verdict, was),
+        (size, growth),
+        (db, f"{gain:+.1f}" if math.isfinite(gain) and round(gain, 1) else ""),
+        _accuracy(row, old),
+        (textwrap.shorten(row.cause, _LONGEST_CAUSE, placeholder=" ..."), ""),
+    ]
+
+
+def _accuracy(row: Row, old: Row) -> tuple[str, str]:
+    if row.accuracy is None:
+        return "", ""
+    metric, model, reference = row.accuracy
+    gain = model - old.accuracy[1] if old.accuracy and old.accuracy[0] == metric else 0
+    form, change = (".2%", f"{100 * gain:+.2f} points") if row.is_a_share else (".4g", f"{gain:+.3g}")
+    return f"{metric} {model:{form}}, reference {reference:{form}}", change if gain else ""
+
+
+def _bytes(size: int) -> str:
+    return f"{size / 1e6:,.2f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(lambda found: f"\\{found[0]}", " ".join(writable(text).split()))
