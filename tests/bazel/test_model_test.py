@@ -1,5 +1,6 @@
 """`tflite_model_test` and its companions at work. One `bazel test` runs them all, and each test reads its part."""
 
+import io
 import json
 import re
 import shlex
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 from graph_text import one_op_graph
+from PIL import Image
 from workspaces import LOAD, ONE_TEST, Workspace, layered_environment, site_packages
 
 ODD_PACKAGE = "a$x100%"
@@ -58,6 +60,11 @@ tflite_model_test(
 ]
 tflite_device(name = "board", command = [{json.dumps(sys.executable)}])
 tflite_model_test("alone", tflite_model_file = ":sigmoid", delegates = ["xnnpack"], devices = [":board"])
+make_tflite_files("int8", "small_conv.pb", inference_type = "int8")
+tflite_model_test(
+    "labelled", tflite_model_file = ":int8.tflite", reference_function = "original:run", py_srcs = ["original.py"],
+    input_data = "pictures", metric = "Top-5", min_accuracy = 1, delegates = [""],
+)
 tflite_model_test("folder", "//other:autoencoder", {ONE_TEST}, tags = ["manual"])
 
 tflite_contract_test(name = "kept", model = ":sigmoid", allowed_ops = ["LOGISTIC"])
@@ -84,6 +91,10 @@ def workspace(tmp_path_factory):
         for op in ("Erf", "Sigmoid", "Tanh"):
             workspace.write(f"{op.lower()}.pbtxt", one_op_graph(op))
         workspace.copy_testdata("small_conv.pb")
+        workspace.write("original.py", "run = lambda inputs: inputs['image'].reshape(1, -1)[:, :10]")
+        for number in range(10):
+            Image.new("RGB", (5, 7), (25 * number, 99, 0)).save(picture := io.BytesIO(), "PNG")
+            workspace.write(f"pictures/{number}/é 1.png", picture.getvalue())
         workspace.copy_testdata("autoencoder", "other/autoencoder")
         workspace.write("other/BUILD", 'exports_files(["autoencoder"])')
         workspace.write(f"{ODD_PACKAGE}/BUILD", LOAD + ODD_BUILD)
@@ -106,6 +117,13 @@ def assert_red(result, *phrases):
 
 def test_wrong_model_is_red_with_the_outputs_name(tests):
     assert_red(tests["wrong_default"], "mismatch", "result", "expected_failures")
+
+
+def test_labelled_pictures_reach_a_function_and_an_int8_file_and_then_the_summary(workspace, tests):
+    assert_red(tests["labelled_default"], "The input image is int8[?,8,8,3]", "Accuracy (top5) on 10 samples")
+    rows = workspace.bazel("run", "@rules_tflite//tools:summary", "--", "bazel-testlogs").succeeded().out
+    assert re.search(r"//:labelled_default \| default \| builtin kernels \| \*\*fail\*\* .* top5 ", rows), rows
+    assert "| //:audited_default_xnnpack | default | xnnpack | pass |" in rows and "| broken |" in rows
 
 
 def test_a_lone_file_runs_on_a_users_machine_and_that_is_never_cached(workspace, tests):
