@@ -80,7 +80,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 
 def _device_options(flags: FlagValues) -> DeviceOptions:
-    given = vars(option_flags.read(flags, _Reach))
+    given = dict(vars(option_flags.read(flags, _Reach)))
     names = flag_tools.names(flags, "devices") + flag_tools.names(flags, "device")
     for name in names:
         if name.lower() in (BUILTIN, XNNPACK):

@@ -32,9 +32,7 @@ def max_arena_bytes(model: InspectedModel, limit: int, workers: Workers, options
             False, "the model has no arena, since it does not load", (describe_failure(micro, error, "loaded"), hint)
         )
     if arena is None:
-        raise DeviceUnavailable(
-            f"{micro.title} loaded the model, but did not report its arena. {micro.launch().advice}"
-        )
+        raise DeviceUnavailable(f"{micro.title} loaded the model, but did not report its arena.")
     is_dynamic = any(None in (spec.shape or ()) for one in model.signatures().values() for spec in one.inputs.values())
     needs = f"TFLite Micro needs an arena of {counted(arena, 'byte')}{', with dynamic dimensions as 1' * is_dynamic}"
     return TermVerdict(arena <= limit, f"{needs}, and the limit is {limit:,}")
