@@ -166,5 +166,5 @@ def roll_with_constant(p: Parameters, x: Any) -> Any:
 KNOWN_FAILURES = [
     GPU_EMPTY("transpose resized=[0,3,2]"),
     GPU_REVERSE("reverse_v2 axes=[-1]|[0,1] dtype=None fed=None quantize=None"),
-    GPU_TRANSPOSE("transpose perm=[-1,0,-2]"),
+    GPU_TRANSPOSE("transpose perm=[-1,0,-2] fed=False"),
 ]

@@ -176,5 +176,5 @@ KNOWN_FAILURES = [
     GPU_EMPTY("strided_slice_1d_exhaustive begin=0 dynamic=True end=-1 stride=1"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-6 dynamic=True end=-6 stride=1"),
     GPU_EMPTY("strided_slice_np_style dynamic=True|[0] index=1:,...,::2"),
-    MICRO_SHRINK("strided_slice begin_mask=1 shrink_mask=1"),
+    MICRO_SHRINK("strided_slice begin_mask=1 shrink_mask=1 fed=False"),
 ]

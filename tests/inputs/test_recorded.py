@@ -70,7 +70,8 @@ def test_a_lone_input_takes_an_unnamed_array_and_strings_become_bytes(tmp_path):
 def test_an_ambiguous_leading_axis_is_said(tmp_path):
     np.save(tmp_path / "x.npy", X[:, 0])
     recorded = open_recorded(tmp_path, specs={"x": ("float32", (None, 2, 3))})
-    assert (recorded.count("main"), "ambiguous" in recorded.note, "one sample" in recorded.note) == (1, True, True)
+    assert (recorded.count("main"), recorded.count_rows("main")) == (1, 12)
+    assert "ambiguous" in recorded.note and "12 samples, 12 in each call" in recorded.note
     with pytest.raises(RequestError, match="ambiguous"):
         open_recorded(tmp_path, specs={"x": ("float32", None)})
 
@@ -79,7 +80,7 @@ def test_an_ambiguous_leading_axis_is_said(tmp_path):
     ("arrays", "words"),
     [
         ({"x": X, "n": N[:5]}, "12 of x, 5 of n"),
-        ({"x": X, "m": N}, "no input named 'm'"),
+        ({"z": X, "m": N}, "no input named 'z'"),
         ({"x": X[..., :2], "n": N}, r"has shape \[12,1,2,2\]"),
         ({"x": X, "n": N + 2**40}, "does not fit int32"),
         ({"x": X, "n": N + 0.5}, "0.5 does not fit int32"),

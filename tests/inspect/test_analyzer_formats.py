@@ -32,7 +32,7 @@ def test_an_unfolded_einsum(cli, models, tf):
 
     unfolded = models.convert("unfolded", product, [2, 5, 4], [4, 3], unfold_batchmatmul=True)
     shown = cli("analyze", unfolded).out
-    assert re.findall(r"Op#\d (\w+)", shown) == ["SPLIT", "TRANSPOSE", "FULLY_CONNECTED", "FULLY_CONNECTED", "PACK"]
+    assert re.findall(r"Op#\d (\w+)\(", shown) == ["SPLIT", "TRANSPOSE", "FULLY_CONNECTED", "FULLY_CONNECTED", "PACK"]
     assert re.search(r"TRANSPOSE\(T#\d, T#\d\[1, 0\]\)", shown)
 
 

@@ -99,7 +99,11 @@ def test_needs_no_tensorflow(models):
 
 def test_stored_samples_of_version_1_are_still_what_we_write(cli):
     before, after = SAMPLES / "small_conv.tflite", SAMPLES / "small_conv_int8.tflite"
-    assert analyze(after) == strict((SAMPLES / "analysis_v1.json").read_text())
+    written = analyze(after)
+    del written["macs"]  # Fields may be added within a version.
+    for op in written["subgraphs"][0]["ops"]:
+        del op["macs"]
+    assert written == strict((SAMPLES / "analysis_v1.json").read_text())
     changes = cli("analyze", after, f"--against={before}", "--format=json")
-    assert strict(changes.out) == strict((SAMPLES / "difference_v1.json").read_text())
+    assert strict(changes.out) == strict((SAMPLES / "difference_v1.json").read_text()) | {"macs": []}
     assert cli("contract", after, f"--summary={SAMPLES / 'summary_v1.txt'}").status == 0

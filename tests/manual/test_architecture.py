@@ -26,6 +26,7 @@ def test_the_files_that_it_names_exist(page):
 
 
 def test_each_class_name_has_one_meaning():
-    trees = (ast.parse(path.read_bytes()) for path in LIBRARY.rglob("*.py"))
+    # The agent finds each backend's class by one name.
+    trees = (ast.parse(path.read_bytes()) for path in LIBRARY.rglob("*.py") if not path.name.endswith("backend.py"))
     names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []

@@ -164,6 +164,12 @@ def test_bad_labels_are_a_wrong_request(gate, lab, flags, arrays, words):
     assert outcome.status == 2 and words.replace("FILE", str(lab.folder / "data.npz")) in outcome.err, outcome.text
 
 
+def test_a_misspelt_input_is_not_taken_for_a_further_array(lab):
+    np.savez(data := lab.folder / "data.npz", x=X, maks=X)
+    source = lab.save(lambda x, mask: {"y": x * mask}, x=[1, 16], mask=[1, 16])
+    assert "no array for mask of serving_default. It has maks" in lab.refuses(source, f"--input_data={data}")
+
+
 def test_rows_of_a_dynamic_batch_are_counted_as_samples(gate):
     outcome = gate("float", "--labels=")
     assert outcome.report["samples"] == {"recorded": COUNT} and "name it as labels" in outcome.out

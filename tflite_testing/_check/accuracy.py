@@ -14,7 +14,7 @@ from tflite_testing._base.results import Accuracy, Finding
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.session import Check
 from tflite_testing._compare.accuracy import Tally
-from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Score, TopK, UsersMetric
+from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Score, ShareInTop, UsersMetric
 from tflite_testing._inputs.labels import Labels
 
 _Metric = Callable[[np.ndarray, Tensors], Score]
@@ -98,7 +98,7 @@ def _built_in(check: Check, slot: Slot, name: str) -> _Metric:
     answers = (values for _, values in check.reference.series(key, output))
     is_probability = all(one.shape[-1:] in ((), (1,)) and ((one >= 0) & (one <= 1)).all() for one in answers)
     class_count = len(check.reference.plan.labels[key].class_names)
-    return TopK(output, int(name.removeprefix("top")), 0.5 if is_probability else 0.0, class_count)
+    return ShareInTop(output, int(name.removeprefix("top")), 0.5 if is_probability else 0.0, class_count)
 
 
 def _fits(check: Check, metric: _Metric, labels: Labels, call: Call) -> bool:

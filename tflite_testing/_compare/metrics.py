@@ -26,7 +26,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class TopK:
+class ShareInTop:
     """`threshold` divides the two classes of an output that has one score. Integers are taken as classes."""
 
     output: str

@@ -21,14 +21,14 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")  # An undersc
 
 
 @dataclass(frozen=True)
-class Summary:
+class Overview:
     """Each cell has its text, and its change from the other run."""
 
     headline: str
     rows: list[tuple[Row, list[tuple[str, str]]]]
 
 
-def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None) -> Summary:
+def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None) -> Overview:
     before = {row.key: row for row in earlier or ()}
     shown = [(row, _cells(row, before.pop(row.key, None), earlier is not None)) for row in rows]
     gone = [replace(Row(*key), verdict=_GONE) for key in before]
@@ -37,10 +37,10 @@ def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None) -> Summary:
     words = {"failed": "failed", "pass": "passed", "expected failure": "failed as expected"}
     parts = [f"{counts[verdict]} {words[verdict]}" for verdict in words if counts[verdict]]
     lost = f" {len(gone)} of the other run's did not run." * bool(gone)
-    return Summary(f"{counted(len(rows), 'check')}: {', '.join(parts)}.{lost}", shown)
+    return Overview(f"{counted(len(rows), 'check')}: {', '.join(parts)}.{lost}", shown)
 
 
-def as_markdown(summary: Summary) -> str:
+def as_markdown(summary: Overview) -> str:
     lines = [_HEADINGS, ("---",) * len(_HEADINGS)]
     for row, cells in summary.rows:
         texts = [_escaped(f"{text} ({change})" if change else text) for text, change in cells]
@@ -49,7 +49,7 @@ def as_markdown(summary: Summary) -> str:
     return "\n".join([summary.headline, "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
-def as_html(summary: Summary) -> str:
+def as_html(summary: Overview) -> str:
     rows = []
     for row, cells in summary.rows:
         tone = "good" if row.verdict == "pass" else "neutral" if row.passed or row.verdict == _GONE else "bad"
