@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import devices, generation, many_checks, model_tests, shrinking
+from benchmarks import devices, generation, many_checks, model_tests, shrinking, tuning
 
 AT_LEAST, AT_MOST = "at least", "at most"
 # Flat means no more than this much growth.
@@ -83,6 +83,14 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
             ("resnet_kilobytes", "The kilobytes in the reproducer of a wrong kernel in ResNet-18", AT_MOST, 20),
         ],
     ),
+    "tune": (
+        tuning.minilm,
+        [
+            ("cpu", "`tune` of MiniLM to 20 dB over one int8 `diff` with `--nodiagnose`: CPU", AT_MOST, 20),
+            ("size", "The winner's size over the float model's", AT_MOST, 1 / 3),
+            ("db", "Its lowest dB", AT_LEAST, 20),
+        ],
+    ),
     "cases": (
         lambda _: generation.ten_times_the_cases(),
         [
@@ -95,6 +103,7 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
         [
             ("wall", "10,000 recorded samples of 100 KB over 1,000: wall time", AT_MOST, 11),
             ("memory", "The same in memory", AT_MOST, _FLAT),
+            ("labelled", "The same with labels and a quantized model", AT_MOST, _FLAT),
         ],
     ),
     "model": (
@@ -124,7 +133,7 @@ def main() -> int:
                 median = statistics.median(run[key] for run in runs)
                 met = median >= goal if side == AT_LEAST else median <= goal
                 all_met &= met
-                print(f"| {label} | {side} {goal:g} | {median:.3g}{'' if met else ' (missed)'} |", flush=True)
+                print(f"| {label} | {side} {goal:.3g} | {median:.3g}{'' if met else ' (missed)'} |", flush=True)
     return 0 if all_met else 1
 
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.generation import ROOT, measure
-from benchmarks.model_tests import TOOL, resnet_source
+from benchmarks.model_tests import TOOL, example_source
 from tflite_testing._base.options import DeviceOptions
 from tflite_testing._devices.remote.device import AgentDevice
 from tflite_testing._devices.table import DEVICES
@@ -16,7 +16,7 @@ NAMES = [name for name, device in DEVICES.items() if not device.on_host]
 def resnet_on_each(work: Path) -> dict[str, float]:
     """With the flags that Bazel gives a test, and with no shader compiled yet on either side, as in such a test."""
     model, reference = work / "on_devices.tflite", work / "on_devices.reference"
-    request = [f"--tensorflow_model={resnet_source(work)}"]
+    request = [f"--tensorflow_model={example_source(work)}"]
     if not reference.exists():
         measure([*TOOL, "convert", *request, f"--output_file={model}"])
         measure([*TOOL, "reference", *request, "--num_runs=20", f"--output_file={reference}"])

@@ -63,7 +63,7 @@ def short_commands(work: Path) -> dict[str, float]:
 
 
 def resnet(work: Path) -> dict[str, float]:
-    source, model = resnet_source(work), work / "resnet18.tflite"
+    source, model = example_source(work), work / "resnet18.tflite"
     if not model.exists():
         _run(*TOOL, "convert", f"--tensorflow_model={source}", f"--output_file={model}")
     ours = _cost([*TOOL, "diff", f"--tensorflow_model={source}", f"--tflite_model={model}", "--num_runs=20"])
@@ -73,23 +73,31 @@ def resnet(work: Path) -> dict[str, float]:
 
 def audit(work: Path) -> dict[str, float]:
     """A passing int8 test of ResNet-18, with its conversion, over the same without the audit."""
-    command = [*TOOL, "diff", f"--tensorflow_model={resnet_source(work)}", "--quantization=int8", "--num_runs=20"]
+    command = [*TOOL, "diff", f"--tensorflow_model={example_source(work)}", "--quantization=int8", "--num_runs=20"]
     plain = [*command, "--noaudit"]
     return {"cpu": measure(command).cpu / measure(plain).cpu, "memory": _cost(command)[1] / _cost(plain)[1]}
 
 
 def ten_times_the_samples(work: Path) -> dict[str, float]:
     """10,000 recorded samples of 100 KB against 1,000."""
-    costs = []
+    costs, labelled = [], []
     for count in (1_000, 10_000):
-        data = work / f"{count}.npy"
+        data = work / f"{count}/x.npy"
         if not data.exists():
+            data.parent.mkdir()
             samples = np.lib.format.open_memmap(data, "w+", np.float32, (count, 1, 25_000))
             for index in range(count):
                 samples[index] = np.random.default_rng(index).random(25_000, np.float32)
             samples.flush()
-        costs.append(_cost([*TOOL, "diff", f"--tensorflow_model={_chain(work, 1)}", f"--input_data={data}"]))
-    return {"wall": costs[1][0] / costs[0][0], "memory": costs[1][1] / costs[0][1]}
+        np.save(truth := data.with_name("truth.npy"), np.arange(count) % 500)
+        command = [*TOOL, "diff", f"--tensorflow_model={_chain(work, 1)}", f"--input_data={data}"]
+        costs.append(_cost(command))
+        labelled.append(_cost([*command, f"--input_data={truth}", "--labels=truth", "--quantization=dynamic"])[1])
+    return {
+        "wall": costs[1][0] / costs[0][0],
+        "memory": costs[1][1] / costs[0][1],
+        "labelled": labelled[1] / labelled[0],
+    }
 
 
 def ten_times_the_model(work: Path) -> dict[str, float]:
@@ -98,10 +106,10 @@ def ten_times_the_model(work: Path) -> dict[str, float]:
     return {"wall": measure(commands[1]).wall / measure(commands[0]).wall}
 
 
-def resnet_source(work: Path) -> Path:
-    if not (work / "resnet18").exists():
-        _run(sys.executable, "-m", "examples.export", "resnet18", work / "resnet18")
-    return work / "resnet18"
+def example_source(work: Path, name: str = "resnet18") -> Path:
+    if not (work / name).exists():
+        _run(sys.executable, "-m", "examples.export", name, work / name)
+    return work / name
 
 
 def _chain(work: Path, megabytes: int) -> Path:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.generation import measure
-from benchmarks.model_tests import TOOL, resnet_source
+from benchmarks.model_tests import TOOL, example_source
 from benchmarks.planted_faults import planting
 from tflite_testing._model.flatbuffer import Flatbuffer
 
@@ -77,7 +77,7 @@ def faults_in_networks(work: Path) -> dict[str, float]:
 def _resnet_kilobytes(work: Path) -> float:
     """The whole reproducer of one kernel that is scaled by 1.01."""
     source, model, folder = (
-        f"--tensorflow_model={resnet_source(work)}",
+        f"--tensorflow_model={example_source(work)}",
         work / "wrong.tflite",
         work / "resnet_reproducer",
     )

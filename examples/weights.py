@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import sys
 import urllib.request
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import atomic_write
+from tflite_testing._base.files import atomic_write, cache_folder
 
 Weights = dict[str, np.ndarray]
 
@@ -18,12 +17,12 @@ _HEADER_LENGTH_BYTES = 8
 
 
 def cache_directory() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rules_tflite/weights"
+    return cache_folder() / "weights"
 
 
 def download(url: str, sha256: str) -> Path:
     """Returns the cached copy of `url`. Only a file with the right digest enters the cache."""
-    path = cache_directory() / f"{sha256}.safetensors"
+    path = cache_directory() / f"{sha256}{Path(url).suffix}"
     if path.exists():
         return path
     print(f"Downloading {url} to {path.parent}", file=sys.stderr)

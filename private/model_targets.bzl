@@ -7,7 +7,7 @@ load(":devices.bzl", "device_modes", "on_devices")
 load(":expected_failures.bzl", "expected_failure_by_suffix")
 load(":source_files.bzl", "is_missing_source_file")
 load(":tool_genrule.bzl", "tool_genrule")
-load(":tool_test.bzl", "baseline_update", "shrink_tests", "tool_test")
+load(":tool_test.bzl", "baseline_update", "shrink_tests", "tool_program", "tool_test")
 load(":tools.bzl", "tool_label")
 
 def _variants(modes, delegates, devices, runtimes):
@@ -152,6 +152,15 @@ def declare_model_targets(name, flags, given_model, modes, delegates, devices, r
     native.test_suite(name = name, tests = tests, **common.suite)
     if baseline != None:
         baseline_update(name = name + ".update", tests = tests, baseline_path = _baseline_path(baseline), **_program_attributes(common))
+
+    if not given_model:
+        where = ["--delegate=" + ",".join([one or "none" for one in delegates])] + [word for one in devices for word in one.arguments]
+        tool_program(
+            name = name + ".tune",
+            tool = tool_label("tune", environment),
+            arguments = converting + flags.samples + flags.judging + flags.other_reference + where + ["--test_label=" + _label_to_type(name)],
+            **_program_attributes(common)
+        )
 
     # A failure that nobody expects is the one to look into.
     suffixes = sorted(variants, key = lambda suffix: suffix in expected)

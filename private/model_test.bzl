@@ -91,6 +91,7 @@ def tflite_model_test(
     | `tflite_<name>[_<mode>]_model` | A `manual` genrule that writes the tested bytes to a `.fb` of the same name, or fails the build |
     | `tflite_<name>[_<mode>]_model.tflite` | The same bytes, under the usual extension |
     | `<name>.shrink` | `bazel run` it to shrink the first test that fails, or the one given as `--test=SUFFIX`, to a reproducer |
+    | `<name>.tune` | With a source to convert: `bazel run` it to find the smallest quantization that meets the limits |
     | `<name>.update` | With `baseline`: `bazel run` it to record today's quality |
 
     Other targets that start with `<name>_` are private. A mode that cannot convert turns its own tests red, and no

@@ -17,8 +17,9 @@ def _runnable(ctx, lines, targets, inherited_environment = []):
         RunEnvironmentInfo(environment, inherited_environment),
     ]
 
-def _tool_test_impl(ctx):
-    lines = ['cd "$runfiles"/%s || exit' % quote(ctx.workspace_name)]
+def _tool_command_impl(ctx):
+    # By that variable, a path that the runfiles hold is theirs, and any other is the caller's.
+    lines = ['cd "$runfiles"/%s || exit' % quote(ctx.workspace_name), 'export TEST_SRCDIR="${TEST_SRCDIR:-$runfiles}"']
     lines += argument_lines(ctx, lambda file: file.short_path)
 
     # `<name>.shrink` gives the same arguments to another tool.
@@ -26,13 +27,15 @@ def _tool_test_impl(ctx):
     lines.append('exec "${RULES_TFLITE_OTHER_TOOL:-$tool}" "$@"')
     return _runnable(ctx, lines, [ctx.attr.tool] + ctx.attr.argument_targets, ctx.attr.env_inherit)
 
-_tool_test = rule(
-    implementation = _tool_test_impl,
-    test = True,
-    attrs = ARGUMENT_ATTRIBUTES | _RUN_ATTRIBUTES | {
-        "tool": attr.label(executable = True, cfg = "target", mandatory = True),
-    },
-)
+_COMMAND_ATTRIBUTES = ARGUMENT_ATTRIBUTES | _RUN_ATTRIBUTES | {
+    "tool": attr.label(executable = True, cfg = "target", mandatory = True),
+}
+_tool_test = rule(implementation = _tool_command_impl, test = True, attrs = _COMMAND_ATTRIBUTES)
+_tool_program = rule(implementation = _tool_command_impl, executable = True, attrs = _COMMAND_ATTRIBUTES)
+
+def tool_program(name, tool, arguments, **kwargs):
+    """Like `tool_test`, for `bazel run`."""
+    _tool_program(name = name, tool = tool, **(encode_arguments(arguments) | kwargs))
 
 def tool_test(name, tool, arguments, **kwargs):
     """Declares a test that runs `tool`. Its `args` and any `--test_arg` come after `arguments`.
@@ -74,12 +77,7 @@ baseline_update = rule(
 )
 
 def _shrink_tests_impl(ctx):
-    lines = [
-        "export RULES_TFLITE_OTHER_TOOL=%s" % runfile(ctx, ctx.executable.tool),
-
-        # As in a test, a path that the runfiles hold is theirs, and any other is the caller's.
-        'export TEST_SRCDIR="$runfiles"',
-    ]
+    lines = ["export RULES_TFLITE_OTHER_TOOL=%s" % runfile(ctx, ctx.executable.tool)]
     for test in ctx.attr.tests:
         # The status 3 says that this test has nothing to shrink.
         lines.append('%s "$@"; status=$?; [ $status = 3 ] || exit $status' % runfile(ctx, test[DefaultInfo].files_to_run.executable))

@@ -13,6 +13,7 @@ _TOOLS = {
     "reference": ("//tools:reference.py", "reference"),
     "shrink": ("//tools:shrink.py", "model_tests"),
     "summary": ("//tools:summary.py", "model_tests"),
+    "tune": ("//tools:tune.py", "model_tests"),
     "zip_test": ("//tools:zip_test.py", "op_tests"),
 }
 

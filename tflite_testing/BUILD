@@ -10,12 +10,15 @@ _INSPECTING = [
 
 _MODEL_TESTS = [
     "_check/**",
+    "_cli/build_lines.py",
     "_cli/diff.py",
     "_cli/python_*.py",
     "_cli/shrink.py",
     "_cli/summary.py",
+    "_cli/tune.py",
     "_debug/**",
     "_modeltests/**",
+    "_report/tuning.py",
     "detections.py",
 ]
 

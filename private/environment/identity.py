@@ -28,7 +28,8 @@ def _canonical(name: str) -> str:
 
 def _installed() -> dict[str, metadata.Distribution]:
     """The distributions by name. Of two with one name, imports find the earlier."""
-    found = [distribution for distribution in metadata.distributions() if distribution.metadata["Name"]]
+    folders = [*sys.path, *(os.path.join(folder, "tflite_testing_add_ons") for folder in sys.path)]
+    found = [distribution for distribution in metadata.distributions(path=folders) if distribution.metadata["Name"]]
     return {_canonical(distribution.metadata["Name"]): distribution for distribution in reversed(found)}
 
 

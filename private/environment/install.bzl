@@ -6,6 +6,7 @@ Bazel records a repository as fetched only once its rule has returned, so an int
 _SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 _SUPPORTED_PLATFORMS = ["Linux x86_64", "Linux aarch64", "Darwin arm64"]
 _PROBE = "import platform as p, sys; print('%d.%d' % sys.version_info[:2]); print(p.system() + ' ' + p.machine())"
+_PACKAGES = "import sysconfig; print(sysconfig.get_path('purelib'))"
 _CHOOSE_PYTHON = "Name another with --repo_env=RULES_TFLITE_PYTHON=/path/to/python3.12."
 
 # uv installs TensorFlow several times faster than pip does, but reads none of pip's settings.
@@ -96,6 +97,7 @@ def install(repository_ctx):
     requirements = repository_ctx.path(attributes.requirements or attributes._default_requirements)
     hashes = ["--require-hashes"] if "--hash=" in repository_ctx.read(requirements, watch = "yes") else []
     repository_ctx.watch(attributes._installer_requirements)
+    repository_ctx.watch(attributes._add_ons)
     python = find_python(repository_ctx, attributes.python or repository_ctx.getenv("RULES_TFLITE_PYTHON") or "python3")
     if not attributes.requirements:
         _check_default_lock_fits(repository_ctx, python)
@@ -104,7 +106,7 @@ def install(repository_ctx):
     repository_ctx.watch(repository_ctx.path(python).realpath)
 
     # Progress messages show only on a terminal, and a CI log should say what the wait is for too.
-    what = attributes.requirements or "TensorFlow and LiteRT (1.6 GB)"
+    what = attributes.requirements or "TensorFlow and LiteRT (1.8 GB)"
     notice = "rules_tflite: installing %s for %s, once." % (what, python)
     repository_ctx.execute(["sh", "-c", 'echo "$0" >&2', notice], quiet = False)
 
@@ -118,11 +120,11 @@ def install(repository_ctx):
     execute(repository_ctx, "create a virtual environment", [python, "-m", "venv", "--without-pip", repository_ctx.path("venv")])
     interpreter = repository_ctx.path("venv/bin/python")
     uv = [installer.get_child("bin/uv"), "pip", "install", "--directory", installer, "--python", interpreter]
-    execute(
-        repository_ctx,
-        "install %s" % requirements,
-        uv + hashes + ["--compile-bytecode", "-r", requirements],
-        _pip_settings_for_uv(repository_ctx, pip),
-    )
+    settings = _pip_settings_for_uv(repository_ctx, pip)
+    execute(repository_ctx, "install %s" % requirements, uv + hashes + ["--compile-bytecode", "-r", requirements], settings)
+    if not attributes.requirements:  # See add_ons.py.
+        packages = execute(repository_ctx, "start its Python", [interpreter, "-c", _PACKAGES]).strip()
+        apart = ["--no-deps", "--require-hashes", "--compile-bytecode", "--target", packages + "/tflite_testing_add_ons"]
+        execute(repository_ctx, "install ai-edge-quantizer and tf-keras", uv + apart + ["-r", attributes._add_ons], settings)
     repository_ctx.delete(installer)
     return interpreter

@@ -81,6 +81,7 @@ _environment = repository_rule(
     implementation = _environment_impl,
     attrs = ENVIRONMENT_ATTRIBUTES | {
         "apparent_name": attr.string(mandatory = True),
+        "_add_ons": attr.label(default = "//tflite_testing:_process/add_ons.txt"),
         "_default_requirements": attr.label(default = ":requirements.txt"),
         "_identity": attr.label(default = ":identity.py"),
         "_installer_requirements": attr.label(default = ":installer.txt"),

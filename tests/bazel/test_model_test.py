@@ -148,6 +148,21 @@ def test_printed_command_shrinks_the_failure(workspace, tests, test, op):
     assert op in (workspace.folder / "other/bug report/README.md").read_text()
 
 
+def test_the_lines_that_tune_prints_give_the_bytes_that_it_wrote(workspace, tests):
+    out = (
+        workspace.bazel("run", "//:quantized.tune", "--", "--min_sqnr_db=30", "--output_file=a b.tflite")
+        .succeeded()
+        .out
+    )
+    keywords = out.partition("give //:quantized these keywords:")[2]
+    assert "--quantization_recipe" in keywords, out
+    workspace.copy_testdata("small_conv.pb", "tuned/small_conv.pb")
+    workspace.write("tuned/BUILD", f'{LOAD}tflite_model_test("net", "small_conv.pb", min_sqnr_db = 30, {keywords})')
+    workspace.bazel("test", "//tuned:net", "//tuned:tflite_net_model").succeeded()
+    shipped = workspace.folder / "bazel-bin/tuned/tflite_net_model.fb"
+    assert shipped.read_bytes() == (workspace.folder / "a b.tflite").read_bytes()
+
+
 def test_shrinking_a_green_macro_or_a_wrong_suffix_is_refused(workspace):
     for arguments in (["//:quantized.shrink"], ["//:erf.shrink", "--", "--test=with_flex"]):
         run = workspace.bazel("run", *arguments)

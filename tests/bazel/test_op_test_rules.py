@@ -57,7 +57,9 @@ def test_suites_pass_and_an_edit_regenerates_only_its_own(workspace):
     run = workspace.bazel("test", "//:a", "//:b", "//:shipped", "//:two").succeeded()
     suffixes = ["a_mine", "a_mine_xnnpack", "a_mine_with-flex", "a_mine_with-flex_xnnpack", "b_mine", "shipped"]
     assert run.verdicts("//:") == dict.fromkeys([*suffixes, "a_mine_board"], True)
-    assert "PASS mine.zip on board" in run.tests["//:a_mine_board"].log
+    assert (
+        "PASS mine.zip on board" in (workspace.folder / "bazel-testlogs/a_mine_board/shard_1_of_2/test.log").read_text()
+    )
     assert "XNNPACK took" in run.tests["//:shipped"].log and "XNNPACK" not in run.tests["//:b_mine"].log
     assert (workspace.folder / "bazel-testlogs/b_mine/test.xml").read_text().count("<testcase ") == 3
 

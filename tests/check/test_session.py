@@ -107,13 +107,13 @@ def test_a_result_cannot_be_changed(session):
     assert not any(isinstance(value, list) for value in vars(result).values())
 
 
-def calibration_identities(calibrations):
-    return {digest: id(model) for digest, model in calibrations.items()}
+def calibration_identities(stages):
+    return {digest: id(model) for digest, model in stages.calibrated.items()}
 
 
 def test_quantizations_of_one_source_share_its_calibration(session):
     def calibration():
-        return session.worker().call(calibration_identities, source.calibrations)
+        return session.worker().call(calibration_identities, source.stages)
 
     source = OpenSource(graph("Tanh"))
     converted(session, source, quantization="int8")

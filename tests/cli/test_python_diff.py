@@ -111,7 +111,7 @@ def test_lists_may_be_written_as_the_macro_takes_them(testdata):
         ({"rtol": "much"}, "much"),
         ({"output_layer": "absent"}, "absent"),
         ({"tensorflow_model": "absent.pb"}, "absent.pb"),
-        ({"tensorflow_model": 7}, "Give a Keras 3 model"),
+        ({"tensorflow_model": 7}, "Give a Keras model"),
         ({"tflite_model": b"no model at all"}, "TFLite"),
         ({"delegate": ["none", "xnnpack"]}, "one value"),
         ({"atol": [1e-6, 100]}, "a dict by output name"),

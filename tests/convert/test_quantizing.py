@@ -121,7 +121,7 @@ def test_flex_ops_cannot_be_calibrated(write_graph, try_convert):
     path = write_graph(lambda v1: v1.erf(v1.placeholder(v1.float32, [3], "x"), "y"))
     outcome = try_convert(path, "--conversion_mode=mlir-quant", "--target_ops=TFLITE_BUILTINS,SELECT_TF_OPS")
     assert outcome.status == 1
-    assert "needs Flex ops (FlexErf), which TensorFlow's calibrator cannot run" in outcome.out
+    assert "needs Flex ops (FlexErf), which the calibrator cannot run" in outcome.out
 
 
 def test_a_crash_of_the_calibrator_is_a_finding(write_graph, try_convert, tmp_path):

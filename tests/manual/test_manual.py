@@ -14,7 +14,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/tolerances.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/tolerances.md", "docs/tuning.md"])
 def test_the_commands_run(page, cli, tmp_path, monkeypatch):
     (tmp_path / "testdata").symlink_to(ROOT / "testdata")
     monkeypatch.setenv("BUILD_WORKING_DIRECTORY", str(tmp_path))

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from editing import weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -207,3 +208,19 @@ def test_a_real_fault_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
     for text in (Page((tmp_path / "report.html").read_text(encoding="utf-8")).text, failure.text):
         for fact in (output["summary"], output["worst_values"][0]["actual"], "Op#0 CONV_2D", "--replay="):
             assert fact in text
+
+
+def test_the_worst_sample_and_the_noisy_layer_of_a_green_run(lab, tf):
+    def model(x):
+        return {"y": tf.cos(tf.matmul(tf.sin(x, name="exact"), weights(64, 64), name="rounded"))}
+
+    x = weights(300, 64)
+    x[217] *= 6
+    np.save(data := lab.folder / "x.npy", x)
+    outcome = lab.passes(lab.save(model, x=[1, 64]), "--quantization=dynamic", f"--input_data={data}")
+    first, second = outcome.report["runs"]
+    errors = {layer["layer"]: layer["error"] for layer in first["error_by_layer"]}
+    assert errors["exact"] == 0 and 0.002 < errors["rounded"] < 0.02 and not second["error_by_layer"]
+    worst, series = first["outputs"][0]["worst_samples"][0], first["outputs"][0]["error_by_sample"]
+    assert worst == {"index": 217, "error": max(one["error"] for one in series), "place": f"{data}, row 217"}
+    assert len(series) == 100

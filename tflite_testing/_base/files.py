@@ -24,6 +24,11 @@ def caller_path(text: str) -> Path:
     return caller / path
 
 
+def cache_folder() -> Path:
+    """For what the installed command fetches."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "rules_tflite"
+
+
 def check_model_file(path: Path, role: str) -> None:
     """Refuses the files that are no model in any format. `role` says what the file was given as."""
     try:

@@ -42,6 +42,16 @@ class Bin:
 
 
 @dataclass(frozen=True)
+class SampleError:
+    """An ordinary sample's RMS error, over the RMS of the reference in all samples. Only HTML shows the `picture`."""
+
+    index: int
+    error: float
+    place: str | None = None  # Its file and row, if it is recorded.
+    picture: bytes | None = field(default=None, repr=False)  # A JPEG.
+
+
+@dataclass(frozen=True)
 class FlippedSample:
     """One that the model gets more wrong than the reference. The sides are classes if it has a `label`, else scores."""
 
@@ -149,6 +159,8 @@ class OutputResult:
     histogram: tuple[Bin, ...] = ()
     error_by_step: tuple[float, ...] = ()  # A rollout's noise over signal, both as RMS.
     accuracy: Accuracy | None = None
+    error_by_sample: tuple[SampleError, ...] = ()  # Of many samples, the worst of each stretch.
+    worst_samples: tuple[SampleError, ...] = ()
 
     def worst_line(self) -> list[str]:
         """The line that gives the worst value, if there is one."""
@@ -302,6 +314,7 @@ class RunResult:
     replay: str | None = None
     audit: AuditResult | None = None
     device: DeviceResult | None = None
+    error_by_layer: tuple[LayerError, ...] = ()  # Of a quantized model that passed, against its float form.
 
     def device_lines(self) -> list[str]:
         if (device := self.device) is None:

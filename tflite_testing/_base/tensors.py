@@ -39,7 +39,7 @@ class TensorSpec:
     def real_range(self, dtype: str = "float32") -> tuple[float, float]:
         """Of a quantized tensor: what its lowest and its highest code stand for."""
         assert self.quantization is not None
-        low, high = dequantize(np.array(code_range(self.dtype)), self.quantization, dtype).tolist()
+        low, high = dequantize(np.array(code_range(self.code_dtype or self.dtype)), self.quantization, dtype).tolist()
         return low, high
 
 

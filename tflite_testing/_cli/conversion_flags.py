@@ -5,6 +5,7 @@ import re
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import caller_path
 from tflite_testing._base.modes import parse_mode
 from tflite_testing._base.options import PRIVATE
 from tflite_testing._base.parsing import parse_choice, parse_dtype, parse_number, split_list
@@ -15,6 +16,7 @@ from tflite_testing._convert.options import (
     OP_SETS,
     QUANTIZATIONS,
     ConversionOptions,
+    Recipe,
     StatedRanges,
 )
 
@@ -29,7 +31,8 @@ def define(flags: FlagValues) -> None:
     string, boolean = flag_tools.string, flag_tools.boolean
     string(flags, "conversion_mode", "default, with-flex, forward-compat or mlir-quant.")
     string(flags, "quantization", "Quantize after training: dynamic, float16, int8 or int16x8.")
-    flag_tools.repeated(flags, "float_layers", "Layers that int8 quantization leaves in float: names, scopes or globs.")
+    string(flags, "quantization_recipe", "Quantize with ai-edge-quantizer: a recipe's name, or a JSON file.")
+    flag_tools.repeated(flags, "float_layers", "Layers that int8 or a recipe leaves in float: names, scopes or globs.")
     string(flags, "inference_type", "FLOAT; or UINT8 (also `quantized`) or INT8, by stated ranges or --quantization.")
     string(flags, "inference_input_type", "The type of real-valued inputs. Default: --inference_type.")
     string(flags, "inference_output_type", "The type of real-valued outputs under calibration. Default: the same.")
@@ -73,6 +76,7 @@ def read(flags: FlagValues) -> ConversionOptions:
 
     stated_ranges = None
     quantized_ends = {input_type, output_type, inference_type} - {"float32"}
+    recipe = _recipe(flags, bool(quantization or quantized_ends))
     if quantized_ends and not quantization and (stats or not mode.quantizes):
         stated_ranges = _stated_ranges(inference_type, input_type, stats, default_range)
         if output_type != inference_type:
@@ -87,6 +91,7 @@ def read(flags: FlagValues) -> ConversionOptions:
     options = ConversionOptions(
         mode=mode,
         quantization=quantization,
+        recipe=recipe,
         stated_ranges=stated_ranges,
         input_type=input_type,
         output_type=output_type,
@@ -100,6 +105,15 @@ def read(flags: FlagValues) -> ConversionOptions:
     )
     _check_combination(options.under_mode())
     return options
+
+
+def other_than_quantization(flags: FlagValues, options: ConversionOptions) -> list[str]:
+    """The flags that give `options`, but for the mode, the kind of quantization and the layers in float."""
+    kept = {"experimental_select_user_tf_ops", "allow_custom_ops", "custom_opdefs", "experimental_new_quantizer"}
+    words = flag_tools.as_given(flags, without=tuple(set(flags) - kept))
+    types = {"inference_input_type": options.input_type, "inference_output_type": options.output_type}
+    words += [f"--{name}={dtype.upper()}" for name, dtype in types.items() if dtype != "float32"]
+    return words + [f"--target_ops={','.join(options.target_ops)}"] * (options.target_ops != (BUILTIN_OPS,))
 
 
 def _ignored(flags: FlagValues) -> list[str]:
@@ -123,6 +137,17 @@ def _quantization(flags: FlagValues, target_ops: tuple[str, ...], notes: list[st
     if len(asked) > 1:
         raise RequestError(f"{' and '.join(asked.values())} ask for different quantizations. Keep one.")
     return next(iter(asked), "dynamic" if weights else None)
+
+
+def _recipe(flags: FlagValues, is_quantized_already: bool) -> Recipe | None:
+    if not (text := (flags.quantization_recipe or "").strip()):
+        return None
+    if is_quantized_already:
+        raise RequestError(
+            "--quantization_recipe says all about the quantization, the types of inputs and outputs too. "
+            "Leave out --quantization and the inference types."
+        )
+    return Recipe(text, path.read_bytes()) if (path := caller_path(text)).is_file() else Recipe(text)
 
 
 def _type(flags: FlagValues, name: str, default: str) -> str:
@@ -177,5 +202,7 @@ def _stated_ranges(
 def _check_combination(options: ConversionOptions) -> None:
     if options.select_user_tf_ops and not options.allows_flex:
         raise RequestError("--experimental_select_user_tf_ops needs SELECT_TF_OPS in --target_ops.")
-    if options.float_layers and options.quantization and (options.quantization != "int8" or not options.mlir_quantizer):
-        raise RequestError("--float_layers works only with --quantization=int8 and the MLIR quantizer, or mlir-quant.")
+    if options.float_layers and options.quantization and not options.takes_float_layers:
+        raise RequestError(
+            "--float_layers works only with --quantization=int8 and the MLIR quantizer, mlir-quant, or a recipe."
+        )

@@ -14,6 +14,7 @@ from tflite_testing._base.parsing import parse_choice
 SUBCOMMANDS = {
     "diff": "Compare a TFLite model with its TensorFlow source.",
     "shrink": "Turn a red diff into a tiny reproducer, for a bug report.",
+    "tune": "Find the smallest quantized model that meets your limits.",
     "summary": "Put many model tests' reports in one table, for a pull request.",
     "convert": "Convert a TensorFlow model to TFLite.",
     "analyze": "Show what is inside a TFLite model.",

@@ -174,10 +174,10 @@ def _source_in_memory(model: Any, options: SourceOptions, scratch: Path) -> Sour
         raise RequestError(f"tensorflow_model is in memory, and {options.name} is given too. Keep one.")
     if _is_bytes(model):
         return replace(options, tensorflow_model=bytes(model))
-    keras = sys.modules.get("keras")
-    if keras is None or not isinstance(model, keras.Model):
+    loaded = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
+    if (keras := next((one for one in loaded if isinstance(model, one.Model)), None)) is None:
         raise RequestError(
-            f"tensorflow_model is a {type(model).__name__}. Give a Keras 3 model, or the path of a GraphDef, "
+            f"tensorflow_model is a {type(model).__name__}. Give a Keras model, or the path of a GraphDef, "
             "a SavedModel, or a .keras or .h5 file."
         )
     if not model.built:

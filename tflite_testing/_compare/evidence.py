@@ -1,13 +1,18 @@
-"""What a person needs to see of an output's worst sample: its worst values, and a histogram of its errors."""
+"""What a person needs to see of an output: the error of each sample, and the worst one's values and histogram."""
+
+import array
+import heapq
+import math
 
 import numpy as np
 
-from tflite_testing._base.results import Bin, Value
+from tflite_testing._base.results import Bin, SampleError, Value
 from tflite_testing._compare.closeness import excess
 from tflite_testing._compare.values import absolute_error
 
 _WORST_VALUES = 8
 _LONGEST_TEXT = 60
+_PLOTTED_SAMPLES, _WORST_SAMPLES = 100, 6
 
 
 def show(value: object) -> str:
@@ -45,3 +50,29 @@ def histogram(expected: np.ndarray, actual: np.ndarray) -> tuple[Bin, ...]:
         for offset, count in enumerate(np.bincount(exponents - lowest).tolist()):
             bins.append(Bin(10.0 ** (lowest + offset - 1), 10.0 ** (lowest + offset), count))
     return tuple(bins)
+
+
+class SampleErrors:
+    """The error of each sample, in 16 bytes."""
+
+    def __init__(self) -> None:
+        self._indices, self._noises, self._signals = array.array("q"), array.array("d"), 0.0
+
+    def add(self, index: int, signal_power: float, noise_power: float, values: int) -> None:
+        self._indices.append(index)
+        self._noises.append(noise_power / values)
+        self._signals += signal_power / values
+
+    def in_order(self) -> tuple[SampleError, ...]:
+        if not any(self._noises):
+            return ()
+        stretches = np.array_split(np.arange(len(self._noises)), min(len(self._noises), _PLOTTED_SAMPLES))
+        return tuple(self._error(max(stretch, key=self._noises.__getitem__)) for stretch in stretches)
+
+    def worst(self) -> tuple[SampleError, ...]:
+        places = heapq.nlargest(_WORST_SAMPLES, range(len(self._noises)), key=self._noises.__getitem__)
+        return tuple(self._error(place) for place in places if self._noises[place])
+
+    def _error(self, place: int) -> SampleError:
+        usual = self._signals / len(self._noises)
+        return SampleError(self._indices[place], math.sqrt(self._noises[place] / (usual or 1)))

@@ -92,6 +92,7 @@ class OutputJudge:
         self._malformed: Witness | None = None
         self._worst: dict[bool, Witness] = {}  # On fresh interpreters, and on repeated calls.
         self._power_by_step: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        self._by_sample = evidence.SampleErrors()
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> None:
         if structure_difference(expected, actual):
@@ -110,12 +111,12 @@ class OutputJudge:
         if call.ordinary and self._profile.dtype != "string":
             if self._movement is not None:
                 self._movement.add(as_float(actual))
-            if call.step is not None:
-                signal = finite_magnitude(expected) * self._profile.informative(expected)
-                self._power_by_step[call.step] += (
-                    power(signal),
-                    power(absolute_error(as_float(expected), as_float(actual))),
-                )
+            if not call.again:
+                signal = power(finite_magnitude(expected) * self._profile.informative(expected))
+                noise = power(absolute_error(as_float(expected), as_float(actual)))
+                self._by_sample.add(call.sample, signal, noise, expected.size)
+                if call.step is not None:
+                    self._power_by_step[call.step] += (signal, noise)
 
     def _without_noise(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
         # Hard inputs lie on boundaries on purpose.
@@ -155,6 +156,8 @@ class OutputJudge:
             result = replace(
                 result,
                 worst_values=evidence.worst_values(witness.expected, witness.actual, tolerance, witness.places),
+                error_by_sample=self._by_sample.in_order(),
+                worst_samples=self._by_sample.worst(),
                 histogram=evidence.histogram(witness.expected, witness.actual),
                 error_by_step=tuple(float(np.sqrt(noise / signal) if signal else noise > 0) for signal, noise in steps),
             )

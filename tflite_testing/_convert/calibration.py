@@ -15,30 +15,25 @@ from tflite_testing._convert.reproducible import with_ordered_dequantize_ops
 from tflite_testing._inputs.calibration import calibration_samples
 from tflite_testing._inputs.guessing import guess_ranges
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._source.layers import source_layers
 from tflite_testing._source.saved_model import SavedModelSource
 from tflite_testing._source.source import Source
 from tflite_testing._tf.converter import calibrate, split_quantization
 
-Calibrations = dict[bytes, bytes]
-"""The latest calibrated model of one source, by a digest of its float model and its samples' options."""
-
 
 def calibrate_and_quantize(
-    converter: Any, source: Source, options: ConversionOptions, inputs: InputOptions, calibrations: Calibrations
+    converter: Any, source: Source, options: ConversionOptions, inputs: InputOptions, calibrations: dict[bytes, bytes]
 ) -> None:
     """Steps in between the converter's float model and its quantizer."""
 
     def steps(float_model: bytes, quantize: Callable[[bytes, list[str]], bytes]) -> bytes:
         flatbuffer = Flatbuffer.read(float_model)
-        _require_builtin_ops(flatbuffer)
-        layers = source_layers(source, flatbuffer) if options.float_layers and not source.unknown_ops() else {}
-        left_in_float = float_layers.tensors_to_leave(flatbuffer, options.float_layers, layers)
+        require_builtin_ops(flatbuffer)
+        left_in_float = float_layers.tensors_to_leave(flatbuffer, options.float_layers, source)
         print(CALIBRATING)
         try:
             model = quantize(_calibrated(float_model, source, inputs, calibrations), left_in_float)
         except (RuntimeError, ValueError) as error:
-            _require_valid_samples(source, inputs)
+            require_valid_samples(source, inputs)
             message = f"Calibrating and quantizing failed: {summarize(str(error))}\n{CALIBRATION_ADVICE}"
             raise ConversionFailed(message, str(error)) from None
         # Here, and not afterwards, since the converter goes on to store a hash of the model.
@@ -47,7 +42,7 @@ def calibrate_and_quantize(
     split_quantization(converter, steps)
 
 
-def _calibrated(float_model: bytes, source: Source, inputs: InputOptions, calibrations: Calibrations) -> bytes:
+def _calibrated(float_model: bytes, source: Source, inputs: InputOptions, calibrations: dict[bytes, bytes]) -> bytes:
     def dataset() -> Iterator[Any]:
         for key, sample in samples_for(source, inputs):
             by_name = isinstance(source, SavedModelSource)
@@ -86,15 +81,14 @@ def _try(source: Source, key: str, sample: Tensors) -> Tensors | None:
         source.reset()
 
 
-def _require_builtin_ops(model: Flatbuffer) -> None:
+def require_builtin_ops(model: Flatbuffer) -> None:
     if flex_ops := model.flex_ops():
         raise ConversionFailed(
-            f"The model needs Flex ops ({', '.join(flex_ops)}), which TensorFlow's calibrator cannot run. "
-            f"{CALIBRATION_ADVICE}"
+            f"The model needs Flex ops ({', '.join(flex_ops)}), which the calibrator cannot run. {CALIBRATION_ADVICE}"
         )
 
 
-def _require_valid_samples(source: Source, inputs: InputOptions) -> None:
+def require_valid_samples(source: Source, inputs: InputOptions) -> None:
     """Samples that TensorFlow refuses as well are the request's fault, not the calibrator's."""
     for key, sample in samples_for(source, inputs):
         try:

@@ -35,14 +35,18 @@ def make_converter(source: Source, request: SourceOptions, options: ConversionOp
     return converter
 
 
-def with_source_names(model: bytes, source: Source) -> bytes:
+def with_source_names(model: bytes, source: Source, always: bool = False) -> bytes:
     """A model from a graph has no signature, and goes by its tensors' names. Where those differ, it gets one."""
     flatbuffer = Flatbuffer.read(model)
     if flatbuffer.has_signatures:
         return model
     ((key, endpoint),) = source.endpoints.items()
     entry = flatbuffer.entries.get(key)
-    if entry and (list(entry.inputs), list(entry.outputs)) == (list(endpoint.inputs), list(endpoint.outputs)):
+    if (
+        not always
+        and entry
+        and (list(entry.inputs), list(entry.outputs)) == (list(endpoint.inputs), list(endpoint.outputs))
+    ):
         return model
     tables = editable(flatbuffer)
     graph = tables.subgraphs[0]

@@ -1,18 +1,21 @@
 """Finds the ops that `--float_layers` names."""
 
 import fnmatch
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from tflite_testing._base.errors import RequestError, nearest
 from tflite_testing._base.parsing import tensor_name
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._source.layers import source_layers
+from tflite_testing._source.source import Source
 
 
-def tensors_to_leave(model: Flatbuffer, entries: tuple[str, ...], layers: Mapping[Op, Iterable[str]]) -> list[str]:
+def tensors_to_leave(model: Flatbuffer, entries: tuple[str, ...], source: Source) -> list[str]:
     """The whole names of the output tensors of those ops, which is how the quantizer knows them.
 
-    `layers` are the source's nodes in each op. An op goes by its tensor's name too.
+    An op goes by the source's nodes in it, and by its tensor's name.
     """
+    layers = source_layers(source, model) if entries and not source.unknown_ops() else {}
     spellings = [
         (tensor.name, spelling)
         for op in model.all_ops()

@@ -7,6 +7,7 @@ from tflite_testing._base.errors import Crash, ModelError, RequestError
 from tflite_testing._base.options import InputOptions
 from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, ConversionFailed, scrub
 from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._process.add_ons import QUANTIZER, find_add_on
 from tflite_testing._process.child import Resident
 from tflite_testing._process.worker import Worker
 from tflite_testing._source.formats import Format
@@ -28,10 +29,12 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
     notes = options.notes
     if options.mode.forward_compatible and not traces_ahead:
         notes += ("forward-compat had nothing to trace: a GraphDef or SavedModel is traced already.",)
+    if options.recipe:
+        find_add_on(QUANTIZER)
     try:
         if options.custom_opdefs:
             worker.call(_register_ops, options.custom_opdefs)
-        model, more_notes = worker.call(_convert, loaded, source.options, options, inputs, source.calibrations)
+        model, more_notes = worker.call(_convert, loaded, source.options, options, inputs, source.stages)
     except ConversionFailed as failure:
         raise ConversionFailed(failure.message, scrub(f"{worker.log()}{failure.log}\n")) from None
     except ModelError as finding:  # Of loading the source.

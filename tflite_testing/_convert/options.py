@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from tflite_testing._base.modes import DEFAULT_MODE, Mode
 
@@ -23,11 +24,20 @@ class StatedRanges:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """One of ai-edge-quantizer's: by its name, or a file with its `content`."""
+
+    name: str
+    content: bytes | None = None
+
+
+@dataclass(frozen=True)
 class ConversionOptions:
-    """At most one of `quantization` and `stated_ranges` is set. Types have NumPy's names."""
+    """At most one of `quantization`, `recipe` and `stated_ranges` is set. Types have NumPy's names."""
 
     mode: Mode = DEFAULT_MODE
     quantization: str | None = None
+    recipe: Recipe | None = None
     stated_ranges: StatedRanges | None = None
     input_type: str = "float32"
     output_type: str = "float32"
@@ -48,6 +58,15 @@ class ConversionOptions:
     def allows_flex(self) -> bool:
         return FLEX_OPS in self.target_ops
 
+    @property
+    def takes_float_layers(self) -> bool:
+        return bool(self.recipe) or (self.quantization == "int8" and self.mlir_quantizer)
+
+    def without_quantization(self) -> "ConversionOptions":
+        ops = tuple(name for name in self.target_ops if name not in INTEGER_OPS.values()) or (BUILTIN_OPS,)
+        plain: dict[str, Any] = {"quantization": None, "recipe": None, "stated_ranges": None, "float_layers": ()}
+        return dataclasses.replace(self, target_ops=ops, input_type="float32", output_type="float32", **plain)
+
     def in_float(self) -> "ConversionOptions":
         """The same conversion without any quantization, which an audit holds this one to."""
         kept = {name: getattr(self, name) for name in ("select_user_tf_ops", "custom_opdefs")}
@@ -58,6 +77,6 @@ class ConversionOptions:
         options = self
         if self.mode.allows_flex and not self.allows_flex:
             options = dataclasses.replace(options, target_ops=(*self.target_ops, FLEX_OPS))
-        if self.mode.quantizes and not self.quantization and not self.stated_ranges:
+        if self.mode.quantizes and not (self.quantization or self.recipe or self.stated_ranges):
             options = dataclasses.replace(options, quantization="int8", mlir_quantizer=True)
         return options

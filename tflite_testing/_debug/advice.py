@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tflite_testing._base.results import Diagnosis
 from tflite_testing._base.tensors import is_inexact
 from tflite_testing._check.session import Check
-from tflite_testing._convert.options import BUILTIN_OPS, FLEX_OPS, INTEGER_OPS, ConversionOptions
+from tflite_testing._convert.options import FLEX_OPS, ConversionOptions
 from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS, INPUT
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
@@ -65,7 +65,7 @@ class _Advisor:
         own = [f"--quantization={options.quantization}"] if options.quantization and not self._converter.options else []
         if not self._converter.options and (tried := self._passing(options)):
             return (), self._tried("A new conversion of the source", tried, own)
-        for layers in float_layers if self._quantization == "int8" and options.mlir_quantizer else ():
+        for layers in float_layers if options.under_mode().takes_float_layers else ():
             layers = tuple(dict.fromkeys((*given, *layers)))
             if layers != given and (tried := self._passing(replace(options, float_layers=layers))):
                 left, total = _count_float_ops(tried.model)
@@ -77,18 +77,17 @@ class _Advisor:
             if tried and (is_rounded(tried.model) or not other.quantization):
                 has_coded_ends = (options.input_type, options.output_type) != (other.input_type, other.output_type)
                 dropped = "the stated ranges" if options.stated_ranges else "--float_layers" * bool(given)
+                dropped = "--quantization_recipe" + f" and {dropped}" * bool(dropped) if options.recipe else dropped
                 changes = f", without {dropped}" * bool(dropped) + ", with float inputs and outputs" * has_coded_ends
                 return (), self._tried(f"Another conversion{changes}{',' * bool(changes)}", tried, [flag])
         return (), []
 
     def _other_conversions(self) -> Iterator[tuple[str, ConversionOptions]]:
-        plain = replace(self._options, float_layers=(), input_type="float32", output_type="float32")
-        ops = tuple(name for name in plain.target_ops if name not in INTEGER_OPS.values()) or (BUILTIN_OPS,)
-        if plain.stated_ranges:
-            calibrated = replace(plain, stated_ranges=None, quantization="int8")
-            yield "--quantization=int8", calibrated
-        for kind in _GENTLER.get(self._quantization or "", ()):
-            yield f"--quantization={kind}", replace(plain, quantization=kind, target_ops=ops)
+        kinds = _GENTLER.get(self._quantization or "", ())
+        if self._options.stated_ranges or self._options.recipe:
+            kinds = ("int8",) if self._options.stated_ranges else ("dynamic", "float16")
+        for kind in kinds:
+            yield f"--quantization={kind}", replace(self._options.without_quantization(), quantization=kind)
         has_custom_ops = any(code.custom and not code.is_flex for code in self._check.model.op_codes)
         if has_custom_ops and not self._options.under_mode().allows_flex:
             with_flex = replace(self._options, target_ops=(*self._options.target_ops, FLEX_OPS))

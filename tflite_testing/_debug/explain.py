@@ -1,7 +1,9 @@
 """After a red check: whether a difference is normal, where it starts, and the way out. No verdict changes here."""
 
 import contextlib
+import itertools
 import math
+import operator
 from dataclasses import dataclass, replace
 
 from tflite_testing._base.errors import Crash, Killed, ModelError, RequestError
@@ -13,9 +15,10 @@ from tflite_testing._compare.closeness import round_up
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
 from tflite_testing._debug.advice import Converter, with_advice
-from tflite_testing._debug.diagnosis.case import FailingCase, FailingGraph
+from tflite_testing._debug.diagnosis.case import FailingCase, FailingGraph, Lead
 from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._debug.diagnosis.inquiry import Originals
+from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS
 from tflite_testing._debug.diagnosis.run_failure import diagnose_failure
 from tflite_testing._debug.from_check import failing_case
 from tflite_testing._inputs.plan import FixedPlan
@@ -53,11 +56,7 @@ class Explainer:
             wrong = [output for output in wrong if not remarks[output][0]]
         if not wrong:
             return check, None
-        case = self._with_layers(failing_case(check, plan, wrong))
-        # A source that rounds is nearer to the model than its float form is.
-        originals = Originals(source) if source and check.reference.rounds and case.quantized else self.originals
-        lead = diagnose(case, self.session, originals)
-        graph = FailingGraph(case)
+        lead, graph = self._lead(check, plan, wrong)
         layers = (tuple(graph.layer(op) for op in graph.ops if op.index in chosen) for chosen in lead.float_ops)
         if check.reference.rounds and not source and not is_rounded(check.model):
             line = (
@@ -67,6 +66,23 @@ class Explainer:
         if lead.diagnosis.cause != "quantization":
             return check, lead.diagnosis
         return check, with_advice(lead.diagnosis, layers, check, self.converter, self.has_data)
+
+    def layers_to_leave(self, check: Check) -> list[tuple[str, ...]]:
+        """Ever larger sets of layers, which may turn a red check green when they are left in float."""
+        untried, call = replace(self, converter=None), check.judgement.failing_call()
+        if check.recording.failure or check.audit_fault:
+            found = untried.audit_fault(check, check.audit_fault) if check.audit_fault else untried.failure(check)
+            return [(found.op.layer,)] if found.op else []
+        outputs = check.judgement.outputs
+        wrong = [one for one in outputs if call and one.verdict == "mismatch" and one.signature == call.signature]
+        if call is None or not wrong or check.in_float:
+            return []
+        lead, graph = self._lead(check, check.reference.plan.up_to(call), wrong)
+        blamed = [frozenset([lead.diagnosis.op.index])] if lead.diagnosis.op else []
+        ladder = itertools.accumulate(lead.noisy_ops or blamed, operator.or_)
+        ops = [op for op in graph.ops if op.code.name not in CONVERSIONS]
+        layers = (tuple(dict.fromkeys(graph.layer(op) for op in ops if op.index in chosen)) for chosen in ladder)
+        return list(filter(None, dict.fromkeys(layers)))
 
     def failure(self, check: Check) -> Diagnosis:
         """Of a failure to run. One in loading may come from any signature."""
@@ -89,6 +105,12 @@ class Explainer:
         is_lost = layer and fault.layer_name.startswith(tuple(outputs))
         found = (replace(fault, layer=layer) if is_lost else fault).diagnosis()
         return self._way_around(check, found, layer) if fault.device else found
+
+    def _lead(self, check: Check, plan: FixedPlan, wrong: list[OutputResult]) -> tuple[Lead, FailingGraph]:
+        case, source = self._with_layers(failing_case(check, plan, wrong)), check.reference.source
+        # A source that rounds is nearer to the model than its float form is.
+        originals = Originals(source) if source and check.reference.rounds and case.quantized else self.originals
+        return diagnose(case, self.session, originals), FailingGraph(case)
 
     def _way_around(self, check: Check, found: Diagnosis, layer: str | None = None) -> Diagnosis:
         """For an op whose kernel fails or is wrong."""

@@ -41,7 +41,8 @@ def device_name(word: str) -> str:
 
 def _on_host(options: DeviceOptions, defaults: Sequence[str]) -> list[Device]:
     word = (options.delegate or "").strip()
-    names = defaults if options.delegate is None else [_ALIASES.get(word.lower(), word.lower())]
+    given = (one.strip().lower() for one in word.split(","))
+    names = defaults if options.delegate is None else list(dict.fromkeys(_ALIASES.get(one, one) for one in given))
     delegates = [name for name in DEVICES if DEVICES[name].on_host]
     if all(name in delegates for name in names):
         if options.delegate_options:

@@ -1,6 +1,8 @@
-"""Reads PNG and JPEG files as samples, in the size and layout of an input."""
+"""Reads PNG and JPEG files as samples, in the size and layout of an input, and draws a sample as one."""
 
 import contextlib
+import importlib.util
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +12,13 @@ import numpy as np
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import check_model_file
-from tflite_testing._base.tensors import TensorSpec, is_inexact, numpy_dtype
+from tflite_testing._base.tensors import TensorSpec, dtype_name, is_inexact, numpy_dtype
 from tflite_testing._inputs.ranges import InputRange
 
 SUFFIXES = (".png", ".jpg", ".jpeg")
 UNSTATED = "the default for pictures"
 _WHITE = 255
+_SHORTEST_SIDE, _THUMBNAIL_SIDE = 8, 128
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _COLOURS = {1: "grey", 3: "RGB", 4: "RGBA"}
 
@@ -109,3 +112,25 @@ def pixel_range(given: InputRange) -> InputRange:
 def scaled(pixels: np.ndarray, to: InputRange) -> np.ndarray:
     values = to.low + pixels * ((to.high - to.low) / _WHITE)
     return (values if is_inexact(to.spec.dtype) else np.rint(values)).astype(numpy_dtype(to.spec.dtype), order="C")
+
+
+def thumbnail(values: np.ndarray) -> bytes | None:
+    """A small JPEG of a sample's first picture, stretched from black to white. None if it looks like none."""
+    shape = (1, *values.shape[1:]) if values.ndim == 4 else values.shape
+    layout = Layout.of(TensorSpec("", dtype_name(values), shape)) if values.dtype.kind in "fiu" else None
+    if layout is None or not importlib.util.find_spec("PIL"):
+        return None
+    height, width = layout.height or 0, layout.width or 0
+    if not values.size or min(height, width) < _SHORTEST_SIDE or not (layout.has_channel_axis or height == width):
+        return None
+    from PIL import Image
+
+    picture = values.reshape(-1, layout.channels * height * width)[0].astype(np.float64)
+    picture = np.nan_to_num(picture, posinf=0, neginf=0)
+    picture = ((picture - picture.min()) * _WHITE / (np.ptp(picture) or 1)).astype(np.uint8)
+    if layout.channels_first:
+        picture = picture.reshape(-1, height, width).transpose(1, 2, 0)
+    image = Image.frombytes(_MODES[layout.channels], (width, height), picture.tobytes()).convert("RGB")
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()

@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from tflite_testing._base.errors import Crash, Killed, ModelError, RequestError
-from tflite_testing._base.results import Diagnosis
+from tflite_testing._base.results import Diagnosis, LayerError
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.options import ConversionOptions
@@ -65,6 +65,14 @@ class Checker:
         from tflite_testing._check.accuracy import with_accuracy
 
         return with_accuracy(check, self._request.verdict.accuracy, self._request.reference.run.labels)
+
+    def errors_by_layer(self, check: Check) -> tuple[LayerError, ...]:
+        """If an audit has needed the float form already."""
+        if not isinstance(self._form, Flatbuffer) or not check.audit or not check.device.on_host:
+            return ()
+        from tflite_testing._debug.layer_errors import errors_by_layer
+
+        return errors_by_layer(self._session, check, self._form)
 
     def explainer(self, check: Check) -> "Explainer":
         from tflite_testing._debug.advice import Converter

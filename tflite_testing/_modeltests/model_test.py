@@ -22,6 +22,7 @@ from tflite_testing._modeltests.checker import Checker
 from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges, quantized_ends
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._modeltests.verdict import decide, with_full_names
+from tflite_testing._modeltests.worst_samples import with_sample_sources
 from tflite_testing._reference.binding import missing_signature
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import UnrunnableReference, model_name
@@ -139,6 +140,10 @@ class _ModelTest:
             from tflite_testing._modeltests.follow_up import follow_up  # A passing test has no use for it.
 
             run = follow_up(self._request, gated, checker, result)
+        if self._request.results.report_dir:  # Only the reports show these.
+            run = replace(run, outputs=tuple(with_sample_sources(one, check.reference.plan) for one in run.outputs))
+            if gated.passed and not any(one.error_by_layer for one in result.runs):
+                run = replace(run, error_by_layer=checker.errors_by_layer(check))
         run = replace(run, notes=(*run.notes, *on_baseline, *audit_notes(check, run.diagnosis)))
         versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
         return replace(result, findings=findings, runs=(*result.runs, run), versions=versions)

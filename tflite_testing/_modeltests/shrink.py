@@ -56,8 +56,9 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
 def _first_failure(request: ModelTestRequest, session: Session) -> Failure | None:
     """What there is to shrink. A difference in the interface, and a vacuous test, are not."""
     asked = request.reference
+    converts = request.converts and not request.conversion.recipe  # A reproducer has only TensorFlow and LiteRT.
     failure = functools.partial(
-        Failure, conversion=request.conversion, inputs=asked.inputs, verdict=request.verdict, converts=request.converts
+        Failure, conversion=request.conversion, inputs=asked.inputs, verdict=request.verdict, converts=converts
     )
     try:
         model, source, _ = obtain_model(request, session)

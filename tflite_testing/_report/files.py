@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from tflite_testing._base.files import write_bytes, write_text
 from tflite_testing._base.results import Result
@@ -16,8 +17,17 @@ VERSION = 1
 
 def report_json(result: Result) -> str:
     """Its fields are those of the result, so a change there is a change of format: see docs/reports.md."""
-    report = {"format": FORMAT, "version": VERSION, "passed": result.passed, **dataclasses.asdict(result)}
+    report = {
+        "format": FORMAT,
+        "version": VERSION,
+        "passed": result.passed,
+        **dataclasses.asdict(result, dict_factory=_without_pictures),
+    }
     return dumps(plain(report)) + "\n"
+
+
+def _without_pictures(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name != "picture"}
 
 
 def write_reports(result: Result, report_dir: Path | None, junit_path: Path | None) -> None:

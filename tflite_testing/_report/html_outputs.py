@@ -1,10 +1,12 @@
 """The report's part on outputs: a table of them all, then each one's evidence."""
 
+import base64
 import math
 from collections.abc import Sequence
+from pathlib import PurePath
 from xml.etree.ElementTree import Element
 
-from tflite_testing._base.results import OutputResult, Value
+from tflite_testing._base.results import OutputResult, SampleError, Value
 from tflite_testing._report.html_plots import Point, error_plot, gauge, histogram
 from tflite_testing._report.html_tags import Content, figure, number, table, tag
 
@@ -64,6 +66,10 @@ def _name(output: OutputResult, outputs: Sequence[OutputResult]) -> str:
 
 def _figures(output: OutputResult) -> list[Element]:
     figures = []
+    if len(output.error_by_sample) > 1:
+        points = [Point(one.index, one.error, f"Sample {one.index}") for one in output.error_by_sample]
+        figures.append(figure("Relative error by sample", error_plot(points, "sample", _HALF_WIDTH)))
+        figures.append(figure("The worst samples", tag("div.samples", *map(_sample, output.worst_samples))))
     if output.worst_values:
         figures.append(figure("The worst values", _values_table(output.worst_values)))
     if any(item.count for item in output.histogram):
@@ -77,6 +83,17 @@ def _figures(output: OutputResult) -> list[Element]:
         points = [Point(step, error, f"Step {step}") for step, error in enumerate(output.error_by_step)]
         figures.append(figure("Relative error by step of the rollout", error_plot(points, "step", _HALF_WIDTH)))
     return figures
+
+
+def _sample(sample: SampleError) -> Element:
+    name = f"Sample {sample.index}"
+    source = sample.picture and f"data:image/jpeg;base64,{base64.b64encode(sample.picture).decode()}"
+    return tag(
+        "div",
+        tag("img", src=source, alt=name) if source else None,
+        tag("b", number(sample.error)),
+        tag("small", "/".join(PurePath(sample.place).parts[-2:]) if sample.place else name, title=sample.place or name),
+    )
 
 
 def _values_table(values: Sequence[Value]) -> Element:

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
+from tflite_testing._base.results import Diagnosis, Finding, LayerError, Result, RunResult
 from tflite_testing._devices.table import title_of
 from tflite_testing._report.html_accuracy import accuracy_parts
 from tflite_testing._report.html_outputs import evidence, outputs_table
@@ -18,6 +18,7 @@ WHAT_DB_MEANS = (
     "dB is the ratio of an output's variation to its error. At 20 dB the error is a tenth of that variation, at 40 dB "
     "a hundredth, and each 6 dB more halves it. It does not say whether answers change: labels do."
 )
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _FULL_WIDTH = 880
 _MOST_NOISY_LAYERS = 10
 
@@ -32,7 +33,7 @@ def document(title: str, body: Element) -> str:
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
         tag("title", title),
         tag("style", STYLE),
@@ -65,6 +66,7 @@ def _run(run: RunResult, earlier_runs: Sequence[RunResult]) -> Element:
         *(part for output in run.outputs if output.accuracy for part in accuracy_parts(output.accuracy)),
         *_notes([*run.device_lines(), *(run.audit.lines() if run.audit else ()), *run.notes]),
         *(_diagnosis(run.diagnosis, is_repeat) if run.diagnosis else ()),
+        _layer_plot(run.error_by_layer) if run.error_by_layer else None,
         *evidence(run.outputs),
         figure("Replay", tag("pre", run.replay)) if run.replay else None,
     )
@@ -89,14 +91,10 @@ def _diagnosis(diagnosis: Diagnosis, is_repeat: bool) -> Iterator[Element]:
         return
     yield tag("div.callout", tag("strong", f"Cause: {diagnosis.cause}"), tag("p.lines", "\n".join(diagnosis.lines)))
     if diagnosis.error_by_layer:
-        points = [
-            Point(layer.index, layer.error, f"Op#{layer.index} {layer.kernel}, {layer.layer}")
-            for layer in diagnosis.error_by_layer
-        ]
         op = diagnosis.op
         role = "noisiest op" if diagnosis.cause == "quantization" else "first wrong op"
         marked = Point(op.index, op.error_out, f"{role}: Op#{op.index} {op.kernel}") if op else None
-        yield figure("Relative error by layer", error_plot(points, "op", _FULL_WIDTH, marked))
+        yield _layer_plot(diagnosis.error_by_layer, marked)
     if diagnosis.noisiest_layers:
         rows = (
             (f"Op#{layer.index}", layer.kernel, tag("code", layer.layer), f"{layer.sqnr_db:.1f} dB")
@@ -105,6 +103,11 @@ def _diagnosis(diagnosis: Diagnosis, is_repeat: bool) -> Iterator[Element]:
         headings = ("Op", "Kernel", "Layer", "SQNR")
         caption = "The noisiest layers, and the SQNR that the outputs would have with the noise of each alone"
         yield tag("details", tag("summary", caption), table("layers", headings, rows))
+
+
+def _layer_plot(layers: Sequence[LayerError], marked: Point | None = None) -> Element:
+    points = [Point(one.index, one.error, f"Op#{one.index} {one.kernel}, {one.layer}") for one in layers]
+    return figure("Relative error by layer", error_plot(points, "op", _FULL_WIDTH, marked))
 
 
 def _what_ran(result: Result) -> Element:

@@ -59,6 +59,8 @@ summary { cursor: pointer; color: var(--quiet); }
 summary code { color: var(--ink); }
 .figures { display: flex; flex-wrap: wrap; gap: 0 24px; }
 .figures figure { flex: 1 1 400px; min-width: 0; }
+.samples { display: grid; grid-template-columns: repeat(3, 1fr); gap: 8px 12px; }
+.samples img { display: block; width: 64px; height: 64px; object-fit: contain; image-rendering: pixelated; }
 figure { margin: 10px 0 0; }
 figcaption { margin-bottom: 4px; font-weight: 600; }
 svg { display: block; max-width: 100%; overflow: visible; }

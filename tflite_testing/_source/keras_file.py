@@ -14,7 +14,7 @@ from tflite_testing._base import user_code
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import SourceOptions
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
-from tflite_testing._source import selection
+from tflite_testing._source import keras_2, selection
 from tflite_testing._source.formats import SCRATCH_PREFIX, Format
 from tflite_testing._source.saved_model import SavedModelSource
 
@@ -28,7 +28,7 @@ class KerasSource(SavedModelSource):
         scratch = Path(self._export_scratch.name)
         link = scratch / f"model{kind.value}"  # Keras goes by the suffix.
         link.symlink_to(os.path.abspath(path))
-        model = _load(link, path, options)
+        model = _load(kind, link, path, options)
         if not model.built:
             raise RequestError(f"{path} holds no weights: it was saved unbuilt. Call the model, then save it.")
         super().__init__(scratch / "export", export_keras(model, options, scratch / "export"))
@@ -44,22 +44,29 @@ def export_keras(model: Any, options: SourceOptions, folder: Path) -> SourceOpti
     return dataclasses.replace(options, tensorflow_model=folder, saved_model_tag_set=None, keras_names=names)
 
 
-def _load(link: Path, path: Path, options: SourceOptions) -> Any:
+def _load(kind: Format, link: Path, path: Path, options: SourceOptions) -> Any:
     custom_objects = {
         name: user_code.find_attribute(reference, options.py_srcs, "custom_objects")
         for name, reference in options.custom_objects.items()
     }
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return keras.saving.load_model(
-                str(link), custom_objects, compile=False, safe_mode=not options.allow_unsafe_keras
-            )
-    except Exception as error:
-        raise RequestError(_explain_load_error(error, path).replace(str(link), str(path))) from None
+    is_trusted, problems = options.allow_unsafe_keras, []
+    loaders = {"tf-keras": lambda: keras_2.load(kind, link, custom_objects, is_trusted)}
+    loaders = loaders if keras_2.is_for_tf_keras(kind, link) else {}
+    if not loaders or options.py_srcs:  # The user's own layers may be written for Keras 3.
+        loaders[f"Keras {keras.__version__}"] = lambda: keras.saving.load_model(
+            str(link), custom_objects, compile=False, safe_mode=not is_trusted
+        )
+    for loader, load in loaders.items():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return load()
+        except Exception as error:
+            problems.append(_explain_load_error(error, path, loader).replace(str(link), str(path)))
+    raise RequestError(problems[0])
 
 
-def _explain_load_error(error: BaseException, path: Path) -> str:
+def _explain_load_error(error: BaseException, path: Path, loader: str) -> str:
     messages = [str(cause) for cause in _causes(error)]
     everything = "\n".join(messages)
     if "safe_mode=False" in everything or "enable_unsafe_deserialization" in everything:
@@ -77,9 +84,9 @@ def _explain_load_error(error: BaseException, path: Path) -> str:
     if "accessible `.keras` zip file" in everything:
         return f"{path} is not a whole Keras file: it is cut short or damaged. Save it again."
     return (
-        f"Keras {keras.__version__} cannot load {path}: {_brief(messages[-1])}\n"
+        f"{loader} cannot load {path}: {_brief(messages[-1])}\n"
         "It must be a whole model, as model.save(...) writes it, and not weights alone. "
-        "If only Keras 2 can load it, save it from there as a SavedModel."
+        "A file of Keras 2 needs tf-keras in the environment, and layers of your own that build on tf_keras."
     )
 
 
@@ -93,18 +100,23 @@ def _brief(message: str) -> str:
     return " ".join(re.sub(r"\x1b\[\d*m", "", message).split())[:400]
 
 
+def _is_sequential(model: Any) -> bool:
+    """In either Keras."""
+    return any(kind.__name__ == "Sequential" for kind in type(model).__mro__)
+
+
 def _inputs(model: Any, options: SourceOptions) -> tuple[Any, dict[str, TensorSpec]]:
     """The structure of the model's argument, and its tensors in the order of `keras.tree.flatten`."""
     try:
-        structure = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-    except (AttributeError, ValueError):
+        structure = model.inputs[0] if _is_sequential(model) else model.input
+    except (AttributeError, TypeError, ValueError):
         return _inputs_of_subclass(model, options)
     specs = {}
     for keys, tensor in keras.tree.flatten_with_path(structure):
         name = re.sub(r"[^\w.\-/]", "_", tensor.name, flags=re.ASCII)
         spellings = [tensor.name, *(key for key in keys[-1:] if isinstance(key, str))]
         aliases = tuple(dict.fromkeys(other for other in spellings if other != name))
-        specs[name] = TensorSpec(name, tensor.dtype, tuple(tensor.shape), aliases=aliases)
+        specs[name] = TensorSpec(name, tf.as_dtype(tensor.dtype).name, tuple(tensor.shape), aliases=aliases)
     return structure, specs
 
 
@@ -131,7 +143,7 @@ def _inputs_of_subclass(model: Any, options: SourceOptions) -> tuple[Any, dict[s
         wanted = by_name.get(name)
         if wanted is None and not named and len(options.inputs()) == len(leaves):
             wanted = options.inputs()[index]
-        dtype = wanted.dtype if wanted and wanted.dtype else model.input_dtype
+        dtype = wanted.dtype if wanted and wanted.dtype else getattr(model, "input_dtype", model.dtype)
         # It may have been built for one size of a dimension that can vary.
         shape = wanted.shape if wanted and wanted.shape is not None else tuple(leaf.shape)
         aliases = (wanted.name,) if wanted and wanted.name and wanted.name != name else ()
@@ -177,8 +189,7 @@ def _output_name(keys: tuple[Any, ...]) -> str:
 
 def _layer_names(model: Any, outputs: list[str]) -> dict[str, tuple[str, ...]]:
     """For each output, the name of its layer, where that can mean no other output."""
-    sequential = isinstance(model, keras.Sequential)
-    layers = [model.layers[-1].name] if sequential else getattr(model, "output_names", None) or []
+    layers = [model.layers[-1].name] if _is_sequential(model) else getattr(model, "output_names", None) or []
     if len(layers) != len(outputs):
         return dict.fromkeys(outputs, ())
     return {

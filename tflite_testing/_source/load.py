@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tflite_testing._base import user_code
 from tflite_testing._base.options import SourceOptions
+from tflite_testing._process.add_ons import KERAS_2, import_add_on
 from tflite_testing._process.child import Resident
+from tflite_testing._source import keras_2
 from tflite_testing._source.formats import Format, identify
 
 if TYPE_CHECKING:
     from tflite_testing._source.source import Source
+
+
+@dataclass
+class Stages:
+    """The latest of what a source's conversions share, each by what it was made from."""
+
+    calibrated: dict[bytes, bytes] = field(default_factory=dict)
+    in_float: dict[Hashable, bytes] = field(default_factory=dict)
 
 
 class OpenSource:
@@ -18,9 +30,10 @@ class OpenSource:
 
     def __init__(self, options: SourceOptions) -> None:
         self.options = options
-        self.format = identify(options.tensorflow_model)[0]
+        self.format, path = identify(options.tensorflow_model)
+        keras_2.is_for_tf_keras(self.format, path)  # Here the user sees any download.
         self.loaded = Resident(load_source, (options,))
-        self.calibrations: Resident[dict[bytes, bytes]] = Resident(dict)
+        self.stages = Resident(Stages)
 
 
 def load_source(options: SourceOptions, forward_compatible: bool = False) -> Source:
@@ -29,6 +42,8 @@ def load_source(options: SourceOptions, forward_compatible: bool = False) -> Sou
     from tflite_testing._tf.forward_compat import forward_compatibility
 
     kind, path = identify(options.tensorflow_model)
+    if keras_2.is_for_tf_keras(kind, path):
+        import_add_on(KERAS_2)  # The user's own layers build on it.
     user_code.import_py_srcs(options.py_srcs)  # After TensorFlow, which they might import with other settings.
     if kind is Format.GRAPH_DEF:
         return load_graph_def(path, options)

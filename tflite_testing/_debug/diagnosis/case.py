@@ -75,13 +75,15 @@ class Lead:
     """A diagnosis, with what others make more of.
 
     `tensor` is the wrong op's result, which is up to `distance` off. `float_ops` are sets of ops that may cure a
-    quantization when left in float, as indices, the likeliest first.
+    quantization when left in float, as indices, the likeliest first. `noisy_ops` are those that must be in float to
+    remove each noise, the worst first.
     """
 
     diagnosis: Diagnosis
     tensor: int | None = None
     distance: float = np.inf
     float_ops: tuple[tuple[int, ...], ...] = ()
+    noisy_ops: tuple[frozenset[int], ...] = ()
 
 
 class FailingGraph:

@@ -59,7 +59,7 @@ def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[Ben
     if symptom.is_hang:
         device = copy.copy(device)
         device.options = replace(device.options, run_timeout=min(device.options.run_timeout, HANG_SECONDS))
-    conversion = replace(failure.conversion.under_mode(), mode=DEFAULT_MODE, float_layers=())
+    conversion = replace(failure.conversion.under_mode(), mode=DEFAULT_MODE, float_layers=(), recipe=None)
     if check and not failure.converts:
         conversion = replace(conversion, quantization=conversion.quantization or quantization_of(check))
     bench = Bench(session, folder, device, conversion, _verdict(failure), symptom, _spares_builtin(failure, session))

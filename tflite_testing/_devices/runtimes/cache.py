@@ -1,11 +1,11 @@
 """Finds a runtime: where Bazel has put it, or else in the user's cache, into which it is installed at first use."""
 
 import fcntl
-import os
 import shutil
 from pathlib import Path
 
 from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import cache_folder
 from tflite_testing._base.options import TargetOptions
 from tflite_testing._devices.runtimes.install import InstallError, check_platform, identity, install
 
@@ -14,7 +14,7 @@ _STAMP = ".complete"
 
 
 def runtime_folder(name: str, options: TargetOptions) -> Path:
-    return _from_bazel(name, options) or _cache() / identity(name)
+    return _from_bazel(name, options) or cache_folder() / identity(name)
 
 
 def set_up_runtime(name: str, options: TargetOptions) -> None:
@@ -38,10 +38,6 @@ def set_up_runtime(name: str, options: TargetOptions) -> None:
 def _from_bazel(name: str, options: TargetOptions) -> Path | None:
     """A test's input is one marker file, and the runtime lies beside its real path."""
     return next((marker.resolve().parent / name for marker in options.device_runtimes if marker.stem == name), None)
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "rules_tflite"
 
 
 def _install_once(name: str, folder: Path) -> None:

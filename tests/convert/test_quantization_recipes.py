@@ -1,0 +1,86 @@
+"""Quantizing with ai-edge-quantizer."""
+
+import json
+
+import numpy as np
+import pytest
+from editing import edited, rescale, weights
+
+RULE = {
+    "regex": "second",
+    "operation": "FULLY_CONNECTED",
+    "algorithm_key": "min_max_uniform_quantize",
+    "op_config": {
+        "weight_tensor_config": {"num_bits": 8, "symmetric": True, "granularity": "CHANNELWISE", "dtype": "INT"},
+        "compute_precision": "INTEGER",
+    },
+}
+
+
+@pytest.fixture
+def source(lab, tf):
+    def model(x):
+        hidden = tf.tanh(tf.matmul(x, weights(64, 64), name="first"))
+        return {"y": tf.tanh(tf.matmul(hidden, weights(64, 32, seed=1), name="second"))}
+
+    return lab.save(model, x=[1, 64])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kernel"),
+    [
+        (" Dynamic_wi4b32_afp32 ", "FULLY_CONNECTED (int4 weights)"),
+        ("weight_only_wi8_afp32", "DEQUANTIZE (int8 weights)"),
+        ("static_wi8_ai16", "FULLY_CONNECTED (int16)"),
+    ],
+)
+def test_a_recipe_is_applied_and_audited(lab, source, recipe, kernel):
+    outcome = lab.passes(source, f"--quantization_recipe={recipe}", "--conversion_mode=mlir-quant")
+    assert outcome.report["quantized_kernels"][kernel] == 2 and f"2 {kernel}" in outcome.out
+    assert all(run["audit"]["constants"] >= 2 and run["audit"]["wiring"] for run in outcome.report["runs"])
+
+
+def test_a_wrong_scale_in_its_model_is_red(lab, source):
+    model = lab.convert(source, "--quantization_recipe=dynamic_wi8_afp32")
+    assert "steps" in lab.fails("mismatch", source, model=edited(model, "FULLY_CONNECTED", 1, rescale(1.05))[0]).out
+
+
+def test_a_file_and_float_layers_choose_the_ops(lab, source):
+    (file := lab.folder / "my récipe.json").write_bytes(json.dumps([RULE], indent=1).encode("utf-8-sig"))
+    by_file = lab.convert(source, f"--quantization_recipe={file}")
+    by_layer = lab.convert(source, "--quantization_recipe=dynamic_wi8_afp32", "--float_layers=first")
+    assert by_file.read_bytes() == by_layer.read_bytes()
+    assert lab.passes(source, model=by_file).report["quantized_kernels"] == {"FULLY_CONNECTED (int8 weights)": 1}
+
+
+def test_calibration_spans_every_sample_also_of_a_graph_without_signatures(convert, write_graph, tmp_path):
+    graph = write_graph(lambda v1: v1.matmul(v1.placeholder("float32", [1, 8], "x"), weights(8, 4), name="y"))
+    samples = np.ones((20, 1, 8), "f")
+    samples[7] = 51
+    np.save(tmp_path / "x.npy", samples)
+    model = convert(graph, "--quantization_recipe=static_wi8_ai8", f"--calibration_data={tmp_path / 'x.npy'}")
+    ((_, signature),) = model.signatures().items()
+    assert signature.inputs["x"].real_range() == pytest.approx((0, 51)) and list(signature.outputs) == ["y"]
+    assert "no effect" not in model.printed
+
+
+def test_a_ruinous_recipe_gets_a_way_out(lab, source):
+    out = lab.fails(
+        "mismatch", source, "--quantization_recipe=dynamic_wi4_afp32", "--min_sqnr_db=35", diagnose=True
+    ).out
+    assert "without --quantization_recipe, was tried, and passes" in out and "--quantization=dynamic" in out
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(b"[{", "is no recipe"), (b"[]", "is empty"), (b'[{"regex": ".*"}]', "it lacks 'operation'"), (b"7", "JSON list")],
+)
+def test_a_bad_file_is_refused(refused, source, tmp_path, content, words):
+    (tmp_path / "recipe.json").write_bytes(content)
+    assert words in refused(source, f"--quantization_recipe={tmp_path / 'recipe.json'}")
+
+
+def test_a_wrong_name_and_a_second_quantization_are_refused(refused, source):
+    assert "dynamic_wi8_afp32" in refused(source, "--quantization_recipe=dynamic_wi8_afp23")
+    for flag in ("--quantization=int8", "--inference_type=int8"):
+        assert "Leave out --quantization" in refused(source, "--quantization_recipe=dynamic_wi8_afp32", flag)

@@ -1,0 +1,117 @@
+"""`tune`."""
+
+import ast
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+from editing import weights
+
+
+@pytest.fixture
+def tune(lab):
+    def run(source, *flags):
+        path = lab.folder / "new folder/tuned.tflite"
+        outcome = lab.cli("tune", f"--tensorflow_model={source}", f"--output_file={path}", "--num_runs=20", *flags)
+        assert "Traceback" not in outcome.text, outcome.text
+        assert path.exists() == (outcome.status == 0), outcome.text
+        outcome.model = path
+        rows = re.findall(r"^ +([\d,]+) .* (met|missed) +(.*)$", outcome.out, re.MULTILINE)
+        outcome.rows = [(int(size.replace(",", "")), verdict, title) for size, verdict, title in rows]
+        outcome.keywords = {
+            name: ast.literal_eval(value)
+            for name, value in re.findall(r"^    (\w+) = (.*),$", outcome.out, re.MULTILINE)
+        }
+        outcome.flags = [
+            word for entry in outcome.keywords.get("extra_conversion_flags", ()) for word in shlex.split(entry)
+        ]
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def dense(lab, tf):
+    return lab.save(lambda x: {"y": tf.tanh(x @ weights(64, 128)) @ weights(128, 10, seed=1)}, x=[1, 64])
+
+
+def test_the_smallest_that_meets_the_limit_wins_and_its_lines_give_its_bytes(lab, tune, dense):
+    outcome = tune(dense, "--min_sqnr_db=30", "--input_ranges=x=0:2", "--seed=3", f"--report_dir={lab.folder}")
+    size, searched = outcome.model.stat().st_size, outcome.rows[1:-1]
+    assert size == min(size for size, verdict, _ in searched if verdict == "met") < outcome.rows[0][0] / 2
+    assert any(other < size and "wi4" in title for other, _, title in searched)
+    assert (outcome.keywords["input_ranges"], outcome.keywords["seed"]) == ({"x": [0, 2]}, 3)
+    assert (
+        lab.convert(dense, *outcome.flags, "--input_ranges=x=0:2", "--seed=3").read_bytes()
+        == outcome.model.read_bytes()
+    )
+    assert json.loads((lab.folder / "report.json").read_text())["model_bytes"] == size
+    assert tune(dense, "--min_sqnr_db=10").model.stat().st_size < size
+
+
+def test_it_leaves_the_ruinous_layer_in_float_and_keeps_integer_ends(lab, tune, tf):
+    def masked(x):
+        scores = tf.tanh(x @ weights(64, 64)) @ weights(64, 16, seed=1)
+        shares = tf.nn.softmax(tf.add(3 * scores, np.float32([0] * 12 + [-10_000] * 4), name="mask"), name="shares")
+        return {"y": tf.tanh(shares @ weights(16, 64, seed=2)) @ weights(64, 64, seed=3)}
+
+    source, flags = lab.save(masked, x=[1, 64]), ("--quantization=int8", "--inference_type=int8")
+    lab.fails("mismatch", source, *flags)
+    outcome = tune(source, *flags)
+    assert outcome.status == 0 and "--float_layers=shares" in outcome.flags, outcome.out
+    assert lab.convert(source, *outcome.flags).read_bytes() == outcome.model.read_bytes()
+    report = lab.passes(source, model=outcome.model).report
+    assert len(report["quantized_ends"]) == 2 and report["quantized_kernels"]["FULLY_CONNECTED (int8)"] >= 3
+
+
+def test_when_nothing_meets_the_limit_it_names_the_best_and_writes_nothing(tune, dense):
+    outcome = tune(dense, "--min_sqnr_db=120", "--delegate=xnnpack")
+    assert outcome.status == 1 and "The best is float16" in outcome.out and outcome.flags == ["--quantization=float16"]
+
+
+def test_the_final_check_has_samples_that_the_search_did_not(lab, tune, dense):
+    # Every second sample lies far outside what was calibrated.
+    x = weights(40, 64) * 5
+    np.save(calibration := lab.folder / "calibration.npy", x[::2])
+    x[1::2] *= 30
+    np.save(data := lab.folder / "x.npy", x)
+    flags = ["--quantization=int8", "--inference_output_type=int8", f"--calibration_data={calibration}"]
+    outcome = tune(dense, *flags, f"--input_data={data}")
+    assert outcome.status == 1 and [row[1:] for row in outcome.rows[1:3]] == [("met", "int8"), ("missed", "int8")]
+
+
+def test_accuracy_decides_and_a_hard_half_is_no_excuse(lab, tune, dense):
+    x = weights(400, 64) * 5
+    truth = (np.tanh(x @ weights(64, 128)) @ weights(128, 10, seed=1)).argmax(1)
+    truth[:80:2] = (truth[:80:2] + 5) % 10  # The reference has 90% of all, and 80% of the search's half.
+    np.savez(data := lab.folder / "data.npz", x=x, truth=truth)
+    flags = [f"--input_data={data}", "--labels=truth", "--min_sqnr_db=0", "--delegate=xnnpack"]
+    outcome = tune(dense, *flags, "--min_accuracy=0.88")
+    assert outcome.status == 0 and outcome.rows[1][1] == "missed" and "a max_accuracy_drop of 0.02" in outcome.out, (
+        outcome.out
+    )
+    lab.passes(dense, *flags, "--min_accuracy=0.88", model=outcome.model)
+    outcome.model.unlink()
+    assert "The reference's own top1 is 90.00%" in tune(dense, *flags, "--min_accuracy=0.95").out
+
+
+def test_an_output_that_the_samples_hardly_move_wins_nothing_by_that(lab, tune, tf):
+    source = lab.save(lambda x: {"y": (1 + x / 100) @ weights(64, 64)}, x=[1, 64])
+    flags = ["--input_ranges=x=-1:1", "--delegate=xnnpack"]
+    assert "unmeasured" in lab.passes(source, *flags, "--quantization_recipe=dynamic_wi4_afp32").out
+    outcome = tune(source, *flags)
+    assert "No limit was given" in outcome.out
+    assert ("missed", "dynamic_wi4_afp32") in [row[1:] for row in outcome.rows] and "too little" in outcome.out
+
+
+def test_wrong_requests(lab, tune, dense):
+    np.save(one := lab.folder / "x.npy", weights(1, 64))
+    for flags, words in (
+        ([f"--tflite_model={lab.convert(dense)}"], "no --tflite_model"),
+        ([f"--input_data={one}"], "two samples or more"),
+        ([f"--output_file={lab.folder}"], "is a folder"),
+        (["--inference_type=uint8", "--mean_values=0", "--std_dev_values=1"], "nothing to choose"),
+    ):
+        assert (outcome := tune(dense, *flags)).status == 2 and words in outcome.err, outcome.text

@@ -1,0 +1,90 @@
+"""Quantizes a float model with ai-edge-quantizer, inside the worker."""
+
+import contextlib
+import importlib
+import io
+import json
+import re
+import threading
+from typing import Any
+
+from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._base.options import InputOptions
+from tflite_testing._convert import calibration, float_layers
+from tflite_testing._convert.errors import CALIBRATING, ConversionFailed, summarize
+from tflite_testing._convert.options import ConversionOptions, Recipe
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._process.add_ons import QUANTIZER, import_add_on
+from tflite_testing._source.source import Source
+
+_UNTOUCHED = "no_quantize"
+_BY_RANGES_ALONE = {"min_max_uniform_quantize", _UNTOUCHED}
+_FORM = 'It should be a JSON list of rules, each with "regex", "operation", "algorithm_key" and "op_config".'
+
+
+def read_rules(recipe: Recipe) -> list[dict[str, Any]]:
+    """Raises RequestError if the quantizer does not take them."""
+    try:
+        rules = _named_rules(recipe.name) if recipe.content is None else json.loads(recipe.content)
+        _part("recipe_manager").RecipeManager().load_quantization_recipe(rules)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise RequestError(
+            f"--quantization_recipe: {recipe.name} is no recipe for one model: {problem}. {_FORM}"
+        ) from None
+    if not rules:
+        raise RequestError(f"--quantization_recipe: {recipe.name} is empty. {_FORM}")
+    return rules
+
+
+def quantize(
+    float_model: bytes, rules: list[dict[str, Any]], source: Source, options: ConversionOptions, inputs: InputOptions
+) -> tuple[bytes, bool]:
+    """The model, which needs signatures, and whether it was calibrated."""
+    flatbuffer = Flatbuffer.read(float_model)
+    rules = rules + [
+        {"regex": f"(^|;){re.escape(name)};", "operation": "*", "algorithm_key": _UNTOUCHED}
+        for name in float_layers.tensors_to_leave(flatbuffer, options.float_layers, source)
+    ]
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars would put times into a build's log.
+            quantizer = _part("quantizer").Quantizer(float_model, rules)
+            ranges = _ranges(flatbuffer, rules, source, inputs) if quantizer.need_calibration else None
+            result = quantizer.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
+    except (RequestError, ConversionFailed, OSError, MemoryError):
+        raise
+    except Exception as error:  # It raises many types.
+        calibration.require_valid_samples(source, inputs)
+        message = f"ai-edge-quantizer failed: {summarize(str(error))}\nTry another recipe, or --float_layers."
+        raise ConversionFailed(message, f"{type(error).__name__}: {error}") from None
+    return bytes(result.quantized_model), ranges is not None
+
+
+def _part(name: str) -> Any:
+    import_add_on(QUANTIZER)
+    importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a worker leaks.
+    return importlib.import_module(f"{QUANTIZER}.{name}")
+
+
+def _named_rules(name: str) -> Any:
+    try:
+        return _part("utils.recipe_utils").resolve_recipe(name.lower())
+    except ValueError:
+        known = [one for one in dir(_part("recipe")) if re.search("_wi[0-9]", one)]
+        raise RequestError(
+            f"--quantization_recipe: {name!r} is neither a file nor a recipe's name. {nearest(name, known)}"
+        ) from None
+
+
+def _ranges(model: Flatbuffer, rules: list[dict[str, Any]], source: Source, inputs: InputOptions) -> Any:
+    calibration.require_builtin_ops(model)
+    print(CALIBRATING)
+    manager = _part("recipe_manager").RecipeManager()
+    manager.load_quantization_recipe(rules)
+    # By itself it averages the samples' ranges, which clips about half of them. Some algorithms keep more than a range.
+    is_plain = all(rule["algorithm_key"] in _BY_RANGES_ALONE for rule in rules)
+    widening = {"qsv_update_func": _part("utils.qsv_utils").min_max_update} if is_plain else {}
+    calibrator = _part("calibrator").Calibrator(bytes(model.content), num_threads=1, **widening)
+    for key, sample in calibration.samples_for(source, inputs):
+        calibrator.calibrate({key: [sample]}, manager)
+    return calibrator.get_model_qsvs()

@@ -1,0 +1,1 @@
+"""Finds the smallest quantization of a source that meets a test's limits."""

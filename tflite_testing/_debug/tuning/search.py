@@ -1,0 +1,81 @@
+"""The order in which candidates are tried: kinds of quantization from the smallest up, then layers left in float."""
+
+import bisect
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._debug.tuning.candidates import Trial
+from tflite_testing._model.numerics import is_rounded
+
+_DIAGNOSES_OF_A_KIND = 3  # An op that cannot run hides the next.
+
+
+@dataclass
+class Search:
+    """`convert` gives an unchecked trial, and `check` runs it. `ladder` gives ever larger sets of layers to leave."""
+
+    convert: Callable[[ConversionOptions], Trial]
+    check: Callable[[Trial], Trial]
+    ladder: Callable[[Trial], list[tuple[str, ...]]]
+    _passing: list[Trial] = field(default_factory=list)
+    _passed_by_digest: dict[bytes, bool] = field(default_factory=dict)
+
+    def winners(self, kinds: list[ConversionOptions]) -> Iterator[Trial]:
+        """The smallest that meets the limits, and then, for as long as the caller goes on, the next."""
+        waiting, failing = sorted(map(self.convert, kinds), key=lambda trial: trial.size), list[Trial]()
+        while waiting or failing or self._passing:
+            while waiting and waiting[0].size < self._size_to_beat():
+                trial = self._new_result(waiting.pop(0))
+                failing += [trial] if trial and trial.problem and trial.checks else []
+            while failing and failing[0].size < self._size_to_beat():
+                self._leave_layers(failing.pop(0), _DIAGNOSES_OF_A_KIND)
+            if self._passing:
+                self._passing.sort(key=lambda trial: trial.size)
+                yield self._passing.pop(0)
+
+    def _size_to_beat(self) -> float:
+        return min((trial.size for trial in self._passing), default=math.inf)
+
+    def _new_result(self, trial: Trial) -> Trial | None:
+        """None for a model in which nothing is quantized, or whose bytes were tried."""
+        if trial.model is None:
+            return self.check(trial)
+        if _digest(trial) in self._passed_by_digest or not is_rounded(trial.model):
+            return None
+        trial = self.check(trial)
+        self._passed_by_digest[_digest(trial)] = not trial.problem
+        self._passing += [] if trial.problem else [trial]
+        return trial
+
+    def _leave_layers(self, start: Trial, diagnoses: int) -> None:
+        """Doubles the number of layers until that is enough, and then halves the gap."""
+        rungs = self.ladder(start) if diagnoses and start.options.takes_float_layers else []
+        latest = start
+
+        def is_enough(count: int) -> bool:
+            """Also if more layers cannot win."""
+            nonlocal latest
+            layers = tuple(dict.fromkeys((*start.options.float_layers, *rungs[count - 1])))
+            trial = self.convert(replace(start.options, float_layers=layers))
+            if trial.model is None or trial.size >= self._size_to_beat():
+                return True
+            latest = self._new_result(trial) or latest
+            return self._passed_by_digest.get(_digest(trial), True)
+
+        too_few = 0
+        while too_few < len(rungs):
+            count = min(max(2 * too_few, 1), len(rungs))
+            if is_enough(count):
+                bisect.bisect_left(range(too_few + 1, count), True, key=is_enough)
+                return
+            too_few = count
+        if len(rungs) == 1 and latest is not start and latest.checks:
+            self._leave_layers(latest, diagnoses - 1)
+
+
+def _digest(trial: Trial) -> bytes:
+    assert trial.model is not None
+    return hashlib.sha256(trial.model.content).digest()

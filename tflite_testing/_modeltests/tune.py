@@ -1,0 +1,155 @@
+"""Tunes a model test's quantization: searches on half of its samples, and holds the winner to the other half."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.options import BuildOptions, ResultOptions
+from tflite_testing._base.results import Result
+from tflite_testing._check.session import Session
+from tflite_testing._convert.errors import ConversionFailed
+from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._debug.tuning.candidates import Trial, starting_points
+from tflite_testing._debug.tuning.search import Search
+from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.table import find_devices, on_host_for
+from tflite_testing._inputs.plan import ChosenEpisodes, Plan
+from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._modeltests.checker import Checker
+from tflite_testing._modeltests.model_test import run_model_test
+from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._reference.interface import bind_request
+from tflite_testing._reference.reference import open_reference
+from tflite_testing._source.load import OpenSource
+
+Stage = Literal["float", "search", "unseen", "whole test"]
+_NO_LIMIT = (
+    "No limit was given, so the default floor of 15 dB decides, which only rules out ruin. "
+    "Say what is good enough with min_sqnr_db, or with labels and max_accuracy_drop."
+)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The winner as it did on unseen samples, with its whole `test`. Without a winner, the best that ran, if any."""
+
+    trial: Trial | None
+    test: Result | None = None
+
+
+class Tuner:
+    """`show` is told of each trial as it ends. `notes` say how the limits are read."""
+
+    def __init__(self, request: ModelTestRequest, session: Session, show: Callable[[Stage, Trial], None]) -> None:
+        asked = request.reference
+        if asked.source.tensorflow_model is None or asked.models.tflite_model is not None:
+            raise RequestError("tune converts the source itself. Give --tensorflow_model, and no --tflite_model.")
+        if asked.run.replay:
+            raise RequestError("One sample is too few to tune on. Leave out --replay.")
+        self._session, self._show, self._devices = session, show, find_devices(asked.device)
+        self._source, self._trials = OpenSource(asked.source), list[Trial]()
+        verdict = request.verdict
+        self.notes = (
+            [] if any(verdict.limits.values()) or verdict.accuracy.has_limits or verdict.compare else [_NO_LIMIT]
+        )
+        plain, self._kinds = starting_points(request.conversion)
+        self._request = request = replace(
+            request,
+            conversion=plain,
+            verdict=replace(request.verdict, quantized_by_mode=False),
+            results=ResultOptions(request.results.report_dir, diagnose=False),
+            build=BuildOptions(),
+        )
+        self._in_float = Trial(plain, typed := self._model(plain))
+        if self._kinds[0].input_type != "float32":  # The samples keep to what such inputs can hold.
+            typed = self._model(self._kinds[0])
+        self._reference = open_reference(session.worker(), asked, typed, self._source, request.verdict.ignore_outputs)
+        if differences := self._reference.binding.differences:
+            raise ModelError("mismatch", "\n".join(one.message for one in differences))
+        self._seen, self._unseen = _halves(self._reference.plan)
+        self._checker = Checker(self._for_a_half(typed), session, self._reference, self._source)
+
+    def tune(self) -> Tuned:
+        self._show("float", self._checked(self._in_float, self._seen, [on_host_for(self._devices[0])]))
+        for winner in Search(self._convert, self._try, self._ladder).winners(self._kinds):
+            self._show("unseen", unseen := self._checked(winner, self._unseen, self._devices))
+            if unseen.problem:
+                continue
+            test = self._whole_test(winner)
+            if test.passed:
+                return Tuned(unseen, test)
+            self._show("whole test", replace(winner, checks=(), error=test.all_findings()[0].message.splitlines()[0]))
+        ran = (one for one in self._trials if one.checks and not one.checks[-1].recording.failure)
+        return Tuned(max(ran, key=_quality, default=None))
+
+    def _model(self, options: ConversionOptions) -> Flatbuffer:
+        return Flatbuffer.read(self._session.convert(self._source, options, self._request.reference.inputs).model)
+
+    def _convert(self, options: ConversionOptions) -> Trial:
+        try:
+            return Trial(options, self._model(options))
+        except (ConversionFailed, RequestError) as error:
+            return Trial(options, error=str(error).splitlines()[0])
+
+    def _try(self, trial: Trial) -> Trial:
+        self._trials.append(self._checked(trial, self._seen, self._devices))
+        self._show("search", self._trials[-1])
+        return self._trials[-1]
+
+    def _checked(self, trial: Trial, plan: Plan, devices: list[Device]) -> Trial:
+        if (model := trial.model) is None:
+            return trial
+        binding = bind_request(self._request.reference, self._reference.binding.signatures, model.signatures())
+        if binding.differences:
+            return replace(trial, error=binding.differences[0].message.splitlines()[0])
+        trial, reference = replace(trial, checks=()), self._reference.narrowed(binding.links, plan)
+        for device in devices:
+            trial = replace(trial, checks=(*trial.checks, self._checker.check(model, device, reference)))
+            if trial.problem:
+                break
+        return trial
+
+    def _ladder(self, trial: Trial) -> list[tuple[str, ...]]:
+        return self._checker.explainer(trial.checks[-1]).layers_to_leave(trial.checks[-1])
+
+    def _whole_test(self, winner: Trial) -> Result:
+        assert winner.model is not None
+        asked = self._request.reference
+        asked = replace(asked, models=replace(asked.models, tflite_model=bytes(winner.model.content)))
+        return run_model_test(replace(self._request, reference=asked, conversion=winner.options), self._session)
+
+    def _for_a_half(self, model: Flatbuffer) -> ModelTestRequest:
+        """One half may be harder than the other, so `min_accuracy` becomes the drop that it leaves on the whole."""
+        request, limits = self._request, self._request.verdict.accuracy
+        if limits.min_accuracy is None:
+            return request
+        checker = Checker(request, self._session, self._reference, self._source)
+        whole = Trial(request.conversion, model, (checker.check(model, on_host_for(self._devices[0])),)).accuracy
+        if whole is None:
+            return request
+        room = replace(whole, model=limits.min_accuracy).drop
+        if room < 0:
+            raise ModelError(
+                "mismatch",
+                f"The reference's own {whole.metric} is {whole.show(whole.reference)}, which misses min_accuracy. "
+                "Check the labels and the inputs.",
+            )
+        drop = min(room, math.inf if limits.max_accuracy_drop is None else limits.max_accuracy_drop)
+        self.notes.append(f"On half of the samples, min_accuracy counts as a max_accuracy_drop of {room:.3g}.")
+        limits = replace(limits, min_accuracy=None, max_accuracy_drop=None if whole.is_a_share and drop >= 1 else drop)
+        return replace(request, verdict=replace(request.verdict, accuracy=limits))
+
+
+def _halves(plan: Plan) -> tuple[Plan, Plan]:
+    """They take turns, since samples may be sorted by class. A second call has another episode's sample."""
+    episodes = [[call for call in one if not call.again] for one in plan.episodes() if one[0].ordinary]
+    if len(episodes) < 2:
+        raise RequestError("tune needs two samples or more: some to search on, and others for the final check.")
+    special = [one for one in plan.episodes() if not one[0].ordinary]
+    return ChosenEpisodes(plan, episodes[::2] + special), ChosenEpisodes(plan, episodes[1::2])
+
+
+def _quality(trial: Trial) -> tuple[float, float]:
+    return -trial.accuracy.drop if trial.accuracy else 0.0, -math.inf if trial.sqnr_db is None else trial.sqnr_db
