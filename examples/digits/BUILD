@@ -23,7 +23,7 @@ genrule(
         "train.npz",
     ],
     outs = ["classifier.keras"],
-    cmd = "$(location @tflite_default_environment) $(SRCS) $@",
+    cmd = "TF_CPP_MIN_LOG_LEVEL=2 $(location @tflite_default_environment) $(SRCS) $@",
     tags = ["manual"],
     tools = ["@tflite_default_environment"],
 )

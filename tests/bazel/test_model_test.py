@@ -7,7 +7,9 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from editing import weights
 from graph_text import one_op_graph
 from PIL import Image
 from workspaces import LOAD, ONE_TEST, Workspace, layered_environment, site_packages
@@ -65,6 +67,10 @@ tflite_model_test(
     "labelled", tflite_model_file = ":int8.tflite", reference_function = "original:run", py_srcs = ["original.py"],
     input_data = "pictures", metric = "Top-5", min_accuracy = 1, delegates = [""],
 )
+tflite_model_test(
+    "gated", "small_conv.pb", inference_type = "int8", input_data = "test.npz", labels = "truth", min_accuracy = 0.5,
+    {ONE_TEST}, env = {{"FORBID_TENSORFLOW": "1"}},
+)
 tflite_model_test("folder", "//other:autoencoder", {ONE_TEST}, tags = ["manual"])
 
 tflite_contract_test(name = "kept", model = ":sigmoid", allowed_ops = ["LOGISTIC"])
@@ -95,6 +101,7 @@ def workspace(tmp_path_factory):
         for number in range(10):
             Image.new("RGB", (5, 7), (25 * number, 99, 0)).save(picture := io.BytesIO(), "PNG")
             workspace.write(f"pictures/{number}/é 1.png", picture.getvalue())
+        np.savez(workspace.folder / "test.npz", image=weights(40, 8, 8, 3), truth=np.arange(40) % 10)
         workspace.copy_testdata("autoencoder", "other/autoencoder")
         workspace.write("other/BUILD", 'exports_files(["autoencoder"])')
         workspace.write(f"{ODD_PACKAGE}/BUILD", LOAD + ODD_BUILD)
@@ -124,6 +131,10 @@ def test_labelled_pictures_reach_a_function_and_an_int8_file_and_then_the_summar
     rows = workspace.bazel("run", "@rules_tflite//tools:summary", "--", "bazel-testlogs").succeeded().out
     assert re.search(r"//:labelled_default \| default \| builtin kernels \| \*\*fail\*\* .* top5 ", rows), rows
     assert "| //:audited_default_xnnpack | default | xnnpack | pass |" in rows and "| broken |" in rows
+
+
+def test_labelled_arrays_are_judged_from_the_cached_reference(tests):
+    assert_red(tests["gated_default"], "Accuracy (top1) on 40 samples", "where min_accuracy is 50.00%")
 
 
 def test_a_lone_file_runs_on_a_users_machine_and_that_is_never_cached(workspace, tests):

@@ -98,7 +98,7 @@ def test_accuracy_decides_and_a_hard_half_is_no_excuse(lab, tune, dense):
 
 
 def test_an_output_that_the_samples_hardly_move_wins_nothing_by_that(lab, tune, tf):
-    source = lab.save(lambda x: {"y": (1 + x / 100) @ weights(64, 64)}, x=[1, 64])
+    source = lab.save(lambda x: {"y": tf.cos(x / 5) @ weights(64, 64)}, x=[1, 64])
     flags = ["--input_ranges=x=-1:1", "--delegate=xnnpack"]
     assert "unmeasured" in lab.passes(source, *flags, "--quantization_recipe=dynamic_wi4_afp32").out
     outcome = tune(source, *flags)

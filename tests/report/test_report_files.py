@@ -212,15 +212,15 @@ def test_a_real_fault_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
 
 def test_the_worst_sample_and_the_noisy_layer_of_a_green_run(lab, tf):
     def model(x):
-        return {"y": tf.cos(tf.matmul(tf.sin(x, name="exact"), weights(64, 64), name="rounded"))}
+        return {"y": tf.sin(x) @ weights(64, 64)}
 
     x = weights(300, 64)
     x[217] *= 6
     np.save(data := lab.folder / "x.npy", x)
     outcome = lab.passes(lab.save(model, x=[1, 64]), "--quantization=dynamic", f"--input_data={data}")
     first, second = outcome.report["runs"]
-    errors = {layer["layer"]: layer["error"] for layer in first["error_by_layer"]}
-    assert errors["exact"] == 0 and 0.002 < errors["rounded"] < 0.02 and not second["error_by_layer"]
+    errors = {layer["kernel"]: layer["error"] for layer in first["error_by_layer"]}
+    assert errors["SIN"] == 0 and 0.002 < errors["FULLY_CONNECTED"] < 0.02 and not second["error_by_layer"]
     worst, series = first["outputs"][0]["worst_samples"][0], first["outputs"][0]["error_by_sample"]
     assert worst == {"index": 217, "error": max(one["error"] for one in series), "place": f"{data}, row 217"}
     assert len(series) == 100

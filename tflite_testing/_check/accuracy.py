@@ -34,7 +34,11 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
     (output,) = (one for one in check.judgement.outputs if (one.signature, one.name) == slot)
     measured = replace(output, accuracy=accuracy)
     if accuracy and (broken := _broken_limits(accuracy, options)):
-        summary = f"{' and '.join(broken)}{f', and {output.summary}' * (output.verdict == 'mismatch')}"
+        summary = (
+            f"has a {accuracy.metric} of {accuracy.show(accuracy.model)} against the reference's "
+            f"{accuracy.show(accuracy.reference)}, where {' and '.join(broken)}"
+            f"{f', and {output.summary}' * (output.verdict == 'mismatch')}"
+        )
         is_the_reference = _is_below(accuracy.reference, options.min_accuracy, accuracy)
         if output.verdict == "mismatch" or (
             check.judgement.criteria[slot].numerics.quantization and not is_the_reference
@@ -110,15 +114,11 @@ def _fits(check: Check, metric: _Metric, labels: Labels, call: Call) -> bool:
 
 
 def _broken_limits(accuracy: Accuracy, options: AccuracyOptions) -> list[str]:
-    figures = f"{accuracy.metric} of {accuracy.show(accuracy.model)}"
     broken = []
     if _is_below(accuracy.model, options.min_accuracy, accuracy):
-        broken.append(f"has a {figures}, where min_accuracy is {accuracy.show(options.min_accuracy or 0)}")
+        broken.append(f"min_accuracy is {accuracy.show(options.min_accuracy or 0)}")
     if (limit := options.max_accuracy_drop) is not None and not round(accuracy.drop, _DIGITS) <= limit:
-        broken.append(
-            f"has a {figures} against the reference's {accuracy.show(accuracy.reference)}, where max_accuracy_drop "
-            f"is {limit:g}"
-        )
+        broken.append(f"max_accuracy_drop is {limit:g}")
     return broken
 
 

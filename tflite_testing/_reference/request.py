@@ -61,7 +61,8 @@ class ReferenceRequest:
         settings = (
             dataclasses.replace(self.source, tensorflow_model=None, py_srcs=()),
             dataclasses.replace(self.inputs, calibration_data=()),
-            dataclasses.replace(self.run, input_data=(), replay=None),
+            dataclasses.replace(self.run, input_data=(), labels=None, replay=None),
+            self.run.labels,
         )
         return f"{zlib.crc32(repr(settings).encode(errors='replace')):08x}-{len(files)}-{_checksum(files):08x}"
 

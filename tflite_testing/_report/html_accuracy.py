@@ -8,13 +8,13 @@ from tflite_testing._report.html_tags import figure, table, tag
 
 def accuracy_parts(accuracy: Accuracy) -> list[Element]:
     parts = [tag("div.callout", accuracy.headline())]
-    figures = []
     if accuracy.classes:
         rows = ((one.label, *map(str, (one.samples, one.reference, one.model))) for one in accuracy.classes)
         headings = ("Class", "Samples", "Right in the reference", "Right in TFLite")
-        figures.append(figure("The classes that lost most", table("numbers", headings, rows)))
+        parts.append(figure("The classes that lost most", table("numbers", headings, rows)))
     if accuracy.flipped:
         samples = ((tag("code", one.place), one.label, one.reference, one.model) for one in accuracy.flipped)
         caption = f"The samples that got worse ({len(accuracy.flipped)} of {accuracy.lost:,})"
-        figures.append(figure(caption, table("layers", ("Sample", "Label", "Reference", "TFLite"), samples)))
-    return [*parts, tag("div.figures", *figures)] if figures else parts
+        listed = table("layers", ("Sample", "Label", "Reference", "TFLite"), samples)
+        parts.append(tag("details", tag("summary", caption), listed))
+    return parts

@@ -50,7 +50,7 @@ td code { overflow-wrap: anywhere; }
 .outputs svg { max-width: none; margin-top: 2px; }
 body.wide { max-width: 1400px; }
 .summary td:nth-child(n + 2):nth-child(-n + 6) { white-space: nowrap; }
-.summary td:first-child, .summary td:last-child { min-width: 200px; }
+.summary td:first-child, .summary td:last-child { min-width: min(26vw, 340px); }
 .layers td { padding-block: 3px; }
 .numbers th, .numbers td { padding: 2px 0 2px 10px; text-align: right; white-space: nowrap; font-size: 12px; }
 .numbers th:first-child, .numbers td:first-child { padding-left: 0; text-align: left; }
