@@ -84,3 +84,15 @@ def test_a_wrong_name_and_a_second_quantization_are_refused(refused, source):
     assert "dynamic_wi8_afp32" in refused(source, "--quantization_recipe=dynamic_wi8_afp23")
     for flag in ("--quantization=int8", "--inference_type=int8"):
         assert "Leave out --quantization" in refused(source, "--quantization_recipe=dynamic_wi8_afp32", flag)
+
+
+@pytest.mark.parametrize("shape", [[], [5], [None, 3], [None, None]], ids=str)
+def test_an_embedding_gets_a_scale_for_each_row(lab, tf, shape):
+    rows = weights(200, 32)
+    rows[-1] *= 1000  # With one scale, all other rows would be 0.
+    source = lab.save(lambda ids: {"y": tf.sin(tf.gather(rows, ids, name="words"))}, ids=(shape, "int32"))
+    outcome = lab.passes(source, "--quantization_recipe=dynamic_wi8_afp32", "--min_sqnr_db=40")
+    assert outcome.report["quantized_kernels"] == {"EMBEDDING_LOOKUP (int8 weights)": 1}
+    assert outcome.report["runs"][0]["audit"]["constants"] == 1 and "Not audited" not in outcome.out
+    left = lab.passes(source, "--quantization_recipe=dynamic_wi8_afp32", "--float_layers=words")
+    assert left.report["kernels"] == {"GATHER": 1, "SIN": 1}

@@ -115,3 +115,24 @@ def test_wrong_requests(lab, tune, dense):
         (["--inference_type=uint8", "--mean_values=0", "--std_dev_values=1"], "nothing to choose"),
     ):
         assert (outcome := tune(dense, *flags)).status == 2 and words in outcome.err, outcome.text
+
+
+def test_a_small_noisy_layer_goes_to_float_before_a_large_noisier_one(lab, tune, tf):
+    large, small = weights(512, 64), weights(16, 64, seed=1)
+    large[0], small[0] = 4, 20  # They set each column's scale, and their inputs are 0.
+    np.savez(
+        data := lab.folder / "data.npz",
+        a=weights(40, 512) * (np.arange(512) > 0),
+        b=weights(40, 16) * (np.arange(16) > 0),
+    )
+
+    def model(a, b):
+        return {"y": tf.sin(tf.matmul(a, large, name="large")) + tf.sin(tf.matmul(b, small, name="small"))}
+
+    source = lab.save(model, a=[1, 512], b=[1, 16])
+    flags = [f"--input_data={data}", f"--calibration_data={data}", "--delegate=none", "--quantization=int8"]
+    report = lab.fails("mismatch", source, *flags, "--min_sqnr_db=60", diagnose=True).report["runs"][0]
+    assert [one["layer"] for one in report["diagnosis"]["noisiest_layers"][:2]] == ["large", "small"]
+    limit = report["outputs"][0]["sqnr_db"] + 0.7
+    outcome = tune(source, *flags, "--inference_output_type=int8", f"--min_sqnr_db={limit}")
+    assert "--float_layers=small" in outcome.flags and outcome.model.stat().st_size < large.nbytes / 3, outcome.out

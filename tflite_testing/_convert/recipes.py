@@ -12,6 +12,7 @@ from tflite_testing._base.errors import RequestError, nearest
 from tflite_testing._base.options import InputOptions
 from tflite_testing._convert import calibration, float_layers
 from tflite_testing._convert.errors import CALIBRATING, ConversionFailed, summarize
+from tflite_testing._convert.lookups import with_embedding_lookups
 from tflite_testing._convert.options import ConversionOptions, Recipe
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._process.add_ons import QUANTIZER, import_add_on
@@ -26,7 +27,7 @@ def read_rules(recipe: Recipe) -> list[dict[str, Any]]:
     """Raises RequestError if the quantizer does not take them."""
     try:
         rules = _named_rules(recipe.name) if recipe.content is None else json.loads(recipe.content)
-        _part("recipe_manager").RecipeManager().load_quantization_recipe(rules)
+        _manager(rules)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise RequestError(
@@ -46,9 +47,17 @@ def quantize(
         {"regex": f"(^|;){re.escape(name)};", "operation": "*", "algorithm_key": _UNTOUCHED}
         for name in float_layers.tensors_to_leave(flatbuffer, options.float_layers, source)
     ]
+    manager = _manager(rules)
+
+    def quantizes(operation: str, name: str) -> bool:
+        return manager.get_quantization_configs(operation, f"{name};")[0] != _UNTOUCHED
+
+    flatbuffer = with_embedding_lookups(
+        flatbuffer, lambda name: quantizes("EMBEDDING_LOOKUP", name) and not quantizes("GATHER", name)
+    )
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars would put times into a build's log.
-            quantizer = _part("quantizer").Quantizer(float_model, rules)
+            quantizer = _part("quantizer").Quantizer(bytes(flatbuffer.content), rules)
             ranges = _ranges(flatbuffer, rules, source, inputs) if quantizer.need_calibration else None
             result = quantizer.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
     except (RequestError, ConversionFailed, OSError, MemoryError):
@@ -66,6 +75,12 @@ def _part(name: str) -> Any:
     return importlib.import_module(f"{QUANTIZER}.{name}")
 
 
+def _manager(rules: list[dict[str, Any]]) -> Any:
+    manager = _part("recipe_manager").RecipeManager()
+    manager.load_quantization_recipe(rules)
+    return manager
+
+
 def _named_rules(name: str) -> Any:
     try:
         return _part("utils.recipe_utils").resolve_recipe(name.lower())
@@ -79,8 +94,7 @@ def _named_rules(name: str) -> Any:
 def _ranges(model: Flatbuffer, rules: list[dict[str, Any]], source: Source, inputs: InputOptions) -> Any:
     calibration.require_builtin_ops(model)
     print(CALIBRATING)
-    manager = _part("recipe_manager").RecipeManager()
-    manager.load_quantization_recipe(rules)
+    manager = _manager(rules)
     # By itself it averages the samples' ranges, which clips about half of them. Some algorithms keep more than a range.
     is_plain = all(rule["algorithm_key"] in _BY_RANGES_ALONE for rule in rules)
     widening = {"qsv_update_func": _part("utils.qsv_utils").min_max_update} if is_plain else {}

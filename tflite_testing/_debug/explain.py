@@ -1,9 +1,7 @@
 """After a red check: whether a difference is normal, where it starts, and the way out. No verdict changes here."""
 
 import contextlib
-import itertools
 import math
-import operator
 from dataclasses import dataclass, replace
 
 from tflite_testing._base.errors import Crash, Killed, ModelError, RequestError
@@ -18,9 +16,9 @@ from tflite_testing._debug.advice import Converter, with_advice
 from tflite_testing._debug.diagnosis.case import FailingCase, FailingGraph, Lead
 from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._debug.diagnosis.inquiry import Originals
-from tflite_testing._debug.diagnosis.noise_simulation import CONVERSIONS
 from tflite_testing._debug.diagnosis.run_failure import diagnose_failure
 from tflite_testing._debug.from_check import failing_case
+from tflite_testing._debug.tuning.ladder import Rung, ladder_of
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
@@ -67,22 +65,18 @@ class Explainer:
             return check, lead.diagnosis
         return check, with_advice(lead.diagnosis, layers, check, self.converter, self.has_data)
 
-    def layers_to_leave(self, check: Check) -> list[tuple[str, ...]]:
+    def layers_to_leave(self, check: Check) -> list[Rung]:
         """Ever larger sets of layers, which may turn a red check green when they are left in float."""
         untried, call = replace(self, converter=None), check.judgement.failing_call()
         if check.recording.failure or check.audit_fault:
             found = untried.audit_fault(check, check.audit_fault) if check.audit_fault else untried.failure(check)
-            return [(found.op.layer,)] if found.op else []
+            return [Rung((found.op.layer,))] if found.op else []
         outputs = check.judgement.outputs
         wrong = [one for one in outputs if call and one.verdict == "mismatch" and one.signature == call.signature]
         if call is None or not wrong or check.in_float:
             return []
         lead, graph = self._lead(check, check.reference.plan.up_to(call), wrong)
-        blamed = [frozenset([lead.diagnosis.op.index])] if lead.diagnosis.op else []
-        ladder = itertools.accumulate(lead.noisy_ops or blamed, operator.or_)
-        ops = [op for op in graph.ops if op.code.name not in CONVERSIONS]
-        layers = (tuple(dict.fromkeys(graph.layer(op) for op in ops if op.index in chosen)) for chosen in ladder)
-        return list(filter(None, dict.fromkeys(layers)))
+        return ladder_of(lead, graph)
 
     def failure(self, check: Check) -> Diagnosis:
         """Of a failure to run. One in loading may come from any signature."""

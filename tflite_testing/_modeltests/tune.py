@@ -12,6 +12,7 @@ from tflite_testing._check.session import Session
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._debug.tuning.candidates import Trial, starting_points
+from tflite_testing._debug.tuning.ladder import Rung
 from tflite_testing._debug.tuning.search import Search
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices, on_host_for
@@ -111,7 +112,7 @@ class Tuner:
                 break
         return trial
 
-    def _ladder(self, trial: Trial) -> list[tuple[str, ...]]:
+    def _ladder(self, trial: Trial) -> list[Rung]:
         return self._checker.explainer(trial.checks[-1]).layers_to_leave(trial.checks[-1])
 
     def _whole_test(self, winner: Trial) -> Result:

@@ -76,14 +76,14 @@ class Lead:
 
     `tensor` is the wrong op's result, which is up to `distance` off. `float_ops` are sets of ops that may cure a
     quantization when left in float, as indices, the likeliest first. `noisy_ops` are those that must be in float to
-    remove each noise, the worst first.
+    remove each noise, with the dB that the outputs have under that noise alone.
     """
 
     diagnosis: Diagnosis
     tensor: int | None = None
     distance: float = np.inf
     float_ops: tuple[tuple[int, ...], ...] = ()
-    noisy_ops: tuple[frozenset[int], ...] = ()
+    noisy_ops: tuple[tuple[set[int], float], ...] = ()
 
 
 class FailingGraph:

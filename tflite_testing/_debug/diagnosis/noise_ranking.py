@@ -55,10 +55,10 @@ class _Ranking:
         found = replace(
             found, lines=(*lines, *found.lines), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED]
         )
-        noisy_ops = [{found.op.index}] if found.op and found.quantization == "forced scale" else []
-        noisy_ops += [simulation.handlers(noise) for db, noise in ranked if noise.op.index != INPUT and db < np.inf]
+        noisy_ops = [({found.op.index}, -np.inf)] if found.op and found.quantization == "forced scale" else []
+        noisy_ops += [(simulation.handlers(one), db) for db, one in ranked if one.op.index != INPUT and db < np.inf]
         float_ops = () if found.quantization == "clipping" else self._float_ops(ranked, found)
-        return Lead(found, float_ops=float_ops, noisy_ops=tuple(map(frozenset, noisy_ops)))
+        return Lead(found, float_ops=float_ops, noisy_ops=tuple(noisy_ops))
 
     def _rank(self, deadline: float) -> list[tuple[float, Noise]]:
         ranked: list[tuple[float, Noise]] = []

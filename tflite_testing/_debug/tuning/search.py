@@ -1,6 +1,7 @@
 """The order in which candidates are tried: kinds of quantization from the smallest up, then layers left in float."""
 
 import bisect
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._debug.tuning.candidates import Trial
+from tflite_testing._debug.tuning.ladder import Rung
 from tflite_testing._model.numerics import is_rounded
 
 _DIAGNOSES_OF_A_KIND = 3  # An op that cannot run hides the next.
@@ -19,9 +21,10 @@ class Search:
 
     convert: Callable[[ConversionOptions], Trial]
     check: Callable[[Trial], Trial]
-    ladder: Callable[[Trial], list[tuple[str, ...]]]
+    ladder: Callable[[Trial], list[Rung]]
     _passing: list[Trial] = field(default_factory=list)
     _passed_by_digest: dict[bytes, bool] = field(default_factory=dict)
+    _climbs_after: dict[ConversionOptions, Callable[[], object]] = field(default_factory=dict)
 
     def winners(self, kinds: list[ConversionOptions]) -> Iterator[Trial]:
         """The smallest that meets the limits, and then, for as long as the caller goes on, the next."""
@@ -34,7 +37,9 @@ class Search:
                 self._leave_layers(failing.pop(0), _DIAGNOSES_OF_A_KIND)
             if self._passing:
                 self._passing.sort(key=lambda trial: trial.size)
-                yield self._passing.pop(0)
+                yield (winner := self._passing.pop(0))
+                if climb := self._climbs_after.get(winner.options):
+                    climb()
 
     def _size_to_beat(self) -> float:
         return min((trial.size for trial in self._passing), default=math.inf)
@@ -51,29 +56,39 @@ class Search:
         return trial
 
     def _leave_layers(self, start: Trial, diagnoses: int) -> None:
-        """Doubles the number of layers until that is enough, and then halves the gap."""
         rungs = self.ladder(start) if diagnoses and start.options.takes_float_layers else []
-        latest = start
+        latest = self._climb(start, rungs, too_few=0)
+        if len(rungs) == 1 and latest and latest.problem and latest.checks:
+            self._leave_layers(latest, diagnoses - 1)
+
+    def _climb(self, start: Trial, rungs: list[Rung], too_few: int) -> Trial | None:
+        """Doubles the number of rungs until that is enough, and then halves the gap. Gives the last that it ran.
+
+        After a winner was turned down it keeps the doubled number, since one rung more would scrape by as well.
+        """
+        latest, is_first_climb = None, not too_few
 
         def is_enough(count: int) -> bool:
             """Also if more layers cannot win."""
             nonlocal latest
-            layers = tuple(dict.fromkeys((*start.options.float_layers, *rungs[count - 1])))
+            layers = tuple(dict.fromkeys((*start.options.float_layers, *rungs[count - 1].layers)))
             trial = self.convert(replace(start.options, float_layers=layers))
             if trial.model is None or trial.size >= self._size_to_beat():
                 return True
             latest = self._new_result(trial) or latest
+            self._climbs_after[trial.options] = functools.partial(self._climb, start, rungs, count)
             return self._passed_by_digest.get(_digest(trial), True)
 
-        too_few = 0
-        while too_few < len(rungs):
-            count = min(max(2 * too_few, 1), len(rungs))
+        most = sum(start.size + rung.added_bytes < self._size_to_beat() for rung in rungs)
+        if too_few < most < len(rungs) and not is_enough(most):  # Then fewer are not enough either.
+            return latest
+        while too_few < most:
+            count = min(max(2 * too_few, 1), most)
             if is_enough(count):
-                bisect.bisect_left(range(too_few + 1, count), True, key=is_enough)
-                return
+                bisect.bisect_left(range(too_few + 1, count * is_first_climb), True, key=is_enough)
+                break
             too_few = count
-        if len(rungs) == 1 and latest is not start and latest.checks:
-            self._leave_layers(latest, diagnoses - 1)
+        return latest
 
 
 def _digest(trial: Trial) -> bytes:
