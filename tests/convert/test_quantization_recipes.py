@@ -80,6 +80,12 @@ def test_a_bad_file_is_refused(refused, source, tmp_path, content, words):
     assert words in refused(source, f"--quantization_recipe={tmp_path / 'recipe.json'}")
 
 
+def test_a_misspelt_value_is_not_passed_over(refused, source, tmp_path):
+    text = json.dumps([RULE, RULE | {"operation": "*"}]).rpartition("CHANNELWISE")
+    (tmp_path / "recipe.json").write_text(f"{text[0]}channelwise{text[2]}")
+    assert "supports rule 2 of" in refused(source, f"--quantization_recipe={tmp_path / 'recipe.json'}")
+
+
 def test_a_wrong_name_and_a_second_quantization_are_refused(refused, source):
     assert "dynamic_wi8_afp32" in refused(source, "--quantization_recipe=dynamic_wi8_afp23")
     for flag in ("--quantization=int8", "--inference_type=int8"):

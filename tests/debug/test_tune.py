@@ -38,7 +38,15 @@ def dense(lab, tf):
 
 
 def test_the_smallest_that_meets_the_limit_wins_and_its_lines_give_its_bytes(lab, tune, dense):
-    outcome = tune(dense, "--min_sqnr_db=30", "--input_ranges=x=0:2", "--seed=3", f"--report_dir={lab.folder}")
+    outcome = tune(
+        dense,
+        "--min_sqnr_db=30",
+        "--input_ranges=x=0:2",
+        "--seed=3",
+        f"--report_dir={lab.folder}",
+        "--input_shapes=1,64",
+    )
+    assert outcome.keywords["input_layer_shape"] == "1,64"
     size, searched = outcome.model.stat().st_size, outcome.rows[1:-1]
     assert size == min(size for size, verdict, _ in searched if verdict == "met") < outcome.rows[0][0] / 2
     assert any(other < size and "wi4" in title for other, _, title in searched)
@@ -111,6 +119,8 @@ def test_wrong_requests(lab, tune, dense):
     for flags, words in (
         ([f"--tflite_model={lab.convert(dense)}"], "no --tflite_model"),
         ([f"--input_data={one}"], "two samples or more"),
+        (["--calibration_data=absent.npy"], "absent.npy"),
+        (["--quantization_recipe=absent.json"], "absent.json"),
         ([f"--output_file={lab.folder}"], "is a folder"),
         (["--inference_type=uint8", "--mean_values=0", "--std_dev_values=1"], "nothing to choose"),
     ):

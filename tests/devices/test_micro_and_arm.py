@@ -111,3 +111,11 @@ def test_another_platform_gets_a_message_and_nothing_is_fetched(lab, testdata, m
     monkeypatch.setattr(install, "this_platform", lambda: "Darwin arm64")
     message = lab.refuses(None, "--device=micro", model=testdata.parent / "tests/inspect/samples/small_conv.tflite")
     assert "exists for Linux x86_64, and this is Darwin arm64" in message and not (tmp_path / "cache").exists()
+
+
+def test_weights_that_micro_unpacks_wrongly_are_not_blamed_on_their_reader(lab, tf):
+    # Its DEQUANTIZE takes the first channel's scale for all.
+    source = lab.save(lambda x: {"y": x @ (weights(16, 8) * np.arange(1, 9, dtype="f"))}, x=[1, 16])
+    flags = ["--quantization_recipe=weight_only_wi8_afp32", "--device=micro"]
+    diagnosis = lab.fails("mismatch", source, *flags, diagnose=True).report["runs"][0]["diagnosis"]
+    assert (diagnosis["cause"], diagnosis["op"]["kernel"]) == ("device", "DEQUANTIZE")

@@ -28,6 +28,8 @@ def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Itera
         for group, default in ((asked.source, SourceOptions()), (asked.inputs, InputOptions())):
             keywords |= {name: value for name, value in vars(group).items() if value != getattr(default, name)}
         keywords = {name: value for name, value in keywords.items() if name not in _NO_KEYWORDS}
+        if shapes := asked.source.input_layer_shape:
+            keywords["input_layer_shape"] = ":".join(shapes)
         keywords = {"tensorflow_model_file": keywords.pop("tensorflow_model"), **keywords}
     keywords |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
     yield f"For the same bytes, give {request.build.test_label or 'a tflite_model_test'} these keywords:\n"

@@ -28,13 +28,17 @@ def read_rules(recipe: Recipe) -> list[dict[str, Any]]:
     try:
         rules = _named_rules(recipe.name) if recipe.content is None else json.loads(recipe.content)
         _manager(rules)
+        idle = [number for number, rule in enumerate(rules, 1) if _suits_no_op(rule)]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise RequestError(
-            f"--quantization_recipe: {recipe.name} is no recipe for one model: {problem}. {_FORM}"
-        ) from None
+        raise RequestError(f"--quantization_recipe: {recipe.name} is no recipe: {problem}. {_FORM}") from None
     if not rules:
         raise RequestError(f"--quantization_recipe: {recipe.name} is empty. {_FORM}")
+    if idle:
+        raise RequestError(
+            f"--quantization_recipe: the quantizer supports rule {idle[0]} of {recipe.name} for no op. "
+            'Check its values, such as "num_bits": 8 and "granularity": "CHANNELWISE".'
+        )
     return rules
 
 
@@ -79,6 +83,13 @@ def _manager(rules: list[dict[str, Any]]) -> Any:
     manager = _part("recipe_manager").RecipeManager()
     manager.load_quantization_recipe(rules)
     return manager
+
+
+def _suits_no_op(rule: dict[str, Any]) -> bool:
+    """The quantizer passes over such a rule in silence, if it is for every op."""
+    manager = _manager([rule | {"regex": ""}])
+    algorithms = {manager.get_quantization_configs(op, "")[0] for op in _part("qtyping").TFLOperationName}
+    return rule["algorithm_key"] != _UNTOUCHED and algorithms == {_UNTOUCHED}
 
 
 def _named_rules(name: str) -> Any:

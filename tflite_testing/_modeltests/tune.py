@@ -55,6 +55,7 @@ class Tuner:
         self.notes = (
             [] if any(verdict.limits.values()) or verdict.accuracy.has_limits or verdict.compare else [_NO_LIMIT]
         )
+        self._recipe = request.conversion.recipe
         plain, self._kinds = starting_points(request.conversion)
         self._request = request = replace(
             request,
@@ -92,6 +93,9 @@ class Tuner:
         try:
             return Trial(options, self._model(options))
         except (ConversionFailed, RequestError) as error:
+            # What the search adds may be refused, as a recipe is without the quantizer. The user's own must be right.
+            if isinstance(error, RequestError) and options in self._kinds and options.recipe in (None, self._recipe):
+                raise
             return Trial(options, error=str(error).splitlines()[0])
 
     def _try(self, trial: Trial) -> Trial:

@@ -52,10 +52,10 @@ def _load(kind: Format, link: Path, path: Path, options: SourceOptions) -> Any:
     is_trusted, problems = options.allow_unsafe_keras, []
     loaders = {"tf-keras": lambda: keras_2.load(kind, link, custom_objects, is_trusted)}
     loaders = loaders if keras_2.is_for_tf_keras(kind, link) else {}
-    if not loaders or options.py_srcs:  # The user's own layers may be written for Keras 3.
-        loaders[f"Keras {keras.__version__}"] = lambda: keras.saving.load_model(
-            str(link), custom_objects, compile=False, safe_mode=not is_trusted
-        )
+    # Also second for a file of Keras 2, whose custom layers the user may have written for this one.
+    loaders[f"Keras {keras.__version__}"] = lambda: keras.saving.load_model(
+        str(link), custom_objects, compile=False, safe_mode=not is_trusted
+    )
     for loader, load in loaders.items():
         try:
             with warnings.catch_warnings():

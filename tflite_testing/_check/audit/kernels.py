@@ -124,8 +124,27 @@ class _KernelAudit:
                 if device is self._device:  # What the ops after it have really read.
                     tensors |= results
         self.found.worst_steps = max(self.found.worst_steps, steps)
+        if fault and (earlier := self._unpacking_fault(op)):
+            self.found.faults[earlier.op] = earlier
+            raise Unauditable("its weights are unpacked wrongly")
         if fault:
             self.found.faults[op] = fault
+
+    def _unpacking_fault(self, reader: Op) -> AuditFault | None:
+        """An op is run with those that unpack its weights, so the fault may be theirs."""
+        for op in (one for one in self._cutter(reader.subgraph).supported([reader]) if one.code.name == "DEQUANTIZE"):
+            with contextlib.suppress(Unauditable):
+                if op is not reader and op.outputs[0] in rounded_constants(self._model, op.subgraph):
+                    (actual,), expected = (
+                        self._by_itself(op, {}, self._device).values(),
+                        self._constant(op, *op.outputs),
+                    )
+                    error = absolute_error(expected, actual.reshape(expected.shape))
+                    allowed = np.full_like(error, relative_tolerance("float32") * largest(finite_magnitude(expected)))
+                    if (error > allowed).any():
+                        tensor = self._model.tensor(op.subgraph, *op.outputs)
+                        return self._fault(op, tensor, expected, actual.reshape(expected.shape), error, allowed)
+        return None
 
     def _by_itself(self, op: Op, tensors: Tensors, device: Device) -> Tensors:
         try:
