@@ -34,14 +34,18 @@ python_tool(
     ]
 ]
 
+DEVICES = [
+    "gpu",
+    "gpu_fp16",
+    "arm64",
+    "micro",
+]
+
 tflite_model_test(
     name = "resnet18",
-    devices = [
-        "gpu",
-        "gpu_fp16",
-        "arm64",
-        "micro",
-    ],
+    devices = DEVICES,
+    # LiteRT's GPU accelerator ignores the stride of an int8 convolution of 1 by 1. Without this, its tests say so.
+    extra_conversion_flags = ["--float_layers=*.downsample.*"],
     tags = ["manual"],
     tensorflow_model_file = ":resnet18_saved_model",
 )

@@ -83,6 +83,8 @@ def test_every_subcommand_works_from_the_wheel(clone, tmp_path):
     tflite_testing("convert", "--tensorflow_model=model.pb", "--output_file=model.tflite")
     assert "ADD" in tflite_testing("analyze", "model.tflite")
     tflite_testing("contract", "model.tflite", "--allowed_ops=ADD")
+    assert "Wrote tuned.tflite" in tflite_testing("tune", f"--tensorflow_model={ROOT / 'testdata/small_conv.pb'}")
+    assert list(python.parents[1].glob("lib/*/site-packages/tflite_testing/_process/add_ons.txt"))
     tflite_testing("generate", "out", "--zip_to_output=logical_not.zip")
     tflite_testing("run", "--zip_file_path=out/logical_not.zip")
 

@@ -218,3 +218,13 @@ print(model.call("serving_default", {{"x": np.ones((1, 8, 8, 4), "f")}})["y"].su
         assert float(child.stdout.read().split()[-1]) == pytest.approx(
             float(tf.reduce_sum(model(tf.ones([1, 8, 8, 4]))["y"])), 1e-3
         )
+
+
+def test_the_stride_of_an_int8_convolution_of_1_by_1_is_ignored_and_float_is_the_way_around(lab, tf):
+    def shortcut(x):
+        return {"y": tf.tanh(tf.nn.conv2d(x, weights(1, 1, 64, 128), 2, "VALID", name="shortcut"))}
+
+    source, flags = lab.save(shortcut, x=[1, 8, 8, 64]), ["--device=gpu", "--quantization=int8"]
+    diagnosis = only_run(lab.fails("mismatch", source, *flags, diagnose=True))["diagnosis"]
+    assert (diagnosis["cause"], diagnosis["op"]["kernel"]) == ("device", "CONV_2D")
+    lab.passes(source, *flags, "--float_layers=shortcut")

@@ -110,5 +110,9 @@ def test_the_published_onnx_file_of_minilm_is_the_reference_of_our_conversion(la
     (lab.folder / "minilm_original.py").write_text(MINILM)
     export("minilm", lab.folder / "minilm")
     flags = ["--py_srcs=minilm_original.py", "--reference_function=minilm_original:run", "--output_layer=states"]
-    flags += ["--input_ranges=ids=0:30521,mask=0:1"]
+    # Each sentence has a token. With none, the two differ: ours masks with -10,000, and that file with the least float.
+    random = np.random.default_rng(0)
+    ids, lengths = random.integers(0, 30522, (20, 2, 16), np.int32), random.integers(1, 17, (20, 2, 1))
+    np.savez(lab.folder / "sentences.npz", ids=ids, mask=(np.arange(16) < lengths).astype(np.int32))
+    flags += ["--input_data=sentences.npz"]
     green_and_red(lab.convert(lab.folder / "minilm"), "FULLY_CONNECTED", "onnx_original", *flags)
