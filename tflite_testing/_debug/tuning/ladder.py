@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from dataclasses import dataclass
 
 from tflite_testing._debug.diagnosis.case import FailingGraph, Lead
@@ -33,4 +34,4 @@ def ladder_of(lead: Lead, graph: FailingGraph) -> list[Rung]:
 
     ranked = sorted(lead.noisy_ops, key=lambda noise: noise[1] + 10 * math.log10(rung(noise[0]).added_bytes or 1))
     steps = [indices for indices, _ in ranked] or ([{lead.diagnosis.op.index}] if lead.diagnosis.op else [])
-    return [one for one in dict.fromkeys(map(rung, itertools.accumulate(steps, set.union))) if one.layers]
+    return [one for one in dict.fromkeys(map(rung, itertools.accumulate(steps, operator.or_))) if one.layers]
