@@ -40,7 +40,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         tuner = Tuner(request, session, Table().show)
         print(*(f"Note: {note}\n" for note in tuner.notes), sep="", end="")
         tuned = tuner.tune()
-    if (best := tuned.trial) is None or best.model is None:
+    if (best := tuned.candidate) is None or best.model is None:
         print("\nFAIL: no quantized form of the model runs. Nothing was written.")
         return ModelError.exit_status
     if tuned.test:

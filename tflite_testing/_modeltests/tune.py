@@ -11,7 +11,7 @@ from tflite_testing._base.results import Result
 from tflite_testing._check.session import Session
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._debug.tuning.candidates import Trial, starting_points
+from tflite_testing._debug.tuning.candidates import Candidate, starting_points
 from tflite_testing._debug.tuning.ladder import Rung
 from tflite_testing._debug.tuning.search import Search
 from tflite_testing._devices.protocol import Device
@@ -36,21 +36,21 @@ _NO_LIMIT = (
 class Tuned:
     """The winner as it did on unseen samples, with its whole `test`. Without a winner, the best that ran, if any."""
 
-    trial: Trial | None
+    candidate: Candidate | None
     test: Result | None = None
 
 
 class Tuner:
-    """`show` is told of each trial as it ends. `notes` say how the limits are read."""
+    """`show` is told of each candidate as it ends. `notes` say how the limits are read."""
 
-    def __init__(self, request: ModelTestRequest, session: Session, show: Callable[[Stage, Trial], None]) -> None:
+    def __init__(self, request: ModelTestRequest, session: Session, show: Callable[[Stage, Candidate], None]) -> None:
         asked = request.reference
         if asked.source.tensorflow_model is None or asked.models.tflite_model is not None:
             raise RequestError("tune converts the source itself. Give --tensorflow_model, and no --tflite_model.")
         if asked.run.replay:
             raise RequestError("One sample is too few to tune on. Leave out --replay.")
         self._session, self._show, self._devices = session, show, find_devices(asked.device)
-        self._source, self._trials = OpenSource(asked.source), list[Trial]()
+        self._source, self._tried = OpenSource(asked.source), list[Candidate]()
         verdict = request.verdict
         self.notes = (
             [] if any(verdict.limits.values()) or verdict.accuracy.has_limits or verdict.compare else [_NO_LIMIT]
@@ -64,7 +64,7 @@ class Tuner:
             results=ResultOptions(request.results.report_dir, diagnose=False),
             build=BuildOptions(),
         )
-        self._in_float = Trial(plain, typed := self._model(plain))
+        self._in_float = Candidate(plain, typed := self._model(plain))
         if self._kinds[0].input_type != "float32":  # The samples keep to what such inputs can hold.
             typed = self._model(self._kinds[0])
         self._reference = open_reference(session.worker(), asked, typed, self._source, request.verdict.ignore_outputs)
@@ -83,43 +83,43 @@ class Tuner:
             if test.passed:
                 return Tuned(unseen, test)
             self._show("whole test", replace(winner, checks=(), error=test.all_findings()[0].message.splitlines()[0]))
-        ran = (one for one in self._trials if one.checks and not one.checks[-1].recording.failure)
+        ran = (one for one in self._tried if one.checks and not one.checks[-1].recording.failure)
         return Tuned(max(ran, key=_quality, default=None))
 
     def _model(self, options: ConversionOptions) -> Flatbuffer:
         return Flatbuffer.read(self._session.convert(self._source, options, self._request.reference.inputs).model)
 
-    def _convert(self, options: ConversionOptions) -> Trial:
+    def _convert(self, options: ConversionOptions) -> Candidate:
         try:
-            return Trial(options, self._model(options))
+            return Candidate(options, self._model(options))
         except (ConversionFailed, RequestError) as error:
             # What the search adds may be refused, as a recipe is without the quantizer. The user's own must be right.
             if isinstance(error, RequestError) and options in self._kinds and options.recipe in (None, self._recipe):
                 raise
-            return Trial(options, error=str(error).splitlines()[0])
+            return Candidate(options, error=str(error).splitlines()[0])
 
-    def _try(self, trial: Trial) -> Trial:
-        self._trials.append(self._checked(trial, self._seen, self._devices))
-        self._show("search", self._trials[-1])
-        return self._trials[-1]
+    def _try(self, candidate: Candidate) -> Candidate:
+        self._tried.append(self._checked(candidate, self._seen, self._devices))
+        self._show("search", self._tried[-1])
+        return self._tried[-1]
 
-    def _checked(self, trial: Trial, plan: Plan, devices: list[Device]) -> Trial:
-        if (model := trial.model) is None:
-            return trial
+    def _checked(self, candidate: Candidate, plan: Plan, devices: list[Device]) -> Candidate:
+        if (model := candidate.model) is None:
+            return candidate
         binding = bind_request(self._request.reference, self._reference.binding.signatures, model.signatures())
         if binding.differences:
-            return replace(trial, error=binding.differences[0].message.splitlines()[0])
-        trial, reference = replace(trial, checks=()), self._reference.narrowed(binding.links, plan)
+            return replace(candidate, error=binding.differences[0].message.splitlines()[0])
+        candidate, reference = replace(candidate, checks=()), self._reference.narrowed(binding.links, plan)
         for device in devices:
-            trial = replace(trial, checks=(*trial.checks, self._checker.check(model, device, reference)))
-            if trial.problem:
+            candidate = replace(candidate, checks=(*candidate.checks, self._checker.check(model, device, reference)))
+            if candidate.problem:
                 break
-        return trial
+        return candidate
 
-    def _ladder(self, trial: Trial) -> list[Rung]:
-        return self._checker.explainer(trial.checks[-1]).layers_to_leave(trial.checks[-1])
+    def _ladder(self, candidate: Candidate) -> list[Rung]:
+        return self._checker.explainer(candidate.checks[-1]).layers_to_leave(candidate.checks[-1])
 
-    def _whole_test(self, winner: Trial) -> Result:
+    def _whole_test(self, winner: Candidate) -> Result:
         assert winner.model is not None
         asked = self._request.reference
         asked = replace(asked, models=replace(asked.models, tflite_model=bytes(winner.model.content)))
@@ -131,7 +131,7 @@ class Tuner:
         if limits.min_accuracy is None:
             return request
         checker = Checker(request, self._session, self._reference, self._source)
-        whole = Trial(request.conversion, model, (checker.check(model, on_host_for(self._devices[0])),)).accuracy
+        whole = Candidate(request.conversion, model, (checker.check(model, on_host_for(self._devices[0])),)).accuracy
         if whole is None:
             return request
         room = replace(whole, model=limits.min_accuracy).drop
@@ -156,5 +156,8 @@ def _halves(plan: Plan) -> tuple[Plan, Plan]:
     return ChosenEpisodes(plan, episodes[::2] + special), ChosenEpisodes(plan, episodes[1::2])
 
 
-def _quality(trial: Trial) -> tuple[float, float]:
-    return -trial.accuracy.drop if trial.accuracy else 0.0, -math.inf if trial.sqnr_db is None else trial.sqnr_db
+def _quality(candidate: Candidate) -> tuple[float, float]:
+    return (
+        -candidate.accuracy.drop if candidate.accuracy else 0.0,
+        -math.inf if candidate.sqnr_db is None else candidate.sqnr_db,
+    )

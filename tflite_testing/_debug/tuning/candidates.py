@@ -47,7 +47,7 @@ def quantization_flags(options: ConversionOptions) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Candidate:
     """A conversion, checked on each device up to the first that fails it. Without a `model`, `error` says why."""
 
     options: ConversionOptions
