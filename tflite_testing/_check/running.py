@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import methodcaller
 
 from tflite_testing._base.calls import Call
-from tflite_testing._base.errors import Crash, ModelError, Unrunnable
+from tflite_testing._base.errors import Crash, ModelError, Refused, Unrunnable
 from tflite_testing._base.options import LONGEST_WAIT
 from tflite_testing._base.results import Finding
 from tflite_testing._base.tensors import Tensors
@@ -44,6 +44,7 @@ class Recording:
     failure: Finding | None
     failed_call: Call | None
     hung: bool = False
+    refused: bool = False  # The device says that it does not support the model.
 
     def outputs(self, call: Call) -> Tensors | None:
         """By the reference's names, as real values. None if the call was not made, or failed."""
@@ -81,7 +82,8 @@ class _Run:
         has_facts = self._when != _LOADING and self._worker.alive
         facts = self._worker.call(methodcaller("facts"), self._loaded) if has_facts else RunFacts()
         hung = bool(errors) and isinstance(errors[0], Crash) and errors[0].timed_out
-        return Recording(StoreReader(self._file), facts, self._calls, failure, failed_call, hung)
+        refused = bool(errors) and isinstance(errors[0], Refused)
+        return Recording(StoreReader(self._file), facts, self._calls, failure, failed_call, hung, refused)
 
     def _play_the_rest(self) -> None:
         self._when = _LOADING

@@ -15,6 +15,7 @@ SUBCOMMANDS = {
     "diff": "Compare a TFLite model with its TensorFlow source.",
     "shrink": "Turn a red diff into a tiny reproducer, for a bug report.",
     "tune": "Find the smallest quantized model that meets your limits.",
+    "fuzz": "Find faults of the converter, a runtime or a delegate with random graphs.",
     "summary": "Put many model tests' reports in one table, for a pull request.",
     "convert": "Convert a TensorFlow model to TFLite.",
     "analyze": "Show what is inside a TFLite model.",

@@ -18,7 +18,7 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._optests.failures import describe
 from tflite_testing._optests.run.case_filter import FORMS, CaseFilter
-from tflite_testing._process.pool import Workers, job_count
+from tflite_testing._process.pool import Workers, jobs_for_a_test
 from tflite_testing._report.junit import JunitCase, junit_xml
 
 if TYPE_CHECKING:
@@ -54,8 +54,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     passes = _passes(flags, options, paths)
     junit_path = os.environ.get("XML_OUTPUT_FILE")
     cases, summaries, is_red = [], [], False
-    # Bazel fills the cores with other tests.
-    jobs = 1 if flags.jobs is None and "TEST_SRCDIR" in os.environ else job_count(flags.jobs)
+    jobs = jobs_for_a_test(flags.jobs)
     for device_name, archives in passes:
         runner, totals = Runner(archives, selection, flags.ignore_known_bugs), Totals(device_name)
         with Workers(echo_logs=flags.verbose) as workers:

@@ -37,6 +37,11 @@ def job_count(requested: int | None) -> int:
     return requested
 
 
+def jobs_for_a_test(requested: int | None) -> int:
+    """In a test, Bazel fills the cores with other tests."""
+    return 1 if requested is None and "TEST_SRCDIR" in os.environ else job_count(requested)
+
+
 class Workers(contextlib.AbstractContextManager[Any]):
     """Each starts when it is first needed, and stays warm until these are closed."""
 
@@ -60,12 +65,16 @@ class Workers(contextlib.AbstractContextManager[Any]):
 
 def run_in_order(
     pool: Sequence[Worker],
-    function: Callable[[Job], Answer],
+    function: Callable[..., Answer],
     tasks: Iterable[Job],
     after_crash: Callable[[Job, Crash], Sequence[Job]],
     timeout: float,
+    *shared: Any,
 ) -> Iterator[tuple[Job, Answer]]:
-    """`after_crash` gives the tasks that take the place of one whose worker died or hung."""
+    """`after_crash` gives the tasks that take the place of one whose worker died or hung.
+
+    The function gets the `shared` arguments, and then a task.
+    """
     upcoming = map(_Slot, tasks)
     slots: deque[_Slot] = deque()
     busy: dict[Worker, _Slot] = {}
@@ -76,7 +85,7 @@ def run_in_order(
             return
         idle = [worker for worker in pool if worker not in busy]
         for worker, slot in zip(idle, (slot for slot in slots if slot.started is None), strict=False):
-            worker.submit(function, slot.task)
+            worker.submit(function, *shared, slot.task)
             slot.started, busy[worker] = time.monotonic(), slot
         if slots[0].finished:
             oldest = slots.popleft()

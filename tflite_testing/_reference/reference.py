@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -156,6 +156,24 @@ def compute(
             f"The reference itself {what}, so there is nothing to compare with. "
             "Give inputs that it can run, with input_ranges, dim_sizes or input_data."
         ) from None
+
+
+class ReferenceInHand(Reference):
+    """What a source without state has given for each call of a plan. It is loaded only to measure its noise."""
+
+    def __init__(self, source: OpenSource, plan: Plan, answers: Mapping[Call, Tensors], binding: Binding) -> None:
+        self.source, self._oracle, self.plan, self._answers, self.binding = (
+            source,
+            source.loaded,
+            plan,
+            answers,
+            binding,
+        )
+        self.stateless, self.rounds, self.rounds_as_the_model, self._is_recorded = True, False, False, False
+        self._zero_slack, self._profiles = {}, {}
+
+    def expected(self, call: Call, only: str | None = None) -> Tensors | None:
+        return self._answers[call]
 
 
 class _RecordedReference(Reference):

@@ -15,6 +15,7 @@ from tflite_testing._inputs.ranges import Guess
 from tflite_testing._source import graph_walk
 from tflite_testing._source.front import may_have_front, read_front
 from tflite_testing._source.graph_walk import Traits
+from tflite_testing._source.rounding import with_factors
 from tflite_testing._tf.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._tf.private import tf
 
@@ -88,11 +89,17 @@ class Source:
         return {name: guess for name, guess in found.items() if guess}
 
     def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
-        """Like `run` after a reset, with each float weight changed by `nudge`."""
-        flat = self.flat
-        flat.reset()
-        weights = {name: nudge(np.asarray(value)) for name, value in self._weights.items()}
-        return lambda key, inputs: flat.fetch(key, inputs, self.endpoints[key].outputs, weights)
+        """Like `run` after a reset, with each float weight changed by `nudge`, and each result that could hide that."""
+        movable, factors = self._movable
+        movable.reset()
+        fed = {name: nudge(np.asarray(value)) for name, value in self._weights.items()}
+        fed |= zip(factors, 2 * nudge(np.full(len(factors), 0.5, np.float32)), strict=True)  # It spares whole numbers.
+        return lambda key, inputs: movable.fetch(key, inputs, self.endpoints[key].outputs, fed)
+
+    @functools.cached_property
+    def _movable(self) -> tuple["Source", list[str]]:
+        graph_def, factors = with_factors(self.flat.graph_def, self._weights)
+        return Source(graph_def, self.endpoints, self.setup) if factors else self.flat, factors
 
     @functools.cached_property
     def flat(self) -> "Source":

@@ -1,4 +1,4 @@
-"""The op test generator's fast path through the converter."""
+"""Fast paths through the converter, for those who convert thousands of models."""
 
 import functools
 from pathlib import Path
@@ -6,13 +6,14 @@ from typing import Any
 
 from tflite_testing._tf.private import private, set_private, tf
 
-_FEATURE = "generating op tests"
+_FEATURE = "op tests and random graphs"
 _private = functools.partial(private, _FEATURE)
 
 merge_equal_buffers = _private("lite.python.convert.deduplicate_readonly_buffers")
 _Base: Any = _private("lite.python.lite.TFLiteConverterBaseV2")
 _convert = _private("lite.python.lite.TFLiteConverterBaseV2._convert_from_saved_model")
 _optimize = _private("lite.python.lite.TFLiteConverterBaseV2._optimize_tflite_model")
+_GraphBase: Any = _private("lite.python.lite.TFLiteConverterBaseV1")
 
 
 class DirectConverter(_Base):
@@ -47,3 +48,21 @@ class DirectConverter(_Base):
 
     def _save_conversion_params_metric(self, *_: Any) -> None:
         pass
+
+
+class DirectGraphConverter(_GraphBase):
+    """The native step of the converter for a GraphDef that calls no function. It does not calibrate.
+
+    It leaves out the inlining of functions, the merging of equal buffers, and usage metrics.
+    """
+
+    def __init__(self, graph_def: Any, inputs: list[Any], outputs: list[Any]) -> None:
+        """`inputs` and `outputs` are TensorSpecs with names."""
+        super().__init__(None)
+        self._graph_def, self._input_tensors, self._output_tensors = graph_def, inputs, outputs
+
+    def _optimize_tf_model(self, graph_def: Any, *_: Any) -> Any:
+        return graph_def
+
+    def _optimize_tflite_model(self, model: bytes, *_: Any, **__: Any) -> bytes:
+        return model

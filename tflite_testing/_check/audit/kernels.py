@@ -180,7 +180,7 @@ class _KernelAudit:
             for _ in range(MOST_DRAWS):
                 if (error <= allowed).all():
                     break
-                nudged = {name: self._nudged(op, operands[name], value, round_off) for name, value in inputs.items()}
+                nudged = self._rounded_anew(op, operands, inputs, round_off)
                 moved = absolute_error(expected, _clipped(tensor, run(nudged)[key]))
                 moved = np.where(np.isfinite(moved) | (expected.dtype.kind != "f"), moved, 0)
                 moved = moved if tensor.is_quantized or expected.dtype.kind != "f" else moved.max(keepdims=True)
@@ -190,6 +190,14 @@ class _KernelAudit:
             if tensor.is_quantized:
                 steps = max(steps, largest(error) / tensor.scales[0])
         return fault, steps
+
+    def _rounded_anew(self, op: Op, operands: dict[str, Tensor], inputs: Tensors, round_off: float) -> Tensors:
+        steps = [one.scales[0] for one in operands.values() if one.is_quantized]
+        if not steps or op.code.name not in ("EQUAL", "NOT_EQUAL"):
+            return {name: self._nudged(op, operands[name], value, round_off) for name, value in inputs.items()}
+        # No nudge makes two values equal, as the rounding of both to one grid does.
+        step, phase = max(steps), self._random.random()
+        return {name: np.asarray(np.rint(one / step + phase) * step, one.dtype) for name, one in inputs.items()}
 
     def _nudged(self, op: Op, tensor: Tensor, values: np.ndarray, round_off: float) -> np.ndarray:
         """Within half a step. An op with integer weights quantizes a float input to 8 bits by its largest value."""

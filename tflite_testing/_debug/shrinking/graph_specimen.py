@@ -2,11 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
+
+import numpy as np
 
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.session import Session
 from tflite_testing._debug.shrinking.specimen import Specimen, Windows
+
+Self = TypeVar("Self", bound="GraphSpecimen")
+Evaluated = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
+"""For each tensor, its value in every sample and its axes of unknown size."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class GraphSpecimen(Specimen):
             [key for node in smaller.nodes for key in node.results],
         )
         if cut := sorted(read.difference(made, self.inputs, self.values)):
-            found = session.worker().call(_evaluate, self, cut)
+            found = self.evaluated(cut, session)
             if found is None:
                 return None
             inputs = {key: found[key][0] for key in cut if key in self.varying}
@@ -56,7 +62,10 @@ class GraphSpecimen(Specimen):
             )
         return smaller if smaller.inputs and outputs else None
 
-    def pruned(self) -> "GraphSpecimen":
+    def evaluated(self, keys: list[str], session: Session) -> Evaluated | None:
+        return session.worker().call(_evaluate, self, keys)
+
+    def pruned(self: Self) -> Self:
         """Without what the outputs do not need."""
         wanted, nodes = set(self.outputs), list[GraphNode]()
         for node in reversed(self.nodes):
@@ -90,7 +99,7 @@ class GraphSpecimen(Specimen):
         return [*(one for one in fewer if one.inputs), *[replace(self, open_axes={})] * is_open]
 
 
-def _evaluate(specimen: GraphSpecimen, keys: list[str]) -> Any:
+def _evaluate(specimen: GraphSpecimen, keys: list[str]) -> Evaluated | None:
     from tflite_testing._debug.shrinking.graphs import evaluate
 
     return evaluate(specimen, keys)

@@ -38,7 +38,7 @@ def op_names(outcome: FailingSpecimen) -> list[str]:
 
 def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Iterator[str]:
     specimen, names = outcome.specimen, op_names(outcome)
-    subject = " then ".join(names) if len(names) <= 3 else f"A model of {len(names)} ops"
+    subject = " then ".join(names) if 0 < len(names) <= 3 else f"A model of {len(names)} ops"
     quantization = outcome.conversion and outcome.conversion.quantization
     where = f" on {device.phrase}" * (outcome.model is not None)
     how = _TITLES.get(outcome.symptom.kind, "gives a wrong result")

@@ -4,13 +4,15 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 import numpy as np
 
+from tflite_testing._check.session import Session
 from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
 from tflite_testing._debug.shrinking.made_up import made_up_forms
 from tflite_testing._debug.shrinking.specimen import MOST_SETTINGS, Specimen
-from tflite_testing._debug.shrinking.trial import Bench, FailingSpecimen
+from tflite_testing._debug.shrinking.trial import FailingSpecimen
 
 _MOST_IDLE_TRIES = 60  # Of shapes in a row. Most are no valid model, and cost little.
 _ROUNDS = 3
@@ -18,10 +20,20 @@ _ROUNDS = 3
 _Axis = tuple[str, int]
 
 
+class Tester(Protocol):
+    @property
+    def session(self) -> Session: ...
+
+    def failing(self, specimen: Specimen) -> FailingSpecimen | None:
+        """If it fails in the same way."""
+
+
 class Shrinker:
     """`on_progress` gets each outcome that is the best so far."""
 
-    def __init__(self, bench: Bench, first: FailingSpecimen, on_progress: Callable[[FailingSpecimen], None]) -> None:
+    def __init__(
+        self, bench: Tester, first: FailingSpecimen, on_progress: Callable[[FailingSpecimen], object] = id
+    ) -> None:
         self._bench, self.best, self._on_progress = bench, first, on_progress
         self.tries = 0
 
@@ -35,14 +47,25 @@ class Shrinker:
         for _ in range(_ROUNDS):
             before = self._specimen.op_count
             self._drop_ops()
-            while any(map(self._accepts, self._specimen.simpler())):
-                pass
+            self._simplify()
             if (self._drop_calls() | self._shrink_shapes()) == 0 or self._specimen.op_count in (1, before):
                 break
         self._make_up()
         if isinstance(self._specimen, FileSpecimen):
             self._accepts(self._specimen.tidied(self._bench.session))
         return self.best
+
+    def fewest_ops(self) -> FailingSpecimen:
+        """With its samples and shapes as they are, which is enough to tell one fault from another."""
+        self._simplify()
+        self._trim_ends()
+        self._drop_ops()
+        self._simplify()
+        return self.best
+
+    def _simplify(self) -> None:
+        while any(map(self._accepts, self._specimen.simpler())):
+            pass
 
     def _failing(self, specimen: Specimen | None) -> FailingSpecimen | None:
         self.tries += specimen is not None

@@ -69,12 +69,8 @@ class Bench:
     def _graph(self, specimen: GraphSpecimen) -> FailingSpecimen | None:
         if (graph := self.session.worker().call(_runnable_graph, specimen)) is None:
             return None
-        samples, conversion = specimen.samples(), _with_stated_ranges(self.conversion, specimen)
-        names = tuple(samples[0]), tuple(f"y{number}" for number in range(len(specimen.outputs)))
-        source = OpenSource(SourceOptions(graph, input_layer=names[0], output_layer=names[1]))
-        inputs = InputOptions()
-        if conversion.calibrates:
-            inputs = InputOptions(calibration_data=(save_samples(self.folder / "calibration.npz", specimen),))
+        conversion, source = _with_stated_ranges(self.conversion, specimen), source_of(specimen, graph)
+        inputs = calibration_of(specimen, conversion, self.folder)
         try:
             model = Flatbuffer.read(self.session.convert(source, conversion, inputs).model)
         except ConversionFailed as failure:
@@ -152,6 +148,16 @@ class Bench:
         if symptom is None or (self.spares_builtin and fails(BuiltinKernels(self.device.options))):
             return None
         return FailingSpecimen(specimen, symptom, model=model)
+
+
+def source_of(specimen: GraphSpecimen, graph: bytes) -> OpenSource:
+    outputs = tuple(f"y{number}" for number in range(len(specimen.outputs)))
+    return OpenSource(SourceOptions(graph, input_layer=tuple(specimen.samples()[0]), output_layer=outputs))
+
+
+def calibration_of(specimen: Specimen, conversion: ConversionOptions, folder: Path) -> InputOptions:
+    files = [save_samples(folder / "calibration.npz", specimen)] if conversion.calibrates else []
+    return InputOptions(calibration_data=tuple(files))
 
 
 def save_samples(path: Path, specimen: Specimen) -> Path:

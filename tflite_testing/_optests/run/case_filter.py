@@ -3,10 +3,10 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.parsing import parse_choice
+from tflite_testing._base.sharding import bazel_shard
 
 FORMS = ("float", "int8", "int16x8", "dynamic", "float16", "other")
 
@@ -21,14 +21,9 @@ class CaseFilter:
     @classmethod
     def from_environment(cls, flag: str | None, forms: str | None = None) -> "CaseFilter":
         filters = tuple(filter(None, [flag, os.environ.get("TESTBRIDGE_TEST_ONLY")]))
-        shard, count = os.environ.get("TEST_SHARD_INDEX", "0"), os.environ.get("TEST_TOTAL_SHARDS", "1")
-        if not (shard.isdecimal() and count.isdecimal() and int(shard) < int(count)):
-            raise RequestError(f"There is no shard {shard} of {count}. Check TEST_SHARD_INDEX and TEST_TOTAL_SHARDS.")
-        if status_file := os.environ.get("TEST_SHARD_STATUS_FILE"):
-            Path(status_file).touch()  # Tells Bazel that this test shards.
         names = filter(None, (word.strip().lower() for word in (forms or "").split(",")))
         chosen = tuple(parse_choice(name, FORMS, "--forms: there is no form") for name in names)
-        return cls(filters, int(shard), int(count), chosen)
+        return cls(filters, *bazel_shard(), chosen)
 
     def takes(self, label: str) -> bool:
         return all(_finds(text, label) for text in self.filters)

@@ -1,0 +1,1 @@
+"""Finds faults with random graphs."""

@@ -1,0 +1,192 @@
+"""Builds a graph of TensorFlow's raw ops, and runs each on all samples as it is added. This runs in a worker."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._base.calls import Call
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE
+from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph, DrawnNode
+from tflite_testing._tf.eager import eager_tensor, execute
+from tflite_testing._tf.graphs import find_op_def
+from tflite_testing._tf.private import tf
+
+SAMPLES = 4
+# What an op makes of NaN, of an infinity or of an overflow is seldom defined. The product of two such integers fits.
+_LARGEST = {"f": 1e6, "i": 30_000}
+_MOST_VALUES, _MOST_AXES = 2000, 5
+
+Size = int | tuple[int, ...]
+"""Of an axis. That of a dynamic one is given for each sample."""
+
+
+class Unfit(Exception):
+    """The op does not take these operands, or its result is of no use."""
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor, with what it holds in each sample."""
+
+    key: str
+    arrays: list[np.ndarray]
+    tensors: list[Any]
+    varies: bool
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.arrays[0].dtype
+
+    @property
+    def rank(self) -> int:
+        return self.arrays[0].ndim
+
+    @functools.cached_property
+    def shape(self) -> tuple[Size, ...]:
+        by_axis = zip(*(one.shape for one in self.arrays), strict=True)
+        return tuple(sizes[0] if len(set(sizes)) == 1 else sizes for sizes in by_axis)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The least of each axis."""
+        return tuple(size if isinstance(size, int) else min(size) for size in self.shape)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.nodes: list[DrawnNode] = []
+        self._inputs: dict[str, list[np.ndarray]] = {}
+        self._constants: dict[str, np.ndarray] = {}
+        self._open_axes: dict[str, tuple[int, ...]] = {}
+        self._varying: set[str] = set()
+
+    def input_of(self, arrays: list[np.ndarray], open_axes: tuple[int, ...]) -> Value:
+        key = f"input{len(self._inputs)}:0"
+        self._inputs[key], self._open_axes[key] = arrays, open_axes
+        self._varying.add(key)
+        return Value(key, arrays, list(map(eager_tensor, arrays)), True)
+
+    def constant_of(self, values: Any, dtype: Any = np.int32) -> Value:
+        key = f"constant{len(self._constants)}:0"
+        array = self._constants[key] = np.array(values, dtype)
+        return Value(key, [array] * SAMPLES, [eager_tensor(array)] * SAMPLES, False)
+
+    def op(self, op: str, /, *operands: Any, **attributes: Any) -> Value:
+        """Its first result. Any others are left alone: some hold no defined values."""
+        return self._add(op, operands, attributes, used=1)[0]
+
+    def results(self, op: str, /, *operands: Any, **attributes: Any) -> list[Value]:
+        return self._add(op, operands, attributes)
+
+    def _add(
+        self, op: str, operands: Sequence[Any], attributes: dict[str, Any], used: int | None = None
+    ) -> list[Value]:
+        """A plain number or list becomes a constant: of the type that an earlier operand has set, or else int32."""
+        arguments, defaults, outputs = _signature(op)
+        inputs: list[Value] = []
+        keywords = tuple(f"{name}={_plain(value)!r}" for name, value in attributes.items())
+        for (type_attribute, count_attribute), operand in zip(arguments, operands, strict=True):
+            dtype = attributes.get(type_attribute, np.int32)
+            group = [
+                one if isinstance(one, Value) else self.constant_of(one, dtype)
+                for one in (operand if count_attribute else [operand])
+            ]
+            inputs += group
+            attributes |= {
+                name: one for name, one in [(type_attribute, group[0].dtype), (count_attribute, len(group))] if name
+            }
+        settings, definition = _defined(
+            op, tuple((name, _plain(value)) for name, value in (defaults | attributes).items())
+        )
+        count = sum(attributes.get(name, 1) for name in outputs)
+        keys = tuple(f"op{len(self.nodes)}:{n}" for n in range(used or count))
+        node = DrawnNode(op, definition, tuple(one.key for one in inputs), keys, settings, count, keywords)
+        varies = op not in ("Shape", "Size") and any(one.varies for one in inputs)
+        rows = _run(node, [one.tensors for one in inputs])
+        made = [Value(key, list(map(_usable, row)), row, varies) for key, row in zip(keys, rows, strict=True)]
+        self.nodes.append(node)
+        self._varying.update(keys * varies)
+        return made
+
+    def graph(self, outputs: Sequence[Value]) -> DrawnGraph:
+        calls = tuple(Call(DEFAULT_SIGNATURE, sample=number) for number in range(SAMPLES))
+        keys, varying = tuple(one.key for one in outputs), frozenset(self._varying)
+        parts = self._inputs, frozenset([*self._inputs, *self._constants]), tuple(self.nodes), self._constants
+        return DrawnGraph(calls, *parts, keys, self._open_axes, varying, _versions()).pruned()
+
+
+def replayed(graph: DrawnGraph) -> dict[str, list[np.ndarray]] | None:
+    """Every tensor in every sample. None if the graph would not have been drawn with these values and shapes."""
+    count = len(next(iter(graph.inputs.values())))
+    arrays = graph.inputs | {key: [value] * count for key, value in graph.values.items()}
+    tensors = {key: list(map(eager_tensor, values)) for key, values in arrays.items()}
+    try:
+        for node in graph.nodes:
+            for key, row in zip(node.results, _run(node, [tensors[key] for key in node.inputs]), strict=True):
+                tensors[key], arrays[key] = row, list(map(_usable, row))
+    except Unfit:
+        return None
+    return arrays
+
+
+def _run(node: DrawnNode, inputs: list[list[Any]]) -> list[list[Any]]:
+    """By result, and then by sample."""
+    try:
+        rows = [execute(node.op, node.output_count, list(row), node.attributes) for row in zip(*inputs, strict=True)]
+    except tf.errors.OpError as error:
+        raise Unfit(error.message) from None
+    return [list(row) for row in zip(*rows, strict=True)][: len(node.results)]
+
+
+def _usable(tensor: Any) -> np.ndarray:
+    array = np.asarray(tensor.numpy())
+    if array.size > _MOST_VALUES or array.ndim > _MOST_AXES:
+        raise Unfit("It is too large.")
+    if (most := _LARGEST.get(array.dtype.kind)) and not np.abs(array, dtype=np.float32).max(initial=0) <= most:
+        raise Unfit("Its values are too large, or no numbers.")
+    return array
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.dtype | type):
+        return tf.as_dtype(value)
+    return tuple(map(int, value)) if isinstance(value, list | tuple) else value
+
+
+@functools.cache
+def _signature(op: str) -> tuple[list[tuple[str, str]], dict[str, Any], list[str]]:
+    """The attributes that each input sets; the defaults; and the attribute that counts each output, if any does."""
+    op_def, defaults = find_op_def(op), {}
+    inferred = {one.type_attr for one in op_def.input_arg}
+    for one in (one for one in op_def.attr if one.HasField("default_value") and one.name not in inferred):
+        value = getattr(one.default_value, one.default_value.WhichOneof("value"))
+        defaults[one.name] = (
+            tf.as_dtype(value) if one.type == "type" else list(value.i) if "list" in one.type else value
+        )
+    arguments = [(one.type_attr, one.number_attr) for one in op_def.input_arg]
+    return arguments, defaults, [one.number_attr for one in op_def.output_arg]
+
+
+@functools.lru_cache(4096)
+def _defined(op: str, attributes: tuple[tuple[str, Any], ...]) -> tuple[tuple[Any, ...], bytes]:
+    """For eager execution, and as a NodeDef."""
+    node, settings = tf.compat.v1.NodeDef(op=op), list[Any]()
+    kinds = {one.name: one.type for one in find_op_def(op).attr}
+    for name, value in attributes:
+        if kinds[name] == "list(int)":
+            node.attr[name].list.SetInParent()
+            node.attr[name].list.i.extend(value)
+        else:
+            cast: Any = {"type": lambda one: one.as_datatype_enum, "string": tf.compat.as_bytes}
+            value = (cast | {"int": int, "float": float, "bool": bool})[kinds[name]](value)
+            setattr(node.attr[name], "type" if kinds[name] == "type" else kinds[name][0], value)
+        settings += [name, value]
+    return tuple(settings), node.SerializeToString(deterministic=True)
+
+
+@functools.cache
+def _versions() -> bytes:
+    return tf.Graph().as_graph_def().SerializeToString()

@@ -1,0 +1,64 @@
+"""One known fault: what goes wrong, the way around it, and how to tell it."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tflite_testing._faults.terms import Term
+
+CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
+_CRASH = re.compile("The interpreter (was killed|ended its process|gave no answer)")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A failure. Any `kind` but convert and run is a mismatch. `device` is "none" if builtin kernels share it."""
+
+    kind: str
+    device: str
+    message: str
+
+    @property
+    def symptom(self) -> str:
+        if self.kind == "run" and _CRASH.match(self.message):
+            return "crash"
+        return self.kind if self.kind in ("convert", "run") else "mismatch"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`ops` and `holds` are its pattern: one of those ops, of the source or of the file, for which that is true.
+
+    Attributes:
+      name: That of its folder in a run of random graphs.
+      symptoms: Any of convert, run, crash and mismatch, between `|`.
+      release: The one in which it was seen. It stays known in others, until someone sees that it has gone.
+      only_on: The devices that have it, between `|`, if not all do.
+      error: A regular expression that its message holds, if it fails to convert or to run.
+    """
+
+    name: str
+    title: str
+    cause: str
+    way_around: str
+    ops: str
+    holds: Callable[[Any], object] = lambda _: True
+    _: KW_ONLY
+    release: str
+    symptoms: str = "mismatch"
+    only_on: str = ""
+    error: str = ""
+
+    def could_cause(self, sighting: Sighting) -> bool:
+        is_there = not self.only_on or sighting.device in self.only_on.split("|")
+        has_error = sighting.symptom not in ("convert", "run") or re.search(self.error, sighting.message)
+        return sighting.symptom in self.symptoms.split("|") and is_there and bool(has_error)
+
+    def is_in(self, terms: Iterable[Term]) -> bool:
+        return any(term.is_a(self.ops) and self.holds(term) for term in terms)
+
+    @property
+    def anchor(self) -> str:
+        """Of its section in docs/known_faults.md."""
+        return re.sub(r"[^\w\- ]", "", self.title.lower()).replace(" ", "-")
