@@ -1,23 +1,33 @@
 """All known faults, and which of them a model has."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from tflite_testing._faults import gpu, kernels, lowerings, micro, quantized, rewrites
 from tflite_testing._faults.fault import Fault, Sighting
 from tflite_testing._faults.terms import Term
 
-FAULTS: dict[str, Fault] = {}
+# Of two that fit one failure, the earlier is taken.
+SECTIONS: dict[str, list[Fault]] = {
+    "The converter's rewrites": rewrites.FAULTS,
+    "The converter's formulas for single ops": lowerings.FAULTS,
+    "Builtin kernels and XNNPACK": kernels.FAULTS,
+    "Quantized models": quantized.FAULTS,
+    "The GPU": gpu.FAULTS,
+    "TFLite Micro": micro.FAULTS,
+}
+FAULTS = {fault.name: fault for faults in SECTIONS.values() for fault in faults}
 
 
-def faults_in(terms: list[Term], sighting: Sighting) -> list[str]:
-    """The names of those that explain the failure."""
-    return [name for name, fault in FAULTS.items() if fault.could_cause(sighting) and fault.is_in(terms)]
+def faults_in(sighting: Sighting, at: Sequence[Term], before: Sequence[Term] = ()) -> list[str]:
+    """The names of those that explain a failure that shows `at` some terms. A slight one may lie `before` them."""
+    faults = (fault for fault in FAULTS.values() if fault.could_cause(sighting))
+    return [fault.name for fault in faults if fault.is_in(at) or (fault.is_slight and fault.is_in(before))]
 
 
-def faults_in_source(source: Any, sighting: Sighting, nodes: Iterable[str] | None = None) -> list[str]:
-    """At some nodes, or at any. This runs in TensorFlow's worker."""
+def faults_in_source(source: Any, sighting: Sighting, at: Collection[str], before: Collection[str] = ()) -> list[str]:
+    """By the names of nodes. This runs in TensorFlow's worker."""
     from tflite_testing._faults.source_terms import SourceTerms
 
-    flat = source.flat
-    names = [node.name for key in source.endpoints for node in flat.nodes(key)] if nodes is None else nodes
-    return faults_in(SourceTerms(flat).results(names), sighting)
+    terms = SourceTerms(source.flat)
+    return faults_in(sighting, terms.results(at), terms.results(before))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tflite_testing._base.modes import BUILTIN
 from tflite_testing._faults.terms import Term
 
 CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
@@ -29,13 +30,16 @@ class Sighting:
 @dataclass(frozen=True)
 class Fault:
     """`ops` and `holds` are its pattern: one of those ops, of the source or of the file, for which that is true.
+    Without `ops`, any will do.
 
     Attributes:
       name: That of its folder in a run of random graphs.
       symptoms: Any of convert, run, crash and mismatch, between `|`.
       release: The one in which it was seen. It stays known in others, until someone sees that it has gone.
-      only_on: The devices that have it, between `|`, if not all do.
+      only_on: The devices that have it, between `|`, if builtin kernels do not.
       error: A regular expression that its message holds, if it fails to convert or to run.
+      values: The same for a mismatch, if only some values show it.
+      is_slight: It loses digits, and so may show only where a later op magnifies that, on any device.
     """
 
     name: str
@@ -49,14 +53,17 @@ class Fault:
     symptoms: str = "mismatch"
     only_on: str = ""
     error: str = ""
+    values: str = ""
+    is_slight: bool = False
 
     def could_cause(self, sighting: Sighting) -> bool:
-        is_there = not self.only_on or sighting.device in self.only_on.split("|")
-        has_error = sighting.symptom not in ("convert", "run") or re.search(self.error, sighting.message)
-        return sighting.symptom in self.symptoms.split("|") and is_there and bool(has_error)
+        is_there = sighting.device in (self.only_on or BUILTIN).split("|") or self.is_slight
+        is_wrong_value = sighting.symptom in ("mismatch", "crash")
+        has_words = re.search(self.values if is_wrong_value else self.error, sighting.message)
+        return sighting.symptom in self.symptoms.split("|") and is_there and bool(has_words)
 
     def is_in(self, terms: Iterable[Term]) -> bool:
-        return any(term.is_a(self.ops) and self.holds(term) for term in terms)
+        return any((term.is_a(self.ops) or not self.ops) and self.holds(term) for term in terms)
 
     @property
     def anchor(self) -> str:

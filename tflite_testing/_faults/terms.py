@@ -76,9 +76,27 @@ class FileTerm(Term):
         self.op, self.dtype, self.shape = op.code.name if op else "", self._tensor.dtype, self._tensor.shape
         if self._tensor.is_quantized and self._tensor.scales:
             self.scale, self.zero_point = self._tensor.scales[0], (*self._tensor.zero_points, 0)[0]
+        self.scale_count, self.is_output = len(self._tensor.scales), index in terms.outputs
+
+    @property
+    def readers(self) -> list["FileTerm"]:
+        return self._terms.results(op for op in self._terms.ops if self._tensor.index in op.inputs)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.op == "DENSIFY" or self._terms.graph.Tensors(self._tensor.index).Sparsity() is not None
+
+    def graph_returns_an_input(self) -> bool:
+        return bool(set(self._terms.inputs) & set(self._terms.outputs))
+
+    def returns_moved_arguments(self) -> bool:
+        """Of a WHILE: whether its body returns an argument as it is, in another place."""
+        body = FileTerms(self._terms.model, self.option("body_subgraph_index"))
+        return any(new in body.inputs and new != old for old, new in zip(body.inputs, body.outputs, strict=False))
 
     @functools.cached_property
     def operands(self) -> list[Term]:
+        """Less those that are left out."""
         return [self._terms.of(index) for index in (self._op.inputs if self._op else ()) if index >= 0]
 
     @functools.cached_property
@@ -95,18 +113,32 @@ class FileTerm(Term):
 
     def option(self, name: str) -> Any:
         assert self._op is not None
-        table = self._terms.model.root.Subgraphs(self._op.subgraph).Operators(self._op.index)
+        table = self._terms.graph.Operators(self._op.index)
         field = re.sub("_(.)", lambda letter: letter[1].upper(), name)
-        return getattr(schema.OperatorT.InitFromObj(table).builtinOptions, field, None)
+        return getattr(schema.OperatorT.InitFromObj(table).builtinOptions, field, 0)
 
 
 class FileTerms:
     """Those of one subgraph. A tensor has one term, so `is` tells whether two operands are the same."""
 
     def __init__(self, model: Flatbuffer, subgraph: int = 0) -> None:
-        self.model, self.subgraph = model, subgraph
-        self._producers = {index: op for op in model.ops(subgraph) for index in op.outputs}
+        self.model, self.subgraph, self.ops, self.graph = (
+            model,
+            subgraph,
+            model.ops(subgraph),
+            model.root.Subgraphs(subgraph),
+        )
+        self.inputs = list(map(self.graph.Inputs, range(self.graph.InputsLength())))
+        self.outputs = list(map(self.graph.Outputs, range(self.graph.OutputsLength())))
+        self._producers = {index: op for op in self.ops for index in op.outputs}
         self.of = functools.cache(lambda index: FileTerm(self, index, self._producers.get(index)))
 
-    def results(self, ops: Iterable[Op]) -> list[Term]:
+    def last_results(self) -> list[FileTerm]:
+        """Of the ops that give the outputs, and of those whose result they only dequantize, reshape or transpose."""
+        found = list(map(self.of, self.outputs))
+        for term in found:
+            found += term.operands[:1] if term.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") else []
+        return found
+
+    def results(self, ops: Iterable[Op]) -> list[FileTerm]:
         return [self.of(op.outputs[0]) for op in ops if op.outputs]

@@ -3,46 +3,50 @@
 from collections.abc import Collection
 from typing import Any
 
+from tflite_testing._compare.thresholds import NUDGE
 from tflite_testing._tf.private import tf
 
 # These may round away a small change of their inputs, as x + 100 and tanh(10) do.
 _SUMS = ("Add", "AddV2", "BiasAdd", "Sub")
 _FLATTENING = (
-    "Cos",
-    "Elu",
-    "Erf",
-    "Exp",
-    "Pow",
-    "Rsqrt",
-    "Selu",
-    "Sigmoid",
-    "Sin",
-    "Softmax",
-    "Softsign",
-    "Sqrt",
-    "Tanh",
+    *("Cos", "Elu", "Erf", "Exp", "LogSoftmax", "Pow", "Rsqrt", "Selu"),
+    *("Sigmoid", "Sin", "Softmax", "Softsign", "Sqrt", "Tanh"),
 )
+# Where one kernel gives 0, another gives one of the smallest floats.
+_UNDERFLOWING = ("Exp", "Sigmoid", "Softmax")
+_LEAST, _WIDTH, _DUST = (f"rules_tflite/{name}" for name in ("least_factor", "width_of_factors", "dust"))
 
 
-def with_factors(graph_def: Any, fed: Collection[str]) -> tuple[Any, list[str]]:
-    """Also gives the scalars by which those results are multiplied. Feed them, and the tensors in `fed`."""
-    changed, factors = tf.compat.v1.GraphDef(library=graph_def.library, versions=graph_def.versions), list[str]()
+def with_moving_results(graph_def: Any, fed: Collection[str]) -> tuple[Any, list[str]]:
+    """Also gives the seeds of those moves, which are pairs of int32. Feed them, and the tensors in `fed`."""
+    changed, seeds = tf.compat.v1.GraphDef(library=graph_def.library, versions=graph_def.versions), list[str]()
     has_frames = any(node.op == "Enter" for node in graph_def.node)  # Nothing can be fed into a TensorFlow 1 loop.
 
-    def add(name: str, op: str, *inputs: str, type_attribute: str = "T") -> str:
-        changed.node.add(name=name, op=op, input=inputs).attr[type_attribute].type = tf.float32.as_datatype_enum
+    def add(name: str, op: str, *inputs: str, **types: Any) -> str:
+        node = changed.node.add(name=name, op=op, input=inputs)
+        for attribute, dtype in (types or {"T": tf.float32}).items():
+            node.attr[attribute].type = dtype.as_datatype_enum
         return name
 
+    for name, value in ((_LEAST, 1 - NUDGE), (_WIDTH, 2 * NUDGE), (_DUST, 2.0**-120)):
+        add(name, "Const", dtype=tf.float32)
+        changed.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.float32))
     for node in graph_def.node:
         if node.op == "Const" and f"{node.name}:0" in fed:  # That saves a copy of the weights.
-            add(node.name, "Placeholder", type_attribute="dtype")
+            add(node.name, "Placeholder", dtype=tf.float32)
             continue
         changed.node.append(node)
         if node.op in (*_SUMS, *_FLATTENING) and node.attr["T"].type == tf.float32 and not has_frames:
-            exact = changed.node[-1].name = f"{node.name}/_exact"
-            factors.append(add(f"{node.name}/_factor", "Placeholder", type_attribute="dtype") + ":0")
-            moved = add(f"{node.name}/_moved" if node.op in _SUMS else node.name, "Mul", exact, factors[-1])
+            own = f"{node.name}/_"
+            exact = changed.node[-1].name = f"{own}exact"
+            seeds.append(add(f"{own}seed", "Placeholder", dtype=tf.int32) + ":0")
+            shape = add(f"{own}shape", "Shape", exact, T=tf.float32, out_type=tf.int32)
+            drawn = add(f"{own}drawn", "StatelessRandomUniform", shape, seeds[-1], T=tf.int32, Tseed=tf.int32)
+            factor = add(f"{own}factor", "AddV2", add(f"{own}spread", "Mul", drawn, _WIDTH), _LEAST)
+            moved = add(f"{own}moved" if node.op in (*_SUMS, *_UNDERFLOWING) else node.name, "Mul", exact, factor)
+            if node.op in _UNDERFLOWING:
+                add(node.name, "AddV2", moved, add(f"{own}dust", "Mul", drawn, _DUST))
             if node.op in _SUMS:  # A whole number may be an index or a mask.
-                is_whole = add(f"{node.name}/_is_whole", "Equal", exact, add(f"{node.name}/_whole", "Round", exact))
+                is_whole = add(f"{own}is_whole", "Equal", exact, add(f"{own}whole", "Round", exact))
                 add(node.name, "SelectV2", is_whole, exact, moved)
-    return changed, factors
+    return changed, seeds

@@ -15,7 +15,7 @@ from tflite_testing._inputs.ranges import Guess
 from tflite_testing._source import graph_walk
 from tflite_testing._source.front import may_have_front, read_front
 from tflite_testing._source.graph_walk import Traits
-from tflite_testing._source.rounding import with_factors
+from tflite_testing._source.rounding import with_moving_results
 from tflite_testing._tf.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._tf.private import tf
 
@@ -90,16 +90,16 @@ class Source:
 
     def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
         """Like `run` after a reset, with each float weight changed by `nudge`, and each result that could hide that."""
-        movable, factors = self._movable
+        movable, seeds = self._movable
         movable.reset()
         fed = {name: nudge(np.asarray(value)) for name, value in self._weights.items()}
-        fed |= zip(factors, 2 * nudge(np.full(len(factors), 0.5, np.float32)), strict=True)  # It spares whole numbers.
+        fed |= zip(seeds, nudge(np.full((len(seeds), 2), 0.3, np.float32)).view(np.int32), strict=True)  # Any bits do.
         return lambda key, inputs: movable.fetch(key, inputs, self.endpoints[key].outputs, fed)
 
     @functools.cached_property
     def _movable(self) -> tuple["Source", list[str]]:
-        graph_def, factors = with_factors(self.flat.graph_def, self._weights)
-        return Source(graph_def, self.endpoints, self.setup) if factors else self.flat, factors
+        graph_def, seeds = with_moving_results(self.flat.graph_def, self._weights)
+        return Source(graph_def, self.endpoints, self.setup) if seeds else self.flat, seeds
 
     @functools.cached_property
     def flat(self) -> "Source":

@@ -5,7 +5,7 @@ import zlib
 
 from tflite_testing._base.modes import BUILTIN
 from tflite_testing._check.session import Session
-from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen, node_name
 from tflite_testing._debug.shrinking.trial import FailingSpecimen, source_of
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import DEVICES
@@ -23,9 +23,11 @@ def name_of(session: Session, failure: FailingSpecimen, device: Device) -> str:
     sighting, graph = Sighting(failure.symptom.kind, device.name, failure.symptom.message), failure.specimen
     assert isinstance(graph, GraphSpecimen)
     assert failure.graph is not None
-    known = session.worker().call(faults_in_source, source_of(graph, failure.graph).loaded, sighting)
+    # Without its last op it passes, so a pattern that ends before that is not the cause.
+    source, inner = source_of(graph, failure.graph), [node_name(n, node) for n, node in enumerate(graph.nodes)]
+    known = session.worker().call(faults_in_source, source.loaded, sighting, source.options.output_layer, inner)
     if failure.model:
-        known += faults_in(FileTerms(failure.model).results(failure.model.ops(0)), sighting)
+        known += faults_in(sighting, FileTerms(failure.model).last_results())
     if known:
         return min(known, key=list(FAULTS).index)
     where = (

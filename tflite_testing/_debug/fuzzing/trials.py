@@ -11,6 +11,7 @@ from tflite_testing._base.options import VerdictOptions
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._check.audit.auditor import Auditor
 from tflite_testing._check.session import Check, Session
+from tflite_testing._compare.thresholds import NUDGE
 from tflite_testing._compare.values import structure_difference
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.options import ConversionOptions
@@ -118,12 +119,16 @@ class _Form:
 
 
 def _without_coarse_outputs(check: Check) -> Check:
-    """A random graph may blow rounding up as far as it likes, so its quality is no finding. The audit's faults are."""
+    """A random graph may blow rounding up as far as it likes, so its quality is no finding. The audit's faults are.
+
+    It may also leave nothing but the last digits of numbers near 1, and an error in those is none either.
+    """
     judgement, outputs = check.judgement, []
     shapes_follow_values = any(code.name in ("WHERE", "UNIQUE") for code in check.model.op_codes)
     for output in judgement.outputs:
         slot = output.signature, output.name
-        is_coarse = output.verdict == "mismatch" and judgement.criteria[slot].numerics.quantization
+        is_slight = output.largest_error is not None and output.largest_error < NUDGE
+        is_coarse = output.verdict == "mismatch" and (judgement.criteria[slot].numerics.quantization or is_slight)
         witness = None if shapes_follow_values else judgement.witnesses.get(slot)
         if not is_coarse or (witness and structure_difference(witness.expected, witness.actual)):
             outputs.append(output)

@@ -99,6 +99,10 @@ class GraphSpecimen(Specimen):
         return [*(one for one in fewer if one.inputs), *[replace(self, open_axes={})] * is_open]
 
 
+def node_name(number: int, node: GraphNode) -> str:
+    return f"{node.op.lower().lstrip('_')}_{number}"
+
+
 def _evaluate(specimen: GraphSpecimen, keys: list[str]) -> Evaluated | None:
     from tflite_testing._debug.shrinking.graphs import evaluate
 

@@ -1,0 +1,124 @@
+"""Faults of the converter in how it writes one op of the source, and one of TensorFlow itself."""
+
+from tflite_testing._faults.fault import CONVERTER, Fault
+from tflite_testing._faults.terms import Term
+
+_FAKE_QUANT = "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel"
+
+
+def _ends_past_its_axis(term: Term) -> bool:
+    sizes = term[0].shape
+    ends = (end for at, end in enumerate(term[2].numbers) if not term.option("end_mask") >> at & 1)
+    return set(term[3].numbers) == {1} and (None in sizes or max(ends, default=0) > min(sizes))
+
+
+def _skips_values(term: Term) -> bool:
+    steps = zip(term.option("strides")[1:4], term[1].shape, strict=False)
+    return term.option("padding") == "SAME" and any(stride > (window or 0) + 1 for stride, window in steps)
+
+
+def _is_symmetric(term: Term) -> bool:
+    if term.op == "FakeQuantWithMinMaxArgs":
+        return term.option("min") == -term.option("max")
+    return term[1].numbers == [-one for one in term[2].numbers]
+
+
+FAULTS = [
+    Fault(
+        "division-by-constant-zero",
+        "Dividing by a constant 0 gives a finite number",
+        "The converter multiplies by a constant divisor's reciprocal, which for 0 is 3.4e38 instead of inf.",
+        "Replace the zeros of the divisor, and put the infinities in with tf.where.",
+        "RealDiv Div",
+        lambda t: 0 in t[1].numbers,
+        release=CONVERTER,
+    ),
+    Fault(
+        "expm1-loses-digits",
+        "`expm1` of a small number loses its digits",
+        "The converter writes expm1(x) as exp(x) - 1, which loses the digits of a small x: 1e-8 gives 0.",
+        "Take x itself where it is small, with tf.where.",
+        "Expm1",
+        release=CONVERTER,
+        is_slight=True,
+    ),
+    Fault(
+        "log1p-loses-digits",
+        "`log1p` of a small number loses its digits",
+        "The converter writes log1p(x) as log(1 + x), which loses the digits of a small x: 1e-8 gives 0.",
+        "Take x itself where it is small, with tf.where.",
+        "Log1p",
+        release=CONVERTER,
+        is_slight=True,
+    ),
+    Fault(
+        "selu-loses-digits",
+        "`selu` and `elu` of a small negative number lose their digits",
+        "Both are computed as exp(x) - 1, SELU by the converter's formula and ELU by its builtin kernel, where "
+        "TensorFlow is exact to the last digits.",
+        "Scale the input so that it is not all near zero, or allow an atol of 1e-7.",
+        "Selu Elu",
+        release=CONVERTER,
+        is_slight=True,
+    ),
+    Fault(
+        "softplus-out-of-range",
+        "`softplus` is wrong above 88 and below -10",
+        "The converter writes softplus(x) as log(exp(x) + 1), which overflows above 88.7. Far below zero the sum "
+        "loses its digits, and from -16.7 it gives 0.",
+        "Above 20, take x itself, and below -10 take exp(x), with tf.where.",
+        "Softplus",
+        release=CONVERTER,
+        is_slight=True,
+    ),
+    Fault(
+        "slice-past-the-end",
+        "A slice that ends past its axis fails",
+        "The converter rewrites a strided slice of stride 1 as SLICE without clamping its end, so x[2:5] of four "
+        "elements fails to convert, or fails to run if the size is dynamic.",
+        "Clamp the end to the size of the axis, or leave it open.",
+        "StridedSlice",
+        _ends_past_its_axis,
+        release=CONVERTER,
+        symptoms="convert|run",
+        error="(?i)begin.*size",
+    ),
+    Fault(
+        "conv3d-negative-padding",
+        "TensorFlow's own Conv3D starts one element late",
+        "TensorFlow's own CPU Conv3D pads SAME by a negative amount when a stride exceeds the window by two, and so "
+        "starts one element late. LiteRT follows the documented rule, as TensorFlow's Conv2D does.",
+        "The converted model is right. To test it, pad with tf.pad and use VALID padding.",
+        "Conv3D",
+        _skips_values,
+        release=CONVERTER,
+    ),
+    Fault(
+        "fake-quant-narrow-range",
+        "A FakeQuant loses its `narrow_range`",
+        "A converted FakeQuant loses its narrow_range, so values below the range come out one step under its bound.",
+        "Clamp to the range before the FakeQuant.",
+        _FAKE_QUANT,
+        lambda t: t.option("narrow_range") and not t[0].is_constant,
+        release=CONVERTER,
+    ),
+    Fault(
+        "fake-quant-zero-point",
+        "A FakeQuant with a symmetric range lies one step lower",
+        "For a FakeQuant from -1 to 1, the converter rounds the zero point the other way than TensorFlow does, so "
+        "both bounds lie one step lower.",
+        "Use a range in which zero falls on a step, such as -1 to 127/128.",
+        _FAKE_QUANT,
+        lambda t: _is_symmetric(t) and not t.option("narrow_range"),
+        release=CONVERTER,
+    ),
+    Fault(
+        "fake-quant-weights-rounded-twice",
+        "Weights of 5 to 7 bits are rounded twice",
+        "The converter rounds weights that a FakeQuant gave 5 bits once more, onto a grid of 8 bits.",
+        "Train with 4 or 8 bits.",
+        _FAKE_QUANT,
+        lambda t: t[0].is_constant and 4 < t.option("num_bits") < 8,
+        release=CONVERTER,
+    ),
+]

@@ -1,0 +1,138 @@
+"""Faults of the quantizers, and of the kernels for quantized tensors."""
+
+from tflite_testing._base.modes import XNNPACK
+from tflite_testing._faults.fault import CONVERTER, RUNTIME, Fault
+from tflite_testing._faults.terms import Term
+
+
+def _has_two_grids(*terms: Term) -> bool:
+    return len({(one.scale, one.zero_point) for one in terms}) > 1
+
+
+FAULTS = [
+    Fault(
+        "int8-scatter-fills-code-zero",
+        "SCATTER_ND in int8 fills with the code 0",
+        "On int8 tensors, SCATTER_ND fills the places that no index names with the integer 0, not with the zero point.",
+        "Leave that layer in float, with --float_layers.",
+        "SCATTER_ND",
+        lambda t: t.scale,
+        release=RUNTIME,
+    ),
+    Fault(
+        "int8-diagonal-fills-code-zero",
+        "MATRIX_DIAG in int8 fills with the code 0",
+        "The kernel writes the integer 0 beside the diagonal, not the zero point.",
+        "Multiply by an identity matrix instead, or leave that layer in float.",
+        "MATRIX_DIAG",
+        lambda t: t.scale,
+        release=RUNTIME,
+    ),
+    Fault(
+        "int8-codes-copied-between-scales",
+        "Quantized values are copied to a tensor with another scale",
+        "The quantizer gives the operands and the result of MATRIX_SET_DIAG, ONE_HOT and REVERSE_V2 each a scale of "
+        "its own, and the kernels copy the integers as they are.",
+        "Leave that layer in float, with --float_layers.",
+        "MATRIX_SET_DIAG ONE_HOT REVERSE_V2",
+        lambda t: t.scale and _has_two_grids(t, *(one for one in t.operands if one.scale)),
+        release=CONVERTER,
+    ),
+    Fault(
+        "int8-computed-filter",
+        "A convolution whose filter is computed is wrong in int8, or fails",
+        "The quantizer gives such a filter a zero point, as it does any activation. CONV_2D refuses that, and "
+        "DEPTHWISE_CONV_2D and TRANSPOSE_CONV ignore it.",
+        "Leave that layer in float, with --float_layers.",
+        "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED",
+        lambda t: t[1].zero_point and not t[1].is_constant,
+        release=CONVERTER,
+        symptoms="mismatch|run|crash",
+    ),
+    Fault(
+        "int8-division-by-small-number",
+        "DIV in int8 fails when a divisor rounds to zero",
+        "A divisor within half a step of zero gets the code of zero, and the kernel then ends the whole call with an "
+        "error.",
+        "Keep the divisor a step away from zero, or leave that layer in float.",
+        "DIV",
+        lambda t: t.scale,
+        release=RUNTIME,
+        symptoms="run",
+        error="zero_point",
+    ),
+    Fault(
+        "int8-division-overflows",
+        "DIV in int8 is wrong when its result has a coarse scale",
+        "The kernel shifts its quotient by more than its 32 bits hold, so a small quotient comes out as a large one.",
+        "Leave that layer in float, with --float_layers.",
+        "DIV",
+        lambda t: t.scale,
+        release=RUNTIME,
+        symptoms="mismatch|crash",
+    ),
+    Fault(
+        "int8-reverse-sequence",
+        "REVERSE_SEQUENCE is quantized, and has no int8 kernel",
+        "The quantizer gives the op int8 tensors, and the runtime refuses to prepare it.",
+        "Leave that layer in float, with --float_layers.",
+        "REVERSE_SEQUENCE",
+        lambda t: t.scale,
+        release=CONVERTER,
+        symptoms="run",
+        error="reverse_sequence",
+    ),
+    Fault(
+        "old-quantizer-padding-value",
+        "The old quantizer leaves the value of PADV2 in float",
+        "The old quantizer makes PADV2's data an integer tensor and leaves its padding value float32, so the model "
+        "fails to prepare.",
+        "Use the MLIR quantizer, which is the default for int8.",
+        "PADV2",
+        lambda t: t.scale and not t[2].scale,
+        release=CONVERTER,
+        symptoms="run",
+    ),
+    Fault(
+        "old-quantizer-clips-sums",
+        "The old quantizer clips a SUM to its input's range",
+        "The old quantizer gives a SUM's result the scale of its input, which clips every sum beyond the input's "
+        "range.",
+        "Use the MLIR quantizer, or take the mean and multiply it.",
+        "SUM",
+        lambda t: t.scale and not _has_two_grids(t, t[0]),
+        release=CONVERTER,
+    ),
+    Fault(
+        "old-quantizer-select",
+        "The old quantizer gives the sides of a SELECT two scales",
+        "The old quantizer leaves the two sides of SELECT on different scales, and the kernel copies their integers "
+        "as they are, so the values of one side come out wrong.",
+        "Use the MLIR quantizer, or blend the sides by multiplying.",
+        "SELECT SELECT_V2",
+        lambda t: t.scale and _has_two_grids(t, t[1], t[2]),
+        release=CONVERTER,
+    ),
+    Fault(
+        "xnnpack-subnormal-scale",
+        "XNNPACK crashes on an input that was calibrated on zeros",
+        "The old quantizer gives an input that is always zero a subnormal scale, and with that model XNNPACK dies of "
+        "SIGSEGV while tensors are allocated.",
+        "Calibrate on samples in which that input varies.",
+        "",
+        lambda t: 0 < t.scale < 1e-37,
+        release=RUNTIME,
+        symptoms="crash",
+        only_on=XNNPACK,
+    ),
+    Fault(
+        "not-equal-stays-in-float",
+        "NOT_EQUAL stays in float in a model of int8 ops alone",
+        "Asked for int8 ops alone, the MLIR quantizer leaves NOT_EQUAL in float and reports nothing.",
+        "Write logical_or(x < y, x > y).",
+        "NOT_EQUAL",
+        lambda t: t[0].dtype == "float32",
+        release=CONVERTER,
+        symptoms="kernels",
+    ),
+]

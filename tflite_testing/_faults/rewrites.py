@@ -1,0 +1,267 @@
+"""Faults of the converter that come of rewriting several ops as fewer."""
+
+from tflite_testing._faults.fault import CONVERTER, Fault
+from tflite_testing._faults.patterns import (
+    ACTIVATIONS,
+    ADDS,
+    ARITHMETIC,
+    CONVOLUTIONS,
+    PRODUCTS,
+    behind,
+    constant,
+    has_constant,
+    is_widened,
+    varying,
+)
+from tflite_testing._faults.terms import Term
+
+
+def _l2_sum(term: Term) -> Term | None:
+    """The sum of squares by whose root a tensor is divided."""
+    root = term.operand("Rsqrt" if term.op == "Mul" else "Sqrt")
+    total = behind(root[0], f"Maximum {ADDS}") if root else None
+    return total if total and total.op == "Sum" and total[0].op == "Square" else None
+
+
+def _l2_epsilon(term: Term) -> Term | None:
+    root = term.operand("Rsqrt Sqrt")
+    return constant(root[0]) if root and _l2_sum(term) and root[0].op != "Sum" else None
+
+
+def _sums_two_axes(term: Term) -> bool:
+    operands, _, result = term.option("equation").partition("->")
+    left, _, right = operands.partition(",")
+    has_no_free_axis = not set(left) - set(right) or not set(right) - set(left)
+    return len(set(left) & set(right) - set(result)) > 1 and has_no_free_axis
+
+
+def _tiles_an_open_axis(term: Term) -> bool:
+    return any(size is None and times > 1 for size, times in zip(term[0].shape, term[1].numbers, strict=False))
+
+
+def _is_uniform(term: Term) -> bool:
+    return term.is_a("BroadcastTo Fill") or len(set(term.numbers)) == 1
+
+
+FAULTS = [
+    Fault(
+        "constant-minus-transpose",
+        "`c - transpose(x)` becomes `transpose(x) - c`",
+        "The converter moves a transpose behind a subtraction or a division, and puts the constant second wherever it "
+        "stood. So 1 - transpose(x) changes its sign, and 1 / transpose(x) gives transpose(x).",
+        "Subtract or divide first, and transpose the result.",
+        "Sub RealDiv Div Reciprocal Inv AddV2 Add",
+        lambda t: (
+            (t.is_a("Reciprocal Inv") or t[0].is_constant or t.operand("Neg"))
+            and behind(varying(t), "Neg Reshape Squeeze ExpandDims").op == "Transpose"
+        ),
+        release=CONVERTER,
+    ),
+    Fault(
+        "activation-after-product-lost",
+        "A ReLU after a product of two computed matrices is lost",
+        "The converter fuses the activation into a FULLY_CONNECTED, and then makes that a BATCH_MATMUL, which has "
+        "none. So relu(x @ y) gives x @ y, if neither is a constant and no bias follows.",
+        "Give both matrices a leading axis of 1, and drop it after the activation.",
+        ACTIVATIONS,
+        lambda t: (p := behind(t, ACTIVATIONS)).is_a(PRODUCTS) and p[1].rank == 2 and not p[1].is_constant,
+        release=CONVERTER,
+    ),
+    Fault(
+        "activation-after-zeros-lost",
+        "A ReLU after adding `ZerosLike` is lost",
+        "The converter fuses the activation into the addition, learns later that it adds zeros, and then drops both.",
+        "Add a constant of zeros, or leave the addition out.",
+        ACTIVATIONS,
+        lambda t: (p := behind(t, ACTIVATIONS)).is_a(f"{ADDS} Sub") and has_constant(p, 0),
+        release=CONVERTER,
+    ),
+    Fault(
+        "dynamic-times-zero",
+        "`x * 0` of a dynamic shape has no values",
+        "The converter replaces a product with zeros by a constant, which cannot have a dynamic axis. That axis gets "
+        "the size 0 or 1, or the conversion fails. So it is with divide_no_nan and multiply_no_nan.",
+        "Write tf.zeros_like(x).",
+        "Mul MulNoNan DivNoNan Xlogy Xdivy",
+        lambda t: has_constant(t, 0) and varying(t).is_dynamic,
+        release=CONVERTER,
+        symptoms="mismatch|convert|run|crash",
+    ),
+    Fault(
+        "dynamic-tile-dropped",
+        "A tile along a dynamic axis is dropped before arithmetic",
+        "The converter takes the tile for a broadcast, since both sizes are unknown and so look alike. tile(x, [2, "
+        "1]) + 1 of a dynamic batch then has the rows of x only once.",
+        "Do the arithmetic first and tile its result, or write the tile as tf.concat.",
+        ARITHMETIC,
+        lambda t: any(
+            p.op == "Tile" and _tiles_an_open_axis(p) for p in (behind(one, "Transpose") for one in t.operands)
+        ),
+        release=CONVERTER,
+        symptoms="mismatch|run",
+    ),
+    Fault(
+        "row-select-becomes-column-select",
+        "A `Select` by rows picks by columns",
+        "With a vector of conditions, Select chooses whole rows. If one side is uniform or broadcast, the converter "
+        "makes it a SELECT_V2, which broadcasts the vector along the last axis.",
+        "Use tf.where, with a condition of the shape [rows, 1].",
+        "Select",
+        lambda t: t[0].rank == 1 < t.rank and (_is_uniform(t[1]) or _is_uniform(t[2])),
+        release=CONVERTER,
+        symptoms="mismatch|run",
+    ),
+    Fault(
+        "dilated-convolution-padding",
+        "A dilated convolution gets SAME or VALID padding, whatever it had",
+        "The converter merges space_to_batch, a convolution and batch_to_space into one dilated convolution. It does "
+        "not check that their paddings and crops are those of SAME or VALID, so a causal or explicit padding gives "
+        "another shape or other values.",
+        "Pad with tf.pad, and give `dilations` to tf.nn.conv2d with VALID padding.",
+        "BatchToSpaceND",
+        lambda t: (
+            (p := behind(t[0], f"{ADDS} Squeeze")).is_a(CONVOLUTIONS)
+            and behind(p[0], "ExpandDims").op == "SpaceToBatchND"
+        ),
+        release=CONVERTER,
+        symptoms="mismatch|convert|run",
+    ),
+    Fault(
+        "transposed-convolution-scalar-bias",
+        "A scalar added to a transposed convolution becomes a bias of one value",
+        "The converter does not repeat the scalar for each channel. The builtin kernel refuses such a bias, and "
+        "XNNPACK reads past its end.",
+        "Add a vector with one value for each channel.",
+        f"{ADDS} Sub",
+        lambda t: (
+            (p := behind(varying(t), "Mul RealDiv")).op == "Conv2DBackpropInput"
+            and (c := constant(t))
+            and c.size == 1
+            and p.shape[-1:] != (1,)
+        ),
+        release=CONVERTER,
+        symptoms="mismatch|run",
+        error="bias",
+    ),
+    Fault(
+        "cast-bool-compared-with-zero",
+        "`cast(flags) < 0` and `cast(flags) >= 0` do not convert",
+        "The converter sees that the result is the same for any flags, and writes a ZEROS_LIKE of booleans, which it "
+        "then refuses.",
+        "Compare with 0.5 or -0.5, or use the flags themselves.",
+        "Less GreaterEqual Greater LessEqual",
+        lambda t: varying(t).op == "Cast" and varying(t)[0].dtype == "bool",
+        release=CONVERTER,
+        symptoms="convert",
+        error="zeros_like",
+    ),
+    Fault(
+        "relu-drops-broadcast",
+        "`maximum(x, zeros)` loses the shape of the zeros",
+        "The converter makes a RELU of maximum(x, zeros), and drops the broadcast to the zeros' shape. So it is with "
+        "the other clamps that become one op. With a fixed shape after it, the conversion fails.",
+        "Broadcast x first, or compare with a scalar.",
+        "Maximum Minimum",
+        lambda t: is_widened(t) and has_constant(t, 0, 6, 1, -1),
+        release=CONVERTER,
+        symptoms="mismatch|convert|run",
+        error="(?i)relu|shape|dims",
+    ),
+    Fault(
+        "function-drops-broadcast",
+        "A GELU, hard swish or leaky ReLU whose constant has more axes than x does not convert",
+        "The converter makes one op of the expression without looking at the shapes of its constants, and then "
+        "refuses that op, whose result is larger than its input.",
+        "Use scalars for the constants.",
+        f"{ARITHMETIC} Pow",
+        is_widened,
+        release=CONVERTER,
+        symptoms="convert",
+        error="tfl?.(gelu|hard_swish|leaky_relu|LeakyRelu)' op requires the same shape",
+    ),
+    Fault(
+        "convolution-drops-axis",
+        "A constant of five axes after a convolution loses an axis",
+        "The converter folds a constant of five axes into the convolution before it, whose result has four: the model "
+        "fails to convert, or its output lacks an axis.",
+        "Reshape the convolution's result to five axes first.",
+        ARITHMETIC,
+        lambda t: is_widened(t) and behind(t, f"{ARITHMETIC} {ACTIVATIONS}").is_a(CONVOLUTIONS),
+        release=CONVERTER,
+        symptoms="mismatch|convert|run",
+    ),
+    Fault(
+        "mean-drops-axes",
+        "A sum divided by a count with more axes loses those axes",
+        "The converter makes a MEAN of sum(x) / n, and drops the broadcast to the shape of n.",
+        "Divide by a scalar, and reshape afterwards.",
+        "RealDiv Div Mul",
+        lambda t: is_widened(t) and varying(t).op == "Sum",
+        release=CONVERTER,
+        symptoms="mismatch|run",
+    ),
+    Fault(
+        "product-drops-axes",
+        "A factor with more axes loses them in the matrix product after it",
+        "The converter folds a constant factor into the weights of the product that follows, and drops the broadcast "
+        "to the factor's shape.",
+        "Reshape x to the larger rank before you multiply it.",
+        PRODUCTS,
+        lambda t: (p := t.operand("Mul RealDiv")) and is_widened(p) and constant(t),
+        release=CONVERTER,
+        symptoms="mismatch|convert|run",
+    ),
+    Fault(
+        "five-axes-refused",
+        "An op of five axes that the converter makes itself does not convert",
+        "The converter makes a PRELU of its formula, or moves a comparison before the reshapes of its operands, and "
+        "then refuses the new op for having more than four axes.",
+        "Reshape the tensors to four axes before those ops.",
+        "",
+        lambda t: t.rank > 4 or any(one.rank > 4 for one in t.operands),
+        release=CONVERTER,
+        symptoms="convert",
+        error="broadcastable shapes within the rank",
+    ),
+    Fault(
+        "l2-norm-of-whole-tensor",
+        "The L2 norm of a whole tensor is taken row by row",
+        "The converter turns the L2 norm of a whole tensor into an L2_NORMALIZATION, which normalizes each row by "
+        "itself.",
+        "Reshape the tensor to one row before you normalize it.",
+        "Mul RealDiv",
+        lambda t: (s := _l2_sum(t)) and s[1].size > 1,
+        release=CONVERTER,
+    ),
+    Fault(
+        "l2-norm-without-keepdims",
+        "An L2 norm without `keepdims` gets the shape and values of one with it",
+        "The converter makes an L2_NORMALIZATION of x / sqrt(sum(x²)) even without keepdims, where the sums broadcast "
+        "along other axes than they were taken over.",
+        "Keep the dimensions, and reshape the sums to where they are meant to broadcast.",
+        "Mul RealDiv",
+        lambda t: (s := _l2_sum(t)) and (not s.option("keep_dims") or t.shape != s[0].shape),
+        release=CONVERTER,
+        symptoms="mismatch|run",
+    ),
+    Fault(
+        "l2-norm-epsilon-dropped",
+        "The epsilon of an L2 norm is dropped",
+        "The converter drops a small epsilon of l2_normalize, and L2_NORMALIZATION uses its own of 1e-12: a vector "
+        "that is to stay short comes out with length 1.",
+        "Divide by maximum(norm(x), sqrt(epsilon)).",
+        "Mul RealDiv",
+        lambda t: (e := _l2_epsilon(t)) and not e.is_all(1e-12) and max(e.numbers, default=1) < 1e-2,
+        release=CONVERTER,
+    ),
+    Fault(
+        "einsum-over-two-axes",
+        "An einsum that sums over two axes does not convert",
+        "The converter fails on an einsum that sums over two axes and leaves an operand no free axis.",
+        "Multiply the operands, and sum with tf.reduce_sum.",
+        "Einsum",
+        _sums_two_axes,
+        release=CONVERTER,
+        symptoms="convert|run|mismatch",
+    ),
+]
