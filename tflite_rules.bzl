@@ -3,9 +3,11 @@
 load("//private:contract_test.bzl", _tflite_contract_test = "tflite_contract_test")
 load("//private:conversion.bzl", _make_tflite_files = "make_tflite_files")
 load("//private:devices.bzl", _tflite_device = "tflite_device")
+load("//private:fuzz_test.bzl", _tflite_fuzz_test = "tflite_fuzz_test")
 load("//private:model_test.bzl", _tflite_model_test = "tflite_model_test")
 
 make_tflite_files = _make_tflite_files
 tflite_contract_test = _tflite_contract_test
 tflite_device = _tflite_device
+tflite_fuzz_test = _tflite_fuzz_test
 tflite_model_test = _tflite_model_test

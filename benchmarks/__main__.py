@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import devices, generation, many_checks, model_tests, shrinking, tuning
+from benchmarks import devices, fuzzing, generation, many_checks, model_tests, shrinking, tuning
 
 AT_LEAST, AT_MOST = "at least", "at most"
 # Flat means no more than this much growth.
@@ -81,6 +81,14 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
             ),
             ("ops", "The most ops in one of their reproducers", AT_MOST, 3),
             ("resnet_kilobytes", "The kilobytes in the reproducer of a wrong kernel in ResNet-18", AT_MOST, 20),
+        ],
+    ),
+    "fuzz": (
+        fuzzing.random_graphs,
+        [
+            ("speedup", "The plain loop's CPU over that of `fuzz`, on the same 1,000 graphs", AT_LEAST, 2),
+            ("two_core_speedup", "`fuzz` of 10,000 graphs: wall time on one core over that on two", AT_LEAST, 1.7),
+            ("memory_growth", "10,000 graphs over 1,000: memory", AT_MOST, _FLAT),
         ],
     ),
     "tune": (

@@ -9,6 +9,7 @@ _TOOLS = {
     "contract_test": ("//tools:contract_test.py", "analysis"),
     "convert": ("//tools:convert.py", "conversion"),
     "diff_test": ("//tools:diff_test.py", "model_tests"),
+    "fuzz": ("//tools:fuzz.py", "model_tests"),
     "generate": ("//tools:generate.py", "op_tests"),
     "reference": ("//tools:reference.py", "reference"),
     "shrink": ("//tools:shrink.py", "model_tests"),

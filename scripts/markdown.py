@@ -1,5 +1,6 @@
 """The tables of generated pages."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -9,3 +10,7 @@ def row(cells: Iterable[str]) -> str:
 
 def table(headings: list[str], rows: list[str]) -> str:
     return "\n".join([row(headings), "|---" * len(headings) + "|", *rows])
+
+
+def anchor_of(heading: str) -> str:
+    return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")

@@ -7,6 +7,7 @@ import argparse
 import difflib
 import hashlib
 import os
+import re
 import shlex
 import sys
 from collections import defaultdict
@@ -14,9 +15,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scripts.markdown import row, table
+from scripts.fault_links import NAMES_BY_CAUSE, fault_links
+from scripts.markdown import anchor_of, row, table
 from scripts.op_test_reach import OUT_OF_REACH
 from tflite_testing._base.modes import MODES
+from tflite_testing._base.prose import counted
+from tflite_testing._faults.catalogue import FAULTS, SECTIONS
+from tflite_testing._faults.fault import Fault
 from tflite_testing._model.flatbuffer import BUILTIN_NAMES, Flatbuffer
 from tflite_testing._optests.archive.known_failures import KnownFailure
 from tflite_testing._optests.archive.reader import Archive, ListedCase
@@ -41,17 +46,24 @@ _DATA_OPERAND = {
     **dict.fromkeys(["ASSIGN_VARIABLE", "EMBEDDING_LOOKUP", "HASHTABLE_FIND", "HASHTABLE_IMPORT"], 1),
     "HASHTABLE_LOOKUP": 2,
 }
+_WITHOUT_A_CASE = {
+    "transpose-of-unknown-rank": "Only a frozen GraphDef shows it, and the op tests convert SavedModels.",
+    "gpu-int8-stride": "The op tests run on the GPU in float alone.",
+    "micro-dequantize-channels": "The op tests have no weight-only recipe, which gives such a model.",
+}
 
 
 @dataclass
-class Fault:
-    """The known failures that share a reason."""
+class Occurrences:
+    """The known failures of one fault. `cases` are those that fail on the host."""
 
     first: KnownFailure
     command: str
     sets: set[str] = field(default_factory=set)
     cases: set[str] = field(default_factory=set)
+    cases_on_devices: set[str] = field(default_factory=set)
     delegates: set[str] = field(default_factory=set)
+    devices: set[str] = field(default_factory=set)
     symptoms: set[str] = field(default_factory=set)
 
 
@@ -62,8 +74,7 @@ class Survey:
     cases: set[str] = field(default_factory=set)
     passing: set[bytes] = field(default_factory=set)
     cells: dict[str, dict[str, set[bytes]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(set)))
-    faults: dict[str, Fault] = field(default_factory=dict)
-    device_faults: set[str] = field(default_factory=set)
+    faults: dict[str, Occurrences] = field(default_factory=dict)
     faults_by_op: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def add_archive(self, path: Path) -> None:
@@ -81,15 +92,14 @@ class Survey:
     def _add_case(self, set_name: str, stem: str, label: str, failures: Iterable[KnownFailure]) -> None:
         case = set_name + label.removeprefix(stem)
         self.cases.add(case)
-        for failure in failures:
-            if failure.device:
-                self.device_faults.add(failure.reason)
-                continue
-            fault = self.faults.setdefault(failure.reason, Fault(failure, _command(failure, stem, label)))
-            fault.sets.add(set_name)
-            fault.cases.add(case)
-            fault.delegates.add(failure.delegate)
-            fault.symptoms.update(failure.symptom.split("|"))
+        for failure in sorted(failures, key=lambda one: bool(one.device)):
+            seen = self.faults.setdefault(
+                NAMES_BY_CAUSE[failure.reason], Occurrences(failure, _command(failure, stem, label))
+            )
+            seen.sets.add(set_name)
+            seen.symptoms.update(failure.symptom.split("|"))
+            (seen.cases_on_devices if failure.device else seen.cases).add(case)
+            (seen.devices if failure.device else seen.delegates).add(failure.device or failure.delegate)
 
     def _add_model(self, entry: ListedCase, model: bytes) -> None:
         on_host = [failure for failure in entry.known_failures if not failure.device]
@@ -106,7 +116,10 @@ class Survey:
 
 
 def _command(failure: KnownFailure, stem: str, label: str) -> str:
-    if failure.explains("convert"):
+    if failure.device:
+        command = f"./bazelw test //testing:zip_tests_{failure.device} --test_arg=--noignore_known_bugs"
+        return f"{command} \\\n  --test_filter={shlex.quote(label.replace(chr(39), '*'))}"
+    if failure.symptom == "convert":
         flags = f"--zip_to_output={stem}.zip --known_bugs_are_errors"
         return f"./bazelw run //testing:generate_examples -- /tmp/fault \\\n  {flags}"
     test = f"//testing:zip_test_{stem}{'_xnnpack' if failure.delegate == 'xnnpack' else ''}"
@@ -128,13 +141,11 @@ def coverage_page(found: Survey) -> str:
     reached = [name for name in BUILTINS if name in found.cells]
     if unexplained := (set(BUILTINS) - set(reached)) ^ OUT_OF_REACH.keys():
         sys.exit(f"scripts/op_test_reach.py must list just the ops that no case reaches. See to {sorted(unexplained)}.")
-    numbers = {reason: number for number, reason in enumerate(found.faults, 1)}
     failing = {case for fault in found.faults.values() for case in fault.cases}
     rows = []
     for name in reached:
         counts = [str(len(found.cells[name][dtype]) or "") for dtype in (*_COLUMNS, "other")]
-        faults = sorted(numbers[reason] for reason in found.faults_by_op[name])
-        rows.append(row([name, *counts, ", ".join(f"[{n}](known_faults.md#fault-{n})" for n in faults)]))
+        rows.append(row([name, *counts, fault_links(found.faults_by_op[name])]))
     blocks = [
         f"# Coverage of the op tests\n\n{_GENERATED}",
         table(
@@ -161,21 +172,44 @@ def coverage_page(found: Survey) -> str:
 
 
 def faults_page(found: Survey) -> str:
+    if unshown := FAULTS.keys() - found.faults.keys() ^ _WITHOUT_A_CASE.keys():
+        sys.exit(f"Each fault of the catalogue needs a known failure in testing/op_tests. See to {sorted(unshown)}.")
     blocks = [
-        f"# Faults that the op tests found\n\n{_GENERATED}",
-        "Each is a [known failure](op_tests.md#known-failures) of the shipped sets. Its command fails, and shows one "
-        "case.\nThe reasons are model-labelled: they come from running the cases, not from the projects' maintainers.",
+        f"# Known faults of TensorFlow and LiteRT\n\n{_GENERATED}",
+        f"These {len(FAULTS)} faults were found by [op tests](op_matrix.md) and [random graphs](random_graphs.md). "
+        "A red model test names\nthe one whose pattern it finds. Each command fails, and shows one case. The causes "
+        "are model-labelled: they come\nfrom running the cases, not from the projects' maintainers.",
+        "\n".join(f"- [{title}](#{anchor_of(title)}): {len(faults)}" for title, faults in SECTIONS.items()),
     ]
-    for number, (reason, fault) in enumerate(found.faults.items(), 1):
-        kernels = _KERNELS.get("".join(fault.delegates), "any kernels")
-        facts = [
-            fault.first.runtime.removesuffix(".*"),
-            " or ".join(sorted(fault.symptoms)),
-            kernels if fault.first.cpu == "*" else f"{kernels}, on a CPU {_with_or_without(fault.first.cpu)}",
-            f"{len(fault.cases)} case{'s' * (len(fault.cases) > 1)} of {', '.join(sorted(fault.sets))}",
-        ]
-        blocks += [f"## Fault {number}", reason, f"*{'; '.join(facts)}.*", f"```sh\n{fault.command}\n```"]
+    for title, faults in SECTIONS.items():
+        blocks.append(f"## {title}")
+        for fault in faults:
+            blocks += [
+                f"### {_escaped(fault.title)}",
+                _escaped(fault.cause),
+                f"**Way around:** {_escaped(fault.way_around)}",
+            ]
+            blocks += _evidence(fault, found.faults.get(fault.name))
     return "\n\n".join(blocks) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"`[^`]*`|[*<]", lambda one: one[0] if len(one[0]) > 1 else f"\\{one[0]}", text)
+
+
+def _evidence(fault: Fault, seen: Occurrences | None) -> list[str]:
+    start = f"`{fault.name}`: {fault.release.rstrip('.*')}"
+    if seen is None:
+        return [f"{start}. {_WITHOUT_A_CASE[fault.name]}"]
+    kernels = _KERNELS.get("".join(seen.delegates), "any kernels") if seen.delegates else ""
+    facts = [
+        start,
+        " or ".join(sorted(seen.symptoms)),
+        kernels if seen.first.cpu == "*" else f"{kernels}, on a CPU {_with_or_without(seen.first.cpu)}",
+        *(f"{'also ' * bool(kernels)}on {device}" for device in sorted(seen.devices)),
+        f"{counted(len(seen.cases | seen.cases_on_devices), 'case')} of {', '.join(sorted(seen.sets))}",
+    ]
+    return [f"{'; '.join(filter(None, facts))}.", f"```sh\n{seen.command}\n```"]
 
 
 def _with_or_without(cpu: str) -> str:
@@ -198,9 +232,9 @@ def main() -> int:
             print(*difflib.unified_diff(written.splitlines(), text.splitlines(), n=0, lineterm=""), sep="\n")
             print(f"{path} is stale. Run: ./bazelw run //testing:update_pages")
     on_devices = (docs / "device_coverage.md").read_text(encoding="utf-8")
-    for reason in sorted(reason for reason in found.device_faults if reason not in on_devices):
+    for name in (name for name, seen in found.faults.items() if seen.devices and f"[{name}]" not in on_devices):
         stale = True
-        print(f"docs/device_coverage.md lacks a fault. scripts/device_page.py writes it anew. The fault: {reason}")
+        print(f"docs/device_coverage.md lacks the fault {name}. scripts/device_page.py writes it anew.")
     return int(stale)
 
 

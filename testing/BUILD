@@ -1,4 +1,4 @@
-load("//:tflite_rules.bzl", "tflite_model_test")
+load("//:tflite_rules.bzl", "tflite_fuzz_test", "tflite_model_test")
 load("//private:op_tests.bzl", "shipped_op_tests")
 load("//private:python_tool.bzl", "python_tool")
 load("//private:tool_test.bzl", "tool_test")
@@ -20,11 +20,19 @@ tflite_model_test(
     tensorflow_model_file = "//testdata:multi_add.pb",
 )
 
+tflite_fuzz_test(
+    name = "random_graphs_test",
+    size = "medium",
+    graphs = 300,
+    shard_count = 2,
+)
+
 shipped_op_tests(name = "zip_tests")
 
 python_tool(
     name = "pages",
     srcs = [
+        "//:scripts/fault_links.py",
         "//:scripts/markdown.py",
         "//:scripts/op_test_reach.py",
         "//tflite_testing:op_tests",

@@ -8,10 +8,13 @@ _INSPECTING = [
     "_inspect/**",
 ]
 
+_FAULTS = ["_faults/**"]
+
 _MODEL_TESTS = [
     "_check/**",
     "_cli/build_lines.py",
     "_cli/diff.py",
+    "_cli/fuzz.py",
     "_cli/python_*.py",
     "_cli/shrink.py",
     "_cli/summary.py",
@@ -61,10 +64,10 @@ _THRESHOLDS = [
         ) + (_THRESHOLDS if "_compare/**" in unused else []),
     )
     for name, unused in {
-        "analysis": _MODEL_TESTS + _OP_TESTS + _REFERENCE,
-        "conversion": _INSPECTING + _MODEL_TESTS + _OP_TESTS + _REFERENCE + _RUNNING + ["_report/**"],
+        "analysis": _FAULTS + _MODEL_TESTS + _OP_TESTS + _REFERENCE,
+        "conversion": _FAULTS + _INSPECTING + _MODEL_TESTS + _OP_TESTS + _REFERENCE + _RUNNING + ["_report/**"],
         "model_tests": _INSPECTING + _OP_TESTS,
         "op_tests": _INSPECTING + _MODEL_TESTS + _REFERENCE,
-        "reference": _INSPECTING + _MODEL_TESTS + _OP_TESTS + ["_report/**"],
+        "reference": _FAULTS + _INSPECTING + _MODEL_TESTS + _OP_TESTS + ["_report/**"],
     }.items()
 ]

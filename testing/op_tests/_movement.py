@@ -8,9 +8,7 @@ from tflite_testing.op_test import Input, Parameters, grid
 Cases = list[dict[str, Any]]
 QUANTIZED = ["int8", "int16x8"]
 
-# For known failures: the releases at fault, and the modes in which int8 is the old quantizer's work.
-CONVERTER = "tensorflow 2.22.*"
-RUNTIME = "ai-edge-litert 2.4.*"
+# For known failures: the modes in which int8 is the old quantizer's work.
 OLD_QUANTIZER = "default|with-flex|forward-compat"
 
 

@@ -14,13 +14,6 @@ from tflite_testing.op_test import Input, Parameters, grid, op_test
 
 Grid = list[dict[str, Any]]
 
-# The releases that known failures name.
-CONVERTER = "tensorflow 2.22.*"
-LITERT = "ai-edge-litert 2.4.*"
-L2_OF_WHOLE_TENSOR = (
-    "The converter turns the L2 norm of a whole tensor into an L2_NORMALIZATION, which normalizes each row by itself."
-)
-
 NUMBERS = [tf.float32, tf.int32, tf.int64]
 QUANTIZED = ["int8", "int16x8"]
 # 67 elements fill any vector register several times and leave a remainder.

@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_EMPTY, GPU_LEAKY_RELU, GPU_PRELU, GPU_SOFTMAX, MICRO_RELU6
-from _operands import CONVERTER, QUANTIZED, SHAPES, operand, through_saved_model, unary_set, weights
+from _faults import known
+from _operands import QUANTIZED, SHAPES, operand, through_saved_model, unary_set, weights
 
-from tflite_testing.op_test import Builtin, KnownFailure, Parameters, Tolerance, grid, op_test
+from tflite_testing.op_test import Builtin, Parameters, Tolerance, grid, op_test
 
 SATURATING = grid(shape=[[41]], range=[(-30, 30), (-1000, 1000)])
 CORNERS = grid(values=[[-7.0, -6.0, -3.0, -1.0, -1e-3, 0.0, 1e-3, 1.0, 3.0, 6.0, 7.0]])
@@ -127,12 +128,7 @@ def log_softmax(p: Parameters, x: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "softplus range=(-1000,1000)",
-        "mismatch",
-        "The converter writes softplus(x) as log(exp(x) + 1), which overflows above 88.7.",
-        runtime=CONVERTER,
-    ),
+    known("softplus-out-of-range", "softplus range=(-1000,1000)"),
     GPU_EMPTY("elu|gelu|hardswish|leaky_relu|relu|relu1|relu6|sigmoid|sigmoid_grad|softplus|softsign shape=[2,0]"),
     GPU_EMPTY("tanh shape=[2,0]"),
     GPU_LEAKY_RELU("leaky_relu alpha=-0.5|2.5 quantize=None"),

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from _device_faults import GPU_ATAN2, GPU_CONSTANT, GPU_EMPTY, GPU_POW, MICRO_DIV
+from _device_faults import GPU_ATAN2, GPU_CONSTANT, GPU_EMPTY, GPU_POW
+from _faults import also_on_micro, known
 from _operands import (
-    CONVERTER,
-    LITERT,
     NUMBERS,
     QUANTIZED,
     SHAPES,
@@ -21,7 +20,7 @@ from _operands import (
     through_saved_model,
 )
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test
+from tflite_testing.op_test import Input, Parameters, grid, op_test
 
 DIVISOR = {"nonzero": True}
 SIX_AXES = grid(shapes=[([2, 2, 2, 1, 3, 1], [1, 1, 1, 2, 1, 2])])
@@ -180,24 +179,13 @@ def add_n(p: Parameters, *terms: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "div values=*[0.0,0.0,4.0]) form=None",
-        "mismatch",
-        "The builtin DIV clamps its result to the finite floats, so 1 / 0 gives 3.4e38 instead of inf.",
-        delegate="none",
-        runtime=LITERT,
-    ),
-    KnownFailure(
-        "div values=*[0.0,0.0,4.0]) form=constant_y",
-        "mismatch",
-        "The converter multiplies by a constant divisor's reciprocal, which for 0 is 3.4e38 instead of inf.",
-        runtime=CONVERTER,
-    ),
+    known("division-by-zero-clamped", "div values=*[0.0,0.0,4.0]) form=None", delegate="none"),
+    known("division-by-constant-zero", "div values=*[0.0,0.0,4.0]) form=constant_y"),
     GPU_ATAN2("atan2 on_axes=True"),
     GPU_CONSTANT("add|div|floor_div|floor_mod|maximum|minimum|mul|pow dtype=tf.float32 form=constant_x"),
     GPU_CONSTANT("squared_difference|sub dtype=tf.float32 form=constant_x"),
     GPU_EMPTY("add|div|floor_div|floor_mod|maximum|minimum|mul|pow|squared_difference|sub shapes=([0,3],[3])"),
     GPU_EMPTY("atan2 dtype=tf.float32 shape=[2,0]"),
     GPU_POW("pow dtype=None|tf.float32 values=(*)"),
-    MICRO_DIV("div values=*[0.0,0.0,4.0]) form=None"),
+    also_on_micro("division-by-zero-clamped", "div values=*[0.0,0.0,4.0]) form=None"),
 ]

@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_CONSTANT, MICRO_SIZE
-from _movement import RUNTIME, operand
+from _faults import known
+from _movement import operand
 
-from tflite_testing.op_test import FOLDED, Input, KnownFailure, Parameters, grid, op_test
+from tflite_testing.op_test import FOLDED, Input, Parameters, grid, op_test
 
 
 def in_turn(*values: Any) -> Any:
@@ -178,19 +179,8 @@ def placeholder_with_default(p: Parameters, x: Any, default: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "while body=swap|replace|grow_and_swap",
-        "mismatch",
-        "When a loop's body returns one of its arguments in a later position, WHILE has already overwritten that "
-        "argument with its next value: `a, b = b, a` gives b twice.",
-        runtime=RUNTIME,
-    ),
-    KnownFailure(
-        "while body=reset dtype=tf.string",
-        "run",
-        "When a loop's body returns a string argument in another position, WHILE leaves that result without data.",
-        runtime=RUNTIME,
-    ),
+    known("loop-swaps-arguments", "while body=swap|replace|grow_and_swap"),
+    known("loop-moves-string", "while body=reset dtype=tf.string", "run"),
     GPU_CONSTANT("placeholder_with_default default=constant dtype=tf.float32 shape=[2,3]"),
     MICRO_SIZE("cond branches=other_shapes dtype=tf.float32 shape=[]"),
 ]

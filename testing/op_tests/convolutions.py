@@ -4,9 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_DEPTHWISE_FED, GPU_DEPTHWISE_POINT
+from _faults import known
 from _operands import (
     ACTIVATIONS,
-    CONVERTER,
     QUANTIZED,
     UNFUSED,
     activate,
@@ -17,7 +17,7 @@ from _operands import (
     weights,
 )
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 PADDINGS = ["SAME", "VALID"]
 # An odd and an even side: SAME pads them differently, and swapped axes show.
@@ -246,13 +246,7 @@ def conv3d(p: Parameters, x: Any, filters: Any, offsets: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "conv3d shape=[1,4,5,6,2] window=[1,1,1] strides=[1,2,3] padding=SAME",
-        "mismatch",
-        "TensorFlow's own CPU Conv3D pads SAME by a negative amount when a stride exceeds the window by two, and so "
-        "starts one element late. LiteRT follows the documented rule, as TensorFlow's Conv2D does.",
-        runtime=CONVERTER,
-    ),
+    known("conv3d-negative-padding", "conv3d shape=[1,4,5,6,2] window=[1,1,1] strides=[1,2,3] padding=SAME"),
     GPU_DEPTHWISE_FED("depthwiseconv channels=2|3 variable_filter=True"),
     GPU_DEPTHWISE_POINT("depthwiseconv channels=2|3 window=[1,1]"),
 ]

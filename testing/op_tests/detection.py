@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from _movement import RUNTIME
+from _faults import known
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 CLUSTERS = np.array([[0, 0, 4, 4], [1, 6, 5, 9], [6, 2, 9, 7]])
 
@@ -80,18 +80,8 @@ def soft_non_max_suppression(p: Parameters, boxes: Any, scores: Any, most: Any, 
     )
 
 
-AT_THE_THRESHOLD = (
-    "LiteRT's non-maximum suppression drops a box whose overlap equals the threshold, and TensorFlow keeps it. At a "
-    "threshold of 0, LiteRT keeps only one box of any number that do not touch."
-)
 KNOWN_FAILURES = [
-    KnownFailure("non_max_suppression overlap=0.0", "mismatch", AT_THE_THRESHOLD, runtime=RUNTIME),
-    KnownFailure("soft_non_max_suppression overlap=0.0", "mismatch", AT_THE_THRESHOLD, runtime=RUNTIME),
-    KnownFailure(
-        "soft_non_max_suppression overlap=0.4 sigma=0.5",
-        "mismatch",
-        "With soft_nms_sigma above 0, TensorFlow ignores iou_threshold and only lowers scores. "
-        "NON_MAX_SUPPRESSION_V5 still drops the boxes that overlap by more.",
-        runtime=RUNTIME,
-    ),
+    known("suppression-at-the-threshold", "non_max_suppression overlap=0.0"),
+    known("suppression-at-the-threshold", "soft_non_max_suppression overlap=0.0"),
+    known("soft-suppression-threshold", "soft_non_max_suppression overlap=0.4 sigma=0.5"),
 ]

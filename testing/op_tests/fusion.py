@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_CONSTANT, GPU_PAD_POOL, GPU_SAME_INPUT, GPU_SECOND_READER
-from _operands import ACTIVATIONS, CONVERTER, LITERT, UNFUSED, weights
+from _faults import known
+from _operands import ACTIVATIONS, UNFUSED, weights
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 BOTH = [False, True]
 UNIT = [1, 1, 1, 1]
@@ -175,24 +176,10 @@ def reshape_around_product(p: Parameters, x: Any, kernel: Any, constant: Any) ->
     return ARITHMETIC[p.op](tf.reshape(tf.reshape(x, p.before) @ kernel, p.after), constant)
 
 
-LOST_AXIS = (
-    "The converter folds a constant of five axes into the convolution before it, whose result has four: "
-    "the model fails to convert, or its output lacks an axis."
-)
 KNOWN_FAILURES = [
-    KnownFailure(
-        "fold_after_layer constant=[1,1,1,1,3] layer=CONV_2D|TRANSPOSE_CONV", "convert", LOST_AXIS, runtime=CONVERTER
-    ),
-    KnownFailure(
-        "fold_after_layer constant=[1,1,1,1,3] layer=DEPTHWISE_CONV_2D", "mismatch", LOST_AXIS, runtime=CONVERTER
-    ),
-    KnownFailure(
-        "product_with_itself order=[0,3,1,2]",
-        "mismatch",
-        "XNNPACK gives wrong values for a BATCH_MATMUL whose two operands are the result of one TRANSPOSE.",
-        delegate="xnnpack",
-        runtime=LITERT,
-    ),
+    known("convolution-drops-axis", "fold_after_layer constant=[1,1,1,1,3] layer=CONV_2D|TRANSPOSE_CONV", "convert"),
+    known("convolution-drops-axis", "fold_after_layer constant=[1,1,1,1,3] layer=DEPTHWISE_CONV_2D"),
+    known("xnnpack-product-with-itself", "product_with_itself order=[0,3,1,2]", delegate="xnnpack"),
     GPU_CONSTANT("fold_after_layer constant=[3,1]|[3,3] layer=FULLY_CONNECTED"),
     GPU_CONSTANT("fold_before_layer constant=[3,1] layer=FULLY_CONNECTED"),
     GPU_CONSTANT("reshape_around_product after=[16]"),

@@ -6,9 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_CONSTANT, GPU_EMPTY
+from _faults import known
 from _operands import (
-    CONVERTER,
-    LITERT,
     NUMBERS,
     SHAPES,
     Grid,
@@ -19,7 +18,7 @@ from _operands import (
     through_saved_model,
 )
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test
+from tflite_testing.op_test import Input, Parameters, grid, op_test
 
 INTEGERS = [tf.int32, tf.int16, tf.int8, tf.uint32, tf.uint16, tf.uint8]
 # Few values, so that ties tell < from <=, and neighbours that a narrower type would merge.
@@ -114,28 +113,15 @@ pair_set(
 )
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "equal dtype=tf.uint8",
-        "crash",
-        "EQUAL takes every uint8 tensor for a quantized one, and aborts the process on plain integers.",
-        runtime=LITERT,
-    ),
-    KnownFailure(
+    known("equal-uint8", "equal dtype=tf.uint8", "crash"),
+    known(
+        "xnnpack-subnormal-scale",
         "equal quantize=int8 shapes=([3,7],[])",
         "crash",
-        "The old quantizer gives an input that is always zero a subnormal scale, and with that model "
-        "XNNPACK dies of SIGSEGV while tensors are allocated.",
         mode="default|with-flex|forward-compat",
         delegate="xnnpack",
-        runtime=LITERT,
     ),
-    KnownFailure(
-        "not_equal quantize=int8",
-        "kernels",
-        "Asked for int8 ops alone, the MLIR quantizer leaves NOT_EQUAL in float and reports nothing.",
-        mode="mlir-quant",
-        runtime=CONVERTER,
-    ),
+    known("not-equal-stays-in-float", "not_equal quantize=int8", "kernels", mode="mlir-quant"),
     GPU_CONSTANT("equal dtype=tf.float32 form=constant_x shapes=([3,7],[7])"),
     GPU_CONSTANT("greater|greater_equal|less|less_equal|not_equal dtype=tf.float32 form=constant_x"),
     GPU_EMPTY("equal|greater|greater_equal|less|less_equal|not_equal shapes=([0,3],[3])"),

@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_CONSTANT
-from _operands import CONVERTER, L2_OF_WHOLE_TENSOR, operand, through_saved_model, weights
+from _faults import known
+from _operands import operand, through_saved_model, weights
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 
 def with_statistics(p: Parameters, channels: int) -> list[Input]:
@@ -94,14 +95,8 @@ def local_response_norm(p: Parameters, x: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure("l2norm axis=None", "mismatch", L2_OF_WHOLE_TENSOR, runtime=CONVERTER),
-    KnownFailure("l2norm axis=[0,1] shape=[4,4]|[4,5]", "mismatch", L2_OF_WHOLE_TENSOR, runtime=CONVERTER),
-    KnownFailure(
-        "l2norm epsilon=0.0001",
-        "mismatch",
-        "The converter drops a small epsilon of l2_normalize, and L2_NORMALIZATION uses its own of 1e-12: "
-        "a vector that is to stay short comes out with length 1.",
-        runtime=CONVERTER,
-    ),
+    known("l2-norm-of-whole-tensor", "l2norm axis=None"),
+    known("l2-norm-of-whole-tensor", "l2norm axis=[0,1] shape=[4,4]|[4,5]"),
+    known("l2-norm-epsilon-dropped", "l2norm epsilon=0.0001"),
     GPU_CONSTANT("fused_batch_norm training=True"),
 ]

@@ -4,9 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_PAD_3D, MICRO_SIZE
-from _movement import CONVERTER, OLD_QUANTIZER, QUANTIZED, crossed, is_exported, operand, setting, table, varied
+from _faults import known
+from _movement import OLD_QUANTIZER, QUANTIZED, crossed, is_exported, operand, setting, table, varied
 
-from tflite_testing.op_test import Builtin, Input, KnownFailure, Parameters, op_test
+from tflite_testing.op_test import Builtin, Input, Parameters, op_test
 
 PADDINGS = table(
     "shape paddings",
@@ -127,13 +128,9 @@ def dilate(p: Parameters, x: Any, dilations: Any, value: Any) -> Any:
     return tf.tensor_scatter_nd_update(tf.fill(shape, value), places, tf.reshape(x, [-1]))
 
 
-FLOAT_PADDING = (
-    "The old quantizer makes PADV2's data an integer tensor and leaves its padding value float32, so the model fails "
-    "to prepare."
-)
 KNOWN_FAILURES = [
-    KnownFailure("padv2 quantize=int8", "run", FLOAT_PADDING, mode=OLD_QUANTIZER, runtime=CONVERTER),
-    KnownFailure("padv2 quantize=int16x8", "run", FLOAT_PADDING, runtime=CONVERTER),
+    known("old-quantizer-padding-value", "padv2 quantize=int8", "run", mode=OLD_QUANTIZER),
+    known("old-quantizer-padding-value", "padv2 quantize=int16x8", "run"),
     GPU_PAD_3D("mirror_pad dynamic=None fed=None mode=REFLECT quantize=None shape=[2,3,2]"),
     GPU_PAD_3D("pad dtype=None fed=None shape=[2,3,2]"),
     GPU_PAD_3D("pad fed=False quantize=None shape=[2,3,2]"),

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_EMPTY, GPU_RESIZE, GPU_SPARSE, MICRO_SPARSE
+from _faults import known
 from _operands import (
-    CONVERTER,
     QUANTIZED,
     UNFUSED,
     activate,
@@ -16,7 +16,7 @@ from _operands import (
     weights,
 )
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 BOTH = [False, True]
 
@@ -172,12 +172,7 @@ def einsum(p: Parameters, x: Any, y: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "einsum equation=bij,bij->b",
-        "convert",
-        "The converter fails on an einsum that sums over two axes and leaves an operand no free axis.",
-        runtime=CONVERTER,
-    ),
+    known("einsum-over-two-axes", "einsum equation=bij,bij->b", "convert"),
     GPU_EMPTY("fully_connected sizes=(0,6,5)"),
     GPU_RESIZE("batchmatmul form=resized"),
     GPU_SPARSE("fully_connected_sparse block=4"),

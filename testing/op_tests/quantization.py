@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from _operands import CONVERTER, weights
+from _faults import known
+from _operands import weights
 
-from tflite_testing.op_test import Builtin, Input, KnownFailure, Parameters, grid, op_test
+from tflite_testing.op_test import Builtin, Input, Parameters, grid, op_test
 
 BOUNDS = [(0.0, 6.0), (-3.0, 0.5), (-0.75, 2.0)]
 # Here zero lies halfway between two levels, and the range must move by half a step.
@@ -75,23 +76,7 @@ def fake_quant_weights(p: Parameters, x: Any, filters: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "quantize_dequantize bounds=(-1.0,1.0) narrow=False",
-        "mismatch",
-        "For a FakeQuant from -1 to 1, the converter rounds the zero point the other way than TensorFlow does, "
-        "so both bounds lie one step lower.",
-        runtime=CONVERTER,
-    ),
-    KnownFailure(
-        "quantize_dequantize narrow=True",
-        "mismatch",
-        "A converted FakeQuant loses its narrow_range, so values below the range come out one step under its bound.",
-        runtime=CONVERTER,
-    ),
-    KnownFailure(
-        "fake_quant_weights bits=5",
-        "mismatch",
-        "The converter rounds weights that a FakeQuant gave 5 bits once more, onto a grid of 8 bits.",
-        runtime=CONVERTER,
-    ),
+    known("fake-quant-zero-point", "quantize_dequantize bounds=(-1.0,1.0) narrow=False"),
+    known("fake-quant-narrow-range", "quantize_dequantize narrow=True"),
+    known("fake-quant-weights-rounded-twice", "fake_quant_weights bits=5"),
 ]

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import MICRO_SVDF
-from _movement import RUNTIME
+from _faults import known
 
-from tflite_testing.op_test import Builtin, Input, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import Builtin, Input, Parameters, grid, op_test, pairwise
 
 # Takes one step's input and the state. Gives the next state, whose first part is the output.
 Cell = Callable[[Any, list[Any]], list[Any]]
@@ -255,12 +255,6 @@ def svdf(p: Parameters, x: Any, over_features: Any, over_time: Any, bias: Any, h
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "bidirectional_sequence_lstm merged=True time_major=False batch=3",
-        "mismatch",
-        "With merged outputs and batch-major input, BIDIRECTIONAL_SEQUENCE_LSTM steps through its state by the width "
-        "of the merged output. Later sequences of a batch then use the wrong state, or memory past its end.",
-        runtime=RUNTIME,
-    ),
+    known("lstm-merged-outputs", "bidirectional_sequence_lstm merged=True time_major=False batch=3"),
     MICRO_SVDF("svdf bias=False"),
 ]

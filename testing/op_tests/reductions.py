@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 from _device_faults import GPU_CUMSUM, GPU_EMPTY, GPU_TOP_K, MICRO_SIZE
-from _operands import CONVERTER, LITERT, NUMBERS, QUANTIZED, Grid, one_of, operand, through_saved_model
+from _faults import known
+from _operands import NUMBERS, QUANTIZED, Grid, one_of, operand, through_saved_model
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 BOTH = [False, True]
 # The kernels merge neighbouring axes that are all reduced or all kept, so the pattern of the axes matters most.
@@ -198,24 +199,10 @@ def topk(p: Parameters, x: Any, k: Any) -> Any:
     return list(tf.math.top_k(x, p.k if k is None else k, index_type=p.index_type or tf.int32))
 
 
-CLIPPED_SUM = (
-    "The old quantizer gives a SUM's result the scale of its input, which clips every sum beyond the input's range."
-)
 KNOWN_FAILURES = [
-    KnownFailure(
-        "mean dtype=tf.uint8",
-        "mismatch",
-        "MEAN takes every uint8 tensor for a quantized one, and gives zeros for plain integers.",
-        runtime=LITERT,
-    ),
-    KnownFailure(
-        "sum range=(1,4) quantize=int8",
-        "mismatch",
-        CLIPPED_SUM,
-        mode="default|with-flex|forward-compat",
-        runtime=CONVERTER,
-    ),
-    KnownFailure("sum range=(1,4) quantize=int16x8", "mismatch", CLIPPED_SUM, runtime=CONVERTER),
+    known("mean-uint8", "mean dtype=tf.uint8"),
+    known("old-quantizer-clips-sums", "sum range=(1,4) quantize=int8", mode="default|with-flex|forward-compat"),
+    known("old-quantizer-clips-sums", "sum range=(1,4) quantize=int16x8"),
     GPU_CUMSUM("cumsum axis=-1|0"),
     GPU_EMPTY("mean|reduce_max|reduce_min|sum layout=([0,3],1)"),
     GPU_EMPTY("reduce_prod layout=([0,3],1)|([3,0],1)"),

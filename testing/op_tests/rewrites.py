@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from _device_faults import GPU_CAST, GPU_CONSTANT, GPU_LEAKY_RELU, GPU_POW
-from _operands import CONVERTER, L2_OF_WHOLE_TENSOR
+from _faults import known
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test
+from tflite_testing.op_test import Input, Parameters, grid, op_test
 
 BOTH = [False, True]
 CLAMPS = "MAXIMUM|MINIMUM|RELU|RELU6|RELU_N1_TO_1|RELU_0_TO_1"
@@ -198,20 +198,9 @@ def search_after_softmax(p: Parameters, x: Any) -> Any:
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "broadcast_by_neutral_constant op=maximum",
-        "mismatch",
-        "The converter makes a RELU of maximum(x, zeros), and drops the broadcast to the zeros' shape.",
-        runtime=CONVERTER,
-    ),
-    KnownFailure("l2norm_pattern axis=None", "mismatch", L2_OF_WHOLE_TENSOR, runtime=CONVERTER),
-    KnownFailure(
-        "l2norm_pattern axis=-1 keepdims=False",
-        "mismatch",
-        "The converter makes an L2_NORMALIZATION of x / sqrt(sum(x²)) even without keepdims, where the sums "
-        "broadcast along other axes than they were taken over.",
-        runtime=CONVERTER,
-    ),
+    known("relu-drops-broadcast", "broadcast_by_neutral_constant op=maximum"),
+    known("l2-norm-of-whole-tensor", "l2norm_pattern axis=None"),
+    known("l2-norm-without-keepdims", "l2norm_pattern axis=-1 keepdims=False"),
     GPU_CAST("cast_round_trip dtype=tf.float32 through=tf.float16"),
     GPU_CONSTANT("broadcast_by_neutral_constant op=add|div|mul|sub shapes=([3],[1,1,3])|([3],[2,3])"),
     GPU_CONSTANT("broadcast_by_neutral_constant op=pow_2 shapes=([3],[2,3])"),

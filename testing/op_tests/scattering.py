@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from _device_faults import GPU_ONE_HOT
-from _movement import RUNTIME, crossed, is_exported, operand, setting, table, varied
+from _faults import known
+from _movement import crossed, is_exported, operand, setting, table, varied
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, op_test
+from tflite_testing.op_test import Input, Parameters, op_test
 
 # `indices` is the shape of the list of places, and `depth` how many axes one place addresses.
 SCATTERS = table(
@@ -191,12 +192,7 @@ for name in ("max", "min", "prod", "sum"):
 
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "scatter_nd quantize=int8 lowest=1",
-        "mismatch",
-        "On int8 tensors, SCATTER_ND fills the places that no index names with the integer 0, not with the zero point.",
-        runtime=RUNTIME,
-    ),
+    known("int8-scatter-fills-code-zero", "scatter_nd quantize=int8 lowest=1"),
     GPU_ONE_HOT("one_hot resized=[0,2]|[2,5]"),
     GPU_ONE_HOT("one_hot fed=False shape=[2,3,2]"),
     GPU_ONE_HOT("one_hot depth=5 fed=False shape=[]"),

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from _device_faults import GPU_EMPTY, GPU_SELECT
-from _movement import CONVERTER, OLD_QUANTIZER, is_exported, operand, table, varied
+from _faults import known
+from _movement import OLD_QUANTIZER, is_exported, operand, table, varied
 
-from tflite_testing.op_test import Input, KnownFailure, Parameters, grid, op_test
+from tflite_testing.op_test import Input, Parameters, grid, op_test
 
 DTYPES = [tf.int8, tf.int16, tf.uint32, tf.int32, tf.int64, tf.bool]
 
@@ -139,13 +140,9 @@ def bucketize(p: Parameters, x: Any) -> Any:
     return tf.raw_ops.Bucketize(input=x, boundaries=p.boundaries)
 
 
-UNEQUAL_SCALES = (
-    "The old quantizer leaves the two sides of SELECT on different scales, and the kernel copies their integers as "
-    "they are, so the values of one side come out wrong."
-)
 KNOWN_FAILURES = [
-    KnownFailure("where quantize=int8", "mismatch", UNEQUAL_SCALES, mode=OLD_QUANTIZER, runtime=CONVERTER),
-    KnownFailure("where quantize=int16x8", "mismatch", UNEQUAL_SCALES, runtime=CONVERTER),
+    known("old-quantizer-select", "where quantize=int8", mode=OLD_QUANTIZER),
+    known("old-quantizer-select", "where quantize=int16x8"),
     GPU_EMPTY("where right=[0,2]"),
     GPU_SELECT("where_v2 condition=[3] dtype=None"),
     GPU_SELECT("where_v2 dynamic=True left=[1,5]|[2,3]"),

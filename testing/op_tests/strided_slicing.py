@@ -3,10 +3,11 @@
 from typing import Any
 
 import tensorflow as tf
-from _device_faults import GPU_CONSTANT, GPU_EMPTY, MICRO_SHRINK
-from _movement import CONVERTER, QUANTIZED, RUNTIME, crossed, is_exported, operand, setting, table, varied
+from _device_faults import GPU_CONSTANT, GPU_EMPTY
+from _faults import also_on_micro, known
+from _movement import QUANTIZED, crossed, is_exported, operand, setting, table, varied
 
-from tflite_testing.op_test import FOLDED, KnownFailure, Parameters, grid, op_test, pairwise
+from tflite_testing.op_test import FOLDED, Parameters, grid, op_test, pairwise
 
 RANGES = table(
     "shape begin end strides",
@@ -140,31 +141,13 @@ def slice_of_constant(p: Parameters, constant: Any, x: Any) -> Any:
     return x + constant[parse_index(p.index)]
 
 
-PAST_THE_END = (
-    "The converter rewrites a strided slice of stride 1 as SLICE without clamping its end, so x[2:5] of four elements "
-    "fails to convert, or fails to run if the size is dynamic."
-)
 DYNAMIC_VECTOR = "strided_slice_1d_exhaustive stride=1 dynamic=True"
 KNOWN_FAILURES = [
-    KnownFailure(
-        "strided_slice begin_mask=1 shrink_mask=1",
-        "mismatch",
-        "On an axis that is both in begin_mask and in shrink_axis_mask, STRIDED_SLICE takes element 0. TensorFlow "
-        "takes element `begin`.",
-        runtime=RUNTIME,
-    ),
-    KnownFailure(
-        "strided_slice_1d_exhaustive begin=2 end=5 stride=1 dynamic=False", "convert", PAST_THE_END, runtime=CONVERTER
-    ),
-    KnownFailure(f"{DYNAMIC_VECTOR} begin=0|2|4 end=5", "run", PAST_THE_END, delegate="none", runtime=CONVERTER),
-    KnownFailure(f"{DYNAMIC_VECTOR} begin=5 end=5", "run", PAST_THE_END, runtime=CONVERTER),
-    KnownFailure(
-        f"{DYNAMIC_VECTOR} begin=None|-6|-4|-1|2 end=0",
-        "mismatch",
-        "XNNPACK reads a strided slice's end of 0 as the end of the axis, so x[:0] of a dynamic size gives all of x.",
-        delegate="xnnpack",
-        runtime=RUNTIME,
-    ),
+    known("slice-masked-index", "strided_slice begin_mask=1 shrink_mask=1"),
+    known("slice-past-the-end", "strided_slice_1d_exhaustive begin=2 end=5 stride=1 dynamic=False", "convert"),
+    known("slice-past-the-end", f"{DYNAMIC_VECTOR} begin=0|2|4 end=5", "run", delegate="none"),
+    known("slice-past-the-end", f"{DYNAMIC_VECTOR} begin=5 end=5", "run"),
+    known("xnnpack-empty-slice", f"{DYNAMIC_VECTOR} begin=None|-6|-4|-1|2 end=0", delegate="xnnpack"),
     GPU_CONSTANT("resolve_constant_strided_slice dtype=tf.float32 index=1|...,*|1:,*|:,*|::-1,*|0,*"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|0|4|5|None end=-1|0 stride=3"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-1|-6|0|None end=-6 stride=3"),
@@ -176,5 +159,5 @@ KNOWN_FAILURES = [
     GPU_EMPTY("strided_slice_1d_exhaustive begin=0 dynamic=True end=-1 stride=1"),
     GPU_EMPTY("strided_slice_1d_exhaustive begin=-6 dynamic=True end=-6 stride=1"),
     GPU_EMPTY("strided_slice_np_style dynamic=True|[0] index=1:,...,::2"),
-    MICRO_SHRINK("strided_slice begin_mask=1 shrink_mask=1 fed=False"),
+    also_on_micro("slice-masked-index", "strided_slice begin_mask=1 shrink_mask=1 fed=False"),
 ]

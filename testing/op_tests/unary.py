@@ -4,9 +4,10 @@ from math import inf, nan
 
 import tensorflow as tf
 from _device_faults import GPU_EMPTY
-from _operands import CONVERTER, LITERT, QUANTIZED, one_of, unary_set
+from _faults import known
+from _operands import QUANTIZED, one_of, unary_set
 
-from tflite_testing.op_test import FOLDED, KnownFailure, grid
+from tflite_testing.op_test import FOLDED, grid
 
 POSITIVE = {"range": (0.25, 9)}
 MAGNITUDES = grid(values=[[1e-30, 1e-12, 1e-4, 1.0, 1e4, 1e12, 1e30]])
@@ -76,22 +77,8 @@ unary_set(
 )
 
 KNOWN_FAILURES = [
-    KnownFailure(
-        "exp values=[nan,*]", "mismatch", "XNNPACK's EXP turns NaN into 0.", delegate="xnnpack", runtime=LITERT
-    ),
-    KnownFailure(
-        "log values=[*,inf]",
-        "mismatch",
-        "Without AVX-512, XNNPACK's LOG gives 88.376 for inf.",
-        delegate="xnnpack",
-        runtime=LITERT,
-        cpu="without avx512f",
-    ),
-    KnownFailure(
-        "expm1 range=(-1e-06,1e-06)",
-        "mismatch",
-        "The converter writes expm1(x) as exp(x) - 1, which loses the digits of a small x: 1e-8 gives 0.",
-        runtime=CONVERTER,
-    ),
+    known("xnnpack-exp-of-nan", "exp values=[nan,*]", delegate="xnnpack"),
+    known("xnnpack-log-of-infinity", "log values=[*,inf]", delegate="xnnpack", cpu="without avx512f"),
+    known("expm1-loses-digits", "expm1 range=(-1e-06,1e-06)"),
     GPU_EMPTY("abs|ceil|cos|exp|expm1|floor|log|neg|reciprocal|round|rsqrt|sign|sin|sqrt|square shape=[2,0]"),
 ]

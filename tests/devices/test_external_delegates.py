@@ -1,10 +1,8 @@
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from on_host import start
+from on_host import compile_library, start
 from runtime_models import KEY, assert_same, convert, floats, spec, tf
 
 import tflite_testing
@@ -14,13 +12,6 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 
 # LiteRT's loader trips over its own half-made object when a library fails to load.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-def compile_library(source, library):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True, timeout=60)
-    return library
 
 
 @pytest.fixture(scope="module")

@@ -32,6 +32,25 @@ def test_noise_passes_with_a_note_and_a_fault_fails(lab, tf, function):
     lab.fails("mismatch", source, model=lab.convert(wrong))
 
 
+def absorbed(tf, x, gain):
+    return tf.sin((x * 0.01 + 100) - 100) * gain
+
+
+def saturated(tf, x, gain):
+    return (1 - tf.tanh(tf.abs(x) * 8)) * tf.exp(tf.abs(x) * 16) * gain
+
+
+def near_zero(tf, x, gain):
+    return tf.nn.elu(tf.abs(x) * -1e-4) * 1e4 * gain
+
+
+@pytest.mark.parametrize("function", [absorbed, saturated, near_zero])
+def test_noise_that_no_nudge_of_the_inputs_shows_passes_too(lab, tf, function):
+    source, wrong = (lab.save(lambda x, gain=gain: {"y": function(tf, x, gain)}, x=[1, 600]) for gain in (1.0, 1.2))
+    assert EXCUSED in lab.passes(source).out
+    lab.fails("mismatch", source, model=lab.convert(wrong))
+
+
 def test_other_references_have_noise_too(lab, tf, tmp_path):
     x = np.random.default_rng(0).uniform(-1, 1, (10, 1, 600)).astype("float32")
     np.save(tmp_path / "x.npy", x)

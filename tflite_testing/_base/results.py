@@ -236,6 +236,8 @@ class Diagnosis:
     """The indices of the ops among which the fault lies, if the evidence points to several."""
     quantization: Literal["clipping", "forced scale", "rounding", "weights"] | None = None
     """What in a quantization does the harm."""
+    known_fault: str | None = None
+    """The name of the known fault whose pattern the model holds there."""
 
 
 @dataclass(frozen=True)

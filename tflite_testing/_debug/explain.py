@@ -18,6 +18,7 @@ from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._debug.diagnosis.inquiry import Originals
 from tflite_testing._debug.diagnosis.run_failure import diagnose_failure
 from tflite_testing._debug.from_check import failing_case
+from tflite_testing._debug.known_faults import with_known_fault
 from tflite_testing._debug.tuning.ladder import Rung, ladder_of
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -99,6 +100,9 @@ class Explainer:
         is_lost = layer and fault.layer_name.startswith(tuple(outputs))
         found = (replace(fault, layer=layer) if is_lost else fault).diagnosis()
         return self._way_around(check, found, layer) if fault.device else found
+
+    def with_known_fault(self, check: Check, found: Diagnosis) -> Diagnosis:
+        return with_known_fault(found, check, self.session, self.originals.source)
 
     def _lead(self, check: Check, plan: FixedPlan, wrong: list[OutputResult]) -> tuple[Lead, FailingGraph]:
         case, source = self._with_layers(failing_case(check, plan, wrong)), check.reference.source

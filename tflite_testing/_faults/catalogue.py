@@ -19,15 +19,18 @@ SECTIONS: dict[str, list[Fault]] = {
 FAULTS = {fault.name: fault for faults in SECTIONS.values() for fault in faults}
 
 
-def faults_in(sighting: Sighting, at: Sequence[Term], before: Sequence[Term] = ()) -> list[str]:
-    """The names of those that explain a failure that shows `at` some terms. A slight one may lie `before` them."""
-    faults = (fault for fault in FAULTS.values() if fault.could_cause(sighting))
-    return [fault.name for fault in faults if fault.is_in(at) or (fault.is_slight and fault.is_in(before))]
+def faults_in(sighting: Sighting, at: Sequence[Term]) -> list[str]:
+    """The names of those that explain a failure that shows at some terms."""
+    return [name for name, fault in FAULTS.items() if fault.could_cause(sighting) and fault.is_in(at)]
 
 
-def faults_in_source(source: Any, sighting: Sighting, at: Collection[str], before: Collection[str] = ()) -> list[str]:
+def faults_in_source(source: Any, sighting: Sighting, at: Collection[str]) -> list[str]:
     """By the names of nodes. This runs in TensorFlow's worker."""
     from tflite_testing._faults.source_terms import SourceTerms
 
-    terms = SourceTerms(source.flat)
-    return faults_in(sighting, terms.results(at), terms.results(before))
+    return faults_in(sighting, SourceTerms(source.flat).results(at))
+
+
+def slight_faults_of(ops: Collection[str]) -> list[str]:
+    """Those by which one of these ops of the source loses digits, which a later op may magnify."""
+    return [name for name, fault in FAULTS.items() if fault.is_slight and set(fault.ops.split()) & set(ops)]

@@ -9,7 +9,7 @@ from tflite_testing._base.modes import BUILTIN
 from tflite_testing._faults.terms import Term
 
 CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
-_CRASH = re.compile("The interpreter (was killed|ended its process|gave no answer)")
+_CRASH = re.compile("The (interpreter|converter) (was killed|ended its process|gave no answer)")
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,12 @@ class Sighting:
     message: str
 
     @property
+    def is_crash(self) -> bool:
+        return bool(_CRASH.match(self.message))
+
+    @property
     def symptom(self) -> str:
-        if self.kind == "run" and _CRASH.match(self.message):
+        if self.kind == "run" and self.is_crash:
             return "crash"
         return self.kind if self.kind in ("convert", "run") else "mismatch"
 
@@ -39,7 +43,7 @@ class Fault:
       only_on: The devices that have it, between `|`, if builtin kernels do not.
       error: A regular expression that its message holds, if it fails to convert or to run.
       values: The same for a mismatch, if only some values show it.
-      is_slight: It loses digits, and so may show only where a later op magnifies that, on any device.
+      is_slight: It loses digits, and so may show only where a later op magnifies that.
     """
 
     name: str
@@ -57,15 +61,10 @@ class Fault:
     is_slight: bool = False
 
     def could_cause(self, sighting: Sighting) -> bool:
-        is_there = sighting.device in (self.only_on or BUILTIN).split("|") or self.is_slight
+        is_there = sighting.device in (self.only_on or BUILTIN).split("|")
         is_wrong_value = sighting.symptom in ("mismatch", "crash")
         has_words = re.search(self.values if is_wrong_value else self.error, sighting.message)
         return sighting.symptom in self.symptoms.split("|") and is_there and bool(has_words)
 
     def is_in(self, terms: Iterable[Term]) -> bool:
         return any((term.is_a(self.ops) or not self.ops) and self.holds(term) for term in terms)
-
-    @property
-    def anchor(self) -> str:
-        """Of its section in docs/known_faults.md."""
-        return re.sub(r"[^\w\- ]", "", self.title.lower()).replace(" ", "-")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tflite_testing._faults.fault import RUNTIME, Fault
-from tflite_testing._faults.patterns import BINARY_KERNELS, constant, varying
+from tflite_testing._faults.patterns import BINARY_KERNELS, behind, constant, varying
 from tflite_testing._faults.terms import FileTerm, Term
 
 _GPU: Any = {"release": RUNTIME, "only_on": "gpu|gpu_fp16"}
@@ -69,12 +69,13 @@ FAULTS = [
         **_GPU,
     ),
     Fault(
-        "gpu-boolean-constant",
-        "On the GPU, a constant of booleans is misread",
-        "A logical op or a comparison with a constant of several booleans gives wrong values, whatever the shapes.",
-        "Feed the booleans as an input, or compute with floats of 0 and 1.",
+        "gpu-integer-constant",
+        "On the GPU, a constant of integers or booleans is misread where it is broadcast",
+        "A binary op gives wrong values if a constant of several integers or booleans has fewer axes than the result. "
+        "Mostly it gives zeros, and a subtraction may swap its operands.",
+        "Give the constant the shape of the result, or compute in floats.",
         BINARY_KERNELS,
-        lambda t: (c := constant(t)) and c.dtype == "bool",
+        lambda t: (c := constant(t)) and "float" not in c.dtype and not c.scale and c.size > 1 and c.shape != t.shape,
         **_GPU,
     ),
     Fault(
@@ -88,22 +89,13 @@ FAULTS = [
         **_GPU,
     ),
     Fault(
-        "gpu-constant-broadcasts-input",
-        "On the GPU, a constant cannot broadcast the other operand",
-        "If the result of a binary op has more axes or values than its computed operand, the accelerator still reads "
-        "that operand as if it had the result's shape.",
-        "Reshape and tile the computed operand to the result's shape first.",
+        "gpu-constant-adds-axes",
+        "On the GPU, a constant with more axes than the other operand shifts that operand's axes",
+        "If a constant gives the result of a binary op more axes than its computed operand has, the accelerator still "
+        "takes that operand's first axis for the batch. So x[2, 3] + constant[1, 1, 3] reads the first row twice.",
+        "Give the constant no more axes than x, and reshape the result.",
         BINARY_KERNELS,
-        lambda t: constant(t) and varying(t).shape != t.shape,
-        **_GPU,
-    ),
-    Fault(
-        "gpu-constant-first",
-        "On the GPU, a constant matrix as the first operand changes places with the second",
-        "For a constant of two axes, SUB, DIV and the comparisons compute x - c where the model has c - x.",
-        "Give the constant four axes.",
-        BINARY_KERNELS,
-        lambda t: t[0].is_constant and t[0].size > 1,
+        lambda t: constant(t) and varying(t).rank < t.rank,
         **_GPU,
     ),
     Fault(
@@ -112,9 +104,57 @@ FAULTS = [
         "The accelerator pads channels with zeros to a multiple of 4, and divides by those too. The infinities then "
         "reach the next op that sums over channels.",
         "Use a multiple of 4 channels.",
-        "",
-        lambda t: isinstance(t, FileTerm) and any(map(_is_a_quotient, t.operands)),
+        "FULLY_CONNECTED BATCH_MATMUL CONV_2D TRANSPOSE_CONV SUM MEAN REDUCE_PROD SOFTMAX",
+        lambda t: any(map(_is_a_quotient, t.operands)),
         values="got (nan|-?inf)",
+        **_GPU,
+    ),
+    Fault(
+        "gpu-computed-grouped-filter",
+        "On the GPU, a grouped convolution with a computed filter ignores its groups",
+        "CONV_2D gives wrong values for all groups but the first if its filter is no constant.",
+        "Split the channels, and convolve each group by itself.",
+        "CONV_2D",
+        lambda t: not t[1].is_constant and t[1].shape[-1] != t[0].shape[-1],
+        **_GPU,
+    ),
+    Fault(
+        "gpu-pad-value-before-convolution",
+        "On the GPU, a convolution pads with zeros, whatever the PADV2 before it says",
+        "The accelerator merges a PADV2 into the convolution after it, and does not look at its value.",
+        "Subtract the value, pad with zeros, and add it again.",
+        "CONV_2D DEPTHWISE_CONV_2D",
+        lambda t: t[0].op == "PADV2" and not t[0][2].is_all(0),
+        **_GPU,
+    ),
+    Fault(
+        "gpu-pad-integers",
+        "On the GPU, PAD of integers gives zeros",
+        "PAD of an int32 tensor loses its values.",
+        "Cast to float32 while you pad.",
+        "PAD PADV2",
+        lambda t: t.dtype == "int32",
+        **_GPU,
+    ),
+    Fault(
+        "gpu-cast-to-unsigned",
+        "On the GPU, a cast of a negative integer to uint8 gives 255",
+        "TensorFlow keeps the low 8 bits, so that -2 becomes 254. The accelerator gives 255 for any negative number.",
+        "Take x % 256 first.",
+        "CAST",
+        lambda t: t.dtype == "uint8" and t[0].dtype.startswith("int"),
+        **_GPU,
+    ),
+    Fault(
+        "gpu-split-dynamic-batch",
+        "On the GPU, a split of a dynamic first axis fails to build its shader",
+        "A dynamic axis is stored with the size 1. The shader for a split along it then has no coordinate for the "
+        "batch.",
+        "Convert the model at the shape that ships.",
+        "SPLIT SPLIT_V",
+        lambda t: any(None in one.shape[:1] for one in t.operands),
+        symptoms="run",
+        error="BATCH axis",
         **_GPU,
     ),
     Fault(
@@ -131,8 +171,9 @@ FAULTS = [
         "On the GPU, ARG_MAX may give an index past the end",
         "The accelerator pads channels with zeros to a multiple of 4, and one of those wins if all values are "
         "negative.",
-        "Add a constant that makes the values positive, or use a multiple of 4 channels.",
+        "Use a multiple of 4 channels, or pad to one with a low value.",
         "ARG_MAX",
+        lambda t: (t[0].shape[-1] or 1) % 4,
         **_GPU,
     ),
     Fault(
@@ -233,8 +274,10 @@ FAULTS = [
         "On the GPU, ONE_HOT is right only along the last axis",
         "ONE_HOT is wrong for a scalar, and for any axis but the last, where it may crash.",
         "Use the last axis of indices that are no scalar, and transpose.",
-        "ONE_HOT",
-        lambda t: t.rank == 1 or t.option("axis") not in (-1, t.rank - 1),
+        "",
+        lambda t: (
+            (p := behind(t, "ADD MUL")).op == "ONE_HOT" and (p.rank == 1 or p.option("axis") not in (-1, p.rank - 1))
+        ),
         symptoms="mismatch|crash",
         **_GPU,
     ),
@@ -296,12 +339,12 @@ FAULTS = [
     Fault(
         "gpu-select-broadcast",
         "On the GPU, SELECT_V2 broadcasts its condition along the wrong axis",
-        "SELECT_V2 broadcasts a vector of conditions along the first axis instead of the last. With dynamic sizes it "
-        "may crash.",
+        "SELECT_V2 broadcasts a vector of conditions along the first axis instead of the last. With other shapes it "
+        "may crash, or fail to build its shader. The converter makes such an op of divide_no_nan and its like.",
         "Broadcast all three operands to one shape first.",
         "SELECT_V2",
         lambda t: any(one.shape != t.shape or one.is_dynamic for one in t.operands),
-        symptoms="mismatch|crash",
+        symptoms="mismatch|crash|run",
         **_GPU,
     ),
     Fault(

@@ -3,6 +3,7 @@
 from tflite_testing._faults.fault import CONVERTER, Fault
 from tflite_testing._faults.terms import Term
 
+_LAST_DIGITS = r"worst error [\d.]+e-(0[7-9]|[1-9]\d)"
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel"
 
 
@@ -40,6 +41,7 @@ FAULTS = [
         "Take x itself where it is small, with tf.where.",
         "Expm1",
         release=CONVERTER,
+        values=_LAST_DIGITS,
         is_slight=True,
     ),
     Fault(
@@ -49,16 +51,7 @@ FAULTS = [
         "Take x itself where it is small, with tf.where.",
         "Log1p",
         release=CONVERTER,
-        is_slight=True,
-    ),
-    Fault(
-        "selu-loses-digits",
-        "`selu` and `elu` of a small negative number lose their digits",
-        "Both are computed as exp(x) - 1, SELU by the converter's formula and ELU by its builtin kernel, where "
-        "TensorFlow is exact to the last digits.",
-        "Scale the input so that it is not all near zero, or allow an atol of 1e-7.",
-        "Selu Elu",
-        release=CONVERTER,
+        values=_LAST_DIGITS,
         is_slight=True,
     ),
     Fault(
@@ -69,7 +62,19 @@ FAULTS = [
         "Above 20, take x itself, and below -10 take exp(x), with tf.where.",
         "Softplus",
         release=CONVERTER,
+        values=rf"{_LAST_DIGITS}|got (inf|88\.72)",
         is_slight=True,
+    ),
+    Fault(
+        "atan2-does-not-broadcast",
+        "`atan2` of two shapes does not convert",
+        "The converter writes ATAN2 whatever the shapes, and then refuses it unless both operands have one shape. It "
+        "also drops a tile that would have made them alike.",
+        "Bring the operands to one shape with tf.broadcast_to.",
+        "Atan2",
+        release=CONVERTER,
+        symptoms="convert",
+        error="atan2' op requires the same type|unresolved materialization",
     ),
     Fault(
         "slice-past-the-end",

@@ -21,15 +21,6 @@ FAULTS = [
         **_MICRO,
     ),
     Fault(
-        "micro-division-by-zero",
-        "On TFLite Micro, DIV by 0 gives a finite number",
-        "DIV clamps its result to the finite floats, as the builtin kernel does.",
-        "Keep zeros out of the divisor.",
-        "DIV",
-        values="expected -?inf",
-        **_MICRO,
-    ),
-    Fault(
         "micro-dequantize-channels",
         "On TFLite Micro, DEQUANTIZE uses one channel's scale for all",
         "Weights that are quantized by channel are unpacked with the first channel's scale. A layer that is left in "
@@ -55,15 +46,6 @@ FAULTS = [
         "Put it straight after a layer, into which the converter fuses it.",
         "RELU6",
         lambda t: t.scale != t[0].scale,
-        **_MICRO,
-    ),
-    Fault(
-        "micro-slice-masked-index",
-        "On TFLite Micro, STRIDED_SLICE takes element 0 of an axis that is masked and shrunk",
-        "STRIDED_SLICE takes element 0 of an axis in both begin_mask and shrink_axis_mask, as the builtin kernel does.",
-        "Clear that axis's bit in begin_mask.",
-        "STRIDED_SLICE",
-        lambda t: t.option("begin_mask") & t.option("shrink_axis_mask"),
         **_MICRO,
     ),
     Fault(

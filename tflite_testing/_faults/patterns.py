@@ -38,7 +38,7 @@ def is_widened(term: Term) -> bool:
 
 
 def behind(term: Term, ops: str) -> Term:
-    """What comes before a run of these ops."""
-    while term.is_a(ops) and varying(term) is not term:
+    """What comes before a run of these ops, whose other operands are constants."""
+    while term.is_a(ops) and sum(not one.is_constant for one in term.operands) == 1:
         term = varying(term)
     return term

@@ -15,6 +15,52 @@ from tflite_testing._faults.patterns import (
 )
 from tflite_testing._faults.terms import Term
 
+_OF_SHAPES = "(?i)shape|dim|rank|broadcast|elements|inferred type"
+
+
+def _puts_a_constant_before_a_transpose(term: Term) -> bool:
+    """-x + c becomes c - x. A constant of some other rank stays where it is."""
+    fixed = constant(term)
+    is_first = fixed and (term.operand("Neg") if term.is_a(ADDS) else fixed is term[0]) and fixed.rank in (0, term.rank)
+    before = behind(varying(term), f"Neg Reshape Squeeze ExpandDims {ARITHMETIC}")
+    has_transpose = before.is_a("Transpose Einsum") or (before.is_a(PRODUCTS) and before[0].is_constant)
+    return has_transpose and bool(is_first or term.is_a("Reciprocal Inv"))
+
+
+def _activated(term: Term) -> Term:
+    """What comes before the clamps that the converter can fuse."""
+    while term.is_a("Relu Relu6") or (
+        term.is_a(ACTIVATIONS) and has_constant(term, 0, 6, 1, -1) and not term.is_constant
+    ):
+        term = term[0] if len(term.operands) == 1 else varying(term)
+    return term
+
+
+def _without_no_ops(term: Term) -> Term:
+    while not term.is_constant and term.operands and varying(term).shape == term.shape:
+        is_neutral = has_constant(term, 0 if term.is_a(f"{ADDS} Sub") else 1) and term.is_a(ARITHMETIC)
+        if not is_neutral and not term.is_a("Reshape BroadcastTo Tile"):
+            break
+        term = varying(term)
+    return term
+
+
+def _activates_computed_matrices(term: Term) -> bool:
+    product = _without_no_ops(_activated(term))
+    if product is term or not product.is_a(PRODUCTS) or product[1].is_constant:
+        return False
+    return product.rank == 2 and (product[1].rank == 2 or product.op == "Einsum")
+
+
+def _has_another_padding(term: Term) -> bool:
+    layer = behind(term[0], f"{ADDS} Squeeze")
+    if not layer.is_a(CONVOLUTIONS) or (spread := behind(layer[0], "ExpandDims")).op != "SpaceToBatchND":
+        return False
+    rates, windows = spread[1].numbers, layer[1].shape[:2]
+    spans = [rate * ((window or 1) - 1) for rate, window in zip(rates, windows[-len(rates) :], strict=False)]
+    padding = [padded - cropped for padded, cropped in zip(spread[2].numbers, term[2].numbers, strict=False)]
+    return any(padding) and padding != [side for span in spans for side in (span // 2, span - span // 2)]
+
 
 def _l2_sum(term: Term) -> Term | None:
     """The sum of squares by whose root a tensor is divided."""
@@ -35,6 +81,19 @@ def _sums_two_axes(term: Term) -> bool:
     return len(set(left) & set(right) - set(result)) > 1 and has_no_free_axis
 
 
+def _needs_a_transpose(term: Term) -> bool:
+    operands, _, result = term.option("equation").partition("->")
+    left, _, right = operands.partition(",")
+    summed = left[-1:] if term[0].op == "Transpose" else left[-2:-1]
+    return len(set(left) & set(right)) == 1 and summed in set(right) - set(result) and len(right) > 2
+
+
+def _is_times_zero(term: Term) -> bool:
+    """Of a batch normalization, the scale counts."""
+    is_zero = term[1].is_all(0) if term.op.startswith("FusedBatchNorm") else has_constant(term, 0)
+    return is_zero and varying(term).is_dynamic
+
+
 def _tiles_an_open_axis(term: Term) -> bool:
     return any(size is None and times > 1 for size, times in zip(term[0].shape, term[1].numbers, strict=False))
 
@@ -50,11 +109,8 @@ FAULTS = [
         "The converter moves a transpose behind a subtraction or a division, and puts the constant second wherever it "
         "stood. So 1 - transpose(x) changes its sign, and 1 / transpose(x) gives transpose(x).",
         "Subtract or divide first, and transpose the result.",
-        "Sub RealDiv Div Reciprocal Inv AddV2 Add",
-        lambda t: (
-            (t.is_a("Reciprocal Inv") or t[0].is_constant or t.operand("Neg"))
-            and behind(varying(t), "Neg Reshape Squeeze ExpandDims").op == "Transpose"
-        ),
+        "Sub RealDiv Div Xdivy Reciprocal Inv AddV2 Add",
+        _puts_a_constant_before_a_transpose,
         release=CONVERTER,
     ),
     Fault(
@@ -64,7 +120,7 @@ FAULTS = [
         "none. So relu(x @ y) gives x @ y, if neither is a constant and no bias follows.",
         "Give both matrices a leading axis of 1, and drop it after the activation.",
         ACTIVATIONS,
-        lambda t: (p := behind(t, ACTIVATIONS)).is_a(PRODUCTS) and p[1].rank == 2 and not p[1].is_constant,
+        _activates_computed_matrices,
         release=CONVERTER,
     ),
     Fault(
@@ -73,19 +129,20 @@ FAULTS = [
         "The converter fuses the activation into the addition, learns later that it adds zeros, and then drops both.",
         "Add a constant of zeros, or leave the addition out.",
         ACTIVATIONS,
-        lambda t: (p := behind(t, ACTIVATIONS)).is_a(f"{ADDS} Sub") and has_constant(p, 0),
+        lambda t: (p := _activated(t)).is_a(f"{ADDS} Sub") and p is not t and p.operand("ZerosLike"),
         release=CONVERTER,
     ),
     Fault(
         "dynamic-times-zero",
         "`x * 0` of a dynamic shape has no values",
         "The converter replaces a product with zeros by a constant, which cannot have a dynamic axis. That axis gets "
-        "the size 0 or 1, or the conversion fails. So it is with divide_no_nan and multiply_no_nan.",
+        "the size 0 or 1, or the conversion fails. So it is with 0 / x and divide_no_nan.",
         "Write tf.zeros_like(x).",
-        "Mul MulNoNan DivNoNan Xlogy Xdivy",
-        lambda t: has_constant(t, 0) and varying(t).is_dynamic,
+        "Mul MulNoNan DivNoNan Xlogy Xdivy RealDiv FusedBatchNormV3",
+        _is_times_zero,
         release=CONVERTER,
         symptoms="mismatch|convert|run|crash",
+        error=f"{_OF_SHAPES}|SmallVector",
     ),
     Fault(
         "dynamic-tile-dropped",
@@ -93,12 +150,24 @@ FAULTS = [
         "The converter takes the tile for a broadcast, since both sizes are unknown and so look alike. tile(x, [2, "
         "1]) + 1 of a dynamic batch then has the rows of x only once.",
         "Do the arithmetic first and tile its result, or write the tile as tf.concat.",
-        ARITHMETIC,
+        f"{ARITHMETIC} DivNoNan MulNoNan",
         lambda t: any(
             p.op == "Tile" and _tiles_an_open_axis(p) for p in (behind(one, "Transpose") for one in t.operands)
         ),
         release=CONVERTER,
         symptoms="mismatch|run",
+    ),
+    Fault(
+        "sum-before-broadcast",
+        "A sum over a broadcast is taken along the wrong axis",
+        "The converter moves a sum before a broadcast that adds axes, and leaves the number of the sum's axis as it "
+        "was. So the sum of broadcast_to(x[3], [4, 3]) along axis 0 adds up the three values of x.",
+        "Reshape x to the rank of the broadcast first.",
+        "Sum",
+        lambda t: t[0].op == "BroadcastTo" and t[0][0].rank < t[0].rank,
+        release=CONVERTER,
+        symptoms="mismatch|convert|run",
+        error=_OF_SHAPES,
     ),
     Fault(
         "row-select-becomes-column-select",
@@ -119,12 +188,10 @@ FAULTS = [
         "another shape or other values.",
         "Pad with tf.pad, and give `dilations` to tf.nn.conv2d with VALID padding.",
         "BatchToSpaceND",
-        lambda t: (
-            (p := behind(t[0], f"{ADDS} Squeeze")).is_a(CONVOLUTIONS)
-            and behind(p[0], "ExpandDims").op == "SpaceToBatchND"
-        ),
+        _has_another_padding,
         release=CONVERTER,
         symptoms="mismatch|convert|run",
+        error=_OF_SHAPES,
     ),
     Fault(
         "transposed-convolution-scalar-bias",
@@ -162,10 +229,12 @@ FAULTS = [
         "the other clamps that become one op. With a fixed shape after it, the conversion fails.",
         "Broadcast x first, or compare with a scalar.",
         "Maximum Minimum",
-        lambda t: is_widened(t) and has_constant(t, 0, 6, 1, -1),
+        lambda t: any(
+            is_widened(one) and has_constant(one, 0, 6, 1, -1) for one in (t, varying(t)) if one.is_a(ACTIVATIONS)
+        ),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
-        error="(?i)relu|shape|dims",
+        error=_OF_SHAPES,
     ),
     Fault(
         "function-drops-broadcast",
@@ -186,9 +255,12 @@ FAULTS = [
         "fails to convert, or its output lacks an axis.",
         "Reshape the convolution's result to five axes first.",
         ARITHMETIC,
-        lambda t: is_widened(t) and behind(t, f"{ARITHMETIC} {ACTIVATIONS}").is_a(CONVOLUTIONS),
+        lambda t: (
+            t.rank > varying(t).rank and constant(t) and behind(t, f"{ARITHMETIC} {ACTIVATIONS}").is_a(CONVOLUTIONS)
+        ),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
+        error=_OF_SHAPES,
     ),
     Fault(
         "mean-drops-axes",
@@ -207,9 +279,10 @@ FAULTS = [
         "to the factor's shape.",
         "Reshape x to the larger rank before you multiply it.",
         PRODUCTS,
-        lambda t: (p := t.operand("Mul RealDiv")) and is_widened(p) and constant(t),
+        lambda t: (p := t.operand("Mul RealDiv")) and p.rank > varying(p).rank and constant(p) and constant(t),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
+        error=_OF_SHAPES,
     ),
     Fault(
         "five-axes-refused",
@@ -255,6 +328,77 @@ FAULTS = [
         release=CONVERTER,
     ),
     Fault(
+        "einsum-drops-transpose",
+        "An einsum with two free axes in its second operand loses a transpose",
+        "If the axis that is summed is the last but one of x, and y has two free axes, the converter drops the "
+        "transpose of x. With square matrices the values are wrong, and with others the model fails to run.",
+        "Transpose x yourself, and use tf.tensordot.",
+        "Einsum",
+        _needs_a_transpose,
+        release=CONVERTER,
+        symptoms="mismatch|run",
+        error="FULLY_CONNECTED",
+    ),
+    Fault(
+        "uniform-bias-widens-product",
+        "A uniform constant that widens a matrix product does not convert",
+        "The converter takes a constant whose values are all alike for a scalar, and makes it the bias of the "
+        "product, though it has more columns than the product does.",
+        "Add a scalar, and tile the result.",
+        f"{ADDS} Sub",
+        lambda t: is_widened(t) and behind(varying(t), "Reshape").is_a(PRODUCTS),
+        release=CONVERTER,
+        symptoms="convert",
+        error="number of elements",
+    ),
+    Fault(
+        "no-nan-product-loses-shape",
+        "`multiply_no_nan(x, zeros)` has the shape of the zeros",
+        "The converter replaces the product by its constant of zeros, and drops the broadcast to the shape of x. So "
+        "it is with divide_no_nan.",
+        "Write tf.zeros_like(x).",
+        "MulNoNan DivNoNan Xlogy Xdivy",
+        lambda t: has_constant(t, 0) and (c := constant(t)) and c.shape != t.shape,
+        release=CONVERTER,
+        symptoms="mismatch|convert|run",
+        error=_OF_SHAPES,
+    ),
+    Fault(
+        "transpose-of-unknown-rank",
+        "A transpose that moves no axis of a tensor of unknown rank does not convert",
+        "The converter drops the transpose, and with it the rank of its result. If that is an output, the types "
+        "disagree.",
+        "Leave the transpose out, or name the axes that tf.squeeze is to drop.",
+        "Transpose",
+        lambda t: t[1].numbers == sorted(t[1].numbers),
+        release=CONVERTER,
+        symptoms="convert",
+        error="doesn't match function result type",
+    ),
+    Fault(
+        "constant-select-drops-broadcast",
+        "`where(True, x, y)` of dynamic shapes loses the shape of y",
+        "The converter replaces a choice by a constant condition with the side that is chosen. If both sides have a "
+        "dynamic axis, it takes them for alike, though one may have to be broadcast to the other.",
+        "Broadcast the chosen side first, with tf.broadcast_to.",
+        "SelectV2",
+        lambda t: len(set(t[0].numbers)) == 1 and t.is_dynamic,
+        release=CONVERTER,
+        symptoms="mismatch|run",
+    ),
+    Fault(
+        "concat-of-scaled-column",
+        "The converter crashes on `concat([x * 2, y, y])` of single columns",
+        "The converter tries to move a product with a scalar out of a concatenation of three or more slices of size "
+        "1. It crashes if the first is such a product, and another comes twice.",
+        "Concatenate two at a time.",
+        "ConcatV2",
+        lambda t: t[0].is_a("Mul RealDiv") and len(set(t.operands)) < len(t.operands),
+        release=CONVERTER,
+        symptoms="convert",
+        error="killed",
+    ),
+    Fault(
         "einsum-over-two-axes",
         "An einsum that sums over two axes does not convert",
         "The converter fails on an einsum that sums over two axes and leaves an operand no free axis.",
@@ -263,5 +407,6 @@ FAULTS = [
         _sums_two_axes,
         release=CONVERTER,
         symptoms="convert|run|mismatch",
+        error=_OF_SHAPES,
     ),
 ]

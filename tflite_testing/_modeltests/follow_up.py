@@ -26,6 +26,7 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
         if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_fault:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
     check, diagnosis = _diagnosed(check, checker, any(finding.kind == "run" for finding in news))
+    diagnosis = diagnosis and checker.explainer(check).with_known_fault(check, diagnosis)
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
 
 

@@ -86,7 +86,8 @@ class _ModelTest:
         try:
             model, source, notes = obtain_model(request, self._session)
         except ConversionFailed as failure:
-            return replace(result, findings=(Finding("convert", f"{failure.message}{self._keep_log(failure)}"),))
+            message = "\n".join([failure.message, *self._known_fault(failure)]) + self._keep_log(failure)
+            return replace(result, findings=(Finding("convert", message),))
         kernels, quantized_kernels = count_kernels(model)
         result = replace(result, kernels=kernels, quantized_kernels=quantized_kernels, notes=notes)
         result = replace(result, model_bytes=len(model.content), quantized_ends=quantized_ends(model))
@@ -123,6 +124,15 @@ class _ModelTest:
                 result = replace(result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=notes)
             result = self._with_check(result, check, checker)
         return result
+
+    def _known_fault(self, failure: ConversionFailed) -> list[str]:
+        """A failure that is expected is not looked into."""
+        from tflite_testing._debug.known_faults import behind_conversion_error
+
+        results, source = self._request.results, self._request.reference.source
+        if not results.diagnose or results.expected_failure or source.tensorflow_model is None:
+            return []
+        return behind_conversion_error(failure.message, self._session, OpenSource(source))
 
     def _keep_log(self, failure: ConversionFailed) -> str:
         """Saves the converter's whole log, and gives the sentence that says where."""

@@ -14,6 +14,8 @@ _FLATTENING = (
 )
 # Where one kernel gives 0, another gives one of the smallest floats.
 _UNDERFLOWING = ("Exp", "Sigmoid", "Softmax")
+# Below zero they are exp(x) - 1, so they err as a number near 1 does, however small they are.
+_LESS_ONE = ("Elu", "Selu")
 _LEAST, _WIDTH, _DUST = (f"rules_tflite/{name}" for name in ("least_factor", "width_of_factors", "dust"))
 
 
@@ -42,8 +44,14 @@ def with_moving_results(graph_def: Any, fed: Collection[str]) -> tuple[Any, list
             seeds.append(add(f"{own}seed", "Placeholder", dtype=tf.int32) + ":0")
             shape = add(f"{own}shape", "Shape", exact, T=tf.float32, out_type=tf.int32)
             drawn = add(f"{own}drawn", "StatelessRandomUniform", shape, seeds[-1], T=tf.int32, Tseed=tf.int32)
-            factor = add(f"{own}factor", "AddV2", add(f"{own}spread", "Mul", drawn, _WIDTH), _LEAST)
-            moved = add(f"{own}moved" if node.op in (*_SUMS, *_UNDERFLOWING) else node.name, "Mul", exact, factor)
+            spread = add(f"{own}spread", "Mul", drawn, _WIDTH)
+            is_last = node.op not in (*_SUMS, *_UNDERFLOWING, *_LESS_ONE)
+            moved = add(node.name if is_last else f"{own}moved", "Mul", exact, add(f"{own}by", "AddV2", spread, _LEAST))
+            if node.op in _LESS_ONE:
+                below = add(
+                    f"{own}below", "Relu", add(f"{own}sign", "Sign", add(f"{own}negated", "Neg", node.input[0]))
+                )
+                add(node.name, "Sub", moved, add(f"{own}dust", "Mul", below, spread))
             if node.op in _UNDERFLOWING:
                 add(node.name, "AddV2", moved, add(f"{own}dust", "Mul", drawn, _DUST))
             if node.op in _SUMS:  # A whole number may be an index or a mask.

@@ -11,8 +11,8 @@ from tflite_testing._base.tensors import DEFAULT_SIGNATURE
 from tflite_testing._convert.errors import ConversionFailed, summarize
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._convert.settings import configure
-from tflite_testing._debug.fuzzing.builder import replayed
 from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph, Prepared
+from tflite_testing._debug.fuzzing.replay import replayed
 from tflite_testing._debug.shrinking.graphs import whole_graph
 from tflite_testing._model.cutting import Cutter
 from tflite_testing._model.flatbuffer import Flatbuffer

@@ -10,21 +10,15 @@ import numpy as np
 from tflite_testing._base.calls import Call
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE
 from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph, DrawnNode
-from tflite_testing._tf.eager import eager_tensor, execute
+from tflite_testing._debug.fuzzing.replay import run_node, usable
+from tflite_testing._tf.eager import eager_tensor
 from tflite_testing._tf.graphs import find_op_def
 from tflite_testing._tf.private import tf
 
 SAMPLES = 4
-# What an op makes of NaN, of an infinity or of an overflow is seldom defined. The product of two such integers fits.
-_LARGEST = {"f": 1e6, "i": 30_000}
-_MOST_VALUES, _MOST_AXES = 2000, 5
 
 Size = int | tuple[int, ...]
 """Of an axis. That of a dynamic one is given for each sample."""
-
-
-class Unfit(Exception):
-    """The op does not take these operands, or its result is of no use."""
 
 
 @dataclass(eq=False)
@@ -105,8 +99,8 @@ class Builder:
         keys = tuple(f"op{len(self.nodes)}:{n}" for n in range(used or count))
         node = DrawnNode(op, definition, tuple(one.key for one in inputs), keys, settings, count, keywords)
         varies = op not in ("Shape", "Size") and any(one.varies for one in inputs)
-        rows = _run(node, [one.tensors for one in inputs])
-        made = [Value(key, list(map(_usable, row)), row, varies) for key, row in zip(keys, rows, strict=True)]
+        rows = run_node(node, [one.tensors for one in inputs])
+        made = [Value(key, list(map(usable, row)), row, varies) for key, row in zip(keys, rows, strict=True)]
         self.nodes.append(node)
         self._varying.update(keys * varies)
         return made
@@ -116,38 +110,6 @@ class Builder:
         keys, varying = tuple(one.key for one in outputs), frozenset(self._varying)
         parts = self._inputs, frozenset([*self._inputs, *self._constants]), tuple(self.nodes), self._constants
         return DrawnGraph(calls, *parts, keys, self._open_axes, varying, _versions()).pruned()
-
-
-def replayed(graph: DrawnGraph) -> dict[str, list[np.ndarray]] | None:
-    """Every tensor in every sample. None if the graph would not have been drawn with these values and shapes."""
-    count = len(next(iter(graph.inputs.values())))
-    arrays = graph.inputs | {key: [value] * count for key, value in graph.values.items()}
-    tensors = {key: list(map(eager_tensor, values)) for key, values in arrays.items()}
-    try:
-        for node in graph.nodes:
-            for key, row in zip(node.results, _run(node, [tensors[key] for key in node.inputs]), strict=True):
-                tensors[key], arrays[key] = row, list(map(_usable, row))
-    except Unfit:
-        return None
-    return arrays
-
-
-def _run(node: DrawnNode, inputs: list[list[Any]]) -> list[list[Any]]:
-    """By result, and then by sample."""
-    try:
-        rows = [execute(node.op, node.output_count, list(row), node.attributes) for row in zip(*inputs, strict=True)]
-    except tf.errors.OpError as error:
-        raise Unfit(error.message) from None
-    return [list(row) for row in zip(*rows, strict=True)][: len(node.results)]
-
-
-def _usable(tensor: Any) -> np.ndarray:
-    array = np.asarray(tensor.numpy())
-    if array.size > _MOST_VALUES or array.ndim > _MOST_AXES:
-        raise Unfit("It is too large.")
-    if (most := _LARGEST.get(array.dtype.kind)) and not np.abs(array, dtype=np.float32).max(initial=0) <= most:
-        raise Unfit("Its values are too large, or no numbers.")
-    return array
 
 
 def _plain(value: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tflite_testing._debug.fuzzing.builder import SAMPLES, Builder, Size, Unfit, Value
+from tflite_testing._debug.fuzzing.builder import SAMPLES, Builder, Size, Value
+from tflite_testing._debug.fuzzing.replay import Unfit
 
 T = TypeVar("T")
 

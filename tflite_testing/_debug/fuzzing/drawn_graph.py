@@ -10,8 +10,8 @@ from tflite_testing._base.calls import Call
 from tflite_testing._base.tensors import Tensors, TensorSpec, format_shape
 from tflite_testing._check.session import Session
 from tflite_testing._convert.errors import ConversionFailed
-from tflite_testing._debug.shrinking.graph_specimen import Evaluated, GraphNode, GraphSpecimen
-from tflite_testing._debug.shrinking.specimen import MOST_SETTINGS
+from tflite_testing._debug.shrinking.graph_specimen import GraphNode, GraphSpecimen
+from tflite_testing._debug.shrinking.specimen import MOST_SETTINGS, Evaluated
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _spelled(constant: np.ndarray) -> str:
 
 
 def _evaluated(graph: DrawnGraph, keys: list[str]) -> Evaluated | None:
-    from tflite_testing._debug.fuzzing.builder import replayed
+    from tflite_testing._debug.fuzzing.replay import replayed
 
     values = replayed(graph)
     return values and {key: (values[key], ()) for key in keys}

@@ -4,10 +4,11 @@ import functools
 
 import numpy as np
 
-from tflite_testing._debug.fuzzing.builder import Size, Unfit, Value
+from tflite_testing._debug.fuzzing.builder import Size, Value
 from tflite_testing._debug.fuzzing.drawing import Draw
 from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph
 from tflite_testing._debug.fuzzing.op_table import FUSES_WITH, KINDS, SHARES, Kind
+from tflite_testing._debug.fuzzing.replay import Unfit
 
 _FEWEST_OPS, _MOST_OPS, _MOST_TRIES = 3, 9, 40
 _FUSING, _DYNAMIC, _BRANCHING, _INNER_OUTPUT = 0.6, 0.2, 0.15, 0.15

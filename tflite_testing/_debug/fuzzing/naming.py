@@ -3,15 +3,15 @@
 import re
 import zlib
 
-from tflite_testing._base.modes import BUILTIN
+from tflite_testing._base.modes import BUILTIN, XNNPACK
 from tflite_testing._check.session import Session
-from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen, node_name
+from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
 from tflite_testing._debug.shrinking.trial import FailingSpecimen, source_of
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import DEVICES
-from tflite_testing._faults.catalogue import FAULTS, faults_in, faults_in_source
+from tflite_testing._faults.catalogue import FAULTS, faults_in, faults_in_source, slight_faults_of
 from tflite_testing._faults.fault import Sighting
-from tflite_testing._faults.terms import FileTerms
+from tflite_testing._faults.terms import FileTerm, FileTerms
 
 _MOST_WORDS = 6
 # They stand around a quantized op, whichever is at fault.
@@ -23,11 +23,15 @@ def name_of(session: Session, failure: FailingSpecimen, device: Device) -> str:
     sighting, graph = Sighting(failure.symptom.kind, device.name, failure.symptom.message), failure.specimen
     assert isinstance(graph, GraphSpecimen)
     assert failure.graph is not None
-    # Without its last op it passes, so a pattern that ends before that is not the cause.
-    source, inner = source_of(graph, failure.graph), [node_name(n, node) for n, node in enumerate(graph.nodes)]
-    known = session.worker().call(faults_in_source, source.loaded, sighting, source.options.output_layer, inner)
+    # Without its last op it passes, so a pattern that ends before that is not the cause, unless an error names it.
+    source, inner = source_of(graph, failure.graph), [node.name_at(n) for n, node in enumerate(graph.nodes)]
+    last = inner if sighting.symptom == "convert" else source.options.output_layer
+    known = session.worker().call(faults_in_source, source.loaded, sighting, last)
     if failure.model:
-        known += faults_in(sighting, FileTerms(failure.model).last_results())
+        known += faults_in(sighting, _suspects(failure, FileTerms(failure.model), len(graph.nodes)))
+    if not known and sighting.symptom == "mismatch" and device.name in (BUILTIN, XNNPACK):
+        read = {key for node in graph.nodes for key in node.inputs}
+        known = slight_faults_of([node.op for node in graph.nodes if read.intersection(node.results)])
     if known:
         return min(known, key=list(FAULTS).index)
     where = (
@@ -38,8 +42,15 @@ def name_of(session: Session, failure: FailingSpecimen, device: Device) -> str:
     return re.sub(r"[^\w]+", "-", " ".join(words).strip().lower())
 
 
+def _suspects(failure: FailingSpecimen, terms: FileTerms, op_count: int) -> list[FileTerm]:
+    """One op of the source may be several in the file."""
+    if failure.check and (fault := failure.check.audit_fault) and fault.part == "kernel":
+        return terms.results([fault.op])
+    return terms.last_results() + terms.results(terms.ops if op_count == 1 else ())
+
+
 def _particulars(failure: FailingSpecimen, graph: GraphSpecimen, sighting: Sighting, is_in_kernels: bool) -> list[str]:
-    if sighting.symptom in ("convert", "run"):
+    if sighting.symptom in ("convert", "run") and not sighting.is_crash:
         gist = re.sub(
             r"^.* could not \w+ the model:?|\((on|while) [^()]*\)\.$|\S+\.(cc|h):\d+",
             "",

@@ -18,6 +18,7 @@ from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph, Prepared
 from tflite_testing._debug.shrinking.symptom import of_error, symptom_of
 from tflite_testing._debug.shrinking.trial import FailingSpecimen, calibration_of, source_of
+from tflite_testing._devices.host.devices import DelegateLibrary
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
@@ -71,7 +72,7 @@ class Trial:
         if isinstance(form := self._form(conversion), ConversionFailed):
             return FailingSpecimen(self.graph, of_error("convert", form.message), conversion, self._prepared.graph_def)
         check = self._session.check(form.model, form.reference, device)
-        if check.recording.refused or any(one.kind == "vacuous" for one in check.judgement.other_findings):
+        if _is_refused(check):
             return "refused"
         self.kernels.update(code.name for code in form.model.op_codes)
         if form.auditor and not check.recording.failure:
@@ -116,6 +117,12 @@ class _Form:
     model: Flatbuffer
     reference: ReferenceInHand
     auditor: Auditor | None
+
+
+def _is_refused(check: Check) -> bool:
+    recording = check.recording
+    may_be_idle = check.device.falls_back or isinstance(check.device, DelegateLibrary)
+    return bool(recording.refused) or (may_be_idle and not recording.failure and not recording.facts.delegated_ops)
 
 
 def _without_coarse_outputs(check: Check) -> Check:

@@ -4,15 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-import numpy as np
-
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.session import Session
-from tflite_testing._debug.shrinking.specimen import Specimen, Windows
+from tflite_testing._debug.shrinking.specimen import Evaluated, Specimen, Windows
 
 Self = TypeVar("Self", bound="GraphSpecimen")
-Evaluated = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
-"""For each tensor, its value in every sample and its axes of unknown size."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +19,9 @@ class GraphNode:
     definition: bytes
     inputs: tuple[str, ...]
     results: tuple[str, ...]
+
+    def name_at(self, number: int) -> str:
+        return f"{self.op.lower().lstrip('_')}_{number}"
 
 
 @dataclass(frozen=True)
@@ -97,10 +96,6 @@ class GraphSpecimen(Specimen):
         fewer = [replace(self, outputs=(key,)).pruned() for key in self.outputs if len(self.outputs) > 1]
         is_open = any(self.open_axes.get(key) for key in self.inputs) and self.shapes().keys() >= self.inputs.keys()
         return [*(one for one in fewer if one.inputs), *[replace(self, open_axes={})] * is_open]
-
-
-def node_name(number: int, node: GraphNode) -> str:
-    return f"{node.op.lower().lstrip('_')}_{number}"
 
 
 def _evaluate(specimen: GraphSpecimen, keys: list[str]) -> Evaluated | None:

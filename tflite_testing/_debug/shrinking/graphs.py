@@ -8,7 +8,7 @@ import numpy as np
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.tensors import Tensors, dtype_name
-from tflite_testing._debug.shrinking.graph_specimen import Evaluated, node_name
+from tflite_testing._debug.shrinking.specimen import Evaluated
 from tflite_testing._source import graph_walk
 from tflite_testing._source.source import import_graph, new_session
 from tflite_testing._tf.private import tf
@@ -51,7 +51,7 @@ def _graph_def(specimen: Any, inputs_of: Any = None, prefix: str = "") -> tuple[
     for number, one in enumerate(specimen.nodes):
         node = graph_def.node.add()
         node.ParseFromString(one.definition)
-        node.name = prefix + node_name(number, one)
+        node.name = prefix + one.name_at(number)
         node.input.extend(names[key].removesuffix(":0") for key in one.inputs)
         names.update({key: f"{node.name}:{key.rpartition(':')[2]}" for key in one.results})
     graph_def.library.function.extend(graph_walk.called_functions(rest, graph_def.node).values())

@@ -13,6 +13,8 @@ from tflite_testing._check.session import Session
 from tflite_testing._inputs.plan import FixedPlan
 
 Windows = Mapping[str, tuple[slice, ...]]
+Evaluated = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
+"""For each tensor, its value in every sample and its axes of unknown size."""
 Self = TypeVar("Self", bound="Specimen")
 
 # An integer constant with no more values than this is a shape, an axis or the like, and no weight.

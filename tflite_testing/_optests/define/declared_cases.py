@@ -165,7 +165,7 @@ class _DeclaredCase:
         settings = CaseSettings(
             quantize=self.quantize,
             calibration=calibration,
-            mlir_quantizer=unwatched(options)["mlir_quantizer"],
+            mlir_quantizer=attributes.pop("experimental_new_quantizer", unwatched(options)["mlir_quantizer"]),
             allow_flex=unwatched(options)["run_with_flex"],
             attributes=tuple((name, _frozen(value)) for name, value in attributes.items()),
             public_api=bool(self.declared.saved_model),

@@ -1,0 +1,36 @@
+"""A red model test names the known fault whose pattern it finds, and no other."""
+
+import numpy as np
+import pytest
+
+WEIGHTS = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")
+
+
+def between_layers(tf, middle):
+    return lambda x: {"y": tf.tanh(middle(tf, tf.tanh(x @ WEIGHTS)) @ WEIGHTS)}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "middle"),
+    [
+        ("constant-minus-transpose", "mismatch", lambda tf, x: 1 - tf.transpose(x)),
+        ("activation-after-product-lost", "mismatch", lambda tf, x: tf.nn.relu(x @ tf.sin(x))),
+        ("segment-sum-skipped-id", "run", lambda tf, x: tf.math.segment_sum(x, [0, 0, 2, 3])),
+        ("atan2-does-not-broadcast", "convert", lambda tf, x: tf.atan2(x, x[0])),
+    ],
+)
+def test_it_is_named_with_its_way_around(lab, tf, name, kind, middle):
+    outcome = lab.fails(kind, lab.save(between_layers(tf, middle), x=[4, 4]), "--delegate=none", diagnose=True)
+    assert f"a known fault, {name}:" in outcome.out and "Way around: " in outcome.out
+    assert kind == "convert" or outcome.report["runs"][0]["diagnosis"]["known_fault"] == name
+
+
+def test_a_pattern_far_from_the_blamed_op_is_not_named(lab, tf):
+    def network(gain):
+        def call(x):
+            return {"y": tf.sin(tf.tanh(tf.math.l2_normalize(tf.reshape(x, [1, 16]))))[:, :4] @ (WEIGHTS * gain)}
+
+        return lab.save(call, x=[4, 4])
+
+    outcome = lab.fails("mismatch", network(1), "--delegate=none", model=lab.convert(network(1.1)), diagnose=True)
+    assert "FULLY_CONNECTED" in outcome.out and "known fault" not in outcome.out
