@@ -174,9 +174,19 @@ OF_KERNELS = {
     "overwritten-through-reshape": Example(
         [MATRIX, MATRIX, Input([6])],
         "RESHAPE",
-        lambda *fed: read_after_reshape(*fed, is_kept=False),
-        lambda *fed: read_after_reshape(*fed, is_kept=True),
+        lambda x, y, z: read_after_reshape(x, y, z, is_kept=False),
+        lambda x, y, z: read_after_reshape(x, y, z, is_kept=True),
         where={"delegate": "none"},
+    ),
+    "xnnpack-exp-overflows-early": Example(
+        [Input([8], range=(88.45, 88.7))],
+        "EXP",
+        tf.exp,
+        lambda x: tf.exp(tf.minimum(x, 88.0)),
+        where={"delegate": "xnnpack"},
+    ),
+    "floor-division-by-zero": Example(
+        [Input([2], range=(1, 4)), Input(values=[2.0, 0.0])], "FLOOR_DIV", lambda x, y: x // y, symptom="run"
     ),
     "segment-sum-skipped-id": Example(
         [MATRIX],
@@ -216,6 +226,25 @@ IN_INT8 = {
     ),
     "int8-division-overflows": Example(
         [Input(values=[0.01, 4.0, 0.02]), Input(values=[1.0, 0.01, 0.9])], "DIV", tf.divide
+    ),
+    "int8-comparison-scale": Example([Input(values=[1.0, 200.0, 350.0, 440.0])], "LESS", lambda x: x < 3.0),
+    "int8-product-of-one-value": Example(
+        [Input([4, 2])],
+        "REDUCE_PROD",
+        lambda x: tf.reduce_prod(tf.reduce_min(x, 1, keepdims=True), 1),
+    ),
+    "int8-result-without-range": Example(
+        [Input(values=[1.0, 4.0]), Input(values=[1.0, 4.0])],
+        "SQUARED_DIFFERENCE",
+        tf.math.squared_difference,
+        symptom="crash",
+    ),
+    "xnnpack-int8-constant-adds-axes": Example(
+        [Input([3])],
+        "ADD",
+        lambda x: tf.nn.relu(x + ramp(1, 1)),
+        lambda x: tf.reshape(tf.nn.relu(x + ramp(1)[0]), [1, 3]),
+        where={"delegate": "xnnpack"},
     ),
     "int8-reverse-sequence": Example(
         [MATRIX], "REVERSE_SEQUENCE", lambda x: tf.reverse_sequence(x, [2, 3], 1), symptom="run"
@@ -265,6 +294,18 @@ ON_THE_GPU = {
         "CONV_2D",
         lambda x: pointwise(tf.pad(x, CORNER, constant_values=2.0)),
         lambda x: pointwise(tf.pad(x - 2, CORNER) + 2),
+    ),
+    "gpu-pad-first-axis": Example(
+        [IMAGE],
+        "PAD",
+        lambda x: tf.pad(x, [[1, 0], [0, 1], [0, 0], [0, 0]]),
+        lambda x: tf.pad(tf.concat([x * 0, x], 0), [[0, 0], [0, 1], [0, 0], [0, 0]]),
+    ),
+    "gpu-sum-with-two-readers": Example(
+        [Input([1, 2, 4])],
+        "CONV_2D",
+        lambda x: [shared := x + ramp(4), pointwise(tf.expand_dims(shared, 1))],
+        lambda x: [x + ramp(4), pointwise(tf.expand_dims(x, 1)) + pointwise(ramp(1, 1, 1, 4))],
     ),
     "gpu-pad-integers": Example(
         [IMAGE], "PAD", lambda x: real(tf.pad(whole(x), CORNER)), lambda x: tf.pad(real(whole(x)), CORNER)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.util
 import os
@@ -18,13 +17,7 @@ from tflite_testing._check.session import Session
 def warm_session(verbose: bool) -> Iterator[Session]:
     session, lock = _shared(verbose)
     with lock:
-        # A pool's process may have no children, lest they be orphaned. Our workers end with their parent.
-        process = multiprocessing.current_process()
-        was_daemon, process.daemon = process.daemon, False
-        try:
-            yield session
-        finally:
-            process.daemon = was_daemon
+        yield session
 
 
 @contextlib.contextmanager

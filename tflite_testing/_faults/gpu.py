@@ -25,6 +25,13 @@ def _is_a_quotient(term: Term, depth: int = 4) -> bool:
     return is_one or (depth > 0 and any(_is_a_quotient(one, depth - 1) for one in term.operands))
 
 
+def _is_a_sum_before_a_convolution(term: Term) -> bool:
+    if not isinstance(term, FileTerm) or not term.is_a("ADD") or not constant(term):
+        return False
+    readers = [later for one in term.readers for later in (one.readers if one.is_a("RESHAPE") else [one])]
+    return len(readers) + term.is_output > 1 and any(one.is_a("CONV_2D") for one in readers)
+
+
 FAULTS = [
     Fault(
         "gpu-same-operand-twice",
@@ -125,6 +132,25 @@ FAULTS = [
         "Subtract the value, pad with zeros, and add it again.",
         "CONV_2D DEPTHWISE_CONV_2D",
         lambda t: t[0].op == "PADV2" and not t[0][2].is_all(0),
+        **_GPU,
+    ),
+    Fault(
+        "gpu-pad-first-axis",
+        "On the GPU, padding the first axis repeats values",
+        "Where PAD lengthens the first of four axes together with another, the new places get the old values.",
+        "Pad that axis with tf.concat.",
+        "PAD PADV2",
+        lambda t: t.rank == 4 and any(t[1].numbers[:2]),
+        **_GPU,
+    ),
+    Fault(
+        "gpu-sum-with-two-readers",
+        "On the GPU, a sum that a convolution reads is lost to the app and the CPU",
+        "An ADD of a constant is merged into the convolution after it, even if its result also leaves the GPU, as an "
+        "output or for an op on the CPU.",
+        "Convolve the tensor without the constant, and add the constant's share afterwards.",
+        "",
+        lambda t: any(map(_is_a_sum_before_a_convolution, [t, *t.operands])),
         **_GPU,
     ),
     Fault(

@@ -31,7 +31,7 @@ FAULTS = [
         "new values.",
         "Make that tensor an output of the model too, or do the second arithmetic before the reshape.",
         "",
-        lambda t: isinstance(t, FileTerm) and any(map(_is_overwritten, t.operands)),
+        lambda t: any(isinstance(one, FileTerm) and _is_overwritten(one) for one in t.operands),
         release=RUNTIME,
     ),
     Fault(
@@ -75,6 +75,18 @@ FAULTS = [
         "DIV",
         release=RUNTIME,
         values="expected -?inf",
+    ),
+    Fault(
+        "floor-division-by-zero",
+        "FLOOR_DIV of floats fails on a divisor of 0",
+        "The kernel ends the whole call with an error, where TensorFlow gives inf. In a quantized model, a small "
+        "divisor that has been rounded to 0 is enough.",
+        "Keep the divisor a step away from zero.",
+        "FLOOR_DIV",
+        lambda t: t.dtype == "float32",
+        release=RUNTIME,
+        symptoms="run",
+        error="Division by 0",
     ),
     Fault(
         "equal-uint8",
@@ -187,6 +199,16 @@ FAULTS = [
         release=RUNTIME,
         only_on=XNNPACK,
         values="(?i)expected nan",
+    ),
+    Fault(
+        "xnnpack-exp-overflows-early",
+        "XNNPACK's EXP gives inf from 88.4",
+        "XNNPACK's EXP overflows from 88.38, where float32 holds the result up to 88.72.",
+        "Clamp its operand to 88.",
+        "EXP Softplus",
+        release=RUNTIME,
+        values="got inf",
+        only_on=XNNPACK,
     ),
     Fault(
         "xnnpack-log-of-infinity",

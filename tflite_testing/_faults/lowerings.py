@@ -10,7 +10,7 @@ _FAKE_QUANT = "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinM
 def _ends_past_its_axis(term: Term) -> bool:
     sizes = term[0].shape
     ends = (end for at, end in enumerate(term[2].numbers) if not term.option("end_mask") >> at & 1)
-    return set(term[3].numbers) == {1} and (None in sizes or max(ends, default=0) > min(sizes))
+    return set(term[3].numbers) == {1} and (None in sizes or max(ends, default=0) > min(size or 0 for size in sizes))
 
 
 def _skips_values(term: Term) -> bool:

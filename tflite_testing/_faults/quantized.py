@@ -2,11 +2,17 @@
 
 from tflite_testing._base.modes import XNNPACK
 from tflite_testing._faults.fault import CONVERTER, RUNTIME, Fault
+from tflite_testing._faults.patterns import BINARY_KERNELS, constant, varying
 from tflite_testing._faults.terms import Term
 
 
 def _has_two_grids(*terms: Term) -> bool:
     return len({(one.scale, one.zero_point) for one in terms}) > 1
+
+
+def _gains_axes_from_one_value(term: Term) -> bool:
+    fixed = constant(term) if term.scale and term.is_a(BINARY_KERNELS) else None
+    return fixed is not None and fixed.size == 1 and fixed.rank > varying(term).rank
 
 
 FAULTS = [
@@ -81,6 +87,49 @@ FAULTS = [
         release=CONVERTER,
         symptoms="run",
         error="reverse_sequence",
+    ),
+    Fault(
+        "int8-comparison-scale",
+        "Comparisons in int8 are wrong for scales from 1 up, and coarse for small ones",
+        "The kernels bring both sides to steps of 1/256, by a multiplier that must be below 1. With a range of 255 or "
+        "more they may give the opposite answer, and with a range below 1 they take near values for equal.",
+        "Leave that layer in float, with --float_layers.",
+        "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL",
+        lambda t: t[0].scale and not 1 / 256 <= max(t[0].scale, t[1].scale) < 1,
+        release=RUNTIME,
+        symptoms="mismatch|crash",
+    ),
+    Fault(
+        "int8-product-of-one-value",
+        "REDUCE_PROD in int8 copies the codes when there is nothing to multiply",
+        "If each axis to reduce has the size 1, the kernel copies its input's integers to a result of another scale.",
+        "Squeeze those axes instead, or leave that layer in float.",
+        "REDUCE_PROD",
+        lambda t: t.scale and t.size == t[0].size and _has_two_grids(t, t[0]),
+        release=RUNTIME,
+    ),
+    Fault(
+        "int8-result-without-range",
+        "ADD, SUB and SQUARED_DIFFERENCE in int8 abort if their result was always zero",
+        "A result that was zero throughout calibration gets a tiny scale. The kernel's multiplier then exceeds 1, and "
+        "it ends the process while tensors are allocated.",
+        "Calibrate on samples in which the operands differ, or leave that layer in float.",
+        "ADD SUB SQUARED_DIFFERENCE",
+        lambda t: 0 < t.scale * 2**12 < max(t[0].scale, t[1].scale) ** (2 if t.op == "SQUARED_DIFFERENCE" else 1),
+        release=RUNTIME,
+        symptoms="crash",
+    ),
+    Fault(
+        "xnnpack-int8-constant-adds-axes",
+        "XNNPACK loses an axis that a quantized constant adds",
+        "If the constant of a quantized ADD or SUB holds one value and has more axes than the other operand, and an "
+        "activation or a like op stands beside it, the result keeps the other's shape.",
+        "Give the constant no axes, and reshape the result.",
+        "",
+        lambda t: any(map(_gains_axes_from_one_value, [t, *t.operands])),
+        release=RUNTIME,
+        symptoms="mismatch|run",
+        only_on=XNNPACK,
     ),
     Fault(
         "old-quantizer-padding-value",

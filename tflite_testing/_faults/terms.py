@@ -137,7 +137,8 @@ class FileTerms:
         """Of the ops that give the outputs, and of those whose result they only dequantize, reshape or transpose."""
         found = list(map(self.of, self.outputs))
         for term in found:
-            found += term.operands[:1] if term.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") else []
+            if term.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") and isinstance(operand := term[0], FileTerm):
+                found.append(operand)
         return found
 
     def results(self, ops: Iterable[Op]) -> list[FileTerm]:

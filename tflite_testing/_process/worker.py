@@ -135,10 +135,14 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             signal.pthread_sigmask(signal.SIG_BLOCK, held)
             # A fork server's child would run the caller's script again.
             script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            # A pool's process may have no children, lest they be orphaned. Our workers end with their parent.
+            parent = multiprocessing.current_process()
+            was_daemon, parent.daemon = parent.daemon, False
             try:
                 process.start()
                 self._process = process
             finally:
+                parent.daemon = was_daemon
                 sys.modules["__main__"] = script
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
 

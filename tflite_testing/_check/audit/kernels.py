@@ -176,11 +176,13 @@ class _KernelAudit:
             size = largest(finite_magnitude(expected)) if expected.dtype.kind == "f" else 0.0
             step = _step(op, tensor) if tensor.is_quantized else round_off * size
             allowed = np.zeros_like(error) + KERNEL_STEPS * step
+            if op.code.name in ("EQUAL", "NOT_EQUAL"):
+                allowed = np.where(self._within_a_step(op, inputs), np.inf, allowed)
             # Inside, a kernel may round its inputs anew. What that can do is measured, until it explains the error.
             for _ in range(MOST_DRAWS):
                 if (error <= allowed).all():
                     break
-                nudged = self._rounded_anew(op, operands, inputs, round_off)
+                nudged = {name: self._nudged(op, operands[name], value, round_off) for name, value in inputs.items()}
                 moved = absolute_error(expected, _clipped(tensor, run(nudged)[key]))
                 moved = np.where(np.isfinite(moved) | (expected.dtype.kind != "f"), moved, 0)
                 moved = moved if tensor.is_quantized or expected.dtype.kind != "f" else moved.max(keepdims=True)
@@ -191,13 +193,19 @@ class _KernelAudit:
                 steps = max(steps, largest(error) / tensor.scales[0])
         return fault, steps
 
-    def _rounded_anew(self, op: Op, operands: dict[str, Tensor], inputs: Tensors, round_off: float) -> Tensors:
-        steps = [one.scales[0] for one in operands.values() if one.is_quantized]
-        if not steps or op.code.name not in ("EQUAL", "NOT_EQUAL"):
-            return {name: self._nudged(op, operands[name], value, round_off) for name, value in inputs.items()}
-        # No nudge makes two values equal, as the rounding of both to one grid does.
-        step, phase = max(steps), self._random.random()
-        return {name: np.asarray(np.rint(one / step + phase) * step, one.dtype) for name, one in inputs.items()}
+    def _within_a_step(self, op: Op, inputs: Tensors) -> np.ndarray | bool:
+        """Where its operands may be rounded to one value. No nudge makes them equal, as that does."""
+        operands = self._model.tensors_of(op, op.inputs)
+        if not all(one.is_quantized for one in operands):
+            return False
+        left, right = (
+            inputs[key]
+            if (key := tensor_key(one.index)) in inputs
+            else as_real(self._constant(op, one.index), one.spec())
+            for one in operands
+        )
+        apart = np.abs(left - right)
+        return (apart > 0) & (apart < 0.99 * max(one.scales[0] for one in operands))
 
     def _nudged(self, op: Op, tensor: Tensor, values: np.ndarray, round_off: float) -> np.ndarray:
         """Within half a step. An op with integer weights quantizes a float input to 8 bits by its largest value."""

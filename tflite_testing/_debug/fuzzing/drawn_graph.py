@@ -96,4 +96,4 @@ def _evaluated(graph: DrawnGraph, keys: list[str]) -> Evaluated | None:
     from tflite_testing._debug.fuzzing.replay import replayed
 
     values = replayed(graph)
-    return values and {key: (values[key], ()) for key in keys}
+    return {key: (values[key], ()) for key in keys} if values else None

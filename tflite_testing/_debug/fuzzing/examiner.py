@@ -1,6 +1,5 @@
 """Draws and checks a batch of graphs, and shrinks those that fail. Each job has one examiner, with its own session."""
 
-import multiprocessing
 import os
 import tempfile
 from collections import Counter
@@ -70,7 +69,6 @@ class Examined:
 
 class Examiner:
     def __init__(self, request: FuzzRequest) -> None:
-        multiprocessing.current_process().daemon = False  # A daemon may start no workers. These end with their parent.
         os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
         self._request, self._folder = request, Path(tempfile.mkdtemp())
         self._session = Session(share_tensorflow=True, echo_logs=request.verbose)

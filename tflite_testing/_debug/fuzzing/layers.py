@@ -1,5 +1,7 @@
 """Products, convolutions and other ops on images, whose operands take more than a line to draw."""
 
+from typing import Any
+
 from tflite_testing._debug.fuzzing.builder import Value
 from tflite_testing._debug.fuzzing.drawing import Draw
 
@@ -11,7 +13,7 @@ def matrix_product(g: Draw, op: str, x: Value) -> Value:
     is_left, flips = g.chance(0.8), [g.chance(0.15), g.chance(0.35)]
     inner = x.shape[-2 if flips[0] else -1] if is_left else x.shape[-1 if flips[1] else -2]
     matrix = [inner, g.width()][:: 1 if flips[is_left] != is_left else -1]
-    batch = g.pick(
+    batch: list[Any] = g.pick(
         [], [], list(x.shape[:-2]), [g.pick(size, 1) for size in x.shape[:-2]], [g.size()] * (op != "MatMul")
     )
     other = g.pick(x, *g.tensors[-3:]) if g.chance(0.3) else g.weights(*batch, *matrix)

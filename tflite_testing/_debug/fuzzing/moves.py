@@ -1,5 +1,7 @@
 """The ops that move values, where their operands take more than a line to draw."""
 
+from collections.abc import Callable
+
 from tflite_testing._debug.fuzzing.builder import Value
 from tflite_testing._debug.fuzzing.drawing import Draw
 
@@ -51,7 +53,8 @@ def concatenate(g: Draw, op: str, x: Value) -> Value:
     for _ in range(g.pick(1, 1, 2)):
         shape = list(x.shape)
         shape[axis] = g.size()
-        parts.append(g.twin(x) if g.chance(0.6) else g.pick(g.constant, g.fed)(shape, x.dtype))
+        makers: tuple[Callable[..., Value], ...] = g.constant, g.fed
+        parts.append(g.twin(x) if g.chance(0.6) else g.pick(*makers)(shape, x.dtype))
     return g.op(op, g.shuffled(parts), axis)
 
 

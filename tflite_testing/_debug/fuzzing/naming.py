@@ -46,7 +46,8 @@ def _suspects(failure: FailingSpecimen, terms: FileTerms, op_count: int) -> list
     """One op of the source may be several in the file."""
     if failure.check and (fault := failure.check.audit_fault) and fault.part == "kernel":
         return terms.results([fault.op])
-    return terms.last_results() + terms.results(terms.ops if op_count == 1 else ())
+    named = [op for op in terms.ops if op_count == 1 or f"({op.code.name}) failed" in failure.symptom.message]
+    return terms.last_results() + terms.results(named)
 
 
 def _particulars(failure: FailingSpecimen, graph: GraphSpecimen, sighting: Sighting, is_in_kernels: bool) -> list[str]:

@@ -161,8 +161,9 @@ def calibration_of(specimen: Specimen, conversion: ConversionOptions, folder: Pa
 
 
 def save_samples(path: Path, specimen: Specimen) -> Path:
-    """Those to calibrate on, with a row for each."""
-    samples = specimen.samples()[len(specimen.calls) :]
+    """Those to calibrate on, with a row for each. Behind an op such as WHERE, some may have other shapes."""
+    first, *others = specimen.samples()[len(specimen.calls) :]
+    samples = [first, *(one for one in others if all(one[name].shape == first[name].shape for name in first))]
     stacked = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     portable: dict[str, Any] = {
         name: rows.astype("S") if rows.dtype == object else rows for name, rows in stacked.items()
