@@ -17,7 +17,7 @@ _FOR_SUITES = ["compatible_with", "deprecation", "restricted_to", "target_compat
 _FOR_TESTS = ["args", "data", "env", "env_inherit", "flaky", "local", "shard_count", "size", "timeout"]
 _EXECUTION_TAGS = ("block-", "cpu:", "no-", "requires-", "resources:", "supports-")
 
-def common_attributes(tags, kwargs, keywords = [], has_tests = True):
+def common_attributes(tags, kwargs, keywords = [], has_tests = True, shards = True):
     """Sorts the attributes that a macro passes on, and refuses any other.
 
     Args:
@@ -25,6 +25,7 @@ def common_attributes(tags, kwargs, keywords = [], has_tests = True):
       kwargs: The macro's `**kwargs`, with `size` if it has one.
       keywords: The macro's own keywords, to suggest for a misspelt one.
       has_tests: Whether the attributes of tests are allowed.
+      shards: Whether its tests can be split. If not, `shard_count` is accepted and has no effect.
 
     Returns:
       A struct of keyword arguments for each kind of target: `test`, `helper` and `suite`.
@@ -37,7 +38,7 @@ def common_attributes(tags, kwargs, keywords = [], has_tests = True):
         refuse("tags", "%r is not a list." % (tags,))
     execution_tags = [tag for tag in tags if tag == "local" or tag.startswith(_EXECUTION_TAGS)]
     return struct(
-        test = kwargs | {"tags": list(tags)},
+        test = {key: kwargs[key] for key in kwargs if shards or key != "shard_count"} | {"tags": list(tags)},
         helper = {key: kwargs[key] for key in _FOR_EVERY_TARGET if key in kwargs} | {"tags": execution_tags + ["manual"]},
 
         # Any other tag on a suite would filter its tests.

@@ -110,7 +110,7 @@ def tflite_contract_test(
       max_runtime_version: The oldest runtime that must load the model: `"2.14"`.
       allow_flex: With `False`, the model must hold no Flex op.
       allow_custom_ops: With `False`, the model must hold no other custom op.
-      max_size_bytes: The largest that the file may be.
+      max_size_bytes: The largest that the file may be, with its external buffers.
       expected_signatures: A list of keys, or `{"key": {"inputs": {"x": "float32[?,8]"}, "outputs": {...}}}`.
       fully_quantized: With `True`, no op may compute in float. Float inputs and outputs are allowed.
       min_delegated_fraction: The least share of the ops that XNNPACK must take: `0.9`.
@@ -137,7 +137,7 @@ def tflite_contract_test(
         "max_size_bytes": max_size_bytes,
         "min_delegated_fraction": min_delegated_fraction,
     }
-    common = common_attributes(tags, kwargs | {"size": size}, terms.keys() + ["devices", "summary", "environment"])
+    common = common_attributes(tags, kwargs | {"size": size}, terms.keys() + ["devices", "summary", "environment"], shards = False)
     flags = [
         "--%s=%s" % (term, text)
         for term, value in terms.items()

@@ -163,7 +163,7 @@ def tflite_model_test(
       environment: The `tflite_environment` that converts and gives the reference, such as `"@tf2_19"`.
       runtimes: `{"suffix": environment}`. Every test is repeated on that environment's LiteRT or TensorFlow.
       **kwargs: `visibility`, `testonly`, `target_compatible_with` and their like reach every target. `timeout`,
-        `flaky`, `env`, `env_inherit`, `args` and `data` reach the tests.
+        `flaky`, `env`, `env_inherit`, `args` and `data` reach the tests. `shard_count` has no effect.
     """
 
     # A test holds this table equal to the library's. The group says which tools get a flag: see `declare_model_targets`.
@@ -208,7 +208,7 @@ def tflite_model_test(
         "max_mismatch_fraction": (max_mismatch_fraction, "judging", write.fraction_by_output),
         "allow_constant_outputs": (allow_constant_outputs, "judging", write.truth_by_output),
     }
-    common = common_attributes(tags, kwargs | {"size": size}, options.keys() + _TARGET_KEYWORDS)
+    common = common_attributes(tags, kwargs | {"size": size}, options.keys() + _TARGET_KEYWORDS, shards = False)
     _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data)
     declare_model_targets(
         name = name,

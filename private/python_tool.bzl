@@ -1,5 +1,6 @@
 """A Python program that runs in one of our environments. Bazel 9 has no such rule built in."""
 
+load(":placement.bzl", "PlacementInfo", "requirements_of")
 load(":shell.bzl", "merged_runfiles", "quote", "runfile", "write_launcher")
 
 def _path_in_repository(file):
@@ -20,6 +21,7 @@ def _bundle(ctx):
         mnemonic = "TfliteBundle",
         progress_message = "Compiling the Python sources of %{label}",
         use_default_shell_env = True,
+        execution_requirements = requirements_of([ctx.attr.environment]),
     )
     return bundle
 
@@ -34,7 +36,10 @@ def _python_tool_impl(ctx):
         '[ -n "$BUILD_WORKING_DIRECTORY" ] || export TF_NUM_INTRAOP_THREADS="${TF_NUM_INTRAOP_THREADS:-1}"',
         'exec %s "$PYTHONPATH"/%s "$@"' % (runfile(ctx, ctx.executable.environment), quote(_path_in_repository(ctx.file.main))),
     ])
-    return [DefaultInfo(executable = script, runfiles = merged_runfiles(ctx, [ctx.attr.environment], [bundle]))]
+    return [
+        DefaultInfo(executable = script, runfiles = merged_runfiles(ctx, [ctx.attr.environment], [bundle])),
+        ctx.attr.environment[PlacementInfo],
+    ]
 
 python_tool = rule(
     implementation = _python_tool_impl,

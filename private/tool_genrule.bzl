@@ -1,6 +1,7 @@
 """A genrule that runs a tool with arguments."""
 
 load(":arguments.bzl", "ARGUMENT_ATTRIBUTES", "argument_lines", "encode_arguments")
+load(":placement.bzl", "genrule_properties")
 
 def _arguments_script_impl(ctx):
     script = ctx.actions.declare_file(ctx.label.name + ".sh")
@@ -39,5 +40,5 @@ def tool_genrule(name, tool, arguments, outs, output_arguments, srcs = [], messa
         cmd = (folder if None in output_arguments.values() else "") +
               '. $(location :%s) && $(location %s) "$$@" %s' % (script, tool, " ".join(outputs)),
         message = message,
-        **kwargs
+        **(kwargs | {"exec_properties": genrule_properties(tool) | (kwargs.get("exec_properties") or {})})
     )

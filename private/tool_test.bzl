@@ -2,6 +2,7 @@
 
 load(":arguments.bzl", "ARGUMENT_ATTRIBUTES", "argument_lines", "encode_arguments")
 load(":checks.bzl", "refuse")
+load(":placement.bzl", "requirements_of")
 load(":shell.bzl", "merged_runfiles", "quote", "runfile", "write_launcher")
 
 _RUN_ATTRIBUTES = {
@@ -25,7 +26,8 @@ def _tool_command_impl(ctx):
     # `<name>.shrink` gives the same arguments to another tool.
     lines.append("tool=%s" % runfile(ctx, ctx.executable.tool))
     lines.append('exec "${RULES_TFLITE_OTHER_TOOL:-$tool}" "$@"')
-    return _runnable(ctx, lines, [ctx.attr.tool] + ctx.attr.argument_targets, ctx.attr.env_inherit)
+    targets = [ctx.attr.tool] + ctx.attr.argument_targets
+    return _runnable(ctx, lines, targets, ctx.attr.env_inherit) + [testing.ExecutionInfo(requirements_of(targets))]
 
 _COMMAND_ATTRIBUTES = ARGUMENT_ATTRIBUTES | _RUN_ATTRIBUTES | {
     "tool": attr.label(executable = True, cfg = "target", mandatory = True),

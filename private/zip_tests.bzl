@@ -30,6 +30,10 @@ def generated_test_delegates():
     """The delegates, with `""` for none."""
     return list(DELEGATES)
 
+def delegate_suffix(delegate):
+    """What a delegate adds to the names of archives and tests: `"_xnnpack"`, or nothing for `""`."""
+    return "_" + delegate if delegate else ""
+
 def generated_test_models():
     """The names of the shipped sets."""
     return list(_SETS)

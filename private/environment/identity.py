@@ -19,11 +19,21 @@ from typing import NoReturn
 FORMAT_VERSION = 1
 # What differs between two installs of one wheel: scripts hold a path, and installers leave their own notes.
 _NOT_FROM_THE_WHEEL = re.compile(r"^\.\./|\.pyc,|\.dist-info/")
-_PIN = re.compile(r"([\w.-]+)\s*(?:\[.*\])?\s*==\s*([\w.+!-]+)\s*(;.*?)?\s*(?:--hash.*)?")
+_PIN = re.compile(r"([\w.-]+)\s*(?:\[.*\])?\s*===?\s*([\w.+!-]+)\s*(;.*?)?\s*(?:--hash.*)?")
 
 
 def _canonical(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def _satisfies(version: str, pin: str) -> bool:
+    """As == does: 2.22 is 2.22.0, 1.0-RC1 is 1.0rc1, and a pin without a +local part takes any."""
+
+    def parts(text: str) -> list[object]:
+        release, rest = re.fullmatch(r"v?([\d.!]*)(.*)", text.lower()).groups()  # type: ignore[union-attr]
+        return [re.sub(r"(\.0+)*\.?$", "", release), *re.findall(r"\d+|[a-z]+", rest)]
+
+    return parts(version if "+" in pin else version.partition("+")[0]) == parts(pin)
 
 
 def _installed() -> dict[str, metadata.Distribution]:
@@ -57,10 +67,9 @@ def describe() -> None:
 def _pins(lock: str) -> dict[str, dict[str, bool]]:
     """For each package the versions pinned, and whether an environment marker makes that pin conditional."""
     pins: dict[str, dict[str, bool]] = {}
-    for line in re.sub(r"\\\n", " ", lock).splitlines():
-        requirement = line.partition("#")[0].strip()
-        if not requirement or requirement.startswith("--"):
-            continue
+    for requirement in lock.splitlines():
+        if requirement.startswith("-") and not requirement.startswith(("-e", "--editable", "-r", "--requirement")):
+            continue  # It says where packages come from.
         pin = _PIN.fullmatch(requirement)
         if pin is None:
             _refuse(f"'{requirement}' names no exact version, so it cannot identify an environment. Pin it with ==")
@@ -73,10 +82,10 @@ def _pins(lock: str) -> dict[str, dict[str, bool]]:
 def check(lock: Path) -> None:
     installed = _installed()
     differences = []
-    for name, versions in _pins(lock.read_text(encoding="utf-8-sig")).items():
+    for name, versions in _pins(lock.read_text(encoding="utf-8")).items():
         version = installed[name].version if name in installed else None
         meant_for_other_machines = version is None and all(versions.values())
-        if version not in versions and not meant_for_other_machines:
+        if not any(version and _satisfies(version, pin) for pin in versions) and not meant_for_other_machines:
             differences.append(f"{name} is {version or 'missing'}, not {' or '.join(versions)}")
     if differences:
         _refuse(f"{'; '.join(differences)}. Install those versions, or correct the requirements")

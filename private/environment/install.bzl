@@ -3,6 +3,8 @@
 Bazel records a repository as fetched only once its rule has returned, so an interrupted install is redone.
 """
 
+load(":requirements.bzl", "read_requirements")
+
 _SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
 _SUPPORTED_PLATFORMS = ["Linux x86_64", "Linux aarch64", "Darwin arm64"]
 _PROBE = "import platform as p, sys; print('%d.%d' % sys.version_info[:2]); print(p.system() + ' ' + p.machine())"
@@ -75,13 +77,13 @@ def _check_default_lock_fits(repository_ctx, python):
         ))
 
 def _pip_settings_for_uv(repository_ctx, pip):
+    lines = execute(repository_ctx, "read pip's settings", pip + ["config", "list"]).splitlines()
+    values = {line.partition("=")[0]: line.partition("=")[2].strip("'") for line in lines}
     settings = {}
-    for line in execute(repository_ctx, "read pip's settings", pip + ["config", "list"]).splitlines():
-        key, _, value = line.partition("=")
-        section, _, option = key.rpartition(".")
-        variable = _PIP_SETTINGS.get(option)
-        if variable and variable not in repository_ctx.os.environ and (section == ":env:" or variable not in settings):
-            settings[variable] = value.strip("'")
+    for section in ("global", "install", ":env:"):  # A later one outranks an earlier one.
+        for option, variable in _PIP_SETTINGS.items():
+            if "%s.%s" % (section, option) in values and variable not in repository_ctx.os.environ:
+                settings[variable] = values["%s.%s" % (section, option)]
     return settings
 
 def install(repository_ctx):
@@ -95,7 +97,8 @@ def install(repository_ctx):
     """
     attributes = repository_ctx.attr
     requirements = repository_ctx.path(attributes.requirements or attributes._default_requirements)
-    hashes = ["--require-hashes"] if "--hash=" in repository_ctx.read(requirements, watch = "yes") else []
+    wanted, constraints = read_requirements(repository_ctx, requirements, anchor = True)
+    hashes = ["--require-hashes"] if "--hash=" in wanted else []
     repository_ctx.watch(attributes._installer_requirements)
     repository_ctx.watch(attributes._add_ons)
     python = find_python(repository_ctx, attributes.python or repository_ctx.getenv("RULES_TFLITE_PYTHON") or "python3")
@@ -121,7 +124,10 @@ def install(repository_ctx):
     interpreter = repository_ctx.path("venv/bin/python")
     uv = [installer.get_child("bin/uv"), "pip", "install", "--directory", installer, "--python", interpreter]
     settings = _pip_settings_for_uv(repository_ctx, pip)
-    execute(repository_ctx, "install %s" % requirements, uv + hashes + ["--compile-bytecode", "-r", requirements], settings)
+    for option, text in (("requirements", wanted), ("constraints", constraints)):
+        repository_ctx.file(installer.get_child(option + ".txt"), text, executable = False, legacy_utf8 = False)
+    files = ["-r", "requirements.txt"] + (["-c", "constraints.txt"] if constraints else [])
+    execute(repository_ctx, "install %s" % requirements, uv + hashes + ["--compile-bytecode"] + files, settings)
     if not attributes.requirements:  # See add_ons.py.
         packages = execute(repository_ctx, "start its Python", [interpreter, "-c", _PACKAGES]).strip()
         apart = ["--no-deps", "--require-hashes", "--compile-bytecode", "--target", packages + "/tflite_testing_add_ons"]

@@ -7,6 +7,7 @@ and no path, so results can be shared between machines. An environment on this m
 
 load("//private:shell.bzl", "quote")
 load(":install.bzl", "execute", "find_python", "install")
+load(":requirements.bzl", "read_requirements")
 
 DEFAULT_ENVIRONMENT = "tflite_default_environment"
 
@@ -63,7 +64,8 @@ def _environment_impl(repository_ctx):
     attributes = repository_ctx.attr
     requirements, interpreter = attributes.requirements, attributes.interpreter
     if requirements and (interpreter or attributes.interpreter_target):
-        repository_ctx.file("requirements.txt", repository_ctx.read(requirements), executable = False, legacy_utf8 = False)
+        lock, _ = read_requirements(repository_ctx, repository_ctx.path(requirements))
+        repository_ctx.file("requirements.txt", lock, executable = False, legacy_utf8 = False)
         _write_build_file(repository_ctx, "requirements.txt", interpreter or None, attributes.interpreter_target)
         return
 

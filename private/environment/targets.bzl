@@ -1,12 +1,14 @@
 """The targets of an environment's repository: its Python, and every tool built for it."""
 
+load("//private:placement.bzl", "LOCAL_ONLY", "ON_THIS_MACHINE", "PlacementInfo")
 load("//private:shell.bzl", "merged_runfiles", "quote", "runfile", "write_launcher")
 load("//private:tools.bzl", "declare_tools")
 
 _NOT_FOUND = """\
 error: The Python environment %s is out of this action's reach. It lies beside its marker file on the machine that
-runs Bazel, which remote workers and the hermetic Linux sandbox cannot see. For those, declare it with requirements
-and the interpreter of the workers' image. If it was deleted, run `bazel clean --expunge`."""
+runs Bazel, which remote workers and the hermetic Linux sandbox cannot see. Tag a rule of your own that uses it
+no-remote-exec, or declare it with requirements and the interpreter of the workers' image. If it was deleted, run
+`bazel clean --expunge`."""
 
 def _beside_marker(ctx):
     return [
@@ -33,7 +35,10 @@ def _environment_python_impl(ctx):
     script = write_launcher(ctx, lines + ['exec "$python" "$@"'])
     files = [ctx.file.marker] + ([ctx.file._identity] if stated_by_lock else [])
     targets = [ctx.attr.interpreter_target] if ctx.attr.interpreter_target else []
-    return [DefaultInfo(executable = script, runfiles = merged_runfiles(ctx, targets, files))]
+    return [
+        DefaultInfo(executable = script, runfiles = merged_runfiles(ctx, targets, files)),
+        PlacementInfo(requirements = {} if stated_by_lock else LOCAL_ONLY),
+    ]
 
 _environment_python = rule(
     implementation = _environment_python_impl,
@@ -45,6 +50,8 @@ _environment_python = rule(
         "_identity": attr.label(allow_single_file = True, default = ":identity.py"),
     },
 )
+
+_switch = rule(implementation = lambda _ctx: [], build_setting = config.bool())
 
 def environment_targets(name, marker, interpreter, interpreter_target):
     """Declares `name`, an executable that is the environment's Python, and the tools under `tools/`.
@@ -62,4 +69,6 @@ def environment_targets(name, marker, interpreter, interpreter_target):
         interpreter_target = interpreter_target,
         visibility = ["//visibility:public"],
     )
+    _switch(name = "is_on_this_machine", build_setting_default = not (interpreter or interpreter_target))
+    native.config_setting(name = ON_THIS_MACHINE, flag_values = {":is_on_this_machine": "true"}, visibility = ["//visibility:public"])
     declare_tools(prefix = "tools/", environment = ":" + name)

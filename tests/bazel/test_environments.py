@@ -1,9 +1,11 @@
 """Users' own environments: locks, interpreters and older runtimes, and what is said when one is wrong."""
 
+import io
 import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from importlib import metadata
 
 import pytest
@@ -18,6 +20,7 @@ tflite_environment(name = "by_target", requirements = "//:true.txt", interpreter
 tflite_environment(name = "drifted", requirements = "//:false.txt", interpreter = "{sys.executable}")
 tflite_environment(name = "unpinned", requirements = "//:unpinned.txt", interpreter = "{sys.executable}")
 tflite_environment(name = "absent", requirements = "//:true.txt", interpreter = "/no/such/python")
+tflite_environment(name = "own_wheel", requirements = "//:locks/own.txt")
 tflite_environment(name = "mistyped", interpreter = "venv/bin/pyhton")
 """
 BUILD = f"""
@@ -39,10 +42,12 @@ def workspace(tmp_path_factory):
         workspace.write("tanh.pbtxt", one_op_graph("Tanh"))
         workspace.write("pad.pbtxt", padded_bools())
         workspace.write("older.txt", (ROOT / "e2e/models/environments/older_litert.txt").read_bytes())
+        workspace.write("all.txt", (ROOT / "private/environment/requirements.txt").read_bytes().replace(b"\n", b"\r\n"))
         workspace.write(
-            "true.txt", (ROOT / "private/environment/requirements.txt").read_bytes().replace(b"\n", b"\r\n")
+            "true.txt", "\ufeff-i https://index.invalid/simple\n-r all.txt\ntensorflow_cpu==2.22 # Short.\n"
         )
-        workspace.write("false.txt", "NumPy==1.0  # long ago\nno-such-package==2\n")
+        workspace.write("false.txt", "NumPy==1.0  # long ago\n--requirement=locks/more.txt\n")
+        workspace.write("locks/more.txt", "no-such-package==2\n")
         workspace.write("unpinned.txt", "numpy>=1\n")
         workspace.write("python.sh", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
         (workspace.folder / "python.sh").chmod(0o755)
@@ -98,6 +103,54 @@ def test_failed_install_is_redone(workspace, tests):
     assert run.tests == {}
     workspace.write("older.txt", lock)
     workspace.bazel("test", "--nocache_test_results", "//:tanh_default_older").succeeded()
+
+
+def wheel_of(name, value):
+    files = {
+        f"{name}.py": f"VALUE = {value}",
+        f"{name}-1.0.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+        f"{name}-1.0.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{name}-1.0.dist-info/RECORD": "",
+    }
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+    return content.getvalue()
+
+
+def test_included_files_and_relative_wheels_are_installed_and_watched(workspace, tests):
+    def values():
+        program = "import first, second; print(first.VALUE, second.VALUE)"
+        return workspace.bazel("run", "@own_wheel", "--", "-c", program).succeeded().out.split()
+
+    workspace.write("locks/own.txt", "-r parts/second.txt\n./my wheels/first-1.0-py3-none-any.whl\n")
+    workspace.write("locks/my wheels/first-1.0-py3-none-any.whl", wheel_of("first", 1))
+    workspace.write("locks/parts/second.txt", "old/second-1.0-py3-none-any.whl\n")
+    workspace.write("old/second-1.0-py3-none-any.whl", wheel_of("second", 2))
+    workspace.write("new/second-1.0-py3-none-any.whl", wheel_of("second", 3))
+    assert values() == ["1", "2"]
+    workspace.write("locks/parts/second.txt", "--find-links ../../new\n--no-index\nsecond\n")
+    assert values() == ["1", "3"]
+    workspace.write("locks/my wheels/first-1.0-py3-none-any.whl", wheel_of("first", 4))
+    assert values() == ["4", "3"]
+
+
+def test_pips_install_section_outranks_its_global_one(workspace, tests, tmp_path):
+    """An index may be a folder."""
+    (tmp_path / "second/only").mkdir(parents=True)
+    (tmp_path / "second/only/only-1.0-py3-none-any.whl").write_bytes(wheel_of("only", 5))
+    (tmp_path / "second/only/index.html").write_text('<a href="only-1.0-py3-none-any.whl">only</a>')
+    download = [sys.executable, "-m", "pip", "download", "-qq", "-r", ROOT / "private/environment/installer.txt"]
+    subprocess.run([*download, "-d", tmp_path / "links"], check=True)
+    sections = f"[global]\nindex-url = {tmp_path.as_uri()}/none\n[install]\nindex-url = {tmp_path.as_uri()}/second\n"
+    (tmp_path / "pip.conf").write_text(f"{sections}find-links = {tmp_path}/links\n")
+    workspace.write("locks/own.txt", "only\n")
+    usual = workspace.environment
+    workspace.environment = {name: usual[name] for name in usual if not name.startswith(("PIP_", "UV_"))}
+    workspace.environment |= {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf"), "UV_NO_CONFIG": "1"}
+    run = workspace.bazel("run", "@own_wheel", "--", "-c", "import only; print(only.VALUE)")
+    workspace.environment = usual
+    assert run.succeeded().out.strip() == "5"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ PAGE = (ROOT / "docs/install.md").read_text(encoding="utf-8")
 
 
 def snippet(heading):
-    return re.search(rf"# {re.escape(heading)}\n.*?```\w+\n(.*?)```", PAGE, re.DOTALL)[1]
+    return re.search(rf"# {re.escape(heading)}\n.*?```\w*\n(.*?)```", PAGE, re.DOTALL)[1]
 
 
 def output_of(*command, cwd):
@@ -46,7 +46,7 @@ def filled_in(clone):
 @pytest.mark.parametrize("declaration", ["WORKSPACE", "MODULE.bazel"])
 def test_git_url_and_archive(declaration, filled_in, tmp_path):
     with Workspace(tmp_path / "empty") as workspace:
-        workspace.rc_lines = ["common --noenable_bzlmod"]
+        workspace.rc_lines = [snippet("With a `WORKSPACE` alone")]
         if declaration == "MODULE.bazel":
             workspace.rc_lines = ["common --noenable_workspace", *offline_options(tmp_path / "modules", "7.7.1")]
         workspace.write("BUILD", snippet("Add a test"))

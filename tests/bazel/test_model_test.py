@@ -73,7 +73,8 @@ tflite_model_test(
 )
 tflite_model_test("folder", "//other:autoencoder", {ONE_TEST}, tags = ["manual"])
 
-tflite_contract_test(name = "kept", model = ":sigmoid", allowed_ops = ["LOGISTIC"])
+tflite_model_test("sharded", tflite_model_file = ":sigmoid", delegates = ["xnnpack"], shard_count = 2)
+tflite_contract_test(name = "kept", model = ":sigmoid", allowed_ops = ["LOGISTIC"], shard_count = 2)
 tflite_contract_test(name = "broken", model = ":sigmoid", denied_ops = ["LOGISTIC"])
 """
 ODD_BUILD = f"""
@@ -208,6 +209,16 @@ def test_the_audit_needs_no_tensorflow_in_the_test(tests):
 def test_contract_is_green_or_red(tests):
     assert tests["kept"].passed, tests["kept"].log
     assert_red(tests["broken"], "LOGISTIC")
+
+
+def test_a_shard_count_does_no_harm(tests):
+    assert tests["//:sharded_default_xnnpack"].passed
+
+
+def test_the_tools_run_from_a_manifest_of_their_runfiles(workspace, tests):
+    flags = ["--noenable_runfiles", "--spawn_strategy=local", "--platform_suffix=manifest"]
+    run = workspace.bazel("test", *flags, f"//{ODD_PACKAGE}:odd").succeeded()
+    assert len(run.executed) > 3 and "PASS" in run.tests[f"//{ODD_PACKAGE}:odd_default"].log
 
 
 def test_second_run_executes_nothing(workspace, tests):

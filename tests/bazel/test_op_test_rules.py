@@ -4,7 +4,8 @@ import json
 import sys
 
 import pytest
-from workspaces import Workspace
+from on_host import compile_library
+from workspaces import ROOT, Workspace
 
 SET = """
 import tensorflow as tf
@@ -31,11 +32,21 @@ load("@rules_tflite//:tflite_rules.bzl", "tflite_device")
 
 tflite_device(name = "board", command = [{json.dumps(sys.executable)}])
 """
-LISTS = """
-load("@rules_tflite//:build_def.bzl", "gen_zip_test", "generated_test_models_all", "merged_test_models")
+RANDOM_GRAPHS = """
+load("@rules_tflite//:tflite_rules.bzl", "tflite_fuzz_test")
 
 [
-    gen_zip_test("zip_test_" + test + ("_" + delegate if delegate else ""), test, mode, tags, args, delegate)
+    tflite_fuzz_test(name, 32, delegate_library = "libnegating.so", known_faults = known, shard_count = shards,
+                     args = ["--delegate_options=gain=1.01"])
+    for name, known, shards in [("new", None, 2), ("accepted", "known.txt", 1)]
+]
+"""
+LISTS = """
+load("@rules_tflite//:build_def.bzl", "delegate_suffix", "gen_zip_test")
+load("@rules_tflite//:build_def.bzl", "generated_test_models_all", "merged_test_models")
+
+[
+    gen_zip_test("zip_test_" + test + delegate_suffix(delegate), test, mode, tags, args, delegate)
     for mode, delegate, test, tags, args in generated_test_models_all() + merged_test_models()
 ]
 """
@@ -68,6 +79,21 @@ def test_suites_pass_and_an_edit_regenerates_only_its_own(workspace):
     assert [label for label in run.executed if label.endswith("_archives")] == ["//:b_archives"]
     assert [name for name, passed in run.verdicts("//:").items() if not passed] == ["b_mine"]
     assert "0 of 1 cases passed" in run.tests["//:b_mine"].log
+
+
+def test_random_graphs_are_shared_among_shards_and_red_until_their_fault_is_known(workspace, tmp_path):
+    workspace.write("graphs/BUILD", RANDOM_GRAPHS)
+    workspace.write(
+        "graphs/libnegating.so",
+        compile_library(ROOT / "tests/devices/negating_delegate.c", tmp_path / "lib.so").read_bytes(),
+    )
+    workspace.write("graphs/known.txt", "# Reported.\r\ndelegate-*\r\n")
+    assert workspace.bazel("test", "//graphs:all").status == 3
+    logs = workspace.folder / "bazel-testlogs/graphs"
+    assert "PASS: no new fault" in (logs / "accepted/test.log").read_text()
+    shards = [path.read_text() for path in logs.glob("new/shard_*/test.log")]
+    assert [("16 graphs: " in log) for log in shards] == [True, True]
+    assert any("NEW   delegate-mismatch" in log for log in shards)
 
 
 def test_generation_fails_when_the_files_register_other_sets(workspace):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[2]
 
-_MACROS = '"make_tflite_files", "tflite_contract_test", "tflite_device", "tflite_model_test"'
+_MACROS = '"make_tflite_files", "tflite_contract_test", "tflite_device", "tflite_fuzz_test", "tflite_model_test"'
 LOAD = f'load("@rules_tflite//:tflite_rules.bzl", {_MACROS})\n'
 ONE_TEST = 'conversion_modes = [""], delegates = [""]'
 
@@ -43,6 +43,7 @@ class Run:
     err: str
     tests: dict[str, TestResult]
     executed: set[str]
+    executed_here: set[str]
 
     def verdicts(self, prefix=""):
         return {
@@ -117,7 +118,7 @@ class Workspace:
             errors="replace",
             timeout=1500,
         )
-        return Run(result.returncode, result.stdout, result.stderr, self._tests(events), _executed(spawns))
+        return Run(result.returncode, result.stdout, result.stderr, self._tests(events), *_executed(spawns))
 
     def _tests(self, events):
         tests = {}
@@ -133,15 +134,16 @@ class Workspace:
 
 
 def _executed(spawns):
-    """The targets with an action that ran here, and came from no cache."""
+    """The targets with an action that came from no cache, and those of them with one that no remote worker ran."""
     text = spawns.read_text(encoding="utf-8").strip()
-    labels = set()
+    labels, here = set(), set()
     while text:
         spawn, end = json.JSONDecoder().raw_decode(text)
         text = text[end:].lstrip()
         if not spawn.get("cacheHit"):
             labels.add(spawn["targetLabel"])
-    return labels
+            here.update([spawn["targetLabel"]] * (spawn["runner"] != "remote"))
+    return labels, here
 
 
 def layered_environment(folder):

@@ -354,3 +354,18 @@ def test_16_bit_kernels_that_interpolate_raise_no_alarm(lab, tf):
         return {"large": tf.image.resize(x, [7, 9]), "smooth": tf.nn.gelu(4 * x), "root": tf.math.rsqrt(x + 3)}
 
     assert_whole(lab.passes(lab.save(call, x=[1, 4, 5, 3]), "--quantization=int16x8"))
+
+
+@pytest.mark.parametrize(("high", "is_sound"), [(1.4, True), (0.11, False)])
+def test_values_within_a_step_may_be_equal_and_no_others(lab, tf, high, is_sound):
+    """The kernel resolves 1/256, which is nine steps of the narrower range."""
+    source = lab.save(lambda x: {"same": tf.equal(x, 0.1), "x": x * 2}, x=[500])
+    outcome = lab.diff(
+        source,
+        INT8,
+        f"--input_ranges=x=0:{high}",
+        "--delegate=none",
+        "--allow_constant_outputs",
+        "--max_mismatch_fraction=same=1",
+    )
+    assert [audit["passed"] for audit in audits(outcome)] == [is_sound], outcome.text

@@ -22,15 +22,19 @@ def test_help_and_a_wrong_flag_import_nothing_heavy():
 
 
 @pytest.fixture
-def long_comparison(cli, tmp_path):
-    model = tmp_path / "model.tflite"
-    assert cli("convert", f"--tensorflow_model={MULTI_ADD}", f"--output_file={model}").status == 0
+def model(cli, tmp_path):
+    assert cli("convert", f"--tensorflow_model={MULTI_ADD}", f"--output_file={tmp_path / 'model.tflite'}").status == 0
+    return tmp_path / "model.tflite"
+
+
+@pytest.fixture
+def long_comparison(model, tmp_path):
     (tmp_path / "scratch").mkdir()
     words = [*COMMAND, "diff", f"--tflite_model={model}", f"--reference_tflite_model={model}", "--num_runs=100000"]
-    return words, os.environ | {"TMPDIR": str(tmp_path / "scratch")}, tmp_path / "scratch"
+    return words, os.environ | {"TEST_TMPDIR": str(tmp_path / "scratch")}, tmp_path / "scratch"
 
 
-@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_leaves_no_file_and_no_process(long_comparison, interruption):
     words, environment, scratch = long_comparison
     process = subprocess.Popen(
@@ -39,6 +43,7 @@ def test_an_interrupt_leaves_no_file_and_no_process(long_comparison, interruptio
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # These tests may run under nohup.
     )
     while not list(scratch.glob("*/reference")) and process.poll() is None:
         time.sleep(0.05)
@@ -61,3 +66,28 @@ def test_a_disk_that_takes_no_more_is_no_finding(long_comparison):
     assert done.returncode == 2
     assert "free space" in done.stderr
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize(("number", "blames_memory"), [(signal.SIGTERM, False), (signal.SIGKILL, True)])
+def test_a_worker_that_is_killed_from_outside_is_no_finding(long_comparison, number, blames_memory):
+    words, environment, scratch = long_comparison
+    with subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True) as process:
+        while not list(scratch.glob("*/reference")):
+            time.sleep(0.05)
+        os.kill(int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()[0]), number)
+        said = process.communicate()[1]
+    assert (process.returncode, number.name in said, "memory" in said) == (2, True, blames_memory), said
+
+
+@pytest.mark.parametrize(("redirection", "status"), [(">&-", 0), ("<&- >&- 2>&-", 0), (">/dev/full", 2)])
+def test_what_becomes_of_the_output_is_no_finding(model, redirection, status):
+    for words in (["diff", f"--tflite_model={model}", "--num_runs=2"], ["contract", model, "--noallow_flex"]):
+        done = subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, *words], capture_output=True)
+        assert (done.returncode, b"Traceback" in done.stderr) == (status, False), done.stderr
+
+
+def test_a_long_temporary_folder_holds_no_socket(tmp_path):
+    (scratch := tmp_path / ("t" * 110)).mkdir()
+    words = [*COMMAND, "generate", tmp_path, "--zip_to_output=logical_not.zip", "--jobs=1"]
+    done = subprocess.run(words, env=os.environ | {"TMPDIR": str(scratch)}, capture_output=True, text=True)
+    assert (done.returncode, list(scratch.iterdir())) == (0, []), done.stderr

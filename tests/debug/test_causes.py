@@ -1,5 +1,4 @@
 import dataclasses
-import json
 from pathlib import Path
 
 import numpy as np
@@ -89,18 +88,24 @@ def test_a_random_model_is_not_replayed(bench, tf, wrong):
     assert "RandomUniform" in found.lines[0]
 
 
-@pytest.mark.parametrize(
-    ("name", "input_kind", "cause", "kernel"),
-    [
-        ("transpose_self_matmul", "random", "xnnpack", "BATCH_MATMUL"),
-        ("exp_nan", "nonfinite", "xnnpack", "EXP"),
-        ("l2norm_all_axes", "random", "conversion", "L2_NORMALIZATION"),
-        ("nms_padded_output", "random", "conversion", "NON_MAX_SUPPRESSION_V4"),
-    ],
-)
-def test_real_faults_are_blamed_on_the_right_side(cli, shared_samples, tmp_path, name, input_kind, cause, kernel):
-    model = f"--tensorflow_model={shared_samples / 'faults' / name}.pb"
-    flags = [f"--input_kinds={input_kind}", "--delegate=xnnpack", "--num_runs_per_pass=5", f"--report_dir={tmp_path}"]
-    assert cli("diff", model, *flags).status == 1
-    found = json.loads((tmp_path / "report.json").read_text())["runs"][0]["diagnosis"]
+REAL_FAULTS = {
+    "BATCH_MATMUL": ("xnnpack", [2, 4, 4], lambda tf, x: (turned := tf.transpose(x, [0, 2, 1])) @ turned),
+    "EXP": ("xnnpack", [20], lambda tf, x: tf.exp(x)),
+    "L2_NORMALIZATION": ("conversion", [3, 5], lambda tf, x: tf.math.l2_normalize(x)),
+    "NON_MAX_SUPPRESSION_V4": (
+        "conversion",
+        [6, 4],
+        lambda tf, x: tf.raw_ops.NonMaxSuppressionV4(
+            boxes=x, scores=x[:, 0], max_output_size=6, iou_threshold=0.1, score_threshold=0.0
+        )[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("kernel", REAL_FAULTS)
+def test_real_faults_are_blamed_on_the_right_side(lab, tf, kernel):
+    cause, shape, function = REAL_FAULTS[kernel]
+    source = lab.save(lambda x: {"y": function(tf, x)}, x=shape)
+    flags = ["--delegate=xnnpack", "--num_runs=5", *["--input_kinds=nonfinite"] * (kernel == "EXP")]
+    found = lab.fails("mismatch", source, *flags, diagnose=True).report["runs"][0]["diagnosis"]
     assert (found["cause"], found["op"]["kernel"]) == (cause, kernel)

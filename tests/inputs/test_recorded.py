@@ -1,12 +1,16 @@
 """Samples in .npy and .npz files, as people save them."""
 
+import contextlib
 import tracemalloc
 
 import numpy as np
 import pytest
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.tensors import Quantization, Signature, TensorSpec
+from tflite_testing._base.notations import VALUE_LISTS
+from tflite_testing._base.options import InputOptions
+from tflite_testing._base.tensors import Quantization, Signature, TensorSpec, numpy_dtype
+from tflite_testing._inputs.ranges import settle_range
 from tflite_testing._inputs.recorded import Recorded
 
 X, N = np.arange(72.0).reshape(12, 1, 2, 3), np.arange(12).reshape(12, 1)
@@ -128,6 +132,50 @@ def test_wrong_files(tmp_path):
             path.write_bytes(content)
             with pytest.raises(RequestError, match=words):
                 read(path, specs={"x": SPECS["x"]})
+
+
+def test_linked_folders_are_read_once_and_a_dead_link_is_refused(tmp_path):
+    for folder, part in (("samples/own", X[:5]), ("elsewhere", X[5:])):
+        (tmp_path / folder).mkdir(parents=True)
+        np.save(tmp_path / folder / "x.npy", part)
+    (tmp_path / "samples/rest").symlink_to("../elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to("../samples")
+    np.testing.assert_array_equal([one["x"] for one in read(tmp_path / "samples", specs={"x": SPECS["x"]})], X)
+    (tmp_path / "samples/unmounted").symlink_to("../nowhere")
+    with pytest.raises(RequestError, match="unmounted leads nowhere"):
+        read(tmp_path / "samples", specs={"x": SPECS["x"]})
+
+
+def test_an_npy_file_of_several_arrays_is_refused(tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        np.save(file, X[0])
+        np.save(file, X[1])
+    with pytest.raises(RequestError, match="holds several arrays"):
+        read(tmp_path, specs={"x": SPECS["x"]})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_bfloat16_is_read_though_the_format_has_no_name_for_it(tmp_path, dtype):
+    np.savez(tmp_path / "all.npz", x=X.astype(numpy_dtype("bfloat16")))
+    sample = read(tmp_path, specs={"x": (dtype, (1, 2, 3))})[1]["x"]
+    np.testing.assert_array_equal(sample, X[1].astype(numpy_dtype(dtype)), strict=True)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_any_flipped_bit_is_refused_or_harmless(tmp_path, save):
+    save(path := tmp_path / "all.npz", n=N[:2])
+    whole = path.read_bytes()
+    for bit in range(8 * len(whole)):
+        path.write_bytes((int.from_bytes(whole, "little") ^ 1 << bit).to_bytes(len(whole), "little"))
+        with contextlib.suppress(RequestError):
+            assert [one["n"].tolist() for one in read(path, specs={"n": SPECS["n"]})] == N[:2].tolist()
+
+
+def test_a_vocabulary_keeps_its_spaces(tmp_path):
+    (tmp_path / "words.txt").write_bytes(b"\xef\xbb\xbf the\r\nthe\r\n\r\n \r\nend \r\n")
+    assert VALUE_LISTS.read([f"x={tmp_path / 'words.txt'}"], "") == {"x": (" the", "the", " ", "end ")}
+    options = InputOptions(input_values={"x": (" 1", " ", "True ")})
+    assert settle_range("", TensorSpec("x", "int32", ()), options).values.tolist() == [1, 1]
 
 
 def test_too_many_samples_are_refused(tmp_path):

@@ -7,7 +7,11 @@ import pytest
 
 from tflite_testing import analyze
 from tflite_testing._base.errors import RequestError
+from tflite_testing._base.strict_json import dumps
+from tflite_testing._inspect.analysis.describe import describe
+from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._process.pool import Workers
 
 COMMANDS = [("analyze", f"--format={name}") for name in ("json", "text", "mlir")] + [("contract", "--noallow_flex")]
 
@@ -62,17 +66,21 @@ def test_a_cut_at_any_byte_is_refused_unless_it_takes_only_padding(models, name)
         assert cut["subgraphs"] == whole["subgraphs"]
 
 
-def test_a_thousand_corrupted_models_as_json(cli, models, tmp_path):
+def test_a_thousand_corrupted_models_as_json(models, tmp_path):
     rng = random.Random(7)
     sound = [path.read_bytes() for path in (models.two_signatures, models.flex, models.loop, models.int8)]
     path = tmp_path / "corrupt.tflite"
     statuses = collections.Counter()
-    for _ in range(1000):
-        path.write_bytes(corrupted(rng.choice(sound), rng))
-        shown = cli("analyze", path, "--format=json")
-        statuses[shown.status] += 1
-        assert json.loads(shown.out)["subgraphs"] if shown.status == 0 else str(path) in shown.err
-    assert statuses.keys() == {0, 2}
+    with Workers() as workers:
+        for _ in range(1000):
+            path.write_bytes(corrupted(rng.choice(sound), rng))
+            try:
+                assert json.loads(dumps(describe(InspectedModel.read(path), workers)))["subgraphs"]
+                statuses["shown"] += 1
+            except RequestError as error:
+                assert str(path) in str(error)
+                statuses["refused"] += 1
+    assert len(statuses) == 2
 
 
 @pytest.mark.parametrize("format_name", ["text", "mlir"])

@@ -1,6 +1,5 @@
 """The recipes of examples/frameworks, with the real frameworks."""
 
-import hashlib
 import importlib.util
 import json
 import os
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from editing import edited, scale_weights, weights
+from locked import installed
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT / "examples/frameworks"
@@ -42,12 +42,7 @@ def run(inputs):
 
 @pytest.fixture(scope="module")
 def frameworks():
-    lock = ROOT / "scripts/frameworks.txt"
-    folder = Path(sys.prefix, f"frameworks-{hashlib.sha256(lock.read_bytes()).hexdigest()[:12]}")
-    if not folder.exists():  # pip moves them there last.
-        pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--no-compile", "--require-hashes"]
-        subprocess.run([*pip, f"--target={folder}", "-r", lock], check=True)
-    return folder
+    return installed("frameworks")
 
 
 @pytest.fixture

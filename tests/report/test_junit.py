@@ -17,6 +17,7 @@ def test_counts_each_outcome_once():
         JunitCase("unjudged", skipped="ignored"),
         JunitCase("unmade", error="no such input"),
     )
+    assert "skipped" not in ElementTree.fromstring(junit_xml("suite", [])).attrib  # The schema has it on a suite alone.
     counts = [suite.get(key) for key in ("tests", "failures", "errors", "skipped")]
     assert counts == ["4", "1", "1", "1"]
     good, wrong, _, _ = suite

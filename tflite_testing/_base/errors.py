@@ -5,9 +5,11 @@ import signal
 import traceback
 from collections.abc import Iterable
 
+from tflite_testing._base.markup import one_line
 from tflite_testing._base.prose import first_few
 
 FINDING_KINDS = ("convert", "run", "mismatch", "vacuous")
+MORE_MEMORY = "Use smaller shapes or fewer samples, or give the command more memory."
 # These come from the out-of-memory killer and its like, and say nothing about the model.
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -63,7 +65,7 @@ class Killed(MemoryError):
 
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names closest to a wrong one, or the first few if none is close."""
-    names = list(known)
+    names = list(map(one_line, known))
     by_lower_case = {candidate.lower(): candidate for candidate in names}
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=3)
     if close:
@@ -75,7 +77,12 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 def describe_exit(exit_code: int) -> Exception:
     if -exit_code in _SENT_FROM_OUTSIDE:
-        return Killed(f"A worker was killed by {signal.Signals(-exit_code).name}, most likely for lack of memory.")
+        why = (
+            f"most likely for lack of memory. {MORE_MEMORY}"
+            if -exit_code == signal.SIGKILL
+            else "from outside. Run it again."
+        )
+        return Killed(f"A worker was killed by {signal.Signals(-exit_code).name}, {why}")
     if exit_code < 0:
         return Crash(f"was killed by {signal.Signals(-exit_code).name}", signal_number=-exit_code)
     return Crash(f"ended its process with status {exit_code}")

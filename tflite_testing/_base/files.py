@@ -29,6 +29,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "rules_tflite"
 
 
+def files_below(folder: Path, hidden: bool = True, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Through links too, but for one that leads back up."""
+    if (real := folder.resolve()) not in _above:
+        for path in sorted(path for path in folder.iterdir() if hidden or not path.name.startswith(".")):
+            yield from files_below(path, hidden, (*_above, real)) if path.is_dir() else [path]
+
+
 def check_model_file(path: Path, role: str) -> None:
     """Refuses the files that are no model in any format. `role` says what the file was given as."""
     try:
@@ -61,6 +68,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def not_saved(what: str, error: OSError) -> str:
+    return f"{what} could not be saved as {error.filename}: {error.strerror}."
 
 
 def write_bytes(path: Path, content: bytes) -> None:

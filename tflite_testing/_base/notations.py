@@ -120,10 +120,10 @@ def _values(name: str, text: str) -> tuple[str, ...]:
             values = tuple(map(str, json.loads(text)))
         else:
             lines = caller_path(text).read_text(encoding="utf-8-sig").split("\n")
-            values = tuple(line.strip() for line in lines if line.strip())
+            values = tuple(filter(None, lines))  # A token may start with a space, or be one.
     except (OSError, ValueError) as error:
         raise RequestError(f"--input_values: cannot read {text}: {error}. {advice}") from None
-    if not values:
+    if not "".join(values).strip() and not (text.startswith("[") and values):
         raise RequestError(f"--input_values: {text} holds no values. {advice}")
     return values
 

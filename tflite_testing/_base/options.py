@@ -63,6 +63,7 @@ class SourceOptions:
     )
     signatures: tuple[str, ...] = NAMES.option("The signatures of a SavedModel to use. Default: all.")
     saved_model_tag_set: str | None = TEXT.option("The tags of a SavedModel's graph. Default: its only one, or serve.")
+    enable_v1_converter: bool = SWITCH.option("As in tflite_convert: of a SavedModel, take serving_default alone.")
     py_srcs: tuple[Path, ...] = PATHS.option("Python files to import before the model is loaded.")
     custom_objects: dict[str, str] = notations.by_name("MyLayer=my_layers:MyLayer").option(
         "A Keras model's own layers and functions, as Name=module:attribute."

@@ -55,7 +55,7 @@ def _show(path: Path, against: Path | None, format_name: str, workers: Workers) 
         return dumps(changes) if format_name == "json" else difference.render(changes, str(against), str(path))
     model = InspectedModel.read(path)
     if format_name == "json":
-        return dumps(describe.describe(model, count_macs(model, workers)))
+        return dumps(describe.describe(model, workers))
     text = tensorflow_formats.render(workers.worker(), path, format_name)
     if format_name == "mlir":
         return text

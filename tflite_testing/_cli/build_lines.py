@@ -11,7 +11,7 @@ from tflite_testing._modeltests.request import ModelTestRequest
 
 _RECIPE = "--quantization_recipe="
 _LONGEST_VALUES = 1000
-_NO_KEYWORDS = ("saved_model_tag_set", "keras_names", "plain")
+_NO_KEYWORDS = ("saved_model_tag_set", "enable_v1_converter", "keras_names", "plain")
 
 
 def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Iterator[str]:
@@ -23,6 +23,7 @@ def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Itera
         words = [f"{_RECIPE}$(location {Path(recipe.name).name})" if word == given else word for word in words]
     if tags := asked.source.saved_model_tag_set:
         words.append(shlex.quote(f"--saved_model_tag_set={tags}"))
+    words += ["--enable_v1_converter"] * asked.source.enable_v1_converter
     keywords: dict[str, Any] = {}
     if not request.build.test_label:
         for group, default in ((asked.source, SourceOptions()), (asked.inputs, InputOptions())):

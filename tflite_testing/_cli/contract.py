@@ -56,15 +56,15 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     options = _device_options(flags)
     contract = _read_contract(flags, options)
     model = InspectedModel.read(path)
-    if flags.update_summary:
-        if contract.summary is None:
-            raise RequestError("--update_summary needs the file to write: add --summary=FILE.")
-        changed = summary.update_summary(model, contract.summary)
-        print(f"Wrote {contract.summary}." if changed else f"{contract.summary} is up to date.")
-        if contract.given() == ["summary"]:
-            return 0
 
     with Workers(echo_logs=flags.verbose) as workers:
+        if flags.update_summary:
+            if contract.summary is None:
+                raise RequestError("--update_summary needs the file to write: add --summary=FILE.")
+            changed = summary.update_summary(model, contract.summary, workers)
+            print(f"Wrote {contract.summary}." if changed else f"{contract.summary} is up to date.")
+            if contract.given() == ["summary"]:
+                return 0
         verdicts = check.check(model, contract, workers, options)
     print(check.render(model, verdicts))
     if "summary" in verdicts and not verdicts["summary"].holds:

@@ -49,7 +49,7 @@ def define(flags: FlagValues) -> None:
     flag_tools.repeated(flags, "custom_opdefs", "Text OpDefs of the graph's custom ops.")
     string(flags, "input_format", "Accepted for tflite_convert's sake. The format is read from the file.")
     string(flags, "output_format", "Only TFLITE.")
-    boolean(flags, "enable_v1_converter", "Accepted for tflite_convert's sake. The converter follows from the model.")
+    flag_tools.accept_metrics_export(flags)
     boolean(flags, "experimental_new_converter", "No effect: TensorFlow has no other converter left.", True)
     boolean(flags, "quantize_weights", PRIVATE)
     for name in _IGNORED_SWITCHES:

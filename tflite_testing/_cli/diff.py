@@ -14,7 +14,8 @@ from typing import Any
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.files import caller_path
 from tflite_testing._base.options import Limits, ModelOptions, SourceOptions
 from tflite_testing._base.user_code import find_attribute
 from tflite_testing._cli import conversion_flags, option_flags
@@ -31,16 +32,25 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._check.session import Session
     from tflite_testing._modeltests.model_test import run_model_test
     from tflite_testing._report import terminal
-    from tflite_testing._report.files import write_reports
+    from tflite_testing._report.files import withdraw_reports, write_reports
 
-    flag_tools.refuse_arguments(arguments)
     report_dir = flag_tools.path(flags, "report_dir") or _environment_path("TEST_UNDECLARED_OUTPUTS_DIR")
+    withdraw_reports(report_dir)
+    flag_tools.refuse_arguments(arguments)
     request = read_request(flags, report_dir=report_dir)
     with Session(echo_logs=flags.verbose) as session:
         result = run_model_test(request, session)
     print(terminal.render(result, request.build.test_suffix), flush=True)
     write_reports(result, report_dir, _environment_path("XML_OUTPUT_FILE"))
     return 0 if result.passed else ModelError.exit_status
+
+
+def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
+    if folder := given.get("--report_dir"):
+        from tflite_testing._report.files import withdraw_reports
+
+        withdraw_reports(caller_path(folder))
+    raise error
 
 
 def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:

@@ -37,6 +37,12 @@ def integer(flags: FlagValues, name: str, help_text: str, default: int | None = 
     absl_flags.DEFINE_integer(name, default, help_text, flag_values=flags, module_name=__name__)
 
 
+def accept_metrics_export(flags: FlagValues) -> None:
+    boolean(
+        flags, "enable_tensorflow_metrics_export", "No effect. TensorFlow's own rules pass it to each of its tools."
+    )
+
+
 def names(flags: FlagValues, name: str) -> tuple[str, ...]:
     """The items of a repeated flag whose every use is a comma list."""
     return read_names(getattr(flags, name))

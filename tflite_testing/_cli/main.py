@@ -1,6 +1,8 @@
 """Picks the subcommand, parses its flags, and turns its errors into exit statuses."""
 
+import contextlib
 import importlib
+import itertools
 import os
 import signal
 import sys
@@ -8,7 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tflite_testing import __version__
-from tflite_testing._base.errors import DeviceUnavailable, Killed, ModelError, RequestError, exited
+from tflite_testing._base.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
+from tflite_testing._base.markup import hanging
 from tflite_testing._base.parsing import parse_choice
 
 SUBCOMMANDS = {
@@ -31,10 +34,13 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str]) -> int:
     """Runs `tflite-testing ARGV` and gives its exit status."""
     try:
-        return _dispatch(list(argv))
-    except ModelError as finding:
-        print(f"FAIL ({finding.kind}): {finding}")
-        return finding.exit_status
+        try:
+            status = _dispatch(list(argv))
+        except ModelError as finding:
+            print(hanging(f"FAIL ({finding.kind}): {finding}"))
+            status = finding.exit_status
+        sys.stdout.flush()
+        return status
     except (RequestError, DeviceUnavailable) as error:
         return _refuse(str(error))
     except SystemExit as exit:
@@ -45,15 +51,14 @@ def main(argv: Sequence[str]) -> int:
         where = f"{error.filename}: " if error.filename else ""
         return _refuse(f"{where}{error.strerror or error}. Check the path, its permissions and the free space.")
     except MemoryError as error:
-        what = str(error) if isinstance(error, Killed) else "Out of memory."
-        return _refuse(f"{what} Use smaller shapes or fewer samples, or give the command more memory.")
+        return _refuse(str(error) if isinstance(error, Killed) else f"Out of memory. {MORE_MEMORY}")
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        _complain("Interrupted.")
         return _INTERRUPTED
     except Exception:
         # Python's own status for this is 1, which would blame the model.
         sys.excepthook(*sys.exc_info())
-        print("This is a fault in rules_tflite, and says nothing about the model.", file=sys.stderr)
+        _complain("This is a fault in rules_tflite, and says nothing about the model.")
         return os.EX_SOFTWARE
 
 
@@ -61,8 +66,15 @@ def run_program(*subcommand: str) -> NoReturn:
     """The entry point of a process. A Bazel tool names its subcommand; the console script reads it."""
     # Bazel ends an action with SIGTERM. As an interrupt, it still removes partial files and stops the workers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    if scratch := os.environ.get("TEST_TMPDIR"):
+        os.environ["TMPDIR"] = scratch
     # Nothing here multiplies matrices in NumPy, and starting its threads is a good part of a short test.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # It was closed, and the next file to be opened would get its descriptor.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Bazel fails a test that leaves this file behind, as one does whose native or Python code ends the process.
     unfinished = os.environ.pop("TEST_PREMATURE_EXIT_FILE", None)
@@ -71,11 +83,20 @@ def run_program(*subcommand: str) -> NoReturn:
     status = main([*subcommand, *sys.argv[1:]])
     if unfinished:
         os.remove(unfinished)
+    for stream in (sys.stdout, sys.stderr):  # Python would try to flush a broken one again, and exit 120.
+        with contextlib.suppress(OSError):
+            stream.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(status)
 
 
+def _complain(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr)
+
+
 def _refuse(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    _complain(hanging(f"error: {message}"))
     return RequestError.exit_status
 
 
@@ -83,6 +104,8 @@ def _dispatch(argv: list[str]) -> int:
     if not argv:
         raise RequestError(f"Name a subcommand.\n\n{_usage()}")
     name, *rest = argv
+    if os.path.isfile(junit := os.environ.get("XML_OUTPUT_FILE", "")):  # An earlier run's must not stand for this one.
+        os.remove(junit)
     if name in (*_HELP_WORDS, "help", "--version"):
         print(f"tflite-testing {__version__}" if name == "--version" else _usage())
         return 0
@@ -100,11 +123,16 @@ def _dispatch(argv: list[str]) -> int:
     try:
         arguments = flag_tools.parse(flags, rest)
     except RequestError as error:
-        # A build action may record a wrong flag for its tests to report, instead of failing the build.
+        # A build action records a wrong flag for its tests to report, and a test withdraws its last report.
         if hasattr(command, "on_wrong_flags"):
-            return command.on_wrong_flags(error, dict(word.partition("=")[::2] for word in rest))
+            return command.on_wrong_flags(error, _loosely(rest))
         raise
     return command.run(flags, arguments)
+
+
+def _loosely(words: list[str]) -> dict[str, str]:
+    """By flag, what follows its equals sign, or else the next word."""
+    return dict(itertools.pairwise(words)) | dict(word.split("=", 1) for word in words if "=" in word)
 
 
 def _usage() -> str:

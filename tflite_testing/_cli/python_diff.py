@@ -26,7 +26,7 @@ from tflite_testing._devices.table import flag_for
 from tflite_testing._modeltests.model_test import run_model_test
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._report import terminal
-from tflite_testing._report.files import write_reports
+from tflite_testing._report.files import withdraw_reports, write_reports
 
 _TFLITE_MODELS = ("tflite_model", "reference_tflite_model")
 _FUNCTIONS = ("compare", "metric")
@@ -63,6 +63,9 @@ def diff(**keywords: Any) -> DiffResult:
     given = {name: value for name, value in keywords.items() if value is not None}
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
         try:
+            withdraw_reports(
+                Path(given["report_dir"]) if _is_path(given.get("report_dir")) and given["report_dir"] else None
+            )
             with warm_session(bool(given.get("verbose"))) as session, forgetting_imports(_brings_code(given), session):
                 request = _read_request(given, Path(scratch))
                 result = run_model_test(request, session)

@@ -21,14 +21,18 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.string(flags, "output_file", "Where the winner goes.", "tuned.tflite")
 
 
+on_wrong_flags = diff.on_wrong_flags
+
+
 def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._check.session import Session
     from tflite_testing._cli.build_lines import build_lines
     from tflite_testing._debug.tuning.candidates import quantization_flags
     from tflite_testing._modeltests.tune import Tuner
-    from tflite_testing._report.files import write_reports
+    from tflite_testing._report.files import withdraw_reports, write_reports
     from tflite_testing._report.tuning import Table, title
 
+    withdraw_reports(flag_tools.path(flags, "report_dir"))
     flag_tools.refuse_arguments(arguments)
     request = diff.read_request(flags)
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_file.strip())

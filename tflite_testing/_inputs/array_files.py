@@ -4,21 +4,20 @@ import contextlib
 import math
 import re
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from tokenize import TokenError
 from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import check_model_file
+from tflite_testing._base.files import check_model_file, files_below
+from tflite_testing._base.tensors import numpy_dtype
 
 _SUFFIXES = (".npy", ".npz")
-_UNREADABLE = (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+_UNNAMED_PAIRS = np.dtype("V2")  # The format has no name for bfloat16, and this is what NumPy writes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +54,12 @@ def find_files(paths: Iterable[Path], flag: str, or_else: tuple[str, ...] = ()) 
     files = []
     for path in paths:
         if path.is_dir():
-            if not (found := _below(path, _SUFFIXES) or _below(path, or_else)):
+            below = list(files_below(path, hidden=False))
+            for link in (one for one in below if not one.suffix and not one.exists()):
+                raise RequestError(
+                    f"{flag}: the link {link} leads nowhere, so samples may be missing. Mend or remove it."
+                )
+            if not (found := _of_kind(below, _SUFFIXES) or _of_kind(below, or_else)):
                 pictures = ", nor a PNG or JPEG file" * bool(or_else)
                 raise RequestError(
                     f"{flag}: the folder {path} holds no .npy or .npz file{pictures}. Save samples with numpy.savez."
@@ -66,9 +70,8 @@ def find_files(paths: Iterable[Path], flag: str, or_else: tuple[str, ...] = ()) 
     return files
 
 
-def _below(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    found = (file for file in folder.rglob("*") if file.suffix.lower() in suffixes)
-    return [file for file in found if not any(part[0] == "." for part in file.relative_to(folder).parts)]
+def _of_kind(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    return [file for file in files if file.suffix.lower() in suffixes]
 
 
 def natural_order(path: Path) -> list[str | int]:
@@ -79,9 +82,9 @@ def list_arrays(path: Path, flag: str) -> list[StoredArray]:
     check_model_file(path, f"{flag} file")
     with _reading(path), path.open("rb") as file:
         if file.peek().startswith(npy.MAGIC_PREFIX):
-            return [_read_header(file, path, None)]
+            return [_read_header(file, path, None, path.stat().st_size)]
         with zipfile.ZipFile(file) as archive:
-            return [_read_header(archive.open(member), path, member) for member in archive.namelist()]
+            return [_read_header(archive.open(one), path, one.filename, one.file_size) for one in archive.infolist()]
 
 
 class ArrayReader:
@@ -126,13 +129,26 @@ class ArrayReader:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except _UNREADABLE:
+    except (RequestError, MemoryError):
+        raise
+    except Exception as error:  # One flipped bit makes zipfile and NumPy raise almost any type.
+        if isinstance(error, OSError) and error.filename:
+            raise
         raise RequestError(
             f"{path} is not a whole .npy or .npz file. Save it again with numpy.save or numpy.savez."
         ) from None
 
 
-def _read_header(file: IO[bytes], path: Path, member: str | None) -> StoredArray:
+def _read_header(file: IO[bytes], path: Path, member: str | None, size: int) -> StoredArray:
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, column_major, dtype = read(file)
-    return StoredArray(path, member, shape, dtype, column_major, file.tell())
+    dtype = numpy_dtype("bfloat16") if dtype == _UNNAMED_PAIRS else dtype
+    array = StoredArray(path, member, shape, dtype, column_major, file.tell())
+    if not dtype.hasobject and (end := array.start + math.prod(shape) * dtype.itemsize) != size:
+        file.seek(end)
+        npy.read_magic(file)  # Unless another array follows, it is damaged.
+        raise RequestError(
+            f"{array.describe()} holds several arrays, one after another. Save each in a file of its own, or stack "
+            "them along a new first axis."
+        )
+    return array

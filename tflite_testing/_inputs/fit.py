@@ -13,6 +13,8 @@ def fit_dtype(array: np.ndarray, dtype: str, where: str) -> np.ndarray:
         return string_array(array.flat, array.shape)
     if array.dtype == target:
         return array
+    if given == "bfloat16":
+        array = array.astype(np.float32)
     if dtype == "string" or array.dtype.kind not in "biufc" or (array.dtype.kind == "c" and target.kind != "c"):
         raise RequestError(f"{where}: the values are {given}, and the model has {dtype}. Save them as {dtype}.")
     with np.errstate(invalid="ignore", over="ignore"):

@@ -102,7 +102,7 @@ def _typed_values(spec: TensorSpec, texts: tuple[str, ...]) -> np.ndarray:
     if spec.dtype == "string":
         return tensors.string_array(texts, (len(texts),))
     where = f"input_values for {spec.name}"
-    words = ({"true": "1", "false": "0"}.get(text.lower(), text) for text in texts)
+    words = ({"true": "1", "false": "0"}.get(text.strip().lower(), text) for text in texts if not text.isspace())
     return fit_dtype(np.array([parse_number(word, where) for word in words]), spec.dtype, where)
 
 

@@ -5,7 +5,7 @@ import functools
 import math
 import mmap
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,6 +86,8 @@ class Tensor:
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
     has_scale_tensor: bool = False  # Its scales, one for each block of values, are in another tensor.
+    has_rank: bool = True  # Else its shape is empty, as a scalar's is.
+    external_buffer: int = 0  # The id of its values, if they are in another file.
 
     @property
     def is_quantized(self) -> bool:
@@ -104,7 +106,7 @@ class Tensor:
         quantization = None
         if len(self.scales) == 1 and self.scales[0] > 0 and is_integer(self.dtype):
             quantization = Quantization(self.scales[0], self.zero_points[0] if self.zero_points else 0)
-        return TensorSpec(name, self.dtype, self.shape, quantization)
+        return TensorSpec(name, self.dtype, self.shape if self.has_rank else None, quantization)
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ def _vector(table: Any, field: str) -> tuple[Any, ...]:
     return tuple(values.tolist())
 
 
-def _tensor(index: int, table: Any) -> Tensor:
+def _tensor(index: int, table: Any, may_lack_rank: Callable[[], bool]) -> Tensor:
     shape = _vector(table, "ShapeSignature") or _vector(table, "Shape")
     quantization = table.Quantization()
     dtype = table.Type()
@@ -160,6 +162,8 @@ def _tensor(index: int, table: Any) -> Tensor:
         zero_points=_vector(quantization, "ZeroPoint") if quantization else (),
         has_scale_tensor=bool(quantization)
         and quantization.DetailsType() > schema.QuantizationDetails.CustomQuantization,
+        has_rank=bool(shape or table.HasRank() or not may_lack_rank()),
+        external_buffer=table.ExternalBuffer() if hasattr(table, "ExternalBuffer") else 0,  # Older schemas lack it.
     )
 
 
@@ -251,7 +255,7 @@ class Flatbuffer:
             with self.reading():
                 graph = self._graph(subgraph)
                 table = graph.Tensors(checked_index(index, graph.TensorsLength(), "tensor"))
-                self._tensors[subgraph, index] = _tensor(index, table)
+                self._tensors[subgraph, index] = _tensor(index, table, lambda: self._marks_ranks)
         return self._tensors[subgraph, index]
 
     def tensors(self, subgraph: int) -> list[Tensor]:
@@ -298,8 +302,11 @@ class Flatbuffer:
         def specs(entry: EntryPoint, indices: dict[str, int]) -> dict[str, TensorSpec]:
             tensors = {name: self.tensor(entry.subgraph, index) for name, index in indices.items()}
             ranges = self._calibrated_ranges(entry) if indices is entry.inputs else {}
+            # An interpreter's details list a tensor under its own name, as in serving_default_x:0.
+            aliases = {name: tuple({tensor_name(one.name)} - {"", *tensors}) for name, one in tensors.items()}
             return {
-                name: replace(one.spec(name), calibrated_range=ranges.get(one.index)) for name, one in tensors.items()
+                name: replace(one.spec(name), aliases=aliases[name], calibrated_range=ranges.get(one.index))
+                for name, one in tensors.items()
             }
 
         return {
@@ -316,6 +323,13 @@ class Flatbuffer:
                 if spec.quantization and spec.dtype in ("int8", "uint8", "int16"):
                     ranges[op.inputs[0]] = spec.real_range()
         return ranges
+
+    @functools.cached_property
+    def _marks_ranks(self) -> bool:
+        """A file from before TensorFlow 2.10 does not, as its first tensor with a shape shows."""
+        graphs = map(self._graph, range(self.subgraph_count))
+        tables = (graph.Tensors(index) for graph in graphs for index in _indices(graph, "Tensors"))
+        return next((table.HasRank() for table in tables if table.HasRank() or table.ShapeLength()), True)
 
     def _graph(self, subgraph: int) -> Any:
         return self.root.Subgraphs(checked_index(subgraph, self.subgraph_count, "subgraph"))

@@ -29,7 +29,7 @@ def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
     for subgraph, graph in enumerate(tables.subgraphs):
         rounded = rounded_constants(model, subgraph)
         for tensor in model.tensors(subgraph):
-            if tensor.is_quantized and vars(graph.tensors[tensor.index]).get("externalBuffer"):
+            if tensor.is_quantized and tensor.external_buffer:
                 raise Unauditable("its weights are in another file")
             if tensor.is_quantized:
                 made = graph.tensors[tensor.index]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tflite_testing._base.files import not_saved
 from tflite_testing._base.results import Diagnosis, Finding, Result, RunResult
 from tflite_testing._check.session import Check
 from tflite_testing._modeltests.checker import Checker
@@ -17,7 +18,10 @@ _SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
 def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
     """A failure that is expected is not looked into."""
     call = check.recording.failed_call or check.audit_call or check.judgement.failing_call()
-    replay = save_failing_sample(request, check, check.reference.plan.up_to(call)) if call else None
+    try:
+        replay = save_failing_sample(request, check, check.reference.plan.up_to(call)) if call else None
+    except OSError as error:
+        replay, check = None, replace(check, notes=(*check.notes, not_saved("The failing sample", error)))
     news = [finding for finding in check.judgement.findings() if not excuses(so_far.expected_failure, finding)]
     if not request.results.diagnose or not news:
         return replace(check.result(), replay=replay)

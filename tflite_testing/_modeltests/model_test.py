@@ -9,7 +9,7 @@ import numpy as np
 
 from tflite_testing import __version__
 from tflite_testing._base.errors import ModelError
-from tflite_testing._base.files import write_text
+from tflite_testing._base.files import not_saved, write_text
 from tflite_testing._base.results import Finding, Result
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
@@ -20,6 +20,7 @@ from tflite_testing._model.numerics import count_kernels
 from tflite_testing._modeltests.baseline_gate import BaselineGate
 from tflite_testing._modeltests.checker import Checker
 from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges, quantized_ends
+from tflite_testing._modeltests.replay import CONVERSION_LOG, dropping_earlier_evidence
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._modeltests.verdict import decide, with_full_names
 from tflite_testing._modeltests.worst_samples import with_sample_sources
@@ -43,7 +44,8 @@ def run_model_test(request: ModelTestRequest, session: Session) -> Result:
         versions={"rules_tflite": __version__, "numpy": np.__version__},
         seed=request.reference.inputs.seed,
     )
-    result = _ModelTest(request, session).complete(result)
+    with dropping_earlier_evidence(request):
+        result = _ModelTest(request, session).complete(result)
     result = replace(result, verdict=decide(result))
     return replace(result, shrink=_shrink_line(request, result) if result.verdict == "fail" else None)
 
@@ -137,8 +139,11 @@ class _ModelTest:
     def _keep_log(self, failure: ConversionFailed) -> str:
         """Saves the converter's whole log, and gives the sentence that says where."""
         build, folder = self._request.build, self._request.results.report_dir
-        path = (folder or Path(tempfile.mkdtemp(prefix="tflite_testing_log_"))) / "conversion.log"
-        write_text(path, build.conversion_log.read_text(errors="replace") if build.conversion_log else failure.log)
+        path = (folder or Path(tempfile.mkdtemp(prefix="tflite_testing_log_"))) / CONVERSION_LOG
+        try:
+            write_text(path, build.conversion_log.read_text(errors="replace") if build.conversion_log else failure.log)
+        except OSError as error:
+            return f"\n{not_saved('The whole log', error)}"
         place = f"{path.name}, among the test's outputs in bazel-testlogs" if build.test_label else path
         return f"\nThe whole log is in {place}"
 

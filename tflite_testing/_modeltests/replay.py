@@ -1,25 +1,29 @@
 """Saves a failing sample, and gives the command that fails on it again."""
 
+import contextlib
 import dataclasses
 import functools
+import os
 import shlex
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from tflite_testing._base.tensors import dtype_name
 from tflite_testing._check.session import Check
 from tflite_testing._compare.judge import OutputJudge
 from tflite_testing._compare.profile import profile_of
-from tflite_testing._devices.table import find_devices
+from tflite_testing._devices.table import DEVICES, find_devices
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.replay import save_replay
 from tflite_testing._modeltests.request import ModelTestRequest
 
+CONVERSION_LOG = "conversion.log"
+
 
 def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan) -> str:
     """Gives the line that replays it."""
-    is_only_device = len(find_devices(request.reference.device)) == 1
-    name = "failing_sample.npz" if is_only_device else f"failing_sample_{Path(check.device.name).stem}.npz"
+    name = _file_name(check.device.name if len(find_devices(request.reference.device)) > 1 else "")
     path = (request.results.report_dir or Path(tempfile.mkdtemp(prefix="tflite_testing_replay_"))) / name
     save_replay(path, plan)
     # Some faults show only across samples, such as an output that never moves. The seed then brings them all back.
@@ -35,6 +39,26 @@ def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan
     outputs = root / target.replace(":", "/").lstrip("/") / "test.outputs"
     loose, zipped = (shlex.quote(str(outputs / file)) for file in (name, "outputs.zip"))
     return f"cp {loose} . 2>/dev/null || unzip -oq {zipped} {name}; bazel run {shlex.quote(label)} -- --replay={name}"
+
+
+def _file_name(device: str) -> str:
+    return f"failing_sample{'_' * bool(device)}{Path(device).stem}.npz"
+
+
+@contextlib.contextmanager
+def dropping_earlier_evidence(request: ModelTestRequest) -> Iterator[None]:
+    """Once there is a verdict, the failing samples and the log of an earlier one go, unless this run has read them."""
+    folder, asked = request.results.report_dir, request.reference
+    devices = ("", *DEVICES, *(device.name for device in find_devices(asked.device)))
+    paths = [folder / name for name in (CONVERSION_LOG, *map(_file_name, devices))] if folder else []
+    read = {one.resolve() for one in (asked.run.replay, *asked.run.input_data, *asked.inputs.calibration_data) if one}
+    earlier = {
+        one: one.stat() for one in paths if one.is_file() and read.isdisjoint((one.resolve(), one.resolve().parent))
+    }
+    yield
+    for path, before in earlier.items():
+        if path.is_file() and os.path.samestat(before, path.stat()):
+            path.unlink()
 
 
 def _fails_by_itself(check: Check, plan: FixedPlan) -> bool:

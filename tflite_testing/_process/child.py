@@ -23,7 +23,7 @@ from tflite_testing._process.tensorflow import prepare_environment
 T_co = TypeVar("T_co", covariant=True)
 
 LOG_NAME = "worker.log"
-INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class WorkerError(Exception):
@@ -56,7 +56,8 @@ def start(connection: Connection, folder: str, python: Path | None) -> None:
 
 def serve(connection: Connection, folder: str, lifeline: int) -> None:
     """Ends when `lifeline`, a descriptor that the parent holds open, is closed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles an interrupt, and stops its workers.
+    for from_terminal in (signal.SIGINT, signal.SIGHUP):  # The parent gets these too, and stops its workers.
+        signal.signal(from_terminal, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
     faulthandler.disable()  # The parent reports a crash.

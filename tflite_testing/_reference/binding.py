@@ -179,7 +179,7 @@ def _unpaired(model: Mapping[str, TensorSpec], pairs: Mapping[str, TensorSpec]) 
 
 
 def _shapes_conflict(reference: TensorSpec, model: TensorSpec) -> bool:
-    # A flatbuffer writes an unknown rank as it does a scalar, and old ones write a scalar as [1].
+    # Old flatbuffers write an unknown rank as a scalar, and a scalar as [1].
     if reference.shape is None or not model.shape or (reference.shape, model.shape) == ((), (1,)):
         return False
     return tensors.shapes_conflict(reference.shape, model.shape)

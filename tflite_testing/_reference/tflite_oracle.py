@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from tflite_testing._base.errors import InputsRejected, ModelError, Unrunnable
-from tflite_testing._base.names import check_names
+from tflite_testing._base.names import check_names, find, spellings
 from tflite_testing._base.options import DeviceOptions, SourceOptions
 from tflite_testing._base.parsing import parse_choice
-from tflite_testing._base.tensors import Signature, Tensors
+from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._inputs.ranges import Guess
@@ -27,17 +27,23 @@ def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str
     for key in selection.signatures:
         parse_choice(key, signatures, f"signatures: {model.name} has no signature")
     chosen = [signatures[key] for key in selection.signatures or signatures]
-    check_names(selection.output_layer, chosen, "outputs", "output_layer")
+    complaint = "output_layer: the model has no output named"
+    kept = {
+        (key, spec.name) for name in selection.output_layer for key, spec in find(name, chosen, "outputs", complaint)
+    }
     check_names(selection.input_layer, chosen, "inputs", "input_layer")
-    shapes = {request.name: request.shape for request in selection.inputs() if request.shape is not None}
+    shapes = {request.name or "": request.shape for request in selection.inputs() if request.shape is not None}
+
+    def shaped(key: str, spec: TensorSpec) -> TensorSpec:
+        return dataclasses.replace(
+            spec, shape=next((shapes[one] for one in (*spellings(key, spec), "") if one in shapes), spec.shape)
+        )
+
     narrowed = (
         Signature(
             signature.key,
-            {
-                name: dataclasses.replace(spec, shape=shapes.get(name, shapes.get(None, spec.shape)))
-                for name, spec in signature.inputs.items()
-            },
-            {name: spec for name, spec in signature.outputs.items() if name in (selection.output_layer or [name])},
+            {name: shaped(signature.key, spec) for name, spec in signature.inputs.items()},
+            {name: spec for name, spec in signature.outputs.items() if not kept or (signature.key, name) in kept},
         )
         for signature in chosen
     )

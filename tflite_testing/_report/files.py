@@ -1,10 +1,11 @@
 """Writes a model test's result to files."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.files import write_bytes, write_text
+from tflite_testing._base.files import not_saved, write_bytes, write_text
 from tflite_testing._base.results import Result
 from tflite_testing._base.strict_json import dumps, plain
 from tflite_testing._report.html_page import report_html
@@ -13,6 +14,7 @@ from tflite_testing._report.junit_cases import model_test_cases
 
 FORMAT = "tflite-testing report"
 VERSION = 1
+_JSON, _HTML = "report.json", "report.html"
 
 
 def report_json(result: Result) -> str:
@@ -30,9 +32,22 @@ def _without_pictures(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if name != "picture"}
 
 
+def withdraw_reports(report_dir: Path | None) -> None:
+    """Before a run, which may end without a verdict. An earlier one would then be taken for it."""
+    if report_dir is not None and report_dir.is_dir():
+        for name in (_JSON, _HTML):
+            (report_dir / name).unlink(missing_ok=True)
+
+
 def write_reports(result: Result, report_dir: Path | None, junit_path: Path | None) -> None:
-    if report_dir is not None:
-        write_text(report_dir / "report.json", report_json(result))
-        write_text(report_dir / "report.html", report_html(result))
-    if junit_path is not None:
-        write_bytes(junit_path, junit_xml(result.name, model_test_cases(result)))
+    """A red verdict stands even if they cannot be written."""
+    try:
+        if junit_path is not None:
+            write_bytes(junit_path, junit_xml(result.name, model_test_cases(result)))
+        if report_dir is not None:
+            write_text(report_dir / _HTML, report_html(result))
+            write_text(report_dir / _JSON, report_json(result))
+    except OSError as error:
+        if result.passed:
+            raise
+        print(f"error: {not_saved('The report', error)}", file=sys.stderr)

@@ -38,10 +38,9 @@ def junit_xml(suite_name: str, cases: Sequence[JunitCase]) -> bytes:
         "tests": str(len(cases)),
         "failures": str(kinds.count("failure")),
         "errors": str(kinds.count("error")),
-        "skipped": str(kinds.count("skipped")),
     }
     root = ElementTree.Element("testsuites", attributes)
-    suite = ElementTree.SubElement(root, "testsuite", attributes)
+    suite = ElementTree.SubElement(root, "testsuite", attributes, skipped=str(kinds.count("skipped")))
     suite.extend([_case_element(case, suite_name) for case in cases])
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"

@@ -11,6 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import files_below
 from tflite_testing._base.modes import BUILTIN
 from tflite_testing._base.results import SHARE_METRICS
 from tflite_testing._report.files import FORMAT, VERSION
@@ -66,16 +67,16 @@ def rows_under(folders: Iterable[Path]) -> list[Row]:
 
 
 def _in(folder: Path) -> Iterator[tuple[Path, list[Row]]]:
-    with_report = set()
-    for path in sorted([*folder.rglob(_REPORT), *folder.rglob(f"{_OUTPUTS}/{_PACKED}")]):
+    with_report, files = set(), [path for path in files_below(folder) if path.exists()]
+    for path in (path for path in files if path.name == _REPORT or path.match(f"{_OUTPUTS}/{_PACKED}")):
         try:
             if rows := _rows_of(_read(path), path):
                 with_report.add(path.parent.parent)
                 yield path, rows
         except _DAMAGED as error:
             raise RequestError(f"{path} is damaged ({type(error).__name__}: {error}). Run its test again.") from None
-    for path in sorted(folder.rglob("test.xml")):
-        if path.parent not in with_report and _has_failed(path):
+    for path in files:
+        if path.name == "test.xml" and path.parent not in with_report and _has_failed(path):
             yield path, [Row(str(path.parent.relative_to(folder)), cause=_last_words(path.with_name("test.log")))]
 
 

@@ -5,7 +5,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from tflite_testing._base.markup import writable
+from tflite_testing._base.markup import one_line
 from tflite_testing._base.modes import BUILTIN
 from tflite_testing._base.results import Finding, OutputResult, Result, RunResult
 from tflite_testing._devices.table import title_of
@@ -38,7 +38,7 @@ def render(result: Result, test_suffix: str | None = None) -> str:
         lines += ["", *(line for finding in result.findings for line in _finding_lines(finding))]
     lines += ["", *([f"Shrink it for a bug report: {result.shrink}"] if result.shrink else [])]
     lines += _verdict_lines(result, test_suffix)
-    return writable("\n".join(lines))
+    return "\n".join(map(one_line, lines))
 
 
 def _counts(counts: dict[str, int]) -> str:
@@ -75,7 +75,10 @@ def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
 
 
 def _finding_lines(finding: Finding) -> list[str]:
-    first, *rest = finding.message.split("\n")
+    message = finding.message
+    for name in (part for output in finding.outputs for part in output.split("/")):
+        message = message.replace(name, one_line(name))
+    first, *rest = message.split("\n")
     return [f"FAIL ({finding.kind}): {first}", *(f"    {line}" for line in rest)]
 
 

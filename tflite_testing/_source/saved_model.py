@@ -31,7 +31,7 @@ class SavedModelSource(Source):
         for part in ("variables", "assets"):
             if (folder / part).exists():
                 (self.folder / part).symlink_to(os.path.abspath(folder / part))
-        self._proto = _parse(folder)
+        self._proto = _parse(folder, self.folder / "given")
         self.meta_graph = _select_meta_graph(self._proto, options.saved_model_tag_set)
         definitions = self.meta_graph.signature_def
         signatures = {key: _signature(key, definitions[key]) for key in _keys(self.meta_graph, options)}
@@ -98,9 +98,12 @@ def _with_keras_names(signatures: dict[str, Signature], keras: Signature | None)
     """The tensors keep the names that TensorFlow's converter gives them, and have Keras's as aliases."""
     if keras is None:
         return signatures
-    exported = signatures[DEFAULT_SIGNATURE].outputs
-    outputs = {name: dataclasses.replace(exported[name], aliases=spec.aliases) for name, spec in keras.outputs.items()}
-    return {DEFAULT_SIGNATURE: Signature(DEFAULT_SIGNATURE, keras.inputs, outputs)}
+    exported = signatures[DEFAULT_SIGNATURE]
+    inputs, outputs = (
+        {name: dataclasses.replace(own[name], aliases=spec.aliases + own[name].aliases) for name, spec in side.items()}
+        for own, side in ((exported.inputs, keras.inputs), (exported.outputs, keras.outputs))
+    )
+    return {DEFAULT_SIGNATURE: Signature(DEFAULT_SIGNATURE, inputs, outputs)}
 
 
 def _require_file(path: Path) -> None:
@@ -111,9 +114,10 @@ def _require_file(path: Path) -> None:
         )
 
 
-def _parse(folder: Path) -> Any:
+def _parse(folder: Path, link: Path) -> Any:
+    link.symlink_to(os.path.abspath(folder))  # TensorFlow takes no path that is not UTF-8.
     try:
-        proto = graphs.parse_saved_model(str(folder))
+        proto = graphs.parse_saved_model(str(link))
     except (OSError, UnicodeDecodeError):
         proto = None
     if not proto or not proto.meta_graphs:
@@ -142,6 +146,8 @@ def _keys(meta_graph: Any, options: SourceOptions) -> list[str]:
             "signatures=...), or with model.export(...) for a Keras model."
         )
     keys = selection.select_keys(available, options)
+    if not options.signatures and options.enable_v1_converter and DEFAULT_SIGNATURE in keys:
+        return [DEFAULT_SIGNATURE]
     # Keras exports its one function under two keys. A TFLite model gets it once.
     if not options.signatures and keys == ["serve", DEFAULT_SIGNATURE]:
         first, second = (_wrapped_functions(meta_graph, key) for key in keys)

@@ -1,6 +1,7 @@
 """One interpreter: sets its inputs, runs a subgraph and reads its outputs."""
 
 import ctypes
+import os
 import warnings
 from typing import Any
 
@@ -56,7 +57,7 @@ class Instance:
         if observed:
             require_known_abi(interpreter_class)
         delegates = [*filter(None, (flex_delegate, self.observer)), *settings.pop("experimental_delegates")]
-        content = {"model_path": str(model.path)} if model.path else {"model_content": model.content}
+        content = {"model_path": os.fsencode(model.path)} if model.path else {"model_content": model.content}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._interpreter = interpreter_class(**content, **settings, experimental_delegates=delegates)

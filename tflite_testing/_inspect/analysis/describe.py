@@ -10,7 +10,7 @@ from tflite_testing._base.strict_json import plain
 from tflite_testing._inspect.analysis import mac_report
 from tflite_testing._inspect.analysis.mac_count import MacCount, count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._inspect.analysis.runtime_versions import first_release, format_release, needed_release
+from tflite_testing._inspect.analysis.runtime_versions import RuntimeNeeds, first_release, format_release, runtime_needs
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, constant_bytes
 from tflite_testing._inspect.analysis.verify import listed
 from tflite_testing._model.flatbuffer import Tensor, decode
@@ -21,7 +21,7 @@ VERSION = 1
 
 
 def analyze(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview) -> dict[str, Any]:
-    """What `tflite-testing analyze --format=json` prints, as a dict. Needs no TensorFlow.
+    """What `tflite-testing analyze --format=json` prints, as a dict. It does not import TensorFlow.
 
     Raises ValueError, with the cause, if the file cannot be read or is not a sound TFLite model.
     """
@@ -29,27 +29,29 @@ def analyze(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryvi
     try:
         model = InspectedModel.read(bytes(source) if isinstance(source, bytearray | memoryview) else source)
         with Workers() as workers:
-            return describe(model, count_macs(model, workers))
+            return describe(model, workers)
     except RequestError as error:
         raise ValueError(str(error)) from None
 
 
-def describe(model: InspectedModel, macs: MacCount) -> dict[str, Any]:
+def describe(model: InspectedModel, workers: Workers) -> dict[str, Any]:
+    macs, needs = count_macs(model, workers), runtime_needs(model, workers)
     return {
         "format": FORMAT,
         "version": VERSION,
         "schema_version": model.tables.version,
         "description": decode(model.tables.description),
-        "min_runtime_version": format_release(needed_release(model)),
+        "min_runtime_version": needs.release,
         "recorded_min_runtime_version": model.recorded_runtime,
         "size_bytes": model.size,
+        "external_bytes": sum(model.external_buffers.values()),
         "bytes_by_kind": bytes_by_kind(model),
         "constant_bytes_by_dtype": constant_bytes(model),
         "metadata_bytes": {name: len(model.buffer(index)) for name, index in model.metadata.items()},
         "macs": mac_report.describe(model, macs),
         "operator_codes": _operator_codes(model),
         "signatures": _signatures(model),
-        "subgraphs": [_subgraph(model, index, macs) for index in range(model.subgraph_count)],
+        "subgraphs": [_subgraph(model, index, macs, needs) for index in range(model.subgraph_count)],
     }
 
 
@@ -88,7 +90,7 @@ def _signatures(model: InspectedModel) -> list[dict[str, Any]]:
     ]
 
 
-def _subgraph(model: InspectedModel, index: int, macs: MacCount) -> dict[str, Any]:
+def _subgraph(model: InspectedModel, index: int, macs: MacCount, needs: RuntimeNeeds) -> dict[str, Any]:
     graph = model.tables.subgraphs[index]
     return {
         "index": index,
@@ -100,6 +102,7 @@ def _subgraph(model: InspectedModel, index: int, macs: MacCount) -> dict[str, An
                 "index": op.index,
                 "name": op.code.name,
                 "opcode_index": graph.operators[op.index].opcodeIndex,
+                "needed_version": None if needs.doubt else needs.codes[op].version,
                 "inputs": list(op.inputs),
                 "outputs": list(op.outputs),
                 "layer": op.layer,
@@ -113,7 +116,7 @@ def _subgraph(model: InspectedModel, index: int, macs: MacCount) -> dict[str, An
                 "name": tensor.name,
                 **_type(model, index, tensor),
                 "buffer": tensor.buffer,
-                "constant_bytes": len(model.buffer(tensor.buffer)),
+                "constant_bytes": model.constant_size(tensor),
                 "variable": tensor.is_variable,
                 "sparse": graph.tensors[tensor.index].sparsity is not None,
             }
@@ -133,4 +136,9 @@ def _type(model: InspectedModel, subgraph: int, tensor: Tensor) -> dict[str, Any
             "dimension": table.quantizedDimension,
             "block_size": block_size,
         }
-    return {"dtype": tensor.dtype, "shape": list(tensor.shape), "quantization": quantization}
+    return {
+        "dtype": tensor.dtype,
+        "shape": list(tensor.shape),
+        "has_rank": tensor.has_rank,
+        "quantization": quantization,
+    }

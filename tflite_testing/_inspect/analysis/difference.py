@@ -5,7 +5,7 @@ from typing import Any
 from tflite_testing._inspect.analysis.interface import interface_facts
 from tflite_testing._inspect.analysis.mac_count import count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._inspect.analysis.runtime_versions import format_release, needed_release
+from tflite_testing._inspect.analysis.runtime_versions import runtime_needs
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind
 from tflite_testing._process.pool import Workers
 
@@ -62,7 +62,7 @@ def _facts(model: InspectedModel, workers: Workers) -> dict[str, dict[str, Any]]
     return {
         "size": {"total": model.size, **bytes_by_kind(model)},
         "macs": {"total": cost.total, "at_least": cost.at_least},
-        "runtime": {"min_runtime_version": format_release(needed_release(model))},
+        "runtime": {"min_runtime_version": runtime_needs(model, workers).release},
         "ops": {name: sum(versions.values()) for name, versions in counts.items()},
         "op_versions": {name: list(versions) for name, versions in counts.items()},
         "signatures": interface_facts(model),

@@ -1,7 +1,6 @@
 """Counts the multiply-accumulates of one call, and names whatever it could not count."""
 
 import functools
-import multiprocessing
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -93,8 +92,6 @@ class _Counter:
 
     def _measure(self, key: str, indices: set[int]) -> dict[int, Shape | str]:
         """Each tensor's shape, or why a run did not show it."""
-        if multiprocessing.current_process().daemon:
-            return dict.fromkeys(indices, "a run, for which a daemonic process can start no worker")
         try:
             worker = self._workers.worker(BUILTIN)
             return dict(worker.call(_shapes_in_a_run, self._model, key, indices, timeout=_RUN_SECONDS))

@@ -4,14 +4,25 @@ import collections
 import functools
 
 from tflite_testing._inspect.analysis.verify import listed, unpack
-from tflite_testing._model.flatbuffer import Flatbuffer, decode
+from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, Tensor, decode
 
 
 class InspectedModel(Flatbuffer):
     def check(self) -> None:
         super().check()
         self.tables = unpack(self)  # The schema's ModelT.
-        self.size = len(self.content)
+        # The length of each, by id. They lie in other files, and count as the model's own.
+        self.external_buffers = {one.id: one.length for one in listed(vars(self.tables).get("externalBuffers"))}
+        for tensor in self.all_tensors():
+            if tensor.external_buffer and tensor.external_buffer not in self.external_buffers:
+                raise Corrupt(f"it refers to the external buffer {tensor.external_buffer}, and does not list it")
+        self.size = len(self.content) + sum(self.external_buffers.values())
+
+    def constant_size(self, tensor: Tensor) -> int:
+        """In bytes. It is 0 for a tensor that is no constant."""
+        return (
+            self.external_buffers[tensor.external_buffer] if tensor.external_buffer else len(self.buffer(tensor.buffer))
+        )
 
     def op_counts(self) -> dict[str, dict[int, int]]:
         """By name, then by version, both sorted."""

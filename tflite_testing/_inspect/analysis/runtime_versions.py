@@ -1,9 +1,38 @@
-"""Which runtime release an op, or a whole model, needs."""
+"""Which version each op of a model needs, and so which runtime release.
 
+A file's own word is not enough. ai-edge-quantizer leaves versions at 1, and an old runtime then gives wrong values.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+
+from tflite_testing._base.errors import Crash
 from tflite_testing._base.parsing import Release, parse_release
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.op_releases import FIRST_RELEASES
-from tflite_testing._model.flatbuffer import OpCode
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, OpCode
+from tflite_testing._model.writing import editable, pack
+from tflite_testing._process.pool import Workers
+from tflite_testing._tf.op_versions import with_op_versions_raised
+
+_TIMEOUT_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class RuntimeNeeds:
+    """`codes` have the larger of the stated and the derived version. `doubt` says why none could be derived."""
+
+    codes: dict[Op, OpCode]
+    recorded: Release | None
+    doubt: str | None = None
+
+    @property
+    def at_least(self) -> Release | None:
+        return max(filter(None, [self.recorded, *map(first_release, set(self.codes.values()))]), default=None)
+
+    @property
+    def release(self) -> str | None:
+        return None if self.doubt else format_release(self.at_least)
 
 
 def format_release(release: Release | None) -> str | None:
@@ -16,7 +45,31 @@ def first_release(code: OpCode) -> Release | None:
     return parse_release(releases[code.version - 1]) if 1 <= code.version <= len(releases) else None
 
 
-def needed_release(model: InspectedModel) -> Release | None:
-    """The newest among the model's own record and its ops: tools that rewrite a model leave the record stale."""
-    releases = [parse_release(model.recorded_runtime), *map(first_release, {op.code for op in model.all_ops()})]
-    return max(filter(None, releases), default=None)
+def runtime_needs(model: InspectedModel, workers: Workers) -> RuntimeNeeds:
+    stated = RuntimeNeeds({op: op.code for op in model.all_ops()}, parse_release(model.recorded_runtime))
+    if all(op.code.custom for op in stated.codes):
+        return stated
+    with model.reading():
+        skeleton = _skeleton(model)
+    try:
+        raised = workers.worker().call(with_op_versions_raised, skeleton, timeout=_TIMEOUT_SECONDS)
+    except Crash as crash:
+        return replace(stated, doubt=f"the converter's code for op versions {crash}")
+    if raised is None:
+        return replace(stated, doubt="this environment has no TensorFlow with the converter's code for op versions")
+    derived = zip(stated.codes, Flatbuffer(raised).op_codes, strict=True)
+    return replace(
+        stated, codes={op: replace(op.code, version=max(op.code.version, one.version)) for op, one in derived}
+    )
+
+
+def _skeleton(model: InspectedModel) -> bytes:
+    """Without weights, and with an entry in the operator table for each op. A version of 1 would not be written."""
+    tables = editable(model)
+    codes, tables.operatorCodes = tables.operatorCodes, []
+    for operator in (one for graph in tables.subgraphs for one in graph.operators or ()):
+        tables.operatorCodes.append(code := copy.copy(codes[operator.opcodeIndex]))
+        code.version, operator.opcodeIndex = 0, len(tables.operatorCodes) - 1
+    for buffer in tables.buffers:
+        buffer.data = None if buffer.data is None else buffer.data[:1]
+    return pack(tables)

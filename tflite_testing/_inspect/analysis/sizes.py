@@ -10,13 +10,13 @@ from tflite_testing._inspect.analysis.verify import listed
 def constant_bytes(model: InspectedModel) -> dict[str, int]:
     """By dtype. A buffer that several tensors share counts once."""
     sizes: collections.Counter[str] = collections.Counter()
-    for buffer, dtype in {tensor.buffer: tensor.dtype for tensor in model.all_tensors()}.items():
-        sizes[dtype] += len(model.buffer(buffer))
+    for tensor in {(tensor.buffer, tensor.external_buffer): tensor for tensor in model.all_tensors()}.values():
+        sizes[tensor.dtype] += model.constant_size(tensor)
     return dict(sorted((+sizes).items()))
 
 
 def bytes_by_kind(model: InspectedModel) -> dict[str, int]:
-    """The parts add up to the file's size."""
+    """The parts add up to the model's size."""
     constants = {tensor.buffer for tensor in model.all_tensors()}
     metadata = set(model.metadata.values()) - constants
     unused = set(range(len(listed(model.tables.buffers)))) - constants - metadata
@@ -24,6 +24,7 @@ def bytes_by_kind(model: InspectedModel) -> dict[str, int]:
         kind: sum(len(model.buffer(index)) for index in buffers)
         for kind, buffers in (("constants", constants), ("metadata", metadata), ("unused_buffers", unused))
     }
+    sizes["constants"] += sum(model.external_buffers.values())
     ops = [op for graph in model.tables.subgraphs for op in listed(graph.operators)]
     sizes["custom_options"] = sum(map(_custom_option_bytes, ops))
     return {**sizes, "structure": model.size - sum(sizes.values())}

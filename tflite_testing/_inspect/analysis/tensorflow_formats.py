@@ -16,7 +16,8 @@ _MAX_REASON_LENGTH = 400
 
 def render(worker: Worker, path: Path, format_name: str) -> str:
     """Of a file that has been read and found sound."""
-    keywords = {"model_path": str(path), "experimental_use_mlir": format_name == "mlir"}
+    model = {"model_path": str(path)} if str(path).isprintable() else {"model_content": path.read_bytes()}
+    keywords = {**model, "experimental_use_mlir": format_name == "mlir"}
     try:
         text, error = worker.call(_run_analyzer, keywords, timeout=_TIMEOUT_SECONDS)
     except Crash as crash:

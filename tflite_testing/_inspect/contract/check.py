@@ -2,10 +2,11 @@
 
 import functools
 
+from tflite_testing._base.markup import one_line
 from tflite_testing._base.options import DeviceOptions
 from tflite_testing._base.prose import counted
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._inspect.contract import cost_terms, device_terms, op_terms, signature_term, summary
+from tflite_testing._inspect.contract import cost_terms, device_terms, op_terms, signature_term, summary, version_terms
 from tflite_testing._inspect.contract.listing import TermVerdict
 from tflite_testing._inspect.contract.op_names import with_exact_op_names
 from tflite_testing._inspect.contract.terms import Contract
@@ -17,8 +18,9 @@ def check(
 ) -> dict[str, TermVerdict]:
     """By the term's name, which is also that of the function that judges it."""
     contract = with_exact_op_names(contract, model, workers.worker())
-    checks = vars(op_terms) | vars(cost_terms) | vars(signature_term) | vars(summary)
-    for term in (cost_terms.min_delegated_fraction, cost_terms.max_macs):
+    checks = vars(op_terms) | vars(cost_terms) | vars(signature_term)
+    versions = version_terms.max_op_versions, version_terms.max_runtime_version
+    for term in (cost_terms.min_delegated_fraction, cost_terms.max_macs, *versions, summary.summary):
         checks[term.__name__] = functools.partial(term, workers=workers)
     for on_device in (device_terms.devices, device_terms.max_arena_bytes):
         checks[on_device.__name__] = functools.partial(on_device, workers=workers, options=options)
@@ -33,4 +35,4 @@ def render(model: InspectedModel, verdicts: dict[str, TermVerdict]) -> str:
     for name, verdict in sorted(verdicts.items(), key=lambda item: item[1].holds):
         lines.append(f"{'ok' if verdict.holds else 'BROKEN':<8}{name}: {verdict.headline}")
         lines += [f"{'':<10}{detail}" for detail in verdict.details]
-    return "\n".join(lines)
+    return "\n".join(map(one_line, lines))

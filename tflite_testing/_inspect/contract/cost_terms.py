@@ -22,7 +22,8 @@ _DELEGATION_TIMEOUT_SECONDS = 600
 
 
 def max_size_bytes(model: InspectedModel, limit: int) -> TermVerdict:
-    headline = f"the model has {model.size:,} bytes, and the limit is {limit:,}"
+    outside = f" ({model.size - len(model.content):,} in external buffers)" * bool(model.external_buffers)
+    headline = f"the model has {model.size:,} bytes{outside}, and the limit is {limit:,}"
     if model.size <= limit:
         return TermVerdict(True, headline)
     kinds = (f"{kind.replace('_', ' ')} {format_size(size)}" for kind, size in bytes_by_kind(model).items() if size)
@@ -30,16 +31,16 @@ def max_size_bytes(model: InspectedModel, limit: int) -> TermVerdict:
 
 
 def _largest_constants(model: InspectedModel) -> list[str]:
-    first_readers: dict[int, tuple[Tensor, Op]] = {}
+    first_readers: dict[tuple[int, int], tuple[Tensor, Op]] = {}
     for op in model.all_ops():
         for tensor in model.tensors_of(op, op.inputs):
-            first_readers.setdefault(tensor.buffer, (tensor, op))
-    by_size = sorted(first_readers.values(), key=lambda pair: -len(model.buffer(pair[0].buffer)))
+            first_readers.setdefault((tensor.buffer, tensor.external_buffer), (tensor, op))
+    by_size = sorted(first_readers.values(), key=lambda pair: -model.constant_size(pair[0]))
     return [
         f"{format_size(size)}: {tensor.dtype}{format_shape(tensor.shape)} "
         f"of {op.code.name} {op.position}, layer {op.layer}"
         for tensor, op in by_size[:_LARGEST_CONSTANTS_SHOWN]
-        if (size := len(model.buffer(tensor.buffer)))
+        if (size := model.constant_size(tensor))
     ]
 
 
@@ -78,7 +79,9 @@ def min_delegated_fraction(model: InspectedModel, least: float, workers: Workers
     try:
         left = worker.call(methodcaller("undelegated_ops"), loaded, timeout=_DELEGATION_TIMEOUT_SECONDS)
     except ModelError as finding:
-        return TermVerdict(False, "the model does not load, so XNNPACK takes none of it", (finding.message,))
+        return TermVerdict(
+            False, "the model does not load, so XNNPACK takes none of it", tuple(finding.message.splitlines())
+        )
     except Crash as crash:
         return TermVerdict(False, f"the runtime {crash} while it loaded the model with XNNPACK")
     taken = len(model.all_ops()) - len(left)

@@ -12,6 +12,7 @@ from tflite_testing._base.parsing import Shape, parse_dtype, parse_shape, split_
 SIDES = ("inputs", "outputs")
 EXAMPLE = '{"serving_default": {"inputs": {"x": "float32[?,8]"}, "outputs": {"y": "float32[?,2]"}}}'
 
+UNKNOWN_RANK = "..."
 _FLAG = "--expected_signatures"
 # Types that a model can have at its edge, and that no other flag takes.
 _MODEL_ONLY_DTYPES = ("int2", "int4", "uint4", "float8_e4m3fn", "float8_e5m2", "resource", "variant")
@@ -22,7 +23,7 @@ class ExpectedTensor:
     """None accepts anything."""
 
     dtype: str | None
-    shape: Shape | None
+    shape: Shape | str | None  # The text is UNKNOWN_RANK.
 
 
 ExpectedSignature = dict[str, dict[str, ExpectedTensor]]
@@ -72,7 +73,8 @@ def _tensor(text: Any) -> ExpectedTensor:
     dtype = match[1].strip().lower()
     if dtype and dtype not in _MODEL_ONLY_DTYPES:
         dtype = parse_dtype(dtype, _FLAG)
-    return ExpectedTensor(dtype or None, parse_shape(match[2], _FLAG) if match[2] else None)
+    shape = match[2] and (UNKNOWN_RANK if match[2][1:-1].strip() == UNKNOWN_RANK else parse_shape(match[2], _FLAG))
+    return ExpectedTensor(dtype or None, shape)
 
 
 def _malformed(value: Any) -> RequestError:

@@ -42,10 +42,11 @@ def _problem(expected: ExpectedTensor | None, spec: TensorSpec | None) -> str | 
         return "is missing"
     if expected is None:
         return "is not expected"
-    if expected.dtype in (None, spec.dtype) and expected.shape in (None, spec.shape):
+    shape = "" if expected.shape is None else format_shape(None if isinstance(expected.shape, str) else expected.shape)
+    if expected.dtype in (None, spec.dtype) and shape in ("", format_shape(spec.shape)):
         return None
-    shape = "" if expected.shape is None else format_shape(expected.shape)
-    return f"is {spec.describe()}, not {expected.dtype or ''}{shape}"
+    unranked = ", of unknown rank" * (spec.shape is None)
+    return f"is {spec.describe()}{unranked}, not {expected.dtype or ''}{shape}"
 
 
 def _as_written(signatures: dict[str, Signature]) -> tuple[str, ...]:

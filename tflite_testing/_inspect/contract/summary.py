@@ -6,11 +6,13 @@ from pathlib import Path
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_text
+from tflite_testing._base.markup import one_line
 from tflite_testing._inspect.analysis.interface import interface_facts
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._inspect.analysis.runtime_versions import format_release, needed_release
+from tflite_testing._inspect.analysis.runtime_versions import runtime_needs
 from tflite_testing._inspect.analysis.sizes import format_size
 from tflite_testing._inspect.contract.listing import TermVerdict
+from tflite_testing._process.pool import Workers
 
 VERSION = 1
 
@@ -18,8 +20,9 @@ _MARK = "tflite-testing summary"
 _MAX_BYTES = 16_000_000
 
 
-def summarize(model: InspectedModel) -> str:
+def summarize(model: InspectedModel, workers: Workers) -> str:
     """Leaves out the weights and the names of inner tensors, which change without an app noticing."""
+    needs = runtime_needs(model, workers)
     ops = {
         f"{name} version {version}": count
         for name, versions in model.op_counts().items()
@@ -29,18 +32,18 @@ def summarize(model: InspectedModel) -> str:
         f"{_MARK}, version {VERSION}",
         "",
         f"size: about {format_size(model.size, digits=2)}",
-        f"min runtime version: {format_release(needed_release(model)) or 'none'}",
+        f"min runtime version: {needs.release or ('unknown' if needs.doubt else 'none')}",
         f"subgraphs: {model.subgraph_count}",
     ]
     for heading, facts in (("signatures", interface_facts(model)), ("ops", ops), ("tensors", model.dtype_counts())):
         lines += ["", f"{heading}:", *(f"  {name}: {value}" for name, value in facts.items())]
-    return "".join(f"{_one_line(line)}\n" for line in lines)
+    return "".join(f"{one_line(line)}\n" for line in lines)
 
 
-def summary(model: InspectedModel, path: Path) -> TermVerdict:
+def summary(model: InspectedModel, path: Path, workers: Workers) -> TermVerdict:
     if not path.exists():
         raise RequestError(f"There is no summary {path}. Check the path, or write it with --update_summary.")
-    stored, actual = _read(path), summarize(model)
+    stored, actual = _read(path), summarize(model, workers)
     if _content(stored) == _content(actual):
         return TermVerdict(True, f"the model matches {path}")
     if not _content(stored):
@@ -50,9 +53,9 @@ def summary(model: InspectedModel, path: Path) -> TermVerdict:
     return TermVerdict(False, f"the model (+) differs from {path} (-)", tuple(changes))
 
 
-def update_summary(model: InspectedModel, path: Path) -> bool:
+def update_summary(model: InspectedModel, path: Path, workers: Workers) -> bool:
     """Says whether the file changed. It never writes over a file that is something else."""
-    text = summarize(model)
+    text = summarize(model, workers)
     if path.exists() and _content(_read(path)) == _content(text):
         return False
     write_text(path, text)
@@ -83,7 +86,3 @@ def _content(text: str) -> list[str]:
     """What an editor or a checkout cannot alter: line ends, indents, blank lines and comments do not count."""
     lines = (" ".join(line.split()) for line in text.splitlines())
     return [line for line in lines if line and not line.startswith("# ")]
-
-
-def _one_line(text: str) -> str:
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

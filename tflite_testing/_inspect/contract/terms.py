@@ -47,7 +47,9 @@ class Contract:
     )
     allow_flex: bool = SWITCH.option("With =false, the model must hold no Flex op.", True)
     allow_custom_ops: bool = SWITCH.option("With =false, the model must hold no other custom op.", True)
-    max_size_bytes: int | None = Notation("integer", _size).option("The largest that the file may be.")
+    max_size_bytes: int | None = Notation("integer", _size).option(
+        "The largest that the file may be, with its external buffers."
+    )
     expected_signatures: dict[str, ExpectedSignature] = Notation("texts", parse_signatures, {}).option(
         f"A list of keys, or a dict: {EXAMPLE}."
     )

@@ -34,6 +34,10 @@ class ListedCase:
     checks: Checks
     known_failures: tuple[KnownFailure, ...] = ()
 
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.checks.output_dtypes)
+
 
 @dataclass(frozen=True)
 class Contents:

@@ -46,7 +46,8 @@ class ArchiveWriter:
         self._write(f"{path}.bin", case.model)
         self._write(f"{path}.inputs", case.inputs_text)
         self._write(f"{path}_tests.txt", grammar.load_model_line(f"{path}.bin") + case.steps_text)
-        self.manifest.append(f"{path}\n" if fits else f"{path} {label}\n")
+        # Upstream's runner takes a case's name from the last slash of its label, and aborts without one.
+        self.manifest.append(f"{path}\n" if fits else f"{path} /{label}\n")
         record = {name: value for name, value in vars(case.checks).items() if value != _DEFAULT_CHECKS[name]}
         self._records[path] = record | ({"known_failures": known_failures} if known_failures else {})
 

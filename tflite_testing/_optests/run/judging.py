@@ -1,20 +1,24 @@
 """The rules by which the outputs of one call are judged."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from tflite_testing._base.options import Limits
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, dequantize, dtype_name, is_inexact
+from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, dequantize, dtype_name, is_inexact
 from tflite_testing._compare.case import case_difference
 from tflite_testing._compare.distribution import distribution_difference
 from tflite_testing._compare.thresholds import CASE_SHARES, CASE_STEPS, COARSEST_STEP
-from tflite_testing._compare.values import absolute_error, finite_magnitude, structure_difference
+from tflite_testing._compare.values import finite_magnitude, structure_difference
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.archive.reader import ListedCase
 from tflite_testing._optests.run.kernels import ops_with_dtypes
+from tflite_testing._optests.run.upstream_rule import wrong_values
 
 _LEVELS = {"int8": 255, "int16x8": 65535}
 
-_UPSTREAM_STEPS = 4
+_EDGE_TPU_STEPS = 4
 
 
 def judge_output(
@@ -24,11 +28,15 @@ def judge_output(
     entry: ListedCase,
     model: Flatbuffer,
     precision: str | None = None,
+    twins: Sequence[np.ndarray] = (),
 ) -> str | None:
-    """What is wrong with one output, if anything is. `precision` is the device's."""
+    """What is wrong with one output, if anything is. `precision` is the device's.
+
+    `twins` are the output for other inputs that the archive's text may stand for. Where they differ, it is not judged.
+    """
     checks = entry.checks
     if checks.rule == "upstream":
-        return _upstream_difference(name, expected, actual, entry, model)
+        return _upstream_difference(name, expected, actual, entry, model, twins)
     if difference := structure_difference(expected, actual):
         return difference
     if checks.rule.startswith("distribution"):
@@ -62,28 +70,33 @@ def _output_step(name: str, model: Flatbuffer) -> float:
 
 
 def _upstream_difference(
-    name: str, expected: np.ndarray, actual: np.ndarray, entry: ListedCase, model: Flatbuffer
+    name: str,
+    expected: np.ndarray,
+    actual: np.ndarray,
+    entry: ListedCase,
+    model: Flatbuffer,
+    twins: Sequence[np.ndarray],
 ) -> str | None:
-    """Upstream's tolerances. Unlike there, plain integers are exact, and NaN and infinities must match."""
-    dtype = dtype_name(actual)
     if expected.shape != actual.shape:
         return structure_difference(expected, actual)
-    allowed: np.ndarray | float = 0.0
-    if is_inexact(dtype):
-        magnitude = finite_magnitude(expected)
-        allowed = np.maximum(1e-4, 0.01 * magnitude)
-        if "fully_quantize=True" in entry.label:
-            allowed = np.where(magnitude < 0.2, 0.1, 0.2 * magnitude)
-        if form := entry.checks.quantize:  # We generated it. Near zero, 0.1 may be less than one step of a sound model.
-            span = max(float(magnitude.max(initial=0)), _output_step(name, model) * _LEVELS.get(form, 0))
-            allowed = np.maximum(allowed, _quantized_tolerance(name, form, span, model))
-    elif dtype in ("int8", "uint8") and next(iter(model.signatures().values())).outputs[name].quantization:
-        allowed = _UPSTREAM_STEPS
-    elif dtype.startswith(("int", "uint")):  # Upstream writes an integer by way of a float64.
-        allowed = np.floor(finite_magnitude(expected) * 2.0**-53)
-    wrong = absolute_error(expected, actual.astype(expected.dtype)) > allowed
+    spec, at_least = main_signature(model.signatures()).outputs[name], 0.0
+    if form := entry.checks.quantize:  # We generated it. Near zero, 0.1 may be less than one step of a sound model.
+        if is_inexact(dtype_name(actual)):
+            span = max(
+                float(finite_magnitude(expected).max(initial=0)), _output_step(name, model) * _LEVELS.get(form, 0)
+            )
+            at_least = _quantized_tolerance(name, form, span, model)
+        elif spec.quantization and spec.dtype == "uint8":  # An Edge TPU case is held to steps alone.
+            spec, at_least = replace(spec, quantization=None), _EDGE_TPU_STEPS
+    wrong, actual = wrong_values(expected, actual, spec, entry.label, at_least)
+    for twin in (twin for twin in twins if twin.shape == actual.shape):
+        wrong = wrong & ~wrong_values(actual, twin, spec, entry.label)[0]
     if not wrong.any():
         return None
     at = tuple(int(index) for index in np.unravel_index(wrong.argmax(), expected.shape))
     counts = f"{wrong.sum():,} of {wrong.size:,} values"
     return f"differs in {counts} by upstream's rule; at {list(at)} expected {expected[at]}, got {actual[at]}"
+
+
+def main_signature(signatures: Mapping[str, Signature]) -> Signature:
+    return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()))

@@ -3,20 +3,22 @@
 import contextlib
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from tflite_testing._base.errors import Crash, ModelError, Refused, RequestError
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, Tensors, dtype_name, format_shape, numpy_dtype
+from tflite_testing._base.tensors import Signature, Tensors, as_stored, dtype_name, format_shape, numpy_dtype
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.archive.grammar import Invocation
 from tflite_testing._optests.archive.reader import Archive, ListedCase
 from tflite_testing._optests.archive.values import parse_values
-from tflite_testing._optests.run.judging import judge_output
+from tflite_testing._optests.run.judging import judge_output, main_signature
 from tflite_testing._optests.run.kernels import kernel_faults
+from tflite_testing._optests.run.upstream_rule import holds_real_values, within_last_decimal
 
 _MOST_ZEROED_VALUES = 1 << 26
 
@@ -100,18 +102,31 @@ def _reasons(device: Device, model: Flatbuffer) -> str:
 
 
 def _run_calls(entry: ListedCase, invocations: list[Invocation], loaded: LoadedModel) -> Outcome:
-    signature = loaded.signatures.get(DEFAULT_SIGNATURE) or next(iter(loaded.signatures.values()))
+    signature = main_signature(loaded.signatures)
     inputs: Tensors = {}
     for number, invocation in enumerate(invocations, 1):
-        inputs |= _inputs(invocation, signature)
+        inputs |= _inputs(invocation, signature, entry)
         outputs = loaded.invoke(signature.key, inputs)
-        if faults := _output_faults(entry, invocation, outputs, loaded):
+        faults = _output_faults(entry, invocation, outputs, loaded)
+        if faults and not entry.is_ours and len(invocations) == 1:
+            faults = _output_faults(entry, invocation, outputs, loaded, _twins(loaded, signature.key, inputs))
+        if faults:
             call = f"call {number}: " if len(invocations) > 1 else ""
             return Outcome("mismatch", "\n".join(call + fault for fault in faults), loaded.facts())
     return Outcome(None, "", loaded.facts())
 
 
-def _inputs(invocation: Invocation, signature: Signature) -> Tensors:
+def _twins(loaded: LoadedModel, key: str, inputs: Tensors) -> list[Tensors]:
+    """Upstream writes nine decimals, so a small input may have lost its last bits, which a bitcast shows."""
+    twins = []
+    for moved in within_last_decimal(inputs):
+        if any(moved[name].tobytes() != inputs[name].tobytes() for name in inputs):
+            loaded.reset()
+            twins.append(loaded.invoke(key, moved))
+    return twins
+
+
+def _inputs(invocation: Invocation, signature: Signature, entry: ListedCase) -> Tensors:
     inputs = {}
     for name in (*invocation.zeroed, *invocation.inputs):
         spec = signature.inputs.get(name)
@@ -119,7 +134,9 @@ def _inputs(invocation: Invocation, signature: Signature) -> Tensors:
             raise ModelError("run", f"The model has no input {name}. It has {', '.join(signature.inputs) or 'none'}.")
         shape = invocation.shapes.get(name, tuple(1 if size is None else size for size in spec.shape or ()))
         if name in invocation.inputs:
-            values = _parse(name, invocation.inputs[name], spec.dtype)
+            is_real = entry.is_ours and holds_real_values(spec)  # Upstream's runner takes every input as codes.
+            values = _parse(name, invocation.inputs[name], "float32" if is_real else spec.dtype)
+            values = as_stored(values, spec) if is_real else values
         elif math.prod(shape) <= _MOST_ZEROED_VALUES:
             values = np.full(math.prod(shape), b"" if spec.dtype == "string" else 0, numpy_dtype(spec.dtype))
         else:
@@ -130,19 +147,26 @@ def _inputs(invocation: Invocation, signature: Signature) -> Tensors:
     return inputs
 
 
-def _output_faults(entry: ListedCase, invocation: Invocation, outputs: Tensors, loaded: LoadedModel) -> list[str]:
+def _output_faults(
+    entry: ListedCase, invocation: Invocation, outputs: Tensors, loaded: LoadedModel, twins: Sequence[Tensors] = ()
+) -> list[str]:
     # Upstream's grammar lets a call check some outputs only. Our own archives state them all.
     stated = invocation.outputs.keys()
-    if stated - outputs.keys() or (entry.checks.output_dtypes and stated != outputs.keys()):
+    if stated - outputs.keys() or (entry.is_ours and stated != outputs.keys()):
         return [f"the outputs are {sorted(outputs)}, and the reference has {sorted(stated)}"]
     faults = []
     for name, text in invocation.outputs.items():
-        actual = outputs[name]
-        expected = _parse(name, text, entry.checks.output_dtypes.get(name) or dtype_name(actual))
+        actual, others = outputs[name], [twin[name] for twin in twins]
+        is_real = holds_real_values(main_signature(loaded.signatures).outputs[name])
+        expected = _parse(
+            name, text, entry.checks.output_dtypes.get(name, "float32" if is_real else dtype_name(actual))
+        )
         shape = invocation.output_shapes.get(name, actual.shape)
         if expected.size != math.prod(shape):
             faults.append(f"output {name} has {expected.size} expected values for the shape {format_shape(shape)}")
-        elif fault := judge_output(name, expected.reshape(shape), actual, entry, loaded.model, loaded.device.precision):
+        elif fault := judge_output(
+            name, expected.reshape(shape), actual, entry, loaded.model, loaded.device.precision, others
+        ):
             faults.append(f"output {name} {fault}")
     return faults
 
