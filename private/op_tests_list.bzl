@@ -80,6 +80,12 @@ SETS_BY_FAMILY = {
         "non_max_suppression",
         "soft_non_max_suppression",
     ],
+    "found_faults": [
+        "faults_in_int8",
+        "faults_of_kernels",
+        "faults_of_the_converter",
+        "faults_on_the_gpu",
+    ],
     "fusion": [
         "fold_after_layer",
         "fold_batch_norm",

@@ -3,6 +3,7 @@
 package(default_visibility = ["//visibility:public"])
 
 exports_files([
+    "embedder.pb",
     "multi_add.pb",
     "multi_add.pbtxt",
     "small_conv.pb",

@@ -37,6 +37,16 @@ def write_small_conv(directory: Path) -> None:
     (directory / "small_conv.pb").write_bytes(serialized)
 
 
+def write_embedder(directory: Path) -> None:
+    """It normalizes over all axes, which TensorFlow 2.22's converter gets wrong."""
+    with tf.Graph().as_default() as graph:
+        frames = tf.compat.v1.placeholder(tf.float32, [4, 16], "frames")
+        weights = np.random.default_rng(3).normal(0, 0.3, [16, 8]).astype(np.float32)
+        features = tf.tanh(tf.matmul(frames, weights, name="project"), name="squash")
+        tf.identity(2 * tf.math.l2_normalize(features, name="normalize") + 1, name="embedding")
+    (directory / "embedder.pb").write_bytes(graph.as_graph_def().SerializeToString(deterministic=True))
+
+
 def write_autoencoder(directory: Path) -> None:
     """A SavedModel with the signatures `encode` and `decode`, which share a variable."""
     module = tf.Module()
@@ -71,5 +81,5 @@ def write_two_heads(directory: Path) -> None:
 
 if __name__ == "__main__":
     destination = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
-    for write in (write_multi_add, write_small_conv, write_autoencoder, write_two_heads):
+    for write in (write_multi_add, write_small_conv, write_embedder, write_autoencoder, write_two_heads):
         write(destination)

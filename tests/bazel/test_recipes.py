@@ -1,13 +1,15 @@
 import re
 
+from pages import blocks
 from workspaces import LOAD, ROOT, Workspace
 
 
 def test_the_stanzas_of_the_manual_load(tmp_path):
-    pages = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("recipes.md", "tolerances.md"))
-    stanzas = "".join(re.findall(r"```starlark\n(.*?)```", pages, re.DOTALL))
+    pages, named = [*(ROOT / "docs/guides").glob("*.md"), ROOT / "docs/tolerances.md", ROOT / "docs/accuracy.md"], set()
     with Workspace(tmp_path / "workspace") as workspace:
         workspace.use_rules()
-        workspace.write("BUILD", LOAD + stanzas)
-        suites = workspace.bazel("query", "kind(test_suite, //:all)").succeeded().out.split()
-    assert sorted(suites) == sorted(f"//:{name}" for name in re.findall(r' name = "(\w+)"', stanzas))
+        for page in pages:
+            stanzas = "".join(text for language, text in blocks(page) if language == "starlark")
+            workspace.write(f"{page.stem}/BUILD", LOAD + stanzas)
+            named |= {f"//{page.stem}:{name}" for name in re.findall(r' name = "(\w+)"', stanzas)}
+        assert len(named) > 15 and named <= set(workspace.bazel("query", "//...").succeeded().out.split())

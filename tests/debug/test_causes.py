@@ -89,7 +89,7 @@ def test_a_random_model_is_not_replayed(bench, tf, wrong):
 
 
 REAL_FAULTS = {
-    "BATCH_MATMUL": ("xnnpack", [2, 4, 4], lambda tf, x: (turned := tf.transpose(x, [0, 2, 1])) @ turned),
+    "BATCH_MATMUL": ("xnnpack", [1, 4, 4, 3], lambda tf, x: (turned := tf.transpose(x, [0, 3, 1, 2])) @ turned),
     "EXP": ("xnnpack", [20], lambda tf, x: tf.exp(x)),
     "L2_NORMALIZATION": ("conversion", [3, 5], lambda tf, x: tf.math.l2_normalize(x)),
     "NON_MAX_SUPPRESSION_V4": (

@@ -2,42 +2,53 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from pages import assert_shows, blocks, commands
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+GUIDES = [f"docs/guides/{name}.md" for name in ("bug_report", "gpu", "microcontroller", "quantization", "red_test")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/tolerances.md", "docs/tuning.md"])
-def test_the_commands_run(page, cli, tmp_path, monkeypatch):
+def examples(page):
+    return [text for language, text in blocks(ROOT / page) if language == "python"]
+
+
+@pytest.mark.parametrize("page", ["README.md", *GUIDES, "docs/commands.md", "docs/tolerances.md", "docs/tuning.md"])
+def test_the_commands_run_and_print_what_is_shown(page, cli, tmp_path, monkeypatch):
     (tmp_path / "testdata").symlink_to(ROOT / "testdata")
-    monkeypatch.setenv("BUILD_WORKING_DIRECTORY", str(tmp_path))
-    commands = [line for line in "".join(blocks(ROOT / page, "sh")).splitlines() if line.startswith("tflite-testing")]
-    assert commands
-    for command in commands:
-        outcome = cli(*shlex.split(command)[1:])
-        assert outcome.status == 0, outcome.text
+    monkeypatch.chdir(tmp_path)
+    outcomes = []
+    for command, shown in commands(blocks(ROOT / page)):
+        program, *words = shlex.split(command)
+        if program == "python":
+            subprocess.run([sys.executable, *words], check=True)
+        elif program == "tflite-testing":
+            outcomes.append(outcome := cli(*words))
+            assert outcome.status == ("FAIL" in shown), outcome.text
+            assert_shows(outcome.out, shown)
+    assert outcomes
 
 
 @pytest.mark.parametrize("page", ["docs/commands.md", "docs/architecture.md"])
 def test_the_python_examples_run(page, tf, monkeypatch):
     monkeypatch.chdir(ROOT)
-    (example,) = blocks(ROOT / page, "python")
+    (example,) = examples(page)
     assert "assert" in example
     exec(example, {})
 
 
-def test_the_recipes_own_verdict_works():
+def test_the_guides_own_verdict_works():
     import numpy as np
 
     names = {}
-    exec(blocks(ROOT / "docs/recipes.md", "python")[0], names)
+    exec(examples("docs/guides/kinds_of_model.md")[0], names)
     faces = {"output_0": np.array([[0.0, 0.0, 10.0, 10.0]]), "output_1": np.array([0.9])}
     assert names["same_faces"](faces, faces | {"output_0": faces["output_0"] + 0.5})[0]
     assert not names["same_faces"](faces, faces | {"output_0": faces["output_0"] + 2})[0]
