@@ -31,7 +31,11 @@ def generated_test_delegates():
     return list(DELEGATES)
 
 def delegate_suffix(delegate):
-    """What a delegate adds to the names of archives and tests: `"_xnnpack"`, or nothing for `""`."""
+    """What a delegate adds to the names of archives and tests: `"_xnnpack"`, or nothing for `""`.
+
+    Args:
+      delegate: One of `generated_test_delegates()`.
+    """
     return "_" + delegate if delegate else ""
 
 def generated_test_models():

@@ -233,6 +233,13 @@ IN_INT8 = {
         "REDUCE_PROD",
         lambda x: tf.reduce_prod(tf.reduce_min(x, 1, keepdims=True), 1),
     ),
+    "int8-product-of-many-values": Example([Input(values=[0.05, 0.05, *[4.0] * 10])], "REDUCE_PROD", tf.reduce_prod),
+    "int8-concat-after-lrn": Example(
+        [Input([1, 1, 2, 3], dynamic=[3]), Input([1, 1, 2, 2])],
+        "CONCATENATION",
+        lambda x, y: tf.concat([tf.nn.lrn(x, 1), y], -1),
+        symptom="convert",
+    ),
     "int8-result-without-range": Example(
         [Input(values=[1.0, 4.0]), Input(values=[1.0, 4.0])],
         "SQUARED_DIFFERENCE",

@@ -10,6 +10,7 @@ from tflite_testing._source.formats import SCRATCH_PREFIX
 # The worker prints this, so that a crash can be put down to the calibrator.
 CALIBRATING = "Calibrating and quantizing."
 CALIBRATION_ADVICE = "The float conversion worked. --quantization=dynamic and float16 need no calibration."
+NO_REASON = "The converter gave no reason."
 _FLEX_WAY_OUT = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
 _MAX_LINES = 3
 _MAX_LINE_LENGTH = 300
@@ -95,9 +96,7 @@ def _first_errors(error_text: str) -> list[str]:
     lines = [line.strip() for line in error_text.splitlines() if line.strip()]
     errors = [_without_location(line.partition("error: ")[2]) for line in lines if "error: " in line]
     shown = list(dict.fromkeys(errors or lines))[:_MAX_LINES]
-    return [line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}..." for line in shown] or [
-        "The converter gave no reason."
-    ]
+    return [line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}..." for line in shown] or [NO_REASON]
 
 
 def _without_location(line: str) -> str:

@@ -5,7 +5,14 @@ from typing import Any
 
 from tflite_testing._base.errors import Crash, ModelError, RequestError
 from tflite_testing._base.options import InputOptions
-from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, ConversionFailed, scrub
+from tflite_testing._convert.errors import (
+    CALIBRATING,
+    CALIBRATION_ADVICE,
+    NO_REASON,
+    ConversionFailed,
+    scrub,
+    summarize,
+)
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._process.add_ons import QUANTIZER, find_add_on
 from tflite_testing._process.child import Resident
@@ -36,7 +43,9 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
             worker.call(_register_ops, options.custom_opdefs)
         model, more_notes = worker.call(_convert, loaded, source.options, options, inputs, source.stages)
     except ConversionFailed as failure:
-        raise ConversionFailed(failure.message, scrub(f"{worker.log()}{failure.log}\n")) from None
+        log = scrub(f"{worker.log()}{failure.log}\n")  # The MLIR quantizer tells of its errors there alone.
+        message = failure.message.replace(NO_REASON, summarize(log)) if "error: " in log else failure.message
+        raise ConversionFailed(message, log) from None
     except ModelError as finding:  # Of loading the source.
         raise ConversionFailed(finding.message, f"{finding.message}\n") from None
     except Crash as crash:

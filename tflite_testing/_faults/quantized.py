@@ -1,6 +1,6 @@
 """Faults of the quantizers, and of the kernels for quantized tensors."""
 
-from tflite_testing._base.modes import XNNPACK
+from tflite_testing._base.modes import BUILTIN, XNNPACK
 from tflite_testing._faults.fault import CONVERTER, RUNTIME, Fault
 from tflite_testing._faults.patterns import BINARY_KERNELS, constant, varying
 from tflite_testing._faults.terms import Term
@@ -8,6 +8,11 @@ from tflite_testing._faults.terms import Term
 
 def _has_two_grids(*terms: Term) -> bool:
     return len({(one.scale, one.zero_point) for one in terms}) > 1
+
+
+def _has_a_tiny_range(term: Term) -> bool:
+    coarsest = max((one.scale for one in term.operands), default=0)
+    return 0 < term.scale * 2**12 < coarsest ** (2 if term.op == "SQUARED_DIFFERENCE" else 1)
 
 
 def _gains_axes_from_one_value(term: Term) -> bool:
@@ -109,15 +114,38 @@ FAULTS = [
         release=RUNTIME,
     ),
     Fault(
-        "int8-result-without-range",
-        "ADD, SUB and SQUARED_DIFFERENCE in int8 abort if their result was always zero",
-        "A result that was zero throughout calibration gets a tiny scale. The kernel's multiplier then exceeds 1, and "
-        "it ends the process while tensors are allocated.",
-        "Calibrate on samples in which the operands differ, or leave that layer in float.",
-        "ADD SUB SQUARED_DIFFERENCE",
-        lambda t: 0 < t.scale * 2**12 < max(t[0].scale, t[1].scale) ** (2 if t.op == "SQUARED_DIFFERENCE" else 1),
+        "int8-product-of-many-values",
+        "REDUCE_PROD in int8 collapses to zero",
+        "The kernel rounds the product after each factor, so one small factor makes it 0 for good, however large "
+        "the others are.",
+        "Leave that layer in float, with --float_layers.",
+        "REDUCE_PROD",
+        lambda t: t.scale and t[0].size >= 4 * t.size,
         release=RUNTIME,
-        symptoms="crash",
+    ),
+    Fault(
+        "int8-concat-after-lrn",
+        "LRN with a dynamic last axis before a concatenation does not convert to int8",
+        "The MLIR quantizer leaves that operand in float and quantizes the others, and then rejects its own "
+        "CONCATENATION.",
+        "Fix the size of that axis, with input_layer_shape.",
+        "ConcatV2",
+        lambda t: t.operand("LRN") and t.is_dynamic,
+        release=CONVERTER,
+        symptoms="convert",
+        error="same element type",
+    ),
+    Fault(
+        "int8-result-without-range",
+        "An op in int8 fails or overflows if its result's range is tiny beside its operands'",
+        "A result that was zero throughout calibration gets a tiny scale, and the kernel's multiplier a huge one. "
+        "SQUARED_DIFFERENCE then aborts, MUL and RELU6 overflow, and XNNPACK refuses a convolution.",
+        "Calibrate on samples in which that result varies, or leave that layer in float.",
+        "",
+        _has_a_tiny_range,
+        release=RUNTIME,
+        symptoms="crash|run|mismatch",
+        only_on=f"{BUILTIN}|{XNNPACK}",
     ),
     Fault(
         "xnnpack-int8-constant-adds-axes",

@@ -31,7 +31,8 @@ def name_of(session: Session, failure: FailingSpecimen, device: Device) -> str:
         known += faults_in(sighting, _suspects(failure, FileTerms(failure.model), len(graph.nodes)))
     if not known and sighting.symptom == "mismatch" and device.name in (BUILTIN, XNNPACK):
         read = {key for node in graph.nodes for key in node.inputs}
-        known = slight_faults_of([node.op for node in graph.nodes if read.intersection(node.results)])
+        is_in_float = failure.symptom.kind == "wiring"  # Then the last op's own lost digits count too.
+        known = slight_faults_of([node.op for node in graph.nodes if is_in_float or read.intersection(node.results)])
     if known:
         return min(known, key=list(FAULTS).index)
     where = (

@@ -78,6 +78,9 @@ class Trial:
         if form.auditor and not check.recording.failure:
             check = form.auditor.audited(check, VerdictOptions())
         if symptom := symptom_of(_without_coarse_outputs(check)):
+            # Rounding changes how many values such an op gives, and a later one may then be right to refuse them.
+            if form.auditor and _shapes_follow_values(form.model) and "failed to prepare" in symptom.message:
+                return "ill_conditioned"
             return FailingSpecimen(self.graph, symptom, conversion, self._prepared.graph_def, form.model, check=check)
         is_noisy = any(one.excused_values or one.verdict == "mismatch" for one in check.judgement.outputs)
         return "ill_conditioned" if is_noisy else "sound"
@@ -125,18 +128,21 @@ def _is_refused(check: Check) -> bool:
     return bool(recording.refused) or (may_be_idle and not recording.failure and not recording.facts.delegated_ops)
 
 
+def _shapes_follow_values(model: Flatbuffer) -> bool:
+    return any(code.name in ("WHERE", "UNIQUE") for code in model.op_codes)
+
+
 def _without_coarse_outputs(check: Check) -> Check:
     """A random graph may blow rounding up as far as it likes, so its quality is no finding. The audit's faults are.
 
     It may also leave nothing but the last digits of numbers near 1, and an error in those is none either.
     """
     judgement, outputs = check.judgement, []
-    shapes_follow_values = any(code.name in ("WHERE", "UNIQUE") for code in check.model.op_codes)
     for output in judgement.outputs:
         slot = output.signature, output.name
         is_slight = output.largest_error is not None and output.largest_error < NUDGE
         is_coarse = output.verdict == "mismatch" and (judgement.criteria[slot].numerics.quantization or is_slight)
-        witness = None if shapes_follow_values else judgement.witnesses.get(slot)
+        witness = None if _shapes_follow_values(check.model) else judgement.witnesses.get(slot)
         if not is_coarse or (witness and structure_difference(witness.expected, witness.actual)):
             outputs.append(output)
     return check.with_outputs(outputs)
