@@ -162,6 +162,20 @@ OF_THE_CONVERTER = {
         lambda x, y: tf.concat([tf.concat([x * 2, y], 1), y], 1),
         "convert",
     ),
+    "squeeze-of-dynamic-transpose": Example(
+        [Input([3, 1], resized=[4, 1])],
+        "RESHAPE|SQUEEZE|TRANSPOSE",
+        lambda x: tf.squeeze(tf.squeeze(tf.transpose(x))),
+        lambda x: tf.squeeze(tf.transpose(x), [0]),
+        "convert",
+    ),
+    "add-n-of-dynamic-and-single-row": Example(
+        [Input([1, 3], "int64", dynamic=[0]), Input([1, 3], "int64")],
+        "ADD",
+        lambda x, y: tf.add_n([y, x, x, x]),
+        lambda x, y: y + x + x + x,
+        "convert",
+    ),
     "atan2-does-not-broadcast": Example(
         [MATRIX, Input([3])], "ATAN2", tf.atan2, lambda x, y: tf.atan2(x, tf.broadcast_to(y, [2, 3])), "convert"
     ),

@@ -39,8 +39,9 @@ def boxes_and_scores(tf, x):
 
 
 def advised(outcome):
-    assert "was tried, and passes" in outcome.found["lines"][-2]
-    return shlex.split(outcome.found["lines"][-1])
+    lines = outcome.found["lines"]
+    (flags,) = (lines[index + 1] for index, line in enumerate(lines) if "was tried, and passes" in line)
+    return shlex.split(flags)
 
 
 def test_a_float_file_is_searched_like_a_source(lab, tf, red):

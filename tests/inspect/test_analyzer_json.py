@@ -97,13 +97,19 @@ def test_needs_no_tensorflow(models):
     subprocess.run([sys.executable, "-c", code, models.flex], check=True, timeout=60)
 
 
+def without_additions(written, stored):
+    """Fields may be added within a version."""
+    if isinstance(stored, dict):
+        return {key: without_additions(written[key], value) for key, value in stored.items()}
+    if isinstance(stored, list):
+        return [without_additions(*pair) for pair in zip(written, stored, strict=True)]
+    return written
+
+
 def test_stored_samples_of_version_1_are_still_what_we_write(cli):
     before, after = SAMPLES / "small_conv.tflite", SAMPLES / "small_conv_int8.tflite"
-    written = analyze(after)
-    del written["macs"]  # Fields may be added within a version.
-    for op in written["subgraphs"][0]["ops"]:
-        del op["macs"]
-    assert written == strict((SAMPLES / "analysis_v1.json").read_text())
-    changes = cli("analyze", after, f"--against={before}", "--format=json")
-    assert strict(changes.out) == strict((SAMPLES / "difference_v1.json").read_text()) | {"macs": []}
+    changes = strict(cli("analyze", after, f"--against={before}", "--format=json").out)
+    for written, name in ((analyze(after), "analysis_v1.json"), (changes, "difference_v1.json")):
+        stored = strict((SAMPLES / name).read_text())
+        assert without_additions(written, stored) == stored
     assert cli("contract", after, f"--summary={SAMPLES / 'summary_v1.txt'}").status == 0

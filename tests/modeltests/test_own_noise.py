@@ -33,7 +33,7 @@ def test_noise_passes_with_a_note_and_a_fault_fails(lab, tf, function):
 
 
 def absorbed(tf, x, gain):
-    return tf.sin((x * 0.01 + 100) - 100) * gain
+    return ((tf.sigmoid(x) + 1e4) + -1e4) * gain
 
 
 def saturated(tf, x, gain):

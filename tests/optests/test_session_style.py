@@ -134,9 +134,9 @@ def test_the_report_has_tensorflows_error_without_its_paths(generate, tmp_path):
 def test_a_label_that_is_no_file_name_gets_a_number(cli, generate, tmp_path):
     assert generate("--zip_to_output=odd_labels.zip").status == 0
     assert manifest(tmp_path / "odd_labels.zip") == [
-        f"odd_labels_1 odd_labels_text='{'é' * 130}'",
-        "odd_labels_2 odd_labels_text='../a/b'",
-        'odd_labels_3 odd_labels_text="<b>it\'s"',
+        f"odd_labels_1 /odd_labels_text='{'é' * 130}'",
+        "odd_labels_2 /odd_labels_text='../a/b'",
+        'odd_labels_3 /odd_labels_text="<b>it\'s"',
     ]
     assert b"<b>" not in members(tmp_path / "odd_labels.zip")["report.html"]
     assert "1 of 1 cases passed" in cli("run", tmp_path, "--filter=odd_labels_text='../a/b'").out

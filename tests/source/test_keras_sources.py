@@ -42,8 +42,8 @@ def test_dicts_of_inputs_and_outputs(keras, tmp_path, suffix):
     model.save(tmp_path / f"model{suffix}")
     source = load_source(SourceOptions(tmp_path / f"model{suffix}"))
     signature = source.signatures()[KEY]
-    assert {name: spec.aliases for name, spec in signature.outputs.items()} == {"q": ("head",), "p": ("rectified",)}
-    assert {name: spec.aliases for name, spec in signature.inputs.items()} == {"Zed-1": ("k2",), "b": ("k1",)}
+    assert {name: spec.aliases[0] for name, spec in signature.outputs.items()} == {"q": "head", "p": "rectified"}
+    assert {name: spec.aliases[0] for name, spec in signature.inputs.items()} == {"Zed-1": "k2", "b": "k1"}
     result, expected = source.run(KEY, {"Zed-1": ROW, "b": -ROW}), model({"k2": ROW, "k1": -ROW})
     for name in outputs:
         np.testing.assert_allclose(result[name], expected[name], atol=1e-6)

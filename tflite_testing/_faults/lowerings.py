@@ -77,6 +77,17 @@ FAULTS = [
         error="atan2' op requires the same type|unresolved materialization",
     ),
     Fault(
+        "add-n-of-dynamic-and-single-row",
+        "`add_n` of int64 tensors does not convert if an axis is dynamic in one and 1 in another",
+        "The converter writes such a sum as additions of pairs, which may broadcast. So the axis becomes dynamic in "
+        "their result, whose type then disagrees with that of the sum.",
+        "Add the terms with +.",
+        "AddN",
+        release=CONVERTER,
+        symptoms="convert",
+        error="unresolved materialization",
+    ),
+    Fault(
         "slice-past-the-end",
         "A slice that ends past its axis fails",
         "The converter rewrites a strided slice of stride 1 as SLICE without clamping its end, so x[2:5] of four "

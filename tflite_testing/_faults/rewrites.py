@@ -46,8 +46,8 @@ def _without_no_ops(term: Term) -> Term:
 
 
 def _activates_computed_matrices(term: Term) -> bool:
-    product = _without_no_ops(_activated(term))
-    if product is term or not product.is_a(PRODUCTS) or product[1].is_constant:
+    product = _without_no_ops(behind(_activated(term), "Reshape"))
+    if _activated(term) is term or not product.is_a(PRODUCTS) or product[1].is_constant:
         return False
     return product.rank == 2 and (product[1].rank == 2 or product.op == "Einsum")
 
@@ -89,8 +89,9 @@ def _needs_a_transpose(term: Term) -> bool:
 
 
 def _is_times_zero(term: Term) -> bool:
-    """Of a batch normalization, the scale counts."""
+    """Of a batch normalization, the scale counts, and of x * log(y), a y of 1 too."""
     is_zero = term[1].is_all(0) if term.op.startswith("FusedBatchNorm") else has_constant(term, 0)
+    is_zero = is_zero or (term.op == "Xlogy" and term[1].is_all(1))
     return is_zero and varying(term).is_dynamic
 
 
@@ -374,6 +375,18 @@ FAULTS = [
         release=CONVERTER,
         symptoms="convert",
         error="doesn't match function result type",
+    ),
+    Fault(
+        "squeeze-of-dynamic-transpose",
+        "The converter crashes on squeezing a transpose of a dynamic shape",
+        "A squeeze that names no axes has a result of unknown rank if an axis is dynamic. The converter tries to move "
+        "the transpose behind it, and crashes or fails for the want of that rank.",
+        "Name the axes that tf.squeeze is to drop.",
+        "Squeeze",
+        lambda t: not t.option("squeeze_dims") and t[0].op == "Transpose" and t[0].is_dynamic,
+        release=CONVERTER,
+        symptoms="convert",
+        error="killed|SmallVector|doesn't match function result type",
     ),
     Fault(
         "constant-select-drops-broadcast",

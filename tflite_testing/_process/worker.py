@@ -163,7 +163,9 @@ def _fork_server() -> Any:
         multiprocessing.util.get_temp_dir()  # Made once, for the server's socket.
     finally:
         tempfile.tempdir = usual
-    multiprocessing.set_forkserver_preload(["tflite_testing._process.preload"])
+    # Each worker would otherwise import these again.
+    in_use = [name for name in sys.modules if name.startswith("tflite_testing._")]
+    multiprocessing.set_forkserver_preload(["tflite_testing._process.preload", *in_use])
     return multiprocessing.get_context("forkserver")
 
 

@@ -22,7 +22,7 @@ Size = int | tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Value:
+class Operand:
     """A tensor, with what it holds in each sample."""
 
     key: str
@@ -57,35 +57,35 @@ class Builder:
         self._open_axes: dict[str, tuple[int, ...]] = {}
         self._varying: set[str] = set()
 
-    def input_of(self, arrays: list[np.ndarray], open_axes: tuple[int, ...]) -> Value:
+    def input_of(self, arrays: list[np.ndarray], open_axes: tuple[int, ...]) -> Operand:
         key = f"input{len(self._inputs)}:0"
         self._inputs[key], self._open_axes[key] = arrays, open_axes
         self._varying.add(key)
-        return Value(key, arrays, list(map(eager_tensor, arrays)), True)
+        return Operand(key, arrays, list(map(eager_tensor, arrays)), True)
 
-    def constant_of(self, values: Any, dtype: Any = np.int32) -> Value:
+    def constant_of(self, values: Any, dtype: Any = np.int32) -> Operand:
         key = f"constant{len(self._constants)}:0"
         array = self._constants[key] = np.array(values, dtype)
-        return Value(key, [array] * SAMPLES, [eager_tensor(array)] * SAMPLES, False)
+        return Operand(key, [array] * SAMPLES, [eager_tensor(array)] * SAMPLES, False)
 
-    def op(self, op: str, /, *operands: Any, **attributes: Any) -> Value:
+    def op(self, op: str, /, *operands: Any, **attributes: Any) -> Operand:
         """Its first result. Any others are left alone: some hold no defined values."""
         return self._add(op, operands, attributes, used=1)[0]
 
-    def results(self, op: str, /, *operands: Any, **attributes: Any) -> list[Value]:
+    def results(self, op: str, /, *operands: Any, **attributes: Any) -> list[Operand]:
         return self._add(op, operands, attributes)
 
     def _add(
         self, op: str, operands: Sequence[Any], attributes: dict[str, Any], used: int | None = None
-    ) -> list[Value]:
+    ) -> list[Operand]:
         """A plain number or list becomes a constant: of the type that an earlier operand has set, or else int32."""
         arguments, defaults, outputs = _signature(op)
-        inputs: list[Value] = []
+        inputs: list[Operand] = []
         keywords = tuple(f"{name}={_plain(value)!r}" for name, value in attributes.items())
         for (type_attribute, count_attribute), operand in zip(arguments, operands, strict=True):
             dtype = attributes.get(type_attribute, np.int32)
             group = [
-                one if isinstance(one, Value) else self.constant_of(one, dtype)
+                one if isinstance(one, Operand) else self.constant_of(one, dtype)
                 for one in (operand if count_attribute else [operand])
             ]
             inputs += group
@@ -100,12 +100,12 @@ class Builder:
         node = DrawnNode(op, definition, tuple(one.key for one in inputs), keys, settings, count, keywords)
         varies = op not in ("Shape", "Size") and any(one.varies for one in inputs)
         rows = run_node(node, [one.tensors for one in inputs])
-        made = [Value(key, list(map(usable, row)), row, varies) for key, row in zip(keys, rows, strict=True)]
+        made = [Operand(key, list(map(usable, row)), row, varies) for key, row in zip(keys, rows, strict=True)]
         self.nodes.append(node)
         self._varying.update(keys * varies)
         return made
 
-    def graph(self, outputs: Sequence[Value]) -> DrawnGraph:
+    def graph(self, outputs: Sequence[Operand]) -> DrawnGraph:
         calls = tuple(Call(DEFAULT_SIGNATURE, sample=number) for number in range(SAMPLES))
         keys, varying = tuple(one.key for one in outputs), frozenset(self._varying)
         parts = self._inputs, frozenset([*self._inputs, *self._constants]), tuple(self.nodes), self._constants

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from tflite_testing._base.errors import Crash
 from tflite_testing._base.options import LONGEST_WAIT
 from tflite_testing._base.prose import counted
-from tflite_testing._debug.fuzzing.examiner import Batch, Examiner, FuzzRequest
-from tflite_testing._debug.fuzzing.ledger import OUTCOMES, Finding, Ledger
+from tflite_testing._debug.fuzzing.examiner import Examiner, FuzzRequest, GraphBatch
+from tflite_testing._debug.fuzzing.ledger import OUTCOMES, FoundFault, Ledger
 from tflite_testing._process.child import Resident
 from tflite_testing._process.pool import Workers, run_in_order
 
@@ -21,7 +21,9 @@ def run_campaign(request: FuzzRequest, ledger: Ledger, jobs: int, shard: int = 0
     """When it is stopped, the ledger's folder holds all that it has found."""
     starts = range(0, request.graphs, _BATCH_GRAPHS)[shard::shards]
     total = sum(min(_BATCH_GRAPHS, request.graphs - start) for start in starts[-1:]) + _BATCH_GRAPHS * len(starts[:-1])
-    batches = (Batch(range(start, min(start + _BATCH_GRAPHS, request.graphs)), ledger.smallest()) for start in starts)
+    batches = (
+        GraphBatch(range(start, min(start + _BATCH_GRAPHS, request.graphs)), ledger.smallest()) for start in starts
+    )
     is_finished, shown = False, time.monotonic()
     try:
         with Workers(echo_logs=request.verbose) as workers:
@@ -42,7 +44,7 @@ def run_campaign(request: FuzzRequest, ledger: Ledger, jobs: int, shard: int = 0
         ledger.save(is_finished)
 
 
-def _reraise(_: Batch, crash: Crash) -> Sequence[Batch]:
+def _reraise(_: GraphBatch, crash: Crash) -> Sequence[GraphBatch]:
     raise RuntimeError(f"A job {crash}, though it leaves all native code to workers of its own.")
 
 
@@ -63,7 +65,7 @@ def summary(ledger: Ledger) -> Iterator[str]:
             yield textwrap.indent("\n".join(finding.example.message.splitlines()[:2]), " " * 8)
 
 
-def _mark(finding: Finding) -> str:
+def _mark(finding: FoundFault) -> str:
     return "NEW" if finding.known is None else "known"
 
 

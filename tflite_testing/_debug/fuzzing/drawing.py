@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tflite_testing._debug.fuzzing.builder import SAMPLES, Builder, Size, Value
+from tflite_testing._debug.fuzzing.builder import SAMPLES, Builder, Operand, Size
 from tflite_testing._debug.fuzzing.replay import Unfit
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Draw(Builder):
         self._numbers = np.random.default_rng(self.random.getrandbits(64))
         # With few sizes, an op that takes the wrong axis still gets a shape that fits, and says nothing.
         self._sizes = [self.pick(2, 3, 4), self.pick(1, 2, 3, 4, 5), self.pick(1, 1, 2, 3, 4, 6, 8)]
-        self.tensors: list[Value] = []
+        self.tensors: list[Operand] = []
 
     def pick(self, *choices: T) -> T:
         if not choices:
@@ -55,21 +55,21 @@ class Draw(Builder):
         """Counted from either end."""
         return -1 if rank and self.chance(0.25) else self.pick(*range(-rank, rank))
 
-    def axes(self, x: Value) -> Any:
+    def axes(self, x: Operand) -> Any:
         """To reduce over: mostly one, and now and then none."""
         if x.rank and self.chance(0.55):
             return self.pick(axis := self.axis(x.rank), [axis])
         count = self.pick(*range(1, x.rank + 1), x.rank) if self.chance(0.97) else 0
         return [axis - x.rank * self.chance(0.2) for axis in self.random.sample(range(x.rank), count)]
 
-    def indices(self, shape: Sequence[int], bound: int) -> Value:
+    def indices(self, shape: Sequence[int], bound: int) -> Operand:
         if bound < 1:
             raise Unfit("There is no valid index.")
         dtype = self.pick(np.int32, np.int32, np.int64)
         rows = [np.asarray(self._numbers.integers(0, bound, shape), dtype) for _ in range(SAMPLES)]
         return self.constant_of(rows[0], dtype) if self.chance(0.7) else self.input_of(rows, ())
 
-    def fed(self, shape: Sequence[Size], dtype: Any, open_axes: Sequence[int] = ()) -> Value:
+    def fed(self, shape: Sequence[Size], dtype: Any, open_axes: Sequence[int] = ()) -> Operand:
         """A new input."""
         shapes = [[size if isinstance(size, int) else size[row] for size in shape] for row in range(SAMPLES)]
         style = self.pick("any", "any", "any", "positive", "halves")
@@ -78,24 +78,24 @@ class Draw(Builder):
         self.tensors.insert(0, made)
         return made
 
-    def constant(self, shape: Sequence[Size], dtype: Any = np.float32, special: float = 0.35) -> Value:
+    def constant(self, shape: Sequence[Size], dtype: Any = np.float32, special: float = 0.35) -> Operand:
         """It has size 1 where the shape is dynamic. `special` is the chance of one special value throughout."""
         sizes = _fixed(shape)
         if self.chance(special):
             return self.constant_of(np.full(sizes, self.pick(*_SPECIAL)), dtype)
         return self.constant_of(self._values(sizes, dtype, self.pick("any", "any", "positive", "halves")), dtype)
 
-    def weights(self, *shape: Size) -> Value:
+    def weights(self, *shape: Size) -> Operand:
         """Mostly a constant."""
         return self.fed(shape, np.float32) if self.chance(0.1) else self.constant(shape, special=0.04)
 
-    def twin(self, x: Value) -> Value:
+    def twin(self, x: Operand) -> Operand:
         """A tensor of the same shape and type, which may be the same tensor."""
         if self.chance(0.45):
             return self.pick(x, *(one for one in self.tensors if (one.shape, one.dtype) == (x.shape, x.dtype)))
         return self.constant(x.shape, x.dtype) if x.shape == x.sizes and self.chance() else self.fed(x.shape, x.dtype)
 
-    def operand(self, x: Value, dtype: Any = None) -> Value:
+    def operand(self, x: Operand, dtype: Any = None) -> Operand:
         """A tensor that broadcasts with x."""
         dtype, roll = dtype or x.dtype, self.random.random()
         others = [one for one in self.tensors if one.dtype == dtype and _broadcast(one.shape, x.shape)]
@@ -107,25 +107,25 @@ class Draw(Builder):
             return self.fed(shape, dtype, [axis for axis, size in enumerate(shape) if size == 1 and is_dynamic][:1])
         return self._folded(shape, dtype) if roll < 0.44 else self.constant(shape, dtype)
 
-    def binary(self, op: str, x: Value, other: Value | None = None, **attributes: Any) -> Value:
+    def binary(self, op: str, x: Operand, other: Operand | None = None, **attributes: Any) -> Operand:
         """With x on either side."""
         other = other or self.operand(x)
         return self.op(op, *((x, other) if self.chance(0.65) else (other, x)), **attributes)
 
-    def near(self, value: float, x: Value) -> Value:
+    def near(self, value: float, x: Operand) -> Operand:
         """The constant that a rewrite looks for, or one that it must not take for that."""
         shape = self._broadcasting(x.shape) if self.chance(0.15) else ()
         wrong = self.pick(value * 1.01, -value, value + 1, *_SPECIAL)
         return self.constant_of(np.full(_fixed(shape), value if self.chance(0.85) else wrong), x.dtype)
 
-    def positive(self, x: Value) -> Value:
+    def positive(self, x: Operand) -> Operand:
         if all((one > 0).all() for one in x.arrays):
             return x
         if self.chance(0.3):
             return self.op(self.pick("Exp", "Sigmoid"), x)
         return self.op("AddV2", self.op(self.pick("Abs", "Square", "Relu"), x), self.pick(1, 0.5, 1e-3))
 
-    def reshaped(self, x: Value) -> list[int]:
+    def reshaped(self, x: Operand) -> list[int]:
         """Another shape for its values: with axes merged, split or swapped, or with ones added or dropped."""
         sizes = [size if isinstance(size, int) else -1 for size in x.shape]
         at, change = self.pick(*range(len(sizes) or 1)), self.pick("merge", "merge", "split", "swap", "ones", "flat")
@@ -151,7 +151,7 @@ class Draw(Builder):
         odd = [self.size() if size == 1 and self.chance(0.4) else self.pick(size, 1) for size in shape]
         return [self.pick(1, 1, self.size()), *odd] if form == "longer" else odd[self.pick(0, 0, 1, 2) :]
 
-    def _folded(self, shape: Sequence[Size], dtype: Any) -> Value:
+    def _folded(self, shape: Sequence[Size], dtype: Any) -> Operand:
         """The converter computes it, with code of its own."""
         unary, binary = (names.split() for names in _FOLDED[np.dtype(dtype).kind])
         if self.chance(0.2):

@@ -14,7 +14,7 @@ from tflite_testing._check.session import Session
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph
 from tflite_testing._debug.fuzzing.naming import name_of
-from tflite_testing._debug.fuzzing.trials import CONVERTING_SECONDS, IN_FLOAT, NoFinding, Trial, prepare
+from tflite_testing._debug.fuzzing.trials import CONVERTING_SECONDS, IN_FLOAT, GraphTrial, NoFinding, prepare
 from tflite_testing._debug.shrinking.readme import op_names
 from tflite_testing._debug.shrinking.reproducer import write_reproducer
 from tflite_testing._debug.shrinking.search import Shrinker
@@ -40,7 +40,7 @@ class FuzzRequest:
 
 
 @dataclass(frozen=True)
-class Batch:
+class GraphBatch:
     """`smallest` gives, for each fault that has a reproducer already, the number of its ops."""
 
     numbers: range
@@ -48,7 +48,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Failure:
+class GraphFailure:
     """The `files` of a reproducer come with it, unless there is one as small."""
 
     number: int
@@ -64,7 +64,7 @@ class Failure:
 class Examined:
     counts: Counter[str] = field(default_factory=Counter)
     kernels: set[str] = field(default_factory=set)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[GraphFailure] = field(default_factory=list)
 
 
 class Examiner:
@@ -75,7 +75,7 @@ class Examiner:
         self._smallest: dict[str, int] = {}
         self._batches = 0
 
-    def examine(self, batch: Batch) -> Examined:
+    def examine(self, batch: GraphBatch) -> Examined:
         self._batches += 1
         if self._batches % _BATCHES_PER_SESSION == 0:
             self._session.__exit__()
@@ -83,8 +83,8 @@ class Examiner:
         graphs = {number: self._fitted(graph) for number, graph in self._drawn(batch.numbers) if graph}
         examined = Examined(Counter(rejected=len(batch.numbers) - len(graphs)))
         for (number, graph), prepared in zip(graphs.items(), prepare(self._session, [*graphs.values()]), strict=True):
-            trial = Trial(self._session, self._folder, graph, prepared)
-            if isinstance(outcome := self._outcome(number, trial), Failure):
+            trial = GraphTrial(self._session, self._folder, graph, prepared)
+            if isinstance(outcome := self._outcome(number, trial), GraphFailure):
                 examined.failures.append(outcome)
             else:
                 examined.counts[outcome] += 1
@@ -103,7 +103,7 @@ class Examiner:
         graph = graph if all(device.resizes for device in self._request.devices) else graph.at_fixed_shapes()
         return graph.with_calibration() if self._request.conversion.calibrates else graph
 
-    def _outcome(self, number: int, trial: Trial) -> Failure | NoFinding:
+    def _outcome(self, number: int, trial: GraphTrial) -> GraphFailure | NoFinding:
         outcomes = []
         for device in self._request.devices:
             if isinstance(outcome := trial.on(self._request.conversion, device), FailingSpecimen):
@@ -111,14 +111,14 @@ class Examiner:
             outcomes.append(outcome)
         return min(outcomes, key=_PRECEDENCE.index)
 
-    def _failure(self, number: int, trial: Trial, device: Device) -> Failure | NoFinding:
+    def _failure(self, number: int, trial: GraphTrial, device: Device) -> GraphFailure | NoFinding:
         bench, first = self._blamed(trial, self._request.conversion, device)
         # Any failure will do here: a wrong shape is the cause, and the error that a later op makes of it is not.
         if Shrinker(bench, first).fewest_ops() is not first:
             assert bench.latest is not None
             bench, first = self._blamed(bench.latest, bench.conversion, bench.device)
         try:
-            failure = Failure(number, name_of(self._session, first, bench.device), first.specimen.op_count)
+            failure = GraphFailure(number, name_of(self._session, first, bench.device), first.specimen.op_count)
         except RequestError:  # TensorFlow has run its ops one by one, and rejects them as a graph.
             return "rejected"
         if failure.op_count >= self._smallest.get(failure.name, failure.op_count + 1):
@@ -131,7 +131,7 @@ class Examiner:
         return failure
 
     def _blamed(
-        self, trial: Trial, conversion: ConversionOptions, device: Device
+        self, trial: GraphTrial, conversion: ConversionOptions, device: Device
     ) -> tuple["_QuickBench", FailingSpecimen]:
         """The plainest way in which it fails: in float before quantized, and on builtin kernels before a device."""
         ways = ((one, on) for one in (IN_FLOAT, conversion) for on in (BuiltinKernels(device.options), device))
@@ -148,7 +148,7 @@ class Examiner:
         found = whole.failing(form.specimen)
         return found if found and name_of(self._session, found, bench.device) == name else None
 
-    def _with_reproducer(self, failure: Failure, found: FailingSpecimen, device: Device) -> Failure:
+    def _with_reproducer(self, failure: GraphFailure, found: FailingSpecimen, device: Device) -> GraphFailure:
         graph = replace(found.specimen, made_up=frozenset([*found.specimen.inputs, *found.specimen.constants()]))
         with tempfile.TemporaryDirectory() as folder:
             write_reproducer(
@@ -157,7 +157,7 @@ class Examiner:
             files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
         assert isinstance(graph, DrawnGraph)
         shown = tuple(op_names(found)), found.symptom.message, tuple(graph.listing())
-        return Failure(failure.number, failure.name, failure.op_count, *shown, files)
+        return GraphFailure(failure.number, failure.name, failure.op_count, *shown, files)
 
 
 @dataclass
@@ -169,14 +169,14 @@ class _QuickBench:
     device: Device
     conversion: ConversionOptions
     symptom: Symptom | None = None
-    latest: Trial | None = None
+    latest: GraphTrial | None = None
     _passing: set[Hashable] = field(default_factory=set)
 
     def failing(self, specimen: Specimen) -> FailingSpecimen | None:
         assert isinstance(specimen, DrawnGraph)
         if (key := specimen.identity()) in self._passing:
             return None
-        trial = Trial(self.session, self.folder, specimen, *prepare(self.session, [specimen]))
+        trial = GraphTrial(self.session, self.folder, specimen, *prepare(self.session, [specimen]))
         outcome = trial.on(self.conversion, self.device)
         if isinstance(outcome, FailingSpecimen) and outcome.symptom.is_like(self.symptom or outcome.symptom):
             self.latest = trial

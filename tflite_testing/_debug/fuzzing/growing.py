@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tflite_testing._debug.fuzzing.builder import Size, Value
+from tflite_testing._debug.fuzzing.builder import Operand, Size
 from tflite_testing._debug.fuzzing.drawing import Draw
 from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph
 from tflite_testing._debug.fuzzing.op_table import FUSES_WITH, KINDS, SHARES, Kind
@@ -19,7 +19,7 @@ _FAMILIES = [family for family, share in SHARES.items() for _ in range(share)]
 def draw_graph(seed: int, number: int) -> DrawnGraph | None:
     """None if TensorFlow has rejected every op."""
     g = Draw(f"{seed}/{number}")
-    tip, family, results = _first_input(g), "", list[Value]()
+    tip, family, results = _first_input(g), "", list[Operand]()
     wanted, count = g.random.randint(_FEWEST_OPS, _MOST_OPS), 0
     for _ in range(_MOST_TRIES):
         x = g.pick(*g.tensors) if g.chance(_BRANCHING) else tip
@@ -47,7 +47,7 @@ def _kinds(family: str, dtype: str, rank: int) -> list[Kind]:
     return [kind for kind in KINDS if kind.family == family and dtype in kind.types and rank in kind.ranks]
 
 
-def _first_input(g: Draw) -> Value:
+def _first_input(g: Draw) -> Operand:
     shape: list[Size] = [g.size() for _ in range(g.pick(0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 5))]
     if len(shape) >= 4:
         shape[0] = g.pick(1, 1, 2)
@@ -59,7 +59,7 @@ def _first_input(g: Draw) -> Value:
     return g.fed(shape, g.pick(*[np.float32] * 16, np.int32, np.int32, np.int64, np.bool_))
 
 
-def _added(g: Draw, kind: Kind, x: Value) -> list[Value]:
+def _added(g: Draw, kind: Kind, x: Operand) -> list[Operand]:
     made = kind.add(g, kind.name, x)
     made = made if isinstance(made, list) else [made]
     if not all(one.varies and len({array.ndim for array in one.arrays}) == 1 for one in made):
@@ -69,5 +69,5 @@ def _added(g: Draw, kind: Kind, x: Value) -> list[Value]:
     return made
 
 
-def _is_dull(value: Value) -> bool:
+def _is_dull(value: Operand) -> bool:
     return not all(one.size for one in value.arrays) or len({one.tobytes() for one in value.arrays}) == 1

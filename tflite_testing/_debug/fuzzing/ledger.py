@@ -12,7 +12,7 @@ from typing import Any
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_bytes, write_text
 from tflite_testing._base.prose import counted, first_few
-from tflite_testing._debug.fuzzing.examiner import Examined, Failure, FuzzRequest
+from tflite_testing._debug.fuzzing.examiner import Examined, FuzzRequest, GraphFailure
 from tflite_testing._debug.fuzzing.known_names import KnownNames
 from tflite_testing._faults.catalogue import FAULTS
 from tflite_testing._process.child import INTERRUPTS
@@ -32,10 +32,10 @@ _MOST_NUMBERS = 10
 
 
 @dataclass
-class Finding:
+class FoundFault:
     """`example` is its smallest failure, and `known` says why it is known."""
 
-    example: Failure
+    example: GraphFailure
     known: str | None
     count: int = 0
     numbers: list[int] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Ledger:
     def __init__(self, request: FuzzRequest, folder: Path, known_names: KnownNames) -> None:
         """It takes the place of an earlier run's findings."""
         self._request, self.folder, self._known_names = request, folder, known_names
-        self.findings: dict[str, Finding] = {}
+        self.findings: dict[str, FoundFault] = {}
         self.counts: Counter[str] = Counter()
         self.kernels: set[str] = set()
         self._saved: dict[str, int] = {}
@@ -66,17 +66,17 @@ class Ledger:
     def smallest(self) -> dict[str, int]:
         return {name: finding.example.op_count for name, finding in self.findings.items()}
 
-    def unknown(self) -> list[Finding]:
+    def unknown(self) -> list[FoundFault]:
         return [finding for finding in self.findings.values() if finding.known is None]
 
-    def add(self, examined: Examined) -> list[Finding]:
+    def add(self, examined: Examined) -> list[FoundFault]:
         """Gives those that are new."""
         before = len(self.findings)
         self.counts += examined.counts
         self.kernels |= examined.kernels
         for failure in examined.failures:
             if failure.files and failure.name not in self.findings:
-                self.findings[failure.name] = Finding(failure, self._why_known(failure.name))
+                self.findings[failure.name] = FoundFault(failure, self._why_known(failure.name))
             if (finding := self.findings.get(failure.name)) is None:
                 self.counts["unconfirmed"] += 1
                 continue
@@ -101,7 +101,7 @@ class Ledger:
     def _why_known(self, name: str) -> str | None:
         return FAULTS[name].cause if name in FAULTS else self._known_names.reason(name)
 
-    def _save_finding(self, folder: Path, finding: Finding) -> None:
+    def _save_finding(self, folder: Path, finding: FoundFault) -> None:
         files = dict(finding.example.files or {})
         heading, _, rest = files["README.md"].decode().partition("\n\n")
         graph = "\n".join(["The graph, in `tf.raw_ops`:\n", *(f"    {line}" for line in finding.example.listing)])
@@ -110,7 +110,7 @@ class Ledger:
         for name, content in files.items():
             write_bytes(folder / name, content)
 
-    def _paragraphs(self, finding: Finding) -> list[str]:
+    def _paragraphs(self, finding: FoundFault) -> list[str]:
         name, numbers = finding.example.name, ", ".join(map(str, finding.numbers))
         more = " and more" * (finding.count > len(finding.numbers))
         count = f"{counted(finding.count, 'random graph')} of the seed {self._request.seed} showed it: {numbers}{more}."

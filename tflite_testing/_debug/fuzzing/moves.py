@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from tflite_testing._debug.fuzzing.builder import Value
+from tflite_testing._debug.fuzzing.builder import Operand
 from tflite_testing._debug.fuzzing.drawing import Draw
 
 
-def slice_(g: Draw, op: str, x: Value) -> Value:
+def slice_(g: Draw, op: str, x: Operand) -> Operand:
     begin = [g.pick(0, *range(size)) for size in x.sizes]
     sizes = [g.pick(-1, size - start, *range(1, size - start)) for size, start in zip(x.sizes, begin, strict=True)]
     return g.op(op, x, begin, sizes)
 
 
-def strided_slice(g: Draw, op: str, x: Value) -> Value:
+def strided_slice(g: Draw, op: str, x: Operand) -> Operand:
     """Any that Python's indexing can spell."""
     forms = [g.pick("all", "range", "range", "index") for _ in x.shape[: g.pick(*range(1, x.rank + 1))]]
     sizes = list(x.sizes[: len(forms)])
@@ -39,7 +39,7 @@ def strided_slice(g: Draw, op: str, x: Value) -> Value:
     return g.op(op, x, begin, end, strides, **{f"{name}_mask": mask for name, mask in masks.items()})
 
 
-def gather(g: Draw, op: str, x: Value) -> Value:
+def gather(g: Draw, op: str, x: Operand) -> Operand:
     axis = g.axis(x.rank)
     if g.chance(0.2):  # In order, so that the converter may drop it or make it a slice.
         return g.op(op, x, list(range(g.pick(0, 0, 1), x.sizes[axis])), axis)
@@ -48,17 +48,17 @@ def gather(g: Draw, op: str, x: Value) -> Value:
     return g.op(op, x, g.indices(shape, x.sizes[axis]), axis, batch_dims=batch_dims)
 
 
-def concatenate(g: Draw, op: str, x: Value) -> Value:
+def concatenate(g: Draw, op: str, x: Operand) -> Operand:
     axis, parts = g.axis(x.rank), [x]
     for _ in range(g.pick(1, 1, 2)):
         shape = list(x.shape)
         shape[axis] = g.size()
-        makers: tuple[Callable[..., Value], ...] = g.constant, g.fed
+        makers: tuple[Callable[..., Operand], ...] = g.constant, g.fed
         parts.append(g.twin(x) if g.chance(0.6) else g.pick(*makers)(shape, x.dtype))
     return g.op(op, g.shuffled(parts), axis)
 
 
-def paddings(g: Draw, x: Value) -> list[list[int]]:
+def paddings(g: Draw, x: Operand) -> list[list[int]]:
     """Of an image, mostly as a convolution would pad it."""
     if x.rank == 4 and g.chance(0.7):
         pair = g.pick([1, 1], [0, 1], [1, 0], [2, 2])

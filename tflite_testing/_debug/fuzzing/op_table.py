@@ -10,24 +10,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_testing._debug.fuzzing import idioms, layers, moves
-from tflite_testing._debug.fuzzing.builder import Value
+from tflite_testing._debug.fuzzing.builder import Operand
 from tflite_testing._debug.fuzzing.drawing import Draw
 
-Add = Callable[[Draw, str, Value], Value | list[Value]]
+Add = Callable[[Draw, str, Operand], Operand | list[Operand]]
 ANY, NO_SCALAR, MATRIX, IMAGE = range(6), range(1, 6), range(2, 6), (4,)
 _TYPES = (np.float32, np.float32, np.int32, np.int32, np.int64, np.bool_)
 _INDEX_TYPES = (np.int32, np.int64)
 
 
-def _unary(g: Draw, op: str, x: Value) -> Value:
+def _unary(g: Draw, op: str, x: Operand) -> Operand:
     return g.op(op, x)
 
 
-def _binary(g: Draw, op: str, x: Value) -> Value:
+def _binary(g: Draw, op: str, x: Operand) -> Operand:
     return g.binary(op, x)
 
 
-def _reduce(g: Draw, op: str, x: Value) -> Value:
+def _reduce(g: Draw, op: str, x: Operand) -> Operand:
     return g.op(op, x, g.axes(x), keep_dims=g.chance())
 
 

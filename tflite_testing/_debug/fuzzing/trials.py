@@ -50,7 +50,7 @@ def _prepared(*arguments: Any) -> Any:
     return prepared(*arguments)
 
 
-class Trial:
+class GraphTrial:
     """Of one graph. It is converted once in each way, however many devices run it. `kernels` are the ops that ran."""
 
     def __init__(self, session: Session, folder: Path, graph: DrawnGraph, prepared: Prepared | None) -> None:
