@@ -142,6 +142,12 @@ OF_THE_CONVERTER = {
         lambda x: tf.tile(x @ ramp(3, 1) + 2, [1, 4]),
         "convert",
     ),
+    "bias-drops-axes": Example(
+        [MATRIX],
+        "FULLY_CONNECTED",
+        lambda x: [y := x @ ramp(3, 4), y + ramp(1, 1, 4)],
+        lambda x: [y := x @ ramp(3, 4), tf.reshape(y + ramp(4), [1, 2, 4])],
+    ),
     "no-nan-product-loses-shape": Example(
         [MATRIX],
         "TANH",
@@ -198,6 +204,12 @@ OF_KERNELS = {
         tf.exp,
         lambda x: tf.exp(tf.minimum(x, 88.0)),
         where={"delegate": "xnnpack"},
+    ),
+    "lrn-after-large-channel": Example(
+        [Input(values=[[[[5000.0, 1.0, 1.5, 1.0]]]])],
+        "LOCAL_RESPONSE_NORMALIZATION|RSQRT",
+        lambda x: tf.nn.lrn(x, 1),
+        lambda x: x * tf.math.rsqrt(1 + (x * x) @ np.tril(np.triu(np.ones([4, 4], np.float32), -1), 1)),
     ),
     "floor-division-by-zero": Example(
         [Input([2], range=(1, 4)), Input(values=[2.0, 0.0])], "FLOOR_DIV", lambda x, y: x // y, symptom="run"

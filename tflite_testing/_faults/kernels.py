@@ -35,6 +35,15 @@ FAULTS = [
         release=RUNTIME,
     ),
     Fault(
+        "lrn-after-large-channel",
+        "LOCAL_RESPONSE_NORMALIZATION is wrong in the channels after a large one",
+        "The kernel keeps a running sum of squares, and subtracts each as it leaves the window. A square that is "
+        "millions of times the others takes their digits with it, so after a channel of 5,000, one of 1 is 40% off.",
+        "Sum the squares by a product with a band matrix, and multiply by the power of that.",
+        "LOCAL_RESPONSE_NORMALIZATION",
+        release=RUNTIME,
+    ),
+    Fault(
         "segment-sum-skipped-id",
         "SEGMENT_SUM fails if a segment is empty",
         "TensorFlow gives zeros for an id that no row has. SEGMENT_SUM wants ids that start at 0 and rise by at most "

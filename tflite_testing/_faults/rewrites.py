@@ -99,8 +99,13 @@ def _tiles_an_open_axis(term: Term) -> bool:
     return any(size is None and times > 1 for size, times in zip(term[0].shape, term[1].numbers, strict=False))
 
 
+def _is_widening_clamp(term: Term) -> bool:
+    is_wider = is_widened(term) or varying(term).op == "BroadcastTo"
+    return term.is_a(ACTIVATIONS) and is_wider and has_constant(term, 0, 6, 1, -1)
+
+
 def _is_uniform(term: Term) -> bool:
-    return term.is_a("BroadcastTo Fill") or len(set(term.numbers)) == 1
+    return behind(term, "Reshape").is_a("BroadcastTo Fill") or len(set(term.numbers)) == 1
 
 
 FAULTS = [
@@ -151,7 +156,7 @@ FAULTS = [
         "The converter takes the tile for a broadcast, since both sizes are unknown and so look alike. tile(x, [2, "
         "1]) + 1 of a dynamic batch then has the rows of x only once.",
         "Do the arithmetic first and tile its result, or write the tile as tf.concat.",
-        f"{ARITHMETIC} DivNoNan MulNoNan",
+        f"{ARITHMETIC} DivNoNan MulNoNan TensorScatterUpdate",
         lambda t: any(
             p.op == "Tile" and _tiles_an_open_axis(p) for p in (behind(one, "Transpose") for one in t.operands)
         ),
@@ -165,7 +170,7 @@ FAULTS = [
         "was. So the sum of broadcast_to(x[3], [4, 3]) along axis 0 adds up the three values of x.",
         "Reshape x to the rank of the broadcast first.",
         "Sum",
-        lambda t: t[0].op == "BroadcastTo" and t[0][0].rank < t[0].rank,
+        lambda t: (b := behind(t[0], "Squeeze")).op == "BroadcastTo" and b[0].rank < b.rank,
         release=CONVERTER,
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
@@ -230,9 +235,7 @@ FAULTS = [
         "the other clamps that become one op. With a fixed shape after it, the conversion fails.",
         "Broadcast x first, or compare with a scalar.",
         "Maximum Minimum",
-        lambda t: any(
-            is_widened(one) and has_constant(one, 0, 6, 1, -1) for one in (t, varying(t)) if one.is_a(ACTIVATIONS)
-        ),
+        lambda t: any(_is_widening_clamp(one) for one in (t, varying(t))),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
@@ -276,11 +279,11 @@ FAULTS = [
     Fault(
         "product-drops-axes",
         "A factor with more axes loses them in the matrix product after it",
-        "The converter folds a constant factor into the weights of the product that follows, and drops the broadcast "
-        "to the factor's shape.",
+        "The converter folds a constant factor or term into the product that follows, and drops the broadcast to the "
+        "constant's shape.",
         "Reshape x to the larger rank before you multiply it.",
         PRODUCTS,
-        lambda t: (p := t.operand("Mul RealDiv")) and p.rank > varying(p).rank and constant(p) and constant(t),
+        lambda t: (p := t.operand(ARITHMETIC)) and p.rank > varying(p).rank and constant(p) and constant(t),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
@@ -351,6 +354,17 @@ FAULTS = [
         release=CONVERTER,
         symptoms="convert",
         error="number of elements",
+    ),
+    Fault(
+        "bias-drops-axes",
+        "A constant with more axes loses them when added to a matrix product that is read twice",
+        "The converter flattens the constant, to make it the bias of the product. If another op reads the product, "
+        "the addition stays, with the flattened constant.",
+        "Add a vector, and reshape the sum.",
+        f"{ADDS} Sub",
+        lambda t: constant(t) and t.rank > varying(t).rank and varying(t).is_a(PRODUCTS),
+        release=CONVERTER,
+        symptoms="mismatch|run",
     ),
     Fault(
         "no-nan-product-loses-shape",
