@@ -212,7 +212,7 @@ def test_contract_is_green_or_red(tests):
 
 
 def test_a_shard_count_does_no_harm(tests):
-    assert tests["//:sharded_default_xnnpack"].passed
+    assert tests["sharded_default_xnnpack"].passed
 
 
 def test_the_tools_run_from_a_manifest_of_their_runfiles(workspace, tests):
