@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from archives import ONE_VARIANT, manifest, write_members
+from archives import ONE_VARIANT, manifest, members, write_members
 from on_host import start
 
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -57,6 +57,15 @@ def test_the_last_bit_of_an_input_is_not_held_against_a_bitcast(lab, run_case):
         1,
         1,
     ]
+
+
+def test_the_kinds_of_our_cases_that_the_manual_lists_fail_by_it(cli, tmp_path):
+    assert cli("generate", tmp_path, "--test_sets=transpose_conv,random_uniform,roll,neg", *ONE_VARIANT).status == 0
+    for path in tmp_path.glob("*.zip"):
+        write_members(path, {name: one for name, one in members(path).items() if name != "tflite_testing.json"})
+    failed = [line for line in cli("run", tmp_path, "--all_failures").out.splitlines() if line.startswith("  - ")]
+    kinds = ("quantize='dynamic'", "quantize='float16'", "quantize='int8'", f"seeds=({2**40},", "- roll_")
+    assert {next((kind for kind in kinds if kind in line), line) for line in failed} == set(kinds)
 
 
 def test_a_long_label_has_the_slash_that_upstreams_runner_looks_for(tmp_path):
