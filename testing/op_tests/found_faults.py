@@ -145,8 +145,8 @@ OF_THE_CONVERTER = {
     "bias-drops-axes": Example(
         [MATRIX],
         "FULLY_CONNECTED",
-        lambda x: [y := x @ ramp(3, 4), y + ramp(1, 1, 4)],
-        lambda x: [y := x @ ramp(3, 4), tf.reshape(y + ramp(4), [1, 2, 4])],
+        lambda x: [tf.tanh(y := x @ ramp(3, 4)), y + ramp(1, 1, 4)],
+        lambda x: [tf.tanh(y := x @ ramp(3, 4)), tf.reshape(y + ramp(4), [1, 2, 4])],
     ),
     "no-nan-product-loses-shape": Example(
         [MATRIX],
@@ -398,5 +398,6 @@ KNOWN_FAILURES = [
     *register("faults_on_the_gpu", ON_THE_GPU),
     also_on_micro("reverse-no-axes", "faults_of_kernels fault=reverse-no-axes form=as_written", "crash|mismatch"),
     also_on_micro("int8-division-by-small-number", "faults_in_int8 fault=int8-division-by-small-number"),
+    also_on_micro("int8-comparison-scale", "faults_in_int8 fault=int8-comparison-scale", "crash|mismatch"),
     also_on_micro("int8-division-overflows", "faults_in_int8 fault=int8-division-overflows"),
 ]
