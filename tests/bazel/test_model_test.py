@@ -215,12 +215,6 @@ def test_a_shard_count_does_no_harm(tests):
     assert tests["sharded_default_xnnpack"].passed
 
 
-def test_the_tools_run_from_a_manifest_of_their_runfiles(workspace, tests):
-    flags = ["--noenable_runfiles", "--spawn_strategy=local", "--platform_suffix=manifest"]
-    run = workspace.bazel("test", *flags, f"//{ODD_PACKAGE}:odd").succeeded()
-    assert len(run.executed) > 3 and "PASS" in run.tests[f"//{ODD_PACKAGE}:odd_default"].log
-
-
 def test_second_run_executes_nothing(workspace, tests):
     run = workspace.bazel("test", "//:erf_with-flex", "//:kept", "//:standing").succeeded()
     assert len(run.tests) == 3
@@ -252,3 +246,10 @@ def test_baseline_is_written_by_update_and_then_held(workspace, tests):
     better = json.loads(baseline.read_text(), parse_float=lambda decibels: float(decibels) + 10)
     baseline.write_text(json.dumps(better))
     assert_red(workspace.bazel("test", "//:quantized").tests["//:quantized_mlir-quant"], "baseline", "logits")
+
+
+def test_the_tools_run_from_a_manifest_of_their_runfiles(workspace, tests):
+    """It comes last, since its flags have the tools built anew."""
+    flags = ["--noenable_runfiles", "--spawn_strategy=local", "--platform_suffix=manifest"]
+    run = workspace.bazel("test", *flags, f"//{ODD_PACKAGE}:odd").succeeded()
+    assert len(run.executed) > 3 and "PASS" in run.tests[f"//{ODD_PACKAGE}:odd_default"].log
