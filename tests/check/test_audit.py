@@ -147,6 +147,13 @@ def test_a_constant_that_the_old_quantizer_rounds_twice_for_a_concatenation(lab,
     assert_whole(lab.passes(source, INT8, "--experimental_new_quantizer=false"))
 
 
+@pytest.mark.parametrize(("op", "sign"), [("minimum", 1), ("maximum", -1)])
+def test_a_constant_that_it_rounds_twice_for_a_clamp(lab, tf, op, sign):
+    limits = np.append(np.linspace(0.1, 0.9, 30, dtype="float32"), np.float32(9)) * sign
+    source = lab.save(lambda x: {"y": getattr(tf, op)(x, limits)}, x=[1, 31])
+    assert_whole(lab.passes(source, "--quantization=int16x8", "--experimental_new_quantizer=false"))
+
+
 def test_an_op_without_weights_that_only_one_model_has_excuses_no_constant(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(x @ weights(40, 30))}, x=[1, 40])
     other = lab.save(lambda x: {"y": tf.tanh(tf.maximum(y := x @ weights(40, 30), y))}, x=[1, 40])

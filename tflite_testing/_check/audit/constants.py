@@ -137,7 +137,7 @@ class ConstantAudit:
             else constant.step
         )
         is_forced = self._is_forced(op, tensor)
-        if is_forced and tensor.is_quantized and op.code.name == "CONCATENATION":
+        if is_forced and tensor.is_quantized and op.code.name in ("CONCATENATION", "MAXIMUM", "MINIMUM"):
             step = step + largest(finite_magnitude(original)) / code_range(tensor.dtype)[1]  # It was rounded twice.
         with np.errstate(all="ignore"):
             gap = np.where(original == constant.values, 0, original - constant.values)
