@@ -56,7 +56,7 @@ def _show(path: Path, against: Path | None, format_name: str, workers: Workers) 
     model = InspectedModel.read(path)
     if format_name == "json":
         return dumps(describe.describe(model, workers))
-    text = tensorflow_formats.render(workers.worker(), path, format_name)
+    text = tensorflow_formats.render(workers.worker(), model, format_name)
     if format_name == "mlir":
         return text
     return f"{text.rstrip()}\n\n{mac_report.render(model, count_macs(model, workers))}"

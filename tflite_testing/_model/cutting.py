@@ -4,8 +4,8 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor, schema
-from tflite_testing._model.writing import editable, listed, pack, signature_def, table
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, Tensor, listed, schema
+from tflite_testing._model.writing import editable, pack, signature_def, table
 
 PART = "part"
 _UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE")

@@ -128,6 +128,14 @@ def checked_count(count: int, what: str) -> int:
     return count
 
 
+def listed(values: Any) -> list[Any]:
+    """A list of the schema's, which is None where it is absent and an array where it holds numbers."""
+    if isinstance(values, np.ndarray):
+        checked_count(len(values), "entries in one list")
+        return values.tolist()
+    return list(values or ())
+
+
 def checked_index(index: int, count: int, what: str) -> int:
     """The schema's accessors check no index: past a list's end they read whatever lies there."""
     if not 0 <= index < count:
@@ -200,6 +208,11 @@ class Flatbuffer:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker gets a file by its path."""
         return Flatbuffer.read, (self.path or self.content,)
+
+    def as_keywords(self) -> dict[str, Any]:
+        """For the interpreter and TensorFlow's analyzer, which take a path only if it is UTF-8."""
+        has_path = self.path is not None and str(self.path).isprintable()
+        return {"model_path": str(self.path)} if has_path else {"model_content": bytes(self.content)}
 
     def has_bytes_of(self, other: Path | bytes) -> bool:
         content = other.read_bytes() if isinstance(other, Path) else other

@@ -61,13 +61,16 @@ def op_options(model: Flatbuffer, op: Op) -> Any:
     return operator.builtinOptions or operator.builtinOptions2
 
 
+def stored_macs(model: Flatbuffer, op: Op) -> int:
+    """At the shapes that the file holds."""
+    shapes = {one.index: one.stored_shape for one in model.tensors_of(op, op.inputs + op.outputs)}
+    with contextlib.suppress(LookupError):  # A tensor of unknown rank is stored with no axis.
+        return op_macs(model, op, shapes.__getitem__)
+    return 0
+
+
 def rough_macs(model: Flatbuffer) -> int:
     """A measure of a call's work: every op once, at its stored shapes, and one more for each value that it gives."""
-    total = 0
     with model.reading():
-        for op in model.all_ops():
-            tensors = {one.index: one for one in model.tensors_of(op, op.inputs + op.outputs)}
-            with contextlib.suppress(LookupError):  # A tensor of unknown rank is stored with no axis.
-                total += op_macs(model, op, {index: one.stored_shape for index, one in tensors.items()}.__getitem__)
-            total += sum(tensors[index].stored_size for index in op.outputs if index in tensors)
-    return total
+        values = sum(one.stored_size for op in model.all_ops() for one in model.tensors_of(op, op.outputs))
+        return values + sum(stored_macs(model, op) for op in model.all_ops())

@@ -118,8 +118,3 @@ def one_code_model(
     model = table("Model", version=3, operatorCodes=[code], subgraphs=[graph], signatureDefs=signature and [signature])
     model.buffers = [table("Buffer"), *(table("Buffer", data=data) for data in buffers)]
     return pack(model)
-
-
-def listed(indices: Any) -> list[int]:
-    """A list of the schema, which may be absent or an array."""
-    return [] if indices is None else [int(index) for index in indices]

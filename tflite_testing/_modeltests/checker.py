@@ -13,7 +13,6 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._process.child import WorkerError
-from tflite_testing._reference.interface import bind_request
 from tflite_testing._reference.reference import Reference
 from tflite_testing._source.load import OpenSource
 
@@ -120,14 +119,10 @@ class Checker:
     def _retest(self, device: Device, options: ConversionOptions) -> Check | None:
         """On the same samples."""
         assert self._source is not None
-        asked, reference = self._request.reference, self._reference
+        asked = self._request.reference
         try:
             model = Flatbuffer.read(self._session.convert(self._source, options, asked.inputs).model)
-            binding = bind_request(asked, reference.binding.signatures, model.signatures())
-            return (
-                None
-                if binding.differences
-                else self.check(model, device, reference.narrowed(binding.links, reference.plan))
-            )
+            reference = self._reference.for_conversion(asked, model, self._reference.plan)
+            return None if reference.binding.differences else self.check(model, device, reference)
         except (ModelError, RequestError, Crash, Killed, WorkerError):  # The verdict stands, whatever happens here.
             return None

@@ -21,7 +21,6 @@ from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._modeltests.checker import Checker
 from tflite_testing._modeltests.model_test import run_model_test
 from tflite_testing._modeltests.request import ModelTestRequest
-from tflite_testing._reference.interface import bind_request
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._source.load import OpenSource
 
@@ -106,10 +105,10 @@ class Tuner:
     def _checked(self, candidate: Candidate, plan: Plan, devices: list[Device]) -> Candidate:
         if (model := candidate.model) is None:
             return candidate
-        binding = bind_request(self._request.reference, self._reference.binding.signatures, model.signatures())
-        if binding.differences:
-            return replace(candidate, error=binding.differences[0].message.splitlines()[0])
-        candidate, reference = replace(candidate, checks=()), self._reference.narrowed(binding.links, plan)
+        reference = self._reference.for_conversion(self._request.reference, model, plan)
+        if differences := reference.binding.differences:
+            return replace(candidate, error=differences[0].message.splitlines()[0])
+        candidate = replace(candidate, checks=())
         for device in devices:
             candidate = replace(candidate, checks=(*candidate.checks, self._checker.check(model, device, reference)))
             if candidate.problem:

@@ -1,5 +1,6 @@
 """The reference of a test: taken from the build's cache if that answers the request, and else computed now."""
 
+import abc
 import copy
 import dataclasses
 import functools
@@ -33,31 +34,19 @@ from tflite_testing._reference.tflite_oracle import TfliteOracle, selected_signa
 from tflite_testing._source.load import OpenSource
 
 
-class Reference:
-    """Outputs from a store. `plan` is set only if the binding is runnable, and `source` only for TensorFlow's."""
+class Reference(abc.ABC):
+    """What a model should give. `plan` is set only if the binding is runnable, and `source` only for TensorFlow's."""
 
-    def __init__(
-        self, request: ReferenceRequest, store: StoreReader, model: Flatbuffer, source: OpenSource | None
-    ) -> None:
-        self._store, self.source, header = store, source, store.header
-        other = request.models.reference_tflite_model
-        self._oracle: Resident[Any] = source.loaded if source else _other_oracle(request, model)
+    plan: Plan
+
+    def __init__(self, binding: Binding, oracle: Resident[Any], source: OpenSource | None = None) -> None:
+        self.binding, self._oracle, self.source = binding, oracle, source
+        self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
+        self.notes: list[str] = []
+        self.tensorflow_version: str | None = None
         self._is_recorded = False
-        signatures = interface.signatures_from_json(header["signatures"])
-        self.binding = interface.bind_request(request, signatures, model.signatures())
-        self.stateless, self.notes, self.tensorflow_version = header["stateless"], header["notes"], header["tensorflow"]
-        self.rounds_as_the_model = other is not None and rounds_alike(model, Flatbuffer.read(other))
-        self.rounds: bool = header["rounds"]
-        self._zero_slack: dict[str, dict[str, float]] = header["zero_slack"]
+        self._zero_slack: dict[str, dict[str, float]] = {}
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
-        self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
-        if self.binding.runnable and self.is_for_model:
-            self.plan = interface.plan_for(self.binding, request.inputs, request.run)
-            for key, samples in self.plan.samples.items():
-                samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
-                samples.take_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
-                self.is_for_model &= not samples.at_odds_with(self.binding.links[key].calibrated_ranges)
-            self.plan.long_rounds = header["long_rounds"]
 
     def narrowed(self, links: dict[str, Link], plan: Plan) -> "Reference":
         """For another form of the model, on a part of the plan. The profiles stay those of the whole."""
@@ -71,9 +60,16 @@ class Reference:
         links = {key: link.in_float() for key, link in self.binding.links.items()}
         return self.narrowed(links, SomeEpisodes(self.plan, episodes))
 
+    def for_conversion(self, request: ReferenceRequest, model: Flatbuffer, plan: Plan) -> "Reference":
+        """For another conversion of the same source. Its binding tells whether the interfaces differ."""
+        binding = interface.bind_request(request, self.binding.signatures, model.signatures())
+        other = self.narrowed(binding.links, plan)
+        other.binding.differences = binding.differences
+        return other
+
+    @abc.abstractmethod
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         """None if the call is not to be made, and no tensors if it is to be made but not judged."""
-        return self._store.get(interface.record_key(call, self.stateless), only)
 
     def unexplained(
         self, worker: Worker, name: str, is_choice: bool, call: Call, actual: np.ndarray, wrong: np.ndarray
@@ -126,11 +122,11 @@ def open_reference(
         source = source or OpenSource(request.source)
         oracle, store = source.loaded, cache and StoreReader(cache.open("rb"))
         is_for_request = store and store.header.get("request") == request.identity()
-        if store and is_for_request and (cached := Reference(request, store, model, source)).is_for_model:
+        if store and is_for_request and (cached := _StoredReference(request, store, model, source)).is_for_model:
             return cached
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:  # The open file outlives its name.
         compute(worker, oracle, Path(scratch, "reference"), request, model)
-        return Reference(request, StoreReader(Path(scratch, "reference").open("rb")), model, source)
+        return _StoredReference(request, StoreReader(Path(scratch, "reference").open("rb")), model, source)
 
 
 def _other_oracle(request: ReferenceRequest, model: Flatbuffer) -> Resident[Any]:
@@ -158,19 +154,40 @@ def compute(
         ) from None
 
 
+class _StoredReference(Reference):
+    """Outputs that a worker or the build has recorded. `is_for_model` is false if they answer other inputs."""
+
+    def __init__(
+        self, request: ReferenceRequest, store: StoreReader, model: Flatbuffer, source: OpenSource | None
+    ) -> None:
+        self._store, header = store, store.header
+        binding = interface.bind_request(
+            request, interface.signatures_from_json(header["signatures"]), model.signatures()
+        )
+        super().__init__(binding, source.loaded if source else _other_oracle(request, model), source)
+        self.stateless, self.notes, self.tensorflow_version = header["stateless"], header["notes"], header["tensorflow"]
+        self.rounds, self._zero_slack = header["rounds"], header["zero_slack"]
+        other = request.models.reference_tflite_model
+        self.rounds_as_the_model = other is not None and rounds_alike(model, Flatbuffer.read(other))
+        self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
+        if self.binding.runnable and self.is_for_model:
+            self.plan = interface.plan_for(self.binding, request.inputs, request.run)
+            for key, samples in self.plan.samples.items():
+                samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
+                samples.take_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
+                self.is_for_model &= not samples.at_odds_with(self.binding.links[key].calibrated_ranges)
+            self.plan.long_rounds = header["long_rounds"]
+
+    def expected(self, call: Call, only: str | None = None) -> Tensors | None:
+        return self._store.get(interface.record_key(call, self.stateless), only)
+
+
 class ReferenceInHand(Reference):
     """What a source without state has given for each call of a plan. It is loaded only to measure its noise."""
 
     def __init__(self, source: OpenSource, plan: Plan, answers: Mapping[Call, Tensors], binding: Binding) -> None:
-        self.source, self._oracle, self.plan, self._answers, self.binding = (
-            source,
-            source.loaded,
-            plan,
-            answers,
-            binding,
-        )
-        self.stateless, self.rounds, self.rounds_as_the_model, self._is_recorded = True, False, False, False
-        self._zero_slack, self._profiles = {}, {}
+        super().__init__(binding, source.loaded, source)
+        self.plan, self._answers = plan, answers
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         return self._answers[call]
@@ -206,13 +223,13 @@ class _RecordedReference(Reference):
                     f"input_data holds {counts[0]} samples of {key}, and expected_outputs {counts[1]}. "
                     "Give as many of each."
                 )
-        self.stateless, self.rounds, self.source, self.tensorflow_version = True, False, None, None
-        self._oracle, self._is_recorded = Resident(TfliteOracle, (model, request)), True
-        self._zero_slack, self._profiles, self.rounds_as_the_model = {}, {}, False
+        super().__init__(
+            interface.bind_request(request, tested, model.signatures()), Resident(TfliteOracle, (model, request))
+        )
+        self._is_recorded = True
         self.notes = [
             f"The signature {key} was skipped: no data is recorded for it." for key in signatures if key not in tested
         ]
-        self.binding = interface.bind_request(request, tested, model.signatures())
         # With state, a second call has another answer than the recorded one.
         run = dataclasses.replace(request.run, repeats=not state_ops(model), split_batches=False)
         self.plan = interface.plan_for(self.binding, request.inputs, run)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tflite_testing._model.constants import rounded_constants
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, listed
 from tflite_testing._model.in_float import in_float, readers
 from tflite_testing._model.numerics import state_ops
-from tflite_testing._model.writing import editable, listed, pack_used, signature_def, table
+from tflite_testing._model.writing import editable, pack_used, signature_def, table
 
 # For each op that calls subgraphs: the options that name them.
 CALLEES = {

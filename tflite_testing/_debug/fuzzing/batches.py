@@ -15,8 +15,8 @@ from tflite_testing._debug.fuzzing.drawn_graph import DrawnGraph, Prepared
 from tflite_testing._debug.fuzzing.replay import replayed
 from tflite_testing._debug.shrinking.graphs import whole_graph
 from tflite_testing._model.cutting import Cutter
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.writing import listed, pack
+from tflite_testing._model.flatbuffer import Flatbuffer, listed
+from tflite_testing._model.writing import pack
 from tflite_testing._tf.direct_converter import DirectGraphConverter
 from tflite_testing._tf.private import tf
 

@@ -1,6 +1,5 @@
 """The quantizations to try, and what is known of each that was."""
 
-import contextlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,7 +9,7 @@ from tflite_testing._base.results import Accuracy, OutputResult
 from tflite_testing._check.session import Check
 from tflite_testing._convert.options import QUANTIZATIONS, ConversionOptions, Recipe
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.macs import op_macs
+from tflite_testing._model.macs import stored_macs
 
 # Those that TensorFlow's converter has no match for. None of them calibrates, or changes weights beyond rounding.
 _RECIPES = (
@@ -77,7 +76,7 @@ class Candidate:
         if self.error:
             return self.error
         check = self.checks[-1]
-        for finding in filter(None, (*check.reference.binding.differences, *check.judgement.findings())):
+        for finding in (*check.reference.binding.differences, *check.judgement.findings()):
             return f"{check.device.title}: {finding.message.splitlines()[0]}"
         if check.judgement.vacuous:
             return check.judgement.vacuous.message.splitlines()[0]
@@ -93,8 +92,5 @@ class Candidate:
             return None
         macs = {True: 0, False: 0}
         for op in model.all_ops():
-            shapes = {one.index: one.stored_shape for one in model.tensors_of(op, op.inputs + op.outputs)}
-            is_quantized = any(one.is_quantized for one in model.tensors_of(op, op.inputs))
-            with contextlib.suppress(LookupError):
-                macs[is_quantized] += op_macs(model, op, shapes.__getitem__)
+            macs[any(one.is_quantized for one in model.tensors_of(op, op.inputs))] += stored_macs(model, op)
         return macs[True] / total if (total := sum(macs.values())) else None

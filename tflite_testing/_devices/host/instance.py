@@ -56,12 +56,9 @@ class Instance:
         if observed:
             require_known_abi(interpreter_class)
         delegates = [*filter(None, (flex_delegate, self.observer)), *settings.pop("experimental_delegates")]
-        # The runtime takes only a path that is UTF-8.
-        has_path = model.path is not None and str(model.path).isprintable()
-        content = {"model_path": str(model.path)} if has_path else {"model_content": bytes(model.content)}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._interpreter = interpreter_class(**content, **settings, experimental_delegates=delegates)
+            self._interpreter = interpreter_class(**model.as_keywords(), **settings, experimental_delegates=delegates)
         self._allocated: dict[int, dict[int, tuple[int, ...]]] = {}
 
     @property

@@ -1,8 +1,7 @@
 """The ops that run other subgraphs."""
 
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._model.flatbuffer import Flatbuffer, Op, listed
 from tflite_testing._model.macs import op_options
-from tflite_testing._model.writing import listed
 
 BRANCHING = ("IF", "STABLEHLO_CASE")  # The first input chooses one subgraph, which takes the others.
 CALLING_ONCE = ("CALL", "CALL_ONCE", "STABLEHLO_COMPOSITE")

@@ -12,8 +12,7 @@ from tflite_testing._inspect.analysis.mac_count import MacCount, count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import RuntimeNeeds, first_release, format_release, runtime_needs
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, constant_bytes
-from tflite_testing._inspect.analysis.verify import listed
-from tflite_testing._model.flatbuffer import Tensor, decode
+from tflite_testing._model.flatbuffer import Tensor, decode, listed
 from tflite_testing._process.pool import Workers
 
 FORMAT = "tflite-testing analysis"

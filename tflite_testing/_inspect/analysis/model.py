@@ -3,8 +3,8 @@
 import collections
 import functools
 
-from tflite_testing._inspect.analysis.verify import listed, unpack
-from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, Tensor, decode
+from tflite_testing._inspect.analysis.verify import unpack
+from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, Tensor, decode, listed
 
 
 class InspectedModel(Flatbuffer):

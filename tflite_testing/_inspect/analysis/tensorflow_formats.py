@@ -3,10 +3,10 @@
 import contextlib
 import io
 import re
-from pathlib import Path
 from typing import Any
 
 from tflite_testing._base.errors import Crash, RequestError
+from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._process.tensorflow import import_tensorflow
 from tflite_testing._process.worker import Worker
 
@@ -14,10 +14,9 @@ _TIMEOUT_SECONDS = 300
 _MAX_REASON_LENGTH = 400
 
 
-def render(worker: Worker, path: Path, format_name: str) -> str:
+def render(worker: Worker, model: Flatbuffer, format_name: str) -> str:
     """Of a file that has been read and found sound."""
-    model = {"model_path": str(path)} if str(path).isprintable() else {"model_content": path.read_bytes()}
-    keywords = {**model, "experimental_use_mlir": format_name == "mlir"}
+    keywords = {**model.as_keywords(), "experimental_use_mlir": format_name == "mlir"}
     try:
         text, error = worker.call(_run_analyzer, keywords, timeout=_TIMEOUT_SECONDS)
     except Crash as crash:
@@ -26,7 +25,7 @@ def render(worker: Worker, path: Path, format_name: str) -> str:
     if ("module" if format_name == "mlir" else "Subgraph#0") not in text.partition("===\n")[2]:
         reason = _first_logged_error(worker.log()) or error or "TensorFlow's analyzer gave no reason"
         raise RequestError(
-            f"The {format_name} format cannot show {path}: {reason[:_MAX_REASON_LENGTH].rstrip('. ')}. "
+            f"The {format_name} format cannot show {model.name}: {reason[:_MAX_REASON_LENGTH].rstrip('. ')}. "
             "--format=json can."
         )
     return text

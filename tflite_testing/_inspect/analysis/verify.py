@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, checked_count, checked_index, schema
+from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, checked_count, checked_index, listed, schema
 
 
 class _WholeStrings(np.ndarray):
@@ -25,14 +25,6 @@ def unpack(flatbuffer: Flatbuffer) -> Any:
     model = schema.ModelT.InitFromObj(root)
     _check_references(model, len(flatbuffer.content))
     return model
-
-
-def listed(values: Any) -> list[Any]:
-    """A list of the schema's, which is None where it is absent and an array where it holds numbers."""
-    if isinstance(values, np.ndarray):
-        checked_count(len(values), "entries in one list")
-        return values.tolist()
-    return values or []
 
 
 def _check_references(model: Any, size: int) -> None:
