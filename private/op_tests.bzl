@@ -26,13 +26,16 @@ def archive_test(name, archive, delegate, environment = None, arguments = [], **
         **kwargs
     )
 
-def _device_test(name, archives, device, attributes, environment = None, arguments = []):
+def _archives_test(name, archives, attributes, environment = None, arguments = []):
     tool_test(
         name = name,
         tool = tool_label("zip_test", environment),
-        arguments = [path_argument("--zip_file_path=", archive) for archive in archives] + device.arguments + arguments,
-        **on_devices(attributes, [device])
+        arguments = [path_argument("--zip_file_path=", archive) for archive in archives] + arguments,
+        **attributes
     )
+
+def _device_test(name, archives, device, attributes, environment = None, arguments = []):
+    _archives_test(name, archives, on_devices(attributes, [device]), environment, device.arguments + arguments)
 
 def _matrix(name, test_prefix, folder, srcs, helpers, test_sets, modes, delegates, common, environment = None, arguments = []):
     """Declares the genrule `name` and the tests, and returns a struct for each test."""
@@ -142,7 +145,7 @@ def shipped_op_tests(name):
 
     Args:
       name: The suite of all its tests. `<name>_<family>` and `<name>_<mode>` are parts of it, and `<name>_archives`
-        has its files. `<name>_gpu` and `<name>_micro` are manual, and no part of it.
+        has its files. `<name>_gpu`, `<name>_micro` and `<name>_default_at_once` are manual, and no part of it.
     """
     common = common_attributes([], {"size": "medium", "visibility": ["//visibility:public"]})
     cells = []
@@ -165,6 +168,13 @@ def shipped_op_tests(name):
         native.test_suite(name = "%s_%s" % (name, mode or "default"), tests = tests, **common.suite)
     native.test_suite(name = name, tests = [cell.test for cell in cells], **common.suite)
     native.filegroup(name = name + "_archives", srcs = [cell.archive for cell in cells], **common.helper)
+
+    # The cases of `<name>_default` in a fraction of the time, since most of one archive's test is Python's start.
+    _archives_test(
+        name = name + "_default_at_once",
+        archives = [cell.archive for cell in cells if not cell.mode],
+        attributes = common.test | {"shard_count": 2, "tags": ["manual"], "timeout": "long"},
+    )
 
     # One test for all sets, since a device refuses many of them whole. The other quantizer changes only int8 cases.
     for device in parse_devices(_SHIPPED_FORMS.keys()):

@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 from dataclasses import dataclass
@@ -11,8 +12,18 @@ from tflite_testing._process.tensorflow import import_tensorflow, prepare_enviro
 pytest_plugins = ["conversions", "lab"]
 
 ROOT = Path(__file__).absolute().parent.parent
+# The fork server imports what this process has, which spares a thousand workers doing so.
+IN_MOST_WORKERS = [
+    "_check.audit.kernels",
+    "_convert.conversion",
+    "_modeltests.model_test",
+    "_source.graph_def",
+    "_source.saved_model",
+]
 
 prepare_environment()
+# As the command sets it, whose entry point most tests pass by. Idle threads of NumPy would spin after every fork.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Fork servers and subprocesses find the library through the environment.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
@@ -34,7 +45,10 @@ class Outcome:
 
 @pytest.fixture(scope="session")
 def tf():
-    return import_tensorflow()
+    tensorflow = import_tensorflow()
+    for name in IN_MOST_WORKERS:
+        importlib.import_module(f"tflite_testing.{name}")
+    return tensorflow
 
 
 @pytest.fixture

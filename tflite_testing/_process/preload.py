@@ -10,5 +10,6 @@ _stderr = os.dup(2)
 with open(os.devnull, "wb") as _nowhere, contextlib.suppress(ImportError):
     os.dup2(_nowhere.fileno(), 2)
     import_tensorflow()
+    import numpy.ma  # noqa: F401  NumPy would import it in each worker, for its first median.
 os.dup2(_stderr, 2)
 os.close(_stderr)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -188,6 +187,4 @@ def _build_cases(task: Task) -> list[list[BuiltCase]]:
     """The task's cases, for each of its variants."""
     from tflite_testing._optests.generate import building
 
-    if not gc.get_freeze_count():
-        gc.freeze()  # Graphs are cycles, and each collection of them would walk all of TensorFlow's objects too.
     return [one.built for one in building.run_task(task)]
