@@ -4,7 +4,6 @@ from on_host import start
 from runtime_models import DELEGATES, KEY, assert_same, convert, edited, floats, spec, tf
 
 from tflite_testing._base.errors import ModelError
-from tflite_testing._model.flatbuffer import Flatbuffer
 
 
 def examples():
@@ -118,8 +117,11 @@ def test_an_attribute_that_the_converter_drops_is_named():
         runtime.invoke(KEY, {"x": floats(2)})
 
 
-def test_a_custom_op_without_options(shared_samples):
-    path = shared_samples / "litert_testdata" / "custom_sinh.bin"
-    (name,) = Flatbuffer.read(path).signatures()[KEY].inputs
-    (y,) = start(path, host_custom_ops=("Sinh",)).invoke(KEY, {name: np.float32([1])}).values()
+def test_a_custom_op_without_options():
+    def drop_options(tree):
+        (operator,) = tree.subgraphs[0].operators
+        operator.customOptions = None
+
+    model = convert(lambda x: {"y": tf.math.sinh(x)}, spec([1]), flex=False, allow_custom_ops=True)
+    (y,) = start(edited(model, drop_options), host_custom_ops=("Sinh",)).invoke(KEY, {"x": np.float32([1])}).values()
     np.testing.assert_allclose(y, np.sinh([1]), rtol=1e-6)

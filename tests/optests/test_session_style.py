@@ -14,7 +14,6 @@ import pytest
 from archives import DECLARED, HERE, ONE_VARIANT, ROOT, SESSION_STYLE, manifest, members, models, op_names
 
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._optests.archive.reader import Archive
 
 HAS_TF_KERAS = importlib.util.find_spec("tf_keras") is not None
 
@@ -185,19 +184,17 @@ def test_a_caller_may_bring_its_own_archive(library, tmp_path):
     assert (state.zip_manifest, state.parameter_count) == (["counted_shape=[2]\n"], 2)
 
 
-def test_data_follows_upstreams_random_stream(tf, shared_samples):
+def test_data_follows_upstreams_random_stream(tf):
+    """The values begin an input in the archives static_hashtable and complex_abs, as TensorFlow generated them."""
     from tflite_testing import zip_test_utils
 
-    for name, dtype, shape, bound in (
-        ("static_hashtable", tf.int64, [10], 100),
-        ("complex_abs", tf.complex64, [2, 3], 10),
+    for dtype, shape, bound, first in (
+        (tf.int64, [10], 100, [-81, 87, -16, 50, -96, -32, 79, 39, -18, 76]),
+        (tf.complex64, [2, 3], 10, [-8.699312 - 1.349308j, 6.446284 - 2.475646j, -9.183934 + 2.217405j]),
     ):
-        with Archive(shared_samples / "upstream_zips" / f"{name}.zip") as archive:
-            entry = [entry for entry in archive.contents().entries if f"={shape}".replace(" ", "") in entry.label]
-            text = archive.read_case(entry[-1 if dtype == tf.int64 else 0])[1][0].inputs["input"]
         np.random.seed(zip_test_utils.RANDOM_SEED)
         drawn = zip_test_utils.create_tensor_data(dtype, tf.TensorShape(shape), -bound, bound)
-        np.testing.assert_allclose(drawn.ravel(), [complex(word) for word in text.split(",")], atol=1e-6)
+        np.testing.assert_allclose(drawn.ravel()[: len(first)], first, atol=1e-6)
 
 
 def test_data_of_every_type(tf):

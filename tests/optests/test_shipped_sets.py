@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import flatbuffers
 import numpy as np
@@ -82,6 +83,6 @@ def test_starlarks_list_of_sets_is_fresh(tf):
     assert op_test_list.LIST.read_text() == op_test_list.render(), "Run ./run_tests refresh"
 
 
-def test_every_set_of_upstream_is_shipped(tf, shared_samples):
-    wanted = set((shared_samples.parent / "op_sets.txt").read_text().split())
+def test_every_set_of_upstream_is_shipped(tf):
+    wanted = set(Path(__file__).with_name("upstream_sets.txt").read_text().split())
     assert wanted - registry.load(registry.shipped_files()).keys() == set()
