@@ -22,7 +22,7 @@ IN_MOST_WORKERS = [
 ]
 
 prepare_environment()
-# As the command sets it, whose entry point most tests pass by. Idle threads of NumPy would spin after every fork.
+# As run_program sets it, which most tests do not call. NumPy's idle threads would spin after every fork.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Fork servers and subprocesses find the library through the environment.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
