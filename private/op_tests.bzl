@@ -145,7 +145,7 @@ def shipped_op_tests(name):
 
     Args:
       name: The suite of all its tests. `<name>_<family>` and `<name>_<mode>` are parts of it, and `<name>_archives`
-        has its files. `<name>_gpu`, `<name>_micro` and `<name>_default_at_once` are manual, and no part of it.
+        has its files. `<name>_gpu`, `<name>_micro` and `<name>_quick` are manual, and no part of it.
     """
     common = common_attributes([], {"size": "medium", "visibility": ["//visibility:public"]})
     cells = []
@@ -169,10 +169,10 @@ def shipped_op_tests(name):
     native.test_suite(name = name, tests = [cell.test for cell in cells], **common.suite)
     native.filegroup(name = name + "_archives", srcs = [cell.archive for cell in cells], **common.helper)
 
-    # The cases of `<name>_default` in a fraction of the time, since most of one archive's test is Python's start.
+    # One test for many archives, since most of one archive's test is Python's start.
     _archives_test(
-        name = name + "_default_at_once",
-        archives = [cell.archive for cell in cells if not cell.mode],
+        name = name + "_quick",
+        archives = [cell.archive for cell in cells if not cell.mode or cell.test_set in SETS_BY_FAMILY["activations"]],
         attributes = common.test | {"shard_count": 2, "tags": ["manual"], "timeout": "long"},
     )
 
