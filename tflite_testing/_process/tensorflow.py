@@ -1,9 +1,11 @@
 """The one way in which this library imports TensorFlow."""
 
+import functools
 import gc
 import importlib
 import os
 import sys
+import typing
 from typing import Any
 
 # oneDNN's rewrites make TensorFlow itself wrong on some graphs, and a reference must not depend on a GPU.
@@ -28,12 +30,15 @@ def import_tensorflow() -> Any:
 
 
 def _load_quickly() -> None:
-    """Saves a fifth of the import: no garbage is collected meanwhile, and Keras waits until something uses it."""
+    """Saves a quarter of the import: no garbage is collected meanwhile, and Keras waits until something uses it."""
     sys.modules.setdefault(_KERAS_ENTRY, None)  # type: ignore[arg-type]
     gc.disable()
+    # Its op wrappers name the same few types in 18,000 strings, and `typing` compiles each.
+    vars(typing)["compile"] = functools.cache(compile)
     try:
         importlib.import_module("tensorflow")
     finally:
+        vars(typing).pop("compile", None)
         gc.freeze()
         gc.enable()
         if sys.modules[_KERAS_ENTRY] is None:
