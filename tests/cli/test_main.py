@@ -91,3 +91,12 @@ def test_a_long_temporary_folder_holds_no_socket(tmp_path):
     words = [*COMMAND, "generate", tmp_path, "--zip_to_output=logical_not.zip", "--jobs=1"]
     done = subprocess.run(words, env=os.environ | {"TMPDIR": str(scratch)}, capture_output=True, text=True)
     assert (done.returncode, list(scratch.iterdir())) == (0, []), done.stderr
+
+
+def test_a_file_that_the_users_code_leaves_open_is_written(model, tmp_path):
+    code, log = tmp_path / "logging_rule.py", tmp_path / "log.txt"
+    code.write_text(f"log = open({str(log)!r}, 'w')\ndef same(*_): return log.write('asked ') > 0\n")
+    models = [f"--tflite_model={model}", f"--reference_tflite_model={model}"]
+    words = [*COMMAND, "diff", *models, "--num_runs=2", f"--py_srcs={code}", "--compare=logging_rule:same"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 0 and "asked" in log.read_text(), done.stderr

@@ -1,7 +1,6 @@
 """Picks the subcommand, parses its flags, and turns its errors into exit statuses."""
 
 import contextlib
-import gc
 import importlib
 import itertools
 import os
@@ -88,7 +87,6 @@ def run_program(*subcommand: str) -> NoReturn:
         with contextlib.suppress(OSError):
             stream.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    gc.freeze()  # Spares Python a last search for garbage.
     sys.exit(status)
 
 
