@@ -58,25 +58,29 @@ def reproduce(folder):
     return subprocess.run([sys.executable, "-I", folder / "reproduce.py"], capture_output=True, text=True, cwd="/")
 
 
+def assert_is_tiny(folder, expected_kernels):
+    assert files(folder) == {"model.pb", *(["model.tflite"] if expected_kernels else [])}
+    assert expected_kernels is None or kernels(folder) == expected_kernels
+    assert max(value.size for name, value in np.load(folder / "inputs.npz").items()) <= 12
+    assert "No weight of the original model remains" in readme(folder)
+
+
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
         ("norm_of_all_axes", ["L2_NORMALIZATION"]),
-        ("transposed_square", ["TRANSPOSE", "BATCH_MATMUL"]),
         ("reverse_of_nothing", ["REVERSE_V2"]),
         ("maximum_that_broadcasts", None),
     ],
 )
 def test_a_fault_in_the_middle_of_a_network(tf, shrink, tmp_path, fault, expected):
     folder = shrink(f"--tensorflow_model={write_network(tf, FAULTS[fault], tmp_path / 'net.pb')}")
-    assert files(folder) == {"model.pb", *(["model.tflite"] if expected else [])}
-    assert expected is None or kernels(folder) == expected
-    assert max(value.size for name, value in np.load(folder / "inputs.npz").items()) <= 12
-    assert "No weight of the original model remains" in readme(folder)
+    assert_is_tiny(folder, expected)
 
 
 def test_the_script_exits_0_once_the_fault_is_gone(tf, shrink, tmp_path):
     folder = shrink(f"--tensorflow_model={write_network(tf, FAULTS['transposed_square'], tmp_path / 'net.pb')}")
+    assert_is_tiny(folder, ["TRANSPOSE", "BATCH_MATMUL"])
     script, stands = folder / "reproduce.py", reproduce(folder)
     assert stands.returncode == 1 and "should be" in stands.stdout
     script.write_text(script.read_text().replace("'delegate': 'xnnpack'", "'delegate': 'none'"))
