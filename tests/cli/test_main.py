@@ -93,10 +93,12 @@ def test_a_long_temporary_folder_holds_no_socket(tmp_path):
     assert (done.returncode, list(scratch.iterdir())) == (0, []), done.stderr
 
 
-def test_a_file_that_the_users_code_leaves_open_is_written(model, tmp_path):
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_file_that_the_users_code_leaves_open_is_written(model, tmp_path, is_installed):
     code, log = tmp_path / "logging_rule.py", tmp_path / "log.txt"
     code.write_text(f"log = open({str(log)!r}, 'w')\ndef same(*_): return log.write('asked ') > 0\n")
     models = [f"--tflite_model={model}", f"--reference_tflite_model={model}"]
-    words = [*COMMAND, "diff", *models, "--num_runs=2", f"--py_srcs={code}", "--compare=logging_rule:same"]
-    done = subprocess.run(words, capture_output=True, text=True)
+    words = [*COMMAND, "diff", *models, "--num_runs=2", "--compare=logging_rule:same"]
+    words += [] if is_installed else [f"--py_srcs={code}"]
+    done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path if is_installed else None)
     assert done.returncode == 0 and "asked" in log.read_text(), done.stderr

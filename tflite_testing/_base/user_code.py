@@ -12,6 +12,8 @@ from typing import Any
 
 from tflite_testing._base.errors import RequestError, nearest
 
+imported: set[str] = set()  # The modules of the user's that this process has been asked for.
+
 
 def import_py_srcs(py_srcs: Iterable[Path]) -> dict[Path, ModuleType]:
     """Runs each file once, so that the layers and ops which it registers become known."""
@@ -35,6 +37,7 @@ def find_attribute(reference: str, py_srcs: Iterable[Path], flag: str) -> Any:
     if not module_name or not attribute:
         raise RequestError(f"{flag}: write {reference!r} as module:attribute.")
     parts = tuple(module_name.removesuffix(".py").replace("/", ".").split("."))
+    imported.add(module_name)
     modules = import_py_srcs(py_srcs)
     own = [modules[path] for path in modules if path.with_suffix("").parts[-len(parts) :] == parts]
     try:
@@ -62,6 +65,7 @@ def import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None:
         raise RequestError("it is not a Python file. Check the path.")
+    imported.add(name)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         # Compiled here, so that no __pycache__ appears among the user's sources.

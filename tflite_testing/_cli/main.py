@@ -1,6 +1,7 @@
 """Picks the subcommand, parses its flags, and turns its errors into exit statuses."""
 
 import contextlib
+import gc
 import importlib
 import itertools
 import os
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tflite_testing import __version__
+from tflite_testing._base import user_code
 from tflite_testing._base.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
 from tflite_testing._base.markup import hanging
 from tflite_testing._base.parsing import parse_choice
@@ -87,6 +89,9 @@ def run_program(*subcommand: str) -> NoReturn:
         with contextlib.suppress(OSError):
             stream.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    # The collection at exit is a seventh of a short test. Only users' code may need it, to write a file left open.
+    if not user_code.imported:
+        gc.freeze()
     sys.exit(status)
 
 

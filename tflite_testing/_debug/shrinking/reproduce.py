@@ -3,6 +3,8 @@
 Exit status: 1 while the fault stands, 0 once it is gone, and 2 if it cannot be tried here.
 """
 
+import atexit
+import gc
 import os
 import pickle
 import re
@@ -213,6 +215,8 @@ def fault_stands() -> bool:
 def main() -> int:
     """The work is done in a second process, since the fault may be a crash or a hang."""
     if sys.argv[1:] == ["--here"]:
+        gc.disable()  # A third of this short process would go to collecting garbage, most of it at exit.
+        atexit.register(gc.freeze)
         return STANDS if fault_stands() else 0
     quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", "CUDA_VISIBLE_DEVICES": "-1"}
     with subprocess.Popen(
