@@ -20,7 +20,7 @@ ONE_TEST = 'conversion_modes = [""], delegates = [""]'
 _STARTUP = ["--nohome_rc", "--host_jvm_args=-XX:TieredStopAtLevel=1", "--max_idle_secs=300"]
 _BAZELRC = """
 common --incompatible_strict_action_env
-common --color=no --curses=no --noshow_progress
+common --color=no --curses=no --noshow_progress --nogenerate_json_trace_profile
 # The sandbox hides /tmp, where these tests keep their interpreters.
 common --sandbox_add_mount_pair=/tmp
 """
