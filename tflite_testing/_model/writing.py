@@ -4,6 +4,7 @@ import copy
 import io
 import mmap
 import tempfile
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ class _Scratch(Flatbuffer):
     """In a file that lasts as long as this object. Workers map it, and so share its memory."""
 
     def __init__(self, tables: Any) -> None:
-        self._file = file = tempfile.NamedTemporaryFile(prefix="tflite_testing_", suffix=".tflite")  # noqa: SIM115
+        file = tempfile.NamedTemporaryFile(prefix="tflite_testing_", suffix=".tflite")  # noqa: SIM115
+        weakref.finalize(self, file.close)  # Also at exit, where a command collects no garbage.
         _write(tables, file)
         file.flush()
         super().__init__(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), Path(file.name))
