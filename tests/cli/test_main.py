@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import pytest
-import tensorflow as tf
 
 COMMAND = [sys.executable, "-m", "tflite_testing"]
 MULTI_ADD = Path(__file__).parents[2] / "testdata" / "multi_add.pb"
@@ -94,7 +93,7 @@ def test_a_long_temporary_folder_holds_no_socket(tmp_path):
     assert (done.returncode, list(scratch.iterdir())) == (0, []), done.stderr
 
 
-def test_a_red_quantized_test_leaves_no_copy_of_the_model(lab, tmp_path):
+def test_a_red_quantized_test_leaves_no_copy_of_the_model(lab, tf, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     source = lab.save(lambda x: {"y": tf.nn.relu(tf.pad(x, [[0, 0], [1, 1]], constant_values=-1e30) + 1)}, x=[1, 8])
     words = [*COMMAND, "diff", f"--tensorflow_model={source}", "--quantization=int8", f"--report_dir={tmp_path}/report"]
