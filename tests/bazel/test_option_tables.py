@@ -27,7 +27,7 @@ GROUPS = {
 # Flags for a terminal, and those that the rules set from the keywords that choose targets.
 COMMAND_ONLY = {
     *("delegate", "delegate_options", "diagnose", "replay", "report_dir", "run_timeout", "saved_model_tag_set"),
-    "enable_v1_converter",
+    *("enable_v1_converter", "report_samples"),
     *("baseline", "expected_failure", "runtime_python", "tflite_model", "update_baseline"),
 }
 

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tflite_testing._base import notations
+from tflite_testing._base.accuracy import SHARE_METRICS
 from tflite_testing._base.errors import FINDING_KINDS, RequestError
 from tflite_testing._base.notations import INTEGER, NAMES, PATH, PATHS, SWITCH, TEXT, Notation, by_output, number
 from tflite_testing._base.parsing import parse_choice, parse_number, parse_shapes, tensor_name
-from tflite_testing._base.results import SHARE_METRICS, Finding
+from tflite_testing._base.results import Finding
 
 if TYPE_CHECKING:
     from tflite_testing._base.tensors import Signature
@@ -130,7 +131,7 @@ class RunOptions:
     """Which calls a model test makes."""
 
     input_data: tuple[Path, ...] = PATHS.option(
-        "Real samples: .npz and .npy files keyed by input name, PNG and JPEG files, or folders of either."
+        "Real samples: .npz and .npy files keyed by input name, image files, or folders of either."
     )
     labels: str | None = Notation("text", lambda text, _: tensor_name(text) or None).option(
         "The array of --input_data that holds the true answers. Pictures go by their folders."
@@ -322,6 +323,7 @@ class ResultOptions:
     """What becomes of the verdict."""
 
     report_dir: Path | None = PATH.option("A folder for report.json, report.html and the failing sample.")
+    report_samples: bool = SWITCH.option("Let the reports show real samples: their images, paths and labels.")
     baseline: Path | None = PATH.option("A record of quantized outputs' quality, below which they may not fall.")
     update_baseline: bool = SWITCH.option("Write this run's figures to --baseline.")
     diagnose: bool = SWITCH.option("After a mismatch, look for the first wrong op.", True)

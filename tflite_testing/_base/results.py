@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from tflite_testing._base.accuracy import Accuracy
 from tflite_testing._base.prose import counted, first_few
 
-SHARE_METRICS = ("top1", "top5")
 _MOST_OF_A_KIND = 4
-_MOST_FLIPPED = 5
 
 
 @dataclass(frozen=True)
@@ -49,81 +48,6 @@ class SampleError:
     error: float
     place: str | None = None  # Its file and row, if it is recorded.
     picture: bytes | None = field(default=None, repr=False)  # A JPEG.
-
-
-@dataclass(frozen=True)
-class FlippedSample:
-    """One that the model gets more wrong than the reference. The sides are classes if it has a `label`, else scores."""
-
-    file: str
-    row: int | None
-    label: str | None
-    reference: str
-    model: str
-
-    @property
-    def place(self) -> str:
-        return self.file if self.row is None else f"{self.file}, row {self.row}"
-
-
-@dataclass(frozen=True)
-class ClassLoss:
-    """How many of a class's samples each side gets right."""
-
-    label: str
-    samples: int
-    reference: int
-    model: int
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """The mean of a metric over the labelled samples. `uncertainty` is that of the sides' difference, at 95%."""
-
-    metric: str
-    samples: int
-    reference: float
-    model: float
-    uncertainty: float
-    lost: int = 0
-    gained: int = 0
-    classes: tuple[ClassLoss, ...] = ()
-    flipped: tuple[FlippedSample, ...] = ()
-
-    @property
-    def is_an_error(self) -> bool:
-        return self.metric == "mae"
-
-    @property
-    def is_a_share(self) -> bool:
-        return self.metric in SHARE_METRICS
-
-    @property
-    def drop(self) -> float:
-        return self.model - self.reference if self.is_an_error else self.reference - self.model
-
-    def show(self, value: float) -> str:
-        return f"{value:.2%}" if self.is_a_share else f"{value:.4g}"
-
-    def headline(self) -> str:
-        change, doubt, samples = self.model - self.reference, self.uncertainty, counted(self.samples, "sample")
-        difference = (
-            f"{100 * change:+.2f} ± {100 * doubt:.2f} points" if self.is_a_share else f"{change:+.3g} ± {doubt:.2g}"
-        )
-        return (
-            f"Accuracy ({self.metric}) on {samples}: {self.show(self.model)}, and the reference "
-            f"has {self.show(self.reference)} ({difference}). {self.lost:,} got worse, and {self.gained:,} better."
-        )
-
-    def lines(self) -> list[str]:
-        lines = [self.headline()]
-        if self.classes:
-            losses = (f"{one.label} ({one.reference} to {one.model} of {one.samples})" for one in self.classes)
-            lines.append(f"The classes that lost most: {', '.join(losses)}.")
-        for one in self.flipped[:_MOST_FLIPPED]:
-            start = f"Worse: {one.place}" if one.label is None else f"Flipped: {one.place}, labelled {one.label},"
-            lines.append(f"{start} went from {one.reference} to {one.model}.")
-        return lines
 
 
 @dataclass(frozen=True)

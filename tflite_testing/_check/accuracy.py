@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from tflite_testing._base.accuracy import Accuracy
 from tflite_testing._base.calls import Call, Slot
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import AccuracyOptions
-from tflite_testing._base.results import Accuracy, Finding
+from tflite_testing._base.results import Finding
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.session import Check
 from tflite_testing._compare.accuracy import Tally

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tflite_testing._base.results import Accuracy, ClassLoss, FlippedSample
+from tflite_testing._base.accuracy import Accuracy, ClassLoss, FlippedSample
 from tflite_testing._compare.metrics import Score
 
 _MOST_FLIPPED, _MOST_CLASSES = 20, 5

@@ -60,7 +60,7 @@ class Tuner:
             request,
             conversion=plain,
             verdict=replace(request.verdict, quantized_by_mode=False),
-            results=ResultOptions(request.results.report_dir, diagnose=False),
+            results=ResultOptions(request.results.report_dir, request.results.report_samples, diagnose=False),
             build=BuildOptions(),
         )
         self._in_float = Candidate(plain, typed := self._model(plain))

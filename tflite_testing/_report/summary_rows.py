@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from tflite_testing._base.accuracy import SHARE_METRICS
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import files_below
 from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.results import SHARE_METRICS
 from tflite_testing._report.files import FORMAT, VERSION
 
 _REPORT = "report.json"

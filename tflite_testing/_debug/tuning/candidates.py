@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tflite_testing._base.accuracy import Accuracy
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.modes import DEFAULT_MODE
-from tflite_testing._base.results import Accuracy, OutputResult
+from tflite_testing._base.results import OutputResult
 from tflite_testing._check.session import Check
 from tflite_testing._convert.options import QUANTIZATIONS, ConversionOptions, Recipe
 from tflite_testing._model.flatbuffer import Flatbuffer
