@@ -46,6 +46,7 @@ class Accuracy:
     gained: int = 0
     classes: tuple[ClassLoss, ...] = ()
     flipped: tuple[FlippedSample, ...] = ()
+    at_chance: bool = False  # The reference does no better than a guess, so these figures say nothing.
 
     @property
     def is_an_error(self) -> bool:
