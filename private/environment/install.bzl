@@ -5,7 +5,7 @@ Bazel records a repository as fetched only once its rule has returned, so an int
 
 load(":requirements.bzl", "read_requirements")
 
-_SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13"]
+_SUPPORTED_PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
 _SUPPORTED_PLATFORMS = ["Linux x86_64", "Linux aarch64", "Darwin arm64"]
 _PROBE = "import platform as p, sys; print('%d.%d' % sys.version_info[:2]); print(p.system() + ' ' + p.machine())"
 _PACKAGES = "import sysconfig; print(sysconfig.get_path('purelib'))"

@@ -158,7 +158,7 @@ def test_pips_install_section_outranks_its_global_one(workspace, tests, tmp_path
     [
         (
             "import sys; sys.version_info = (3, 9, 0)",
-            "is Python 3.9, and the supported ones are 3.10, 3.11, 3.12, 3.13",
+            "is Python 3.9, and the supported ones are 3.10, 3.11, 3.12, 3.13, 3.14",
         ),
         (
             "import platform; platform.machine = lambda: 'riscv64'",

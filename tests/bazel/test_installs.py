@@ -2,6 +2,8 @@
 
 import os
 import re
+import runpy
+import shlex
 import signal
 import subprocess
 import sys
@@ -97,3 +99,26 @@ def test_every_subcommand_works_from_the_wheel(clone, tmp_path):
         os.killpg(first.pid, signal.SIGKILL)
     assert list(cache.glob("rules_tflite/gpu-*/"))
     assert "with floats in float16" in output_of(*on_gpu, cwd=empty)
+
+
+@pytest.fixture(scope="module")
+def newest_python():
+    supported = re.search(r"_SUPPORTED_PYTHONS = .*\"(.+)\"]", (ROOT / "private/environment/install.bzl").read_text())
+    return runpy.run_path(str(ROOT / "bazelw"))["install"]("python", f"{supported[1]}.*") / "bin/python"
+
+
+def test_the_readmes_command_works_after_an_unlocked_install_on_the_newest_python(newest_python, clone, tmp_path):
+    """pip takes the latest release of whatever pyproject.toml leaves open, which no test of a lock can show."""
+    output_of(newest_python, "-m", "venv", "venv", cwd=tmp_path)
+    output_of(tmp_path / "venv/bin/pip", "install", "--no-compile", ".", cwd=clone)
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    program, *arguments = shlex.split(re.search(r"^tflite-testing diff .*", readme, re.MULTILINE)[0])
+    command = ["env", "-u", "PYTHONPATH", tmp_path / "venv/bin" / program, *arguments]
+    result = subprocess.run(command, cwd=clone, capture_output=True, text=True)
+    assert (result.returncode, "L2_NORMALIZATION" in result.stdout) == (1, True), result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("lock", ["private/environment/requirements.txt", "tflite_testing/_process/add_ons.txt"])
+def test_every_locked_package_has_a_wheel_for_the_newest_python(newest_python, lock, tmp_path):
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--dry-run", "--no-deps", "--only-binary=:all:"]
+    output_of(*uv, f"--python={newest_python}", "--target=none", "-r", ROOT / lock, cwd=tmp_path)

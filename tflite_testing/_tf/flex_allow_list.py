@@ -2,13 +2,18 @@
 
 import ctypes
 import functools
-from pathlib import Path
+import platform
 from typing import Any
 
-from tflite_testing._tf.private import tf
+from tflite_testing._tf.library import cpp_function
 
-# bool tflite::flex::IsAllowlistedFlexOp(const std::string&). The name also fixes the string's layout: libstdc++'s.
-_SYMBOL = "_ZN6tflite4flex19IsAllowlistedFlexOpERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"
+# bool tflite::flex::IsAllowlistedFlexOp(const std::string&), with libstdc++ on Linux and with libc++ on macOS.
+_SYMBOLS = (
+    "_ZN6tflite4flex19IsAllowlistedFlexOpERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
+    "_ZN6tflite4flex19IsAllowlistedFlexOpERKNSt3__112basic_stringIcNS1_11char_traitsIcEENS1_9allocatorIcEEEE",
+)
+# On Apple silicon this bit marks a string whose characters lie elsewhere. libstdc++ ignores it when it reads.
+_CAPACITY = 1 << 63
 
 
 class _StdString(ctypes.Structure):
@@ -23,13 +28,13 @@ def outside_allow_list(flex_ops: list[str]) -> list[str] | None:
     if is_allowed is None:
         return None
     names = {op: op.removeprefix("Flex").encode() for op in flex_ops}
-    return [op for op, name in names.items() if not is_allowed(_StdString(name, len(name), (len(name), 0)))]
+    return [op for op, name in names.items() if not is_allowed(_StdString(name, len(name), (_CAPACITY, 0)))]
 
 
 @functools.cache
 def _find_function() -> Any:
-    try:
-        library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_cc.so.2")))
-        return ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(_StdString))((_SYMBOL, library))
-    except (OSError, AttributeError):
-        return None
+    # An Intel Mac has the second name too, but orders a string's fields otherwise.
+    symbols = _SYMBOLS if platform.machine() == "arm64" else _SYMBOLS[:1]
+    if function := next(filter(None, map(cpp_function, symbols)), None):
+        function.restype, function.argtypes = ctypes.c_bool, [ctypes.POINTER(_StdString)]
+    return function
