@@ -8,6 +8,7 @@ Bazel's default environment holds that folder. The installed command fetches it 
 import hashlib
 import importlib
 import importlib.util
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -21,6 +22,11 @@ from tflite_testing._base.files import cache_folder
 QUANTIZER, KERAS_2 = "ai_edge_quantizer", "tf_keras"
 _IN_ENVIRONMENT = "tflite_testing_add_ons"
 _LOCK = Path(__file__).with_name("add_ons.txt")  # Bazel's tools lack it, since an action must fetch nothing.
+_failed_installs: dict[Path, str] = {}  # The reason for each, since another try would only wait for pip again.
+
+
+class NotInEnvironment(RequestError):
+    """A Bazel environment lacks the add-on, and nothing may be fetched there."""
 
 
 def find_add_on(module: str) -> Path | None:
@@ -30,11 +36,24 @@ def find_add_on(module: str) -> Path | None:
     if spec := importlib.util.find_spec(_IN_ENVIRONMENT):
         return Path(next(iter(spec.submodule_search_locations or ())))
     if not _LOCK.exists():
-        raise RequestError(f"This environment lacks {module.replace('_', '-')}. Add it to its requirements.")
+        raise NotInEnvironment(f"This environment lacks {module.replace('_', '-')}. Add it to its requirements.")
     digest = hashlib.sha256(_LOCK.read_bytes()).hexdigest()[:12]
     folder = cache_folder() / f"add-ons-{digest}-{sysconfig.get_config_var('SOABI')}"
+    if not folder.exists() and folder not in _failed_installs:
+        try:
+            _install(folder)
+        except OSError as error:
+            _failed_installs[folder] = f"{error}. Set XDG_CACHE_HOME to a writable folder"
+        except subprocess.CalledProcessError as error:
+            *earlier, last = error.output.strip().splitlines()[-5:] or [str(error)]
+            print(*earlier, sep="\n", file=sys.stderr, flush=True)
+            _failed_installs[folder] = f"{last.rstrip('.')}. Check that pip can reach PyPI"
     if not folder.exists():
-        _install(folder)
+        command = shlex.join([sys.executable, "-m", "pip", "install", "--no-deps", "-r", str(_LOCK)])
+        raise RequestError(
+            f"Could not install ai-edge-quantizer and tf-keras: {_failed_installs[folder]}.\n"
+            f"To install them yourself, run: {command}"
+        )
     return folder
 
 
@@ -50,11 +69,9 @@ def _install(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         packages = Path(scratch, "packages")
         pip = [f"{scratch}/bin/python", "-I", "-m", "pip", "install", "--no-deps", "--require-hashes"]
+        pip.append("--disable-pip-version-check")  # That notice would come last, in place of the reason.
         for command in ([sys.executable, "-m", "venv", scratch], [*pip, f"--target={packages}", "-r", str(_LOCK)]):
-            step = subprocess.run(command, capture_output=True, text=True)
-            if step.returncode:
-                last_lines = "\n".join((step.stdout + step.stderr).splitlines()[-5:])
-                raise RequestError(f"Could not fetch ai-edge-quantizer and tf-keras from PyPI:\n{last_lines}")
+            subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", check=True)
         try:
             packages.rename(folder)
         except OSError:

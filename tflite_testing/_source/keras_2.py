@@ -3,21 +3,32 @@
 import contextlib
 import json
 import zipfile
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._process.add_ons import KERAS_2, find_add_on, import_add_on
+from tflite_testing._process.add_ons import KERAS_2, NotInEnvironment, find_add_on, import_add_on
 from tflite_testing._source.formats import Format
 
 
 def is_for_tf_keras(kind: Format, path: Path) -> bool:
-    """Whether Keras 2 wrote it, and tf-keras can be had. A damaged file is left to Keras 3 and its message."""
-    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile, RequestError):
+    """Says whether Keras 2 wrote the file, and tf-keras is available. Raises RequestError if its install fails."""
+    config = None
+    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile):  # Keras 3 explains a damaged file.
         if kind in (Format.KERAS, Format.HDF5) and _stored(kind, path, "keras_version").startswith("2."):
-            find_add_on(KERAS_2)
-            return True
-    return False
+            config = _stored(kind, path, "model_config")
+    if config is None:
+        return False
+    try:
+        find_add_on(KERAS_2)
+    except NotInEnvironment as error:
+        if '"hard_sigmoid"' in config and not metadata.version("keras").startswith("2."):
+            raise RequestError(
+                f"{path} is a Keras 2 file with hard_sigmoid, which Keras 3 computes with another slope. {error}"
+            ) from None
+        return False
+    return True
 
 
 def load(kind: Format, path: Path, custom_objects: dict[str, Any], is_trusted: bool) -> Any:
@@ -31,6 +42,8 @@ def load(kind: Format, path: Path, custom_objects: dict[str, Any], is_trusted: b
 def _stored(kind: Format, path: Path, key: str) -> str:
     if kind is Format.KERAS:
         with zipfile.ZipFile(path) as archive:
+            if key == "model_config":
+                return archive.read("config.json").decode()
             return json.loads(archive.read("metadata.json"))[key]
     import h5py
 
