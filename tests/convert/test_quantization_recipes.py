@@ -64,6 +64,22 @@ def test_calibration_spans_every_sample_also_of_a_graph_without_signatures(conve
     assert "no effect" not in model.printed
 
 
+@pytest.mark.parametrize("algorithm", ["OCTAV", "GPTQ", "OSCAR"])
+def test_calibration_spans_every_sample_with_any_algorithm(convert, source, tmp_path, algorithm):
+    activations = {"activation_tensor_config": {"num_bits": 8, "symmetric": False, "dtype": "INT"}}
+    static = RULE | {"regex": ".*", "operation": "*", "op_config": RULE["op_config"] | activations}
+    other = RULE | {"regex": "second", "algorithm_key": algorithm}
+    (tmp_path / "recipe.json").write_text(json.dumps([static, other]))
+    samples = np.random.default_rng(0).uniform(0, 1, (20, 1, 64)).astype("float32")
+    samples[7, 0, 0] = 51
+    np.save(tmp_path / "x.npy", samples)
+    flags = f"--quantization_recipe={tmp_path / 'recipe.json'}", f"--calibration_data={tmp_path / 'x.npy'}"
+    model = convert(source, *flags)
+    assert model.signatures()["serving_default"].inputs["x"].real_range() == pytest.approx((0, 51))
+    dense = [model.tensors_of(op, op.inputs[:2]) for op in model.all_ops() if op.code.name == "FULLY_CONNECTED"]
+    assert [[tensor.dtype for tensor in inputs] for inputs in dense] == [["int8", "int8"], ["float32", "int8"]]
+
+
 def test_a_ruinous_recipe_gets_a_way_out(lab, source):
     out = lab.fails(
         "mismatch", source, "--quantization_recipe=dynamic_wi4_afp32", "--min_sqnr_db=35", diagnose=True

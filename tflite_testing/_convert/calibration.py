@@ -8,8 +8,8 @@ from typing import Any
 from tflite_testing._base.errors import InputsRejected, RequestError
 from tflite_testing._base.options import InputOptions
 from tflite_testing._base.tensors import Tensors
-from tflite_testing._convert import float_layers
 from tflite_testing._convert.errors import CALIBRATING, CALIBRATION_ADVICE, ConversionFailed, summarize
+from tflite_testing._convert.float_layers import FloatLayers
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._convert.reproducible import with_ordered_dequantize_ops
 from tflite_testing._inputs.calibration import calibration_samples
@@ -28,10 +28,10 @@ def calibrate_and_quantize(
     def steps(float_model: bytes, quantize: Callable[[bytes, list[str]], bytes]) -> bytes:
         flatbuffer = Flatbuffer.read(float_model)
         require_builtin_ops(flatbuffer)
-        left_in_float = float_layers.tensors_to_leave(flatbuffer, options.float_layers, source)
+        float_layers = FloatLayers(flatbuffer, options.float_layers, source)
         print(CALIBRATING)
         try:
-            model = quantize(_calibrated(float_model, source, inputs, calibrations), left_in_float)
+            model = float_layers.quantize_others(_calibrated(float_model, source, inputs, calibrations), quantize)
         except (RuntimeError, ValueError) as error:
             require_valid_samples(source, inputs)
             message = f"Calibrating and quantizing failed: {summarize(str(error))}\n{CALIBRATION_ADVICE}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tflite_testing._convert.hidden_ops import keep_used_op_codes
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, schema
 from tflite_testing._model.macs import op_options
 from tflite_testing._model.writing import add_op_code, editable, pack, table
@@ -19,17 +20,8 @@ def with_embedding_lookups(model: Flatbuffer, is_wanted: Callable[[str], bool]) 
     tables = editable(model)
     for op in reversed(gathers):
         tables.subgraphs[op.subgraph].operators[op.index : op.index + 1] = list(_lookup(model, tables, op))
-    _keep_used_op_codes(tables)
+    keep_used_op_codes(tables)
     return Flatbuffer.read(pack(tables))
-
-
-def _keep_used_op_codes(tables: Any) -> None:
-    """A runtime must have a kernel for each, used or not."""
-    codes: dict[tuple[Any, ...], tuple[int, Any]] = {}
-    for operator in (one for graph in tables.subgraphs for one in graph.operators or ()):
-        code = tables.operatorCodes[operator.opcodeIndex]
-        operator.opcodeIndex = codes.setdefault(tuple(vars(code).values()), (len(codes), code))[0]
-    tables.operatorCodes = [code for _, code in codes.values()]
 
 
 def _takes_rows(model: Flatbuffer, op: Op) -> bool:

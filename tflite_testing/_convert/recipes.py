@@ -6,12 +6,14 @@ import io
 import json
 import re
 import threading
+from types import SimpleNamespace
 from typing import Any
 
 from tflite_testing._base.errors import RequestError, nearest
 from tflite_testing._base.options import InputOptions
-from tflite_testing._convert import calibration, float_layers
+from tflite_testing._convert import calibration
 from tflite_testing._convert.errors import CALIBRATING, ConversionFailed, summarize
+from tflite_testing._convert.float_layers import FloatLayers
 from tflite_testing._convert.lookups import with_embedding_lookups
 from tflite_testing._convert.options import ConversionOptions, Recipe
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -19,7 +21,6 @@ from tflite_testing._process.add_ons import QUANTIZER, import_add_on
 from tflite_testing._source.source import Source
 
 _UNTOUCHED = "no_quantize"
-_BY_RANGES_ALONE = {"min_max_uniform_quantize", _UNTOUCHED}
 _FORM = 'It should be a JSON list of rules, each with "regex", "operation", "algorithm_key" and "op_config".'
 
 
@@ -47,9 +48,10 @@ def quantize(
 ) -> tuple[bytes, bool]:
     """The model, which needs signatures, and whether it was calibrated."""
     flatbuffer = Flatbuffer.read(float_model)
+    float_layers = FloatLayers(flatbuffer, options.float_layers, source)
     rules = rules + [
         {"regex": f"(^|;){re.escape(name)};", "operation": "*", "algorithm_key": _UNTOUCHED}
-        for name in float_layers.tensors_to_leave(flatbuffer, options.float_layers, source)
+        for name in float_layers.tensor_names()
     ]
     manager = _manager(rules)
 
@@ -70,7 +72,9 @@ def quantize(
         calibration.require_valid_samples(source, inputs)
         message = f"ai-edge-quantizer failed: {summarize(str(error))}\nTry another recipe, or --float_layers."
         raise ConversionFailed(message, f"{type(error).__name__}: {error}") from None
-    return bytes(result.quantized_model), ranges is not None
+    model = bytes(result.quantized_model)
+    float_layers.require_in_float(model)
+    return model, ranges is not None
 
 
 def _part(name: str) -> Any:
@@ -103,13 +107,38 @@ def _named_rules(name: str) -> Any:
 
 
 def _ranges(model: Flatbuffer, rules: list[dict[str, Any]], source: Source, inputs: InputOptions) -> Any:
+    """Returns each tensor's range over all samples, with any other statistics that the recipe's algorithms need."""
     calibration.require_builtin_ops(model)
     print(CALIBRATING)
     manager = _manager(rules)
-    # By itself it averages the samples' ranges, which clips about half of them. Some algorithms keep more than a range.
-    is_plain = all(rule["algorithm_key"] in _BY_RANGES_ALONE for rule in rules)
-    widening = {"qsv_update_func": _part("utils.qsv_utils").min_max_update} if is_plain else {}
-    calibrator = _part("calibrator").Calibrator(bytes(model.content), num_threads=1, **widening)
-    for key, sample in calibration.samples_for(source, inputs):
-        calibrator.calibrate({key: [sample]}, manager)
-    return calibrator.get_model_qsvs()
+
+    def statistics(ops: Any, **keywords: Any) -> dict[str, dict[str, Any]]:
+        calibrator = _part("calibrator").Calibrator(bytes(model.content), num_threads=1, **keywords)
+        for key, sample in calibration.samples_for(source, inputs):
+            calibrator.calibrate({key: [sample]}, ops)
+        return calibrator.get_model_qsvs()
+
+    # By itself the quantizer averages the samples' ranges, which clips about half of them.
+    ranges = statistics(manager, qsv_update_func=_part("utils.qsv_utils").min_max_update)
+    # It keeps only what the first op at a tensor collects, so such an algorithm gets a pass over its own ops.
+    for algorithm in filter(_needs_more_than_ranges, dict.fromkeys(rule["algorithm_key"] for rule in rules)):
+        for name, collected in statistics(_only(algorithm, manager)).items():
+            ranges[name] = collected | ranges[name]
+    return ranges
+
+
+def _needs_more_than_ranges(algorithm: str) -> bool:
+    """Tells whether it collects statistics of its own, as GPTQ does with its Hessians."""
+    algorithms, averaging = _part("algorithm_manager"), _part("utils.qsv_utils").moving_average_update
+    ops = algorithms.get_supported_ops(algorithm) if algorithm != _UNTOUCHED else ()
+    return any(algorithms.get_update_qsv_func(algorithm, op) is not averaging for op in ops)
+
+
+def _only(algorithm: str, manager: Any) -> Any:
+    """Returns a recipe manager that leaves the ops of all other algorithms untouched."""
+
+    def configs(operation: str, scope: str) -> tuple[str, Any]:
+        chosen, config = manager.get_quantization_configs(operation, scope)
+        return chosen if chosen == algorithm else _UNTOUCHED, config
+
+    return SimpleNamespace(get_quantization_configs=configs)

@@ -10,6 +10,8 @@ from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._model.layer_names import does_the_job, layer_name
 from tflite_testing._source.graph_walk import ALIAS_OPS, node_name
 
+_ELEMENTWISE = ("AddV2", "Mul")  # An op may take in several of these: a batch norm before it, and one after it.
+
 
 def source_layers(source: Any, model: Flatbuffer) -> dict[Op, dict[str, str]]:
     """The nodes' names with their ops, from the result backwards. An op that bears no node's name is left out."""
@@ -21,7 +23,7 @@ def source_layers(source: Any, model: Flatbuffer) -> dict[Op, dict[str, str]]:
         producers = {index: op for op in model.ops(entry.subgraph) for index in op.outputs}
         named = {op: _named(model.tensor(op.subgraph, op.outputs[0]).name, by_layer) for op in producers.values()}
         firsts = {names[0] for names in named.values() if names}
-        layers = {op: _fused(names, firsts, nodes) for op, names in named.items()}
+        layers = {op: _fused(op, names, firsts, nodes) for op, names in named.items()}
         for name, tensor in endpoint.outputs.items():
             op = producers.get(entry.outputs.get(name, entry.outputs.get(tensor.removesuffix(":0"), -1)))
             while op and op.code.name in ("QUANTIZE", "DEQUANTIZE") and op.inputs[0] in producers:
@@ -53,15 +55,26 @@ def _named(tensor: str, by_layer: dict[str, str]) -> list[str]:
     return names
 
 
-def _fused(names: list[str], firsts: set[str], nodes: dict[str, Any]) -> list[str]:
-    """The first name, and those that follow from it. The others may be another layer's, whose constant it shares."""
+def _fused(op: Op, names: list[str], firsts: set[str], nodes: dict[str, Any]) -> list[str]:
+    """Returns the first name, and those that follow from it. Others may be of a layer that shares a constant."""
     chain = names[:1]
-    while chain:
-        free = (one for one in names if one not in firsts and nodes[one].op not in (nodes[name].op for name in chain))
-        if (later := next((one for one in free if chain[0] in _operands(nodes[one], nodes)), None)) is None:
+    while chain and "CONV" not in op.code.name:  # A convolution's first name is its result.
+        used = {nodes[name].op for name in chain}.difference(_ELEMENTWISE)
+        free = (name for name in names if name not in firsts and nodes[name].op not in used)
+        if (later := next((name for name in free if chain[0] in _outer_operands(name, nodes)), None)) is None:
             break
         chain.insert(0, later)
     return chain
+
+
+def _outer_operands(name: str, nodes: dict[str, Any]) -> set[str]:
+    """Returns the operands of a node and of the nodes in its scope, as `Tensordot/MatMul` is in `Tensordot`."""
+    found, pending = set[str](), [name]
+    while pending:
+        operands = set(_operands(nodes[pending.pop()], nodes)) - found
+        found |= operands
+        pending += [operand for operand in operands if operand.startswith(f"{name}/")]
+    return found
 
 
 def _behind(tensor: str, nodes: dict[str, Any]) -> list[str]:
