@@ -24,7 +24,7 @@ def each_path_argument(prefix, label):
     return struct(parts = [prefix, native.package_relative_label(label)], each = "file")
 
 def each_array_argument(prefix, label):
-    """The same for samples. Several files are taken as the tools take a folder: arrays or else pictures, and 2 before 10."""
+    """The same for samples. The files come in the order in which the tools read a folder: 2 before 10."""
     return struct(parts = [prefix, native.package_relative_label(label)], each = "array")
 
 def joined_argument(parts):
@@ -72,18 +72,15 @@ def _natural_order(file):
             pieces.append(character)
     return "".join(["0" * (20 - len(piece)) + piece if piece.isdigit() else piece for piece in pieces])
 
-def _of_kind(files, extensions):
-    return [file for file in files if file.is_directory or (file.extension.lower() in extensions and not file.basename.startswith("."))]
-
 def _words(argument, targets, path_of):
     if not argument["each"]:
         return ["".join([part if type(part) == "string" else _one_path(targets[part], path_of) for part in argument["parts"]])]
     prefix, index = argument["parts"]
     files = targets[index][DefaultInfo].files.to_list()
-    if argument["each"] == "array" and len(files) > 1:
-        files = sorted(_of_kind(files, ["npy", "npz"]) or _of_kind(files, ["jpeg", "jpg", "png"]), key = _natural_order)
+    if argument["each"] == "array":
+        files = sorted(files, key = _natural_order)
     if not files:
-        fail("%s, given for %s, has no files of that kind. Check its srcs." % (targets[index].label, prefix.strip("-=")))
+        fail("%s, given for %s, has no files. Check its srcs." % (targets[index].label, prefix.strip("-=")))
     return [prefix + path_of(file) for file in files]
 
 def argument_lines(ctx, path_of):

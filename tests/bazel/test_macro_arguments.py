@@ -9,7 +9,7 @@ from workspaces import LOAD, Workspace
 
 from scripts.starlark_source import constant
 from tflite_testing._base import modes
-from tflite_testing._inputs.array_files import find_files
+from tflite_testing._inputs.sample_files import find_files
 
 # Arguments of tflite_model_test, and the words with which loading then fails.
 WRONG = [
@@ -194,8 +194,10 @@ def test_folder_does_not_stand_in_for_a_rule_of_its_name(commands):
 
 def test_folder_of_samples_is_taken_as_the_command_takes_it(commands, workspace):
     given = [word.partition("=")[2] for word in commands["right/all"]["t_default"] if word.startswith("--input_data=")]
-    assert given == [f"right/all/{name}" for name in SAMPLES]
-    assert [workspace.folder / path for path in given] == find_files([workspace.folder / "right/all/data"], "")
+    assert given == [f"right/all/{name}" for name in (*SAMPLES[:2], "data/README", *SAMPLES[2:])]
+    by_name = find_files([workspace.folder / path for path in given], "")
+    by_folder = find_files([workspace.folder / "right/all/data"], "")
+    assert (by_name.arrays, by_name.others) == (by_folder.arrays, by_folder.others)
 
 
 def test_narrowest_expected_failure_wins(commands):

@@ -1,6 +1,7 @@
 """Samples in .npy and .npz files, as people save them."""
 
 import contextlib
+import time
 import tracemalloc
 
 import numpy as np
@@ -194,3 +195,16 @@ def test_samples_stream(tmp_path, batch):
     tracemalloc.stop()
     assert shapes == [(1, 25_000)] * 400
     assert peak < 2_000_000
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz"])
+def test_fortran_order_is_read_in_one_pass_and_in_bounded_memory(tmp_path, name):
+    values = np.arange(2000 * 60 * 100, dtype=np.float32).reshape(2000, 60, 100)
+    (np.save if name == "x.npy" else np.savez)(tmp_path / name, np.asfortranarray(values))
+    recorded, start = open_recorded(tmp_path, specs={"x": ("float32", (60, 100))}), time.process_time()
+    tracemalloc.start()
+    assert all(np.array_equal(recorded.get("main", index)["x"], row) for index, row in enumerate(values))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes * 0.6
+    assert time.process_time() - start < 10  # Reading all 48 MB for each row takes several times as long.

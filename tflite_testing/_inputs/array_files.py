@@ -1,10 +1,11 @@
 """Reads .npy and .npz files one sample at a time. Nothing is unpickled."""
 
 import contextlib
+import errno
 import math
-import re
+import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -13,10 +14,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import check_model_file, files_below
+from tflite_testing._base.files import check_model_file
 from tflite_testing._base.tensors import numpy_dtype
 
-_SUFFIXES = (".npy", ".npz")
+SUFFIXES = (".npy", ".npz")
+_BAND_BYTES = 8 << 20
 _UNNAMED_PAIRS = np.dtype("V2")  # The format has no name for bfloat16, and this is what NumPy writes.
 
 
@@ -46,36 +48,13 @@ class StoredArray:
             )
 
 
-def find_files(paths: Iterable[Path], flag: str, or_else: tuple[str, ...] = ()) -> list[Path]:
-    """The array files among and below `paths`; in a folder without any, those with the suffixes `or_else`.
-
-    In a folder, 2.npz comes before 10.npz.
-    """
-    files = []
-    for path in paths:
-        if path.is_dir():
-            below = list(files_below(path, hidden=False))
-            for link in (one for one in below if not one.suffix and not one.exists()):
-                raise RequestError(
-                    f"{flag}: the link {link} leads nowhere, so samples may be missing. Mend or remove it."
-                )
-            if not (found := _of_kind(below, _SUFFIXES) or _of_kind(below, or_else)):
-                pictures = ", nor a PNG or JPEG file" * bool(or_else)
-                raise RequestError(
-                    f"{flag}: the folder {path} holds no .npy or .npz file{pictures}. Save samples with numpy.savez."
-                )
-            files += sorted(found, key=natural_order)
-        else:
-            files.append(path)
-    return files
-
-
-def _of_kind(files: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
-    return [file for file in files if file.suffix.lower() in suffixes]
-
-
-def natural_order(path: Path) -> list[str | int]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
+def holds_arrays(path: Path) -> bool:
+    """Says by its content whether a file is an .npy or .npz file."""
+    with contextlib.suppress(zipfile.BadZipFile), path.open("rb") as file:
+        return file.peek().startswith(npy.MAGIC_PREFIX) or all(
+            name.endswith(".npy") for name in zipfile.ZipFile(file).namelist()
+        )
+    return False
 
 
 def list_arrays(path: Path, flag: str) -> list[StoredArray]:
@@ -93,15 +72,17 @@ class ArrayReader:
     def __init__(self) -> None:
         self._array: StoredArray | None = None
         self._file: IO[bytes] | None = None
+        self._by_rows: _RowMajorCopy | None = None
 
     def read(self, array: StoredArray, rows: range | None = None) -> np.ndarray:
         """Some rows of the leading axis, or with None the whole array."""
         array.require_plain()
         with _reading(array.path):
-            if array.column_major and rows is not None:  # Its rows are not contiguous.
-                return np.array(self.read(array)[rows.start : rows.stop], order="C")
-            shape = array.shape if rows is None else (len(rows), *array.shape[1:])
             file = self._open(array)
+            if array.column_major and rows is not None:
+                self._by_rows = self._by_rows or _RowMajorCopy(array, file)
+                return self._by_rows.read(rows)
+            shape = array.shape if rows is None else (len(rows), *array.shape[1:])
             file.seek(array.start + (rows.start if rows else 0) * math.prod(shape[1:]) * array.dtype.itemsize)
             values = np.frombuffer(file.read(math.prod(shape) * array.dtype.itemsize), array.dtype, math.prod(shape))
             return values.reshape(shape, order="F" if array.column_major else "C")
@@ -109,7 +90,9 @@ class ArrayReader:
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-        self._array = self._file = None
+        if self._by_rows is not None:
+            self._by_rows.close()
+        self._array = self._file = self._by_rows = None
 
     __del__ = close
 
@@ -125,6 +108,35 @@ class ArrayReader:
         return self._file
 
 
+class _RowMajorCopy:
+    """A temporary copy of a Fortran-order array, in which reading one row does not mean reading them all.
+
+    It is made in one pass: each band of columns that fits in memory is stored row by row.
+    """
+
+    def __init__(self, array: StoredArray, file: IO[bytes]) -> None:
+        self._array, length, size = array, array.shape[0], array.dtype.itemsize
+        columns, width = math.prod(array.shape[1:]), max(_BAND_BYTES // max(length * size, 1), 1)
+        self._bands = [range(columns)[start : start + width] for start in range(0, columns, width)]
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
+        file.seek(array.start)
+        for band in self._bands:
+            values = np.frombuffer(file.read(len(band) * length * size), array.dtype)
+            self._file.write(values.reshape(len(band), length).T.tobytes())
+
+    def read(self, rows: range) -> np.ndarray:
+        (length, *shape), dtype = self._array.shape, self._array.dtype
+        values = np.empty((len(rows), math.prod(shape)), dtype)
+        for band in self._bands:
+            self._file.seek((band.start * length + rows.start * len(band)) * dtype.itemsize)
+            content = self._file.read(len(rows) * len(band) * dtype.itemsize)
+            values[:, band.start : band.stop] = np.frombuffer(content, dtype).reshape(len(rows), len(band))
+        return np.ascontiguousarray(values.reshape((len(rows), *shape), order="F"))
+
+    def close(self) -> None:
+        self._file.close()
+
+
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
@@ -132,7 +144,7 @@ def _reading(path: Path) -> Iterator[None]:
     except (RequestError, MemoryError):
         raise
     except Exception as error:  # One flipped bit makes zipfile and NumPy raise almost any type.
-        if isinstance(error, OSError) and error.filename:
+        if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
             raise
         raise RequestError(
             f"{path} is not a whole .npy or .npz file. Save it again with numpy.save or numpy.savez."

@@ -3,20 +3,27 @@
 import abc
 import bisect
 import itertools
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.prose import counted
+from tflite_testing._base.prose import counted, first_few
 from tflite_testing._base.tensors import format_shape
 from tflite_testing._inputs.array_files import ArrayReader, StoredArray
 from tflite_testing._inputs.recorded import Recorded
+from tflite_testing._inputs.sample_files import common_folder, natural_order
 
 
 class Labels(abc.ABC):
     class_names: Sequence[str] = ()  # By index, if the labels give them and so claim to be all.
+    note = ""  # How they were read, to be said if there was a choice.
+
+    def readings(self) -> Sequence["Labels"]:
+        """Returns each way to read these labels, the plainest first. The reference's answers decide between them."""
+        return [self]
 
     @abc.abstractmethod
     def get(self, sample: int) -> np.ndarray: ...
@@ -30,13 +37,15 @@ def find_labels(recorded: Recorded, key: str, name: str | None) -> Labels | None
     files = recorded.files(key)
     if recorded.label_arrays:
         return _InArrays(recorded.label_arrays, files)
-    folders = [path.parent for path, _ in files] if recorded.pictures(key) else []
-    if len({folder.name for folder in folders}) > 1:
-        return _ByFolder(folders)
+    images = [path for path, _ in files] if recorded.pictures(key) else []
+    if readings := [labels for folders in _class_folders(images, recorded.roots) for labels in _numberings(folders)]:
+        return _Ambiguous(readings)
     if name is None:
         return None
-    if folders:
-        raise RequestError(f"labels: every picture is in {folders[0]}. Put those of each class in a folder of its own.")
+    if images:
+        raise RequestError(
+            f"labels: every image is in {images[0].parent}. Put those of each class in a folder of its own."
+        )
     others = f" Besides the inputs it has {', '.join(recorded.left_out)}." if recorded.left_out else ""
     raise RequestError(
         f"labels: input_data has no array named {name!r}.{others} Save the true answers under that name."
@@ -83,16 +92,71 @@ class _InArrays(Labels):
 
 
 class _ByFolder(Labels):
-    """A name that is a number is the class. Other names count in sorted order, as in Keras and torchvision."""
+    """`folders` holds each image's class folder, or the image itself if it is in none."""
 
-    def __init__(self, folders: list[Path]) -> None:
-        names = sorted({folder.name for folder in folders})
-        are_numbers = all(name.isascii() and name.isdecimal() for name in names)
-        self._classes = {name: int(name) if are_numbers else index for index, name in enumerate(names)}
-        self._folders, self.class_names = folders, () if are_numbers else names
+    def __init__(self, folders: list[Path], classes: dict[str, int], class_names: Sequence[str], note: str) -> None:
+        self._folders, self._classes, self.class_names, self.note = folders, classes, class_names, note
 
     def get(self, sample: int) -> np.ndarray:
-        return np.array(self._classes[self._folders[sample].name])
+        if not (folder := self._folders[sample]).is_dir():
+            raise RequestError(f"labels: {folder} is not in a class's folder. Move it into one, or remove it.")
+        return np.array(self._classes[folder.name])
 
     def place(self, sample: int) -> str:
         return f"the folder {self._folders[sample]}"
+
+
+class _Ambiguous(Labels):
+    """Labels that may have several readings. Until one is chosen, they are the first."""
+
+    def __init__(self, readings: list[_ByFolder]) -> None:
+        self._readings, self.class_names = readings, readings[0].class_names
+
+    def readings(self) -> Sequence[Labels]:
+        return self._readings
+
+    def get(self, sample: int) -> np.ndarray:
+        return self._readings[0].get(sample)
+
+    def place(self, sample: int) -> str:
+        return self._readings[0].place(sample)
+
+
+def _class_folders(images: list[Path], roots: Mapping[Path, Path]) -> list[list[Path]]:
+    """Returns each image's class folder, which is the first folder under the root, for each possible root."""
+    if len({path.parent for path in images}) < 2:
+        return []
+    common, given = common_folder(images), {roots.get(path) for path in images}
+    choices = [[_first_below(common, path) for path in images]]
+    if len(given) > 1:  # Each folder that was given may be a class, or hold classes.
+        under_roots = [_first_below(roots.get(path, common), path) for path in images]
+        choices.insert(int(any(folder in roots for folder in under_roots)), under_roots)
+    if len(given) > 1 or None in given:  # Files that are named one by one, as by Bazel, may have several roots.
+        choices.append([path.parent for path in images])
+    by_names: dict[tuple[str, ...], list[Path]] = {}
+    for folders in choices:
+        by_names.setdefault(tuple(folder.name for folder in folders), folders)
+    return [folders for names, folders in by_names.items() if len(set(names)) > 1]
+
+
+def _first_below(top: Path, image: Path) -> Path:
+    """Returns the entry of the folder `top` that leads to the image, which may be the image itself."""
+    first = top / Path(os.path.relpath(image, top)).parts[0]
+    return next((path for path in (image, *image.parents) if os.path.abspath(path) == os.path.abspath(first)), first)
+
+
+def _numberings(folders: list[Path]) -> list[_ByFolder]:
+    """Returns each distinct way to turn the folders' names into the indices of classes."""
+    names = sorted({folder.name for folder in set(folders) if folder.is_dir()})
+    numberings: list[tuple[dict[str, int], Sequence[str], str]] = []
+    if all(name.isascii() and name.isdecimal() for name in names):
+        note = f"Each class folder's number is taken as its index ({first_few(sorted(names, key=int), 5)})"
+        numberings.append(({name: int(name) for name in names}, (), note))
+    for order, how in (
+        (names, "as text, as in Keras and torchvision"),
+        (sorted(names, key=natural_order), "by number"),
+    ):
+        classes = {name: index for index, name in enumerate(order)}
+        if all(classes != other for other, _, _ in numberings):
+            numberings.append((classes, order, f"The class folders are sorted {how} ({first_few(order, 5)})"))
+    return [_ByFolder(folders, *numbering) for numbering in numberings]

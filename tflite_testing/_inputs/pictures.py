@@ -1,25 +1,21 @@
-"""Reads PNG and JPEG files as samples, in the size and layout of an input, and draws a sample as one."""
+"""Reads image files as samples, in the size and layout of an input, and draws a sample as one."""
 
-import contextlib
+import functools
 import importlib.util
 import io
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import check_model_file
 from tflite_testing._base.tensors import TensorSpec, dtype_name, is_inexact, numpy_dtype
+from tflite_testing._inputs.image_cache import ImageCache
+from tflite_testing._inputs.image_files import MODES, WHITE, decode
 from tflite_testing._inputs.ranges import InputRange
 
-SUFFIXES = (".png", ".jpg", ".jpeg")
 UNSTATED = "the default for pictures"
-_WHITE = 255
 _SHORTEST_SIDE, _THUMBNAIL_SIDE = 8, 128
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _COLOURS = {1: "grey", 3: "RGB", 4: "RGBA"}
 
 
@@ -41,9 +37,9 @@ class Layout:
             return None
         is_one = shape[0] in (1, None)
         if len(shape) == 3 or (len(shape) == 4 and is_one):
-            if (last := shape[-1]) in _MODES:
+            if (last := shape[-1]) in MODES:
                 return cls(shape[-3], shape[-2], last, False, len(shape))
-            if (first := shape[-3]) in _MODES:
+            if (first := shape[-3]) in MODES:
                 return cls(shape[-2], shape[-1], first, True, len(shape))
         # As in [batch, 28, 28], or [28, 28]; but [batch, 784] is no picture.
         return cls(shape[-2], shape[-1], 1, False, len(shape), False) if is_one == (len(shape) == 3) else None
@@ -60,40 +56,29 @@ class Picture:
     layout: Layout
     count: ClassVar[int] = 1
 
-    def check(self, flag: str) -> None:
-        """Reads only its header."""
-        check_model_file(self.path, f"{flag} file")
-        with self._opened():
-            pass
 
-    def pixels(self) -> np.ndarray:
-        layout = self.layout
-        with self._opened() as image:
-            if image.mode.startswith("I"):  # Converting would clip its 16 bits, and not scale them.
-                image = image.convert("I").point(lambda value: value / 257)
-            size = layout.width or image.width, layout.height or image.height
-            values = np.atleast_3d(image.convert(_MODES[layout.channels]).resize(size, resample=2))  # Bilinear.
+class PictureReader:
+    """Reads images through the cache, and remembers what decoding did to each."""
+
+    def __init__(self, flag: str) -> None:
+        self._flag, self._cache = flag, ImageCache()
+        self._changes: dict[Picture, tuple[str, ...]] = {}
+
+    def pixels(self, picture: Picture) -> np.ndarray:
+        layout = picture.layout
+        size = layout.channels, layout.width, layout.height
+        values, changes = self._cache.get(
+            picture.path, size, functools.partial(decode, picture.path, *size, self._flag)
+        )
+        self._changes[picture] = tuple(changes)
         values = values.transpose(2, 0, 1) if layout.channels_first else values
         values = values if layout.has_channel_axis else values[..., 0]
         return values.reshape((1,) * (layout.rank - values.ndim) + values.shape)
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
-        try:
-            from PIL import Image
-        except ImportError:
-            raise RequestError("Reading PNG and JPEG files needs Pillow. Add it to the environment.") from None
-        try:
-            with Image.open(self.path, formats=("PNG", "JPEG")) as image:
-                yield image
-        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-            raise RequestError(
-                f"{self.path} is not a whole PNG or JPEG file ({error}). Replace or remove it."
-            ) from None
-
-
-def is_picture(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    def changes(self, picture: Picture) -> tuple[str, ...]:
+        if picture not in self._changes:
+            self.pixels(picture)
+        return self._changes[picture]
 
 
 def pixel_range(given: InputRange) -> InputRange:
@@ -105,12 +90,12 @@ def pixel_range(given: InputRange) -> InputRange:
         return InputRange(spec, *spec.real_range(), why="it is quantized to that range")
     if not is_inexact(spec.dtype):
         low = -128 if spec.dtype == "int8" else 0
-        return InputRange(spec, low, low + _WHITE, why=f"it is {spec.dtype}")
+        return InputRange(spec, low, low + WHITE, why=f"it is {spec.dtype}")
     return replace(given, low=0.0, high=1.0, grid=None, why=UNSTATED)
 
 
 def scaled(pixels: np.ndarray, to: InputRange) -> np.ndarray:
-    values = to.low + pixels * ((to.high - to.low) / _WHITE)
+    values = to.low + pixels * ((to.high - to.low) / WHITE)
     return (values if is_inexact(to.spec.dtype) else np.rint(values)).astype(numpy_dtype(to.spec.dtype), order="C")
 
 
@@ -127,10 +112,10 @@ def thumbnail(values: np.ndarray) -> bytes | None:
 
     picture = values.reshape(-1, layout.channels * height * width)[0].astype(np.float64)
     picture = np.nan_to_num(picture, posinf=0, neginf=0)
-    picture = ((picture - picture.min()) * _WHITE / (np.ptp(picture) or 1)).astype(np.uint8)
+    picture = ((picture - picture.min()) * WHITE / (np.ptp(picture) or 1)).astype(np.uint8)
     if layout.channels_first:
         picture = picture.reshape(-1, height, width).transpose(1, 2, 0)
-    image = Image.frombytes(_MODES[layout.channels], (width, height), picture.tobytes()).convert("RGB")
+    image = Image.frombytes(MODES[layout.channels], (width, height), picture.tobytes()).convert("RGB")
     image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
     image.save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()

@@ -43,6 +43,11 @@ class Plan(abc.ABC):
         }
         return self.inputs(call) | fed
 
+    @property
+    def whole(self) -> "Plan":
+        """The plan that these calls were chosen from, or else this one."""
+        return self
+
     def calls(self) -> Iterator[Call]:
         return itertools.chain.from_iterable(self.episodes())
 
@@ -90,6 +95,10 @@ class ChosenEpisodes(Plan):
         self._plan, self._episodes = plan, list(episodes)
         self.feedback, self.samples, self.recorded = plan.feedback, plan.samples, plan.recorded
         self.labels = plan.labels
+
+    @property
+    def whole(self) -> Plan:
+        return self._plan.whole
 
     def episodes(self) -> Iterator[Episode]:
         return iter(self._episodes)

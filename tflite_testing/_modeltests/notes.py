@@ -88,6 +88,7 @@ def _on_real_samples(plan: Plan) -> Iterator[str]:
     if plan.recorded is None:
         return
     yield from filter(None, [plan.recorded.note])
+    yield from plan.recorded.file_notes()
     if names := list(plan.recorded.left_out):
         hint = " If one holds the true answers, name it as labels." * (not plan.labels)
         yield f"These arrays of input_data are for no input, and were left out: {first_few(names, 8)}.{hint}"

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tflite_testing._base.errors import Crash, ModelError, RequestError, exited
+from tflite_testing._process.shared_folder import use_shared_folder
 from tflite_testing._process.tensorflow import prepare_environment
 
 T_co = TypeVar("T_co", covariant=True)
@@ -42,10 +43,11 @@ class Resident(Generic[T_co]):
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def start(connection: Connection, folder: str, python: Path | None) -> None:
+def start(connection: Connection, folder: str, shared: Path, python: Path | None) -> None:
     """In a new fork. Another environment's `python` takes its place, and finds this library in the folder."""
     lifeline = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
     if python is None:
+        use_shared_folder(shared)
         return serve(connection, folder, lifeline)
     for descriptor in (connection.fileno(), lifeline):
         os.set_inheritable(descriptor, True)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from tflite_testing._base.errors import Crash, RequestError, describe_exit
 from tflite_testing._process.child import INTERRUPTS, LOG_NAME, Resident, start
+from tflite_testing._process.shared_folder import shared_folder
 
 T = TypeVar("T")
 
@@ -129,7 +130,8 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             may_hang = self._share_tensorflow or "tensorflow" in sys.modules or sys.platform == "darwin"
             if may_hang and self._python is None:
                 context = _fork_server()
-            process = context.Process(target=start, args=(child_end, str(self._folder), self._python), daemon=True)
+            arguments = child_end, str(self._folder), shared_folder(), self._python
+            process = context.Process(target=start, args=arguments, daemon=True)
             # An interrupt in the middle of a fork would leave a child that nobody stops.
             held = INTERRUPTS if context.get_start_method() == "fork" else ()
             signal.pthread_sigmask(signal.SIG_BLOCK, held)

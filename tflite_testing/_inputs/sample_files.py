@@ -1,0 +1,81 @@
+"""Sorts the files that a user gives as samples into arrays, images and other files."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import check_model_file, files_below
+from tflite_testing._base.prose import first_few
+from tflite_testing._inputs.array_files import SUFFIXES, holds_arrays
+from tflite_testing._inputs.image_files import is_image
+
+
+@dataclass
+class SampleFiles:
+    """`roots` gives each file's folder among the user's paths. A file that was named by itself has none."""
+
+    arrays: list[Path] = field(default_factory=list)
+    images: list[Path] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+    roots: dict[Path, Path] = field(default_factory=dict)
+
+
+def find_files(paths: Iterable[Path], flag: str) -> SampleFiles:
+    """Returns the files among and below `paths`. In a folder, 2.npz comes before 10.npz.
+
+    Bazel names each file of a folder, so files that are named are sorted by the same rules.
+    """
+    paths, found = list(paths), SampleFiles()
+    named = [path for path in paths if not path.is_dir()]
+    common = common_folder(named) if len(named) > 1 else None
+    for path in paths:
+        if path.is_dir():
+            _add_folder(found, path, flag)
+        elif common and _is_hidden(Path(os.path.abspath(path)).relative_to(common)) and path.exists():
+            found.others.append(path)
+        elif path.suffix.lower() in SUFFIXES or not path.exists() or holds_arrays(path):
+            found.arrays.append(path)
+        else:
+            (found.images if is_image(path) else found.others).append(path)
+    if found.others and not found.arrays and not found.images:
+        check_model_file(found.others[0], f"{flag} file")
+        raise RequestError(
+            f"{flag}: {found.others[0]} is not a whole .npy or .npz file, nor an image. Save samples with numpy.savez."
+        )
+    return found
+
+
+def _add_folder(found: SampleFiles, folder: Path, flag: str) -> None:
+    files, count = sorted(files_below(folder), key=natural_order), len(found.arrays) + len(found.images)
+    for path in files:
+        found.roots[path] = folder
+        if _is_hidden(path.relative_to(folder)):
+            found.others.append(path)
+        elif not path.suffix and not path.exists():
+            raise RequestError(f"{flag}: the link {path} leads nowhere, so samples may be missing. Fix or remove it.")
+        elif path.suffix.lower() in SUFFIXES:
+            found.arrays.append(path)
+        else:
+            (found.images if is_image(path) else found.others).append(path)
+    if count == len(found.arrays) + len(found.images):
+        others = f" It has only {first_few([path.name for path in files], 3)}." if files else ""
+        raise RequestError(
+            f"{flag}: the folder {folder} holds no .npy or .npz file, and no image.{others} "
+            "Save samples with numpy.savez."
+        )
+
+
+def _is_hidden(relative: Path) -> bool:
+    return any(part.startswith(".") for part in relative.parts)
+
+
+def common_folder(files: Iterable[Path]) -> Path:
+    """Returns the innermost folder that holds all the files, as an absolute path."""
+    return Path(os.path.commonpath({os.path.abspath(path.parent) for path in files}))
+
+
+def natural_order(path: Path | str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
