@@ -9,6 +9,7 @@ from lab import Lab
 from PIL import Image
 
 import tflite_testing
+from tflite_testing._compare.intervals import uncertainty_of_counts
 
 WEIGHTS, COUNT = weights(16, 8), 200
 X = np.random.default_rng(0).uniform(-1, 1, (COUNT, 16)).astype("float32")
@@ -59,7 +60,7 @@ def test_a_miscalibrated_model_is_red_with_both_figures_and_the_flipped_samples(
     assert outcome.status == 1 and outcome.report["samples"] == {"recorded": COUNT}
     assert (found["reference"], found["model"]) == pytest.approx((0.9, right.mean()))
     assert (found["lost"], found["gained"]) == (len(lost), (right & ~was_right).sum())
-    assert found["uncertainty"] == pytest.approx(1.96 * np.std(right * 1.0 - was_right, ddof=1) / COUNT**0.5)
+    assert found["uncertainty"] == uncertainty_of_counts(COUNT, found["lost"], found["gained"])
     assert [one["row"] for one in found["flipped"]] == list(lost[:20])
     losses = np.bincount(Y, was_right * 1.0 - right)
     assert found["classes"][0]["reference"] - found["classes"][0]["model"] == losses.max()
@@ -75,6 +76,23 @@ def test_each_limit_holds_to_the_sample(gate):
     limits = [f"--max_accuracy_drop={drop}", f"--max_accuracy_drop={drop - step}"]
     limits += [f"--min_accuracy={found['model']}", f"--min_accuracy={found['model'] + step}"]
     assert [gate("clipped", "--min_sqnr_db=-50", limit).status for limit in limits] == [0, 1, 0, 1]
+
+
+def test_there_is_an_interval_though_no_sample_flipped(gate):
+    assert "(+0.00 ± 1.88 points)" in gate("float").out
+    assert "(+0, with no interval)" in gate("float", "--metric=mae", y=SCORES + 0.01).out
+
+
+@pytest.mark.parametrize("flags", [[], ["--max_accuracy_drop=0.01"], ["--min_accuracy=0.05"], ["--metric=top5"]])
+def test_a_reference_at_chance_is_vacuous(gate, flags):
+    outcome = gate("int8", *flags, y=np.random.default_rng(1).permutation(Y))
+    assert outcome.status == 1 and outcome.out.rstrip().endswith("FAIL: vacuous."), outcome.text
+    assert "look unrelated" in outcome.out and accuracy_in(outcome)["at_chance"]
+
+
+def test_chance_is_judged_on_all_samples_though_a_device_takes_few(gate):
+    outcome = gate("int8", "--device=micro", "--device_samples=1", "--max_accuracy_drop=0.5")
+    assert outcome.status == 0 and Y[0] != SCORES[0].argmax(), outcome.text
 
 
 def test_no_op_is_blamed_for_what_the_reference_lacks_too(gate):
@@ -144,7 +162,7 @@ def test_under_a_limit_a_slow_device_takes_every_sample(gate):
     ("flags", "arrays", "words"),
     [
         ([], {"y": Y[:-1]}, "y in FILE has shape [199], and is for 200 samples"),
-        ([], {"y": Y + 1}, "of y in FILE is 8, and the classes of scores are 0 to 7"),
+        ([], {"y": Y + 1}, "of y in FILE is 8, and the classes of scores are 0 to 7. If the labels count from 1"),
         ([], {"y": Y - 1}, "of y in FILE is -1"),
         ([], {"y": Y + 0.5}, "use metric mae"),
         ([], {"y": np.ones((COUNT, 8))}, "row 0 of y in FILE is not one-hot"),

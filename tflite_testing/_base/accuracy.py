@@ -1,11 +1,16 @@
 """A model's accuracy on labelled samples, beside its reference's, as plain data."""
 
+import math
 from dataclasses import dataclass
 
 from tflite_testing._base.prose import counted
 
 SHARE_METRICS = ("top1", "top5")
 _MOST_FLIPPED = 5
+
+
+def format_metric(metric: str, value: float) -> str:
+    return f"{value:.2%}" if metric in SHARE_METRICS else f"{value:.4g}"
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,16 @@ class ClassLoss:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The mean of a metric over the labelled samples. `uncertainty` is that of the sides' difference, at 95%."""
+    """The mean of a metric over the labelled samples.
+
+    `uncertainty` is that of the sides' difference, at 95%. It is None if the samples give no way to estimate it.
+    """
 
     metric: str
     samples: int
     reference: float
     model: float
-    uncertainty: float
+    uncertainty: float | None
     lost: int = 0
     gained: int = 0
     classes: tuple[ClassLoss, ...] = ()
@@ -61,13 +69,16 @@ class Accuracy:
         return self.model - self.reference if self.is_an_error else self.reference - self.model
 
     def show(self, value: float) -> str:
-        return f"{value:.2%}" if self.is_a_share else f"{value:.4g}"
+        return format_metric(self.metric, value)
 
     def headline(self) -> str:
         change, doubt, samples = self.model - self.reference, self.uncertainty, counted(self.samples, "sample")
-        difference = (
-            f"{100 * change:+.2f} ± {100 * doubt:.2f} points" if self.is_a_share else f"{change:+.3g} ± {doubt:.2g}"
-        )
+        if doubt is None or not math.isfinite(doubt):
+            difference = f"{change:+.3g}, with no interval"
+        elif self.is_a_share:
+            difference = f"{100 * change:+.2f} ± {max(100 * doubt, 0.01):.2f} points"
+        else:
+            difference = f"{change:+.3g} ± {doubt:.2g}"
         return (
             f"Accuracy ({self.metric}) on {samples}: {self.show(self.model)}, and the reference "
             f"has {self.show(self.reference)} ({difference}). {self.lost:,} got worse, and {self.gained:,} better."

@@ -2,10 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import replace
-
-import numpy as np
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tflite_testing._base.accuracy import Accuracy
 from tflite_testing._base.calls import Call, Slot
@@ -13,25 +12,56 @@ from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import AccuracyOptions
 from tflite_testing._base.results import Finding
 from tflite_testing._base.tensors import Tensors
+from tflite_testing._check.label_fit import LabelFit, choose_samples, fit_labels
 from tflite_testing._check.session import Check
 from tflite_testing._compare.accuracy import Tally
-from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Score, ShareInTop, UsersMetric
+from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Metric, Score, ShareInTop, UsersMetric
+from tflite_testing._inputs.image_files import ON_BLACK, ON_WHITE
 from tflite_testing._inputs.labels import Labels
+from tflite_testing._inputs.plan import Plan
 
-_Metric = Callable[[np.ndarray, Tensors], Score]
 _DIGITS = 12  # So that one sample in a hundred is a drop of 0.01, and no more.
 
 
+@dataclass(frozen=True)
+class _Scoring:
+    """The output that the labels are for, how they are read and scored, and how well they fit the reference."""
+
+    slot: Slot
+    labels: Labels
+    metric: Metric
+    fit: LabelFit = LabelFit()
+    notes: tuple[str, ...] = ()
+
+    def score(self, sample: int, outputs: Tensors) -> Score:
+        try:
+            return self.metric(self.labels.get(sample), outputs)
+        except BadLabel as error:
+            raise RequestError(f"labels: {self.labels.place(sample)} {error}.") from None
+
+
+# A scoring depends only on the reference's answers, so all checks on a plan or on a part of it share one.
+_scorings = weakref.WeakKeyDictionary[Plan, _Scoring]()
+
+
 def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | None) -> Check:
-    """Folders of pictures are taken as labels unasked, and then need not fit."""
+    """Adds the accuracy and its findings. Folders of images are taken as labels unasked, and then need not fit."""
     if not check.judgement.outputs or check.recording.failure:
         return check
+    is_asked, plan = bool(labels_name or options.is_asked), check.reference.plan.whole
     try:
-        slot, accuracy = _measure(check, options, labels_name)
+        scoring = _scorings[plan] = _scorings.get(plan) or _settle_scoring(check, options, labels_name)
+        slot, accuracy = scoring.slot, _measure(check, scoring, options.metric)
     except RequestError as error:
-        if labels_name or options.is_asked:
+        if is_asked:
             raise
         return replace(check, notes=(*check.notes, f"No accuracy was measured. {error}"))
+    check = replace(check, notes=(*check.notes, *scoring.notes))
+    if (problem := scoring.fit.problem) and not is_asked:
+        check = replace(check, notes=(*check.notes, f"The folders were taken as labels, but do not fit. {problem}"))
+    elif problem and not check.judgement.vacuous:
+        vacuous = Finding("vacuous", f"The test of accuracy is vacuous. {problem}")
+        check = replace(check, judgement=replace(check.judgement, vacuous=vacuous))
     (output,) = (one for one in check.judgement.outputs if (one.signature, one.name) == slot)
     measured = replace(output, accuracy=accuracy)
     if accuracy and (broken := _broken_limits(accuracy, options)):
@@ -46,49 +76,95 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
         ):
             measured = measured.judged(False, summary)
         else:  # No op is to blame.
-            cause = " The reference is past that limit too, so check the labels and the inputs." * is_the_reference
+            cause = ""
+            if is_the_reference:
+                cause = f" The reference is past that limit too, so check the labels and the inputs.{_image_hint(plan)}"
             finding = Finding("mismatch", f"Output {output.name} {summary}.{cause}", ("/".join(slot),))
             judgement = replace(check.judgement, other_findings=(*check.judgement.other_findings, finding))
             check = replace(check, judgement=judgement)
     return check.with_outputs(measured if one is output else one for one in check.judgement.outputs)
 
 
-def _measure(check: Check, options: AccuracyOptions, labels_name: str | None) -> tuple[Slot, Accuracy | None]:
-    plan, reference = check.reference.plan, check.reference
-    calls = functools.partial(filter, lambda call: call.kind == "recorded" and not call.again)
-    firsts = {call.signature: call for call in calls(next(plan.episodes()))}
-    slot, metric = _choose(check, options, labels_name, firsts)
-    key, labels, tally = slot[0], plan.labels[slot[0]], Tally(options.metric)
-    for call in calls(plan.calls()):
-        if call.signature == key and (expected := reference.expected(call)):
-            actual, label = check.recording.outputs(call) or {}, labels.get(call.sample)
-            if any(actual[name].shape != expected[name].shape for name in expected if (key, name) == slot):
-                return slot, None  # That is a finding already.
-            try:
-                tally.add(call.sample, metric(label, expected), metric(label, actual))
-            except BadLabel as error:
-                raise RequestError(f"labels: {labels.place(call.sample)} {error}.") from None
-    assert plan.recorded is not None
-    return slot, tally.conclude(functools.partial(plan.recorded.origin, key), labels.class_names)
+def _measure(check: Check, scoring: _Scoring, metric_name: str) -> Accuracy | None:
+    reference, (key, name), tally = check.reference, scoring.slot, Tally(metric_name)
+    for call in _labelled_calls(reference.plan.calls(), key):
+        if expected := reference.expected(call):
+            actual = check.recording.outputs(call) or {}
+            if name in expected and actual[name].shape != expected[name].shape:
+                return None  # That is a finding already.
+            tally.add(call.sample, scoring.score(call.sample, expected), scoring.score(call.sample, actual))
+    assert reference.plan.recorded is not None
+    accuracy = tally.conclude(functools.partial(reference.plan.recorded.origin, key), scoring.labels.class_names)
+    return accuracy and replace(accuracy, at_chance=scoring.fit.problem is not None)
+
+
+def _labelled_calls(calls: Iterable[Call], key: str | None = None) -> Iterator[Call]:
+    return (call for call in calls if call.kind == "recorded" and not call.again and key in (None, call.signature))
+
+
+def _settle_scoring(check: Check, options: AccuracyOptions, labels_name: str | None) -> _Scoring:
+    """Takes the reading of the labels under which the reference scores best, and tests that score against chance."""
+    reference, plan = check.reference, check.reference.plan.whole
+    firsts = {call.signature: call for call in _labelled_calls(next(plan.episodes()))}
+    count = max(len(labels.readings()) for labels in plan.labels.values())
+    totals: list[tuple[float, _Scoring]] = []
+    errors = []
+    for number in range(count):
+        labels = {key: found.readings()[min(number, len(found.readings()) - 1)] for key, found in plan.labels.items()}
+        try:
+            scoring = _choose(check, options, labels_name, labels, firsts)
+            answers = ((call, reference.expected(call)) for call in _labelled_calls(plan.calls(), scoring.slot[0]))
+            total = sum(scoring.score(call.sample, outputs).value for call, outputs in answers if outputs)
+            totals.append((-total if options.metric == "mae" else total, scoring))
+        except RequestError as error:
+            errors.append(error)
+    if not totals:
+        raise errors[0]
+    _, scoring = max(totals, key=lambda entry: entry[0])
+    fit = _fit(check, scoring, options.metric)
+    notes = [fit.note] if fit.note else []
+    if count > 1:
+        notes.insert(0, f"{scoring.labels.note}. Of the ways to number them, that fits the reference best.")
+    return replace(scoring, fit=fit, notes=tuple(notes))
+
+
+def _fit(check: Check, scoring: _Scoring, metric_name: str) -> LabelFit:
+    reference, plan, labels = check.reference, check.reference.plan.whole, scoring.labels
+    calls = [call for call in _labelled_calls(plan.calls(), scoring.slot[0]) if reference.expected(call)]
+    if not calls:
+        return LabelFit()
+    first = reference.expected(calls[0]) or {}
+    chosen = choose_samples(len(calls), scoring.metric.pair(labels.get(calls[0].sample), first))
+    pairs = [scoring.metric.pair(labels.get(calls[at].sample), reference.expected(calls[at]) or {}) for at in chosen]
+    fit = fit_labels(pairs, scoring.metric, metric_name, first, labels.class_names)
+    return replace(fit, problem=f"{fit.problem}{_image_hint(plan)}") if fit.problem else fit
+
+
+def _image_hint(plan: Plan) -> str:
+    if plan.recorded and {ON_WHITE, ON_BLACK} & plan.recorded.image_changes().keys():
+        return " Images have transparent areas: save them on the background that the model was trained on."
+    return ""
 
 
 def _choose(
-    check: Check, options: AccuracyOptions, labels_name: str | None, firsts: dict[str, Call]
-) -> tuple[Slot, _Metric]:
+    check: Check, options: AccuracyOptions, labels_name: str | None, labels: dict[str, Labels], firsts: dict[str, Call]
+) -> _Scoring:
     """The output that the labels are for: the one of their name, or else the only one that fits them."""
-    labels = check.reference.plan.labels
     slots = [
         slot for slot, one in check.judgement.criteria.items() if one.profile and slot[0] in labels.keys() & firsts
     ]
     if not slots:
         raise RequestError("labels: every output is ignored. Take the one that they are for out of ignore_outputs.")
     if options.metric_function and len({key for key, _ in slots}) == 1:
-        return slots[0], UsersMetric(options.metric_function, options.metric)
+        return _Scoring(slots[0], labels[slots[0][0]], UsersMetric(options.metric_function, options.metric))
     slots = [slot for slot in slots if labels_name in (slot[1], "/".join(slot))] or slots
-    metrics = {} if options.metric_function else {slot: _built_in(check, slot, options.metric) for slot in slots}
+    metrics = {
+        slot: _built_in(check, slot, labels[slot[0]], options.metric) for slot in slots if not options.metric_function
+    }
     fitting = [slot for slot, metric in metrics.items() if _fits(check, metric, labels[slot[0]], firsts[slot[0]])]
     if len(fitting) == 1 or len(slots) == 1:
-        return (chosen := (fitting or slots)[0]), metrics[chosen]
+        chosen = (fitting or slots)[0]
+        return _Scoring(chosen, labels[chosen[0]], metrics[chosen])
     names = ", ".join("/".join(slot) if len(firsts) > 1 else slot[1] for slot in fitting or slots)
     raise RequestError(
         f"labels: they {'fit each' if fitting or not metrics else 'fit none'} of the outputs {names}. Name their array "
@@ -96,17 +172,17 @@ def _choose(
     )
 
 
-def _built_in(check: Check, slot: Slot, name: str) -> _Metric:
+def _built_in(check: Check, slot: Slot, labels: Labels, name: str) -> Metric:
     key, output = slot
     if name == "mae":
         return AbsoluteError(output)
-    answers = (values for _, values in check.reference.series(key, output))
+    answers = (values for _, values in check.reference.series(key, output, check.reference.plan.whole))
     is_probability = all(one.shape[-1:] in ((), (1,)) and ((one >= 0) & (one <= 1)).all() for one in answers)
-    class_count = len(check.reference.plan.labels[key].class_names)
+    class_count = len(labels.class_names)
     return ShareInTop(output, int(name.removeprefix("top")), 0.5 if is_probability else 0.0, class_count)
 
 
-def _fits(check: Check, metric: _Metric, labels: Labels, call: Call) -> bool:
+def _fits(check: Check, metric: Metric, labels: Labels, call: Call) -> bool:
     try:
         metric(labels.get(call.sample), check.reference.expected(call) or {})
     except (BadLabel, RequestError, ValueError):

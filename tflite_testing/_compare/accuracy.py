@@ -5,18 +5,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tflite_testing._base.accuracy import Accuracy, ClassLoss, FlippedSample
+from tflite_testing._base.accuracy import SHARE_METRICS, Accuracy, ClassLoss, FlippedSample
+from tflite_testing._compare.intervals import uncertainty_of_counts, uncertainty_of_values
 from tflite_testing._compare.metrics import Score
 
 _MOST_FLIPPED, _MOST_CLASSES = 20, 5
-_STANDARD_ERRORS = 1.96  # They cover 95%.
 
 
 class Tally:
     def __init__(self, metric: str) -> None:
         self._metric, self._sign = metric, -1 if metric == "mae" else 1
         self._count = self._lost = self._gained = 0
-        self._reference = self._model = self._squared_differences = 0.0
+        self._reference = self._model = self._squared_differences = self._largest_difference = 0.0
+        self._is_right_or_wrong = True
         self._worst: list[tuple[float, int, Score, Score]] = []
         self._samples, self._reference_right, self._model_right = Counter[int](), Counter[int](), Counter[int]()
 
@@ -26,6 +27,8 @@ class Tally:
         self._model += model.value
         loss = self._sign * (reference.value - model.value)
         self._squared_differences += loss * loss
+        self._largest_difference = max(self._largest_difference, abs(loss))
+        self._is_right_or_wrong &= {reference.value, model.value} <= {0, 1}
         self._gained += loss < 0
         if loss > 0 or math.isnan(model.value):
             self._lost += 1
@@ -58,16 +61,22 @@ class Tally:
             ClassLoss(name(label), self._samples[label], self._reference_right[label], self._model_right[label])
             for label, _ in (self._reference_right - self._model_right).most_common(_MOST_CLASSES)
         )
-        difference = (self._model - self._reference) / count
-        variance = max(self._squared_differences - count * difference**2, 0) / max(count - 1, 1)
         return Accuracy(
             self._metric,
             count,
             reference=self._reference / count,
             model=self._model / count,
-            uncertainty=_STANDARD_ERRORS * math.sqrt(variance / count),
+            uncertainty=self._uncertainty(),
             lost=self._lost,
             gained=self._gained,
             classes=tuple(classes),
             flipped=tuple(flipped),
         )
+
+    def _uncertainty(self) -> float | None:
+        # A fraction cannot change by more than 1, which gives an interval even where no spread shows.
+        is_bounded = self._metric in SHARE_METRICS and (not self._squared_differences or self._count == 1)
+        if is_bounded or (self._is_right_or_wrong and self._metric != "mae"):
+            return uncertainty_of_counts(self._count, self._lost, self._gained)
+        total = self._model - self._reference
+        return uncertainty_of_values(self._count, total, self._squared_differences, self._largest_difference)
