@@ -1,9 +1,9 @@
 """Tests that a TFLite model computes what its TensorFlow source computes, and keeps to a contract."""
 
 load("//private:contract_test.bzl", _tflite_contract_test = "tflite_contract_test")
-load("//private:conversion.bzl", _make_tflite_files = "make_tflite_files")
 load("//private:devices.bzl", _tflite_device = "tflite_device")
 load("//private:fuzz_test.bzl", _tflite_fuzz_test = "tflite_fuzz_test")
+load("//private:make_tflite_files.bzl", _make_tflite_files = "make_tflite_files")
 load("//private:model_test.bzl", _tflite_model_test = "tflite_model_test")
 
 make_tflite_files = _make_tflite_files

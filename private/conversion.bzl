@@ -2,10 +2,7 @@
 
 load(":arguments.bzl", "path_argument")
 load(":checks.bzl", "choice")
-load(":common_attributes.bzl", "common_attributes")
-load(":shell_words.bzl", "shell_arguments")
 load(":shipping.bzl", "offer_as_tflite")
-load(":source_files.bzl", "files_label")
 load(":tool_genrule.bzl", "tool_genrule")
 load(":tools.bzl", "tool_label")
 
@@ -57,35 +54,3 @@ def mode_conversion(name, mode, arguments, environment, helper):
     )
     offer_as_tflite(shipped, helper)
     return files
-
-def make_tflite_files(target_name, model_file, conversion_flags = [], inference_type = "float", *, environment = None, tags = [], **kwargs):
-    """Converts a model, and tests nothing. A converter's error fails the build.
-
-    Makes the genrule `<target_name>`, which writes `<target_name>.fb`. The label `<target_name>.tflite` has the same bytes.
-
-    Args:
-      target_name: The genrule's name.
-      model_file: The source model, as `tensorflow_model_file` of `tflite_model_test`.
-      conversion_flags: Flags of `//tools:convert`, as `extra_conversion_flags` of `tflite_model_test`.
-      inference_type: As for `tflite_model_test`.
-      environment: The `tflite_environment` that converts, such as `"@tf2_19"`.
-      tags: The genrule's tags.
-      **kwargs: `visibility`, `testonly`, `target_compatible_with` and the other attributes of every rule.
-
-    Returns:
-      The label of the `.fb` file.
-    """
-    helper = common_attributes(tags, kwargs, keywords = ["conversion_flags", "inference_type"], has_tests = False).helper
-    model = files_label("model_file", model_file, target_name + "_source", helper)
-    tool_genrule(
-        name = target_name,
-        tool = tool_label("convert", environment),
-        arguments = [path_argument("--tensorflow_model=", model)] + inference_flags(inference_type) +
-                    shell_arguments("conversion_flags", conversion_flags),
-        outs = [target_name + ".fb"],
-        output_arguments = {"--output_file=": target_name + ".fb"},
-        message = "Converting to TFLite",
-        **(helper | {"tags": tags})
-    )
-    offer_as_tflite(target_name, helper)
-    return ":%s.fb" % target_name

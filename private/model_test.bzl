@@ -56,6 +56,7 @@ def tflite_model_test(
         seed = None,
         input_data = None,
         calibration_data = None,
+        synthetic_calibration = False,
         input_values = None,
         feedback = None,
         steps = None,
@@ -88,7 +89,7 @@ def tflite_model_test(
     | `<name>` | The suite of all the tests |
     | `<name>_<mode>[_xnnpack][_<runtime>]` | A test; the empty mode is written `default`. What follows `<name>_` is its suffix |
     | `<name>_<mode>_<device>` | With `devices`: a test on each, in the modes `default` and `mlir-quant` |
-    | `tflite_<name>[_<mode>]_model` | A `manual` genrule that writes the tested bytes to a `.fb` of the same name, or fails the build |
+    | `tflite_<name>[_<mode>]_model` | A `manual` genrule that writes the tested bytes to a `.fb` of the same name. It fails if the conversion did, or if it needs `synthetic_calibration` |
     | `tflite_<name>[_<mode>]_model.tflite` | The same bytes, under the usual extension |
     | `<name>.shrink` | `bazel run` it to shrink the first test that fails, or the one given as `--test=SUFFIX`, to a reproducer |
     | `<name>.tune` | With a source to convert: `bazel run` it to find the smallest quantization that meets the limits |
@@ -117,9 +118,10 @@ def tflite_model_test(
       conversion_modes: Any of `""` (or `default`), `with-flex`, `forward-compat` and `mlir-quant`. Default: all.
       delegates: Any of `""` (or `none`), which is the builtin kernels, and `xnnpack`. Default: both.
       devices: Any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of `tflite_device`. Default: none.
-      expected_failures: `{"mlir-quant*": "mismatch: int8 ruins the softmax"}`. A key is a test's suffix or a glob of
+      expected_failures: `{"mlir-quant*": "mismatch(probs sqnr_db>=9): int8 softmax"}`. A key is a test's suffix or a glob of
         them; of two that fit, the narrower wins. A value is a kind (`convert`, `run`, `mismatch` or `vacuous`) and a
-        reason. `mismatch(a, b)` excuses only those outputs. The test passes while that kind of finding stands, and is red on anything else, a pass too.
+        reason. `mismatch(a, b)` accepts only those outputs, and `mismatch(a sqnr_db>=9 top1>=0.95)` only that much loss.
+        The test passes while that failure stands, and fails on anything else, a pass too. A failing test prints its entry.
       tflite_model_file: Test this file, and convert nothing. There is then only the `default` mode. With no source
         and no other reference, it is compared with itself on builtin kernels.
       reference_tflite_model: Compare with this TFLite model, not with TensorFlow.
@@ -134,7 +136,9 @@ def tflite_model_test(
       input_data: Real samples to test on: one label or a list, of `.npz` and `.npy` files, or of folders or
         filegroups of them. Within one of those, `2.npz` comes before `10.npz` and other files are left out. If it has
         no arrays, its PNG and JPEG files are taken.
-      calibration_data: Real samples to calibrate quantization on, in the same forms.
+      calibration_data: The representative dataset: real samples to calibrate quantization on, in the same forms.
+        Without it the tests calibrate on synthetic samples, and an int8 or int16x8 file to ship does not build.
+      synthetic_calibration: Build the file to ship even if its ranges come from synthetic samples.
       input_values: Values to draw an input from: `{"words": ":vocabulary.txt"}` or `{"words": ["a", "b"]}`.
       feedback: A rollout: `{"cache_out": "cache"}` feeds that output to the next call as that input.
       steps: The number of calls in a rollout.
@@ -154,7 +158,7 @@ def tflite_model_test(
       metric: `top1` (the default), `top5`, `mae`, or your own as `"module:function"` from `py_srcs`.
       max_accuracy_drop: How much worse than the reference's the metric may be. `0.01` is one point of `top1`.
       min_accuracy: The worst that the metric may be.
-      baseline: A checked-in record of quality. The test fails on a fall below it. `<name>.update` writes it.
+      baseline: A checked-in record of quality and accuracy. The test fails on a fall below it. `<name>.update` writes it.
       py_srcs: Python files for `custom_objects`, `reference_function`, `compare` and `metric`.
       custom_objects: What a Keras file needs in order to load, as `{"Name": "module:attribute"}`.
       allow_unsafe_keras: Load a Keras file that runs code, such as a `Lambda` layer.
@@ -183,6 +187,7 @@ def tflite_model_test(
         "seed": (seed, "source", write.integer(0)),
         "inference_type": (inference_type, "conversion", write.inference_type),
         "extra_conversion_flags": (extra_conversion_flags, "conversion", write.shell_words),
+        "synthetic_calibration": (synthetic_calibration, "conversion", write.switch),
         "calibration_data": (calibration_data, "calibration", write.arrays),
         "num_runs": (num_runs, "samples", write.integer(1, flag = "num_runs_per_pass")),
         "input_kinds": (input_kinds, "samples", write.choices(["random", "edge", "nonfinite"])),

@@ -32,7 +32,8 @@ def try_convert(cli, tmp_path):
     """Runs `convert` into tmp_path/model.tflite, and gives the outcome."""
 
     def run(source, *flags):
-        return cli("convert", f"--tensorflow_model={source}", f"--output_file={tmp_path / 'model.tflite'}", *flags)
+        output = f"--output_file={tmp_path / 'model.tflite'}"
+        return cli("convert", f"--tensorflow_model={source}", output, "--synthetic_calibration", *flags)
 
     return run
 

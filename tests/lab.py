@@ -32,7 +32,9 @@ class Lab:
 
     def convert(self, source, *flags):
         path = self.folder / f"model_{next(self._numbers)}.tflite"
-        outcome = self.cli("convert", f"--tensorflow_model={source}", f"--output_file={path}", *flags)
+        outcome = self.cli(
+            "convert", f"--tensorflow_model={source}", f"--output_file={path}", "--synthetic_calibration", *flags
+        )
         assert outcome.status == 0, outcome.text
         return path
 

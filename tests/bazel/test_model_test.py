@@ -48,6 +48,7 @@ tflite_model_test(
 
 tflite_model_test(
     "quantized", "small_conv.pb", conversion_modes = ["mlir-quant"], delegates = [""], baseline = "quality.json",
+    synthetic_calibration = True,
 )
 [
     tflite_model_test(
@@ -62,7 +63,8 @@ tflite_model_test(
 ]
 tflite_device(name = "board", command = [{json.dumps(sys.executable)}])
 tflite_model_test("alone", tflite_model_file = ":sigmoid", delegates = ["xnnpack"], devices = [":board"])
-make_tflite_files("int8", "small_conv.pb", inference_type = "int8")
+make_tflite_files("int8", "small_conv.pb", inference_type = "int8", calibration_data = "test.npz")
+make_tflite_files("uncalibrated", "small_conv.pb", inference_type = "int8", tags = ["manual"])
 tflite_model_test(
     "labelled", tflite_model_file = ":int8.tflite", reference_function = "original:run", py_srcs = ["original.py"],
     input_data = "pictures", metric = "Top-5", min_accuracy = 1, delegates = [""],
@@ -235,6 +237,13 @@ def test_shipped_file_is_the_tested_one_or_the_build_fails(workspace, tests):
     assert (built / "tflite_erf_with-flex_model.fb").read_bytes() == (
         built / "erf_with-flex_conversion.fb"
     ).read_bytes()
+
+
+def test_a_file_calibrated_on_random_numbers_is_tested_but_does_not_build(workspace, tests):
+    assert "accuracy on real data is unknown" in tests["audited_mlir-quant_xnnpack"].log.strip().splitlines()[-1]
+    run = workspace.bazel("build", "--keep_going", "//:tflite_audited_mlir-quant_model", "//:uncalibrated")
+    assert run.out.count("set synthetic_calibration") == 2
+    assert not (workspace.folder / "bazel-bin/tflite_audited_mlir-quant_model.fb").exists()
 
 
 def test_baseline_is_written_by_update_and_then_held(workspace, tests):

@@ -45,7 +45,12 @@ class Bench:
         from tflite_testing._cli.main import main
 
         path = self.path(".tflite")
-        assert main(["convert", f"--tensorflow_model={source}", f"--output_file={path}", *flags]) == 0
+        assert (
+            main(
+                ["convert", f"--tensorflow_model={source}", f"--output_file={path}", "--synthetic_calibration", *flags]
+            )
+            == 0
+        )
         return path
 
     def write(self, content):

@@ -14,7 +14,8 @@ from editing import weights
 def tune(lab):
     def run(source, *flags):
         path = lab.folder / "new folder/tuned.tflite"
-        outcome = lab.cli("tune", f"--tensorflow_model={source}", f"--output_file={path}", "--num_runs=20", *flags)
+        flags = (f"--output_file={path}", "--num_runs=20", "--synthetic_calibration", *flags)
+        outcome = lab.cli("tune", f"--tensorflow_model={source}", *flags)
         assert "Traceback" not in outcome.text, outcome.text
         assert path.exists() == (outcome.status == 0), outcome.text
         outcome.model = path

@@ -10,7 +10,7 @@ import pytest
 from pages import assert_shows, blocks, commands
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 GUIDES = [f"docs/guides/{name}.md" for name in ("bug_report", "gpu", "microcontroller", "quantization", "red_test")]

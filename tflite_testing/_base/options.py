@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from tflite_testing._base import notations
 from tflite_testing._base.accuracy import SHARE_METRICS
-from tflite_testing._base.errors import FINDING_KINDS, RequestError
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.expected_failures import parse_expected_failure
 from tflite_testing._base.notations import INTEGER, NAMES, PATH, PATHS, SWITCH, TEXT, Notation, by_output, number
 from tflite_testing._base.parsing import parse_choice, parse_number, parse_shapes, tensor_name
-from tflite_testing._base.results import Finding
+from tflite_testing._base.results import ExpectedFailure
 
 if TYPE_CHECKING:
     from tflite_testing._base.tensors import Signature
@@ -307,17 +308,6 @@ class VerdictOptions:
     quantized_by_mode: bool = False  # The user's own flags give a float model, which their tolerances were meant for.
 
 
-def _expected_failure(text: str, _: str) -> Finding:
-    kind, listed, reason = re.fullmatch(r"([^(:]*)(?:\(([^)]*)\))?\s*:?(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
-    kind = parse_choice(kind.strip().lower(), FINDING_KINDS, "expected_failures: there is no kind")
-    names = tuple(map(tensor_name, notations.read_names([listed or ""])))
-    if "(" in text.partition(":")[0] and (kind != "mismatch" or not names):
-        raise RequestError(
-            f'expected_failures: {text!r}: write outputs as in "mismatch(a, b): why"; only a mismatch names outputs.'
-        )
-    return Finding(kind, reason.strip(), names)
-
-
 @dataclass(frozen=True)
 class ResultOptions:
     """What becomes of the verdict."""
@@ -327,7 +317,7 @@ class ResultOptions:
     baseline: Path | None = PATH.option("A record of quantized outputs' quality, below which they may not fall.")
     update_baseline: bool = SWITCH.option("Write this run's figures to --baseline.")
     diagnose: bool = SWITCH.option("After a mismatch, look for the first wrong op.", True)
-    expected_failure: Finding | None = Notation("text", _expected_failure).option(PRIVATE)
+    expected_failure: ExpectedFailure | None = Notation("text", parse_expected_failure).option(PRIVATE)
 
     def __post_init__(self) -> None:
         if self.update_baseline and not self.baseline:

@@ -8,16 +8,42 @@ from typing import Any, Literal
 from tflite_testing._base.accuracy import Accuracy
 from tflite_testing._base.prose import counted, first_few
 
+QUALITY_FIGURES = ("sqnr_db", "agreement", "max_error")
+OWN_METRIC = "metric"  # What a bound calls the user's own metric.
+LOWER_IS_BETTER = ("mae", "max_error")
 _MOST_OF_A_KIND = 4
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is convert, run, mismatch or vacuous. A mismatch has the `outputs` that it concerns, as signature/name."""
+    """`kind` is convert, run, mismatch or vacuous. A mismatch has the `outputs` that it concerns, as signature/name.
+
+    With `past_bound`, it says that an expected failure is worse than its entry accepts.
+    """
 
     kind: str
     message: str
     outputs: tuple[str, ...] = ()
+    past_bound: bool = False
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The worst value of a figure that an expected failure accepts: for one output, or with None for all."""
+
+    output: str | None
+    figure: str
+    value: float
+
+    def describe(self) -> str:
+        return f"{self.figure}{'<=' if self.figure in LOWER_IS_BETTER else '>='}{self.value:.12g}"
+
+
+@dataclass(frozen=True)
+class ExpectedFailure(Finding):
+    """An entry of expected_failures. Its `message` is the user's reason."""
+
+    bounds: tuple[Bound, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -268,7 +294,7 @@ class Result:
     reference: str
     mode: str
     verdict: str = "pass"
-    expected_failure: Finding | None = None
+    expected_failure: ExpectedFailure | None = None
     versions: dict[str, str] = field(default_factory=dict)
     seed: int = 0
     samples: dict[str, int] = field(default_factory=dict)  # By kind: random, recorded, silence, edge, nonfinite.
@@ -281,6 +307,8 @@ class Result:
     shrink: str | None = None  # The command that shrinks what was found.
     model_bytes: int | None = None
     quantized_ends: dict[str, str] = field(default_factory=dict)  # As "input x": its real type, scale and zero point.
+    caveats: tuple[str, ...] = ()  # Clauses that qualify the verdict, and stand wherever it does.
+    baseline_changes: tuple[str, ...] = ()  # The lines that give an updated baseline's old and new figures.
 
     @property
     def passed(self) -> bool:

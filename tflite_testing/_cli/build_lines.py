@@ -33,6 +33,8 @@ def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Itera
             keywords["input_layer_shape"] = ":".join(shapes)
         keywords = {"tensorflow_model_file": keywords.pop("tensorflow_model"), **keywords}
     keywords |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
+    if request.conversion.synthetic_calibration:
+        keywords["synthetic_calibration"] = True
     yield f"For the same bytes, give {request.build.test_label or 'a tflite_model_test'} these keywords:\n"
     for name, value in keywords.items():
         text = "True" if value is True else json.dumps(value, ensure_ascii=False, default=str)

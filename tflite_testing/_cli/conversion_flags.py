@@ -32,6 +32,7 @@ def define(flags: FlagValues) -> None:
     string(flags, "conversion_mode", "default, with-flex, forward-compat or mlir-quant.")
     string(flags, "quantization", "Quantize after training: dynamic, float16, int8 or int16x8.")
     string(flags, "quantization_recipe", "Quantize with ai-edge-quantizer: a recipe's name, or a JSON file.")
+    boolean(flags, "synthetic_calibration", "Write a model even if it is calibrated without --calibration_data.")
     flag_tools.repeated(flags, "float_layers", "Layers that int8 or a recipe leaves in float: names, scopes or globs.")
     string(flags, "inference_type", "FLOAT; or UINT8 (also `quantized`) or INT8, by stated ranges or --quantization.")
     string(flags, "inference_input_type", "The type of real-valued inputs. Default: --inference_type.")
@@ -101,6 +102,7 @@ def read(flags: FlagValues) -> ConversionOptions:
         select_user_tf_ops=tuple(split_list(flags.experimental_select_user_tf_ops or "")),
         allow_custom_ops=flags.allow_custom_ops,
         custom_opdefs=tuple(part for text in flags.custom_opdefs for part in re.split(r",(?=\s*name\s*:)", text)),
+        synthetic_calibration=flags.synthetic_calibration,
         notes=tuple(notes),
     )
     _check_combination(options.under_mode())

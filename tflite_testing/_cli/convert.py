@@ -16,6 +16,7 @@ from tflite_testing._base.files import atomic_write, caller_path, write_bytes, w
 from tflite_testing._base.options import PRIVATE, InputOptions, SourceOptions
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._cli.output_files import check_log_output, check_model_output
 from tflite_testing._convert import status
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.job import Conversion, convert
@@ -50,11 +51,14 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     if flags.ship:
         return _ship(caller_path(flags.ship), status_file, output)
     if flags.float_form_of:
-        write_bytes(output, _float_form(flags, output))
+        write_bytes(output, _float_form(flags))
         return 0
+    check_model_output(flags, output)
+    if log:
+        check_log_output(flags, log)
     try:
         flag_tools.refuse_arguments(arguments)
-        conversion = _convert(flags, conversion_flags.read(flags), output)
+        conversion = _convert(flags, conversion_flags.read(flags))
     except (ConversionFailed, RequestError) as error:
         if status_file:
             return _record_failure(error, output, status_file, log)
@@ -63,13 +67,15 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             write_text(log, error.log)
             raise ConversionFailed(f"{error}\nThe converter's whole log is in {log}") from None
         raise
+    if not status_file:  # With one, the model is for tests. `_ship` makes the file to ship from it.
+        conversion.facts.require_shippable()
     write_bytes(output, conversion.model)
     if log:
         write_text(log, conversion.log)
     if status_file:
-        status.record_success(status_file, conversion.notes)
+        status.record_success(status_file, conversion.facts)
     else:
-        print(*(f"Note: {note}\n" for note in conversion.notes), sep="", end="")
+        print(*(f"Note: {note}\n" for note in conversion.facts.notes), sep="", end="")
         print(f"Wrote {output} ({len(conversion.model):,} bytes).")
     return 0
 
@@ -85,24 +91,17 @@ def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
     return _record_failure(error, caller_path(output), caller_path(status_file), caller_path(log) if log else None)
 
 
-def _float_form(flags: FlagValues, output: Path) -> bytes:
+def _float_form(flags: FlagValues) -> bytes:
     with contextlib.suppress(ConversionFailed, RequestError):  # The tests report what is wrong.
         models = [path for path in map(Path, flags.float_form_of) if path.stat().st_size]
         plain = [path for path in models if not is_rounded(Flatbuffer.read(path))]
         if len(plain) < len(models):
-            return (
-                plain[0].read_bytes()
-                if plain
-                else _convert(flags, conversion_flags.read(flags).in_float(), output).model
-            )
+            return plain[0].read_bytes() if plain else _convert(flags, conversion_flags.read(flags).in_float()).model
     return b""
 
 
-def _convert(flags: FlagValues, options: ConversionOptions, output: Path) -> Conversion:
+def _convert(flags: FlagValues, options: ConversionOptions) -> Conversion:
     source = option_flags.read(flags, SourceOptions)
-    path = source.tensorflow_model
-    if output.is_dir() or (output.exists() and isinstance(path, Path) and path.exists() and output.samefile(path)):
-        raise RequestError(f"--output_file is {output}, which is a folder or the source model. Name another file.")
     inputs = option_flags.read(flags, InputOptions)
     with Worker(echo_logs=flags.verbose) as worker:
         return convert(worker, OpenSource(source), options, inputs)
@@ -119,7 +118,7 @@ def _record_failure(error: ConversionFailed | RequestError, output: Path, status
 def _ship(model: Path, status_file: Path | None, output: Path) -> int:
     if status_file is None:
         raise RequestError("--ship needs the conversion's --status_file.")
-    status.read_status(status_file)
+    status.read_status(status_file).require_shippable()
     with model.open("rb") as tested, atomic_write(output) as shipped:
         shutil.copyfileobj(tested, shipped)
     return 0

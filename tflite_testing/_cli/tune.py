@@ -10,10 +10,11 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._base.errors import ModelError
 from tflite_testing._base.files import write_bytes
 from tflite_testing._cli import conversion_flags, diff
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._cli.output_files import check_model_output
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -30,15 +31,14 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._debug.tuning.candidates import quantization_flags
     from tflite_testing._modeltests.tune import Tuner
     from tflite_testing._report.files import withdraw_reports, write_reports
+    from tflite_testing._report.terminal import caveat_sentences
     from tflite_testing._report.tuning import Table, title
 
     withdraw_reports(flag_tools.path(flags, "report_dir"))
     flag_tools.refuse_arguments(arguments)
     request = diff.read_request(flags)
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_file.strip())
-    read = [request.reference.source.tensorflow_model, *vars(request.reference.models).values()]
-    if output.is_dir() or any(isinstance(one, Path) and one.resolve() == output.resolve() for one in read):
-        raise RequestError(f"--output_file is {output}, which is a folder or a model of yours. Name another file.")
+    check_model_output(flags, output)
     output.parent.mkdir(parents=True, exist_ok=True)  # So that a wrong folder is refused before the work.
     with Session(share_tensorflow=True, echo_logs=flags.verbose) as session:
         tuner = Tuner(request, session, Table().show)
@@ -50,7 +50,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     if tuned.test:
         write_bytes(output, bytes(best.model.content))
         write_reports(tuned.test, request.results.report_dir, None)
-        print(f"\nPASS: {title(best)} meets the limits. Wrote {output} ({best.size:,} bytes).")
+        caveats = caveat_sentences(tuned.test)
+        print(f"\nPASS: {title(best)} meets the limits. Wrote {output} ({best.size:,} bytes).{caveats}")
     else:
         print(f"\nFAIL: nothing meets the limits, so nothing was written. The best is {title(best)}.")
     words = [*conversion_flags.other_than_quantization(flags, best.options), *quantization_flags(best.options)]

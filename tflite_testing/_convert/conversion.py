@@ -6,10 +6,12 @@ from tflite_testing._base.errors import RequestError
 from tflite_testing._base.options import InputOptions, SourceOptions
 from tflite_testing._convert import calibration, converters, recipes, settings
 from tflite_testing._convert.errors import ConversionFailed, summarize
+from tflite_testing._convert.facts import CalibratedOn, ConversionFacts
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._convert.reproducible import with_sorted_attributes
+from tflite_testing._inputs.calibration import signatures_with_real_samples
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import is_rounded
+from tflite_testing._model.numerics import is_rounded, output_numerics
 from tflite_testing._source.load import Stages
 from tflite_testing._source.source import Source
 from tflite_testing._tf.forward_compat import forward_compatibility
@@ -21,12 +23,11 @@ def convert_source(
     given: ConversionOptions,
     inputs: InputOptions,
     stages: Stages,
-) -> tuple[bytes, tuple[str, ...]]:
-    """The model and the notes on it."""
+) -> tuple[bytes, ConversionFacts]:
     options = given.under_mode()
     if options.for_audit and not any(source.traits(key).rounds for key in source.endpoints):
         for form in (*stages.calibrated.values(), *stages.in_float.values()):
-            return form, ()  # A quantizer has had the float form.
+            return form, ConversionFacts()  # A quantizer has had the float form.
     if not options.recipe:
         model, calibrates = _converted(source, source_options, options, inputs, stages), options.calibrates
     else:
@@ -35,7 +36,21 @@ def convert_source(
             in_float = _converted(source, source_options, plain, inputs, stages)
             stages.in_float = {plain: converters.with_source_names(in_float, source, always=True)}
         model, calibrates = recipes.quantize(stages.in_float[plain], rules, source, options, inputs)
-    return model, tuple(_notes(Flatbuffer.read(model), given, bool(inputs.calibration_data) and not calibrates))
+    converted = Flatbuffer.read(model)
+    notes = tuple(_notes(converted, given, bool(inputs.calibration_data) and not calibrates))
+    calibrated_on = _calibrated_on(converted, source, inputs) if calibrates else {}
+    return model, ConversionFacts(notes, calibrated_on, given.synthetic_calibration)
+
+
+def _calibrated_on(model: Flatbuffer, source: Source, inputs: InputOptions) -> CalibratedOn:
+    """Leaves out signatures that take no input, or whose outputs no calibrated range affects."""
+    signatures = [endpoint.signature for endpoint in source.endpoints.values()]
+    with_real_samples, numerics = signatures_with_real_samples(signatures, inputs), output_numerics(model)
+    return {
+        signature.key: "real" if signature.key in with_real_samples else "synthetic"
+        for signature in signatures
+        if signature.inputs and any(output.calibrated for output in numerics[signature.key].values())
+    }
 
 
 def _converted(

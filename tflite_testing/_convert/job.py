@@ -1,6 +1,6 @@
 """One conversion, run in a worker so that a native crash is a finding. This side imports no TensorFlow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tflite_testing._base.errors import Crash, ModelError, RequestError
@@ -13,6 +13,7 @@ from tflite_testing._convert.errors import (
     scrub,
     summarize,
 )
+from tflite_testing._convert.facts import ConversionFacts
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._process.add_ons import QUANTIZER, find_add_on
 from tflite_testing._process.child import Resident
@@ -24,7 +25,7 @@ from tflite_testing._source.load import OpenSource, load_source
 @dataclass(frozen=True)
 class Conversion:
     model: bytes
-    notes: tuple[str, ...]
+    facts: ConversionFacts
     log: str
 
 
@@ -41,7 +42,7 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
     try:
         if options.custom_opdefs:
             worker.call(_register_ops, options.custom_opdefs)
-        model, more_notes = worker.call(_convert, loaded, source.options, options, inputs, source.stages)
+        model, facts = worker.call(_convert, loaded, source.options, options, inputs, source.stages)
     except ConversionFailed as failure:
         log = scrub(f"{worker.log()}{failure.log}\n")  # The MLIR quantizer tells of its errors there alone.
         message = failure.message.replace(NO_REASON, summarize(log)) if "error: " in log else failure.message
@@ -52,7 +53,7 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
         log = scrub(worker.log())
         message = f"The calibrator {crash}. {CALIBRATION_ADVICE}" if CALIBRATING in log else f"The converter {crash}."
         raise ConversionFailed(message, f"{log}{message}\n") from None
-    return Conversion(model, (*notes, *more_notes), scrub(worker.log()))
+    return Conversion(model, replace(facts, notes=(*notes, *facts.notes)), scrub(worker.log()))
 
 
 def _register_ops(op_defs: tuple[str, ...]) -> None:
@@ -67,7 +68,7 @@ def _register_ops(op_defs: tuple[str, ...]) -> None:
         ) from None
 
 
-def _convert(*arguments: Any) -> tuple[bytes, tuple[str, ...]]:
+def _convert(*arguments: Any) -> tuple[bytes, ConversionFacts]:
     from tflite_testing._convert.conversion import convert_source
 
     return convert_source(*arguments)

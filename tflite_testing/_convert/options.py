@@ -47,12 +47,17 @@ class ConversionOptions:
     select_user_tf_ops: tuple[str, ...] = ()
     allow_custom_ops: bool = False
     custom_opdefs: tuple[str, ...] = ()
+    synthetic_calibration: bool = False  # A model that is calibrated on synthetic samples may be written.
     for_audit: bool = False  # FakeQuant nodes round no activation.
     notes: tuple[str, ...] = ()  # Of flags that have no effect.
 
     @property
     def calibrates(self) -> bool:
         return self.quantization in INTEGER_OPS
+
+    @property
+    def is_quantized_by_mode(self) -> bool:
+        return self.under_mode().quantization != self.quantization
 
     @property
     def allows_flex(self) -> bool:

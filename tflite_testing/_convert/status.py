@@ -6,26 +6,27 @@ from pathlib import Path
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import write_text
 from tflite_testing._convert.errors import ConversionFailed, scrub
+from tflite_testing._convert.facts import ConversionFacts
 
-VERSION = 1
+VERSION = 2
 
 
-def record_success(path: Path, notes: tuple[str, ...]) -> None:
-    _write(path, outcome="converted", notes=notes)
+def record_success(path: Path, facts: ConversionFacts) -> None:
+    _write(path, outcome="converted", **vars(facts))
 
 
 def record_failure(path: Path, error: ConversionFailed | RequestError) -> None:
     _write(path, outcome="failed" if isinstance(error, ConversionFailed) else "refused", message=scrub(str(error)))
 
 
-def read_status(path: Path) -> tuple[str, ...]:
-    """The notes of a conversion that succeeded. Otherwise raises what it raised."""
+def read_status(path: Path) -> ConversionFacts:
+    """Returns the facts of a conversion that succeeded, or raises the error of one that did not."""
     try:
         status = json.loads(path.read_bytes())
         if status["version"] != VERSION:
             raise ValueError(f"it has version {status['version']}, not {VERSION}")
         if status["outcome"] == "converted":
-            return tuple(status["notes"])
+            return ConversionFacts(tuple(status["notes"]), status["calibrated_on"], status["may_ship_synthetic"])
         error = {"failed": ConversionFailed, "refused": RequestError}[status["outcome"]](status["message"])
     except (OSError, ValueError, KeyError, TypeError) as cause:
         raise RequestError(f"Cannot read the conversion's status {path}: {cause}. Convert again.") from None

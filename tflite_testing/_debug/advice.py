@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from tflite_testing._base.parsing import split_list
 from tflite_testing._base.results import Diagnosis
 from tflite_testing._base.tensors import is_inexact
 from tflite_testing._check.session import Check
@@ -16,12 +17,13 @@ from tflite_testing._model.numerics import is_rounded
 
 _SECONDS = 120  # No further conversion starts after this long.
 _WITH_FLEX = "--conversion_mode=with-flex"
+_DROPPABLE = {"--quantization_recipe": "recipe", "the stated ranges": "stated_ranges", "--float_layers": "float_layers"}
 _GENTLER = {"int8": ("int16x8", "dynamic", "float16"), "int16x8": ("dynamic", "float16"), "dynamic": ("float16",)}
 
 
 @dataclass(frozen=True)
 class Converter:
-    """`retest` converts the source in another way, and checks that. It gives None if it does not convert.
+    """`retest` converts the source in another way, and checks that. It gives None unless that passes every gate.
 
     `options` are those of the failing model, or None if it was converted elsewhere. With `in_macro`, advice is
     given as the keywords of a BUILD file.
@@ -66,7 +68,7 @@ class _Advisor:
         if not self._converter.options and (tried := self._passing(options)):
             return (), self._tried("A new conversion of the source", tried, own)
         for layers in float_layers if options.under_mode().takes_float_layers else ():
-            layers = tuple(dict.fromkeys((*given, *layers)))
+            layers = tuple(dict.fromkeys(split_list(",".join((*given, *layers)))))  # As the flag will be read.
             if layers != given and (tried := self._passing(replace(options, float_layers=layers))):
                 left, total = _count_float_ops(tried.model)
                 if left < total:
@@ -76,10 +78,11 @@ class _Advisor:
             tried = self._passing(other)
             if tried and (is_rounded(tried.model) or not other.quantization):
                 has_coded_ends = (options.input_type, options.output_type) != (other.input_type, other.output_type)
-                dropped = "the stated ranges" if options.stated_ranges else "--float_layers" * bool(given)
-                dropped = "--quantization_recipe" + f" and {dropped}" * bool(dropped) if options.recipe else dropped
-                changes = f", without {dropped}" * bool(dropped) + ", with float inputs and outputs" * has_coded_ends
-                return (), self._tried(f"Another conversion{changes}{',' * bool(changes)}", tried, [flag])
+                names = [name for name, field in _DROPPABLE.items() if getattr(options, field) != getattr(other, field)]
+                changes = f", without {' and '.join(names)}" if names else ""
+                changes += ", with float inputs and outputs" if has_coded_ends else ""
+                flags = [flag, *_overrides(options, other)]
+                return (), self._tried(f"Another conversion{changes}{',' * bool(changes)}", tried, flags)
         return (), []
 
     def _other_conversions(self) -> Iterator[tuple[str, ConversionOptions]]:
@@ -94,8 +97,7 @@ class _Advisor:
             yield _WITH_FLEX, with_flex
 
     def _passing(self, options: ConversionOptions) -> Check | None:
-        tried = self._converter.retest(options) if time.monotonic() < self._deadline else None
-        return tried if tried and tried.passed else None
+        return self._converter.retest(options) if time.monotonic() < self._deadline else None
 
     def _tried(self, what: str, tried: Check, flags: list[str]) -> list[str]:
         wrong = {(one.signature, one.name) for one in self._check.judgement.outputs if one.verdict == "mismatch"}
@@ -103,11 +105,24 @@ class _Advisor:
         worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
         figure = "" if worst_db is None else f" at {worst_db:.1f} dB"
         line = f"{what} was tried, and passes{figure}."
+        if self._converter.in_macro:  # A test has the runtime of no device but its own.
+            line += " Of the macro's other tests, it was tried on builtin kernels and XNNPACK in this mode."
         if not flags or not self._converter.in_macro:
             return [f"{line} Convert with:", f"  {shlex.join(flags)}"] if flags else [line]
         if flags == [_WITH_FLEX]:
             return [f"{line} Set:", '  conversion_modes = ["with-flex"]']
         return [f"{line} Put this in extra_conversion_flags:", f"  {json.dumps(shlex.join(flags), ensure_ascii=False)}"]
+
+
+def _overrides(given: ConversionOptions, tried: ConversionOptions) -> Iterator[str]:
+    """Yields the flags that undo those of the user's flags which the tried conversion did without."""
+    has_quantized_types = {given.input_type, given.output_type} != {"float32"} or given.stated_ranges
+    if has_quantized_types and not tried.stated_ranges and {tried.input_type, tried.output_type} == {"float32"}:
+        yield from (f"--inference_{part}type=FLOAT" for part in ("", "input_", "output_"))
+    if given.recipe and not tried.recipe:
+        yield "--quantization_recipe="
+    if set(given.target_ops) - set(tried.target_ops):
+        yield f"--target_ops={','.join(tried.target_ops)}"
 
 
 def _count_float_ops(model: Flatbuffer) -> tuple[int, int]:

@@ -45,5 +45,15 @@ def calibration_samples(
     return (samples.draw("random", index, shapes, "calibration") for index in range(count))
 
 
+def signatures_with_real_samples(signatures: list[Signature], options: InputOptions) -> set[str]:
+    """Returns the keys of the signatures that calibration_data has samples for."""
+    if not options.calibration_data:
+        return set()
+    if len(signatures) == 1:  # Data that holds no sample is refused when it is read.
+        return {signatures[0].key}
+    recorded = Recorded(options.calibration_data, signatures, "inputs", "calibration_data")
+    return {signature.key for signature in signatures if recorded.names(signature.key)}
+
+
 def _count_values(shapes: dict[str, tuple[int, ...]]) -> int:
     return sum(map(math.prod, shapes.values()))

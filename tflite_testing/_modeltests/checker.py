@@ -1,12 +1,14 @@
 """Checks and audits models as one request says: the tested model, and other conversions of its source."""
 
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
-from tflite_testing._base.errors import Crash, Killed, ModelError, RequestError
+from tflite_testing._base.errors import Crash, DeviceUnavailable, Killed, ModelError, RequestError
 from tflite_testing._base.results import Diagnosis, LayerError
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
+from tflite_testing._convert.facts import ConversionFacts
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -21,12 +23,29 @@ if TYPE_CHECKING:
     from tflite_testing._debug.explain import Explainer
 
 
+class TestedModel(NamedTuple):
+    """A converted model, with its source if that was loaded for the conversion."""
+
+    model: Flatbuffer
+    source: OpenSource | None
+    facts: ConversionFacts
+
+
 class Checker:
-    """A passing float test has no use for the audit or the diagnosis, so they are imported late."""
+    """A passing float test has no use for the audit or the diagnosis, so they are imported late.
+
+    A workaround is offered only if `passes_every_gate` confirms it.
+    """
 
     def __init__(
-        self, request: ModelTestRequest, session: Session, reference: Reference, source: OpenSource | None
+        self,
+        request: ModelTestRequest,
+        session: Session,
+        reference: Reference,
+        source: OpenSource | None,
+        passes_every_gate: Callable[[ConversionOptions, TestedModel], bool] | None = None,
     ) -> None:
+        self._passes_every_gate = passes_every_gate
         self._request, self._session, self._reference = request, session, reference
         has_source = request.reference.source.tensorflow_model is not None
         self._source = reference.source or source or (OpenSource(request.reference.source) if has_source else None)
@@ -87,7 +106,7 @@ class Checker:
 
         options = request.conversion if request.converts else None
         retest, in_macro = functools.partial(self._retest, check.device), bool(request.macro_label and options)
-        converter = Converter(retest, options, in_macro) if self._source else None
+        converter = Converter(retest, options, in_macro) if self._source and self._passes_every_gate else None
         has_data = bool(request.reference.inputs.calibration_data)
         return Explainer(self._session, Originals(self._source, float_form), converter, has_data)
 
@@ -117,12 +136,17 @@ class Checker:
         return locate_wiring(self._session, check, float_form)
 
     def _retest(self, device: Device, options: ConversionOptions) -> Check | None:
-        """On the same samples."""
-        assert self._source is not None
+        """Returns the check of another conversion on this device, if that conversion passes the whole test."""
+        assert self._source is not None and self._passes_every_gate is not None
         asked = self._request.reference
         try:
-            model = Flatbuffer.read(self._session.convert(self._source, options, asked.inputs).model)
+            conversion = self._session.convert(self._source, options, asked.inputs)
+            model = Flatbuffer.read(conversion.model)
             reference = self._reference.for_conversion(asked, model, self._reference.plan)
-            return None if reference.binding.differences else self.check(model, device, reference)
-        except (ModelError, RequestError, Crash, Killed, WorkerError):  # The verdict stands, whatever happens here.
+            # This reference is at hand, so most conversions are ruled out before the whole test records its own.
+            if reference.binding.differences or not (check := self.check(model, device, reference)).passed:
+                return None
+            converted = TestedModel(model, self._source, conversion.facts)
+            return check if self._passes_every_gate(options, converted) else None
+        except (ModelError, RequestError, Crash, Killed, WorkerError, DeviceUnavailable):  # The verdict stands.
             return None

@@ -10,30 +10,37 @@ import numpy as np
 from tflite_testing import __version__
 from tflite_testing._base.errors import ModelError
 from tflite_testing._base.files import not_saved, write_text
+from tflite_testing._base.options import ResultOptions, TargetOptions
 from tflite_testing._base.results import Finding, Result
 from tflite_testing._check.session import Check, Session
 from tflite_testing._convert.errors import ConversionFailed
+from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._convert.status import read_status
 from tflite_testing._devices.table import find_devices
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import count_kernels
 from tflite_testing._modeltests.baseline_gate import BaselineGate
-from tflite_testing._modeltests.checker import Checker
+from tflite_testing._modeltests.calibration_caveats import calibration_caveats
+from tflite_testing._modeltests.checker import Checker, TestedModel
 from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges, quantized_ends
 from tflite_testing._modeltests.replay import CONVERSION_LOG, dropping_earlier_evidence
 from tflite_testing._modeltests.request import ModelTestRequest
-from tflite_testing._modeltests.verdict import decide, with_full_names
+from tflite_testing._modeltests.verdict import decide, with_bounds_checked, with_full_names
 from tflite_testing._modeltests.worst_samples import with_sample_sources
 from tflite_testing._reference.binding import missing_signature
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import UnrunnableReference, model_name
 from tflite_testing._source.load import OpenSource
 
-_OWN_REFERENCE = "The model is compared with itself on builtin kernels, which says nothing about its conversion."
+_OWN_REFERENCE = "the model is compared with itself on builtin kernels, which says nothing about its conversion"
 
 
-def run_model_test(request: ModelTestRequest, session: Session) -> Result:
-    """Raises RequestError if the request is wrong. Whatever is wrong with the model is in the result."""
+def run_model_test(request: ModelTestRequest, session: Session, converted: TestedModel | None = None) -> Result:
+    """Tests the request's model, which the caller may have `converted` already.
+
+    Raises RequestError if the request is wrong. Whatever is wrong with the model is in the result.
+    """
     given, reference = request.reference.models.tflite_model, request.reference.describe()
     result = Result(
         name=request.build.test_label or Path(reference if given is None else model_name(given)).name,
@@ -45,8 +52,7 @@ def run_model_test(request: ModelTestRequest, session: Session) -> Result:
         seed=request.reference.inputs.seed,
     )
     with dropping_earlier_evidence(request):
-        result = _ModelTest(request, session).complete(result)
-    result = replace(result, verdict=decide(result))
+        result = _ModelTest(request, session).run(result, converted)
     return replace(result, shrink=_shrink_line(request, result) if result.verdict == "fail" else None)
 
 
@@ -62,36 +68,43 @@ def _shrink_line(request: ModelTestRequest, result: Result) -> str | None:
     return request.shrink_line(red)
 
 
-def obtain_model(request: ModelTestRequest, session: Session) -> tuple[Flatbuffer, OpenSource | None, tuple[str, ...]]:
-    """With the source if that was loaded for it, and the notes on its conversion."""
+def obtain_model(request: ModelTestRequest, session: Session) -> TestedModel:
+    """Reads the given model, or converts the source."""
     build, mode = request.build, request.conversion.mode
     if (given := request.reference.models.tflite_model) is None:
         source = OpenSource(request.reference.source)
         conversion = session.convert(source, request.conversion, request.reference.inputs)
-        return Flatbuffer.read(conversion.model), source, conversion.notes
-    notes = read_status(build.conversion_status) if build.conversion_status else ()
+        return TestedModel(Flatbuffer.read(conversion.model), source, conversion.facts)
+    facts = read_status(build.conversion_status) if build.conversion_status else ConversionFacts()
     model = Flatbuffer.read(given)
     if mode.name and build.default_mode_model and model.has_bytes_of(build.default_mode_model):
-        notes += (f"The mode {mode.label} changed nothing: these are the default mode's bytes.",)
-    return model, None, notes
+        note = f"The mode {mode.label} changed nothing: these are the default mode's bytes."
+        facts = replace(facts, notes=(*facts.notes, note))
+    return TestedModel(model, None, facts)
 
 
 class _ModelTest:
-    def __init__(self, request: ModelTestRequest, session: Session) -> None:
+    def __init__(self, request: ModelTestRequest, session: Session, follows_up: bool = True) -> None:
+        """Without `follows_up`, a failure gets no saved sample and no diagnosis."""
+        self._follows_up = follows_up
         self._request, self._session, self._devices = request, session, find_devices(request.reference.device)
         if request.results.report_dir:  # So that a wrong folder is refused before the work, not after it.
             request.results.report_dir.mkdir(parents=True, exist_ok=True)
         self._baseline = BaselineGate(request, session)
 
-    def complete(self, result: Result) -> Result:
+    def run(self, result: Result, converted: TestedModel | None) -> Result:
+        result = self._with_findings(result, converted)
+        return self._baseline.record(replace(result, verdict=decide(result)))
+
+    def _with_findings(self, result: Result, converted: TestedModel | None) -> Result:
         request, asked = self._request, self._request.reference
         try:
-            model, source, notes = obtain_model(request, self._session)
+            model, source, facts = converted or obtain_model(request, self._session)
         except ConversionFailed as failure:
             message = "\n".join([failure.message, *self._known_fault(failure)]) + self._keep_log(failure)
             return replace(result, findings=(Finding("convert", message),))
         kernels, quantized_kernels = count_kernels(model)
-        result = replace(result, kernels=kernels, quantized_kernels=quantized_kernels, notes=notes)
+        result = replace(result, kernels=kernels, quantized_kernels=quantized_kernels, notes=facts.notes)
         result = replace(result, model_bytes=len(model.content), quantized_ends=quantized_ends(model))
         try:
             ignored, cache = request.verdict.ignore_outputs, request.build.reference_cache
@@ -104,7 +117,7 @@ class _ModelTest:
             return replace(result, findings=(Finding(finding.kind, finding.message),))
         binding = reference.binding
         if asked.models.tflite_model is not None and asked.models.reference_tflite_model == asked.models.tflite_model:
-            result = replace(result, notes=(*result.notes, _OWN_REFERENCE))
+            result = replace(result, caveats=(_OWN_REFERENCE,))
         result = replace(
             result,
             versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
@@ -118,14 +131,27 @@ class _ModelTest:
             findings = (*result.findings, *(missing_signature(key, model.entries) for key in lacking))
             return replace(result, notes=notes, findings=tuple(dict.fromkeys(findings)))
         result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
-        checker = Checker(request, self._session, reference, source)
+        checker = Checker(request, self._session, reference, source, self._passes_every_gate)
         for device in self._devices:
             check = checker.check(model, device)
             if not result.runs:  # The same for every device.
                 plan, notes = reference.plan, (*result.notes, *caveats(check.judgement, reference, asked.run))
                 result = replace(result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=notes)
             result = self._with_check(result, check, checker)
-        return result
+        on_calibration = calibration_caveats(facts, asked.inputs.calibration_data, reference.plan, result.runs)
+        return replace(result, caveats=(*result.caveats, *on_calibration))
+
+    def _passes_every_gate(self, options: ConversionOptions, converted: TestedModel) -> bool:
+        """Runs the whole test as it would be with other conversion options, and writes nothing."""
+        request = self._request.converted_with(options)
+        requests = [request]
+        if request.macro_label:  # Its other tests get the same options.
+            on_host = replace(request.reference.device, delegate=None, targets=TargetOptions())
+            requests.append(
+                replace(request, reference=replace(request.reference, device=on_host), results=ResultOptions())
+            )
+        blank = Result(name="", model="", reference="", mode="")
+        return all(_ModelTest(one, self._session, follows_up=False).run(blank, converted).passed for one in requests)
 
     def _known_fault(self, failure: ConversionFailed) -> list[str]:
         """A failure that is expected is not looked into."""
@@ -149,9 +175,12 @@ class _ModelTest:
 
     def _with_check(self, result: Result, check: Check, checker: Checker) -> Result:
         findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.judgement.vacuous])]))
-        gated, on_baseline = self._baseline.apply(check)
+        against_baseline = self._baseline.apply(check)
+        gated = with_bounds_checked(
+            against_baseline.check, result.expected_failure, self._request.verdict.accuracy, against_baseline.holds
+        )
         run = gated.result()
-        if gated.judgement.findings() and not self._request.results.update_baseline:
+        if gated.judgement.findings() and self._follows_up:
             from tflite_testing._modeltests.follow_up import follow_up  # A passing test has no use for it.
 
             run = follow_up(self._request, gated, checker, result)
@@ -159,6 +188,6 @@ class _ModelTest:
             run = replace(run, outputs=tuple(with_sample_sources(one, check.reference.plan) for one in run.outputs))
             if gated.passed and not any(one.error_by_layer for one in result.runs):
                 run = replace(run, error_by_layer=checker.errors_by_layer(check))
-        run = replace(run, notes=(*run.notes, *on_baseline, *audit_notes(check, run.diagnosis)))
+        run = replace(run, notes=(*run.notes, *against_baseline.notes, *audit_notes(check, run.diagnosis)))
         versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
         return replace(result, findings=findings, runs=(*result.runs, run), versions=versions)

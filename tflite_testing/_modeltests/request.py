@@ -1,7 +1,7 @@
 """Everything that a model test is asked."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tflite_testing._base.options import BuildOptions, ResultOptions, VerdictOptions
@@ -33,3 +33,16 @@ class ModelTestRequest:
     def converts(self) -> bool:
         """Whether the tested model is our own conversion, made now or by a build action."""
         return self.reference.models.tflite_model is None or self.build.conversion_status is not None
+
+    def converted_with(self, options: ConversionOptions) -> "ModelTestRequest":
+        """Returns the test that the user would get with other conversion options: on all samples, with no reports."""
+        asked, results = self.reference, self.results
+        return replace(
+            self,
+            reference=replace(
+                asked, models=replace(asked.models, tflite_model=None), run=replace(asked.run, replay=None)
+            ),
+            conversion=options,
+            verdict=replace(self.verdict, quantized_by_mode=options.is_quantized_by_mode),
+            results=ResultOptions(baseline=None if results.update_baseline else results.baseline),
+        )

@@ -10,6 +10,7 @@ from tflite_testing._base.options import BuildOptions, ResultOptions
 from tflite_testing._base.results import Result
 from tflite_testing._check.session import Session
 from tflite_testing._convert.errors import ConversionFailed
+from tflite_testing._convert.facts import ConversionFacts
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._debug.tuning.candidates import Candidate, starting_points
 from tflite_testing._debug.tuning.ladder import Rung
@@ -18,7 +19,7 @@ from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices, on_host_for
 from tflite_testing._inputs.plan import ChosenEpisodes, Plan
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._modeltests.checker import Checker
+from tflite_testing._modeltests.checker import Checker, TestedModel
 from tflite_testing._modeltests.model_test import run_model_test
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._reference.reference import open_reference
@@ -28,6 +29,10 @@ Stage = Literal["float", "search", "unseen", "whole test"]
 _NO_LIMIT = (
     "No limit was given, so the default floor of 15 dB decides, which only rules out ruin. "
     "Say what is good enough with min_sqnr_db, or with labels and max_accuracy_drop."
+)
+_NO_CALIBRATION = (
+    "int8 and int16x8 are not tried, since they need real samples to calibrate on. Give those as calibration_data, "
+    "or set synthetic_calibration to accept ranges from random numbers."
 )
 
 
@@ -56,6 +61,12 @@ class Tuner:
         )
         self._recipe = request.conversion.recipe
         plain, self._kinds = starting_points(request.conversion)
+        if not (
+            asked.inputs.calibration_data or plain.synthetic_calibration or request.conversion.under_mode().calibrates
+        ):
+            self._kinds = [kind for kind in self._kinds if not kind.calibrates]
+            self.notes.append(_NO_CALIBRATION)
+        self._facts: dict[ConversionOptions, ConversionFacts] = {}
         self._request = request = replace(
             request,
             conversion=plain,
@@ -86,7 +97,10 @@ class Tuner:
         return Tuned(max(ran, key=_quality, default=None))
 
     def _model(self, options: ConversionOptions) -> Flatbuffer:
-        return Flatbuffer.read(self._session.convert(self._source, options, self._request.reference.inputs).model)
+        conversion = self._session.convert(self._source, options, self._request.reference.inputs)
+        conversion.facts.require_shippable()
+        self._facts[options] = conversion.facts
+        return Flatbuffer.read(conversion.model)
 
     def _convert(self, options: ConversionOptions) -> Candidate:
         try:
@@ -120,9 +134,8 @@ class Tuner:
 
     def _whole_test(self, winner: Candidate) -> Result:
         assert winner.model is not None
-        asked = self._request.reference
-        asked = replace(asked, models=replace(asked.models, tflite_model=bytes(winner.model.content)))
-        return run_model_test(replace(self._request, reference=asked, conversion=winner.options), self._session)
+        converted = TestedModel(winner.model, self._source, self._facts[winner.options])
+        return run_model_test(replace(self._request, conversion=winner.options), self._session, converted)
 
     def _for_a_half(self, model: Flatbuffer) -> ModelTestRequest:
         """One half may be harder than the other, so `min_accuracy` becomes the drop that it leaves on the whole."""

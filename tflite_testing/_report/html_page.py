@@ -13,6 +13,7 @@ from tflite_testing._report.html_plots import Point, error_plot
 from tflite_testing._report.html_style import STYLE
 from tflite_testing._report.html_tags import Content, figure, table, tag
 from tflite_testing._report.junit_cases import other_findings
+from tflite_testing._report.terminal import caveat_sentences
 
 WHAT_DB_MEANS = (
     "dB is the ratio of an output's variation to its error. At 20 dB the error is a tenth of that variation, at 40 dB "
@@ -49,6 +50,7 @@ def _header(result: Result) -> Element:
         tag("h1", tag(f"span.badge.{tone}", result.verdict), " ", result.name),
         tag("p.quiet", "Model ", tag("code", result.model), " · reference ", tag("code", result.reference)),
         tag("p", f"Expected to fail ({expected.kind}): {expected.message}") if expected else None,
+        tag("div.callout", caveat_sentences(result).strip()) if result.caveats else None,
         *_findings(result.findings),
         *_notes(result.notes),
         figure("Shrink it for a bug report", tag("pre", result.shrink)) if result.shrink else None,

@@ -5,10 +5,12 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from tflite_testing._base.expected_failures import describe_kind
 from tflite_testing._base.markup import one_line
 from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.results import Finding, OutputResult, Result, RunResult
+from tflite_testing._base.results import Bound, Finding, OutputResult, Result, RunResult
 from tflite_testing._devices.table import title_of
+from tflite_testing._modeltests.verdict import bounds_to_accept
 
 _MOST_KERNELS = 10
 _MOST_SOUND_OUTPUTS = 16
@@ -37,7 +39,12 @@ def render(result: Result, test_suffix: str | None = None) -> str:
     if result.findings:
         lines += ["", *(line for finding in result.findings for line in _finding_lines(finding))]
     lines += ["", *([f"Shrink it for a bug report: {result.shrink}"] if result.shrink else [])]
-    lines += _verdict_lines(result, test_suffix)
+    lines += result.baseline_changes
+    if result.caveats and not result.passed:
+        lines.append(f"Note:{caveat_sentences(result)}")
+    if test_suffix is not None:
+        lines += _entry_to_paste(result, test_suffix)
+    lines.append(_verdict_line(result) + (caveat_sentences(result) if result.passed else ""))
     return "\n".join(map(one_line, lines))
 
 
@@ -92,34 +99,46 @@ def _steps(output: OutputResult) -> str:
     return f"{output.name} error by step: {', '.join(f'{step}: {show(errors[step])}' for step in steps)}"
 
 
-def _verdict_lines(result: Result, test_suffix: str | None) -> Iterator[str]:
+def caveat_sentences(result: Result) -> str:
+    """Returns the caveats as sentences that go on from a verdict's line."""
+    return "".join(f" {caveat[0].upper()}{caveat[1:]}." for caveat in result.caveats)
+
+
+def _verdict_line(result: Result) -> str:
     expected, findings = result.expected_failure, result.all_findings()
-    kinds = list(dict.fromkeys(finding.kind for finding in findings))
-    if result.verdict == "pass":
-        yield "PASS: the TFLite model computes what its reference computes."
-    elif expected is not None and result.passed:
-        yield f"PASS: it fails as expected ({_kind(result, [expected])}: {expected.message})."
-    elif expected is not None and not kinds:
-        yield (
+    kinds = ", ".join(dict.fromkeys(finding.kind for finding in findings))
+    if expected is None:
+        return f"FAIL: {kinds}." if kinds else "PASS: the TFLite model computes what its reference computes."
+    entry = _entry(result, [expected], expected.bounds)
+    if result.passed:
+        return f"PASS: it fails as expected ({entry}: {expected.message})."
+    if not kinds:
+        return (
             f"FAIL: the model passes, so its expected_failures entry is stale ({expected.kind}: {expected.message}). "
             "Remove the entry."
         )
-    elif result.verdict == "unexpected pass":
-        yield f"FAIL: expected_failures names {', '.join(result.stale_outputs())}, where nothing is wrong. Narrow it."
-    else:
-        instead = f", but expected_failures expects only {_kind(result, [expected])}" if expected else ""
-        if test_suffix is not None and len(kinds) == 1:
-            reason = findings[0].message.split("\n")[0].split("; ")[0].rstrip(".:")
-            reason = textwrap.shorten(reason, _LONGEST_REASON, placeholder="", break_on_hyphens=False) or reason
-            entry = json.dumps({test_suffix: f"{_kind(result, findings)}: {reason.rstrip(',:')}"}, ensure_ascii=False)
-            yield f"To accept this failure, add to the macro: expected_failures = {entry}"
-        yield f"FAIL: {', '.join(kinds)}{instead}."
+    if result.verdict == "unexpected pass":
+        return f"FAIL: expected_failures names {', '.join(result.stale_outputs())}, where nothing is wrong. Narrow it."
+    if any(finding.past_bound for finding in findings):
+        return f"FAIL: {kinds}, and worse than expected_failures accepts."
+    return f"FAIL: {kinds}, but expected_failures expects only {entry}."
 
 
-def _kind(result: Result, findings: Sequence[Finding]) -> str:
-    """As expected_failures has it: with the outputs' names, if every finding has some that can be written there."""
-    names = dict.fromkeys(name for finding in findings for name in finding.outputs)
-    if not all(finding.outputs for finding in findings) or any(set(name) & set(",)") for name in names):
-        return findings[0].kind
+def _entry_to_paste(result: Result, test_suffix: str) -> Iterator[str]:
+    findings = result.all_findings()
+    if result.verdict == "fail" and len({finding.kind for finding in findings}) == 1:
+        first = next(finding for finding in findings if not finding.past_bound)
+        reason = first.message.split("\n")[0].split("; ")[0].rstrip(".:")
+        reason = textwrap.shorten(reason, _LONGEST_REASON, placeholder="", break_on_hyphens=False) or reason
+        entry = f"{_entry(result, findings, bounds_to_accept(result))}: {reason.rstrip(',:')}"
+        entries = json.dumps({test_suffix: entry}, ensure_ascii=False)
+        yield f"To accept this failure, add to the macro: expected_failures = {entries}"
+
+
+def _entry(result: Result, findings: Sequence[Finding], bounds: Sequence[Bound]) -> str:
+    """Writes the findings' kind, with the outputs' names if every finding has some that an entry can hold."""
+    names = list(dict.fromkeys(name for finding in findings for name in finding.outputs))
+    if not all(finding.outputs for finding in findings) or any(set(name) & set(",)<=>") for name in names):
+        names = []
     several = len({output.signature for run in result.runs for output in run.outputs}) > 1
-    return f"{findings[0].kind}({', '.join(name if several else name.partition('/')[2] or name for name in names)})"
+    return describe_kind(findings[0].kind, names, bounds, several)
