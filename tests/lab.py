@@ -39,10 +39,11 @@ class Lab:
         return path
 
     def diff(self, source, *flags, model=None, diagnose=False):
-        """The outcome, with the report as its `report`."""
+        """The outcome, with the report as its `report`, which shows real samples too."""
         reports = self.folder / f"report_{next(self._numbers)}"
         words = [f"--tensorflow_model={source}"] if source else []
         words += [f"--tflite_model={model}"] if model else []
+        words.append("--report_samples")
         outcome = self.cli(
             "diff", *words, "--num_runs_per_pass=20", f"--report_dir={reports}", f"--diagnose={diagnose}", *flags
         )

@@ -22,11 +22,12 @@ def test_nothing_of_an_earlier_run_is_left_to_speak_for_this_one(lab, models, mo
     monkeypatch.setenv("XML_OUTPUT_FILE", str(folder / "test.xml"))
     for wrong in ("--input_data=missing.npz", "--no_such_flag", "--seed=-1"):
         assert (lab.cli(*green).status, len(os.listdir(folder))) == (0, 3)
-        assert (lab.cli(*green, wrong).status, os.listdir(folder)) == (2, [])
+        assert (lab.cli(*green, wrong).status, set(os.listdir(folder)) - {"test.xml"}) == (2, {"no_verdict.json"})
+        assert not (folder / "test.xml").exists() or "<error" in (folder / "test.xml").read_text()
     assert lab.cli(*green).status == 0
     with pytest.raises(ValueError, match="no keyword"):
         diff(report_dir=folder, no_such_keyword=1)
-    assert os.listdir(folder) == ["test.xml"]
+    assert sorted(os.listdir(folder)) == ["no_verdict.json", "test.xml"]
 
     assert lab.cli(*red).status == 1
     shutil.copy(folder / "failing_sample_none.npz", folder / "failing_sample_to_keep.npz")

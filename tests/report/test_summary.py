@@ -3,6 +3,8 @@
 import html.parser
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import pytest
 from editing import edited, scale_weights, weights
 from lab import Lab
 
+from tflite_testing import diff
 from tflite_testing._cli.main import main
 
 HOSTILE = "<b>a|b</b> [x](y) `z` _w_\nnext"
@@ -94,3 +97,95 @@ def test_what_cannot_be_read_is_never_left_out(cli, tmp_path, content, words):
         (tmp_path / "report.json").write_text(content)
     outcome = cli("summary", tmp_path)
     assert (outcome.status, outcome.out) == (2, "") and words in outcome.err
+
+
+@pytest.fixture
+def passing(runs):
+    return json.loads((runs / "new/net/report.json").read_text())
+
+
+def summary_of(cli, folder, report):
+    (folder / "report.json").write_text(json.dumps(report))
+    return cli("summary", folder)
+
+
+def test_a_command_that_ends_without_a_verdict_is_an_error(cli, runs, passing, tmp_path):
+    model = runs / "model.tflite"
+    (tmp_path / "killer.py").write_text("import os\nos.kill(os.getpid(), 9)\n")
+    for name in ("diff", "flag", "killed", "python", "tune", "fine"):
+        shutil.copytree(runs / "new/net", tmp_path / name)
+    assert cli("diff", "--tflite_model=missing.tflite", f"--report_dir={tmp_path / 'diff'}").status == 2
+    assert cli("diff", "--no_such_flag", "--report_dir", tmp_path / "flag").status == 2
+    assert cli("diff", "--seed=-1", f"--report_dir={tmp_path / 'first run'}").status == 2
+    assert cli("tune", f"--report_dir={tmp_path / 'tune'}").status == 2
+    with pytest.raises(ValueError, match="no keyword"):
+        diff(report_dir=tmp_path / "python", no_such_keyword=1)
+    flags = [f"--tflite_model={model}", f"--py_srcs={tmp_path / 'killer.py'}", "--compare=killer:same"]
+    command = [sys.executable, "-m", "tflite_testing", "diff", *flags, f"--report_dir={tmp_path / 'killed'}"]
+    assert subprocess.run(command).returncode == -9
+    out = cli("summary", tmp_path).out
+    assert out.startswith("7 checks: 6 failed, 1 passed.") and out.count("**error**") == 6
+    assert "| flag |  |  | **error** |  |  |  | It gave no verdict. There is no flag --no_such_flag." in out
+    assert cli("diff", f"--tflite_model={model}", "--num_runs=2", f"--report_dir={tmp_path / 'killed'}").status == 0
+    assert "error" not in cli("summary", tmp_path / "killed").out
+
+
+def test_a_pass_in_a_copy_of_bazels_logs_is_unconfirmed_but_can_be_compared_with(cli, runs, tmp_path):
+    shutil.copytree(runs / "new/net", tmp_path / "net/test.outputs")
+    out = cli("summary", tmp_path).out
+    assert out.startswith("1 check: 1 unconfirmed.") and "--build_event_json_file" in out
+    assert "| pass |" in cli("summary", runs / "new/net", f"--against={tmp_path}").out
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda report: report.update(verdict="great"),
+        lambda report: report.update(verdict="fail", passed=False),
+        lambda report: report.update(verdict="expected failure"),
+        lambda report: report.update(passed=False),
+        lambda report: report.update(name=7),
+        lambda report: report.update(version="1"),
+        lambda report: report.update(runs=[]),
+        lambda report: report.update(runs={}),
+        lambda report: report.update(model_bytes="large"),
+        lambda report: report.update(model_bytes=10**400),
+        lambda report: report.update(caveats="one"),
+        lambda report: report.update(findings=[{"kind": "run", "message": "It crashed."}]),
+        lambda report: report.pop("format"),
+        lambda report: report.pop("findings"),
+        lambda report: report["runs"][0].update(outputs=[]),
+        lambda report: report["runs"][0].update(delegate=None),
+        lambda report: report["runs"][0]["outputs"][0].update(verdict="mismatch"),
+        lambda report: report["runs"][0]["outputs"][0].update(sqnr_db=float("nan")),
+        lambda report: report["runs"][0]["outputs"][0].update(sqnr_db="NaN"),
+        lambda report: report["runs"][0]["outputs"][0]["accuracy"].update(model=None),
+    ],
+)
+def test_a_malformed_report_is_refused(cli, passing, tmp_path, damage):
+    damage(passing)
+    outcome = summary_of(cli, tmp_path, passing)
+    assert (outcome.status, outcome.out) == (2, "") and "report.json is damaged" in outcome.err
+
+
+def test_no_damage_to_a_zip_ends_in_a_traceback(cli, passing, tmp_path):
+    (packed := tmp_path / "test.outputs/outputs.zip").parent.mkdir()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("report.json", json.dumps(passing))
+    whole = packed.read_bytes()
+    for position in [*range(60), *range(len(whole) - 80, len(whole))]:
+        packed.write_bytes(whole[:position] + bytes([whole[position] ^ 0x41]) + whole[position + 1 :])
+        assert cli("summary", tmp_path).status in (0, 2)
+    packed.write_bytes(whole[:-30])
+    assert "outputs.zip is damaged" in cli("summary", tmp_path).err
+
+
+def test_caveats_stand_in_their_row(cli, passing, tmp_path):
+    out = summary_of(cli, tmp_path, passing | {"caveats": ["calibrated on synthetic samples", "another"]}).out
+    assert out.rstrip().endswith("| Caveat: calibrated on synthetic samples. Caveat: another. |")
+
+
+def test_github_links_nothing_in_a_name(cli, passing, tmp_path):
+    words = ["@name", "#12", "gh-12", "a/b#1", "net_0a1b2c3d", "https://a.example", "www.a.example", ":tada:"]
+    out = summary_of(cli, tmp_path, passing | {"name": " ".join([*words, "@a|`b", "//m:net_v2"])}).out
+    assert f"| {' '.join(f'`{word}`' for word in words)} `` @a\\|`b `` //m:net_v2 |" in out

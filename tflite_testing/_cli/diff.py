@@ -16,6 +16,7 @@ from absl.flags import FlagValues
 
 from tflite_testing._base.errors import ModelError, RequestError
 from tflite_testing._base.files import caller_path
+from tflite_testing._base.junit_file import requested_junit_path
 from tflite_testing._base.options import Limits, ModelOptions, SourceOptions
 from tflite_testing._base.user_code import find_attribute
 from tflite_testing._cli import conversion_flags, option_flags
@@ -29,28 +30,38 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._check.session import Session
-    from tflite_testing._modeltests.model_test import run_model_test
-    from tflite_testing._report import terminal
-    from tflite_testing._report.files import withdraw_reports, write_reports
+    from tflite_testing._report.files import awaiting_verdict, write_reports
 
     report_dir = flag_tools.path(flags, "report_dir") or _environment_path("TEST_UNDECLARED_OUTPUTS_DIR")
-    withdraw_reports(report_dir)
-    flag_tools.refuse_arguments(arguments)
-    request = read_request(flags, report_dir=report_dir)
-    with Session(echo_logs=flags.verbose) as session:
-        result = run_model_test(request, session)
-    print(terminal.render(result, request.build.test_suffix), flush=True)
-    write_reports(result, report_dir, _environment_path("XML_OUTPUT_FILE"))
+    junit_path = requested_junit_path()
+    with awaiting_verdict(report_dir, junit_path, [*given_samples(flags), *map(caller_path, arguments)]):
+        from tflite_testing._check.session import Session
+        from tflite_testing._modeltests.model_test import run_model_test
+        from tflite_testing._report import terminal
+
+        flag_tools.refuse_arguments(arguments)
+        request = read_request(flags, report_dir=report_dir)
+        with Session(echo_logs=flags.verbose) as session:
+            result = run_model_test(request, session)
+        print(terminal.render(result, request.build.test_suffix), flush=True)
+        write_reports(result, report_dir, junit_path, request)
     return 0 if result.passed else ModelError.exit_status
 
 
 def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
-    if folder := given.get("--report_dir"):
-        from tflite_testing._report.files import withdraw_reports
+    if (folder := given.get("--report_dir")) and not folder.startswith("--"):
+        from tflite_testing._report.files import awaiting_verdict
 
-        withdraw_reports(caller_path(folder))
+        with awaiting_verdict(caller_path(folder), None, ()):
+            raise error
     raise error
+
+
+def given_samples(flags: FlagValues) -> list[Path]:
+    """Returns the paths of real samples that the reports must not show."""
+    from tflite_testing._report.private_samples import SAMPLE_FLAGS
+
+    return [] if flags.report_samples else [path for name in SAMPLE_FLAGS for path in flag_tools.paths(flags, name)]
 
 
 def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:

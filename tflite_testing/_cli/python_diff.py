@@ -16,6 +16,7 @@ import numpy as np
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError, exited
+from tflite_testing._base.files import caller_path
 from tflite_testing._base.options import PRIVATE, Limits, SourceOptions
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import diff as command
@@ -26,11 +27,11 @@ from tflite_testing._devices.table import flag_for
 from tflite_testing._modeltests.model_test import run_model_test
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._report import terminal
-from tflite_testing._report.files import withdraw_reports, write_reports
+from tflite_testing._report.files import awaiting_verdict, write_reports
+from tflite_testing._report.private_samples import SAMPLE_FLAGS
 
 _TFLITE_MODELS = ("tflite_model", "reference_tflite_model")
 _FUNCTIONS = ("compare", "metric")
-_ARRAYS = ("input_data", "calibration_data", "expected_outputs")
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,20 +62,26 @@ def diff(**keywords: Any) -> DiffResult:
       ValueError: The request is wrong. The message says how to fix it.
     """
     given = {name: value for name, value in keywords.items() if value is not None}
+    report_dir = caller_path(_text(given["report_dir"])) if given.get("report_dir") else None
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
         try:
-            withdraw_reports(
-                Path(given["report_dir"]) if _is_path(given.get("report_dir")) and given["report_dir"] else None
-            )
-            with warm_session(bool(given.get("verbose"))) as session, forgetting_imports(_brings_code(given), session):
-                request = _read_request(given, Path(scratch))
-                result = run_model_test(request, session)
-            write_reports(result, request.results.report_dir, None)
+            with awaiting_verdict(report_dir, None, () if given.get("report_samples") else _sample_paths(given)):
+                is_verbose, brings_code = bool(given.get("verbose")), _brings_code(given)
+                with warm_session(is_verbose) as session, forgetting_imports(brings_code, session):
+                    request = _read_request(given, Path(scratch))
+                    result = run_model_test(request, session)
+                write_reports(result, report_dir, None, request)
         except SystemExit as exit:
             raise ValueError(str(exited(exit))) from None
         except (RequestError, FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError) as error:
             raise ValueError(str(error).replace(f"{scratch}/", "")) from None
     return DiffResult(result.passed, terminal.render(result).replace(f"{scratch}/", ""))
+
+
+def _sample_paths(given: dict[str, Any]) -> list[Path]:
+    values = [given.get(name) for name in SAMPLE_FLAGS]
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    return [caller_path(os.fsdecode(item)) for item in items if _is_path(item) and item]
 
 
 def _brings_code(given: dict[str, Any]) -> bool:
@@ -84,7 +91,7 @@ def _brings_code(given: dict[str, Any]) -> bool:
 
 
 def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
-    for name in (*_TFLITE_MODELS, *_ARRAYS):
+    for name in (*_TFLITE_MODELS, *SAMPLE_FLAGS):
         if isinstance(given.get(name), list | tuple | str | bytes | dict) and not given[name]:
             raise RequestError(f"{name} is empty. To test without it, leave it out.")
     others: dict[str, Any] = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
@@ -94,7 +101,7 @@ def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
         others |= {name: getattr(function, "__name__", name), f"{name}_function": function}
     if not isinstance(given.get("labels", ""), str):
         raise RequestError('labels is the name of an array. Give input_data={"x": ..., "y": ...} and labels="y".')
-    given |= {name: list(_saved_arrays(given[name], scratch / name)) for name in _ARRAYS if name in given}
+    given |= {name: list(_saved_arrays(given[name], scratch / name)) for name in SAMPLE_FLAGS if name in given}
     flags = _as_flags(given)
     if in_memory is not None:
         others["source"] = _source_in_memory(in_memory, option_flags.read(flags, SourceOptions), scratch)

@@ -3,7 +3,6 @@
 Runs every case of archives of op tests, which `generate` or TensorFlow's generate_examples wrote.
 """
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import caller_path, write_bytes
+from tflite_testing._base.files import caller_path
+from tflite_testing._base.junit_file import requested_junit_path, write_junit
 from tflite_testing._base.modes import BUILTIN, XNNPACK
 from tflite_testing._base.options import DeviceOptions
 from tflite_testing._cli import flags as flag_tools
@@ -54,7 +54,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._optests.run.totals import Totals
 
     passes = _passes(flags, options, paths)
-    junit_path = os.environ.get("XML_OUTPUT_FILE")
+    junit_path = requested_junit_path()
     cases, summaries, is_red = [], [], False
     jobs = jobs_for_a_test(flags.jobs)
     for device_name, archives in passes:
@@ -74,7 +74,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             cases.append(JunitCase(f"any case runs on {device_name}", failure="vacuous: It refused every case."))
         is_red |= totals.is_red
     if junit_path:
-        write_bytes(Path(junit_path), junit_xml(paths[0].stem if len(paths) == 1 else "op tests", cases))
+        write_junit(junit_path, junit_xml(paths[0].stem if len(paths) == 1 else "op tests", cases))
     print("\n".join(summaries))
     return int(is_red)
 

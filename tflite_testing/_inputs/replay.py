@@ -43,6 +43,17 @@ def save_replay(path: Path, plan: FixedPlan) -> None:
                 put(_member(name, position, len(calls)), array.astype(portable) if portable else array)
 
 
+def is_replay(path: Path) -> bool:
+    """Says whether `save_replay` wrote the file."""
+    if not path.is_file():
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return f"{REPLAY_PREFIX}.npy" in archive.namelist()
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return False
+
+
 def load_replay(path: Path, signatures: Mapping[str, Signature], run: RunOptions) -> FixedPlan:
     stored = {array.name: array for array in list_arrays(path, "replay")}
     reader = ArrayReader()

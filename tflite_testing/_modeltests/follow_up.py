@@ -13,13 +13,17 @@ from tflite_testing._modeltests.verdict import excuses
 
 # These lie in the file, so a further device that shows the same findings needs no search of its own.
 _SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
+_REAL_DATA = "The saved failing sample holds your real data. Check before you share it."
 
 
 def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
     """A failure that is expected is not looked into."""
     call = check.recording.failed_call or check.audit_call or check.judgement.failing_call()
+    plan = check.reference.plan.up_to(call) if call else None
     try:
-        replay = save_failing_sample(request, check, check.reference.plan.up_to(call)) if call else None
+        replay = save_failing_sample(request, check, plan) if plan else None
+        if plan and any(saved.kind == "recorded" for saved in plan.episode):
+            check = replace(check, notes=(*check.notes, _REAL_DATA))
     except OSError as error:
         replay, check = None, replace(check, notes=(*check.notes, not_saved("The failing sample", error)))
     news = [finding for finding in check.judgement.findings() if not excuses(so_far.expected_failure, finding)]

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import shlex
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,15 +15,15 @@ from tflite_testing._compare.profile import profile_of
 from tflite_testing._devices.table import DEVICES, find_devices
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.replay import save_replay
+from tflite_testing._modeltests.own_files import CONVERSION_LOG as CONVERSION_LOG
+from tflite_testing._modeltests.own_files import failing_sample_path, is_earlier_sample
 from tflite_testing._modeltests.request import ModelTestRequest
-
-CONVERSION_LOG = "conversion.log"
 
 
 def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan) -> str:
     """Gives the line that replays it."""
     name = _file_name(check.device.name if len(find_devices(request.reference.device)) > 1 else "")
-    path = (request.results.report_dir or Path(tempfile.mkdtemp(prefix="tflite_testing_replay_"))) / name
+    path = failing_sample_path(request, name)
     save_replay(path, plan)
     # Some faults show only across samples, such as an output that never moves. The seed then brings them all back.
     by_itself = _fails_by_itself(check, plan) and not request.reference.models.expected_outputs
@@ -47,14 +46,11 @@ def _file_name(device: str) -> str:
 
 @contextlib.contextmanager
 def dropping_earlier_evidence(request: ModelTestRequest) -> Iterator[None]:
-    """Once there is a verdict, the failing samples and the log of an earlier one go, unless this run has read them."""
+    """Once there is a verdict, the failing samples of an earlier one go, unless this run has read them."""
     folder, asked = request.results.report_dir, request.reference
     devices = ("", *DEVICES, *(device.name for device in find_devices(asked.device)))
-    paths = [folder / name for name in (CONVERSION_LOG, *map(_file_name, devices))] if folder else []
-    read = {one.resolve() for one in (asked.run.replay, *asked.run.input_data, *asked.inputs.calibration_data) if one}
-    earlier = {
-        one: one.stat() for one in paths if one.is_file() and read.isdisjoint((one.resolve(), one.resolve().parent))
-    }
+    paths = [folder / name for name in map(_file_name, devices)] if folder else []
+    earlier = {path: path.stat() for path in paths if is_earlier_sample(request, path)}
     yield
     for path, before in earlier.items():
         if path.is_file() and os.path.samestat(before, path.stat()):

@@ -1,20 +1,37 @@
-"""Writes a model test's result to files."""
+"""Writes a model test's result to files, and marks the folder of a run that has no result."""
 
+import contextlib
 import dataclasses
+import json
+import re
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.files import not_saved, write_bytes, write_text
+from tflite_testing._base.errors import RequestError
+from tflite_testing._base.files import not_saved, write_text
+from tflite_testing._base.junit_file import write_junit
 from tflite_testing._base.results import Result
 from tflite_testing._base.strict_json import dumps, plain
+from tflite_testing._modeltests.own_files import CONVERSION_LOG, sample_paths
+from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._report.html_page import report_html
-from tflite_testing._report.junit import junit_xml
+from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._report.junit_cases import model_test_cases
+from tflite_testing._report.private_samples import path_hider, without_samples
 
-FORMAT = "tflite-testing report"
+FORMAT, NO_VERDICT_FORMAT = "tflite-testing report", "tflite-testing run without a verdict"
 VERSION = 1
-_JSON, _HTML = "report.json", "report.html"
+REPORT_JSON, REPORT_HTML, NO_VERDICT = "report.json", "report.html", "no_verdict.json"
+_UNFINISHED = "It was killed, stopped without a report, or is still running."
+# How each file begins, in every release.
+_BEGINNINGS = {
+    REPORT_JSON: rf'\{{\s*"format": ?"{FORMAT}"',
+    NO_VERDICT: rf'\{{\s*"format": ?"{NO_VERDICT_FORMAT}"',
+    REPORT_HTML: r'<!DOCTYPE html>\s<html lang="en"><head><meta charset="utf-8"><meta http-equiv="Content-Security-'
+    r'Policy" [^>]*><meta [^>]*><title>(Pass|Fail|Expected failure|Unexpected pass): ',
+}
 
 
 def report_json(result: Result) -> str:
@@ -33,21 +50,91 @@ def _without_pictures(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def withdraw_reports(report_dir: Path | None) -> None:
-    """Before a run, which may end without a verdict. An earlier one would then be taken for it."""
-    if report_dir is not None and report_dir.is_dir():
-        for name in (_JSON, _HTML):
-            (report_dir / name).unlink(missing_ok=True)
+    """Replaces an earlier run's reports with a mark that this run has no verdict, until `write_reports` removes it.
+
+    Raises RequestError if a report would take the place of a file that this package did not write.
+    """
+    if report_dir is None:
+        return
+    with contextlib.suppress(OSError):  # A full disk must not keep the test from giving its verdict.
+        _mark_no_verdict(report_dir, _UNFINISHED)
+    if not _is_foreign(report_dir / REPORT_JSON):
+        _remove_conversion_log(report_dir)
+    for path in (report_dir / REPORT_JSON, report_dir / REPORT_HTML):
+        if path.is_file() and not _is_foreign(path):
+            path.unlink()
+    _refuse_foreign(report_dir, REPORT_JSON, REPORT_HTML)
 
 
-def write_reports(result: Result, report_dir: Path | None, junit_path: Path | None) -> None:
-    """A red verdict stands even if they cannot be written."""
+@contextlib.contextmanager
+def awaiting_verdict(report_dir: Path | None, junit_path: Path | None, samples: Iterable[Path]) -> Iterator[None]:
+    """Withdraws the earlier reports, and records the error that ends the block, without the paths of samples."""
+    try:
+        withdraw_reports(report_dir)
+        yield
+    except BaseException as error:
+        reason = str(error) if isinstance(error, RequestError) else f"{type(error).__name__}: {error}".rstrip(": ")
+        with contextlib.suppress(OSError, RequestError):  # The first error is the one to show.
+            reason = path_hider(samples, reason)(reason)
+            if report_dir is not None:
+                _mark_no_verdict(report_dir, reason)
+            if junit_path is not None:  # Else Bazel would make one of the log, which names samples.
+                write_junit(junit_path, junit_xml("diff", [JunitCase("verdict", error=reason)]))
+        raise
+
+
+def write_reports(
+    result: Result, report_dir: Path | None, junit_path: Path | None, request: ModelTestRequest | None = None
+) -> None:
+    """Writes the reports, with real samples only if the request asks for them.
+
+    A failing verdict stands even if they cannot be written.
+    """
+    if report_dir is None and junit_path is None:
+        return
+    if request is None or not request.results.report_samples:
+        result = without_samples(result, sample_paths(request) if request else ())
     try:
         if junit_path is not None:
-            write_bytes(junit_path, junit_xml(result.name, model_test_cases(result)))
+            write_junit(junit_path, junit_xml(result.name, model_test_cases(result)))
         if report_dir is not None:
-            write_text(report_dir / _HTML, report_html(result))
-            write_text(report_dir / _JSON, report_json(result))
+            _refuse_foreign(report_dir, REPORT_JSON, REPORT_HTML, NO_VERDICT)
+            write_text(report_dir / REPORT_HTML, report_html(result))
+            write_text(report_dir / REPORT_JSON, report_json(result))
+            (report_dir / NO_VERDICT).unlink(missing_ok=True)
     except OSError as error:
         if result.passed:
             raise
         print(f"error: {not_saved('The report', error)}", file=sys.stderr)
+
+
+def _mark_no_verdict(report_dir: Path, reason: str) -> None:
+    _refuse_foreign(report_dir, NO_VERDICT)
+    mark = {"format": NO_VERDICT_FORMAT, "version": VERSION, "error": reason}
+    write_text(report_dir / NO_VERDICT, dumps(mark) + "\n")
+
+
+def _refuse_foreign(report_dir: Path, *names: str) -> None:
+    if foreign := [name for name in names if _is_foreign(report_dir / name)]:
+        raise RequestError(
+            f"--report_dir is {report_dir}, which holds {' and '.join(foreign)} that tflite-testing did not write. "
+            "Name another folder."
+        )
+
+
+def _is_foreign(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        head = file.read(1000)
+    return bool(head) and not re.match(_BEGINNINGS[path.name], head)
+
+
+def _remove_conversion_log(report_dir: Path) -> None:
+    """Removes the log if the earlier report names it, since nothing in a converter's log says who saved it."""
+    log, report = report_dir / CONVERSION_LOG, report_dir / REPORT_JSON
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if log.stat().st_mtime <= report.stat().st_mtime:
+            findings = json.loads(report.read_bytes())["findings"]
+            if any(finding["kind"] == "convert" and log.name in finding["message"] for finding in findings):
+                log.unlink()

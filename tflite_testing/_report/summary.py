@@ -11,33 +11,45 @@ from tflite_testing._base.markup import writable
 from tflite_testing._base.prose import counted
 from tflite_testing._report.html_page import WHAT_DB_MEANS, document
 from tflite_testing._report.html_tags import table, tag
-from tflite_testing._report.summary_rows import Row
+from tflite_testing._report.summary_rows import NOT_RUN, UNCONFIRMED, Row
 
 _HEADINGS = ("Model", "Mode", "Device", "Verdict", "Size", "dB", "Accuracy", "Cause")
 _VERDICT = _HEADINGS.index("Verdict")
 _LONGEST_CAUSE = 300
 _GONE = "gone"
+_COUNTED = {
+    "fail": "failed",
+    NOT_RUN: "did not run",
+    UNCONFIRMED: "unconfirmed",
+    "pass": "passed",
+    "expected failure": "failed as expected",
+}
+# GitHub makes a link or a picture of these even after a backslash, but not in code: mentions and addresses, issues,
+# advisories, commits, URLs and emoji. The label of an op, Op#3, is none.
+_AUTOLINK = re.compile(
+    r"@|(?<!\bOp)#\d|(?i:\b(GH|CVE)-\d|\bGHSA-|(?<!\d\.)(?<![^\W_])[0-9a-f]{7,}(?![^\W_])|www\.)|://|:[\w+-]+:"
+)
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")  # An underscore within a word is none.
 
 
 @dataclass(frozen=True)
 class Overview:
-    """Each cell has its text, and its change from the other run."""
+    """Each cell has its text, and its change from the other run. `notes` stand below the table."""
 
     headline: str
     rows: list[tuple[Row, list[tuple[str, str]]]]
+    notes: Sequence[str]
 
 
-def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None) -> Overview:
+def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None, notes: Sequence[str] = ()) -> Overview:
     before = {row.key: row for row in earlier or ()}
     shown = [(row, _cells(row, before.pop(row.key, None), earlier is not None)) for row in rows]
     gone = [replace(Row(*key), verdict=_GONE) for key in before]
     shown += [(row, _cells(row, before[row.key], True)) for row in gone]
-    counts = Counter("failed" if not row.passed else row.verdict for row in rows)
-    words = {"failed": "failed", "pass": "passed", "expected failure": "failed as expected"}
-    parts = [f"{counts[verdict]} {words[verdict]}" for verdict in words if counts[verdict]]
+    counts = Counter(row.verdict if row.verdict in _COUNTED else "fail" for row in rows)
+    parts = [f"{counts[verdict]} {words}" for verdict, words in _COUNTED.items() if counts[verdict]]
     lost = f" {len(gone)} of the other run's did not run." * bool(gone)
-    return Overview(f"{counted(len(rows), 'check')}: {', '.join(parts)}.{lost}", shown)
+    return Overview(f"{counted(len(rows), 'check')}: {', '.join(parts)}.{lost}", shown, notes)
 
 
 def as_markdown(summary: Overview) -> str:
@@ -46,7 +58,8 @@ def as_markdown(summary: Overview) -> str:
         texts = [_escaped(f"{text} ({change})" if change else text) for text, change in cells]
         texts[_VERDICT] = texts[_VERDICT] if row.passed else f"**{texts[_VERDICT]}**"
         lines.append(tuple(texts))
-    return "\n".join([summary.headline, "", *(f"| {' | '.join(line)} |" for line in lines)])
+    notes = (f"\n{_escaped(note)}" for note in summary.notes)
+    return "\n".join([summary.headline, "", *(f"| {' | '.join(line)} |" for line in lines), *notes])
 
 
 def as_html(summary: Overview) -> str:
@@ -60,9 +73,13 @@ def as_html(summary: Overview) -> str:
                 for place, (text, change) in enumerate(cells)
             ]
         )
-    note = tag("p.note", WHAT_DB_MEANS) if any(row.db is not None for row, _ in summary.rows) else None
+    notes = [tag("p.note", note) for note in summary.notes]
+    if any(row.db is not None for row, _ in summary.rows):
+        notes.append(tag("p.note", WHAT_DB_MEANS))
     header = tag("header", tag("h1", "Model tests"), tag("p.quiet", summary.headline))
-    return document(summary.headline, tag("body.wide", header, tag("section", table("summary", _HEADINGS, rows), note)))
+    return document(
+        summary.headline, tag("body.wide", header, tag("section", table("summary", _HEADINGS, rows), *notes))
+    )
 
 
 def _cells(row: Row, old: Row | None, compares: bool) -> list[tuple[str, str]]:
@@ -72,13 +89,14 @@ def _cells(row: Row, old: Row | None, compares: bool) -> list[tuple[str, str]]:
     growth = f"{row.size / old.size - 1:+.1%}" if row.size and old.size and row.size != old.size else ""
     db = "unmeasured" * row.is_unmeasured if row.db is None else f"{row.db:.1f}"
     gain = row.db - old.db if row.db is not None and old.db is not None else 0
+    caveats = (f"Caveat: {caveat.rstrip('.')}." for caveat in row.caveats)
     return [
         *((text, "") for text in row.key),
         (row.verdict, was),
         (size, growth),
         (db, f"{gain:+.1f}" if math.isfinite(gain) and round(gain, 1) else ""),
         _accuracy(row, old),
-        (textwrap.shorten(row.cause, _LONGEST_CAUSE, placeholder=" ..."), ""),
+        (" ".join([textwrap.shorten(row.cause, _LONGEST_CAUSE, placeholder=" ..."), *caveats]).strip(), ""),
     ]
 
 
@@ -96,4 +114,12 @@ def _bytes(size: int) -> str:
 
 
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(lambda found: f"\\{found[0]}", " ".join(writable(text).split()))
+    return " ".join(map(_escaped_word, writable(text).split()))
+
+
+def _escaped_word(word: str) -> str:
+    if not _AUTOLINK.search(word):
+        return _MARKUP.sub(lambda found: f"\\{found[0]}", word)
+    fence = "`" * (1 + max(map(len, re.findall("`+", word)), default=0))
+    code = word.replace("|", r"\|")  # It would end the cell, even in code.
+    return f"{fence} {code} {fence}" if "`" in word else f"`{code}`"

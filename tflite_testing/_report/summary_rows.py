@@ -1,29 +1,17 @@
-"""Finds the reports under some folders, and makes a row of each run in them."""
+"""The rows of the summary: one for each run in a report."""
 
-import json
-import re
-import zipfile
-from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from tflite_testing._base.accuracy import SHARE_METRICS
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import files_below
 from tflite_testing._base.modes import BUILTIN
-from tflite_testing._report.files import FORMAT, VERSION
 
-_REPORT = "report.json"
-_OUTPUTS, _PACKED = "test.outputs", "outputs.zip"  # Bazel's, for what a test leaves.
-_DAMAGED = (ValueError, KeyError, TypeError, AttributeError, IndexError, zipfile.BadZipFile)
+NOT_RUN, UNCONFIRMED = "not run", "unconfirmed"
 
 
 @dataclass(frozen=True)
 class Row:
-    """`verdict` is a report's, or error for a test that left none. `accuracy` has the metric and both sides."""
+    """`verdict` is a report's, error, NOT_RUN or UNCONFIRMED. `accuracy` has the metric and both sides."""
 
     model: str
     mode: str = ""
@@ -34,6 +22,7 @@ class Row:
     is_unmeasured: bool = False
     accuracy: tuple[str, float, float] | None = None
     cause: str = ""
+    caveats: tuple[str, ...] = ()
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -48,51 +37,15 @@ class Row:
         return self.accuracy is not None and self.accuracy[0] in SHARE_METRICS
 
 
-def rows_under(folders: Iterable[Path]) -> list[Row]:
-    """The red ones first. Rows that would look alike get their report's folder."""
-    found: dict[Path, list[tuple[str, Row]]] = {}
-    for folder in folders:
-        if not folder.is_dir():
-            raise RequestError(f"{folder} is no folder. Name one that holds reports, such as bazel-testlogs.")
-        here = {
-            path.resolve(): [(str(path.parent.relative_to(folder)), one) for one in rows] for path, rows in _in(folder)
-        }
-        if not here:
-            raise RequestError(f"There is no {_REPORT} under {folder}. Run the tests first, or give diff --report_dir.")
-        found |= here
-    placed = [one for rows in found.values() for one in rows]
-    counts = Counter(row.key for _, row in placed)
-    rows = (row if counts[row.key] == 1 else replace(row, model=f"{row.model} ({place})") for place, row in placed)
-    return sorted(rows, key=lambda row: (row.passed, row.key))
-
-
-def _in(folder: Path) -> Iterator[tuple[Path, list[Row]]]:
-    with_report, files = set(), [path for path in files_below(folder) if path.exists()]
-    for path in (path for path in files if path.name == _REPORT or path.match(f"{_OUTPUTS}/{_PACKED}")):
-        try:
-            if rows := _rows_of(_read(path), path):
-                with_report.add(path.parent.parent)
-                yield path, rows
-        except _DAMAGED as error:
-            raise RequestError(f"{path} is damaged ({type(error).__name__}: {error}). Run its test again.") from None
-    for path in files:
-        if path.name == "test.xml" and path.parent not in with_report and _has_failed(path):
-            yield path, [Row(str(path.parent.relative_to(folder)), cause=_last_words(path.with_name("test.log")))]
-
-
-def _read(path: Path) -> Any:
-    if path.name != _PACKED:
-        return json.loads(path.read_bytes())
-    with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read(_REPORT)) if _REPORT in archive.namelist() else None
-
-
-def _rows_of(report: Any, path: Path) -> list[Row]:
-    if not isinstance(report, dict) or report.get("format") != FORMAT:
-        return []  # Another tool's file of that name.
-    if report["version"] > VERSION:
-        raise RequestError(f"{path} is from a later release of rules_tflite. Upgrade to read it.")
-    whole = Row(report["name"], report["mode"] or "default", verdict=report["verdict"], size=report.get("model_bytes"))
+def rows_of(report: dict[str, Any]) -> list[Row]:
+    """Returns the rows of a report that `read_reports` has checked."""
+    whole = Row(
+        report["name"],
+        report["mode"] or "default",
+        verdict=report["verdict"],
+        size=report.get("model_bytes"),
+        caveats=tuple(report.get("caveats", ())),
+    )
     return [_of_run(whole, report, run) for run in report["runs"]] or [replace(whole, cause=_cause(report, {}))]
 
 
@@ -118,7 +71,7 @@ def _cause(report: dict[str, Any], run: dict[str, Any]) -> str:
     if report["verdict"] == "unexpected pass":
         return "Its entry in expected_failures is stale."
     finding, diagnosis = [*run.get("findings", ()), *report["findings"]][0], run.get("diagnosis")
-    said = finding["message"].splitlines()[0].split("; ")[0].rstrip(".")
+    said = finding["message"].partition("\n")[0].split("; ")[0].rstrip(".")
     if not diagnosis or diagnosis["cause"] == "unknown":
         return f"{finding['kind']}: {said}."
     op, how = diagnosis["op"], diagnosis.get("quantization")
@@ -130,15 +83,3 @@ def _cause(report: dict[str, Any], run: dict[str, Any]) -> str:
         else ", at an input"
     )
     return f"{diagnosis['cause']}{f' ({how})' if how else ''}{where}: {said}."
-
-
-def _has_failed(junit: Path) -> bool:
-    try:
-        return any(one.tag in ("error", "failure") for one in ElementTree.parse(junit).iter())
-    except ElementTree.ParseError:
-        return True
-
-
-def _last_words(log: Path) -> str:
-    said = re.findall(r"^(?:error|FAIL)\b.*", log.read_text(errors="replace") if log.is_file() else "", re.MULTILINE)
-    return f"It left no report. {said[-1] if said else 'See its test.log.'}"

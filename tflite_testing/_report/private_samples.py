@@ -1,0 +1,86 @@
+"""Takes the user's real samples out of a result, since reports get published."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._base.files import files_below
+from tflite_testing._base.results import OutputResult, Result
+
+SAMPLE_FLAGS = ("input_data", "calibration_data", "expected_outputs")
+HIDDEN = "(hidden)"
+_HIDDEN_FLAGS = tuple(f"--{name}=" for name in (*SAMPLE_FLAGS, "input_values"))
+
+
+def without_samples(result: Result, sample_paths: Iterable[Path]) -> Result:
+    """Returns the result without the images, paths, labels and output values of real samples.
+
+    Output values go because many models, such as autoencoders and tokenizers, give their input away in them.
+    """
+    is_real, runs, new_lines = "recorded" in result.samples, [], dict[str, str]()
+    for run in result.runs:
+        outputs = tuple(map(_without_details, run.outputs)) if is_real else run.outputs
+        for old, new in zip(run.outputs, outputs, strict=True):
+            new_lines.update(zip(old.worst_line(), new.worst_line(), strict=True))  # Findings quote these.
+        runs.append(replace(run, outputs=outputs, replay=_without_flags(run.replay)))
+    public = replace(result, runs=tuple(runs), shrink=_without_flags(result.shrink))
+    texts: list[str] = []
+    _map_texts(public, texts.append)
+    hide_paths = path_hider(sample_paths, "\n".join(set(texts)))
+
+    def hide(text: str) -> str:
+        for old, new in new_lines.items():
+            text = text.replace(old, new)
+        return hide_paths(text)
+
+    return replace(_map_texts(public, hide), name=result.name, model=result.model)
+
+
+def path_hider(sample_paths: Iterable[Path], whole_text: str) -> Callable[[str], str]:
+    """Returns a function that hides those paths, and the files below them, in any part of `whole_text`."""
+    spellings = set()
+    for root in sample_paths:
+        for path in [root, *files_below(root)] if root.is_dir() else [root]:
+            if path.name in whole_text:
+                endings = (Path(*path.parts[start:]) for start in range(len(path.parts)))
+                # A bare word, such as a folder named "images", may be an ordinary word of a message.
+                spellings |= {str(ending) for ending in endings if ending.suffix or len(ending.parts) > 1}
+    found = sorted((text for text in spellings if text in whole_text), key=len, reverse=True)
+    pattern = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, found))})(?![\w-])")
+    return lambda text: pattern.sub(HIDDEN, text) if found else text
+
+
+def _without_details(output: OutputResult) -> OutputResult:
+    return replace(
+        output,
+        worst_values=tuple(replace(value, expected=HIDDEN, actual=HIDDEN) for value in output.worst_values),
+        worst_samples=tuple(replace(sample, place=None, picture=None) for sample in output.worst_samples),
+        accuracy=output.accuracy and replace(output.accuracy, flipped=()),
+    )
+
+
+def _without_flags(command: str | None) -> str | None:
+    if command is None or not any(flag in command for flag in _HIDDEN_FLAGS):
+        return command
+    words = (
+        f"{word.partition('=')[0]}={HIDDEN}" if word.startswith(_HIDDEN_FLAGS) else word
+        for word in shlex.split(command)
+    )
+    return shlex.join(words)
+
+
+def _map_texts(value: Any, change: Callable[[str], Any]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, tuple | list):
+        return tuple(_map_texts(item, change) for item in value)
+    if isinstance(value, dict):
+        return {key: _map_texts(item, change) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value))
+        return replace(value, **{name: _map_texts(getattr(value, name), change) for name in names})
+    return value

@@ -1,0 +1,118 @@
+"""Reads stored reports, and refuses any that is malformed or contradicts itself."""
+
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tflite_testing._base.errors import RequestError
+from tflite_testing._report.files import FORMAT, NO_VERDICT, NO_VERDICT_FORMAT, REPORT_JSON, VERSION
+
+STORED_NAMES = (REPORT_JSON, NO_VERDICT)
+_UNREADABLE = (ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
+_PASSING = ("pass", "expected failure")
+
+# The fields that the summary reads. A tuple gives alternatives, and a name that ends in "?" may be absent.
+_FIGURE = (float, "NaN", "Infinity", "-Infinity")
+_FINDING = {"kind": str, "message": str}
+_OUTPUT = {
+    "verdict": str,
+    "sqnr_db": (None, *_FIGURE),
+    "unmeasured?": bool,
+    "accuracy?": (None, {"metric": str, "model": _FIGURE, "reference": _FIGURE}),
+}
+_DIAGNOSIS = {"cause": str, "op": (None, {"index": int, "kernel": str, "layer": str}), "quantization?": (None, str)}
+_REPORT = {
+    "format": FORMAT,
+    "version": VERSION,
+    "passed": bool,
+    "verdict": (*_PASSING, "fail", "unexpected pass"),
+    "name": str,
+    "mode": str,
+    "model_bytes?": (None, int),
+    "caveats?": [str],
+    "expected_failure": (None, _FINDING),
+    "findings": [_FINDING],
+    "runs": [{"delegate": str, "outputs": [_OUTPUT], "findings": [_FINDING], "diagnosis": (None, _DIAGNOSIS)}],
+}
+_NO_VERDICT = {"format": NO_VERDICT_FORMAT, "version": VERSION, "error": str}
+
+
+def read_reports(path: Path) -> dict[str, dict[str, Any]]:
+    """Returns the report or the no-verdict mark in a file or a zip, by file name. Other tools' files are left out."""
+    try:
+        if path.name in STORED_NAMES:
+            contents = {path.name: path.read_bytes()}
+        else:
+            with zipfile.ZipFile(path) as archive:
+                contents = {name: archive.read(name) for name in STORED_NAMES if name in archive.namelist()}
+        stored = {name: json.loads(content) for name, content in contents.items()}
+        return {name: _checked(contents[name], name, path) for name, value in stored.items() if _is_ours(value)}
+    except _UNREADABLE as error:
+        raise RequestError(f"{path} is damaged: {error}. Run its test again.") from None
+
+
+def _is_ours(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return value.get("format") in (FORMAT, NO_VERDICT_FORMAT) or {"verdict", "reference", "runs"} <= value.keys()
+
+
+def _checked(content: bytes, name: str, path: Path) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(content, parse_constant=_refuse_constant)
+    if type(stored.get("version")) is int and stored["version"] > VERSION:
+        raise RequestError(f"{path} is from a later release of rules_tflite. Upgrade to read it.")
+    _check_shape(stored, _REPORT if name == REPORT_JSON else _NO_VERDICT, "")
+    if name == REPORT_JSON and not _is_consistent(stored):
+        raise ValueError(f"its verdict, {stored['verdict']}, contradicts its other fields")
+    return stored
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not JSON")
+
+
+def _check_shape(value: Any, shape: Any, field: str) -> None:
+    options = [option for option in (shape if isinstance(shape, tuple) else [shape]) if _is_of_kind(value, option)]
+    if not options:
+        raise ValueError(f"its field {field.lstrip('.')} cannot be {json.dumps(value):.60}")
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            _check_shape(item, options[0][0], f"{field}[{index}]")
+    elif isinstance(value, dict):
+        for key, inner in options[0].items():
+            if (name := key.removesuffix("?")) in value:
+                _check_shape(value[name], inner, f"{field}.{name}")
+            elif name == key:
+                raise ValueError(f"its field {f'{field}.{name}'.lstrip('.')} is missing")
+
+
+def _is_of_kind(value: Any, shape: Any) -> bool:
+    if shape in (int, float):
+        return type(value) in (int, shape) and abs(float(value)) < float("inf")
+    if isinstance(shape, type):
+        return type(value) is shape
+    return type(value) is type(shape) and (isinstance(shape, list | dict) or value == shape)
+
+
+def _is_consistent(report: dict[str, Any]) -> bool:
+    verdict, runs = report["verdict"], report["runs"]
+    has_findings = bool(report["findings"]) or any(run["findings"] for run in runs)
+    if report["passed"] != (verdict in _PASSING) or (report.get("model_bytes") or 0) < 0:
+        return False
+    for run in runs:
+        is_shown_as_pass = not (report["findings"] or run["findings"])
+        if is_shown_as_pass and (not run["outputs"] or any(map(_is_wrong, run["outputs"]))):
+            return False
+    if verdict == "pass":
+        return bool(runs) and not has_findings
+    if verdict == "fail":
+        return has_findings
+    return report["expected_failure"] is not None and (has_findings or verdict == "unexpected pass")
+
+
+def _is_wrong(output: dict[str, Any]) -> bool:
+    is_judged_by_sqnr = output.get("rule") == "sqnr" and output["verdict"] == "match" and not output.get("unmeasured")
+    is_known = output["verdict"] in ("match", "unchecked", "ignored")
+    return not is_known or (is_judged_by_sqnr and output["sqnr_db"] == "NaN")
