@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from archives import DECLARED, FAULTY, ONE_VARIANT, files_in, manifest, members, models, op_names
+from archives import DECLARED, FAULTY, ONE_VARIANT, files_in, manifest, members, models, op_names, write_members
 
 from tflite_testing._cli.main import main
 from tflite_testing._model.flatbuffer import Flatbuffer
@@ -29,6 +29,15 @@ def test_every_feature_passes_in_every_variant(cli, matrix):
     assert "PASS 112 archives: 218 of 218 cases passed" in result.out
     assert "ran on TensorFlow: FlexErf, FlexRoll, Roll." in result.out
     assert "XNNPACK took 0 " not in result.out
+
+
+def test_only_an_archive_of_ours_is_replaced(cli, matrix, tmp_path):
+    name = max(path.name for path in matrix.iterdir())
+    before = write_members(tmp_path / name, {"notes.txt": "mine"}).read_bytes()
+    outcome = cli("generate", tmp_path, DECLARED, "--jobs=1")
+    assert outcome.status == 2 and name in outcome.err and files_in(tmp_path) == {name: before}
+    (tmp_path / name).write_bytes((matrix / name).read_bytes())
+    assert cli("generate", tmp_path, DECLARED, "--jobs=1", f"--zip_to_output={name}").status == 0
 
 
 def test_another_process_that_converts_everything_afresh_writes_the_same_bytes(matrix, tmp_path):

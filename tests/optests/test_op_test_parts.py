@@ -73,7 +73,14 @@ def test_patterns(pattern, matches):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"symptom": "wrong"}, {"reason": " "}, {"mode": "int8"}, {"delegate": "gpu"}, {"pattern": "add shape=[2, 3]"}],
+    [
+        {"symptom": "wrong"},
+        {"reason": " "},
+        {"mode": "int8"},
+        {"delegate": "gpu"},
+        {"pattern": "add shape=[2, 3]"},
+        {"pattern": "* add"},
+    ],
 )
 def test_a_malformed_known_failure_is_refused(wrong):
     with pytest.raises(RequestError):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import atomic_write
 from tflite_testing._base.markup import writable
 from tflite_testing._optests.archive import grammar
@@ -70,9 +71,19 @@ class ArchiveWriter:
         self.archive.writestr(member, content, zipfile.ZIP_DEFLATED, compresslevel=1)
 
 
+def check_replaceable(path: Path) -> None:
+    """Raises RequestError if a file is there that is not one of this package's archives."""
+    if path.is_file() and path.stat().st_size:
+        with contextlib.suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+            if METADATA in archive.namelist():
+                return
+        raise RequestError(f"{path} is not an archive that tflite-testing wrote. Move it, or write to another folder.")
+
+
 @contextlib.contextmanager
 def new_archive(path: Path, converter: str) -> Iterator[ArchiveWriter]:
     """The archive takes its name only once the block has ended without an error."""
+    check_replaceable(path)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         writer = ArchiveWriter(archive)
         yield writer

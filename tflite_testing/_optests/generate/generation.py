@@ -12,7 +12,7 @@ from typing import NoReturn
 from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant
-from tflite_testing._optests.archive.writer import ArchiveWriter, new_archive
+from tflite_testing._optests.archive.writer import ArchiveWriter, check_replaceable, new_archive
 from tflite_testing._optests.failures import CaseFailure
 from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
 from tflite_testing._optests.generate.tasks import Catalog, Listing, Task
@@ -73,6 +73,8 @@ def generate(
     order: Order, catalog: Catalog, workers: Sequence[Worker], progress: Callable[[str, int, int], None]
 ) -> Summary:
     """`progress` gets a set's name, the cases done and their total, after each task."""
+    for path in itertools.chain.from_iterable(order.sets):  # Before any is written.
+        check_replaceable(path)
     plans = _plan(order, workers)
     summary = Summary(failures=_unmatched_failures(plans, catalog))
     total, done = sum(len(plan.keys()) for plan in plans), 0
