@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -105,6 +106,41 @@ def test_a_line_that_is_no_name_is_refused(tmp_path):
     (tmp_path / "known.txt").write_text("gpu-*\n(NEG is wrong)\n")
     with pytest.raises(RequestError, match="line 2"):
         KnownNames([tmp_path / "known.txt"])
+
+
+@pytest.mark.parametrize(
+    "line", ["* {}: why", "- `{}` why", "1. {}: why", "12) {}: why", "\u2022\t{}: why", "- [x] **{}**: why"]
+)
+def test_a_list_item_accepts_only_the_fault_that_it_names(tmp_path, line):
+    (tmp_path / "known.txt").write_text(line.format(FAULT), encoding="utf-8")
+    known = KnownNames([tmp_path / "known.txt"])
+    assert [known.reason(name) for name in (FAULT, f"{FAULT}-add", "crash-add")] == ["why", None, None]
+
+
+@pytest.mark.parametrize("line", ["*", "*: all", "* * *", "**", "*-*", "- *e*: why"])
+def test_a_pattern_for_everything_is_refused(tmp_path, line):
+    (tmp_path / "known.txt").write_text(line)
+    with pytest.raises(RequestError, match="almost any bug"):
+        KnownNames([tmp_path / "known.txt"])
+
+
+def test_a_new_run_keeps_the_users_notes(first_run, cli, tmp_path):
+    folder = shutil.copytree(first_run[0], tmp_path / "out")
+    report = (folder / FAULT / "README.md").read_bytes()
+    (folder / FAULT / "README.md").write_bytes(b"Reported.\n" + report)
+    before, outcome = files_in(folder), cli("fuzz", "--graphs=1", f"--output_dir={folder}")
+    assert outcome.status == 2 and "README.md" in outcome.err and files_in(folder) == before
+    (folder / FAULT / "README.md").write_bytes(report)
+    (folder / FAULT / "notes.txt").write_text("mine")
+    for _ in range(2):
+        assert fuzz(folder, "--graphs=1", "--jobs=1")[0].returncode == 0
+        assert files_in(folder / FAULT) == {Path("notes.txt"): b"mine"}
+
+
+def test_another_tools_index_is_kept(cli, tmp_path):
+    (tmp_path / "findings.json").write_text('{"faults": []}')
+    assert cli("fuzz", "--graphs=1", f"--output_dir={tmp_path}").status == 2
+    assert (tmp_path / "findings.json").read_text() == '{"faults": []}'
 
 
 def test_the_manual_counts_the_kinds_of_op_and_the_graphs_have_them(tf):

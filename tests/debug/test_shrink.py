@@ -12,6 +12,8 @@ import pytest
 from editing import edited, rescale, scale_weights, weights
 
 from benchmarks.shrinking import FAULTS, write_network
+from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._debug.shrinking.made_up import made_up_forms
 from tflite_testing._model.flatbuffer import Flatbuffer
 
 INT8 = "--quantization=int8"
@@ -128,6 +130,61 @@ def test_a_dropped_bias_is_not_given_away(lab, tf, shrink):
     assert "No weight of the original" in readme(folder) and np.array_equal(values * 8, np.rint(values * 8))
 
 
+def constants(path):
+    model = Flatbuffer.read(path)
+    return np.concatenate([model.data(tensor.buffer).view("float32") for tensor in model.constants(0).values()])
+
+
+def test_the_ratio_of_two_constants_gives_no_weight_away(lab, shrink):
+    gains = [1.2345, 1.7654, 1.4321]
+    right, wrong = (lab.convert(lab.save(lambda x, g=g: {"y": x * g}, x=[3])) for g in (gains, [2.0, 2.0, 2.0]))
+    folder = shrink(f"--reference_tflite_model={right}", f"--tflite_model={wrong}")
+    ratios = constants(folder / "reference.tflite") / constants(folder / "model.tflite")
+    assert "No weight of the original" in readme(folder) and not np.isclose(2 * ratios[:, None], gains, 0.01).any()
+
+
+def test_small_integer_weights_and_real_samples_are_said_to_remain(lab, cli, tmp_path):
+    right, wrong = (
+        lab.convert(lab.save(lambda x, g=g: {"y": x * g}, x=([3], "int32"))) for g in ([31, 47, 59], [32, 48, 60])
+    )
+    np.save(data := tmp_path / "x.npy", np.int32([[1, 2, 3], [4, 5, 6]]))
+    flags = [f"--reference_tflite_model={right}", f"--tflite_model={wrong}", f"--input_data={data}"]
+    out = cli("shrink", *flags, f"--output_dir={tmp_path / 'out'}").out
+    assert "weights may remain" in out and "your real data" in out and "No weight" not in readme(tmp_path / "out")
+
+
+def test_the_places_of_zeros_are_not_called_made_up():
+    mask = np.float32([1, 0, 0, 1])
+    specimen = GraphSpecimen((), {}, frozenset(), (), {"mask": mask}, (), {}, frozenset(), b"")
+    for form in made_up_forms(specimen, ["mask"]):
+        assert bool(form.own_weights()) == np.array_equal(form.values["mask"] == 0, mask == 0)
+
+
+def test_only_an_earlier_reproducers_own_files_are_replaced(lab, cli, tmp_path):
+    right, wrong = (lab.convert(lab.save(lambda x, f=f: {"y": f(x)}, x=[1])) for f in (lab.tf.tanh, lab.tf.sin))
+    folder = tmp_path / "out"
+    words = ["shrink", f"--reference_tflite_model={right}", f"--tflite_model={wrong}", f"--output_dir={folder}"]
+
+    def assert_refused(*flags):
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        assert cli(*words, *flags).status == 2 and {path: path.read_bytes() for path in folder.iterdir()} == before
+
+    folder.mkdir()
+    (folder / "reproduce.py").write_text("print('mine')")
+    assert_refused()
+    (folder / "reproduce.py").unlink()
+    assert cli(*words).status == 0
+    assert_refused(f"--replay={folder / 'inputs.npz'}")
+    (folder / "model.pb").write_text("mine")
+    assert_refused()
+    (folder / "model.pb").rename(folder / "notes.txt")
+    text = readme(folder)
+    (folder / "README.md").write_text(f"{text}My notes.\n")
+    assert_refused()
+    (folder / "README.md").write_text(text.partition("\n[//]")[0])  # As the first release wrote it.
+    assert cli(*words).status == 0 and (folder / "notes.txt").read_text() == "mine"
+
+
 def test_an_output_of_one_value_that_int8_ruins(lab, tf, shrink):
     source = lab.save(lambda x: {"y": tf.math.log(tf.exp(9 * tf.reduce_sum(x, 1)) + 1e-9) * tf.cos(x[:, 0])}, x=[1, 4])
     assert len(kernels(shrink(f"--tensorflow_model={source}", INT8))) <= 3
@@ -150,6 +207,7 @@ def test_a_wrong_scale_that_rounding_would_hide_is_shown_in_the_constant(lab, sh
     folder = shrink(f"--tensorflow_model={net}", f"--tflite_model={wrong}")
     assert kernels(folder) == ["CONV_2D"] and "has a wrong constant" in readme(folder)
     assert "The constant" in reproduce(folder).stdout
+    assert "No weight" not in readme(folder) and "the scales of its quantized constants" in readme(folder)
 
 
 def test_a_wrong_int8_kernel_keeps_its_calibration(lab, tf, shrink):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import write_bytes
+from tflite_testing._base.junit_file import requested_junit_path, write_junit
 from tflite_testing._base.options import DeviceOptions
 from tflite_testing._base.parsing import parse_choice
 from tflite_testing._base.sharding import bazel_shard
@@ -71,8 +71,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         print("FAIL: to accept a new fault, put its name on a line of a file, and give that as known_faults.")
     else:
         print("PASS: no new fault.")
-    if junit_path := os.environ.get("XML_OUTPUT_FILE"):
-        write_bytes(Path(junit_path), junit_xml("random graphs", _junit_cases(ledger, is_vacuous)))
+    if junit_path := requested_junit_path():
+        write_junit(junit_path, junit_xml("random graphs", _junit_cases(ledger, is_vacuous)))
     return int(is_vacuous or bool(ledger.unknown()))
 
 

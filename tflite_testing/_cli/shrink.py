@@ -13,6 +13,7 @@ from absl.flags import FlagValues
 from tflite_testing._base.errors import RequestError
 from tflite_testing._cli import diff
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._modeltests.request import ModelTestRequest
 
 _NEXT_TEST = 3  # For `<name>.shrink`, which tries each test of a macro in turn.
 
@@ -29,7 +30,6 @@ def define_flags(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._check.session import Session
-    from tflite_testing._debug.shrinking.reproducer import is_free_for_reproducer
     from tflite_testing._modeltests.shrink import shrink_test
 
     flag_tools.refuse_arguments(arguments)
@@ -39,11 +39,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             raise RequestError("--test is for `bazel run <name>.shrink`. Here, give the flags of the red test.")
         return _NEXT_TEST
     folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_dir.strip())
-    read = (request.reference.source.tensorflow_model, *vars(request.reference.models).values())
-    if not is_free_for_reproducer(folder) or any(
-        isinstance(one, Path) and folder.resolve() in one.resolve().parents for one in read
-    ):
-        raise RequestError(f"--output_dir is {folder}, which holds files of yours. Name a new folder.")
+    _check_folder(folder, request)
     # A converter that crashes takes its worker along, and a new one should not have to import TensorFlow.
     with Session(
         share_tensorflow=request.reference.source.tensorflow_model is not None, echo_logs=flags.verbose
@@ -52,4 +48,19 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             return 0
     if request.build.test_suffix:
         return _NEXT_TEST
-    raise RequestError("The model converts, runs and matches its reference, so there is nothing to shrink.")
+    raise RequestError(
+        "There is nothing to shrink: the model converts and runs, and no output has wrong values. "
+        "For its verdict, which covers its interface and its baseline too, run diff."
+    )
+
+
+def _check_folder(folder: Path, request: ModelTestRequest) -> None:
+    from tflite_testing._debug.shrinking.ownership import check_replaceable, own_files
+    from tflite_testing._modeltests.own_files import is_read
+
+    check_replaceable(folder)
+    earlier = own_files(folder)
+    if folder.exists() and not earlier and any(folder.iterdir()):
+        raise RequestError(f"--output_dir is {folder}, which holds files of yours. Name a new folder.")
+    if read := sorted(name for name in earlier if is_read(request, folder / name)):
+        raise RequestError(f"--output_dir is {folder}, whose {read[0]} is an input of this command. Name a new folder.")

@@ -19,6 +19,7 @@ from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices
 from tflite_testing._modeltests.checker import Checker
 from tflite_testing._modeltests.model_test import obtain_model
+from tflite_testing._modeltests.own_files import sample_paths
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._source.load import OpenSource
@@ -42,15 +43,23 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
         except KeyboardInterrupt:
             write_reproducer(folder, shrinker.best, bench.device, is_final=False)
             print(f"Stopped at {_size(shrinker.best)}. The best so far is in {folder}.")
+            _warn_of_leftovers(shrinker.best, request)
             raise
     write_reproducer(folder, best, bench.device, is_final=True)
     print(f"Shrunk to {_size(best)} in {shrinker.tries} tries: {listed_names(op_names(best))}.")
-    if best.specimen.own_weights() or best.specimen.hidden_weights():
-        print("Some of your weights may remain in it. Its README says which.")
+    _warn_of_leftovers(best, request)
     if not bench.device.options.runtime_python and not reproduces(folder):
         print("Note: reproduce.py does not show the fault here, as when the model needs a Flex delegate.")
     print(f"Wrote {folder}. See its README.md, and run its reproduce.py.")
     return True
+
+
+def _warn_of_leftovers(outcome: FailingSpecimen, request: ModelTestRequest) -> None:
+    specimen = outcome.specimen
+    if specimen.own_weights() or specimen.possible_weights():
+        print("Some of your weights may remain in it. Its README says which.")
+    if (sample_paths(request) or request.reference.run.replay) and specimen.inputs.keys() - specimen.made_up:
+        print("It holds your real data, or values computed from it. Check before you share it.")
 
 
 def _first_failure(request: ModelTestRequest, session: Session) -> Failure | None:

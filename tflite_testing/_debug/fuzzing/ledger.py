@@ -1,7 +1,7 @@
 """What a run of random graphs has found so far, and its folder of reproducers. Batches are added in their order."""
 
+import contextlib
 import json
-import shutil
 import signal
 from collections import Counter
 from collections.abc import Mapping
@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import write_bytes, write_text
+from tflite_testing._base.files import write_text
 from tflite_testing._base.prose import counted, first_few
 from tflite_testing._debug.fuzzing.examiner import Examined, FuzzRequest, GraphFailure
 from tflite_testing._debug.fuzzing.known_names import KnownNames
+from tflite_testing._debug.shrinking.ownership import check_replaceable, remove_reproducer, replace_reproducer
 from tflite_testing._faults.catalogue import FAULTS
 from tflite_testing._process.child import INTERRUPTS
 
@@ -48,14 +49,20 @@ class FoundFault:
 
 class Ledger:
     def __init__(self, request: FuzzRequest, folder: Path, known_names: KnownNames) -> None:
-        """It takes the place of an earlier run's findings."""
+        """Removes an earlier run's findings, but not the files that the user has put among them."""
         self._request, self.folder, self._known_names = request, folder, known_names
         self.findings: dict[str, FoundFault] = {}
         self.counts: Counter[str] = Counter()
         self.kernels: set[str] = set()
         self._saved: dict[str, int] = {}
-        for name in _earlier_faults(folder):
-            shutil.rmtree(folder / name, ignore_errors=True)
+        earlier = _earlier_faults(folder)
+        for name in earlier:
+            check_replaceable(folder / name)
+        for name in earlier:
+            remove_reproducer(folder / name)
+            with contextlib.suppress(OSError):
+                (folder / name).rmdir()
+        self._kept = [name for name in earlier if (folder / name).exists()]
         self.save(is_finished=False)
 
     @property
@@ -106,9 +113,8 @@ class Ledger:
         heading, _, rest = files["README.md"].decode().partition("\n\n")
         graph = "\n".join(["The graph, in `tf.raw_ops`:\n", *(f"    {line}" for line in finding.example.listing)])
         files["README.md"] = "\n\n".join([heading, *self._paragraphs(finding), graph, "It shows as:", rest]).encode()
-        shutil.rmtree(folder, ignore_errors=True)
-        for name, content in files.items():
-            write_bytes(folder / name, content)
+        with contextlib.suppress(RequestError):  # The user has edited it during this run, so it stays as it is.
+            replace_reproducer(folder, files)
 
     def _paragraphs(self, finding: FoundFault) -> list[str]:
         name, numbers = finding.example.name, ", ".join(map(str, finding.numbers))
@@ -142,14 +148,18 @@ class Ledger:
             "outcomes": {name: self.counts[name] for name in OUTCOMES},
             "builtin_ops": sorted(self.kernels),
             "faults": faults,
+            "kept_folders": self._kept,
         }
 
 
 def _earlier_faults(folder: Path) -> list[str]:
     """The subfolders that an earlier run wrote. Raises RequestError if anything of the user's could be lost."""
-    present = [path.name for path in folder.glob("*") if path.is_dir()]
+    present = sorted(path.name for path in folder.glob("*") if path.is_dir())
     try:
-        listed = {one["name"] for one in json.loads((folder / INDEX).read_bytes())["faults"]}
+        index = json.loads((folder / INDEX).read_bytes())
+        if not {"version", "seed", "outcomes", "builtin_ops"} <= set(index):
+            raise ValueError
+        listed = {*(fault["name"] for fault in index["faults"]), *index.get("kept_folders", ())}
     except FileNotFoundError:
         listed = set()
     except (ValueError, KeyError, TypeError):

@@ -10,6 +10,7 @@ import numpy as np
 from tflite_testing._base.errors import Crash, ModelError
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._check.session import Session
+from tflite_testing._compare.values import finite_magnitude, largest
 from tflite_testing._debug.diagnosis.distance import BEYOND_ROUNDING, ROUND_OFF, noise_ratio
 from tflite_testing._debug.shrinking.file_tensors import (
     is_editable,
@@ -21,6 +22,7 @@ from tflite_testing._debug.shrinking.file_tensors import (
     tensor_indices,
     with_true_shapes,
 )
+from tflite_testing._debug.shrinking.leftovers import data_operands, has_trained_attributes
 from tflite_testing._debug.shrinking.specimen import Specimen, Windows
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.constants import Unauditable, read_constant
@@ -104,7 +106,7 @@ class FileSpecimen(Specimen):
         return self._constants
 
     def with_constants(self, values: Tensors) -> "FileSpecimen":
-        """The reference's constant changes too, and keeps its ratio to the model's, or a few steps of its distance."""
+        """Changes the reference's constant too, which still differs from the model's where it did."""
         ours, theirs = editable(self.model), self.reference and editable(self.reference)
         for key, new in values.items():
             if key not in tensor_indices(self.model):
@@ -136,8 +138,13 @@ class FileSpecimen(Specimen):
                 return new, np.asarray(
                     new + step * np.clip(np.rint((other - old) / step), -_MOST_STEPS, _MOST_STEPS), np.float32
                 )
-            is_lost = (old == 0) & (other != 0)
-            return np.where(is_lost, 0, new), np.where(is_lost | (other == old), new, new * (other / old))
+            # The exact ratio is a weight wherever the other side is known, so only its order of magnitude is kept.
+            is_lost, is_equal = (old == 0) & (other != 0), (other == old) | (np.isnan(other) & np.isnan(old))
+            error, size = largest(finite_magnitude(other - old)), largest(finite_magnitude(old))
+            ratio = 1 + (2.0 ** np.ceil(np.log2(error / size)) if error and size else 1)
+            return np.where(is_lost, 0, new), np.where(
+                is_lost | is_equal, new, np.where(np.isfinite(new), new * ratio, 1)
+            )
 
     def sliced(self, windows: Windows) -> "FileSpecimen":
         theirs = {self.partners.get(key, key): window for key, window in windows.items()}
@@ -153,7 +160,18 @@ class FileSpecimen(Specimen):
                 return "its subgraphs or custom ops"
             if any(one.name not in known for one in model.constants(0).values()):
                 return "constants that are packed, sparse or strings"
+            if any(has_trained_attributes(code.name) for code in model.op_codes):
+                return "its ops' options"
+            if any(tensor.is_quantized for tensor in model.constants(0).values()):
+                return "the scales of its quantized constants, which give the largest weight of each channel"
         return None
+
+    def data_operands(self) -> set[str]:
+        return data_operands(
+            (op.code.name, [model.tensor(0, index).name if index >= 0 else "" for index in op.inputs])
+            for model in filter(None, (self.model, self.reference))
+            for op in model.ops(0)
+        )
 
     def tidied(self, session: Session) -> "FileSpecimen":
         """With the shapes that the tensors now have, where a model runs, and without buffers that nothing uses."""

@@ -48,6 +48,7 @@ def file_specimen(
         renamed,
         partners,
         device,
+        fed=frozenset(samples),
     )
 
 

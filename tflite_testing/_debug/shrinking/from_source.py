@@ -70,6 +70,7 @@ def specimen_of(
     }
     return replace(
         whole,
+        fed=frozenset(fed),
         inputs={tensor: [row[tensor] for row in rows] for tensor in inputs},
         values=flat.fetch(key, samples[len(calls) - 1], constants),
         open_axes={tensor: open_axes(shapes[tensor], rows[0][tensor]) for tensor in inputs},

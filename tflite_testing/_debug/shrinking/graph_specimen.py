@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.session import Session
+from tflite_testing._debug.shrinking.leftovers import data_operands, has_trained_attributes
 from tflite_testing._debug.shrinking.specimen import Evaluated, Specimen, Windows
 
 Self = TypeVar("Self", bound="GraphSpecimen")
@@ -90,7 +91,12 @@ class GraphSpecimen(Specimen):
 
     def hidden_weights(self) -> str | None:
         has_function = any(node.op.endswith(("While", "If", "Case", "Call", "CallModule")) for node in self.nodes)
-        return "the functions that its ops call" if has_function else None
+        if has_function:
+            return "the functions that its ops call"
+        return "its ops' attributes" if any(has_trained_attributes(node.op) for node in self.nodes) else None
+
+    def data_operands(self) -> set[str]:
+        return data_operands((node.op, node.inputs) for node in self.nodes)
 
     def simpler(self) -> Sequence[Specimen]:
         fewer = [replace(self, outputs=(key,)).pruned() for key in self.outputs if len(self.outputs) > 1]

@@ -15,6 +15,7 @@ def made_up_forms(specimen: Specimen, keys: list[str]) -> Iterator[Specimen]:
     """Eighths from -1 to 1, and then with ever more of what a fault may need.
 
     That is a power of two as large as the values, no negative sign, and the zeros, infinities and NaN in their places.
+    Values that keep such a pattern do not count as made up.
     """
     for level in range(4):
         random = np.random.default_rng(level)
@@ -34,4 +35,12 @@ def made_up_forms(specimen: Specimen, keys: list[str]) -> Iterator[Specimen]:
 
         constants = {key: like([values])[0] for key, values in specimen.constants().items() if key in keys}
         inputs = {key: like(values) if key in keys else values for key, values in specimen.inputs.items()}
-        yield replace(specimen.with_constants(constants), inputs=inputs, made_up=specimen.made_up.union(keys))
+        originals = specimen.inputs | {key: [values] for key, values in specimen.constants().items()}
+        made_up = [key for key in keys if level < 2 or not any(map(_has_pattern, originals[key]))]
+        yield replace(specimen.with_constants(constants), inputs=inputs, made_up=specimen.made_up.union(made_up))
+
+
+def _has_pattern(values: np.ndarray) -> bool:
+    """Says whether the places of the zeros and other special values are information, as in a mask or a drawing."""
+    is_plain = np.isfinite(values) & (values != 0)
+    return bool(is_plain.any() and not is_plain.all())

@@ -64,10 +64,11 @@ def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Ite
     if own := specimen.own_weights():
         shapes = listed_names([f"{values.dtype}{format_shape(values.shape)}" for values in own.values()])
         yield f"**Weights of the original model remain**, in these constants: {shapes}. Check before you publish it."
-    elif hidden := specimen.hidden_weights():
-        yield f"**Weights of the original model may remain** in {hidden}. Check that you may publish them."
-    else:
-        yield "No weight of the original model remains. Any that it has are made up."
+    if places := specimen.possible_weights():
+        where = "; and in ".join(places)
+        yield f"**Weights of the original model may remain** in {where}. Check that you may publish them."
+    elif not own:
+        yield "No weight of the original model remains. Any that it has are made up, and at most of a like size."
     if specimen.inputs.keys() - specimen.made_up:
         yield "Some inputs are the original samples, or were computed from them by the original model."
     else:

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -12,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.files import write_bytes
 from tflite_testing._base.modes import BUILTIN
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec, dtype_name, is_inexact
 from tflite_testing._compare.thresholds import CONSTANT_STEPS, FLOORS_DB, RELATIVE_TOLERANCE
@@ -21,6 +21,7 @@ from tflite_testing._convert.options import INTEGER_OPS, ConversionOptions
 from tflite_testing._debug.shrinking.file_specimen import FileSpecimen
 from tflite_testing._debug.shrinking.file_tensors import real_values
 from tflite_testing._debug.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._debug.shrinking.ownership import README, SCRIPT, replace_reproducer
 from tflite_testing._debug.shrinking.readme import describe
 from tflite_testing._debug.shrinking.trial import FailingSpecimen, save_samples
 from tflite_testing._devices.protocol import Device
@@ -30,15 +31,8 @@ from tflite_testing._inputs.replay import save_replay
 from tflite_testing._model.constants import read_constant
 from tflite_testing._process.child import INTERRUPTS
 
-_SCRIPT = "reproduce.py"
 _SLOT = "SETTINGS: dict[str, Any] = {}"
-_OPTIONAL_FILES = ("model.pb", "model.tflite", "reference.tflite", "calibration.npz", "on_device.py")
 _CONVERTING_SECONDS = 60
-
-
-def is_free_for_reproducer(folder: Path) -> bool:
-    """Whether nothing of the user's own could be lost there."""
-    return not folder.exists() or (folder / _SCRIPT).exists() or not any(folder.iterdir())
 
 
 def write_reproducer(folder: Path, outcome: FailingSpecimen, device: Device, is_final: bool) -> None:
@@ -51,25 +45,23 @@ def write_reproducer(folder: Path, outcome: FailingSpecimen, device: Device, is_
         "model.pb": outcome.graph,
         "model.tflite": outcome.model and outcome.model.content[:],
         "reference.tflite": outcome.reference and outcome.reference.content[:],
-        "README.md": describe(outcome, device, is_final).encode(errors="replace"),
-        _SCRIPT: _script(outcome, device).encode(),
+        README: describe(outcome, device, is_final).encode(errors="replace"),
+        SCRIPT: _script(outcome, device).encode(),
     }
+    with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
+        save_replay(Path(scratch, "inputs.npz"), outcome.specimen.plan())
+        if outcome.conversion and outcome.conversion.calibrates:
+            save_samples(Path(scratch, "calibration.npz"), outcome.specimen)
+        files |= {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
     signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
     try:
-        for name in _OPTIONAL_FILES:
-            (folder / name).unlink(missing_ok=True)
-        for name, content in files.items():
-            if content:
-                write_bytes(folder / name, content)
-        save_replay(folder / "inputs.npz", outcome.specimen.plan())
-        if outcome.conversion and outcome.conversion.calibrates:
-            save_samples(folder / "calibration.npz", outcome.specimen)
+        replace_reproducer(folder, {name: content for name, content in files.items() if content})
     finally:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
 
 
 def reproduces(folder: Path) -> bool:
-    return subprocess.run([sys.executable, folder / _SCRIPT], capture_output=True).returncode == 1
+    return subprocess.run([sys.executable, folder / SCRIPT], capture_output=True).returncode == 1
 
 
 def _script(outcome: FailingSpecimen, device: Device) -> str:
@@ -92,7 +84,7 @@ def _script(outcome: FailingSpecimen, device: Device) -> str:
         "is_failure": outcome.symptom.kind in ("convert", "run"),
         "is_stateless": outcome.symptom.kind == "state",
     }
-    text = Path(__file__).with_name(_SCRIPT).read_text(encoding="utf-8")
+    text = Path(__file__).with_name(SCRIPT).read_text(encoding="utf-8")
     return text.replace(_SLOT, f"SETTINGS = \\\n{pprint.pformat(settings, width=110, sort_dicts=False)}")
 
 

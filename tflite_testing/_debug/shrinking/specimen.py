@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -17,7 +17,7 @@ Evaluated = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
 """For each tensor, its value in every sample and its axes of unknown size."""
 Self = TypeVar("Self", bound="Specimen")
 
-# An integer constant with no more values than this is a shape, an axis or the like, and no weight.
+# An integer constant with more values than this is no shape, axis or the like.
 MOST_SETTINGS = 8
 
 
@@ -26,12 +26,13 @@ class Specimen(abc.ABC):
     """Inputs and constants go by keys that last through every change.
 
     Each input has a value for each of the `calls`, which share one interpreter, and then any to calibrate on.
-    `made_up` are the keys whose values are no longer the user's.
+    `made_up` are the keys whose values are no longer the user's. `fed` are the inputs of the original model.
     """
 
     calls: tuple[Call, ...]
     inputs: dict[str, list[np.ndarray]]
     made_up: frozenset[str]
+    fed: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     @property
     @abc.abstractmethod
@@ -56,6 +57,10 @@ class Specimen(abc.ABC):
     @abc.abstractmethod
     def hidden_weights(self) -> str | None:
         """Where there may be weights that `constants` does not show."""
+
+    @abc.abstractmethod
+    def data_operands(self) -> set[str]:
+        """Returns the keys of the tensors that some op takes as values, and not as a shape, an axis or the like."""
 
     def simpler(self) -> Sequence["Specimen"]:
         """Forms with the same ops and values that are plainer in some other way."""
@@ -93,6 +98,15 @@ class Specimen(abc.ABC):
             for key, values in self.constants().items()
             if key not in self.made_up and (values.dtype.kind not in "iub" or values.size > MOST_SETTINGS)
         }
+
+    def possible_weights(self) -> list[str]:
+        """Returns the places, other than `own_weights`, from which a weight of the user's might be worked out."""
+        places = list(filter(None, [self.hidden_weights()]))
+        if self.data_operands() & (self.constants().keys() - self.made_up - self.own_weights().keys()):
+            places.append("its small integer constants")
+        if self.inputs.keys() - self.made_up - self.fed:
+            places.append("its inputs, which the original model computed or looked up")
+        return places
 
     def _sliced_inputs(self, windows: Windows) -> dict[str, list[np.ndarray]]:
         return {
