@@ -242,10 +242,13 @@ def test_a_fault_does_not_make_its_own_output_unmeasured(lab, tf, flag):
         assert "more noise than its rounding explains" in lab.fails("mismatch", source, *flags, model=wrong).out
 
 
-def test_an_unmeasured_output_without_an_audit_says_how_little_is_known(lab):
+def test_an_unmeasured_output_without_an_audit_does_not_pass(lab):
     source = lab.save(lambda x: {"y": x @ weights(40, 3) + 1013}, x=[1, 40])
-    assert "little is known of y" in lab.passes(source, INT8, "--input_ranges=x=-1:1", "--noaudit").out
-    assert "little is known" not in lab.passes(source, INT8, "--input_ranges=x=-1:1").out
+    ranges, model = "--input_ranges=x=-1:1", lab.convert(source, INT8, "--input_ranges=x=-1:1")
+    assert "y is not verified" in lab.fails("vacuous", source, ranges, "--noaudit", model=model).out
+    assert lab.passes(source, ranges, model=model).report["runs"][0]["outputs"][0]["unmeasured"]
+    (file := lab.folder / "halved.py").write_text("def run(inputs):\n    return inputs['x'][:, :3] / 2 + 1013\n")
+    lab.fails("vacuous", None, ranges, f"--py_srcs={file}", "--reference_function=halved:run", model=model)
 
 
 @pytest.mark.parametrize("quantization", ["dynamic", "int8"])

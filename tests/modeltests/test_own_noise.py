@@ -72,3 +72,40 @@ def test_a_column_of_round_off_raises_no_alarm_and_hides_nothing(lab, tf):
 
     lab.passes(with_residue(0.0))
     lab.fails("mismatch", with_residue(0.0), model=lab.convert(with_residue(0.05)))
+
+
+def chaotic(tf, x, seed):
+    return tf.sin(x @ weights(32, 12, seed=seed) * 1e7)
+
+
+def chaotic_column(tf, x, seed):
+    return tf.concat([x @ weights(32, 60) * 20, chaotic(tf, x, seed)[:, :1]], 1)
+
+
+def chaotic_class(tf, x, seed):
+    return tf.argmax(chaotic(tf, x, seed)[:, :2], 1)
+
+
+def chaotic_one_hot(tf, x, seed):
+    return tf.one_hot(tf.argmax(chaotic(tf, x, seed)[:, :4], 1), 200)
+
+
+def chaotic_beside_an_offset(tf, x, seed):
+    return chaotic(tf, x, seed) + 1000
+
+
+@pytest.mark.parametrize(
+    "function", [chaotic, chaotic_column, chaotic_class, chaotic_one_hot, chaotic_beside_an_offset]
+)
+def test_a_chaotic_reference_does_not_pass_other_weights(lab, tf, function):
+    source, wrong = (lab.save(lambda x, seed=seed: {"y": function(tf, x, seed)}, x=[1, 32]) for seed in (1, 2))
+    outcome = lab.fails("vacuous", source, "--delegate=none", "--input_ranges=x=-1:1", model=lab.convert(wrong))
+    assert "Output y could not be compared" in outcome.out
+
+
+def test_a_chaotic_model_does_not_excuse_itself_against_recorded_outputs(lab, tf, tmp_path):
+    np.save(tmp_path / "x.npy", weights(10, 1, 32))
+    np.save(tmp_path / "y.npy", weights(10, 1, 12, seed=3))
+    model = lab.convert(lab.save(lambda x: {"y": chaotic(tf, x * 10, 1)}, x=[1, 32]))
+    recorded = [f"--input_data={tmp_path / 'x.npy'}", f"--expected_outputs={tmp_path / 'y.npy'}"]
+    lab.fails("vacuous", None, *recorded, "--delegate=none", model=model)

@@ -20,6 +20,11 @@ REAL_SAMPLES = "Give real samples with input_data, or better ranges with input_r
 _NOTHING_FOR_COMPARE = (
     "The test is vacuous: the compare function found nothing to compare in any sample. Give real ones with input_data."
 )
+_TOO_SENSITIVE = (
+    "The reference is chaotic or ill-conditioned on these inputs, so a wrong model would look the same. Give real "
+    "samples with input_data, test an earlier tensor with output_layer or fewer steps, or leave the output out with "
+    "ignore_outputs."
+)
 
 
 @dataclass(frozen=True)
@@ -90,13 +95,18 @@ def judge(
         judges[slot].conclude() if slot in judges else _without_rule(criteria[slot], customs) for slot in criteria
     ]
     idle = customs and not any(one.calls for one in customs.values())
+    drowned = [
+        Finding("vacuous", f"Output {name} {one.inconclusive}.\n{_TOO_SENSITIVE}", (f"{key}/{name}",))
+        for (key, name), one in judges.items()
+        if one.inconclusive
+    ]
     return Judgement(
         criteria,
         None if failures else vacuous,  # A failure to run shows enough.
         tuple(map(_without_signal, outputs) if vacuous else outputs),
         witnesses={slot: one.witness for slot, one in judges.items() if one.witness},
         first_rejected=next((one.first_failure for one in customs.values() if one.first_failure), None),
-        other_findings=failures or ((Finding("vacuous", _NOTHING_FOR_COMPARE),) if idle else ()),
+        other_findings=failures or ((Finding("vacuous", _NOTHING_FOR_COMPARE),) if idle else tuple(drowned)),
     )
 
 

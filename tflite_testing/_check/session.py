@@ -16,6 +16,7 @@ from tflite_testing._convert.job import Conversion, convert
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._devices.protocol import Device
 from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._model.numerics import is_rounded
 from tflite_testing._process.pool import Workers
 from tflite_testing._process.worker import Worker
 from tflite_testing._reference.reference import Reference
@@ -50,6 +51,10 @@ class Check:
 
     def with_outputs(self, outputs: Iterable[OutputResult]) -> "Check":
         return replace(self, judgement=replace(self.judgement, outputs=tuple(outputs)))
+
+    def with_findings(self, findings: Iterable[Finding]) -> "Check":
+        others = (*self.judgement.other_findings, *findings)
+        return replace(self, judgement=replace(self.judgement, other_findings=others))
 
     def result(self) -> RunResult:
         judged: Any = {"outputs": self.judgement.outputs, "findings": self.judgement.findings(), "audit": self.audit}
@@ -97,9 +102,11 @@ class Session(Workers):
             judgement = replace(judgement, other_findings=(*judgement.other_findings, Finding("vacuous", idle)))
         check = Check(model, reference, device, recording, judgement)
         if any(output.unmeasured for output in check.judgement.outputs) and not check.judgement.vacuous:
-            from tflite_testing._check.unmeasured import confirmed
+            from tflite_testing._check.unmeasured import confirmed, unverified
 
-            return check.with_outputs(confirmed(judgement.outputs, model, recording, reference, device, self.run))
+            check = check.with_outputs(confirmed(judgement.outputs, model, recording, reference, device, self.run))
+            if not verdict.audit and is_rounded(model):
+                return check.with_findings(unverified(check.judgement.outputs))
         return check
 
     def run(self, device: Device, model: Flatbuffer, reference: Reference) -> Recording:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tflite_testing._base.calls import Call
-from tflite_testing._base.results import OutputResult
+from tflite_testing._base.results import Finding, OutputResult
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.running import Recording
-from tflite_testing._compare.thresholds import PART_SLACK_DB
+from tflite_testing._compare.thresholds import LEAST_UNAUDITED_DB, PART_SLACK_DB
 from tflite_testing._compare.values import absolute_error, decibels, finite_magnitude, power
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import on_host_for
@@ -65,6 +65,22 @@ def confirmed(
     except Unauditable:
         return list(outputs)
     return [_too_noisy(one) if one in noises else one for one in outputs]
+
+
+def unverified(outputs: Sequence[OutputResult]) -> list[Finding]:
+    """Returns a finding for each output that only an audit of the graph could verify, for a model that had none."""
+    return [
+        Finding(
+            "vacuous",
+            f"Output {output.name} is not verified: the synthetic samples vary it so little that rounding drowns it "
+            f"(SQNR {output.sqnr_db:.1f} dB), and the graph was not compared with the float model.\n"
+            "Give real samples with input_data. Or let the audit run: it needs the source, or the float file as "
+            "reference_tflite_model.",
+            (f"{output.signature}/{output.name}",),
+        )
+        for output in outputs
+        if output.unmeasured and output.verdict == "match" and (output.sqnr_db or 0) < LEAST_UNAUDITED_DB
+    ]
 
 
 def _by_quantization(model: Flatbuffer, reference: Reference, device: Device, run: Run) -> _Pairs:

@@ -19,6 +19,7 @@ from tflite_testing._compare.noise import SignalToNoise
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.thresholds import FLOORS_DB
+from tflite_testing._compare.tolerated import ToleratedErrors
 from tflite_testing._compare.values import absolute_error, as_float, finite_magnitude, power, structure_difference
 from tflite_testing._model.numerics import Numerics
 
@@ -87,7 +88,10 @@ class OutputJudge:
         self._movement = (
             Movement() if criteria.numerics.quantization and not isinstance(self._rule, Closeness) else None
         )
-        self._noise, self._excused = noise if criteria.limits.max_mismatch_fraction is None else None, 0
+        self._noise = noise if criteria.limits.max_mismatch_fraction is None else None
+        self._tolerated = ToleratedErrors(self._profile)
+        self._samples = 0
+        self.inconclusive: str | None = None  # Why the output was not compared. `conclude` sets it.
         self._unexplained: Call | None = None  # The first call that noise did not excuse.
         self._malformed: Witness | None = None
         self._worst: dict[bool, Witness] = {}  # On fresh interpreters, and on repeated calls.
@@ -102,6 +106,7 @@ class OutputJudge:
             return
         if call.kind == ALL_ZERO and is_inexact(self._profile.dtype):
             actual = np.where(np.isfinite(expected), actual, expected)  # No finite answer, so nothing to hold it to.
+        self._samples += call.ordinary and not call.again
         actual = self._without_noise(call, expected, actual)
         badness = self._rule.add(call, expected, actual)
         if self._rule.name == "exact" and self._unexplained not in (None, call):
@@ -128,7 +133,7 @@ class OutputJudge:
             self._noise, self._unexplained = None, call
             if self._rule.name != "exact":
                 return actual
-        self._excused += int(np.count_nonzero(wrong & ~left))
+        self._tolerated.add(call, expected, actual, wrong & ~left)
         return np.where((wrong & ~left).reshape(actual.shape), expected, actual)
 
     @property
@@ -163,9 +168,12 @@ class OutputJudge:
             )
         if result.verdict == "mismatch":
             return result
-        if self._excused:
-            noise = f"{self._excused:,} that differ by no more than the reference's own noise at their places"
-            result = replace(result, summary=f"{result.summary}, but for {noise}", excused_values=self._excused)
+        if count := self._tolerated.count:
+            self.inconclusive = self._tolerated.too_many(self._samples)
+            if self.inconclusive:
+                return replace(result, verdict="unchecked", summary=self.inconclusive, excused_values=count)
+            noise = f"{count:,} that differ by no more than the reference's own noise at their places"
+            result = replace(result, summary=f"{result.summary}, but for {noise}", excused_values=count)
         if self._stuck(result):
             return result.judged(False, f"is the same for every sample while its reference varies ({result.summary})")
         return replace(result, verdict="unchecked") if self._criteria.unchecked else result

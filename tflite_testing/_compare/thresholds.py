@@ -41,6 +41,27 @@ NOISE_ALLOWANCE = 2
 LONG_SUM = 64
 # And a wrong floor under a logarithm by more than this share.
 MOST_ZERO_SHARE = 0.05
+# Values are drowned if their tolerated errors leave less than this SQNR. Correct conversions of a log-mel front end
+# and of (x + 1e4) - 1e4 keep about 40 dB or more, chaotic ones have 0 dB, and a gain that is off by 5% gives 26 dB.
+DROWNED_DB = 30.0
+# A sample is lost if more than this share of its values are drowned. A correct (1 - tanh(8x)) * exp(16x) has 38%.
+DROWNED_VALUES = 0.5
+# Or if this share of them lie where the sample before had its own, as in one chaotic column.
+SAME_ELEMENTS = 0.75
+# Unless they are this far below the whole output. The zeros of a distance matrix are all round-off, at 72 dB.
+NEGLIGIBLE_DB = 60.0
+# Near ties flip a whole sample now and then. With more than this share of samples lost, the output was not compared.
+DROWNED_SAMPLES = 0.25
+
+# Two runs of the reference on one sample
+
+# Threads change a float by less than its tolerance, except where a difference cancels. So an output is random if this
+# share of its values change by more, or if the RMS of the change is this share of its size.
+RERUN_SHARE = 0.25
+RERUN_ERROR = 2e-3
+# Round-off flips fewer than this share of indices. It may move any integer by 1 in an output of this size.
+RERUN_FLIPS = 0.01
+FINE_INTEGERS = 100
 
 # The audit
 
@@ -55,6 +76,8 @@ KERNEL_STEPS = 1.01
 
 # Sound conversions of ResNet-18, MobileNetV2 and MiniLM lie above these, and ruined ones near 0 dB.
 FLOORS_DB = {"float16": 35.0} | dict.fromkeys(("dynamic", "int8", "int16x8"), 15.0)
+# An unmeasured output passes on its audit. Without one it needs this much: an error of half its signal gives 6 dB.
+LEAST_UNAUDITED_DB = 9.0
 # A part of the samples or of the values is judged too, and a sound one can be this much noisier than the whole.
 PART_SLACK_DB = 6.0
 # Hard inputs lie far from what a model is made for.

@@ -10,8 +10,8 @@ from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.session import Check, Session
 from tflite_testing._compare.closeness import round_up
-from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
-from tflite_testing._compare.values import largest_error
+from tflite_testing._compare.thresholds import DROWNED_DB, NOISE_ALLOWANCE
+from tflite_testing._compare.values import decibels, finite_magnitude, largest, largest_error
 from tflite_testing._debug.advice import Converter, with_advice
 from tflite_testing._debug.diagnosis.case import FailingCase, FailingGraph, Lead
 from tflite_testing._debug.diagnosis.diagnose import diagnose
@@ -141,11 +141,6 @@ def _remarks(
 ) -> tuple[bool, tuple[str, ...]]:
     """Whether TensorFlow's own noise accounts for an output's mismatch, and what it says about it."""
     name, ops = output.name, ", ".join(noise.random_ops)
-    if name in noise.unrepeatable:
-        return True, (
-            f"The reference differs from itself when it is run again, because of the random op {ops}. "
-            f'No comparison can judge this output: add ignore_outputs = ["{name}"].',
-        )
     said = (f"The model draws random numbers ({ops}). If {name} depends on them, use ignore_outputs.",) if ops else ()
     if name not in noise.floor or output.largest_error is None or not is_inexact(dtype_name(expected[name])):
         return False, said
@@ -156,5 +151,8 @@ def _remarks(
     if not 0 < error <= NOISE_ALLOWANCE * floor < math.inf:
         return False, (*said, f"The error of {error:.2g} is not round-off: {measured}." if error else f"{measured}.")
     atol = round_up(NOISE_ALLOWANCE * max(output.largest_error, floor))
-    advice = f'To accept it, add atol = {{"{name}": {atol:g}}} or --atol={name}={atol:g}.'
+    if decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < DROWNED_DB:
+        advice = "A tolerance that large would pass a wrong model too. Test an earlier tensor, with output_layer."
+    else:
+        advice = f'To accept it, add atol = {{"{name}": {atol:g}}} or --atol={name}={atol:g}.'
     return True, (*said, f"The error of {error:.2g} is within TensorFlow's own noise: {measured}. {advice}")

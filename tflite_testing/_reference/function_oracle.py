@@ -33,6 +33,12 @@ class FunctionOracle:
     def traits(self, key: str) -> Traits:
         return Traits()
 
+    def random_nodes(self, key: str) -> dict[str, list[str]]:
+        return {}
+
+    def may_be_random(self, key: str) -> bool:
+        return True
+
     def reset(self) -> None:
         pass
 
@@ -70,7 +76,7 @@ class FunctionOracle:
     def _array(self, value: Any, spec: TensorSpec) -> np.ndarray:
         where = f"reference_function: the output {spec.name} of {self._name}"
         try:
-            array = np.asarray(value)
+            array = np.asarray(value).copy()  # The function may fill the same buffer again.
         except Exception as error:  # As of a PyTorch tensor that needs its gradient.
             raise RequestError(f"{where} is no array: {error}") from None
         return fit_dtype(array, spec.dtype, where)

@@ -1,6 +1,7 @@
 """Runs a test's plan on the reference, and writes the outputs to a store. All this runs in a worker."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -20,6 +21,7 @@ from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._reference import interface
 from tflite_testing._reference.rejection import explain_rejection
+from tflite_testing._reference.repeatability import RandomOutput, Reruns
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreWriter, TooLarge
 from tflite_testing._reference.zero_sample import is_an_answer, zero_slack
@@ -28,6 +30,7 @@ MAX_CACHED_BYTES = 256 << 20
 _LOOKUP_SAMPLES = 100
 _LONG_ROUNDS = 64  # Longer than the memory of most streaming filters.
 _WARM_UP_SECONDS = 30
+_CALLS_IN_A_ROW = 20
 
 
 def record_reference(
@@ -49,6 +52,8 @@ class _Recorder:
         self._writer = writer
         self._notes: list[str] = []
         self._unjudged: Counter[tuple[str, str, str]] = Counter()
+        self._random_nodes = functools.cache(oracle.random_nodes)
+        self._reruns = Reruns(self._random_nodes)
 
     def record(self, model: Mapping[str, Signature] | None, identity: str | None) -> None:
         signatures = self._tested_signatures()
@@ -56,6 +61,7 @@ class _Recorder:
         stateless = not any(trait.stateful or trait.random_ops for trait in traits)
         binding = interface.bind_request(self._request, signatures, model)
         shapes, guesses, slack, long_rounds = {}, {}, {}, 0
+        random_outputs: list[RandomOutput] = []
         if binding.runnable:
             plan = interface.plan_for(binding, self._request.inputs, self._request.run)
             for key, samples in plan.samples.items():
@@ -65,6 +71,7 @@ class _Recorder:
             has_state = any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits)
             plan.long_rounds = long_rounds = _LONG_ROUNDS if has_state and not self._request.inputs.plain else 0
             self._play(plan, stateless)
+            random_outputs = self._reruns.random_outputs() + self._seeded_outputs(plan)
             slack = self._zero_slack(plan)
             self._note_missed_lookups(plan, signatures)
         for (key, kind, reason), count in self._unjudged.items():
@@ -83,6 +90,7 @@ class _Recorder:
                 "guesses": guesses,
                 "long_rounds": long_rounds,
                 "zero_slack": slack,
+                "random_outputs": [dataclasses.asdict(output) for output in random_outputs],
                 "notes": self._notes,
                 "tensorflow": tensorflow and tensorflow.__version__,
                 "request": identity,
@@ -142,18 +150,40 @@ class _Recorder:
         return slack
 
     def _play(self, plan: Plan, stateless: bool) -> None:
-        for episode in plan.episodes():
+        for number, episode in enumerate(plan.episodes()):
             self._oracle.reset()
             latest: dict[str, Tensors] = {}
+            # Randomness may show in only some samples, so all run twice unless the reference is known to have none.
+            may_differ = self._reruns.differ or any(self._oracle.may_be_random(call.signature) for call in episode)
+            to_rerun = []
             for call in episode:
                 key = interface.record_key(call, stateless)
-                if key not in self._writer and (outputs := self._answer(latest, call, plan)) is not None:
+                inputs = None if key in self._writer else plan.fed_inputs(call, latest)
+                if inputs is not None and (outputs := self._answer(latest, call, inputs, plan)) is not None:
                     self._writer.put(key, outputs)
+                    if (may_differ or not number) and not call.depth:
+                        to_rerun.append((call, inputs, outputs))
                 elif call.depth:
                     break
+            self._oracle.reset()
+            for call, inputs, outputs in to_rerun:
+                with contextlib.suppress(InputsRejected):
+                    self._reruns.add(call, outputs, self._run(call.signature, inputs))
 
-    def _answer(self, latest: dict[str, Tensors], call: Call, plan: Plan) -> Tensors | None:
-        inputs = plan.fed_inputs(call, latest)
+    def _seeded_outputs(self, plan: Plan) -> list[RandomOutput]:
+        """Returns the outputs that a random op changes from one call to the next, with no reset between them."""
+        reruns = Reruns(self._random_nodes, seeded=True)
+        for key in dict.fromkeys(call.signature for call in plan.calls()):
+            names = [name for name, ops in self._random_nodes(key).items() if ops]
+            calls = (call for call in plan.calls() if call.signature == key and call.ordinary and call.fresh)
+            self._oracle.reset()
+            for call in itertools.islice(calls, _CALLS_IN_A_ROW if names else 0):
+                with contextlib.suppress(InputsRejected):
+                    first, second = (self._run(key, plan.inputs(call)) for _ in range(2))
+                    reruns.add(call, {name: first[name] for name in names}, second)
+        return reruns.random_outputs()
+
+    def _answer(self, latest: dict[str, Tensors], call: Call, inputs: Tensors, plan: Plan) -> Tensors | None:
         try:
             outputs = latest[call.signature] = self._run(call.signature, inputs)
         except InputsRejected as rejection:

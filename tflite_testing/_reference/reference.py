@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO, Call
+from tflite_testing._base.calls import ALL_ZERO, Call, Slot
 from tflite_testing._base.errors import Crash, ModelError, RequestError
+from tflite_testing._base.names import spellings
 from tflite_testing._base.tensors import Tensors, TensorSpec
 from tflite_testing._compare.profile import Profile, profile_of
 from tflite_testing._inputs.plan import Plan, SomeEpisodes
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import rounds_alike, state_ops
+from tflite_testing._model.numerics import keeps_state, rounds_alike, state_ops
 from tflite_testing._process.child import Resident, WorkerError
 from tflite_testing._process.worker import Worker
 from tflite_testing._reference import interface
@@ -28,6 +29,7 @@ from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.function_oracle import FunctionOracle
 from tflite_testing._reference.own_noise import unexplained
 from tflite_testing._reference.recorder import record_reference
+from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreReader
 from tflite_testing._reference.tflite_oracle import TfliteOracle, selected_signatures
@@ -110,9 +112,29 @@ def open_reference(
     ignored: tuple[str, ...] = (),
     cache: Path | None = None,
 ) -> Reference:
-    """`source` saves loading it again. `ignored` are outputs that need not have been recorded."""
+    """Returns the reference for a model. Raises ModelError if it differs from itself in an output not `ignored`.
+
+    `source` saves loading it again. `ignored` outputs need not have been recorded either.
+    """
     if request.models.expected_outputs:
         return _RecordedReference(request, model, ignored)
+    reference = _computed_reference(worker, request, model, source, cache)
+    links, random = reference.binding.links, dict[Slot, RandomOutput]()
+    for output in reference.random_outputs:
+        link = links.get(output.signature)
+        # A model with state may draw the same seeded numbers.
+        if link and output.name in link.outputs and not (output.seeded and keeps_state(model)):
+            spec = link.reference.outputs[output.name]
+            if not set(ignored).intersection(spellings(output.signature, spec)):
+                random.setdefault((output.signature, output.name), output)
+    if random:
+        raise ModelError("mismatch", explain_randomness(list(random.values()), request, len(links) > 1))
+    return reference
+
+
+def _computed_reference(
+    worker: Worker, request: ReferenceRequest, model: Flatbuffer, source: OpenSource | None, cache: Path | None
+) -> "_StoredReference":
     oracle: Resident[Any]
     if not request.is_tensorflow:
         if request.models.reference_function and state_ops(model):  # Only a first call has the function's answer.
@@ -167,6 +189,7 @@ class _StoredReference(Reference):
         super().__init__(binding, source.loaded if source else _other_oracle(request, model), source)
         self.stateless, self.notes, self.tensorflow_version = header["stateless"], header["notes"], header["tensorflow"]
         self.rounds, self._zero_slack = header["rounds"], header["zero_slack"]
+        self.random_outputs = [RandomOutput(**fields) for fields in header["random_outputs"]]
         other = request.models.reference_tflite_model
         self.rounds_as_the_model = other is not None and rounds_alike(model, Flatbuffer.read(other))
         self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]

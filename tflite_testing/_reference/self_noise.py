@@ -1,4 +1,4 @@
-"""How far TensorFlow differs from itself: when run again, and when its inputs move by one unit in the last place."""
+"""Measures how far TensorFlow's outputs change when its inputs change by one unit in the last place."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,6 @@ from tflite_testing._compare.values import largest_error
 from tflite_testing._inputs.plan import FixedPlan
 
 _NUDGED_RUNS = 4
-_REPEATED_RUNS = 3
 _NUDGEABLE = (np.float16, np.float32, np.float64)
 
 
@@ -19,7 +18,6 @@ _NUDGEABLE = (np.float16, np.float32, np.float64)
 class SelfNoise:
     """By output name. `floor` is empty if no input can be nudged."""
 
-    unrepeatable: tuple[str, ...]
     random_ops: tuple[str, ...]
     floor: dict[str, float]
 
@@ -28,21 +26,19 @@ def measure_self_noise(source: Any, plan: FixedPlan, expected: Tensors, nudge: b
     """Runs in a worker. `expected` is what the episode's last call gave before."""
     random = np.random.default_rng(0)
 
-    def distances(nudged: bool) -> dict[str, float]:
+    def distances() -> dict[str, float]:
         source.reset()
-        outputs = plan.last_outputs(source.run, lambda value: _nudge(value, random) if nudged else value)
+        outputs = plan.last_outputs(source.run, lambda value: _nudge(value, random))
         return {name: largest_error(expected[name], outputs[name]) for name in expected}
 
     random_ops = tuple(sorted({op for call in plan.episode for op in source.traits(call.signature).random_ops}))
-    again = [distances(False) for _ in range(_REPEATED_RUNS if random_ops else 0)]
-    unrepeatable = tuple(name for name in expected if any(run[name] > 0 for run in again))
     has_floats = any(value.dtype in _NUDGEABLE for call in plan.episode for value in plan.inputs(call).values())
     try:
-        nudged = [distances(True) for _ in range(_NUDGED_RUNS if nudge and has_floats else 0)]
+        nudged = [distances() for _ in range(_NUDGED_RUNS if nudge and has_floats else 0)]
     except InputsRejected:  # A value at the very edge of what it takes.
         nudged = []
     source.reset()
-    return SelfNoise(unrepeatable, random_ops, {name: max(run[name] for run in nudged) for name in expected if nudged})
+    return SelfNoise(random_ops, {name: max(run[name] for run in nudged) for name in expected if nudged})
 
 
 def _nudge(values: np.ndarray, random: np.random.Generator) -> np.ndarray:

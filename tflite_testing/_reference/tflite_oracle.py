@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -16,10 +17,13 @@ from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._model.constants import with_nudged_weights
 from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import is_rounded, state_ops
+from tflite_testing._model.layer_names import label_with_layer
+from tflite_testing._model.numerics import is_rounded, outputs_reached, state_ops
 from tflite_testing._reference.binding import bind, real_valued
 from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
 from tflite_testing._source.graph_walk import Traits
+
+_RANDOM_KERNEL = re.compile(r"(Flex)?(random.*|multinomial|truncatednormal)", re.IGNORECASE)
 
 
 def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str, Signature]:
@@ -68,6 +72,18 @@ class TfliteOracle:
 
     def traits(self, key: str) -> Traits:
         return self._traits
+
+    def random_nodes(self, key: str) -> dict[str, list[str]]:
+        """Describes the random ops behind each output."""
+        model, link = self._loaded.model, self._links[key]
+        reach = {op: outputs_reached(model, op) for op in model.all_ops() if _RANDOM_KERNEL.fullmatch(op.code.name)}
+        return {
+            name: [label_with_layer(model, op) for op in reach if (link.model_key, spec.name) in reach[op]]
+            for name, spec in link.outputs.items()
+        }
+
+    def may_be_random(self, key: str) -> bool:
+        return any(code.custom or _RANDOM_KERNEL.fullmatch(code.name) for code in self._loaded.model.op_codes)
 
     def reset(self) -> None:
         self._loaded.reset()

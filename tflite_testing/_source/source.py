@@ -15,6 +15,7 @@ from tflite_testing._inputs.ranges import Guess
 from tflite_testing._source import graph_walk
 from tflite_testing._source.front import may_have_front, read_front
 from tflite_testing._source.graph_walk import Traits
+from tflite_testing._source.randomness import random_nodes
 from tflite_testing._source.rounding import with_moving_results
 from tflite_testing._tf.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._tf.private import tf
@@ -56,6 +57,13 @@ class Source:
         if key not in self._traits:
             self._traits[key] = graph_walk.traits_of(filter(None, map(find_op_def, self.op_types(key))))
         return self._traits[key]
+
+    def random_nodes(self, key: str) -> dict[str, list[str]]:
+        """Describes the random ops behind each output."""
+        return random_nodes(self, key)
+
+    def may_be_random(self, key: str) -> bool:
+        return bool(self.traits(key).random_ops)
 
     def run(self, key: str, inputs: Tensors) -> Tensors:
         return self.fetch(key, inputs, self.endpoints[key].outputs)

@@ -10,6 +10,7 @@ from tflite_testing._check.audit.op_models import OpModels, make_op_models
 from tflite_testing._check.audit.wiring import Locate, WiringAudit
 from tflite_testing._check.audit_fault import AuditFault
 from tflite_testing._check.session import Check, Session
+from tflite_testing._check.unmeasured import unverified
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.table import on_host_for
 from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes
@@ -77,8 +78,9 @@ class Auditor:
             not_audited=tuple(omissions),
             **(constants.figures() if constants else {}),
         )
-        others = (*check.judgement.other_findings, *findings, *wiring)
-        check = replace(check, judgement=replace(check.judgement, other_findings=others), audit=result)
+        check = replace(check.with_findings((*findings, *wiring)), audit=result)
+        if in_float is None and check.passed:
+            return check.with_findings(unverified(check.judgement.outputs))
         return check if result.passed else self._with_cause(check, faults, in_float)
 
     def _check_wiring(self, check: Check, verdict: VerdictOptions, spoilt: set[str], omissions: list[str]) -> Check:

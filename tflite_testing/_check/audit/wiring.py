@@ -39,6 +39,7 @@ class WiringAudit:
         self.constants = ConstantAudit(model, float_model)
         self._rewritten = self._rewrite(self.constants.original)
         self.constants.audit_unrounded()
+        self._float_reference: Reference | None = None
 
     def check(self, quantized: Check, episodes: int, verdict: VerdictOptions) -> Check:
         """Raises Unauditable if a difference would show nothing."""
@@ -46,6 +47,7 @@ class WiringAudit:
             raise Unauditable("the model rounds in FakeQuant ops")
         reference = quantized.reference
         if reference.rounds or self._request.models.expected_outputs:  # Errors of its own would hide the model's.
+            self._float_reference = self._float_reference or self._open_float_reference(verdict.ignore_outputs)
             reference = self._float_reference
         reference = reference.for_float_model(episodes)
         limits = {name: values for name, values in verdict.limits.items() if name in _FLOAT_LIMITS}
@@ -60,6 +62,8 @@ class WiringAudit:
         check = self._session.check(self._rewritten, reference, on_host_for(quantized.device), verdict)
         if failure := check.recording.failure:
             raise Unauditable(f"the model does not run in float ({failure.message.rstrip('.')})")
+        if check.judgement.findings() and all(finding.kind == "vacuous" for finding in check.judgement.findings()):
+            raise Unauditable("round-off alone changes the reference too much")
         if check.judgement.findings() and self.constants.unpaired and self._unpaired_explain(check, verdict):
             raise Unauditable("the rounding of the constants without a counterpart explains its difference in float")
         return check
@@ -98,10 +102,9 @@ class WiringAudit:
     def _float_model(self) -> Flatbuffer:
         return pack_used(in_float(self._given)) if is_rounded(self._given) else self._given
 
-    @functools.cached_property
-    def _float_reference(self) -> Reference:
+    def _open_float_reference(self, ignored: tuple[str, ...]) -> Reference:
         request = replace(self._request, models=ModelOptions(b"", self._float_model.content[:]))
-        reference = open_reference(self._session.worker(), request, self._rewritten)
+        reference = open_reference(self._session.worker(), request, self._rewritten, ignored=ignored)
         if reference.binding.differences:
             raise Unauditable("the float model has other inputs or outputs")
         return reference

@@ -1,0 +1,124 @@
+"""Finds the outputs in which a reference differs from itself, and explains why nothing can be compared with them."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflite_testing._base.calls import Call, Slot
+from tflite_testing._base.prose import first_few
+from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact, is_integer
+from tflite_testing._compare.thresholds import FINE_INTEGERS, RERUN_ERROR, RERUN_FLIPS, RERUN_SHARE
+from tflite_testing._compare.values import (
+    absolute_error,
+    largest,
+    ordinary_values,
+    power,
+    relative_tolerance,
+    structure_difference,
+)
+from tflite_testing._reference.request import ReferenceRequest
+
+
+@dataclass(frozen=True)
+class RandomOutput:
+    """An output that differs between two runs of `sample`. `ops` are the random ops behind it, if they are known.
+
+    A `seeded` one repeats after a reset, and differs only from one call to the next.
+    """
+
+    signature: str
+    name: str
+    sample: str
+    error: float
+    ops: Sequence[str]
+    seeded: bool
+
+
+@dataclass(frozen=True)
+class _Difference:
+    call: Call
+    size: float
+    largest: float
+    widespread: float  # The error that more than a few values have.
+    rms: float
+
+
+class Reruns:
+    """Compares pairs of runs on the same inputs. `random_nodes` gives a signature's random ops by output."""
+
+    def __init__(self, random_nodes: Callable[[str], Mapping[str, Sequence[str]]], seeded: bool = False) -> None:
+        self._random_nodes, self._seeded = random_nodes, seeded
+        self._sizes: dict[Slot, list[float]] = defaultdict(list)
+        self._differences: dict[Slot, list[_Difference]] = defaultdict(list)
+        self._dtypes: dict[Slot, str] = {}
+
+    @property
+    def differ(self) -> bool:
+        """Tells whether any value has differed, if only by round-off."""
+        return bool(self._differences)
+
+    def add(self, call: Call, first: Tensors, second: Tensors) -> None:
+        for name in (name for name in first if name in second):
+            slot, dtype = (call.signature, name), dtype_name(first[name])
+            size = largest(np.abs(ordinary_values(first[name]))) if is_inexact(dtype) or is_integer(dtype) else 0.0
+            self._dtypes[slot] = dtype
+            self._sizes[slot].append(size)
+            if structure_difference(first[name], second[name]):
+                self._differences[slot].append(_Difference(call, size, np.inf, np.inf, np.inf))
+            elif (error := absolute_error(first[name], second[name])).any():
+                widespread = np.quantile(error, 1 - (RERUN_SHARE if is_inexact(dtype) else RERUN_FLIPS), method="lower")
+                rms = np.sqrt(power(error) / error.size)
+                self._differences[slot].append(_Difference(call, size, float(error.max()), float(widespread), rms))
+
+    def random_outputs(self) -> list[RandomOutput]:
+        found = []
+        for (key, name), differences in self._differences.items():
+            ops, usual_size = self._random_nodes(key).get(name, ()), statistics.median(self._sizes[key, name])
+            for difference in differences:
+                if _is_random(difference, self._dtypes[key, name], max(usual_size, difference.size), bool(ops)):
+                    found.append(
+                        RandomOutput(key, name, difference.call.describe(), difference.largest, ops, self._seeded)
+                    )
+                    break
+        return found
+
+
+def _is_random(difference: _Difference, dtype: str, size: float, has_random_ops: bool) -> bool:
+    """Tells a random difference from the round-off of threads that add in another order each time."""
+    tolerance = relative_tolerance(dtype) * size if is_inexact(dtype) else 0
+    if has_random_ops:
+        return difference.largest > tolerance
+    if not difference.call.ordinary:  # Edge cases magnify round-off.
+        return False
+    if not is_inexact(dtype):
+        return difference.widespread > (1 if size >= FINE_INTEGERS else 0)
+    return difference.widespread > tolerance or difference.rms > max(RERUN_ERROR * size, tolerance)
+
+
+def explain_randomness(outputs: Sequence[RandomOutput], request: ReferenceRequest, several_signatures: bool) -> str:
+    """Returns the finding: what differs, why, and what to do."""
+    first, ops = outputs[0], list(dict.fromkeys(op for output in outputs for op in output.ops))
+    names = [f"{output.signature}/{output.name}" if several_signatures else output.name for output in outputs]
+    amount = f" by up to {first.error:.3g}" if np.isfinite(first.error) else ""
+    others = f", and so does {first_few(names[1:], 4)}" if names[1:] else ""
+    lines = [
+        f"The reference differs from itself: when it runs {first.sample} twice, output {names[0]} changes{amount}"
+        f"{others}. The TFLite model was not compared with it."
+    ]
+    if ops:
+        lacking = ", which the TFLite model does not have" if first.seeded else ""
+        lines.append(f"The cause is the random op {first_few(ops, 3)}{lacking}.")
+    if request.models.reference_function:
+        lines.append(
+            f"{request.describe()} draws random numbers or keeps state. Most likely its model is in training mode, "
+            "with dropout on: call model.eval() in PyTorch, or pass training=False in Keras. A seed must be set in "
+            "each call, not once at import."
+        )
+    else:
+        lines.append("Most likely it was saved in training mode, with dropout on: export it with training=False.")
+    ignoring = f"ignore_outputs = {json.dumps(names, ensure_ascii=False)}"
+    return "\n".join([*lines, f"If the randomness is intended, test the other outputs with {ignoring}."])
