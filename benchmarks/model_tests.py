@@ -92,7 +92,8 @@ def ten_times_the_samples(work: Path) -> dict[str, float]:
         np.save(truth := data.with_name("truth.npy"), np.arange(count) % 500)
         command = [*TOOL, "diff", f"--tensorflow_model={_chain(work, 1)}", f"--input_data={data}"]
         costs.append(_cost(command))
-        labelled.append(_cost([*command, f"--input_data={truth}", "--labels=truth", "--quantization=dynamic"])[1])
+        labels = [f"--input_data={truth}", "--labels=truth", "--expected_failure=vacuous: the labels are arbitrary"]
+        labelled.append(_cost([*command, *labels, "--quantization=dynamic"])[1])
     return {
         "wall": costs[1][0] / costs[0][0],
         "memory": costs[1][1] / costs[0][1],
