@@ -147,6 +147,13 @@ def test_linked_folders_are_read_once_and_a_dead_link_is_refused(tmp_path):
         read(tmp_path / "samples", specs={"x": SPECS["x"]})
 
 
+def test_an_array_that_is_named_is_read_from_a_hidden_folder_too(tmp_path):
+    (tmp_path / ".keras").mkdir()
+    np.save(tmp_path / ".keras/x.npy", X)
+    np.save(tmp_path / "n.npy", N)
+    assert len(read(tmp_path / ".keras/x.npy", tmp_path / "n.npy")) == len(X)
+
+
 def test_an_npy_file_of_several_arrays_is_refused(tmp_path):
     with (tmp_path / "x.npy").open("wb") as file:
         np.save(file, X[0])

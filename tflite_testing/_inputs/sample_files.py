@@ -34,7 +34,7 @@ def find_files(paths: Iterable[Path], flag: str) -> SampleFiles:
     for path in paths:
         if path.is_dir():
             _add_folder(found, path, flag)
-        elif common and _is_hidden(Path(os.path.abspath(path)).relative_to(common)) and path.exists():
+        elif common and path.exists() and _is_hidden_among_named(path, common):
             found.others.append(path)
         elif path.suffix.lower() in SUFFIXES or not path.exists() or holds_arrays(path):
             found.arrays.append(path)
@@ -70,6 +70,13 @@ def _add_folder(found: SampleFiles, folder: Path, flag: str) -> None:
 
 def _is_hidden(relative: Path) -> bool:
     return any(part.startswith(".") for part in relative.parts)
+
+
+def _is_hidden_among_named(path: Path, common: Path) -> bool:
+    """Users name arrays in hidden folders such as ~/.keras, so an array is hidden only by its own name."""
+    if path.suffix.lower() in SUFFIXES:
+        return path.name.startswith(".")
+    return _is_hidden(Path(os.path.abspath(path)).relative_to(common))
 
 
 def common_folder(files: Iterable[Path]) -> Path:
