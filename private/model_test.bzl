@@ -133,9 +133,8 @@ def tflite_model_test(
       dim_sizes: Whole shapes for dynamic inputs, as `{"ids": ["1,7", "2,16"]}`. The n-th of each are taken together.
       input_kinds: Any of `random`, `edge` and `nonfinite`. Default: `random`.
       seed: The seed of the synthetic samples.
-      input_data: Real samples to test on: one label or a list, of `.npz` and `.npy` files, or of folders or
-        filegroups of them. Within one of those, `2.npz` comes before `10.npz` and other files are left out. If it has
-        no arrays, its PNG and JPEG files are taken.
+      input_data: Real samples to test on: one label or a list, of `.npz`, `.npy` and image files, or of folders or
+        filegroups of them. Within one of those, `2.npz` comes before `10.npz`, and a note names the files that are left out.
       calibration_data: The representative dataset: real samples to calibrate quantization on, in the same forms.
         Without it the tests calibrate on synthetic samples, and an int8 or int16x8 file to ship does not build.
       synthetic_calibration: Build the file to ship even if its ranges come from synthetic samples.

@@ -82,3 +82,20 @@ def test_each_image_is_decoded_once_by_all_processes_together(classifier, tmp_pa
     subprocess.run([sys.executable, "-c", COUNTING, log, data, *flags], check=True)
     assert sorted(log.read_text().splitlines()) == sorted(map(str, tmp_path.glob("images/*/*.png")))
     assert not list(scratch.glob("tflite_testing*"))
+
+
+def test_notes_on_calibration_data_name_what_was_left_out_or_changed(lab, classifier):
+    write_images(folder := lab.folder / "images", "ab", transparent=True)
+    (folder / "README").write_text("Drawings")
+    flags = ["--quantization=int8", f"--calibration_data={folder}", f"--output_file={lab.folder / 'model.tflite'}"]
+    text = lab.cli("convert", f"--tensorflow_model={classifier[0]}", *flags).text
+    assert "Not used as samples of calibration_data: README." in text and "filled with white: 4 images" in text
+
+
+@pytest.mark.parametrize("limit", ["--max_accuracy_drop=0.01", "--min_accuracy=0.9"])
+def test_tune_ends_at_once_if_the_reference_is_at_chance(lab, classifier, limit):
+    data, output = write_images(lab.folder / "images", "bcdefghijkla"), lab.folder / "tuned.tflite"
+    flags = [data, f"--calibration_data={lab.folder / 'images'}", limit, f"--output_file={output}"]
+    outcome = lab.cli("tune", f"--tensorflow_model={classifier[0]}", *flags)
+    assert outcome.status == 1 and not output.exists()
+    assert "FAIL (vacuous)" in outcome.out and "folder a is class 11" in outcome.out, outcome.text

@@ -93,7 +93,9 @@ def test_constant_outputs(lab):
     lab.fails("vacuous", constant, "--conversion_mode=mlir-quant")
     lab.passes(constant, "--allow_constant_outputs")
     partly = lab.save(lambda x: {"y": x * 2, "gate": tf.nn.relu(x - 5)}, x=[4])
-    assert "Unchecked, since the reference stayed constant: gate. Give real samples" in lab.passes(partly).out
+    out = lab.passes(partly).out
+    assert "Unchecked, since the reference stayed constant: gate. Give real samples" in out
+    assert out.rstrip().endswith("Not verified, since the reference stayed constant: gate.")
 
 
 def test_expected_failures(lab):

@@ -9,7 +9,7 @@ from tflite_testing._convert.errors import ConversionFailed, summarize
 from tflite_testing._convert.facts import CalibratedOn, ConversionFacts
 from tflite_testing._convert.options import ConversionOptions
 from tflite_testing._convert.reproducible import with_sorted_attributes
-from tflite_testing._inputs.calibration import signatures_with_real_samples
+from tflite_testing._inputs.calibration import calibration_notes, signatures_with_real_samples
 from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._model.numerics import is_rounded, output_numerics
 from tflite_testing._source.load import Stages
@@ -38,6 +38,8 @@ def convert_source(
         model, calibrates = recipes.quantize(stages.in_float[plain], rules, source, options, inputs)
     converted = Flatbuffer.read(model)
     notes = tuple(_notes(converted, given, bool(inputs.calibration_data) and not calibrates))
+    if calibrates:
+        notes += tuple(calibration_notes([endpoint.signature for endpoint in source.endpoints.values()], inputs))
     calibrated_on = _calibrated_on(converted, source, inputs) if calibrates else {}
     return model, ConversionFacts(notes, calibrated_on, given.synthetic_calibration)
 

@@ -55,5 +55,11 @@ def signatures_with_real_samples(signatures: list[Signature], options: InputOpti
     return {signature.key for signature in signatures if recorded.names(signature.key)}
 
 
+def calibration_notes(signatures: list[Signature], options: InputOptions) -> Iterator[str]:
+    """Says which files of calibration_data were left out, and which images were changed."""
+    if options.calibration_data:
+        yield from Recorded(options.calibration_data, signatures, "inputs", "calibration_data").file_notes()
+
+
 def _count_values(shapes: dict[str, tuple[int, ...]]) -> int:
     return sum(map(math.prod, shapes.values()))

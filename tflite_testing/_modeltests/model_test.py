@@ -23,7 +23,7 @@ from tflite_testing._model.numerics import count_kernels
 from tflite_testing._modeltests.baseline_gate import BaselineGate
 from tflite_testing._modeltests.calibration_caveats import calibration_caveats
 from tflite_testing._modeltests.checker import Checker, TestedModel
-from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges, quantized_ends
+from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges, quantized_ends, unverified_outputs
 from tflite_testing._modeltests.replay import CONVERSION_LOG, dropping_earlier_evidence
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._modeltests.verdict import decide, with_bounds_checked, with_full_names
@@ -139,7 +139,8 @@ class _ModelTest:
                 result = replace(result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=notes)
             result = self._with_check(result, check, checker)
         on_calibration = calibration_caveats(facts, asked.inputs.calibration_data, reference.plan, result.runs)
-        return replace(result, caveats=(*result.caveats, *on_calibration))
+        unverified = () if result.all_findings() else unverified_outputs(result.runs)
+        return replace(result, caveats=(*result.caveats, *unverified, *on_calibration))
 
     def _passes_every_gate(self, options: ConversionOptions, converted: TestedModel) -> bool:
         """Runs the whole test as it would be with other conversion options, and writes nothing."""

@@ -1,10 +1,10 @@
 """What a reader must know to weigh a verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tflite_testing._base.options import RunOptions
 from tflite_testing._base.prose import first_few
-from tflite_testing._base.results import Diagnosis
+from tflite_testing._base.results import Diagnosis, RunResult
 from tflite_testing._base.tensors import format_shape
 from tflite_testing._check.judging import REAL_SAMPLES, Judgement
 from tflite_testing._check.session import Check
@@ -121,7 +121,10 @@ def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[str, ...]:
     )
     if audit and audit.passed and not audit.not_audited and wrong and may_be_rounding:
         return (_ROUNDING_ALONE,)
-    unmeasured = ", ".join(dict.fromkeys(one.name for one in outputs if one.unmeasured))
-    if unmeasured and (audit is None or audit.wiring is None) and not check.judgement.findings():
-        return (f"Its quality is unmeasured and its wiring not audited, so little is known of {unmeasured}.",)
     return ()
+
+
+def unverified_outputs(runs: Sequence[RunResult]) -> Iterator[str]:
+    """Yields a caveat if a passing test says nothing about some of its outputs."""
+    if names := dict.fromkeys(output.name for run in runs for output in run.outputs if output.verdict == "unchecked"):
+        yield f"not verified, since the reference stayed constant: {first_few(list(names), 8)}"

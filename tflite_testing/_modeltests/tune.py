@@ -84,7 +84,8 @@ class Tuner:
         self._checker = Checker(self._for_a_half(typed), session, self._reference, self._source)
 
     def tune(self) -> Tuned:
-        self._show("float", self._checked(self._in_float, self._seen, [on_host_for(self._devices[0])]))
+        self._show("float", in_float := self._checked(self._in_float, self._seen, [on_host_for(self._devices[0])]))
+        _require_fitting_labels(in_float)
         for winner in Search(self._convert, self._try, self._ladder).winners(self._kinds):
             self._show("unseen", unseen := self._checked(winner, self._unseen, self._devices))
             if unseen.problem:
@@ -143,8 +144,9 @@ class Tuner:
         if limits.min_accuracy is None:
             return request
         checker = Checker(request, self._session, self._reference, self._source)
-        whole = Candidate(request.conversion, model, (checker.check(model, on_host_for(self._devices[0])),)).accuracy
-        if whole is None:
+        checked = Candidate(request.conversion, model, (checker.check(model, on_host_for(self._devices[0])),))
+        _require_fitting_labels(checked)
+        if (whole := checked.accuracy) is None:
             return request
         room = replace(whole, model=limits.min_accuracy).drop
         if room < 0:
@@ -157,6 +159,12 @@ class Tuner:
         self.notes.append(f"On half of the samples, min_accuracy counts as a max_accuracy_drop of {room:.3g}.")
         limits = replace(limits, min_accuracy=None, max_accuracy_drop=None if whole.is_a_share and drop >= 1 else drop)
         return replace(request, verdict=replace(request.verdict, accuracy=limits))
+
+
+def _require_fitting_labels(candidate: Candidate) -> None:
+    """Ends the search if the reference scores at chance, since no other quantization can change that."""
+    if candidate.accuracy and candidate.accuracy.at_chance and (vacuous := candidate.checks[-1].judgement.vacuous):
+        raise ModelError(vacuous.kind, vacuous.message)
 
 
 def _halves(plan: Plan) -> tuple[Plan, Plan]:
