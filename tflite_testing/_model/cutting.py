@@ -1,6 +1,7 @@
 """Makes a model of some of another's ops, with nothing in it that they do not need."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from tflite_testing._model.writing import editable, pack, signature_def, table
 PART = "part"
 _UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE")
 _UNPASSABLE_TYPES = ("resource", "variant", "int4", "uint4", "int2")
+# The schema marks such a field by its name alone.
+_NAMES_SUBGRAPHS = re.compile(r"SubgraphInd(ex|ices)$|^subgraph$|^calledComputations$")
 
 
 def can_pass(tensor: Tensor) -> bool:
@@ -17,10 +20,9 @@ def can_pass(tensor: Tensor) -> bool:
     return tensor.dtype not in _UNPASSABLE_TYPES
 
 
-def subgraph_options(operator: Any) -> tuple[Any, list[str]]:
-    """An operator's options, and the names of those that are the index of a subgraph."""
-    options = operator.builtinOptions or operator.builtinOptions2
-    return options, [name for name in vars(options) if name.endswith("SubgraphIndex")] if options else []
+def subgraph_references(options: Any) -> dict[str, Any]:
+    """Returns those of an op's options that name subgraphs. Each value is an index, or a list of them."""
+    return {name: value for name, value in vars(options).items() if _NAMES_SUBGRAPHS.search(name)} if options else {}
 
 
 class Cutter:
@@ -138,13 +140,17 @@ class _Part:
             self._codes[operator.opcodeIndex] = len(self.tables.operatorCodes)
             self.tables.operatorCodes.append(self._whole.operatorCodes[operator.opcodeIndex])
         operator.opcodeIndex = self._codes[operator.opcodeIndex]
-        options, names = subgraph_options(operator)
-        for name in names:
-            if (called := getattr(options, name)) not in self._subgraphs:
-                self._subgraphs[called] = len(self.tables.subgraphs)
-                self.add(self._whole.subgraphs[called])
-            setattr(options, name, self._subgraphs[called])
+        options = operator.builtinOptions or operator.builtinOptions2
+        for name, called in subgraph_references(options).items():
+            is_one = isinstance(called, int)
+            setattr(options, name, self._subgraph(called) if is_one else list(map(self._subgraph, listed(called))))
         return operator
+
+    def _subgraph(self, index: int) -> int:
+        if index not in self._subgraphs:
+            self._subgraphs[index] = len(self.tables.subgraphs)
+            self.add(self._whole.subgraphs[index])
+        return self._subgraphs[index]
 
     def _buffer(self, index: int) -> int:
         if self._whole.buffers[index].data is None:

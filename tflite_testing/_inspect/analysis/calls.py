@@ -1,5 +1,6 @@
 """The ops that run other subgraphs."""
 
+from tflite_testing._model.cutting import subgraph_references
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, listed
 from tflite_testing._model.macs import op_options
 
@@ -20,10 +21,7 @@ MAX_DEPTH = 32  # Only a subgraph that calls itself goes deeper.
 def called_subgraphs(model: Flatbuffer, op: Op) -> list[int]:
     """Empty if the op calls none, or names one that does not exist."""
     options = op_options(model, op) if op.code.builtin in CALLING else None
-    called = []
-    for name, value in vars(options).items() if options else ():
-        if name.endswith("SubgraphIndices"):
-            called += listed(value)
-        elif name.endswith("SubgraphIndex") or name == "subgraph":
-            called.append(value)
+    called: list[int] = []
+    for value in subgraph_references(options).values():
+        called += [value] if isinstance(value, int) else listed(value)
     return called if all(0 <= index < model.subgraph_count for index in called) else []
