@@ -1,6 +1,7 @@
 """`tflite_contract_test` and its `.update`, under real Bazel."""
 
 import pytest
+from external_weights import split
 from workspaces import LOAD, ROOT, Workspace
 
 MODELS = ROOT / "tests/inspect/samples"
@@ -13,7 +14,7 @@ tflite_contract_test(
     allowed_ops = "QUANTIZE, CONV_2D, RESHAPE, FULLY_CONNECTED, DEQUANTIZE",
     denied_ops = ["WHILE"],
     max_op_versions = {"FULLY_CONNECTED": 4},
-    max_runtime_version = "2.0",
+    max_runtime_version = "2.10",
     allow_flex = False,
     allow_custom_ops = False,
     max_size_bytes = 5000,
@@ -63,3 +64,16 @@ def test_a_wrong_contract_fails_to_load(workspace, terms, message):
     (workspace.folder / "wrong/BUILD").unlink()
     assert run.status != 0
     assert message in run.err
+
+
+def test_weights_in_another_file_come_as_data(workspace):
+    split(MODELS / "small_conv.tflite", workspace.folder / "split/files")
+    targets = """
+tflite_contract_test("contract", "files/model.tflite", min_delegated_fraction = 0.5, data = ["files/weights.bin"])
+tflite_contract_test("forgotten", "files/model.tflite", min_delegated_fraction = 0.5)
+tflite_model_test("model", tflite_model_file = "files/model.tflite", data = ["files/weights.bin"])
+"""
+    workspace.write("split/BUILD", LOAD + targets)
+    run = workspace.bazel("test", "//split/...")
+    assert [name for name, test in run.tests.items() if not test.passed] == ["//split:forgotten"], run.err
+    assert len(run.tests) > 2 and "list it in the test's `data`" in run.tests["//split:forgotten"].log

@@ -9,7 +9,7 @@ from editing import edited, scale_weights, weights
 
 from tflite_testing._debug.diagnosis.diagnose import diagnose
 from tflite_testing._debug.diagnosis.inquiry import Originals
-from tflite_testing._model import writing
+from tflite_testing._model import packing, writing
 from tflite_testing._model.flatbuffer import Flatbuffer, schema
 
 INT8 = "--quantization=int8"
@@ -72,7 +72,7 @@ def test_the_right_values_in_a_wrong_shape_are_blamed_on_the_op_that_shapes_them
 def test_weights_behind_the_flatbuffer(lab, tf, red, monkeypatch):
     sound = lab.convert(lab.save(lambda x: dense_net(tf, x), x=[2, 32]))
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "MOST_BYTES_INSIDE", 0)
+        patch.setattr(packing, "MOST_BYTES_INSIDE", 0)
         wrong, name = edited(sound, "FULLY_CONNECTED", 1, scale_weights(1.05))
         sound.write_bytes(writing.pack(writing.editable(Flatbuffer.read(sound.read_bytes()))))
     assert (

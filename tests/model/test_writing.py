@@ -1,7 +1,7 @@
 import numpy as np
 from on_host import start
 
-from tflite_testing._model import writing
+from tflite_testing._model import packing, writing
 from tflite_testing._model.flatbuffer import Flatbuffer
 
 
@@ -9,7 +9,7 @@ def test_weights_behind_the_flatbuffer_are_written_and_kept(lab, monkeypatch):
     kernel, x = np.arange(15, dtype="float32").reshape(5, 3), np.float32([[1, 2, 3, 4, 5]])
     model = Flatbuffer.read(lab.convert(lab.save(lambda x: {"y": x @ kernel + kernel[1]}, x=[1, 5])))
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "MOST_BYTES_INSIDE", 0)
+        patch.setattr(packing, "MOST_BYTES_INSIDE", 0)
         behind = Flatbuffer.read(writing.pack(writing.editable(model)))
     buffers = [behind.root.Buffers(index) for index in range(behind.root.BuffersLength())]
     assert any(buffer.Offset() > 1 for buffer in buffers) and not any(buffer.DataLength() for buffer in buffers)

@@ -10,9 +10,12 @@ import numpy as np
 
 from tflite_testing._base.errors import ModelError, Refused, nearest
 from tflite_testing._base.options import DeviceOptions
+from tflite_testing._base.parsing import parse_release
 from tflite_testing._base.results import RefusedOp
 from tflite_testing._base.tensors import Tensors
 from tflite_testing._model.flatbuffer import Flatbuffer, Op
+
+_EXTERNAL_WEIGHTS = (2, 1, 4)  # The first ai-edge-litert whose CompiledModel reads them.
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,12 @@ class LoadedModel(abc.ABC):
         self.signatures = model.signatures()
         if not device.runs_flex and model.flex_ops():
             raise Refused("run", f"{device.title} runs no Flex op, and the model has {', '.join(model.flex_ops())}.")
+        if model.weight_files and not _reads_external_weights(runtime := device.runtime()):
+            raise Refused(
+                "run",
+                f"{runtime} cannot read weights from another file, and the model keeps them in "
+                f"{', '.join(model.weight_files)}. Convert it with its weights inside.",
+            )
 
     @abc.abstractmethod
     def reset(self) -> None:
@@ -137,3 +146,9 @@ class LoadedModel(abc.ABC):
     def tensor(self, subgraph: int, index: int) -> np.ndarray:
         """A tensor after the last call, if they were kept."""
         raise NotImplementedError
+
+
+def _reads_external_weights(runtime: str) -> bool:
+    """Says whether an app could load the user's files. The copy that we load holds its weights, and would not show."""
+    package, _, version = runtime.partition(" ")
+    return package == "ai-edge-litert" and (parse_release(version) or _EXTERNAL_WEIGHTS) >= _EXTERNAL_WEIGHTS

@@ -16,11 +16,8 @@ from tflite_testing._base.errors import RequestError
 from tflite_testing._base.files import check_model_file
 from tflite_testing._base.parsing import tensor_name
 from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
-
-try:
-    import _lent_tflite_schema as schema  # In another runtime's environment, the Worker lends ours.
-except ImportError:
-    from ai_edge_litert import schema_py_generated as schema
+from tflite_testing._model.external_weights import inline_weights
+from tflite_testing._model.packing import ScratchFile, schema, unpack
 
 
 def _names_by_value(enum: type) -> dict[int, str]:
@@ -178,6 +175,10 @@ def _tensor(index: int, table: Any, may_lack_rank: Callable[[], bool]) -> Tensor
 class Flatbuffer:
     """`root` is the schema's own Model table, for whatever is not offered here."""
 
+    inlines_weights = True
+    weight_files: tuple[str, ...] = ()  # The files in which the user's model keeps weights. `content` holds those too.
+    scratch: ScratchFile | None = None  # It keeps the file at `path` from being removed.
+
     def __init__(self, content: Any, path: Path | None = None) -> None:
         self.content = content
         self.path = path
@@ -189,7 +190,10 @@ class Flatbuffer:
 
     @classmethod
     def read(cls: type[Self], model: Path | bytes) -> Self:
-        """Checks the ops and signatures. A fault in another tensor raises RequestError when that tensor is read."""
+        """Checks the ops and signatures. A fault in another tensor raises RequestError when that tensor is read.
+
+        Of a model with weights in other files it returns a temporary copy that holds them.
+        """
         content: Any = model
         path = model if isinstance(model, Path) else None
         if path is not None:
@@ -203,11 +207,19 @@ class Flatbuffer:
         flatbuffer = cls(content, path)
         with flatbuffer.reading():
             flatbuffer.check()
-        return flatbuffer
+            if not (cls.inlines_weights and flatbuffer._has_external_weights()):
+                return flatbuffer
+            tables = unpack(content)
+        weight_files = tuple(inline_weights(tables, path))
+        scratch = ScratchFile(tables)
+        whole = cls(scratch.content, scratch.path)
+        whole.name, whole.weight_files, whole.scratch = flatbuffer.name, weight_files, scratch
+        return whole
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker gets a file by its path."""
-        return Flatbuffer.read, (self.path or self.content,)
+        origin = {"name": self.name, "weight_files": self.weight_files} if self.weight_files else None
+        return Flatbuffer.read, (self.path or self.content,), origin
 
     def as_keywords(self) -> dict[str, Any]:
         """For the interpreter and TensorFlow's analyzer, which take a path only if it is UTF-8."""
@@ -216,6 +228,8 @@ class Flatbuffer:
 
     def has_bytes_of(self, other: Path | bytes) -> bool:
         content = other.read_bytes() if isinstance(other, Path) else other
+        if self.weight_files and isinstance(other, Path) and content:
+            content = Flatbuffer.read(other).content
         return len(content) == len(self.content) and self.content[:] == content[:]
 
     @contextlib.contextmanager
@@ -343,6 +357,10 @@ class Flatbuffer:
         graphs = map(self._graph, range(self.subgraph_count))
         tables = (graph.Tensors(index) for graph in graphs for index in _indices(graph, "Tensors"))
         return next((table.HasRank() for table in tables if table.HasRank() or table.ShapeLength()), True)
+
+    def _has_external_weights(self) -> bool:
+        has_list = hasattr(self.root, "ExternalBuffersLength") and self.root.ExternalBuffersLength() > 0
+        return has_list and any(tensor.external_buffer for tensor in self.all_tensors())
 
     def _graph(self, subgraph: int) -> Any:
         return self.root.Subgraphs(checked_index(subgraph, self.subgraph_count, "subgraph"))

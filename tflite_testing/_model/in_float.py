@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._model.constants import Unauditable, read_constant, rounded_constants
+from tflite_testing._model.constants import read_constant, rounded_constants
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, OpCode, Tensor, schema
 from tflite_testing._model.writing import add_op_code, editable, table
 
@@ -29,8 +29,6 @@ def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
     for subgraph, graph in enumerate(tables.subgraphs):
         rounded = rounded_constants(model, subgraph)
         for tensor in model.tensors(subgraph):
-            if tensor.is_quantized and tensor.external_buffer:
-                raise Unauditable("its weights are in another file")
             if tensor.is_quantized:
                 made = graph.tensors[tensor.index]
                 made.type, made.quantization, made.buffer = schema.TensorType.FLOAT32, None, 0

@@ -78,6 +78,8 @@ class HostModel(LoadedModel):
         notes = [*self._delegate_notes(), *(self._flex.notes() if self._flex else ())]
         if (threads := self.device.options.num_threads) is not None:
             notes.append(f"It ran with num_threads={threads}.")
+        if files := ", ".join(self.model.weight_files):
+            notes.append(f"The weights came from {files}. An app needs LiteRT's CompiledModel to load such a model.")
         if on_native:
             notes.append(f"Flex ops ran on the native Flex delegate of {self._backend.name}.")
         return RunFacts(

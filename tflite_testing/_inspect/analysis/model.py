@@ -8,6 +8,8 @@ from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, Tensor, decode
 
 
 class InspectedModel(Flatbuffer):
+    inlines_weights = False  # It describes the file as it is. A worker that runs it gets the weights.
+
     def check(self) -> None:
         super().check()
         self.tables = unpack(self)  # The schema's ModelT.
