@@ -1,8 +1,14 @@
 """What the real devices say of a model, in contracts and in `analyze`."""
 
+import functools
 import re
+import subprocess
 
 import pytest
+
+from tflite_testing._base.options import TargetOptions
+from tflite_testing._devices.runtimes.cache import runtime_folder
+from tflite_testing._devices.runtimes.install import python_command
 
 
 @pytest.fixture(scope="module")
@@ -38,13 +44,43 @@ def test_a_flex_op_and_a_second_signature(cli, models):
     assert outcome.status == 1 and "only a model's first signature" in outcome.out
 
 
-def test_the_arena_is_held_to_the_byte(cli, models, mixed):
-    broken = cli("contract", models.int8, "--max_arena_bytes=100")
+def runs_in_arena(path, size):
+    program = (
+        "import sys, tflite_micro; "
+        "tflite_micro.runtime.Interpreter.from_file(sys.argv[1], arena_size=int(sys.argv[2])).invoke()"
+    )
+    python = python_command(runtime_folder("micro", TargetOptions()))
+    return subprocess.run([*python, "-c", program, path, str(size)], capture_output=True).returncode == 0
+
+
+def test_the_arena_is_the_least_in_which_the_model_runs(cli, models, mixed, tf):
+    """Planning many small tensors takes memory that is free again once the model has loaded."""
+    chain = models.convert("chain", lambda x: functools.reduce(lambda y, _: tf.tanh(y) * y, range(8), x), [1, 2])
+    broken = cli("contract", chain, "--max_arena_bytes=100")
     needed = int(re.search(r"an arena of ([\d,]+) bytes", broken.out)[1].replace(",", ""))
-    statuses = [cli("contract", models.int8, f"--max_arena_bytes={limit}").status for limit in (needed - 1, needed)]
+    assert [runs_in_arena(chain, size) for size in (needed - 1, needed)] == [False, True]
+    statuses = [cli("contract", chain, f"--max_arena_bytes={limit}").status for limit in (needed - 1, needed)]
     assert [broken.status, *statuses] == [1, 1, 0]
+    assert f"Arena: {needed:,} bytes" in cli("diff", f"--tflite_model={chain}", "--device=micro").out
     unloadable = cli("contract", mixed, "--max_arena_bytes=1000000")
     assert unloadable.status == 1 and "does not load" in unloadable.out
+
+
+def test_a_model_that_loads_but_does_not_run_has_no_arena(cli, models, tf):
+    path = models.convert("argmax", lambda x: tf.argmax(x, 1), [1, 8])
+    outcome = cli("contract", path, "--max_arena_bytes=1000000")
+    assert (outcome.status, "does not run" in outcome.out) == (1, True), outcome.text
+
+
+def test_a_device_term_needs_a_call_that_succeeds(cli, models, tf):
+    def lookup(name, index):
+        function = tf.function(lambda a, b: tf.gather(tf.range(4.0), index(a, b)), autograph=False)
+        traced = function.get_concrete_function(*[tf.TensorSpec([1], tf.int32)] * 2)
+        return cli("contract", models._convert(name, models._converter(traced)), "--devices=arm64")
+
+    never = lookup("never_called", lambda a, b: a + b - 1000)
+    assert (never.status, "no call succeeded on arm64" in never.out) == (1, True), never.text
+    assert lookup("one_and_zero", lambda a, b: a - b - 1).status == 0
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """TFLite Micro as a device."""
 
+import bisect
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -83,6 +85,8 @@ class _Rejection(Refused):
 
 
 class MicroModel(AgentModel):
+    _last_call: tuple[str, Tensors] | None = None  # That succeeded.
+
     def compute(self, key: str, inputs: Tensors) -> Tensors:
         if self.model.entries[key].subgraph:
             first = [other for other, entry in self.model.entries.items() if not entry.subgraph]
@@ -91,11 +95,39 @@ class MicroModel(AgentModel):
                 f"TFLite Micro knows no signatures, and runs only a model's first, not {key}. "
                 f"Convert a model for each, or test only that one, with signatures = {first}.",
             )
-        return super().compute(key, inputs)
+        outputs = super().compute(key, inputs)
+        self._last_call = key, inputs
+        return outputs
 
     def facts(self) -> RunFacts:
-        arena = re.search(r"Arena allocation total (\d+) bytes", self.log)
-        return replace(super().facts(), arena_bytes=int(arena[1]) if arena else None)
+        """The arena is known only once a call has succeeded."""
+        return replace(super().facts(), arena_bytes=self._last_call and self._least_arena(self._last_call))
+
+    def _least_arena(self, call: tuple[str, Tensors]) -> int:
+        """Searches for the smallest arena in which the model loads and makes that call.
+
+        The size that TFLite Micro reports leaves out the memory that it needs only while it loads or runs an op.
+        """
+        reported = re.search(r"Arena allocation total (\d+) bytes", self.log)
+        ample = self._settings["arena_bytes"]
+
+        def suffices(size: int, with_call: bool) -> bool:
+            self._settings["arena_bytes"] = size
+            try:
+                self._load()
+                if with_call:
+                    self.compute(*call)
+            except (ModelError, Crash):  # It may crash when memory runs out.
+                return False
+            return True
+
+        try:
+            # A call costs far more than loading, and seldom needs more memory.
+            loads = _least(lambda size: suffices(size, False), int(reported[1]) if reported else 1, ample)
+            return _least(lambda size: suffices(size, True), loads, ample)
+        finally:
+            self._settings["arena_bytes"] = ample
+            self._load()
 
     def explain(self, action: str, error: str, log: str) -> ModelError:
         lines = [line.strip() for line in log.splitlines() if line.strip() and not _BOOKKEEPING.match(line)]
@@ -108,3 +140,11 @@ class MicroModel(AgentModel):
         rejection = _Rejection("run", f"TFLite Micro could not {action} the model{where}: {reason}")
         rejection.action, rejection.reason, rejection.kernel = action, reason, node and (node[1] or node[3])
         return rejection
+
+
+def _least(suffices: Callable[[int], bool], guess: int, most: int) -> int:
+    """Returns the least size from `guess` to `most` that suffices, in few tries if it is close to the guess."""
+    too_small, size = guess - 1, guess
+    while size < most and not suffices(size):
+        too_small, size = size, min(size + max(size // 8, size - guess, 1), most)
+    return bisect.bisect_left(range(size), True, lo=too_small + 1, key=suffices)

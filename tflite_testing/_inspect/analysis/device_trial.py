@@ -22,18 +22,23 @@ _FAILED_OP = re.compile(r"could not run the model.*?Node number \d+ \((\w+)\) fa
 
 @dataclass(frozen=True)
 class Trial:
-    """`taken` is None if the model did not load. `notes` say what the trial could not show."""
+    """`taken` is None if the model did not load. `uncalled` are the signatures that reject every synthetic input."""
 
     device: Device
     total: int
     taken: int | None = None
     refused: tuple[RefusedOp, ...] = ()
     failures: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    uncalled: tuple[str, ...] = ()
 
     @property
     def runs_all(self) -> bool:
-        return self.taken == self.total > 0 and not self.refused and not self.failures
+        return self.taken == self.total > 0 and not (self.refused or self.failures or self.uncalled)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether nothing is against the model but that a signature could not be called."""
+        return bool(self.uncalled) and replace(self, uncalled=()).runs_all
 
     @property
     def headline(self) -> str:
@@ -42,6 +47,8 @@ class Trial:
             return f"{device} has nothing to run: the model has no op."
         if self.failures or self.taken is None or (self.refused and not self.device.falls_back):
             return f"{device} cannot run the model."
+        if self.uncalled and not self.device.falls_back:
+            return f"{device} loads the model."
         left = self.total - self.taken
         return f"{device} takes {self.taken:,} of {ops}{f', and leaves {left:,} to the CPU' * bool(left)}."
 
@@ -51,7 +58,12 @@ class Trial:
         if self.taken is not None and (others := self.total - self.taken - len(self.refused)) > 0:
             why = ": it takes only the largest part that is in one piece" if self.refused else ""
             lines.append(f"It leaves {counted(others, 'op')} that it does not name{why}.")
-        return [*lines, *self.notes]
+        for key in self.uncalled:
+            lines.append(
+                f"No call of {key} succeeded: the model rejects inputs of ones and zeros, on this CPU too. "
+                "Test it on the device with a model test that has your own input_data."
+            )
+        return lines
 
 
 def ready(device: Device, model: Flatbuffer, workers: Workers) -> Device:
@@ -72,8 +84,7 @@ def try_on(device: Device, model: Flatbuffer, workers: Workers) -> Trial:
         if not _rejects_values(model, key, device, workers):
             trial = replace(trial, failures=tuple(dict.fromkeys((*trial.failures, failure))))
         else:
-            note = f"No call of {key} was completed: the model rejects made-up input values, on this CPU too."
-            trial = replace(trial, notes=(*trial.notes, note))
+            trial = replace(trial, uncalled=(*trial.uncalled, key))
     return trial
 
 

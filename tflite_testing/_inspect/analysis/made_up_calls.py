@@ -1,5 +1,6 @@
 """Calls a model of which nothing is known but its signatures."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,6 +10,7 @@ from tflite_testing._base.tensors import Tensors, TensorSpec, numpy_dtype
 from tflite_testing._devices.protocol import LoadedModel
 
 _LARGER_SIZE = 64  # Of a dynamic dimension, where 1 is smaller than a filter.
+_MOST_MIXED = 3  # Inputs. Each doubles the calls.
 
 
 def call_somehow(loaded: LoadedModel, key: str) -> None:
@@ -28,11 +30,16 @@ def call_somehow(loaded: LoadedModel, key: str) -> None:
 
 
 def _made_up(specs: dict[str, TensorSpec], may_resize: bool) -> Iterator[Tensors]:
-    """Ones are valid as sizes and divisors, and zeros as indices. A dynamic batch is always 1."""
+    """Ones are valid as sizes and divisors, and zeros as indices, so integer inputs get each mix of the two.
+
+    A dynamic batch is always 1.
+    """
     is_open = any(None in (spec.shape or ())[1:] or spec.shape == (None,) for spec in specs.values())
+    integers = [name for name, spec in specs.items() if spec.dtype in ("int32", "int64")][:_MOST_MIXED]
+    mixes = [mix for count in range(1, len(integers) + 1) for mix in itertools.combinations(integers, count)]
     for size in (1, _LARGER_SIZE) if may_resize and is_open else (1,):
-        for value in (1, 0):
-            yield {name: _filled(spec, size, value) for name, spec in specs.items()}
+        for zeros in dict.fromkeys(((), tuple(specs), *mixes)):
+            yield {name: _filled(spec, size, int(name not in zeros)) for name, spec in specs.items()}
 
 
 def _filled(spec: TensorSpec, size: int, value: int) -> np.ndarray:
