@@ -61,6 +61,9 @@ def test_an_update_settles_a_merge_conflict(cli, models, summary):
         (b"My notes\n", "is not a summary"),
         (b"# My notes\n", "is not a summary"),
         (b"\x1c\0\0\0TFL3\xff", "is not a summary"),
+        (b"How a summary starts:\ntflite-testing summary, version 1\n", "is not a summary"),
+        (b"\x1c\0\0\0TFL3\ntflite-testing summary, version 1\n", "is not a summary"),
+        (b"tflite-testing summary, version 1\nThat is how ours starts.\n", "would lose its line"),
         (b"tflite-testing summary, version 2\n", "of version 2, and this release reads version 1"),
     ],
 )

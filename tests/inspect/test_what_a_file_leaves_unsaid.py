@@ -76,3 +76,4 @@ def test_external_buffers_count_as_the_models_own(cli, models):
     assert found["constant_bytes_by_dtype"] == analyze(models.dense)["constant_bytes_by_dtype"]
     outcome = cli("contract", path, f"--max_size_bytes={size - 1}")
     assert (outcome.status, "8.19 kB: float32[32,64]" in outcome.out) == (1, True), outcome.text
+    assert "weights in another file, new in 2.21" in cli("contract", path, "--max_runtime_version=2.20").out

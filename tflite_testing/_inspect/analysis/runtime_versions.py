@@ -1,4 +1,4 @@
-"""Which version each op of a model needs, and so which runtime release.
+"""Which version each op of a model needs, and which runtime release those and its tensor types need.
 
 A file's own word is not enough. ai-edge-quantizer leaves versions at 1, and an old runtime then gives wrong values.
 """
@@ -10,6 +10,7 @@ from tflite_testing._base.errors import Crash
 from tflite_testing._base.parsing import Release, parse_release
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.op_releases import FIRST_RELEASES
+from tflite_testing._inspect.analysis.type_releases import type_needs
 from tflite_testing._model.flatbuffer import Flatbuffer, Op, OpCode
 from tflite_testing._model.writing import editable, pack
 from tflite_testing._process.pool import Workers
@@ -20,14 +21,22 @@ _TIMEOUT_SECONDS = 300
 
 @dataclass(frozen=True)
 class RuntimeNeeds:
-    """`codes` have the larger of the stated and the derived version. `doubt` says why none could be derived."""
+    """`codes` have the larger of the stated and the derived version. `doubt` says why none could be derived.
+
+    `by_types` has the releases that tensor types call for, as `type_needs` gives them.
+    """
 
     codes: dict[Op, OpCode]
     recorded: Release | None
+    by_types: dict[Op | None, tuple[Release, str]]
     doubt: str | None = None
 
     @property
     def at_least(self) -> Release | None:
+        return max(filter(None, [self.by_versions, *(release for release, _ in self.by_types.values())]), default=None)
+
+    @property
+    def by_versions(self) -> Release | None:
         return max(filter(None, [self.recorded, *map(first_release, set(self.codes.values()))]), default=None)
 
     @property
@@ -46,7 +55,8 @@ def first_release(code: OpCode) -> Release | None:
 
 
 def runtime_needs(model: InspectedModel, workers: Workers) -> RuntimeNeeds:
-    stated = RuntimeNeeds({op: op.code for op in model.all_ops()}, parse_release(model.recorded_runtime))
+    codes = {op: op.code for op in model.all_ops()}
+    stated = RuntimeNeeds(codes, parse_release(model.recorded_runtime), type_needs(model))
     if all(op.code.custom for op in stated.codes):
         return stated
     with model.reading():

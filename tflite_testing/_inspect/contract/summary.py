@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from tflite_testing._base.errors import RequestError
@@ -9,7 +10,7 @@ from tflite_testing._base.files import write_text
 from tflite_testing._base.markup import one_line
 from tflite_testing._inspect.analysis.interface import interface_facts
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._inspect.analysis.runtime_versions import runtime_needs
+from tflite_testing._inspect.analysis.runtime_versions import RuntimeNeeds, runtime_needs
 from tflite_testing._inspect.analysis.sizes import format_size
 from tflite_testing._inspect.contract.listing import TermVerdict
 from tflite_testing._process.pool import Workers
@@ -17,12 +18,13 @@ from tflite_testing._process.pool import Workers
 VERSION = 1
 
 _MARK = "tflite-testing summary"
+_HEADING = re.compile(rf"{_MARK}, version (\d{{1,9}})")
+_CONFLICT_MARKER = re.compile(r"[<=>|]{7}")
 _MAX_BYTES = 16_000_000
 
 
-def summarize(model: InspectedModel, workers: Workers) -> str:
+def summarize(model: InspectedModel, needs: RuntimeNeeds) -> str:
     """Leaves out the weights and the names of inner tensors, which change without an app noticing."""
-    needs = runtime_needs(model, workers)
     ops = {
         f"{name} version {version}": count
         for name, versions in model.op_counts().items()
@@ -43,8 +45,10 @@ def summarize(model: InspectedModel, workers: Workers) -> str:
 def summary(model: InspectedModel, path: Path, workers: Workers) -> TermVerdict:
     if not path.exists():
         raise RequestError(f"There is no summary {path}. Check the path, or write it with --update_summary.")
-    stored, actual = _read(path), summarize(model, workers)
-    if _content(stored) == _content(actual):
+    stored, needs = _read(path), runtime_needs(model, workers)
+    actual = summarize(model, needs)
+    # Earlier releases wrote the runtime version without regard to tensor types. The model is the same even so.
+    if _content(stored) in (_content(actual), _content(summarize(model, replace(needs, by_types={})))):
         return TermVerdict(True, f"the model matches {path}")
     if not _content(stored):
         return TermVerdict(False, f"{path} is still empty")
@@ -55,9 +59,16 @@ def summary(model: InspectedModel, path: Path, workers: Workers) -> TermVerdict:
 
 def update_summary(model: InspectedModel, path: Path, workers: Workers) -> bool:
     """Says whether the file changed. It never writes over a file that is something else."""
-    text = summarize(model, workers)
-    if path.exists() and _content(_read(path)) == _content(text):
+    text = summarize(model, runtime_needs(model, workers))
+    stored = _content(_read(path)) if path.exists() else []
+    if stored == _content(text):
         return False
+    for line in stored:
+        if not (":" in line or _HEADING.fullmatch(line) or _CONFLICT_MARKER.match(line)):
+            raise RequestError(
+                f"{path} is not a summary alone, and an update would lose its line {line[:60]!r}. "
+                "Name another file, or remove that line."
+            )
     write_text(path, text)
     return True
 
@@ -70,9 +81,9 @@ def _read(path: Path) -> str:
     if path.stat().st_size > _MAX_BYTES:
         raise not_a_summary
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    # A merge conflict's markers may stand before the heading, and an update is how one is settled.
-    heading = re.search(rf"^\s*{_MARK}, version (\d{{1,9}})\s*$", text, re.MULTILINE)
-    if not heading and text.strip():
+    lines = [line for line in _content(text) if not _CONFLICT_MARKER.match(line)]  # An update settles a conflict.
+    heading = _HEADING.fullmatch(lines[0]) if lines else None
+    if text.strip() and (not heading or "\0" in text):
         raise not_a_summary
     if heading and int(heading[1]) != VERSION:
         raise RequestError(

@@ -21,12 +21,10 @@ def max_runtime_version(model: InspectedModel, limit: Release, workers: Workers)
     needs = runtime_needs(model, workers)
     releases = {op: first_release(code) for op, code in needs.codes.items() if code.custom is None}
     if needs.at_least and needs.at_least > limit:
-        too_new = [op for op, release in releases.items() if release and release > limit]
         return TermVerdict(
             False,
             f"the model needs runtime {format_release(needs.at_least)}, and the limit is {format_release(limit)}",
-            op_lines(too_new, lambda op: f"{_versioned(op, needs)}, new in {format_release(releases[op])}")
-            or ("The model's own min_runtime_version says so.",),
+            _newer_than(limit, needs) or ("The model's own min_runtime_version says so.",),
         )
     if needs.doubt:
         return TermVerdict(False, f"the runtime that it needs cannot be known: {needs.doubt}")
@@ -36,6 +34,20 @@ def max_runtime_version(model: InspectedModel, limit: Release, workers: Workers)
     if undated and not (needs.recorded and needs.recorded > max(filter(None, releases.values()), default=(0, 0, 0))):
         return none_of(undated, "of no known runtime release", lambda op: _versioned(op, needs))
     return TermVerdict(True, f"the model needs runtime {needs.release}" if needs.release else "there is no builtin op")
+
+
+def _newer_than(limit: Release, needs: RuntimeNeeds) -> tuple[str, ...]:
+    """Lists the ops that need a newer runtime, each with the reason that calls for the newest."""
+    reasons = {}
+    for op, code in needs.codes.items():
+        release, reason = first_release(code) or limit, _versioned(op, needs)
+        if op in needs.by_types and needs.by_types[op][0] > release:
+            release, reason = needs.by_types[op][0], f"{code.name} with {needs.by_types[op][1]}"
+        if release > limit:
+            reasons[op] = f"{reason}, new in {format_release(release)}"
+    lines = op_lines(list(reasons), reasons.__getitem__)
+    release, reason = needs.by_types.get(None, (limit, ""))
+    return (*lines, f"The model has {reason}, new in {format_release(release)}") if release > limit else lines
 
 
 def _versioned(op: Op, needs: RuntimeNeeds) -> str:
