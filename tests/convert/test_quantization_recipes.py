@@ -78,6 +78,9 @@ def test_calibration_spans_every_sample_with_any_algorithm(convert, source, tmp_
     assert model.signatures()["serving_default"].inputs["x"].real_range() == pytest.approx((0, 51))
     dense = [model.tensors_of(op, op.inputs[:2]) for op in model.all_ops() if op.code.name == "FULLY_CONNECTED"]
     assert [[tensor.dtype for tensor in inputs] for inputs in dense] == [["int8", "int8"], ["float32", "int8"]]
+    if algorithm != "OCTAV":  # Without their statistics, these two would round as min-max does.
+        (tmp_path / "recipe.json").write_text(json.dumps([static, RULE]))
+        assert bytes(convert(source, *flags).content) != bytes(model.content)
 
 
 def test_a_ruinous_recipe_gets_a_way_out(lab, source):

@@ -32,7 +32,7 @@ from tflite_testing._reference.recorder import record_reference
 from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreReader
-from tflite_testing._reference.tflite_oracle import TfliteOracle, selected_signatures
+from tflite_testing._reference.tflite_oracle import TfliteOracle, has_random_ops, selected_signatures
 from tflite_testing._source.load import OpenSource
 
 
@@ -46,7 +46,7 @@ class Reference(abc.ABC):
         self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
         self.notes: list[str] = []
         self.tensorflow_version: str | None = None
-        self._is_recorded = False
+        self._is_recorded, self._has_round_off_alone = False, True
         self._zero_slack: dict[str, dict[str, float]] = {}
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
 
@@ -77,6 +77,8 @@ class Reference(abc.ABC):
         self, worker: Worker, name: str, is_choice: bool, call: Call, actual: np.ndarray, wrong: np.ndarray
     ) -> np.ndarray:
         """The `wrong` places that the reference's own noise does not explain. Recorded outputs go by the model's."""
+        if not self._has_round_off_alone:
+            return wrong
         sides = ((self.expected(call, name) or {})[name], actual)[:: -1 if self._is_recorded else 1]
         try:
             return worker.call(unexplained, self._oracle, self.plan.up_to(call), name, sides, wrong, is_choice)
@@ -249,7 +251,8 @@ class _RecordedReference(Reference):
         super().__init__(
             interface.bind_request(request, tested, model.signatures()), Resident(TfliteOracle, (model, request))
         )
-        self._is_recorded = True
+        # The model's own noise stands in for the reference's, and its random numbers must not pass for that.
+        self._is_recorded, self._has_round_off_alone = True, not has_random_ops(model)
         self.notes = [
             f"The signature {key} was skipped: no data is recorded for it." for key in signatures if key not in tested
         ]

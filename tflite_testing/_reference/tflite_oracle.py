@@ -26,6 +26,10 @@ from tflite_testing._source.graph_walk import Traits
 _RANDOM_KERNEL = re.compile(r"(Flex)?(random.*|multinomial|truncatednormal)", re.IGNORECASE)
 
 
+def has_random_ops(model: Flatbuffer) -> bool:
+    return any(_RANDOM_KERNEL.fullmatch(code.name) for code in model.op_codes)
+
+
 def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str, Signature]:
     signatures = {key: real_valued(signature) for key, signature in model.signatures().items()}
     for key in selection.signatures:
@@ -83,7 +87,7 @@ class TfliteOracle:
         }
 
     def may_be_random(self, key: str) -> bool:
-        return any(code.custom or _RANDOM_KERNEL.fullmatch(code.name) for code in self._loaded.model.op_codes)
+        return has_random_ops(self._loaded.model) or any(code.custom for code in self._loaded.model.op_codes)
 
     def reset(self) -> None:
         self._loaded.reset()
