@@ -40,6 +40,7 @@ def test_images_and_their_paths(lab, tf, publish, photos):
         lab.convert(lab.save(lambda x, s=sign: {"y": s * tf.reduce_mean(x, [1, 2])}, x=[1, 16, 16, 3]))
         for sign in (1, -1)
     )
+    (photos / "secret_list").write_text("A note names this file, which is no sample.")
     words = ["diff", f"--reference_tflite_model={right}", f"--input_data={photos}/"]
     passed, failed = (publish(*words, f"--tflite_model={model}") for model in (right, wrong))
     assert (passed.status, failed.status) == (0, 1)

@@ -24,7 +24,7 @@ from tflite_testing._report.private_samples import path_hider, without_samples
 FORMAT, NO_VERDICT_FORMAT = "tflite-testing report", "tflite-testing run without a verdict"
 VERSION = 1
 REPORT_JSON, REPORT_HTML, NO_VERDICT = "report.json", "report.html", "no_verdict.json"
-_UNFINISHED = "It was killed, stopped without a report, or is still running."
+_UNFINISHED = "It failed before it wrote a report, was killed, or is still running. See its output."
 # How each file begins, in every release.
 _BEGINNINGS = {
     REPORT_JSON: rf'\{{\s*"format": ?"{FORMAT}"',

@@ -49,6 +49,8 @@ def path_hider(sample_paths: Iterable[Path], whole_text: str) -> Callable[[str],
                 endings = (Path(*path.parts[start:]) for start in range(len(path.parts)))
                 # A bare word, such as a folder named "images", may be an ordinary word of a message.
                 spellings |= {str(ending) for ending in endings if ending.suffix or len(ending.parts) > 1}
+                if path != root and not (path.name.isalpha() or path.name.isdigit()):
+                    spellings.add(path.name)
     found = sorted((text for text in spellings if text in whole_text), key=len, reverse=True)
     pattern = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, found))})(?![\w-])")
     return lambda text: pattern.sub(HIDDEN, text) if found else text
