@@ -70,3 +70,20 @@ def test_only_a_junit_file_of_ours_is_withdrawn(tmp_path):
     path.write_bytes(junit_xml("suite", [JunitCase("case", failure="why")]))
     withdraw_junit(path)
     assert not path.exists()
+
+
+def test_a_failed_conversion_keeps_the_users_log(cli, tmp_path):
+    (source := tmp_path / "erf.pbtxt").write_text(one_op_graph("Erf"))
+    (log := tmp_path / "conversion.log").write_text("mine")
+    for _ in range(2):
+        outcome = cli("diff", f"--tensorflow_model={source}", f"--report_dir={tmp_path}")
+        assert "Erf" in Path(re.search("The whole log is in (.*)", outcome.out)[1]).read_text()
+        assert log.read_text() == "mine"
+
+
+@pytest.mark.parametrize("command", ["diff", "fuzz", "contract", "run", "summary", "--help"])
+def test_no_command_removes_a_file_that_xml_output_file_names(cli, tmp_path, monkeypatch, command):
+    (path := tmp_path / "notes.xml").write_text("mine")
+    monkeypatch.setenv("XML_OUTPUT_FILE", str(path))
+    cli(command, "--no_such_flag")
+    assert path.read_text() == "mine"

@@ -73,7 +73,7 @@ def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:
         others["compare_function"] = find_attribute(flags.compare, flag_tools.paths(flags, "py_srcs"), "compare")
     if ":" in flags.metric:
         others["metric_function"] = find_attribute(flags.metric, flag_tools.paths(flags, "py_srcs"), "metric")
-    others["quantized_by_mode"] = conversion.under_mode().quantization != conversion.quantization
+    others["quantized_by_mode"] = conversion.is_quantized_by_mode
     limits = option_flags.given_values(flags, Limits)
     models = option_flags.read(flags, ModelOptions, **others)
     source = others.get("source") or option_flags.read(flags, SourceOptions)

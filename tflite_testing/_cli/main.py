@@ -13,6 +13,7 @@ from typing import NoReturn
 from tflite_testing import __version__
 from tflite_testing._base import user_code
 from tflite_testing._base.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
+from tflite_testing._base.junit_file import requested_junit_path, withdraw_junit
 from tflite_testing._base.markup import hanging
 from tflite_testing._base.parsing import parse_choice
 
@@ -29,6 +30,7 @@ SUBCOMMANDS = {
     "run": "Run an archive of op tests.",
 }
 _PRIVATE_SUBCOMMANDS = ("reference",)
+_WRITE_JUNIT = ("diff", "fuzz", "contract", "run")
 _HELP_WORDS = ("-h", "--help", "-help", "--helpfull")
 _INTERRUPTED = 130
 
@@ -109,8 +111,8 @@ def _dispatch(argv: list[str]) -> int:
     if not argv:
         raise RequestError(f"Name a subcommand.\n\n{_usage()}")
     name, *rest = argv
-    if os.path.isfile(junit := os.environ.get("XML_OUTPUT_FILE", "")):  # An earlier run's must not stand for this one.
-        os.remove(junit)
+    if name in _WRITE_JUNIT:  # An earlier run's file must not stand for this one.
+        withdraw_junit(requested_junit_path())
     if name in (*_HELP_WORDS, "help", "--version"):
         print(f"tflite-testing {__version__}" if name == "--version" else _usage())
         return 0

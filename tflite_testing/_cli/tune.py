@@ -49,7 +49,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         return ModelError.exit_status
     if tuned.test:
         write_bytes(output, bytes(best.model.content))
-        write_reports(tuned.test, request.results.report_dir, None)
+        write_reports(tuned.test, request.results.report_dir, None, request)
         caveats = caveat_sentences(tuned.test)
         print(f"\nPASS: {title(best)} meets the limits. Wrote {output} ({best.size:,} bytes).{caveats}")
     else:

@@ -1,7 +1,6 @@
 """A model test from end to end: get the model and its reference, check it on each device, and reach a verdict."""
 
 import shlex
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +23,8 @@ from tflite_testing._modeltests.baseline_gate import BaselineGate
 from tflite_testing._modeltests.calibration_caveats import calibration_caveats
 from tflite_testing._modeltests.checker import Checker, TestedModel
 from tflite_testing._modeltests.notes import audit_notes, caveats, drawn_ranges, quantized_ends, unverified_outputs
-from tflite_testing._modeltests.replay import CONVERSION_LOG, dropping_earlier_evidence
+from tflite_testing._modeltests.own_files import conversion_log_path
+from tflite_testing._modeltests.replay import dropping_earlier_evidence
 from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._modeltests.verdict import decide, with_bounds_checked, with_full_names
 from tflite_testing._modeltests.worst_samples import with_sample_sources
@@ -37,7 +37,7 @@ _OWN_REFERENCE = "the model is compared with itself on builtin kernels, which sa
 
 
 def run_model_test(request: ModelTestRequest, session: Session, converted: TestedModel | None = None) -> Result:
-    """Tests the request's model, which the caller may have `converted` already.
+    """Tests the request's model, or a candidate that the caller has `converted`, whose failure saves no sample.
 
     Raises RequestError if the request is wrong. Whatever is wrong with the model is in the result.
     """
@@ -52,7 +52,7 @@ def run_model_test(request: ModelTestRequest, session: Session, converted: Teste
         seed=request.reference.inputs.seed,
     )
     with dropping_earlier_evidence(request):
-        result = _ModelTest(request, session).run(result, converted)
+        result = _ModelTest(request, session, follows_up=converted is None).run(result, converted)
     return replace(result, shrink=_shrink_line(request, result) if result.verdict == "fail" else None)
 
 
@@ -165,8 +165,7 @@ class _ModelTest:
 
     def _keep_log(self, failure: ConversionFailed) -> str:
         """Saves the converter's whole log, and gives the sentence that says where."""
-        build, folder = self._request.build, self._request.results.report_dir
-        path = (folder or Path(tempfile.mkdtemp(prefix="tflite_testing_log_"))) / CONVERSION_LOG
+        build, path = self._request.build, conversion_log_path(self._request)
         try:
             write_text(path, build.conversion_log.read_text(errors="replace") if build.conversion_log else failure.log)
         except OSError as error:

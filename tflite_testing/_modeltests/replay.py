@@ -15,7 +15,6 @@ from tflite_testing._compare.profile import profile_of
 from tflite_testing._devices.table import DEVICES, find_devices
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.replay import save_replay
-from tflite_testing._modeltests.own_files import CONVERSION_LOG as CONVERSION_LOG
 from tflite_testing._modeltests.own_files import failing_sample_path, is_earlier_sample
 from tflite_testing._modeltests.request import ModelTestRequest
 
