@@ -62,6 +62,8 @@ def test_the_arena_is_the_least_in_which_the_model_runs(cli, models, mixed, tf):
     statuses = [cli("contract", chain, f"--max_arena_bytes={limit}").status for limit in (needed - 1, needed)]
     assert [broken.status, *statuses] == [1, 1, 0]
     assert f"Arena: {needed:,} bytes" in cli("diff", f"--tflite_model={chain}", "--device=micro").out
+    (needed,) = re.findall(r"an arena of ([\d,]+)", cli("contract", models.int8, "--max_arena_bytes=1").out)
+    assert [runs_in_arena(models.int8, int(needed.replace(",", "")) - less) for less in (1, 0)] == [False, True]
     unloadable = cli("contract", mixed, "--max_arena_bytes=1000000")
     assert unloadable.status == 1 and "does not load" in unloadable.out
 

@@ -139,6 +139,10 @@ class LoadedModel(abc.ABC):
         count = len(self.model.all_ops())
         return RunFacts(self.device.runtime(), count, count - len(self.undelegated_ops()))
 
+    def quick_facts(self) -> RunFacts:
+        """Returns `facts` without the arena, which takes many loads to measure."""
+        return self.facts()
+
     def undelegated_ops(self) -> list[Op]:
         """Those that the device leaves to other kernels, at the stored shapes. Runs nothing."""
         return []

@@ -103,6 +103,9 @@ class MicroModel(AgentModel):
         """The arena is known only once a call has succeeded."""
         return replace(super().facts(), arena_bytes=self._last_call and self._least_arena(self._last_call))
 
+    def quick_facts(self) -> RunFacts:
+        return super().facts()
+
     def _least_arena(self, call: tuple[str, Tensors]) -> int:
         """Searches for the smallest arena in which the model loads and makes that call.
 
@@ -124,7 +127,7 @@ class MicroModel(AgentModel):
         try:
             # A call costs far more than loading, and seldom needs more memory.
             loads = _least(lambda size: suffices(size, False), int(reported[1]) if reported else 1, ample)
-            return _least(lambda size: suffices(size, True), loads, ample)
+            return _least(lambda size: size >= loads and suffices(size, True), loads, ample)
         finally:
             self._settings["arena_bytes"] = ample
             self._load()
@@ -143,8 +146,12 @@ class MicroModel(AgentModel):
 
 
 def _least(suffices: Callable[[int], bool], guess: int, most: int) -> int:
-    """Returns the least size from `guess` to `most` that suffices, in few tries if it is close to the guess."""
-    too_small, size = guess - 1, guess
-    while size < most and not suffices(size):
-        too_small, size = size, min(size + max(size // 8, size - guess, 1), most)
-    return bisect.bisect_left(range(size), True, lo=too_small + 1, key=suffices)
+    """Returns the least size up to `most` that suffices, in few tries if it is the guess or close to it."""
+    too_small, enough, step, size = 0, most, 1, guess
+    while too_small < size < enough:  # Ever longer steps away from the guess, until one passes the answer.
+        if suffices(size):
+            enough, size = size, size - step
+        else:
+            too_small, size = size, size + step
+        step *= 16
+    return bisect.bisect_left(range(enough), True, lo=too_small + 1, key=suffices)

@@ -114,7 +114,7 @@ def _try(device: Device, model: Flatbuffer) -> tuple[Trial, dict[str, str]]:
                 failed_calls[key] = failure
             else:
                 trial = replace(trial, failures=(*trial.failures, failure))
-    trial = replace(trial, taken=loaded.facts().delegated_ops)
+    trial = replace(trial, taken=loaded.quick_facts().delegated_ops)
     if failed_calls or not trial.runs_all:
         trial = replace(trial, refused=_refusals(device, model, has_loaded=True))
     return trial, failed_calls

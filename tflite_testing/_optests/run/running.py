@@ -87,7 +87,7 @@ def _load_whole(device: Device, model: Flatbuffer) -> LoadedModel:
     alone = copy.copy(device)
     alone.falls_back = False
     loaded = alone.load(model)
-    if not (facts := loaded.facts()).total_ops:
+    if not (facts := loaded.quick_facts()).total_ops:
         raise Refused("run", "The model has no op.")
     if facts.delegated_ops < facts.total_ops:
         raise Refused("run", f"{device.title} leaves ops to the CPU, and gives no reason.")
@@ -112,8 +112,8 @@ def _run_calls(entry: ListedCase, invocations: list[Invocation], loaded: LoadedM
             faults = _output_faults(entry, invocation, outputs, loaded, _twins(loaded, signature.key, inputs))
         if faults:
             call = f"call {number}: " if len(invocations) > 1 else ""
-            return Outcome("mismatch", "\n".join(call + fault for fault in faults), loaded.facts())
-    return Outcome(None, "", loaded.facts())
+            return Outcome("mismatch", "\n".join(call + fault for fault in faults), loaded.quick_facts())
+    return Outcome(None, "", loaded.quick_facts())
 
 
 def _twins(loaded: LoadedModel, key: str, inputs: Tensors) -> list[Tensors]:
