@@ -6,9 +6,9 @@ from pathlib import Path
 
 from benchmarks.generation import ROOT, measure
 from benchmarks.model_tests import TOOL, example_source
-from tflite_testing._base.options import DeviceOptions
 from tflite_testing._devices.remote.device import AgentDevice
 from tflite_testing._devices.table import DEVICES
+from tflite_testing._options.table import DeviceOptions
 
 NAMES = [name for name, device in DEVICES.items() if not device.on_host]
 

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.generation import measure
 from benchmarks.model_tests import TOOL, example_source
 from benchmarks.planted_faults import planting
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _WIDTH, _BLOCKS = 24, 7  # A block is four ops, and there are as many after the fault as before it.
 
@@ -89,7 +89,7 @@ def _resnet_kilobytes(work: Path) -> float:
 
 
 if __name__ == "__main__":
-    from tflite_testing._process.tensorflow import import_tensorflow
+    from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
 
     for one, function in FAULTS.items():
         write_network(import_tensorflow(), function, Path(sys.argv[1], f"{one}.pb"))

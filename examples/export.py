@@ -8,7 +8,7 @@ from pathlib import Path
 
 from examples.network import Network, tf
 from examples.weights import published_weights
-from tflite_testing._base.errors import RequestError
+from tflite_testing._core.errors import RequestError
 
 EXAMPLES = ("resnet18", "minilm", "distilgpt2")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from examples.weights import Weights
-from tflite_testing._process.tensorflow import import_tensorflow
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
 
 tf = import_tensorflow()
 

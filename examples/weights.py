@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import atomic_write, cache_folder
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import atomic_write, cache_folder
 
 Weights = dict[str, np.ndarray]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from scripts.markdown import anchor_of
-from tflite_testing._faults.catalogue import FAULTS
+from tflite_testing._known_bugs.catalogue import FAULTS
 
 # An archive holds a known failure's reason, which for the shipped sets is a fault's cause.
 NAMES_BY_CAUSE = {fault.cause: name for name, fault in FAULTS.items()}

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
 from tflite_testing._optests.define import registry
-from tflite_testing._process.tensorflow import import_tensorflow
 
 LIST = Path(__file__).absolute().parent.parent / "private/op_tests_list.bzl"
 

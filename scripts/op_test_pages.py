@@ -18,15 +18,15 @@ from pathlib import Path
 from scripts.fault_links import NAMES_BY_CAUSE, fault_links
 from scripts.markdown import anchor_of, row, table
 from scripts.op_test_reach import OUT_OF_REACH
-from tflite_testing._base.modes import MODES
-from tflite_testing._base.prose import counted
-from tflite_testing._faults.catalogue import FAULTS, SECTIONS
-from tflite_testing._faults.fault import Fault
-from tflite_testing._model.flatbuffer import BUILTIN_NAMES, Flatbuffer
+from tflite_testing._core.prose import counted
+from tflite_testing._known_bugs.catalogue import FAULTS, SECTIONS
+from tflite_testing._known_bugs.fault import Fault
 from tflite_testing._optests.archive.known_failures import KnownFailure
 from tflite_testing._optests.archive.reader import Archive, ListedCase
 from tflite_testing._optests.archive.variants import split_stem
 from tflite_testing._optests.run.kernels import ops_with_dtypes
+from tflite_testing._options.modes import MODES
+from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, Flatbuffer
 
 _NOT_OPS = ("CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES")
 BUILTINS = sorted(name for name in BUILTIN_NAMES.values() if not name.startswith("STABLEHLO") and name not in _NOT_OPS)

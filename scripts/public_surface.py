@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 
 from scripts.starlark_source import PUBLIC_FILES, ROOT, extension_attributes, parameters, public_macros
-from tflite_testing._base.options import PRIVATE
 from tflite_testing._cli import flags
 from tflite_testing._cli.main import SUBCOMMANDS
+from tflite_testing._options.table import PRIVATE
 
 LIST = ROOT / "tests/public_surface.txt"
 

@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 
 from tflite_testing._cli.main import main
-from tflite_testing._process.tensorflow import import_tensorflow, prepare_environment
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow, prepare_environment
 
 pytest_plugins = ["conversions", "lab"]
 
 ROOT = Path(__file__).absolute().parent.parent
 # The fork server imports what this process has, which spares a thousand workers doing so.
 IN_MOST_WORKERS = [
-    "_check.audit.kernels",
-    "_convert.conversion",
-    "_modeltests.model_test",
-    "_source.graph_def",
-    "_source.saved_model",
+    "_audit.kernels",
+    "_frameworks.tensorflow.conversion",
+    "_modeltest.model_test",
+    "_frameworks.tensorflow.graph_def",
+    "_frameworks.tensorflow.saved_model",
 ]
 
 prepare_environment()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 TESTDATA = Path(__file__).absolute().parents[1] / "testdata"
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.writing import editable, pack
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.writing import editable, pack
 
 
 def weights(*shape, seed=0):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.writing import editable, pack, table
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.writing import editable, pack, table
 
 _HEADER = 64  # Bytes before the weights.
 

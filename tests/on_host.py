@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
-from tflite_testing._base.options import DeviceOptions
 from tflite_testing._devices.table import find_devices
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 def start(model, delegate="none", keep_tensors=False, **options):

@@ -8,9 +8,10 @@ _INSPECTING = [
     "_inspect/**",
 ]
 
-_FAULTS = ["_faults/**"]
+_FAULTS = []
 
 _MODEL_TESTS = [
+    "_audit/**",
     "_check/**",
     "_cli/build_lines.py",
     "_cli/diff.py",
@@ -19,9 +20,13 @@ _MODEL_TESTS = [
     "_cli/shrink.py",
     "_cli/summary.py",
     "_cli/tune.py",
-    "_debug/**",
-    "_modeltests/**",
+    "_diagnose/**",
+    "_fuzz/**",
+    "_modeltest/**",
     "_report/tuning.py",
+    "_run/**",
+    "_shrink/**",
+    "_tune/**",
     "detections.py",
 ]
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._inputs.drawing import draw_integers, draw_reals
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import SEED as RANDOM_SEED
@@ -18,7 +19,6 @@ from tflite_testing._optests.generate import in_process
 from tflite_testing._optests.upstream import session_cases
 from tflite_testing._optests.upstream.converting import ExtraConvertOptions
 from tflite_testing._optests.upstream.options import Options
-from tflite_testing._tf.private import tf
 
 __all__ = [
     "MAP_TF_TO_NUMPY_TYPE",

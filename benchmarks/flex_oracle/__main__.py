@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from tflite_testing._base.errors import Crash, ModelError, RequestError
-from tflite_testing._process.worker import Worker
+from tflite_testing._core.errors import Crash, ModelError, RequestError
+from tflite_testing._workers.worker import Worker
 
 REQUIRED_OPS = 50
 

@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.planted_faults.planting import SHIFTED_SCALE, Kind, plant, sites
 from benchmarks.planted_faults.subjects import Subject
 from benchmarks.planted_faults.yardstick import Yardstick
-from tflite_testing._base.errors import RequestError
 from tflite_testing._cli.main import main
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._core.errors import RequestError
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 SAMPLES = 3
 

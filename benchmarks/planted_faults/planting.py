@@ -9,7 +9,7 @@ from typing import Any
 import flatbuffers
 import numpy as np
 
-from tflite_testing._model.flatbuffer import DTYPE_NAMES, Flatbuffer, schema
+from tflite_testing._tflite.flatbuffer import DTYPE_NAMES, Flatbuffer, schema
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _NO_ACTIVATION = schema.ActivationFunctionType.NONE

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.planted_faults.subjects import Subject
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, TensorSpec
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, TensorSpec
 from tflite_testing._devices.host.devices import BuiltinKernels
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._source.load import load_source
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._options.table import SourceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _DYNAMIC_SIZES = (2, 9)
 

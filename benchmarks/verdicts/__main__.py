@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.verdicts.on_devices import report_devices, try_on_devices
 from benchmarks.verdicts.trials import Trial, try_model
-from tflite_testing._process.pool import job_count
+from tflite_testing._workers.pool import job_count
 
 _GOAL, _RIGHT_BLAME, _WRONG_BLAME = 0.99, 0.95, 0.01
 _BLAMES = ("right", "a range", "none", "wrong")

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._model.flatbuffer import DTYPE_NAMES, Flatbuffer, Op, schema
-from tflite_testing._model.writing import pack, table
+from tflite_testing._tflite.flatbuffer import DTYPE_NAMES, Flatbuffer, Op, schema
+from tflite_testing._tflite.writing import pack, table
 
 Random = np.random.Generator
 Edit = Callable[[Random], None]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._process.tensorflow import import_tensorflow
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
 
 tf = import_tensorflow()
 keras = tf.keras

@@ -12,11 +12,11 @@ from typing import Any
 
 import tflite_testing
 from benchmarks.verdicts.trials import QUANTIZATIONS, RUNS
-from tflite_testing._base.options import InputOptions, SourceOptions
-from tflite_testing._check.session import Session
-from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._source.load import OpenSource
+from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import InputOptions, SourceOptions
+from tflite_testing._run.session import Session
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _REFUSAL = re.compile(r"cannot run \d+ ops? of the model|takes no model with a tensor of dynamic size")
 OUTCOMES = ("passes", "refused", "rounding", "confirmed", "false alarm")

@@ -13,14 +13,14 @@ import numpy as np
 
 import tflite_testing
 from benchmarks.verdicts.faults import Fault, plant
-from tflite_testing._base.errors import Crash, ModelError
-from tflite_testing._base.options import InputOptions, SourceOptions
-from tflite_testing._base.tensors import TensorSpec
-from tflite_testing._check.session import Session
-from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.tensors import TensorSpec
 from tflite_testing._devices.host.devices import BuiltinKernels
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._source.load import OpenSource
+from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import InputOptions, SourceOptions
+from tflite_testing._run.session import Session
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 QUANTIZATIONS = (None, "float16", "dynamic", "int8")
 RUNS = 20  # As in the macro.

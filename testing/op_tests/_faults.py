@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from tflite_testing._faults.catalogue import FAULTS
-from tflite_testing._faults.fault import MICRO
+from tflite_testing._known_bugs.catalogue import FAULTS
+from tflite_testing._known_bugs.fault import MICRO
 from tflite_testing.op_test import KnownFailure
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tflite_testing._base.files import atomic_write
+from tflite_testing._core.files import atomic_write
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

@@ -86,7 +86,7 @@ def test_every_subcommand_works_from_the_wheel(clone, tmp_path):
     assert "ADD" in tflite_testing("analyze", "model.tflite")
     tflite_testing("contract", "model.tflite", "--allowed_ops=ADD")
     assert "Wrote tuned.tflite" in tflite_testing("tune", f"--tensorflow_model={ROOT / 'testdata/small_conv.pb'}")
-    assert list(python.parents[1].glob("lib/*/site-packages/tflite_testing/_process/add_ons.txt"))
+    assert list(python.parents[1].glob("lib/*/site-packages/tflite_testing/_workers/add_ons.txt"))
     tflite_testing("generate", "out", "--zip_to_output=logical_not.zip")
     tflite_testing("run", "--zip_file_path=out/logical_not.zip")
 
@@ -118,7 +118,7 @@ def test_the_readmes_command_works_after_an_unlocked_install_on_the_newest_pytho
     assert (result.returncode, "L2_NORMALIZATION" in result.stdout) == (1, True), result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("lock", ["private/environment/requirements.txt", "tflite_testing/_process/add_ons.txt"])
+@pytest.mark.parametrize("lock", ["private/environment/requirements.txt", "tflite_testing/_workers/add_ons.txt"])
 def test_every_locked_package_has_a_wheel_for_the_newest_python(newest_python, lock, tmp_path):
     uv = [sys.executable, "-m", "uv", "pip", "install", "--dry-run", "--no-deps", "--only-binary=:all:"]
     output_of(*uv, f"--python={newest_python}", "--target=none", "-r", ROOT / lock, cwd=tmp_path)

@@ -35,7 +35,7 @@ def test_part_holds_all_that_it_imports(part):
     query = [sys.executable, ROOT / "bazelw", "query", f"labels(srcs, //tflite_testing:{part})"]
     held = {label[2:].replace(":", "/") for label in subprocess.check_output(query, cwd=ROOT, text=True).split()}
     needed = imported_files(
-        [f"tflite_testing.{module}" for module in ["_cli.main", "_process.preload", *ENTRY_POINTS[part]]]
+        [f"tflite_testing.{module}" for module in ["_cli.main", "_frameworks.tensorflow.preload", *ENTRY_POINTS[part]]]
     )
     assert len(needed) > 10
     assert needed - held == set()

@@ -8,8 +8,8 @@ import pytest
 from workspaces import LOAD, Workspace
 
 from scripts.starlark_source import constant
-from tflite_testing._base import modes
 from tflite_testing._inputs.sample_files import find_files
+from tflite_testing._options import modes
 
 # Arguments of tflite_model_test, and the words with which loading then fails.
 WRONG = [

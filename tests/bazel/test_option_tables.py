@@ -5,9 +5,9 @@ import ast
 import pytest
 
 from scripts.starlark_source import constant, parameters, public_macros
-from tflite_testing._base import options
 from tflite_testing._cli.option_flags import options_of
 from tflite_testing._devices.table import DEVICES
+from tflite_testing._options import table as options
 
 MACRO = public_macros("tflite_rules.bzl")["tflite_model_test"]
 # The library's groups that each of the macro's may draw on. A flag in another would reach a tool that lacks it.

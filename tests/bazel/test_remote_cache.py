@@ -94,7 +94,7 @@ def test_only_what_changed_runs_again(tmp_path, cache_url):
         append(home / "rules/tflite_testing/_optests/__init__.py", "# Only op tests read this.\n")
         assert reruns(two) == set()
 
-        append(home / "rules/tflite_testing/_modeltests/__init__.py", "# Only tests read this.\n")
+        append(home / "rules/tflite_testing/_modeltest/__init__.py", "# Only tests read this.\n")
         assert reruns(two) == TESTS
 
         # What `pip install` leaves behind.

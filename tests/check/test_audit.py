@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from editing import edited, rescale, weights
 
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
-from tflite_testing._model.writing import table
+from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
+from tflite_testing._tflite.writing import table
 
 INT8 = "--quantization=int8"
 

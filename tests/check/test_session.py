@@ -6,17 +6,17 @@ import time
 import pytest
 from graph_text import one_op_graph
 
-from tflite_testing._base.errors import Crash
-from tflite_testing._base.options import InputOptions, SourceOptions, VerdictOptions
-from tflite_testing._check.criteria import settle_criteria
-from tflite_testing._check.judging import judge
-from tflite_testing._check.session import Session
-from tflite_testing._convert.options import ConversionOptions
+from tflite_testing._core.errors import Crash
 from tflite_testing._devices.host.devices import BuiltinKernels, Xnnpack
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import InputOptions, SourceOptions, VerdictOptions
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._source.load import OpenSource
+from tflite_testing._run.criteria import settle_criteria
+from tflite_testing._run.judging import judge
+from tflite_testing._run.session import Session
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 @pytest.fixture(scope="module")

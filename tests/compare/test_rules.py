@@ -4,13 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.options import Limits
-from tflite_testing._base.results import OutputResult
-from tflite_testing._base.tensors import dtype_name, string_array
 from tflite_testing._compare.judge import Criteria, OutputJudge
 from tflite_testing._compare.profile import profile_of
-from tflite_testing._model.numerics import Numerics
+from tflite_testing._core.calls import Call
+from tflite_testing._core.results import OutputResult
+from tflite_testing._core.tensors import dtype_name, string_array
+from tflite_testing._options.table import Limits
+from tflite_testing._tflite.numerics import Numerics
 from tflite_testing.detections import match_by_overlap
 
 INT8, CHOICE, QUANTIZED_CHOICE = Numerics("int8"), Numerics(None, "choice"), Numerics("int8", "choice")

@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from tflite_testing._convert.errors import summarize
+from tflite_testing._frameworks.tensorflow.converter_errors import summarize
 
 
 def erf(v1):

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.options import InputRequest, SourceOptions
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._core.errors import RequestError
+from tflite_testing._options.table import InputRequest, SourceOptions
 
 source_flags = SimpleNamespace(
     define=lambda flags: option_flags.define(flags, SourceOptions),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from on_host import start
 
-from tflite_testing._base.tensors import Quantization
+from tflite_testing._core.tensors import Quantization
 
 KEY = "serving_default"
 

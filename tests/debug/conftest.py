@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from on_host import start
 
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._check.session import Session
-from tflite_testing._debug.diagnosis.case import FailingCase
-from tflite_testing._debug.diagnosis.diagnose import diagnose
-from tflite_testing._debug.diagnosis.inquiry import Originals
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._diagnose.case import FailingCase
+from tflite_testing._diagnose.diagnose import diagnose
+from tflite_testing._diagnose.inquiry import Originals
+from tflite_testing._frameworks.table import OpenSource, load_source
+from tflite_testing._options.table import SourceOptions
 from tflite_testing._reference.binding import bind
-from tflite_testing._source.load import OpenSource, load_source
+from tflite_testing._run.session import Session
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 KEY = "serving_default"
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from editing import edited, scale_weights, weights
 
-from tflite_testing._debug.diagnosis.diagnose import diagnose
-from tflite_testing._debug.diagnosis.inquiry import Originals
-from tflite_testing._model import packing, writing
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
+from tflite_testing._diagnose.diagnose import diagnose
+from tflite_testing._diagnose.inquiry import Originals
+from tflite_testing._tflite import packing, writing
+from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
 
 INT8 = "--quantization=int8"
 

@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.options import DeviceOptions
-from tflite_testing._debug.diagnosis.case import Budget
+from tflite_testing._core.calls import Call
 from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._diagnose.case import Budget
+from tflite_testing._options.table import DeviceOptions
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._source.load import load_source
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._options.table import SourceOptions
 
 pytestmark = pytest.mark.slow
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from examples import weights
-from tflite_testing._base.errors import RequestError
+from tflite_testing._core.errors import RequestError
 
 KERNEL = np.arange(6, dtype="<f4").reshape(2, 3)
 

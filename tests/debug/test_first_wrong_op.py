@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.planted_faults import planting
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 RANDOM = np.random.default_rng(1)
 KERNELS = RANDOM.normal(0, 0.5, (3, 8, 8)).astype(np.float32)

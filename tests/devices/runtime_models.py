@@ -5,8 +5,8 @@ import tempfile
 import flatbuffers
 import numpy as np
 
-from tflite_testing._model.flatbuffer import schema
-from tflite_testing._process.tensorflow import import_tensorflow
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
+from tflite_testing._tflite.flatbuffer import schema
 
 tf = import_tensorflow()
 

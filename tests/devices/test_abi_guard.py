@@ -8,7 +8,7 @@ from on_host import start
 from runtime_models import KEY, convert, floats, spec, tf
 
 from tflite_testing import flex
-from tflite_testing._base.errors import ModelError
+from tflite_testing._core.errors import ModelError
 from tflite_testing._devices.host import c_api
 from tflite_testing._devices.host.abi_guard import AbiMismatch, require_known_abi
 

@@ -6,9 +6,9 @@ from on_host import compile_library, start
 from runtime_models import KEY, assert_same, convert, floats, spec, tf
 
 import tflite_testing
-from tflite_testing._base.errors import RequestError
+from tflite_testing._core.errors import RequestError
 from tflite_testing._devices.host.devices import DelegateLibrary
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 # LiteRT's loader trips over its own half-made object when a library fails to load.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

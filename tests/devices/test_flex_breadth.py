@@ -7,8 +7,8 @@ from runtime_models import KEY, tf
 
 from benchmarks.flex_oracle.cases import CASES
 from benchmarks.flex_oracle.compare import compare, convert_case, differences
-from tflite_testing._base.errors import RequestError
-from tflite_testing._process.worker import Worker
+from tflite_testing._core.errors import RequestError
+from tflite_testing._workers.worker import Worker
 
 
 @pytest.mark.parametrize("name", CASES)

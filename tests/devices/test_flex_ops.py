@@ -12,8 +12,8 @@ from on_host import start
 from runtime_models import DELEGATES, KEY, assert_same, convert, edited, floats, spec, tf
 
 import tflite_testing
-from tflite_testing._base.errors import ModelError
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._core.errors import ModelError
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 def erf_between_builtins(x):

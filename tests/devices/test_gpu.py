@@ -11,7 +11,7 @@ from editing import edited, rescale, scale_weights, weights
 
 from tflite_testing._devices.gpu.device import Gpu
 from tflite_testing._devices.remote.connection import source_of
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 def only_run(outcome):

@@ -3,7 +3,7 @@ import pytest
 from on_host import start
 from runtime_models import DELEGATES, KEY, assert_same, convert, edited, floats, spec, tf
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._core.errors import ModelError
 
 
 def examples():

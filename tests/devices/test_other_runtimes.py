@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from runtime_models import KEY, assert_same, convert, floats, spec, tf
 
-from tflite_testing._base.errors import ModelError, RequestError
+from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.protocol import LoadedModel
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._process.child import Resident
-from tflite_testing._process.worker import Worker
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._workers.child import Resident
+from tflite_testing._workers.worker import Worker
 
 
 def environment(folder, *requirements):

@@ -8,8 +8,8 @@ import pytest
 from on_host import start
 from runtime_models import DELEGATES, KEY, assert_same, convert, convert_module, edited, floats, spec, tf
 
-from tflite_testing._base.errors import ModelError
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
+from tflite_testing._core.errors import ModelError
+from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +162,7 @@ def test_builtin_ops_need_no_tensorflow(mixed, tmp_path):
     program = """
 import pathlib, sys, numpy
 from tflite_testing._devices.host.devices import Xnnpack
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 runtime = Xnnpack().load(Flatbuffer.read(pathlib.Path(sys.argv[1])))
 runtime.invoke(sys.argv[2], {"x": numpy.ones((1, 3), "float32")})
 sys.exit("tensorflow" in sys.modules)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tflite_testing._base.errors import Unrunnable
+from tflite_testing._core.errors import Unrunnable
 from tflite_testing._devices.protocol import Device, LoadedModel
 
 KERNELS = {"ADD": np.add, "SUB": np.subtract, "MUL": np.multiply}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.tensors import Signature, TensorSpec
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import Signature, TensorSpec
 from tflite_testing._inputs.labels import find_labels
 from tflite_testing._inputs.recorded import Recorded
 

@@ -7,12 +7,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.notations import VALUE_LISTS
-from tflite_testing._base.options import InputOptions
-from tflite_testing._base.tensors import Quantization, Signature, TensorSpec, numpy_dtype
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import Quantization, Signature, TensorSpec, numpy_dtype
 from tflite_testing._inputs.ranges import settle_range
 from tflite_testing._inputs.recorded import Recorded
+from tflite_testing._options.notations import VALUE_LISTS
+from tflite_testing._options.table import InputOptions
 
 X, N = np.arange(72.0).reshape(12, 1, 2, 3), np.arange(12).reshape(12, 1)
 SPECS = {"x": ("float32", (1, 2, 3)), "n": ("int32", (1,))}

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.options import InputOptions, RunOptions
-from tflite_testing._base.parsing import DTYPES, parse_dict, parse_dtype, parse_shapes
-from tflite_testing._base.tensors import Quantization, Signature, TensorSpec, dtype_name
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import Quantization, Signature, TensorSpec, dtype_name
 from tflite_testing._inputs.calibration import calibration_samples
 from tflite_testing._inputs.plan import SampledPlan
+from tflite_testing._options.parsing import DTYPES, parse_dict, parse_dtype, parse_shapes
+from tflite_testing._options.table import InputOptions, RunOptions
 
 ALL_KINDS = ("random", "edge", "nonfinite")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flatbuffers import Builder
 
-from tflite_testing._model.flatbuffer import schema
+from tflite_testing._tflite.flatbuffer import schema
 
 
 def weights(*shape):

@@ -6,12 +6,12 @@ import struct
 import pytest
 
 from tflite_testing import analyze
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.strict_json import dumps
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.strict_json import dumps
 from tflite_testing._inspect.analysis.describe import describe
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._process.pool import Workers
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._workers.pool import Workers
 
 COMMANDS = [("analyze", f"--format={name}") for name in ("json", "text", "mlir")] + [("contract", "--noallow_flex")]
 

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from tflite_testing._base.options import TargetOptions
 from tflite_testing._devices.runtimes.cache import runtime_folder
 from tflite_testing._devices.runtimes.install import python_command
+from tflite_testing._options.table import TargetOptions
 
 
 @pytest.fixture(scope="module")

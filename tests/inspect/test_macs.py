@@ -6,8 +6,8 @@ import pytest
 from editing import weights
 
 import tflite_testing
-from tflite_testing._model.flatbuffer import schema
-from tflite_testing._model.writing import one_code_model, table
+from tflite_testing._tflite.flatbuffer import schema
+from tflite_testing._tflite.writing import one_code_model, table
 
 SQUARE = weights(6, 6)
 # The function, its inputs' shapes, and the count.

@@ -8,8 +8,8 @@ import pytest
 
 from tflite_testing import analyze
 from tflite_testing._inspect.analysis import type_releases
-from tflite_testing._model.flatbuffer import BUILTIN_NAMES, DTYPE_NAMES, schema
-from tflite_testing._model.writing import one_code_model, table
+from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, DTYPE_NAMES, schema
+from tflite_testing._tflite.writing import one_code_model, table
 
 TYPES = {name: number for number, name in DTYPE_NAMES.items()}
 

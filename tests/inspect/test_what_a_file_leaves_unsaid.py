@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tflite_testing import analyze
-from tflite_testing._model.writing import table
+from tflite_testing._tflite.writing import table
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@ import re
 import numpy as np
 from on_host import start
 
-from tflite_testing._model.cutting import PART, Cutter, subgraph_references
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
-from tflite_testing._model.numerics import output_numerics
-from tflite_testing._model.writing import add_op_code, pack, table
+from tflite_testing._tflite.cutting import PART, Cutter, subgraph_references
+from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
+from tflite_testing._tflite.numerics import output_numerics
+from tflite_testing._tflite.writing import add_op_code, pack, table
 
 
 def test_a_cut_computes_its_own_ops_alone(lab, tf):

@@ -8,8 +8,8 @@ import pytest
 from external_weights import split
 from on_host import start
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._core.errors import RequestError
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 KERNEL = np.random.default_rng(0).standard_normal((32, 64), np.float32)
 ON_COMPILED_MODEL = """

@@ -1,8 +1,8 @@
 import numpy as np
 from on_host import start
 
-from tflite_testing._model import packing, writing
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite import packing, writing
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 def test_weights_behind_the_flatbuffer_are_written_and_kept(lab, monkeypatch):

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._modeltests.baseline import Baseline
+from tflite_testing._check.baseline_file import Baseline
+from tflite_testing._core.errors import RequestError
 
 
 def test_a_worse_retraining_is_put_down_to_the_source_and_an_update_shows_both_figures(gate, baseline):
@@ -74,7 +74,7 @@ def test_another_macro_does_not_pass_on_the_figures_of_the_first(gate, baseline)
 
 UPDATER = """
 import pathlib, sys
-from tflite_testing._modeltests.baseline import Baseline
+from tflite_testing._check.baseline_file import Baseline
 baseline = Baseline(pathlib.Path(sys.argv[1]), "model", True, "")
 print(flush=True), sys.stdin.read()
 for number in range(25):

@@ -4,9 +4,9 @@ import ast
 
 import pytest
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.expected_failures import parse_expected_failure
-from tflite_testing._base.results import Bound
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.results import Bound
+from tflite_testing._options.expected_failures import parse_expected_failure
 
 
 def entry_to_paste(outcome):

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._source.load import load_source
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._options.table import SourceOptions
 
 W1, W2 = (
     np.random.default_rng(seed).normal(size=shape).astype("f") / 6 for seed, shape in enumerate([(32, 48), (48, 10)])

@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 HERE = Path(__file__).absolute().parent
 ROOT = HERE.parent.parent

@@ -6,7 +6,7 @@ import pytest
 from archives import DECLARED, FAULTY, ONE_VARIANT, files_in, manifest, members, models, op_names, write_members
 
 from tflite_testing._cli.main import main
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
 from tflite_testing._optests.archive.reader import Archive
 from tflite_testing._optests.archive.values import parse_values
+from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
 
 
 def contents(model):

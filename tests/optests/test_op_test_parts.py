@@ -8,12 +8,12 @@ from archives import HERE, models
 from hypothesis import given, settings
 from hypothesis.extra import numpy as arrays
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._core.errors import RequestError
 from tflite_testing._optests.archive.cases import Checks
 from tflite_testing._optests.archive.reader import ListedCase
 from tflite_testing._optests.archive.values import format_values, parse_values
 from tflite_testing._optests.run.judging import judge_output
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing.op_test import Input, KnownFailure, grid, pairwise
 
 DTYPES = (

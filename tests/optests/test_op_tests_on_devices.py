@@ -3,8 +3,8 @@
 import pytest
 from archives import HERE
 
-from tflite_testing._base.errors import RequestError
 from tflite_testing._cli.main import main
+from tflite_testing._core.errors import RequestError
 from tflite_testing.op_test import KnownFailure
 
 

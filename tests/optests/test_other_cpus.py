@@ -9,8 +9,8 @@ import sys
 import pytest
 from archives import members, write_members
 
-from tflite_testing._base.errors import RequestError
 from tflite_testing._cli.main import main
+from tflite_testing._core.errors import RequestError
 from tflite_testing.op_test import KnownFailure
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the fault is in x86 kernels")

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from archives import DECLARED, HERE, ONE_VARIANT, ROOT, SESSION_STYLE, manifest, members, models, op_names
 
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 HAS_TF_KERAS = importlib.util.find_spec("tf_keras") is not None
 

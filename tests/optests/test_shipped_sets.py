@@ -5,11 +5,11 @@ import flatbuffers
 import numpy as np
 import pytest
 
-from tflite_testing._model.flatbuffer import BUILTIN_NAMES, DTYPE_NAMES, schema
 from tflite_testing._optests.archive.variants import Variant
 from tflite_testing._optests.archive.writer import new_archive
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.generate import building, tasks
+from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, DTYPE_NAMES, schema
 
 
 def sound_cases(file):

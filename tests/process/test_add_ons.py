@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._process import add_ons
-from tflite_testing._source.formats import Format
-from tflite_testing._source.keras_2 import is_for_tf_keras
+from tflite_testing._core.errors import RequestError
+from tflite_testing._frameworks.tensorflow.formats import Format
+from tflite_testing._frameworks.tensorflow.keras_2 import is_for_tf_keras
+from tflite_testing._workers import add_ons
 
 
 def keras_2_file(path, activation):

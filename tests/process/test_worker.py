@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tflite_testing._base.errors import Crash, RequestError
-from tflite_testing._base.parsing import parse_number
-from tflite_testing._process.child import Resident, WorkerError
-from tflite_testing._process.worker import Worker
+from tflite_testing._core.errors import Crash, RequestError
+from tflite_testing._options.parsing import parse_number
+from tflite_testing._workers.child import Resident, WorkerError
+from tflite_testing._workers.worker import Worker
 
 
 @pytest.mark.parametrize("python", [None, Path(sys.executable)])

@@ -12,7 +12,7 @@ from editing import weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tflite_testing._base.results import (
+from tflite_testing._core.results import (
     Bin,
     Diagnosis,
     Finding,
@@ -189,7 +189,7 @@ def test_every_field_is_documented():
 
 
 def test_a_real_fault_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
-    from tflite_testing._model.flatbuffer import Flatbuffer
+    from tflite_testing._tflite.flatbuffer import Flatbuffer
 
     source, model = ROOT / "testdata" / "small_conv.pb", tmp_path / "model.tflite"
     cli("convert", f"--tensorflow_model={source}", f"--output_file={model}")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from on_host import start
 
-from tflite_testing._base.errors import InputsRejected, RequestError
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._source.load import load_source
+from tflite_testing._core.errors import InputsRejected, RequestError
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._options.table import SourceOptions
 
 KEY = "serving_default"
 pytestmark = pytest.mark.usefixtures("tf")

@@ -16,7 +16,7 @@ class Twice(tf_keras.layers.Layer):
 """
 WRITE = """
 import numpy as np
-from tflite_testing._process.add_ons import KERAS_2, import_add_on
+from tflite_testing._workers.add_ons import KERAS_2, import_add_on
 
 keras = import_add_on(KERAS_2)
 from keras_2_layers import Twice

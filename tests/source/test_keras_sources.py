@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from on_host import start
 
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._base.user_code import import_py_srcs
-from tflite_testing._source.load import load_source
+from tflite_testing._core.user_code import import_py_srcs
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._options.table import SourceOptions
 
 KEY = "serving_default"
 ROW = np.array([[0.5, -1, 2]], np.float32)

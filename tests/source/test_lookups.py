@@ -1,13 +1,13 @@
 import pytest
 
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._base.tensors import string_array
-from tflite_testing._source.load import load_source
+from tflite_testing._core.tensors import string_array
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._options.table import SourceOptions
 
 
 @pytest.fixture(scope="module")
 def missed(tf, tmp_path_factory):
-    from tflite_testing._source.lookups import lookups_all_missed
+    from tflite_testing._frameworks.tensorflow.lookups import lookups_all_missed
 
     tables = {
         name: tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([word], [7]), -1)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from on_host import start
 
-from tflite_testing._base.options import SourceOptions
-from tflite_testing._source.graph_walk import Traits
-from tflite_testing._source.load import load_source
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._frameworks.tensorflow.graph_walk import Traits
+from tflite_testing._options.table import SourceOptions
 
 KEY = "serving_default"
 pytestmark = pytest.mark.usefixtures("tf")

@@ -4,8 +4,8 @@ import sys
 import pytest
 from graph_text import one_op_graph
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._tf.private import WORKING_RELEASES, private, set_private
+from tflite_testing._core.errors import RequestError
+from tflite_testing._frameworks.tensorflow.private.private import WORKING_RELEASES, private, set_private
 
 
 @pytest.mark.parametrize("name", ["python.no_such_module:name", "python.compat.compat:no_such_name"])

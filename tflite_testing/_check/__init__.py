@@ -1,1 +1,1 @@
-"""One check of a model against its reference on a device, and the session that makes many of them fast."""
+"""The one pipeline that checks a model on a device, and the verdict on its findings."""

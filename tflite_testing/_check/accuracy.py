@@ -6,19 +6,19 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from tflite_testing._base.accuracy import Accuracy
-from tflite_testing._base.calls import Call, Slot
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.options import AccuracyOptions
-from tflite_testing._base.results import Finding
-from tflite_testing._base.tensors import Tensors
 from tflite_testing._check.label_fit import LabelFit, choose_samples, fit_labels
-from tflite_testing._check.session import Check
 from tflite_testing._compare.accuracy import Tally
 from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Metric, Score, ShareInTop, UsersMetric
+from tflite_testing._core.accuracy import Accuracy
+from tflite_testing._core.calls import Call, Slot
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.results import Finding
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.image_files import ON_BLACK, ON_WHITE
 from tflite_testing._inputs.labels import Labels
 from tflite_testing._inputs.plan import Plan
+from tflite_testing._options.table import AccuracyOptions
+from tflite_testing._run.session import Check
 
 _DIGITS = 12  # So that one sample in a hundred is a drop of 0.01, and no more.
 

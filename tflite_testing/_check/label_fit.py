@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._base.accuracy import format_metric
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.prose import counted, first_few
-from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.chance import Chance, Pair, better_constant, shuffle_test
 from tflite_testing._compare.metrics import AbsoluteError, Metric, ShareInTop
 from tflite_testing._compare.relabelling import Relabelling, find_relabelling
+from tflite_testing._core.accuracy import format_metric
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.prose import counted, first_few
+from tflite_testing._core.tensors import Tensors
 
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_BYTES = 10_000, 8, 32 << 20
 _UNRELATED = (

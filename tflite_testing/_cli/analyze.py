@@ -7,11 +7,11 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import caller_path
-from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._process.pool import Workers
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import caller_path
+from tflite_testing._options.parsing import parse_choice
+from tflite_testing._workers.pool import Workers
 
 FORMATS = ("text", "mlir", "json")
 
@@ -45,7 +45,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 
 def _show(path: Path, against: Path | None, format_name: str, workers: Workers) -> str:
-    from tflite_testing._base.strict_json import dumps
+    from tflite_testing._core.strict_json import dumps
     from tflite_testing._inspect.analysis import describe, difference, mac_report, tensorflow_formats
     from tflite_testing._inspect.analysis.mac_count import count_macs
     from tflite_testing._inspect.analysis.model import InspectedModel
@@ -65,7 +65,7 @@ def _show(path: Path, against: Path | None, format_name: str, workers: Workers) 
 def _gpu_compatibility(path: Path, workers: Workers) -> str:
     from tflite_testing._devices.gpu.device import Gpu
     from tflite_testing._inspect.analysis.device_trial import try_on
-    from tflite_testing._model.flatbuffer import Flatbuffer
+    from tflite_testing._tflite.flatbuffer import Flatbuffer
 
     trial = try_on(Gpu(), Flatbuffer.read(path), workers)
     return "\n  ".join((f"GPU compatibility: {trial.headline}", *trial.details))

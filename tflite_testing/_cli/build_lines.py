@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.options import InputOptions, SourceOptions
-from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._options.table import InputOptions, SourceOptions
 
 _RECIPE = "--quantization_recipe="
 _LONGEST_VALUES = 1000

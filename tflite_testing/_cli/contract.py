@@ -10,16 +10,16 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import write_bytes
-from tflite_testing._base.modes import BUILTIN, XNNPACK
-from tflite_testing._base.options import PRIVATE, DeviceOptions, TargetOptions
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._cli.analyze import model_argument
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import write_bytes
 from tflite_testing._inspect.contract.terms import Contract
-from tflite_testing._process.pool import Workers
+from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._options.table import PRIVATE, DeviceOptions, TargetOptions
 from tflite_testing._report.junit import JunitCase, junit_xml
+from tflite_testing._workers.pool import Workers
 
 # The options of a model test that say how to reach a device.
 _SHARED = (

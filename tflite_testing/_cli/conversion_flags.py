@@ -4,13 +4,10 @@ import re
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import caller_path
-from tflite_testing._base.modes import parse_mode
-from tflite_testing._base.options import PRIVATE
-from tflite_testing._base.parsing import parse_choice, parse_dtype, parse_number, split_list
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._convert.options import (
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import caller_path
+from tflite_testing._options.conversion import (
     BUILTIN_OPS,
     INTEGER_OPS,
     OP_SETS,
@@ -19,6 +16,9 @@ from tflite_testing._convert.options import (
     Recipe,
     StatedRanges,
 )
+from tflite_testing._options.modes import parse_mode
+from tflite_testing._options.parsing import parse_choice, parse_dtype, parse_number, split_list
+from tflite_testing._options.table import PRIVATE
 
 _OLD_SPELLINGS = {"mean_values": ("mean_value",), "std_dev_values": ("std_values", "std_value")}
 _TYPE_WORDS = {"quantized": "uint8", "quantized_int8": "int8", "quantized_int16": "int16"}

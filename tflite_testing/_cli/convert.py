@@ -11,20 +11,19 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import atomic_write, caller_path, write_bytes, write_text
-from tflite_testing._base.options import PRIVATE, InputOptions, SourceOptions
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.output_files import check_log_output, check_model_output
 from tflite_testing._convert import status
-from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.job import Conversion, convert
-from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import is_rounded
-from tflite_testing._process.worker import Worker
-from tflite_testing._source.load import OpenSource
+from tflite_testing._core.errors import ConversionFailed, RequestError
+from tflite_testing._core.files import atomic_write, caller_path, write_bytes, write_text
+from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import PRIVATE, InputOptions, SourceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.numerics import is_rounded
+from tflite_testing._workers.worker import Worker
 
 _OUTPUT_FLAGS = ("output_file", "status_file", "log_file")
 

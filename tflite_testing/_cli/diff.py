@@ -14,14 +14,14 @@ from typing import Any
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import ModelError, RequestError
-from tflite_testing._base.files import caller_path
-from tflite_testing._base.junit_file import requested_junit_path
-from tflite_testing._base.options import Limits, ModelOptions, SourceOptions
-from tflite_testing._base.user_code import find_attribute
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._core.errors import ModelError, RequestError
+from tflite_testing._core.files import caller_path
+from tflite_testing._core.junit_file import requested_junit_path
+from tflite_testing._core.user_code import find_attribute
+from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._options.table import Limits, ModelOptions, SourceOptions
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -35,9 +35,9 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     report_dir = flag_tools.path(flags, "report_dir") or _environment_path("TEST_UNDECLARED_OUTPUTS_DIR")
     junit_path = requested_junit_path()
     with awaiting_verdict(report_dir, junit_path, [*given_samples(flags), *map(caller_path, arguments)]):
-        from tflite_testing._check.session import Session
-        from tflite_testing._modeltests.model_test import run_model_test
+        from tflite_testing._modeltest.model_test import run_model_test
         from tflite_testing._report import terminal
+        from tflite_testing._run.session import Session
 
         flag_tools.refuse_arguments(arguments)
         request = read_request(flags, report_dir=report_dir)

@@ -6,9 +6,9 @@ from pathlib import Path
 from absl import flags as absl_flags
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError, nearest
-from tflite_testing._base.notations import PATH, read_names, read_paths
-from tflite_testing._base.options import PRIVATE
+from tflite_testing._core.errors import RequestError, nearest
+from tflite_testing._options.notations import PATH, read_names, read_paths
+from tflite_testing._options.table import PRIVATE
 
 
 def new_flags() -> FlagValues:

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.junit_file import requested_junit_path, write_junit
-from tflite_testing._base.options import DeviceOptions
-from tflite_testing._base.parsing import parse_choice
-from tflite_testing._base.sharding import bazel_shard
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
-from tflite_testing._convert.options import QUANTIZATIONS, ConversionOptions
-from tflite_testing._process.pool import jobs_for_a_test
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.junit_file import requested_junit_path, write_junit
+from tflite_testing._core.sharding import bazel_shard
+from tflite_testing._options.conversion import QUANTIZATIONS, ConversionOptions
+from tflite_testing._options.parsing import parse_choice
+from tflite_testing._options.table import DeviceOptions
 from tflite_testing._report.junit import JunitCase, junit_xml
+from tflite_testing._workers.pool import jobs_for_a_test
 
 if TYPE_CHECKING:
-    from tflite_testing._debug.fuzzing.examiner import FuzzRequest
-    from tflite_testing._debug.fuzzing.ledger import Ledger
+    from tflite_testing._fuzz.examiner import FuzzRequest
+    from tflite_testing._fuzz.ledger import Ledger
 
 MAX_GRAPHS = 1_000_000_000
 _HANG_SECONDS = 10  # These graphs take microseconds.
@@ -45,9 +45,9 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._debug.fuzzing.campaign import run_campaign, summary
-    from tflite_testing._debug.fuzzing.known_names import KnownNames
-    from tflite_testing._debug.fuzzing.ledger import Ledger
+    from tflite_testing._fuzz.campaign import run_campaign, summary
+    from tflite_testing._fuzz.known_names import KnownNames
+    from tflite_testing._fuzz.ledger import Ledger
 
     flag_tools.refuse_arguments(arguments)
     request, known, (shard, shards) = (
@@ -77,8 +77,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 
 def _request(flags: FlagValues) -> "FuzzRequest":
-    from tflite_testing._debug.fuzzing.examiner import FuzzRequest
     from tflite_testing._devices.table import find_devices
+    from tflite_testing._fuzz.examiner import FuzzRequest
 
     if not 1 <= flags.graphs <= MAX_GRAPHS:
         raise RequestError(f"--graphs is {flags.graphs}. Give a number from 1 to {MAX_GRAPHS:,}.")

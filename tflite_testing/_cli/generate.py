@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError, nearest
-from tflite_testing._base.files import caller_path
-from tflite_testing._base.modes import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
-from tflite_testing._base.options import PRIVATE
-from tflite_testing._base.parsing import parse_choice
-from tflite_testing._base.prose import first_few
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._core.errors import RequestError, nearest
+from tflite_testing._core.files import caller_path
+from tflite_testing._core.prose import first_few
 from tflite_testing._optests.archive.variants import MODE_SWITCHES, Variant, archive_stem, split_stem
+from tflite_testing._options.modes import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
+from tflite_testing._options.parsing import parse_choice
+from tflite_testing._options.table import PRIVATE
 
 if TYPE_CHECKING:
     from tflite_testing._optests.generate.generation import Summary
@@ -73,11 +73,11 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         )
     columns = [(mode, delegate) for mode in _modes(flags) for delegate in _delegates(flags)]
 
-    from tflite_testing._base.errors import Crash
+    from tflite_testing._core.errors import Crash
     from tflite_testing._optests import failures
     from tflite_testing._optests.define import registry
     from tflite_testing._optests.generate import generation, tasks
-    from tflite_testing._process import pool
+    from tflite_testing._workers import pool
 
     files = tuple(dict.fromkeys(path.absolute() for path in flag_tools.paths(flags, "op_test_files")))
     for file in files:

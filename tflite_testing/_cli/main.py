@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tflite_testing import __version__
-from tflite_testing._base import user_code
-from tflite_testing._base.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
-from tflite_testing._base.junit_file import requested_junit_path, withdraw_junit
-from tflite_testing._base.markup import hanging
-from tflite_testing._base.parsing import parse_choice
+from tflite_testing._core import user_code
+from tflite_testing._core.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
+from tflite_testing._core.junit_file import requested_junit_path, withdraw_junit
+from tflite_testing._core.markup import hanging
+from tflite_testing._options.parsing import parse_choice
 
 SUBCOMMANDS = {
     "diff": "Compare a TFLite model with its TensorFlow source.",

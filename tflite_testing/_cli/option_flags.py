@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.notations import PATH
-from tflite_testing._base.options import PRIVATE
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._core.errors import RequestError
+from tflite_testing._options.notations import PATH
+from tflite_testing._options.table import PRIVATE
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import caller_path, files_below
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import caller_path, files_below
 
 _MODEL_SUFFIXES = (".tflite", ".lite", ".fb")
 _TFLITE_IDENTIFIER = b"TFL3"

@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError, exited
-from tflite_testing._base.files import caller_path
-from tflite_testing._base.options import PRIVATE, Limits, SourceOptions
-from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._cli.python_session import forgetting_imports, warm_session
+from tflite_testing._core.errors import RequestError, exited
+from tflite_testing._core.files import caller_path
 from tflite_testing._devices.table import flag_for
-from tflite_testing._modeltests.model_test import run_model_test
-from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._modeltest.model_test import run_model_test
+from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._options.parsing import parse_choice
+from tflite_testing._options.table import PRIVATE, Limits, SourceOptions
 from tflite_testing._report import terminal
 from tflite_testing._report.files import awaiting_verdict, write_reports
 from tflite_testing._report.private_samples import SAMPLE_FLAGS
@@ -195,7 +195,7 @@ def _source_in_memory(model: Any, options: SourceOptions, scratch: Path) -> Sour
     if keras.backend.backend() != "tensorflow":
         model.save(scratch / "model.keras")
         return replace(options, tensorflow_model=scratch / "model.keras")
-    from tflite_testing._source.keras_file import export_keras
+    from tflite_testing._frameworks.tensorflow.keras_file import export_keras
 
     # Traced here, where its own layers and functions are known.
     return export_keras(model, options, scratch / "export")

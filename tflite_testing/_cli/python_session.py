@@ -10,7 +10,7 @@ import sysconfig
 import threading
 from collections.abc import Iterator
 
-from tflite_testing._check.session import Session
+from tflite_testing._run.session import Session
 
 
 @contextlib.contextmanager

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import ModelError, RequestError
-from tflite_testing._base.files import write_bytes
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._process.worker import Worker
+from tflite_testing._core.errors import ModelError, RequestError
+from tflite_testing._core.files import write_bytes
+from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._reference.reference import compute
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._source.load import OpenSource
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._workers.worker import Worker
 
 
 def define_flags(flags: FlagValues) -> None:

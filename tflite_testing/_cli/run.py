@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import caller_path
-from tflite_testing._base.junit_file import requested_junit_path, write_junit
-from tflite_testing._base.modes import BUILTIN, XNNPACK
-from tflite_testing._base.options import DeviceOptions
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import caller_path
+from tflite_testing._core.junit_file import requested_junit_path, write_junit
 from tflite_testing._optests.failures import describe
 from tflite_testing._optests.run.case_filter import FORMS, CaseFilter
-from tflite_testing._process.pool import Workers, jobs_for_a_test
+from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._options.table import DeviceOptions
 from tflite_testing._report.junit import JunitCase, junit_xml
+from tflite_testing._workers.pool import Workers, jobs_for_a_test
 
 if TYPE_CHECKING:
     from tflite_testing._devices.protocol import Device

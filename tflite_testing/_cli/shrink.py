@@ -10,10 +10,10 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
 from tflite_testing._cli import diff
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._core.errors import RequestError
+from tflite_testing._modeltest.request import ModelTestRequest
 
 _NEXT_TEST = 3  # For `<name>.shrink`, which tries each test of a macro in turn.
 
@@ -29,8 +29,8 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._check.session import Session
-    from tflite_testing._modeltests.shrink import shrink_test
+    from tflite_testing._run.session import Session
+    from tflite_testing._shrink.command import shrink_test
 
     flag_tools.refuse_arguments(arguments)
     request = diff.read_request(flags)
@@ -55,8 +55,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 
 def _check_folder(folder: Path, request: ModelTestRequest) -> None:
-    from tflite_testing._debug.shrinking.ownership import check_replaceable, own_files
-    from tflite_testing._modeltests.own_files import is_read
+    from tflite_testing._modeltest.own_files import is_read
+    from tflite_testing._shrink.ownership import check_replaceable, own_files
 
     check_replaceable(folder)
     earlier = own_files(folder)

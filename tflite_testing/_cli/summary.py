@@ -7,10 +7,10 @@ The exit status is 0 whatever the verdicts.
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import caller_path
-from tflite_testing._base.parsing import parse_choice
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import caller_path
+from tflite_testing._options.parsing import parse_choice
 
 
 def define_flags(flags: FlagValues) -> None:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._base.errors import ModelError
-from tflite_testing._base.files import write_bytes
 from tflite_testing._cli import conversion_flags, diff
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.output_files import check_model_output
+from tflite_testing._core.errors import ModelError
+from tflite_testing._core.files import write_bytes
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -26,13 +26,13 @@ on_wrong_flags = diff.on_wrong_flags
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._check.session import Session
     from tflite_testing._cli.build_lines import build_lines
-    from tflite_testing._debug.tuning.candidates import quantization_flags
-    from tflite_testing._modeltests.tune import Tuner
     from tflite_testing._report.files import withdraw_reports, write_reports
     from tflite_testing._report.terminal import caveat_sentences
     from tflite_testing._report.tuning import Table, title
+    from tflite_testing._run.session import Session
+    from tflite_testing._tune.candidates import quantization_flags
+    from tflite_testing._tune.tuner import Tuner
 
     withdraw_reports(flag_tools.path(flags, "report_dir"))
     flag_tools.refuse_arguments(arguments)

@@ -5,9 +5,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tflite_testing._base.accuracy import SHARE_METRICS, Accuracy, ClassLoss, FlippedSample
 from tflite_testing._compare.intervals import uncertainty_of_counts, uncertainty_of_values
 from tflite_testing._compare.metrics import Score
+from tflite_testing._core.accuracy import SHARE_METRICS, Accuracy, ClassLoss, FlippedSample
 
 _MOST_FLIPPED, _MOST_CLASSES = 20, 5
 

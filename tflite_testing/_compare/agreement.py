@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART, QUANTIZED_DISAGREEMENT
 from tflite_testing._compare.values import absolute_error, as_float, top_k_misses
+from tflite_testing._core.calls import Call
+from tflite_testing._core.results import OutputResult
 
 
 class _Agreement(Rule):

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.options import Limits
-from tflite_testing._base.results import OutputResult
-from tflite_testing._base.tensors import dtype_name, is_inexact
 from tflite_testing._compare.closeness import Closeness
 from tflite_testing._compare.evidence import worst_values
 from tflite_testing._compare.judge import choose_rule
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.thresholds import SMALLEST_SHARE
 from tflite_testing._compare.values import finite_magnitude, relative_tolerance, structure_difference
-from tflite_testing._model.numerics import Numerics
+from tflite_testing._core.calls import Call
+from tflite_testing._core.results import OutputResult
+from tflite_testing._core.tensors import dtype_name, is_inexact
+from tflite_testing._options.table import Limits
+from tflite_testing._tflite.numerics import Numerics
 
 
 def case_difference(

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error, finite_magnitude
+from tflite_testing._core.calls import Call
+from tflite_testing._core.results import OutputResult
 
 Tolerance = Callable[[Call, np.ndarray], np.ndarray]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.values import structure_difference
+from tflite_testing._core.calls import Call
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import Tensors
 
 
 class CustomJudge:

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from tflite_testing._base.results import Bin, SampleError, Value
 from tflite_testing._compare.closeness import excess
 from tflite_testing._compare.values import absolute_error
+from tflite_testing._core.results import Bin, SampleError, Value
 
 _WORST_VALUES = 8
 _LONGEST_TEXT = 60

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error
+from tflite_testing._core.calls import Call
+from tflite_testing._core.results import OutputResult
 
 
 class Exactness(Rule):

@@ -6,10 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO, Call
-from tflite_testing._base.options import Limits
-from tflite_testing._base.results import OutputResult
-from tflite_testing._base.tensors import is_inexact, is_integer
 from tflite_testing._compare import evidence
 from tflite_testing._compare.agreement import IndexAgreement, TopK
 from tflite_testing._compare.closeness import Closeness, user_tolerance
@@ -21,7 +17,11 @@ from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.thresholds import FLOORS_DB
 from tflite_testing._compare.tolerated import ToleratedErrors
 from tflite_testing._compare.values import absolute_error, as_float, finite_magnitude, power, structure_difference
-from tflite_testing._model.numerics import Numerics
+from tflite_testing._core.calls import ALL_ZERO, Call
+from tflite_testing._core.results import OutputResult
+from tflite_testing._core.tensors import is_inexact, is_integer
+from tflite_testing._options.table import Limits
+from tflite_testing._tflite.numerics import Numerics
 
 
 @dataclass(frozen=True)

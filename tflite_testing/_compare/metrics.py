@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.tensors import Tensors, format_shape
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import Tensors, format_shape
 
 _MOST_ELEMENTS = 16_384  # Of one sample, such as the pixels of a mask, that a pair keeps.
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.results import OutputResult
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.thresholds import (
@@ -20,7 +18,9 @@ from tflite_testing._compare.thresholds import (
     SMALL_SHARE,
 )
 from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power, top_k_misses
-from tflite_testing._model.numerics import Numerics
+from tflite_testing._core.calls import Call
+from tflite_testing._core.results import OutputResult
+from tflite_testing._tflite.numerics import Numerics
 
 
 @dataclass

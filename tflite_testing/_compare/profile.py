@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO, Call
-from tflite_testing._base.tensors import is_inexact
 from tflite_testing._compare.movement import Movement
 from tflite_testing._compare.thresholds import FEWEST_VALUES, MASK_MAGNITUDE, OWN_SIZE_SLACK, SMALLEST_SHARE
 from tflite_testing._compare.values import as_float, finite_magnitude, largest, ordinary_values, relative_tolerance
+from tflite_testing._core.calls import ALL_ZERO, Call
+from tflite_testing._core.tensors import is_inexact
 
 _SMALL_BYTES, _MOST_KEPT = 4096, 256
 

@@ -4,8 +4,8 @@ import abc
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.results import OutputResult
+from tflite_testing._core.calls import Call
+from tflite_testing._core.results import OutputResult
 
 
 class Rule(abc.ABC):

@@ -4,7 +4,6 @@ import statistics
 
 import numpy as np
 
-from tflite_testing._base.calls import Call
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.thresholds import DROWNED_DB, DROWNED_SAMPLES, DROWNED_VALUES, NEGLIGIBLE_DB, SAME_ELEMENTS
 from tflite_testing._compare.values import (
@@ -16,6 +15,7 @@ from tflite_testing._compare.values import (
     power,
     relative_tolerance,
 )
+from tflite_testing._core.calls import Call
 
 
 class ToleratedErrors:

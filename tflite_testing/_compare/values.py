@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tflite_testing._base.tensors import dtype_name, format_shape, is_inexact
 from tflite_testing._compare.thresholds import COARSE_TOLERANCES, MASK_GAP, MASK_MAGNITUDE, RELATIVE_TOLERANCE
+from tflite_testing._core.tensors import dtype_name, format_shape, is_inexact
 
 
 def relative_tolerance(dtype: str) -> float:

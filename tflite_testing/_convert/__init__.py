@@ -1,1 +1,1 @@
-"""Turns a source model into a TFLite model, with TensorFlow's converter."""
+"""One conversion of a source of any framework, in a worker: to float, and then through a quantizer."""

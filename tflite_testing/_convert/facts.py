@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._core.errors import RequestError
 
 CalibratedOn = dict[str, Literal["real", "synthetic"]]
 

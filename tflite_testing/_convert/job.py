@@ -3,23 +3,22 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tflite_testing._base.errors import Crash, ModelError, RequestError
-from tflite_testing._base.options import InputOptions
-from tflite_testing._convert.errors import (
+from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
+from tflite_testing._frameworks.table import OpenSource, load_source
+from tflite_testing._frameworks.tensorflow.converter_errors import (
     CALIBRATING,
     CALIBRATION_ADVICE,
     NO_REASON,
-    ConversionFailed,
     scrub,
     summarize,
 )
-from tflite_testing._convert.facts import ConversionFacts
-from tflite_testing._convert.options import ConversionOptions
-from tflite_testing._process.add_ons import QUANTIZER, find_add_on
-from tflite_testing._process.child import Resident
-from tflite_testing._process.worker import Worker
-from tflite_testing._source.formats import Format
-from tflite_testing._source.load import OpenSource, load_source
+from tflite_testing._frameworks.tensorflow.formats import Format
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import InputOptions
+from tflite_testing._workers.add_ons import QUANTIZER, find_add_on
+from tflite_testing._workers.child import Resident
+from tflite_testing._workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
 
 
 def _register_ops(op_defs: tuple[str, ...]) -> None:
-    from tflite_testing._tf.converter import register_op_defs
+    from tflite_testing._frameworks.tensorflow.private.converter import register_op_defs
 
     try:
         register_op_defs(list(op_defs))
@@ -69,6 +68,6 @@ def _register_ops(op_defs: tuple[str, ...]) -> None:
 
 
 def _convert(*arguments: Any) -> tuple[bytes, ConversionFacts]:
-    from tflite_testing._convert.conversion import convert_source
+    from tflite_testing._frameworks.tensorflow.conversion import convert_source
 
     return convert_source(*arguments)

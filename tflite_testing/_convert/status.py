@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import write_text
-from tflite_testing._convert.errors import ConversionFailed, scrub
 from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._core.errors import ConversionFailed, RequestError
+from tflite_testing._core.files import write_text
+from tflite_testing._frameworks.tensorflow.converter_errors import scrub
 
 VERSION = 2
 

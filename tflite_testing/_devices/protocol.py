@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError, Refused, nearest
-from tflite_testing._base.options import DeviceOptions
-from tflite_testing._base.parsing import parse_release
-from tflite_testing._base.results import RefusedOp
-from tflite_testing._base.tensors import Tensors
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._core.errors import ModelError, Refused, nearest
+from tflite_testing._core.results import RefusedOp
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._options.parsing import parse_release
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 _EXTERNAL_WEIGHTS = (2, 1, 4)  # The first ai-edge-litert whose CompiledModel reads them.
 

@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import check_model_file
-from tflite_testing._base.tensors import numpy_dtype
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import check_model_file
+from tflite_testing._core.tensors import numpy_dtype
 
 SUFFIXES = (".npy", ".npz")
 _BAND_BYTES = 8 << 20

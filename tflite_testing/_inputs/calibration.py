@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from tflite_testing._base.options import InputOptions
-from tflite_testing._base.tensors import Signature, Tensors
+from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._inputs.ranges import check_input_names
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.samples import Samples
+from tflite_testing._options.table import InputOptions
 
 # Ranges settle once enough values have been seen: a small input needs many samples for that, an image few.
 _MOST_SAMPLES, _FEWEST_SAMPLES = 200, 32

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from tflite_testing._base.calls import Slot
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.names import check_names, matches
-from tflite_testing._base.tensors import Signature
+from tflite_testing._core.calls import Slot
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import check_names, matches
+from tflite_testing._core.tensors import Signature
 
 
 def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signature]) -> dict[Slot, Slot]:

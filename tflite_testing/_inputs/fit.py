@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.tensors import dtype_name, is_inexact, numpy_dtype, string_array
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import dtype_name, is_inexact, numpy_dtype, string_array
 
 
 def fit_dtype(array: np.ndarray, dtype: str, where: str) -> np.ndarray:

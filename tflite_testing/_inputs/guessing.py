@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO
-from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.thresholds import CLEARLY_MORE, ENOUGH_MOVEMENT
+from tflite_testing._core.calls import ALL_ZERO
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.samples import Samples
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._base.files import atomic_write
-from tflite_testing._process.shared_folder import shared_folder
+from tflite_testing._core.files import atomic_write
+from tflite_testing._workers.shared_folder import shared_folder
 
 Decoded = tuple[np.ndarray, list[str]]
 _FRACTION_OF_FREE_SPACE = 0.25

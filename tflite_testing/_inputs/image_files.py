@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import check_model_file
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import check_model_file
 
 WHITE = 255
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}

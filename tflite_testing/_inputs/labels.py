@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.prose import counted, first_few
-from tflite_testing._base.tensors import format_shape
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.prose import counted, first_few
+from tflite_testing._core.tensors import format_shape
 from tflite_testing._inputs.array_files import ArrayReader, StoredArray
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.sample_files import common_folder, natural_order

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from tflite_testing._base.tensors import TensorSpec, dtype_name, is_inexact, numpy_dtype
+from tflite_testing._core.tensors import TensorSpec, dtype_name, is_inexact, numpy_dtype
 from tflite_testing._inputs.image_cache import ImageCache
 from tflite_testing._inputs.image_files import MODES, WHITE, decode
 from tflite_testing._inputs.ranges import InputRange

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO, Call, Episode, Slot
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.options import InputOptions, RunOptions
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._core.calls import ALL_ZERO, Call, Episode, Slot
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
 from tflite_testing._inputs.feedback import resolve_feedback
 from tflite_testing._inputs.labels import Labels, find_labels
 from tflite_testing._inputs.ranges import check_input_names
 from tflite_testing._inputs.recorded import Batches, Recorded
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._inputs.synthetic import EDGE_PATTERNS, NONFINITE_VALUES, takes_nonfinite
+from tflite_testing._options.table import InputOptions, RunOptions
 
 
 class Plan(abc.ABC):

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflite_testing._base import tensors
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.names import check_names, look_up
-from tflite_testing._base.options import InputOptions
-from tflite_testing._base.parsing import parse_number
-from tflite_testing._base.tensors import Signature, TensorSpec, is_inexact, is_integer
 from tflite_testing._compare.thresholds import NARROWEST_CALIBRATION
+from tflite_testing._core import tensors
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import check_names, look_up
+from tflite_testing._core.tensors import Signature, TensorSpec, is_inexact, is_integer
 from tflite_testing._inputs.fit import fit_dtype
 from tflite_testing._inputs.structure import is_audio, is_image
+from tflite_testing._options.parsing import parse_number
+from tflite_testing._options.table import InputOptions
 
 _FLOAT_RANGE = (-1.0, 1.0)
 _INTEGER_RANGE = (0, 100)

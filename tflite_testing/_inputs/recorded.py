@@ -10,17 +10,17 @@ from typing import Literal
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.names import Side, check_names, matches
-from tflite_testing._base.options import MAX_RECORDED_SAMPLES
-from tflite_testing._base.parsing import tensor_name
-from tflite_testing._base.prose import counted, first_few
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, dequantize, format_shape
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import Side, check_names, matches
+from tflite_testing._core.prose import counted, first_few
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, dequantize, format_shape
 from tflite_testing._inputs.array_files import ArrayReader, StoredArray, list_arrays
 from tflite_testing._inputs.fit import fit_dtype
 from tflite_testing._inputs.pictures import Layout, Picture, PictureReader
 from tflite_testing._inputs.sample_files import find_files
 from tflite_testing._inputs.shapes import check_size, fits
+from tflite_testing._options.parsing import tensor_name
+from tflite_testing._options.table import MAX_RECORDED_SAMPLES
 
 # A saved failing sample keeps what led up to it under this prefix, and is otherwise ordinary input data.
 REPLAY_PREFIX = "__replay__"

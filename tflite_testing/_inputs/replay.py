@@ -13,16 +13,16 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from tflite_testing._base.calls import Call
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import atomic_write
-from tflite_testing._base.options import RunOptions
-from tflite_testing._base.tensors import Signature, Tensors, dtype_name
+from tflite_testing._core.calls import Call
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import atomic_write
+from tflite_testing._core.tensors import Signature, Tensors, dtype_name
 from tflite_testing._inputs.array_files import ArrayReader, list_arrays
 from tflite_testing._inputs.feedback import resolve_feedback
 from tflite_testing._inputs.fit import fit_dtype
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.recorded import REPLAY_PREFIX
+from tflite_testing._options.table import RunOptions
 
 _VERSION = 1
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import check_model_file, files_below
-from tflite_testing._base.prose import first_few
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import check_model_file, files_below
+from tflite_testing._core.prose import first_few
 from tflite_testing._inputs.array_files import SUFFIXES, holds_arrays
 from tflite_testing._inputs.image_files import is_image
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO
-from tflite_testing._base.options import InputOptions
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._core.calls import ALL_ZERO
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
 from tflite_testing._inputs import pictures
 from tflite_testing._inputs.ranges import Guess, settle_range
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.shapes import Shapes, choose_shapes
 from tflite_testing._inputs.synthetic import synthesize
+from tflite_testing._options.table import InputOptions
 
 
 class Samples:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.names import look_up
-from tflite_testing._base.options import MAX_TENSOR_BYTES, InputOptions
-from tflite_testing._base.tensors import Signature, TensorSpec, format_shape, numpy_dtype, shapes_conflict
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import look_up
+from tflite_testing._core.tensors import Signature, TensorSpec, format_shape, numpy_dtype, shapes_conflict
+from tflite_testing._options.table import MAX_TENSOR_BYTES, InputOptions
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO
-from tflite_testing._base.tensors import dequantize, is_inexact, numpy_dtype, quantize, string_array
+from tflite_testing._core.calls import ALL_ZERO
+from tflite_testing._core.tensors import dequantize, is_inexact, numpy_dtype, quantize, string_array
 from tflite_testing._inputs.drawing import draw_integers, draw_reals
 from tflite_testing._inputs.ranges import InputRange
 from tflite_testing._inputs.structure import structured

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tflite_testing._base import tensors
-from tflite_testing._base.results import Finding
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec, is_inexact
+from tflite_testing._core import tensors
+from tflite_testing._core.results import Finding
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_inexact
 
 # Keras numbers unnamed inputs as it makes them, and under another prefix once the model has been saved.
 _KERAS_DEFAULT_NAME = re.compile(r"(?:keras_tensor|input_layer)(?:_(\d+))?")

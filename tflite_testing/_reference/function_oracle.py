@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import InputsRejected, RequestError
-from tflite_testing._base.names import matches
-from tflite_testing._base.parsing import tensor_name
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
-from tflite_testing._base.user_code import find_attribute
+from tflite_testing._core.errors import InputsRejected, RequestError
+from tflite_testing._core.names import matches
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._core.user_code import find_attribute
+from tflite_testing._frameworks.tensorflow.graph_walk import Traits
 from tflite_testing._inputs.fit import fit_dtype
 from tflite_testing._inputs.ranges import Guess
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._options.parsing import tensor_name
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.tflite_oracle import selected_signatures
-from tflite_testing._source.graph_walk import Traits
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 class FunctionOracle:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import InputsRejected
-from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.thresholds import MOST_DRAWS, NOISE_ALLOWANCE, NUDGE
 from tflite_testing._compare.values import absolute_error, structure_difference
+from tflite_testing._core.errors import InputsRejected
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.plan import FixedPlan
 
 _FRUITLESS_TRIES = 1000  # Places times draws.

@@ -12,9 +12,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.calls import ALL_ZERO, Call
-from tflite_testing._base.errors import InputsRejected, RequestError
-from tflite_testing._base.tensors import Signature, Tensors
+from tflite_testing._core.calls import ALL_ZERO, Call
+from tflite_testing._core.errors import InputsRejected, RequestError
+from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._inputs.guessing import guess_ranges
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.ranges import Guess
@@ -221,7 +221,7 @@ class _Recorder:
 
     def _note_missed_lookups(self, plan: Plan, signatures: Mapping[str, Signature]) -> None:
         for key in (key for key in signatures if self._oracle.traits(key).lookup_ops):
-            from tflite_testing._source.lookups import lookups_all_missed
+            from tflite_testing._frameworks.tensorflow.lookups import lookups_all_missed
 
             calls = (call for call in plan.calls() if call.signature == key)
             ordinary = (plan.inputs(call) for call in calls if call.ordinary and not call.again)

@@ -12,18 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO, Call, Slot
-from tflite_testing._base.errors import Crash, ModelError, RequestError
-from tflite_testing._base.names import spellings
-from tflite_testing._base.tensors import Tensors, TensorSpec
 from tflite_testing._compare.profile import Profile, profile_of
+from tflite_testing._core.calls import ALL_ZERO, Call, Slot
+from tflite_testing._core.errors import Crash, ModelError, RequestError
+from tflite_testing._core.names import spellings
+from tflite_testing._core.tensors import Tensors, TensorSpec
+from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._inputs.plan import Plan, SomeEpisodes
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.numerics import keeps_state, rounds_alike, state_ops
-from tflite_testing._process.child import Resident, WorkerError
-from tflite_testing._process.worker import Worker
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.function_oracle import FunctionOracle
@@ -33,7 +30,10 @@ from tflite_testing._reference.repeatability import RandomOutput, explain_random
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.store import StoreReader
 from tflite_testing._reference.tflite_oracle import TfliteOracle, has_random_ops, selected_signatures
-from tflite_testing._source.load import OpenSource
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.numerics import keeps_state, rounds_alike, state_ops
+from tflite_testing._workers.child import Resident, WorkerError
+from tflite_testing._workers.worker import Worker
 
 
 class Reference(abc.ABC):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from tflite_testing._base.calls import ALL_ZERO, Call
-from tflite_testing._base.tensors import Tensors, dtype_name, format_shape
+from tflite_testing._core.calls import ALL_ZERO, Call
+from tflite_testing._core.tensors import Tensors, dtype_name, format_shape
 from tflite_testing._inputs.plan import Plan
 
 

@@ -8,9 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._base.calls import Call, Slot
-from tflite_testing._base.prose import first_few
-from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact, is_integer
 from tflite_testing._compare.thresholds import FINE_INTEGERS, RERUN_ERROR, RERUN_FLIPS, RERUN_SHARE
 from tflite_testing._compare.values import (
     absolute_error,
@@ -20,6 +17,9 @@ from tflite_testing._compare.values import (
     relative_tolerance,
     structure_difference,
 )
+from tflite_testing._core.calls import Call, Slot
+from tflite_testing._core.prose import first_few
+from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact, is_integer
 from tflite_testing._reference.request import ReferenceRequest
 
 

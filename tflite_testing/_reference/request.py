@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.options import DeviceOptions, InputOptions, ModelOptions, RunOptions, SourceOptions
+from tflite_testing._core.errors import RequestError
+from tflite_testing._options.table import DeviceOptions, InputOptions, ModelOptions, RunOptions, SourceOptions
 
 
 class UnrunnableReference(RequestError):

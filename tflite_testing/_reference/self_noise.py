@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import InputsRejected
-from tflite_testing._base.tensors import Tensors
 from tflite_testing._compare.values import largest_error
+from tflite_testing._core.errors import InputsRejected
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.plan import FixedPlan
 
 _NUDGED_RUNS = 4

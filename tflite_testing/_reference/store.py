@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tflite_testing._base.tensors import Tensors, dtype_name, numpy_dtype, pack_strings, unpack_strings
+from tflite_testing._core.tensors import Tensors, dtype_name, numpy_dtype, pack_strings, unpack_strings
 
 VERSION = 1
 _OFFSET = struct.Struct("<Q")

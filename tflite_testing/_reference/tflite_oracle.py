@@ -7,21 +7,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tflite_testing._base.errors import InputsRejected, ModelError, Unrunnable
-from tflite_testing._base.names import check_names, find, spellings
-from tflite_testing._base.options import DeviceOptions, SourceOptions
-from tflite_testing._base.parsing import parse_choice
-from tflite_testing._base.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._core.errors import InputsRejected, ModelError, Unrunnable
+from tflite_testing._core.names import check_names, find, spellings
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
+from tflite_testing._frameworks.tensorflow.graph_walk import Traits
 from tflite_testing._inputs.ranges import Guess
-from tflite_testing._model.constants import with_nudged_weights
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.layer_names import label_with_layer
-from tflite_testing._model.numerics import is_rounded, outputs_reached, state_ops
+from tflite_testing._options.parsing import parse_choice
+from tflite_testing._options.table import DeviceOptions, SourceOptions
 from tflite_testing._reference.binding import bind, real_valued
 from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
-from tflite_testing._source.graph_walk import Traits
+from tflite_testing._tflite.constants import with_nudged_weights
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.layer_names import label_with_layer
+from tflite_testing._tflite.numerics import is_rounded, outputs_reached, state_ops
 
 _RANDOM_KERNEL = re.compile(r"(Flex)?(random.*|multinomial|truncatednormal)", re.IGNORECASE)
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tflite_testing._base.calls import ALL_ZERO
-from tflite_testing._base.errors import InputsRejected
-from tflite_testing._base.tensors import Tensors, dtype_name, is_inexact, is_integer
 from tflite_testing._compare.thresholds import LONG_SUM, MOST_ZERO_SHARE, NOISE_ALLOWANCE, NUDGE, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import as_float, finite_magnitude, largest
+from tflite_testing._core.calls import ALL_ZERO
+from tflite_testing._core.errors import InputsRejected
+from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact, is_integer
 from tflite_testing._inputs.samples import Samples
 
 

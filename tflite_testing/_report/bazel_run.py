@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._core.errors import RequestError
 
 _TESTING_COMMANDS = ("test", "coverage")
 _BUILT = ("SUCCESS", "TESTS_FAILED")

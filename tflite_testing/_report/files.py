@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import not_saved, write_text
-from tflite_testing._base.junit_file import write_junit
-from tflite_testing._base.results import Result
-from tflite_testing._base.strict_json import dumps, plain
-from tflite_testing._modeltests.own_files import CONVERSION_LOG, sample_paths
-from tflite_testing._modeltests.request import ModelTestRequest
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import not_saved, write_text
+from tflite_testing._core.junit_file import write_junit
+from tflite_testing._core.results import Result
+from tflite_testing._core.strict_json import dumps, plain
+from tflite_testing._modeltest.own_files import CONVERSION_LOG, sample_paths
+from tflite_testing._modeltest.request import ModelTestRequest
 from tflite_testing._report.html_page import report_html
 from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._report.junit_cases import model_test_cases

@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
-from tflite_testing._base.accuracy import Accuracy
+from tflite_testing._core.accuracy import Accuracy
 from tflite_testing._report.html_tags import figure, table, tag
 
 

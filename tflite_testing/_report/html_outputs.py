@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from xml.etree.ElementTree import Element
 
-from tflite_testing._base.results import OutputResult, SampleError, Value
+from tflite_testing._core.results import OutputResult, SampleError, Value
 from tflite_testing._report.html_plots import Point, error_plot, gauge, histogram
 from tflite_testing._report.html_tags import Content, figure, number, table, tag
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.results import Diagnosis, Finding, LayerError, Result, RunResult
+from tflite_testing._core.results import Diagnosis, Finding, LayerError, Result, RunResult
 from tflite_testing._devices.table import title_of
+from tflite_testing._options.modes import BUILTIN
 from tflite_testing._report.html_accuracy import accuracy_parts
 from tflite_testing._report.html_outputs import evidence, outputs_table
 from tflite_testing._report.html_plots import Point, error_plot

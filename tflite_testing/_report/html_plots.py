@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
-from tflite_testing._base.results import Bin
+from tflite_testing._core.results import Bin
 from tflite_testing._report.html_tags import tag
 
 _HEIGHT = 190

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from tflite_testing._base.markup import writable
+from tflite_testing._core.markup import writable
 
 
 @dataclass(frozen=True)

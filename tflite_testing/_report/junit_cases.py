@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tflite_testing._base.results import Finding, OutputResult, Result, RunResult
+from tflite_testing._core.results import Finding, OutputResult, Result, RunResult
 from tflite_testing._report.junit import JunitCase
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.files import files_below
-from tflite_testing._base.results import OutputResult, Result
+from tflite_testing._core.files import files_below
+from tflite_testing._core.results import OutputResult, Result
 
 SAMPLE_FLAGS = ("input_data", "calibration_data", "expected_outputs")
 HIDDEN = "(hidden)"

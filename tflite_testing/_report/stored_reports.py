@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._core.errors import RequestError
 from tflite_testing._report.files import FORMAT, NO_VERDICT, NO_VERDICT_FORMAT, REPORT_JSON, VERSION
 
 STORED_NAMES = (REPORT_JSON, NO_VERDICT)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tflite_testing._base.accuracy import SHARE_METRICS
-from tflite_testing._base.modes import BUILTIN
+from tflite_testing._core.accuracy import SHARE_METRICS
+from tflite_testing._options.modes import BUILTIN
 
 NOT_RUN, UNCONFIRMED = "not run", "unconfirmed"
 

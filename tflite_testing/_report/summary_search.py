@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import files_below
-from tflite_testing._base.prose import counted
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import files_below
+from tflite_testing._core.prose import counted
 from tflite_testing._report.bazel_run import BazelRun, last_test_period, read_build_events
 from tflite_testing._report.files import NO_VERDICT, REPORT_JSON
 from tflite_testing._report.stored_reports import STORED_NAMES, read_reports

@@ -5,12 +5,12 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from tflite_testing._base.expected_failures import describe_kind
-from tflite_testing._base.markup import one_line
-from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.results import Bound, Finding, OutputResult, Result, RunResult
+from tflite_testing._check.verdict import bounds_to_accept
+from tflite_testing._core.markup import one_line
+from tflite_testing._core.results import Bound, Finding, OutputResult, Result, RunResult
 from tflite_testing._devices.table import title_of
-from tflite_testing._modeltests.verdict import bounds_to_accept
+from tflite_testing._options.expected_failures import describe_kind
+from tflite_testing._options.modes import BUILTIN
 
 _MOST_KERNELS = 10
 _MOST_SOUND_OUTPUTS = 16

@@ -1,8 +1,8 @@
 """What `tune` has tried, as a table that grows while it searches."""
 
-from tflite_testing._base.prose import counted
-from tflite_testing._debug.tuning.candidates import Candidate
-from tflite_testing._modeltests.tune import Stage
+from tflite_testing._core.prose import counted
+from tflite_testing._tune.candidates import Candidate
+from tflite_testing._tune.tuner import Stage
 
 _ROW = "{:>13} {:>8} {:>12} {:>7} {:>9}  {:<7} {}"
 _HEADINGS = ("Bytes", "Of float", "Integer MACs", "dB", "Accuracy", "Limits", "Conversion")

@@ -3,10 +3,9 @@
 import re
 from typing import Any
 
-from tflite_testing._base.errors import Crash, DeviceUnavailable, ModelError, Refused
-from tflite_testing._base.options import DeviceOptions
-from tflite_testing._base.results import RefusedOp
-from tflite_testing._base.tensors import Tensors
+from tflite_testing._core.errors import Crash, DeviceUnavailable, ModelError, Refused
+from tflite_testing._core.results import RefusedOp
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.gpu import log as gpu_log
 from tflite_testing._devices.protocol import Device, RunFacts
 from tflite_testing._devices.remote.connection import Launch
@@ -14,9 +13,10 @@ from tflite_testing._devices.remote.device import AgentDevice, AgentModel, measu
 from tflite_testing._devices.remote.refusals import refused_op, try_each
 from tflite_testing._devices.runtimes.cache import REINSTALL, runtime_folder, set_up_runtime
 from tflite_testing._devices.runtimes.install import python_command
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
-from tflite_testing._model.layer_names import label_with_layer
-from tflite_testing._model.numerics import keeps_state
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.layer_names import label_with_layer
+from tflite_testing._tflite.numerics import keeps_state
 
 _RUNTIME = "gpu"
 _LACKS = re.compile(r"not yet supported|Unsupported element type|unresolved custom op")

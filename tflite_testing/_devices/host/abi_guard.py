@@ -11,8 +11,8 @@ from ctypes import c_void_p
 from typing import Any
 
 from tflite_testing._devices.host import c_api
-from tflite_testing._model.flatbuffer import schema
-from tflite_testing._model.writing import one_code_model, table
+from tflite_testing._tflite.flatbuffer import schema
+from tflite_testing._tflite.writing import one_code_model, table
 
 _THREADS = 3
 _OP_NAME, _OP_OPTIONS = b"LayoutProbe", b"options"

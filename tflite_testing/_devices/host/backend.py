@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._model.flatbuffer import Flatbuffer, OpCode, schema
-from tflite_testing._model.writing import one_code_model
+from tflite_testing._core.errors import RequestError
+from tflite_testing._tflite.flatbuffer import Flatbuffer, OpCode, schema
+from tflite_testing._tflite.writing import one_code_model
 
 _V1_CONTROL_FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 _STANDALONE_PACKAGES = ("ai_edge_litert", "tflite_runtime")
@@ -35,7 +35,7 @@ def find_backend() -> Backend:
             "The runtime's Python environment holds no TFLite runtime. "
             "Add ai-edge-litert, tflite-runtime or tensorflow to it."
         )
-    from tflite_testing._tf.private import private, tf
+    from tflite_testing._frameworks.tensorflow.private.private import private, tf
 
     return Backend(f"tensorflow {tf.__version__}", private("running a model", "lite.python.interpreter"))
 

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.modes import BUILTIN, XNNPACK
-from tflite_testing._base.options import DeviceOptions
+from tflite_testing._core.errors import RequestError
 from tflite_testing._devices.host.backend import find_backend
 from tflite_testing._devices.host.model import HostModel
 from tflite_testing._devices.protocol import Device, LoadedModel
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 class HostDevice(Device):

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.tensors import Tensors, dtype_name, numpy_dtype
+from tflite_testing._core.tensors import Tensors, dtype_name, numpy_dtype
 from tflite_testing._devices.host import c_api
 from tflite_testing._devices.host.abi_guard import require_known_abi
 from tflite_testing._devices.host.backend import find_backend
 from tflite_testing._devices.host.subgraph import Subgraph
-from tflite_testing._model.flatbuffer import EntryPoint, Flatbuffer, Op
+from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
 
 # Python's interface stores a pointer in place of a scalar string, and knows bfloat16 in some releases only.
 COPIED_DIRECTLY = {"string", "bfloat16"}

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tflite_testing._base.errors import ModelError, RequestError, Unrunnable
-from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.tensors import Tensors
+from tflite_testing._core.errors import ModelError, RequestError, Unrunnable
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.backend import find_backend, missing_builtins, unresolved_custom_op, v1_control_flow
 from tflite_testing._devices.host.instance import COPIED_DIRECTLY, Instance
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
-from tflite_testing._process.tensorflow import import_tensorflow
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
+from tflite_testing._options.modes import BUILTIN
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 if TYPE_CHECKING:
     from tflite_testing._devices.host.flex.delegate import FlexDelegate

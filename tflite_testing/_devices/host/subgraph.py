@@ -7,7 +7,7 @@ from ctypes import c_void_p
 
 import numpy as np
 
-from tflite_testing._base.tensors import dtype_name, numpy_dtype, pack_strings, unpack_strings
+from tflite_testing._core.tensors import dtype_name, numpy_dtype, pack_strings, unpack_strings
 from tflite_testing._devices.host import c_api
 
 # TfLiteType, whose numbers are not those of the schema's TensorType.

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import Crash, ModelError, Refused
-from tflite_testing._base.options import DeviceOptions
-from tflite_testing._base.results import RefusedOp
-from tflite_testing._base.tensors import Tensors, numpy_dtype
+from tflite_testing._core.errors import Crash, ModelError, Refused
+from tflite_testing._core.results import RefusedOp
+from tflite_testing._core.tensors import Tensors, numpy_dtype
 from tflite_testing._devices.protocol import RunFacts
 from tflite_testing._devices.remote.connection import Launch
 from tflite_testing._devices.remote.device import AgentDevice, AgentModel
 from tflite_testing._devices.remote.refusals import try_each
 from tflite_testing._devices.runtimes.cache import REINSTALL, runtime_folder, set_up_runtime
 from tflite_testing._devices.runtimes.install import python_command
-from tflite_testing._model.cutting import PART
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.cutting import PART
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 # Pages that are not used are never touched. From this size on malloc gives fresh ones, which hold zeros as a static
 # array does, so a kernel that reads what it never wrote does the same in every run.

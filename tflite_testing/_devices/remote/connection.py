@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import DeviceUnavailable
+from tflite_testing._core.errors import DeviceUnavailable
 from tflite_testing._devices.remote import wire
 
 _AGENT = "tflite_testing._devices.remote.agent"

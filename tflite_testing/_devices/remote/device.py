@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tflite_testing._base.errors import Crash, DeviceUnavailable, ModelError, describe_exit
-from tflite_testing._base.options import LONGEST_WAIT
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors
+from tflite_testing._core.errors import Crash, DeviceUnavailable, ModelError, describe_exit
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._devices.remote import wire
 from tflite_testing._devices.remote.connection import Connection, Launch, connect
-from tflite_testing._model.flatbuffer import Flatbuffer, schema
-from tflite_testing._model.macs import rough_macs
-from tflite_testing._model.numerics import keeps_state
-from tflite_testing._model.writing import one_code_model, table
+from tflite_testing._options.table import LONGEST_WAIT
+from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
+from tflite_testing._tflite.macs import rough_macs
+from tflite_testing._tflite.numerics import keeps_state
+from tflite_testing._tflite.writing import one_code_model, table
 
 Self = TypeVar("Self", bound="AgentDevice")
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tflite_testing._base.results import RefusedOp
-from tflite_testing._model.cutting import Cutter
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
-from tflite_testing._model.layer_names import label_with_layer
+from tflite_testing._core.results import RefusedOp
+from tflite_testing._tflite.cutting import Cutter
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.layer_names import label_with_layer
 
 _MOST_TELLING_BYTES = 256  # A larger constant holds weights, whose values decide nothing.
 

@@ -4,10 +4,10 @@ import fcntl
 import shutil
 from pathlib import Path
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import cache_folder
-from tflite_testing._base.options import TargetOptions
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import cache_folder
 from tflite_testing._devices.runtimes.install import InstallError, check_platform, identity, install
+from tflite_testing._options.table import TargetOptions
 
 REINSTALL = "If its runtime is damaged, delete {} to have it installed again."
 _STAMP = ".complete"

@@ -1,8 +1,8 @@
 """The ops that run other subgraphs."""
 
-from tflite_testing._model.cutting import subgraph_references
-from tflite_testing._model.flatbuffer import Flatbuffer, Op, listed
-from tflite_testing._model.macs import op_options
+from tflite_testing._tflite.cutting import subgraph_references
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, listed
+from tflite_testing._tflite.macs import op_options
 
 BRANCHING = ("IF", "STABLEHLO_CASE")  # The first input chooses one subgraph, which takes the others.
 CALLING_ONCE = ("CALL", "CALL_ONCE", "STABLEHLO_COMPOSITE")

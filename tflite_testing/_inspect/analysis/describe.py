@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.strict_json import plain
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.strict_json import plain
 from tflite_testing._inspect.analysis import mac_report
 from tflite_testing._inspect.analysis.mac_count import MacCount, count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import RuntimeNeeds, first_release, format_release, runtime_needs
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, constant_bytes
-from tflite_testing._model.flatbuffer import Tensor, decode, listed
-from tflite_testing._process.pool import Workers
+from tflite_testing._tflite.flatbuffer import Tensor, decode, listed
+from tflite_testing._workers.pool import Workers
 
 FORMAT = "tflite-testing analysis"
 VERSION = 1

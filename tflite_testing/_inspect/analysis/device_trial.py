@@ -5,16 +5,16 @@ import functools
 import re
 from dataclasses import dataclass, replace
 
-from tflite_testing._base.errors import Crash, DeviceUnavailable, ModelError, Unrunnable
-from tflite_testing._base.prose import counted
-from tflite_testing._base.results import RefusedOp, describe_refusals
+from tflite_testing._core.errors import Crash, DeviceUnavailable, ModelError, Unrunnable
+from tflite_testing._core.prose import counted
+from tflite_testing._core.results import RefusedOp, describe_refusals
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.micro.device import Micro
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.remote.refusals import try_each
 from tflite_testing._inspect.analysis.made_up_calls import call_somehow
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
-from tflite_testing._process.pool import Workers
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._workers.pool import Workers
 
 _LACKS_KERNEL = re.compile(r"(?i)support|didn't find op|unresolved custom op")
 _FAILED_OP = re.compile(r"could not run the model.*?Node number \d+ \((\w+)\) failed")

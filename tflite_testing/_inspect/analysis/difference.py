@@ -7,7 +7,7 @@ from tflite_testing._inspect.analysis.mac_count import count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import runtime_needs
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind
-from tflite_testing._process.pool import Workers
+from tflite_testing._workers.pool import Workers
 
 FORMAT = "tflite-testing difference"
 VERSION = 1

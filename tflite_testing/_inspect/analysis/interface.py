@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tflite_testing._base.tensors import TensorSpec
+from tflite_testing._core.tensors import TensorSpec
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._model.flatbuffer import listed
+from tflite_testing._tflite.flatbuffer import listed
 
 
 def interface_facts(model: InspectedModel) -> dict[str, str]:

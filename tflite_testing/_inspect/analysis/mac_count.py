@@ -4,14 +4,14 @@ import functools
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tflite_testing._base.errors import Crash, ModelError, RequestError
-from tflite_testing._base.modes import BUILTIN
+from tflite_testing._core.errors import Crash, ModelError, RequestError
 from tflite_testing._inspect.analysis import calls
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.shape_doubts import A_RUN, ELEMENTWISE, Doubt, ShapeDoubts, has_batch
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
-from tflite_testing._model.macs import MULTIPLYING_OPS, Shape, Shapes, op_macs
-from tflite_testing._process.pool import Workers
+from tflite_testing._options.modes import BUILTIN
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.macs import MULTIPLYING_OPS, Shape, Shapes, op_macs
+from tflite_testing._workers.pool import Workers
 
 # The starts of the names of ops that may hold products which no formula here covers.
 _OF_UNKNOWN_COST = (

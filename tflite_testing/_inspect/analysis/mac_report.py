@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from tflite_testing._base.prose import first_few
+from tflite_testing._core.prose import first_few
 from tflite_testing._inspect.analysis.mac_count import Cost, MacCount
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._model.layer_names import label_with_layer
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.layer_names import label_with_layer
 
 _HEAVIEST_SHOWN, _UNKNOWN_SHOWN_OF_A_KIND = 5, 3
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tflite_testing._base.errors import Crash, ModelError
-from tflite_testing._base.tensors import Tensors, TensorSpec, numpy_dtype
+from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.tensors import Tensors, TensorSpec, numpy_dtype
 from tflite_testing._devices.protocol import LoadedModel
 
 _LARGER_SIZE = 64  # Of a dynamic dimension, where 1 is smaller than a filter.

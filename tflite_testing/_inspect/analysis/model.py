@@ -4,7 +4,7 @@ import collections
 import functools
 
 from tflite_testing._inspect.analysis.verify import unpack
-from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, Tensor, decode, listed
+from tflite_testing._tflite.flatbuffer import Corrupt, Flatbuffer, Tensor, decode, listed
 
 
 class InspectedModel(Flatbuffer):

@@ -6,15 +6,15 @@ A file's own word is not enough. ai-edge-quantizer leaves versions at 1, and an 
 import copy
 from dataclasses import dataclass, replace
 
-from tflite_testing._base.errors import Crash
-from tflite_testing._base.parsing import Release, parse_release
+from tflite_testing._core.errors import Crash
+from tflite_testing._frameworks.tensorflow.private.op_versions import with_op_versions_raised
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.op_releases import FIRST_RELEASES
 from tflite_testing._inspect.analysis.type_releases import type_needs
-from tflite_testing._model.flatbuffer import Flatbuffer, Op, OpCode
-from tflite_testing._model.writing import editable, pack
-from tflite_testing._process.pool import Workers
-from tflite_testing._tf.op_versions import with_op_versions_raised
+from tflite_testing._options.parsing import Release, parse_release
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, OpCode
+from tflite_testing._tflite.writing import editable, pack
+from tflite_testing._workers.pool import Workers
 
 _TIMEOUT_SECONDS = 300
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tflite_testing._inspect.analysis.calls import BRANCHING, CALLING_ONCE, MAX_DEPTH, called_subgraphs
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._model.flatbuffer import EntryPoint, Op, Tensor, listed
+from tflite_testing._tflite.flatbuffer import EntryPoint, Op, Tensor, listed
 
 Doubt = str | None
 """None if the stored shape is true. Else it ends the sentence "Its shape depends on"."""

@@ -4,7 +4,7 @@ import collections
 from typing import Any
 
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._model.flatbuffer import listed
+from tflite_testing._tflite.flatbuffer import listed
 
 
 def constant_bytes(model: InspectedModel) -> dict[str, int]:

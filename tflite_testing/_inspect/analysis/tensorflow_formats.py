@@ -5,10 +5,10 @@ import io
 import re
 from typing import Any
 
-from tflite_testing._base.errors import Crash, RequestError
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._process.tensorflow import import_tensorflow
-from tflite_testing._process.worker import Worker
+from tflite_testing._core.errors import Crash, RequestError
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._workers.worker import Worker
 
 _TIMEOUT_SECONDS = 300
 _MAX_REASON_LENGTH = 400

@@ -6,9 +6,9 @@ come from running models of one op on the builtin kernels of every release from 
 
 from collections.abc import Iterator
 
-from tflite_testing._base.parsing import Release, parse_release
 from tflite_testing._inspect.analysis.model import InspectedModel
-from tflite_testing._model.flatbuffer import Op, Tensor, schema
+from tflite_testing._options.parsing import Release, parse_release
+from tflite_testing._tflite.flatbuffer import Op, Tensor, schema
 
 # By the first release whose schema has the type. A runtime loads no model with a type that it does not know.
 _TYPES = {

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._model.flatbuffer import Corrupt, Flatbuffer, checked_count, checked_index, listed, schema
+from tflite_testing._tflite.flatbuffer import Corrupt, Flatbuffer, checked_count, checked_index, listed, schema
 
 
 class _WholeStrings(np.ndarray):

@@ -2,15 +2,15 @@
 
 import functools
 
-from tflite_testing._base.markup import one_line
-from tflite_testing._base.options import DeviceOptions
-from tflite_testing._base.prose import counted
+from tflite_testing._core.markup import one_line
+from tflite_testing._core.prose import counted
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.contract import cost_terms, device_terms, op_terms, signature_term, summary, version_terms
 from tflite_testing._inspect.contract.listing import TermVerdict
 from tflite_testing._inspect.contract.op_names import with_exact_op_names
 from tflite_testing._inspect.contract.terms import Contract
-from tflite_testing._process.pool import Workers
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._workers.pool import Workers
 
 
 def check(

@@ -3,19 +3,19 @@
 import math
 from operator import methodcaller
 
-from tflite_testing._base.errors import Crash, ModelError
-from tflite_testing._base.modes import XNNPACK
-from tflite_testing._base.prose import counted
-from tflite_testing._base.tensors import format_shape, is_inexact
+from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.prose import counted
+from tflite_testing._core.tensors import format_shape, is_inexact
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._inspect.analysis import mac_report
 from tflite_testing._inspect.analysis.mac_count import count_macs
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.sizes import bytes_by_kind, format_size
 from tflite_testing._inspect.contract.listing import TermVerdict, none_of, op_lines, op_name
-from tflite_testing._model.flatbuffer import Op, Tensor
-from tflite_testing._process.child import Resident
-from tflite_testing._process.pool import Workers
+from tflite_testing._options.modes import XNNPACK
+from tflite_testing._tflite.flatbuffer import Op, Tensor
+from tflite_testing._workers.child import Resident
+from tflite_testing._workers.pool import Workers
 
 _LARGEST_CONSTANTS_SHOWN = 5
 _DELEGATION_TIMEOUT_SECONDS = 600

@@ -1,16 +1,16 @@
 """The terms that a device judges: whether it runs every op, and the arena that TFLite Micro needs."""
 
-from tflite_testing._base.errors import Crash, ModelError
-from tflite_testing._base.options import DeviceOptions
-from tflite_testing._base.prose import counted
+from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.prose import counted
 from tflite_testing._devices.micro.device import Micro
 from tflite_testing._devices.table import find_devices
 from tflite_testing._inspect.analysis.device_trial import describe_failure, ready, try_on
 from tflite_testing._inspect.analysis.made_up_calls import call_somehow
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.contract.listing import TermVerdict
-from tflite_testing._model.flatbuffer import Flatbuffer
-from tflite_testing._process.pool import Workers
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._workers.pool import Workers
 
 
 def devices(model: InspectedModel, _: tuple[str, ...], workers: Workers, options: DeviceOptions) -> TermVerdict:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tflite_testing._base.prose import counted
-from tflite_testing._model.flatbuffer import Op
+from tflite_testing._core.prose import counted
+from tflite_testing._tflite.flatbuffer import Op
 
 _SHOWN_OF_EACH_KIND = 3
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._core.errors import RequestError, nearest
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.contract.terms import Contract
-from tflite_testing._model.flatbuffer import BUILTIN_NAMES
-from tflite_testing._process.tensorflow import import_tensorflow
-from tflite_testing._process.worker import Worker
+from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES
+from tflite_testing._workers.worker import Worker
 
 _CUSTOM_PREFIX = "custom:"
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.contract.listing import TermVerdict, none_of
-from tflite_testing._model.flatbuffer import Op
+from tflite_testing._tflite.flatbuffer import Op
 
 
 def allowed_ops(model: InspectedModel, names: Collection[str]) -> TermVerdict:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.parsing import Shape, parse_dtype, parse_shape, split_list, tensor_name
+from tflite_testing._core.errors import RequestError
+from tflite_testing._options.parsing import Shape, parse_dtype, parse_shape, split_list, tensor_name
 
 SIDES = ("inputs", "outputs")
 EXAMPLE = '{"serving_default": {"inputs": {"x": "float32[?,8]"}, "outputs": {"y": "float32[?,2]"}}}'

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Iterator
 
-from tflite_testing._base.parsing import tensor_name
-from tflite_testing._base.prose import counted
-from tflite_testing._base.tensors import Signature, TensorSpec, format_shape
+from tflite_testing._core.prose import counted
+from tflite_testing._core.tensors import Signature, TensorSpec, format_shape
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.contract.listing import TermVerdict
 from tflite_testing._inspect.contract.signature_notation import SIDES, ExpectedSignature, ExpectedTensor
+from tflite_testing._options.parsing import tensor_name
 
 
 def expected_signatures(model: InspectedModel, expected: dict[str, ExpectedSignature]) -> TermVerdict:

@@ -5,15 +5,15 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import write_text
-from tflite_testing._base.markup import one_line
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import write_text
+from tflite_testing._core.markup import one_line
 from tflite_testing._inspect.analysis.interface import interface_facts
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import RuntimeNeeds, runtime_needs
 from tflite_testing._inspect.analysis.sizes import format_size
 from tflite_testing._inspect.contract.listing import TermVerdict
-from tflite_testing._process.pool import Workers
+from tflite_testing._workers.pool import Workers
 
 VERSION = 1
 

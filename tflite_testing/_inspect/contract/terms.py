@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.notations import NAMES, PATH, SWITCH, Notation, by_name, integer
-from tflite_testing._base.parsing import Release, parse_number, parse_release
+from tflite_testing._core.errors import RequestError
 from tflite_testing._inspect.contract.signature_notation import EXAMPLE, ExpectedSignature, parse_signatures
+from tflite_testing._options.notations import NAMES, PATH, SWITCH, Notation, by_name, integer
+from tflite_testing._options.parsing import Release, parse_number, parse_release
 
 
 def _op_version(name: str, text: str) -> int:

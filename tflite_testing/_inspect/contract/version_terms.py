@@ -1,11 +1,11 @@
 """The terms about the versions of a model's ops, and the runtime that those need."""
 
-from tflite_testing._base.parsing import Release
 from tflite_testing._inspect.analysis.model import InspectedModel
 from tflite_testing._inspect.analysis.runtime_versions import RuntimeNeeds, first_release, format_release, runtime_needs
 from tflite_testing._inspect.contract.listing import TermVerdict, none_of, op_lines
-from tflite_testing._model.flatbuffer import Op
-from tflite_testing._process.pool import Workers
+from tflite_testing._options.parsing import Release
+from tflite_testing._tflite.flatbuffer import Op
+from tflite_testing._workers.pool import Workers
 
 
 def max_op_versions(model: InspectedModel, limits: dict[str, int], workers: Workers) -> TermVerdict:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tflite_testing._base.tensors import Tensors
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._optests.archive.known_failures import KnownFailure
 
 

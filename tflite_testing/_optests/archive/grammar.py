@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tflite_testing._base.parsing import split_list
 from tflite_testing._optests.archive.cases import ExampleCall
 from tflite_testing._optests.archive.values import format_sizes, format_values, parse_sizes
+from tflite_testing._options.parsing import split_list
 
 _TOKEN = re.compile(r'\s*(?:(\w+)\s*(?:(\{)|:\s*(?:"([^"]*)"|([^\s{}"]+)))|(\})|\Z)')
 _DEEPEST = 2

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 # NumPy asks the CPU itself, as XNNPACK does. Under an emulator, /proc/cpuinfo describes the host.
 from numpy._core._multiarray_umath import __cpu_features__
 
-from tflite_testing._base.errors import RequestError, nearest
-from tflite_testing._base.modes import BUILTIN, XNNPACK, parse_mode
-from tflite_testing._base.parsing import parse_choice
+from tflite_testing._core.errors import RequestError, nearest
+from tflite_testing._options.modes import BUILTIN, XNNPACK, parse_mode
+from tflite_testing._options.parsing import parse_choice
 
 SYMPTOMS = ("convert", "kernels", "run", "crash", "mismatch", "refused")
 _LATER_FIELDS = {"cpu": "*", "device": ""}

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import check_model_file
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import check_model_file
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import Checks
 from tflite_testing._optests.archive.known_failures import KnownFailure

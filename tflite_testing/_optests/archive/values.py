@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from tflite_testing._base.tensors import dtype_name, is_inexact, numpy_dtype, pack_strings, unpack_strings
+from tflite_testing._core.tensors import dtype_name, is_inexact, numpy_dtype, pack_strings, unpack_strings
 
 # The fewest digits that always give the value back.
 _FORMATS = {"float64": "%.17g,", "complex64": "%.9g%+.9gj,", "complex128": "%.17g%+.17gj,"}

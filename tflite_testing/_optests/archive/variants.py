@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._base.modes import MODES, XNNPACK, Mode
+from tflite_testing._options.modes import MODES, XNNPACK, Mode
 
 # The attribute of upstream's Options, and so the flag, that turns each mode on.
 MODE_SWITCHES = {

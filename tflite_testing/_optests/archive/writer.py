@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import atomic_write
-from tflite_testing._base.markup import writable
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import atomic_write
+from tflite_testing._core.markup import writable
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import BuiltCase, Checks
 from tflite_testing._optests.archive.reader import FORMAT_VERSION, MANIFEST, METADATA

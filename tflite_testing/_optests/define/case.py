@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._base.tensors import dtype_name
-from tflite_testing._convert.cases import CaseConverter, ConvertedCase
+from tflite_testing._core.tensors import dtype_name
+from tflite_testing._frameworks.tensorflow.op_test_cases import CaseConverter, ConvertedCase
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
 from tflite_testing._optests.define import registry

@@ -9,9 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.tensors import Tensors
-from tflite_testing._convert.cases import CalibrationSamples, CaseSettings, ConvertedCase, read_graph
-from tflite_testing._convert.options import INTEGER_OPS
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._frameworks.tensorflow.op_test_cases import (
+    CalibrationSamples,
+    CaseSettings,
+    ConvertedCase,
+    read_graph,
+)
+from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.source import new_session
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
 from tflite_testing._optests.define import edgetpu, input_values, registry
 from tflite_testing._optests.define.case import Case, Rejected, TracedCase, output_dtypes, shared_converter, unwatched
@@ -19,8 +25,7 @@ from tflite_testing._optests.define.declaration import FOLDED, QUANTIZED_FORMS, 
 from tflite_testing._optests.define.grids import Parameters, spell_point
 from tflite_testing._optests.define.one_op_model import one_op_model
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
-from tflite_testing._source.source import new_session
-from tflite_testing._tf.private import tf
+from tflite_testing._options.conversion import INTEGER_OPS
 
 HIGHEST_PLAIN_RANK = 4
 _EXTRA_CALIBRATION_DRAWS = 3

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, as_stored
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, as_stored
 from tflite_testing._devices.host.devices import BuiltinKernels
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._frameworks.tensorflow.private.converter import TF_QUANTIZATION_ATTRIBUTE
 from tflite_testing._optests.archive.cases import ExampleCall
-from tflite_testing._tf.converter import TF_QUANTIZATION_ATTRIBUTE
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 def tf_ptq_attributes(options: Mapping[str, Any]) -> dict[str, Any]:

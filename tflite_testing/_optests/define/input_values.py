@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._inputs.drawing import draw_integers, draw_reals
 from tflite_testing._optests.define.declaration import Input
 from tflite_testing._optests.define.saved_graph import as_array
-from tflite_testing._tf.private import tf
 
 _FLOAT_RANGE = (-4.0, 4.0)
 _INTEGER_RANGE = (-100, 100)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.errors import RequestError, nearest
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Tensors, dtype_name, pack_strings
-from tflite_testing._model.flatbuffer import schema
-from tflite_testing._model.writing import one_code_model, signature_def, table
+from tflite_testing._core.errors import RequestError, nearest
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors, dtype_name, pack_strings
 from tflite_testing._optests.archive.cases import ExampleCall
 from tflite_testing._optests.define.declaration import Builtin, Input
+from tflite_testing._tflite.flatbuffer import schema
+from tflite_testing._tflite.writing import one_code_model, signature_def, table
 
 _LEFT_OUT = -1
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, string_array
-from tflite_testing._source.graph_walk import all_nodes
-from tflite_testing._source.saved_model import INIT_SIGNATURE
-from tflite_testing._tf.graphs import SavedModel
-from tflite_testing._tf.private import tf
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, string_array
+from tflite_testing._frameworks.tensorflow.graph_walk import all_nodes
+from tflite_testing._frameworks.tensorflow.private.graphs import SavedModel
+from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.saved_model import INIT_SIGNATURE
 
 _COUNTER = re.compile(r"_\d+(?=$|_)")
 

@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 from google.protobuf import text_format
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._convert.cases import CaseConverter, ConvertedCase
+from tflite_testing._core.errors import RequestError
+from tflite_testing._frameworks.tensorflow.op_test_cases import CaseConverter, ConvertedCase
+from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility, watching_dates
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant, modes_in_force
@@ -27,7 +28,6 @@ from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase
 from tflite_testing._optests.define.grids import spell
 from tflite_testing._optests.generate.tasks import Listing, Task
 from tflite_testing._optests.upstream.options import MultiGenState, Options
-from tflite_testing._tf.forward_compat import forward_compatibility, watching_dates
 
 
 @dataclass

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from tflite_testing._base.errors import Crash, ModelError
+from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant
 from tflite_testing._optests.archive.writer import ArchiveWriter, check_replaceable, new_archive
 from tflite_testing._optests.failures import CaseFailure
 from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
 from tflite_testing._optests.generate.tasks import Catalog, Listing, Task
-from tflite_testing._process import pool
-from tflite_testing._process.worker import Worker
+from tflite_testing._workers import pool
+from tflite_testing._workers.worker import Worker
 
 # A task is long enough to hide the cost of calling its set's function, and short enough to keep every core busy.
 _FEWEST_CASES_IN_A_TASK = 8

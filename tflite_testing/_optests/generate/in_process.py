@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tflite_testing._base.errors import RequestError, nearest
+from tflite_testing._core.errors import RequestError, nearest
+from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
 from tflite_testing._optests import failures
 from tflite_testing._optests.archive.variants import Variant, split_stem
 from tflite_testing._optests.archive.writer import ArchiveWriter, new_archive
@@ -17,7 +18,6 @@ from tflite_testing._optests.generate.building import SetCall, TaskCache
 from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
 from tflite_testing._optests.generate.tasks import Task, converter_release
 from tflite_testing._optests.upstream.options import MultiGenState, Options
-from tflite_testing._tf.forward_compat import forward_compatibility
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tflite_testing._base.errors import RequestError
+from tflite_testing._core.errors import RequestError
 from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant
 from tflite_testing._optests.failures import CaseFailure

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
 from tflite_testing._optests.archive.known_failures import KnownFailure
 from tflite_testing._optests.archive.variants import Variant
 from tflite_testing._optests.define import registry
-from tflite_testing._process.tensorflow import import_tensorflow
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import os
 import re
 from dataclasses import dataclass
 
-from tflite_testing._base.errors import RequestError
-from tflite_testing._base.parsing import parse_choice
-from tflite_testing._base.sharding import bazel_shard
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.sharding import bazel_shard
+from tflite_testing._options.parsing import parse_choice
 
 FORMS = ("float", "int8", "int16x8", "dynamic", "float16", "other")
 

@@ -2,9 +2,9 @@
 
 import contextlib
 
-from tflite_testing._base.errors import ModelError, RequestError
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._optests.archive.reader import Archive, ListedCase
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 def form_of(archive: Archive, entry: ListedCase) -> str:

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._base.options import Limits
-from tflite_testing._base.tensors import DEFAULT_SIGNATURE, Signature, dequantize, dtype_name, is_inexact
 from tflite_testing._compare.case import case_difference
 from tflite_testing._compare.distribution import distribution_difference
 from tflite_testing._compare.thresholds import CASE_SHARES, CASE_STEPS, COARSEST_STEP
 from tflite_testing._compare.values import finite_magnitude, structure_difference
-from tflite_testing._model.flatbuffer import Flatbuffer
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, dequantize, dtype_name, is_inexact
 from tflite_testing._optests.archive.reader import ListedCase
 from tflite_testing._optests.run.kernels import ops_with_dtypes
 from tflite_testing._optests.run.upstream_rule import wrong_values
+from tflite_testing._options.table import Limits
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _LEVELS = {"int8": 255, "int16x8": 65535}
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from tflite_testing._model.flatbuffer import Flatbuffer, Op
 from tflite_testing._optests.archive.cases import Checks
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 _ACTIVATION_TYPES = {"int8": "int8", "int16x8": "int16"}
 _WEIGHT_TYPES = {"dynamic": ("int8", "int4"), "float16": ("float16",)}

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tflite_testing._base.errors import Crash, RequestError
+from tflite_testing._core.errors import Crash, RequestError
 from tflite_testing._devices.protocol import Device
 from tflite_testing._optests.archive.reader import Archive, ListedCase
 from tflite_testing._optests.run.case_filter import CaseFilter
 from tflite_testing._optests.run.forms import form_of
 from tflite_testing._optests.run.running import Batch, run_batch
 from tflite_testing._optests.run.weighing import CaseVerdict, weigh
-from tflite_testing._process import pool
-from tflite_testing._process.worker import Worker
+from tflite_testing._workers import pool
+from tflite_testing._workers.worker import Worker
 
 _CASES_IN_A_BATCH = 64
 

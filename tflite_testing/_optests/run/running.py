@@ -9,16 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._base.errors import Crash, ModelError, Refused, RequestError
-from tflite_testing._base.tensors import Signature, Tensors, as_stored, dtype_name, format_shape, numpy_dtype
+from tflite_testing._core.errors import Crash, ModelError, Refused, RequestError
+from tflite_testing._core.tensors import Signature, Tensors, as_stored, dtype_name, format_shape, numpy_dtype
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
-from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.archive.grammar import Invocation
 from tflite_testing._optests.archive.reader import Archive, ListedCase
 from tflite_testing._optests.archive.values import parse_values
 from tflite_testing._optests.run.judging import judge_output, main_signature
 from tflite_testing._optests.run.kernels import kernel_faults
 from tflite_testing._optests.run.upstream_rule import holds_real_values, within_last_decimal
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _MOST_ZEROED_VALUES = 1 << 26
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tflite_testing._base.modes import BUILTIN
-from tflite_testing._base.prose import counted
+from tflite_testing._core.prose import counted
 from tflite_testing._optests.archive.variants import split_stem
 from tflite_testing._optests.failures import CaseFailure
 from tflite_testing._optests.run.weighing import CaseVerdict
+from tflite_testing._options.modes import BUILTIN
 
 _REASONS_SHOWN = 8
 _WIDEST_REASON = 200

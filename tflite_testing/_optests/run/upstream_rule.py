@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tflite_testing._base.tensors import Tensors, TensorSpec, dequantize, dtype_name, is_inexact
 from tflite_testing._compare.values import absolute_error, finite_magnitude
+from tflite_testing._core.tensors import Tensors, TensorSpec, dequantize, dtype_name, is_inexact
 
 _STEPS = {"int8": 4, "int16": 4 * 255}
 _LAST_DECIMAL = 1e-9

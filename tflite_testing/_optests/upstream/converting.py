@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.tensors import Tensors
-from tflite_testing._convert.cases import CalibrationSamples, CaseSettings
-from tflite_testing._convert.options import INTEGER_OPS
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._frameworks.tensorflow.op_test_cases import CalibrationSamples, CaseSettings
+from tflite_testing._frameworks.tensorflow.private.converter import OPTION_ATTRIBUTES
+from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._inputs.drawing import draw_reals
-from tflite_testing._model.flatbuffer import Flatbuffer
 from tflite_testing._optests.define import edgetpu
 from tflite_testing._optests.define.case import SEED, shared_converter, unwatched
-from tflite_testing._tf.converter import OPTION_ATTRIBUTES
-from tflite_testing._tf.private import tf
+from tflite_testing._options.conversion import INTEGER_OPS
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _CALIBRATION_SAMPLES = 100
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._base.parsing import tensor_name
-from tflite_testing._base.tensors import Tensors
-from tflite_testing._convert.cases import ConvertedCase
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._frameworks.tensorflow.op_test_cases import ConvertedCase
+from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.source import new_session
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
 from tflite_testing._optests.define import edgetpu, registry
 from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes, unwatched
@@ -22,8 +23,7 @@ from tflite_testing._optests.define.grids import spell_point
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
 from tflite_testing._optests.upstream.converting import ExtraConvertOptions, convert_saved_model, quantized_form
 from tflite_testing._optests.upstream.options import Options
-from tflite_testing._source.source import new_session
-from tflite_testing._tf.private import tf
+from tflite_testing._options.parsing import tensor_name
 
 _REJECTIONS = (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError, ValueError)
 

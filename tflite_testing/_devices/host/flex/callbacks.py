@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from tflite_testing._base.errors import ModelError, Unrunnable
+from tflite_testing._core.errors import ModelError, Unrunnable
 from tflite_testing._devices.host import c_api
 from tflite_testing._devices.host.flex.caller import Caller
 from tflite_testing._devices.host.flex.functions import SubgraphFunctions
@@ -17,7 +17,7 @@ from tflite_testing._devices.host.flex.node_defs import custom_node_def, flex_no
 from tflite_testing._devices.host.flex.resources import Resources
 from tflite_testing._devices.host.flex.values import Values
 from tflite_testing._devices.host.subgraph import Subgraph
-from tflite_testing._tf import eager
+from tflite_testing._frameworks.tensorflow.private import eager
 
 _KERNEL_NAME = ctypes.create_string_buffer(b"HostFlexDelegate")
 _TENSORFLOW_DECORATION = re.compile(r"\{\{function_node \S+\}\}|\[\[.*?\]\]|\[Op:.*?\]")

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from tflite_testing._base.errors import ModelError
+from tflite_testing._core.errors import ModelError
 from tflite_testing._devices.host.abi_guard import require_known_abi
 from tflite_testing._devices.host.flex.callbacks import Activity, Callbacks
 from tflite_testing._devices.host.flex.caller import Caller
-from tflite_testing._tf.flex_allow_list import outside_allow_list
+from tflite_testing._frameworks.tensorflow.private.flex_allow_list import outside_allow_list
 
 
 class FlexDelegate:

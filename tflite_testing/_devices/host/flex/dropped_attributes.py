@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflite_testing._model.flatbuffer import Tensor
+from tflite_testing._tflite.flatbuffer import Tensor
 
 _PARSE_OPS = ("ParseExampleV2", "ParseExample", "ParseSingleExample")
 # TFLite stores TensorFlow's quantized types as plain integers.

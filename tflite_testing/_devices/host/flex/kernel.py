@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow as tf
 
 from tflite_testing._devices.host.flex.node_defs import find_op
-from tflite_testing._source.graph_walk import spread_arguments
-from tflite_testing._source.source import config_without_rewrites
-from tflite_testing._tf import eager
+from tflite_testing._frameworks.tensorflow.graph_walk import spread_arguments
+from tflite_testing._frameworks.tensorflow.private import eager
+from tflite_testing._frameworks.tensorflow.source import config_without_rewrites
 
 # The node runs as the converter wrote it.
 _CALL_ATTRIBUTES = ("config_proto", config_without_rewrites().SerializeToString(), "executor_type", "")

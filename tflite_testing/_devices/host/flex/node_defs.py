@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 
 from tflite_testing._devices.host.backend import v1_control_flow
 from tflite_testing._devices.host.flex.dropped_attributes import restore_dropped_attributes
-from tflite_testing._model.flatbuffer import DTYPE_NAMES, Tensor
-from tflite_testing._tf.graphs import find_op_def
+from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def
+from tflite_testing._tflite.flatbuffer import DTYPE_NAMES, Tensor
 
 _CORRUPT = (IndexError, KeyError, TypeError, ValueError, struct.error, DecodeError)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tflite_testing._tf import eager
+from tflite_testing._frameworks.tensorflow.private import eager
 
 # TensorFlow frees what these make at the end of a step, and an eager call has no steps.
 _PER_STEP_OPS = ("TensorArrayV3", "StackV2")

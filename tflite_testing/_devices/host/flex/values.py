@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tflite_testing._devices.host import c_api
 from tflite_testing._devices.host.subgraph import HANDLE_TYPES, Subgraph
-from tflite_testing._tf import eager
+from tflite_testing._frameworks.tensorflow.private import eager
 
 _HANDLE = struct.Struct("q")
 _HANDLES_BETWEEN_SWEEPS = 16

@@ -1,0 +1,68 @@
+"""A check on a device other than the host's CPU: on the calls that suit it, and with the ops that it refuses."""
+
+import contextlib
+from dataclasses import replace
+
+from tflite_testing._core.calls import Episode
+from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.prose import counted
+from tflite_testing._core.results import Finding, RefusedOp, describe_refusals
+from tflite_testing._devices.protocol import Device
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._reference.reference import Reference
+from tflite_testing._run.headroom import survey
+from tflite_testing._run.session import Check, Session
+from tflite_testing._run.thinning import Thinning
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.numerics import count_kernels
+
+_SURVEYED_PER_SAMPLE = 10  # The host has time to look for overflow in this many samples for each that a device takes.
+
+
+def check_on_device(
+    request: ModelTestRequest, session: Session, model: Flatbuffer, reference: Reference, device: Device
+) -> Check:
+    device, notes, warnings = session.ready(device, model), list[str](), list[str]()
+    if not isinstance(reference.plan, FixedPlan):
+        thinning = Thinning(device, model, reference, not request.reference.inputs.dim_sizes)
+        if request.verdict.accuracy.has_limits and not device.options.targets.device_samples:
+            thinning.count = len(thinning.candidates)  # A few samples would pass or break a limit by chance.
+        nearest: list[Episode] = []
+        if device.precision:
+            surveyed = thinning.candidates[: _SURVEYED_PER_SAMPLE * thinning.count]
+            warnings, nearest = survey(session, device, model, reference, surveyed)
+        reference, notes = thinning.chosen(nearest)
+    check = session.check(model, reference, device, request.verdict)
+    check = _with_refusals(session, replace(check, notes=tuple(notes), warnings=tuple(warnings)))
+    is_dynamic = any(None in tensor.shape for tensor in model.all_tensors())
+    if is_dynamic and not device.resizes and not check.refused and not check.passed:
+        note = (
+            f"{device.title} takes each tensor's shape from the file, which stores 1 for every dynamic dimension. "
+            "If that is too small, fix the inputs' shapes with input_layer_shape."
+        )
+        return replace(check, notes=(*check.notes, note))
+    return check
+
+
+def _with_refusals(session: Session, check: Check) -> Check:
+    device, facts, failure = check.device, check.recording.facts, check.recording.failure
+    refused: list[RefusedOp] = []
+    if facts.delegated_ops < facts.total_ops if device.falls_back else failure:
+        with contextlib.suppress(ModelError, Crash):  # The failure is known already.
+            refused = session.worker_for(device).call(type(device).refusals, device, check.model)
+    check = replace(check, refused=tuple(refused))
+    if device.falls_back or not refused:
+        return check
+    kinds = ", ".join(dict.fromkeys(op.kernel for op in refused))
+    lines = [
+        f"{device.title} cannot run {counted(len(refused), 'op')} of the model: {kinds}.",
+        *describe_refusals(refused),
+    ]
+    if any(kind.endswith("weights)") for kind in count_kernels(check.model)[1]):
+        lines.append(
+            "It has no kernels for float16 or dynamic-range weights. Convert in float, or --quantization=int8."
+        )
+    whole = Finding("run", "\n".join(lines))
+    findings = tuple(whole if one == failure else one for one in check.judgement.other_findings)
+    return replace(check, judgement=replace(check.judgement, other_findings=findings))

@@ -1,0 +1,1 @@
+"""What every package shares: tensors, calls, findings, errors and files."""

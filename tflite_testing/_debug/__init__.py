@@ -1,1 +1,0 @@
-"""Tools for a red check."""

@@ -1,1 +1,0 @@
-"""Explains a mismatch or a failure to run: which side is at fault, and the first op that goes wrong."""

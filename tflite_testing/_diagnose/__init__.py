@@ -1,0 +1,1 @@
+"""Finds the cause of a failing check, and tries workarounds. Nothing here changes a verdict."""

@@ -1,0 +1,110 @@
+"""Finds the op at which a delegate leaves the builtin kernels. Runs in the runtime's worker.
+
+A delegate hides its inner tensors, and exposing them all would undo the fusions in which its faults often lie. So
+the model is cut in two: the head runs on the delegate, the tail on builtin kernels, and bisection finds the shortest
+head that spoils the outputs. A second one finds how few ops before its last must run on the delegate too.
+"""
+
+import bisect
+
+import numpy as np
+
+from tflite_testing._core.errors import ModelError
+from tflite_testing._core.results import Cause, Diagnosis
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._devices.protocol import Device
+from tflite_testing._diagnose import wording
+from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph
+from tflite_testing._diagnose.distance import ROUND_OFF, UNRELATED, output_error, relative_error
+from tflite_testing._diagnose.float16_range import out_of_range
+from tflite_testing._tflite.cutting import PART, Cutter
+
+_MOST_FUSED = 3  # If it takes more ops than this, their errors add up, and none is the wrong one.
+
+_Values = dict[int, np.ndarray]
+
+
+def find_delegate_fault(
+    case: FailingCase, suspect: Device, builtin_kernels: Device, builtin_outputs: Tensors, cause: Cause
+) -> Diagnosis:
+    stretches = _Stretches(case, suspect, builtin_kernels)
+    model, ops = stretches.model, stretches.model.ops
+    difference = output_error(case.actual, builtin_outputs, case.wrong_outputs)
+
+    def end_badly(stop: int, known: _Values) -> bool:
+        try:
+            values = stretches.run(stop, len(ops), builtin_kernels, known)
+        except ModelError:  # A later op refuses a wrong shape.
+            return True
+        outputs = {name: model.real(tensor, values[tensor]) for name, tensor in model.outputs.items()}
+        return output_error(outputs, builtin_outputs, outputs) >= difference / 2
+
+    def spoils(start: int, stop: int) -> bool:
+        try:
+            return end_badly(stop, stretches.delegated(start, stop))
+        except ModelError:
+            return True
+
+    last = bisect.bisect_left(range(len(ops)), True, key=lambda last: spoils(0, last + 1))
+    if last == len(ops):
+        raise CannotTell("the difference did not come back when the model was run in parts")
+    first = last - bisect.bisect_left(range(last), True, key=lambda more: spoils(last - more, last + 1))
+    op, right = ops[last], stretches.run(0, last + 1, builtin_kernels, stretches.inputs)
+    wrong = stretches.delegated(first, last + 1)
+    results = [tensor for tensor in op.outputs if tensor in right]
+    misshapen = [tensor for tensor in results if wrong[tensor].shape != right[tensor].shape]
+    errors = (relative_error(model.real(t, wrong[t]), model.real(t, right[t])) for t in results)
+    error = UNRELATED if misshapen else max(errors, default=0.0)
+    if error <= ROUND_OFF:
+        raise CannotTell(f"from {op.label} on, later ops amplify a difference that is only round-off")
+    remarks = [wording.wrong_shape(wrong[t].shape, right[t].shape) for t in misshapen[:1]]
+    together = model.leading_to(op, ops[first:last])
+    chain = [*together, op]
+    if suspect.precision:
+        inner = stretches.one_by_one(first, last + 1)
+        if lines := out_of_range(model, chain, inner, wrong, lambda changed: end_badly(last + 1, right | changed)):
+            return wording.blame("float16", model.wrong_op(op, 0.0, error), [op], lines)
+    if len(together) > _MOST_FUSED:
+        return wording.blame(cause, model.wrong_op(op, 0.0, error), chain)
+    # Of a fused chain that gives a wrong shape, only an op that changes shapes can be the cause.
+    reshaping = [
+        one for one in chain if len({model.tensors[t].shape for t in (*model.operands(one), *one.outputs)}) > 1
+    ]
+    op = reshaping[0] if misshapen and len(reshaping) == 1 else op
+    if others := [one for one in chain if one != op]:
+        where = "the delegate" if suspect.on_host else suspect.phrase
+        remarks.append(f"It goes wrong only if {wording.list_ops(others)} runs on {where} too.")
+    return wording.blame(cause, model.wrong_op(op, 0.0, error), [op], remarks)
+
+
+class _Stretches:
+    """Runs stretches of the failing signature's ops as models of their own."""
+
+    def __init__(self, case: FailingCase, suspect: Device, builtin_kernels: Device) -> None:
+        self.model, self._suspect, self._builtin_kernels = FailingGraph(case), suspect, builtin_kernels
+        self.inputs = self.model.stored_inputs(case.inputs)
+        self._cutter = Cutter(case.model, self.model.subgraph)
+
+    def delegated(self, start: int, stop: int) -> _Values:
+        """With ops[:start] on builtin kernels."""
+        return self.run(start, stop, self._suspect, self.run(0, start, self._builtin_kernels, self.inputs))
+
+    def one_by_one(self, start: int, stop: int) -> _Values:
+        """On builtin kernels, with every result of ops[start:stop]."""
+        known = self.run(0, start, self._builtin_kernels, self.inputs)
+        for index in range(start, stop):
+            known = self.run(index, index + 1, self._builtin_kernels, known)
+        return known
+
+    def run(self, start: int, stop: int, device: Device, known: _Values) -> _Values:
+        """Adds to the known tensors those results of ops[start:stop] that are still needed afterwards."""
+        stretch, needed = (
+            self.model.ops[start:stop],
+            {*self._cutter.inputs(self.model.ops[stop:]), *self.model.outputs.values()},
+        )
+        outputs = [tensor for op in stretch for tensor in self._cutter.results(op) if tensor in needed]
+        if not outputs:
+            return known
+        loaded = device.load(self._cutter.cut(stretch, outputs))
+        results = loaded.invoke(PART, {name: known[int(name)] for name in loaded.signatures[PART].inputs})
+        return known | {int(name): value for name, value in results.items()}

@@ -1,0 +1,158 @@
+"""After a red check: whether a difference is normal, where it starts, and the way out. No verdict changes here."""
+
+import contextlib
+import math
+from dataclasses import dataclass, replace
+from operator import methodcaller
+
+from tflite_testing._audit.fault import AuditFault
+from tflite_testing._compare.closeness import round_up
+from tflite_testing._compare.thresholds import DROWNED_DB, NOISE_ALLOWANCE
+from tflite_testing._compare.values import decibels, finite_magnitude, largest, largest_error
+from tflite_testing._core.errors import Crash, Killed, ModelError, RequestError
+from tflite_testing._core.results import Diagnosis, OutputResult
+from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact
+from tflite_testing._diagnose.advice import Converter, with_advice
+from tflite_testing._diagnose.case import FailingCase, FailingGraph, Lead
+from tflite_testing._diagnose.diagnose import diagnose
+from tflite_testing._diagnose.from_check import failing_case
+from tflite_testing._diagnose.inquiry import Originals
+from tflite_testing._diagnose.known_bugs import with_known_fault
+from tflite_testing._diagnose.ladder import Rung, ladder_of
+from tflite_testing._diagnose.run_failure import diagnose_failure
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
+from tflite_testing._run.session import Check, Session
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.numerics import is_rounded
+from tflite_testing._workers.child import WorkerError
+
+
+@dataclass(frozen=True)
+class Explainer:
+    """`converter` is None without a source. `has_data` says that the user gave samples to calibrate on."""
+
+    session: Session
+    originals: Originals
+    converter: Converter | None = None
+    has_data: bool = False
+
+    def mismatch(self, check: Check, plan: FixedPlan) -> tuple[Check, Diagnosis | None]:
+        """`plan` ends with the failing call. The new check's outputs say what TensorFlow's own noise makes of them."""
+        call, source, outputs = plan.episode[-1], check.reference.source, check.judgement.outputs
+        wrong = [output for output in outputs if output.verdict == "mismatch" and output.signature == call.signature]
+        if source is not None:
+            expected, actual = check.reference.expected(call) or {}, check.recording.outputs(call) or {}
+            nudge = any(output.rule in ("float", "tolerance") for output in wrong)
+            try:
+                noise = self.session.worker().call(measure_self_noise, source.loaded, plan, expected, nudge)
+            except (Crash, Killed, WorkerError, ModelError, RequestError):
+                return check, None
+            remarks = {output: _remarks(output, expected, actual, noise) for output in wrong}
+            check = check.with_outputs(
+                replace(one, details=remarks[one][1]) if one in remarks else one for one in outputs
+            )
+            wrong = [output for output in wrong if not remarks[output][0]]
+        if not wrong:
+            return check, None
+        lead, graph = self._lead(check, plan, wrong)
+        layers = (tuple(graph.layer(op) for op in graph.ops if op.index in chosen) for chosen in lead.float_ops)
+        if check.reference.rounds and not source and not is_rounded(check.model):
+            line = (
+                "The reference is quantized and the model is not, so the reference's rounding may be all that differs."
+            )
+            return check, replace(lead.diagnosis, lines=(*lead.diagnosis.lines, line))
+        if lead.diagnosis.cause != "quantization":
+            return check, lead.diagnosis
+        return check, with_advice(lead.diagnosis, layers, check, self.converter, self.has_data)
+
+    def layers_to_leave(self, check: Check) -> list[Rung]:
+        """Ever larger sets of layers, which may turn a red check green when they are left in float."""
+        untried, call = replace(self, converter=None), check.judgement.failing_call()
+        if check.recording.failure or check.audit_fault:
+            found = untried.audit_fault(check, check.audit_fault) if check.audit_fault else untried.failure(check)
+            return [Rung((found.op.layer,))] if found.op else []
+        outputs = check.judgement.outputs
+        wrong = [one for one in outputs if call and one.verdict == "mismatch" and one.signature == call.signature]
+        if call is None or not wrong or check.in_float:
+            return []
+        lead, graph = self._lead(check, check.reference.plan.up_to(call), wrong)
+        return ladder_of(lead, graph)
+
+    def failure(self, check: Check) -> Diagnosis:
+        """Of a failure to run. One in loading may come from any signature."""
+        plan = check.reference.plan
+        firsts = {call.signature: call for call in next(plan.episodes()) if call.fresh}
+        for call in [check.recording.failed_call] if check.recording.failed_call else firsts.values():
+            case = self._with_layers(failing_case(check, plan.up_to(call), []))
+            if (found := diagnose_failure(case, check.recording, self.session, self.originals)).cause != "unknown":
+                break
+        return self._way_around(check, found)
+
+    def audit_fault(self, check: Check, fault: AuditFault) -> Diagnosis:
+        """The audit knows only the file's names, and the op that gives an output has lost its layer's."""
+        layer = self._layers(check.model, fault.op.subgraph).get(fault.op.index)
+        outputs = (
+            check.model.tensor(one.subgraph, index).name
+            for one in check.model.entries.values()
+            for index in one.outputs.values()
+        )
+        is_lost = layer and fault.layer_name.startswith(tuple(outputs))
+        found = (replace(fault, layer=layer) if is_lost else fault).diagnosis()
+        return self._way_around(check, found, layer) if fault.device else found
+
+    def with_known_fault(self, check: Check, found: Diagnosis) -> Diagnosis:
+        return with_known_fault(found, check, self.session, self.originals.source)
+
+    def _lead(self, check: Check, plan: FixedPlan, wrong: list[OutputResult]) -> tuple[Lead, FailingGraph]:
+        case, source = self._with_layers(failing_case(check, plan, wrong)), check.reference.source
+        # A source that rounds is nearer to the model than its float form is.
+        originals = Originals(source) if source and check.reference.rounds and case.quantized else self.originals
+        return diagnose(case, self.session, originals), FailingGraph(case)
+
+    def _way_around(self, check: Check, found: Diagnosis, layer: str | None = None) -> Diagnosis:
+        """For an op whose kernel fails or is wrong."""
+        layers = [(layer or found.op.layer,)] if found.op else []
+        return with_advice(found, layers, check, self.converter, self.has_data)
+
+    def _with_layers(self, case: FailingCase) -> FailingCase:
+        return replace(case, layers=self._layers(case.model, case.model.entries[case.link.model_key].subgraph))
+
+    def _layers(self, model: Flatbuffer, subgraph: int) -> dict[int, str]:
+        if source := self.originals.source:
+            with contextlib.suppress(Crash, Killed, WorkerError, ModelError, RequestError):
+                found = self.session.worker().call(methodcaller("layers", model), source.loaded)
+                return {op.index: name for op, name in found.items() if op.subgraph == subgraph}
+        return {}
+
+
+def locate_wiring(session: Session, check: Check, float_form: Flatbuffer) -> tuple[Diagnosis, int | None, float]:
+    """For the audit, whose `check` of a model in float has failed. It needs no TensorFlow."""
+    call = check.judgement.failing_call()
+    assert call is not None
+    wrong = [one for one in check.judgement.outputs if one.verdict == "mismatch" and one.signature == call.signature]
+    case = failing_case(check, check.reference.plan.up_to(call), wrong)
+    lead = diagnose(case, session, Originals(None, lambda: float_form))
+    return lead.diagnosis, lead.tensor, lead.distance
+
+
+def _remarks(
+    output: OutputResult, expected: Tensors, actual: Tensors, noise: SelfNoise
+) -> tuple[bool, tuple[str, ...]]:
+    """Whether TensorFlow's own noise accounts for an output's mismatch, and what it says about it."""
+    name, ops = output.name, ", ".join(noise.random_ops)
+    said = (f"The model draws random numbers ({ops}). If {name} depends on them, use ignore_outputs.",) if ops else ()
+    if name not in noise.floor or output.largest_error is None or not is_inexact(dtype_name(expected[name])):
+        return False, said
+    error, floor = largest_error(expected[name], actual[name]), noise.floor[name]
+    if error == math.inf:  # NaN or inf, which the finding has said already.
+        return False, said
+    measured = f"TensorFlow itself moves by {floor:.2g} when its inputs move by one unit in the last place"
+    if not 0 < error <= NOISE_ALLOWANCE * floor < math.inf:
+        return False, (*said, f"The error of {error:.2g} is not round-off: {measured}." if error else f"{measured}.")
+    atol = round_up(NOISE_ALLOWANCE * max(output.largest_error, floor))
+    if decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < DROWNED_DB:
+        advice = "A tolerance that large would pass a wrong model too. Test an earlier tensor, with output_layer."
+    else:
+        advice = f'To accept it, add atol = {{"{name}": {atol:g}}} or --atol={name}={atol:g}.'
+    return True, (*said, f"The error of {error:.2g} is within TensorFlow's own noise: {measured}. {advice}")

@@ -1,0 +1,54 @@
+"""Names the known fault behind a red test, if the model holds its pattern where the blame lies."""
+
+import contextlib
+from dataclasses import replace
+from operator import methodcaller
+from typing import Any
+
+from tflite_testing._core.errors import Crash, Killed, ModelError, RequestError
+from tflite_testing._core.results import Diagnosis
+from tflite_testing._devices.table import side_of
+from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._known_bugs.catalogue import FAULTS, faults_in
+from tflite_testing._known_bugs.fault import Sighting
+from tflite_testing._known_bugs.terms import FileTerms
+from tflite_testing._options.modes import BUILTIN
+from tflite_testing._run.session import Check, Session
+from tflite_testing._workers.child import WorkerError
+
+
+def with_known_fault(found: Diagnosis, check: Check, session: Session, source: OpenSource | None) -> Diagnosis:
+    """If the conversion is to blame and no op is, the op may be one that it has dropped, anywhere in the source."""
+    model, failure = check.model, check.recording.failure
+    subgraph = found.op.subgraph if found.op else 0
+    ops = [op for op in model.ops(subgraph) if op.index in ((found.op.index,) if found.op else found.suspects)]
+    device = check.device.name if found.cause == side_of(check.device) else BUILTIN
+    message = "\n".join(one.message for one in ([failure] if failure else check.judgement.findings()))
+    sighting = Sighting("run" if failure else "mismatch", device, message)
+    names = faults_in(sighting, FileTerms(model, subgraph).results(ops))
+    if source and (found.cause == "conversion" or (failure and ops)):
+        layers = [found.op.layer] if found.op else []
+        names = _in_source(session, source, sighting, model, ops, layers) + names
+    return replace(found, lines=(*found.lines, *_lines(names[0])), known_fault=names[0]) if names else found
+
+
+def behind_conversion_error(message: str, session: Session, source: OpenSource) -> list[str]:
+    """The lines that name the known fault, if there is one."""
+    sighting = Sighting("convert", BUILTIN, message)
+    is_worth_loading = any(fault.could_cause(sighting) for fault in FAULTS.values())
+    names = _in_source(session, source, sighting) if is_worth_loading else []
+    return _lines(names[0]) if names else []
+
+
+def _lines(name: str) -> list[str]:
+    fault = FAULTS[name]
+    return [
+        f"The model holds the pattern of a known fault, {name}: {fault.title}. {fault.cause}",
+        f"Way around: {fault.way_around}",
+    ]
+
+
+def _in_source(session: Session, source: OpenSource, *arguments: Any) -> list[str]:
+    with contextlib.suppress(Crash, Killed, WorkerError, ModelError, RequestError):  # The verdict stands.
+        return session.worker().call(methodcaller("known_bugs", *arguments), source.loaded)
+    return []

@@ -1,0 +1,98 @@
+"""A converter's error in a few lines, and its log without what differs from run to run."""
+
+import os
+import re
+
+from tflite_testing._core.prose import first_few
+from tflite_testing._frameworks.tensorflow.formats import SCRATCH_PREFIX
+
+# The worker prints this, so that a crash can be put down to the calibrator.
+CALIBRATING = "Calibrating and quantizing."
+CALIBRATION_ADVICE = "The float conversion worked. --quantization=dynamic and float16 need no calibration."
+NO_REASON = "The converter gave no reason."
+_FLEX_WAY_OUT = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
+_MAX_LINES = 3
+_MAX_LINE_LENGTH = 300
+_NOISE = (
+    (r"(?m)^(WARNING: All log messages before absl::InitializeLog|INFO: Created TensorFlow Lite).*\n", ""),
+    (r"(?m)^([IWEF])\d{4} [\d:.]+ +\d+ ", r"\1 "),
+    (r"(?m)^\d{4}-\d\d-\d\d [\d:.]+: ", ""),
+    (rf"/[^\n'\":]*?/{SCRATCH_PREFIX}\w+", "<scratch>"),
+    (r"/[^\n'\":]*?/(site|dist)-packages/", ""),
+    (r" in binary running on \S+?\. ", ". "),
+    (r"\b0x[0-9a-f]{9,}\b", "0x..."),
+)
+
+
+def scrub(log: str) -> str:
+    """Takes out times, addresses and this machine's paths, since a log is a build output."""
+    for pattern, replacement in _NOISE:
+        log = re.sub(pattern, replacement, log)
+    return log.replace(os.path.join(os.getcwd(), ""), "") if os.getcwd() != "/" else log
+
+
+def summarize(error_text: str) -> str:
+    """Names the ops that did not convert and the way out, or else gives the converter's first errors."""
+    lines = _half_precision(error_text)
+    if flex_ops := _listed(error_text, "TF Select ops"):
+        lines.append(
+            f"TFLite has no builtin op for {flex_ops}, as used here. {_FLEX_WAY_OUT} to run it on TensorFlow, "
+            "or pass --allow_custom_ops to supply a kernel of your own."
+        )
+    if custom_ops := _listed(error_text, "Custom ops"):
+        lines.append(
+            f"TFLite has neither a builtin nor a Flex op for {custom_ops}. "
+            "Pass --allow_custom_ops if your runtime registers a kernel for it."
+        )
+    if unknown := re.search(r"Op type not registered '(\w+)'", error_text):
+        lines.append(
+            f"TensorFlow does not know the op {unknown[1]}. Load its library in one of py_srcs, or describe it "
+            "with --custom_opdefs; and pass --allow_custom_ops."
+        )
+    if "Lowering tensor list ops is failed" in error_text:
+        lines.append(
+            "A loop's TensorList ops, as in an LSTM or GRU, have no builtin form while their shapes are dynamic. "
+            f"{_FLEX_WAY_OUT}, or fix the batch size: with input_layer_shape for a Keras file, "
+            "and when exporting it for a SavedModel."
+        )
+    if "Failed to functionalize Control Flow V1 ops" in error_text:
+        lines.append(
+            "The graph has TensorFlow 1 control flow (Switch, Merge, Enter, Exit) that cannot be converted, even "
+            "with Flex ops. Export it again after tf.compat.v1.enable_control_flow_v2()."
+        )
+    return "\n".join(lines or _first_errors(scrub(error_text)))
+
+
+def _half_precision(error_text: str) -> list[str]:
+    """Of the ops that did not convert, those that compute in it."""
+    types = dict(re.findall(r"(?m)^\ttf\.(\w+)\(.*-> .*?[x<](b?f16)>", error_text))
+    located = re.findall(r"""\["(\w+):", "([^"@]+).*op is neither a custom op nor a flex op""", error_text)
+    if not types:
+        return []
+    layers = list(dict.fromkeys(node.rpartition("/")[0] or node for op, node in located if op in types)) or list(types)
+    return [
+        f"Layers in mixed precision compute in {'bfloat16' if 'bf16' in types.values() else 'float16'}, for which "
+        f"builtin ops have no kernels: {first_few(layers, _MAX_LINES)}. Build the model with the float32 policy "
+        "and load the same weights. For half the size, convert that with --quantization=float16."
+    ]
+
+
+def _listed(error_text: str, heading: str) -> str:
+    names = {name.strip() for line in re.findall(rf"{heading}: (.*)", error_text) for name in line.split(",")}
+    return ", ".join(sorted(names))
+
+
+def _first_errors(error_text: str) -> list[str]:
+    lines = [line.strip() for line in error_text.splitlines() if line.strip()]
+    errors = [_without_location(line.partition("error: ")[2]) for line in lines if "error: " in line]
+    shown = list(dict.fromkeys(errors or lines))[:_MAX_LINES]
+    return [line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}..." for line in shown] or [NO_REASON]
+
+
+def _without_location(line: str) -> str:
+    """`loc(fused["Relu:", "block/relu@f"]): text` becomes `block/relu: text`."""
+    match = re.match(r"loc\((.*?)\): (.*)", line)
+    if not match:
+        return line
+    nodes = [name for name in re.findall(r'"([^"@]+)[^"]*"', match[1]) if not name.endswith(":")]
+    return f"{nodes[0]}: {match[2]}" if nodes else match[2]

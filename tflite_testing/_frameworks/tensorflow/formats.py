@@ -1,0 +1,86 @@
+"""Tells what kind of model a path holds, by its content, without TensorFlow."""
+
+import contextlib
+import enum
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import check_model_file
+
+# Temporary folders start with this, so that their random names can be taken out of a log.
+SCRATCH_PREFIX = "tflite_source_"
+_SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_ROLE = "TensorFlow model"
+
+
+class Format(enum.Enum):
+    GRAPH_DEF = "GraphDef"
+    SAVED_MODEL = "SavedModel"
+    KERAS = ".keras"
+    HDF5 = ".h5"
+
+
+def identify(path: Path | bytes | None) -> tuple[Format, Any]:
+    """The model's format, and its file, folder or bytes.
+
+    Links are never resolved: in a sandbox, a link's neighbours are the declared files, and its
+    target's neighbours are not.
+    """
+    if path is None:
+        raise RequestError("Name the model to convert, with --tensorflow_model.")
+    if isinstance(path, bytes):
+        _refuse_tflite(path, "tensorflow_model")
+        return Format.GRAPH_DEF, path
+    if path.is_dir():
+        return _identify_folder(path), path
+    check_model_file(path, _ROLE)
+    with path.open("rb") as file:
+        head = file.read(8)
+    _refuse_tflite(head, path)
+    if framework := _other_framework(path, head):
+        raise RequestError(
+            f"{path} is a model of {framework}, not of TensorFlow. Convert it with that framework's tools, give the "
+            "result as --tflite_model (tflite_model_file in a BUILD file), and the original as a reference_function."
+        )
+    if head.startswith(b"PK\x03\x04"):
+        return Format.KERAS, path
+    if head.startswith(b"\x89HDF"):
+        return Format.HDF5, path
+    if path.suffix.lower() in (".keras", ".h5", ".hdf5"):
+        raise RequestError(f"{path} is not a Keras model, or is damaged. Save it again.")
+    # Frozen graphs get this name too. They start with a node, which is field 1 and has a length.
+    if path.name in _SAVED_MODEL_FILES and not head.startswith(b"\x0a"):
+        return _identify_folder(path.parent), path.parent
+    return Format.GRAPH_DEF, path
+
+
+def _other_framework(path: Path, head: bytes) -> str | None:
+    if head[:1] == b"\x08" and head[1:2] >= b"\x03":  # Its version. A SavedModel has 1 there, and a GraphDef no number.
+        return "ONNX"
+    is_pickle = head[:1] == b"\x80" and head[2:4] == b"\x8a\x0a"  # Of PyTorch's magic number.
+    if is_pickle or path.suffix.lower() in (".pt", ".pt2", ".pth", ".ptl"):
+        return "PyTorch"
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return "PyTorch" if any(name.endswith("/data.pkl") for name in archive.namelist()) else None
+    return None
+
+
+def _refuse_tflite(head: bytes, name: Path | str) -> None:
+    if head[4:8] == b"TFL3":
+        raise RequestError(
+            f"{name} is a TFLite model, not a TensorFlow one. Name the model that it was converted "
+            "from, and give this file as --tflite_model (tflite_model_file in a BUILD file)."
+        )
+
+
+def _identify_folder(folder: Path) -> Format:
+    protos = [folder / name for name in _SAVED_MODEL_FILES if (folder / name).exists()]
+    if protos:
+        for file in [protos[0], *sorted(folder.glob("variables/variables.index"))]:
+            check_model_file(file, _ROLE)
+        return Format.SAVED_MODEL
+    inside = sorted(str(proto.parent) for proto in folder.glob("*/saved_model.pb"))
+    advice = f"Did you mean {inside[-1]}?" if inside else "Name a SavedModel's folder, or a file."
+    raise RequestError(f"{folder} is a folder without a saved_model.pb. {advice}")

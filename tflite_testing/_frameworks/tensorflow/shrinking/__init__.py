@@ -1,0 +1,1 @@
+"""Cuts a piece out of a TensorFlow source, for shrinking."""

@@ -1,0 +1,89 @@
+"""Makes a GraphDef of a GraphSpecimen, and runs it. This runs in TensorFlow's worker."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.tensors import Tensors, dtype_name
+from tflite_testing._frameworks.tensorflow import graph_walk
+from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.source import import_graph, new_session
+from tflite_testing._shrink.specimen import Evaluated
+
+
+def runnable_graph(specimen: Any) -> bytes | None:
+    """None if TensorFlow rejects it, or one of its samples."""
+    found = _run(*_graph_def(specimen), specimen.samples()[: len(specimen.calls)], specimen.outputs)
+    answers = found and [found[key][0][0] for key in specimen.outputs]
+    return whole_graph(specimen, answers).SerializeToString(deterministic=True) if answers else None
+
+
+def whole_graph(specimen: Any, answers: Iterable[np.ndarray], prefix: str = "") -> Any:
+    """Its outputs are y0, y1 and so on, of the types of the `answers`. Every node's name starts with the prefix."""
+    graph_def, names = _graph_def(specimen, prefix=prefix)
+    for number, (key, answer) in enumerate(zip(specimen.outputs, answers, strict=True)):
+        node = graph_def.node.add(name=f"{prefix}y{number}", op="Identity", input=[names[key].removesuffix(":0")])
+        node.attr["T"].type = _dtype(answer)
+    return graph_def
+
+
+def evaluate(specimen: Any, keys: list[str]) -> Evaluated | None:
+    return _run(*_graph_def(replace(specimen, outputs=tuple(keys)).pruned(), specimen), specimen.samples(), keys)
+
+
+def _graph_def(specimen: Any, inputs_of: Any = None, prefix: str = "") -> tuple[Any, dict[str, str]]:
+    """With each key's tensor in it. The inputs are x0, x1 and so on."""
+    rest, graph_def, names = tf.compat.v1.GraphDef.FromString(specimen.rest), tf.compat.v1.GraphDef(), dict[str, str]()
+    for number, (key, (first, *_)) in enumerate((inputs_of or specimen).inputs.items()):
+        shape = [None if axis in specimen.open_axes.get(key, ()) else size for axis, size in enumerate(first.shape)]
+        node = graph_def.node.add(name=f"{prefix}x{number}", op="Placeholder")
+        node.attr["dtype"].type = _dtype(first)
+        node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
+        names[key] = f"{node.name}:0"
+    for number, (key, value) in enumerate(specimen.values.items()):
+        node = graph_def.node.add(name=f"{prefix}constant_{number}", op="Const")
+        node.attr["dtype"].type = _dtype(value)
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, _dtype(value), value.shape))
+        names[key] = f"{node.name}:0"
+    for number, one in enumerate(specimen.nodes):
+        node = graph_def.node.add()
+        node.ParseFromString(one.definition)
+        node.name = prefix + one.name_at(number)
+        node.input.extend(names[key].removesuffix(":0") for key in one.inputs)
+        names.update({key: f"{node.name}:{key.rpartition(':')[2]}" for key in one.results})
+    graph_def.library.function.extend(graph_walk.called_functions(rest, graph_def.node).values())
+    graph_def.versions.CopyFrom(rest.versions)
+    return graph_def, names
+
+
+def _run(graph_def: Any, names: dict[str, str], samples: list[Tensors], keys: Collection[str]) -> Evaluated | None:
+    try:
+        graph = import_graph(graph_def)
+        with new_session(graph, one_thread=True) as session:
+            rows = [
+                session.run({key: names[key] for key in keys}, {f"{name}:0": one[name] for name in one})
+                for one in samples
+            ]
+    except (RequestError, ValueError, tf.errors.OpError):
+        return None
+    found = {}
+    for key in keys:
+        values = [np.asarray(row[key], object if isinstance(row[key], bytes) else None) for row in rows]
+        found[key] = values, open_axes(static_shape(graph, names[key]), values[0])
+    return found
+
+
+def _dtype(value: np.ndarray) -> int:
+    return tf.as_dtype(dtype_name(value)).as_datatype_enum
+
+
+def static_shape(graph: Any, tensor: str) -> tuple[int | None, ...] | None:
+    shape = graph.get_tensor_by_name(tensor).shape
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
+def open_axes(shape: tuple[int | None, ...] | None, value: np.ndarray) -> tuple[int, ...]:
+    return tuple(axis for axis in range(value.ndim) if shape is None or shape[axis] is None)

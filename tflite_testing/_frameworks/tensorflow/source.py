@@ -1,0 +1,268 @@
+"""A loaded source model. Every format becomes a graph that runs in a session, as it was written."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._core.errors import InputsRejected, RequestError
+from tflite_testing._core.tensors import Signature, Tensors
+from tflite_testing._frameworks.tensorflow import graph_walk
+from tflite_testing._frameworks.tensorflow.front import may_have_front, read_front
+from tflite_testing._frameworks.tensorflow.graph_walk import Traits
+from tflite_testing._frameworks.tensorflow.layers import main_layers
+from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def, with_calls_inlined, with_variables_frozen
+from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.randomness import random_nodes
+from tflite_testing._frameworks.tensorflow.rounding import with_moving_results
+from tflite_testing._inputs.ranges import Guess
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A signature, and the graph's tensor (`x:0`) behind each of its names."""
+
+    signature: Signature
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The nodes that restore variables and fill tables, in order, and the file names they need."""
+
+    nodes: tuple[str, ...] = ()
+    feeds: dict[str, bytes] = field(default_factory=dict)
+
+
+class Source:
+    """A graph with its signatures. The subclasses know the formats."""
+
+    def __init__(self, graph_def: Any, endpoints: dict[str, Endpoint], setup: Setup) -> None:
+        self.graph_def = graph_def
+        self.endpoints = endpoints
+        self.setup = setup
+        self._session: Any = None
+        self._changed = False
+        self._traits: dict[str, Traits] = {}
+
+    def signatures(self) -> dict[str, Signature]:
+        self.require_known_ops()
+        return {key: endpoint.signature for key, endpoint in self.endpoints.items()}
+
+    def traits(self, key: str) -> Traits:
+        if key not in self._traits:
+            self._traits[key] = graph_walk.traits_of(filter(None, map(find_op_def, self.op_types(key))))
+        return self._traits[key]
+
+    def random_nodes(self, key: str) -> dict[str, list[str]]:
+        """Describes the random ops behind each output."""
+        return random_nodes(self, key)
+
+    def may_be_random(self, key: str) -> bool:
+        return bool(self.traits(key).random_ops)
+
+    def run(self, key: str, inputs: Tensors) -> Tensors:
+        return self.fetch(key, inputs, self.endpoints[key].outputs)
+
+    def fetch(self, key: str, inputs: Tensors, tensors: dict[str, str], fed: Tensors | None = None) -> Tensors:
+        """The values of any `tensors` of the graph, for a sample of the signature `key`. `fed` replace others."""
+        session = self.session()
+        feeds = {tensor: inputs[name] for name, tensor in self.endpoints[key].inputs.items()} | (fed or {})
+        self._changed |= self.traits(key).stateful
+        try:
+            values = session.run(tensors, feeds)
+        except ValueError as error:
+            raise InputsRejected(str(error)) from None
+        except tf.errors.OpError as error:
+            cause = describe_error(error)
+            if _is_about_the_model(error):
+                raise RequestError(f"TensorFlow cannot run the source model: {cause}") from None
+            raise InputsRejected(cause) from None
+        return {
+            name: np.asarray(value, dtype=object if isinstance(value, bytes) else None)
+            for name, value in values.items()
+        }
+
+    def front(self, key: str, zeros: Tensors) -> dict[str, Guess]:
+        """The ranges that it states for its float inputs. `zeros` is a sample."""
+        inputs = {name: tensor for name, tensor in self.endpoints[key].inputs.items() if zeros[name].dtype.kind == "f"}
+        found = {}
+        for name in (name for name in inputs if may_have_front(self.graph_def, inputs[name])):
+            with contextlib.suppress(InputsRejected):
+                found[name] = read_front(self.flat, key, name, zeros)
+        return {name: guess for name, guess in found.items() if guess}
+
+    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
+        """Like `run` after a reset, with each float weight changed by `nudge`, and each result that could hide that."""
+        movable, seeds = self._movable
+        movable.reset()
+        fed = {name: nudge(np.asarray(value)) for name, value in self._weights.items()}
+        fed |= zip(seeds, nudge(np.full((len(seeds), 2), 0.3, np.float32)).view(np.int32), strict=True)  # Any bits do.
+        return lambda key, inputs: movable.fetch(key, inputs, self.endpoints[key].outputs, fed)
+
+    @functools.cached_property
+    def _movable(self) -> tuple["Source", list[str]]:
+        graph_def, seeds = with_moving_results(self.flat.graph_def, self._weights)
+        return Source(graph_def, self.endpoints, self.setup) if seeds else self.flat, seeds
+
+    @functools.cached_property
+    def flat(self) -> "Source":
+        """A `flattened` one that is kept."""
+        return self.flattened()
+
+    @functools.cached_property
+    def _weights(self) -> Tensors:
+        """A variable that may be assigned is state, and no weight."""
+        flat, stateful = self.flat, any(self.traits(key).stateful for key in self.endpoints)
+        kinds = ("Const",) if stateful else ("Const", "ReadVariableOp", "VariableV2")
+        inputs = {tensor for endpoint in self.endpoints.values() for tensor in endpoint.inputs.values()}
+        names = {f"{node.name}:0" for key in self.endpoints for node in flat.nodes(key) if node.op in kinds} - inputs
+        tensors = [flat.graph.get_tensor_by_name(name) for name in sorted(names)]
+        floats = [one for one in tensors if one.dtype.base_dtype == tf.float32 and flat.graph.is_feedable(one)]
+        # An inlined constant may wait for an input of its function, and then cannot be fetched without one.
+        constants = {one.name: tf.make_ndarray(one.op.get_attr("value")) for one in floats if one.op.type == "Const"}
+        variables = {one.name: one for one in floats if one.name not in constants}
+        with contextlib.suppress(tf.errors.OpError):
+            return constants | flat.session().run(variables)
+        return constants
+
+    def layers(self, model: Flatbuffer) -> dict[Op, str]:
+        return main_layers(self, model)
+
+    def known_bugs(self, *where: Any) -> list[str]:
+        from tflite_testing._frameworks.tensorflow.bug_patterns import known_bugs_near
+
+        return known_bugs_near(self, *where)
+
+    def extract(self, *what: Any) -> Any:
+        from tflite_testing._frameworks.tensorflow.shrinking.extract import specimen_of
+
+        return specimen_of(self, *what)
+
+    def reset(self) -> None:
+        """Returns to the state after loading. Random ops keep theirs in the session, too."""
+        if self._changed:
+            self._session.close()
+            self._session, self._changed = None, False
+
+    def nodes(self, key: str) -> list[Any]:
+        """The NodeDefs that a signature runs, less those inside functions."""
+        endpoint = self.endpoints[key]
+        fed = set(endpoint.inputs.values())
+        return graph_walk.needed_nodes(self.graph_def, endpoint.outputs.values(), fed)
+
+    def op_types(self, key: str) -> set[str]:
+        return graph_walk.op_types(self.graph_def, self.nodes(key))
+
+    def unknown_ops(self) -> list[str]:
+        """The ops of the signatures that this TensorFlow does not have."""
+        return sorted({op for key in self.endpoints for op in self.op_types(key) if not find_op_def(op)})
+
+    def require_known_ops(self) -> None:
+        if unknown := self.unknown_ops():
+            raise RequestError(
+                f"TensorFlow cannot run the source model, since it has no op {', '.join(unknown)}. "
+                "Load the op's library in one of py_srcs, end the graph before it with "
+                "output_layer, or compare with expected_outputs or reference_tflite_model."
+            )
+
+    @functools.cached_property
+    def graph(self) -> Any:
+        self.require_known_ops()
+        return import_graph(self.graph_def)
+
+    def flattened(self) -> "Source":
+        """The same model in a session of its own, with its calls inlined, so that each tensor can be reached.
+
+        A node from a function is named `<call>/<node>`. The result reads this source's files, which must outlive it.
+        """
+        kept = [*self.setup.nodes, *self.setup.feeds]
+        for endpoint in self.endpoints.values():
+            kept += [*endpoint.inputs.values(), *endpoint.outputs.values()]
+        graph_def = self.graph_def
+        if graph_def.library.function:
+            graph_def = with_calls_inlined(graph_def, map(graph_walk.node_name, kept))
+        return Source(graph_def, self.endpoints, self.setup)
+
+    def frozen(self, key: str) -> Any:
+        """One signature as a GraphDef, with its variables' values as constants."""
+        flat, endpoint = self.flattened(), self.endpoints[key]
+        kept = [graph_walk.node_name(name) for name in [*endpoint.outputs.values(), *endpoint.inputs.values()]]
+        return with_variables_frozen(flat.session(), flat.graph_def, kept)
+
+    def session(self) -> Any:
+        """The session, with variables restored and tables filled."""
+        if self._session is None:
+            session = new_session(self.graph)
+            try:
+                for node in self.setup.nodes:
+                    session.run(node, self.setup.feeds)
+            except tf.errors.OpError as error:
+                raise RequestError(
+                    "TensorFlow cannot load the source model's variables and tables: "
+                    f"{describe_error(error)}\nIs one of its files missing or cut short?"
+                ) from None
+            self._session = session
+        return self._session
+
+
+def config_without_rewrites() -> Any:
+    """Grappler's rewrites have faults of their own, which would be blamed on the conversion."""
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+    # An op without a CPU kernel matters only if a signature needs it.
+    config.graph_options.place_pruned_graph = True
+    return config
+
+
+def new_session(graph: Any, one_thread: bool = False) -> Any:
+    """On one thread, sums are the same on every machine."""
+    config = config_without_rewrites()
+    config.device_count["GPU"] = 0
+    if one_thread:
+        config.intra_op_parallelism_threads, config.inter_op_parallelism_threads = 1, -1
+    return tf.compat.v1.Session(graph=graph, config=config)
+
+
+def import_graph(graph_def: Any) -> Any:
+    _run_calls_as_written(graph_def)
+    graph = tf.Graph()
+    try:
+        with graph.as_default():
+            tf.graph_util.import_graph_def(graph_def, name="")
+    except (ValueError, tf.errors.OpError) as error:
+        raise RequestError(f"TensorFlow rejects the source model's graph: {describe_error(error)}") from None
+    return graph
+
+
+def describe_error(error: BaseException) -> str:
+    """TensorFlow's message in one line, without the stack trace that a session adds."""
+    native = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
+    text = re.sub(r"\{\{function_node [^}]*\}\}", "", getattr(native, "message", str(native)))
+    text = re.sub(r"\[\[\{\{node ([^}]*)\}\}\]\]", r"(at \1)", text, count=1)
+    text = re.sub(r"\[\[.*?\]\]$", "", text, flags=re.MULTILINE)
+    return " ".join(text.split())[:600]
+
+
+def _is_about_the_model(error: Any) -> bool:
+    """Whether other inputs would fail as well."""
+    lacking = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
+    phrases = ("No OpKernel was registered", "You must feed a value")
+    return isinstance(error, lacking) or any(phrase in error.message for phrase in phrases)
+
+
+def _run_calls_as_written(graph_def: Any) -> None:
+    """A function call carries the configuration it was traced under, which outranks the session's."""
+    config = config_without_rewrites().SerializeToString()
+    for nodes in [graph_def.node, *(function.node_def for function in graph_def.library.function)]:
+        for node in nodes:
+            if node.op in graph_walk.CALL_OPS:
+                node.attr["config"].s = b""
+                node.attr["config_proto"].s = config

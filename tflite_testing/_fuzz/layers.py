@@ -1,0 +1,85 @@
+"""Products, convolutions and other ops on images, whose operands take more than a line to draw."""
+
+from typing import Any
+
+from tflite_testing._fuzz.builder import Operand
+from tflite_testing._fuzz.drawing import Draw
+
+_PADDINGS = ("SAME", "VALID")
+
+
+def matrix_product(g: Draw, op: str, x: Operand) -> Operand:
+    """x is on either side, and the other may be a weight or any tensor, x itself too."""
+    is_left, flips = g.chance(0.8), [g.chance(0.15), g.chance(0.35)]
+    inner = x.shape[-2 if flips[0] else -1] if is_left else x.shape[-1 if flips[1] else -2]
+    matrix = [inner, g.width()][:: 1 if flips[is_left] != is_left else -1]
+    batch: list[Any] = g.pick(
+        [], [], list(x.shape[:-2]), [g.pick(size, 1) for size in x.shape[:-2]], [g.size()] * (op != "MatMul")
+    )
+    other = g.pick(x, *g.tensors[-3:]) if g.chance(0.3) else g.weights(*batch, *matrix)
+    names = ("transpose_a", "transpose_b") if op == "MatMul" else ("adj_x", "adj_y")
+    return g.op(op, *((x, other) if is_left else (other, x)), **dict(zip(names, flips, strict=True)))
+
+
+def einsum(g: Draw, op: str, x: Operand) -> Operand:
+    own = "abcd"[: x.rank]
+    sizes = dict(zip(own, x.shape, strict=True)) | {"y": g.size(), "z": g.size()}
+    shared = g.shuffled(own)[: g.pick(1, 1, 2, 2, 3)]
+    theirs = g.shuffled([*shared, *"yz"[: g.pick(0, 1, 1, 1, 2)]])
+    kept = [letter for letter in dict.fromkeys([*own, *theirs]) if letter not in shared[: g.pick(1, 1, 2)]]
+    equation = f"{own},{''.join(theirs)}->{''.join(g.shuffled(kept) if g.chance(0.3) else kept)}"
+    return g.op(op, [x, g.weights(*map(sizes.__getitem__, theirs))], equation=equation)
+
+
+def convolution(g: Draw, op: str, x: Operand) -> Operand:
+    window = [g.pick(1, 1, 2, 3, 3) for _ in x.shape[2:]]
+    channels = x.sizes[-1] // (2 if op == "Conv2D" and x.sizes[-1] % 2 == 0 and g.chance(0.1) else 1)
+    weights = g.weights(*window, channels, g.pick(1, 1, 2) if op.startswith("Depthwise") else g.width())
+    stride = g.pick(1, 1, 2)
+    # TensorFlow's kernels for the others have no dilation on a CPU, and some ignore it.
+    dilation = g.pick(1, 1, 1, 2) if op == "Conv2D" and stride == 1 else 1
+    spaced = {name: [1, *[step] * len(window), 1] for name, step in (("strides", stride), ("dilations", dilation))}
+    if op != "Conv3D" and g.chance(0.1):
+        explicit = [0, 0, *(g.pick(0, 1) for _ in range(4)), 0, 0]
+        return g.op(op, x, weights, padding="EXPLICIT", explicit_paddings=explicit, **spaced)
+    return g.op(op, x, weights, padding=g.pick(*_PADDINGS), **spaced)
+
+
+def transposed_convolution(g: Draw, op: str, x: Operand) -> Operand:
+    window, stride, channels, padding = g.pick(1, 2, 3), g.pick(1, 2), g.size(), g.pick(*_PADDINGS)
+    sizes = [size * stride if padding == "SAME" else (size - 1) * stride + window for size in x.sizes[1:3]]
+    weights = g.weights(window, window, channels, x.sizes[3])
+    return g.op(op, [x.sizes[0], *sizes, channels], weights, x, strides=[1, stride, stride, 1], padding=padding)
+
+
+def dilated_convolution(g: Draw, _: str, x: Operand) -> Operand:
+    """As TensorFlow spells one, with paddings and crops that are not always those of SAME or VALID."""
+    window = g.pick(2, 3)
+    before, after = g.pick((window - 1,) * 2, (window - 1,) * 2, (0, 0), (2, 0))
+    extra = [(size + before + after) % 2 for size in x.sizes[1:3]]
+    y = g.op("SpaceToBatchND", x, [2, 2], [[before, after + one] for one in extra])
+    op = g.pick("Conv2D", "DepthwiseConv2dNative")
+    y = g.op(op, y, g.weights(window, window, x.sizes[3], g.pick(1, 2)), strides=[1] * 4, padding="VALID")
+    return g.op("BatchToSpaceND", y, [2, 2], [[g.chance(0.1), one] for one in extra])
+
+
+def convolution_1d(g: Draw, _: str, x: Operand) -> Operand:
+    weights = g.weights(1, g.pick(1, 2, 3), x.sizes[-1], g.width())
+    y = g.op("Conv2D", g.op("ExpandDims", x, -3), weights, strides=[1, 1, g.pick(1, 2), 1], padding=g.pick(*_PADDINGS))
+    return g.op("Squeeze", y, squeeze_dims=[-3])
+
+
+def pool(g: Draw, op: str, x: Operand) -> Operand:
+    window, strides = ([1, g.pick(*choices), g.pick(*choices), 1] for choices in ((1, 2, 2, 3), (1, 1, 2)))
+    return g.op(op, x, ksize=window, strides=strides, padding=g.pick(*_PADDINGS))
+
+
+def resize(g: Draw, op: str, x: Operand) -> Operand:
+    sizes = [g.pick(size, 2 * size, g.size(), 1) for size in x.sizes[1:3]]
+    return g.op(op, x, sizes, **g.pick({}, {"align_corners": True}, {"half_pixel_centers": True}))
+
+
+def batch_norm(g: Draw, op: str, x: Operand) -> Operand:
+    scale, offset, mean = (g.constant(x.shape[-1:], special=0.2) for _ in range(3))
+    variance = g.constant_of([g.pick(0.5, 1, 4) for _ in range(x.sizes[-1])], x.dtype)
+    return g.op(op, x, scale, offset, mean, variance, is_training=False)

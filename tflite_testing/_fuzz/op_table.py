@@ -1,0 +1,245 @@
+"""The kinds of op that random graphs are made of, by family, and the families that the converter may fuse.
+
+A row has the ops' names, the types of x (float, integer, bool), its ranks, and a function that adds one of them to `g`.
+An op that TensorFlow rejects is dropped and another is drawn, so a row need not rule out all that is invalid.
+"""
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflite_testing._fuzz import idioms, layers, moves
+from tflite_testing._fuzz.builder import Operand
+from tflite_testing._fuzz.drawing import Draw
+
+Add = Callable[[Draw, str, Operand], Operand | list[Operand]]
+ANY, NO_SCALAR, MATRIX, IMAGE = range(6), range(1, 6), range(2, 6), (4,)
+_TYPES = (np.float32, np.float32, np.int32, np.int32, np.int64, np.bool_)
+_INDEX_TYPES = (np.int32, np.int64)
+
+
+def _unary(g: Draw, op: str, x: Operand) -> Operand:
+    return g.op(op, x)
+
+
+def _binary(g: Draw, op: str, x: Operand) -> Operand:
+    return g.binary(op, x)
+
+
+def _reduce(g: Draw, op: str, x: Operand) -> Operand:
+    return g.op(op, x, g.axes(x), keep_dims=g.chance())
+
+
+# fmt: off
+_ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
+    "arithmetic": [
+        ("AddV2 Sub Mul AddV2 Mul", "fi", ANY, _binary),
+        ("RealDiv", "f", ANY, _binary),
+        ("Neg", "fi", ANY, _unary),
+        ("BiasAdd", "f", MATRIX, lambda g, op, x: g.op(op, x, g.weights(x.shape[-1]))),
+    ],
+    "binary": [
+        ("SquaredDifference FloorDiv FloorMod", "fi", ANY, _binary),
+        ("Div TruncateDiv BitwiseXor", "i", ANY, _binary),
+        ("DivNoNan MulNoNan", "f", ANY, _binary),
+        ("Atan2", "f", ANY, lambda g, op, x: g.op(op, g.twin(x), g.positive(x))),
+        ("Pow", "fi", ANY, lambda g, op, x: g.op(op, x, g.near(g.pick(0, 1, 2, 2, 3, 0.5, -1), x))),
+        ("Pow Xlogy Xdivy", "f", ANY, lambda g, op, x: g.binary(op, g.positive(x))),
+        ("RightShift", "i", ANY, lambda g, op, x: g.op(op, x, g.pick(0, 1, 3))),
+        ("AddN", "fi", ANY, lambda g, op, x: g.op(op, g.shuffled([x, *(g.twin(x) for _ in range(g.pick(1, 2, 3)))]))),
+    ],
+    "activation": [
+        ("Relu Relu Relu6 Tanh Sigmoid Elu", "f", ANY, _unary),
+        ("Maximum Minimum", "fi", ANY, _binary),
+        ("LeakyRelu", "f", ANY, lambda g, op, x: g.op(op, x, alpha=g.pick(0.2, 0.0, 1.0, -0.5, 1.5))),
+        ("clamp", "fi", ANY, idioms.clamp),
+    ],
+    "function": [
+        ("Abs Square Sign", "fi", ANY, _unary),
+        ("Exp Expm1 Sin Cos Floor Ceil Round Selu Softplus Softsign Reciprocal", "f", ANY, _unary),
+        ("Log Log1p Sqrt Rsqrt", "f", ANY, lambda g, op, x: g.op(op, g.positive(x))),
+        ("Identity StopGradient Snapshot", "fib", ANY, _unary),
+        ("ZerosLike OnesLike", "fi", ANY,
+         lambda g, op, x: g.binary(g.pick("AddV2", "Mul", "Maximum"), x, g.op(op, g.operand(x)))),
+    ],
+    "softmax": [
+        ("Softmax LogSoftmax", "f", NO_SCALAR, _unary),
+        ("softmax", "f", NO_SCALAR, idioms.softmax),
+    ],
+    "idiom": [
+        ("l2_norm", "f", NO_SCALAR, idioms.l2_norm),
+        ("hard_swish", "f", ANY, idioms.hard_swish),
+        ("leaky_relu", "f", ANY, idioms.leaky_relu),
+        ("prelu", "f", NO_SCALAR, idioms.prelu),
+        ("gelu", "f", ANY, idioms.gelu),
+        ("mean", "fi", NO_SCALAR, idioms.mean),
+        ("squared_difference", "fi", ANY, idioms.squared_difference),
+        ("masked", "fi", ANY, idioms.masked),
+        ("divided_by_root", "f", ANY, idioms.divided_by_root),
+        ("by_own_shape", "fi", NO_SCALAR, idioms.by_own_shape),
+    ],
+    "comparison": [
+        ("Less LessEqual Greater GreaterEqual", "fi", ANY, _binary),
+        ("Equal NotEqual", "fib", ANY, _binary),
+    ],
+    "logic": [
+        ("LogicalAnd LogicalOr", "b", ANY, _binary),
+        ("LogicalNot LogicalNot", "b", ANY, _unary),
+        ("SelectV2", "b", ANY,
+         lambda g, op, x: g.op(op, x, *g.shuffled([y := g.operand(x, g.pick(*_TYPES)), g.operand(y)]))),
+        ("SelectV2", "fi", ANY, lambda g, op, x: g.op(op, g.operand(x, np.bool_), *g.shuffled([x, g.operand(x)]))),
+        ("Select", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, g.fed(g.pick(x.shape, x.shape[:1], ()), bool), x, g.twin(x))),
+        ("Where", "b", NO_SCALAR, _unary),
+    ],
+    "cast": [
+        ("Cast", "fib", ANY, lambda g, op, x: g.op(op, x, DstT=g.pick(*_TYPES))),
+        ("cast_and_back", "i", ANY, idioms.cast_and_back),
+    ],
+    "reduction": [
+        ("Sum Sum Mean Max Min Prod", "fi", NO_SCALAR, _reduce),
+        ("Any All", "b", NO_SCALAR, _reduce),
+        ("Cumsum", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, g.axis(x.rank), exclusive=g.chance(), reverse=g.chance())),
+        ("SegmentSum", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, np.cumsum([g.chance(0.05), *(g.chance() for _ in range(x.sizes[0] - 1))]))),
+        ("UnsortedSegmentSum UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, g.indices(x.sizes[: g.pick(1, 1, 2)], 2), 2)),
+    ],
+    "search": [
+        ("ArgMax ArgMin", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, g.axis(x.rank), output_type=g.pick(*_INDEX_TYPES))),
+        ("TopKV2", "fi", NO_SCALAR, lambda g, op, x: g.results(op, x, g.pick(*range(1, x.sizes[-1] + 1)))),
+        ("Unique", "i", (1,), lambda g, op, x: g.results(op, x)),
+        ("OneHot", "i", range(4),
+         lambda g, op, x: g.op(op, x, g.size(), g.constant(()), g.constant(()), axis=g.pick(-1, -1, *range(x.rank)))),
+    ],
+    "reshape": [
+        ("Reshape Reshape Reshape", "fib", ANY, lambda g, op, x: g.op(op, x, g.reshaped(x))),
+        ("ExpandDims", "fib", range(5), lambda g, op, x: g.op(op, x, g.axis(x.rank + 1))),
+        ("Squeeze", "fib", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, squeeze_dims=[n for n, size in enumerate(x.shape) if size == 1][g.pick(0, 1) :])),
+    ],
+    "transpose": [
+        ("Transpose", "fib", MATRIX, lambda g, op, x: g.op(op, x, g.shuffled(range(x.rank)))),
+        ("Transpose", "fi", MATRIX, lambda g, op, x: g.op(op, x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])),
+    ],
+    "broadcast": [
+        ("BroadcastTo", "fib", range(5),
+         lambda g, op, x: g.op(op, x, [g.size()] * g.chance() + [g.size() if one == 1 else one for one in x.sizes])),
+        ("Tile", "fib", NO_SCALAR, lambda g, op, x: g.op(op, x, [g.pick(1, 1, 2, 3) for _ in x.shape])),
+        ("Fill", "fib", (0,), lambda g, op, x: g.op(op, [g.size(), g.size()], x)),
+    ],
+    "slice": [
+        ("Slice", "fib", NO_SCALAR, moves.slice_),
+        ("StridedSlice StridedSlice", "fib", NO_SCALAR, moves.strided_slice),
+        ("GatherV2", "fib", NO_SCALAR, moves.gather),
+        ("GatherNd", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, g.indices([g.size(), depth := g.pick(1, x.rank)], min(x.sizes[:depth])))),
+        ("Split", "fi", NO_SCALAR, lambda g, op, x: g.results(op, g.axis(x.rank), x, num_split=g.pick(1, 2, 2, 3))),
+        ("SplitV", "fi", NO_SCALAR,
+         lambda g, op, x: g.results(op, x, g.shuffled([1, -1]), g.axis(x.rank), num_split=2)),
+        ("Unpack", "fib", NO_SCALAR,
+         lambda g, op, x: g.results(op, x, axis=(axis := g.axis(x.rank)), num=min(x.sizes[axis], 4))),
+    ],
+    "join": [
+        ("ConcatV2 ConcatV2", "fib", NO_SCALAR, moves.concatenate),
+        ("Pack", "fib", range(5),
+         lambda g, op, x: g.op(op, g.shuffled([x, g.twin(x), g.twin(x)][: g.pick(1, 2, 3)]), axis=g.axis(x.rank + 1))),
+        ("ScatterNd", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, at := g.indices([x.sizes[0], 1], 3), x, g.constant_of([3, *x.sizes[1:]], at.dtype))),
+        ("TensorScatterUpdate TensorScatterAdd", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, g.indices([1, 1], x.sizes[0]), g.fed([1, *x.shape[1:]], x.dtype))),
+    ],
+    "pad": [
+        ("Pad Pad", "fi", NO_SCALAR, lambda g, op, x: g.op(op, x, moves.paddings(g, x))),
+        ("PadV2", "fi", NO_SCALAR, lambda g, op, x: g.op(op, x, moves.paddings(g, x), g.constant((), x.dtype))),
+        ("MirrorPad", "fi", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, moves.paddings(g, x), mode=g.pick("REFLECT", "SYMMETRIC"))),
+    ],
+    "reorder": [
+        ("ReverseV2", "fib", NO_SCALAR,
+         lambda g, op, x: g.op(op, x, np.atleast_1d(g.axes(x) if g.chance(0.3) else g.axis(x.rank)))),
+        ("ReverseSequence", "fi", MATRIX,
+         lambda g, op, x: g.op(op, x, g.indices(x.sizes[:1], x.sizes[-1] + 1), seq_dim=x.rank - 1)),
+        ("SpaceToDepth DepthToSpace", "fi", IMAGE, lambda g, op, x: g.op(op, x, block_size=2)),
+        ("SpaceToBatchND", "fi", (3, 4),
+         lambda g, op, x: g.op(op, x, [2] * (x.rank - 2), [[one % 2, 0] for one in x.sizes[1:-1]])),
+        ("BatchToSpaceND", "fi", (3, 4),
+         lambda g, op, x: g.op(op, x, [2, 1][: x.rank - 2], [[g.pick(0, 1), 0]] * (x.rank - 2))),
+        ("MatrixDiag", "fi", (1, 2, 3), _unary),
+        ("MatrixSetDiag", "fi", MATRIX,
+         lambda g, op, x: g.op(op, x, g.fed([*x.shape[:-2], min(x.sizes[-2:])], x.dtype))),
+    ],
+    "product": [
+        ("MatMul MatMul", "f", (2,), layers.matrix_product),
+        ("BatchMatMulV2 BatchMatMulV2", "f", MATRIX, layers.matrix_product),
+        ("Einsum", "f", (2, 3, 4), layers.einsum),
+    ],
+    "convolution": [
+        ("Conv2D Conv2D Conv2D DepthwiseConv2dNative DepthwiseConv2dNative", "f", IMAGE, layers.convolution),
+        ("Conv3D", "f", (5,), layers.convolution),
+        ("Conv2DBackpropInput", "f", IMAGE, layers.transposed_convolution),
+        ("dilated_convolution", "f", IMAGE, layers.dilated_convolution),
+        ("convolution_1d", "f", (3,), layers.convolution_1d),
+    ],
+    "image": [
+        ("MaxPool AvgPool", "f", IMAGE, layers.pool),
+        ("ResizeBilinear ResizeNearestNeighbor", "f", IMAGE, layers.resize),
+        ("FusedBatchNormV3", "f", IMAGE, layers.batch_norm),
+        ("LRN", "f", IMAGE, lambda g, op, x: g.op(op, x, depth_radius=g.pick(0, 1, 5), beta=g.pick(0.5, 1.0, 0.75))),
+    ],
+}
+
+# The families that the converter may merge with, or move across, one of each family.
+FUSES_WITH = {name: others.split() for name, others in {
+    "arithmetic": "arithmetic arithmetic activation product convolution reshape reduction comparison",
+    "binary": "arithmetic activation reduction",
+    "activation": "activation arithmetic reshape image",
+    "function": "function arithmetic reduction binary",
+    "softmax": "search function reshape",
+    "idiom": "arithmetic activation",
+    "comparison": "logic logic cast",
+    "logic": "logic cast arithmetic",
+    "cast": "cast arithmetic comparison slice",
+    "reduction": "reshape arithmetic reduction broadcast",
+    "search": "cast slice reshape",
+    "reshape": "reshape arithmetic arithmetic transpose product activation function broadcast softmax",
+    "transpose": "transpose product product reshape arithmetic reduction slice pad",
+    "broadcast": "arithmetic binary comparison logic reshape product activation",
+    "slice": "slice join reshape arithmetic activation",
+    "join": "slice reshape activation join",
+    "pad": "convolution convolution image pad slice transpose",
+    "reorder": "reorder arithmetic",
+    "product": "arithmetic arithmetic arithmetic activation reshape transpose",
+    "convolution": "arithmetic arithmetic arithmetic activation image reshape",
+    "image": "activation arithmetic convolution",
+}.items()}
+# fmt: on
+
+# How often a family is drawn when nothing is to be fused. Those for images are drawn in vain for any other rank.
+SHARES = dict.fromkeys(_ROWS, 2) | {
+    **{"convolution": 12, "image": 6, "product": 5, "arithmetic": 5, "function": 4, "idiom": 4},
+    **{"reduction": 3, "slice": 3, "logic": 1, "cast": 1, "broadcast": 1, "softmax": 1},
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A name in lower case is that of an idiom: several ops that the converter may take for one."""
+
+    name: str
+    family: str
+    types: str
+    ranks: Container[int]
+    add: Add
+
+
+# A name that stands twice is drawn twice as often.
+KINDS = [
+    Kind(name, family, types, ranks, add)
+    for family, rows in _ROWS.items()
+    for names, types, ranks, add in rows
+    for name in names.split()
+]

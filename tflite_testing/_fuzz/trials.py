@@ -1,0 +1,147 @@
+"""Checks one random graph as a model test would, but with TensorFlow's outputs and the float model in hand."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tflite_testing._audit.auditor import Auditor
+from tflite_testing._compare.thresholds import NUDGE
+from tflite_testing._compare.values import structure_difference
+from tflite_testing._core.errors import ConversionFailed, Crash
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
+from tflite_testing._devices.host.devices import DelegateLibrary
+from tflite_testing._devices.protocol import Device
+from tflite_testing._fuzz.drawn_graph import DrawnGraph, Prepared
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import VerdictOptions
+from tflite_testing._reference.binding import bind
+from tflite_testing._reference.reference import ReferenceInHand
+from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._run.session import Check, Session
+from tflite_testing._shrink.symptom import of_error, symptom_of
+from tflite_testing._shrink.trial import FailingSpecimen, calibration_of, source_of
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.numerics import is_rounded
+
+NoFinding = Literal["sound", "flex", "rejected", "ill_conditioned", "refused", "unconfirmed"]
+IN_FLOAT = ConversionOptions()
+CONVERTING_SECONDS = 60  # For what takes a fraction of one.
+
+
+def prepare(session: Session, graphs: Sequence[DrawnGraph]) -> list[Prepared | None]:
+    """A batch that does not convert is halved, until the graphs at fault stand alone."""
+    try:
+        return session.worker().call(_prepared, graphs, timeout=CONVERTING_SECONDS)
+    except (ConversionFailed, Crash) as error:
+        if half := len(graphs) // 2:
+            return [*prepare(session, graphs[:half]), *prepare(session, graphs[half:])]
+        failure = error if isinstance(error, ConversionFailed) else ConversionFailed(f"The converter {error}.")
+    with contextlib.suppress(Crash):  # It is TensorFlow that crashes.
+        return session.worker().call(_prepared, graphs, failure, timeout=CONVERTING_SECONDS)
+    return [None]
+
+
+def _prepared(*arguments: Any) -> Any:
+    from tflite_testing._fuzz.batches import prepared
+
+    return prepared(*arguments)
+
+
+class GraphTrial:
+    """Of one graph. It is converted once in each way, however many devices run it. `kernels` are the ops that ran."""
+
+    def __init__(self, session: Session, folder: Path, graph: DrawnGraph, prepared: Prepared | None) -> None:
+        self._session, self._folder, self.graph, self._prepared = session, folder, graph, prepared
+        self._forms: dict[ConversionOptions, _Form | ConversionFailed] = {}
+        self._outcomes: dict[tuple[ConversionOptions, str], FailingSpecimen | NoFinding] = {}
+        self.kernels: set[str] = set()
+
+    def on(self, conversion: ConversionOptions, device: Device) -> FailingSpecimen | NoFinding:
+        if (conversion, device.name) not in self._outcomes:
+            self._outcomes[conversion, device.name] = self._outcome(conversion, device)
+        return self._outcomes[conversion, device.name]
+
+    def _outcome(self, conversion: ConversionOptions, device: Device) -> FailingSpecimen | NoFinding:
+        if self._prepared is None:
+            return "rejected"
+        if self._prepared.model is None:
+            return "flex"
+        if isinstance(form := self._form(conversion), ConversionFailed):
+            return FailingSpecimen(self.graph, of_error("convert", form.message), conversion, self._prepared.graph_def)
+        check = self._session.check(form.model, form.reference, device)
+        if _is_refused(check):
+            return "refused"
+        self.kernels.update(code.name for code in form.model.op_codes)
+        if form.auditor and not check.recording.failure:
+            check = form.auditor.audited(check, VerdictOptions())
+        if symptom := symptom_of(_without_coarse_outputs(check)):
+            # Rounding changes how many values such an op gives, and a later one may then be right to refuse them.
+            if form.auditor and _shapes_follow_values(form.model) and "failed to prepare" in symptom.message:
+                return "ill_conditioned"
+            return FailingSpecimen(self.graph, symptom, conversion, self._prepared.graph_def, form.model, check=check)
+        is_noisy = any(one.excused_values or one.verdict == "mismatch" for one in check.judgement.outputs)
+        return "ill_conditioned" if is_noisy else "sound"
+
+    def _form(self, conversion: ConversionOptions) -> "_Form | ConversionFailed":
+        if conversion not in self._forms:
+            try:
+                self._forms[conversion] = self._converted(conversion)
+            except ConversionFailed as failure:
+                self._forms[conversion] = failure
+        return self._forms[conversion]
+
+    def _converted(self, conversion: ConversionOptions) -> "_Form":
+        prepared = self._prepared
+        assert prepared is not None
+        if isinstance(prepared.model, ConversionFailed):
+            raise prepared.model
+        source, model = source_of(self.graph, prepared.graph_def), Flatbuffer(prepared.model)
+        auditor = None
+        if conversion.quantization:
+            inputs, in_float = calibration_of(self.graph, conversion, self._folder), model
+            model = Flatbuffer.read(self._session.convert(source, conversion, inputs).model)
+            auditor = (
+                Auditor(self._session, model, in_float, ReferenceRequest(source.options)) if is_rounded(model) else None
+            )
+        answers = prepared.answers[self.graph.calls[0]]
+        outputs = {name: TensorSpec(name, value.dtype.name, None) for name, value in answers.items()}
+        signature = Signature(DEFAULT_SIGNATURE, self.graph.input_specs(), outputs)
+        binding = bind({DEFAULT_SIGNATURE: signature}, model.signatures())
+        if not binding.runnable:
+            raise ConversionFailed(binding.differences[0].message)
+        return _Form(model, ReferenceInHand(source, self.graph.plan(), prepared.answers, binding), auditor)
+
+
+@dataclass(frozen=True)
+class _Form:
+    model: Flatbuffer
+    reference: ReferenceInHand
+    auditor: Auditor | None
+
+
+def _is_refused(check: Check) -> bool:
+    recording = check.recording
+    may_be_idle = check.device.falls_back or isinstance(check.device, DelegateLibrary)
+    return bool(recording.refused) or (may_be_idle and not recording.failure and not recording.facts.delegated_ops)
+
+
+def _shapes_follow_values(model: Flatbuffer) -> bool:
+    return any(code.name in ("WHERE", "UNIQUE") for code in model.op_codes)
+
+
+def _without_coarse_outputs(check: Check) -> Check:
+    """A random graph may blow rounding up as far as it likes, so its quality is no finding. The audit's faults are.
+
+    It may also leave nothing but the last digits of numbers near 1, and an error in those is none either.
+    """
+    judgement, outputs = check.judgement, []
+    for output in judgement.outputs:
+        slot = output.signature, output.name
+        is_slight = output.largest_error is not None and output.largest_error < NUDGE
+        is_coarse = output.verdict == "mismatch" and (judgement.criteria[slot].numerics.quantization or is_slight)
+        witness = None if _shapes_follow_values(check.model) else judgement.witnesses.get(slot)
+        if not is_coarse or (witness and structure_difference(witness.expected, witness.actual)):
+            outputs.append(output)
+    return check.with_outputs(outputs)

@@ -1,0 +1,145 @@
+"""A tensor together with the op that gives it, of a source graph or of a converted model. Patterns are about these."""
+
+import abc
+import functools
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._core.tensors import numpy_dtype
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
+
+
+class Term(abc.ABC):
+    """`op` is spelled as its graph does, such as AddV2 or ADD. `term[0]` is its first operand."""
+
+    op: str
+    dtype: str
+    shape: tuple[int | None, ...]
+    scale: float = 0.0  # If it is quantized.
+    zero_point: int = 0
+
+    @property
+    @abc.abstractmethod
+    def operands(self) -> list["Term"]: ...
+
+    @property
+    @abc.abstractmethod
+    def value(self) -> np.ndarray | None:
+        """If it is constant."""
+
+    @abc.abstractmethod
+    def option(self, name: str) -> Any:
+        """Of the op, in snake case."""
+
+    def __getitem__(self, position: int) -> "Term":
+        return self.operands[position]
+
+    def is_a(self, ops: str) -> bool:
+        return self.op in ops.split()
+
+    def operand(self, ops: str) -> "Term | None":
+        """The first that one of these ops gives."""
+        return next((one for one in self.operands if one.is_a(ops)), None)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(1 if size is None else size for size in self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.value is not None
+
+    @property
+    def is_dynamic(self) -> bool:
+        return None in self.shape
+
+    @property
+    def numbers(self) -> list[Any]:
+        """Its values, or none if it is not constant."""
+        return [] if self.value is None else self.value.ravel().tolist()
+
+    def is_all(self, number: float) -> bool:
+        return self.value is not None and bool(np.allclose(self.value, number, rtol=1e-6, atol=0))
+
+
+class FileTerm(Term):
+    def __init__(self, terms: "FileTerms", index: int, op: Op | None) -> None:
+        self._terms, self._op, self._tensor = terms, op, terms.model.tensor(terms.subgraph, index)
+        self.op, self.dtype, self.shape = op.code.name if op else "", self._tensor.dtype, self._tensor.shape
+        if self._tensor.is_quantized and self._tensor.scales:
+            self.scale, self.zero_point = self._tensor.scales[0], (*self._tensor.zero_points, 0)[0]
+        self.scale_count, self.is_output = len(self._tensor.scales), index in terms.outputs
+
+    @property
+    def readers(self) -> list["FileTerm"]:
+        return self._terms.results(op for op in self._terms.ops if self._tensor.index in op.inputs)
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.op == "DENSIFY" or self._terms.graph.Tensors(self._tensor.index).Sparsity() is not None
+
+    def graph_returns_an_input(self) -> bool:
+        return bool(set(self._terms.inputs) & set(self._terms.outputs))
+
+    def returns_moved_arguments(self) -> bool:
+        """Of a WHILE: whether its body returns an argument as it is, in another place."""
+        body = FileTerms(self._terms.model, self.option("body_subgraph_index"))
+        return any(new in body.inputs and new != old for old, new in zip(body.inputs, body.outputs, strict=False))
+
+    @functools.cached_property
+    def operands(self) -> list[Term]:
+        """Less those that are left out."""
+        return [self._terms.of(index) for index in (self._op.inputs if self._op else ()) if index >= 0]
+
+    @functools.cached_property
+    def value(self) -> np.ndarray | None:
+        """As it is stored."""
+        data = self._terms.model.data(self._tensor.buffer)
+        if (
+            self._op
+            or (self.size and not len(data))
+            or not re.fullmatch(r"bool|float\d+|u?int(8|16|32|64)", self.dtype)
+        ):
+            return None
+        return data.view(numpy_dtype(self.dtype))
+
+    def option(self, name: str) -> Any:
+        assert self._op is not None
+        table = self._terms.graph.Operators(self._op.index)
+        field = re.sub("_(.)", lambda letter: letter[1].upper(), name)
+        return getattr(schema.OperatorT.InitFromObj(table).builtinOptions, field, 0)
+
+
+class FileTerms:
+    """Those of one subgraph. A tensor has one term, so `is` tells whether two operands are the same."""
+
+    def __init__(self, model: Flatbuffer, subgraph: int = 0) -> None:
+        self.model, self.subgraph, self.ops, self.graph = (
+            model,
+            subgraph,
+            model.ops(subgraph),
+            model.root.Subgraphs(subgraph),
+        )
+        self.inputs = list(map(self.graph.Inputs, range(self.graph.InputsLength())))
+        self.outputs = list(map(self.graph.Outputs, range(self.graph.OutputsLength())))
+        self._producers = {index: op for op in self.ops for index in op.outputs}
+        self.of = functools.cache(lambda index: FileTerm(self, index, self._producers.get(index)))
+
+    def last_results(self) -> list[FileTerm]:
+        """Of the ops that give the outputs, and of those whose result they only dequantize, reshape or transpose."""
+        found = list(map(self.of, self.outputs))
+        for term in found:
+            if term.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") and isinstance(operand := term[0], FileTerm):
+                found.append(operand)
+        return found
+
+    def results(self, ops: Iterable[Op]) -> list[FileTerm]:
+        return [self.of(op.outputs[0]) for op in ops if op.outputs]

@@ -1,0 +1,55 @@
+"""What a red check gets besides its verdict: its failing sample and its cause."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from tflite_testing._check.verdict import excuses
+from tflite_testing._core.files import not_saved
+from tflite_testing._core.results import Diagnosis, Finding, Result, RunResult
+from tflite_testing._modeltest.checker import Checker
+from tflite_testing._modeltest.replay import save_failing_sample
+from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._run.session import Check
+
+# These lie in the file, so a further device that shows the same findings needs no search of its own.
+_SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
+_REAL_DATA = "The saved failing sample holds your real data. Check before you share it."
+
+
+def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
+    """A failure that is expected is not looked into."""
+    call = check.recording.failed_call or check.audit_call or check.judgement.failing_call()
+    plan = check.reference.plan.up_to(call) if call else None
+    try:
+        replay = save_failing_sample(request, check, plan) if plan else None
+        if plan and any(saved.kind == "recorded" for saved in plan.episode):
+            check = replace(check, notes=(*check.notes, _REAL_DATA))
+    except OSError as error:
+        replay, check = None, replace(check, notes=(*check.notes, not_saved("The failing sample", error)))
+    news = [finding for finding in check.judgement.findings() if not excuses(so_far.expected_failure, finding)]
+    if not request.results.diagnose or not news:
+        return replace(check.result(), replay=replay)
+    for earlier in so_far.runs:
+        is_alike = _outline(earlier.findings) == _outline(check.judgement.findings())
+        if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_fault:
+            return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
+    check, diagnosis = _diagnosed(check, checker, any(finding.kind == "run" for finding in news))
+    diagnosis = diagnosis and checker.explainer(check).with_known_fault(check, diagnosis)
+    return replace(check.result(), diagnosis=diagnosis, replay=replay)
+
+
+def _outline(findings: Iterable[Finding]) -> set[tuple[str, tuple[str, ...]]]:
+    return {(finding.kind, finding.outputs) for finding in findings}
+
+
+def _diagnosed(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Check, Diagnosis | None]:
+    explainer, call = checker.explainer(check), check.audit_call or check.judgement.failing_call()
+    if failed_to_run:
+        return check, explainer.failure(check)
+    if check.audit_fault:
+        return check, explainer.audit_fault(check, check.audit_fault)
+    if call is None:
+        return check, None
+    if check.in_float:
+        return check, explainer.mismatch(check.in_float, check.reference.plan.up_to(call))[1]
+    return explainer.mismatch(check, check.reference.plan.up_to(call))

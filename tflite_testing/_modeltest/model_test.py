@@ -1,0 +1,192 @@
+"""A model test from end to end: get the model and its reference, check it on each device, and reach a verdict."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tflite_testing import __version__
+from tflite_testing._check.baseline import BaselineGate
+from tflite_testing._check.verdict import decide, with_bounds_checked, with_full_names
+from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._convert.status import read_status
+from tflite_testing._core.errors import ConversionFailed, ModelError
+from tflite_testing._core.files import not_saved, write_text
+from tflite_testing._core.results import Finding, Result
+from tflite_testing._devices.table import find_devices
+from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._modeltest.calibration_caveats import calibration_caveats
+from tflite_testing._modeltest.checker import Checker, TestedModel
+from tflite_testing._modeltest.notes import audit_notes, caveats, drawn_ranges, quantized_ends, unverified_outputs
+from tflite_testing._modeltest.own_files import conversion_log_path
+from tflite_testing._modeltest.replay import dropping_earlier_evidence
+from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._modeltest.worst_samples import with_sample_sources
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import ResultOptions, TargetOptions
+from tflite_testing._reference.binding import missing_signature
+from tflite_testing._reference.reference import open_reference
+from tflite_testing._reference.request import UnrunnableReference, model_name
+from tflite_testing._run.session import Check, Session
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.numerics import count_kernels
+
+_OWN_REFERENCE = "the model is compared with itself on builtin kernels, which says nothing about its conversion"
+
+
+def run_model_test(request: ModelTestRequest, session: Session, converted: TestedModel | None = None) -> Result:
+    """Tests the request's model, or a candidate that the caller has `converted`, whose failure saves no sample.
+
+    Raises RequestError if the request is wrong. Whatever is wrong with the model is in the result.
+    """
+    given, reference = request.reference.models.tflite_model, request.reference.describe()
+    result = Result(
+        name=request.build.test_label or Path(reference if given is None else model_name(given)).name,
+        model=f"{request.reference.source.name}, converted" if given is None else model_name(given),
+        reference=reference,
+        mode=request.conversion.mode.label,
+        expected_failure=request.results.expected_failure,
+        versions={"rules_tflite": __version__, "numpy": np.__version__},
+        seed=request.reference.inputs.seed,
+    )
+    with dropping_earlier_evidence(request):
+        result = _ModelTest(request, session, follows_up=converted is None).run(result, converted)
+    return replace(result, shrink=_shrink_line(request, result) if result.verdict == "fail" else None)
+
+
+def _shrink_line(request: ModelTestRequest, result: Result) -> str | None:
+    """A wrong interface and a vacuous test leave nothing to shrink."""
+    red = next(
+        (run.delegate for run in result.runs if run.replay or any(one.kind == "run" for one in run.findings)), None
+    )
+    if red is None and not any(finding.kind == "convert" for finding in result.findings):
+        return None
+    if macro := request.macro_label:
+        return shlex.join(["bazel", "run", f"{macro}.shrink", "--", f"--test={request.build.test_suffix}"])
+    return request.shrink_line(red)
+
+
+def obtain_model(request: ModelTestRequest, session: Session) -> TestedModel:
+    """Reads the given model, or converts the source."""
+    build, mode = request.build, request.conversion.mode
+    if (given := request.reference.models.tflite_model) is None:
+        source = OpenSource(request.reference.source)
+        conversion = session.convert(source, request.conversion, request.reference.inputs)
+        return TestedModel(Flatbuffer.read(conversion.model), source, conversion.facts)
+    facts = read_status(build.conversion_status) if build.conversion_status else ConversionFacts()
+    model = Flatbuffer.read(given)
+    if mode.name and build.default_mode_model and model.has_bytes_of(build.default_mode_model):
+        note = f"The mode {mode.label} changed nothing: these are the default mode's bytes."
+        facts = replace(facts, notes=(*facts.notes, note))
+    return TestedModel(model, None, facts)
+
+
+class _ModelTest:
+    def __init__(self, request: ModelTestRequest, session: Session, follows_up: bool = True) -> None:
+        """Without `follows_up`, a failure gets no saved sample and no diagnosis."""
+        self._follows_up = follows_up
+        self._request, self._session, self._devices = request, session, find_devices(request.reference.device)
+        if request.results.report_dir:  # So that a wrong folder is refused before the work, not after it.
+            request.results.report_dir.mkdir(parents=True, exist_ok=True)
+        self._baseline = BaselineGate(request, session)
+
+    def run(self, result: Result, converted: TestedModel | None) -> Result:
+        result = self._with_findings(result, converted)
+        return self._baseline.record(replace(result, verdict=decide(result)))
+
+    def _with_findings(self, result: Result, converted: TestedModel | None) -> Result:
+        request, asked = self._request, self._request.reference
+        try:
+            model, source, facts = converted or obtain_model(request, self._session)
+        except ConversionFailed as failure:
+            message = "\n".join([failure.message, *self._known_fault(failure)]) + self._keep_log(failure)
+            return replace(result, findings=(Finding("convert", message),))
+        kernels, quantized_kernels = count_kernels(model)
+        result = replace(result, kernels=kernels, quantized_kernels=quantized_kernels, notes=facts.notes)
+        result = replace(result, model_bytes=len(model.content), quantized_ends=quantized_ends(model))
+        try:
+            ignored, cache = request.verdict.ignore_outputs, request.build.reference_cache
+            reference = open_reference(self._session.worker(), asked, model, source, ignored, cache)
+        except UnrunnableReference as error:
+            if not model.has_bytes_of(asked.models.reference_tflite_model or b""):
+                raise
+            return replace(result, findings=(Finding("run", str(error)),))  # The model is its own reference.
+        except ModelError as finding:  # The source is saved in a way that no conversion survives.
+            return replace(result, findings=(Finding(finding.kind, finding.message),))
+        binding = reference.binding
+        if asked.models.tflite_model is not None and asked.models.reference_tflite_model == asked.models.tflite_model:
+            result = replace(result, caveats=(_OWN_REFERENCE,))
+        result = replace(
+            result,
+            versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
+            notes=(*result.notes, *binding.notes, *reference.notes),
+            findings=tuple(binding.differences),
+        )
+        # A lone signature is paired whatever its key, but not if the user has asked for it by name.
+        lacking = [key for key in asked.source.signatures if model.has_signatures and key not in model.entries]
+        if lacking or not binding.runnable:
+            notes = tuple(note for note in result.notes if note != binding.renaming)
+            findings = (*result.findings, *(missing_signature(key, model.entries) for key in lacking))
+            return replace(result, notes=notes, findings=tuple(dict.fromkeys(findings)))
+        result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
+        checker = Checker(request, self._session, reference, source, self._passes_every_gate)
+        for device in self._devices:
+            check = checker.check(model, device)
+            if not result.runs:  # The same for every device.
+                plan, notes = reference.plan, (*result.notes, *caveats(check.judgement, reference, asked.run))
+                result = replace(result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=notes)
+            result = self._with_check(result, check, checker)
+        on_calibration = calibration_caveats(facts, asked.inputs.calibration_data, reference.plan, result.runs)
+        unverified = () if result.all_findings() else unverified_outputs(result.runs)
+        return replace(result, caveats=(*result.caveats, *unverified, *on_calibration))
+
+    def _passes_every_gate(self, options: ConversionOptions, converted: TestedModel) -> bool:
+        """Runs the whole test as it would be with other conversion options, and writes nothing."""
+        request = self._request.converted_with(options)
+        requests = [request]
+        if request.macro_label:  # Its other tests get the same options.
+            on_host = replace(request.reference.device, delegate=None, targets=TargetOptions())
+            requests.append(
+                replace(request, reference=replace(request.reference, device=on_host), results=ResultOptions())
+            )
+        blank = Result(name="", model="", reference="", mode="")
+        return all(_ModelTest(one, self._session, follows_up=False).run(blank, converted).passed for one in requests)
+
+    def _known_fault(self, failure: ConversionFailed) -> list[str]:
+        """A failure that is expected is not looked into."""
+        from tflite_testing._diagnose.known_bugs import behind_conversion_error
+
+        results, source = self._request.results, self._request.reference.source
+        if not results.diagnose or results.expected_failure or source.tensorflow_model is None:
+            return []
+        return behind_conversion_error(failure.message, self._session, OpenSource(source))
+
+    def _keep_log(self, failure: ConversionFailed) -> str:
+        """Saves the converter's whole log, and gives the sentence that says where."""
+        build, path = self._request.build, conversion_log_path(self._request)
+        try:
+            write_text(path, build.conversion_log.read_text(errors="replace") if build.conversion_log else failure.log)
+        except OSError as error:
+            return f"\n{not_saved('The whole log', error)}"
+        place = f"{path.name}, among the test's outputs in bazel-testlogs" if build.test_label else path
+        return f"\nThe whole log is in {place}"
+
+    def _with_check(self, result: Result, check: Check, checker: Checker) -> Result:
+        findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.judgement.vacuous])]))
+        against_baseline = self._baseline.apply(check)
+        gated = with_bounds_checked(
+            against_baseline.check, result.expected_failure, self._request.verdict.accuracy, against_baseline.holds
+        )
+        run = gated.result()
+        if gated.judgement.findings() and self._follows_up:
+            from tflite_testing._modeltest.follow_up import follow_up  # A passing test has no use for it.
+
+            run = follow_up(self._request, gated, checker, result)
+        if self._request.results.report_dir:  # Only the reports show these.
+            run = replace(run, outputs=tuple(with_sample_sources(one, check.reference.plan) for one in run.outputs))
+            if gated.passed and not any(one.error_by_layer for one in result.runs):
+                run = replace(run, error_by_layer=checker.errors_by_layer(check))
+        run = replace(run, notes=(*run.notes, *against_baseline.notes, *audit_notes(check, run.diagnosis)))
+        versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
+        return replace(result, findings=findings, runs=(*result.runs, run), versions=versions)

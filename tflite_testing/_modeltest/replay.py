@@ -1,0 +1,69 @@
+"""Saves a failing sample, and gives the command that fails on it again."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from tflite_testing._compare.judge import OutputJudge
+from tflite_testing._compare.profile import profile_of
+from tflite_testing._core.tensors import dtype_name
+from tflite_testing._devices.table import DEVICES, find_devices
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._inputs.replay import save_replay
+from tflite_testing._modeltest.own_files import failing_sample_path, is_earlier_sample
+from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._run.session import Check
+
+
+def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan) -> str:
+    """Gives the line that replays it."""
+    name = _file_name(check.device.name if len(find_devices(request.reference.device)) > 1 else "")
+    path = failing_sample_path(request, name)
+    save_replay(path, plan)
+    # Some faults show only across samples, such as an output that never moves. The seed then brings them all back.
+    by_itself = _fails_by_itself(check, plan) and not request.reference.models.expected_outputs
+    label = request.build.test_label
+    if label is None:
+        return request.replay_line(check.device.name, path.absolute() if by_itself else None)
+    if not by_itself:
+        return f"bazel run {shlex.quote(label)}"
+    # Bazel empties a test's outputs before it runs the test again, and may have zipped them.
+    repository, _, target = label.lstrip("@").partition("//")
+    root = Path("bazel-testlogs", f"external/{repository}" if repository else "")
+    outputs = root / target.replace(":", "/").lstrip("/") / "test.outputs"
+    loose, zipped = (shlex.quote(str(outputs / file)) for file in (name, "outputs.zip"))
+    return f"cp {loose} . 2>/dev/null || unzip -oq {zipped} {name}; bazel run {shlex.quote(label)} -- --replay={name}"
+
+
+def _file_name(device: str) -> str:
+    return f"failing_sample{'_' * bool(device)}{Path(device).stem}.npz"
+
+
+@contextlib.contextmanager
+def dropping_earlier_evidence(request: ModelTestRequest) -> Iterator[None]:
+    """Once there is a verdict, the failing samples of an earlier one go, unless this run has read them."""
+    folder, asked = request.results.report_dir, request.reference
+    devices = ("", *DEVICES, *(device.name for device in find_devices(asked.device)))
+    paths = [folder / name for name in map(_file_name, devices)] if folder else []
+    earlier = {path: path.stat() for path in paths if is_earlier_sample(request, path)}
+    yield
+    for path, before in earlier.items():
+        if path.is_file() and os.path.samestat(before, path.stat()):
+            path.unlink()
+
+
+def _fails_by_itself(check: Check, plan: FixedPlan) -> bool:
+    if plan.episode[-1] == check.audit_call:
+        return True
+    for slot, witness in check.judgement.witnesses.items():
+        if witness.call == plan.episode[-1]:
+            profile = profile_of(dtype_name(witness.expected), functools.partial(check.reference.series, *slot, plan))
+            alone = OutputJudge(dataclasses.replace(check.judgement.criteria[slot], profile=profile))
+            alone.add(witness.call, witness.expected, witness.actual)
+            if alone.conclude().verdict == "mismatch":
+                return True
+    return not check.judgement.witnesses  # A failure to run, or the user's own verdict.

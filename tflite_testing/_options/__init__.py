@@ -1,0 +1,1 @@
+"""The one table of options, and the parsers of their values."""

@@ -1,0 +1,1 @@
+"""Turns a float TFLite model into a quantized one, whatever framework it came from."""

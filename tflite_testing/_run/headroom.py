@@ -1,0 +1,92 @@
+"""Finds, on the host in float32, how near a model's tensors come to the largest float16."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from tflite_testing._compare.thresholds import FLOAT16_HEADROOM
+from tflite_testing._compare.values import finite_magnitude, largest
+from tflite_testing._core.calls import Episode
+from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.prose import counted
+from tflite_testing._core.tensors import Tensors, as_real
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.protocol import Device, LoadedModel
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._reference.binding import Link
+from tflite_testing._reference.reference import Reference
+from tflite_testing._run.session import Session
+from tflite_testing._tflite.cutting import can_pass
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
+from tflite_testing._tflite.layer_names import label_with_layer
+from tflite_testing._tflite.numerics import keeps_state
+from tflite_testing._workers.child import Resident
+
+LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
+
+_Peaks = dict[tuple[int, int], float]  # By subgraph and index.
+
+
+def holds_reals(tensor: Tensor) -> bool:
+    return tensor.dtype == "float32" or (can_pass(tensor) and tensor.spec().quantization is not None)
+
+
+def role(op: Op, tensor: Tensor, model: Flatbuffer) -> str:
+    is_constant = tensor.index in model.constants(op.subgraph)
+    return "the result" if tensor.index in op.outputs else "a constant" if is_constant else "an input"
+
+
+def survey(
+    session: Session, device: Device, model: Flatbuffer, reference: Reference, episodes: Sequence[Episode]
+) -> tuple[list[str], list[Episode]]:
+    """A warning if a tensor comes near the limit, and then the episode in which a computed one is largest."""
+    host, plan = BuiltinKernels(device.options), reference.plan
+    loaded, worker = Resident(BuiltinKernels.load, (host, model, True)), session.worker_for(host)
+    peaks, highest, worst = _Peaks(), LARGEST_FLOAT16 / FLOAT16_HEADROOM, list[Episode]()
+    try:
+        for episode in episodes:
+            calls = FixedPlan({call: plan.inputs(call) for call in episode}, plan.feedback)
+            found = worker.call(_peaks, loaded, reference.binding.links, calls, timeout=host.patience)
+            peaks = {place: max(peaks.get(place, 0), found.get(place, 0)) for place in peaks.keys() | found}
+            if (peak := max(found.values(), default=0)) > highest:
+                highest, worst = peak, [episode]
+    except (ModelError, Crash):
+        return ["The host cannot run the model, so nothing is known of how near it comes to overflow."], worst
+    return _warnings(model, peaks), worst
+
+
+def _peaks(loaded: LoadedModel, links: dict[str, Link], plan: FixedPlan) -> _Peaks:
+    model, peaks, latest = loaded.model, _Peaks(), dict[str, Tensors]()
+    if keeps_state(model):
+        loaded.reset()
+    for call in plan.episode:
+        link = links[call.signature]
+        latest[call.signature] = link.invoke(loaded.invoke, plan.fed_inputs(call, latest))
+        entry = model.entries[link.model_key]
+        for index in (*entry.inputs.values(), *(one for op in model.ops(entry.subgraph) for one in op.outputs)):
+            if index >= 0 and holds_reals(tensor := model.tensor(entry.subgraph, index)):
+                with contextlib.suppress(ModelError):  # An op need not fill an output that nothing reads.
+                    peak = largest(finite_magnitude(as_real(loaded.tensor(entry.subgraph, index), tensor.spec())))
+                    peaks[entry.subgraph, index] = max(peak, peaks.get((entry.subgraph, index), 0))
+    return peaks
+
+
+def _warnings(model: Flatbuffer, peaks: _Peaks) -> list[str]:
+    near: dict[tuple[int, int], tuple[Op, Tensor, float]] = {}
+    for op in model.all_ops():
+        for one in model.tensors_of(op, op.inputs + op.outputs):
+            is_constant = one.dtype == "float32" and one.index in model.constants(op.subgraph)
+            stored = model.data(one.buffer).view(np.float32) if is_constant else None
+            values = np.array(peaks.get((op.subgraph, one.index), 0)) if stored is None else stored
+            if (peak := largest(finite_magnitude(values))) > LARGEST_FLOAT16 / FLOAT16_HEADROOM:
+                near.setdefault((op.subgraph, one.index), (op, one, peak))
+    if not near:
+        return []
+    op, tensor, peak = next(iter(near.values()))
+    how = "is past" if peak > LARGEST_FLOAT16 else f"is within a factor of {FLOAT16_HEADROOM} of"
+    others = f" {counted(len(near) - 1, 'later tensor')} came as near, or went past it." if len(near) > 1 else ""
+    return [
+        f"In float32, {role(op, tensor, model)} of {label_with_layer(model, op)} reaches {peak:.5g}, which {how} "
+        f"the largest float16, {LARGEST_FLOAT16:g}.{others} Other inputs, or another driver, may overflow."
+    ]

@@ -1,0 +1,149 @@
+"""Runs a reference's episodes on a device, and records the outputs. Nothing is judged here."""
+
+import math
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import methodcaller
+
+from tflite_testing._core.calls import Call
+from tflite_testing._core.errors import Crash, ModelError, Refused, Unrunnable
+from tflite_testing._core.results import Finding
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
+from tflite_testing._inputs.plan import FixedPlan, Plan
+from tflite_testing._options.table import LONGEST_WAIT
+from tflite_testing._reference.binding import Link
+from tflite_testing._reference.interface import record_key
+from tflite_testing._reference.reference import Reference
+from tflite_testing._reference.store import StoreReader, StoreWriter
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._workers.child import Resident
+from tflite_testing._workers.worker import Worker
+
+# Loading may have to import TensorFlow for Flex ops, which says nothing about a hang.
+_LOAD_SECONDS = 120
+# Once a model has hung, a part of it that takes this long is taken to hang too.
+HANG_SECONDS = 10
+_BATCH_BYTES = 1 << 20
+_LOADING = "while loading the model"
+# After a failure the other episodes still run, but not for ever: a crash costs a new worker, and a hang the timeout.
+_MOST_FAILURES_IN_A_ROW, _MOST_CRASHES, _MOST_HANGS = 5, 10, 2
+
+_Step = tuple[Call | None, Tensors]  # A call with its inputs, or None between episodes.
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`failure` is the first. It came at `failed_call`, unless it was loading that failed."""
+
+    store: StoreReader
+    facts: RunFacts
+    calls: int
+    failure: Finding | None
+    failed_call: Call | None
+    hung: bool = False
+    refused: bool = False  # The device says that it does not support the model.
+
+    def outputs(self, call: Call) -> Tensors | None:
+        """By the reference's names, as real values. None if the call was not made, or failed."""
+        return self.store.get(record_key(call, stateless=False))
+
+
+def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> Recording:
+    return _Run(device, worker, model, reference).recording()
+
+
+class _Run:
+    def __init__(self, device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> None:
+        self._worker, self._reference, self._timeout = worker, reference, device.patience
+        self._loaded, self._latest = Resident(type(device).load, (device, model)), Resident[dict[str, Tensors]](dict)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (its reader closes it)
+        self._writer = StoreWriter(self._file, math.inf)
+        self._upcoming, self._waiting = _steps(reference), deque[_Step]()
+        self._calls = self._failures_in_a_row = 0
+        self._when = _LOADING
+
+    def recording(self) -> Recording:
+        errors: list[ModelError | Crash] = []
+        failure = failed_call = None
+        while not errors or self._goes_on(errors):
+            try:
+                self._play_the_rest()
+                break
+            except (ModelError, Crash) as error:
+                if not errors:
+                    failure, failed_call = self._finding(error), self._waiting[0][0] if self._waiting else None
+                errors.append(error)
+                self._failures_in_a_row += 1
+                self._skip_episode()
+        self._writer.finish({})
+        has_facts = self._when != _LOADING and self._worker.alive
+        facts = self._worker.call(methodcaller("facts"), self._loaded) if has_facts else RunFacts()
+        hung = bool(errors) and isinstance(errors[0], Crash) and errors[0].timed_out
+        refused = bool(errors) and isinstance(errors[0], Refused)
+        return Recording(StoreReader(self._file), facts, self._calls, failure, failed_call, hung, refused)
+
+    def _play_the_rest(self) -> None:
+        self._when = _LOADING
+        self._worker.call(id, self._loaded, timeout=min(self._timeout + _LOAD_SECONDS, LONGEST_WAIT))
+        links, feedback = self._reference.binding.links, self._reference.plan.feedback
+        while self._fill_batch():
+            plan = FixedPlan({call: inputs for call, inputs in self._waiting if call}, feedback)
+            order = [call for call, _ in self._waiting]
+            self._worker.submit(_play, self._loaded, self._latest, links, plan, order, answers=len(order))
+            for call in order:
+                self._when = f"on {call.describe()}" if call else f"{_LOADING} again"
+                outputs = self._worker.result(self._timeout)
+                self._waiting.popleft()
+                if call:
+                    self._writer.put(record_key(call, stateless=False), outputs)
+                    self._calls, self._failures_in_a_row = self._calls + 1, 0
+
+    def _fill_batch(self) -> bool:
+        """Sent one by one, calls would cost more than a small model."""
+        size = 0 if not self._waiting else _BATCH_BYTES
+        while size < _BATCH_BYTES and (step := next(self._upcoming, None)):
+            self._waiting.append(step)
+            size += sum(value.nbytes for value in step[1].values()) + 1024
+        return bool(self._waiting)
+
+    def _skip_episode(self) -> None:
+        while self._fill_batch() and self._waiting[0][0]:
+            self._waiting.popleft()
+
+    def _goes_on(self, errors: list[ModelError | Crash]) -> bool:
+        crashes = [error for error in errors if isinstance(error, Crash)]
+        return not (
+            self._when.startswith(_LOADING)
+            or isinstance(errors[-1], Unrunnable)
+            or self._failures_in_a_row == _MOST_FAILURES_IN_A_ROW
+            or len(crashes) == _MOST_CRASHES
+            or sum(crash.timed_out for crash in crashes) == _MOST_HANGS
+        )
+
+    def _finding(self, error: ModelError | Crash) -> Finding:
+        if isinstance(error, ModelError):
+            return Finding(error.kind, f"{error.message.rstrip('.')} ({self._when}).")
+        advice = " If it is only slow, raise --run_timeout." if error.timed_out else ""
+        return Finding("run", f"The interpreter {error} {self._when}.{advice}")
+
+
+def _steps(reference: Reference) -> Iterator[_Step]:
+    for number, episode in enumerate(reference.plan.episodes()):
+        if number:
+            yield None, {}
+        yield from ((call, reference.plan.inputs(call)) for call in episode if reference.makes(call))
+
+
+def _play(
+    loaded: LoadedModel, latest: dict[str, Tensors], links: dict[str, Link], plan: Plan, order: list[Call | None]
+) -> Iterator[Tensors | None]:
+    for call in order:
+        if call is None:
+            loaded.reset()
+            latest.clear()
+        else:
+            latest[call.signature] = links[call.signature].invoke(loaded.invoke, plan.fed_inputs(call, latest))
+        yield latest[call.signature] if call else None

@@ -1,0 +1,170 @@
+"""Makes a failing specimen smaller, one accepted change at a time: its ops, its samples, its shapes, its weights."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
+
+import numpy as np
+
+from tflite_testing._run.session import Session
+from tflite_testing._shrink.file_specimen import FileSpecimen
+from tflite_testing._shrink.made_up import made_up_forms
+from tflite_testing._shrink.specimen import MOST_SETTINGS, Specimen
+from tflite_testing._shrink.trial import FailingSpecimen
+
+_MOST_IDLE_TRIES = 60  # Of shapes in a row. Most are no valid model, and cost little.
+_ROUNDS = 3
+
+_Axis = tuple[str, int]
+
+
+class Tester(Protocol):
+    @property
+    def session(self) -> Session: ...
+
+    def failing(self, specimen: Specimen) -> FailingSpecimen | None:
+        """If it fails in the same way."""
+
+
+class Shrinker:
+    """`on_progress` gets each outcome that is the best so far."""
+
+    def __init__(
+        self, bench: Tester, first: FailingSpecimen, on_progress: Callable[[FailingSpecimen], object] = id
+    ) -> None:
+        self._bench, self.best, self._on_progress = bench, first, on_progress
+        self.tries = 0
+
+    @property
+    def _specimen(self) -> Specimen:
+        return self.best.specimen
+
+    def run(self) -> FailingSpecimen:
+        self._drop_calls()
+        self._trim_ends()
+        for _ in range(_ROUNDS):
+            before = self._specimen.op_count
+            self._drop_ops()
+            self._simplify()
+            if (self._drop_calls() | self._shrink_shapes()) == 0 or self._specimen.op_count in (1, before):
+                break
+        self._make_up()
+        if isinstance(self._specimen, FileSpecimen):
+            self._accepts(self._specimen.tidied(self._bench.session))
+        return self.best
+
+    def fewest_ops(self) -> FailingSpecimen:
+        """With its samples and shapes as they are, which is enough to tell one fault from another."""
+        self._simplify()
+        self._trim_ends()
+        self._drop_ops()
+        self._simplify()
+        return self.best
+
+    def _simplify(self) -> None:
+        while any(map(self._accepts, self._specimen.simpler())):
+            pass
+
+    def _failing(self, specimen: Specimen | None) -> FailingSpecimen | None:
+        self.tries += specimen is not None
+        return self._bench.failing(specimen) if specimen else None
+
+    def _accepts(self, specimen: Specimen | None) -> bool:
+        if outcome := self._failing(specimen):
+            self.best = outcome
+            self._on_progress(outcome)
+        return outcome is not None
+
+    def _drop_calls(self) -> bool:
+        count = len(self._specimen.calls)
+        return any(
+            self._accepts(self._specimen.with_calls(range(count - last, count))) for last in (1, 2) if last < count
+        )
+
+    def _trim_ends(self) -> None:
+        """Bisection finds the shortest head that fails, and then the shortest end of that."""
+        session = self._bench.session
+        for kept in (lambda size, _: range(size), lambda size, count: range(count - size, count)):
+            whole, count = self._specimen, self._specimen.op_count
+
+            def fails(size: int, whole: Specimen = whole, kept: Callable[[int, int], range] = kept) -> bool:
+                return self._accepts(whole.keeping(kept(size, whole.op_count), session))
+
+            bisect.bisect_left(range(1, count), True, key=fails)
+
+    def _drop_ops(self) -> None:
+        """In runs that get shorter, down to single ops."""
+        length = max(self._specimen.op_count // 2, 1)
+        while length:
+            start = 0
+            while start < (count := self._specimen.op_count) and count > length:
+                kept = [index for index in range(count) if not start <= index < start + length]
+                start += 0 if self._accepts(self._specimen.keeping(kept, self._bench.session)) else length
+            length = min(length // 2, max(self._specimen.op_count // 2, 1))
+
+    def _shrink_shapes(self) -> bool:
+        """Axes of one size shrink together, or a few of them. Those that have just shrunk are tried first."""
+        before, refused, idle = self._specimen.value_count, set[tuple[object, ...]](), 0
+        latest: tuple[_Axis, ...] = ()
+        while idle < _MOST_IDLE_TRIES:
+            cuts = [cut for cut in _cuts(self._specimen.shapes()) if cut not in refused]
+            if (cut := next((cut for cut in cuts if cut[0] == latest), cuts[0] if cuts else None)) is None:
+                break
+            if any(map(self._accepts, _cut(self._specimen, *cut))):
+                idle, latest = 0, cut[0]
+            else:
+                refused.add(cut)
+                idle += 1
+        return self._specimen.value_count < before
+
+    def _make_up(self) -> None:
+        """All at once if the fault survives that, and else one by one."""
+        floats = [key for key, values in self._specimen.own_weights().items() if values.dtype.kind == "f"]
+        keys = [*floats, *(key for key, values in self._specimen.inputs.items() if values[0].dtype.kind == "f")]
+        if not any(map(self._accepts, made_up_forms(self._specimen, keys))):
+            for key in keys if len(keys) > 1 else ():
+                any(map(self._accepts, made_up_forms(self._specimen, [key])))
+
+
+def _cuts(shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[tuple[_Axis, ...], int, int, int]]:
+    """Some axes, their size, and the start and the end of what to keep of them. The largest cuts come first."""
+    by_size = defaultdict(list)
+    for key, shape in shapes.items():
+        for axis, size in enumerate(shape):
+            by_size[size].append((key, axis))
+    sizes = sorted((size for size in by_size if size > 1), reverse=True)
+    groups: Iterable[tuple[int, tuple[_Axis, ...]]] = itertools.chain(
+        ((size, tuple(by_size[size])) for size in sizes),
+        (
+            (size, some)
+            for count in (1, 2, 3)
+            for size in sizes
+            if count < len(by_size[size])
+            for some in itertools.islice(itertools.combinations(by_size[size], count), _MOST_IDLE_TRIES)
+        ),
+    )
+    for size, axes in groups:
+        half = (size + 1) // 2
+        for start, stop in dict.fromkeys([(0, 1), (0, min(2, half)), (0, half), (size - half, size)]):
+            yield axes, size, start, stop
+
+
+def _cut(specimen: Specimen, axes: tuple[_Axis, ...], size: int, start: int, stop: int) -> Iterator[Specimen]:
+    """As it is, and then with the new size in the constants that may be shapes."""
+    shapes = specimen.shapes()
+    windows = {
+        key: tuple(
+            slice(start, stop) if (key, axis) in axes else slice(0, whole) for axis, whole in enumerate(shapes[key])
+        )
+        for key, _ in axes
+    }
+    yield (sliced := specimen.sliced(windows))
+    settings = {
+        key: one for key, one in sliced.constants().items() if one.dtype.kind == "i" and one.size <= MOST_SETTINGS
+    }
+    if changed := {
+        key: np.where(one == size, stop - start, one).astype(one.dtype) for key, one in settings.items() if size in one
+    }:
+        yield sliced.with_constants(changed)

@@ -1,0 +1,190 @@
+"""Tests a specimen as its model was tested, in a warm session."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._audit.auditor import Auditor
+from tflite_testing._compare.values import largest_error
+from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
+from tflite_testing._core.files import atomic_write
+from tflite_testing._core.tensors import Tensors, code_range
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.protocol import Device
+from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._inputs.replay import save_replay
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import InputOptions, ModelOptions, RunOptions, SourceOptions, VerdictOptions
+from tflite_testing._reference.reference import open_reference
+from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._run.session import Check, Session
+from tflite_testing._shrink.file_tensors import run_samples
+from tflite_testing._shrink.graph_specimen import GraphSpecimen
+from tflite_testing._shrink.specimen import Specimen
+from tflite_testing._shrink.symptom import Symptom, of_error, symptom_of
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.in_float import in_float
+from tflite_testing._tflite.numerics import is_rounded
+from tflite_testing._tflite.writing import pack
+from tflite_testing._workers.child import WorkerError
+
+
+@dataclass(frozen=True)
+class FailingSpecimen:
+    """`graph` is a GraphDef, or else `reference` is the model that is right on builtin kernels, if one is needed."""
+
+    specimen: Specimen
+    symptom: Symptom
+    conversion: ConversionOptions | None = None
+    graph: bytes | None = None
+    model: Flatbuffer | None = None
+    reference: Flatbuffer | None = None
+    check: Check | None = None
+
+
+@dataclass(frozen=True)
+class Bench:
+    """`first` is how the user's model fails. With `spares_builtin` it is right on builtin kernels, and stays so."""
+
+    session: Session
+    folder: Path
+    device: Device
+    conversion: ConversionOptions
+    verdict: VerdictOptions
+    first: Symptom
+    spares_builtin: bool = False
+
+    def failing(self, specimen: Specimen) -> FailingSpecimen | None:
+        """If it fails in the same way."""
+        try:
+            outcome = self._graph(specimen) if isinstance(specimen, GraphSpecimen) else self._file(specimen)
+        except (RequestError, ModelError, Crash, WorkerError):  # It is no valid model.
+            return None
+        return outcome if outcome and outcome.symptom.is_like(self.first) else None
+
+    def _graph(self, specimen: GraphSpecimen) -> FailingSpecimen | None:
+        if (graph := self.session.worker().call(_runnable_graph, specimen)) is None:
+            return None
+        conversion, source = _with_stated_ranges(self.conversion, specimen), source_of(specimen, graph)
+        inputs = calibration_of(specimen, conversion, self.folder)
+        try:
+            model = Flatbuffer.read(self.session.convert(source, conversion, inputs).model)
+        except ConversionFailed as failure:
+            return FailingSpecimen(specimen, of_error("convert", failure.message), conversion, graph)
+        if self.first.kind == "convert":
+            return None
+
+        def float_form() -> Flatbuffer:
+            return Flatbuffer.read(self.session.convert(source, conversion.in_float(), inputs).model)
+
+        found = self._test(specimen, model, ReferenceRequest(source.options), source, float_form)
+        return found and replace(found, conversion=conversion, graph=graph)
+
+    def _file(self, specimen: Any) -> FailingSpecimen | None:
+        model, reference = specimen.model, specimen.reference or specimen.model
+        if self.first.kind == "run" and not specimen.reference:
+            return self._failure_alone(specimen, model)
+        if self.first.kind == "state":
+            return self._leak(specimen, model)
+        if self.first.kind == "kernel" and not specimen.reference:
+            reference = Flatbuffer(pack(in_float(model)))
+        request = ReferenceRequest(SourceOptions(), models=ModelOptions(model.content, reference.content))
+        found = self._test(specimen, model, request, None, lambda: reference)
+        return found and replace(found, reference=reference)
+
+    def _test(
+        self,
+        specimen: Specimen,
+        model: Flatbuffer,
+        request: ReferenceRequest,
+        source: OpenSource | None,
+        float_form: Callable[[], Flatbuffer],
+    ) -> FailingSpecimen | None:
+        save_replay(replay := self.folder / "inputs.npz", specimen.plan())
+        request = replace(request, run=RunOptions(replay=replay), device=self.device.options)
+        reference = open_reference(self.session.worker(), request, model, source)
+        if not all(map(reference.makes, specimen.calls)):
+            return None
+        check = self.session.check(model, reference, self.device, self.verdict)
+        if self.verdict.audit and self.first.kind != "run" and not check.recording.failure and is_rounded(model):
+            check = Auditor(self.session, model, float_form(), request).audited(check, self.verdict)
+        if (symptom := symptom_of(check)) is None:
+            return None
+        if (
+            self.spares_builtin
+            and self.session.check(
+                model, reference, BuiltinKernels(self.device.options), self.verdict
+            ).judgement.findings()
+        ):
+            return None
+        return FailingSpecimen(specimen, symptom, model=model, check=check)
+
+    def _leak(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
+        samples = specimen.samples()
+        (*_, late), (fresh,) = (self._run(self.device, model, some) for some in (samples, samples[-1:]))
+        errors = {name: error for name in fresh if (error := largest_error(fresh[name], late[name]))}
+        message = f"Output {', '.join(errors)} is off by {max(errors.values(), default=0):.3g} after an earlier call."
+        return FailingSpecimen(specimen, Symptom("state", message), model=model) if errors else None
+
+    def _run(self, device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
+        worker = self.session.worker_for(device)
+        return worker.call(run_samples, device, model, samples, timeout=device.patience)
+
+    def _failure_alone(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
+        def fails(device: Device) -> Symptom | None:
+            try:
+                self._run(device, model, specimen.samples())
+            except ModelError as error:
+                return of_error("run", str(error))
+            except Crash as crash:
+                return of_error("run", f"The interpreter {crash}.", crash.timed_out)
+            return None
+
+        symptom = fails(self.device)
+        if symptom is None or (self.spares_builtin and fails(BuiltinKernels(self.device.options))):
+            return None
+        return FailingSpecimen(specimen, symptom, model=model)
+
+
+def source_of(specimen: GraphSpecimen, graph: bytes) -> OpenSource:
+    outputs = tuple(f"y{number}" for number in range(len(specimen.outputs)))
+    return OpenSource(SourceOptions(graph, input_layer=tuple(specimen.samples()[0]), output_layer=outputs))
+
+
+def calibration_of(specimen: Specimen, conversion: ConversionOptions, folder: Path) -> InputOptions:
+    files = [save_samples(folder / "calibration.npz", specimen)] if conversion.calibrates else []
+    return InputOptions(calibration_data=tuple(files))
+
+
+def save_samples(path: Path, specimen: Specimen) -> Path:
+    """Those to calibrate on, with a row for each. Behind an op such as WHERE, some may have other shapes."""
+    first, *others = specimen.samples()[len(specimen.calls) :]
+    samples = [first, *(one for one in others if all(one[name].shape == first[name].shape for name in first))]
+    stacked = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+    portable: dict[str, Any] = {
+        name: rows.astype("S") if rows.dtype == object else rows for name, rows in stacked.items()
+    }
+    with atomic_write(path) as file:
+        np.savez(file, **portable)
+    return path
+
+
+def _with_stated_ranges(conversion: ConversionOptions, specimen: Specimen) -> ConversionOptions:
+    """Each input's range is that of its samples."""
+    if not (ranges := conversion.stated_ranges):
+        return conversion
+    (lowest, highest), stats = code_range("int8" if ranges.inference_type == "int8" else "uint8"), []
+    for values in specimen.inputs.values():
+        low, high = (float(bound([bound(one, initial=0) for one in values])) for bound in (np.min, np.max))
+        deviation = (highest - lowest) / ((high - low) or 1)
+        stats.append((float(round(lowest - low * deviation)), deviation))
+    return replace(conversion, stated_ranges=replace(ranges, input_stats=tuple(stats)))
+
+
+def _runnable_graph(specimen: GraphSpecimen) -> bytes | None:
+    from tflite_testing._frameworks.tensorflow.shrinking.graphs import runnable_graph
+
+    return runnable_graph(specimen)

@@ -1,0 +1,55 @@
+"""The names that users gave their layers, behind those that TensorFlow and the converter make of them."""
+
+import re
+
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+
+_OUTPUT_NAME = re.compile(r"((Stateful)?PartitionedCall|Identity)(_\d+)?(:\d+)?")
+_CALL_PREFIX = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/")
+# The kernels that are not named as the TensorFlow op that they come from.
+_SOURCE_OPS = {
+    "AVERAGE_POOL_2D": "AvgPool",
+    "CONCATENATION": "Concat",
+    "DEPTHWISE_CONV_2D": "DepthwiseConv2dNative",
+    "DIV": "RealDiv",
+    "FULLY_CONNECTED": "MatMul",
+    "LOGISTIC": "Sigmoid",
+    "MAX_POOL_2D": "MaxPool",
+    "TRANSPOSE_CONV": "Conv2DBackpropInput",
+}
+
+
+def layer_name(node: str) -> str:
+    """Inlining puts the names of the calls before a node's own."""
+    return _CALL_PREFIX.sub("", node)
+
+
+def layer_of_tensor(tensor: str, kernel: str) -> str:
+    """The converter names a tensor after all the nodes that it fused; the one that does the kernel's job fits best."""
+    nodes = layer_name(tensor).split(";")
+    return next((node for node in nodes if does_the_job(re.sub(r".*/|_\d+$", "", node), kernel)), nodes[0])
+
+
+def label_with_layer(model: Flatbuffer, op: Op) -> str:
+    """The converter names an output after the call that returns it, so the op that gives one has lost its layer."""
+    layer = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name) if op.outputs else ""
+    entries = (entry for entry in model.entries.values() if entry.subgraph == op.subgraph)
+    casts = (
+        one for one in model.ops(op.subgraph) if one.code.name.endswith("QUANTIZE") and one.inputs[0] in op.outputs
+    )
+    results = {*op.outputs, *(index for one in casts for index in one.outputs)}
+    outputs = [name for entry in entries for name, index in entry.outputs.items() if index in results]
+    if outputs and _OUTPUT_NAME.fullmatch(layer):
+        return f"{op.label} (the output {outputs[0]})"
+    return f"{op.label} (layer {layer})" if layer else op.label
+
+
+def does_the_job(tensorflow_op: str, kernel: str) -> bool:
+    return tensorflow_op == kernel or _family(tensorflow_op) == _family(
+        _SOURCE_OPS.get(kernel, kernel.removeprefix("Flex"))
+    )
+
+
+def _family(op: str) -> str:
+    """One word for CONV_2D and Conv2D, for AddV2 and BiasAdd, for MatMul and BatchMatMulV2."""
+    return re.sub(r"^(batch|bias|reduce)|v\d$", "", op.replace("_", "").lower())

@@ -1,0 +1,79 @@
+"""ai-edge-quantizer and tf-keras, which no installer would put beside the pinned LiteRT and TensorFlow.
+
+One asks for an older LiteRT and the other for TensorFlow's GPU build, though both work with ours. So they lie in a
+folder of their own, off the path until they are needed, where they neither slow nor change an import of TensorFlow.
+Bazel's default environment holds that folder. The installed command fetches it at first use.
+"""
+
+import hashlib
+import importlib
+import importlib.util
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import cache_folder
+
+QUANTIZER, KERAS_2 = "ai_edge_quantizer", "tf_keras"
+_IN_ENVIRONMENT = "tflite_testing_add_ons"
+_LOCK = Path(__file__).with_name("add_ons.txt")  # Bazel's tools lack it, since an action must fetch nothing.
+_failed_installs: dict[Path, str] = {}  # The reason for each, since another try would only wait for pip again.
+
+
+class NotInEnvironment(RequestError):
+    """A Bazel environment lacks the add-on, and nothing may be fetched there."""
+
+
+def find_add_on(module: str) -> Path | None:
+    """Its folder, or None if the user has installed it. A worker's parent asks first, so that a download shows."""
+    if importlib.util.find_spec(module):
+        return None
+    if spec := importlib.util.find_spec(_IN_ENVIRONMENT):
+        return Path(next(iter(spec.submodule_search_locations or ())))
+    if not _LOCK.exists():
+        raise NotInEnvironment(f"This environment lacks {module.replace('_', '-')}. Add it to its requirements.")
+    digest = hashlib.sha256(_LOCK.read_bytes()).hexdigest()[:12]
+    folder = cache_folder() / f"add-ons-{digest}-{sysconfig.get_config_var('SOABI')}"
+    if not folder.exists() and folder not in _failed_installs:
+        try:
+            _install(folder)
+        except OSError as error:
+            _failed_installs[folder] = f"{error}. Set XDG_CACHE_HOME to a writable folder"
+        except subprocess.CalledProcessError as error:
+            *earlier, last = error.output.strip().splitlines()[-5:] or [str(error)]
+            print(*earlier, sep="\n", file=sys.stderr, flush=True)
+            _failed_installs[folder] = f"{last.rstrip('.')}. Check that pip can reach PyPI"
+    if not folder.exists():
+        command = shlex.join([sys.executable, "-m", "pip", "install", "--no-deps", "-r", str(_LOCK)])
+        raise RequestError(
+            f"Could not install ai-edge-quantizer and tf-keras: {_failed_installs[folder]}.\n"
+            f"To install them yourself, run: {command}"
+        )
+    return folder
+
+
+def import_add_on(module: str) -> Any:
+    if folder := find_add_on(module):
+        sys.path.append(str(folder))
+    return importlib.import_module(module)
+
+
+def _install(folder: Path) -> None:
+    print(f"rules_tflite: installing ai-edge-quantizer and tf-keras into {folder}, once.", file=sys.stderr, flush=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        packages = Path(scratch, "packages")
+        pip = [f"{scratch}/bin/python", "-I", "-m", "pip", "install", "--no-deps", "--require-hashes"]
+        pip.append("--disable-pip-version-check")  # That notice would come last, in place of the reason.
+        for command in ([sys.executable, "-m", "venv", scratch], [*pip, f"--target={packages}", "-r", str(_LOCK)]):
+            subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", check=True)
+        try:
+            packages.rename(folder)
+        except OSError:
+            if not folder.exists():  # Else another process was quicker.
+                raise

@@ -1,0 +1,106 @@
+"""What runs inside a worker: it takes calls from its parent, and holds objects for it."""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+import uuid
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from tflite_testing._core.errors import Crash, ModelError, RequestError, exited
+from tflite_testing._frameworks.tensorflow.importing import prepare_environment
+from tflite_testing._workers.shared_folder import use_shared_folder
+
+T_co = TypeVar("T_co", covariant=True)
+
+LOG_NAME = "worker.log"
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class WorkerError(Exception):
+    """An unforeseen exception in the child. The message is its traceback."""
+
+
+@dataclass(frozen=True)
+class Resident(Generic[T_co]):
+    """An object that lives in a worker. As an argument of a call, it stands for `factory(*arguments)`.
+
+    The worker makes it when it is first needed, and again after a crash. It holds one object for each factory.
+    """
+
+    factory: Callable[..., T_co]
+    arguments: tuple[Any, ...] = ()
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def start(connection: Connection, folder: str, shared: Path, python: Path | None) -> None:
+    """In a new fork. Another environment's `python` takes its place, and finds this library in the folder."""
+    lifeline = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
+    if python is None:
+        use_shared_folder(shared)
+        return serve(connection, folder, lifeline)
+    for descriptor in (connection.fileno(), lifeline):
+        os.set_inheritable(descriptor, True)
+    call = f"serve(Connection({connection.fileno()}), {folder!a}, {lifeline})"
+    program = f"import sys; sys.path.insert(0, {folder!a}); from {__name__} import Connection, serve; {call}"
+    os.execv(python.absolute(), [str(python.absolute()), "-I", "-B", "-c", program])
+
+
+def serve(connection: Connection, folder: str, lifeline: int) -> None:
+    """Ends when `lifeline`, a descriptor that the parent holds open, is closed."""
+    for from_terminal in (signal.SIGINT, signal.SIGHUP):  # The parent gets these too, and stops its workers.
+        signal.signal(from_terminal, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
+    faulthandler.disable()  # The parent reports a crash.
+    threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
+    prepare_environment()
+    os.environ["TMPDIR"] = tempfile.tempdir = folder
+    held: dict[Any, tuple[str, Any]] = {}
+
+    def answer(succeeded: bool, value: Any) -> None:
+        connection.send((succeeded, value, [token for token, _ in held.values()]))
+
+    with open(Path(folder, LOG_NAME), "a", buffering=1, encoding="utf-8", errors="backslashreplace") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        sys.stdout = sys.stderr = log
+        while True:
+            request = connection.recv_bytes()
+            try:
+                directory, function, arguments = pickle.loads(request)
+                os.chdir(directory)
+                result = function(*(_resolve(argument, held) for argument in arguments))
+                for value in result if isinstance(result, Generator) else [result]:
+                    answer(True, value)
+                result = value = None
+            except (RequestError, ModelError, Crash, OSError, MemoryError) as error:
+                answer(False, MemoryError(str(error)) if isinstance(error, MemoryError) else error)
+            except SystemExit as exit:
+                answer(False, exited(exit))
+            except Exception:
+                answer(False, WorkerError(traceback.format_exc()))
+
+
+def _resolve(argument: Any, held: dict[Any, tuple[str, Any]]) -> Any:
+    if not isinstance(argument, Resident):
+        return argument
+    if argument.factory not in held or held[argument.factory][0] != argument.token:
+        held.pop(argument.factory, None)
+        held[argument.factory] = argument.token, argument.factory(*(_resolve(one, held) for one in argument.arguments))
+    return held[argument.factory][1]
+
+
+def _exit_with_parent(lifeline: int) -> None:
+    select.select([lifeline], [], [])
+    os._exit(1)

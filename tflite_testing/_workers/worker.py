@@ -1,0 +1,178 @@
+"""Child processes for native code, so that a crash or a hang there becomes a result here."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import multiprocessing.util
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from tflite_testing._core.errors import Crash, RequestError, describe_exit
+from tflite_testing._workers.child import INTERRUPTS, LOG_NAME, Resident, start
+from tflite_testing._workers.shared_folder import shared_folder
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 3600.0
+_LONGEST_SOCKET_FOLDER = 70  # A socket's whole path has 104 bytes at most.
+# Another runtime's environment may lack these, or hold a schema too old to name a new op. All are pure Python.
+_LENT_MODULES = {
+    "tflite_testing": "tflite_testing",
+    "flatbuffers": "flatbuffers",
+    "ai_edge_litert.schema_py_generated": "_lent_tflite_schema.py",
+}
+
+
+class Worker(contextlib.AbstractContextManager["Worker"]):
+    """A child process that runs functions for this one. It starts at first use, and again after a crash.
+
+    Functions, arguments and results must pickle. RequestError, ModelError, Crash, OSError and MemoryError pass through.
+    """
+
+    def __init__(self, *, python: Path | None = None, share_tensorflow: bool = False, echo_logs: bool = False) -> None:
+        """`python` is another environment's interpreter. With `share_tensorflow`, many workers pay for one import."""
+        self._python = python
+        self._share_tensorflow = share_tensorflow
+        self._echo_logs = echo_logs
+        self._process: Any = None
+        self._connection: Any = None
+        self._folder: Path | None = None
+        self._log_start = 0
+        self._held_tokens: list[str] = []
+        self._answers_due = 0
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def alive(self) -> bool:
+        """False after a crash, which takes the child's residents with it."""
+        return self._process is not None
+
+    def call(self, function: Callable[..., T], *arguments: Any, timeout: float = DEFAULT_TIMEOUT) -> T:
+        self.submit(function, *arguments)
+        return self.result(timeout)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any, answers: int = 1) -> None:
+        """Starts a call without waiting. Take its `result` before the next one: of a generator, all its `answers`."""
+        # The answer to an interrupted call must not be taken for this one's, and an idle child may have been killed.
+        if self._process is not None and (self._answers_due or self._connection.poll()):
+            self._stop()
+        if self._process is None:
+            self._start()
+        assert self._folder is not None
+        self._log_start, self._answers_due = (self._folder / LOG_NAME).stat().st_size, answers
+        with contextlib.suppress(ConnectionError):  # `result` tells how the child died.
+            self._connection.send((os.getcwd(), function, [self._unless_held(argument) for argument in arguments]))
+
+    def result(self, timeout: float, waited: float = 0) -> Any:
+        try:
+            if not self._connection.poll(max(timeout - waited, 0)):
+                self._stop()
+                raise Crash(f"gave no answer in {timeout:g} seconds", timed_out=True)
+            succeeded, value, self._held_tokens = self._connection.recv()
+            self._answers_due = self._answers_due - 1 if succeeded else 0
+        except (EOFError, ConnectionError):
+            raise describe_exit(self._stop(grace_seconds=5)) from None
+        finally:
+            if self._echo_logs and not (self.alive and self._answers_due):
+                sys.stderr.write(self.log())
+        if not succeeded:
+            raise value
+        return value
+
+    def log(self) -> str:
+        """What the child has printed since the start of the last call, native code included."""
+        if self._folder is None:
+            return ""
+        with (self._folder / LOG_NAME).open("rb") as file:
+            file.seek(self._log_start)
+            return file.read().decode(errors="replace")
+
+    def fileno(self) -> int:
+        """Lets `multiprocessing.connection.wait` watch several workers."""
+        return self._connection.fileno()
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._stop()
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder = None
+
+    def _unless_held(self, argument: Any) -> Any:
+        """A resident's arguments, which may be a whole model, travel only once."""
+        if not isinstance(argument, Resident):
+            return argument
+        arguments = () if argument.token in self._held_tokens else tuple(map(self._unless_held, argument.arguments))
+        return dataclasses.replace(argument, arguments=arguments)
+
+    def _start(self) -> None:
+        if self._python is not None and not os.access(self._python, os.X_OK):
+            raise RequestError(f"Cannot start the Python interpreter {self._python}: it is no executable file.")
+        if self._folder is None:
+            # The child's log and temporary files, which a killed child cannot remove itself.
+            self._folder = Path(tempfile.mkdtemp(prefix="tflite_testing_"))
+            (self._folder / LOG_NAME).touch()
+            if self._python is not None:
+                _lend_modules(self._folder)
+        self._connection, child_end = multiprocessing.Pipe()
+        with child_end:
+            # A fork is the fastest start, but hangs once TensorFlow has run anything in this process.
+            context: Any = multiprocessing.get_context("fork")
+            may_hang = self._share_tensorflow or "tensorflow" in sys.modules or sys.platform == "darwin"
+            if may_hang and self._python is None:
+                context = _fork_server()
+            arguments = child_end, str(self._folder), shared_folder(), self._python
+            process = context.Process(target=start, args=arguments, daemon=True)
+            # An interrupt in the middle of a fork would leave a child that nobody stops.
+            held = INTERRUPTS if context.get_start_method() == "fork" else ()
+            signal.pthread_sigmask(signal.SIG_BLOCK, held)
+            # A fork server's child would run the caller's script again.
+            script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+            # A pool's process may have no children, lest they be orphaned. Our workers end with their parent.
+            parent = multiprocessing.current_process()
+            was_daemon, parent.daemon = parent.daemon, False
+            try:
+                process.start()
+                self._process = process
+            finally:
+                parent.daemon = was_daemon
+                sys.modules["__main__"] = script
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+
+    def _stop(self, grace_seconds: float = 0) -> int:
+        process, self._process, self._held_tokens = self._process, None, []
+        if grace_seconds:
+            process.join(grace_seconds)
+        process.kill()
+        process.join()
+        self._connection.close()
+        return process.exitcode
+
+
+def _fork_server() -> Any:
+    usual = tempfile.gettempdir()
+    tempfile.tempdir = usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    try:
+        multiprocessing.util.get_temp_dir()  # Made once, for the server's socket.
+    finally:
+        tempfile.tempdir = usual
+    # Each worker would otherwise import these again.
+    in_use = [name for name in sys.modules if name.startswith("tflite_testing._")]
+    multiprocessing.set_forkserver_preload(["tflite_testing._frameworks.tensorflow.preload", *in_use])
+    return multiprocessing.get_context("forkserver")
+
+
+def _lend_modules(folder: Path) -> None:
+    for module, link_name in _LENT_MODULES.items():
+        spec: Any = importlib.util.find_spec(module)
+        origin = Path(spec.origin).absolute()
+        (folder / link_name).symlink_to(origin.parent if origin.stem == "__init__" else origin)
