@@ -20,8 +20,8 @@ from tflite_testing._options.modes import parse_mode
 from tflite_testing._options.parsing import parse_choice, parse_dtype, parse_number, split_list
 from tflite_testing._options.table import PRIVATE
 
+# Users of TensorFlow's macro still write these in `extra_conversion_flags`.
 _OLD_SPELLINGS = {"mean_values": ("mean_value",), "std_dev_values": ("std_values", "std_value")}
-_TYPE_WORDS = {"quantized": "uint8", "quantized_int8": "int8", "quantized_int16": "int16"}
 # Today's converter ignores these.
 _IGNORED_SWITCHES = ("drop_control_dependency", "reorder_across_fake_quant", "dump_graphviz_video")
 _IGNORED_VALUES = ("change_concat_input_ranges", "conversion_summary_dir", "dump_graphviz_dir")
@@ -29,34 +29,37 @@ _IGNORED_VALUES = ("change_concat_input_ranges", "conversion_summary_dir", "dump
 
 def define(flags: FlagValues) -> None:
     string, boolean = flag_tools.string, flag_tools.boolean
-    string(flags, "conversion_mode", "default, with-flex, forward-compat or mlir-quant.")
-    string(flags, "quantization", "Quantize after training: dynamic, float16, int8 or int16x8.")
-    string(flags, "quantization_recipe", "Quantize with ai-edge-quantizer: a recipe's name, or a JSON file.")
-    boolean(flags, "synthetic_calibration", "Write a model even if it is calibrated without --calibration_data.")
-    flag_tools.repeated(flags, "float_layers", "Layers that int8 or a recipe leaves in float: names, scopes or globs.")
-    string(flags, "inference_type", "FLOAT; or UINT8 (also `quantized`) or INT8, by stated ranges or --quantization.")
-    string(flags, "inference_input_type", "The type of real-valued inputs. Default: --inference_type.")
-    string(flags, "inference_output_type", "The type of real-valued outputs under calibration. Default: the same.")
-    string(flags, "mean_values", "For each quantized input, the code of 0.0: real = (code - mean) / std_dev.")
-    string(flags, "std_dev_values", "For each quantized input, the codes per unit.")
-    string(flags, "default_ranges_min", "The lower bound of every tensor that no FakeQuant node gives a range.")
-    string(flags, "default_ranges_max", "The upper bound of the same.")
-    boolean(flags, "post_training_quantize", "The same as --quantization=dynamic.")
-    boolean(flags, "quantize_to_float16", "With --post_training_quantize, the same as --quantization=float16.")
-    boolean(flags, "experimental_new_quantizer", "Quantize to int8 with the MLIR quantizer.", True)
-    string(flags, "target_ops", f"The op sets to use, among {', '.join(OP_SETS)}.", BUILTIN_OPS)
-    string(flags, "experimental_select_user_tf_ops", "Your own TensorFlow ops, to be run as Flex ops.")
-    boolean(flags, "allow_custom_ops", "Keep an op that TFLite lacks, as a custom op.")
-    flag_tools.repeated(flags, "custom_opdefs", "Text OpDefs of the graph's custom ops.")
-    string(flags, "input_format", "Accepted for tflite_convert's sake. The format is read from the file.")
-    string(flags, "output_format", "Only TFLITE.")
-    flag_tools.accept_metrics_export(flags)
-    boolean(flags, "experimental_new_converter", "No effect: TensorFlow has no other converter left.", True)
+    with flag_tools.section(flags, "Converter options"):
+        string(flags, "conversion_mode", "default, with-flex, forward-compat or mlir-quant.")
+        string(flags, "target_ops", f"The op sets to use, among {', '.join(OP_SETS)}.", BUILTIN_OPS)
+        string(flags, "experimental_select_user_tf_ops", "Your own TensorFlow ops, to be run as Flex ops.")
+        boolean(flags, "allow_custom_ops", "Keep an op that TFLite lacks, as a custom op.")
+        flag_tools.repeated(flags, "custom_opdefs", "Text OpDefs of the graph's custom ops.")
+    with flag_tools.section(flags, "Quantization options"):
+        string(flags, "quantization", "Quantize after training: dynamic, float16, int8 or int16x8.")
+        string(flags, "quantization_recipe", "Quantize with ai-edge-quantizer: a recipe's name, or a JSON file.")
+        boolean(flags, "synthetic_calibration", "Write a model even if it is calibrated without --calibration_data.")
+        flag_tools.repeated(
+            flags, "float_layers", "Layers that int8 or a recipe leaves in float: names, scopes or globs."
+        )
+        string(
+            flags, "inference_type", "FLOAT; or UINT8 (also `quantized`) or INT8, by stated ranges or --quantization."
+        )
+        string(flags, "inference_input_type", "The type of real-valued inputs. Default: --inference_type.")
+        string(flags, "inference_output_type", "The type of real-valued outputs under calibration. Default: the same.")
+        boolean(flags, "experimental_new_quantizer", "Quantize to int8 with the MLIR quantizer.", True)
+    with flag_tools.section(flags, "Quantization by stated ranges"):
+        string(flags, "mean_values", "For each quantized input, the code of 0.0: real = (code - mean) / std_dev.")
+        string(flags, "std_dev_values", "For each quantized input, the codes per unit.")
+        string(flags, "default_ranges_min", "The lower bound of every tensor that no FakeQuant node gives a range.")
+        string(flags, "default_ranges_max", "The upper bound of the same.")
+    with flag_tools.section(flags, flag_tools.OTHER_NAMES):
+        boolean(flags, "post_training_quantize", "The same as --quantization=dynamic.")
+        boolean(flags, "quantize_to_float16", "With --post_training_quantize, the same as --quantization=float16.")
+    flag_tools.accept_without_effect(flags, _IGNORED_SWITCHES, (*_IGNORED_VALUES, "input_format", "output_format"))
+    with flag_tools.section(flags, flag_tools.NO_EFFECT):
+        boolean(flags, "experimental_new_converter", "No effect.", True)
     boolean(flags, "quantize_weights", PRIVATE)
-    for name in _IGNORED_SWITCHES:
-        boolean(flags, name, "No effect in today's converter.")
-    for name in _IGNORED_VALUES:
-        string(flags, name, "No effect in today's converter.")
     for name in (name for names in _OLD_SPELLINGS.values() for name in names):
         string(flags, name, PRIVATE)
 
@@ -154,7 +157,7 @@ def _recipe(flags: FlagValues, is_quantized_already: bool) -> Recipe | None:
 
 def _type(flags: FlagValues, name: str, default: str) -> str:
     word = (flags[name].value or default).strip().lower()
-    dtype = _TYPE_WORDS.get(word) or parse_dtype(word, f"--{name}")
+    dtype = "uint8" if word == "quantized" else parse_dtype(word, f"--{name}")
     if dtype not in ("float32", "uint8", "int8", "int16"):
         raise RequestError(f"--{name} cannot be {word}. Give FLOAT, UINT8 or INT8; for float16, use --quantization.")
     return dtype

@@ -1,6 +1,8 @@
 """Each subcommand's own set of absl flags: defining, parsing and listing them."""
 
+import contextlib
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 from absl import flags as absl_flags
@@ -10,6 +12,11 @@ from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._options.notations import PATH, read_names, read_paths
 from tflite_testing._options.table import PRIVATE
 
+# Sections of `--help`. absl files each flag under a module's name, and ours are filed under these titles instead.
+_GENERAL = "Options"
+OTHER_NAMES = "Other names"
+NO_EFFECT = "Accepted for TensorFlow's sake, with no effect"
+
 
 def new_flags() -> FlagValues:
     flags = FlagValues()
@@ -18,29 +25,41 @@ def new_flags() -> FlagValues:
     return flags
 
 
+@contextlib.contextmanager
+def section(flags: FlagValues, title: str) -> Iterator[None]:
+    """Lists the flags that the block defines under `title` in `--help`. Sections do not nest."""
+    known = len(flags)
+    yield
+    for name in list(flags)[known:]:
+        flags.register_flag_by_module(title, flags[name])
+
+
 def string(flags: FlagValues, name: str, help_text: str, default: str | None = None) -> None:
-    absl_flags.DEFINE_string(name, default, help_text, flag_values=flags, module_name=__name__)
+    absl_flags.DEFINE_string(name, default, help_text, flag_values=flags, module_name=_GENERAL)
 
 
 def repeated(flags: FlagValues, name: str, help_text: str, may_stand_alone: bool = False) -> None:
     """A flag that may be given several times. Its value is the list of its texts; standing alone, it says "true"."""
-    absl_flags.DEFINE_multi_string(name, [], help_text, flag_values=flags, module_name=__name__)
+    absl_flags.DEFINE_multi_string(name, [], help_text, flag_values=flags, module_name=_GENERAL)
     flags[name].help = help_text
     flags[name].boolean = may_stand_alone
 
 
 def boolean(flags: FlagValues, name: str, help_text: str, default: bool | None = False) -> None:
-    absl_flags.DEFINE_boolean(name, default, help_text, flag_values=flags, module_name=__name__)
+    absl_flags.DEFINE_boolean(name, default, help_text, flag_values=flags, module_name=_GENERAL)
 
 
 def integer(flags: FlagValues, name: str, help_text: str, default: int | None = None) -> None:
-    absl_flags.DEFINE_integer(name, default, help_text, flag_values=flags, module_name=__name__)
+    absl_flags.DEFINE_integer(name, default, help_text, flag_values=flags, module_name=_GENERAL)
 
 
-def accept_metrics_export(flags: FlagValues) -> None:
-    boolean(
-        flags, "enable_tensorflow_metrics_export", "No effect. TensorFlow's own rules pass it to each of its tools."
-    )
+def accept_without_effect(flags: FlagValues, switches: tuple[str, ...] = (), values: tuple[str, ...] = ()) -> None:
+    """Defines flags of TensorFlow's tool that do nothing here, with the one that its rules pass to every tool."""
+    with section(flags, NO_EFFECT):
+        for name in (*switches, "enable_tensorflow_metrics_export"):
+            boolean(flags, name, "No effect.")
+        for name in values:
+            string(flags, name, "No effect.")
 
 
 def names(flags: FlagValues, name: str) -> tuple[str, ...]:
@@ -98,11 +117,25 @@ def _join_truth_values(flags: FlagValues, argv: list[str]) -> list[str]:
 
 
 def describe(flags: FlagValues) -> str:
-    lines = []
+    """Lists the public flags by section. Other names and flags without effect come last, and briefly."""
+    titles = {flag.name: title for title, members in flags.flags_by_module_dict().items() for flag in members}
+    sections: dict[str, list[str]] = {title: [] for title in flags.flags_by_module_dict()}
     for name in flags:
-        flag = flags[name]
-        if flag.help != PRIVATE:
-            default = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
-            lines.append(f"  --{name}")
-            lines += textwrap.wrap(f"{flag.help}{default}", 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines)
+        if flags[name].help != PRIVATE:
+            sections[titles[name]].append(name)
+    other_names, no_effect = sections.pop(OTHER_NAMES, []), sections.pop(NO_EFFECT, [])
+    bodies = {title: [line for name in names for line in _entry(flags, name)] for title, names in sections.items()}
+    bodies[OTHER_NAMES] = [f"  {f'--{name}':<30}{flags[name].help}" for name in other_names]
+    bodies[NO_EFFECT] = _wrapped(", ".join(f"--{name}" for name in no_effect), indent=2)
+    return "\n\n".join("\n".join([f"{title}:", *lines]) for title, lines in bodies.items() if lines)
+
+
+def _entry(flags: FlagValues, name: str) -> list[str]:
+    flag = flags[name]
+    default = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
+    return [f"  --{name}", *_wrapped(f"{flag.help}{default}", indent=6)]
+
+
+def _wrapped(text: str, indent: int) -> list[str]:
+    margin = " " * indent
+    return textwrap.wrap(text, 100, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False)

@@ -57,7 +57,7 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.boolean(flags, "all_failures", "List every failed case with its whole log, not the first few of a kind.")
     flag_tools.boolean(flags, "quiet", "Print only failures.")
     flag_tools.boolean(flags, "reuse", "Trace and convert a case once for all the modes in which it is equal.", True)
-    flag_tools.accept_metrics_export(flags)
+    flag_tools.accept_without_effect(flags)
     # A Bazel rule declares its outputs from --test_sets, so they must be all that its files register.
     flag_tools.boolean(flags, "exact_sets", PRIVATE)
     flag_tools.string(flags, "subfolder", PRIVATE, "")

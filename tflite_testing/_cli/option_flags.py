@@ -1,6 +1,7 @@
 """Makes flags of a table of options, and reads them back into its groups. A group may hold other groups."""
 
 import dataclasses
+import re
 from typing import Any, TypeVar
 
 from absl.flags import FlagValues
@@ -8,22 +9,9 @@ from absl.flags import FlagValues
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._core.errors import RequestError
 from tflite_testing._options.notations import PATH
-from tflite_testing._options.table import PRIVATE
 
 T = TypeVar("T")
 
-# Other names of a flag, which outrank its own: the macro's, and tflite_convert's. Its older ones are not listed.
-_SPELLINGS = {
-    "num_runs_per_pass": ("num_runs",),
-    "device": ("devices",),
-    "tensorflow_model": ("graph_def_file", "saved_model_dir", "keras_model_file", "input_file", "savedmodel_directory"),
-    "input_layer": ("input_arrays", "input_array"),
-    "input_layer_type": ("input_data_types", "input_data_type"),
-    "input_layer_shape": ("input_shapes", "input_shape"),
-    "output_layer": ("output_arrays", "output_array"),
-    "signatures": ("saved_model_signature_key",),
-}
-_OLDER = ("input_file", "savedmodel_directory", "input_array", "input_data_type", "input_shape", "output_array")
 _DEFINE: dict[str, Any] = {"text": flag_tools.string, "switch": flag_tools.boolean, "integer": flag_tools.integer}
 
 
@@ -38,17 +26,20 @@ def _groups_in(group: Any) -> dict[str, Any]:
 
 
 def define(flags: FlagValues, *groups: Any) -> None:
+    """Defines the groups' flags. `--help` lists those of `SourceOptions` under "Source options"."""
     for group in groups:
-        define(flags, *_groups_in(group).values())
+        title = " ".join(re.findall("[A-Z][a-z]*", group.__name__)).capitalize()
         for name, option in options_of(group).items():
             form, help_text, default = option.metadata["definition"]
-            if form in _DEFINE:
-                _DEFINE[form](flags, name, help_text, str(default) if form == "text" and default else default)
-            else:
-                flag_tools.repeated(flags, name, help_text, may_stand_alone=form == "switches")
-            for other in _SPELLINGS.get(name, ()):
-                help_text = PRIVATE if other in _OLDER else f"The same as --{name}."
-                _DEFINE.get(form, flag_tools.string)(flags, other, help_text)
+            with flag_tools.section(flags, title):
+                if form in _DEFINE:
+                    _DEFINE[form](flags, name, help_text, str(default) if form == "text" and default else default)
+                else:
+                    flag_tools.repeated(flags, name, help_text, may_stand_alone=form == "switches")
+            with flag_tools.section(flags, flag_tools.OTHER_NAMES):
+                for other in option.metadata["also"]:
+                    _DEFINE.get(form, flag_tools.string)(flags, other, f"The same as --{name}.")
+        define(flags, *_groups_in(group).values())
 
 
 def given_values(flags: FlagValues, group: Any) -> dict[str, Any]:
@@ -56,7 +47,7 @@ def given_values(flags: FlagValues, group: Any) -> dict[str, Any]:
     values = {}
     for name, option in options_of(group).items():
         notation, value = option.metadata["notation"], flags[name].value if flags[name].present else None
-        if others := [other for other in _SPELLINGS.get(name, ()) if flags[other].value not in (None, "")]:
+        if others := [other for other in option.metadata["also"] if flags[other].value not in (None, "")]:
             if notation is PATH and len({flag_tools.path(flags, one) for one in (name, *others)} - {None}) > 1:
                 given = [name] * bool(value) + others
                 raise RequestError(f"--{' and --'.join(given)} name different models. Keep one.")

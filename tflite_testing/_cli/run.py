@@ -39,8 +39,7 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.integer(flags, "jobs", "The number of worker processes. Default: one for each core, and one in Bazel.")
     flag_tools.boolean(flags, "all_failures", "List every failed case and refusal, not the first few of a kind.")
     option_flags.define(flags, DeviceOptions)
-    flag_tools.string(flags, "unzip_binary_path", "No effect: an archive is read in place.")
-    flag_tools.accept_metrics_export(flags)
+    flag_tools.accept_without_effect(flags, values=("unzip_binary_path",))
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:

@@ -28,9 +28,13 @@ class Notation:
     empty: Any = None  # What an option is unless it is given.
     hint: str = ""
 
-    def option(self, help_text: str, default: Any = None, flag: str | None = None) -> Any:
-        """A field of a dataclass that is also a flag, by default of the same name."""
-        metadata = {"notation": self, "flag": flag, "definition": (self.form, help_text + self.hint, default)}
+    def option(self, help_text: str, default: Any = None, flag: str | None = None, also: tuple[str, ...] = ()) -> Any:
+        """Declares a field of a dataclass that is also a flag, by default of the same name.
+
+        `also` lists other names for the flag, such as the macro's or tflite_convert's. They outrank its own name.
+        """
+        definition = (self.form, help_text + self.hint, default)
+        metadata = {"notation": self, "flag": flag, "also": also, "definition": definition}
         return field(default_factory=lambda: copy.copy(self.empty) if default is None else default, metadata=metadata)
 
 

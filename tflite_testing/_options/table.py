@@ -2,6 +2,7 @@
 
 Each `option` is a flag of the same name, and a keyword of `tflite_testing.diff`. A test holds the table in
 private/model_test.bzl equal to this one. The converter's flags are apart: a macro passes them on unread.
+`--help` lists a group's flags under the name of its class.
 """
 
 import itertools
@@ -51,19 +52,24 @@ class SourceOptions:
     """A source model, which may be a GraphDef's bytes, and the part to test. What is left out is found in the model."""
 
     tensorflow_model: Path | bytes | None = PATH.option(
-        "The source: a binary or text GraphDef, a SavedModel, or a .keras or .h5 file."
+        "The source: a binary or text GraphDef, a SavedModel, or a .keras or .h5 file.",
+        also=("graph_def_file", "saved_model_dir", "keras_model_file"),
     )
-    input_layer: tuple[str, ...] = notations.TENSOR_NAMES.option("The inputs, as a,b. Default: those of the model.")
+    input_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
+        "The inputs, as a,b. Default: those of the model.", also=("input_arrays",)
+    )
     input_layer_type: tuple[str, ...] = notations.TYPES.option(
-        "The type of each input, as float,int. It is only checked."
+        "The type of each input, as float,int. It is only checked.", also=("input_data_types",)
     )
     input_layer_shape: tuple[str, ...] = notations.TEXTS.option(
-        "The shape of each input, as 1,8,8,3:1,?. It fixes dynamic dimensions."
+        "The shape of each input, as 1,8,8,3:1,?. It fixes dynamic dimensions.", also=("input_shapes",)
     )
     output_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
-        "The outputs to keep, as x,y. Default: the model's own."
+        "The outputs to keep, as x,y. Default: the model's own.", also=("output_arrays",)
     )
-    signatures: tuple[str, ...] = NAMES.option("The signatures of a SavedModel to use. Default: all.")
+    signatures: tuple[str, ...] = NAMES.option(
+        "The signatures of a SavedModel to use. Default: all.", also=("saved_model_signature_key",)
+    )
     saved_model_tag_set: str | None = TEXT.option("The tags of a SavedModel's graph. Default: its only one, or serve.")
     enable_v1_converter: bool = SWITCH.option("As in tflite_convert: of a SavedModel, take serving_default alone.")
     py_srcs: tuple[Path, ...] = PATHS.option("Python files to import before the model is loaded.")
@@ -137,7 +143,9 @@ class RunOptions:
     labels: str | None = Notation("text", lambda text, _: tensor_name(text) or None).option(
         "The array of --input_data that holds the true answers. Pictures go by their folders."
     )
-    num_runs: int = INTEGER.option("How many samples each of the two passes runs.", 100, flag="num_runs_per_pass")
+    num_runs: int = INTEGER.option(
+        "How many samples each of the two passes runs.", 100, flag="num_runs_per_pass", also=("num_runs",)
+    )
     input_kinds: tuple[str, ...] = Notation("texts", _input_kinds).option(
         "random, and the hard kinds to add to it: edge, nonfinite.", ("random",)
     )
@@ -208,7 +216,9 @@ class TargetOptions:
     """The devices other than this machine's CPU."""
 
     devices: tuple[str, ...] = NAMES.option(
-        "Any of gpu, gpu_fp16, arm64 and micro. Only these run, unless --delegate is given too.", flag="device"
+        "Any of gpu, gpu_fp16, arm64 and micro. Only these run, unless --delegate is given too.",
+        flag="device",
+        also=("devices",),
     )
     device_command: tuple[str, ...] = Notation("text", _command, ()).option(
         'A machine of your own, by a command that starts its Python, such as "ssh board python3".'
