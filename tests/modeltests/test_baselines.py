@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import tflite_testing
 from tflite_testing._base.errors import RequestError
 from tflite_testing._modeltests.baseline import Baseline
 
@@ -66,6 +67,17 @@ def test_two_models_share_a_baseline(gate, baseline):
     assert third.status == 2 and "has no entry for" in third.err
 
 
+def test_models_in_memory_go_by_their_pytest_test_and_a_model_by_its_data_too(files, baseline, monkeypatch, tf):
+    for test, model, data in (("a", "good", "data"), ("b", "retrained", "data"), ("b", "retrained", "other_data")):
+        monkeypatch.setenv("PYTEST_CURRENT_TEST", f"test_models.py::test_{test} (call)")
+        models = {
+            "tflite_model": files[f"{model}_int8"].read_bytes(),
+            "reference_tflite_model": files[f"{model}_float"],
+        }
+        assert tflite_testing.diff(**models, input_data=files[data], baseline=baseline, update_baseline=True)
+    assert len(json.loads(baseline.read_text())["other_models"]) == 2
+
+
 def test_another_macro_does_not_pass_on_the_figures_of_the_first(gate, baseline):
     flags = f"--baseline={baseline}", "--test_suffix=default"
     gate("good_int8", *flags, "--test_label=//m:a_default", "--update_baseline")
@@ -97,14 +109,14 @@ def test_updates_at_the_same_time_lose_no_entry(baseline):
 def test_a_baseline_of_version_2_is_taken_over_by_its_own_model_only(baseline):
     tests = {name: {"key/y": {"sqnr_db": 30.0}} for name in ("default", "default_xnnpack")}
     baseline.write_text(json.dumps({"version": 2, "tests": tests}))
-    Baseline(baseline, "another", False, "").update({"default": {"key/z": {"sqnr_db": 9.0}}})
+    Baseline(baseline, "another", False, "").update({"default": {"key/y": {"mae": 9.0}}})
     assert Baseline(baseline, "own", False, "").figures("default") == tests["default"]
     Baseline(baseline, "own", False, "").update({"default": {"key/y": {"sqnr_db": 31.0}}})
     assert json.loads(baseline.read_text()) == {
         "version": 3,
         "model": "own",
         "tests": tests | {"default": {"key/y": {"sqnr_db": 31.0}}},
-        "other_models": {"another": {"default": {"key/z": {"sqnr_db": 9.0}}}},
+        "other_models": {"another": {"default": {"key/y": {"mae": 9.0}}}},
     }
 
 

@@ -102,6 +102,7 @@ def test_mean_absolute_error():
     assert "look unrelated" in fit(shuffled(labels), answers, MAE).problem
     assert "look unrelated" in fit(labels, np.zeros((200, 2)), MAE).problem
     assert "same unit and scale" in fit(answers * 15 + 40, answers, MAE).problem
+    assert "same unit and scale" in fit((answers + 9) / 100, answers + 9, MAE).problem
 
 
 def test_a_metric_that_cannot_be_tested_against_chance_is_trusted():

@@ -3,6 +3,7 @@
 import ast
 
 import pytest
+from editing import edited, rescale, scale_weights
 
 from tflite_testing._base.errors import RequestError
 from tflite_testing._base.expected_failures import parse_expected_failure
@@ -39,13 +40,29 @@ def test_an_entry_without_a_bound_accepts_only_a_near_miss(gate):
     for margin, status in ((0.01, 0), (0.03, 1)):
         assert gate("good_clipped", "--min_sqnr_db=-50", f"--max_accuracy_drop={drop - margin}", entry).status == status
     for margin, status in ((2, 0), (4, 1)):
-        assert gate("good_clipped", f"--min_sqnr_db={output['sqnr_db'] + margin}", entry).status == status
+        assert gate("good_clipped", f"--min_sqnr_db={output['sqnr_db'] + margin}", entry, labels=False).status == status
 
 
 def test_a_baseline_bounds_an_entry_that_states_no_bound(gate, baseline):
     flags = f"--baseline={baseline}", "--min_sqnr_db=50", "--expected_failure=mismatch: known"
     assert gate("good_clipped", *flags, "--update_baseline").status == 0
     assert [gate(model, *flags).status for model in ("good_clipped", "good_ruined")] == [0, 1]
+
+
+def test_an_entry_with_bounds_accepts_a_bug_only_if_it_says_so(lab, files, gate):
+    wrong_int8, _ = edited(files["good_int8"], "FULLY_CONNECTED", 0, rescale(1.05))
+    wrong_float, _ = edited(files["good_float"], "FULLY_CONNECTED", 0, scale_weights(1.05))
+    flags = f"--reference_tflite_model={files['good_float']}", f"--input_data={files['data']}", "--labels=y"
+    for model in (wrong_int8, wrong_float):
+        loss = lab.diff(None, *flags, "--expected_failure=mismatch(scores top1>=0.5 sqnr_db>=5): rounding", model=model)
+        assert loss.status == 1
+        entry = entry_to_paste(lab.diff(None, *flags, "--test_suffix=default", model=model))
+        assert "bugs<=1" in entry and lab.diff(None, *flags, f"--expected_failure={entry}", model=model).status == 0
+
+
+def test_without_a_limit_the_accuracy_must_stay_near_the_references(lab, files):
+    flags = f"--reference_tflite_model={files['good_float']}", f"--input_data={files['data']}", "--labels=y"
+    assert lab.diff(None, *flags, "--expected_failure=mismatch: known", model=files["retrained_float"]).status == 1
 
 
 def test_a_bound_on_accuracy_needs_labels(gate):

@@ -15,8 +15,10 @@ def test_no_file_of_the_users_is_replaced_by_a_model(cli, files, tmp_path, comma
     for output in (samples, notes, link, graph, tmp_path):
         assert cli(*words, f"--output_file={output}").status == 2
     if command == "convert":
-        for log in (samples, graph, tmp_path / "model.tflite"):
+        for log in (samples, notes, graph, tmp_path / "model.tflite"):
             assert cli(*words, f"--output_file={tmp_path / 'model.tflite'}", f"--log_file={log}").status == 2
+        for _ in range(2):
+            assert cli(*words, f"--output_file={tmp_path / 'a.tflite'}", f"--log_file={tmp_path / 'a.txt'}").status == 0
     else:
         reference = files["good_float"]
         assert cli(*words, f"--reference_tflite_model={reference}", f"--output_file={reference}").status == 2

@@ -109,3 +109,23 @@ def test_a_chaotic_model_does_not_excuse_itself_against_recorded_outputs(lab, tf
     model = lab.convert(lab.save(lambda x: {"y": chaotic(tf, x * 10, 1)}, x=[1, 32]))
     recorded = [f"--input_data={tmp_path / 'x.npy'}", f"--expected_outputs={tmp_path / 'y.npy'}"]
     lab.fails("vacuous", None, *recorded, "--delegate=none", model=model)
+
+
+DROPOUT_FROM_INPUT = """
+import zlib
+import numpy as np
+
+def run(inputs):
+    kept = np.random.default_rng(zlib.crc32(inputs["x"].tobytes())).random(64) > 0.05
+    logits = np.maximum(inputs["x"] @ np.float32({hidden}), 0) * kept / 0.95 @ np.float32({last})
+    return np.exp(logits) / np.exp(logits).sum()
+"""
+
+
+def test_dropout_that_is_seeded_from_the_input_excuses_no_wrong_classifier(lab, tf):
+    hidden, last = weights(16, 64), weights(64, 5, seed=1) * 12
+    (file := lab.folder / "seeded.py").write_text(DROPOUT_FROM_INPUT.format(hidden=hidden.tolist(), last=last.tolist()))
+    model = lab.convert(lab.save(lambda x: {"y": tf.nn.softmax(tf.nn.relu(x @ hidden) @ (last * 1.05))}, x=[1, 16]))
+    np.save(lab.folder / "x.npy", np.random.default_rng(0).uniform(-1, 1, (12, 16)))
+    flags = f"--py_srcs={file}", "--reference_function=seeded:run", f"--input_data={lab.folder / 'x.npy'}"
+    assert lab.diff(None, *flags, "--delegate=none", model=model).status == 1

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from tflite_testing._base.accuracy import Accuracy
 from tflite_testing._base.prose import counted, first_few
 
-QUALITY_FIGURES = ("sqnr_db", "agreement", "max_error")
+QUALITY_FIGURES = ("sqnr_db", "agreement", "max_error", "bugs")
 OWN_METRIC = "metric"  # What a bound calls the user's own metric.
-LOWER_IS_BETTER = ("mae", "max_error")
+LOWER_IS_BETTER = ("mae", "max_error", "bugs")
 _MOST_OF_A_KIND = 4
 
 

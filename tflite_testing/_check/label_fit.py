@@ -14,6 +14,7 @@ from tflite_testing._compare.metrics import AbsoluteError, Metric, ShareInTop
 from tflite_testing._compare.relabelling import Relabelling, find_relabelling
 
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_BYTES = 10_000, 8, 32 << 20
+_CLEAR_CORRELATION = 0.8
 _UNRELATED = (
     "The labels and the samples look unrelated. Check that they are in the same order, that the inputs are scaled as "
     "in training (input_ranges, for images), and that the model is trained."
@@ -50,7 +51,8 @@ def fit_labels(pairs: Sequence[Pair], metric: Metric, name: str, outputs: Tensor
     relabelling = find_relabelling(pairs) if isinstance(metric, ShareInTop) and score < 1 else None
     cause = f"{_describe(relabelling, names)} It would then be {show(relabelling.score)}." if relabelling else None
     if isinstance(metric, AbsoluteError) and (constant := better_constant(pairs)) is not None:
-        is_related = chance and chance.is_significant
+        # In a far larger or smaller unit, a shuffle hardly changes the error, but the two still rise together.
+        is_related = (chance and chance.is_significant) or _correlation(pairs) > _CLEAR_CORRELATION
         cause = (
             "The answers follow the labels, so check that both have the same unit and scale." if is_related else None
         )
@@ -97,3 +99,9 @@ def _moves(relabelling: Relabelling, names: Sequence[str]) -> Iterator[str]:
     for label, answer in sorted(relabelling.classes.items()):
         if label != answer:
             yield f"{f'folder {names[label]}' if names else f'label {label}'} is class {answer}"
+
+
+def _correlation(pairs: Sequence[Pair]) -> float:
+    """Returns the correlation of labels and answers over the samples, or NaN if either is constant."""
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return float(np.corrcoef([(np.mean(label), np.mean(answer)) for label, answer in pairs], rowvar=False)[0, 1])

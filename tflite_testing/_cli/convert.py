@@ -12,11 +12,11 @@ from pathlib import Path
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import atomic_write, caller_path, write_bytes, write_text
+from tflite_testing._base.files import atomic_write, caller_path, write_bytes
 from tflite_testing._base.options import PRIVATE, InputOptions, SourceOptions
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._cli.output_files import check_log_output, check_model_output
+from tflite_testing._cli.output_files import check_log_output, check_model_output, write_log
 from tflite_testing._convert import status
 from tflite_testing._convert.errors import ConversionFailed
 from tflite_testing._convert.job import Conversion, convert
@@ -64,14 +64,14 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             return _record_failure(error, output, status_file, log)
         if isinstance(error, ConversionFailed) and error.log:
             log = log or output.with_name(f"{output.name}.log")
-            write_text(log, error.log)
+            write_log(log, error.log)
             raise ConversionFailed(f"{error}\nThe converter's whole log is in {log}") from None
         raise
     if not status_file:  # With one, the model is for tests. `_ship` makes the file to ship from it.
         conversion.facts.require_shippable()
     write_bytes(output, conversion.model)
     if log:
-        write_text(log, conversion.log)
+        write_log(log, conversion.log)
     if status_file:
         status.record_success(status_file, conversion.facts)
     else:
@@ -110,7 +110,7 @@ def _convert(flags: FlagValues, options: ConversionOptions) -> Conversion:
 def _record_failure(error: ConversionFailed | RequestError, output: Path, status_file: Path, log: Path | None) -> int:
     write_bytes(output, b"")
     if log:
-        write_text(log, error.log if isinstance(error, ConversionFailed) else "")
+        write_log(log, error.log if isinstance(error, ConversionFailed) else "")
     status.record_failure(status_file, error)
     return 0
 

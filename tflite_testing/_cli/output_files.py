@@ -7,18 +7,18 @@ from pathlib import Path
 from absl.flags import FlagValues
 
 from tflite_testing._base.errors import RequestError
-from tflite_testing._base.files import caller_path, files_below
+from tflite_testing._base.files import caller_path, write_text
 from tflite_testing._cli import flags as flag_tools
 
 _MODEL_SUFFIXES = (".tflite", ".lite", ".fb")
 _TFLITE_IDENTIFIER = b"TFL3"
+_LOG_HEADING = "The log of tflite-testing convert\n"
 
 
 def check_model_output(flags: FlagValues, path: Path) -> None:
     """Refuses an --output_file that is an input of the command, or any existing file but a TFLite model."""
     if _is_file_with_content("output_file", path):
-        # A model is never read out of a folder of samples or a SavedModel, so an earlier one may lie there.
-        _refuse_inputs(flags, "output_file", path, search_folders=False)
+        _refuse_inputs(flags, "output_file", path)
         with path.open("rb") as file:
             is_model = file.read(8)[4:] == _TFLITE_IDENTIFIER or path.suffix.lower() in _MODEL_SUFFIXES
         if not is_model:
@@ -26,11 +26,19 @@ def check_model_output(flags: FlagValues, path: Path) -> None:
 
 
 def check_log_output(flags: FlagValues, path: Path) -> None:
-    """Refuses a --log_file that is an input of the command, or its --output_file."""
+    """Refuses a --log_file that is another file of the command, or any existing file but a log."""
     if (model := flag_tools.path(flags, "output_file")) and model.resolve() == path.resolve():
         raise RequestError(f"--log_file and --output_file are both {path}. Give the log a file of its own.")
     if _is_file_with_content("log_file", path):
-        _refuse_inputs(flags, "log_file", path, search_folders=path.suffix != ".log")
+        _refuse_inputs(flags, "log_file", path)
+        with path.open("rb") as file:
+            is_log = file.read(len(_LOG_HEADING)) == _LOG_HEADING.encode() or path.suffix.lower() == ".log"
+        if not is_log:
+            raise RequestError(f"--log_file is {path}, which exists and is no log. Name another file.")
+
+
+def write_log(path: Path, log: str) -> None:
+    write_text(path, _LOG_HEADING + log)
 
 
 def _is_file_with_content(flag: str, path: Path) -> bool:
@@ -39,13 +47,11 @@ def _is_file_with_content(flag: str, path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
 
-def _refuse_inputs(flags: FlagValues, flag: str, output: Path, search_folders: bool) -> None:
+def _refuse_inputs(flags: FlagValues, flag: str, output: Path) -> None:
     for word in flag_tools.as_given(flags, without=("output_file", "log_file", "report_dir")):
         name, _, value = word.partition("=")
-        for given in _existing_paths(value):
-            files = files_below(given) if search_folders and given.is_dir() else [given]
-            if any(file.exists() and file.samefile(output) for file in files):
-                raise RequestError(f"--{flag} is {output}, which this command reads as {name}. Name another file.")
+        if any(given.samefile(output) for given in _existing_paths(value)):
+            raise RequestError(f"--{flag} is {output}, which this command reads as {name}. Name another file.")
 
 
 def _existing_paths(value: str) -> Iterator[Path]:

@@ -6,7 +6,14 @@ import numpy as np
 
 from tflite_testing._base.calls import Call
 from tflite_testing._compare.profile import Profile
-from tflite_testing._compare.thresholds import DROWNED_DB, DROWNED_SAMPLES, DROWNED_VALUES, NEGLIGIBLE_DB, SAME_ELEMENTS
+from tflite_testing._compare.thresholds import (
+    DROWNED_DB,
+    DROWNED_SAMPLES,
+    DROWNED_VALUES,
+    FLOORS_DB,
+    NEGLIGIBLE_DB,
+    SAME_ELEMENTS,
+)
 from tflite_testing._compare.values import (
     absolute_error,
     as_float,
@@ -23,8 +30,9 @@ class ToleratedErrors:
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
-        self.count = 0
+        self.count = self._affected = 0
         self._lost: dict[Call, float] = {}  # The SQNR of each lost sample's tolerated values.
+        self._totals = np.zeros(4)  # Of the affected samples: tolerated values, all values, noise and signal.
         self._latest: tuple[Call, np.ndarray, float] | None = None  # The last sample with drowned values.
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray, tolerated: np.ndarray) -> None:
@@ -35,6 +43,8 @@ class ToleratedErrors:
         signal, error, values = self._magnitudes(expected, actual)
         tolerated = tolerated.reshape(error.shape)
         noise = power(error[tolerated])
+        self._affected += 1
+        self._totals += (count, values, noise, power(signal))
         db = decibels(power(signal[tolerated]), noise)
         if db >= DROWNED_DB or decibels(power(signal), noise) >= NEGLIGIBLE_DB:
             return
@@ -48,11 +58,19 @@ class ToleratedErrors:
 
     def too_many(self, samples: int) -> str | None:
         """Returns the reason why the output counts as not compared in that many samples, if it does."""
-        if len(self._lost) <= DROWNED_SAMPLES * samples:
+        count, values, noise, signal = self._totals
+        if len(self._lost) > DROWNED_SAMPLES * samples:
+            lost, db = len(self._lost), statistics.median(self._lost.values())
+        # A classifier's confident samples hide the error one by one, and the others show it in the sum.
+        elif self._affected > DROWNED_SAMPLES * samples and count > DROWNED_VALUES * values:
+            lost, db = self._affected, decibels(signal, noise)
+        else:
+            return None
+        if db >= FLOORS_DB["float16"]:
             return None
         return (
-            f"could not be compared: in {len(self._lost):,} of {samples:,} samples its values are far from the "
-            f"reference's (SQNR {statistics.median(self._lost.values()):.1f} dB), but round-off moves those as far"
+            f"could not be compared: in {lost:,} of {samples:,} samples its values are far from the "
+            f"reference's (SQNR {db:.1f} dB), but round-off moves those as far"
         )
 
     def _magnitudes(self, expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:

@@ -56,7 +56,7 @@ class Baseline:
         with _locked(path.parent):
             self._read()  # Another process may have written since.
             before = {test: self.figures(test) for test in tests}
-            if self.recorded_name == _UNNAMED and _outputs(self.models[_UNNAMED]) & _outputs(tests):
+            if self.recorded_name == _UNNAMED and _has_same_figures(before, tests):
                 self.models = {name or self.model: entry for name, entry in self.models.items()}
             if self.model == next(iter(self.models), None):
                 self._plain_tests -= set(tests)
@@ -109,8 +109,13 @@ def _checked(value: Any, *types: type) -> Any:
     return value
 
 
-def _outputs(tests: Tests) -> set[str]:
-    return {output for figures in tests.values() for output in figures}
+def _has_same_figures(old: Tests, new: Tests) -> bool:
+    """Tells whether the new entries could be the same model's: they give a new value for each of the old figures."""
+    old_names, new_names = (
+        {(test, output, name) for test, figures in tests.items() for output in figures for name in figures[output]}
+        for tests in (old, new)
+    )
+    return bool(old_names) and old_names <= new_names
 
 
 @contextlib.contextmanager

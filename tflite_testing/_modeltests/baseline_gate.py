@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from tflite_testing._modeltests.request import ModelTestRequest
 from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._source.load import OpenSource
 
+_KERAS_DEFAULT_NAME = re.compile(r"(sequential|functional|model)(_\d+)?")  # Numbered in the order of creation.
 _LOOSE = 4  # A baseline that lies this many margins below the model gets a note.
 
 
@@ -69,8 +71,11 @@ class BaselineGate:
         if not result.passed or not self._to_record:
             caveat = f"the baseline {self._baseline.path} was not updated, since the test fails"
             return replace(result, caveats=(*result.caveats, caveat))
+        other = self._baseline.recorded_name
         before = self._baseline.update(self._to_record)
         lines = [f"Updated the baseline {self._baseline.path}:"]
+        if other != self._baseline.model and other in self._baseline.models:
+            lines.append(f"  This model is new. The old figures are those of {other or 'the unnamed one'}, which stay.")
         lines += [line for test, figures in self._to_record.items() for line in _changes(test, before[test], figures)]
         return replace(result, baseline_changes=tuple(lines))
 
@@ -88,23 +93,30 @@ class BaselineGate:
 
 
 def _model_name(request: ModelTestRequest, baseline: Path) -> str:
-    """Names the tested model in a way that is the same in every checkout."""
+    """Names the tested model and its test data in a way that is the same in every checkout."""
     if macro := request.macro_label:
         return "//" + macro.partition("//")[2]
     folder, scratch = baseline.absolute().parent, Path(tempfile.gettempdir())
+    # A model in memory has no name of its own, but the pytest test that brings it has.
+    in_memory = " ".join(["a model in memory", *re.findall(r"(.*) \(", os.environ.get("PYTEST_CURRENT_TEST", ""))])
 
-    def name_of(model: Path | bytes | None) -> str:
-        if not isinstance(model, Path):
-            return "a model in memory"
-        is_temporary = model.absolute().is_relative_to(scratch) and not folder.is_relative_to(scratch)
-        return model.name if is_temporary else os.path.relpath(model, folder)
+    def name_of(file: Path | bytes | None) -> str:
+        if not isinstance(file, Path):
+            return in_memory
+        shared = Path(os.path.commonpath([file.absolute(), folder]))
+        is_temporary = file.absolute().is_relative_to(scratch) and scratch.is_relative_to(shared)
+        return file.name if is_temporary else os.path.relpath(file, folder)
 
     source, given = request.reference.source, request.reference.models.tflite_model
-    source_name = source.name if source.keras_names else name_of(source.tensorflow_model)
+    name = name_of(source.tensorflow_model)
+    if source.keras_names:
+        name = in_memory if _KERAS_DEFAULT_NAME.fullmatch(source.keras_names.key) else source.name
     if given is not None:
-        return name_of(given) if source.tensorflow_model is None else f"{name_of(given)} from {source_name}"
-    kind = Path(recipe.name).name if (recipe := request.conversion.recipe) else request.conversion.quantization
-    return f"{source_name} ({kind})" if kind else source_name
+        name = name_of(given) if source.tensorflow_model is None else f"{name_of(given)} from {name}"
+    elif kind := Path(recipe.name).name if (recipe := request.conversion.recipe) else request.conversion.quantization:
+        name = f"{name} ({kind})"
+    data = request.reference.run.input_data
+    return f"{name} on {first_few(list(map(name_of, data)), 3)}" if data else name
 
 
 def _notes(baseline: Baseline, test: str, check: Check) -> Iterator[str]:

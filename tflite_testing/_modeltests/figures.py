@@ -77,7 +77,9 @@ def figures_of(output: OutputResult, limits: AccuracyOptions | None = None) -> l
     return figures
 
 
-def _accuracy_limit(accuracy: Accuracy, limits: AccuracyOptions) -> float | None:
+def _accuracy_limit(accuracy: Accuracy, limits: AccuracyOptions) -> float:
+    """Returns the strictest of the user's limits, or without any the reference's own score."""
     sign, drop = -1 if accuracy.is_an_error else 1, limits.max_accuracy_drop
     given = (limits.min_accuracy, None if drop is None else accuracy.reference - sign * drop)
-    return max((limit for limit in given if limit is not None), key=lambda limit: sign * limit, default=None)
+    limits_given = (limit for limit in given if limit is not None)
+    return max(limits_given, key=lambda limit: sign * limit, default=accuracy.reference)

@@ -1,7 +1,8 @@
 """Weighs a test's findings against its entry of expected_failures.
 
 An entry accepts a loss of quality or accuracy only down to a bound. That is the one that the entry states, or else the
-baseline's figure, or else a near miss of the test's own limit.
+baseline's figure, or else a near miss of the test's own limit. An entry that states bounds describes a loss from
+rounding, so it accepts a bug only if it says `bugs<=1`.
 """
 
 import math
@@ -10,7 +11,15 @@ from dataclasses import replace
 
 from tflite_testing._base.names import find
 from tflite_testing._base.options import AccuracyOptions
-from tflite_testing._base.results import QUALITY_FIGURES, Bound, ExpectedFailure, Finding, OutputResult, Result
+from tflite_testing._base.results import (
+    QUALITY_FIGURES,
+    AuditResult,
+    Bound,
+    ExpectedFailure,
+    Finding,
+    OutputResult,
+    Result,
+)
 from tflite_testing._base.tensors import Signature
 from tflite_testing._check.session import Check
 from tflite_testing._modeltests.figures import Figure, figures_of, output_key, show_figure
@@ -56,18 +65,24 @@ def with_bounds_checked(
     excused = {key for finding in check.judgement.findings() if excuses(expected, finding) for key in finding.outputs}
     findings = list(check.judgement.other_findings)
     for output in (output for output in check.judgement.outputs if output_key(output) in excused):
-        if excesses := list(_excesses(output, expected, limits, baseline)):
+        if excesses := list(_excesses(output, check.audit, expected, limits, baseline)):
             message = f"Output {output.name} is worse than expected_failures accepts: {', and '.join(excesses)}."
             findings.append(Finding("mismatch", message, (output_key(output),), past_bound=True))
     return replace(check, judgement=replace(check.judgement, other_findings=tuple(findings)))
 
 
 def _excesses(
-    output: OutputResult, expected: ExpectedFailure, limits: AccuracyOptions, baseline: dict[tuple[str, str], bool]
+    output: OutputResult,
+    audit: AuditResult | None,
+    expected: ExpectedFailure,
+    limits: AccuracyOptions,
+    baseline: dict[tuple[str, str], bool],
 ) -> Iterator[str]:
     key, figures = output_key(output), figures_of(output, limits)
     stated = {bound.figure: bound.value for bound in expected.bounds if bound.output is None}
     own = {bound.figure: bound.value for bound in expected.bounds if bound.output == key}
+    if (stated or own) and _has_bug(output, audit) and (stated | own).get("bugs", 0) < 1:
+        yield "the model has a bug (the entry's bounds accept only a loss from rounding)"
     for figure in figures:
         now = f"{figure.name} is {show_figure(figure.name, figure.rounded())}"
         if (bound := (stated | own).get(figure.bound_name)) is not None:
@@ -81,6 +96,11 @@ def _excesses(
     # An entry may cover float modes too, which have no SQNR. They have an accuracy, if there are labels.
     for name in own.keys() - {figure.bound_name for figure in figures} - set(QUALITY_FIGURES):
         yield f"its {name} could not be measured"
+
+
+def _has_bug(output: OutputResult, audit: AuditResult | None) -> bool:
+    is_wrong = output.verdict == "mismatch" and output.rule in ("float", "exact")
+    return is_wrong or bool(audit and not audit.passed)
 
 
 def _near_miss(figure: Figure) -> float:
@@ -97,13 +117,16 @@ def bounds_to_accept(result: Result) -> list[Bound]:
     """Returns the bounds that accept the failing outputs' figures as they are now, on each device and on any CPU."""
     failing = {key for finding in result.all_findings() for key in finding.outputs}
     worst: dict[tuple[str, str], float] = {}
-    for output in (output for run in result.runs for output in run.outputs if output_key(output) in failing):
+    outputs = [(output, run.audit) for run in result.runs for output in run.outputs if output_key(output) in failing]
+    for output, _ in outputs:
         for figure in figures_of(output):
             loss = figure.margin(figure.value) if math.isfinite(figure.value) else math.inf
             bound = figure.worsened(figure.value if math.isfinite(figure.value) else 0, loss)
             place = output_key(output), figure.bound_name
             if place not in worst or figure.loss(worst[place], bound) > 0:
                 worst[place] = _shortened(figure, bound)
+    if worst:
+        worst |= {(output_key(output), "bugs"): 1 for output, audit in outputs if _has_bug(output, audit)}
     return [Bound(key, name, value) for (key, name), value in worst.items()]
 
 
