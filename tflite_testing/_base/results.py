@@ -80,7 +80,7 @@ class SampleError:
 class OutputResult:
     """One output of one signature, on one device. A figure that its rule does not use is None.
 
-    `verdict` is match, mismatch, unchecked (it matched, but the reference never varied) or ignored.
+    `verdict` is match, mismatch, unchecked (the reference never varied, or its noise drowned it) or ignored.
     `rule` is float, tolerance (the user's rtol and atol), exact, sqnr, agreement, top_k, custom or none.
     """
 
