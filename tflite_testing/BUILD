@@ -23,7 +23,6 @@ _MODEL_TESTS = [
     "_diagnose/**",
     "_fuzz/**",
     "_modeltest/**",
-    "_report/tuning.py",
     "_run/**",
     "_shrink/**",
     "_tune/**",

@@ -40,7 +40,7 @@ def model_of(session, op):
 def check(session, source, model, device=None):
     model = Flatbuffer.read(model)
     reference = open_reference(session.worker(), ReferenceRequest(source), model)
-    return session.check(model, reference, device or Xnnpack())
+    return session.compare(model, reference, device or Xnnpack())
 
 
 def process_ids(session):

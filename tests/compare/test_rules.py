@@ -7,6 +7,7 @@ import pytest
 from tflite_testing._compare.judge import Criteria, OutputJudge
 from tflite_testing._compare.profile import profile_of
 from tflite_testing._core.calls import Call
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 from tflite_testing._core.tensors import dtype_name, string_array
 from tflite_testing._options.table import Limits
@@ -107,7 +108,7 @@ def test_nan_and_inf_must_match(numerics, limits):
 
 def test_the_tolerance_that_is_offered_passes():
     expected, actual = normal(5, 8), normal(5, 8) + normal(5, 8, seed=1) / 100
-    offered = float(judge(expected, actual).summary.split("atol=")[1].split()[0])
+    offered = judge(expected, actual).summary["needed"]
     assert verdict(expected, actual, atol=offered) == "match"
     assert verdict(expected, actual, atol=offered * 0.9) == "mismatch"
 
@@ -160,7 +161,7 @@ def test_an_offset_is_no_signal():
     expected = 1000 + normal(20, 10)
     noisy, recorded = expected + normal(20, 10, seed=1), [Call(kind="recorded", sample=index) for index in range(20)]
     result = judge(expected, noisy, INT8)
-    assert (result.verdict, result.unmeasured) == ("match", True) and "unmeasured" in result.summary
+    assert (result.verdict, result.unmeasured) == ("match", True) and result.summary.name == "unmeasured"
     assert result.sqnr_db == pytest.approx(0, abs=1)
     assert verdict(expected, noisy, INT8, recorded) == "mismatch"
     assert verdict(expected, noisy, INT8, min_sqnr_db=15) == "mismatch"
@@ -170,13 +171,15 @@ def test_an_offset_is_no_signal():
 
 def test_values_from_0_to_1_are_not_thereby_probabilities():
     scores = np.random.default_rng(0).random((20, 50, 5), np.float32) * np.float32([1, 1, 1, 1, 0.05])
-    assert "at index 4 of axis 1" in judge(scores, scores * np.float32([1, 1, 1, 1, 0]), INT8).summary
+    assert judge(scores, scores * np.float32([1, 1, 1, 1, 0]), INT8).summary["part"] == Fact(
+        "at_index", index=4, axis=1
+    )
 
 
 def test_a_classifiers_top_1_agreement_stands_beside_its_decibels():
     logits = normal(20, 10)
     result = judge(logits, changed(logits, (3, logits[3].argsort()[-2]), logits[3].max() + 0.01), INT8)
-    assert result.top_1_agreement == 0.95 and "top-1 agrees in 95.0%" in result.summary
+    assert result.top_1_agreement == 0.95 and result.summary["top_1"] == 0.95
 
 
 def test_one_ruined_shape_among_many_samples_fails():
@@ -234,7 +237,7 @@ def test_what_differs_only_by_position_is_no_variation():
     positions = [10 + normal(16, 8)[:length] for length in (7, 16, 7, 16)]
     assert verdict(positions, positions) == "unchecked"
     varying = [sample + normal(*sample.shape, seed=seed + 1) / 2 for seed, sample in enumerate(positions)]
-    assert "is the same for every sample" in judge(varying, positions, INT8).summary
+    assert judge(varying, positions, INT8).summary.name == "stuck"
 
 
 def test_overlapping_masks_hide_nothing():
@@ -251,7 +254,7 @@ def test_an_allowed_fraction_excuses_no_nan():
 
 def test_one_dead_sample_among_many_fails():
     expected = normal(200, 64)
-    assert "on random sample 7" in judge(expected, changed(expected, 7, 0), INT8).summary
+    assert judge(expected, changed(expected, 7, 0), INT8).summary["part"]["sample"] == "random sample 7"
 
 
 def test_ideal_int8_probabilities_pass():

@@ -6,7 +6,7 @@ import pytest
 from editing import edited, rescale, scale_weights
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.results import Bound
+from tflite_testing._core.findings import Bound
 from tflite_testing._options.expected_failures import parse_expected_failure
 
 
@@ -30,7 +30,7 @@ def test_a_pasted_expected_failure_accepts_the_same_loss_and_no_greater(gate, li
     assert gate("good_clipped", *limits, f"--expected_failure={entry}", labels=labels).status == 0
     worse = gate("good_ruined", *limits, f"--expected_failure={entry}", labels=labels)
     assert (worse.status, worse.report["verdict"]) == (1, "fail")
-    assert any(finding["past_bound"] for finding in worse.report["runs"][0]["findings"])
+    assert any(finding["phase"] == "bound" for finding in worse.report["runs"][0]["findings"])
 
 
 def test_an_entry_without_a_bound_accepts_only_a_near_miss(gate):
@@ -72,7 +72,7 @@ def test_a_bound_on_accuracy_needs_labels(gate):
 
 def test_bounds_as_people_type_them():
     entry = parse_expected_failure("Mismatch ( sqnr_db > -3, a:0  Top-1 >= 95% , mae<=2, b agreement=0.5): why (so)")
-    assert (entry.outputs, entry.message) == (("a", "b"), "why (so)")
+    assert (entry.outputs, entry.reason) == (("a", "b"), "why (so)")
     assert entry.bounds == (
         Bound(None, "sqnr_db", -3),
         Bound("a", "top1", 0.95),

@@ -12,22 +12,25 @@ from editing import weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tflite_testing._core.findings import ExpectedFailure, Fact, Finding, WrongOp
 from tflite_testing._core.results import (
     Bin,
     Diagnosis,
-    Finding,
+    Evidence,
     LayerError,
     LayerNoise,
+    ModelInfo,
     OutputResult,
     Result,
     RunResult,
+    SampleInfo,
     Value,
-    WrongOp,
 )
-from tflite_testing._report.files import report_json, write_reports
+from tflite_testing._report.files import write_reports
 from tflite_testing._report.html_outputs import error_over_limit
 from tflite_testing._report.html_page import report_html
 from tflite_testing._report.html_plots import Point, error_plot, histogram
+from tflite_testing._report.report_json import report_json
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = '</style><script>alert("é")</script><img src=x>&amp;'
@@ -50,28 +53,32 @@ class Page(HTMLParser):
 def failed_result(text="words", number=0.5):
     """A result with every field filled: all of its text is `text`, and every figure is `number`."""
     figures = dict.fromkeys(("error", "tolerance", "largest_error", "constant_guess_db"), number)
-    evidence = {
-        "worst_values": (Value((0, 1), text, text, number, number),),
-        "histogram": (Bin(0, 0, 5), Bin(0.1, 1, 2)),
-        "error_by_step": (0, 0.1, number),
-    }
-    output = OutputResult(text, text, text, "mismatch", "float", text, [text], worst_sample=text, **figures, **evidence)
+    evidence = Evidence(
+        text, (Value((0, 1), text, text, number, number),), (Bin(0, 0, 5), Bin(0.1, 1, 2)), (0, 0.1, number)
+    )
+    output = OutputResult(text, text, text, "mismatch", "float", text, [text], evidence=evidence, **figures)
     layers = (LayerError(0, text, text, 0), LayerError(1, text, text, number))
     op = WrongOp(0, 1, text, text, 0, number)
     diagnosis = Diagnosis("conversion", (text,), op, layers, (LayerNoise(1, text, text, number),), (text,))
-    run = RunResult(
-        text, text, 2, 2, 1, (text,), (text,), [output], [Finding("mismatch", text)], [text], diagnosis, text
-    )
+    run = RunResult(text, text, 2, 2, 1, (text,), (text,), [output], [wrong(text, text)], [text], diagnosis, text)
     counts = {text: 1}
-    return Result(
-        text, text, text, text, "fail", Finding("run", text), {text: text}, 0, counts, counts, counts, runs=[run]
-    )
+    infos = ModelInfo(None, counts, counts), SampleInfo(0, counts, counts)
+    return Result(text, text, text, text, ExpectedFailure("run", text), {text: text}, *infos, runs=[run])
+
+
+def wrong(output, summary):
+    fact = Fact("wrong_output", output=output, signature=None, figures=summary, worst=None, details=())
+    return Finding("mismatch", "compare", fact, in_values=True)
 
 
 def field_paths(value, path=""):
     if isinstance(value, list):
         return {path}.union(*(field_paths(item, path) for item in value))
-    if not isinstance(value, dict) or path in (".versions", ".samples", ".ranges", ".kernels", ".quantized_kernels"):
+    if (
+        not isinstance(value, dict)
+        or path in (".versions", ".samples", ".ranges", ".kernels", ".quantized_kernels")
+        or path.endswith(".figures")
+    ):
         return {path}
     return {path}.union(*(field_paths(item, f"{path}.{key}") for key, item in value.items()))
 
@@ -154,9 +161,9 @@ def test_each_rule_is_drawn_against_its_own_limit(figures, ratio):
 def test_junit_has_a_case_for_each_signature_and_output(tmp_path):
     verdicts = {"a": "match", "b": "mismatch", "c": "ignored"}
     outputs = [OutputResult("key", name, "", verdict, summary="differs") for name, verdict in verdicts.items()]
-    run = RunResult("none", outputs=outputs, findings=[Finding("mismatch", "Output b differs.")])
-    crashed = RunResult("xnnpack", findings=[Finding("run", "SIGSEGV")])
-    result = Result("test", "", "", "", "fail", findings=[Finding("vacuous", "constant")], runs=[run, crashed])
+    run = RunResult("none", outputs=outputs, findings=[wrong("b", "differs")])
+    crashed = RunResult("xnnpack", findings=[Finding("run", "run", "SIGSEGV")])
+    result = Result("test", "", "", "", findings=[Finding("vacuous", "compare", "constant")], runs=[run, crashed])
     assert junit_outcomes(result, tmp_path) == [
         ("vacuous", "failure"),
         ("key/a",),
@@ -167,9 +174,9 @@ def test_junit_has_a_case_for_each_signature_and_output(tmp_path):
 
 
 def test_junit_is_red_exactly_when_the_test_is(tmp_path):
-    excused = dataclasses.replace(failed_result(), verdict="expected failure")
+    excused = dataclasses.replace(failed_result(), expected_failure=ExpectedFailure("mismatch", "known"))
     assert junit_outcomes(excused, tmp_path) == [("words/words", "skipped")]
-    stale = Result("test", "", "", "", "unexpected pass", Finding("mismatch", "long since fixed"))
+    stale = Result("test", "", "", "", ExpectedFailure("mismatch", "long since fixed"))
     assert junit_outcomes(stale, tmp_path) == [("expected_failures", "failure")]
 
 

@@ -7,7 +7,8 @@ from tflite_testing._audit.kernels import KernelFindings, audit_kernels
 from tflite_testing._audit.omissions import describe_omissions, omitting, time_for
 from tflite_testing._audit.op_models import OpModels, make_op_models
 from tflite_testing._audit.wiring import Locate, WiringAudit
-from tflite_testing._core.results import AuditResult, Finding
+from tflite_testing._core.findings import Finding
+from tflite_testing._core.results import AuditResult
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.table import on_host_for
 from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes
@@ -57,7 +58,9 @@ class Auditor:
         suspects = [*(constants.faults.values() if constants else ()), *kernels.faults.values()]
         reach = {fault.op: self._reach(check, fault.op) for fault in suspects}
         faults = [constants.named(fault) if constants else fault for fault in suspects if reach[fault.op]]
-        findings = [Finding("mismatch", fault.describe(), reach[fault.op]) for fault in faults]
+        findings = [
+            Finding("mismatch", "audit", fault.describe(), reach[fault.op], op=fault.wrong_op()) for fault in faults
+        ]
         in_float, wiring = None, list[Finding]()
         with omitting("the wiring", omissions):
             if self._wiring:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tflite_testing._core.calls import Call
-from tflite_testing._core.results import Diagnosis, WrongOp
+from tflite_testing._core.findings import WrongOp
+from tflite_testing._core.results import Diagnosis
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import side_of
 from tflite_testing._tflite.flatbuffer import Op, Tensor
@@ -31,11 +32,14 @@ class AuditFault:
     def describe(self) -> str:
         return f"{self.op.label}, from the layer {self.layer_name}, {self.text}"
 
+    def wrong_op(self) -> WrongOp:
+        return WrongOp(self.op.subgraph, self.op.index, self.op.code.name, self.layer_name, 0.0, self.error)
+
     def diagnosis(self) -> Diagnosis:
         op, layer = self.op, self.layer_name
         where = f"It goes wrong as it runs, on {self.device.phrase}" if self.device else "The fault is in the file"
         return Diagnosis(
             side_of(self.device) if self.device else "conversion",
             (f"The first wrong op is {op.label}, from the layer {layer}. {where}.",),
-            WrongOp(op.subgraph, op.index, op.code.name, layer, 0.0, self.error),
+            self.wrong_op(),
         )

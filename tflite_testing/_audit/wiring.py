@@ -1,7 +1,6 @@
 """Runs a quantized model in float, with its float model's constants. What still differs then is no rounding."""
 
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,11 +11,13 @@ from tflite_testing._audit.fault import AuditFault
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
 from tflite_testing._core.calls import Call
-from tflite_testing._core.results import Diagnosis, Finding, WrongOp
+from tflite_testing._core.findings import Fact, Finding, Statement, WrongOp
+from tflite_testing._core.results import Diagnosis
 from tflite_testing._devices.table import on_host_for
 from tflite_testing._options.table import ModelOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._run.running import error_text
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.constants import Unauditable, read_constant
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, schema
@@ -59,9 +60,9 @@ class WiringAudit:
         ]
         ignored = (*verdict.ignore_outputs, *(judged if limits else ()))
         verdict = VerdictOptions(ignore_outputs=ignored, limits=limits if verdict.quantized_by_mode else {})
-        check = self._session.check(self._rewritten, reference, on_host_for(quantized.device), verdict)
+        check = self._session.compare(self._rewritten, reference, on_host_for(quantized.device), verdict)
         if failure := check.recording.failure:
-            raise Unauditable(f"the model does not run in float ({failure.message.rstrip('.')})")
+            raise Unauditable(f"the model does not run in float ({error_text(failure).rstrip('.')})")
         if check.judgement.findings() and all(finding.kind == "vacuous" for finding in check.judgement.findings()):
             raise Unauditable("round-off alone changes the reference too much")
         if check.judgement.findings() and self.constants.unpaired and self._unpaired_explain(check, verdict):
@@ -70,16 +71,23 @@ class WiringAudit:
 
     def findings(self, check: Check, locate: Locate | None) -> tuple[AuditFault | None, list[Finding]]:
         """Of the check in float, with the op that causes them if that can be found."""
-        call, fault, start = check.judgement.failing_call(), None, ""
+        call, fault, located = check.judgement.failing_call(), None, list[Statement]()
         if locate and call and call.fresh:
             found, result, error = locate(check, self._float_model)
             if found.op and result is not None:
                 fault = self.constants.named(self._fault(call, found.op, result, error))
-                fault = replace(fault, text="\n".join([fault.text, *found.lines[2:]]))
-            start = f"{fault.describe()}\n" if fault else f"{found.lines[0]}\n" * bool(found.suspects)
-        start += "This is no rounding: in float, with the float model's constants, output"
+                located = [fault.describe(), *found.lines[2:]]
+            elif found.suspects:
+                located = [found.lines[0]]
+        op = fault.wrong_op() if fault else None
         return fault, [
-            replace(one, message=start + re.sub(r"^Output|; atol=\S+ would pass", "", one.message))
+            Finding(
+                one.kind,
+                "audit",
+                Fact("wrong_in_float", located=located, finding=_untolerable(one.fact)),
+                one.outputs,
+                op=op,
+            )
             for one in check.judgement.findings()
         ]
 
@@ -118,7 +126,7 @@ class WiringAudit:
                 return read_constant(self._model, op.subgraph, tensor).shaken(random)
             return self.constants.original(op, position, tensor)
 
-        moved = self._session.check(self._rewrite(shaken), check.reference, check.device, verdict)
+        moved = self._session.compare(self._rewrite(shaken), check.reference, check.device, verdict)
         for (key, name), witness in check.judgement.witnesses.items():
             calls = [call for call in check.reference.plan.calls() if call.signature == key]
             pairs = ((check.recording.outputs(call), moved.recording.outputs(call)) for call in calls)
@@ -136,3 +144,8 @@ class WiringAudit:
             f"(T#{tensor.index}) {f'is {distance} from' if np.isfinite(error) else 'is not like'} the float model's."
         )
         return AuditFault("wiring", op, text, wrong.error_out, call)
+
+
+def _untolerable(statement: Statement) -> Statement:
+    """Drops the offer of a tolerance, which applies to the quantized model and not to this run in float."""
+    return statement.changed("past_tolerance", needed=None) if isinstance(statement, Fact) else statement

@@ -12,12 +12,13 @@ from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Metric, Sco
 from tflite_testing._core.accuracy import Accuracy
 from tflite_testing._core.calls import Call, Slot
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.results import Finding
+from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.image_files import ON_BLACK, ON_WHITE
 from tflite_testing._inputs.labels import Labels
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._options.table import AccuracyOptions
+from tflite_testing._run.judging import wrong_values
 from tflite_testing._run.session import Check
 
 _DIGITS = 12  # So that one sample in a hundred is a drop of 0.01, and no more.
@@ -31,7 +32,7 @@ class _Scoring:
     labels: Labels
     metric: Metric
     fit: LabelFit = LabelFit()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Fact, ...] = ()
 
     def score(self, sample: int, outputs: Tensors) -> Score:
         try:
@@ -55,34 +56,30 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
     except RequestError as error:
         if is_asked:
             raise
-        return replace(check, notes=(*check.notes, f"No accuracy was measured. {error}"))
+        return replace(check, notes=(*check.notes, Fact("no_accuracy", error=str(error))))
     check = replace(check, notes=(*check.notes, *scoring.notes))
     if (problem := scoring.fit.problem) and not is_asked:
-        check = replace(check, notes=(*check.notes, f"The folders were taken as labels, but do not fit. {problem}"))
+        check = replace(check, notes=(*check.notes, Fact("folders_do_not_fit", problem=problem)))
     elif problem and not check.judgement.vacuous:
-        vacuous = Finding("vacuous", f"The test of accuracy is vacuous. {problem}")
+        vacuous = Finding("vacuous", "accuracy", Fact("accuracy_vacuous", problem=problem))
         check = replace(check, judgement=replace(check.judgement, vacuous=vacuous))
     (output,) = (one for one in check.judgement.outputs if (one.signature, one.name) == slot)
-    measured = replace(output, accuracy=accuracy)
-    if accuracy and (broken := _broken_limits(accuracy, options)):
-        summary = (
-            f"has a {accuracy.metric} of {accuracy.show(accuracy.model)} against the reference's "
-            f"{accuracy.show(accuracy.reference)}, where {' and '.join(broken)}"
-            f"{f', and {output.summary}' * (output.verdict == 'mismatch')}"
-        )
-        is_the_reference = _is_below(accuracy.reference, options.min_accuracy, accuracy)
-        if output.verdict == "mismatch" or (
-            check.judgement.criteria[slot].numerics.quantization and not is_the_reference
-        ):
-            measured = measured.judged(False, summary)
-        else:  # No op is to blame.
-            cause = ""
-            if is_the_reference:
-                cause = f" The reference is past that limit too, so check the labels and the inputs.{_image_hint(plan)}"
-            finding = Finding("mismatch", f"Output {output.name} {summary}.{cause}", ("/".join(slot),))
-            judgement = replace(check.judgement, other_findings=(*check.judgement.other_findings, finding))
-            check = replace(check, judgement=judgement)
-    return check.with_outputs(measured if one is output else one for one in check.judgement.outputs)
+    check = check.with_outputs(
+        replace(one, accuracy=accuracy) if one is output else one for one in check.judgement.outputs
+    )
+    if accuracy is None or not (broken := _broken_limits(accuracy, options)):
+        return check
+    low = Fact(
+        "low_accuracy", metric=accuracy.metric, model=accuracy.model, reference=accuracy.reference, limits=broken
+    )
+    if _is_below(accuracy.reference, options.min_accuracy, accuracy):
+        fact = Fact("reference_misses_limit", output=output.name, figures=low)
+        fact = Fact("with_transparent_images", problem=fact) if _has_transparency(plan) else fact
+        return check.with_findings([Finding("mismatch", "accuracy", fact, (output.key,))])
+    if check.judgement.criteria[slot].numerics.quantization:
+        return check.with_findings([wrong_values("accuracy", output, low)])
+    fact = Fact("wrong_output", output=output.name, signature=None, figures=low, worst=None, details=())
+    return check.with_findings([Finding("mismatch", "accuracy", fact, (output.key,))])
 
 
 def _measure(check: Check, scoring: _Scoring, metric_name: str) -> Accuracy | None:
@@ -124,7 +121,7 @@ def _settle_scoring(check: Check, options: AccuracyOptions, labels_name: str | N
     fit = _fit(check, scoring, options.metric)
     notes = [fit.note] if fit.note else []
     if count > 1:
-        notes.insert(0, f"{scoring.labels.note}. Of the ways to number them, that fits the reference best.")
+        notes.insert(0, Fact("folder_order", order=scoring.labels.note))
     return replace(scoring, fit=fit, notes=tuple(notes))
 
 
@@ -137,13 +134,13 @@ def _fit(check: Check, scoring: _Scoring, metric_name: str) -> LabelFit:
     chosen = choose_samples(len(calls), scoring.metric.pair(labels.get(calls[0].sample), first))
     pairs = [scoring.metric.pair(labels.get(calls[at].sample), reference.expected(calls[at]) or {}) for at in chosen]
     fit = fit_labels(pairs, scoring.metric, metric_name, first, labels.class_names)
-    return replace(fit, problem=f"{fit.problem}{_image_hint(plan)}") if fit.problem else fit
+    if fit.problem and _has_transparency(plan):
+        return replace(fit, problem=Fact("with_transparent_images", problem=fit.problem))
+    return fit
 
 
-def _image_hint(plan: Plan) -> str:
-    if plan.recorded and {ON_WHITE, ON_BLACK} & plan.recorded.image_changes().keys():
-        return " Images have transparent areas: save them on the background that the model was trained on."
-    return ""
+def _has_transparency(plan: Plan) -> bool:
+    return bool(plan.recorded and {ON_WHITE, ON_BLACK} & plan.recorded.image_changes().keys())
 
 
 def _choose(
@@ -190,12 +187,12 @@ def _fits(check: Check, metric: Metric, labels: Labels, call: Call) -> bool:
     return True
 
 
-def _broken_limits(accuracy: Accuracy, options: AccuracyOptions) -> list[str]:
+def _broken_limits(accuracy: Accuracy, options: AccuracyOptions) -> list[tuple[str, float]]:
     broken = []
     if _is_below(accuracy.model, options.min_accuracy, accuracy):
-        broken.append(f"min_accuracy is {accuracy.show(options.min_accuracy or 0)}")
+        broken.append(("min_accuracy", options.min_accuracy or 0))
     if (limit := options.max_accuracy_drop) is not None and not round(accuracy.drop, _DIGITS) <= limit:
-        broken.append(f"max_accuracy_drop is {limit:g}")
+        broken.append(("max_accuracy_drop", limit))
     return broken
 
 

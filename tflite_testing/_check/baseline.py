@@ -9,15 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tflite_testing._check.baseline_file import Baseline, Figures, Tests
-from tflite_testing._check.figures import Figure, figures_of, output_key, show_figure
+from tflite_testing._check.figures import Figure, figures_of
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._compare.thresholds import BASELINE_MARGINS
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.prose import first_few
-from tflite_testing._core.results import Finding, OutputResult, Result
+from tflite_testing._core.results import OutputResult, Result
 from tflite_testing._frameworks.table import OpenSource
-from tflite_testing._modeltest.request import ModelTestRequest
 from tflite_testing._options.modes import BUILTIN
 from tflite_testing._reference.reference import Reference, open_reference
+from tflite_testing._run.judging import wrong_values
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
@@ -30,7 +32,7 @@ class GatedCheck:
     """`holds` tells, by output and figure, whether each figure that the baseline has is still as good."""
 
     check: Check
-    notes: tuple[str, ...] = ()
+    notes: tuple[Fact, ...] = ()
     holds: dict[tuple[str, str], bool] = field(default_factory=dict)
 
 
@@ -54,13 +56,13 @@ class BaselineGate:
         device = "" if check.device.name == BUILTIN else f"_{Path(check.device.name).stem}"
         test = self._request.build.test_suffix or f"{self._request.conversion.mode.label}{device}"
         if self._request.results.update_baseline:
-            figures = self._to_record[test] = {output_key(one): found for one in outputs if (found := _recordable(one))}
+            figures = self._to_record[test] = {one.key: found for one in outputs if (found := _recordable(one))}
             return GatedCheck(check, holds={(key, name): True for key in figures for name in figures[key]})
         if not baseline.path.exists():
             raise RequestError(f"The baseline {baseline.path} does not exist. To write it, {baseline.how_to_update}.")
         notes, measured = list(_notes(baseline, test, check)), outputs
         if baseline.is_plain(test):
-            again = self._session.check(*self._on_plain_samples(check), check.device, self._request.verdict)
+            again = self._session.compare(*self._on_plain_samples(check), check.device, self._request.verdict)
             measured = tuple(map(_with_offset_as_signal, again.judgement.outputs or outputs))
         return replace(_compared(baseline, test, check, measured), notes=tuple(notes))
 
@@ -69,13 +71,13 @@ class BaselineGate:
         if self._baseline is None or not self._request.results.update_baseline:
             return result
         if not result.passed or not self._to_record:
-            caveat = f"the baseline {self._baseline.path} was not updated, since the test fails"
+            caveat = Fact("baseline_not_updated", path=str(self._baseline.path))
             return replace(result, caveats=(*result.caveats, caveat))
         other = self._baseline.recorded_name
         before = self._baseline.update(self._to_record)
-        lines = [f"Updated the baseline {self._baseline.path}:"]
+        lines = [Fact("baseline_updated", path=str(self._baseline.path))]
         if other != self._baseline.model and other in self._baseline.models:
-            lines.append(f"  This model is new. The old figures are those of {other or 'the unnamed one'}, which stay.")
+            lines.append(Fact("baseline_gains_model", other=other))
         lines += [line for test, figures in self._to_record.items() for line in _changes(test, before[test], figures)]
         return replace(result, baseline_changes=tuple(lines))
 
@@ -119,16 +121,13 @@ def _model_name(request: ModelTestRequest, baseline: Path) -> str:
     return f"{name} on {first_few(list(map(name_of, data)), 3)}" if data else name
 
 
-def _notes(baseline: Baseline, test: str, check: Check) -> Iterator[str]:
+def _notes(baseline: Baseline, test: str, check: Check) -> Iterator[Fact]:
     if not baseline.figures(test) and not any(map(_recordable, check.judgement.outputs)):
-        yield "The baseline checked nothing here: no output has a figure of quality."
+        yield Fact("baseline_idle")
     elif baseline.recorded_name and baseline.recorded_name != baseline.model:
-        yield f"The baseline has no entry for {baseline.model}, so its only one was used: {baseline.recorded_name}."
+        yield Fact("baseline_of_other_name", model=baseline.model, other=baseline.recorded_name)
     if baseline.is_plain(test):
-        yield (
-            "The baseline is of version 1, so its figures were measured again on that version's samples. "
-            f"To spare that, {baseline.how_to_update}."
-        )
+        yield Fact("baseline_of_version_1", update=baseline.how_to_update)
 
 
 def _with_offset_as_signal(output: OutputResult) -> OutputResult:
@@ -149,10 +148,10 @@ def _recordable(output: OutputResult) -> dict[str, float]:
 
 def _compared(baseline: Baseline, test: str, check: Check, measured: tuple[OutputResult, ...]) -> GatedCheck:
     """Compares every recorded figure. One that fell is a mismatch, and one that was not measured is vacuous."""
-    recorded, figures = baseline.figures(test), {output_key(one): figures_of(one) for one in measured}
+    recorded, figures = baseline.figures(test), {one.key: figures_of(one) for one in measured}
     outputs, findings, holds = list[OutputResult](), list[Finding](), dict[tuple[str, str], bool]()
     for output in check.judgement.outputs:
-        key, fallen = output_key(output), list[tuple[Figure, float]]()
+        key, fallen = output.key, list[tuple[Figure, float]]()
         for figure in figures[key]:
             if (old := recorded.get(key, {}).get(figure.name)) is None:
                 if _is_recordable(figure) and output.verdict != "mismatch":
@@ -162,22 +161,12 @@ def _compared(baseline: Baseline, test: str, check: Check, measured: tuple[Outpu
                 fallen.append((figure, old))
             elif _is_recordable(figure):
                 holds[key, figure.name] = True
-                output = replace(output, summary=f"{output.summary}; {_held(baseline, figure, old)}")
+                output = replace(output, summary=_held(baseline, output, figure, old))
         if fallen:
-            falls = f"fell below its baseline: {', and '.join(_fall(*one) for one in fallen)}"
-            falls += f"; to accept these figures, {baseline.how_to_update}"
-            if cause := _fall_of_the_reference(*fallen[0]):  # No op of the converted model is the cause.
-                findings.append(Finding("mismatch", f"Output {output.name} {falls}.\n{cause}", (key,)))
-            else:
-                output = output.judged(
-                    False, f"{output.summary}, and {falls}" if output.verdict == "mismatch" else falls
-                )
+            findings.append(_fall(baseline, output, fallen))
         outputs.append(output)
     findings += _unchecked(baseline, recorded, holds, check)
-    judgement = replace(
-        check.judgement, outputs=tuple(outputs), other_findings=(*check.judgement.other_findings, *findings)
-    )
-    return GatedCheck(replace(check, judgement=judgement), holds=holds)
+    return GatedCheck(check.with_outputs(outputs).with_findings(findings), holds=holds)
 
 
 def _missing_figure(baseline: Baseline, test: str, key: str, figure: Figure) -> RequestError:
@@ -187,60 +176,50 @@ def _missing_figure(baseline: Baseline, test: str, key: str, figure: Figure) -> 
     return RequestError(f"The baseline {baseline.path} has {lack}. To record it, {baseline.how_to_update}.")
 
 
-def _held(baseline: Baseline, figure: Figure, old: float) -> str:
-    text = f"its baseline of {figure.name} is" if figure.accuracy else "its baseline is"
-    text += f" {show_figure(figure.name, old)}"
-    if figure.loss(figure.value, old) > _LOOSE * figure.margin(old):
-        return f"{text}, so far below that it guards little: to raise it, {baseline.how_to_update}"
-    return text
+def _held(baseline: Baseline, output: OutputResult, figure: Figure, old: float) -> Fact:
+    is_loose = figure.loss(figure.value, old) > _LOOSE * figure.margin(old)
+    update = baseline.how_to_update if is_loose else None
+    return Fact("baseline_holds", figures=output.summary, figure=figure.name, recorded=old, update=update)
 
 
-def _fall(figure: Figure, old: float) -> str:
-    limit = figure.worsened(old, figure.margin(old))
-    new_text, old_text, limit_text = (show_figure(figure.name, value) for value in (figure.rounded(), old, limit))
-    return f"{figure.name} is {new_text}, was {old_text} (limit: {limit_text})"
-
-
-def _fall_of_the_reference(figure: Figure, old: float) -> str | None:
-    """Names the source as the cause, if the reference's own accuracy accounts for most of the fall."""
-    if not figure.accuracy or figure.loss(old, figure.accuracy.reference) < figure.loss(old, figure.value) / 2:
-        return None
-    return (
-        f"The reference itself scores {show_figure(figure.name, figure.accuracy.reference)}, so the source model or "
-        "the test data has changed. The conversion is not the cause."
-    )
+def _fall(baseline: Baseline, output: OutputResult, fallen: list[tuple[Figure, float]]) -> Finding:
+    """Reports each figure that fell. If the reference's own accuracy accounts for most of it, no op is the cause."""
+    falls = [(figure.name, figure.rounded(), old, figure.worsened(old, figure.margin(old))) for figure, old in fallen]
+    figures, (first, old) = Fact("below_baseline", falls=falls, update=baseline.how_to_update), fallen[0]
+    if first.accuracy and first.loss(old, first.accuracy.reference) >= first.loss(old, first.value) / 2:
+        score = first.accuracy.reference
+        fact = Fact("reference_fell", output=output.name, figures=figures, metric=first.name, score=score)
+        return Finding("mismatch", "baseline", fact, (output.key,))
+    return wrong_values("baseline", output, figures)
 
 
 def _unchecked(
     baseline: Baseline, recorded: Figures, holds: dict[tuple[str, str], bool], check: Check
 ) -> Iterator[Finding]:
     """Reports recorded figures that were not compared. Only an output that was left out may skip its SQNR."""
-    outputs = {output_key(output): output for output in check.judgement.outputs if output.verdict != "ignored"}
+    outputs = {output.key: output for output in check.judgement.outputs if output.verdict != "ignored"}
     unchecked = [(key, name) for key in recorded for name in recorded[key] if (key, name) not in holds]
     for key, name in unchecked:
         output = outputs.get(key)
         if name in BASELINE_MARGINS and (output is None or output.verdict == "mismatch"):
             continue
         if name in BASELINE_MARGINS:
-            cause = "The output is no longer quantized, or another rule compares it."
+            cause = Fact("figure_not_measured")
         elif output is None or output.accuracy is None:
-            cause = "Give input_data with its labels, and do not ignore that output."
+            cause = Fact("labels_missing")
         elif output.accuracy.metric != name:
-            cause = f"The metric is now {output.accuracy.metric}."
+            cause = Fact("metric_changed", metric=output.accuracy.metric)
         else:
-            cause = "The reference scores no better than chance, so check the labels."
-        yield Finding(
-            "vacuous",
-            f"The baseline has a {name} of {show_figure(name, recorded[key][name])} for {key}, which this run could "
-            f"not check. {cause} To drop the figure, {baseline.how_to_update}.",
-        )
+            cause = Fact("labels_at_chance")
+        value, update = recorded[key][name], baseline.how_to_update
+        fact = Fact("baseline_unchecked", output=key, figure=name, recorded=value, cause=cause, update=update)
+        yield Finding("vacuous", "baseline", fact)
 
 
-def _changes(test: str, before: Figures, after: Figures) -> Iterator[str]:
+def _changes(test: str, before: Figures, after: Figures) -> Iterator[Fact]:
     if not before and not after:
-        yield f"  {test}: no output has a figure to record"
+        yield Fact("nothing_to_record", test=test)
     for key in after | before:
         old, new = before.get(key, {}), after.get(key, {})
         for name in new | old:
-            old_text, new_text = (show_figure(name, one[name]) if name in one else "not recorded" for one in (old, new))
-            yield f"  {test}, {key}: {name} was {old_text}, and is now {new_text}"
+            yield Fact("figure_updated", test=test, output=key, figure=name, old=old.get(name), new=new.get(name))

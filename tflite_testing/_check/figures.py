@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from tflite_testing._compare.thresholds import BASELINE_MARGINS, BASELINE_SAMPLES
 from tflite_testing._core.accuracy import SHARE_METRICS, Accuracy
-from tflite_testing._core.results import LOWER_IS_BETTER, OWN_METRIC, OutputResult
+from tflite_testing._core.findings import LOWER_IS_BETTER, OWN_METRIC
+from tflite_testing._core.results import OutputResult
 from tflite_testing._options.table import AccuracyOptions
 
 _DIGITS = {"sqnr_db": 2, "agreement": 4}
@@ -48,14 +49,6 @@ class Figure:
 
     def rounded(self) -> float:
         return round(self.value, _DIGITS.get(self.name, _METRIC_DIGITS))
-
-
-def show_figure(name: str, value: float) -> str:
-    return f"{value:.2%}" if name in SHARE_METRICS else f"{value:g}"
-
-
-def output_key(output: OutputResult) -> str:
-    return f"{output.signature}/{output.name}"
 
 
 def figures_of(output: OutputResult, limits: AccuracyOptions | None = None) -> list[Figure]:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from tflite_testing._core.calls import Episode
 from tflite_testing._core.errors import Crash, ModelError
-from tflite_testing._core.prose import counted
-from tflite_testing._core.results import Finding, RefusedOp, describe_refusals
+from tflite_testing._core.findings import Fact, Finding
+from tflite_testing._core.results import RefusedOp, describe_refusals
 from tflite_testing._devices.protocol import Device
 from tflite_testing._inputs.plan import FixedPlan
-from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.headroom import survey
 from tflite_testing._run.session import Check, Session
@@ -21,27 +21,28 @@ _SURVEYED_PER_SAMPLE = 10  # The host has time to look for overflow in this many
 
 
 def check_on_device(
-    request: ModelTestRequest, session: Session, model: Flatbuffer, reference: Reference, device: Device
+    session: Session,
+    model: Flatbuffer,
+    reference: Reference,
+    device: Device,
+    rules: VerdictOptions,
+    shapes_are_given: bool,
 ) -> Check:
-    device, notes, warnings = session.ready(device, model), list[str](), list[str]()
+    device, notes, warnings = session.ready(device, model), list[Fact](), list[Fact]()
     if not isinstance(reference.plan, FixedPlan):
-        thinning = Thinning(device, model, reference, not request.reference.inputs.dim_sizes)
-        if request.verdict.accuracy.has_limits and not device.options.targets.device_samples:
+        thinning = Thinning(device, model, reference, not shapes_are_given)
+        if rules.accuracy.has_limits and not device.options.targets.device_samples:
             thinning.count = len(thinning.candidates)  # A few samples would pass or break a limit by chance.
         nearest: list[Episode] = []
         if device.precision:
             surveyed = thinning.candidates[: _SURVEYED_PER_SAMPLE * thinning.count]
             warnings, nearest = survey(session, device, model, reference, surveyed)
         reference, notes = thinning.chosen(nearest)
-    check = session.check(model, reference, device, request.verdict)
+    check = session.compare(model, reference, device, rules)
     check = _with_refusals(session, replace(check, notes=tuple(notes), warnings=tuple(warnings)))
     is_dynamic = any(None in tensor.shape for tensor in model.all_tensors())
     if is_dynamic and not device.resizes and not check.refused and not check.passed:
-        note = (
-            f"{device.title} takes each tensor's shape from the file, which stores 1 for every dynamic dimension. "
-            "If that is too small, fix the inputs' shapes with input_layer_shape."
-        )
-        return replace(check, notes=(*check.notes, note))
+        return replace(check, notes=(*check.notes, Fact("shapes_from_file", device=device.title)))
     return check
 
 
@@ -54,15 +55,13 @@ def _with_refusals(session: Session, check: Check) -> Check:
     check = replace(check, refused=tuple(refused))
     if device.falls_back or not refused:
         return check
-    kinds = ", ".join(dict.fromkeys(op.kernel for op in refused))
-    lines = [
-        f"{device.title} cannot run {counted(len(refused), 'op')} of the model: {kinds}.",
-        *describe_refusals(refused),
-    ]
-    if any(kind.endswith("weights)") for kind in count_kernels(check.model)[1]):
-        lines.append(
-            "It has no kernels for float16 or dynamic-range weights. Convert in float, or --quantization=int8."
-        )
-    whole = Finding("run", "\n".join(lines))
+    fact = Fact(
+        "unsupported_ops",
+        device=device.title,
+        kernels=[op.kernel for op in refused],
+        reasons=describe_refusals(refused),
+        has_packed_weights=any(kind.endswith("weights)") for kind in count_kernels(check.model)[1]),
+    )
+    whole = Finding("run", "run", fact)
     findings = tuple(whole if one == failure else one for one in check.judgement.other_findings)
     return replace(check, judgement=replace(check.judgement, other_findings=findings))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._options.table import InputOptions, SourceOptions
 
 _RECIPE = "--quantization_recipe="

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from absl.flags import FlagValues
 
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
@@ -23,7 +24,6 @@ from tflite_testing._core.errors import RequestError, exited
 from tflite_testing._core.files import caller_path
 from tflite_testing._devices.table import flag_for
 from tflite_testing._modeltest.model_test import run_model_test
-from tflite_testing._modeltest.request import ModelTestRequest
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import PRIVATE, Limits, SourceOptions
 from tflite_testing._report import terminal

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import diff
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._core.errors import RequestError
-from tflite_testing._modeltest.request import ModelTestRequest
 
 _NEXT_TEST = 3  # For `<name>.shrink`, which tries each test of a macro in turn.
 
@@ -55,7 +55,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 
 def _check_folder(folder: Path, request: ModelTestRequest) -> None:
-    from tflite_testing._modeltest.own_files import is_read
+    from tflite_testing._modeltest.replay import is_read
     from tflite_testing._shrink.ownership import check_replaceable, own_files
 
     check_replaceable(folder)

@@ -28,10 +28,10 @@ on_wrong_flags = diff.on_wrong_flags
 def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._cli.build_lines import build_lines
     from tflite_testing._report.files import withdraw_reports, write_reports
-    from tflite_testing._report.terminal import caveat_sentences
-    from tflite_testing._report.tuning import Table, title
+    from tflite_testing._report.lines import caveat_sentences
     from tflite_testing._run.session import Session
     from tflite_testing._tune.candidates import quantization_flags
+    from tflite_testing._tune.table import Table, title
     from tflite_testing._tune.tuner import Tuner
 
     withdraw_reports(flag_tools.path(flags, "report_dir"))

@@ -9,13 +9,14 @@ from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART, QUANTIZED_DISAGREEMENT
 from tflite_testing._compare.values import absolute_error, as_float, top_k_misses
 from tflite_testing._core.calls import Call
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 
 
 class _Agreement(Rule):
     """Counts choices. Only ordinary samples count in a quantized model: hard inputs make ties, which noise breaks."""
 
-    what: str
+    _k: int | None = None
 
     def __init__(self, quantized: bool, max_mismatch_fraction: float | None) -> None:
         self._quantized = quantized
@@ -42,7 +43,7 @@ class _Agreement(Rule):
         agreement, floor = 1 - self._differing / max(self._compared, 1), 1 - (allowed or 0)
         return blank.judged(
             self._differing <= (allowed or 0) * self._compared,
-            f"agrees in {agreement:.1%} of {self._compared:,} {self.what}, against a floor of {floor:.1%}",
+            Fact("agreement", share=agreement, compared=self._compared, top_k=self._k, minimum=floor),
             compared_values=self._compared,
             differing_values=self._differing,
             agreement=agreement,
@@ -52,7 +53,6 @@ class _Agreement(Rule):
 
 class IndexAgreement(_Agreement):
     name = "agreement"
-    what = "places"
 
     def __init__(self, max_mismatch_fraction: float | None) -> None:
         super().__init__(True, max_mismatch_fraction)
@@ -76,7 +76,7 @@ class IndexAgreement(_Agreement):
         )
         if judged_apart and self._rare_agreeing < QUANTIZED_DISAGREEMENT * self._rare:
             share = self._rare_agreeing / self._rare
-            return result.judged(False, f"{result.summary}, but in only {share:.1%} of those off its background")
+            return result.judged(False, Fact("agrees_only_in_background", overall=result.summary, share=share))
         return result
 
 
@@ -87,11 +87,11 @@ class TopK(_Agreement):
     """
 
     name = "top_k"
+    _k: int
 
     def __init__(self, k: int, max_mismatch_fraction: float | None, quality: Rule | None) -> None:
         super().__init__(quality is not None, max_mismatch_fraction)
         self._k, self._quality = k, quality
-        self.what = f"top-{k} sets"
         self._nonfinite = False
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
@@ -108,9 +108,8 @@ class TopK(_Agreement):
     def conclude(self, blank: OutputResult) -> OutputResult:
         result = super().conclude(blank)
         if self._nonfinite:
-            return result.judged(False, "and its reference differ in NaN or inf")
+            return result.judged(False, Fact("nonfinite_difference", sample=None))
         if not self._quality or (quality := self._quality.conclude(blank)).sqnr_db is None:
             return result
-        low = f", which is under the floor of {quality.min_sqnr_db:g} dB that top_k replaces"
-        summary = f"{result.summary}; {quality.sqnr_db:.1f} dB{low * (quality.sqnr_db < (quality.min_sqnr_db or 0))}"
+        summary = Fact("top_k_and_sqnr", top_k=result.summary, db=quality.sqnr_db, minimum=quality.min_sqnr_db or 0)
         return replace(result, summary=summary, sqnr_db=quality.sqnr_db)

@@ -12,6 +12,7 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.results import OutputResult
 from tflite_testing._core.tensors import dtype_name, is_inexact
 from tflite_testing._options.table import Limits
+from tflite_testing._report.wording import describe
 from tflite_testing._tflite.numerics import Numerics
 
 
@@ -36,7 +37,7 @@ def case_difference(
     if result.verdict == "match":
         return None
     worst = worst_values(expected, actual, rule.tolerance(call, expected))[0]
-    return f"{result.summary}; at {list(worst.index)} expected {worst.expected}, got {worst.actual}"
+    return f"{describe(result.summary)}; at {list(worst.index)} expected {worst.expected}, got {worst.actual}"
 
 
 def _own_magnitude(_: Call, expected: np.ndarray) -> np.ndarray:

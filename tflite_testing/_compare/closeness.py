@@ -10,6 +10,7 @@ import numpy as np
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error, finite_magnitude
 from tflite_testing._core.calls import Call
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 
 Tolerance = Callable[[Call, np.ndarray], np.ndarray]
@@ -71,13 +72,13 @@ class Closeness(Rule):
         (worst, error, tolerance), largest = self._worst, self._largest_error
         result = replace(blank, compared_values=self._compared, differing_values=self._differing)
         judged = functools.partial(result.judged, error=error, tolerance=tolerance, largest_error=largest)
-        counts = f"{self._differing:,} of {self._compared:,} values"
+        counts = Fact("share_of_values", differing=self._differing, compared=self._compared)
         if not self._differing:
-            margin = f"error {error:.2g}, {worst:.1%} of its tolerance {tolerance:.2g}"
-            return judged(True, f"worst {margin}" if worst else "equal in every value")
+            close = Fact("within_tolerance", error=error, share=worst, tolerance=tolerance)
+            return judged(True, close if worst else Fact("equal"))
         if math.isinf(largest):
-            return judged(False, f"differs in {counts}; NaN and inf must match, and no tolerance would pass")
-        if self._differing <= self._allowed_fraction * self._compared:
-            return judged(True, f"{counts} differ, within max_mismatch_fraction {self._allowed_fraction:g}")
-        margin = f"worst error {error:.3g} against a tolerance of {tolerance:.3g}"
-        return judged(False, f"differs in {counts}; {margin}; atol={round_up(largest):g} would pass")
+            return judged(False, Fact("differs_in_nonfinite_values", counts=counts))
+        if self._differing <= (allowed := self._allowed_fraction) * self._compared:
+            return judged(True, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=True))
+        needed = round_up(largest)
+        return judged(False, Fact("past_tolerance", counts=counts, error=error, tolerance=tolerance, needed=needed))

@@ -8,6 +8,7 @@ import numpy as np
 from tflite_testing._compare.values import structure_difference
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.findings import Fact, Statement
 from tflite_testing._core.tensors import Tensors
 
 
@@ -21,15 +22,16 @@ class CustomJudge:
         self._function = function
         self.name = name
         self.calls = self._failures = 0
-        self._message = ""
+        self._message: Statement = ""
         self.first_failure: Call | None = None
 
     def add(self, call: Call, expected: Tensors, actual: Tensors, only_for_nan: bool) -> None:
         """With `only_for_nan` the function is not asked, and the outputs need only be finite."""
         holds: bool | None = False
-        wrong = (f"{name} {how}" for name in expected if (how := structure_difference(expected[name], actual[name])))
-        if message := next(wrong, ""):
-            message = f"it was not asked, since {message}"
+        message: Statement
+        if wrong := {name: how for name in expected if (how := structure_difference(expected[name], actual[name]))}:
+            name, how = next(iter(wrong.items()))
+            message = Fact("compare_not_called", output=name, difference=how)
         else:
             holds, message = _stays_finite(expected, actual) if only_for_nan else self._ask(expected, actual)
         if holds is None:
@@ -41,9 +43,8 @@ class CustomJudge:
             self._message = message
             self.first_failure = None if holds else call
 
-    def summary(self) -> str:
-        count = f"rejected {self._failures} of" if self._failures else "accepted all"
-        return f"{self.name} {count} {self.calls} calls{f': {self._message}' if self._message else ''}"
+    def summary(self) -> Fact:
+        return Fact("compare_result", function=self.name, rejected=self._failures, calls=self.calls, said=self._message)
 
     def _ask(self, expected: Tensors, actual: Tensors) -> tuple[bool | None, str]:
         try:
@@ -63,8 +64,8 @@ class CustomJudge:
         return bool(holds), str(message or "")
 
 
-def _stays_finite(expected: Tensors, actual: Tensors) -> tuple[bool | None, str]:
+def _stays_finite(expected: Tensors, actual: Tensors) -> tuple[bool | None, Statement]:
     for name, values in actual.items():
         if values.dtype.kind in "fc" and np.isfinite(expected[name]).all() and not np.isfinite(values).all():
-            return False, f"{name} holds NaN or inf where its reference is finite"
+            return False, Fact("holds_nonfinite", output=name)
     return None, ""

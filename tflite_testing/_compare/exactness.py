@@ -7,6 +7,7 @@ import numpy as np
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.values import absolute_error
 from tflite_testing._core.calls import Call
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 
 
@@ -31,11 +32,10 @@ class Exactness(Rule):
 
     def conclude(self, blank: OutputResult) -> OutputResult:
         judged = functools.partial(blank.judged, compared_values=self._compared, differing_values=self._differing)
-        counts = f"{self._differing:,} of {self._compared:,} values"
+        counts = Fact("share_of_values", differing=self._differing, compared=self._compared)
         if not self._differing:
-            return judged(True, "equal in every value")
-        if self._allowed_fraction is None:
-            return judged(False, f"differs in {counts}, and must be exact")
-        holds = self._differing <= self._allowed_fraction * self._compared
-        side = "within" if holds else "beyond"
-        return judged(holds, f"{counts} differ, {side} max_mismatch_fraction {self._allowed_fraction:g}")
+            return judged(True, Fact("equal"))
+        if (allowed := self._allowed_fraction) is None:
+            return judged(False, Fact("not_exact", counts=counts))
+        holds = self._differing <= allowed * self._compared
+        return judged(holds, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=holds))

@@ -18,7 +18,8 @@ from tflite_testing._compare.thresholds import FLOORS_DB
 from tflite_testing._compare.tolerated import ToleratedErrors
 from tflite_testing._compare.values import absolute_error, as_float, finite_magnitude, power, structure_difference
 from tflite_testing._core.calls import ALL_ZERO, Call
-from tflite_testing._core.results import OutputResult
+from tflite_testing._core.findings import Fact
+from tflite_testing._core.results import Evidence, OutputResult
 from tflite_testing._core.tensors import is_inexact, is_integer
 from tflite_testing._options.table import Limits
 from tflite_testing._tflite.numerics import Numerics
@@ -91,7 +92,7 @@ class OutputJudge:
         self._noise = noise if criteria.limits.max_mismatch_fraction is None else None
         self._tolerated = ToleratedErrors(self._profile)
         self._samples = 0
-        self.inconclusive: str | None = None  # Why the output was not compared. `conclude` sets it.
+        self.inconclusive: Fact | None = None  # Why the output was not compared. `conclude` sets it.
         self._unexplained: Call | None = None  # The first call that noise did not excuse.
         self._malformed: Witness | None = None
         self._worst: dict[bool, Witness] = {}  # On fresh interpreters, and on repeated calls.
@@ -146,36 +147,36 @@ class OutputJudge:
 
     def conclude(self) -> OutputResult:
         witness = self.witness
-        result = replace(
-            self._criteria.blank, rule=self._rule.name, worst_sample=witness.call.describe() if witness else None
-        )
+        found = Evidence(witness.call.describe() if witness else None)
+        result = replace(self._criteria.blank, rule=self._rule.name, evidence=found)
         if self._malformed is not None:
             return result.judged(False, structure_difference(self._malformed.expected, self._malformed.actual) or "")
         if witness is None:
-            result = result.judged(True, "is empty in every sample, as its reference is")
+            result = result.judged(True, Fact("always_empty"))
         else:
             tolerance = self._rule.tolerance(witness.call, witness.expected)
             steps = (powers for _, powers in sorted(self._power_by_step.items()))
             result = self._rule.conclude(result)
             witness = self._worst[witness.call.fresh] = replace(witness, places=self._rule.places(witness.expected))
-            result = replace(
-                result,
+            found = replace(
+                found,
                 worst_values=evidence.worst_values(witness.expected, witness.actual, tolerance, witness.places),
                 error_by_sample=self._by_sample.in_order(),
                 worst_samples=self._by_sample.worst(),
                 histogram=evidence.histogram(witness.expected, witness.actual),
                 error_by_step=tuple(float(np.sqrt(noise / signal) if signal else noise > 0) for signal, noise in steps),
             )
+            result = replace(result, evidence=found)
         if result.verdict == "mismatch":
             return result
         if count := self._tolerated.count:
             self.inconclusive = self._tolerated.too_many(self._samples)
             if self.inconclusive:
                 return replace(result, verdict="unchecked", summary=self.inconclusive, excused_values=count)
-            noise = f"{count:,} that differ by no more than the reference's own noise at their places"
-            result = replace(result, summary=f"{result.summary}, but for {noise}", excused_values=count)
+            summary = Fact("with_tolerated_values", figures=result.summary, count=count)
+            result = replace(result, summary=summary, excused_values=count)
         if self._stuck(result):
-            return result.judged(False, f"is the same for every sample while its reference varies ({result.summary})")
+            return result.judged(False, Fact("stuck", figures=result.summary))
         return replace(result, verdict="unchecked") if self._criteria.unchecked else result
 
     def _stuck(self, result: OutputResult) -> bool:

@@ -19,6 +19,7 @@ from tflite_testing._compare.thresholds import (
 )
 from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power, top_k_misses
 from tflite_testing._core.calls import Call
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 from tflite_testing._tflite.numerics import Numerics
 
@@ -49,8 +50,8 @@ class SignalToNoise(Rule):
         self._floor = floor_db
         self._small_parts = _small_parts(profile)
         self._whole = _Power()
-        self._by_samples: dict[str, _Power] = defaultdict(_Power)
-        self._by_values: dict[str, _Power] = defaultdict(_Power)
+        self._by_samples: dict[Fact, _Power] = defaultdict(_Power)
+        self._by_values: dict[Fact, _Power] = defaultdict(_Power)
         self._by_hard_kind: dict[str, _Power] = defaultdict(_Power)
         self._nonfinite: Call | None = None
         self._ruined = (_Power(), Call())  # The loudest sample that is all noise.
@@ -77,10 +78,10 @@ class SignalToNoise(Rule):
             self._by_hard_kind[call.kind].add(measured)
             return self._badness(self._against_usual_signal(measured), HARD_INPUT_SLACK_DB)
         self._whole.add(measured)
-        self._by_samples["on fresh interpreters" if call.fresh else "on repeated calls"].add(measured)
-        self._by_samples[f"at shape {list(expected.shape)}"].add(measured)
+        self._by_samples[Fact("on_calls", fresh=call.fresh)].add(measured)
+        self._by_samples[Fact("at_shape", shape=expected.shape)].add(measured)
         if call.step is not None:
-            self._by_samples[f"at step {call.step}"].add(measured)
+            self._by_samples[Fact("at_step", step=call.step)].add(measured)
         if measured.db < RUINED_DB and measured.values >= FEWEST_VALUES_IN_PART:
             self._ruined = max(self._ruined, (measured, call), key=lambda one: one[0].noise / max(one[0].values, 1))
         self._may_go_unmeasured &= call.kind != "recorded"
@@ -98,35 +99,32 @@ class SignalToNoise(Rule):
     def conclude(self, blank: OutputResult) -> OutputResult:
         result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._floor)
         if self._nonfinite is not None:
-            return result.judged(False, f"and its reference differ in NaN or inf on {self._nonfinite.describe()}")
+            return result.judged(False, Fact("nonfinite_difference", sample=self._nonfinite.describe()))
         whole_db, db = self._whole.db, decibels(self._variation, self._whole.noise)
         top_1 = 1 - self._top_1_misses / self._rows if self._rows else None
-        agreement = "" if top_1 is None else f"; top-1 agrees in {top_1:.1%}"
-        offset = f" ({whole_db:.1f} dB if its offset counted)" if db < self._floor <= whole_db else ""
-        summary = f"{db:.1f} dB against a floor of {self._floor:g} dB{offset}{agreement}"
+        with_offset = whole_db if db < self._floor <= whole_db else None
+        summary = Fact("sqnr", db=db, minimum=self._floor, with_offset=with_offset, top_1=top_1)
         guess_db = decibels(self._whole.signal, self._variation)
         judged = functools.partial(result.judged, sqnr_db=db, constant_guess_db=guess_db, top_1_agreement=top_1)
         unmeasured = db < self._floor <= whole_db and self._may_go_unmeasured
         if unmeasured:
-            summary = f"its quality is unmeasured, since the synthetic samples move it too little: {summary}"
+            summary = Fact("unmeasured", figures=summary)
         elif db < self._floor:
-            return judged(False, f"has only {summary}")
+            return judged(False, Fact("low_sqnr", figures=summary))
         parts = {label: part for label, part in self._by_samples.items() if part.values >= FEWEST_VALUES_IN_PART}
         scores = [(part.db, PART_SLACK_DB, label) for label, part in (parts | self._by_values).items()]
         for kind, part in self._by_hard_kind.items():
-            scores.append((self._against_usual_signal(part), HARD_INPUT_SLACK_DB, f"on {kind} inputs"))
+            scores.append((self._against_usual_signal(part), HARD_INPUT_SLACK_DB, Fact("on_kind", kind=kind)))
         # Probabilities are exempt: a near tie between two classes moves all of one sample's signal.
         if not self._profile.like_probabilities:
             ruined, call = self._ruined
             slack = max(self._floor - RUINED_DB, PART_SLACK_DB)
-            scores.append((self._against_usual_signal(ruined), slack, f"on {call.describe()}"))
-        for part_db, slack, label in sorted(scores):
+            scores.append((self._against_usual_signal(ruined), slack, Fact("on_sample", sample=call.describe())))
+        for part_db, slack, label in sorted(scores, key=lambda score: score[:2]):
             if part_db < self._floor - slack:
                 self._failed_part = self._small_parts.get(label)
-                against = f"against a floor of {self._floor - slack:g} dB for such a part"
-                return judged(
-                    False, f"has only {part_db:.1f} dB {label}, {against}, though {whole_db:.1f} dB as a whole"
-                )
+                low = Fact("low_sqnr_in_part", db=part_db, part=label, minimum=self._floor - slack, whole_db=whole_db)
+                return judged(False, low)
         return judged(True, summary, unmeasured=unmeasured)
 
     def places(self, expected: np.ndarray) -> np.ndarray | None:
@@ -147,7 +145,7 @@ class SignalToNoise(Rule):
         return decibels(max(part.signal, usual), part.noise)
 
 
-def _small_parts(profile: Profile) -> dict[str, np.ndarray]:
+def _small_parts(profile: Profile) -> dict[Fact, np.ndarray]:
     """Where the output holds values of a far smaller kind than its largest, as scores beside pixel boxes."""
     if profile.like_probabilities:  # An unlikely class rounds to 0 in every sound int8 model.
         return {}
@@ -156,7 +154,8 @@ def _small_parts(profile: Profile) -> dict[str, np.ndarray]:
         small = (slices.share < SMALL_SHARE) & (slices.share > DUST_SHARE)
         if small.size <= SHORT_AXIS:
             for index in np.flatnonzero(small):
-                parts[f"at index {index} of axis {slices.axis}"] = np.arange(small.size).reshape(small.shape) == index
+                where = np.arange(small.size).reshape(small.shape) == index
+                parts[Fact("at_index", index=int(index), axis=slices.axis)] = where
         elif small.mean() >= 1 / SHORT_AXIS:
-            parts[f"in the {small.sum()} small slices of axis {slices.axis}"] = small
+            parts[Fact("in_small_slices", count=int(small.sum()), axis=slices.axis)] = small
     return parts

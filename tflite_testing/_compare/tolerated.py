@@ -23,6 +23,7 @@ from tflite_testing._compare.values import (
     relative_tolerance,
 )
 from tflite_testing._core.calls import Call
+from tflite_testing._core.findings import Fact
 
 
 class ToleratedErrors:
@@ -56,7 +57,7 @@ class ToleratedErrors:
                 self._lost |= {earlier: earlier_db, call: db}
         self._latest = call, tolerated, db
 
-    def too_many(self, samples: int) -> str | None:
+    def too_many(self, samples: int) -> Fact | None:
         """Returns the reason why the output counts as not compared in that many samples, if it does."""
         count, values, noise, signal = self._totals
         if len(self._lost) > DROWNED_SAMPLES * samples:
@@ -68,10 +69,7 @@ class ToleratedErrors:
             return None
         if db >= FLOORS_DB["float16"]:
             return None
-        return (
-            f"could not be compared: in {lost:,} of {samples:,} samples its values are far from the "
-            f"reference's (SQNR {db:.1f} dB), but round-off moves those as far"
-        )
+        return Fact("drowned_in_noise", lost=lost, samples=samples, db=db)
 
     def _magnitudes(self, expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         """Returns each element's signal and error, and how many elements carry the signal."""

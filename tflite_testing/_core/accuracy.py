@@ -1,12 +1,8 @@
 """A model's accuracy on labelled samples, beside its reference's, as plain data."""
 
-import math
 from dataclasses import dataclass
 
-from tflite_testing._core.prose import counted
-
 SHARE_METRICS = ("top1", "top5")
-_MOST_FLIPPED = 5
 
 
 def format_metric(metric: str, value: float) -> str:
@@ -70,26 +66,3 @@ class Accuracy:
 
     def show(self, value: float) -> str:
         return format_metric(self.metric, value)
-
-    def headline(self) -> str:
-        change, doubt, samples = self.model - self.reference, self.uncertainty, counted(self.samples, "sample")
-        if doubt is None or not math.isfinite(doubt):
-            difference = f"{change:+.3g}, with no interval"
-        elif self.is_a_share:
-            difference = f"{100 * change:+.2f} ± {max(100 * doubt, 0.01):.2f} points"
-        else:
-            difference = f"{change:+.3g} ± {doubt:.2g}"
-        return (
-            f"Accuracy ({self.metric}) on {samples}: {self.show(self.model)}, and the reference "
-            f"has {self.show(self.reference)} ({difference}). {self.lost:,} got worse, and {self.gained:,} better."
-        )
-
-    def lines(self) -> list[str]:
-        lines = [self.headline()]
-        if self.classes:
-            losses = (f"{one.label} ({one.reference} to {one.model} of {one.samples})" for one in self.classes)
-            lines.append(f"The classes that lost most: {', '.join(losses)}.")
-        for one in self.flipped[:_MOST_FLIPPED]:
-            start = f"Worse: {one.place}" if one.label is None else f"Flipped: {one.place}, labelled {one.label},"
-            lines.append(f"{start} went from {one.reference} to {one.model}.")
-        return lines

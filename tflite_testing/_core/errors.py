@@ -41,10 +41,11 @@ class ModelError(Exception):
 class ConversionFailed(ModelError):
     """The converter raised or crashed. `log` is all that it said."""
 
-    def __init__(self, message: str, log: str = "") -> None:
+    def __init__(self, message: str, log: str = "", crashed: bool = False) -> None:
         super().__init__("convert", message)
-        self.args = (message, log)  # What pickle hands back to this constructor.
+        self.args = (message, log, crashed)  # What pickle hands back to this constructor.
         self.log = log
+        self.crashed = crashed
 
 
 class Unrunnable(ModelError):

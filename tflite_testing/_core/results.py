@@ -6,44 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tflite_testing._core.accuracy import Accuracy
-from tflite_testing._core.prose import counted, first_few
+from tflite_testing._core.findings import PASSING, ExpectedFailure, Finding, Statement, Verdict, WrongOp, verdict
+from tflite_testing._core.prose import first_few
 
-QUALITY_FIGURES = ("sqnr_db", "agreement", "max_error", "bugs")
-OWN_METRIC = "metric"  # What a bound calls the user's own metric.
-LOWER_IS_BETTER = ("mae", "max_error", "bugs")
 _MOST_OF_A_KIND = 4
-
-
-@dataclass(frozen=True)
-class Finding:
-    """`kind` is convert, run, mismatch or vacuous. A mismatch has the `outputs` that it concerns, as signature/name.
-
-    With `past_bound`, it says that an expected failure is worse than its entry accepts.
-    """
-
-    kind: str
-    message: str
-    outputs: tuple[str, ...] = ()
-    past_bound: bool = False
-
-
-@dataclass(frozen=True)
-class Bound:
-    """The worst value of a figure that an expected failure accepts: for one output, or with None for all."""
-
-    output: str | None
-    figure: str
-    value: float
-
-    def describe(self) -> str:
-        return f"{self.figure}{'<=' if self.figure in LOWER_IS_BETTER else '>='}{self.value:.12g}"
-
-
-@dataclass(frozen=True)
-class ExpectedFailure(Finding):
-    """An entry of expected_failures. Its `message` is the user's reason."""
-
-    bounds: tuple[Bound, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +43,18 @@ class SampleError:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """Where an output's errors lie. `worst_values` and `histogram` are of the `worst_sample`."""
+
+    worst_sample: str | None = None
+    worst_values: tuple[Value, ...] = ()
+    histogram: tuple[Bin, ...] = ()
+    error_by_step: tuple[float, ...] = ()  # A rollout's noise over signal, both as RMS.
+    error_by_sample: tuple[SampleError, ...] = ()  # Of many samples, the worst of each stretch.
+    worst_samples: tuple[SampleError, ...] = ()
+
+
+@dataclass(frozen=True)
 class OutputResult:
     """One output of one signature, on one device. A figure that its rule does not use is None.
 
@@ -89,8 +67,8 @@ class OutputResult:
     type: str
     verdict: str = "match"
     rule: str = "none"
-    summary: str = ""
-    details: tuple[str, ...] = ()
+    summary: Statement = ""
+    details: tuple[Statement, ...] = ()
     compared_values: int = 0
     differing_values: int = 0
     excused_values: int = 0  # By the reference's own noise.
@@ -104,22 +82,15 @@ class OutputResult:
     top_1_agreement: float | None = None
     agreement: float | None = None
     min_agreement: float | None = None
-    worst_sample: str | None = None
-    worst_values: tuple[Value, ...] = ()
-    histogram: tuple[Bin, ...] = ()
-    error_by_step: tuple[float, ...] = ()  # A rollout's noise over signal, both as RMS.
     accuracy: Accuracy | None = None
-    error_by_sample: tuple[SampleError, ...] = ()  # Of many samples, the worst of each stretch.
-    worst_samples: tuple[SampleError, ...] = ()
+    evidence: Evidence = Evidence()
 
-    def worst_line(self) -> list[str]:
-        """The line that gives the worst value, if there is one."""
-        return [
-            f"Worst: {self.worst_sample}, index {list(one.index)}: expected {one.expected}, got {one.actual}."
-            for one in self.worst_values[:1]
-        ]
+    @property
+    def key(self) -> str:
+        """Its name in findings, baselines and expected failures."""
+        return f"{self.signature}/{self.name}"
 
-    def judged(self, holds: bool, summary: str, **figures: Any) -> "OutputResult":
+    def judged(self, holds: bool, summary: Statement, **figures: Any) -> "OutputResult":
         return replace(self, verdict="match" if holds else "mismatch", summary=summary, **figures)
 
 
@@ -136,18 +107,6 @@ Cause = Literal[
     "runtime",
     "unknown",
 ]
-
-
-@dataclass(frozen=True)
-class WrongOp:
-    """An op of the TFLite model. Errors are relative: 0.01 is 1%, and may be infinite."""
-
-    subgraph: int
-    index: int
-    kernel: str
-    layer: str
-    error_in: float
-    error_out: float
 
 
 @dataclass(frozen=True)
@@ -173,8 +132,8 @@ class LayerNoise:
 @dataclass(frozen=True)
 class Diagnosis:
     cause: Cause
-    lines: tuple[str, ...]
-    """The whole finding in a few sentences, ready to print. The other fields repeat it as data."""
+    lines: tuple[Statement, ...]
+    """What the report says of it, line by line."""
     op: WrongOp | None = None
     error_by_layer: tuple[LayerError, ...] = ()
     """In the order that the ops run; only those whose output the reference has too."""
@@ -202,19 +161,7 @@ class AuditResult:
     ops: int = 0
     worst_op: float = 0.0
     calls: int = 0
-    not_audited: tuple[str, ...] = ()
-
-    def lines(self) -> list[str]:
-        clipped = f", {counted(self.clipped_values, 'value')} clipped" if self.clipped_values else ""
-        worst_op = f" (worst {self.worst_op:,.2f} steps)" if self.worst_op else ""
-        parts = [
-            self.constants
-            and f"{counted(self.constants, 'constant')} (worst {self.worst_constant:,.2f} steps{clipped})",
-            self.wiring is not None and "the wiring",
-            self.ops and f"{counted(self.ops, 'op')} on {counted(self.calls, 'call')}{worst_op}",
-        ]
-        covered = ", ".join(str(part) for part in parts if part) or "nothing"
-        return [f"Audited: {covered}.", *(f"Not audited: {what}." for what in self.not_audited)]
+    not_audited: tuple[Statement, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -245,7 +192,7 @@ class DeviceResult:
     precision: str
     arena_bytes: int | None = None
     refused: tuple[RefusedOp, ...] = ()
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Statement, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -261,69 +208,59 @@ class RunResult:
     host_custom_ops: tuple[str, ...] = ()
     outputs: tuple[OutputResult, ...] = ()
     findings: tuple[Finding, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Statement, ...] = ()
     diagnosis: Diagnosis | None = None
     replay: str | None = None
     audit: AuditResult | None = None
     device: DeviceResult | None = None
     error_by_layer: tuple[LayerError, ...] = ()  # Of a quantized model that passed, against its float form.
 
-    def device_lines(self) -> list[str]:
-        if (device := self.device) is None:
-            return []
-        lines = [f"On {device.hardware}, with floats in {device.precision}."] if device.hardware else []
-        if device.arena_bytes is not None:
-            lines.append(f"Arena: {device.arena_bytes:,} bytes, with this host's 64-bit pointers.")
-        if left := self.total_ops - self.delegated_ops:
-            lines += [f"Left to the CPU: {line}" for line in describe_refusals(device.refused)]
-            if device.refused and left > len(device.refused):
-                others = counted(left - len(device.refused), "more op")
-                lines.append(f"Left to the CPU: {others}, which those cut off from the largest part that it takes.")
-        return [*lines, *(f"Warning: {warning}" for warning in device.warnings)]
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What the tested file holds."""
+
+    size: int | None = None
+    kernels: dict[str, int] = field(default_factory=dict)  # How often each op occurs.
+    quantized_kernels: dict[str, int] = field(default_factory=dict)  # Keys as "CONV_2D (int8)".
+    quantized_ends: dict[str, Statement] = field(default_factory=dict)  # As "input x": its type, scale and zero point.
+
+
+@dataclass(frozen=True)
+class SampleInfo:
+    """What the test ran on."""
+
+    seed: int = 0
+    counts: dict[str, int] = field(default_factory=dict)  # By kind: random, recorded, silence, edge, nonfinite.
+    ranges: dict[str, str] = field(default_factory=dict)  # By input: what was generated, and why.
 
 
 @dataclass(frozen=True)
 class Result:
-    """A whole test. `findings` holds those that belong to no one device.
-
-    `verdict` is pass, fail, expected failure (a pass) or unexpected pass (a failure).
-    """
+    """A whole test. `findings` holds those that belong to no one device."""
 
     name: str
     model: str
     reference: str
     mode: str
-    verdict: str = "pass"
     expected_failure: ExpectedFailure | None = None
     versions: dict[str, str] = field(default_factory=dict)
-    seed: int = 0
-    samples: dict[str, int] = field(default_factory=dict)  # By kind: random, recorded, silence, edge, nonfinite.
-    ranges: dict[str, str] = field(default_factory=dict)  # By input: what was drawn from, and why.
-    kernels: dict[str, int] = field(default_factory=dict)  # How often each op occurs in the model.
-    quantized_kernels: dict[str, int] = field(default_factory=dict)  # Keys as "CONV_2D (int8)".
+    model_info: ModelInfo = field(default_factory=ModelInfo)
+    samples: SampleInfo = field(default_factory=SampleInfo)
     findings: tuple[Finding, ...] = ()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Statement, ...] = ()
+    caveats: tuple[Statement, ...] = ()  # They qualify the verdict, and stand wherever it does.
     runs: tuple[RunResult, ...] = ()
+    baseline_changes: tuple[Statement, ...] = ()
     shrink: str | None = None  # The command that shrinks what was found.
-    model_bytes: int | None = None
-    quantized_ends: dict[str, str] = field(default_factory=dict)  # As "input x": its real type, scale and zero point.
-    caveats: tuple[str, ...] = ()  # Clauses that qualify the verdict, and stand wherever it does.
-    baseline_changes: tuple[str, ...] = ()  # The lines that give an updated baseline's old and new figures.
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict in ("pass", "expected failure")
 
     def all_findings(self) -> list[Finding]:
         return [*self.findings, *(finding for run in self.runs for finding in run.findings)]
 
-    def range_lines(self) -> list[str]:
-        """One for each distinct range."""
-        names = {text: [name for name in self.ranges if self.ranges[name] == text] for text in self.ranges.values()}
-        return [f"{', '.join(names[text])}: {text}" for text in names]
+    @property
+    def verdict(self) -> Verdict:
+        return verdict(self.all_findings(), self.expected_failure)
 
-    def stale_outputs(self) -> list[str]:
-        """Those that the expected failure names, and that are right in every signature."""
-        wrong = {name.partition("/")[2] for finding in self.all_findings() for name in finding.outputs}
-        named = self.expected_failure.outputs if self.expected_failure else ()
-        return [name for name in dict.fromkeys(name.partition("/")[2] for name in named) if name not in wrong]
+    @property
+    def passed(self) -> bool:
+        return self.verdict in PASSING

@@ -100,7 +100,7 @@ class _Advisor:
         return self._converter.retest(options) if time.monotonic() < self._deadline else None
 
     def _tried(self, what: str, tried: Check, flags: list[str]) -> list[str]:
-        wrong = {(one.signature, one.name) for one in self._check.judgement.outputs if one.verdict == "mismatch"}
+        wrong = {(one.signature, one.name) for one in self._check.judgement.wrong_outputs()}
         outputs = [one for one in tried.judgement.outputs if (one.signature, one.name) in wrong or not wrong]
         worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
         figure = "" if worst_db is None else f" at {worst_db:.1f} dB"

@@ -7,7 +7,8 @@ import numpy as np
 
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ModelError, RequestError
-from tflite_testing._core.results import Diagnosis, WrongOp
+from tflite_testing._core.findings import WrongOp
+from tflite_testing._core.results import Diagnosis
 from tflite_testing._core.tensors import Quantization, Tensors, as_real, as_stored
 from tflite_testing._devices.protocol import Device
 from tflite_testing._diagnose.distance import noise_ratio

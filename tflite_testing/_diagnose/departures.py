@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._core.results import WrongOp
+from tflite_testing._core.findings import WrongOp
 from tflite_testing._diagnose import wording
 from tflite_testing._diagnose.distance import BEYOND_ROUNDING, ROUND_OFF, UNRELATED, noise_ratio, relative_error
 from tflite_testing._diagnose.pairing import Pairing

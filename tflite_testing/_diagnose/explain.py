@@ -40,7 +40,7 @@ class Explainer:
     def mismatch(self, check: Check, plan: FixedPlan) -> tuple[Check, Diagnosis | None]:
         """`plan` ends with the failing call. The new check's outputs say what TensorFlow's own noise makes of them."""
         call, source, outputs = plan.episode[-1], check.reference.source, check.judgement.outputs
-        wrong = [output for output in outputs if output.verdict == "mismatch" and output.signature == call.signature]
+        wrong = [output for output in check.judgement.wrong_outputs() if output.signature == call.signature]
         if source is not None:
             expected, actual = check.reference.expected(call) or {}, check.recording.outputs(call) or {}
             nudge = any(output.rule in ("float", "tolerance") for output in wrong)
@@ -72,8 +72,7 @@ class Explainer:
         if check.recording.failure or check.audit_fault:
             found = untried.audit_fault(check, check.audit_fault) if check.audit_fault else untried.failure(check)
             return [Rung((found.op.layer,))] if found.op else []
-        outputs = check.judgement.outputs
-        wrong = [one for one in outputs if call and one.verdict == "mismatch" and one.signature == call.signature]
+        wrong = [one for one in check.judgement.wrong_outputs() if call and one.signature == call.signature]
         if call is None or not wrong or check.in_float:
             return []
         lead, graph = self._lead(check, check.reference.plan.up_to(call), wrong)
@@ -130,7 +129,7 @@ def locate_wiring(session: Session, check: Check, float_form: Flatbuffer) -> tup
     """For the audit, whose `check` of a model in float has failed. It needs no TensorFlow."""
     call = check.judgement.failing_call()
     assert call is not None
-    wrong = [one for one in check.judgement.outputs if one.verdict == "mismatch" and one.signature == call.signature]
+    wrong = [one for one in check.judgement.wrong_outputs() if one.signature == call.signature]
     case = failing_case(check, check.reference.plan.up_to(call), wrong)
     lead = diagnose(case, session, Originals(None, lambda: float_form))
     return lead.diagnosis, lead.tensor, lead.distance

@@ -5,7 +5,7 @@ from dataclasses import replace
 from operator import methodcaller
 from typing import Any
 
-from tflite_testing._core.errors import Crash, Killed, ModelError, RequestError
+from tflite_testing._core.errors import ConversionFailed, Crash, Killed, ModelError, RequestError
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._devices.table import side_of
 from tflite_testing._frameworks.table import OpenSource
@@ -13,6 +13,7 @@ from tflite_testing._known_bugs.catalogue import FAULTS, faults_in
 from tflite_testing._known_bugs.fault import Sighting
 from tflite_testing._known_bugs.terms import FileTerms
 from tflite_testing._options.modes import BUILTIN
+from tflite_testing._run.running import error_text
 from tflite_testing._run.session import Check, Session
 from tflite_testing._workers.child import WorkerError
 
@@ -23,8 +24,9 @@ def with_known_fault(found: Diagnosis, check: Check, session: Session, source: O
     subgraph = found.op.subgraph if found.op else 0
     ops = [op for op in model.ops(subgraph) if op.index in ((found.op.index,) if found.op else found.suspects)]
     device = check.device.name if found.cause == side_of(check.device) else BUILTIN
-    message = "\n".join(one.message for one in ([failure] if failure else check.judgement.findings()))
-    sighting = Sighting("run" if failure else "mismatch", device, message)
+    sighting = Sighting("mismatch", device, findings=check.judgement.findings())
+    if failure:
+        sighting = Sighting("run", device, error_text(failure), is_crash=bool(failure.find("run_crash")))
     names = faults_in(sighting, FileTerms(model, subgraph).results(ops))
     if source and (found.cause == "conversion" or (failure and ops)):
         layers = [found.op.layer] if found.op else []
@@ -32,9 +34,9 @@ def with_known_fault(found: Diagnosis, check: Check, session: Session, source: O
     return replace(found, lines=(*found.lines, *_lines(names[0])), known_fault=names[0]) if names else found
 
 
-def behind_conversion_error(message: str, session: Session, source: OpenSource) -> list[str]:
+def behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[str]:
     """The lines that name the known fault, if there is one."""
-    sighting = Sighting("convert", BUILTIN, message)
+    sighting = Sighting("convert", BUILTIN, failure.message, failure.crashed)
     is_worth_loading = any(fault.could_cause(sighting) for fault in FAULTS.values())
     names = _in_source(session, source, sighting) if is_worth_loading else []
     return _lines(names[0]) if names else []

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._core.results import Diagnosis, LayerNoise, WrongOp
+from tflite_testing._core.findings import WrongOp
+from tflite_testing._core.results import Diagnosis, LayerNoise
 from tflite_testing._diagnose import wording
 from tflite_testing._diagnose.case import FailingCase, Lead
 from tflite_testing._diagnose.distance import decibels

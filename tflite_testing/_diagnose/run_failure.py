@@ -22,7 +22,7 @@ from tflite_testing._diagnose import wording
 from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph
 from tflite_testing._diagnose.inquiry import Inquiry, Originals
 from tflite_testing._diagnose.investigation import Investigation
-from tflite_testing._run.running import HANG_SECONDS, Recording
+from tflite_testing._run.running import HANG_SECONDS, Recording, error_text
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.cutting import PART, Cutter
 from tflite_testing._tflite.flatbuffer import Op
@@ -39,7 +39,7 @@ def diagnose_failure(case: FailingCase, recording: Recording, session: Session, 
     assert recording.failure is not None
     inquiry = _Failure(case, session, originals)
     try:
-        return inquiry.diagnosis(recording.failure.message, recording.hung)
+        return inquiry.diagnosis(error_text(recording.failure), recording.hung)
     except Exception as error:  # Whatever goes wrong here, the verdict stands.
         return inquiry.cannot_tell(error)
 

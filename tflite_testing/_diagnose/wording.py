@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tflite_testing._core.results import Cause, Diagnosis, WrongOp
+from tflite_testing._core.findings import WrongOp
+from tflite_testing._core.results import Cause, Diagnosis
 from tflite_testing._core.tensors import format_shape
 from tflite_testing._tflite.flatbuffer import Op
 

@@ -21,7 +21,8 @@ _WRAPPERS = ("QUANTIZE", "DEQUANTIZE")
 
 def name_of(session: Session, failure: FailingSpecimen, device: Device) -> str:
     """A known fault's name, or else one that is made of where and how it fails, and of its error or its ops."""
-    sighting, graph = Sighting(failure.symptom.kind, device.name, failure.symptom.message), failure.specimen
+    symptom, graph = failure.symptom, failure.specimen
+    sighting = Sighting(symptom.kind, device.name, symptom.error, symptom.is_crash, symptom.findings)
     assert isinstance(graph, GraphSpecimen)
     assert failure.graph is not None
     # Without its last op it passes, so a pattern that ends before that is not the cause, unless an error names it.
@@ -54,16 +55,16 @@ def _suspects(failure: FailingSpecimen, terms: FileTerms, op_count: int) -> list
     """One op of the source may be several in the file."""
     if failure.check and (fault := failure.check.audit_fault) and fault.part == "kernel":
         return terms.results([fault.op])
-    named = [op for op in terms.ops if op_count == 1 or f"({op.code.name}) failed" in failure.symptom.message]
+    named = [op for op in terms.ops if op_count == 1 or f"({op.code.name}) failed" in failure.symptom.error]
     return terms.last_results() + terms.results(named)
 
 
 def _particulars(failure: FailingSpecimen, graph: GraphSpecimen, sighting: Sighting, is_in_kernels: bool) -> list[str]:
     if sighting.symptom in ("convert", "run") and not sighting.is_crash:
         gist = re.sub(
-            r"^.* could not \w+ the model:?|\((on|while) [^()]*\)\.$|\S+\.(cc|h):\d+",
+            r"^.* could not \w+ the model:?|\S+\.(cc|h):\d+",
             "",
-            sighting.message.splitlines()[0],
+            sighting.error.splitlines()[0],
         )
         ops = re.findall(r"'tfl?\.(\w+)' op|\(([A-Z][A-Z_\d]+)\) failed", gist)
         words = [word for word in dict.fromkeys(re.findall(r"\w{3,}", gist)) if word in failure.symptom.marks]

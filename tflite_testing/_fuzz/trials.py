@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tflite_testing._audit.auditor import Auditor
+from tflite_testing._check.pipeline import Pipeline
 from tflite_testing._compare.thresholds import NUDGE
 from tflite_testing._compare.values import structure_difference
 from tflite_testing._core.errors import ConversionFailed, Crash
@@ -19,8 +19,9 @@ from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.binding import bind
 from tflite_testing._reference.reference import ReferenceInHand
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check, Session
-from tflite_testing._shrink.symptom import of_error, symptom_of
+from tflite_testing._shrink.symptom import of_conversion, symptom_of
 from tflite_testing._shrink.trial import FailingSpecimen, calibration_of, source_of
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded
@@ -37,7 +38,9 @@ def prepare(session: Session, graphs: Sequence[DrawnGraph]) -> list[Prepared | N
     except (ConversionFailed, Crash) as error:
         if half := len(graphs) // 2:
             return [*prepare(session, graphs[:half]), *prepare(session, graphs[half:])]
-        failure = error if isinstance(error, ConversionFailed) else ConversionFailed(f"The converter {error}.")
+        failure = (
+            error if isinstance(error, ConversionFailed) else ConversionFailed(f"The converter {error}.", crashed=True)
+        )
     with contextlib.suppress(Crash):  # It is TensorFlow that crashes.
         return session.worker().call(_prepared, graphs, failure, timeout=CONVERTING_SECONDS)
     return [None]
@@ -69,16 +72,14 @@ class GraphTrial:
         if self._prepared.model is None:
             return "flex"
         if isinstance(form := self._form(conversion), ConversionFailed):
-            return FailingSpecimen(self.graph, of_error("convert", form.message), conversion, self._prepared.graph_def)
-        check = self._session.check(form.model, form.reference, device)
+            return FailingSpecimen(self.graph, of_conversion(form), conversion, self._prepared.graph_def)
+        check = form.pipeline.check(form.model, form.reference, device)
         if _is_refused(check):
             return "refused"
         self.kernels.update(code.name for code in form.model.op_codes)
-        if form.auditor and not check.recording.failure:
-            check = form.auditor.audited(check, VerdictOptions())
         if symptom := symptom_of(_without_coarse_outputs(check)):
             # Rounding changes how many values such an op gives, and a later one may then be right to refuse them.
-            if form.auditor and _shapes_follow_values(form.model) and "failed to prepare" in symptom.message:
+            if is_rounded(form.model) and _shapes_follow_values(form.model) and "failed to prepare" in symptom.error:
                 return "ill_conditioned"
             return FailingSpecimen(self.graph, symptom, conversion, self._prepared.graph_def, form.model, check=check)
         is_noisy = any(one.excused_values or one.verdict == "mismatch" for one in check.judgement.outputs)
@@ -98,27 +99,25 @@ class GraphTrial:
         if isinstance(prepared.model, ConversionFailed):
             raise prepared.model
         source, model = source_of(self.graph, prepared.graph_def), Flatbuffer(prepared.model)
-        auditor = None
+        in_float, rules = model, VerdictOptions(audit=bool(conversion.quantization))
+        pipeline = Pipeline(self._session, ReferenceRequest(source.options), rules, lambda _: in_float, thins=False)
         if conversion.quantization:
-            inputs, in_float = calibration_of(self.graph, conversion, self._folder), model
+            inputs = calibration_of(self.graph, conversion, self._folder)
             model = Flatbuffer.read(self._session.convert(source, conversion, inputs).model)
-            auditor = (
-                Auditor(self._session, model, in_float, ReferenceRequest(source.options)) if is_rounded(model) else None
-            )
         answers = prepared.answers[self.graph.calls[0]]
         outputs = {name: TensorSpec(name, value.dtype.name, None) for name, value in answers.items()}
         signature = Signature(DEFAULT_SIGNATURE, self.graph.input_specs(), outputs)
         binding = bind({DEFAULT_SIGNATURE: signature}, model.signatures())
         if not binding.runnable:
-            raise ConversionFailed(binding.differences[0].message)
-        return _Form(model, ReferenceInHand(source, self.graph.plan(), prepared.answers, binding), auditor)
+            raise ConversionFailed(describe(binding.differences[0].fact))
+        return _Form(model, ReferenceInHand(source, self.graph.plan(), prepared.answers, binding), pipeline)
 
 
 @dataclass(frozen=True)
 class _Form:
     model: Flatbuffer
     reference: ReferenceInHand
-    auditor: Auditor | None
+    pipeline: Pipeline
 
 
 def _is_refused(check: Check) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tflite_testing._core.findings import Finding
 from tflite_testing._known_bugs.terms import Term
 from tflite_testing._options.modes import BUILTIN
 
 CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
-_CRASH = re.compile("The (interpreter|converter) (was killed|ended its process|gave no answer)")
+_LAST_DIGITS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,23 @@ class Sighting:
 
     kind: str
     device: str
-    message: str
+    error: str = ""  # What the converter or the runtime said.
+    is_crash: bool = False
+    findings: tuple[Finding, ...] = ()
 
-    @property
-    def is_crash(self) -> bool:
-        return bool(_CRASH.match(self.message))
+    def expected(self, *values: str) -> bool:
+        """Tells whether the reference's side of an output's worst value starts like one of these."""
+        return any(value.lower().startswith(values) for value in self._figures("worst_value", "expected"))
+
+    def got(self, *values: str) -> bool:
+        """Tells the same of the model's side."""
+        return any(value.lower().startswith(values) for value in self._figures("worst_value", "actual"))
+
+    def is_in_last_digits(self) -> bool:
+        return any(error < _LAST_DIGITS for error in self._figures("past_tolerance", "error"))
+
+    def _figures(self, fact: str, figure: str) -> list[Any]:
+        return [found[figure] for finding in self.findings if (found := finding.find(fact))]
 
     @property
     def symptom(self) -> str:
@@ -41,8 +54,8 @@ class Fault:
       symptoms: Any of convert, run, crash and mismatch, between `|`.
       release: The one in which it was seen. It stays known in others, until someone sees that it has gone.
       only_on: The devices that have it, between `|`, if builtin kernels do not.
-      error: A regular expression that its message holds, if it fails to convert or to run.
-      values: The same for a mismatch, if only some values show it.
+      error: A regular expression for what the converter or the runtime says, if it fails to convert or to run.
+      values: Tells whether a mismatch has the values that show it, if only some do.
       is_slight: It loses digits, and so may show only where a later op magnifies that.
     """
 
@@ -57,14 +70,14 @@ class Fault:
     symptoms: str = "mismatch"
     only_on: str = ""
     error: str = ""
-    values: str = ""
+    values: Callable[[Sighting], bool] = lambda _: True
     is_slight: bool = False
 
     def could_cause(self, sighting: Sighting) -> bool:
         is_there = sighting.device in (self.only_on or BUILTIN).split("|")
         is_wrong_value = sighting.symptom in ("mismatch", "crash")
-        has_words = re.search(self.values if is_wrong_value else self.error, sighting.message)
-        return sighting.symptom in self.symptoms.split("|") and is_there and bool(has_words)
+        fits = self.values(sighting) if is_wrong_value else re.search(self.error, sighting.error)
+        return sighting.symptom in self.symptoms.split("|") and is_there and bool(fits)
 
     def is_in(self, terms: Iterable[Term]) -> bool:
         return any((term.is_a(self.ops) or not self.ops) and self.holds(term) for term in terms)

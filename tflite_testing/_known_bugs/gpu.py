@@ -113,7 +113,7 @@ FAULTS = [
         "Use a multiple of 4 channels.",
         "FULLY_CONNECTED BATCH_MATMUL CONV_2D TRANSPOSE_CONV SUM MEAN REDUCE_PROD SOFTMAX",
         lambda t: any(map(_is_a_quotient, t.operands)),
-        values="got (nan|-?inf)",
+        values=lambda seen: seen.got("nan", "inf", "-inf"),
         **_GPU,
     ),
     Fault(

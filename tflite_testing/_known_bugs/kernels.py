@@ -83,7 +83,7 @@ FAULTS = [
         "Run under XNNPACK, or keep zeros out of the divisor.",
         "DIV",
         release=RUNTIME,
-        values="expected -?inf",
+        values=lambda seen: seen.expected("inf", "-inf"),
     ),
     Fault(
         "floor-division-by-zero",
@@ -207,7 +207,7 @@ FAULTS = [
         "EXP",
         release=RUNTIME,
         only_on=XNNPACK,
-        values="(?i)expected nan",
+        values=lambda seen: seen.expected("nan"),
     ),
     Fault(
         "xnnpack-exp-overflows-early",
@@ -216,7 +216,7 @@ FAULTS = [
         "Clamp its operand to 88.",
         "EXP Softplus",
         release=RUNTIME,
-        values="got inf",
+        values=lambda seen: seen.got("inf"),
         only_on=XNNPACK,
     ),
     Fault(
@@ -227,6 +227,6 @@ FAULTS = [
         "LOG",
         release=RUNTIME,
         only_on=XNNPACK,
-        values="expected inf",
+        values=lambda seen: seen.expected("inf"),
     ),
 ]

@@ -1,9 +1,8 @@
 """Faults of the converter in how it writes one op of the source, and one of TensorFlow itself."""
 
-from tflite_testing._known_bugs.fault import CONVERTER, Fault
+from tflite_testing._known_bugs.fault import CONVERTER, Fault, Sighting
 from tflite_testing._known_bugs.terms import Term
 
-_LAST_DIGITS = r"worst error [\d.]+e-(0[7-9]|[1-9]\d)"
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel"
 
 
@@ -41,7 +40,7 @@ FAULTS = [
         "Take x itself where it is small, with tf.where.",
         "Expm1",
         release=CONVERTER,
-        values=_LAST_DIGITS,
+        values=Sighting.is_in_last_digits,
         is_slight=True,
     ),
     Fault(
@@ -51,7 +50,7 @@ FAULTS = [
         "Take x itself where it is small, with tf.where.",
         "Log1p",
         release=CONVERTER,
-        values=_LAST_DIGITS,
+        values=Sighting.is_in_last_digits,
         is_slight=True,
     ),
     Fault(
@@ -62,7 +61,7 @@ FAULTS = [
         "Above 20, take x itself, and below -10 take exp(x), with tf.where.",
         "Softplus",
         release=CONVERTER,
-        values=rf"{_LAST_DIGITS}|got (inf|88\.72)",
+        values=lambda seen: seen.is_in_last_digits() or seen.got("inf", "88.72"),
         is_slight=True,
     ),
     Fault(

@@ -1,15 +1,16 @@
-"""Checks and audits models as one request says: the tested model, and other conversions of its source."""
+"""Gives the pipeline and the diagnosis what only a model test has: a source to convert again."""
 
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from tflite_testing._check.pipeline import Pipeline
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._convert.facts import ConversionFacts
 from tflite_testing._core.errors import ConversionFailed, Crash, DeviceUnavailable, Killed, ModelError, RequestError
 from tflite_testing._core.results import Diagnosis, LayerError
 from tflite_testing._devices.protocol import Device
 from tflite_testing._frameworks.table import OpenSource
-from tflite_testing._modeltest.request import ModelTestRequest
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.session import Check, Session
@@ -18,7 +19,6 @@ from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._workers.child import WorkerError
 
 if TYPE_CHECKING:
-    from tflite_testing._audit.auditor import Auditor
     from tflite_testing._diagnose.explain import Explainer
 
 
@@ -31,7 +31,7 @@ class TestedModel(NamedTuple):
 
 
 class Checker:
-    """A passing float test has no use for the audit or the diagnosis, so they are imported late.
+    """A passing test has no use for the diagnosis, so that is imported late.
 
     A workaround is offered only if `passes_every_gate` confirms it.
     """
@@ -54,34 +54,10 @@ class Checker:
                 "labels, or give pictures in a folder for each class."
             )
         self._form: Flatbuffer | str | None = None
-        self._auditor: tuple[Flatbuffer, Auditor] | None = None
+        self.pipeline = Pipeline(session, request.reference, request.verdict, self._float_form, self._locate_wiring)
 
     def check(self, model: Flatbuffer, device: Device, reference: Reference | None = None) -> Check:
-        verdict, reference = self._request.verdict, reference or self._reference
-        if device.on_host:
-            check = self._session.check(model, reference, device, verdict)
-        else:
-            from tflite_testing._check.on_device import check_on_device
-
-            check = check_on_device(self._request, self._session, model, reference, device)
-        check = self._with_accuracy(check)
-        if not verdict.audit or (check.recording.failure and not check.recording.calls) or not is_rounded(model):
-            return check
-        from tflite_testing._audit.auditor import Auditor
-
-        if self._auditor is None or self._auditor[0] is not model:
-            form = self._float_form(model)
-            if isinstance(form, Flatbuffer) and model.has_bytes_of(form.content):
-                form = "there is no other form of the model to hold them to"
-            self._auditor = model, Auditor(self._session, model, form, self._request.reference)
-        return self._auditor[1].audited(check, verdict, self._locate_wiring)
-
-    def _with_accuracy(self, check: Check) -> Check:
-        if not check.reference.plan.labels:
-            return check
-        from tflite_testing._check.accuracy import with_accuracy
-
-        return with_accuracy(check, self._request.verdict.accuracy, self._request.reference.run.labels)
+        return self.pipeline.check(model, reference or self._reference, device)
 
     def errors_by_layer(self, check: Check) -> tuple[LayerError, ...]:
         """If an audit has needed the float form already."""

@@ -3,17 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tflite_testing._check.verdict import excuses
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._core.files import not_saved
-from tflite_testing._core.results import Diagnosis, Finding, Result, RunResult
+from tflite_testing._core.findings import Fact, Finding
+from tflite_testing._core.results import Diagnosis, Result, RunResult
 from tflite_testing._modeltest.checker import Checker
 from tflite_testing._modeltest.replay import save_failing_sample
-from tflite_testing._modeltest.request import ModelTestRequest
 from tflite_testing._run.session import Check
 
 # These lie in the file, so a further device that shows the same findings needs no search of its own.
 _SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
-_REAL_DATA = "The saved failing sample holds your real data. Check before you share it."
 
 
 def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
@@ -23,10 +22,11 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
     try:
         replay = save_failing_sample(request, check, plan) if plan else None
         if plan and any(saved.kind == "recorded" for saved in plan.episode):
-            check = replace(check, notes=(*check.notes, _REAL_DATA))
+            check = replace(check, notes=(*check.notes, Fact("failing_sample_is_real")))
     except OSError as error:
         replay, check = None, replace(check, notes=(*check.notes, not_saved("The failing sample", error)))
-    news = [finding for finding in check.judgement.findings() if not excuses(so_far.expected_failure, finding)]
+    expected = so_far.expected_failure
+    news = [finding for finding in check.judgement.findings() if not (expected and expected.covers(finding))]
     if not request.results.diagnose or not news:
         return replace(check.result(), replay=replay)
     for earlier in so_far.runs:

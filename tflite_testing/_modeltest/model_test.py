@@ -1,28 +1,35 @@
 """A model test from end to end: get the model and its reference, check it on each device, and reach a verdict."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tflite_testing import __version__
-from tflite_testing._check.baseline import BaselineGate
-from tflite_testing._check.verdict import decide, with_bounds_checked, with_full_names
+from tflite_testing._check.bounds import with_full_names
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._convert.facts import ConversionFacts
 from tflite_testing._convert.status import read_status
 from tflite_testing._core.errors import ConversionFailed, ModelError
 from tflite_testing._core.files import not_saved, write_text
-from tflite_testing._core.results import Finding, Result
+from tflite_testing._core.findings import Fact, Finding, Statement
+from tflite_testing._core.results import ModelInfo, Result, SampleInfo
 from tflite_testing._devices.table import find_devices
 from tflite_testing._frameworks.table import OpenSource
-from tflite_testing._modeltest.calibration_caveats import calibration_caveats
 from tflite_testing._modeltest.checker import Checker, TestedModel
-from tflite_testing._modeltest.notes import audit_notes, caveats, drawn_ranges, quantized_ends, unverified_outputs
-from tflite_testing._modeltest.own_files import conversion_log_path
-from tflite_testing._modeltest.replay import dropping_earlier_evidence
-from tflite_testing._modeltest.request import ModelTestRequest
-from tflite_testing._modeltest.worst_samples import with_sample_sources
+from tflite_testing._modeltest.notes import (
+    audit_notes,
+    calibration_caveats,
+    drawn_ranges,
+    quantized_ends,
+    sample_notes,
+    unverified_outputs,
+    with_sample_sources,
+)
+from tflite_testing._modeltest.replay import conversion_log_path, dropping_earlier_evidence
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import ResultOptions, TargetOptions
 from tflite_testing._reference.binding import missing_signature
@@ -32,7 +39,8 @@ from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import count_kernels
 
-_OWN_REFERENCE = "the model is compared with itself on builtin kernels, which says nothing about its conversion"
+if TYPE_CHECKING:
+    from tflite_testing._check.baseline import BaselineGate
 
 
 def run_model_test(request: ModelTestRequest, session: Session, converted: TestedModel | None = None) -> Result:
@@ -48,7 +56,7 @@ def run_model_test(request: ModelTestRequest, session: Session, converted: Teste
         mode=request.conversion.mode.label,
         expected_failure=request.results.expected_failure,
         versions={"rules_tflite": __version__, "numpy": np.__version__},
-        seed=request.reference.inputs.seed,
+        samples=SampleInfo(request.reference.inputs.seed),
     )
     with dropping_earlier_evidence(request):
         result = _ModelTest(request, session, follows_up=converted is None).run(result, converted)
@@ -69,17 +77,13 @@ def _shrink_line(request: ModelTestRequest, result: Result) -> str | None:
 
 def obtain_model(request: ModelTestRequest, session: Session) -> TestedModel:
     """Reads the given model, or converts the source."""
-    build, mode = request.build, request.conversion.mode
+    build = request.build
     if (given := request.reference.models.tflite_model) is None:
         source = OpenSource(request.reference.source)
         conversion = session.convert(source, request.conversion, request.reference.inputs)
         return TestedModel(Flatbuffer.read(conversion.model), source, conversion.facts)
     facts = read_status(build.conversion_status) if build.conversion_status else ConversionFacts()
-    model = Flatbuffer.read(given)
-    if mode.name and build.default_mode_model and model.has_bytes_of(build.default_mode_model):
-        note = f"The mode {mode.label} changed nothing: these are the default mode's bytes."
-        facts = replace(facts, notes=(*facts.notes, note))
-    return TestedModel(model, None, facts)
+    return TestedModel(Flatbuffer.read(given), None, facts)
 
 
 class _ModelTest:
@@ -89,34 +93,41 @@ class _ModelTest:
         self._request, self._session, self._devices = request, session, find_devices(request.reference.device)
         if request.results.report_dir:  # So that a wrong folder is refused before the work, not after it.
             request.results.report_dir.mkdir(parents=True, exist_ok=True)
-        self._baseline = BaselineGate(request, session)
+        self._baseline: BaselineGate | None = None
+        if request.results.baseline:
+            from tflite_testing._check import baseline
+
+            self._baseline = baseline.BaselineGate(request, session)
 
     def run(self, result: Result, converted: TestedModel | None) -> Result:
         result = self._with_findings(result, converted)
-        return self._baseline.record(replace(result, verdict=decide(result)))
+        return self._baseline.record(result) if self._baseline else result
 
     def _with_findings(self, result: Result, converted: TestedModel | None) -> Result:
         request, asked = self._request, self._request.reference
         try:
             model, source, facts = converted or obtain_model(request, self._session)
         except ConversionFailed as failure:
-            message = "\n".join([failure.message, *self._known_fault(failure)]) + self._keep_log(failure)
-            return replace(result, findings=(Finding("convert", message),))
-        kernels, quantized_kernels = count_kernels(model)
-        result = replace(result, kernels=kernels, quantized_kernels=quantized_kernels, notes=facts.notes)
-        result = replace(result, model_bytes=len(model.content), quantized_ends=quantized_ends(model))
+            known_bug, log = self._known_fault(failure), self._keep_log(failure)
+            failed = Fact("conversion_failed", error=failure.message, known_bug=known_bug, log=log)
+            return replace(result, findings=(Finding("convert", "convert", failed),))
+        result = replace(result, notes=facts.notes)
+        mode, default = request.conversion.mode, request.build.default_mode_model
+        if mode.name and default and model.has_bytes_of(default):
+            result = replace(result, notes=(*result.notes, Fact("mode_changed_nothing", mode=mode.label)))
+        result = replace(result, model_info=ModelInfo(len(model.content), *count_kernels(model), quantized_ends(model)))
         try:
             ignored, cache = request.verdict.ignore_outputs, request.build.reference_cache
             reference = open_reference(self._session.worker(), asked, model, source, ignored, cache)
         except UnrunnableReference as error:
             if not model.has_bytes_of(asked.models.reference_tflite_model or b""):
                 raise
-            return replace(result, findings=(Finding("run", str(error)),))  # The model is its own reference.
-        except ModelError as finding:  # The source is saved in a way that no conversion survives.
-            return replace(result, findings=(Finding(finding.kind, finding.message),))
+            return replace(result, findings=(Finding("run", "run", str(error)),))  # The model is its own reference.
+        except ModelError as finding:  # It is random, or saved in a way that no conversion survives.
+            return replace(result, findings=(Finding(finding.kind, "reference", finding.message),))
         binding = reference.binding
         if asked.models.tflite_model is not None and asked.models.reference_tflite_model == asked.models.tflite_model:
-            result = replace(result, caveats=(_OWN_REFERENCE,))
+            result = replace(result, caveats=(Fact("compared_with_itself"),))
         result = replace(
             result,
             versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
@@ -131,11 +142,13 @@ class _ModelTest:
             return replace(result, notes=notes, findings=tuple(dict.fromkeys(findings)))
         result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
         checker = Checker(request, self._session, reference, source, self._passes_every_gate)
+        pipeline = replace(checker.pipeline, baseline=self._baseline, expected=result.expected_failure)
         for device in self._devices:
-            check = checker.check(model, device)
+            check = pipeline.check(model, reference, device)
             if not result.runs:  # The same for every device.
-                plan, notes = reference.plan, (*result.notes, *caveats(check.judgement, reference, asked.run))
-                result = replace(result, samples=plan.count_samples(), ranges=drawn_ranges(plan), notes=notes)
+                plan, notes = reference.plan, (*result.notes, *sample_notes(check.judgement, reference, asked.run))
+                samples = SampleInfo(asked.inputs.seed, plan.count_samples(), drawn_ranges(plan))
+                result = replace(result, samples=samples, notes=notes)
             result = self._with_check(result, check, checker)
         on_calibration = calibration_caveats(facts, asked.inputs.calibration_data, reference.plan, result.runs)
         unverified = () if result.all_findings() else unverified_outputs(result.runs)
@@ -153,40 +166,36 @@ class _ModelTest:
         blank = Result(name="", model="", reference="", mode="")
         return all(_ModelTest(one, self._session, follows_up=False).run(blank, converted).passed for one in requests)
 
-    def _known_fault(self, failure: ConversionFailed) -> list[str]:
+    def _known_fault(self, failure: ConversionFailed) -> Sequence[Statement]:
         """A failure that is expected is not looked into."""
         from tflite_testing._diagnose.known_bugs import behind_conversion_error
 
         results, source = self._request.results, self._request.reference.source
         if not results.diagnose or results.expected_failure or source.tensorflow_model is None:
             return []
-        return behind_conversion_error(failure.message, self._session, OpenSource(source))
+        return behind_conversion_error(failure, self._session, OpenSource(source))
 
-    def _keep_log(self, failure: ConversionFailed) -> str:
-        """Saves the converter's whole log, and gives the sentence that says where."""
+    def _keep_log(self, failure: ConversionFailed) -> Statement:
+        """Saves the converter's whole log, and says where."""
         build, path = self._request.build, conversion_log_path(self._request)
         try:
             write_text(path, build.conversion_log.read_text(errors="replace") if build.conversion_log else failure.log)
         except OSError as error:
-            return f"\n{not_saved('The whole log', error)}"
-        place = f"{path.name}, among the test's outputs in bazel-testlogs" if build.test_label else path
-        return f"\nThe whole log is in {place}"
+            return not_saved("The whole log", error)
+        in_outputs = bool(build.test_label)
+        return Fact("log_saved", path=path.name if in_outputs else str(path), in_test_outputs=in_outputs)
 
     def _with_check(self, result: Result, check: Check, checker: Checker) -> Result:
         findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.judgement.vacuous])]))
-        against_baseline = self._baseline.apply(check)
-        gated = with_bounds_checked(
-            against_baseline.check, result.expected_failure, self._request.verdict.accuracy, against_baseline.holds
-        )
-        run = gated.result()
-        if gated.judgement.findings() and self._follows_up:
+        run = check.result()
+        if check.judgement.findings() and self._follows_up:
             from tflite_testing._modeltest.follow_up import follow_up  # A passing test has no use for it.
 
-            run = follow_up(self._request, gated, checker, result)
+            run = follow_up(self._request, check, checker, result)
         if self._request.results.report_dir:  # Only the reports show these.
             run = replace(run, outputs=tuple(with_sample_sources(one, check.reference.plan) for one in run.outputs))
-            if gated.passed and not any(one.error_by_layer for one in result.runs):
+            if check.passed and not any(one.error_by_layer for one in result.runs):
                 run = replace(run, error_by_layer=checker.errors_by_layer(check))
-        run = replace(run, notes=(*run.notes, *against_baseline.notes, *audit_notes(check, run.diagnosis)))
+        run = replace(run, notes=(*run.notes, *audit_notes(check, run.diagnosis)))
         versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
         return replace(result, findings=findings, runs=(*result.runs, run), versions=versions)

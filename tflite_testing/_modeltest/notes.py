@@ -1,23 +1,27 @@
-"""What a reader must know to weigh a verdict."""
+"""What a reader must know to weigh a verdict: notes on the samples and the audit, and caveats."""
 
+import functools
+import hashlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from tflite_testing._core.prose import first_few
-from tflite_testing._core.results import Diagnosis, RunResult
-from tflite_testing._core.tensors import format_shape
+from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._core.calls import Call
+from tflite_testing._core.files import files_below
+from tflite_testing._core.findings import Fact, Statement
+from tflite_testing._core.results import Diagnosis, OutputResult, RunResult, SampleError
+from tflite_testing._inputs.pictures import thumbnail
 from tflite_testing._inputs.plan import Plan
 from tflite_testing._inputs.synthetic import takes_nonfinite
 from tflite_testing._options.table import RunOptions
 from tflite_testing._reference.reference import Reference
-from tflite_testing._run.judging import REAL_SAMPLES, Judgement
+from tflite_testing._run.judging import Judgement
 from tflite_testing._run.session import Check
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _NOTABLE_NAN_SHARE = 0.1
-_ROUNDING_ALONE = (
-    "Rounding alone, with each tensor's clipping to its range, does this: "
-    "the constants, the wiring and the ops are right."
-)
 
 
 def drawn_ranges(plan: Plan) -> dict[str, str]:
@@ -31,100 +35,141 @@ def drawn_ranges(plan: Plan) -> dict[str, str]:
     return ranges
 
 
-def quantized_ends(model: Flatbuffer) -> dict[str, str]:
+def quantized_ends(model: Flatbuffer) -> dict[str, Statement]:
     """What an app must know to feed and read the model."""
-    signatures, found = model.signatures(), {}
+    signatures, found = model.signatures(), dict[str, Statement]()
     for key, signature in signatures.items():
         for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
             for name, spec in specs.items():
                 if grid := spec.quantization:
-                    text = f"{spec.describe()}, scale {grid.scale:.7g}, zero point {grid.zero_point}"
+                    text = Fact("quantized_end", type=spec.describe(), scale=grid.scale, zero_point=grid.zero_point)
                     found[f"{side} {f'{key}/' * (len(signatures) > 1)}{name}"] = text
     return found
 
 
-def caveats(judgement: Judgement, reference: Reference, run: RunOptions) -> list[str]:
+def sample_notes(judgement: Judgement, reference: Reference, run: RunOptions) -> list[Statement]:
     plan = reference.plan
     notes = list(_on_real_samples(plan))
     judged = [one for one in judgement.criteria.values() if one.profile is not None]
     constant = dict.fromkeys(one.blank.name for one in judged if one.unchecked)
     if constant and not judgement.vacuous and plan.samples:
-        notes.append(f"Unchecked, since the reference stayed constant: {', '.join(constant)}. {REAL_SAMPLES}.")
+        notes.append(Fact("constant_outputs", outputs=list(constant)))
     notes += [
-        f"{one.profile.nans / one.profile.values:.0%} of the reference's values of {one.blank.name} are NaN, and check "
-        "little. Keep the inputs where the model is defined, with input_ranges."
+        Fact("many_nans", output=one.blank.name, share=one.profile.nans / one.profile.values)
         for one in judged
         if one.profile is not None and one.profile.nans > _NOTABLE_NAN_SHARE * one.profile.values
     ]
     if random := [one.blank.name for one in judged if one.numerics.random]:
-        notes.append(
-            f"Judged on first calls alone, since LiteRT goes on with other random numbers: {', '.join(random)}."
-        )
+        notes.append(Fact("random_outputs", outputs=random))
     if depth := max((call.depth for call in next(plan.episodes(), []) if reference.makes(call)), default=0):
-        notes.append(f"The reference keeps state, so one interpreter was called {depth + 1} times in a row.")
+        notes.append(Fact("long_call_sequence", calls=depth + 1))
     notes += _miscalibrations(reference)
     synthetic = [samples for samples in plan.samples.values() if samples.recorded is None]
     if synthetic and any(one.numerics.quantization for one in judged):
-        notes.append("This is a quantized verdict on synthetic inputs. Real ones (input_data) would say more.")
+        notes.append(Fact("quantized_on_synthetic_inputs"))
     kinds = [kind for kind in run.input_kinds if kind != "random"]
     if kinds and any(one.numerics.calibrated for one in judged):
-        notes.append(
-            f"Integer activations saturate by design, so {' and '.join(kinds)} samples were "
-            "checked only for NaN and inf."
-        )
+        notes.append(Fact("edge_cases_saturate", kinds=kinds))
     ranges = [given for samples in plan.samples.values() for given in samples.ranges.values()]
     if "nonfinite" in kinds and plan.samples and not any(map(takes_nonfinite, ranges)):
-        notes.append("No nonfinite sample was drawn: the model has no float input without a range.")
+        notes.append(Fact("no_nonfinite_sample"))
     for samples in (samples for samples in synthetic if len(samples.shapes) > 1 and run.step_count == 1):
         dynamic = [name for name in samples.ranges if len({shapes[name] for shapes in samples.shapes}) > 1]
-        tried = "; ".join(
-            f"{name} {' '.join(format_shape(shapes[name]) for shapes in samples.shapes[:6])}" for name in dynamic
-        )
-        notes.append(f"Shapes: {tried}{' and more' if len(samples.shapes) > 6 else ''}.")
+        tried = [(name, [shapes[name] for shapes in samples.shapes]) for name in dynamic]
+        notes.append(Fact("shapes_tried", inputs=tried, count=len(samples.shapes)))
     return list(dict.fromkeys(notes))
 
 
-def _on_real_samples(plan: Plan) -> Iterator[str]:
+def _on_real_samples(plan: Plan) -> Iterator[Statement]:
     if plan.recorded is None:
         return
     yield from filter(None, [plan.recorded.note])
     yield from plan.recorded.file_notes()
     if names := list(plan.recorded.left_out):
-        hint = " If one holds the true answers, name it as labels." * (not plan.labels)
-        yield f"These arrays of input_data are for no input, and were left out: {first_few(names, 8)}.{hint}"
+        yield Fact("unused_arrays", names=names, has_labels=bool(plan.labels))
     for samples in plan.samples.values():
         for name, layout in samples.pictures.items():
-            hint = " To change that, give input_ranges." * (not samples.ranges[name].bounded)
-            yield (
-                f"Each picture went into {name} {layout.describe()}, and from black to white it was scaled to "
-                f"{samples.ranges[name].describe()}.{hint}"
-            )
+            scale, is_given = samples.ranges[name].describe(), samples.ranges[name].bounded
+            yield Fact("image_scaling", name=name, layout=layout.describe(), scale=scale, is_given=is_given)
 
 
-def _miscalibrations(reference: Reference) -> Iterator[str]:
+def _miscalibrations(reference: Reference) -> Iterator[Fact]:
     for key, samples in reference.plan.samples.items():
         for name, (low, high) in reference.binding.links[key].calibrated_ranges.items():
             if (guess := samples.guesses.get(name)) and guess.dwarfs(low, high):
-                yield (
-                    f"The source takes {name} from {min(guess.low):.5g} to {max(guess.high):.5g}, but the TFLite model "
-                    f"was calibrated on only {low:.3g} to {high:.3g}. If that is meant, say so with input_ranges."
-                )
+                source = min(guess.low), max(guess.high)
+                yield Fact("narrow_calibration", name=name, source=source, calibrated=(low, high))
 
 
-def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[str, ...]:
+def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
     """What the audit, or the lack of a whole one, means for the outputs' figures."""
-    audit, outputs = check.audit, check.judgement.outputs
-    wrong = [one for one in outputs if one.verdict == "mismatch"]
+    audit, wrong = check.audit, [one for one in check.judgement.outputs if one.verdict == "mismatch"]
+    wrong += [one for one in check.judgement.wrong_outputs() if one.accuracy and one not in wrong]
     # A wrong shape has no worst value, and a delegate may go wrong only in ops that it fuses.
-    may_be_rounding = all(one.worst_values for one in wrong) and (
+    may_be_rounding = all(one.evidence.worst_values for one in wrong) and (
         diagnosis is None or diagnosis.cause in ("quantization", "unknown")
     )
     if audit and audit.passed and not audit.not_audited and wrong and may_be_rounding:
-        return (_ROUNDING_ALONE,)
+        return (Fact("rounding_alone"),)
     return ()
 
 
-def unverified_outputs(runs: Sequence[RunResult]) -> Iterator[str]:
+def unverified_outputs(runs: Sequence[RunResult]) -> Iterator[Fact]:
     """Yields a caveat if a passing test says nothing about some of its outputs."""
     if names := dict.fromkeys(output.name for run in runs for output in run.outputs if output.verdict == "unchecked"):
-        yield f"not verified, since the reference stayed constant: {first_few(list(names), 8)}"
+        yield Fact("outputs_not_verified", outputs=list(names))
+
+
+def calibration_caveats(
+    facts: ConversionFacts, calibration_data: tuple[Path, ...], plan: Plan, runs: tuple[RunResult, ...]
+) -> Iterator[Fact]:
+    if facts.synthetic_signatures:
+        measured = {output.signature for run in runs for output in run.outputs if output.accuracy}
+        which = facts.synthetic_signatures if "real" in facts.calibrated_on.values() else ()
+        yield Fact("synthetic_calibration", signatures=which, has_accuracy=measured >= set(facts.synthetic_signatures))
+    if "real" in facts.calibrated_on.values() and (recorded := plan.recorded):
+        tested = {file for key in plan.samples if recorded.names(key) for file, _ in recorded.files(key)}
+        if shared := _files_in_both(tested, calibration_data):
+            yield Fact("calibrated_on_test_data", shared=shared, files=len(tested))
+
+
+def _files_in_both(tested: set[Path], calibration_data: tuple[Path, ...]) -> int:
+    """Counts the test files that are also calibration files, or copies of them."""
+    by_size = defaultdict(list)
+    for path in calibration_data:
+        for file in files_below(path) if path.is_dir() else [path]:
+            if file.is_file():
+                by_size[file.stat().st_size].append(file)
+    digests = functools.cache(lambda size: {_digest(file) for file in by_size[size]})
+    return sum((size := file.stat().st_size) in by_size and _digest(file) in digests(size) for file in tested)
+
+
+def _digest(path: Path) -> bytes:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.digest()
+
+
+def with_sample_sources(output: OutputResult, plan: Plan) -> OutputResult:
+    """A synthetic sample is worth a picture only where it shows a mismatch."""
+    calls = {call.sample: call for call in plan.calls() if _is_among_worst(call, output)}
+
+    def described(sample: SampleError) -> SampleError:
+        call = calls[sample.index]
+        if call.kind == "recorded" and plan.recorded:
+            file, row = plan.recorded.origin(call.signature, call.sample)
+            sample = replace(sample, place=file if row is None else f"{file}, row {row}")
+        elif output.verdict != "mismatch":
+            return sample
+        return replace(sample, picture=next(filter(None, map(thumbnail, plan.inputs(call).values())), None))
+
+    return replace(
+        output, evidence=replace(output.evidence, worst_samples=tuple(map(described, output.evidence.worst_samples)))
+    )
+
+
+def _is_among_worst(call: Call, output: OutputResult) -> bool:
+    is_own = call.ordinary and not call.again and call.signature == output.signature
+    return is_own and any(call.sample == one.index for one in output.evidence.worst_samples)

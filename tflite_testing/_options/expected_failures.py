@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tflite_testing._core.accuracy import SHARE_METRICS
 from tflite_testing._core.errors import FINDING_KINDS, RequestError
-from tflite_testing._core.results import LOWER_IS_BETTER, OWN_METRIC, QUALITY_FIGURES, Bound, ExpectedFailure
+from tflite_testing._core.findings import LOWER_IS_BETTER, OWN_METRIC, QUALITY_FIGURES, Bound, ExpectedFailure
 from tflite_testing._options.parsing import parse_choice, parse_number, split_list, tensor_name
 
 _FIGURES = (*QUALITY_FIGURES, *SHARE_METRICS, "mae", OWN_METRIC)
@@ -25,7 +25,7 @@ def parse_expected_failure(text: str, _: str = "") -> ExpectedFailure:
         raise RequestError(
             f'expected_failures: {text!r}: write outputs as in "mismatch(a, b): why"; only a mismatch names outputs.'
         )
-    return ExpectedFailure(kind, reason.strip(), tuple(names), bounds=tuple(bounds))
+    return ExpectedFailure(kind, reason.strip(), tuple(names), tuple(bounds))
 
 
 def _bound(output: str | None, figure: str, comparison: str, number: str) -> Bound:
@@ -52,7 +52,11 @@ def describe_kind(kind: str, outputs: Sequence[str], bounds: Iterable[Bound], wi
         sign = -1 if bound.figure in LOWER_IS_BETTER else 1
         stated[bound.figure] = min(bound, stated.get(bound.figure, bound), key=lambda one: sign * one.value)
     items = [
-        " ".join([*filter(None, [name]), *(bound.describe() for bound in by_name[name].values())])
+        " ".join([*filter(None, [name]), *(_written(bound) for bound in by_name[name].values())])
         for name in sorted(by_name, key=lambda name: name is not None)
     ]
     return f"{kind}({', '.join(items)})" if items else kind
+
+
+def _written(bound: Bound) -> str:
+    return f"{bound.figure}{'<=' if bound.figure in LOWER_IS_BETTER else '>='}{bound.value:.12g}"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from tflite_testing._core.accuracy import SHARE_METRICS
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.results import ExpectedFailure
+from tflite_testing._core.findings import ExpectedFailure
 from tflite_testing._options import notations
 from tflite_testing._options.expected_failures import parse_expected_failure
 from tflite_testing._options.notations import INTEGER, NAMES, PATH, PATHS, SWITCH, TEXT, Notation, by_output, number

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tflite_testing._core import tensors
-from tflite_testing._core.results import Finding
+from tflite_testing._core.findings import Fact, Finding, Statement
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_inexact
 
 # Keras numbers unnamed inputs as it makes them, and under another prefix once the model has been saved.
@@ -62,9 +62,9 @@ class Binding:
 
     links: dict[str, Link] = field(default_factory=dict)
     differences: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Statement] = field(default_factory=list)
     runnable: bool = True
-    renaming: str | None = None  # The note on a lone signature that has another key in the model.
+    renaming: Fact | None = None  # The note on a lone signature that has another key in the model.
 
     @property
     def signatures(self) -> dict[str, Signature]:
@@ -97,54 +97,41 @@ def bind(
             binding.differences.append(missing_signature(key, model))
         else:
             if other.key != key:
-                binding.renaming = f"The keys differ, so the signature {key} was paired with {other.key}."
+                binding.renaming = Fact("signature_paired", reference=key, model=other.key)
                 binding.notes.append(binding.renaming)
             binding.links[key] = _link(signature, other, all_outputs, resize, binding)
     return binding
 
 
 def missing_signature(key: str, keys: Iterable[str]) -> Finding:
-    advice = "To test only those, name them in `signatures`."
-    return Finding("mismatch", f"The TFLite model has no signature {key}; it has {', '.join(keys)}. {advice}")
+    return Finding("mismatch", "bind", Fact("missing_signature", key=key, keys=list(keys)))
 
 
 def _link(reference: Signature, model: Signature, all_outputs: bool, resize: bool, binding: Binding) -> Link:
     inputs = _pair(reference.inputs, model.inputs, model.key, binding)
     outputs = _pair(reference.outputs, model.outputs, model.key, binding)
     wrong_inputs = [
-        f"The TFLite model takes an input {name} that the reference lacks (it has {', '.join(reference.inputs)})."
-        for name in _unpaired(model.inputs, inputs)
-    ] + [
-        f"The input {name} is {spec.dtype} in the TFLite model, and {reference.inputs[name].dtype} in the reference."
+        Fact("extra_input", name=name, known=list(reference.inputs)) for name in _unpaired(model.inputs, inputs)
+    ]
+    wrong_inputs += [
+        Fact("input_type_differs", name=name, model=spec.dtype, reference=reference.inputs[name].dtype)
         for name, spec in inputs.items()
         if spec.dtype != reference.inputs[name].dtype and not _holds_codes(spec, reference.inputs[name])
     ]
     wrong_inputs += [
-        f"The input {name} is {spec.describe()} in the TFLite model, and {reference.inputs[name].describe()} in the "
-        "reference. If the app resizes it, give that shape as input_layer_shape."
+        Fact("input_shape_differs", name=name, model=spec.describe(), reference=reference.inputs[name].describe())
         for name, spec in inputs.items()
         if not resize and _shapes_conflict(reference.inputs[name], spec)
     ]
     binding.runnable &= not wrong_inputs
-    binding.differences += [Finding("mismatch", message) for message in wrong_inputs]
-    binding.notes += [f"The TFLite model has no input {name}." for name in reference.inputs if name not in inputs]
-    binding.differences += [
-        Finding(
-            "mismatch",
-            f"The TFLite model has no output {name} in {model.key}; it has {', '.join(model.outputs)}. "
-            "To test only those, name them in output_layer.",
-            (f"{reference.key}/{name}",),
-        )
-        for name in reference.outputs
-        if name not in outputs
-    ]
+    binding.differences += [Finding("mismatch", "bind", fact) for fact in wrong_inputs]
+    binding.notes += [Fact("missing_input", name=name) for name in reference.inputs if name not in inputs]
+    for name in (name for name in reference.outputs if name not in outputs):
+        missing = Fact("missing_output", name=name, key=model.key, known=list(model.outputs))
+        binding.differences.append(Finding("mismatch", "bind", missing, (f"{reference.key}/{name}",)))
     if all_outputs and len(outputs) == len(reference.outputs):
         binding.differences += [
-            Finding(
-                "mismatch",
-                f"The TFLite model has an output {name} that the reference lacks "
-                f"(it has {', '.join(reference.outputs)}). Name the outputs to test in output_layer.",
-            )
+            Finding("mismatch", "bind", Fact("extra_output", name=name, known=list(reference.outputs)))
             for name in _unpaired(model.outputs, outputs)
         ]
     narrowed = {name: _narrowed(spec, inputs.get(name), binding) for name, spec in reference.inputs.items()}
@@ -169,7 +156,7 @@ def _pair(
             *(sorted(names, key=lambda one: number.get(one, 0)) for names in (left, free)), strict=True
         ):
             pairs[name] = model[other]
-            binding.notes.append(f"The names differ, so {name} was paired with the TFLite model's {other}.")
+            binding.notes.append(Fact("tensor_paired", reference=name, model=other))
     return {name: pairs[name] for name in reference if name in pairs}
 
 
@@ -192,7 +179,7 @@ def _narrowed(spec: TensorSpec, model: TensorSpec | None, binding: Binding) -> T
     open_shape = spec.shape or (None,) * len(model.shape)
     shape = tuple(fixed if size is None else size for size, fixed in zip(open_shape, model.shape, strict=True))
     if spec.shape not in (None, shape):
-        binding.notes.append(f"The input {spec.name} is {spec.describe()}, but {model.describe()} in the TFLite model.")
+        binding.notes.append(Fact("input_narrowed", name=spec.name, reference=spec.describe(), model=model.describe()))
     return dataclasses.replace(spec, shape=shape)
 
 

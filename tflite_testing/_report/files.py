@@ -1,28 +1,26 @@
 """Writes a model test's result to files, and marks the folder of a run that has no result."""
 
 import contextlib
-import dataclasses
 import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import not_saved, write_text
 from tflite_testing._core.junit_file import write_junit
 from tflite_testing._core.results import Result
-from tflite_testing._core.strict_json import dumps, plain
-from tflite_testing._modeltest.own_files import CONVERSION_LOG, sample_paths
-from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._core.strict_json import dumps
+from tflite_testing._modeltest.replay import CONVERSION_LOG, sample_paths
 from tflite_testing._report.html_page import report_html
 from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._report.junit_cases import model_test_cases
 from tflite_testing._report.private_samples import path_hider, without_samples
+from tflite_testing._report.report_json import FORMAT, VERSION, report_json
 
-FORMAT, NO_VERDICT_FORMAT = "tflite-testing report", "tflite-testing run without a verdict"
-VERSION = 1
+NO_VERDICT_FORMAT = "tflite-testing run without a verdict"
 REPORT_JSON, REPORT_HTML, NO_VERDICT = "report.json", "report.html", "no_verdict.json"
 _UNFINISHED = "It failed before it wrote a report, was killed, or is still running. See its output."
 # How each file begins, in every release.
@@ -32,21 +30,6 @@ _BEGINNINGS = {
     REPORT_HTML: r'<!DOCTYPE html>\s<html lang="en"><head><meta charset="utf-8"><meta http-equiv="Content-Security-'
     r'Policy" [^>]*><meta [^>]*><title>(Pass|Fail|Expected failure|Unexpected pass): ',
 }
-
-
-def report_json(result: Result) -> str:
-    """Its fields are those of the result, so a change there is a change of format: see docs/reports.md."""
-    report = {
-        "format": FORMAT,
-        "version": VERSION,
-        "passed": result.passed,
-        **dataclasses.asdict(result, dict_factory=_without_pictures),
-    }
-    return dumps(plain(report)) + "\n"
-
-
-def _without_pictures(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if name != "picture"}
 
 
 def withdraw_reports(report_dir: Path | None) -> None:

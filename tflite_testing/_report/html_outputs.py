@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from xml.etree.ElementTree import Element
 
+from tflite_testing._core.accuracy import Accuracy
 from tflite_testing._core.results import OutputResult, SampleError, Value
 from tflite_testing._report.html_plots import Point, error_plot, gauge, histogram
 from tflite_testing._report.html_tags import Content, figure, number, table, tag
+from tflite_testing._report.lines import accuracy_lines
+from tflite_testing._report.wording import describe
 
 _HALF_WIDTH = 420
 _MOST_OPEN = 3
@@ -21,7 +24,7 @@ def outputs_table(outputs: Sequence[OutputResult]) -> Element:
             tag("span", tag("code", _name(output, outputs)), tag("small", output.type)),
             tag(f"span.badge.{_TONES.get(output.verdict, 'neutral')}", output.verdict),
             None if (ratio := error_over_limit(output)) is None else gauge(ratio, output.verdict),
-            tag("span", output.summary, *(tag("small", line) for line in output.details)),
+            tag("span", describe(output.summary), *(tag("small", describe(line)) for line in output.details)),
         )
         for output in _worst_first(outputs)
     )
@@ -33,7 +36,7 @@ def evidence(outputs: Sequence[OutputResult]) -> list[Element]:
     sections: list[Element] = []
     for output in _worst_first(outputs):
         if figures := _figures(output):
-            sample = f", worst on {output.worst_sample}" if output.worst_sample else None
+            sample = f", worst on {output.evidence.worst_sample}" if output.evidence.worst_sample else None
             heading = tag("summary", "Values of ", tag("code", _name(output, outputs)), sample)
             sections.append(tag("details", heading, tag("div.figures", *figures)))
             if len(sections) <= (_MOST_OPEN if output.verdict == "mismatch" else 1):
@@ -66,21 +69,21 @@ def _name(output: OutputResult, outputs: Sequence[OutputResult]) -> str:
 
 def _figures(output: OutputResult) -> list[Element]:
     figures = []
-    if len(output.error_by_sample) > 1:
-        points = [Point(one.index, one.error, f"Sample {one.index}") for one in output.error_by_sample]
+    if len(output.evidence.error_by_sample) > 1:
+        points = [Point(one.index, one.error, f"Sample {one.index}") for one in output.evidence.error_by_sample]
         figures.append(figure("Relative error by sample", error_plot(points, "sample", _HALF_WIDTH)))
-        figures.append(figure("The worst samples", tag("div.samples", *map(_sample, output.worst_samples))))
-    if output.worst_values:
-        figures.append(figure("The worst values", _values_table(output.worst_values)))
-    if any(item.count for item in output.histogram):
+        figures.append(figure("The worst samples", tag("div.samples", *map(_sample, output.evidence.worst_samples))))
+    if output.evidence.worst_values:
+        figures.append(figure("The worst values", _values_table(output.evidence.worst_values)))
+    if any(item.count for item in output.evidence.histogram):
         figures.append(
             figure(
                 "How many values have each error (log scale)",
-                histogram(output.histogram, output.tolerance, _HALF_WIDTH),
+                histogram(output.evidence.histogram, output.tolerance, _HALF_WIDTH),
             )
         )
-    if len(output.error_by_step) > 1:
-        points = [Point(step, error, f"Step {step}") for step, error in enumerate(output.error_by_step)]
+    if len(output.evidence.error_by_step) > 1:
+        points = [Point(step, error, f"Step {step}") for step, error in enumerate(output.evidence.error_by_step)]
         figures.append(figure("Relative error by step of the rollout", error_plot(points, "step", _HALF_WIDTH)))
     return figures
 
@@ -105,3 +108,17 @@ def _values_table(values: Sequence[Value]) -> Element:
     headings = ("Index", "Reference", "TFLite", "Error", "Tolerance")
     columns = len(headings) - all(value.tolerance is None for value in values)
     return table("numbers", headings[:columns], (row(value)[:columns] for value in values))
+
+
+def accuracy_parts(accuracy: Accuracy) -> list[Element]:
+    parts = [tag("div.callout", next(accuracy_lines(accuracy)))]
+    if accuracy.classes:
+        rows = ((one.label, *map(str, (one.samples, one.reference, one.model))) for one in accuracy.classes)
+        headings = ("Class", "Samples", "Right in the reference", "Right in TFLite")
+        parts.append(figure("The classes that lost most", table("numbers", headings, rows)))
+    if accuracy.flipped:
+        samples = ((tag("code", one.place), one.label, one.reference, one.model) for one in accuracy.flipped)
+        caption = f"The samples that got worse ({len(accuracy.flipped)} of {accuracy.lost:,})"
+        listed = table("layers", ("Sample", "Label", "Reference", "TFLite"), samples)
+        parts.append(tag("details", tag("summary", caption), listed))
+    return parts

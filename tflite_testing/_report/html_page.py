@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from tflite_testing._core.results import Diagnosis, Finding, LayerError, Result, RunResult
+from tflite_testing._core.findings import Finding, Statement
+from tflite_testing._core.results import Diagnosis, LayerError, Result, RunResult
 from tflite_testing._devices.table import title_of
 from tflite_testing._options.modes import BUILTIN
-from tflite_testing._report.html_accuracy import accuracy_parts
-from tflite_testing._report.html_outputs import evidence, outputs_table
+from tflite_testing._report.html_outputs import accuracy_parts, evidence, outputs_table
 from tflite_testing._report.html_plots import Point, error_plot
 from tflite_testing._report.html_style import STYLE
 from tflite_testing._report.html_tags import Content, figure, table, tag
-from tflite_testing._report.junit_cases import other_findings
-from tflite_testing._report.terminal import caveat_sentences
+from tflite_testing._report.lines import audit_lines, caveat_sentences, device_lines, other_findings, range_lines
+from tflite_testing._report.wording import describe
 
 WHAT_DB_MEANS = (
     "dB is the ratio of an output's variation to its error. At 20 dB the error is a tenth of that variation, at 40 dB "
@@ -49,7 +49,7 @@ def _header(result: Result) -> Element:
         "header",
         tag("h1", tag(f"span.badge.{tone}", result.verdict), " ", result.name),
         tag("p.quiet", "Model ", tag("code", result.model), " · reference ", tag("code", result.reference)),
-        tag("p", f"Expected to fail ({expected.kind}): {expected.message}") if expected else None,
+        tag("p", f"Expected to fail ({expected.kind}): {expected.reason}") if expected else None,
         tag("div.callout", caveat_sentences(result).strip()) if result.caveats else None,
         *_findings(result.findings),
         *_notes(result.notes),
@@ -66,7 +66,7 @@ def _run(run: RunResult, earlier_runs: Sequence[RunResult]) -> Element:
         outputs_table(run.outputs) if run.outputs else None,
         tag("p.note", WHAT_DB_MEANS) if not earlier_runs and any(one.sqnr_db for one in run.outputs) else None,
         *(part for output in run.outputs if output.accuracy for part in accuracy_parts(output.accuracy)),
-        *_notes([*run.device_lines(), *(run.audit.lines() if run.audit else ()), *run.notes]),
+        *_notes([*device_lines(run), *audit_lines(run.audit), *run.notes]),
         *(_diagnosis(run.diagnosis, is_repeat) if run.diagnosis else ()),
         _layer_plot(run.error_by_layer) if run.error_by_layer else None,
         *evidence(run.outputs),
@@ -91,7 +91,11 @@ def _diagnosis(diagnosis: Diagnosis, is_repeat: bool) -> Iterator[Element]:
     if is_repeat:
         yield tag("div.callout", tag("strong", f"Cause: {diagnosis.cause}"), ", as above")
         return
-    yield tag("div.callout", tag("strong", f"Cause: {diagnosis.cause}"), tag("p.lines", "\n".join(diagnosis.lines)))
+    yield tag(
+        "div.callout",
+        tag("strong", f"Cause: {diagnosis.cause}"),
+        tag("p.lines", "\n".join(map(describe, diagnosis.lines))),
+    )
     if diagnosis.error_by_layer:
         op = diagnosis.op
         role = "noisiest op" if diagnosis.cause == "quantization" else "first wrong op"
@@ -113,15 +117,16 @@ def _layer_plot(layers: Sequence[LayerError], marked: Point | None = None) -> El
 
 
 def _what_ran(result: Result) -> Element:
+    model = result.model_info
     facts: dict[str, list[Content]] = {
         "Mode": [result.mode or "default"],
-        "Samples": [", ".join(f"{count:,} {kind}" for kind, count in result.samples.items()) or "none"],
-        "Inputs": ["; ".join(result.range_lines())] if result.ranges else [],
-        "Seed": [str(result.seed)],
-        "Kernels": _chips(result.kernels),
-        "Quantized": _chips(result.quantized_kernels),
-        **{f"The {end}": [text] for end, text in result.quantized_ends.items()},
-        "Size": [f"{result.model_bytes:,} bytes"] if result.model_bytes else [],
+        "Samples": [", ".join(f"{count:,} {kind}" for kind, count in result.samples.counts.items()) or "none"],
+        "Inputs": ["; ".join(range_lines(result))] if result.samples.ranges else [],
+        "Seed": [str(result.samples.seed)],
+        "Kernels": _chips(model.kernels),
+        "Quantized": _chips(model.quantized_kernels),
+        **{f"The {end}": [describe(grid)] for end, grid in model.quantized_ends.items()},
+        "Size": [f"{model.size:,} bytes"] if model.size else [],
         "Versions": [", ".join(f"{name} {version}" for name, version in result.versions.items())],
     }
     rows = (part for name, value in facts.items() if value for part in (tag("dt", name), tag("dd", *value)))
@@ -133,8 +138,10 @@ def _chips(counts: dict[str, int]) -> list[Content]:
 
 
 def _findings(findings: Sequence[Finding]) -> list[Element]:
-    return [tag("div.callout.finding", tag("strong", item.kind), tag("p.lines", item.message)) for item in findings]
+    return [
+        tag("div.callout.finding", tag("strong", item.kind), tag("p.lines", describe(item.fact))) for item in findings
+    ]
 
 
-def _notes(notes: Sequence[str]) -> list[Element]:
-    return [tag("p.note", note) for note in notes]
+def _notes(notes: Sequence[Statement]) -> list[Element]:
+    return [tag("p.note", describe(note)) for note in notes]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tflite_testing._core.files import files_below
+from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.results import OutputResult, Result
 
 SAMPLE_FLAGS = ("input_data", "calibration_data", "expected_outputs")
@@ -21,22 +22,20 @@ def without_samples(result: Result, sample_paths: Iterable[Path]) -> Result:
 
     Output values go because many models, such as autoencoders and tokenizers, give their input away in them.
     """
-    is_real, runs, new_lines = "recorded" in result.samples, [], dict[str, str]()
-    for run in result.runs:
-        outputs = tuple(map(_without_details, run.outputs)) if is_real else run.outputs
-        for old, new in zip(run.outputs, outputs, strict=True):
-            new_lines.update(zip(old.worst_line(), new.worst_line(), strict=True))  # Findings quote these.
-        runs.append(replace(run, outputs=outputs, replay=_without_flags(run.replay)))
+    runs = [replace(run, replay=_without_flags(run.replay)) for run in result.runs]
+    if "recorded" in result.samples.counts:
+        runs = [
+            replace(
+                run,
+                outputs=tuple(map(_without_details, run.outputs)),
+                findings=tuple(map(_without_values, run.findings)),
+            )
+            for run in runs
+        ]
     public = replace(result, runs=tuple(runs), shrink=_without_flags(result.shrink))
     texts: list[str] = []
     _map_texts(public, texts.append)
-    hide_paths = path_hider(sample_paths, "\n".join(set(texts)))
-
-    def hide(text: str) -> str:
-        for old, new in new_lines.items():
-            text = text.replace(old, new)
-        return hide_paths(text)
-
+    hide = path_hider(sample_paths, "\n".join(set(texts)))
     return replace(_map_texts(public, hide), name=result.name, model=result.model)
 
 
@@ -57,12 +56,18 @@ def path_hider(sample_paths: Iterable[Path], whole_text: str) -> Callable[[str],
 
 
 def _without_details(output: OutputResult) -> OutputResult:
-    return replace(
-        output,
-        worst_values=tuple(replace(value, expected=HIDDEN, actual=HIDDEN) for value in output.worst_values),
-        worst_samples=tuple(replace(sample, place=None, picture=None) for sample in output.worst_samples),
-        accuracy=output.accuracy and replace(output.accuracy, flipped=()),
+    evidence = replace(
+        output.evidence,
+        worst_values=tuple(replace(value, expected=HIDDEN, actual=HIDDEN) for value in output.evidence.worst_values),
+        worst_samples=tuple(replace(sample, place=None, picture=None) for sample in output.evidence.worst_samples),
     )
+    return replace(output, evidence=evidence, accuracy=output.accuracy and replace(output.accuracy, flipped=()))
+
+
+def _without_values(finding: Finding) -> Finding:
+    if not isinstance(finding.fact, Fact):
+        return finding
+    return replace(finding, fact=finding.fact.changed("worst_value", expected=HIDDEN, actual=HIDDEN))
 
 
 def _without_flags(command: str | None) -> str | None:
@@ -80,6 +85,8 @@ def _map_texts(value: Any, change: Callable[[str], Any]) -> Any:
         return change(value)
     if isinstance(value, tuple | list):
         return tuple(_map_texts(item, change) for item in value)
+    if isinstance(value, Fact):
+        return Fact(value.name, **_map_texts(value.figures, change))
     if isinstance(value, dict):
         return {key: _map_texts(item, change) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

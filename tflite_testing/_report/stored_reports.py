@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._report.files import FORMAT, NO_VERDICT, NO_VERDICT_FORMAT, REPORT_JSON, VERSION
+from tflite_testing._core.findings import PASSING
+from tflite_testing._report.files import NO_VERDICT, NO_VERDICT_FORMAT, REPORT_JSON
+from tflite_testing._report.report_json import FORMAT, VERSION
 
 STORED_NAMES = (REPORT_JSON, NO_VERDICT)
 _UNREADABLE = (ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
-_PASSING = ("pass", "expected failure")
 
 # The fields that the summary reads. A tuple gives alternatives, and a name that ends in "?" may be absent.
 _FIGURE = (float, "NaN", "Infinity", "-Infinity")
@@ -27,7 +28,7 @@ _REPORT = {
     "format": FORMAT,
     "version": VERSION,
     "passed": bool,
-    "verdict": (*_PASSING, "fail", "unexpected pass"),
+    "verdict": (*PASSING, "fail", "unexpected pass"),
     "name": str,
     "mode": str,
     "model_bytes?": (None, int),
@@ -99,7 +100,7 @@ def _is_of_kind(value: Any, shape: Any) -> bool:
 def _is_consistent(report: dict[str, Any]) -> bool:
     verdict, runs = report["verdict"], report["runs"]
     has_findings = bool(report["findings"]) or any(run["findings"] for run in runs)
-    if report["passed"] != (verdict in _PASSING) or (report.get("model_bytes") or 0) < 0:
+    if report["passed"] != (verdict in PASSING) or (report.get("model_bytes") or 0) < 0:
         return False
     for run in runs:
         is_shown_as_pass = not (report["findings"] or run["findings"])

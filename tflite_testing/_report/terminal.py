@@ -5,12 +5,14 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from tflite_testing._check.verdict import bounds_to_accept
+from tflite_testing._core.findings import Bound, ExpectedFailure, Finding
 from tflite_testing._core.markup import one_line
-from tflite_testing._core.results import Bound, Finding, OutputResult, Result, RunResult
+from tflite_testing._core.results import OutputResult, Result, RunResult
 from tflite_testing._devices.table import title_of
 from tflite_testing._options.expected_failures import describe_kind
 from tflite_testing._options.modes import BUILTIN
+from tflite_testing._report.lines import accuracy_lines, audit_lines, caveat_sentences, device_lines, range_lines
+from tflite_testing._report.wording import describe
 
 _MOST_KERNELS = 10
 _MOST_SOUND_OUTPUTS = 16
@@ -22,24 +24,25 @@ _LONGEST_REASON = 100
 def render(result: Result, test_suffix: str | None = None) -> str:
     """With a `test_suffix`, a red test also prints the expected_failures line that would accept it."""
     lines = [f"Model:     {result.model} (mode {result.mode})", f"Reference: {result.reference}"]
-    if result.samples:
-        lines.append(
-            f"Samples:   {', '.join(f'{count} {kind}' for kind, count in result.samples.items())} (seed {result.seed})"
-        )
-    if result.ranges:
-        lines.append(f"Inputs:    {'; '.join(result.range_lines())}")
-    if result.kernels:
-        lines.append(f"Kernels:   {_counts(result.kernels)}")
-    if result.quantized_kernels:
-        lines.append(f"Quantized: {_counts(result.quantized_kernels)}")
-    lines += [f"           The {end} is {text}" for end, text in list(result.quantized_ends.items())[:_MOST_KERNELS]]
-    lines += [f"Note: {note}" for note in result.notes]
+    samples, model = result.samples, result.model_info
+    if samples.counts:
+        counts = ", ".join(f"{count} {kind}" for kind, count in samples.counts.items())
+        lines.append(f"Samples:   {counts} (seed {samples.seed})")
+    if samples.ranges:
+        lines.append(f"Inputs:    {'; '.join(range_lines(result))}")
+    if model.kernels:
+        lines.append(f"Kernels:   {_counts(model.kernels)}")
+    if model.quantized_kernels:
+        lines.append(f"Quantized: {_counts(model.quantized_kernels)}")
+    ends = list(model.quantized_ends.items())[:_MOST_KERNELS]
+    lines += [f"           The {end} is {describe(grid)}" for end, grid in ends]
+    lines += [f"Note: {describe(note)}" for note in result.notes]
     for position, run in enumerate(result.runs):
         lines += ["", *_run_lines(run, result.runs[:position])]
     if result.findings:
         lines += ["", *(line for finding in result.findings for line in _finding_lines(finding))]
     lines += ["", *([f"Shrink it for a bug report: {result.shrink}"] if result.shrink else [])]
-    lines += result.baseline_changes
+    lines += map(describe, result.baseline_changes)
     if result.caveats and not result.passed:
         lines.append(f"Note:{caveat_sentences(result)}")
     if test_suffix is not None:
@@ -57,7 +60,7 @@ def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
     name = title_of(run)
     took = "" if run.delegate == BUILTIN else f"took {run.delegated_ops} of {run.total_ops} ops, "
     yield f"{name}: {took}{run.calls} calls on {run.runtime}" if run.runtime else f"{name}:"
-    yield from (f"  {line}" for line in run.device_lines())
+    yield from (f"  {line}" for line in device_lines(run))
     if run.flex_ops:
         yield f"  Flex ops: {', '.join(run.flex_ops)}"
     if run.host_custom_ops:
@@ -66,23 +69,23 @@ def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
     sound = [output for output in run.outputs if output.verdict != "mismatch"]
     for output in sound[:_MOST_SOUND_OUTPUTS]:
         label = "ok" if output.verdict == "match" else output.verdict
-        yield f"  {label:<4} {f'{output.signature}/' if several else ''}{output.name} {output.type}: {output.summary}"
+        yield f"  {label:<4} {output.key if several else output.name} {output.type}: {describe(output.summary)}"
     if len(sound) > _MOST_SOUND_OUTPUTS:
         yield f"  and {len(sound) - _MOST_SOUND_OUTPUTS} more outputs without a mismatch"
-    yield from (f"  {line}" for output in run.outputs if output.accuracy for line in output.accuracy.lines())
-    yield from (f"  {_steps(output)}" for output in run.outputs[:_MOST_SOUND_OUTPUTS] if output.error_by_step)
-    yield from (f"  {line}" for line in (run.audit.lines() if run.audit else ()))
-    yield from (f"  Note: {note}" for note in run.notes)
+    yield from (f"  {line}" for output in run.outputs if output.accuracy for line in accuracy_lines(output.accuracy))
+    yield from (f"  {_steps(output)}" for output in run.outputs[:_MOST_SOUND_OUTPUTS] if output.evidence.error_by_step)
+    yield from (f"  {line}" for line in audit_lines(run.audit))
+    yield from (f"  Note: {describe(note)}" for note in run.notes)
     for position, finding in enumerate(run.findings):
         yield from (f"  {line}" for line in _finding_lines(finding)[: None if position < _FULL_FINDINGS else 1])
     if run.diagnosis is not None and all(other.diagnosis != run.diagnosis for other in earlier):
-        yield from (f"  {line}" for line in run.diagnosis.lines)
+        yield from (f"  {describe(line)}" for line in run.diagnosis.lines)
     if run.replay:
         yield f"  Replay: {run.replay}"
 
 
 def _finding_lines(finding: Finding) -> list[str]:
-    message = finding.message
+    message = describe(finding.fact)
     for name in (part for output in finding.outputs for part in output.split("/")):
         message = message.replace(name, one_line(name))
     first, *rest = message.split("\n")
@@ -90,18 +93,13 @@ def _finding_lines(finding: Finding) -> list[str]:
 
 
 def _steps(output: OutputResult) -> str:
-    errors = output.error_by_step
+    errors = output.evidence.error_by_step
     steps = sorted({*range(0, len(errors), math.ceil(len(errors) / _MOST_STEPS)), len(errors) - 1})
 
     def show(error: float) -> str:
         return f"{-20 * math.log10(error):.1f} dB" if output.rule == "sqnr" and error > 0 else f"{error:.1e}"
 
     return f"{output.name} error by step: {', '.join(f'{step}: {show(errors[step])}' for step in steps)}"
-
-
-def caveat_sentences(result: Result) -> str:
-    """Returns the caveats as sentences that go on from a verdict's line."""
-    return "".join(f" {caveat[0].upper()}{caveat[1:]}." for caveat in result.caveats)
 
 
 def _verdict_line(result: Result) -> str:
@@ -111,15 +109,16 @@ def _verdict_line(result: Result) -> str:
         return f"FAIL: {kinds}." if kinds else "PASS: the TFLite model computes what its reference computes."
     entry = _entry(result, [expected], expected.bounds)
     if result.passed:
-        return f"PASS: it fails as expected ({entry}: {expected.message})."
+        return f"PASS: it fails as expected ({entry}: {expected.reason})."
     if not kinds:
         return (
-            f"FAIL: the model passes, so its expected_failures entry is stale ({expected.kind}: {expected.message}). "
+            f"FAIL: the model passes, so its expected_failures entry is stale ({expected.kind}: {expected.reason}). "
             "Remove the entry."
         )
     if result.verdict == "unexpected pass":
-        return f"FAIL: expected_failures names {', '.join(result.stale_outputs())}, where nothing is wrong. Narrow it."
-    if any(finding.past_bound for finding in findings):
+        stale = ", ".join(expected.stale_outputs(findings))
+        return f"FAIL: expected_failures names {stale}, where nothing is wrong. Narrow it."
+    if any(finding.phase == "bound" for finding in findings):
         return f"FAIL: {kinds}, and worse than expected_failures accepts."
     return f"FAIL: {kinds}, but expected_failures expects only {entry}."
 
@@ -127,15 +126,17 @@ def _verdict_line(result: Result) -> str:
 def _entry_to_paste(result: Result, test_suffix: str) -> Iterator[str]:
     findings = result.all_findings()
     if result.verdict == "fail" and len({finding.kind for finding in findings}) == 1:
-        first = next(finding for finding in findings if not finding.past_bound)
-        reason = first.message.split("\n")[0].split("; ")[0].rstrip(".:")
+        from tflite_testing._check.bounds import bounds_to_accept  # A passing test has no use for it.
+
+        first = next(finding for finding in findings if finding.phase != "bound")
+        reason = describe(first.fact).split("\n")[0].split("; ")[0].rstrip(".:")
         reason = textwrap.shorten(reason, _LONGEST_REASON, placeholder="", break_on_hyphens=False) or reason
         entry = f"{_entry(result, findings, bounds_to_accept(result))}: {reason.rstrip(',:')}"
         entries = json.dumps({test_suffix: entry}, ensure_ascii=False)
         yield f"To accept this failure, add to the macro: expected_failures = {entries}"
 
 
-def _entry(result: Result, findings: Sequence[Finding], bounds: Sequence[Bound]) -> str:
+def _entry(result: Result, findings: Sequence[Finding | ExpectedFailure], bounds: Sequence[Bound]) -> str:
     """Writes the findings' kind, with the outputs' names if every finding has some that an entry can hold."""
     names = list(dict.fromkeys(name for finding in findings for name in finding.outputs))
     if not all(finding.outputs for finding in findings) or any(set(name) & set(",)<=>") for name in names):

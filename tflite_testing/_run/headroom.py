@@ -9,7 +9,7 @@ from tflite_testing._compare.thresholds import FLOAT16_HEADROOM
 from tflite_testing._compare.values import finite_magnitude, largest
 from tflite_testing._core.calls import Episode
 from tflite_testing._core.errors import Crash, ModelError
-from tflite_testing._core.prose import counted
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import Tensors, as_real
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device, LoadedModel
@@ -39,7 +39,7 @@ def role(op: Op, tensor: Tensor, model: Flatbuffer) -> str:
 
 def survey(
     session: Session, device: Device, model: Flatbuffer, reference: Reference, episodes: Sequence[Episode]
-) -> tuple[list[str], list[Episode]]:
+) -> tuple[list[Fact], list[Episode]]:
     """A warning if a tensor comes near the limit, and then the episode in which a computed one is largest."""
     host, plan = BuiltinKernels(device.options), reference.plan
     loaded, worker = Resident(BuiltinKernels.load, (host, model, True)), session.worker_for(host)
@@ -52,7 +52,7 @@ def survey(
             if (peak := max(found.values(), default=0)) > highest:
                 highest, worst = peak, [episode]
     except (ModelError, Crash):
-        return ["The host cannot run the model, so nothing is known of how near it comes to overflow."], worst
+        return [Fact("overflow_unknown")], worst
     return _warnings(model, peaks), worst
 
 
@@ -72,7 +72,7 @@ def _peaks(loaded: LoadedModel, links: dict[str, Link], plan: FixedPlan) -> _Pea
     return peaks
 
 
-def _warnings(model: Flatbuffer, peaks: _Peaks) -> list[str]:
+def _warnings(model: Flatbuffer, peaks: _Peaks) -> list[Fact]:
     near: dict[tuple[int, int], tuple[Op, Tensor, float]] = {}
     for op in model.all_ops():
         for one in model.tensors_of(op, op.inputs + op.outputs):
@@ -84,9 +84,5 @@ def _warnings(model: Flatbuffer, peaks: _Peaks) -> list[str]:
     if not near:
         return []
     op, tensor, peak = next(iter(near.values()))
-    how = "is past" if peak > LARGEST_FLOAT16 else f"is within a factor of {FLOAT16_HEADROOM} of"
-    others = f" {counted(len(near) - 1, 'later tensor')} came as near, or went past it." if len(near) > 1 else ""
-    return [
-        f"In float32, {role(op, tensor, model)} of {label_with_layer(model, op)} reaches {peak:.5g}, which {how} "
-        f"the largest float16, {LARGEST_FLOAT16:g}.{others} Other inputs, or another driver, may overflow."
-    ]
+    where = label_with_layer(model, op)
+    return [Fact("near_overflow", role=role(op, tensor, model), op=where, peak=peak, others=len(near) - 1)]

@@ -8,23 +8,14 @@ from tflite_testing._compare.custom import CustomJudge
 from tflite_testing._compare.judge import Criteria, NoiseCheck, OutputJudge, Witness
 from tflite_testing._compare.values import forgive
 from tflite_testing._core.calls import Call, Slot
-from tflite_testing._core.results import Finding, OutputResult
+from tflite_testing._core.findings import Fact, Finding, Phase, Statement
+from tflite_testing._core.results import Evidence, OutputResult
 from tflite_testing._core.tensors import is_inexact
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.running import Recording
 from tflite_testing._workers.worker import Worker
-
-REAL_SAMPLES = "Give real samples with input_data, or better ranges with input_ranges or input_values"
-_NOTHING_FOR_COMPARE = (
-    "The test is vacuous: the compare function found nothing to compare in any sample. Give real ones with input_data."
-)
-_TOO_SENSITIVE = (
-    "The reference is chaotic or ill-conditioned on these inputs, so a wrong model would look the same. Give real "
-    "samples with input_data, test an earlier tensor with output_layer or fewer steps, or leave the output out with "
-    "ignore_outputs."
-)
 
 
 @dataclass(frozen=True)
@@ -42,9 +33,14 @@ class Judgement:
         several_signatures = len({key for key, _ in self.criteria}) > 1
         return (*self.other_findings, *_mismatches(self.outputs, several_signatures))
 
+    def wrong_outputs(self) -> list[OutputResult]:
+        """Returns the outputs whose values fail their rule, an accuracy limit or the baseline."""
+        named = {key for finding in self.other_findings if finding.in_values for key in finding.outputs}
+        return [output for output in self.outputs if output.verdict == "mismatch" or output.key in named]
+
     def failing_call(self) -> Call | None:
         """The one that shows a mismatch most clearly."""
-        wrong = [(output.signature, output.name) for output in self.outputs if output.verdict == "mismatch"]
+        wrong = [(output.signature, output.name) for output in self.wrong_outputs()]
         witnesses = [self.witnesses[slot] for slot in wrong if slot in self.witnesses]
         clearest = max(witnesses, key=lambda witness: (witness.call.fresh, witness.badness), default=None)
         return self.first_rejected or (clearest.call if clearest else None)
@@ -71,7 +67,7 @@ def judge(
 
     is_replay = isinstance(reference.plan, FixedPlan)  # One sample by design.
     why = None if is_replay else _vacuity(list(criteria.values()))
-    vacuous = Finding("vacuous", why) if why else None
+    vacuous = Finding("vacuous", "compare", why) if why else None
     failures = (recording.failure,) if recording.failure else ()
     if failures and not recording.calls:
         return Judgement(criteria, None, other_findings=failures)
@@ -96,7 +92,7 @@ def judge(
     ]
     idle = customs and not any(one.calls for one in customs.values())
     drowned = [
-        Finding("vacuous", f"Output {name} {one.inconclusive}.\n{_TOO_SENSITIVE}", (f"{key}/{name}",))
+        Finding("vacuous", "compare", Fact("too_sensitive", output=name, figures=one.inconclusive), (f"{key}/{name}",))
         for (key, name), one in judges.items()
         if one.inconclusive
     ]
@@ -106,17 +102,18 @@ def judge(
         tuple(map(_without_signal, outputs) if vacuous else outputs),
         witnesses={slot: one.witness for slot, one in judges.items() if one.witness},
         first_rejected=next((one.first_failure for one in customs.values() if one.first_failure), None),
-        other_findings=failures or ((Finding("vacuous", _NOTHING_FOR_COMPARE),) if idle else tuple(drowned)),
+        other_findings=failures
+        or ((Finding("vacuous", "compare", Fact("nothing_for_compare")),) if idle else tuple(drowned)),
     )
 
 
 def _without_rule(criteria: Criteria, customs: dict[str, CustomJudge]) -> OutputResult:
     if criteria.profile is None:
-        return replace(criteria.blank, verdict="ignored", summary="is not judged (ignore_outputs)")
+        return replace(criteria.blank, verdict="ignored", summary=Fact("ignored"))
     custom = customs[criteria.blank.signature]
     result = replace(criteria.blank, rule="custom", summary=custom.summary())
     if custom.first_failure:
-        return replace(result, verdict="mismatch", worst_sample=custom.first_failure.describe())
+        return replace(result, verdict="mismatch", evidence=Evidence(custom.first_failure.describe()))
     return replace(result, verdict="unchecked") if criteria.unchecked or not custom.calls else result
 
 
@@ -126,31 +123,44 @@ def _without_signal(output: OutputResult) -> OutputResult:
     return replace(output, verdict="unchecked") if by_ratio else output
 
 
-def _vacuity(criteria: list[Criteria]) -> str | None:
+def _vacuity(criteria: list[Criteria]) -> Fact | None:
     profiles = [one.profile for one in criteria if one.profile is not None]
     if not profiles:
-        return "The test is vacuous: it compared nothing, since every output is ignored or every signature skipped."
+        return Fact("nothing_compared")
     if not all(one.unchecked for one in criteria):
         return None
-    what = "the same" if any(profile.has_values for profile in profiles) else "empty"
-    return (
-        f"The test is vacuous: every output of the reference is {what} for every sample, so agreeing with it shows "
-        f"nothing. Is the model trained? {REAL_SAMPLES}. If it is meant to be constant, set allow_constant_outputs."
-    )
+    return Fact("constant_reference", is_empty=not any(profile.has_values for profile in profiles))
 
 
 def _mismatches(outputs: Sequence[OutputResult], several_signatures: bool) -> list[Finding]:
     findings = []
     for output in (output for output in outputs if output.verdict == "mismatch"):
-        where = f" of {output.signature}" if several_signatures else ""
-        if output.rule == "custom":
-            names = [other.name for other in outputs if (other.signature, other.rule) == (output.signature, "custom")]
-            message = f"On {', '.join(names)}{where}, {output.summary} (first on {output.worst_sample})."
-            findings.append(Finding("mismatch", message, tuple(f"{output.signature}/{name}" for name in names)))
+        signature = output.signature if several_signatures else None
+        if output.rule != "custom":
+            findings.append(wrong_values("compare", output, output.summary, signature))
             continue
-        where_first = [f"First on {output.worst_sample}."] if output.worst_sample else []
-        lines = [f"Output {output.name}{where} {output.summary}.", *(output.worst_line() or where_first)]
-        findings.append(
-            Finding("mismatch", "\n".join([*lines, *output.details]), (f"{output.signature}/{output.name}",))
-        )
+        judged = [other for other in outputs if (other.signature, other.rule) == (output.signature, "custom")]
+        names, sample = [other.name for other in judged], output.evidence.worst_sample
+        fact = Fact("compare_rejected", outputs=names, signature=signature, figures=output.summary, sample=sample)
+        findings.append(Finding("mismatch", "compare", fact, tuple(other.key for other in judged), in_values=True))
     return list(dict.fromkeys(findings))
+
+
+def wrong_values(phase: Phase, output: OutputResult, figures: Statement, signature: str | None = None) -> Finding:
+    """Returns a finding that an output's values cause, with the worst of them."""
+    fact = Fact(
+        "wrong_output",
+        output=output.name,
+        signature=signature,
+        figures=figures,
+        worst=worst_value(output.evidence),
+        details=output.details if phase == "compare" else (),
+    )
+    return Finding("mismatch", phase, fact, (output.key,), in_values=True)
+
+
+def worst_value(evidence: Evidence) -> Fact | None:
+    for value in evidence.worst_values[:1]:
+        sample = evidence.worst_sample
+        return Fact("worst_value", sample=sample, index=value.index, expected=value.expected, actual=value.actual)
+    return Fact("first_wrong_sample", sample=evidence.worst_sample) if evidence.worst_sample else None

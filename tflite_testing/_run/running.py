@@ -9,7 +9,7 @@ from operator import methodcaller
 
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import Crash, ModelError, Refused, Unrunnable
-from tflite_testing._core.results import Finding
+from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
 from tflite_testing._inputs.plan import FixedPlan, Plan
@@ -27,7 +27,7 @@ _LOAD_SECONDS = 120
 # Once a model has hung, a part of it that takes this long is taken to hang too.
 HANG_SECONDS = 10
 _BATCH_BYTES = 1 << 20
-_LOADING = "while loading the model"
+_LOADING = Fact("while_loading", again=False)
 # After a failure the other episodes still run, but not for ever: a crash costs a new worker, and a hang the timeout.
 _MOST_FAILURES_IN_A_ROW, _MOST_CRASHES, _MOST_HANGS = 5, 10, 2
 
@@ -49,6 +49,13 @@ class Recording:
     def outputs(self, call: Call) -> Tensors | None:
         """By the reference's names, as real values. None if the call was not made, or failed."""
         return self.store.get(record_key(call, stateless=False))
+
+
+def error_text(failure: Finding) -> str:
+    """Returns what the runtime said of a failure to run, or how its process ended."""
+    if crash := failure.find("run_crash"):
+        return f"The interpreter {crash['crash']}"
+    return error["error"] if (error := failure.find("run_error")) else ""
 
 
 def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> Recording:
@@ -94,7 +101,7 @@ class _Run:
             order = [call for call, _ in self._waiting]
             self._worker.submit(_play, self._loaded, self._latest, links, plan, order, answers=len(order))
             for call in order:
-                self._when = f"on {call.describe()}" if call else f"{_LOADING} again"
+                self._when = Fact("on_sample", sample=call.describe()) if call else Fact("while_loading", again=True)
                 outputs = self._worker.result(self._timeout)
                 self._waiting.popleft()
                 if call:
@@ -116,7 +123,7 @@ class _Run:
     def _goes_on(self, errors: list[ModelError | Crash]) -> bool:
         crashes = [error for error in errors if isinstance(error, Crash)]
         return not (
-            self._when.startswith(_LOADING)
+            self._when.name == _LOADING.name
             or isinstance(errors[-1], Unrunnable)
             or self._failures_in_a_row == _MOST_FAILURES_IN_A_ROW
             or len(crashes) == _MOST_CRASHES
@@ -125,9 +132,8 @@ class _Run:
 
     def _finding(self, error: ModelError | Crash) -> Finding:
         if isinstance(error, ModelError):
-            return Finding(error.kind, f"{error.message.rstrip('.')} ({self._when}).")
-        advice = " If it is only slow, raise --run_timeout." if error.timed_out else ""
-        return Finding("run", f"The interpreter {error} {self._when}.{advice}")
+            return Finding(error.kind, "run", Fact("run_error", error=error.message, when=self._when))
+        return Finding("run", "run", Fact("run_crash", crash=str(error), hung=error.timed_out, when=self._when))
 
 
 def _steps(reference: Reference) -> Iterator[_Step]:

@@ -8,7 +8,8 @@ from tflite_testing._audit.fault import AuditFault
 from tflite_testing._convert.job import Conversion, convert
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ModelError
-from tflite_testing._core.results import AuditResult, DeviceResult, Finding, OutputResult, RefusedOp, RunResult
+from tflite_testing._core.findings import Fact, Finding, Statement, verdict
+from tflite_testing._core.results import AuditResult, DeviceResult, OutputResult, RefusedOp, RunResult
 from tflite_testing._devices.protocol import Device
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
@@ -37,17 +38,21 @@ class Check:
     device: Device
     recording: Recording
     judgement: Judgement
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    notes: tuple[Statement, ...] = ()
+    warnings: tuple[Statement, ...] = ()
     refused: tuple[RefusedOp, ...] = ()
     audit: AuditResult | None = None
     audit_call: Call | None = None
     audit_fault: AuditFault | None = None
     in_float: "Check | None" = None
 
+    def findings(self) -> tuple[Finding, ...]:
+        vacuous = [self.judgement.vacuous] if self.judgement.vacuous else []
+        return (*self.reference.binding.differences, *self.judgement.findings(), *vacuous)
+
     @property
     def passed(self) -> bool:
-        return not (self.reference.binding.differences or self.judgement.vacuous or self.judgement.findings())
+        return verdict(self.findings()) == "pass"
 
     def with_outputs(self, outputs: Iterable[OutputResult]) -> "Check":
         return replace(self, judgement=replace(self.judgement, outputs=tuple(outputs)))
@@ -57,12 +62,24 @@ class Check:
         return replace(self, judgement=replace(self.judgement, other_findings=others))
 
     def result(self) -> RunResult:
-        judged: Any = {"outputs": self.judgement.outputs, "findings": self.judgement.findings(), "audit": self.audit}
+        """Returns what the reports show. There, an output whose values cause any finding is a mismatch."""
+        failing = {key: found for found in self.judgement.other_findings if found.in_values for key in found.outputs}
+        outputs = tuple(
+            output.judged(False, _figures(failing[output.key]))
+            if output.key in failing and output.verdict != "mismatch"
+            else output
+            for output in self.judgement.outputs
+        )
+        judged: Any = {"outputs": outputs, "findings": self.judgement.findings(), "audit": self.audit}
         device, facts = self.device, dict(vars(self.recording.facts), notes=(*self.recording.facts.notes, *self.notes))
         judged |= facts
         about = device.title, device.hardware, device.precision or "float32", judged.pop("arena_bytes")
         judged["device"] = None if device.on_host else DeviceResult(*about, self.refused, self.warnings)
         return RunResult(device.name, calls=self.recording.calls, **judged)
+
+
+def _figures(finding: Finding) -> Statement:
+    return finding.fact["figures"] if isinstance(finding.fact, Fact) else finding.fact
 
 
 class Session(Workers):
@@ -87,25 +104,28 @@ class Session(Workers):
         device.set_up()
         return device if device.hardware else self.worker_for(device).call(type(device).for_model, device, model)
 
-    def check(
-        self, model: Flatbuffer, reference: Reference, device: Device, verdict: VerdictOptions | None = None
+    def compare(
+        self, model: Flatbuffer, reference: Reference, device: Device, rules: VerdictOptions | None = None
     ) -> Check:
-        """Raises ModelError if the model does not take the reference's inputs."""
+        """Runs the model, and compares its outputs with the reference's: the first step of `_check/pipeline.py`.
+
+        Raises ModelError if the model does not take the reference's inputs.
+        """
         if not reference.binding.runnable:
-            raise ModelError("mismatch", "\n".join(one.message for one in reference.binding.differences))
-        verdict, device = verdict or VerdictOptions(), self.ready(device, model)
-        criteria = settle_criteria(verdict, reference, model, device.precision)
+            raise ModelError("mismatch", "The model does not take the inputs of its reference.")
+        rules, device = rules or VerdictOptions(), self.ready(device, model)
+        criteria = settle_criteria(rules, reference, model, device.precision)
         recording = self.run(device, model, reference)
-        judgement = judge(recording, reference, criteria, verdict, self.worker())
+        judgement = judge(recording, reference, criteria, rules, self.worker())
         if device.falls_back and not recording.failure and not recording.facts.delegated_ops:
-            idle = f"The test is vacuous: {device.phrase} took no op, so it says nothing about that device."
-            judgement = replace(judgement, other_findings=(*judgement.other_findings, Finding("vacuous", idle)))
+            idle = Finding("vacuous", "run", Fact("device_took_no_op", device=device.phrase))
+            judgement = replace(judgement, other_findings=(*judgement.other_findings, idle))
         check = Check(model, reference, device, recording, judgement)
         if any(output.unmeasured for output in check.judgement.outputs) and not check.judgement.vacuous:
             from tflite_testing._run.unmeasured import confirmed, unverified
 
             check = check.with_outputs(confirmed(judgement.outputs, model, recording, reference, device, self.run))
-            if not verdict.audit and is_rounded(model):
+            if not rules.audit and is_rounded(model):
                 return check.with_findings(unverified(check.judgement.outputs))
         return check
 

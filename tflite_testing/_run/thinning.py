@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from tflite_testing._core.calls import Call, Episode
+from tflite_testing._core.findings import Fact
 from tflite_testing._devices.protocol import Device
 from tflite_testing._inputs.plan import ChosenEpisodes
 from tflite_testing._reference.reference import Reference
@@ -22,7 +23,7 @@ class Thinning:
     """`candidates` are the ordinary episodes that the device can make, and `count` how many it has time for."""
 
     def __init__(self, device: Device, model: Flatbuffer, reference: Reference, shapes_are_guessed: bool) -> None:
-        self._device, self._reference, self._notes = device, reference, list[str]()
+        self._device, self._reference, self._notes = device, reference, list[Fact]()
         self._has_state = keeps_state(model) or not reference.stateless or bool(reference.plan.feedback)
         episodes = [[call for call in one if reference.makes(call)] for one in reference.plan.episodes()]
         if not self._has_state:  # It is never loaded anew, so each call is a repeated one already.
@@ -32,15 +33,15 @@ class Thinning:
         self._special = [one for one in episodes if one and not one[0].ordinary]
         self.count = device.options.targets.device_samples or self._affordable(model)
 
-    def chosen(self, wanted: Iterable[Episode] = ()) -> tuple[Reference, list[str]]:
+    def chosen(self, wanted: Iterable[Episode] = ()) -> tuple[Reference, list[Fact]]:
         """With the notes that say what was left out. The `wanted` episodes are taken in any case."""
         taken = self.candidates[: self.count]
         taken += [one for one in wanted if one not in taken]
         self._add_variety(taken)
         notes = list(self._notes)
         if len(taken) < len(self.candidates):
-            why = "As asked" if self._device.options.targets.device_samples else "Since it is slow"
-            notes.append(f"{why}, it took only {len(taken)} of {len(self.candidates):,} samples (--device_samples).")
+            asked = bool(self._device.options.targets.device_samples)
+            notes.append(Fact("fewer_samples", taken=len(taken), total=len(self.candidates), asked=asked))
         plan = ChosenEpisodes(self._reference.plan, [*taken, *self._special])
         return self._reference.narrowed(self._reference.binding.links, plan), notes
 
@@ -77,11 +78,7 @@ class Thinning:
         signatures = [{call.signature for one in some for call in one if call.ordinary} for some in (episodes, fitting)]
         if fitting == episodes or signatures[0] != signatures[1]:
             return episodes
-        self._notes.append(
-            "It took only the samples with a batch of one. To try other shapes, give dim_sizes."
-            if device.resizes
-            else "It cannot resize, so it took only the samples in which each dynamic dimension is 1."
-        )
+        self._notes.append(Fact("fewer_shapes", resizes=device.resizes))
         return fitting
 
     def _fits(self, call: Call) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 from tflite_testing._compare.thresholds import LEAST_UNAUDITED_DB, PART_SLACK_DB
 from tflite_testing._compare.values import absolute_error, decibels, finite_magnitude, power
 from tflite_testing._core.calls import Call
-from tflite_testing._core.results import Finding, OutputResult
+from tflite_testing._core.findings import Fact, Finding
+from tflite_testing._core.results import OutputResult
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import on_host_for
@@ -70,14 +71,7 @@ def confirmed(
 def unverified(outputs: Sequence[OutputResult]) -> list[Finding]:
     """Returns a finding for each output that only an audit of the graph could verify, for a model that had none."""
     return [
-        Finding(
-            "vacuous",
-            f"Output {output.name} is not verified: the synthetic samples vary it so little that rounding drowns it "
-            f"(SQNR {output.sqnr_db:.1f} dB), and the graph was not compared with the float model.\n"
-            "Give real samples with input_data. Or let the audit run: it needs the source, or the float file as "
-            "reference_tflite_model.",
-            (f"{output.signature}/{output.name}",),
-        )
+        Finding("vacuous", "audit", Fact("not_verified", output=output.name, db=output.sqnr_db), (output.key,))
         for output in outputs
         if output.unmeasured and output.verdict == "match" and (output.sqnr_db or 0) < LEAST_UNAUDITED_DB
     ]
@@ -136,5 +130,5 @@ def _whole_db(output: OutputResult) -> float:
 
 
 def _too_noisy(output: OutputResult) -> OutputResult:
-    figures = f"{output.sqnr_db:.1f} dB against a floor of {output.min_sqnr_db:g} dB"
-    return output.judged(False, f"has only {figures}, with more noise than its rounding explains", unmeasured=False)
+    noisy = Fact("noisier_than_rounding", db=output.sqnr_db, minimum=output.min_sqnr_db)
+    return output.judged(False, noisy, unmeasured=False)

@@ -5,6 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
@@ -13,8 +14,7 @@ from tflite_testing._diagnose.inquiry import Originals
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._modeltest.checker import Checker
 from tflite_testing._modeltest.model_test import obtain_model
-from tflite_testing._modeltest.own_files import sample_paths
-from tflite_testing._modeltest.request import ModelTestRequest
+from tflite_testing._modeltest.replay import sample_paths
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._run.session import Session
 from tflite_testing._shrink.readme import listed_names, op_names
@@ -72,7 +72,7 @@ def _first_failure(request: ModelTestRequest, session: Session) -> Failure | Non
     try:
         model, source, _ = obtain_model(request, session)
     except ConversionFailed as error:
-        return failure(Originals(OpenSource(asked.source)), conversion_error=error.message)
+        return failure(Originals(OpenSource(asked.source)), conversion_error=error)
     reference = open_reference(
         session.worker(), asked, model, source, request.verdict.ignore_outputs, request.build.reference_cache
     )

@@ -11,7 +11,7 @@ from typing import Any
 
 from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART
 from tflite_testing._core.calls import Call
-from tflite_testing._core.errors import Crash, RequestError
+from tflite_testing._core.errors import ConversionFailed, Crash, RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.advice import quantization_of
@@ -28,7 +28,7 @@ from tflite_testing._run.running import HANG_SECONDS
 from tflite_testing._run.session import Check, Session
 from tflite_testing._shrink.from_file import file_specimen
 from tflite_testing._shrink.specimen import Specimen
-from tflite_testing._shrink.symptom import of_error, symptom_of
+from tflite_testing._shrink.symptom import Symptom, of_conversion, symptom_of
 from tflite_testing._shrink.trial import Bench, FailingSpecimen
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import state_ops
@@ -48,14 +48,14 @@ class Failure:
     verdict: VerdictOptions
     converts: bool
     check: Check | None = None
-    conversion_error: str = ""
+    conversion_error: ConversionFailed | None = None
 
 
 def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[Bench, FailingSpecimen]:
     """A piece of the source if its conversion fails alike, and else a piece of the file."""
     check = failure.check
-    symptom = symptom_of(check) if check else of_error("convert", failure.conversion_error)
-    assert symptom is not None
+    symptom = of_conversion(failure.conversion_error) if failure.conversion_error else check and symptom_of(check)
+    assert isinstance(symptom, Symptom)
     device = check.device if check else BuiltinKernels()
     if symptom.is_hang:
         device = copy.copy(device)
@@ -78,9 +78,9 @@ def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[Ben
 def _verdict(failure: Failure) -> VerdictOptions:
     """A piece has other outputs, so the limits of the first wrong one hold for them all."""
     criteria, outputs = (
-        (failure.check.judgement.criteria, failure.check.judgement.outputs) if failure.check else ({}, ())
+        (failure.check.judgement.criteria, failure.check.judgement.wrong_outputs()) if failure.check else ({}, ())
     )
-    wrong = next((criteria[one.signature, one.name].limits for one in outputs if one.verdict == "mismatch"), Limits())
+    wrong = next((criteria[one.signature, one.name].limits for one in outputs), Limits())
     limits = {
         name: {EVERY_OUTPUT: value}
         for name in ("rtol", "atol", "min_sqnr_db")
@@ -94,7 +94,7 @@ def _spares_builtin(failure: Failure, session: Session) -> bool:
     if check is None or check.device.name == BUILTIN:
         return False
     builtin = BuiltinKernels(check.device.options)
-    return not session.check(check.model, check.reference, builtin, failure.verdict).judgement.findings()
+    return not session.compare(check.model, check.reference, builtin, failure.verdict).judgement.findings()
 
 
 def _of_source(failure: Failure, session: Session) -> Iterator[Specimen | None]:

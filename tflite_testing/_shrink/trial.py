@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._audit.auditor import Auditor
+from tflite_testing._check.pipeline import Pipeline
 from tflite_testing._compare.values import largest_error
 from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._core.files import atomic_write
@@ -24,10 +24,9 @@ from tflite_testing._run.session import Check, Session
 from tflite_testing._shrink.file_tensors import run_samples
 from tflite_testing._shrink.graph_specimen import GraphSpecimen
 from tflite_testing._shrink.specimen import Specimen
-from tflite_testing._shrink.symptom import Symptom, of_error, symptom_of
+from tflite_testing._shrink.symptom import Symptom, of_conversion, of_error, symptom_of
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.in_float import in_float
-from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._tflite.writing import pack
 from tflite_testing._workers.child import WorkerError
 
@@ -73,7 +72,7 @@ class Bench:
         try:
             model = Flatbuffer.read(self.session.convert(source, conversion, inputs).model)
         except ConversionFailed as failure:
-            return FailingSpecimen(specimen, of_error("convert", failure.message), conversion, graph)
+            return FailingSpecimen(specimen, of_conversion(failure), conversion, graph)
         if self.first.kind == "convert":
             return None
 
@@ -108,14 +107,15 @@ class Bench:
         reference = open_reference(self.session.worker(), request, model, source)
         if not all(map(reference.makes, specimen.calls)):
             return None
-        check = self.session.check(model, reference, self.device, self.verdict)
-        if self.verdict.audit and self.first.kind != "run" and not check.recording.failure and is_rounded(model):
-            check = Auditor(self.session, model, float_form(), request).audited(check, self.verdict)
+        rules = replace(self.verdict, audit=self.verdict.audit and self.first.kind != "run")
+        check = Pipeline(self.session, request, rules, lambda _: float_form(), thins=False).check(
+            model, reference, self.device
+        )
         if (symptom := symptom_of(check)) is None:
             return None
         if (
             self.spares_builtin
-            and self.session.check(
+            and self.session.compare(
                 model, reference, BuiltinKernels(self.device.options), self.verdict
             ).judgement.findings()
         ):
@@ -140,7 +140,7 @@ class Bench:
             except ModelError as error:
                 return of_error("run", str(error))
             except Crash as crash:
-                return of_error("run", f"The interpreter {crash}.", crash.timed_out)
+                return of_error("run", f"The interpreter {crash}", is_crash=True, is_hang=crash.timed_out)
             return None
 
         symptom = fails(self.device)

@@ -8,6 +8,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.results import OutputResult
 from tflite_testing._options.conversion import QUANTIZATIONS, ConversionOptions, Recipe
 from tflite_testing._options.modes import DEFAULT_MODE
+from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.macs import stored_macs
@@ -78,9 +79,9 @@ class Candidate:
             return self.error
         check = self.checks[-1]
         for finding in (*check.reference.binding.differences, *check.judgement.findings()):
-            return f"{check.device.title}: {finding.message.splitlines()[0]}"
+            return f"{check.device.title}: {describe(finding.fact).splitlines()[0]}"
         if check.judgement.vacuous:
-            return check.judgement.vacuous.message.splitlines()[0]
+            return describe(check.judgement.vacuous.fact).splitlines()[0]
         # A test passes such a model as rightly converted. That does not make it good enough.
         for output in (one for one in self.outputs if one.unmeasured):
             return f"The samples move {output.name} too little to measure it. Give real ones as input_data."

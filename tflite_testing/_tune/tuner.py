@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._convert.facts import ConversionFacts
 from tflite_testing._core.errors import ConversionFailed, ModelError, RequestError
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Result
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices, on_host_for
@@ -15,10 +17,10 @@ from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._inputs.plan import ChosenEpisodes, Plan
 from tflite_testing._modeltest.checker import Checker, TestedModel
 from tflite_testing._modeltest.model_test import run_model_test
-from tflite_testing._modeltest.request import ModelTestRequest
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import BuildOptions, ResultOptions
 from tflite_testing._reference.reference import open_reference
+from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tune.candidates import Candidate, starting_points
@@ -78,7 +80,7 @@ class Tuner:
             typed = self._model(self._kinds[0])
         self._reference = open_reference(session.worker(), asked, typed, self._source, request.verdict.ignore_outputs)
         if differences := self._reference.binding.differences:
-            raise ModelError("mismatch", "\n".join(one.message for one in differences))
+            raise ModelError("mismatch", "\n".join(describe(one.fact) for one in differences))
         self._seen, self._unseen = _halves(self._reference.plan)
         self._checker = Checker(self._for_a_half(typed), session, self._reference, self._source)
 
@@ -92,7 +94,9 @@ class Tuner:
             test = self._whole_test(winner)
             if test.passed:
                 return Tuned(unseen, test)
-            self._show("whole test", replace(winner, checks=(), error=test.all_findings()[0].message.splitlines()[0]))
+            self._show(
+                "whole test", replace(winner, checks=(), error=describe(test.all_findings()[0].fact).splitlines()[0])
+            )
         ran = (one for one in self._tried if one.checks and not one.checks[-1].recording.failure)
         return Tuned(max(ran, key=_quality, default=None))
 
@@ -121,7 +125,7 @@ class Tuner:
             return candidate
         reference = self._reference.for_conversion(self._request.reference, model, plan)
         if differences := reference.binding.differences:
-            return replace(candidate, error=differences[0].message.splitlines()[0])
+            return replace(candidate, error=describe(differences[0].fact).splitlines()[0])
         candidate = replace(candidate, checks=())
         for device in devices:
             candidate = replace(candidate, checks=(*candidate.checks, self._checker.check(model, device, reference)))
@@ -149,11 +153,8 @@ class Tuner:
             return request
         room = replace(whole, model=limits.min_accuracy).drop
         if room < 0:
-            raise ModelError(
-                "mismatch",
-                f"The reference's own {whole.metric} is {whole.show(whole.reference)}, which misses min_accuracy. "
-                "Check the labels and the inputs.",
-            )
+            missed = Fact("reference_misses_min_accuracy", metric=whole.metric, score=whole.reference)
+            raise ModelError("mismatch", describe(missed))
         drop = min(room, math.inf if limits.max_accuracy_drop is None else limits.max_accuracy_drop)
         self.notes.append(f"On half of the samples, min_accuracy counts as a max_accuracy_drop of {room:.3g}.")
         limits = replace(limits, min_accuracy=None, max_accuracy_drop=None if whole.is_a_share and drop >= 1 else drop)
@@ -163,7 +164,7 @@ class Tuner:
 def _require_fitting_labels(candidate: Candidate) -> None:
     """Ends the search if the reference scores at chance, since no other quantization can change that."""
     if candidate.accuracy and candidate.accuracy.at_chance and (vacuous := candidate.checks[-1].judgement.vacuous):
-        raise ModelError(vacuous.kind, vacuous.message)
+        raise ModelError(vacuous.kind, describe(vacuous.fact))
 
 
 def _halves(plan: Plan) -> tuple[Plan, Plan]:
