@@ -25,7 +25,7 @@ def make_tflite_files(
 
     Args:
       target_name: The genrule's name.
-      model_file: The source model, as `tensorflow_model_file` of `tflite_model_test`.
+      model_file: The source model, as for `tflite_model_test`.
       conversion_flags: Flags of `//tools:convert`, as `extra_conversion_flags` of `tflite_model_test`.
       inference_type: As for `tflite_model_test`.
       calibration_data: As for `tflite_model_test`.
@@ -48,7 +48,7 @@ def make_tflite_files(
     tool_genrule(
         name = target_name,
         tool = tool_label("convert", environment),
-        arguments = [path_argument("--tensorflow_model=", model)] + flags_by_group(options, target_name, helper).conversion,
+        arguments = [path_argument("--model=", model)] + flags_by_group(options, target_name, helper).conversion,
         outs = [target_name + ".fb"],
         output_arguments = {"--output_file=": target_name + ".fb"},
         message = "Converting to TFLite",

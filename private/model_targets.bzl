@@ -48,12 +48,9 @@ def _model_arguments(mode, conversions, given_model):
         arguments.append(path_argument("--default_mode_model=", conversions[""].model))
     return arguments
 
-def _has(prefix, arguments):
-    return any([type(one) != "string" and one.parts[0] == prefix for one in arguments])
-
-def _reference_arguments(name, flags, typed_model, environment, helper):
-    """Declares the action that runs TensorFlow once for all the tests, unless they have another reference."""
-    if flags.other_reference or not _has("--tensorflow_model=", flags.source):
+def _reference_arguments(name, flags, facts, typed_model, environment, helper):
+    """Declares the action that runs the source once for all the tests, unless they have another reference."""
+    if flags.other_reference or not facts.has_source:
         return flags.other_reference
     cache = name + "_reference.bin"
     tool_genrule(
@@ -63,16 +60,14 @@ def _reference_arguments(name, flags, typed_model, environment, helper):
                     ([path_argument("--tflite_model=", typed_model)] if typed_model else []),
         outs = [cache],
         output_arguments = {"--output_file=": cache},
-        message = "Running the TensorFlow reference",
+        message = "Running the reference",
         **helper
     )
     return [path_argument("--reference_cache=", cache)]
 
-def _float_model_arguments(name, flags, models, environment, helper):
+def _float_model_arguments(name, flags, facts, models, environment, helper):
     """Declares the conversion that an audit holds quantized models to. It does nothing unless one of `models` is."""
-    if "--noaudit" in flags.judging or _has("--reference_tflite_model=", flags.other_reference):
-        return []
-    if not _has("--tensorflow_model=", flags.source):
+    if not facts.audits or facts.has_reference_model or not facts.has_source:
         return []
     out = name + "_float_form.fb"
     tool_genrule(
@@ -106,7 +101,7 @@ def _program_attributes(common):
     """For a program that runs the tests' commands."""
     return common.helper | {key: common.test[key] for key in ("args", "data", "env") if key in common.test} | {"testonly": True}
 
-def declare_model_targets(name, flags, given_model, modes, delegates, devices, runtimes, expected_failures, baseline, environment, common):
+def declare_model_targets(name, flags, facts, given_model, modes, delegates, devices, runtimes, expected_failures, baseline, environment, common):
     """Declares every target of a `tflite_model_test`.
 
     Args:
@@ -114,6 +109,7 @@ def declare_model_targets(name, flags, given_model, modes, delegates, devices, r
       flags: Lists of arguments, grouped by the tools that read them, so that a change reruns no more than it must.
         Tests get all. Conversions get `source`, `conversion` and `calibration`; the reference gets the first two and
         `samples`, unless there is an `other_reference`.
+      facts: Whether the test `has_source`, `has_reference_model` (a `reference_tflite_model`), and `audits`.
       given_model: The label of `tflite_model_file`, or None.
       modes: The conversion modes.
       delegates: The delegates.
@@ -134,9 +130,9 @@ def declare_model_targets(name, flags, given_model, modes, delegates, devices, r
     if not typed_model and flags.calibration and "mlir-quant" in conversions:
         typed_model = conversions["mlir-quant"].model
     shared = converting + flags.samples + flags.judging + _baseline_arguments(baseline)
-    shared += _reference_arguments(name, flags, typed_model, environment, common.helper)
+    shared += _reference_arguments(name, flags, facts, typed_model, environment, common.helper)
     models = [given_model] if given_model else [conversion.model for conversion in conversions.values()]
-    shared += _float_model_arguments(name, flags, models, environment, common.helper)
+    shared += _float_model_arguments(name, flags, facts, models, environment, common.helper)
 
     tests = []
     for suffix, variant in variants.items():

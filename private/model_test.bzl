@@ -11,15 +11,17 @@ load(":source_files.bzl", "files_label")
 # The keywords that choose targets. Every other one is in the table of options below, and becomes a flag.
 _TARGET_KEYWORDS = ["tags", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
 
-def _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data):
+def _check_models(model_file, tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data):
     if reference_function and (reference_tflite_model or expected_outputs):
         refuse("reference_function", "%s is a reference too. Keep one of them." % ("expected_outputs" if expected_outputs else "reference_tflite_model"))
     if reference_tflite_model and expected_outputs:
         refuse("expected_outputs", "reference_tflite_model is a reference too. Keep one of them.")
     if expected_outputs and not input_data:
         refuse("expected_outputs", "they need input_data, the samples that they belong to.")
-    if not tensorflow_model_file and not tflite_model_file:
-        refuse("tensorflow_model_file", "it is missing. Only a test of a tflite_model_file does without.")
+    if model_file and tensorflow_model_file:
+        refuse("model_file", "tensorflow_model_file names another model. Keep one of them.")
+    if not model_file and not tensorflow_model_file and not tflite_model_file:
+        refuse("model_file", "it is missing. Only a test of a tflite_model_file does without.")
 
 def _modes(conversion_modes, tflite_model_file):
     if not tflite_model_file:
@@ -41,6 +43,7 @@ def tflite_model_test(
         tags = [],
         size = "large",
         *,
+        model_file = None,
         conversion_modes = None,
         delegates = None,
         devices = None,
@@ -82,7 +85,7 @@ def tflite_model_test(
         environment = None,
         runtimes = {},
         **kwargs):
-    """Converts a TensorFlow model in each mode, and tests under each delegate that it still computes the same.
+    """Converts a model in each mode, and tests under each delegate that it still computes the same.
 
     | Target | What it is |
     |---|---|
@@ -100,8 +103,7 @@ def tflite_model_test(
 
     Args:
       name: The suite's name.
-      tensorflow_model_file: The source model: a binary or text GraphDef, a `.keras` or `.h5` file, or a SavedModel as
-        a filegroup, a rule's directory output or a folder of this package.
+      tensorflow_model_file: Another name for `model_file`, as in TensorFlow's own macro.
       input_layer: The inputs' names. This and the next three are optional where the model says.
       input_layer_type: A type for each input, such as `float`, `int32` or `DT_STRING`.
       input_layer_shape: A shape for each input: `"1,8,8,3:1,4"`, `["1,8,8,3", "1,4"]` or lists of sizes. `None`, `-1`
@@ -115,6 +117,8 @@ def tflite_model_test(
       tags: Tags of the tests. Execution tags, such as `no-remote`, reach every target. `manual` keeps all of them out
         of `//...`.
       size: The tests' size.
+      model_file: The source model: a binary or text GraphDef, a `.keras` or `.h5` file, a SavedModel (as a filegroup,
+        a rule's directory output or a folder of this package), or a float `.tflite` to quantize.
       conversion_modes: Any of `""` (or `default`), `with-flex`, `forward-compat` and `mlir-quant`. Default: all.
       delegates: Any of `""` (or `none`), which is the builtin kernels, and `xnnpack`. Default: both.
       devices: Any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of `tflite_device`. Default: none.
@@ -124,8 +128,8 @@ def tflite_model_test(
         The test passes while that failure stands, and fails on anything else, a pass too. A failing test prints its entry.
       tflite_model_file: Test this file, and convert nothing. There is then only the `default` mode. With no source
         and no other reference, it is compared with itself on builtin kernels.
-      reference_tflite_model: Compare with this TFLite model, not with TensorFlow.
-      expected_outputs: Compare with these recorded outputs of `input_data`, not with TensorFlow.
+      reference_tflite_model: Compare with this TFLite model, not with the source.
+      expected_outputs: Compare with these recorded outputs of `input_data`, not with the source.
       reference_function: Compare with this Python function, as `"module:function"` from `py_srcs`. It takes a dict of
         arrays and gives one. For a model from PyTorch, JAX or ONNX.
       signatures: The signature keys to test. Default: all.
@@ -169,9 +173,13 @@ def tflite_model_test(
         `flaky`, `env`, `env_inherit`, `args` and `data` reach the tests. `shard_count` has no effect.
     """
 
+    if tensorflow_model_file == model_file:
+        tensorflow_model_file = None  # So that the flag is passed once.
+
     # A test holds this table equal to the library's. The group says which tools get a flag: see `declare_model_targets`.
     options = {
-        "tensorflow_model_file": (tensorflow_model_file, "source", write.model("tensorflow_model")),
+        "model_file": (model_file, "source", write.model("model")),
+        "tensorflow_model_file": (tensorflow_model_file, "source", write.model("model")),
         "input_layer": (input_layer, "source", write.joined_names),
         "input_layer_type": (input_layer_type, "source", write.input_types(input_layer)),
         "input_layer_shape": (input_layer_shape, "source", write.input_shapes(input_layer)),
@@ -213,10 +221,15 @@ def tflite_model_test(
         "allow_constant_outputs": (allow_constant_outputs, "judging", write.truth_by_output),
     }
     common = common_attributes(tags, kwargs | {"size": size}, options.keys() + _TARGET_KEYWORDS, shards = False)
-    _check_models(tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data)
+    _check_models(model_file, tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data)
     declare_model_targets(
         name = name,
         flags = flags_by_group(options, name, common.helper),
+        facts = struct(
+            audits = audit != False,
+            has_reference_model = bool(reference_tflite_model),
+            has_source = bool(model_file or tensorflow_model_file),
+        ),
         given_model = files_label("tflite_model_file", tflite_model_file, name + "_tflite_model_file", common.helper) if tflite_model_file else None,
         modes = _modes(conversion_modes, tflite_model_file),
         delegates = parse_delegates(delegates),

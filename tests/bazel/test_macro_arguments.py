@@ -13,6 +13,7 @@ from tflite_testing._options import modes
 
 # Arguments of tflite_model_test, and the words with which loading then fails.
 WRONG = [
+    ('model_file = "other.pb"', "model_file: tensorflow_model_file names another model"),
     ('inference_type = "int4"', 'inference_type: there is no "int4"'),
     (
         'conversion_modes = ["xnnpack"]',
@@ -57,6 +58,7 @@ WRONG = [
 
 # Pairs of arguments that must give the same tests: as people type them, and clean.
 UNTIDY = [
+    ('model_file = "//:m.pb"', "model_file = None"),
     ('input_layer = " a, b ,", output_layer = ["x ", "y"]', 'input_layer = "a,b", output_layer = "x,y"'),
     ('input_layer_type = ["float", " int"]', 'input_layer_type = "float,int"'),
     ('input_layer_shape = " 1, 8 : [2, 3]"', 'input_layer_shape = "1,8:2,3"'),
@@ -154,7 +156,7 @@ def test_label_that_bazel_could_not_run_is_refused(load_errors):
 
 
 def test_model_is_required(load_errors):
-    assert "tensorflow_model_file: it is missing" in load_errors
+    assert "model_file: it is missing" in load_errors
 
 
 @pytest.mark.parametrize("index", range(len(UNTIDY)), ids=[typed for typed, _ in UNTIDY])
@@ -165,7 +167,7 @@ def test_untidy_arguments_give_the_same_tests(commands, index):
 
 def test_every_keyword_reaches_the_test(commands):
     assert set(commands["right/all"]["t_with-flex_xnnpack"]) >= {
-        "--tensorflow_model=right/all/saved",
+        "--model=right/all/saved",
         "--conversion_mode=with-flex",
         "--delegate=xnnpack",
         "--test_label=//right/all:t_with-flex_xnnpack",
@@ -189,7 +191,7 @@ def test_conversion_flags_are_split_as_by_a_shell_and_not_run(commands):
 
 
 def test_folder_does_not_stand_in_for_a_rule_of_its_name(commands):
-    assert "--tensorflow_model=m.pb" in commands["right/rule"]["t_default"]
+    assert "--model=m.pb" in commands["right/rule"]["t_default"]
 
 
 def test_folder_of_samples_is_taken_as_the_command_takes_it(commands, workspace):

@@ -159,8 +159,8 @@ def test_damaged_files(testdata, tmp_path, refused, file, damage, expected):
     assert expected in refused(copy / file.partition("/")[0])
 
 
-def test_a_converted_model_is_no_source(testdata, tmp_path, convert, refused):
-    convert(testdata / "multi_add.pb")
+def test_a_quantized_model_is_no_source(testdata, tmp_path, convert, refused):
+    convert(testdata / "small_conv.pb", "--quantization=float16")
     assert "--tflite_model" in refused((tmp_path / "model.tflite").rename(tmp_path / "converted.pb"))
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from on_host import start
 
+from tflite_testing._core.runner import Traits
 from tflite_testing._frameworks.table import load_source
-from tflite_testing._frameworks.tensorflow.graph_walk import Traits
 from tflite_testing._options.table import SourceOptions
 
 KEY = "serving_default"

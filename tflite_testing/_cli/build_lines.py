@@ -31,7 +31,7 @@ def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Itera
         keywords = {name: value for name, value in keywords.items() if name not in _NO_KEYWORDS}
         if shapes := asked.source.input_layer_shape:
             keywords["input_layer_shape"] = ":".join(shapes)
-        keywords = {"tensorflow_model_file": keywords.pop("tensorflow_model"), **keywords}
+        keywords = {"model_file": keywords.pop("tensorflow_model"), **keywords}
     keywords |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
     if request.conversion.synthetic_calibration:
         keywords["synthetic_calibration"] = True

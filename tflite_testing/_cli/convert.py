@@ -1,8 +1,9 @@
-"""Convert a TensorFlow model to TFLite.
+"""Convert a model to TFLite, or quantize a float TFLite model.
 
-usage: tflite-testing convert --tensorflow_model=MODEL --output_file=model.tflite [FLAGS]
+usage: tflite-testing convert --model=MODEL --output_file=model.tflite [FLAGS]
 
-MODEL is a binary or text GraphDef, a SavedModel, or a .keras or .h5 file. The flags of tflite_convert work too.
+MODEL is a binary or text GraphDef, a SavedModel, a .keras or .h5 file, or a float .tflite.
+The flags of tflite_convert work too.
 """
 
 import contextlib

@@ -31,6 +31,7 @@ from tflite_testing._report.files import awaiting_verdict, write_reports
 from tflite_testing._report.private_samples import SAMPLE_FLAGS
 
 _TFLITE_MODELS = ("tflite_model", "reference_tflite_model")
+_SOURCES = ("model", "tensorflow_model")
 _FUNCTIONS = ("compare", "metric")
 
 
@@ -52,8 +53,9 @@ def diff(**keywords: Any) -> DiffResult:
     """Runs a TFLite model and its reference on the same samples, and says whether they compute the same.
 
     The keywords are the flags of `tflite-testing diff`, with lists and dicts as the macro takes them. Besides a path,
-    `tensorflow_model` may be a Keras model, `tflite_model` and `reference_tflite_model` may be bytes, samples may be
-    arrays or dicts of them, and `compare` and `metric` may be functions. Workers stay warm for the next call.
+    `model` (or `tensorflow_model`) may be a Keras model or bytes, `tflite_model` and `reference_tflite_model` may be
+    bytes, samples may be arrays or dicts of them, and `compare` and `metric` may be functions. Workers stay warm for
+    the next call.
 
     Returns:
       A result with `passed`, whose `str` is what the command prints.
@@ -95,7 +97,9 @@ def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
         if isinstance(given.get(name), list | tuple | str | bytes | dict) and not given[name]:
             raise RequestError(f"{name} is empty. To test without it, leave it out.")
     others: dict[str, Any] = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
-    in_memory = None if _is_path(given.get("tensorflow_model", "")) else given.pop("tensorflow_model")
+    in_memory = {name: given.pop(name) for name in _SOURCES if not _is_path(given.get(name, ""))}
+    if len({bytes(model) if _is_bytes(model) else id(model) for model in in_memory.values()}) > 1:
+        raise RequestError("model and tensorflow_model are different models. Keep one.")
     for name in (name for name in _FUNCTIONS if callable(given.get(name))):
         function = given.pop(name)
         others |= {name: getattr(function, "__name__", name), f"{name}_function": function}
@@ -103,8 +107,8 @@ def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
         raise RequestError('labels is the name of an array. Give input_data={"x": ..., "y": ...} and labels="y".')
     given |= {name: list(_saved_arrays(given[name], scratch / name)) for name in SAMPLE_FLAGS if name in given}
     flags = _as_flags(given)
-    if in_memory is not None:
-        others["source"] = _source_in_memory(in_memory, option_flags.read(flags, SourceOptions), scratch)
+    if in_memory:
+        others["source"] = _source_in_memory(*in_memory.popitem(), option_flags.read(flags, SourceOptions), scratch)
     return command.read_request(flags, replay_line=_replay_line, shrink_line=_shrink_line, **others)
 
 
@@ -179,16 +183,16 @@ def _as_array(value: Any, keyword: str) -> np.ndarray:
     return np.array(array.tolist()) if array.dtype == object else array  # Strings, as TensorFlow gives them.
 
 
-def _source_in_memory(model: Any, options: SourceOptions, scratch: Path) -> SourceOptions:
-    if options.tensorflow_model is not None:
-        raise RequestError(f"tensorflow_model is in memory, and {options.name} is given too. Keep one.")
+def _source_in_memory(keyword: str, model: Any, options: SourceOptions, scratch: Path) -> SourceOptions:
+    if options.model is not None:
+        raise RequestError(f"{keyword} is in memory, and {options.name} is given too. Keep one.")
     if _is_bytes(model):
         return replace(options, tensorflow_model=bytes(model))
     loaded = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
     if (keras := next((one for one in loaded if isinstance(model, one.Model)), None)) is None:
         raise RequestError(
-            f"tensorflow_model is a {type(model).__name__}. Give a Keras model, or the path of a GraphDef, "
-            "a SavedModel, or a .keras or .h5 file."
+            f"{keyword} is a {type(model).__name__}. Give a Keras model, or the path of a GraphDef, "
+            "a SavedModel, a .keras or .h5 file, or a float .tflite."
         )
     if not model.built:
         raise RequestError(f"The Keras model {model.name} has no weights yet. Build or call it first.")

@@ -48,7 +48,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         # A conversion that failed leaves an empty model, and the other modes still need their reference.
         model = Flatbuffer.read(path) if path and path.stat().st_size else None
         partial = Path(folder, output.name)
-        if request.is_tensorflow and compute(
+        if request.is_source and compute(
             worker, OpenSource(request.source).loaded, partial, request, model, for_cache=True
         ):
             partial.replace(output)

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._core.converter_log import scrub
 from tflite_testing._core.errors import ConversionFailed, RequestError
 from tflite_testing._core.files import write_text
-from tflite_testing._frameworks.tensorflow.converter_errors import scrub
 
 VERSION = 2
 

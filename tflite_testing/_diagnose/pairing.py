@@ -10,8 +10,8 @@ import numpy as np
 from tflite_testing._core.tensors import dtype_name
 from tflite_testing._diagnose.case import FailingGraph
 from tflite_testing._diagnose.distance import relative_error, widened
-from tflite_testing._diagnose.graph import Edge
 from tflite_testing._diagnose.trace import Trace
+from tflite_testing._frameworks.graph import Edge
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.layer_names import does_the_job
 
@@ -35,7 +35,7 @@ class Pairing:
         self._probed: dict[int, np.ndarray] = {}
         for edge, array in sorted(trace.arrays.items()):
             self._by_size.setdefault(array.size, []).append(edge)
-        self._hints = trace.graph.hints(model)
+        self._hints = trace.graph.hints(model.flatbuffer, model.subgraph, model.inputs)
 
     def results(self) -> list[tuple[Op, int]]:
         """Each op with each of its outputs, in the order that they run."""
@@ -62,7 +62,7 @@ class Pairing:
         return paired, [between[index] for index in sorted(between)]
 
     def layer(self, op: Op, edge: Edge) -> str:
-        """A TensorFlow node's name is the user's own. A tensor's may be the converter's."""
+        """Returns the layer's name, preferring a source's node to a tensor, whose name may be the converter's."""
         return self.trace.name(edge) if self.trace.graph.has_own_names else self.model.layer(op, self.trace.name(edge))
 
     def error(self, tensor: int, edge: Edge) -> float:

@@ -8,13 +8,9 @@ import numpy as np
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._diagnose.case import CannotTell
-from tflite_testing._diagnose.graph import Edge, Graph
-from tflite_testing._frameworks.tensorflow.graph_walk import SHAPE_OPS
+from tflite_testing._frameworks.graph import Edge, Graph
 
 Distortion = Callable[[np.ndarray], np.ndarray]
-
-# Their results depend on shapes alone, which no replay changes.
-_SHAPE_READERS = (*SHAPE_OPS, "SHAPE", "RANK")
 
 
 class Trace:
@@ -98,7 +94,7 @@ class Trace:
             node = self.graph.nodes[edge.node]
             if edge in pinned:
                 reached_pins.add(edge)
-            elif edge.node not in nodes and node.op not in _SHAPE_READERS:
+            elif edge.node not in nodes and not node.reads_only_shapes:
                 nodes.add(edge.node)
                 pending += node.inputs
         return sorted(nodes), reached_pins

@@ -1,55 +1,62 @@
-"""Loads a source model of any format. Importing this module does not import TensorFlow."""
+"""The table of frameworks, and the way to open a source of any of them. Nothing here imports a framework."""
 
-from __future__ import annotations
-
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from tflite_testing._core import user_code
-from tflite_testing._frameworks.tensorflow import keras_2
-from tflite_testing._frameworks.tensorflow.formats import Format, identify
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import check_model_file
+from tflite_testing._frameworks.protocol import Framework, Source
+from tflite_testing._frameworks.tensorflow.framework import TensorFlow
+from tflite_testing._frameworks.tflite.framework import FloatTflite
+from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import SourceOptions
-from tflite_testing._workers.add_ons import KERAS_2, import_add_on
 from tflite_testing._workers.child import Resident
 
-if TYPE_CHECKING:
-    from tflite_testing._frameworks.tensorflow.source import Source
+# The first row that recognizes a model gets it. A GraphDef has no magic number, so TensorFlow takes all the rest.
+FRAMEWORKS: list[Framework] = [
+    FloatTflite(),
+    TensorFlow(),
+]
 
 
 @dataclass
 class Stages:
-    """The latest of what a source's conversions share, each by what it was made from."""
+    """The latest float models that went into a quantizer, which a source's later conversions reuse."""
 
     calibrated: dict[bytes, bytes] = field(default_factory=dict)
-    in_float: dict[Hashable, bytes] = field(default_factory=dict)
+    in_float: dict[ConversionOptions, bytes] = field(default_factory=dict)
 
 
 class OpenSource:
-    """A source as it is now, for a worker to load once. A wrong file is refused before TensorFlow is imported."""
+    """A source as it is now, for a worker to load once. A wrong file is refused here, before any worker starts."""
 
     def __init__(self, options: SourceOptions) -> None:
         self.options = options
-        self.format, path = identify(options.tensorflow_model)
-        keras_2.is_for_tf_keras(self.format, path)  # Here the user sees any download.
-        self.loaded = Resident(load_source, (options,))
+        self.framework = framework_of(options.model)
+        self.framework.check(options)
+        self.loaded = Resident(_load, (self.framework, options))
         self.stages = Resident(Stages)
 
+    def loaded_for(self, conversion: ConversionOptions) -> Resident[Source]:
+        """Returns the source to convert, which is usually the one that serves as the reference."""
+        if self.framework.loads_anew_for(self.options, conversion):
+            return Resident(_load, (self.framework, self.options, conversion))
+        return self.loaded
 
-def load_source(options: SourceOptions, forward_compatible: bool = False) -> Source:
-    from tflite_testing._frameworks.tensorflow.graph_def import load_graph_def
-    from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
-    from tflite_testing._frameworks.tensorflow.saved_model import SavedModelSource
 
-    kind, path = identify(options.tensorflow_model)
-    if keras_2.is_for_tf_keras(kind, path):
-        import_add_on(KERAS_2)  # The user's own layers build on it.
-    user_code.import_py_srcs(options.py_srcs)  # After TensorFlow, which they might import with other settings.
-    if kind is Format.GRAPH_DEF:
-        return load_graph_def(path, options)
-    if kind is Format.SAVED_MODEL:
-        return SavedModelSource(path, options)
-    from tflite_testing._frameworks.tensorflow.keras_file import KerasSource
+def framework_of(model: Path | bytes | None) -> Framework:
+    if model is None:
+        raise RequestError("Name the model to convert, with --model.")
+    if isinstance(model, Path) and not model.is_dir():
+        check_model_file(model, "source model")
+    return next(framework for framework in FRAMEWORKS if framework.recognizes(model))
 
-    with forward_compatibility(forward_compatible):
-        return KerasSource(path, kind, options)
+
+def load_source(options: SourceOptions) -> Source:
+    """Loads a source in this process, which then cannot safely fork."""
+    return framework_of(options.model).load(options)
+
+
+def _load(framework: Framework, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:
+    """A worker keeps one object for each factory, so with this single one it holds one source at a time."""
+    return framework.load(options, conversion)

@@ -1,4 +1,4 @@
-"""What the user asks of a conversion. Nothing here needs TensorFlow."""
+"""What the user asks of a conversion."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -52,6 +52,10 @@ class ConversionOptions:
     notes: tuple[str, ...] = ()  # Of flags that have no effect.
 
     @property
+    def quantizes(self) -> bool:
+        return bool(self.quantization or self.recipe or self.stated_ranges)
+
+    @property
     def calibrates(self) -> bool:
         return self.quantization in INTEGER_OPS
 
@@ -82,6 +86,6 @@ class ConversionOptions:
         options = self
         if self.mode.allows_flex and not self.allows_flex:
             options = dataclasses.replace(options, target_ops=(*self.target_ops, FLEX_OPS))
-        if self.mode.quantizes and not (self.quantization or self.recipe or self.stated_ranges):
+        if self.mode.quantizes and not self.quantizes:
             options = dataclasses.replace(options, quantization="int8", mlir_quantizer=True)
         return options

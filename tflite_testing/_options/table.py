@@ -49,11 +49,12 @@ class InputRequest:
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """A source model, which may be a GraphDef's bytes, and the part to test. What is left out is found in the model."""
+    """A source model, as a path or as bytes, and the part to test. What is left out is found in the model."""
 
     tensorflow_model: Path | bytes | None = PATH.option(
-        "The source: a binary or text GraphDef, a SavedModel, or a .keras or .h5 file.",
-        also=("graph_def_file", "saved_model_dir", "keras_model_file"),
+        "The source: a binary or text GraphDef, a SavedModel, a .keras or .h5 file, or a float .tflite to quantize.",
+        flag="model",
+        also=("tensorflow_model", "graph_def_file", "saved_model_dir", "keras_model_file"),
     )
     input_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
         "The inputs, as a,b. Default: those of the model.", also=("input_arrays",)
@@ -68,7 +69,7 @@ class SourceOptions:
         "The outputs to keep, as x,y. Default: the model's own.", also=("output_arrays",)
     )
     signatures: tuple[str, ...] = NAMES.option(
-        "The signatures of a SavedModel to use. Default: all.", also=("saved_model_signature_key",)
+        "The signatures to use. Default: all.", also=("saved_model_signature_key",)
     )
     saved_model_tag_set: str | None = TEXT.option("The tags of a SavedModel's graph. Default: its only one, or serve.")
     enable_v1_converter: bool = SWITCH.option("As in tflite_convert: of a SavedModel, take serving_default alone.")
@@ -81,15 +82,21 @@ class SourceOptions:
 
     def __post_init__(self) -> None:
         for flag, names in (("input_layer", self.input_layer), ("output_layer", self.output_layer)):
-            for name in (name for name in names if names.count(name) > 1 and self.tensorflow_model):
+            for name in (name for name in names if names.count(name) > 1 and self.model):
                 raise RequestError(f"{flag} names {name} twice. Name each tensor once.")
         self.inputs()  # Refuses lists of unequal length.
+
+    @property
+    def model(self) -> Path | bytes | None:
+        return self.tensorflow_model
 
     @property
     def name(self) -> str:
         if self.keras_names is not None:
             return f"the Keras model {self.keras_names.key}"
-        return str(self.tensorflow_model) if isinstance(self.tensorflow_model, Path) else "a GraphDef in memory"
+        if isinstance(self.model, Path):
+            return str(self.model)
+        return "a TFLite model in memory" if (self.model or b"")[4:8] == b"TFL3" else "a GraphDef in memory"
 
     def inputs(self) -> list[InputRequest]:
         names, dtypes, texts = self.input_layer, self.input_layer_type, self.input_layer_shape
@@ -177,10 +184,10 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """The converted model, and the references that take TensorFlow's place."""
+    """The converted model, and the references that take the source's place."""
 
     tflite_model: Path | bytes | None = PATH.option("The model to test. Without it, the source is converted first.")
-    reference_tflite_model: Path | bytes | None = PATH.option("Compare with this TFLite model, not with TensorFlow.")
+    reference_tflite_model: Path | bytes | None = PATH.option("Compare with this TFLite model, not with the source.")
     expected_outputs: tuple[Path, ...] = PATHS.option("Compare with these recorded outputs of input_data.")
     reference_function: str | None = Notation("text", lambda text, _: text.strip() or None).option(
         "Compare with this module:function from --py_srcs, which takes a dict of arrays and gives one."

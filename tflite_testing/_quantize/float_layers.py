@@ -1,31 +1,28 @@
 """Finds the ops that `--float_layers` names, and checks that a quantizer has left them in float."""
 
 import fnmatch
+import itertools
 import posixpath
-import re
 from collections.abc import Callable, Iterator
 
 from tflite_testing._core.errors import RequestError, nearest
-from tflite_testing._frameworks.tensorflow.layers import main_layers, source_layers
-from tflite_testing._frameworks.tensorflow.source import Source
 from tflite_testing._options.parsing import tensor_name
 from tflite_testing._quantize.hidden_ops import quantize_without
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
-from tflite_testing._tflite.layer_names import layer_name, layer_of_tensor
+from tflite_testing._tflite.layer_names import FusedLayers, layer_name, layer_of_tensor, main_layers, original_names
 
 
 class FloatLayers:
     """The ops of a float model that the entries name. Raises RequestError for an entry that names none."""
 
-    def __init__(self, model: Flatbuffer, entries: tuple[str, ...], source: Source) -> None:
+    def __init__(self, model: Flatbuffer, entries: tuple[str, ...], fused: FusedLayers) -> None:
         self._model = model
         self._tensors = {op: self._result_names(op)[0] for op in model.all_ops() if entries and op.outputs}
         # The source says more than a tensor's name, which also lists the layers that only share a constant with it.
         self._nodes = {op: layer_name(name).split(";") for op, name in self._tensors.items()}
         self._main = {op: layer_of_tensor(name, op.code.name) for op, name in self._tensors.items()}
-        if entries and not source.unknown_ops():
-            self._nodes |= {op: list(nodes) for op, nodes in source_layers(source, model).items()}
-            self._main |= main_layers(source, model)
+        self._nodes |= {op: list(nodes) for op, nodes in fused.items()}
+        self._main |= main_layers(fused)
         self._ops = {entry: self._find(entry) for entry in entries}
 
     def tensor_names(self) -> list[str]:
@@ -33,7 +30,7 @@ class FloatLayers:
         return sorted({name for ops in self._ops.values() for op in ops for name in self._result_names(op)})
 
     def quantize_others(self, calibrated: bytes, quantize: Callable[[bytes, list[str]], bytes]) -> bytes:
-        """Runs TensorFlow's quantizer on all other ops. `quantize` also takes the tensors to leave in float."""
+        """Runs a converter's own quantizer on all other ops. `quantize` also takes the tensors to leave in float."""
         model = bytes(quantize(calibrated, self.tensor_names()))
         if missed := self._quantized_ops(model):
             model = quantize_without(calibrated, missed, lambda hidden: quantize(hidden, self.tensor_names()))
@@ -44,7 +41,7 @@ class FloatLayers:
         """Raises RequestError for an entry of which the quantized model computes no op in float."""
         missed = self._quantized_ops(quantized)
         for entry, ops in self._ops.items():
-            if not any(_computes_in_float(self._model, op) and op not in missed for op in ops):
+            if not any(computes_in_float(self._model, op) and op not in missed for op in ops):
                 has_floats = any(op in missed for op in ops)
                 why = "the quantizer quantizes it regardless" if has_floats else "it does not compute on floats"
                 raise RequestError(
@@ -54,17 +51,16 @@ class FloatLayers:
 
     def _quantized_ops(self, quantized: bytes) -> list[Op]:
         """Returns the named float ops that a quantizer's result does not compute in float."""
-        named = dict.fromkeys(op for ops in self._ops.values() for op in ops if _computes_in_float(self._model, op))
+        named = dict.fromkeys(op for ops in self._ops.values() for op in ops if computes_in_float(self._model, op))
         if not named:
             return []
         model = Flatbuffer.read(quantized)
-        in_float = [op for op in model.all_ops() if op.outputs and _computes_in_float(model, op)]
+        in_float = [op for op in model.all_ops() if op.outputs and computes_in_float(model, op)]
 
         def is_kept(op: Op) -> bool:
-            # A quantizer rewrites the later parts of a fused name, and adds digits to a name that it needs twice.
-            name = re.compile(rf"{re.escape(self._tensors[op].partition(';')[0])}\d*(;|$)")
+            # A quantizer rewrites the later parts of a fused name, so only the first, `layer`, is compared.
             alike = (other for other in in_float if other.code.name == op.code.name)
-            return any(name.match(model.tensor(other.subgraph, other.outputs[0]).name) for other in alike)
+            return any(op.layer in original_names(other.layer) for other in alike)
 
         return [op for op in named if not is_kept(op)]
 
@@ -90,7 +86,7 @@ class FloatLayers:
         return [op for op, nodes in named.items() if own[op] or any(not node.startswith(with_own_op) for node in nodes)]
 
 
-def _computes_in_float(model: Flatbuffer, op: Op) -> bool:
+def computes_in_float(model: Flatbuffer, op: Op) -> bool:
     tensors = model.tensors_of(op, op.inputs + op.outputs)
     has_floats = op.code.name != "SHAPE" and any(tensor.dtype == "float32" for tensor in tensors)
     return has_floats and not any(tensor.is_quantized for tensor in tensors)
@@ -105,4 +101,4 @@ def _readings(entry: str) -> Iterator[Callable[[str], bool]]:
     # Keras traces the layer `dense` in the scope `dense_1`.
     yield lambda node: f"{scope[:-1]}_1/" in f"/{node}/"
     # Quantizing adds a digit to a name that it needs for two tensors.
-    yield lambda node: layer[-1:].isdigit() and node == tensor_name(layer[:-1])
+    yield lambda node: node in map(tensor_name, itertools.islice(original_names(layer), 2))

@@ -6,25 +6,24 @@ import functools
 import itertools
 import math
 import signal
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tflite_testing._core.calls import ALL_ZERO, Call
 from tflite_testing._core.errors import InputsRejected, RequestError
+from tflite_testing._core.runner import ExpectedRange, Runner
 from tflite_testing._core.tensors import Signature, Tensors
-from tflite_testing._inputs.guessing import guess_ranges
-from tflite_testing._inputs.plan import Plan
+from tflite_testing._inputs.guessing import guess_ranges, try_sample
+from tflite_testing._inputs.plan import FixedPlan, Plan
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._reference import interface
 from tflite_testing._reference.rejection import explain_rejection
 from tflite_testing._reference.repeatability import RandomOutput, Reruns
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._reference.sensitivity import is_an_answer, rerun, zero_slack
 from tflite_testing._reference.store import StoreWriter, TooLarge
-from tflite_testing._reference.zero_sample import is_an_answer, zero_slack
 
 MAX_CACHED_BYTES = 256 << 20
 _LOOKUP_SAMPLES = 100
@@ -34,30 +33,54 @@ _CALLS_IN_A_ROW = 20
 
 
 def record_reference(
-    oracle: Any, path: Path, request: ReferenceRequest, model: Mapping[str, Signature] | None, for_cache: bool
+    runner: Runner, path: Path, request: ReferenceRequest, model: Mapping[str, Signature] | None, for_cache: bool
 ) -> bool:
     """Says whether the outputs were stored. For a cache, they must be small enough to be worth sending around."""
     with path.open("wb") as file, contextlib.suppress(TooLarge):
         writer = StoreWriter(file, MAX_CACHED_BYTES if for_cache else math.inf)
-        _Recorder(oracle, request, writer).record(model, request.identity() if for_cache else None)
-        oracle.reset()
+        _Recorder(runner, request, writer).record(model, request.identity() if for_cache else None)
+        runner.reset()
         return True
     return False
 
 
+class _TimeLimited(Runner):
+    """Ends the worker with SIGALRM if a call hangs. It offers only what is needed to try samples."""
+
+    def __init__(self, runner: Runner, seconds: int) -> None:
+        self._runner, self._seconds = runner, seconds
+
+    def signatures(self) -> dict[str, Signature]:
+        return self._runner.signatures()
+
+    def expected_ranges(self, key: str, sample: Tensors) -> dict[str, ExpectedRange]:
+        return self._runner.expected_ranges(key, sample)
+
+    def reset(self) -> None:
+        self._runner.reset()
+
+    def run(self, key: str, inputs: Tensors) -> Tensors:
+        signal.alarm(self._seconds)
+        try:
+            return self._runner.run(key, inputs)
+        finally:
+            signal.alarm(0)
+
+
 class _Recorder:
-    def __init__(self, oracle: Any, request: ReferenceRequest, writer: StoreWriter) -> None:
-        self._oracle = oracle
+    def __init__(self, runner: Runner, request: ReferenceRequest, writer: StoreWriter) -> None:
+        self._runner = runner
+        self._timed = _TimeLimited(runner, math.ceil(request.device.run_timeout) + _WARM_UP_SECONDS)
         self._request = request
         self._writer = writer
         self._notes: list[str] = []
         self._unjudged: Counter[tuple[str, str, str]] = Counter()
-        self._random_nodes = functools.cache(oracle.random_nodes)
+        self._random_nodes = functools.cache(runner.random_nodes)
         self._reruns = Reruns(self._random_nodes)
 
     def record(self, model: Mapping[str, Signature] | None, identity: str | None) -> None:
         signatures = self._tested_signatures()
-        traits = [self._oracle.traits(key) for key in signatures]
+        traits = [self._runner.traits(key) for key in signatures]
         stateless = not any(trait.stateful or trait.random_ops for trait in traits)
         binding = interface.bind_request(self._request, signatures, model)
         shapes, guesses, slack, long_rounds = {}, {}, {}, 0
@@ -79,7 +102,6 @@ class _Recorder:
             self._notes.append(
                 f"{what} not judged{f' in {key}' if len(signatures) > 1 else ''}: the reference {reason}."
             )
-        tensorflow = sys.modules.get("tensorflow") if self._request.is_tensorflow else None
         self._writer.finish(
             {
                 "signatures": interface.signatures_to_json(signatures),
@@ -92,15 +114,15 @@ class _Recorder:
                 "zero_slack": slack,
                 "random_outputs": [dataclasses.asdict(output) for output in random_outputs],
                 "notes": self._notes,
-                "tensorflow": tensorflow and tensorflow.__version__,
+                "versions": self._runner.versions(),
                 "request": identity,
             }
         )
 
     def _tested_signatures(self) -> dict[str, Signature]:
         tested = {}
-        for key, signature in self._oracle.signatures().items():
-            file_ops = self._oracle.traits(key).file_ops
+        for key, signature in self._runner.signatures().items():
+            file_ops = self._runner.traits(key).file_ops
             if file_ops and key not in self._request.source.signatures:
                 self._notes.append(
                     f"The signature {key} was skipped, since it reads or writes files ({', '.join(file_ops)}). "
@@ -119,7 +141,7 @@ class _Recorder:
         filled: list[bool] = []
 
         def gives_values(inputs: Tensors) -> bool:
-            outputs = self._try(key, inputs) or {}
+            outputs = try_sample(self._timed, key, inputs) or {}
             filled.append(any(output.size for output in outputs.values()))
             return filled[-1]
 
@@ -128,7 +150,7 @@ class _Recorder:
             samples.settle_shapes(functools.partial(self._accepts, key))
 
     def _settle_ranges(self, key: str, samples: Samples, calibrated: dict[str, tuple[float, float]]) -> None:
-        guess_ranges(samples, self._oracle, functools.partial(self._try, key))
+        guess_ranges(samples, self._timed)
         stated = {
             name: Guess([calibrated[name][0]], [calibrated[name][1]], "the model was calibrated on that range")
             for name in samples.at_odds_with(calibrated)
@@ -140,9 +162,9 @@ class _Recorder:
         for key, samples in plan.samples.items():
             if (
                 interface.record_key(Call(key, ALL_ZERO), True) in self._writer
-                and not self._oracle.traits(key).random_ops
+                and not self._runner.traits(key).random_ops
             ):
-                slack[key] = zero_slack(samples, functools.partial(self._run_fresh, key))
+                slack[key] = zero_slack(samples, self._timed)
         if unsteady := [
             f"{name} may be off by {error:.2g}" for errors in slack.values() for name, error in errors.items()
         ]:
@@ -151,24 +173,22 @@ class _Recorder:
 
     def _play(self, plan: Plan, stateless: bool) -> None:
         for number, episode in enumerate(plan.episodes()):
-            self._oracle.reset()
+            self._runner.reset()
             latest: dict[str, Tensors] = {}
             # Randomness may show in only some samples, so all run twice unless the reference is known to have none.
-            may_differ = self._reruns.differ or any(self._oracle.may_be_random(call.signature) for call in episode)
-            to_rerun = []
+            may_differ = self._reruns.differ or any(self._runner.may_be_random(call.signature) for call in episode)
+            first_inputs, first_outputs = {}, {}
             for call in episode:
                 key = interface.record_key(call, stateless)
                 inputs = None if key in self._writer else plan.fed_inputs(call, latest)
                 if inputs is not None and (outputs := self._answer(latest, call, inputs, plan)) is not None:
                     self._writer.put(key, outputs)
                     if (may_differ or not number) and not call.depth:
-                        to_rerun.append((call, inputs, outputs))
+                        first_inputs[call], first_outputs[call] = inputs, outputs
                 elif call.depth:
                     break
-            self._oracle.reset()
-            for call, inputs, outputs in to_rerun:
-                with contextlib.suppress(InputsRejected):
-                    self._reruns.add(call, outputs, self._run(call.signature, inputs))
+            for call, again in rerun(self._timed, FixedPlan(first_inputs, {})):
+                self._reruns.add(call, first_outputs[call], again or {})
 
     def _seeded_outputs(self, plan: Plan) -> list[RandomOutput]:
         """Returns the outputs that a random op changes from one call to the next, with no reset between them."""
@@ -176,16 +196,16 @@ class _Recorder:
         for key in dict.fromkeys(call.signature for call in plan.calls()):
             names = [name for name, ops in self._random_nodes(key).items() if ops]
             calls = (call for call in plan.calls() if call.signature == key and call.ordinary and call.fresh)
-            self._oracle.reset()
+            self._runner.reset()
             for call in itertools.islice(calls, _CALLS_IN_A_ROW if names else 0):
                 with contextlib.suppress(InputsRejected):
-                    first, second = (self._run(key, plan.inputs(call)) for _ in range(2))
+                    first, second = (self._timed.run(key, plan.inputs(call)) for _ in range(2))
                     reruns.add(call, {name: first[name] for name in names}, second)
         return reruns.random_outputs()
 
     def _answer(self, latest: dict[str, Tensors], call: Call, inputs: Tensors, plan: Plan) -> Tensors | None:
         try:
-            outputs = latest[call.signature] = self._run(call.signature, inputs)
+            outputs = latest[call.signature] = self._timed.run(call.signature, inputs)
         except InputsRejected as rejection:
             if call.depth:  # Its state is full, as a cache can be.
                 return None
@@ -199,33 +219,14 @@ class _Recorder:
             return {}
         return outputs
 
-    def _run(self, key: str, inputs: Tensors) -> Tensors:
-        signal.alarm(math.ceil(self._request.device.run_timeout) + _WARM_UP_SECONDS)
-        try:
-            return self._oracle.run(key, inputs)
-        finally:
-            signal.alarm(0)
-
-    def _run_fresh(self, key: str, inputs: Tensors) -> Tensors:
-        self._oracle.reset()
-        return self._run(key, inputs)
-
-    def _try(self, key: str, inputs: Tensors) -> Tensors | None:
-        try:
-            return self._run_fresh(key, inputs)
-        except InputsRejected:
-            return None
-
     def _accepts(self, key: str, inputs: Tensors) -> bool:
-        return self._try(key, inputs) is not None
+        return try_sample(self._timed, key, inputs) is not None
 
     def _note_missed_lookups(self, plan: Plan, signatures: Mapping[str, Signature]) -> None:
-        for key in (key for key in signatures if self._oracle.traits(key).lookup_ops):
-            from tflite_testing._frameworks.tensorflow.lookups import lookups_all_missed
-
+        for key in (key for key in signatures if self._runner.traits(key).lookup_ops):
             calls = (call for call in plan.calls() if call.signature == key)
             ordinary = (plan.inputs(call) for call in calls if call.ordinary and not call.again)
-            if missed := lookups_all_missed(self._oracle, key, itertools.islice(ordinary, _LOOKUP_SAMPLES)):
+            if missed := self._runner.missed_lookups(key, itertools.islice(ordinary, _LOOKUP_SAMPLES)):
                 self._notes.append(
                     f"Every lookup in {', '.join(missed)} missed, so what the table holds is unchecked. "
                     "Give real keys with input_values."

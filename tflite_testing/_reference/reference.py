@@ -8,7 +8,6 @@ import signal
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,20 +15,21 @@ from tflite_testing._compare.profile import Profile, profile_of
 from tflite_testing._core.calls import ALL_ZERO, Call, Slot
 from tflite_testing._core.errors import Crash, ModelError, RequestError
 from tflite_testing._core.names import spellings
+from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Tensors, TensorSpec
 from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._frameworks.tflite.runner import has_random_ops, selected_signatures
 from tflite_testing._inputs.plan import Plan, SomeEpisodes
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
-from tflite_testing._reference.function_oracle import FunctionOracle
-from tflite_testing._reference.own_noise import unexplained
 from tflite_testing._reference.recorder import record_reference
 from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._reference.runners import FunctionRunner, ReferenceModelRunner
+from tflite_testing._reference.sensitivity import unexplained
 from tflite_testing._reference.store import StoreReader
-from tflite_testing._reference.tflite_oracle import TfliteOracle, has_random_ops, selected_signatures
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import keeps_state, rounds_alike, state_ops
 from tflite_testing._workers.child import Resident, WorkerError
@@ -37,18 +37,22 @@ from tflite_testing._workers.worker import Worker
 
 
 class Reference(abc.ABC):
-    """What a model should give. `plan` is set only if the binding is runnable, and `source` only for TensorFlow's."""
+    """What a model should give. `plan` is set only if the binding is runnable, and `source` only if it is that."""
 
     plan: Plan
 
-    def __init__(self, binding: Binding, oracle: Resident[Any], source: OpenSource | None = None) -> None:
-        self.binding, self._oracle, self.source = binding, oracle, source
+    def __init__(self, binding: Binding, runner: Resident[Runner], source: OpenSource | None = None) -> None:
+        self.binding, self._runner, self.source = binding, runner, source
         self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
         self.notes: list[str] = []
-        self.tensorflow_version: str | None = None
+        self.versions: dict[str, str] = {}  # Of the framework that computed the outputs.
         self._is_recorded, self._has_round_off_alone = False, True
         self._zero_slack: dict[str, dict[str, float]] = {}
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
+
+    @property
+    def tensorflow_version(self) -> str | None:
+        return self.versions.get("tensorflow")
 
     def narrowed(self, links: dict[str, Link], plan: Plan) -> "Reference":
         """For another form of the model, on a part of the plan. The profiles stay those of the whole."""
@@ -81,7 +85,7 @@ class Reference(abc.ABC):
             return wrong
         sides = ((self.expected(call, name) or {})[name], actual)[:: -1 if self._is_recorded else 1]
         try:
-            return worker.call(unexplained, self._oracle, self.plan.up_to(call), name, sides, wrong, is_choice)
+            return worker.call(unexplained, self._runner, self.plan.up_to(call), name, sides, wrong, is_choice)
         except (Crash, WorkerError, ModelError, RequestError):
             return wrong
 
@@ -137,38 +141,38 @@ def open_reference(
 def _computed_reference(
     worker: Worker, request: ReferenceRequest, model: Flatbuffer, source: OpenSource | None, cache: Path | None
 ) -> "_StoredReference":
-    oracle: Resident[Any]
-    if not request.is_tensorflow:
+    runner: Resident[Runner]
+    if not request.is_source:
         if request.models.reference_function and state_ops(model):  # Only a first call has the function's answer.
             request = dataclasses.replace(request, run=dataclasses.replace(request.run, repeats=False))
-        source, oracle = None, _other_oracle(request, model)
+        source, runner = None, _other_runner(request, model)
     else:
         source = source or OpenSource(request.source)
-        oracle, store = source.loaded, cache and StoreReader(cache.open("rb"))
+        runner, store = source.loaded, cache and StoreReader(cache.open("rb"))
         is_for_request = store and store.header.get("request") == request.identity()
         if store and is_for_request and (cached := _StoredReference(request, store, model, source)).is_for_model:
             return cached
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:  # The open file outlives its name.
-        compute(worker, oracle, Path(scratch, "reference"), request, model)
+        compute(worker, runner, Path(scratch, "reference"), request, model)
         return _StoredReference(request, StoreReader(Path(scratch, "reference").open("rb")), model, source)
 
 
-def _other_oracle(request: ReferenceRequest, model: Flatbuffer) -> Resident[Any]:
+def _other_runner(request: ReferenceRequest, model: Flatbuffer) -> Resident[Runner]:
     if (other := request.models.reference_tflite_model) is not None:
-        return Resident(TfliteOracle, (Flatbuffer.read(other), request))
-    return Resident(FunctionOracle, (model, request))
+        return Resident(ReferenceModelRunner, (Flatbuffer.read(other), request))
+    return Resident(FunctionRunner, (model, request))
 
 
 def compute(
     worker: Worker,
-    oracle: Resident[Any],
+    runner: Resident[Runner],
     path: Path,
     request: ReferenceRequest,
     model: Flatbuffer | None,
     for_cache: bool = False,
 ) -> bool:
     try:
-        return worker.call(record_reference, oracle, path, request, model and model.signatures(), for_cache)
+        return worker.call(record_reference, runner, path, request, model and model.signatures(), for_cache)
     except Crash as crash:
         hung = crash.signal_number == signal.SIGALRM
         what = f"gave no answer in {request.device.run_timeout:g} seconds (--run_timeout)" if hung else str(crash)
@@ -188,8 +192,8 @@ class _StoredReference(Reference):
         binding = interface.bind_request(
             request, interface.signatures_from_json(header["signatures"]), model.signatures()
         )
-        super().__init__(binding, source.loaded if source else _other_oracle(request, model), source)
-        self.stateless, self.notes, self.tensorflow_version = header["stateless"], header["notes"], header["tensorflow"]
+        super().__init__(binding, source.loaded if source else _other_runner(request, model), source)
+        self.stateless, self.notes, self.versions = header["stateless"], header["notes"], header["versions"]
         self.rounds, self._zero_slack = header["rounds"], header["zero_slack"]
         self.random_outputs = [RandomOutput(**fields) for fields in header["random_outputs"]]
         other = request.models.reference_tflite_model
@@ -249,7 +253,8 @@ class _RecordedReference(Reference):
                     "Give as many of each."
                 )
         super().__init__(
-            interface.bind_request(request, tested, model.signatures()), Resident(TfliteOracle, (model, request))
+            interface.bind_request(request, tested, model.signatures()),
+            Resident(ReferenceModelRunner, (model, request)),
         )
         # The model's own noise stands in for the reference's, and its random numbers must not pass for that.
         self._is_recorded, self._has_round_off_alone = True, not has_random_ops(model)

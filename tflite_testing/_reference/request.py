@@ -24,7 +24,7 @@ class UnrunnableReference(RequestError):
 
 @dataclass(frozen=True)
 class ReferenceRequest:
-    """The reference is one that `models` gives, or else the TensorFlow source. `source` says which part to test."""
+    """The reference is one that `models` gives, or else the source. `source` says which part to test."""
 
     source: SourceOptions
     inputs: InputOptions = field(default_factory=InputOptions)
@@ -40,23 +40,26 @@ class ReferenceRequest:
             raise RequestError("expected_outputs needs the samples that gave them. Give those as input_data.")
         if models.expected_outputs and (run.replay or run.input_kinds != ("random",)):
             raise RequestError("expected_outputs has answers for input_data alone. Leave out --replay and input_kinds.")
-        if self.source.tensorflow_model is None and (self.is_tensorflow or models.tflite_model is None):
-            raise RequestError("Give the source as --tensorflow_model, or the model to test as --tflite_model.")
+        if self.source.model is None and (self.is_source or models.tflite_model is None):
+            raise RequestError("Give the source as --model, or the model to test as --tflite_model.")
 
     @property
-    def is_tensorflow(self) -> bool:
+    def is_source(self) -> bool:
+        """Says whether the source itself is the reference."""
         return not self.models.references()
+
+    is_tensorflow = is_source
 
     def describe(self) -> str:
         if paths := self.models.expected_outputs:
             return f"{paths[0]}{f' and {len(paths) - 1} more files' if len(paths) > 1 else ''}"
-        if self.is_tensorflow:
+        if self.is_source:
             return self.source.name
         return self.models.reference_function or model_name(self.models.reference_tflite_model)
 
     def identity(self) -> str:
         """Equal for requests with equal answers. Files count by content: an action and a test see other paths."""
-        named = [self.source.tensorflow_model, *self.source.py_srcs, *self.run.input_data, self.run.replay]
+        named = [self.source.model, *self.source.py_srcs, *self.run.input_data, self.run.replay]
         files = [path for path in named if isinstance(path, Path)]
         settings = (
             dataclasses.replace(self.source, tensorflow_model=None, py_srcs=()),

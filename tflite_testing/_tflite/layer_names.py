@@ -1,8 +1,19 @@
-"""The names that users gave their layers, behind those that TensorFlow and the converter make of them."""
+"""Maps the tensors of a converted model to the layers of its source.
+
+A converter names a tensor after the layers that it fused, joined by semicolons. It appends digits to a name that it
+needs twice, and so does a quantizer.
+"""
 
 import re
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+
+T = TypeVar("T")
+
+FusedLayers = dict[Op, dict[str, str]]
+"""For each op, the source's layers that it computes, each with its type. The one that gives the result is first."""
 
 _OUTPUT_NAME = re.compile(r"((Stateful)?PartitionedCall|Identity)(_\d+)?(:\d+)?")
 _CALL_PREFIX = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/")
@@ -22,6 +33,29 @@ _SOURCE_OPS = {
 def layer_name(node: str) -> str:
     """Inlining puts the names of the calls before a node's own."""
     return _CALL_PREFIX.sub("", node)
+
+
+def original_names(name: str) -> Iterator[str]:
+    """Yields what a name may have been before digits were appended: itself, and then with ever fewer of them."""
+    yield name
+    while name[-1:].isdigit():
+        name = name[:-1]
+        yield name
+
+
+def layers_in_name(tensor: str, layers: Mapping[str, T]) -> list[T]:
+    """Returns the entries of `layers` that a tensor is named after, in the order of its name."""
+    parts = (part.partition(":")[0] for part in layer_name(tensor).split(";"))
+    found = (next((name for name in original_names(part) if name in layers), None) for part in parts)
+    return [layers[name] for name in found if name is not None]
+
+
+def main_layers(fused: FusedLayers) -> dict[Op, str]:
+    """Returns, for each op, the layer that does its kernel's job, or else the one that gives its result."""
+    return {
+        op: next((name for name, kind in layers.items() if does_the_job(kind, op.code.name)), next(iter(layers)))
+        for op, layers in fused.items()
+    }
 
 
 def layer_of_tensor(tensor: str, kernel: str) -> str:

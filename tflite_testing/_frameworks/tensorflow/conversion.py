@@ -1,71 +1,83 @@
-"""A conversion from start to end, inside the worker."""
+"""Runs TensorFlow's converter on a source, with its own quantizer if the options ask for one."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
-from tflite_testing._convert.facts import CalibratedOn, ConversionFacts
+from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE
 from tflite_testing._core.errors import ConversionFailed, RequestError
-from tflite_testing._frameworks.table import Stages
-from tflite_testing._frameworks.tensorflow import calibration, converters
 from tflite_testing._frameworks.tensorflow import converter_settings as settings
+from tflite_testing._frameworks.tensorflow import selection
 from tflite_testing._frameworks.tensorflow.converter_errors import summarize
+from tflite_testing._frameworks.tensorflow.fake_quant import without_fake_quant
+from tflite_testing._frameworks.tensorflow.layers import source_layers
+from tflite_testing._frameworks.tensorflow.private.converter import (
+    calibrate,
+    graph_converter,
+    saved_model_converter,
+    split_quantization,
+)
 from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
-from tflite_testing._frameworks.tensorflow.reproducible import with_sorted_attributes
-from tflite_testing._frameworks.tensorflow.source import Source
-from tflite_testing._inputs.calibration import calibration_notes, signatures_with_real_samples
-from tflite_testing._options.conversion import ConversionOptions
-from tflite_testing._options.table import InputOptions, SourceOptions
-from tflite_testing._quantize import recipes
+from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.reproducible import with_ordered_dequantize_ops, with_sorted_attributes
+from tflite_testing._frameworks.tensorflow.source import Endpoint, Source
+from tflite_testing._inputs.calibration import CalibrationData
+from tflite_testing._options.conversion import ConversionOptions, StatedRanges
+from tflite_testing._options.table import SourceOptions
+from tflite_testing._quantize.float_layers import FloatLayers
+from tflite_testing._quantize.quantizer import require_builtin_ops
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.numerics import is_rounded, output_numerics
+from tflite_testing._tflite.writing import editable, pack, signature_def
 
 
-def convert_source(
-    source: Source,
-    source_options: SourceOptions,
-    given: ConversionOptions,
-    inputs: InputOptions,
-    stages: Stages,
-) -> tuple[bytes, ConversionFacts]:
-    options = given.under_mode()
-    if options.for_audit and not any(source.traits(key).rounds for key in source.endpoints):
-        for form in (*stages.calibrated.values(), *stages.in_float.values()):
-            return form, ConversionFacts()  # A quantizer has had the float form.
-    if not options.recipe:
-        model, calibrates = _converted(source, source_options, options, inputs, stages), options.calibrates
-    else:
-        rules, plain = recipes.read_rules(options.recipe), options.without_quantization()
-        if plain not in stages.in_float:
-            in_float = _converted(source, source_options, plain, inputs, stages)
-            stages.in_float = {plain: converters.with_source_names(in_float, source, always=True)}
-        model, calibrates = recipes.quantize(stages.in_float[plain], rules, source, options, inputs)
-    converted = Flatbuffer.read(model)
-    notes = tuple(_notes(converted, given, bool(inputs.calibration_data) and not calibrates))
-    if calibrates:
-        notes += tuple(calibration_notes([endpoint.signature for endpoint in source.endpoints.values()], inputs))
-    calibrated_on = _calibrated_on(converted, source, inputs) if calibrates else {}
-    return model, ConversionFacts(notes, calibrated_on, given.synthetic_calibration)
+@dataclass(frozen=True)
+class CalibratedQuantization:
+    """Takes the place of the converter's own steps after its float model. `cache` holds the latest calibration."""
+
+    source: Source
+    options: ConversionOptions
+    data: CalibrationData
+    cache: dict[bytes, bytes]
+
+    def __call__(self, float_model: bytes, quantize: Callable[[bytes, list[str]], bytes]) -> bytes:
+        flatbuffer, entries = Flatbuffer.read(float_model), self.options.float_layers
+        require_builtin_ops(flatbuffer)
+        fused = source_layers(self.source, flatbuffer) if entries and self.data.runner else {}
+        float_layers = FloatLayers(flatbuffer, entries, fused)
+        print(CALIBRATING)
+        try:
+            model = float_layers.quantize_others(self._calibrated(float_model), quantize)
+        except (RuntimeError, ValueError) as error:
+            self.data.require_valid_samples()
+            message = f"Calibrating and quantizing failed: {summarize(str(error))}\n{CALIBRATION_ADVICE}"
+            raise ConversionFailed(message, str(error)) from None
+        # Here, and not afterwards, since the converter goes on to store a hash of the model.
+        return with_ordered_dequantize_ops(bytes(model)) if self.options.mlir_quantizer else model
+
+    def _calibrated(self, float_model: bytes) -> bytes:
+        digest = hashlib.sha256(float_model).digest() + ascii(self.data.options).encode()
+        if digest not in self.cache:
+            self.cache.clear()
+            self.cache[digest] = calibrate(float_model, self._dataset)
+        return self.cache[digest]
+
+    def _dataset(self) -> Iterator[Any]:
+        for key, sample in self.data.samples():
+            by_position = [sample[name] for name in self.source.endpoints[key].inputs]
+            yield (key, sample) if self.source.is_saved_model else by_position
 
 
-def _calibrated_on(model: Flatbuffer, source: Source, inputs: InputOptions) -> CalibratedOn:
-    """Leaves out signatures that take no input, or whose outputs no calibrated range affects."""
-    signatures = [endpoint.signature for endpoint in source.endpoints.values()]
-    with_real_samples, numerics = signatures_with_real_samples(signatures, inputs), output_numerics(model)
-    return {
-        signature.key: "real" if signature.key in with_real_samples else "synthetic"
-        for signature in signatures
-        if signature.inputs and any(output.calibrated for output in numerics[signature.key].values())
-    }
-
-
-def _converted(
-    source: Source, source_options: SourceOptions, options: ConversionOptions, inputs: InputOptions, stages: Stages
+def convert(
+    source: Source, request: SourceOptions, options: ConversionOptions, steps: CalibratedQuantization | None = None
 ) -> bytes:
+    """Raises ConversionFailed, or RequestError if the source itself is at fault."""
     try:
         with forward_compatibility(options.mode.forward_compatible):
-            converter = converters.make_converter(source, source_options, options)
+            converter = _make_converter(source, request, options)
             settings.configure(converter, options)
-            if options.calibrates:
-                calibration.calibrate_and_quantize(converter, source, options, inputs, stages.calibrated)
+            if steps:
+                split_quantization(converter, steps)
             model = with_sorted_attributes(settings.retrying_tensor_lists(converter, converter.convert))
     except (RequestError, ConversionFailed, OSError, MemoryError):
         raise
@@ -73,29 +85,68 @@ def _converted(
         if not source.unknown_ops():
             source.session()  # Weights that cannot be read are the request's fault, and this says so.
         raise ConversionFailed(summarize(str(error)), f"{type(error).__name__}: {error}") from None
-    return converters.with_source_names(model, source)
+    return _with_source_names(model, source)
 
 
-def _notes(model: Flatbuffer, options: ConversionOptions, has_unused_data: bool) -> Iterator[str]:
-    mode, applied = options.mode, options.under_mode()
-    kind = applied.recipe.name if applied.recipe else applied.quantization
-    if mode.allows_flex and not model.flex_ops():
-        yield "with-flex changed nothing: the model needs no Flex op."
-    if mode.quantizes and applied == options:
-        yield "mlir-quant changed nothing: the flags quantize the model already, and were kept."
-    if kind and not is_rounded(model):
-        why = " Weights of under 1,024 elements stay in float." if applied.quantization == "dynamic" else ""
-        yield f"{kind} quantization changed nothing: no tensor was quantized.{why}"
-    if options.stated_ranges and options.stated_ranges.inference_type != "float32" and _has_float_outputs(model):
-        yield (
-            "Some outputs stayed in float, for lack of a range. Without FakeQuant nodes, give "
-            "--default_ranges_min and --default_ranges_max, or calibrate with --quantization=int8."
+def _make_converter(source: Source, request: SourceOptions, options: ConversionOptions) -> Any:
+    unrounded = options.for_audit and len(source.endpoints) == 1 and source.traits(*source.endpoints).rounds
+    if source.is_saved_model and not options.stated_ranges and not unrounded:
+        return saved_model_converter(*source.write_saved_model(), list(source.endpoints))
+    if len(source.endpoints) > 1:
+        raise RequestError(
+            "A quantized inference_type converts one signature. Name one of "
+            f"{', '.join(source.endpoints)} in signatures, or use --quantization=int8."
         )
-    if options.float_layers and not kind:
-        yield "--float_layers has no effect here: it applies to int8 quantization with calibration, and to recipes."
-    if has_unused_data and kind:
-        yield f"--calibration_data has no effect: {kind} quantization does not calibrate."
+    ((key, endpoint),) = source.endpoints.items()
+    graph_def = source.graph_to_convert(key)
+    converter = _graph_converter(source, without_fake_quant(graph_def, endpoint) if unrounded else graph_def, endpoint)
+    if options.stated_ranges:
+        _state_ranges(converter, options.stated_ranges, endpoint, request)
+        converter.inference_input_type = tf.as_dtype(options.input_type)
+    return converter
 
 
-def _has_float_outputs(model: Flatbuffer) -> bool:
-    return any(spec.dtype == "float32" for found in model.signatures().values() for spec in found.outputs.values())
+def _with_source_names(model: bytes, source: Source) -> bytes:
+    """Adds a signature to a model without one, if its tensors' names differ from the source's."""
+    flatbuffer = Flatbuffer.read(model)
+    if flatbuffer.has_signatures:
+        return model
+    ((key, endpoint),) = source.endpoints.items()
+    entry = flatbuffer.entries.get(key)
+    if entry and (list(entry.inputs), list(entry.outputs)) == (list(endpoint.inputs), list(endpoint.outputs)):
+        return model
+    tables = editable(flatbuffer)
+    graph = tables.subgraphs[0]
+    inputs, outputs = (
+        dict(zip(names, () if indices is None else indices, strict=True))
+        for names, indices in ((endpoint.inputs, graph.inputs), (endpoint.outputs, graph.outputs))
+    )
+    tables.signatureDefs = [signature_def(key, inputs, outputs)]
+    return pack(tables)
+
+
+def _graph_converter(source: Source, graph_def: Any, endpoint: Endpoint) -> Any:
+    shapes = {name: spec.shape for name, spec in endpoint.signature.inputs.items()}
+    if unknown := source.unknown_ops():
+        if None in shapes.values():
+            raise RequestError(f"TensorFlow has no op {', '.join(unknown)}, so input_layer_shape is needed.")
+        arrays = [(name, [-1 if size is None else size for size in shape or ()]) for name, shape in shapes.items()]
+        return graph_converter(graph_def, None, None, arrays, list(endpoint.outputs))
+    inputs = [source.graph.get_tensor_by_name(tensor) for tensor in endpoint.inputs.values()]
+    for tensor, shape in zip(inputs, shapes.values(), strict=True):
+        tensor.set_shape(shape)
+    outputs = [source.graph.get_tensor_by_name(tensor) for tensor in endpoint.outputs.values()]
+    return graph_converter(graph_def, inputs, outputs)
+
+
+def _state_ranges(converter: Any, ranges: StatedRanges, endpoint: Endpoint, request: SourceOptions) -> None:
+    names = selection.ordered_inputs(endpoint.signature, request)
+    if len(ranges.input_stats) != len(names) or (len(names) > 1 and len(request.inputs()) < len(names)):
+        raise RequestError(
+            f"--mean_values and --std_dev_values have {len(ranges.input_stats)} each, and the model's inputs are "
+            f"{', '.join(names)}. Give one value for each, in the order in which input_layer names them."
+        )
+    tensors = [endpoint.inputs[name].removesuffix(":0") for name in names]
+    converter.inference_type = tf.as_dtype(ranges.inference_type)
+    converter.quantized_input_stats = dict(zip(tensors, ranges.input_stats, strict=True))
+    converter.default_ranges_stats = ranges.default_range

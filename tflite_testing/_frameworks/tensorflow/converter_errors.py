@@ -1,34 +1,14 @@
-"""A converter's error in a few lines, and its log without what differs from run to run."""
+"""Shortens an error of TensorFlow's converter to a few lines, with the workaround where one is known."""
 
-import os
 import re
 
+from tflite_testing._core.converter_log import first_errors, scrub
 from tflite_testing._core.prose import first_few
-from tflite_testing._frameworks.tensorflow.formats import SCRATCH_PREFIX
 
-# The worker prints this, so that a crash can be put down to the calibrator.
-CALIBRATING = "Calibrating and quantizing."
-CALIBRATION_ADVICE = "The float conversion worked. --quantization=dynamic and float16 need no calibration."
-NO_REASON = "The converter gave no reason."
+__all__ = ["scrub", "summarize"]
+
 _FLEX_WAY_OUT = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
-_MAX_LINES = 3
-_MAX_LINE_LENGTH = 300
-_NOISE = (
-    (r"(?m)^(WARNING: All log messages before absl::InitializeLog|INFO: Created TensorFlow Lite).*\n", ""),
-    (r"(?m)^([IWEF])\d{4} [\d:.]+ +\d+ ", r"\1 "),
-    (r"(?m)^\d{4}-\d\d-\d\d [\d:.]+: ", ""),
-    (rf"/[^\n'\":]*?/{SCRATCH_PREFIX}\w+", "<scratch>"),
-    (r"/[^\n'\":]*?/(site|dist)-packages/", ""),
-    (r" in binary running on \S+?\. ", ". "),
-    (r"\b0x[0-9a-f]{9,}\b", "0x..."),
-)
-
-
-def scrub(log: str) -> str:
-    """Takes out times, addresses and this machine's paths, since a log is a build output."""
-    for pattern, replacement in _NOISE:
-        log = re.sub(pattern, replacement, log)
-    return log.replace(os.path.join(os.getcwd(), ""), "") if os.getcwd() != "/" else log
+_MAX_LAYERS = 3
 
 
 def summarize(error_text: str) -> str:
@@ -60,7 +40,7 @@ def summarize(error_text: str) -> str:
             "The graph has TensorFlow 1 control flow (Switch, Merge, Enter, Exit) that cannot be converted, even "
             "with Flex ops. Export it again after tf.compat.v1.enable_control_flow_v2()."
         )
-    return "\n".join(lines or _first_errors(scrub(error_text)))
+    return "\n".join(lines) or first_errors(error_text)
 
 
 def _half_precision(error_text: str) -> list[str]:
@@ -72,7 +52,7 @@ def _half_precision(error_text: str) -> list[str]:
     layers = list(dict.fromkeys(node.rpartition("/")[0] or node for op, node in located if op in types)) or list(types)
     return [
         f"Layers in mixed precision compute in {'bfloat16' if 'bf16' in types.values() else 'float16'}, for which "
-        f"builtin ops have no kernels: {first_few(layers, _MAX_LINES)}. Build the model with the float32 policy "
+        f"builtin ops have no kernels: {first_few(layers, _MAX_LAYERS)}. Build the model with the float32 policy "
         "and load the same weights. For half the size, convert that with --quantization=float16."
     ]
 
@@ -80,19 +60,3 @@ def _half_precision(error_text: str) -> list[str]:
 def _listed(error_text: str, heading: str) -> str:
     names = {name.strip() for line in re.findall(rf"{heading}: (.*)", error_text) for name in line.split(",")}
     return ", ".join(sorted(names))
-
-
-def _first_errors(error_text: str) -> list[str]:
-    lines = [line.strip() for line in error_text.splitlines() if line.strip()]
-    errors = [_without_location(line.partition("error: ")[2]) for line in lines if "error: " in line]
-    shown = list(dict.fromkeys(errors or lines))[:_MAX_LINES]
-    return [line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}..." for line in shown] or [NO_REASON]
-
-
-def _without_location(line: str) -> str:
-    """`loc(fused["Relu:", "block/relu@f"]): text` becomes `block/relu: text`."""
-    match = re.match(r"loc\((.*?)\): (.*)", line)
-    if not match:
-        return line
-    nodes = [name for name in re.findall(r'"([^"@]+)[^"]*"', match[1]) if not name.endswith(":")]
-    return f"{nodes[0]}: {match[2]}" if nodes else match[2]

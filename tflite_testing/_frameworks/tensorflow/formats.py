@@ -9,8 +9,6 @@ from typing import Any
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
 
-# Temporary folders start with this, so that their random names can be taken out of a log.
-SCRATCH_PREFIX = "tflite_source_"
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _ROLE = "TensorFlow model"
 
@@ -28,17 +26,14 @@ def identify(path: Path | bytes | None) -> tuple[Format, Any]:
     Links are never resolved: in a sandbox, a link's neighbours are the declared files, and its
     target's neighbours are not.
     """
-    if path is None:
-        raise RequestError("Name the model to convert, with --tensorflow_model.")
+    assert path is not None
     if isinstance(path, bytes):
-        _refuse_tflite(path, "tensorflow_model")
         return Format.GRAPH_DEF, path
     if path.is_dir():
         return _identify_folder(path), path
     check_model_file(path, _ROLE)
     with path.open("rb") as file:
         head = file.read(8)
-    _refuse_tflite(head, path)
     if framework := _other_framework(path, head):
         raise RequestError(
             f"{path} is a model of {framework}, not of TensorFlow. Convert it with that framework's tools, give the "
@@ -65,14 +60,6 @@ def _other_framework(path: Path, head: bytes) -> str | None:
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return "PyTorch" if any(name.endswith("/data.pkl") for name in archive.namelist()) else None
     return None
-
-
-def _refuse_tflite(head: bytes, name: Path | str) -> None:
-    if head[4:8] == b"TFL3":
-        raise RequestError(
-            f"{name} is a TFLite model, not a TensorFlow one. Name the model that it was converted "
-            "from, and give this file as --tflite_model (tflite_model_file in a BUILD file)."
-        )
 
 
 def _identify_folder(folder: Path) -> Format:

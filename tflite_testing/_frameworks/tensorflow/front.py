@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._compare.thresholds import LEAST_SHRINKING
+from tflite_testing._core.runner import ExpectedRange
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks.tensorflow.graph_walk import (
     CALL_OPS,
@@ -14,7 +15,6 @@ from tflite_testing._frameworks.tensorflow.graph_walk import (
     needed_nodes,
     node_name,
 )
-from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.structure import is_image
 
 _AFFINE_OPS = ("Add", "AddV2", "BiasAdd", "Mul", "RealDiv", "Sub")
@@ -30,7 +30,7 @@ def may_have_front(graph_def: Any, tensor: str) -> bool:
     )
 
 
-def read_front(flat: Any, key: str, name: str, zeros: Tensors) -> Guess | None:
+def read_front(flat: Any, key: str, name: str, zeros: Tensors) -> ExpectedRange | None:
     """The range that the front brings to -1 to 1. `flat` has its calls inlined."""
     endpoint, nodes, tensor = flat.endpoints[key], flat.nodes(key), flat.endpoints[key].inputs[name]
     inputs, outputs = (set(map(node_name, side.values())) for side in (endpoint.inputs, endpoint.outputs))
@@ -61,19 +61,19 @@ def read_front(flat: Any, key: str, name: str, zeros: Tensors) -> Guess | None:
     if not np.abs([low, high]).max() <= _WIDEST or not ((high - low).max() >= 2 * LEAST_SHRINKING or low.max() >= 0):
         return None
     if is_image(shape) and _PIXELS[0] <= high.min() and high.max() <= _PIXELS[1]:
-        return Guess([0.0], [255.0], "the model rescales it as pixels")
+        return ExpectedRange([0.0], [255.0], "the model rescales it as pixels")
     low, high = (bound.reshape(-1, shape[-1] if shape else 1).astype(np.float32) for bound in (low, high))
     axis = 0 if np.ptp(low) or np.ptp(high) else None
-    return Guess(
+    return ExpectedRange(
         np.ravel(low.min(axis)).tolist(), np.ravel(high.max(axis)).tolist(), "the model rescales it from there"
     )
 
 
-def _clipping_range(at: Callable[[float], np.ndarray]) -> Guess | None:
+def _clipping_range(at: Callable[[float], np.ndarray]) -> ExpectedRange | None:
     """Of a FakeQuant node, if that comes first."""
     low, high = float(at(-_WIDEST).min()), float(at(_WIDEST).max())
     is_first = low < high and np.allclose(at(high).max(), high) and np.allclose(at(low).min(), low)
-    return Guess([low], [high], "the model quantizes it to that range") if is_first else None
+    return ExpectedRange([low], [high], "the model quantizes it to that range") if is_first else None
 
 
 def _readers(nodes: Any, tensor: str) -> list[Any]:

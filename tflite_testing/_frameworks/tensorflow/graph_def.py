@@ -17,9 +17,10 @@ from tflite_testing._frameworks.tensorflow.graph_walk import (
     spread_arguments,
     with_output_index,
 )
+from tflite_testing._frameworks.tensorflow.loaded import LoadedSource
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.source import Endpoint, Setup, Source, import_graph
+from tflite_testing._frameworks.tensorflow.source import Endpoint, Setup, import_graph
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import SourceOptions
 
@@ -30,11 +31,11 @@ _TABLE_FILLING_OPS = ("InitializeTable", "LookupTableImport")
 _LEFTOVER_OPS = (*_PLACEHOLDER_OPS, "PlaceholderWithDefault", "Const", "NoOp", "Switch", "Exit")
 
 
-class GraphSource(Source):
+class GraphSource(LoadedSource):
     """A frozen graph. Its one signature has the names of its tensors, less `:0`."""
 
-    def with_tables_filled(self) -> Any:
-        """The graph to convert. A TFLite model has no setup, so each use of a table waits for its filling."""
+    def graph_to_convert(self, key: str) -> Any:
+        """Makes each use of a table wait for its filling, since a TFLite model has no setup."""
         if not self.setup.nodes:
             return self.graph_def
         graph_def = copy.deepcopy(self.graph_def)
@@ -70,7 +71,7 @@ def load_graph_def(model: Path | bytes, options: SourceOptions) -> GraphSource:
         DEFAULT_SIGNATURE, _specs(graph, fed, "input_layer"), _specs(graph, fetched, "output_layer") if runnable else {}
     )
     endpoint = Endpoint(selection.fit_inputs(signature, options), _by_short_name(fed), _by_short_name(fetched))
-    source = GraphSource(graph_def, {DEFAULT_SIGNATURE: endpoint}, Setup(tuple(table_fillers)))
+    source = GraphSource(graph_def, {DEFAULT_SIGNATURE: endpoint}, Setup(tuple(table_fillers)), options)
     if runnable:
         source.graph = graph
     return source

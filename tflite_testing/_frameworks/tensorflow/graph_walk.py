@@ -1,8 +1,9 @@
 """Questions about a GraphDef that its protobuf answers: what a tensor needs, and what that does."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from tflite_testing._core.runner import Traits
 
 _FILE_OPS = {
     *("Save", "SaveSlices", "SaveV2", "MergeV2Checkpoints"),
@@ -26,17 +27,6 @@ _READING_OPS = {
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "DisableCopyOnRead"),
     *("HashTable", "HashTableV2", "MutableHashTableV2", "LookupTableSizeV2"),
 }
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What a signature does besides computing outputs from inputs; ops are named by type."""
-
-    stateful: bool = False
-    random_ops: tuple[str, ...] = ()
-    file_ops: tuple[str, ...] = ()
-    lookup_ops: tuple[str, ...] = ()
-    rounds: bool = False  # It quantizes some of its weights or results.
 
 
 def node_name(tensor: str) -> str:

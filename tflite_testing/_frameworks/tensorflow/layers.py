@@ -8,20 +8,22 @@ from typing import Any
 
 from tflite_testing._frameworks.tensorflow.graph_walk import ALIAS_OPS, node_name
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
-from tflite_testing._tflite.layer_names import does_the_job, layer_name
+from tflite_testing._tflite.layer_names import FusedLayers, layer_name, layers_in_name
 
 _ELEMENTWISE = ("AddV2", "Mul")  # An op may take in several of these: a batch norm before it, and one after it.
 
 
-def source_layers(source: Any, model: Flatbuffer) -> dict[Op, dict[str, str]]:
-    """The nodes' names with their ops, from the result backwards. An op that bears no node's name is left out."""
-    found: dict[Op, dict[str, str]] = {}
+def source_layers(source: Any, model: Flatbuffer) -> FusedLayers:
+    """Maps each op to the nodes that it computes. An op that bears no node's name is left out."""
+    found: FusedLayers = {}
     for key, endpoint in source.flat.endpoints.items():
         entry = model.entries.get(key) or next(iter(model.entries.values()))
         nodes = {node.name: node for node in source.flat.nodes(key) if node.input and node.op != "Const"}
         by_layer = {layer_name(name): name for name, node in nodes.items() if node.op not in ALIAS_OPS}
         producers = {index: op for op in model.ops(entry.subgraph) for index in op.outputs}
-        named = {op: _named(model.tensor(op.subgraph, op.outputs[0]).name, by_layer) for op in producers.values()}
+        named = {
+            op: layers_in_name(model.tensor(op.subgraph, op.outputs[0]).name, by_layer) for op in producers.values()
+        }
         firsts = {names[0] for names in named.values() if names}
         layers = {op: _fused(op, names, firsts, nodes) for op, names in named.items()}
         for name, tensor in endpoint.outputs.items():
@@ -36,23 +38,6 @@ def source_layers(source: Any, model: Flatbuffer) -> dict[Op, dict[str, str]]:
                 names += [one for one in _operands(nodes[name], nodes) if one not in taken and one not in names]
             found |= {op: {layer_name(name): nodes[name].op for name in names}} if names else {}
     return found
-
-
-def main_layers(source: Any, model: Flatbuffer) -> dict[Op, str]:
-    """For each op, the node that does its kernel's job, or else its result."""
-    return {
-        op: next((name for name in nodes if does_the_job(nodes[name], op.code.name)), next(iter(nodes)))
-        for op, nodes in source_layers(source, model).items()
-    }
-
-
-def _named(tensor: str, by_layer: dict[str, str]) -> list[str]:
-    names = []
-    for name in map(node_name, layer_name(tensor).split(";")):
-        while name not in by_layer and name[-1:].isdigit():
-            name = name[:-1]
-        names += [by_layer[name]] if name in by_layer else []
-    return names
 
 
 def _fused(op: Op, names: list[str], firsts: set[str], nodes: dict[str, Any]) -> list[str]:

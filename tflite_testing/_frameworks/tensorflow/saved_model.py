@@ -6,14 +6,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tflite_testing._core.converter_log import SCRATCH_PREFIX
 from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.files import check_model_file
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._frameworks.tensorflow import graph_walk, selection
-from tflite_testing._frameworks.tensorflow.formats import SCRATCH_PREFIX
+from tflite_testing._frameworks.tensorflow.loaded import LoadedSource
 from tflite_testing._frameworks.tensorflow.private import graphs
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.source import Endpoint, Setup, Source
+from tflite_testing._frameworks.tensorflow.source import Endpoint, Setup
 from tflite_testing._options.parsing import split_list
 from tflite_testing._options.table import SourceOptions
 
@@ -21,8 +22,10 @@ INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 
 
-class SavedModelSource(Source):
+class SavedModelSource(LoadedSource):
     """The selected signatures of one MetaGraph."""
+
+    is_saved_model = True
 
     def __init__(self, folder: Path, options: SourceOptions) -> None:
         # TensorFlow reads a checkpoint's path as a glob, so the files get a path of our own.
@@ -43,11 +46,10 @@ class SavedModelSource(Source):
             )
             for key, signature in selection.narrow(_with_keras_names(signatures, options.keras_names), options).items()
         }
-        super().__init__(self.meta_graph.graph_def, endpoints, self._setup(folder))
+        super().__init__(self.meta_graph.graph_def, endpoints, self._setup(folder), options)
         self._require_saved_variables(options)
 
-    def write_selection(self) -> Path:
-        """A SavedModel with the outputs and the input shapes that were asked for."""
+    def write_saved_model(self) -> tuple[Path, list[str]]:
         proto = type(self._proto)(saved_model_schema_version=1, meta_graphs=[self.meta_graph])
         meta_graph = proto.meta_graphs[0]
         nodes = {node.name: node for node in meta_graph.graph_def.node}
@@ -60,7 +62,7 @@ class SavedModelSource(Source):
                 if spec.shape != _shape(info):
                     _set_shape(info, nodes[graph_walk.node_name(info.name)], spec)
         (self.folder / "saved_model.pb").write_bytes(proto.SerializeToString(deterministic=True))
-        return self.folder
+        return self.folder, list(meta_graph.meta_info_def.tags)
 
     def _require_saved_variables(self, options: SourceOptions) -> None:
         def variables(nodes: list[Any]) -> set[bytes]:

@@ -1,26 +1,23 @@
-"""A loaded source model. Every format becomes a graph that runs in a session, as it was written."""
+"""A TensorFlow graph that runs in a session, as it was written. Every format is loaded as one."""
 
 import contextlib
 import functools
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tflite_testing._core.errors import InputsRejected, RequestError
+from tflite_testing._core.runner import ExpectedRange, Perturbation, Run, Runner, Traits
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.front import may_have_front, read_front
-from tflite_testing._frameworks.tensorflow.graph_walk import Traits
-from tflite_testing._frameworks.tensorflow.layers import main_layers
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.randomness import random_nodes
 from tflite_testing._frameworks.tensorflow.rounding import with_moving_results
-from tflite_testing._inputs.ranges import Guess
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 
 @dataclass(frozen=True)
@@ -40,8 +37,11 @@ class Setup:
     feeds: dict[str, bytes] = field(default_factory=dict)
 
 
-class Source:
+class Source(Runner):
     """A graph with its signatures. The subclasses know the formats."""
+
+    title = "TensorFlow"
+    is_saved_model = False
 
     def __init__(self, graph_def: Any, endpoints: dict[str, Endpoint], setup: Setup) -> None:
         self.graph_def = graph_def
@@ -60,12 +60,11 @@ class Source:
             self._traits[key] = graph_walk.traits_of(filter(None, map(find_op_def, self.op_types(key))))
         return self._traits[key]
 
-    def random_nodes(self, key: str) -> dict[str, list[str]]:
-        """Describes the random ops behind each output."""
-        return random_nodes(self, key)
+    def versions(self) -> dict[str, str]:
+        return {"tensorflow": tf.__version__}
 
-    def may_be_random(self, key: str) -> bool:
-        return bool(self.traits(key).random_ops)
+    def random_nodes(self, key: str) -> dict[str, list[str]]:
+        return random_nodes(self, key)
 
     def run(self, key: str, inputs: Tensors) -> Tensors:
         return self.fetch(key, inputs, self.endpoints[key].outputs)
@@ -89,21 +88,21 @@ class Source:
             for name, value in values.items()
         }
 
-    def front(self, key: str, zeros: Tensors) -> dict[str, Guess]:
-        """The ranges that it states for its float inputs. `zeros` is a sample."""
-        inputs = {name: tensor for name, tensor in self.endpoints[key].inputs.items() if zeros[name].dtype.kind == "f"}
+    def expected_ranges(self, key: str, sample: Tensors) -> dict[str, ExpectedRange]:
+        inputs = {name: tensor for name, tensor in self.endpoints[key].inputs.items() if sample[name].dtype.kind == "f"}
         found = {}
         for name in (name for name in inputs if may_have_front(self.graph_def, inputs[name])):
             with contextlib.suppress(InputsRejected):
-                found[name] = read_front(self.flat, key, name, zeros)
-        return {name: guess for name, guess in found.items() if guess}
+                found[name] = read_front(self.flat, key, name, sample)
+        return {name: bounds for name, bounds in found.items() if bounds}
 
-    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
-        """Like `run` after a reset, with each float weight changed by `nudge`, and each result that could hide that."""
+    def with_perturbed_weights(self, perturb: Perturbation) -> Run:
+        """Also perturbs the results of the ops that could round a small change away."""
         movable, seeds = self._movable
         movable.reset()
-        fed = {name: nudge(np.asarray(value)) for name, value in self._weights.items()}
-        fed |= zip(seeds, nudge(np.full((len(seeds), 2), 0.3, np.float32)).view(np.int32), strict=True)  # Any bits do.
+        fed = {name: perturb(np.asarray(value)) for name, value in self._weights.items()}
+        # Any random bits make a seed.
+        fed |= zip(seeds, perturb(np.full((len(seeds), 2), 0.3, np.float32)).view(np.int32), strict=True)
         return lambda key, inputs: movable.fetch(key, inputs, self.endpoints[key].outputs, fed)
 
     @functools.cached_property
@@ -113,7 +112,7 @@ class Source:
 
     @functools.cached_property
     def flat(self) -> "Source":
-        """A `flattened` one that is kept."""
+        """Returns a cached copy of the model with its function calls inlined."""
         return self.flattened()
 
     @functools.cached_property
@@ -131,19 +130,6 @@ class Source:
         with contextlib.suppress(tf.errors.OpError):
             return constants | flat.session().run(variables)
         return constants
-
-    def layers(self, model: Flatbuffer) -> dict[Op, str]:
-        return main_layers(self, model)
-
-    def known_bugs(self, *where: Any) -> list[str]:
-        from tflite_testing._frameworks.tensorflow.bug_patterns import known_bugs_near
-
-        return known_bugs_near(self, *where)
-
-    def extract(self, *what: Any) -> Any:
-        from tflite_testing._frameworks.tensorflow.shrinking.extract import specimen_of
-
-        return specimen_of(self, *what)
 
     def reset(self) -> None:
         """Returns to the state after loading. Random ops keep theirs in the session, too."""
@@ -195,6 +181,14 @@ class Source:
         flat, endpoint = self.flattened(), self.endpoints[key]
         kept = [graph_walk.node_name(name) for name in [*endpoint.outputs.values(), *endpoint.inputs.values()]]
         return with_variables_frozen(flat.session(), flat.graph_def, kept)
+
+    def graph_to_convert(self, key: str) -> Any:
+        """Returns the GraphDef for the converter of graphs."""
+        return self.frozen(key)
+
+    def write_saved_model(self) -> tuple[Path, list[str]]:
+        """Writes a SavedModel with the requested outputs and input shapes, and returns its folder and tags."""
+        raise NotImplementedError  # Unless `is_saved_model`.
 
     def session(self) -> Any:
         """The session, with variables restored and tables filled."""

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._core.errors import InputsRejected
-from tflite_testing._diagnose.case import CannotTell, FailingGraph
-from tflite_testing._diagnose.graph import Edge, Graph, Node
+from tflite_testing._frameworks.graph import Edge, Graph, Node, NoGraph
 from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private import eager
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def
@@ -45,12 +44,12 @@ class _Kernel:
 class SourceGraph(Graph):
     """Calls are inlined; a loop or a conditional stays one node. Those that load variables and tables come first."""
 
-    title, has_own_names = "TensorFlow", True
+    title = "TensorFlow"
 
     def __init__(self, source: Source, key: str) -> None:
         traits = source.traits(key)
         if ops := ", ".join((*traits.random_ops, *traits.file_ops)):
-            raise CannotTell(f"a model that runs {ops} cannot be replayed")
+            raise NoGraph(f"a model that runs {ops} cannot be replayed")
         self._source = source = source.flat
         source.reset()
         self._edges: dict[str, Edge] = {}
@@ -68,20 +67,6 @@ class SourceGraph(Graph):
             for definition in _running_order(definitions):
                 self._add(definition)
         self.outputs = {name: self._edges[tensor] for name, tensor in endpoint.outputs.items()}
-
-    def hints(self, model: FailingGraph) -> dict[int, list[Edge]]:
-        """By name. The converter makes names unique with a number."""
-        by_name = {node.name: node.outputs for node in self.nodes}
-
-        def named(part: str) -> tuple[Edge, ...]:
-            name = part.partition(":")[0]
-            spellings = (name, name[:-1], name.rstrip("0123456789")) if name[-1:].isdigit() else (name,)
-            return next((by_name[spelling] for spelling in spellings if spelling in by_name), ())
-
-        names = {tensor: layer_name(model.tensors[tensor].name).split(";") for tensor in model.producers}
-        return {
-            tensor: sorted((edge for part in names[tensor] for edge in named(part)), reverse=True) for tensor in names
-        }
 
     def tensor(self, value: Any, like: Any = None) -> Any:
         return tf.convert_to_tensor(value, None if like is None else like.dtype)
@@ -110,14 +95,15 @@ class SourceGraph(Graph):
             results = graph_walk.spread_arguments(find_op_def(definition.op).output_arg, definition)
             outputs = tuple(Edge(len(self.nodes), index) for index, _ in enumerate(results))
             kernel = _Kernel(definition, len(outputs))
-            self.nodes.append(Node(layer_name(definition.name), definition.op, inputs, outputs, kernel))
+            name, reads_shapes = layer_name(definition.name), definition.op in graph_walk.SHAPE_OPS
+            self.nodes.append(Node(name, definition.op, inputs, outputs, kernel, reads_shapes))
         for index, edge in enumerate(outputs):
             self._edges.setdefault(f"{definition.name}:{index}", edge)
 
 
 def _running_order(definitions: list[Any]) -> list[Any]:
     if any(definition.op in ("Switch", "Merge") for definition in definitions):
-        raise CannotTell("a graph with TensorFlow 1's control flow cannot be run op by op")
+        raise NoGraph("a graph with TensorFlow 1's control flow cannot be run op by op")
     by_name = {definition.name: definition for definition in definitions}
     waits_for = {name: [graph_walk.node_name(edge) for edge in node.input] for name, node in by_name.items()}
     return [by_name[name] for name in graphlib.TopologicalSorter(waits_for).static_order() if name in by_name]

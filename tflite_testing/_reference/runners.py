@@ -1,24 +1,32 @@
-"""A user's Python function in the place of the TensorFlow source. It runs in a worker."""
+"""The runners that take the source's place as the reference: another TFLite model, and a user's Python function."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.names import matches
+from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
 from tflite_testing._core.user_code import find_attribute
-from tflite_testing._frameworks.tensorflow.graph_walk import Traits
+from tflite_testing._frameworks.tflite.runner import TfliteRunner, selected_signatures
 from tflite_testing._inputs.fit import fit_dtype
-from tflite_testing._inputs.ranges import Guess
 from tflite_testing._options.parsing import tensor_name
-from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._reference.tflite_oracle import selected_signatures
+from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
-class FunctionOracle:
+class ReferenceModelRunner(TfliteRunner):
+    def __init__(self, model: Flatbuffer, request: ReferenceRequest) -> None:
+        super().__init__(model, request.source, request.device.host_custom_ops)
+        self.load()  # A model that does not load is refused even if no call is made.
+
+    def unrunnable(self, reason: str) -> RequestError:
+        return UnrunnableReference(reason)
+
+
+class FunctionRunner(Runner):
     """A function has no signature of its own, so it is called as the tested model is."""
 
     def __init__(self, model: Flatbuffer, request: ReferenceRequest) -> None:
@@ -30,24 +38,8 @@ class FunctionOracle:
     def signatures(self) -> dict[str, Signature]:
         return self._signatures
 
-    def traits(self, key: str) -> Traits:
-        return Traits()
-
-    def random_nodes(self, key: str) -> dict[str, list[str]]:
-        return {}
-
     def may_be_random(self, key: str) -> bool:
         return True
-
-    def reset(self) -> None:
-        pass
-
-    def nudged(self, nudge: Callable[[np.ndarray], np.ndarray]) -> Callable[[str, Tensors], Tensors]:
-        """Its weights are out of reach, so only the inputs show its noise."""
-        return self.run
-
-    def front(self, key: str, inputs: Tensors) -> dict[str, Guess]:
-        return {}
 
     def run(self, key: str, inputs: Tensors) -> Tensors:
         try:

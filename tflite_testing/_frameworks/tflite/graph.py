@@ -3,32 +3,25 @@
 import numpy as np
 
 from tflite_testing._core.errors import InputsRejected, ModelError
-from tflite_testing._core.tensors import Signature, as_real, as_stored
+from tflite_testing._core.tensors import as_real, as_stored
 from tflite_testing._devices.protocol import Device, LoadedModel
-from tflite_testing._diagnose.case import CannotTell, FailingGraph
-from tflite_testing._diagnose.graph import Edge, Graph, Node
-from tflite_testing._reference.binding import bind
+from tflite_testing._frameworks.graph import Edge, Graph, Node
 from tflite_testing._tflite.alignment import counterparts
 from tflite_testing._tflite.cutting import PART, Cutter
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
 from tflite_testing._tflite.layer_names import layer_of_tensor
 from tflite_testing._tflite.numerics import state_ops
 
 
 class TfliteGraph(Graph):
-    """Its tensors are real values. `signature` gives the names of the inputs and outputs."""
+    """Its tensors are real values. `entry` gives the names of the inputs and outputs."""
 
-    title = "the reference"
+    title, has_own_names = "the reference", False
 
-    def __init__(self, model: Flatbuffer, signature: Signature, device: Device) -> None:
-        binding = bind({signature.key: signature}, model.signatures(), all_outputs=False, resize=True)
-        if not binding.runnable:
-            raise CannotTell("the float model has other inputs")
-        link = binding.links[signature.key]
-        entry = model.entries[link.model_key]
+    def __init__(self, model: Flatbuffer, entry: EntryPoint, device: Device) -> None:
         self._model, self._subgraph = model, entry.subgraph
         cutter = Cutter(model, entry.subgraph)
-        self._inputs = {name: entry.inputs[spec.name] for name, spec in link.inputs.items()}
+        self._inputs = entry.inputs
         self._edges: dict[int, Edge] = {}
         self.nodes, self.given = [], {}
         for name, index in self._inputs.items():
@@ -37,17 +30,17 @@ class TfliteGraph(Graph):
             name = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name)
             self._add(name, op.code.name, cutter.inputs([op]), cutter.results(op)).run = _Kernel(cutter, op, device)
         self.inputs = {name: self._edges[index] for name, index in self._inputs.items()}
-        outputs = {name: entry.outputs[spec.name] for name, spec in link.outputs.items()}
-        self.outputs = {name: self._edges[index] for name, index in outputs.items() if index in self._edges}
+        self.outputs = {name: self._edges[index] for name, index in entry.outputs.items() if index in self._edges}
 
-    def hints(self, model: FailingGraph) -> dict[int, list[Edge]]:
-        inputs = {index: self._inputs[name] for name, index in model.inputs.items() if name in self._inputs}
-        found = counterparts((model.flatbuffer, self._model), (model.subgraph, self._subgraph), inputs)
+    def hints(self, model: Flatbuffer, subgraph: int, inputs: dict[str, int]) -> dict[int, list[Edge]]:
+        pairs = {index: self._inputs[name] for name, index in inputs.items() if name in self._inputs}
+        found = counterparts((model, self._model), (subgraph, self._subgraph), pairs)
         return {tensor: [self._edges[other]] for tensor, other in found.items() if other in self._edges}
 
     def _add(self, name: str, op: str, inputs: list[int], outputs: list[int]) -> Node:
         edges = tuple(Edge(len(self.nodes), position) for position in range(len(outputs)))
-        self.nodes.append(Node(name, op, tuple(self._edges[index] for index in inputs), edges))
+        operands = tuple(self._edges[index] for index in inputs)
+        self.nodes.append(Node(name, op, operands, edges, reads_only_shapes=op in ("SHAPE", "RANK")))
         self._edges.update(zip(outputs, edges, strict=True))
         return self.nodes[-1]
 

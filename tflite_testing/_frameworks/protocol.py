@@ -1,0 +1,95 @@
+"""What a framework provides. Conversion, the reference, the audit, diagnosis and tuning know nothing more of it."""
+
+import abc
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._core.converter_log import first_errors
+from tflite_testing._core.runner import Runner
+from tflite_testing._frameworks.graph import Graph, NoGraph
+from tflite_testing._inputs.calibration import CalibrationData
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import InputOptions, SourceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.layer_names import FusedLayers, main_layers
+
+
+class Source(Runner):
+    """A loaded source model. Besides what a Runner needs, only `convert` is required."""
+
+    @abc.abstractmethod
+    def convert(self, options: ConversionOptions) -> bytes:
+        """Converts to TFLite without quantization, keeping the signatures' names. Raises ConversionFailed."""
+
+    def convert_quantized(
+        self, options: ConversionOptions, data: CalibrationData, calibrated: dict[bytes, bytes]
+    ) -> bytes:
+        """Converts with the converter's own quantizer. It is called only if the framework `has_quantizer`.
+
+        `calibrated` outlives the call. It may cache the calibrated float model, which the audit then reuses.
+        """
+        raise NotImplementedError
+
+    def calibration_data(self, inputs: InputOptions) -> CalibrationData:
+        """Returns the samples for each signature of the converted model."""
+        return CalibrationData(self.signatures(), inputs, self)
+
+    def graph_of(self, key: str) -> Graph:
+        """Returns a signature as nodes, in which diagnosis finds the first wrong op."""
+        raise NoGraph("the source does not show its inner tensors")
+
+    def fused_layers(self, model: Flatbuffer) -> FusedLayers:
+        """Maps the ops of a converted model to the source's layers. An op that is left out goes by its tensor."""
+        return {}
+
+    def layers(self, model: Flatbuffer) -> dict[Op, str]:
+        """Returns the layer to name for each op of a converted model."""
+        return main_layers(self.fused_layers(model))
+
+    def known_bugs(self, *where: Any) -> list[str]:
+        """Names the known converter bugs whose pattern the source holds at that place."""
+        return []
+
+    def extract(self, *what: Any) -> Any:
+        """Returns a signature in a form that can be shrunk. With None, the converted file is shrunk instead."""
+        return None
+
+
+class Framework(abc.ABC):
+    """A row of the table. It is sent to workers, and only `load` and `register_ops` may import the framework."""
+
+    has_quantizer = False  # Its converter serves --quantization and stated ranges. Else `_quantize` does.
+
+    @abc.abstractmethod
+    def recognizes(self, model: Path | bytes) -> bool:
+        """Says whether the model is this framework's, by its content. A path may be a folder."""
+
+    def check(self, options: SourceOptions) -> None:  # noqa: B027
+        """Refuses a wrong file early and installs what it needs, in the main process, where the user sees that."""
+
+    @abc.abstractmethod
+    def load(self, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:
+        """Loads the model in a worker. `conversion` is given only if `loads_anew_for` asks for it."""
+
+    def loads_anew_for(self, options: SourceOptions, conversion: ConversionOptions) -> bool:
+        """Says whether a conversion needs a copy of the source of its own, apart from the reference."""
+        return False
+
+    def register_ops(self, definitions: tuple[str, ...]) -> None:  # noqa: B027
+        """Declares the ops of --custom_opdefs in the worker, before the model is loaded."""
+
+    def conversion_notes(self, options: SourceOptions, conversion: ConversionOptions) -> Iterator[str]:
+        """Yields a note for each part of the request that has no effect on this source."""
+        if conversion.mode.forward_compatible:
+            yield "forward-compat changed nothing: it applies to TensorFlow sources only."
+        given = {
+            "--custom_opdefs": conversion.custom_opdefs,
+            "--experimental_select_user_tf_ops": conversion.select_user_tf_ops,
+            "--experimental_new_quantizer=false": not conversion.mlir_quantizer,
+        }
+        yield from (f"{flag} has no effect: it applies to TensorFlow sources only." for flag in given if given[flag])
+
+    def summarize(self, log: str) -> str:
+        """Shortens the converter's errors to a few lines."""
+        return first_errors(log)

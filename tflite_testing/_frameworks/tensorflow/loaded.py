@@ -1,0 +1,61 @@
+"""A TensorFlow graph as a Source. What only a failing test needs is imported late."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._frameworks import protocol
+from tflite_testing._frameworks.graph import Graph
+from tflite_testing._frameworks.tensorflow import conversion
+from tflite_testing._frameworks.tensorflow.layers import source_layers
+from tflite_testing._frameworks.tensorflow.source import Endpoint, Setup, Source
+from tflite_testing._inputs.calibration import CalibrationData
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import InputOptions, SourceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.layer_names import FusedLayers
+
+
+class LoadedSource(Source, protocol.Source):
+    """The base of the classes that read each format. `options` are those that it was loaded with."""
+
+    def __init__(self, graph_def: Any, endpoints: dict[str, Endpoint], setup: Setup, options: SourceOptions) -> None:
+        super().__init__(graph_def, endpoints, setup)
+        self._options = options
+
+    def convert(self, options: ConversionOptions) -> bytes:
+        return conversion.convert(self, self._options, options)
+
+    def convert_quantized(
+        self, options: ConversionOptions, data: CalibrationData, calibrated: dict[bytes, bytes]
+    ) -> bytes:
+        steps = conversion.CalibratedQuantization(self, options, data, calibrated) if options.calibrates else None
+        return conversion.convert(self, self._options, options, steps)
+
+    def calibration_data(self, inputs: InputOptions) -> CalibrationData:
+        # A graph with ops that TensorFlow lacks cannot be run, but can be converted.
+        signatures = {key: endpoint.signature for key, endpoint in self.endpoints.items()}
+        return CalibrationData(signatures, inputs, None if self.unknown_ops() else self)
+
+    def fused_layers(self, model: Flatbuffer) -> FusedLayers:
+        return source_layers(self, model)
+
+    def missed_lookups(self, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
+        from tflite_testing._frameworks.tensorflow.lookups import lookups_all_missed
+
+        return lookups_all_missed(self, key, samples)
+
+    def graph_of(self, key: str) -> Graph:
+        from tflite_testing._frameworks.tensorflow.source_graph import SourceGraph
+
+        return SourceGraph(self, key)
+
+    def known_bugs(self, *where: Any) -> list[str]:
+        from tflite_testing._frameworks.tensorflow.bug_patterns import known_bugs_near
+
+        return known_bugs_near(self, *where)
+
+    def extract(self, *what: Any) -> Any:
+        from tflite_testing._frameworks.tensorflow.shrinking.extract import specimen_of
+
+        return specimen_of(self, *what)

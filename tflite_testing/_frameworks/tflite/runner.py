@@ -1,0 +1,123 @@
+"""Runs a TFLite model as a reference, on builtin kernels."""
+
+import abc
+import dataclasses
+import functools
+import re
+
+from tflite_testing._core.errors import InputsRejected, ModelError, RequestError, Unrunnable
+from tflite_testing._core.names import check_names, find, spellings
+from tflite_testing._core.runner import Perturbation, Run, Runner, Traits
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, as_real, as_stored
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._devices.protocol import LoadedModel
+from tflite_testing._options.parsing import parse_choice
+from tflite_testing._options.table import DeviceOptions, SourceOptions
+from tflite_testing._tflite.constants import with_nudged_weights
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.layer_names import label_with_layer
+from tflite_testing._tflite.numerics import is_rounded, outputs_reached, state_ops
+
+_RANDOM_KERNEL = re.compile(r"(Flex)?(random.*|multinomial|truncatednormal)", re.IGNORECASE)
+
+
+def has_random_ops(model: Flatbuffer) -> bool:
+    return any(_RANDOM_KERNEL.fullmatch(code.name) for code in model.op_codes)
+
+
+def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str, Signature]:
+    """Returns the part of the model's interface that the user has selected, with quantized tensors as float ones."""
+    signatures = model.signatures()
+    for key in selection.signatures:
+        parse_choice(key, signatures, f"signatures: {model.name} has no signature")
+    chosen = [signatures[key] for key in selection.signatures or signatures]
+    complaint = "output_layer: the model has no output named"
+    kept = {
+        (key, spec.name) for name in selection.output_layer for key, spec in find(name, chosen, "outputs", complaint)
+    }
+    check_names(selection.input_layer, chosen, "inputs", "input_layer")
+    shapes = {request.name or "": request.shape for request in selection.inputs() if request.shape is not None}
+
+    def shaped(key: str, spec: TensorSpec) -> TensorSpec:
+        shape = next((shapes[name] for name in (*spellings(key, spec), "") if name in shapes), spec.shape)
+        return dataclasses.replace(spec, shape=shape)
+
+    narrowed = (
+        Signature(
+            signature.key,
+            {name: _real_valued(shaped(signature.key, spec)) for name, spec in signature.inputs.items()},
+            {
+                name: _real_valued(spec)
+                for name, spec in signature.outputs.items()
+                if not kept or (signature.key, name) in kept
+            },
+        )
+        for signature in chosen
+    )
+    return {signature.key: signature for signature in narrowed if signature.outputs}
+
+
+def _real_valued(spec: TensorSpec) -> TensorSpec:
+    return dataclasses.replace(spec, dtype="float32", code_dtype=spec.dtype) if spec.quantization else spec
+
+
+class TfliteRunner(Runner):
+    """The model is loaded at its first call, so that one which cannot run can still be quantized."""
+
+    def __init__(self, model: Flatbuffer, selection: SourceOptions, host_custom_ops: tuple[str, ...] = ()) -> None:
+        self.model, self.device = model, BuiltinKernels(DeviceOptions(host_custom_ops=host_custom_ops))
+        self._signatures = selected_signatures(model, selection)
+        self._traits = Traits(stateful=bool(state_ops(model)), rounds=is_rounded(model))
+        self._loaded: LoadedModel | None = None
+
+    @abc.abstractmethod
+    def unrunnable(self, reason: str) -> RequestError:
+        """Returns the error for a model that the runtime cannot run on any input."""
+
+    def signatures(self) -> dict[str, Signature]:
+        return self._signatures
+
+    def run(self, key: str, inputs: Tensors) -> Tensors:
+        return self._run_on(self.load(), key, inputs)
+
+    def load(self) -> LoadedModel:
+        self._loaded = self._loaded or self._load(self.model)
+        return self._loaded
+
+    def reset(self) -> None:
+        if self._loaded:
+            self._loaded.reset()
+
+    def traits(self, key: str) -> Traits:
+        return self._traits
+
+    def may_be_random(self, key: str) -> bool:
+        return has_random_ops(self.model) or any(code.custom for code in self.model.op_codes)
+
+    def random_nodes(self, key: str) -> dict[str, list[str]]:
+        model = self.model
+        reach = {op: outputs_reached(model, op) for op in model.all_ops() if _RANDOM_KERNEL.fullmatch(op.code.name)}
+        return {
+            name: [label_with_layer(model, op) for op in reach if (key, name) in reach[op]]
+            for name in self._signatures[key].outputs
+        }
+
+    def with_perturbed_weights(self, perturb: Perturbation) -> Run:
+        return functools.partial(self._run_on, self._load(with_nudged_weights(self.model, perturb, "float32")))
+
+    def _load(self, model: Flatbuffer) -> LoadedModel:
+        try:
+            return self.device.load(model)
+        except ModelError as finding:
+            raise self.unrunnable(finding.message) from None
+
+    def _run_on(self, loaded: LoadedModel, key: str, inputs: Tensors) -> Tensors:
+        stored = loaded.signatures[key]
+        try:
+            outputs = loaded.invoke(key, {name: as_stored(inputs[name], spec) for name, spec in stored.inputs.items()})
+        except Unrunnable as finding:
+            raise self.unrunnable(finding.message) from None
+        except ModelError as finding:
+            loaded.reset()
+            raise InputsRejected(str(finding)) from None
+        return {name: as_real(outputs[name], stored.outputs[name]) for name in self._signatures[key].outputs}

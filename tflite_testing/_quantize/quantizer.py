@@ -1,0 +1,144 @@
+"""Quantizes a float TFLite model with ai-edge-quantizer, inside a worker."""
+
+import contextlib
+import io
+import re
+from types import SimpleNamespace
+from typing import Any
+
+from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, first_errors
+from tflite_testing._core.errors import ConversionFailed, RequestError
+from tflite_testing._inputs.calibration import CalibrationData
+from tflite_testing._options.conversion import INTEGER_OPS, ConversionOptions
+from tflite_testing._quantize.float_layers import FloatLayers, computes_in_float
+from tflite_testing._quantize.lookups import with_embedding_lookups
+from tflite_testing._quantize.recipes import UNTOUCHED, Rules, interface_rules, quantizer_module, recipe_manager
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.layer_names import FusedLayers
+from tflite_testing._tflite.macs import op_options
+from tflite_testing._tflite.writing import editable, pack, signature_def
+
+
+def with_signatures(float_model: bytes) -> bytes:
+    """Adds a signature to a model that has none. The quantizer needs one, and renames the tensors."""
+    model = Flatbuffer.read(float_model)
+    if model.has_signatures:
+        return float_model
+    tables = editable(model)
+    tables.signatureDefs = [signature_def(key, entry.inputs, entry.outputs) for key, entry in model.entries.items()]
+    return pack(tables)
+
+
+def quantize(
+    model: Flatbuffer, rules: Rules, options: ConversionOptions, data: CalibrationData, fused: FusedLayers
+) -> tuple[bytes, bool]:
+    """Returns the quantized model, and whether it was calibrated. `model` must have signatures."""
+    float_layers = FloatLayers(model, options.float_layers, fused)
+    # A later rule wins.
+    rules = [*rules, *_leaving(float_layers.tensor_names()), *interface_rules(options)]
+    if options.calibrates:
+        rules += _leaving(_tensors_in_control_flow(model))
+    manager = recipe_manager(rules)
+
+    def quantizes(operation: str, name: str) -> bool:
+        return manager.get_quantization_configs(operation, f"{name};")[0] != UNTOUCHED
+
+    model = with_embedding_lookups(
+        model, lambda name: quantizes("EMBEDDING_LOOKUP", name) and not quantizes("GATHER", name)
+    )
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars would put times into a build's log.
+            quantizer = quantizer_module("quantizer").Quantizer(bytes(model.content), rules)
+            ranges = _ranges(model, rules, data) if quantizer.need_calibration else None
+            result = quantizer.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
+    except (RequestError, ConversionFailed, OSError, MemoryError):
+        raise
+    except Exception as error:  # It raises many types.
+        data.require_valid_samples()
+        other = "another recipe" if options.recipe else "another --quantization"
+        message = f"ai-edge-quantizer failed: {first_errors(str(error))}\nTry {other}, or --float_layers."
+        raise ConversionFailed(message, f"{type(error).__name__}: {error}") from None
+    quantized = bytes(result.quantized_model)
+    float_layers.require_in_float(quantized)
+    if options.calibrates:
+        _require_integers(Flatbuffer.read(quantized), options)
+    return quantized, ranges is not None
+
+
+def require_builtin_ops(model: Flatbuffer) -> None:
+    if flex_ops := model.flex_ops():
+        raise ConversionFailed(
+            f"The model needs Flex ops ({', '.join(flex_ops)}), which the calibrator cannot run. {CALIBRATION_ADVICE}"
+        )
+
+
+def _leaving(tensors: list[str]) -> Rules:
+    """Returns a rule that leaves in float the ops whose results have those names."""
+    regex = f"(^|;)({'|'.join(map(re.escape, tensors))});"
+    return [{"regex": regex, "operation": "*", "algorithm_key": UNTOUCHED}] if tensors else []
+
+
+def _tensors_in_control_flow(model: Flatbuffer) -> list[str]:
+    """Returns the names of the tensors inside loops and branches, which the quantizer cannot calibrate."""
+    options = (vars(op_options(model, op)) for op in model.all_ops() if op.code.name in ("WHILE", "IF", "CALL_ONCE"))
+    subgraphs = {index for fields in options for name, index in fields.items() if name.endswith("SubgraphIndex")}
+    return [tensor.name for subgraph in sorted(subgraphs) for tensor in model.tensors(subgraph) if tensor.name]
+
+
+def _require_integers(model: Flatbuffer, options: ConversionOptions) -> None:
+    """Raises ConversionFailed for a float op or tensor that the options rule out. The quantizer leaves it silently."""
+    names = sorted({op.code.name for op in model.all_ops() if computes_in_float(model, op)})
+    if names and not options.float_layers and set(options.target_ops) <= set(INTEGER_OPS.values()):
+        raise ConversionFailed(
+            f"ai-edge-quantizer has no {options.quantization} form of {', '.join(names)}, and --target_ops allows "
+            f"no float op. To keep those in float, give --quantization={options.quantization} instead."
+        )
+    for signature in model.signatures().values():
+        for specs, wanted in ((signature.inputs, options.input_type), (signature.outputs, options.output_type)):
+            for spec in specs.values():
+                if (spec.quantization or spec.dtype == "float32") and spec.dtype != wanted:
+                    raise ConversionFailed(
+                        f"ai-edge-quantizer made {spec.name} {spec.dtype}, where {wanted} was asked for. "
+                        "Try other inference types."
+                    )
+
+
+def _ranges(model: Flatbuffer, rules: Rules, data: CalibrationData) -> Any:
+    """Returns each tensor's range over all samples, with any other statistics that the recipe's algorithms need."""
+    require_builtin_ops(model)
+    print(CALIBRATING)
+    manager = recipe_manager(rules)
+
+    def statistics(ops: Any, **keywords: Any) -> dict[str, dict[str, Any]]:
+        calibrator = quantizer_module("calibrator").Calibrator(bytes(model.content), num_threads=1, **keywords)
+        for key, sample in data.samples():
+            calibrator.calibrate({key: [sample]}, ops)
+        return calibrator.get_model_qsvs()
+
+    # By itself the quantizer averages the samples' ranges, which clips about half of them.
+    ranges = statistics(manager, qsv_update_func=quantizer_module("utils.qsv_utils").min_max_update)
+    # It keeps only what the first op at a tensor collects, so such an algorithm gets a pass over its own ops.
+    for algorithm in filter(_needs_more_than_ranges, dict.fromkeys(rule["algorithm_key"] for rule in rules)):
+        for name, collected in statistics(_only(algorithm, manager)).items():
+            ranges[name] = collected | ranges[name]
+    return ranges
+
+
+def _needs_more_than_ranges(algorithm: str) -> bool:
+    """Tells whether it collects statistics of its own, as GPTQ does with its Hessians."""
+    algorithms, averaging = (
+        quantizer_module("algorithm_manager"),
+        quantizer_module("utils.qsv_utils").moving_average_update,
+    )
+    ops = algorithms.get_supported_ops(algorithm) if algorithm != UNTOUCHED else ()
+    return any(algorithms.get_update_qsv_func(algorithm, op) is not averaging for op in ops)
+
+
+def _only(algorithm: str, manager: Any) -> Any:
+    """Returns a recipe manager that leaves the ops of all other algorithms untouched."""
+
+    def configs(operation: str, scope: str) -> tuple[str, Any]:
+        chosen, config = manager.get_quantization_configs(operation, scope)
+        return chosen if chosen == algorithm else UNTOUCHED, config
+
+    return SimpleNamespace(get_quantization_configs=configs)
