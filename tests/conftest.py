@@ -24,6 +24,8 @@ IN_MOST_WORKERS = [
 prepare_environment()
 # As run_program sets it, which most tests do not call. NumPy's idle threads would spin after every fork.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# LiteRT warns on Python 3.10 that it will drop it, and some tests expect a command to print no error.
+os.environ.setdefault("PYTHONWARNINGS", "ignore:ai-edge-litert support for Python:FutureWarning")
 # Fork servers and subprocesses find the library through the environment.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 

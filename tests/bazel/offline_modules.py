@@ -1,10 +1,9 @@
 """Lets bzlmod run without a module registry, by replacing each module that Bazel itself names with an empty one."""
 
 import re
-import runpy
 import shutil
 
-from workspaces import ROOT
+from workspaces import BAZELW
 
 # Bazel 9 only raises the versions of these, and refuses an override for them.
 _VERSION_ONLY = "repo_name = None"
@@ -14,8 +13,7 @@ _SH_BINARY = "def sh_binary(name, **kwargs):\n    native.filegroup(name = name)\
 
 def offline_options(folder, bazel_version):
     """Writes the empty modules into `folder`, and gives the lines of a bazelrc that use them."""
-    bazelw = runpy.run_path(str(ROOT / "bazelw"))
-    install_base = bazelw["install_base"](bazelw["install"]("bazel", bazel_version))
+    install_base = BAZELW["install_base"](BAZELW["install"]("bazel", bazel_version))
     declarations = re.findall(r"bazel_dep\(.*?\)", (install_base / "embedded_tools/MODULE.bazel").read_text())
     names = [line.split('"')[1] for line in declarations if _VERSION_ONLY not in line]
     files = {f"{name}/MODULE.bazel": f'module(name = "{name}")\n' for name in names}

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from offline_modules import offline_options
-from workspaces import ROOT, Workspace, layered_environment
+from workspaces import ROOT, Workspace, layered_environment, python_for_older_litert
 
 GREEN = [
     "//:green_default",
@@ -32,6 +32,7 @@ def test_consumer_is_green_and_red_as_intended(consumer, tmp_path):
     declaration = folder / ("WORKSPACE" if consumer == "workspace" else "MODULE.bazel")
     declaration.write_text(declaration.read_text().replace('"../.."', f'"{ROOT}"'))
     with Workspace(folder) as workspace:
+        workspace.environment["RULES_TFLITE_PYTHON"] = python_for_older_litert()
         workspace.rc_lines = ["common --repository_disable_download"]
         if consumer != "workspace":
             workspace.rc_lines += offline_options(tmp_path / "modules", (folder / ".bazelversion").read_text().strip())

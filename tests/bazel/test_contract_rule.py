@@ -2,7 +2,7 @@
 
 import pytest
 from external_weights import split
-from workspaces import LOAD, ROOT, Workspace
+from workspaces import LOAD, ROOT
 
 MODELS = ROOT / "tests/inspect/samples"
 BUILD = """
@@ -28,10 +28,10 @@ tflite_contract_test(
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    with Workspace(tmp_path_factory.mktemp("contracts")) as workspace:
-        workspace.use_rules()
-        yield workspace
+def workspace(shared_workspace):
+    workspace = shared_workspace.reset()
+    workspace.use_rules()
+    return workspace
 
 
 def test_a_contract_from_its_first_summary_to_a_model_that_breaks_it(workspace):

@@ -10,7 +10,7 @@ from importlib import metadata
 
 import pytest
 from graph_text import one_op_graph, padded_bools
-from workspaces import LOAD, ONE_TEST, ROOT, Workspace, layered_environment, site_packages
+from workspaces import LOAD, ONE_TEST, ROOT, layered_environment, python_for_older_litert, site_packages
 
 NUMPY = metadata.version("numpy")
 ENVIRONMENTS = f"""
@@ -35,23 +35,22 @@ make_tflite_files("too_little", "tanh.pbtxt", environment = "@older", tags = ["m
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    with Workspace(tmp_path_factory.mktemp("environments")) as workspace:
-        workspace.use_rules(ENVIRONMENTS)
-        workspace.write("BUILD", LOAD + BUILD)
-        workspace.write("tanh.pbtxt", one_op_graph("Tanh"))
-        workspace.write("pad.pbtxt", padded_bools())
-        workspace.write("older.txt", (ROOT / "e2e/models/environments/older_litert.txt").read_bytes())
-        workspace.write("all.txt", (ROOT / "private/environment/requirements.txt").read_bytes().replace(b"\n", b"\r\n"))
-        workspace.write(
-            "true.txt", "\ufeff-i https://index.invalid/simple\n-r all.txt\ntensorflow_cpu==2.22 # Short.\n"
-        )
-        workspace.write("false.txt", "NumPy==1.0  # long ago\n--requirement=locks/more.txt\n")
-        workspace.write("locks/more.txt", "no-such-package==2\n")
-        workspace.write("unpinned.txt", "numpy>=1\n")
-        workspace.write("python.sh", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
-        (workspace.folder / "python.sh").chmod(0o755)
-        yield workspace
+def workspace(shared_workspace):
+    workspace = shared_workspace.reset()
+    workspace.use_rules(ENVIRONMENTS)
+    workspace.environment["RULES_TFLITE_PYTHON"] = python_for_older_litert()
+    workspace.write("BUILD", LOAD + BUILD)
+    workspace.write("tanh.pbtxt", one_op_graph("Tanh"))
+    workspace.write("pad.pbtxt", padded_bools())
+    workspace.write("older.txt", (ROOT / "e2e/models/environments/older_litert.txt").read_bytes())
+    workspace.write("all.txt", (ROOT / "private/environment/requirements.txt").read_bytes().replace(b"\n", b"\r\n"))
+    workspace.write("true.txt", "\ufeff-i https://index.invalid/simple\n-r all.txt\ntensorflow_cpu==2.22 # Short.\n")
+    workspace.write("false.txt", "NumPy==1.0  # long ago\n--requirement=locks/more.txt\n")
+    workspace.write("locks/more.txt", "no-such-package==2\n")
+    workspace.write("unpinned.txt", "numpy>=1\n")
+    workspace.write("python.sh", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    (workspace.folder / "python.sh").chmod(0o755)
+    return workspace
 
 
 @pytest.fixture(scope="module")
@@ -173,11 +172,12 @@ def test_unsupported_python_or_platform_is_refused(workspace, tmp_path, disguise
     assert message in workspace.bazel("build", *options, "@tflite_default_environment").err
 
 
-def test_interpreter_that_the_sandbox_hides_is_explained(workspace, tests, tmp_path):
+def test_interpreter_that_the_sandbox_hides_is_explained(workspace, tmp_path):
     python = layered_environment(tmp_path / "venv")
     workspace.bazel("build", f"--repo_env=RULES_TFLITE_INTERPRETER={python}", "@tflite_default_environment").succeeded()
-    shutil.rmtree(tmp_path / "venv")
+    hidden = (tmp_path / "venv").rename(tmp_path / "hidden")
     launcher = workspace.folder / "bazel-bin/external/tflite_default_environment/tflite_default_environment"
     result = subprocess.run([launcher], capture_output=True, text=True)
+    hidden.rename(tmp_path / "venv")  # The shared server watches this folder, and fails later builds without it.
     assert result.returncode == 2
     assert "--sandbox_add_mount_pair=/tmp" in result.stderr

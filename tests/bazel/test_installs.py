@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import shlex
 import signal
 import subprocess
@@ -10,7 +9,7 @@ import sys
 
 import pytest
 from offline_modules import offline_options
-from workspaces import ROOT, Workspace, copy_of_checkout, layered_environment
+from workspaces import ROOT, conda_program, copy_of_checkout, layered_environment
 
 PAGE = (ROOT / "docs/install.md").read_text(encoding="utf-8")
 
@@ -46,24 +45,21 @@ def filled_in(clone):
 
 
 @pytest.mark.parametrize("declaration", ["WORKSPACE", "MODULE.bazel"])
-def test_git_url_and_archive(declaration, filled_in, tmp_path):
-    with Workspace(tmp_path / "empty") as workspace:
-        workspace.rc_lines = [snippet("With a `WORKSPACE` alone")]
-        if declaration == "MODULE.bazel":
-            workspace.rc_lines = ["common --noenable_workspace", *offline_options(tmp_path / "modules", "7.7.1")]
-        workspace.write("BUILD", snippet("Add a test"))
-        workspace.copy_testdata("multi_add.pb", "model.pb")
+def test_git_url_and_archive(declaration, filled_in, shared_workspace, tmp_path):
+    workspace = shared_workspace.reset()
+    workspace.rc_lines = [snippet("With a `WORKSPACE` alone")]
+    if declaration == "MODULE.bazel":
+        workspace.rc_lines = ["common --noenable_workspace", *offline_options(tmp_path / "modules", "7.7.1")]
+    workspace.write("BUILD", snippet("Add a test"))
+    workspace.copy_testdata("multi_add.pb", "model.pb")
 
-        workspace.write(declaration, filled_in(snippet(f"From an archive, in `{declaration}`")))
-        assert (
-            len(workspace.bazel("test", "//:model_test_default", "//:model_test_default_xnnpack").succeeded().tests)
-            == 2
-        )
+    workspace.write(declaration, filled_in(snippet(f"From an archive, in `{declaration}`")))
+    assert len(workspace.bazel("test", "//:model_test_default", "//:model_test_default_xnnpack").succeeded().tests) == 2
 
-        # The same files by another road are the same actions, so only the test has to be made to run again.
-        workspace.write(declaration, filled_in(snippet(f"From git, in `{declaration}`")))
-        run = workspace.bazel("test", "--nocache_test_results", "//:model_test_default").succeeded()
-        assert run.executed == {"//:model_test_default"}
+    # The same files by another road are the same actions, so only the test has to be made to run again.
+    workspace.write(declaration, filled_in(snippet(f"From git, in `{declaration}`")))
+    run = workspace.bazel("test", "--nocache_test_results", "//:model_test_default").succeeded()
+    assert run.executed == {"//:model_test_default"}
 
 
 def test_every_subcommand_works_from_the_wheel(clone, tmp_path):
@@ -104,7 +100,7 @@ def test_every_subcommand_works_from_the_wheel(clone, tmp_path):
 @pytest.fixture(scope="module")
 def newest_python():
     supported = re.search(r"_SUPPORTED_PYTHONS = .*\"(.+)\"]", (ROOT / "private/environment/install.bzl").read_text())
-    return runpy.run_path(str(ROOT / "bazelw"))["install"]("python", f"{supported[1]}.*") / "bin/python"
+    return conda_program("python", f"{supported[1]}.*")
 
 
 def test_the_readmes_command_works_after_an_unlocked_install_on_the_newest_python(newest_python, clone, tmp_path):

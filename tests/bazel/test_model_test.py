@@ -12,10 +12,11 @@ import pytest
 from editing import weights
 from graph_text import one_op_graph
 from PIL import Image
-from workspaces import LOAD, ONE_TEST, Workspace, layered_environment, site_packages
+from workspaces import LOAD, ONE_TEST
 
 ODD_PACKAGE = "a$x100%"
 ODD_FILE = "my models/it's $a 5% é.pbtxt"
+TANH_MODEL = f"//{ODD_PACKAGE}:tflite_odd_model"
 BUILD = f"""
 make_tflite_files("sigmoid", "sigmoid.pbtxt", ["--input_arrays=x --output_arrays=result"], "float")
 make_tflite_files("unconvertible", "erf.pbtxt", [], "float", tags = ["manual"])
@@ -33,8 +34,8 @@ tflite_model_test("wrong", "tanh.pbtxt", tflite_model_file = ":sigmoid", delegat
     )
     for name, model, entry in [
         ("stale", ":sigmoid", "mismatch: long since fixed"),
-        ("standing", ":tflite_erf_with-flex_model", "mismatch: it's 100% `wrong` $(id)"),
-        ("other_kind", ":tflite_erf_with-flex_model", "convert: not so"),
+        ("standing", "{TANH_MODEL}", "mismatch: it's 100% `wrong` $(id)"),
+        ("other_kind", "{TANH_MODEL}", "convert: not so"),
     ]
 ]
 
@@ -82,34 +83,29 @@ tflite_contract_test(name = "broken", model = ":sigmoid", denied_ops = ["LOGISTI
 ODD_BUILD = f"""
 tflite_model_test(
     "odd", "{ODD_FILE}", " x:0 ,", ["DT_FLOAT"], [[1, "?"]], ["result:0"], {ONE_TEST},
-    env = {{"FORBID_TENSORFLOW": "1"}},
+    env = {{"FORBID_TENSORFLOW": "1"}}, visibility = ["//:__pkg__"],
 )
 """
-# Python runs this line of a .pth file in every process of the environment, and None makes an import fail.
-FORBID_TENSORFLOW = "import os, sys; os.getenv('FORBID_TENSORFLOW') and sys.modules.update(tensorflow=None)\n"
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    environment = tmp_path_factory.mktemp("environment")
-    interpreter = layered_environment(environment)
-    (site_packages(environment) / "forbid.pth").write_text(FORBID_TENSORFLOW)
-    with Workspace(tmp_path_factory.mktemp("models"), interpreter=interpreter) as workspace:
-        workspace.use_rules()
-        workspace.write("BUILD", LOAD + BUILD)
-        for op in ("Erf", "Sigmoid", "Tanh"):
-            workspace.write(f"{op.lower()}.pbtxt", one_op_graph(op))
-        workspace.copy_testdata("small_conv.pb")
-        workspace.write("original.py", "run = lambda inputs: inputs['image'].reshape(1, -1)[:, :10]")
-        for number in range(10):
-            Image.new("RGB", (5, 7), (25 * number, 99, 0)).save(picture := io.BytesIO(), "PNG")
-            workspace.write(f"pictures/{number}/é 1.png", picture.getvalue())
-        np.savez(workspace.folder / "test.npz", image=weights(40, 8, 8, 3), truth=np.arange(40) % 10)
-        workspace.copy_testdata("autoencoder", "other/autoencoder")
-        workspace.write("other/BUILD", 'exports_files(["autoencoder"])')
-        workspace.write(f"{ODD_PACKAGE}/BUILD", LOAD + ODD_BUILD)
-        workspace.write(f"{ODD_PACKAGE}/{ODD_FILE}", one_op_graph("Tanh").replace("\n", "\r\n").encode())
-        yield workspace
+def workspace(shared_workspace):
+    workspace = shared_workspace.reset()
+    workspace.use_rules()
+    workspace.write("BUILD", LOAD + BUILD)
+    for op in ("Erf", "Sigmoid", "Tanh"):
+        workspace.write(f"{op.lower()}.pbtxt", one_op_graph(op))
+    workspace.copy_testdata("small_conv.pb")
+    workspace.write("original.py", "run = lambda inputs: inputs['image'].reshape(1, -1)[:, :10]")
+    for number in range(10):
+        Image.new("RGB", (5, 7), (25 * number, 99, 0)).save(picture := io.BytesIO(), "PNG")
+        workspace.write(f"pictures/{number}/é 1.png", picture.getvalue())
+    np.savez(workspace.folder / "test.npz", image=weights(40, 8, 8, 3), truth=np.arange(40) % 10)
+    workspace.copy_testdata("autoencoder", "other/autoencoder")
+    workspace.write("other/BUILD", 'exports_files(["autoencoder"])')
+    workspace.write(f"{ODD_PACKAGE}/BUILD", LOAD + ODD_BUILD)
+    workspace.write(f"{ODD_PACKAGE}/{ODD_FILE}", one_op_graph("Tanh").replace("\n", "\r\n").encode())
+    return workspace
 
 
 @pytest.fixture(scope="module")
@@ -242,7 +238,7 @@ def test_shipped_file_is_the_tested_one_or_the_build_fails(workspace, tests):
 def test_a_file_calibrated_on_random_numbers_is_tested_but_does_not_build(workspace, tests):
     assert "accuracy on real data is unknown" in tests["audited_mlir-quant_xnnpack"].log.strip().splitlines()[-1]
     run = workspace.bazel("build", "--keep_going", "//:tflite_audited_mlir-quant_model", "//:uncalibrated")
-    assert run.out.count("set synthetic_calibration") == 2
+    assert run.err.count("set synthetic_calibration") == 2
     assert not (workspace.folder / "bazel-bin/tflite_audited_mlir-quant_model.fb").exists()
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from on_host import compile_library
-from workspaces import ROOT, Workspace
+from workspaces import ROOT
 
 SET = """
 import tensorflow as tf
@@ -53,15 +53,15 @@ load("@rules_tflite//:build_def.bzl", "generated_test_models_all", "merged_test_
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    with Workspace(tmp_path_factory.mktemp("op_tests")) as workspace:
-        workspace.use_rules()
-        workspace.write("BUILD", ON_A_BOARD + BUILD)
-        workspace.write("lists/BUILD", LISTS)
-        workspace.write("sizes.py", "SIZES = [1, 2, 3]")
-        for file, name in (("a", "mine"), ("b", "mine"), ("c", "other")):
-            workspace.write(f"{file}.py", SET.format(name=name, kernel="NEG"))
-        yield workspace
+def workspace(shared_workspace):
+    workspace = shared_workspace.reset()
+    workspace.use_rules()
+    workspace.write("BUILD", ON_A_BOARD + BUILD)
+    workspace.write("lists/BUILD", LISTS)
+    workspace.write("sizes.py", "SIZES = [1, 2, 3]")
+    for file, name in (("a", "mine"), ("b", "mine"), ("c", "other")):
+        workspace.write(f"{file}.py", SET.format(name=name, kernel="NEG"))
+    return workspace
 
 
 def test_suites_pass_and_an_edit_regenerates_only_its_own(workspace):

@@ -1,15 +1,15 @@
 import re
 
 from pages import blocks
-from workspaces import LOAD, ROOT, Workspace
+from workspaces import LOAD, ROOT
 
 
-def test_the_stanzas_of_the_manual_load(tmp_path):
+def test_the_stanzas_of_the_manual_load(shared_workspace):
     pages, named = [*(ROOT / "docs/guides").glob("*.md"), ROOT / "docs/tolerances.md", ROOT / "docs/accuracy.md"], set()
-    with Workspace(tmp_path / "workspace") as workspace:
-        workspace.use_rules()
-        for page in pages:
-            stanzas = "".join(text for language, text in blocks(page) if language == "starlark")
-            workspace.write(f"{page.stem}/BUILD", LOAD + stanzas)
-            named |= {f"//{page.stem}:{name}" for name in re.findall(r' name = "(\w+)"', stanzas)}
-        assert len(named) > 15 and named <= set(workspace.bazel("query", "//...").succeeded().out.split())
+    workspace = shared_workspace.reset()
+    workspace.use_rules()
+    for page in pages:
+        stanzas = "".join(text for language, text in blocks(page) if language == "starlark")
+        workspace.write(f"{page.stem}/BUILD", LOAD + stanzas)
+        named |= {f"//{page.stem}:{name}" for name in re.findall(r' name = "(\w+)"', stanzas)}
+    assert len(named) > 15 and named <= set(workspace.bazel("query", "//...").succeeded().out.split())

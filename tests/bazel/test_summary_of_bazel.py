@@ -6,7 +6,7 @@ import json
 import re
 
 import pytest
-from workspaces import ROOT, Workspace
+from workspaces import ROOT
 
 from tflite_testing._cli.main import main
 
@@ -29,18 +29,17 @@ copy_test(name = "old_name", report = "passed.json")
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
+def workspace(shared_workspace):
     report = json.loads((ROOT / "tests/report/samples/report_v1.json").read_text())
     report |= {"name": "NAME", "verdict": "pass", "passed": True}
     report["runs"][0] |= {"findings": [], "diagnosis": None}
     report["runs"][0]["outputs"][0]["verdict"] = "match"
-    with Workspace(tmp_path_factory.mktemp("summary") / "workspace") as workspace:
-        workspace.use_rules()
-        workspace.environment["TZ"] = "Asia/Tokyo"
-        workspace.write("BUILD", "")
-        workspace.write("rules.bzl", RULES)
-        workspace.write("models/passed.json", json.dumps(report))
-        yield workspace
+    workspace = shared_workspace.reset()
+    workspace.use_rules()
+    workspace.write("BUILD", "")
+    workspace.write("rules.bzl", RULES)
+    workspace.write("models/passed.json", json.dumps(report))
+    return workspace
 
 
 def run_tests(workspace, build, *flags):

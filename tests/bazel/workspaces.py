@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,12 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parents[2]
+BAZELW = runpy.run_path(str(ROOT / "bazelw"))
 
 _MACROS = '"make_tflite_files", "tflite_contract_test", "tflite_device", "tflite_fuzz_test", "tflite_model_test"'
 LOAD = f'load("@rules_tflite//:tflite_rules.bzl", {_MACROS})\n'
 ONE_TEST = 'conversion_modes = [""], delegates = [""]'
 
-# These servers live for a minute: the optimizing compiler would cost more than it saves.
+# These servers live for minutes: the optimizing compiler would cost more than it saves.
 _STARTUP = ["--nohome_rc", "--host_jvm_args=-XX:TieredStopAtLevel=1", "--max_idle_secs=300"]
 _BAZELRC = """
 common --incompatible_strict_action_env
@@ -66,9 +68,25 @@ class Workspace:
             f"{self.folder.name}.bazel".encode("ascii", "ignore").decode().replace(" ", "")
         )
         self._state.mkdir()
+        self._interpreter = interpreter
+        self._set_defaults()
+
+    def _set_defaults(self):
         self.rc_lines = []
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-        self.environment["RULES_TFLITE_INTERPRETER"] = str(interpreter or "")
+        self.environment["RULES_TFLITE_INTERPRETER"] = str(self._interpreter or "")
+        # A server keeps the zone in which it started, and `summary` must read its times in one that is not UTC.
+        self.environment["TZ"] = "Asia/Tokyo"
+
+    def reset(self):
+        """Removes every file and setting, and returns this workspace. The server and the tools that it built stay."""
+        for path in self.folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        self._set_defaults()
+        return self
 
     def __enter__(self):
         return self
@@ -144,6 +162,16 @@ def _executed(spawns):
             labels.add(spawn["targetLabel"])
             here.update([spawn["targetLabel"]] * (spawn["runner"] != "remote"))
     return labels, here
+
+
+def conda_program(name, version):
+    """Returns the path of a program from conda-forge, which is installed on first use."""
+    return BAZELW["install"](name, version) / "bin" / name
+
+
+def python_for_older_litert():
+    """Returns a Python for e2e/models/environments/older_litert.txt, whose LiteRT has no wheel past 3.12."""
+    return sys.executable if sys.version_info < (3, 13) else str(conda_program("python", "3.12.*"))
 
 
 def layered_environment(folder):
