@@ -8,6 +8,7 @@ from tflite_testing._core.calls import Call
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.case import Budget
 from tflite_testing._options.table import DeviceOptions
+from tflite_testing._report.wording import describe
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +48,7 @@ def test_swapped_outputs(bench, tf):
     swapped = bench.saved_model(lambda x: {"b": tf.sin(x), "a": tf.cos(x)}, (8,))
     found = bench.diagnose(source, bench.convert(swapped))
     assert (found.cause, found.op) == ("swapped outputs", None)
-    assert "a holds the reference's b" in found.lines[0]
+    assert ("a", "b") in found.find("swapped_outputs")["holders"]
 
 
 @pytest.mark.parametrize("reference_keeps_state", [True, False])
@@ -58,7 +59,7 @@ def test_state_left_by_an_earlier_call(bench, tf, reference_keeps_state):
     sides = {"actual": {"y": case.actual["y"] + 1}, "expected": {"y": case.expected["y"] + 3 * reference_keeps_state}}
     found = bench.diagnose_case(dataclasses.replace(case, **sides), source)
     assert (found.cause, found.op) == ("state", None)
-    assert "ASSIGN_VARIABLE" in found.lines[1]
+    assert "ASSIGN_VARIABLE" in dict(found.find("op_list")["ops"]).values()
 
 
 @pytest.mark.parametrize(
@@ -77,15 +78,15 @@ def test_what_cannot_be_told_blames_nothing_and_never_raises(bench, right_source
     source = fields.pop("source")
     found = bench.diagnose_case(dataclasses.replace(wrong, **fields), source)
     assert (found.cause, found.op) == ("unknown", None)
-    (line,) = found.lines
-    assert reason in line
+    (fact,) = found.facts
+    assert reason in describe(fact)
 
 
 def test_a_random_model_is_not_replayed(bench, tf, wrong):
     source = bench.graph(lambda x: x + tf.random.uniform((64,)), (64,))
     found = bench.diagnose(source, wrong.model.path)
     assert found.cause == "unknown"
-    assert "RandomUniform" in found.lines[0]
+    assert "RandomUniform" in found.find("cannot_tell")["reason"]
 
 
 REAL_FAULTS = {

@@ -62,7 +62,7 @@ def test_of_two_faults_the_first_is_named(bench, sources):
     twice = planting.plant(planting.plant(sound, planting.SCALED_WEIGHT, 0), planting.SCALED_WEIGHT, 1)
     found = bench.diagnose(path, bench.write(twice))
     assert found.op.index == 0
-    assert "other ops are wrong too" in found.lines[-1]
+    assert found.find("op_explains_a_part")
 
 
 def test_steps_that_the_converter_made_up_are_not_blamed(bench, tf):
@@ -76,7 +76,8 @@ def test_a_fault_among_made_up_steps_names_them_all(bench, tf):
     source = bench.graph(lambda x: tf.nn.softplus(x) * 2, (4,))
     found = bench.diagnose(source, bench.convert(source), {"x": np.float32([0, 1, 200, 1000])})
     assert (found.cause, found.op, found.suspects) == ("conversion", None, (0, 1, 2))
-    assert "one of 3: Op#0 EXP, Op#1 ADD, Op#2 LOG" in found.lines[0] and "Softplus" in found.lines[1]
+    assert found.find("op_list")["ops"] == ((0, "EXP"), (1, "ADD"), (2, "LOG"))
+    assert "Softplus" in found.find("op_errors")["last_layer"]
 
 
 def test_a_harmless_difference_before_the_fault_is_not_blamed(bench, tf):
@@ -102,7 +103,7 @@ def test_a_wrong_shape_is_named(bench, tf):
     shape = (1, 6, 6, 8)
     found = bench.diagnose(bench.graph(model("SAME"), shape), bench.convert(bench.graph(model("VALID"), shape)))
     assert found.op.kernel == "CONV_2D"
-    assert "[1,6,4,8], not [1,6,6,8]" in "".join(found.lines)
+    assert found.find("op_has_wrong_shape").figures == {"shape": (1, 6, 4, 8), "right": (1, 6, 6, 8)}
 
 
 def test_a_fault_in_a_loop_names_the_loop(bench, tf):
@@ -115,7 +116,7 @@ def test_a_fault_in_a_loop_names_the_loop(bench, tf):
     source, wrong = (bench.saved_model(model(gain), (8,)) for gain in (2.0, 2.1))
     found = bench.diagnose(source, bench.convert(wrong))
     assert found.op.kernel == "WHILE"
-    assert "subgraph that it calls" in "".join(found.lines)
+    assert found.find("subgraph_not_compared")
 
 
 def test_a_wrong_table_is_named(bench, tf):
@@ -134,7 +135,7 @@ def test_round_off_that_an_op_amplifies_is_blamed_on_nothing(bench, tf):
     source, nudged = (bench.graph(model(offset), (64,)) for offset in (3.0, 3.0000005))
     found = bench.diagnose(source, bench.convert(nudged))
     assert (found.cause, found.op) == ("unknown", None)
-    assert "round-off" in found.lines[0]
+    assert found.find("only_round_off")
 
 
 def test_an_activation_too_many_is_blamed_on_its_op_though_another_branch_has_one(bench, tf):
@@ -155,7 +156,7 @@ def test_a_step_that_was_never_converted_is_blamed_on_the_op_that_should_hold_it
         bench.graph(model(tf.nn.relu), (4, 8)), bench.convert(bench.graph(model(tf.identity), (4, 8)))
     )
     assert (found.op.index, found.op.layer) == (0, "Relu")
-    assert "the step after that is missing" in found.lines[-1]
+    assert found.find("step_is_missing")
 
 
 def test_one_wrong_value_among_a_million_is_found(bench, tf):

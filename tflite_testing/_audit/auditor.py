@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from tflite_testing._audit.fault import AuditFault
+from tflite_testing._audit.fault import AuditFault, omitted, omitting, time_for
 from tflite_testing._audit.kernels import KernelFindings, audit_kernels
-from tflite_testing._audit.omissions import describe_omissions, omitting, time_for
 from tflite_testing._audit.op_models import OpModels, make_op_models
 from tflite_testing._audit.wiring import Locate, WiringAudit
-from tflite_testing._core.findings import Finding
+from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.results import AuditResult
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.table import on_host_for
@@ -36,7 +35,7 @@ class Auditor:
         self._session, self._model = session, model
         values = sum(one.stored_size for op in model.all_ops() for one in model.tensors_of(op, op.outputs))
         self._episodes = min(max(_VALUES // max(values, 1), 1), _MOST_EPISODES)
-        self._omissions: list[str] = []
+        self._omissions: list[Fact] = []
         self._op_models: OpModels | None = None
         self._wiring: WiringAudit | None = None
         self._weights = sum(
@@ -59,7 +58,7 @@ class Auditor:
         reach = {fault.op: self._reach(check, fault.op) for fault in suspects}
         faults = [constants.named(fault) if constants else fault for fault in suspects if reach[fault.op]]
         findings = [
-            Finding("mismatch", "audit", fault.describe(), reach[fault.op], op=fault.wrong_op()) for fault in faults
+            Finding("mismatch", "audit", fault.statement(), reach[fault.op], op=fault.wrong_op()) for fault in faults
         ]
         in_float, wiring = None, list[Finding]()
         with omitting("the wiring", omissions):
@@ -86,12 +85,12 @@ class Auditor:
             return check.with_findings(unverified(check.judgement.outputs))
         return check if result.passed else self._with_cause(check, faults, in_float)
 
-    def _check_wiring(self, check: Check, verdict: VerdictOptions, spoilt: set[str], omissions: list[str]) -> Check:
+    def _check_wiring(self, check: Check, verdict: VerdictOptions, spoilt: set[str], omissions: list[Fact]) -> Check:
         """Of the outputs that are not `spoilt` by a wrong constant."""
         assert self._wiring is not None
         if spoilt and len(spoilt) == sum(one.profile is not None for one in check.judgement.criteria.values()):
             raise Unauditable("a constant is wrong")
-        omissions += describe_omissions((f"the wiring of {name}", "a constant is wrong") for name in sorted(spoilt))
+        omissions += omitted((f"the wiring of {name}", "a constant is wrong") for name in sorted(spoilt))
         verdict = replace(verdict, ignore_outputs=(*verdict.ignore_outputs, *spoilt))
         return self._wiring.check(check, self._episodes, verdict)
 
@@ -104,7 +103,7 @@ class Auditor:
             if criteria.profile is not None and (links[key].model_key, links[key].outputs[name].name) in reached
         )
 
-    def _kernels(self, check: Check, omissions: list[str]) -> KernelFindings:
+    def _kernels(self, check: Check, omissions: list[Fact]) -> KernelFindings:
         found, reference = KernelFindings(), check.reference
         if (models := self._op_models) is None:
             return found
@@ -122,7 +121,7 @@ class Auditor:
                 found = worker.call(audit_kernels, device, models, links, plans, timeout=timeout)
             unreached = "no sample reaches that, or only through a variable or a list"
             reasons |= {op: found.omissions.get(op, unreached) for op in models.ops if op not in found.audited}
-        omissions += describe_omissions((op.label, why) for op, why in reasons.items() if self._reach(check, op))
+        omissions += omitted((op.label, why) for op, why in reasons.items() if self._reach(check, op))
         return found
 
     def _with_cause(self, check: Check, faults: list[AuditFault], in_float: Check | None) -> Check:

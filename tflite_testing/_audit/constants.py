@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._audit.fault import AuditFault
-from tflite_testing._audit.omissions import describe_omissions
+from tflite_testing._audit.fault import AuditFault, omitted
 from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import code_range, is_inexact
 from tflite_testing._tflite.constants import HALF_TYPES, Constant, read_constant, rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._tflite.in_float import readers
 from tflite_testing._tflite.layer_names import layer_of_tensor
 
-_WAY_OUT = "If your quantizer changes weights on purpose, set audit = False (--noaudit)."
 _Place = tuple[int, Tensor]  # A subgraph, and one of its constants.
 
 
@@ -110,9 +109,9 @@ class ConstantAudit:
         name = next((stem for stem in stems if stem and name.removeprefix(stem).isdigit()), name)
         return replace(fault, layer=layer_of_tensor(name, other.code.name))
 
-    def omissions(self) -> list[str]:
+    def omissions(self) -> list[Fact]:
         names = (f"T#{tensor.index} of {op.label}" for (_, tensor), op in self.unpaired.items())
-        return describe_omissions((name, "the float model has other ops, and has no such constant") for name in names)
+        return omitted((name, "the float model has other ops, and has no such constant") for name in names)
 
     def _index(self, subgraph: int) -> None:
         model, rounded = self._float_model, rounded_constants(self._float_model, subgraph)
@@ -164,8 +163,8 @@ class ConstantAudit:
             error = min(error, largest_error(np.nan_to_num(self._values(place).ravel()), values) / size)
             if error <= RELATIVE_TOLERANCE:
                 return None
-        text = f"has a wrong constant: {tensor.name} (T#{tensor.index}, float32) is off by {error:.2g} of its size."
-        return AuditFault("constant", op, f"{text}\n{_WAY_OUT}", error, tensor=tensor)
+        fact = Fact("wrong_float_constant", tensor=tensor.name, index=tensor.index, error=error)
+        return AuditFault("constant", op, fact, error, tensor=tensor)
 
     def _is_forced(self, op: Op, tensor: Tensor) -> bool:
         """Whether its type or its op leaves no choice of scale."""
@@ -175,14 +174,18 @@ class ConstantAudit:
     def _fault(self, op: Op, tensor: Tensor, constant: Constant, distance: _Distance) -> AuditFault:
         original, shape = self._values(distance.original), constant.values.shape
         right, stored = float(original.flat[distance.at]), float(constant.values.flat[distance.at])
-        index = [int(one) for one in np.unravel_index(distance.at, shape)] if shape else []
-        text = (
-            f"has a wrong constant: {tensor.name} (T#{tensor.index}, {tensor.dtype}) is {distance.steps:,.2f} steps "
-            f"from the float model's, where rounding allows 0.5.\n"
-            f"At {index} it stands for {stored:.6g}, not {right:.6g}. {_WAY_OUT}"
+        fact = Fact(
+            "wrong_constant",
+            tensor=tensor.name,
+            index=tensor.index,
+            dtype=tensor.dtype,
+            steps=distance.steps,
+            at=[int(one) for one in np.unravel_index(distance.at, shape)] if shape else [],
+            stored=stored,
+            right=right,
         )
         error = abs(stored - right) / max(float(np.abs(original).max()), abs(stored))
-        return AuditFault("constant", op, text, error, tensor=tensor)
+        return AuditFault("constant", op, fact, error, tensor=tensor)
 
 
 def _computing_ops(model: Flatbuffer) -> list[Op]:

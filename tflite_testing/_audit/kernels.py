@@ -13,7 +13,8 @@ from tflite_testing._compare.thresholds import KERNEL_STEPS, MOST_DRAWS, NOISE_A
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import Crash, ModelError
-from tflite_testing._core.tensors import Tensors, as_real, format_shape
+from tflite_testing._core.findings import Fact
+from tflite_testing._core.tensors import Tensors, as_real
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._inputs.plan import FixedPlan
@@ -166,9 +167,14 @@ class _KernelAudit:
         for key, exact in run(inputs).items():
             tensor = self._model.tensor(op.subgraph, int(key.removeprefix("T#")))
             if tensors[key].shape != exact.shape:
-                shapes = f"{format_shape(tensors[key].shape)}, not {format_shape(exact.shape)}"
-                text = f"gives {tensor.name} (T#{tensor.index}) the shape {shapes}."
-                return AuditFault("kernel", op, text, np.inf, self.call), steps
+                fact = Fact(
+                    "wrong_kernel_shape",
+                    tensor=tensor.name,
+                    index=tensor.index,
+                    shape=tensors[key].shape,
+                    right=exact.shape,
+                )
+                return AuditFault("kernel", op, fact, np.inf, self.call), steps
             expected, actual = _clipped(tensor, exact), as_real(tensors[key], tensor.spec())
             error = absolute_error(expected, actual)
             # Integers cannot hold NaN, so whatever they hold instead is right.
@@ -219,14 +225,19 @@ class _KernelAudit:
     def _fault(self, op: Op, tensor: Tensor, *arrays: np.ndarray) -> AuditFault:
         expected, actual, error, allowed = map(np.atleast_1d, arrays)
         at = np.unravel_index(np.where(error > allowed, error, 0).argmax(), error.shape)
-        unit, steps = (tensor.scales[0], " steps") if tensor.is_quantized else (1.0, "")
-        text = (
-            f"computes wrongly: {tensor.name} (T#{tensor.index}) is {error[at] / unit:.3g}{steps} from the float op's "
-            f"result on the same inputs, where rounding allows {allowed[at] / unit:.2g}.\n"
-            f"On {self.call.describe()}, at {[int(one) for one in at]}, it gives {actual[at]!s}, not {expected[at]!s}."
+        unit = tensor.scales[0] if tensor.is_quantized else 1.0
+        sample, place = self.call.describe(), [int(one) for one in at]
+        fact = Fact(
+            "wrong_kernel",
+            tensor=tensor.name,
+            index=tensor.index,
+            error=float(error[at] / unit),
+            allowed=float(allowed[at] / unit),
+            in_steps=tensor.is_quantized,
+            example=Fact("kernel_example", sample=sample, at=place, actual=str(actual[at]), expected=str(expected[at])),
         )
         size = largest(finite_magnitude(expected)) or 1
-        return AuditFault("kernel", op, text, float(error[at]) / size, self.call)
+        return AuditFault("kernel", op, fact, float(error[at]) / size, self.call)
 
 
 def _step(op: Op, tensor: Tensor) -> float:

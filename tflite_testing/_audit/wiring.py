@@ -71,14 +71,15 @@ class WiringAudit:
 
     def findings(self, check: Check, locate: Locate | None) -> tuple[AuditFault | None, list[Finding]]:
         """Of the check in float, with the op that causes them if that can be found."""
-        call, fault, located = check.judgement.failing_call(), None, list[Statement]()
+        call, fault, located = check.judgement.failing_call(), None, list[Fact]()
         if locate and call and call.fresh:
             found, result, error = locate(check, self._float_model)
             if found.op and result is not None:
                 fault = self.constants.named(self._fault(call, found.op, result, error))
-                located = [fault.describe(), *found.lines[2:]]
+                remarks = (fact for fact in found.facts if fact.name not in ("first_wrong_op", "op_errors"))
+                located = [fault.statement(), *remarks]
             elif found.suspects:
-                located = [found.lines[0]]
+                located = [found.facts[0]]
         op = fault.wrong_op() if fault else None
         return fault, [
             Finding(
@@ -138,12 +139,11 @@ class WiringAudit:
     def _fault(self, call: Call, wrong: WrongOp, result: int, error: float) -> AuditFault:
         op = self._model.ops(wrong.subgraph)[wrong.index]
         tensor = self._model.tensor(op.subgraph, result if result in op.outputs else op.outputs[0])
-        distance = f"{error / tensor.scales[0]:.3g} steps" if tensor.is_quantized else f"{error:.3g}"
-        text = (
-            f"is wired wrongly, or has a wrong unquantized constant: run in float, its result {tensor.name} "
-            f"(T#{tensor.index}) {f'is {distance} from' if np.isfinite(error) else 'is not like'} the float model's."
+        distance = error / tensor.scales[0] if tensor.is_quantized else error
+        fact = Fact(
+            "wrong_wiring", tensor=tensor.name, index=tensor.index, error=distance, in_steps=tensor.is_quantized
         )
-        return AuditFault("wiring", op, text, wrong.error_out, call)
+        return AuditFault("wiring", op, fact, wrong.error_out, call)
 
 
 def _untolerable(statement: Statement) -> Statement:

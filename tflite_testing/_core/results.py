@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tflite_testing._core.accuracy import Accuracy
-from tflite_testing._core.findings import PASSING, ExpectedFailure, Finding, Statement, Verdict, WrongOp, verdict
+from tflite_testing._core.findings import PASSING, ExpectedFailure, Fact, Finding, Statement, Verdict, WrongOp, verdict
 from tflite_testing._core.prose import first_few
 
 _MOST_OF_A_KIND = 4
@@ -132,8 +132,8 @@ class LayerNoise:
 @dataclass(frozen=True)
 class Diagnosis:
     cause: Cause
-    lines: tuple[Statement, ...]
-    """What the report says of it, line by line."""
+    facts: tuple[Fact, ...]
+    """What was found. A report gives each a line."""
     op: WrongOp | None = None
     error_by_layer: tuple[LayerError, ...] = ()
     """In the order that the ops run; only those whose output the reference has too."""
@@ -147,6 +147,13 @@ class Diagnosis:
     """What in a quantization does the harm."""
     known_fault: str | None = None
     """The name of the known fault whose pattern the model holds there."""
+
+    def with_facts(self, *facts: Fact) -> "Diagnosis":
+        return replace(self, facts=(*self.facts, *facts))
+
+    def find(self, name: str) -> Fact | None:
+        """Returns its first fact of that name, at any depth."""
+        return next((inner for fact in self.facts for inner in fact.walk() if inner.name == name), None)
 
 
 @dataclass(frozen=True)

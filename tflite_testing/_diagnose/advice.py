@@ -1,24 +1,35 @@
-"""Ways out of a red test. Each is converted and tested before it is printed, with what it gave."""
+"""Workarounds for a failed test, and the order in which to leave layers in float.
 
-import json
-import shlex
+Each workaround is converted and tested before it is offered.
+"""
+
+import itertools
+import math
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._core.tensors import is_inexact
+from tflite_testing._diagnose.case import FailingGraph, Lead
 from tflite_testing._diagnose.noise_simulation import CONVERSIONS, INPUT
 from tflite_testing._options.conversion import FLEX_OPS, ConversionOptions
 from tflite_testing._options.parsing import split_list
 from tflite_testing._run.session import Check
+from tflite_testing._tflite.constants import rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded
 
 _SECONDS = 120  # No further conversion starts after this long.
-_WITH_FLEX = "--conversion_mode=with-flex"
-_DROPPABLE = {"--quantization_recipe": "recipe", "the stated ranges": "stated_ranges", "--float_layers": "float_layers"}
+_FLEX_MODE = "with-flex"
+_WITH_FLEX = f"--conversion_mode={_FLEX_MODE}"
+_DROPPABLE = ("recipe", "stated_ranges", "float_layers")
 _GENTLER = {"int8": ("int16x8", "dynamic", "float16"), "int16x8": ("dynamic", "float16"), "dynamic": ("float16",)}
+
+_BYTES_OF_A_FLOAT = 4
+_BYTES_AROUND_AN_OP = 300  # For the ops that convert its operands and its result.
 
 
 @dataclass(frozen=True)
@@ -39,15 +50,13 @@ def with_advice(
 ) -> Diagnosis:
     """`float_layers` are sets of layers that may cure it. `has_data` says that calibration_data was given."""
     if found.quantization == "clipping":
-        how = "Add such samples to calibration_data" if has_data else "Calibrate on such samples (calibration_data)"
-        return replace(found, lines=(*found.lines, f"{how}, or scale the inputs as they were for calibration."))
-    layers, lines = tuple[str, ...](), list[str]()
+        return found.with_facts(Fact("calibrate_on_such_samples", has_data=has_data))
+    layers, facts = tuple[str, ...](), list[Fact]()
     if converter and found.cause not in ("xnnpack", "delegate", "device"):
-        layers, lines = _Advisor(check, converter).advice(float_layers)
+        layers, facts = _Advisor(check, converter).advice(float_layers)
     if found.noisiest_layers and found.noisiest_layers[0].index != INPUT and found.op is None and not layers:
-        real = "" if has_data else " Calibrating on real samples (calibration_data) may help."
-        lines = [f"The noise is spread too widely for a few float layers to cure it.{real}", *lines]
-    return replace(found, lines=(*found.lines, *lines), float_layers=layers)
+        found = found.with_facts(Fact("noise_is_spread", has_data=has_data))
+    return replace(found.with_facts(*facts), float_layers=layers)
 
 
 def quantization_of(check: Check) -> str | None:
@@ -62,27 +71,25 @@ class _Advisor:
         self._options = converter.options or ConversionOptions(quantization=quantization_of(check))
         self._quantization = self._options.under_mode().quantization
 
-    def advice(self, float_layers: Iterable[tuple[str, ...]]) -> tuple[tuple[str, ...], list[str]]:
+    def advice(self, float_layers: Iterable[tuple[str, ...]]) -> tuple[tuple[str, ...], list[Fact]]:
         given, options = self._options.float_layers, self._options
         own = [f"--quantization={options.quantization}"] if options.quantization and not self._converter.options else []
         if not self._converter.options and (tried := self._passing(options)):
-            return (), self._tried("A new conversion of the source", tried, own)
+            return (), self._tried(Fact("new_conversion"), tried, own)
         for layers in float_layers if options.under_mode().takes_float_layers else ():
             layers = tuple(dict.fromkeys(split_list(",".join((*given, *layers)))))  # As the flag will be read.
             if layers != given and (tried := self._passing(replace(options, float_layers=layers))):
                 left, total = _count_float_ops(tried.model)
                 if left < total:
                     flags = [*own, f"--float_layers={','.join(layers)}"]
-                    return layers, self._tried(f"Leaving {left} of its {total} ops in float", tried, flags)
+                    return layers, self._tried(Fact("ops_left_in_float", count=left, total=total), tried, flags)
         for flag, other in self._other_conversions():
             tried = self._passing(other)
             if tried and (is_rounded(tried.model) or not other.quantization):
                 has_coded_ends = (options.input_type, options.output_type) != (other.input_type, other.output_type)
-                names = [name for name, field in _DROPPABLE.items() if getattr(options, field) != getattr(other, field)]
-                changes = f", without {' and '.join(names)}" if names else ""
-                changes += ", with float inputs and outputs" if has_coded_ends else ""
-                flags = [flag, *_overrides(options, other)]
-                return (), self._tried(f"Another conversion{changes}{',' * bool(changes)}", tried, flags)
+                without = [name for name in _DROPPABLE if getattr(options, name) != getattr(other, name)]
+                what = Fact("other_conversion", without=without, float_ends=has_coded_ends)
+                return (), self._tried(what, tried, [flag, *_overrides(options, other)])
         return (), []
 
     def _other_conversions(self) -> Iterator[tuple[str, ConversionOptions]]:
@@ -99,19 +106,16 @@ class _Advisor:
     def _passing(self, options: ConversionOptions) -> Check | None:
         return self._converter.retest(options) if time.monotonic() < self._deadline else None
 
-    def _tried(self, what: str, tried: Check, flags: list[str]) -> list[str]:
+    def _tried(self, what: Fact, tried: Check, flags: list[str]) -> list[Fact]:
         wrong = {(one.signature, one.name) for one in self._check.judgement.wrong_outputs()}
         outputs = [one for one in tried.judgement.outputs if (one.signature, one.name) in wrong or not wrong]
         worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
-        figure = "" if worst_db is None else f" at {worst_db:.1f} dB"
-        line = f"{what} was tried, and passes{figure}."
-        if self._converter.in_macro:  # A test has the runtime of no device but its own.
-            line += " Of the macro's other tests, it was tried on builtin kernels and XNNPACK in this mode."
-        if not flags or not self._converter.in_macro:
-            return [f"{line} Convert with:", f"  {shlex.join(flags)}"] if flags else [line]
-        if flags == [_WITH_FLEX]:
-            return [f"{line} Set:", '  conversion_modes = ["with-flex"]']
-        return [f"{line} Put this in extra_conversion_flags:", f"  {json.dumps(shlex.join(flags), ensure_ascii=False)}"]
+        in_macro = self._converter.in_macro
+        setting = "mode" if in_macro and flags == [_WITH_FLEX] else "flags" if flags else None
+        passes = Fact("workaround_passes", what=what, sqnr_db=worst_db, in_macro=in_macro, setting=setting)
+        if setting == "mode":
+            return [passes, Fact("workaround_mode", mode=_FLEX_MODE)]
+        return [passes, Fact("workaround_flags", flags=flags, in_macro=in_macro)] if flags else [passes]
 
 
 def _overrides(given: ConversionOptions, tried: ConversionOptions) -> Iterator[str]:
@@ -130,3 +134,27 @@ def _count_float_ops(model: Flatbuffer) -> tuple[int, int]:
     results = [model.tensors_of(op, op.outputs) for op in model.all_ops() if op.code.name not in CONVERSIONS]
     in_float = sum(any(is_inexact(one.dtype) for one in tensors) for tensors in results)
     return in_float, in_float + sum(any(one.is_quantized for one in tensors) for tensors in results)
+
+
+@dataclass(frozen=True)
+class Rung:
+    layers: tuple[str, ...]
+    added_bytes: int = 0  # An estimate.
+
+
+def ladder_of(lead: Lead, graph: FailingGraph) -> list[Rung]:
+    """Ever larger sets of layers. A diagnosis without a ranking gives the op that it blames."""
+    ops, model = [op for op in graph.ops if op.code.name not in CONVERSIONS], graph.flatbuffer
+    growth = {
+        index: _BYTES_OF_A_FLOAT * one.stored_size - len(model.data(one.buffer))
+        for index, one in rounded_constants(model, graph.subgraph).items()
+    }
+
+    def rung(indices: set[int]) -> Rung:
+        chosen = [op for op in ops if op.index in indices]
+        weights = sum(growth.get(index, 0) for index in {index for op in chosen for index in op.inputs})
+        return Rung(tuple(dict.fromkeys(map(graph.layer, chosen))), weights + _BYTES_AROUND_AN_OP * len(chosen))
+
+    ranked = sorted(lead.noisy_ops, key=lambda noise: noise[1] + 10 * math.log10(rung(noise[0]).added_bytes or 1))
+    steps = [indices for indices, _ in ranked] or ([{lead.diagnosis.op.index}] if lead.diagnosis.op else [])
+    return [one for one in dict.fromkeys(map(rung, itertools.accumulate(steps, operator.or_))) if one.layers]

@@ -1,14 +1,15 @@
 """What a diagnosis starts from: one sample on which the model is wrong, and what its ops compute on that sample."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ModelError, RequestError
-from tflite_testing._core.findings import WrongOp
-from tflite_testing._core.results import Diagnosis
+from tflite_testing._core.findings import Fact, Statement, WrongOp
+from tflite_testing._core.results import Cause, Diagnosis
 from tflite_testing._core.tensors import Quantization, Tensors, as_real, as_stored
 from tflite_testing._devices.protocol import Device
 from tflite_testing._diagnose.distance import noise_ratio
@@ -20,6 +21,7 @@ from tflite_testing._tflite.numerics import state_ops
 
 # A model that is rewritten to compute in float has a CAST for the others.
 _WEIGHT_UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE", "CAST")
+_CONTROL_FLOW = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE")
 
 
 class CannotTell(RequestError):
@@ -141,6 +143,33 @@ class FailingGraph:
 
     def stored(self, tensor: int, value: np.ndarray) -> np.ndarray:
         return as_stored(value, self.tensors[tensor].spec())
+
+
+def blame(cause: Cause, op: WrongOp, suspects: Sequence[Op], remarks: Sequence[Fact] = ()) -> Diagnosis:
+    """Returns a diagnosis that names `op`, or with several `suspects`, of which `op` is the last, names them all."""
+    is_group = len(suspects) > 1
+    errors = Fact("op_errors", going_in=op.error_in, coming_out=op.error_out, last_layer=op.layer if is_group else None)
+    if is_group:
+        among = Fact("first_wrong_op_among", count=len(suspects), ops=op_list(suspects))
+        return Diagnosis(cause, (among, errors), suspects=tuple(one.index for one in suspects))
+    inside = [Fact("subgraph_not_compared")] if op.kernel in _CONTROL_FLOW else []
+    return Diagnosis(cause, (Fact("first_wrong_op", op=op_and_layer(op)), errors, *inside, *remarks), op)
+
+
+def no_blame(reason: Statement) -> Diagnosis:
+    return Diagnosis("unknown", (Fact("cannot_tell", reason=reason),))
+
+
+def op_and_layer(op: WrongOp) -> Fact:
+    return Fact("op_and_layer", subgraph=op.subgraph, index=op.index, kernel=op.kernel, layer=op.layer)
+
+
+def op_list(ops: Sequence[Op]) -> Fact:
+    return Fact("op_list", ops=[(op.index, op.code.name) for op in ops])
+
+
+def wrong_shape(value: np.ndarray, right: np.ndarray) -> Fact:
+    return Fact("op_has_wrong_shape", shape=value.shape, right=right.shape)
 
 
 def run_fresh(case: FailingCase, device: Device) -> Tensors:

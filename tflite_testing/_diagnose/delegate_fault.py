@@ -6,22 +6,32 @@ head that spoils the outputs. A second one finds how few ops before its last mus
 """
 
 import bisect
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from tflite_testing._compare.values import finite_magnitude, largest
 from tflite_testing._core.errors import ModelError
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Cause, Diagnosis
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device
-from tflite_testing._diagnose import wording
-from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph
+from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph, blame, op_list, wrong_shape
 from tflite_testing._diagnose.distance import ROUND_OFF, UNRELATED, output_error, relative_error
-from tflite_testing._diagnose.float16_range import out_of_range
+from tflite_testing._run.headroom import LARGEST_FLOAT16, holds_reals, role
+from tflite_testing._tflite.constants import Unauditable, stored_values
 from tflite_testing._tflite.cutting import PART, Cutter
+from tflite_testing._tflite.flatbuffer import Op, Tensor
 
 _MOST_FUSED = 3  # If it takes more ops than this, their errors add up, and none is the wrong one.
 
 _Values = dict[int, np.ndarray]
+
+# Below the first, a value loses digits, and a GPU may take it for 0. Below half of the second, it is 0.
+_SMALLEST_NORMAL, _SMALLEST = (
+    float(one) for one in (np.finfo("f2").smallest_normal, np.finfo("f2").smallest_subnormal)
+)
 
 
 def find_delegate_fault(
@@ -57,24 +67,23 @@ def find_delegate_fault(
     error = UNRELATED if misshapen else max(errors, default=0.0)
     if error <= ROUND_OFF:
         raise CannotTell(f"from {op.label} on, later ops amplify a difference that is only round-off")
-    remarks = [wording.wrong_shape(wrong[t].shape, right[t].shape) for t in misshapen[:1]]
+    remarks = [wrong_shape(wrong[t], right[t]) for t in misshapen[:1]]
     together = model.leading_to(op, ops[first:last])
     chain = [*together, op]
     if suspect.precision:
         inner = stretches.one_by_one(first, last + 1)
-        if lines := out_of_range(model, chain, inner, wrong, lambda changed: end_badly(last + 1, right | changed)):
-            return wording.blame("float16", model.wrong_op(op, 0.0, error), [op], lines)
+        if facts := out_of_range(model, chain, inner, wrong, lambda changed: end_badly(last + 1, right | changed)):
+            return blame("float16", model.wrong_op(op, 0.0, error), [op], facts)
     if len(together) > _MOST_FUSED:
-        return wording.blame(cause, model.wrong_op(op, 0.0, error), chain)
+        return blame(cause, model.wrong_op(op, 0.0, error), chain)
     # Of a fused chain that gives a wrong shape, only an op that changes shapes can be the cause.
     reshaping = [
         one for one in chain if len({model.tensors[t].shape for t in (*model.operands(one), *one.outputs)}) > 1
     ]
     op = reshaping[0] if misshapen and len(reshaping) == 1 else op
     if others := [one for one in chain if one != op]:
-        where = "the delegate" if suspect.on_host else suspect.phrase
-        remarks.append(f"It goes wrong only if {wording.list_ops(others)} runs on {where} too.")
-    return wording.blame(cause, model.wrong_op(op, 0.0, error), [op], remarks)
+        remarks.append(Fact("wrong_only_with", ops=op_list(others), device=None if suspect.on_host else suspect.phrase))
+    return blame(cause, model.wrong_op(op, 0.0, error), [op], remarks)
 
 
 class _Stretches:
@@ -108,3 +117,62 @@ class _Stretches:
         loaded = device.load(self._cutter.cut(stretch, outputs))
         results = loaded.invoke(PART, {name: known[int(name)] for name in loaded.signatures[PART].inputs})
         return known | {int(name): value for name, value in results.items()}
+
+
+def out_of_range(
+    model: FailingGraph, ops: list[Op], right: _Values, wrong: _Values, spoils: Callable[[_Values], bool]
+) -> list[Fact]:
+    """Says what float16 cannot hold at these ops, if anything.
+
+    `right` holds the tensors of `ops` in float32, and `wrong` the device's results of the last. `spoils` says whether
+    other results of that op would ruin the outputs.
+    """
+    for op, tensor, values in _tensors(model, ops, right):
+        if largest(finite_magnitude(values)) > LARGEST_FLOAT16:
+            overflow = Fact(
+                "float16_overflow",
+                tensor=_name(model, op, tensor),
+                span=_span(values),
+                limit=LARGEST_FLOAT16,
+                count=np.count_nonzero(finite_magnitude(values) > LARGEST_FLOAT16),
+                size=values.size,
+            )
+            return [overflow, Fact("rescale_for_float16", larger=False)]
+    for op, tensor, values in _tensors(model, ops[-1:], right):
+        if tensor.index not in op.outputs or tensor.dtype != "float32":
+            continue
+        is_tiny = (values != 0) & (np.abs(values) < _SMALLEST_NORMAL)
+        got = wrong.get(tensor.index, values)
+        if is_tiny.any() and got.shape == values.shape and spoils({tensor.index: np.where(is_tiny, got, values)}):
+            underflow = Fact(
+                "float16_underflow",
+                tensor=_name(model, op, tensor),
+                count=np.count_nonzero(is_tiny),
+                size=values.size,
+                least=float(np.abs(values[is_tiny]).min()),
+                smallest=_SMALLEST,
+                normal=_SMALLEST_NORMAL,
+            )
+            return [underflow, Fact("rescale_for_float16", larger=True)]
+        if np.isfinite(values).all() and not np.isfinite(got).all():
+            return [Fact("float16_overflow_inside", span=_span(values), smallest=_SMALLEST, limit=LARGEST_FLOAT16)]
+    return []
+
+
+def _tensors(model: FailingGraph, ops: list[Op], known: _Values) -> Iterator[tuple[Op, Tensor, np.ndarray]]:
+    for op in ops:
+        for tensor in filter(holds_reals, model.flatbuffer.tensors_of(op, op.inputs + op.outputs)):
+            if tensor.index in known:
+                yield op, tensor, model.real(tensor.index, known[tensor.index])
+            elif tensor.index in model.flatbuffer.constants(op.subgraph):
+                with contextlib.suppress(Unauditable):
+                    yield op, tensor, model.real(tensor.index, stored_values(model.flatbuffer, tensor))
+
+
+def _name(model: FailingGraph, op: Op, tensor: Tensor) -> Fact:
+    return Fact("tensor_of_op", index=tensor.index, role=role(op, tensor, model.flatbuffer), op=op.label)
+
+
+def _span(values: np.ndarray) -> Fact:
+    finite = values[np.isfinite(values)]
+    return Fact("value_span", low=float(finite.min()), high=float(finite.max()))

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._core.findings import WrongOp
-from tflite_testing._diagnose import wording
+from tflite_testing._core.findings import Fact, WrongOp
+from tflite_testing._diagnose.case import wrong_shape
 from tflite_testing._diagnose.distance import BEYOND_ROUNDING, ROUND_OFF, UNRELATED, noise_ratio, relative_error
 from tflite_testing._diagnose.pairing import Pairing
 from tflite_testing._tflite.flatbuffer import Op
@@ -19,7 +19,7 @@ class Departure:
     tensor: int
     right: np.ndarray
     op: WrongOp
-    remarks: list[str]
+    remarks: list[Fact]
 
 
 def find_departures(pairing: Pairing, failing: Op, quantized: bool) -> list[Departure]:
@@ -37,7 +37,7 @@ def find_departures(pairing: Pairing, failing: Op, quantized: bool) -> list[Depa
         if edge and (edge not in equal or arrays[edge].shape != value.shape):
             is_misshapen = arrays[edge].shape != value.shape
             error = UNRELATED if is_misshapen else relative_error(value, arrays[edge])
-            remarks = [wording.wrong_shape(value.shape, arrays[edge].shape)] * is_misshapen
+            remarks = [wrong_shape(value, arrays[edge])] * is_misshapen
             wrong = model.wrong_op(op, 0.0, error, pairing.layer(op, edge))
             found.append(Departure([*pairing.lead_up(op)[1], op], tensor, arrays[edge], wrong, remarks))
         if equal:

@@ -6,17 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.table import side_of
-from tflite_testing._diagnose import wording
 from tflite_testing._diagnose.case import (
     CannotTell,
     FailingCase,
     FailingGraph,
     Lead,
     Part,
+    op_list,
     record_activations,
     run_fresh,
 )
@@ -56,7 +57,7 @@ class _Mismatch(Inquiry):
                 raise CannotTell(
                     "this step is right on the reference's inputs, so the error builds up from step to step"
                 )
-            return Lead(self._state("The same sample is right on a new interpreter"))
+            return Lead(self._state(in_reference_too=False))
         try:
             builtin = self.on(self.builtin, run_fresh)
         except ModelError as error:
@@ -67,8 +68,7 @@ class _Mismatch(Inquiry):
             self.case = replace(case, quantized=False, actual=builtin)
         lead = self._look_inside(builtin)
         if lead.diagnosis.cause == "conversion" and self._xnnpack_is_right():
-            line = "XNNPACK agrees with the reference, so the conversion is right and the builtin kernel is at fault."
-            return Lead(replace(lead.diagnosis, cause="builtin kernels", lines=(*lead.diagnosis.lines, line)))
+            return Lead(replace(lead.diagnosis.with_facts(Fact("xnnpack_agrees")), cause="builtin kernels"))
         return lead
 
     def _look_inside(self, builtin: Tensors) -> Lead:
@@ -93,7 +93,7 @@ class _Mismatch(Inquiry):
             )
         if self._is_right(builtin, reference):
             if is_stateful:
-                return Lead(self._state("Both models agree on this sample when they start afresh"))
+                return Lead(self._state(in_reference_too=True))
             raise CannotTell("the difference did not come back when the sample was run again")
         activations = self.on(case.device if case.device.shows_tensors else self.builtin, record_activations)
         return self.ask(
@@ -115,30 +115,28 @@ class _Mismatch(Inquiry):
             holders.append((name, closest))
         if len({other for _, other in holders}) < len(holders):
             return None
-        pairs = "; ".join(f"{name} holds the reference's {other}" for name, other in holders)
-        lines = (f"The outputs are swapped: {pairs}.", "Check their names and order in the signature or output_layer.")
-        return Diagnosis("swapped outputs", lines)
+        return Diagnosis("swapped outputs", (Fact("swapped_outputs", holders=holders), Fact("check_output_order")))
 
-    def _state(self, evidence: str) -> Diagnosis:
-        lines = [f"{evidence}, so the cause is state that an earlier call left behind."]
-        if ops := FailingGraph(self.case).stateful_ops():
-            lines.append(f"These ops keep state between calls: {wording.list_ops(ops)}.")
-        return Diagnosis("state", tuple(lines))
+    def _state(self, in_reference_too: bool) -> Diagnosis:
+        found = Diagnosis("state", (Fact("leftover_state", in_reference_too=in_reference_too),))
+        ops = FailingGraph(self.case).stateful_ops()
+        return found.with_facts(Fact("stateful_ops", ops=op_list(ops))) if ops else found
 
     def _device_fault(self, builtin: Tensors) -> Diagnosis:
-        device, cause, right = self.case.device, side_of(self.case.device), "the builtin kernels agree"
-        start = f"{device.title} is at fault"
+        device, cause, right_in_float32 = self.case.device, side_of(self.case.device), None
         try:
             if device.precision and (exact := device.in_float32()):
-                if self._is_right(outputs := self.on(exact, run_fresh), self.case.expected):
-                    cause, right = "float16", "in float32 the same kernels agree"
+                outputs = self.on(exact, run_fresh)
+                if right_in_float32 := self._is_right(outputs, self.case.expected):
+                    cause = "float16"
                 else:
-                    start, self.case = f"{start}, in float32 too", replace(self.case, device=exact, actual=outputs)
+                    self.case = replace(self.case, device=exact, actual=outputs)
             found = self.on(self.case.device, find_delegate_fault, self.builtin, builtin, cause)
         except Exception as error:  # The side at fault is known even so.
             found = replace(self.cannot_tell(error), cause=cause)
-        start = "The cause is float16" if found.cause == "float16" else start
-        return replace(found, lines=(f"{start}: {right} with the reference.", *found.lines))
+        is_float16 = found.cause == "float16"
+        side = Fact("device_at_fault", device=device.title, is_float16=is_float16, right_in_float32=right_in_float32)
+        return replace(found, facts=(side, *found.facts))
 
     def _xnnpack_is_right(self) -> bool:
         try:

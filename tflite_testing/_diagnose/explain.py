@@ -10,15 +10,14 @@ from tflite_testing._compare.closeness import round_up
 from tflite_testing._compare.thresholds import DROWNED_DB, NOISE_ALLOWANCE
 from tflite_testing._compare.values import decibels, finite_magnitude, largest, largest_error
 from tflite_testing._core.errors import Crash, Killed, ModelError, RequestError
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis, OutputResult
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact
-from tflite_testing._diagnose.advice import Converter, with_advice
+from tflite_testing._diagnose.advice import Converter, Rung, ladder_of, with_advice
 from tflite_testing._diagnose.case import FailingCase, FailingGraph, Lead
 from tflite_testing._diagnose.diagnose import diagnose
-from tflite_testing._diagnose.from_check import failing_case
-from tflite_testing._diagnose.inquiry import Originals
+from tflite_testing._diagnose.inquiry import Originals, failing_case
 from tflite_testing._diagnose.known_bugs import with_known_fault
-from tflite_testing._diagnose.ladder import Rung, ladder_of
 from tflite_testing._diagnose.run_failure import diagnose_failure
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
@@ -58,10 +57,7 @@ class Explainer:
         lead, graph = self._lead(check, plan, wrong)
         layers = (tuple(graph.layer(op) for op in graph.ops if op.index in chosen) for chosen in lead.float_ops)
         if check.reference.rounds and not source and not is_rounded(check.model):
-            line = (
-                "The reference is quantized and the model is not, so the reference's rounding may be all that differs."
-            )
-            return check, replace(lead.diagnosis, lines=(*lead.diagnosis.lines, line))
+            return check, lead.diagnosis.with_facts(Fact("reference_is_quantized"))
         if lead.diagnosis.cause != "quantization":
             return check, lead.diagnosis
         return check, with_advice(lead.diagnosis, layers, check, self.converter, self.has_data)
@@ -137,21 +133,20 @@ def locate_wiring(session: Session, check: Check, float_form: Flatbuffer) -> tup
 
 def _remarks(
     output: OutputResult, expected: Tensors, actual: Tensors, noise: SelfNoise
-) -> tuple[bool, tuple[str, ...]]:
+) -> tuple[bool, tuple[Fact, ...]]:
     """Whether TensorFlow's own noise accounts for an output's mismatch, and what it says about it."""
-    name, ops = output.name, ", ".join(noise.random_ops)
-    said = (f"The model draws random numbers ({ops}). If {name} depends on them, use ignore_outputs.",) if ops else ()
+    name = output.name
+    said = (Fact("draws_random_numbers", ops=list(noise.random_ops), output=name),) if noise.random_ops else ()
     if name not in noise.floor or output.largest_error is None or not is_inexact(dtype_name(expected[name])):
         return False, said
     error, floor = largest_error(expected[name], actual[name]), noise.floor[name]
     if error == math.inf:  # NaN or inf, which the finding has said already.
         return False, said
-    measured = f"TensorFlow itself moves by {floor:.2g} when its inputs move by one unit in the last place"
+    framework = "TensorFlow"
+    measured = Fact("reference_moves", framework=framework, by=floor)
     if not 0 < error <= NOISE_ALLOWANCE * floor < math.inf:
-        return False, (*said, f"The error of {error:.2g} is not round-off: {measured}." if error else f"{measured}.")
-    atol = round_up(NOISE_ALLOWANCE * max(output.largest_error, floor))
-    if decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < DROWNED_DB:
-        advice = "A tolerance that large would pass a wrong model too. Test an earlier tensor, with output_layer."
-    else:
-        advice = f'To accept it, add atol = {{"{name}": {atol:g}}} or --atol={name}={atol:g}.'
-    return True, (*said, f"The error of {error:.2g} is within TensorFlow's own noise: {measured}. {advice}")
+        return False, (*said, Fact("not_round_off", error=error, measured=measured))
+    is_drowned = decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < DROWNED_DB
+    atol = None if is_drowned else round_up(NOISE_ALLOWANCE * max(output.largest_error, floor))
+    within = Fact("within_round_off", error=error, framework=framework, measured=measured, output=name, atol=atol)
+    return True, (*said, within)

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tflite_testing._compare.values import largest_error
-from tflite_testing._core.results import Diagnosis, LayerError
+from tflite_testing._core.findings import Fact
+from tflite_testing._core.results import LayerError
 from tflite_testing._core.tensors import Tensors
-from tflite_testing._diagnose import wording
-from tflite_testing._diagnose.case import Lead
+from tflite_testing._diagnose.case import Lead, blame, no_blame, wrong_shape
 from tflite_testing._diagnose.distance import ROUND_OFF, UNRELATED, output_error, relative_error
 from tflite_testing._diagnose.graph import Edge
 from tflite_testing._diagnose.pairing import Pairing, can_stand_for
@@ -28,12 +28,12 @@ _SMALL_SHARE = 0.1  # Of the outputs' error.
 
 
 @dataclass(frozen=True)
-class _Blame:
+class _Culprit:
     op: Op
     tensor: int
     edge: Edge
     error: float
-    remarks: tuple[str, ...]
+    remarks: tuple[Fact, ...]
     accomplices: Sequence[Op] = ()
 
 
@@ -45,8 +45,8 @@ class _Search:
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
         self._trace, self._model = pairing.trace, pairing.model
-        self._title = title = pairing.trace.graph.title
-        self._confirmed = f"With its output in the place of {title}'s, {title} gives the same wrong answer."
+        self._title = pairing.trace.graph.title
+        self._confirmed = Fact("op_confirmed", reference=self._title)
         self._expected = pairing.trace.outputs()
         self._actual = {name: pairing.values[tensor] for name, tensor in pairing.model.outputs.items()}
         self._mismatch = output_error(self._actual, self._expected, self._actual)
@@ -55,19 +55,17 @@ class _Search:
 
     def lead(self) -> Lead:
         self._pair_agreeing_tensors()
-        if blame := self._swapped_results() or self._agrees_with_another_step():
-            return self._blamed(blame)
+        if culprit := self._swapped_results() or self._agrees_with_another_step():
+            return self._blamed(culprit)
         self._misshapen = self._wrong_layouts()
         for op, tensor in self._suspects():
-            if blame := self._examine(op, tensor):
-                return self._blamed(blame)
+            if culprit := self._examine(op, tensor):
+                return self._blamed(culprit)
         if self._pairing.edges.keys() >= self._pairing.output_edges.keys():
-            reason = (
-                f"on the same inputs, each op agrees with {self._title} but for round-off, which later ops may amplify"
-            )
+            reason = Fact("only_round_off", reference=self._title)
         else:
-            reason = f"no op's output, put in the place of {self._title}'s, explains the difference"
-        return Lead(Diagnosis("unknown", (wording.cannot_tell(reason),), error_by_layer=self._error_by_layer()))
+            reason = Fact("no_op_explains", reference=self._title)
+        return Lead(replace(no_blame(reason), error_by_layer=self._error_by_layer()))
 
     def _pair_agreeing_tensors(self) -> None:
         pairing = self._pairing
@@ -82,7 +80,7 @@ class _Search:
             if errors[edge] <= _RESEMBLANCE or is_output or edge in pairing.namesakes(op, tensor):
                 self._note(op, edge, errors[edge])
 
-    def _swapped_results(self) -> _Blame | None:
+    def _swapped_results(self) -> _Culprit | None:
         """Each of an op's outputs equals a tensor of the reference, and so hides that it stands in another's place."""
         pairing = self._pairing
         for op in (op for op in self._model.ops if len(op.outputs) > 1):
@@ -96,10 +94,10 @@ class _Search:
             }
             if wrong and self._explains({edge: pairing.values[tensor] for edge, tensor in wrong.items()}):
                 edge, tensor = min(wrong.items())
-                return _Blame(op, tensor, edge, pairing.error(tensor, edge), ("Its outputs are in the wrong order.",))
+                return _Culprit(op, tensor, edge, pairing.error(tensor, edge), (Fact("op_outputs_in_wrong_order"),))
         return None
 
-    def _agrees_with_another_step(self) -> _Blame | None:
+    def _agrees_with_another_step(self) -> _Culprit | None:
         """An op that lost its bias or its activation equals some tensor of the reference's, but not its namesake."""
         pairing = self._pairing
         for op, tensor in pairing.results():
@@ -109,8 +107,10 @@ class _Search:
                 continue
             edge = max(fitting)
             if (error := pairing.error(tensor, edge)) > ROUND_OFF and self._explains({edge: value}):
-                remark = f"Its output is {self._title}'s {self._trace.name(pairing.edges[tensor])}, another step."
-                return _Blame(op, tensor, edge, error, (remark, self._confirmed))
+                remark = Fact(
+                    "op_gives_another_step", reference=self._title, tensor=self._trace.name(pairing.edges[tensor])
+                )
+                return _Culprit(op, tensor, edge, error, (remark, self._confirmed))
         return None
 
     def _wrong_layouts(self) -> dict[int, Edge]:
@@ -137,14 +137,14 @@ class _Search:
                 pending += self._model.operands(self._model.producers[tensor])
         return [(op, tensor) for op, tensor in self._pairing.results() if tensor in suspects]
 
-    def _examine(self, op: Op, tensor: int) -> _Blame | None:
+    def _examine(self, op: Op, tensor: int) -> _Culprit | None:
         pairing, value = self._pairing, self._pairing.values[tensor]
         if edge := self._misshapen.get(tensor):
-            remark = wording.wrong_shape(value.shape, self._trace.arrays[edge].shape)
-            return _Blame(op, tensor, edge, UNRELATED, (remark,), pairing.lead_up(op)[1])
+            remark = wrong_shape(value, self._trace.arrays[edge])
+            return _Culprit(op, tensor, edge, UNRELATED, (remark,), pairing.lead_up(op)[1])
         candidates = pairing.candidates(op, tensor)
-        if tensor in pairing.output_edges and (blame := self._wrong_shape(op, tensor, candidates)):
-            return blame
+        if tensor in pairing.output_edges and (culprit := self._wrong_shape(op, tensor, candidates)):
+            return culprit
         recomputed = self._trace.replay(candidates, pairing.pins(op)) or {}
         errors = {edge: relative_error(value, counterpart) for edge, counterpart in recomputed.items()}
         errors = dict(sorted(errors.items(), key=lambda item: item[1]))
@@ -159,16 +159,16 @@ class _Search:
             or self._wrong_shape(op, tensor, namesakes)
         )
 
-    def _wrong_shape(self, op: Op, tensor: int, counterparts: list[Edge]) -> _Blame | None:
+    def _wrong_shape(self, op: Op, tensor: int, counterparts: list[Edge]) -> _Culprit | None:
         value = self._pairing.values[tensor]
         arrays = [self._trace.arrays[edge] for edge in counterparts]
         is_output = tensor in self._pairing.output_edges
         if not arrays or any(a.shape == value.shape if is_output else a.size == value.size for a in arrays):
             return None
-        remark = wording.wrong_shape(value.shape, arrays[0].shape)
-        return _Blame(op, tensor, counterparts[0], UNRELATED, (remark,), self._pairing.lead_up(op)[1])
+        remark = wrong_shape(value, arrays[0])
+        return _Culprit(op, tensor, counterparts[0], UNRELATED, (remark,), self._pairing.lead_up(op)[1])
 
-    def _skipped_step(self, op: Op, tensor: int, candidates: list[Edge]) -> _Blame | None:
+    def _skipped_step(self, op: Op, tensor: int, candidates: list[Edge]) -> _Culprit | None:
         """A step that is missing from the names too shows in the next op, which agrees once the reference skips it."""
         pairing = self._pairing
         for operand in pairing.lead_up(op)[0]:
@@ -182,16 +182,19 @@ class _Search:
                 agrees = any(relative_error(pairing.values[tensor], v) <= ROUND_OFF for v in recomputed.values())
                 if agrees and self._explains({edge: value}):
                     step = self._trace.graph.nodes[edge.node]
-                    remark = (
-                        f"Its output is {self._title}'s {self._trace.name(reached)}, so it is right in itself, but "
-                        f"the step after that is missing: {step.op}, from the layer {step.name}."
+                    remark = Fact(
+                        "step_is_missing",
+                        reference=self._title,
+                        reached=self._trace.name(reached),
+                        op=step.op,
+                        layer=step.name,
                     )
-                    return _Blame(
+                    return _Culprit(
                         self._last_to_compute(operand), operand, edge, pairing.error(operand, edge), (remark,)
                     )
         return None
 
-    def _experiment(self, op: Op, tensor: int, errors: dict[Edge, float]) -> _Blame | None:
+    def _experiment(self, op: Op, tensor: int, errors: dict[Edge, float]) -> _Culprit | None:
         pairing = self._pairing
         namesakes, pins, partial = pairing.namesakes(op, tensor), pairing.pins(op), None
         accomplices = pairing.lead_up(op)[1]
@@ -202,13 +205,13 @@ class _Search:
             if after is None or output_error(after, before, after) < noticeable:
                 continue
             if self._are_the_wrong_ones(after):
-                return _Blame(op, tensor, edge, errors[edge], (self._confirmed,), accomplices)
+                return _Culprit(op, tensor, edge, errors[edge], (self._confirmed,), accomplices)
             is_counterpart = errors[edge] <= _RESEMBLANCE or edge in namesakes or tensor in pairing.output_edges
             # A harmless difference, such as a scale that a later op undoes, leads away from the wrong answer.
             is_nearer = output_error(after, self._actual, after) < self._mismatch
             if partial is None and is_counterpart and is_nearer and not accomplices:
-                remark = "It explains only a part of the difference, so other ops are wrong too."
-                partial = _Blame(op, tensor, edge, errors[edge], (remark,))
+                remark = Fact("op_explains_a_part")
+                partial = _Culprit(op, tensor, edge, errors[edge], (remark,))
         return partial
 
     def _explains(self, pins: dict[Edge, np.ndarray], keeps_layout: bool = False) -> bool:
@@ -229,14 +232,14 @@ class _Search:
             op = self._model.producers[op.inputs[0]]
         return op
 
-    def _blamed(self, blame: _Blame) -> Lead:
-        pairing, op = self._pairing, blame.op
+    def _blamed(self, culprit: _Culprit) -> Lead:
+        pairing, op = self._pairing, culprit.op
         error_in = max((pairing.error(t, pairing.edges[t]) for t in pairing.lead_up(op)[0]), default=0.0)
-        wrong = self._model.wrong_op(op, error_in, blame.error, pairing.layer(op, blame.edge))
-        self._note(op, blame.edge, blame.error)
-        found = wording.blame("conversion", wrong, [*blame.accomplices, op], blame.remarks)
-        value, right = pairing.values[blame.tensor].ravel(), self._trace.arrays[blame.edge].ravel()
-        return Lead(replace(found, error_by_layer=self._error_by_layer()), blame.tensor, largest_error(right, value))
+        wrong = self._model.wrong_op(op, error_in, culprit.error, pairing.layer(op, culprit.edge))
+        self._note(op, culprit.edge, culprit.error)
+        found = blame("conversion", wrong, [*culprit.accomplices, op], culprit.remarks)
+        value, right = pairing.values[culprit.tensor].ravel(), self._trace.arrays[culprit.edge].ravel()
+        return Lead(replace(found, error_by_layer=self._error_by_layer()), culprit.tensor, largest_error(right, value))
 
     def _note(self, op: Op, edge: Edge, error: float) -> None:
         self._by_layer[op.index] = LayerError(op.index, op.code.name, self._pairing.layer(op, edge), error)

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tflite_testing._compare.thresholds import FLOORS_DB
 from tflite_testing._core.errors import Crash
-from tflite_testing._core.results import Diagnosis
+from tflite_testing._core.findings import Fact, Statement
+from tflite_testing._core.results import Diagnosis, OutputResult
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
-from tflite_testing._diagnose import wording
-from tflite_testing._diagnose.case import CannotTell, FailingCase
+from tflite_testing._diagnose.case import CannotTell, FailingCase, Part, no_blame
 from tflite_testing._diagnose.investigation import Investigation
 from tflite_testing._frameworks.table import OpenSource
-from tflite_testing._run.session import Session
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.child import Resident
 
@@ -56,13 +59,49 @@ class Inquiry:
         return self.session.worker().call(question, investigation, *more, timeout=self.seconds_left())
 
     def cannot_tell(self, error: Exception) -> Diagnosis:
-        return Diagnosis("unknown", (wording.cannot_tell(self._reason(error)),))
+        return no_blame(self._reason(error))
 
-    def _reason(self, error: Exception) -> str:
+    def _reason(self, error: Exception) -> Statement:
         if isinstance(error, CannotTell):
             return str(error)
         if isinstance(error, Crash):
-            limit = f"the search did not end within {self.case.budget.seconds:g} seconds"
-            return limit if error.timed_out else f"the search {error}"
+            if error.timed_out:
+                return Fact("search_timed_out", seconds=self.case.budget.seconds)
+            return Fact("search_crashed", crash=str(error))
         last_line = str(error).strip().rpartition("\n")[2]
-        return f"the search failed ({last_line.rstrip('.') or type(error).__name__})"
+        return Fact("search_failed", error=last_line.rstrip(".") or type(error).__name__)
+
+
+def failing_case(check: Check, plan: FixedPlan, wrong: list[OutputResult]) -> FailingCase:
+    """`plan` ends with the failing call."""
+    call, latest, inputs = plan.episode[-1], dict[str, Tensors](), []
+    for one in plan.episode:  # In a rollout, the inputs are as the reference had them: with its own earlier outputs.
+        inputs += [plan.fed_inputs(one, latest)] if one.signature == call.signature else []
+        latest[one.signature] = check.reference.expected(one) or {}
+    expected, actual = latest[call.signature], check.recording.outputs(call) or {}
+    judged = {name: one for (key, name), one in check.judgement.criteria.items() if key == call.signature}
+    criteria = {output.name: judged[output.name] for output in wrong} or judged
+    floors = [
+        one.limits.min_sqnr_db or FLOORS_DB[one.numerics.quantization]
+        for one in criteria.values()
+        if one.numerics.quantization
+    ]
+    parts = {}
+    for output in wrong:
+        witness, profile = check.judgement.witnesses.get((call.signature, output.name)), judged[output.name].profile
+        if witness and profile and witness.places is not None and witness.expected.shape == expected[output.name].shape:
+            parts[output.name] = Part(witness.places, profile.offset(witness.places.shape) if call.ordinary else 0.0)
+    return FailingCase(
+        model=check.model,
+        device=check.device,
+        link=check.reference.binding.links[call.signature],
+        inputs=inputs[-1],
+        expected={name: expected[name] for name in actual if name in expected},
+        actual=actual,
+        wrong_outputs=tuple(output.name for output in wrong),
+        quantized=bool(floors),
+        min_sqnr_db=max(floors, default=0.0),
+        parts=parts,
+        call=call,
+        earlier=tuple(inputs[:-1]),
+    )

@@ -6,6 +6,7 @@ from operator import methodcaller
 from typing import Any
 
 from tflite_testing._core.errors import ConversionFailed, Crash, Killed, ModelError, RequestError
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._devices.table import side_of
 from tflite_testing._frameworks.table import OpenSource
@@ -31,22 +32,22 @@ def with_known_fault(found: Diagnosis, check: Check, session: Session, source: O
     if source and (found.cause == "conversion" or (failure and ops)):
         layers = [found.op.layer] if found.op else []
         names = _in_source(session, source, sighting, model, ops, layers) + names
-    return replace(found, lines=(*found.lines, *_lines(names[0])), known_fault=names[0]) if names else found
+    return replace(found.with_facts(*_facts(names[0])), known_fault=names[0]) if names else found
 
 
-def behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[str]:
-    """The lines that name the known fault, if there is one."""
+def behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[Fact]:
+    """Returns the known bug behind a converter's error and its workaround, if there is one."""
     sighting = Sighting("convert", BUILTIN, failure.message, failure.crashed)
     is_worth_loading = any(fault.could_cause(sighting) for fault in FAULTS.values())
     names = _in_source(session, source, sighting) if is_worth_loading else []
-    return _lines(names[0]) if names else []
+    return _facts(names[0]) if names else []
 
 
-def _lines(name: str) -> list[str]:
-    fault = FAULTS[name]
+def _facts(name: str) -> list[Fact]:
+    bug = FAULTS[name]
     return [
-        f"The model holds the pattern of a known fault, {name}: {fault.title}. {fault.cause}",
-        f"Way around: {fault.way_around}",
+        Fact("known_bug", name=name, title=bug.title, cause=bug.cause),
+        Fact("known_workaround", workaround=bug.way_around),
     ]
 
 

@@ -8,7 +8,7 @@ from tflite_testing._core.results import LayerError
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.case import FailingCase, FailingGraph, record_activations
 from tflite_testing._diagnose.distance import noise_ratio
-from tflite_testing._diagnose.from_check import failing_case
+from tflite_testing._diagnose.inquiry import failing_case
 from tflite_testing._reference.binding import bind
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.alignment import counterparts

@@ -5,22 +5,30 @@ model. So each op's noise is added, alone, to the reference's run, and measured 
 """
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._core.findings import WrongOp
+from tflite_testing._compare.thresholds import SMALL_SHARE
+from tflite_testing._compare.values import largest
+from tflite_testing._core.findings import Fact, WrongOp
 from tflite_testing._core.results import Diagnosis, LayerNoise
-from tflite_testing._diagnose import wording
-from tflite_testing._diagnose.case import FailingCase, Lead
+from tflite_testing._diagnose.case import FailingCase, FailingGraph, Lead, no_blame, op_and_layer
 from tflite_testing._diagnose.distance import decibels
-from tflite_testing._diagnose.forced_scale import find_forced_scale
 from tflite_testing._diagnose.noise_simulation import CONVERSIONS, INPUT, Noise, Simulation
 from tflite_testing._diagnose.pairing import Pairing
+from tflite_testing._tflite.constants import read_constant, rounded_constants
+from tflite_testing._tflite.flatbuffer import Op
 
 _HEADROOM_DB = 6.0  # An estimate comes from one sample, and a new conversion rounds otherwise.
 _FEW_OPS = 4  # Even a tiny model may leave so many in float; a larger one, a quarter.
 _PRINTED, _REPORTED = 5, 20
+
+# Their result is in the units of each operand, so it must hold the largest.
+_JOINING_OPS = (
+    *("ADD", "ADD_N", "CONCATENATION", "DYNAMIC_UPDATE_SLICE", "MAXIMUM", "MINIMUM", "PACK", "PADV2"),
+    *("SELECT", "SELECT_V2", "SUB"),
+)
 
 
 def rank_quantization_noise(pairing: Pairing, case: FailingCase, seconds: float) -> Lead:
@@ -40,21 +48,27 @@ class _Ranking:
         if not simulation.noises or self._together_db > max(
             self._floor_db, simulation.quality.actual_db + _HEADROOM_DB
         ):
-            reason = f"the noise of the ops that {self._trace.graph.title} has too does not explain the difference"
-            return Lead(Diagnosis("unknown", (wording.cannot_tell(reason),), error_by_layer=by_layer))
+            reason = Fact("no_noise_explains", reference=self._trace.graph.title)
+            return Lead(replace(no_blame(reason), error_by_layer=by_layer))
         ranked = self._rank(deadline)
         noisiest = tuple(LayerNoise(n.op.index, n.op.code.name, self._layer(n), db) for db, n in ranked)
-        lines = ["The cause is quantization. With the noise of one op alone, the outputs would have:"]
-        lines += [
-            f"  {n.sqnr_db:6.1f} dB  {'The input' if n.index == INPUT else f'Op#{n.index} {n.kernel}'}  {n.layer}"
+        facts = [Fact("noise_ranking")]
+        facts += [
+            Fact(
+                "noisy_layer",
+                sqnr_db=n.sqnr_db,
+                index=None if n.index == INPUT else n.index,
+                kernel=n.kernel,
+                layer=n.layer,
+            )
             for n in noisiest[:_PRINTED]
             if n.sqnr_db < np.inf
         ]
         if len(ranked) < len(simulation.noises):
-            lines.append(f"There was time to try {len(ranked)} ops of {len(simulation.noises)}, the likeliest first.")
+            facts.append(Fact("ranking_cut_short", tried=len(ranked), total=len(simulation.noises)))
         found = self._clipping(ranked) or self._worst(*ranked[0])
         found = replace(
-            found, lines=(*lines, *found.lines), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED]
+            found, facts=(*facts, *found.facts), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED]
         )
         noisy_ops = [({found.op.index}, -np.inf)] if found.op and found.quantization == "forced scale" else []
         noisy_ops += [(simulation.handlers(one), db) for db, one in ranked if one.op.index != INPUT and db < np.inf]
@@ -82,12 +96,15 @@ class _Ranking:
             return None
         noise = min((n for db, n in harm if db <= worst_db + _HEADROOM_DB), key=lambda noise: noise.op.index)
         values, (low, high) = self._trace.arrays[noise.edge], self._model.tensors[noise.tensor].spec().real_range()
-        outside = np.mean((values < low) | (values > high))
-        line = (
-            f"{self._subject(noise)} is clipped: it was calibrated on {low:.3g} to {high:.3g}, and in this sample it "
-            f"runs from {values.min():.3g} to {values.max():.3g}, with {outside:.0%} outside."
+        fact = Fact(
+            "clipped",
+            op=None if self._input(noise) else noise.op.label,
+            layer=self._layer(noise),
+            calibrated=(float(low), float(high)),
+            seen=(float(values.min()), float(values.max())),
+            outside=float(np.mean((values < low) | (values > high))),
         )
-        return Diagnosis("quantization", (line,), self._blamed(noise), quantization="clipping")
+        return Diagnosis("quantization", (fact,), self._blamed(noise), quantization="clipping")
 
     def _worst(self, alone_db: float, noise: Noise) -> Diagnosis:
         grid = self._model.quantization(noise.tensor)
@@ -95,29 +112,31 @@ class _Ranking:
         if alone_db > self._together_db + _HEADROOM_DB:  # No one op does the harm.
             return Diagnosis("quantization", (), quantization="rounding")
         if not grid or not is_rounding:
-            line = (
-                f"Op#{noise.op.index} scores {decibels(noise.own_error):.1f} dB against {self._trace.graph.title} on "
-                "the same inputs, and rounding its output is not the reason: look at its weights or constants, and "
-                "their scales."
-            )
-            return Diagnosis("quantization", (line,), self._blamed(noise), quantization="weights")
+            own_db = decibels(noise.own_error)
+            fact = Fact("noisy_weights", index=noise.op.index, sqnr_db=own_db, reference=self._trace.graph.title)
+            return Diagnosis("quantization", (fact,), self._blamed(noise), quantization="weights")
         if forced := find_forced_scale(self._pairing, noise.tensor):
             op, (large, small) = self._model.wrong_op(forced.op, noise.error_in, noise.error_out), forced.magnitudes
-            kind = "operand" if self._model.is_computed(forced.large) else "constant"
-            line = (
-                f"The scale is forced by {wording.name(op)}. Its {kind} {self._model.tensors[forced.large].name} "
-                f"reaches {large:.3g}, so values of up to {small:.3g} get steps of {grid.scale:.3g}."
+            fact = Fact(
+                "forced_scale",
+                op=op_and_layer(op),
+                tensor=self._model.tensors[forced.large].name,
+                is_constant=not self._model.is_computed(forced.large),
+                large=large,
+                small=small,
+                step=grid.scale,
             )
-            return Diagnosis("quantization", (line,), op, quantization="forced scale")
+            return Diagnosis("quantization", (fact,), op, quantization="forced scale")
         sizes = np.abs(self._trace.arrays[noise.edge])
-        rounds = (
-            f"{self._subject(noise)} is rounded" if self._input(noise) else f"Op#{noise.op.index} rounds its output"
+        fact = Fact(
+            "coarse_steps",
+            index=noise.op.index,
+            input_name=self._input(noise),
+            step=grid.scale,
+            median=float(np.median(sizes)),
+            largest=float(sizes.max()),
         )
-        line = (
-            f"{rounds} to steps of {grid.scale:.3g}, while the median size of its values is {np.median(sizes):.3g} and "
-            f"the largest is {sizes.max():.3g}."
-        )
-        return Diagnosis("quantization", (line,), self._blamed(noise), quantization="rounding")
+        return Diagnosis("quantization", (fact,), self._blamed(noise), quantization="rounding")
 
     def _input(self, noise: Noise) -> str | None:
         """The input that it is the quantized form of."""
@@ -126,10 +145,6 @@ class _Ranking:
 
     def _layer(self, noise: Noise) -> str:
         return self._input(noise) or self._pairing.layer(noise.op, noise.edge)
-
-    def _subject(self, noise: Noise) -> str:
-        name = self._input(noise)
-        return f"The input {name}" if name else f"The output of {noise.op.label}, from the layer {self._layer(noise)},"
 
     def _blamed(self, noise: Noise) -> WrongOp | None:
         if noise.op.index == INPUT:
@@ -152,3 +167,49 @@ class _Ranking:
         least_db = max(self._floor_db - _HEADROOM_DB, self._together_db + _HEADROOM_DB / 2)
         hopeful = [chosen for chosen, db in estimates.items() if chosen and db >= least_db]
         return tuple(dict.fromkeys([*hopeful[:2], *hopeful[-1:]]))
+
+
+@dataclass(frozen=True)
+class ForcedScale:
+    """`large` is the operand that sets it. `magnitudes` are its largest value and that of the smallest operand."""
+
+    op: Op
+    large: int
+    magnitudes: tuple[float, float]
+
+
+def find_forced_scale(pairing: Pairing, tensor: int) -> ForcedScale | None:
+    model = pairing.model
+    sharing, reach = _sharing_a_scale(model, tensor), max(map(abs, model.tensors[tensor].spec().real_range("float64")))
+    for op in model.ops:
+        if op.code.name in _JOINING_OPS and sharing.intersection(op.outputs):
+            sizes = {
+                index: _magnitude(pairing, index) for index in op.inputs if index >= 0 and model.quantization(index)
+            }
+            large, small = max(sizes, key=sizes.__getitem__, default=-1), min(sizes.values(), default=np.inf)
+            if small < SMALL_SHARE * reach and sizes[large] > max(reach / 2, small / SMALL_SHARE):
+                return ForcedScale(op, large, (sizes[large], small))
+    return None
+
+
+def _sharing_a_scale(model: FailingGraph, tensor: int) -> set[int]:
+    """The tensors whose scale is tied to this one's, from op to op."""
+    scale, found, size = model.tensors[tensor].scales, {tensor}, 0
+    while size < len(found):
+        size = len(found)
+        for op in model.ops:
+            alike = {
+                index for index in (*op.inputs, *op.outputs) if index >= 0 and model.tensors[index].scales == scale
+            }
+            found |= alike if alike & found else set()
+    return found
+
+
+def _magnitude(pairing: Pairing, index: int) -> float:
+    """In the reference if it has the tensor, since the model may have rounded it to nothing."""
+    model = pairing.model
+    if constant := rounded_constants(model.flatbuffer, model.subgraph).get(index):
+        values = read_constant(model.flatbuffer, model.subgraph, constant).values
+    else:
+        values = pairing.trace.arrays[pairing.edges[index]] if index in pairing.edges else pairing.values[index]
+    return largest(np.abs(values))

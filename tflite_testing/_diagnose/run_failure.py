@@ -9,17 +9,16 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Cause, Diagnosis
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import side_of
-from tflite_testing._diagnose import wording
-from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph
+from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph, blame, op_and_layer, op_list
 from tflite_testing._diagnose.inquiry import Inquiry, Originals
 from tflite_testing._diagnose.investigation import Investigation
 from tflite_testing._run.running import HANG_SECONDS, Recording, error_text
@@ -57,18 +56,18 @@ class _Failure(Inquiry):
             raise CannotTell("the model is slow throughout")
         failing, head = graph.ops[index], graph.ops[: index + 1]
         other = Xnnpack(device.options) if self.is_on_builtin else self.builtin
-        cause, sides = side_of(device), [f"{device.title} alone fails here: the same ops run on {other.phrase}."]
+        cause, sides = side_of(device), [Fact("fails_only_on", device=device.title, other=other.phrase)]
         if self._fails(other, head):
             cause, sides = "runtime", []
         if (found := self._earlier_fault(head, cause)) is None:
             op = graph.wrong_op(failing)
-            lines = (
-                f"The op that fails is {wording.name(op)}.",
+            facts = (
+                Fact("failing_op", op=op_and_layer(op)),
                 *self._inner_op(failing, message),
                 *(self._scales(failing) if device.on_host else self._fused_with(head, cause)),
             )
-            found = Diagnosis(cause, lines, op)
-        return replace(found, lines=(*found.lines, *sides))
+            found = Diagnosis(cause, facts, op)
+        return found.with_facts(*sides)
 
     def _timeout(self) -> float:
         return min(self.case.device.options.run_timeout, HANG_SECONDS)
@@ -105,14 +104,11 @@ class _Failure(Inquiry):
                     cure = {index: values[index] for index in op.outputs if index in values}
                     cure[one.tensor] = self._graph.stored(one.tensor, one.right).astype(values[one.tensor].dtype)
                     if not self._fails(device, [other for other in head if other != op], cure):
-                        evidence = f"{failing.label} then fails. With the reference's value in its place, that op runs."
-                        found = wording.blame(
-                            "conversion" if cause == "runtime" else cause, one.op, one.suspects, one.remarks
-                        )
-                        return replace(found, lines=(*found.lines, evidence))
+                        found = blame("conversion" if cause == "runtime" else cause, one.op, one.suspects, one.remarks)
+                        return found.with_facts(Fact("later_op_fails", op=failing.label))
         return None
 
-    def _inner_op(self, failing: Op, message: str) -> list[str]:
+    def _inner_op(self, failing: Op, message: str) -> list[Fact]:
         """The runtime names the nodes from the innermost outwards, each by its index in its own subgraph."""
         named = re.search(r"Node (?:number )?(\d+) \((\w+)\)", message)
         inner = [
@@ -122,9 +118,9 @@ class _Failure(Inquiry):
         ]
         if len(inner) != 1 or inner[0].code.name == failing.code.name:
             return []
-        return [f"In the subgraph that it calls, it is {inner[0].label}, from the layer {layer_name(inner[0].layer)}."]
+        return [Fact("failing_inner_op", op=inner[0].label, layer=layer_name(inner[0].layer))]
 
-    def _fused_with(self, head: list[Op], cause: Cause) -> list[str]:
+    def _fused_with(self, head: list[Op], cause: Cause) -> list[Fact]:
         """A device may fail on a pattern of ops, of which this is only the last."""
         if cause == "runtime" or len(head) == 1:
             return []
@@ -133,15 +129,15 @@ class _Failure(Inquiry):
             range(len(head) - 1), True, key=lambda more: self._fails(self.case.device, head[-1 - more :], values)
         )
         others = self._graph.leading_to(head[-1], head[-1 - count : -1])
-        return [f"It fails only together with {wording.list_ops(others)}."] if others else []
+        return [Fact("fails_only_with", ops=op_list(others))] if others else []
 
-    def _scales(self, op: Op) -> list[str]:
+    def _scales(self, op: Op) -> list[Fact]:
         """A kernel aborts on a ratio of scales that it cannot represent."""
         inputs, outputs = (
-            ", ".join(f"{grid.scale:.2g}" for index in side if index >= 0 and (grid := self._graph.quantization(index)))
+            [grid.scale for index in side if index >= 0 and (grid := self._graph.quantization(index))]
             for side in (op.inputs, op.outputs)
         )
-        return [f"Its scales are {inputs} going in and {outputs} coming out."] if inputs and outputs else []
+        return [Fact("failing_op_scales", inputs=inputs, outputs=outputs)] if inputs and outputs else []
 
 
 def _run_head(case: FailingCase, device: Device, ops: list[Op], cure: _Values, shows_all: bool) -> Iterator[_Values]:

@@ -94,7 +94,7 @@ def _diagnosis(diagnosis: Diagnosis, is_repeat: bool) -> Iterator[Element]:
     yield tag(
         "div.callout",
         tag("strong", f"Cause: {diagnosis.cause}"),
-        tag("p.lines", "\n".join(map(describe, diagnosis.lines))),
+        tag("p.lines", "\n".join(map(describe, diagnosis.facts))),
     )
     if diagnosis.error_by_layer:
         op = diagnosis.op

@@ -37,7 +37,7 @@ def _output_case(output: OutputResult, run: RunResult) -> JunitCase:
     if output.verdict != "mismatch":
         return JunitCase(name, skipped=f"{output.verdict}: {describe(output.summary)}".removesuffix(": "))
     lines += [describe(worst)] if (worst := worst_value(output.evidence)) else []
-    lines += map(describe, run.diagnosis.lines) if run.diagnosis else ()
+    lines += map(describe, run.diagnosis.facts) if run.diagnosis else ()
     lines += [f"Replay: {run.replay}"] if run.replay else ()
     return JunitCase(name, failure="\n".join(lines))
 

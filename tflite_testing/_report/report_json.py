@@ -133,7 +133,7 @@ def _accuracy(accuracy: Accuracy) -> Json:
 def _diagnosis(diagnosis: Diagnosis) -> Json:
     return {
         "cause": diagnosis.cause,
-        "lines": _texts(diagnosis.lines),
+        "lines": _texts(diagnosis.facts),
         "op": _op(diagnosis.op),
         "error_by_layer": _layer_errors(diagnosis.error_by_layer),
         "noisiest_layers": [_copied(layer, "index kernel layer sqnr_db") for layer in diagnosis.noisiest_layers],

@@ -79,7 +79,7 @@ def _run_lines(run: RunResult, earlier: Sequence[RunResult]) -> Iterator[str]:
     for position, finding in enumerate(run.findings):
         yield from (f"  {line}" for line in _finding_lines(finding)[: None if position < _FULL_FINDINGS else 1])
     if run.diagnosis is not None and all(other.diagnosis != run.diagnosis for other in earlier):
-        yield from (f"  {describe(line)}" for line in run.diagnosis.lines)
+        yield from (f"  {describe(line)}" for line in run.diagnosis.facts)
     if run.replay:
         yield f"  Replay: {run.replay}"
 

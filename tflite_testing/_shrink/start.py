@@ -16,8 +16,7 @@ from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.advice import quantization_of
 from tflite_testing._diagnose.explain import locate_wiring
-from tflite_testing._diagnose.from_check import failing_case
-from tflite_testing._diagnose.inquiry import Originals
+from tflite_testing._diagnose.inquiry import Originals, failing_case
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.modes import BUILTIN, DEFAULT_MODE

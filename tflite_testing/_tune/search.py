@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from tflite_testing._diagnose.ladder import Rung
+from tflite_testing._diagnose.advice import Rung
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._tune.candidates import Candidate

@@ -12,7 +12,7 @@ from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Result
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices, on_host_for
-from tflite_testing._diagnose.ladder import Rung
+from tflite_testing._diagnose.advice import Rung
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._inputs.plan import ChosenEpisodes, Plan
 from tflite_testing._modeltest.checker import Checker, TestedModel
