@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+from report_schema import validate
 
 
 class Lab:
@@ -49,7 +50,7 @@ class Lab:
         )
         assert "Traceback" not in outcome.text, outcome.text
         outcome.reports = reports
-        outcome.report = json.loads((reports / "report.json").read_text()) if outcome.status < 2 else None
+        outcome.report = validate(json.loads((reports / "report.json").read_text())) if outcome.status < 2 else None
         return outcome
 
     def passes(self, source, *flags, **keywords):

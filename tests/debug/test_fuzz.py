@@ -144,8 +144,8 @@ def test_another_tools_index_is_kept(cli, tmp_path):
 
 
 def test_the_manual_counts_the_kinds_of_op_and_the_graphs_have_them(tf):
-    from tflite_testing._fuzz.growing import draw_graph
-    from tflite_testing._fuzz.op_table import KINDS
+    from tflite_testing._frameworks.tensorflow.random_graphs.growing import draw_graph
+    from tflite_testing._frameworks.tensorflow.random_graphs.op_table import KINDS
 
     assert f"of {len(KINDS)} kinds" in re.sub(r"\s", " ", (TESTS.parent / "docs/random_graphs.md").read_text())
     graphs = [draw_graph(0, number) for number in range(400)]

@@ -12,8 +12,8 @@ import pytest
 from editing import edited, rescale, scale_weights, weights
 
 from benchmarks.shrinking import FAULTS, write_network
-from tflite_testing._shrink.graph_specimen import GraphSpecimen
-from tflite_testing._shrink.made_up import made_up_forms
+from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._shrink.search import made_up_forms
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 INT8 = "--quantization=int8"

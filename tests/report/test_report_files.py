@@ -6,11 +6,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import fastjsonschema
 import numpy as np
 import pytest
 from editing import weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from report_schema import validate
 
 from tflite_testing._core.findings import ExpectedFailure, Fact, Finding, WrongOp
 from tflite_testing._core.results import (
@@ -187,6 +189,14 @@ def test_every_field_of_a_stored_report_is_still_written():
     current = strict(report_json(result))
     assert (stored["format"], stored["version"]) == (current["format"], current["version"])
     assert field_paths(stored) <= field_paths(current)
+
+
+def test_the_schema_takes_a_stored_report_and_a_new_one_but_no_unknown_field_or_wrong_type():
+    validate(strict((Path(__file__).parent / "samples" / "report_v1.json").read_text()))
+    report = validate(strict(report_json(failed_result())))
+    for wrong in ({"colour": "red"}, {"passed": "no"}, {"runs": [{}]}):
+        with pytest.raises(fastjsonschema.JsonSchemaValueException):
+            validate(report | wrong)
 
 
 def test_every_field_is_documented():

@@ -11,7 +11,7 @@ from tflite_testing._audit.fault import AuditFault
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
 from tflite_testing._core.calls import Call
-from tflite_testing._core.findings import Fact, Finding, Statement, WrongOp
+from tflite_testing._core.findings import Fact, Finding, WrongOp
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._devices.table import on_host_for
 from tflite_testing._options.table import ModelOptions, VerdictOptions
@@ -81,11 +81,12 @@ class WiringAudit:
             elif found.suspects:
                 located = [found.facts[0]]
         op = fault.wrong_op() if fault else None
+        # A tolerance would apply to the quantized model, and not to this run in float.
         return fault, [
             Finding(
                 one.kind,
                 "audit",
-                Fact("wrong_in_float", located=located, finding=_untolerable(one.fact)),
+                Fact("wrong_in_float", located=located, finding=one.without_tolerance()),
                 one.outputs,
                 op=op,
             )
@@ -144,8 +145,3 @@ class WiringAudit:
             "wrong_wiring", tensor=tensor.name, index=tensor.index, error=distance, in_steps=tensor.is_quantized
         )
         return AuditFault("wiring", op, fact, wrong.error_out, call)
-
-
-def _untolerable(statement: Statement) -> Statement:
-    """Drops the offer of a tolerance, which applies to the quantized model and not to this run in float."""
-    return statement.changed("past_tolerance", needed=None) if isinstance(statement, Fact) else statement

@@ -83,6 +83,10 @@ class Finding:
         facts = self.fact.walk() if isinstance(self.fact, Fact) else ()
         return next((fact for fact in facts if fact.name == name), None)
 
+    def without_tolerance(self) -> Statement:
+        """Returns its fact without the offer of a tolerance that would pass."""
+        return self.fact.changed("past_tolerance", needed=None) if isinstance(self.fact, Fact) else self.fact
+
 
 @dataclass(frozen=True)
 class WrongOp:

@@ -11,7 +11,8 @@ from typing import Any
 from tflite_testing._core.errors import Crash, RequestError
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
-from tflite_testing._fuzz.drawn_graph import DrawnGraph
+from tflite_testing._frameworks.specimen import Specimen
+from tflite_testing._frameworks.tensorflow.random_graphs.drawn_graph import DrawnGraph
 from tflite_testing._fuzz.naming import name_of
 from tflite_testing._fuzz.trials import CONVERTING_SECONDS, IN_FLOAT, GraphTrial, NoFinding, prepare
 from tflite_testing._options.conversion import ConversionOptions
@@ -20,9 +21,7 @@ from tflite_testing._run.session import Session
 from tflite_testing._shrink.readme import op_names
 from tflite_testing._shrink.reproducer import write_reproducer
 from tflite_testing._shrink.search import Shrinker
-from tflite_testing._shrink.specimen import Specimen
-from tflite_testing._shrink.symptom import Symptom
-from tflite_testing._shrink.trial import Bench, FailingSpecimen
+from tflite_testing._shrink.trial import Bench, FailingSpecimen, Symptom
 
 # TensorFlow keeps a kernel for each op that it has run, so new workers take over after this many.
 _BATCHES_PER_SESSION = 50
@@ -186,6 +185,6 @@ class _QuickBench:
 
 
 def _draw(seed: int, numbers: range) -> Any:
-    from tflite_testing._fuzz.growing import draw_graph
+    from tflite_testing._frameworks.tensorflow.random_graphs.growing import draw_graph
 
     return [draw_graph(seed, number) for number in numbers]

@@ -6,12 +6,12 @@ from typing import Any
 
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import DEVICES
+from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphSpecimen
 from tflite_testing._known_bugs.catalogue import FAULTS, faults_in, slight_faults_of
 from tflite_testing._known_bugs.fault import Sighting
 from tflite_testing._known_bugs.terms import FileTerm, FileTerms
 from tflite_testing._options.modes import BUILTIN, XNNPACK
 from tflite_testing._run.session import Session
-from tflite_testing._shrink.graph_specimen import GraphSpecimen
 from tflite_testing._shrink.trial import FailingSpecimen, source_of
 
 _MOST_WORDS = 6

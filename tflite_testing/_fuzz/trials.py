@@ -13,7 +13,7 @@ from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._devices.host.devices import DelegateLibrary
 from tflite_testing._devices.protocol import Device
-from tflite_testing._fuzz.drawn_graph import DrawnGraph, Prepared
+from tflite_testing._frameworks.tensorflow.random_graphs.drawn_graph import DrawnGraph, Prepared
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.binding import bind
@@ -21,8 +21,7 @@ from tflite_testing._reference.reference import ReferenceInHand
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check, Session
-from tflite_testing._shrink.symptom import of_conversion, symptom_of
-from tflite_testing._shrink.trial import FailingSpecimen, calibration_of, source_of
+from tflite_testing._shrink.trial import FailingSpecimen, calibration_of, of_conversion, source_of, symptom_of
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded
 
@@ -47,7 +46,7 @@ def prepare(session: Session, graphs: Sequence[DrawnGraph]) -> list[Prepared | N
 
 
 def _prepared(*arguments: Any) -> Any:
-    from tflite_testing._fuzz.batches import prepared
+    from tflite_testing._frameworks.tensorflow.random_graphs.batches import prepared
 
     return prepared(*arguments)
 

@@ -1,6 +1,6 @@
 """Writes `report.json`. Its keys are written out here, and not taken from our records, which may change freely.
 
-`report.schema.json` describes each key. A version may gain keys, and never loses or renames one.
+docs/report.schema.json describes each key. A version may gain keys, and never loses or renames one.
 """
 
 from collections.abc import Iterable

@@ -21,8 +21,7 @@ from tflite_testing._shrink.readme import listed_names, op_names
 from tflite_testing._shrink.reproducer import reproduces, write_reproducer
 from tflite_testing._shrink.search import Shrinker
 from tflite_testing._shrink.start import Failure, first_outcome
-from tflite_testing._shrink.symptom import symptom_of
-from tflite_testing._shrink.trial import FailingSpecimen
+from tflite_testing._shrink.trial import FailingSpecimen, symptom_of
 
 _SECONDS_BETWEEN_LINES = 1.0
 

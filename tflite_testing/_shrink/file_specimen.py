@@ -12,9 +12,12 @@ from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.protocol import Device
 from tflite_testing._diagnose.distance import BEYOND_ROUNDING, ROUND_OFF, noise_ratio
-from tflite_testing._run.session import Session
+from tflite_testing._frameworks.specimen import Specimen, Windows, data_operands, has_trained_attributes
+from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._reference.binding import Link, bind
 from tflite_testing._shrink.file_tensors import (
     is_editable,
+    piece,
     piece_by_names,
     real_values,
     run_samples,
@@ -23,13 +26,13 @@ from tflite_testing._shrink.file_tensors import (
     tensor_indices,
     with_true_shapes,
 )
-from tflite_testing._shrink.leftovers import data_operands, has_trained_attributes
-from tflite_testing._shrink.specimen import Specimen, Windows
+from tflite_testing._tflite.alignment import constant_counterparts, counterparts
 from tflite_testing._tflite.constants import Unauditable, read_constant
 from tflite_testing._tflite.cutting import Cutter
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._tflite.writing import editable, pack
+from tflite_testing._workers.worker import Worker
 
 _MOST_STEPS = 3
 
@@ -50,7 +53,7 @@ class FileSpecimen(Specimen):
     def op_count(self) -> int:
         return len(_computing_ops(self._cutter))
 
-    def keeping(self, ops: Collection[int], session: Session) -> "FileSpecimen | None":
+    def keeping(self, ops: Collection[int], worker: Worker) -> "FileSpecimen | None":
         cutter, entry = self._cutter, self.model.entries[DEFAULT_SIGNATURE]
         kept = [op for index, op in enumerate(_computing_ops(cutter)) if index in ops]
         inside, anywhere = ({index for op in some for index in op.inputs} for some in (kept, self.model.ops(0)))
@@ -67,7 +70,7 @@ class FileSpecimen(Specimen):
         reference = None
         if self.reference and (reference := self._reference_between(inputs, outputs, kept)) is None:
             return None
-        values = self.values_of([key for key in inputs if key not in self.inputs], session)
+        values = self.values_of([key for key in inputs if key not in self.inputs], worker)
         if values is None:
             return None
         model = piece_by_names(cutter, cutter.supported(kept), inputs, outputs)
@@ -75,14 +78,14 @@ class FileSpecimen(Specimen):
             self, model=model, reference=reference, inputs={key: (self.inputs | values)[key] for key in inputs}
         )
 
-    def cut_only_where_alike(self, wrong: list[str], session: Session) -> "FileSpecimen":
+    def cut_only_where_alike(self, wrong: list[str], worker: Worker) -> "FileSpecimen":
         """Inner tensors lose their partners unless they have their values, or are the `wrong` op's."""
         assert self.reference is not None
         cutter, outputs = self._cutter, self.model.entries[DEFAULT_SIGNATURE].outputs.values()
         results = (self.model.tensor(0, index) for op in self.model.ops(0) for index in cutter.results(op))
         keys = [one.name for one in results if one.name in self.partners and one.index not in outputs]
         last = self.with_calls([len(self.calls) - 1])
-        ours, theirs = replace(last, reference=None).values_of(keys, session), last.values_of(keys, session)
+        ours, theirs = replace(last, reference=None).values_of(keys, worker), last.values_of(keys, worker)
         limit = BEYOND_ROUNDING if is_rounded(self.model) else 10 * ROUND_OFF
 
         def is_alike(key: str) -> bool:
@@ -96,11 +99,11 @@ class FileSpecimen(Specimen):
         unlike = {key for key in keys if key not in wrong and not is_alike(key)}
         return replace(self, partners={key: other for key, other in self.partners.items() if key not in unlike})
 
-    def up_to(self, keys: list[str], session: Session) -> "FileSpecimen | None":
+    def up_to(self, keys: list[str], worker: Worker) -> "FileSpecimen | None":
         """The ops that lead to those tensors."""
         indices, entry = tensor_indices(self.model), self.model.entries[DEFAULT_SIGNATURE]
         ops = self._cutter.between(entry.inputs.values(), [indices[key] for key in keys if key in indices])
-        return self.keeping([place for place, op in enumerate(_computing_ops(self._cutter)) if op in ops], session)
+        return self.keeping([place for place, op in enumerate(_computing_ops(self._cutter)) if op in ops], worker)
 
     def constants(self) -> Tensors:
         return self._constants
@@ -173,12 +176,12 @@ class FileSpecimen(Specimen):
             for op in model.ops(0)
         )
 
-    def tidied(self, session: Session) -> "FileSpecimen":
+    def tidied(self, worker: Worker) -> "FileSpecimen":
         """With the shapes that the tensors now have, where a model runs, and without buffers that nothing uses."""
 
         def tidy(model: Flatbuffer) -> Flatbuffer:
             with contextlib.suppress(ModelError, Crash):
-                worker, timeout = session.worker_for(self.device), self.device.options.run_timeout
+                timeout = self.device.options.run_timeout
                 model = worker.call(with_true_shapes, model, self.device, self.samples()[-1], timeout=timeout)
             entry = model.entries[DEFAULT_SIGNATURE]
             return Flatbuffer(pack(Cutter(model, 0).part(model.ops(0), entry.inputs, entry.outputs, DEFAULT_SIGNATURE)))
@@ -221,7 +224,7 @@ class FileSpecimen(Specimen):
             else None
         )
 
-    def values_of(self, keys: list[str], session: Session) -> dict[str, list[np.ndarray]] | None:
+    def values_of(self, keys: list[str], worker: Worker) -> dict[str, list[np.ndarray]] | None:
         """The reference's, since the model's may be spoilt already."""
         if not keys:
             return {}
@@ -230,7 +233,7 @@ class FileSpecimen(Specimen):
         ops = cutter.between(entry.inputs.values(), [tensor_indices(model)[key] for key in wanted])
         head = piece_by_names(cutter, ops, [model.tensor(0, index).name for index in entry.inputs.values()], wanted)
         try:
-            rows = session.worker_for(self.device).call(
+            rows = worker.call(
                 run_samples, self.device, head, self.samples(), timeout=self.device.options.run_timeout + 120
             )
         except (ModelError, Crash):
@@ -244,3 +247,54 @@ def _assignments(ops: list[Op]) -> list[Op]:
 
 def _computing_ops(cutter: Cutter) -> list[Op]:
     return [op for op in cutter.model.ops(0) if not cutter.weights.intersection(op.outputs)]
+
+
+def file_specimen(
+    model: Flatbuffer, reference: Flatbuffer | None, link: Link, plan: FixedPlan, device: Device
+) -> FileSpecimen | None:
+    """Of the signature and the outputs that `link` has. The tensors get neutral names."""
+    entry, key = model.entries[link.model_key], link.reference.key
+    inputs, outputs = (
+        [side[spec.name] for spec in specs.values()]
+        for side, specs in ((entry.inputs, link.inputs), (entry.outputs, link.outputs))
+    )
+    partners, renamed = {}, None
+    if reference:
+        other = bind({key: link.reference}, reference.signatures(), all_outputs=False, resize=True).links.get(key)
+        if not other or other.inputs.keys() != link.inputs.keys() or not other.outputs.keys() >= link.outputs.keys():
+            return None
+        theirs = reference.entries[other.model_key]
+        fed, given = (
+            [theirs.inputs[other.inputs[name].name] for name in link.inputs],
+            [theirs.outputs[other.outputs[name].name] for name in link.outputs],
+        )
+        models, subgraphs = (model, reference), (entry.subgraph, theirs.subgraph)
+        found = counterparts(models, subgraphs, dict(zip(inputs, fed, strict=True)))
+        found |= constant_counterparts(models, subgraphs, found) | dict(zip(outputs, given, strict=True))
+        partners, renamed = (
+            {f"t{one}": f"r{two}" for one, two in found.items()},
+            _renamed(reference, theirs.subgraph, "r", fed, given),
+        )
+    samples = {
+        f"t{index}": [plan.inputs(call)[name] for call in plan.episode]
+        for name, index in zip(link.inputs, inputs, strict=True)
+    }
+    return FileSpecimen(
+        tuple(plan.episode),
+        samples,
+        frozenset(),
+        _renamed(model, entry.subgraph, "t", inputs, outputs),
+        renamed,
+        partners,
+        device,
+        fed=frozenset(samples),
+    )
+
+
+def _renamed(model: Flatbuffer, subgraph: int, prefix: str, inputs: list[int], outputs: list[int]) -> Flatbuffer:
+    cutter = Cutter(model, subgraph)
+    for graph in cutter.tables.subgraphs:
+        graph.name = None
+        for index, tensor in enumerate(graph.tensors or ()):
+            tensor.name = f"{prefix}{index}"
+    return piece(cutter, model.ops(subgraph), inputs, outputs)

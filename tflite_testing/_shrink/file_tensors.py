@@ -7,7 +7,7 @@ import numpy as np
 
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored, code_range, is_inexact
 from tflite_testing._devices.protocol import Device
-from tflite_testing._shrink.specimen import Windows
+from tflite_testing._frameworks.specimen import Windows
 from tflite_testing._tflite.constants import read_constant, stored_values
 from tflite_testing._tflite.cutting import Cutter, can_pass
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor

@@ -9,9 +9,10 @@ from tflite_testing._core.prose import first_few
 from tflite_testing._core.tensors import dtype_name, format_shape
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.remote.device import AgentDevice
+from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._report.wording import describe
 from tflite_testing._shrink.file_specimen import FileSpecimen
-from tflite_testing._shrink.graph_specimen import GraphSpecimen
-from tflite_testing._shrink.trial import FailingSpecimen
+from tflite_testing._shrink.trial import FailingSpecimen, Symptom
 
 _TITLES = {
     "convert": "does not convert",
@@ -24,7 +25,7 @@ _PACKAGES = ("tensorflow", "tensorflow-cpu", "ai-edge-litert", "numpy")
 _MOST_LISTED = 12
 
 
-def describe(outcome: FailingSpecimen, device: Device, is_final: bool) -> str:
+def readme_text(outcome: FailingSpecimen, device: Device, is_final: bool) -> str:
     return "\n\n".join(_paragraphs(outcome, device, is_final)) + "\n"
 
 
@@ -47,7 +48,7 @@ def _paragraphs(outcome: FailingSpecimen, device: Device, is_final: bool) -> Ite
     yield f"# {subject} {how}{f' in {quantization}' * bool(quantization)}{where}"
     if not is_final:
         yield "Shrinking was stopped early, so a smaller model may fail too."
-    yield "\n".join(f"    {line}" for line in _without_advice(outcome.symptom.message))
+    yield "\n".join(f"    {line}" for line in _without_advice(outcome.symptom))
     yield "## To reproduce it\n\n    python reproduce.py"
     machine = f"{platform.machine()} {platform.system()}"
     yield f"It exits 1 while the fault stands. It was seen on {machine}, with {_versions(outcome)}."
@@ -98,9 +99,10 @@ def _files(outcome: FailingSpecimen) -> Iterator[str]:
         yield "| `calibration.npz` | The samples that the quantizer calibrates on |"
 
 
-def _without_advice(message: str) -> list[str]:
-    """Which is for this package's users."""
-    return re.sub(r"; atol=\S+ would pass|(?<=\.)\s[^.\n]*--\w.*", "", message).splitlines()
+def _without_advice(symptom: Symptom) -> list[str]:
+    """Returns its message for someone without this package: no tolerance, and no sentence that names a flag."""
+    message = describe(symptom.findings[0].without_tolerance()) if symptom.findings else symptom.message
+    return re.sub(r"(?<=\.)\s[^.\n]*--\w.*", "", message).splitlines()
 
 
 def listed_names(items: list[str]) -> str:

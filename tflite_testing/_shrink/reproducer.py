@@ -19,14 +19,14 @@ from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpe
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.remote.connection import source_of
 from tflite_testing._devices.remote.device import AgentDevice
+from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphSpecimen
 from tflite_testing._inputs.replay import save_replay
 from tflite_testing._options.conversion import INTEGER_OPS, ConversionOptions
 from tflite_testing._options.modes import BUILTIN
 from tflite_testing._shrink.file_specimen import FileSpecimen
 from tflite_testing._shrink.file_tensors import real_values
-from tflite_testing._shrink.graph_specimen import GraphSpecimen
 from tflite_testing._shrink.ownership import README, SCRIPT, replace_reproducer
-from tflite_testing._shrink.readme import describe
+from tflite_testing._shrink.readme import readme_text
 from tflite_testing._shrink.trial import FailingSpecimen, save_samples
 from tflite_testing._tflite.constants import read_constant
 from tflite_testing._workers.child import INTERRUPTS
@@ -45,7 +45,7 @@ def write_reproducer(folder: Path, outcome: FailingSpecimen, device: Device, is_
         "model.pb": outcome.graph,
         "model.tflite": outcome.model and outcome.model.content[:],
         "reference.tflite": outcome.reference and outcome.reference.content[:],
-        README: describe(outcome, device, is_final).encode(errors="replace"),
+        README: readme_text(outcome, device, is_final).encode(errors="replace"),
         SCRIPT: _script(outcome, device).encode(),
     }
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:

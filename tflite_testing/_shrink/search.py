@@ -4,20 +4,24 @@ import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
 
+from tflite_testing._compare.values import finite_magnitude, largest
+from tflite_testing._frameworks.specimen import MOST_SETTINGS, Specimen
 from tflite_testing._run.session import Session
 from tflite_testing._shrink.file_specimen import FileSpecimen
-from tflite_testing._shrink.made_up import made_up_forms
-from tflite_testing._shrink.specimen import MOST_SETTINGS, Specimen
 from tflite_testing._shrink.trial import FailingSpecimen
+from tflite_testing._workers.worker import Worker
 
 _MOST_IDLE_TRIES = 60  # Of shapes in a row. Most are no valid model, and cost little.
 _ROUNDS = 3
 
 _Axis = tuple[str, int]
+
+_EIGHTHS = np.array([one / 8 for one in range(-8, 9) if one])
 
 
 class Tester(Protocol):
@@ -41,6 +45,12 @@ class Shrinker:
     def _specimen(self) -> Specimen:
         return self.best.specimen
 
+    @property
+    def _worker(self) -> Worker:
+        """Returns the worker that computes the specimen's inner tensors."""
+        session, specimen = self._bench.session, self._specimen
+        return session.worker_for(specimen.device) if isinstance(specimen, FileSpecimen) else session.worker()
+
     def run(self) -> FailingSpecimen:
         self._drop_calls()
         self._trim_ends()
@@ -52,7 +62,7 @@ class Shrinker:
                 break
         self._make_up()
         if isinstance(self._specimen, FileSpecimen):
-            self._accepts(self._specimen.tidied(self._bench.session))
+            self._accepts(self._specimen.tidied(self._worker))
         return self.best
 
     def fewest_ops(self) -> FailingSpecimen:
@@ -85,12 +95,11 @@ class Shrinker:
 
     def _trim_ends(self) -> None:
         """Bisection finds the shortest head that fails, and then the shortest end of that."""
-        session = self._bench.session
         for kept in (lambda size, _: range(size), lambda size, count: range(count - size, count)):
             whole, count = self._specimen, self._specimen.op_count
 
             def fails(size: int, whole: Specimen = whole, kept: Callable[[int, int], range] = kept) -> bool:
-                return self._accepts(whole.keeping(kept(size, whole.op_count), session))
+                return self._accepts(whole.keeping(kept(size, whole.op_count), self._worker))
 
             bisect.bisect_left(range(1, count), True, key=fails)
 
@@ -101,7 +110,7 @@ class Shrinker:
             start = 0
             while start < (count := self._specimen.op_count) and count > length:
                 kept = [index for index in range(count) if not start <= index < start + length]
-                start += 0 if self._accepts(self._specimen.keeping(kept, self._bench.session)) else length
+                start += 0 if self._accepts(self._specimen.keeping(kept, self._worker)) else length
             length = min(length // 2, max(self._specimen.op_count // 2, 1))
 
     def _shrink_shapes(self) -> bool:
@@ -168,3 +177,38 @@ def _cut(specimen: Specimen, axes: tuple[_Axis, ...], size: int, start: int, sto
         key: np.where(one == size, stop - start, one).astype(one.dtype) for key, one in settings.items() if size in one
     }:
         yield sliced.with_constants(changed)
+
+
+def made_up_forms(specimen: Specimen, keys: list[str]) -> Iterator[Specimen]:
+    """Eighths from -1 to 1, and then with ever more of what a fault may need.
+
+    That is a power of two as large as the values, no negative sign, and the zeros, infinities and NaN in their places.
+    Values that keep such a pattern do not count as made up.
+    """
+    for level in range(4):
+        random = np.random.default_rng(level)
+
+        def like(
+            values: list[np.ndarray], level: int = level, random: np.random.Generator = random
+        ) -> list[np.ndarray]:
+            size = max(largest(finite_magnitude(one)) for one in values)
+            scale = 2.0 ** np.floor(np.log2(size)) if level and size else 1.0
+            made = [random.choice(_EIGHTHS, one.shape) * scale for one in values]
+            made = [np.abs(one) for one in made] if level == 2 else made
+            if level >= 2:
+                made = [
+                    np.where(np.isfinite(old) & (old != 0), new, old) for old, new in zip(values, made, strict=True)
+                ]
+            return [np.asarray(new, old.dtype) for old, new in zip(values, made, strict=True)]
+
+        constants = {key: like([values])[0] for key, values in specimen.constants().items() if key in keys}
+        inputs = {key: like(values) if key in keys else values for key, values in specimen.inputs.items()}
+        originals = specimen.inputs | {key: [values] for key, values in specimen.constants().items()}
+        made_up = [key for key in keys if level < 2 or not any(map(_has_pattern, originals[key]))]
+        yield replace(specimen.with_constants(constants), inputs=inputs, made_up=specimen.made_up.union(made_up))
+
+
+def _has_pattern(values: np.ndarray) -> bool:
+    """Says whether the places of the zeros and other special values are information, as in a mask or a drawing."""
+    is_plain = np.isfinite(values) & (values != 0)
+    return bool(is_plain.any() and not is_plain.all())

@@ -17,6 +17,7 @@ from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.advice import quantization_of
 from tflite_testing._diagnose.explain import locate_wiring
 from tflite_testing._diagnose.inquiry import Originals, failing_case
+from tflite_testing._frameworks.specimen import Specimen
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.modes import BUILTIN, DEFAULT_MODE
@@ -25,10 +26,8 @@ from tflite_testing._options.table import InputOptions, Limits, VerdictOptions
 from tflite_testing._reference.binding import Link
 from tflite_testing._run.running import HANG_SECONDS
 from tflite_testing._run.session import Check, Session
-from tflite_testing._shrink.from_file import file_specimen
-from tflite_testing._shrink.specimen import Specimen
-from tflite_testing._shrink.symptom import Symptom, of_conversion, symptom_of
-from tflite_testing._shrink.trial import Bench, FailingSpecimen
+from tflite_testing._shrink.file_specimen import file_specimen
+from tflite_testing._shrink.trial import Bench, FailingSpecimen, Symptom, of_conversion, symptom_of
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._workers.child import WorkerError
@@ -139,8 +138,9 @@ def _of_pair(check: Check, form: Flatbuffer, link: Link, samples: FixedPlan, ben
         last = found.op.index if found.op else max(found.suspects, default=-1)
     subgraph = check.model.entries[link.model_key].subgraph
     wrong = [f"t{index}" for op in check.model.ops(subgraph) if op.index == last for index in op.outputs]
-    whole = whole.cut_only_where_alike(wrong, bench.session)
-    yield whole.up_to(wrong, bench.session)
+    worker = bench.session.worker_for(whole.device)
+    whole = whole.cut_only_where_alike(wrong, worker)
+    yield whole.up_to(wrong, worker)
     yield whole
 
 

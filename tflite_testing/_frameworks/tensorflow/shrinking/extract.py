@@ -9,9 +9,9 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphNode, GraphSpecimen
 from tflite_testing._frameworks.tensorflow.shrinking.graphs import open_axes, static_shape
 from tflite_testing._frameworks.tensorflow.source import Setup, Source
-from tflite_testing._shrink.graph_specimen import GraphNode, GraphSpecimen
 
 _CONSTANTS = ("Const", "Variable", "VariableV2")
 

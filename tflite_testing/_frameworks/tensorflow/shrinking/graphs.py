@@ -8,10 +8,10 @@ import numpy as np
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import Tensors, dtype_name
+from tflite_testing._frameworks.specimen import Evaluated
 from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import import_graph, new_session
-from tflite_testing._shrink.specimen import Evaluated
 
 
 def runnable_graph(specimen: Any) -> bytes | None:

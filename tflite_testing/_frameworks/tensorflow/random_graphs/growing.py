@@ -4,11 +4,11 @@ import functools
 
 import numpy as np
 
-from tflite_testing._fuzz.builder import Operand, Size
-from tflite_testing._fuzz.drawing import Draw
-from tflite_testing._fuzz.drawn_graph import DrawnGraph
-from tflite_testing._fuzz.op_table import FUSES_WITH, KINDS, SHARES, Kind
-from tflite_testing._fuzz.replay import Unfit
+from tflite_testing._frameworks.tensorflow.random_graphs.builder import Operand, Size
+from tflite_testing._frameworks.tensorflow.random_graphs.drawing import Draw
+from tflite_testing._frameworks.tensorflow.random_graphs.drawn_graph import DrawnGraph
+from tflite_testing._frameworks.tensorflow.random_graphs.op_table import FUSES_WITH, KINDS, SHARES, Kind
+from tflite_testing._frameworks.tensorflow.random_graphs.replay import Unfit
 
 _FEWEST_OPS, _MOST_OPS, _MOST_TRIES = 3, 9, 40
 _FUSING, _DYNAMIC, _BRANCHING, _INNER_OUTPUT = 0.6, 0.2, 0.15, 0.15

@@ -9,9 +9,9 @@ import numpy as np
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.tensors import Tensors, TensorSpec, format_shape
-from tflite_testing._run.session import Session
-from tflite_testing._shrink.graph_specimen import GraphNode, GraphSpecimen
-from tflite_testing._shrink.specimen import MOST_SETTINGS, Evaluated
+from tflite_testing._frameworks.specimen import MOST_SETTINGS, Evaluated
+from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphNode, GraphSpecimen
+from tflite_testing._workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ class DrawnGraph(GraphSpecimen):
         rows = self._rows_like_the_first()
         return replace(self, inputs={key: [*one, *(one[row] for row in rows)] for key, one in self.inputs.items()})
 
-    def evaluated(self, keys: list[str], session: Session) -> Evaluated | None:
+    def evaluated(self, keys: list[str], worker: Worker) -> Evaluated | None:
         """Only a whole graph, which costs far more than its ops one by one, knows which axes stay open."""
-        return super().evaluated(keys, session) if self.is_dynamic else session.worker().call(_evaluated, self, keys)
+        return super().evaluated(keys, worker) if self.is_dynamic else worker.call(_evaluated, self, keys)
 
     def _rows_like_the_first(self) -> list[int]:
         rows = range(len(self.calls))
@@ -93,7 +93,7 @@ def _spelled(constant: np.ndarray) -> str:
 
 
 def _evaluated(graph: DrawnGraph, keys: list[str]) -> Evaluated | None:
-    from tflite_testing._fuzz.replay import replayed
+    from tflite_testing._frameworks.tensorflow.random_graphs.replay import replayed
 
     values = replayed(graph)
     return {key: (values[key], ()) for key in keys} if values else None

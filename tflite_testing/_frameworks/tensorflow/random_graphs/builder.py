@@ -12,8 +12,8 @@ from tflite_testing._core.tensors import DEFAULT_SIGNATURE
 from tflite_testing._frameworks.tensorflow.private.eager import eager_tensor
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._fuzz.drawn_graph import DrawnGraph, DrawnNode
-from tflite_testing._fuzz.replay import run_node, usable
+from tflite_testing._frameworks.tensorflow.random_graphs.drawn_graph import DrawnGraph, DrawnNode
+from tflite_testing._frameworks.tensorflow.random_graphs.replay import run_node, usable
 
 SAMPLES = 4
 

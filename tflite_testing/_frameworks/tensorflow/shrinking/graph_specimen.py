@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tflite_testing._core.tensors import Tensors
-from tflite_testing._run.session import Session
-from tflite_testing._shrink.leftovers import data_operands, has_trained_attributes
-from tflite_testing._shrink.specimen import Evaluated, Specimen, Windows
+from tflite_testing._frameworks.specimen import Evaluated, Specimen, Windows, data_operands, has_trained_attributes
+from tflite_testing._workers.worker import Worker
 
 Self = TypeVar("Self", bound="GraphSpecimen")
 
@@ -40,7 +39,7 @@ class GraphSpecimen(Specimen):
     def op_count(self) -> int:
         return len(self.nodes)
 
-    def keeping(self, ops: Collection[int], session: Session) -> "GraphSpecimen | None":
+    def keeping(self, ops: Collection[int], worker: Worker) -> "GraphSpecimen | None":
         nodes = [self.nodes[index] for index in sorted(ops)]
         read, made = {key for node in nodes for key in node.inputs}, [key for node in nodes for key in node.results]
         outputs = [key for key in made if key in self.outputs or (key not in read and key in self.varying)]
@@ -50,7 +49,7 @@ class GraphSpecimen(Specimen):
             [key for node in smaller.nodes for key in node.results],
         )
         if cut := sorted(read.difference(made, self.inputs, self.values)):
-            found = self.evaluated(cut, session)
+            found = self.evaluated(cut, worker)
             if found is None:
                 return None
             inputs = {key: found[key][0] for key in cut if key in self.varying}
@@ -62,8 +61,8 @@ class GraphSpecimen(Specimen):
             )
         return smaller if smaller.inputs and outputs else None
 
-    def evaluated(self, keys: list[str], session: Session) -> Evaluated | None:
-        return session.worker().call(_evaluate, self, keys)
+    def evaluated(self, keys: list[str], worker: Worker) -> Evaluated | None:
+        return worker.call(_evaluate, self, keys)
 
     def pruned(self: Self) -> Self:
         """Without what the outputs do not need."""

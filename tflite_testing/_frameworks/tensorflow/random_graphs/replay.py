@@ -6,7 +6,7 @@ import numpy as np
 
 from tflite_testing._frameworks.tensorflow.private.eager import eager_tensor, execute
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._shrink.graph_specimen import GraphSpecimen
+from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphSpecimen
 
 # What an op makes of NaN, of an infinity or of an overflow is seldom defined. The product of two such integers fits.
 _LARGEST = {"f": 1e6, "i": 30_000}

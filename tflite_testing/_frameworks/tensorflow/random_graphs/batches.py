@@ -13,9 +13,9 @@ from tflite_testing._frameworks.tensorflow.converter_errors import summarize
 from tflite_testing._frameworks.tensorflow.converter_settings import configure
 from tflite_testing._frameworks.tensorflow.private.direct_converter import DirectGraphConverter
 from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.random_graphs.drawn_graph import DrawnGraph, Prepared
+from tflite_testing._frameworks.tensorflow.random_graphs.replay import replayed
 from tflite_testing._frameworks.tensorflow.shrinking.graphs import whole_graph
-from tflite_testing._fuzz.drawn_graph import DrawnGraph, Prepared
-from tflite_testing._fuzz.replay import replayed
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._tflite.cutting import Cutter
 from tflite_testing._tflite.flatbuffer import Flatbuffer, listed

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._fuzz import idioms, layers, moves
-from tflite_testing._fuzz.builder import Operand
-from tflite_testing._fuzz.drawing import Draw
+from tflite_testing._frameworks.tensorflow.random_graphs import idioms, operands
+from tflite_testing._frameworks.tensorflow.random_graphs.builder import Operand
+from tflite_testing._frameworks.tensorflow.random_graphs.drawing import Draw
 
 Add = Callable[[Draw, str, Operand], Operand | list[Operand]]
 ANY, NO_SCALAR, MATRIX, IMAGE = range(6), range(1, 6), range(2, 6), (4,)
@@ -132,9 +132,9 @@ _ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
         ("Fill", "fib", (0,), lambda g, op, x: g.op(op, [g.size(), g.size()], x)),
     ],
     "slice": [
-        ("Slice", "fib", NO_SCALAR, moves.slice_),
-        ("StridedSlice StridedSlice", "fib", NO_SCALAR, moves.strided_slice),
-        ("GatherV2", "fib", NO_SCALAR, moves.gather),
+        ("Slice", "fib", NO_SCALAR, operands.slice_),
+        ("StridedSlice StridedSlice", "fib", NO_SCALAR, operands.strided_slice),
+        ("GatherV2", "fib", NO_SCALAR, operands.gather),
         ("GatherNd", "fi", NO_SCALAR,
          lambda g, op, x: g.op(op, x, g.indices([g.size(), depth := g.pick(1, x.rank)], min(x.sizes[:depth])))),
         ("Split", "fi", NO_SCALAR, lambda g, op, x: g.results(op, g.axis(x.rank), x, num_split=g.pick(1, 2, 2, 3))),
@@ -144,7 +144,7 @@ _ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
          lambda g, op, x: g.results(op, x, axis=(axis := g.axis(x.rank)), num=min(x.sizes[axis], 4))),
     ],
     "join": [
-        ("ConcatV2 ConcatV2", "fib", NO_SCALAR, moves.concatenate),
+        ("ConcatV2 ConcatV2", "fib", NO_SCALAR, operands.concatenate),
         ("Pack", "fib", range(5),
          lambda g, op, x: g.op(op, g.shuffled([x, g.twin(x), g.twin(x)][: g.pick(1, 2, 3)]), axis=g.axis(x.rank + 1))),
         ("ScatterNd", "fi", NO_SCALAR,
@@ -153,10 +153,10 @@ _ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
          lambda g, op, x: g.op(op, x, g.indices([1, 1], x.sizes[0]), g.fed([1, *x.shape[1:]], x.dtype))),
     ],
     "pad": [
-        ("Pad Pad", "fi", NO_SCALAR, lambda g, op, x: g.op(op, x, moves.paddings(g, x))),
-        ("PadV2", "fi", NO_SCALAR, lambda g, op, x: g.op(op, x, moves.paddings(g, x), g.constant((), x.dtype))),
+        ("Pad Pad", "fi", NO_SCALAR, lambda g, op, x: g.op(op, x, operands.paddings(g, x))),
+        ("PadV2", "fi", NO_SCALAR, lambda g, op, x: g.op(op, x, operands.paddings(g, x), g.constant((), x.dtype))),
         ("MirrorPad", "fi", NO_SCALAR,
-         lambda g, op, x: g.op(op, x, moves.paddings(g, x), mode=g.pick("REFLECT", "SYMMETRIC"))),
+         lambda g, op, x: g.op(op, x, operands.paddings(g, x), mode=g.pick("REFLECT", "SYMMETRIC"))),
     ],
     "reorder": [
         ("ReverseV2", "fib", NO_SCALAR,
@@ -173,21 +173,21 @@ _ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
          lambda g, op, x: g.op(op, x, g.fed([*x.shape[:-2], min(x.sizes[-2:])], x.dtype))),
     ],
     "product": [
-        ("MatMul MatMul", "f", (2,), layers.matrix_product),
-        ("BatchMatMulV2 BatchMatMulV2", "f", MATRIX, layers.matrix_product),
-        ("Einsum", "f", (2, 3, 4), layers.einsum),
+        ("MatMul MatMul", "f", (2,), operands.matrix_product),
+        ("BatchMatMulV2 BatchMatMulV2", "f", MATRIX, operands.matrix_product),
+        ("Einsum", "f", (2, 3, 4), operands.einsum),
     ],
     "convolution": [
-        ("Conv2D Conv2D Conv2D DepthwiseConv2dNative DepthwiseConv2dNative", "f", IMAGE, layers.convolution),
-        ("Conv3D", "f", (5,), layers.convolution),
-        ("Conv2DBackpropInput", "f", IMAGE, layers.transposed_convolution),
-        ("dilated_convolution", "f", IMAGE, layers.dilated_convolution),
-        ("convolution_1d", "f", (3,), layers.convolution_1d),
+        ("Conv2D Conv2D Conv2D DepthwiseConv2dNative DepthwiseConv2dNative", "f", IMAGE, operands.convolution),
+        ("Conv3D", "f", (5,), operands.convolution),
+        ("Conv2DBackpropInput", "f", IMAGE, operands.transposed_convolution),
+        ("dilated_convolution", "f", IMAGE, operands.dilated_convolution),
+        ("convolution_1d", "f", (3,), operands.convolution_1d),
     ],
     "image": [
-        ("MaxPool AvgPool", "f", IMAGE, layers.pool),
-        ("ResizeBilinear ResizeNearestNeighbor", "f", IMAGE, layers.resize),
-        ("FusedBatchNormV3", "f", IMAGE, layers.batch_norm),
+        ("MaxPool AvgPool", "f", IMAGE, operands.pool),
+        ("ResizeBilinear ResizeNearestNeighbor", "f", IMAGE, operands.resize),
+        ("FusedBatchNormV3", "f", IMAGE, operands.batch_norm),
         ("LRN", "f", IMAGE, lambda g, op, x: g.op(op, x, depth_radius=g.pick(0, 1, 5), beta=g.pick(0.5, 1.0, 0.75))),
     ],
 }

@@ -1,7 +1,8 @@
 """A model with its samples, in a form that can be made smaller. Each change gives a new one."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 from tflite_testing._core.calls import Call
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.plan import FixedPlan
-from tflite_testing._run.session import Session
+from tflite_testing._workers.worker import Worker
 
 Windows = Mapping[str, tuple[slice, ...]]
 Evaluated = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
@@ -19,6 +20,17 @@ Self = TypeVar("Self", bound="Specimen")
 
 # An integer constant with more values than this is no shape, axis or the like.
 MOST_SETTINGS = 8
+
+# The operands that are shapes, axes or the like, by the name of a TensorFlow or TFLite op without case or underscores.
+_SETTING_OPERANDS = {
+    "reshape|transpose|(mirror)?pad|(strided)?slice|tile|reverse|expanddims|broadcastto|cumsum|topk|splitv": (1, 2, 3),
+    "mean|sum|(reduce)?(max|min|prod|any|all)|arg(max|min)|resize.*|spacetobatchnd|batchtospacend": (1, 2),
+    "padv2|reversev2|topkv2|onehot": (1,),
+    "split|fill|transposeconv|conv2dbackpropinput": (0,),
+    "gatherv2": (2,),
+    "concatv2": (-1,),
+}
+_TRAINED_ATTRIBUTES = re.compile(r"fakequant.*|quantizeanddequantize|bucketize")
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,7 @@ class Specimen(abc.ABC):
     def op_count(self) -> int: ...
 
     @abc.abstractmethod
-    def keeping(self, ops: Collection[int], session: Session) -> "Specimen | None":
+    def keeping(self, ops: Collection[int], worker: Worker) -> "Specimen | None":
         """Only those ops. What they read from the others becomes an input. None if they cannot stand alone."""
 
     @abc.abstractmethod
@@ -113,3 +125,23 @@ class Specimen(abc.ABC):
             key: [one[windows[key]] for one in values] if key in windows else values
             for key, values in self.inputs.items()
         }
+
+
+def data_operands(ops: Iterable[tuple[str, Iterable[str]]]) -> set[str]:
+    """Returns the tensors that some op computes with, given each op's name and operands."""
+    found = set()
+    for name, operands in ops:
+        keys = list(operands)
+        rows = (places for pattern, places in _SETTING_OPERANDS.items() if re.fullmatch(pattern, _plain(name)))
+        settings = {place if place >= 0 else len(keys) + place for place in next(rows, ())}
+        found |= {key for place, key in enumerate(keys) if place not in settings}
+    return found
+
+
+def has_trained_attributes(op_name: str) -> bool:
+    """Says whether the op's attributes may come from training or from data, as the range of a fake quantizer does."""
+    return bool(_TRAINED_ATTRIBUTES.fullmatch(_plain(op_name))) and "Vars" not in op_name
+
+
+def _plain(op_name: str) -> str:
+    return op_name.lower().replace("_", "")

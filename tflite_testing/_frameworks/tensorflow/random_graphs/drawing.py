@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tflite_testing._fuzz.builder import SAMPLES, Builder, Operand, Size
-from tflite_testing._fuzz.replay import Unfit
+from tflite_testing._frameworks.tensorflow.random_graphs.builder import SAMPLES, Builder, Operand, Size
+from tflite_testing._frameworks.tensorflow.random_graphs.replay import Unfit
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Draws random graphs of TensorFlow's raw ops for `fuzz`, and converts them in batches."""
