@@ -5,7 +5,7 @@ import json
 import shlex
 
 import pytest
-from workspaces import LOAD, Workspace
+from workspaces import LOAD
 
 from scripts.starlark_source import constant
 from tflite_testing._inputs.sample_files import find_files
@@ -101,26 +101,24 @@ def stanza(arguments):
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    with Workspace(tmp_path_factory.mktemp("arguments")) as workspace:
-        workspace.use_rules()
-        workspace.write("BUILD", 'exports_files(["m.pb"])')
-        workspace.write("m.pb", "")
-        for index, (arguments, _) in enumerate(WRONG):
-            workspace.write(f"wrong/{index}/BUILD", stanza(arguments))
-        workspace.write("wrong/no_model/BUILD", LOAD + 'tflite_model_test(name = "t")')
-        workspace.write("wrong/a space/BUILD", stanza(""))
-        for index, pair in enumerate(UNTIDY):
-            for side, arguments in zip(("typed", "clean"), pair, strict=True):
-                workspace.write(f"right/{index}/{side}/BUILD", stanza(arguments))
-        workspace.write(
-            "right/rule/BUILD", LOAD + 'tflite_model_test("t", ":m")\nalias(name = "m", actual = "//:m.pb")'
-        )
-        workspace.write("right/rule/m/saved_model.pb", "")
-        workspace.write("right/all/BUILD", LOAD + EVERY_KEYWORD)
-        for name in ("a.txt", *SAMPLES, "data/README", "saved/saved_model.pb", "saved/variables/variables.index"):
-            workspace.write(f"right/all/{name}", "")
-        yield workspace
+def workspace(shared_workspace):
+    workspace = shared_workspace.reset()
+    workspace.use_rules()
+    workspace.write("BUILD", 'exports_files(["m.pb"])')
+    workspace.write("m.pb", "")
+    for index, (arguments, _) in enumerate(WRONG):
+        workspace.write(f"wrong/{index}/BUILD", stanza(arguments))
+    workspace.write("wrong/no_model/BUILD", LOAD + 'tflite_model_test(name = "t")')
+    workspace.write("wrong/a space/BUILD", stanza(""))
+    for index, pair in enumerate(UNTIDY):
+        for side, arguments in zip(("typed", "clean"), pair, strict=True):
+            workspace.write(f"right/{index}/{side}/BUILD", stanza(arguments))
+    workspace.write("right/rule/BUILD", LOAD + 'tflite_model_test("t", ":m")\nalias(name = "m", actual = "//:m.pb")')
+    workspace.write("right/rule/m/saved_model.pb", "")
+    workspace.write("right/all/BUILD", LOAD + EVERY_KEYWORD)
+    for name in ("a.txt", *SAMPLES, "data/README", "saved/saved_model.pb", "saved/variables/variables.index"):
+        workspace.write(f"right/all/{name}", "")
+    return workspace
 
 
 @pytest.fixture(scope="module")

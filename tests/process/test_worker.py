@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -45,3 +46,8 @@ def test_a_generator_answers_piece_by_piece_and_leaves_nothing_for_the_next_call
         worker.submit(count_then_fail, 2, answers=5)
         assert worker.result(60) == 0
         assert worker.call(abs, -7) == 7
+
+
+def test_a_path_from_python_3_13_reaches_any_worker():
+    with Worker() as worker:
+        assert worker.call(pickle.loads, b"cpathlib._local\nPosixPath\n(Vmodel.tflite\ntR.") == Path("model.tflite")

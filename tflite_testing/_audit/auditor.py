@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tflite_testing._audit.fault import AuditFault, omitted, omitting, time_for
 from tflite_testing._audit.kernels import KernelFindings, audit_kernels
+from tflite_testing._audit.omissions import omitted, omitting, time_for
 from tflite_testing._audit.op_models import OpModels, make_op_models
 from tflite_testing._audit.wiring import Locate, WiringAudit
 from tflite_testing._core.findings import Fact, Finding
@@ -13,6 +13,7 @@ from tflite_testing._devices.table import on_host_for
 from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._run.audit_fault import AuditFault
 from tflite_testing._run.session import Check, Session
 from tflite_testing._run.unmeasured import unverified
 from tflite_testing._tflite.constants import Unauditable

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._audit.fault import AuditFault, omitted
+from tflite_testing._audit.omissions import omitted
 from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import code_range, is_inexact
+from tflite_testing._run.audit_fault import AuditFault
 from tflite_testing._tflite.constants import HALF_TYPES, Constant, read_constant, rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._tflite.in_float import readers

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tflite_testing._audit.fault import AuditFault
 from tflite_testing._audit.op_models import OpModels, subgraph_key, tensor_key
 from tflite_testing._compare.thresholds import KERNEL_STEPS, MOST_DRAWS, NOISE_ALLOWANCE
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
@@ -19,6 +18,7 @@ from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._reference.binding import Link
+from tflite_testing._run.audit_fault import AuditFault
 from tflite_testing._tflite.constants import Unauditable, read_constant, rounded_constants, stored_values
 from tflite_testing._tflite.cutting import PART, Cutter
 from tflite_testing._tflite.flatbuffer import Op, Tensor

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from tflite_testing._audit.constants import ConstantAudit
-from tflite_testing._audit.fault import AuditFault
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
 from tflite_testing._core.calls import Call
@@ -17,6 +16,7 @@ from tflite_testing._devices.table import on_host_for
 from tflite_testing._options.table import ModelOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._run.audit_fault import AuditFault
 from tflite_testing._run.running import error_text
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.constants import Unauditable, read_constant

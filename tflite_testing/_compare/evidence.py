@@ -67,7 +67,7 @@ class SampleErrors:
         if not any(self._noises):
             return ()
         stretches = np.array_split(np.arange(len(self._noises)), min(len(self._noises), _PLOTTED_SAMPLES))
-        return tuple(self._error(max(stretch, key=self._noises.__getitem__)) for stretch in stretches)
+        return tuple(self._error(max(stretch.tolist(), key=self._noises.__getitem__)) for stretch in stretches)
 
     def worst(self) -> tuple[SampleError, ...]:
         places = heapq.nlargest(_WORST_SAMPLES, range(len(self._noises)), key=self._noises.__getitem__)

@@ -76,7 +76,7 @@ class ShareInTop:
             raise BadLabel(f"has no answer to be held to, since {self.output} is empty")
         if scores.dtype.kind in "iub" and scores.size == label.size and self.k == 1:
             return scores.reshape(-1, 1).astype(np.int64), None
-        rows = scores.astype(np.float64).reshape(-1, scores.shape[-1] if scores.ndim else 1)
+        rows: np.ndarray = scores.astype(np.float64).reshape(-1, scores.shape[-1] if scores.ndim else 1)
         if rows.shape[1] == 1:
             rows = np.hstack([np.full_like(rows, self.threshold), rows])
         if rows.shape[1] <= self.k:

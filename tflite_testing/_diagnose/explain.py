@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, replace
 from operator import methodcaller
 
-from tflite_testing._audit.fault import AuditFault
 from tflite_testing._compare.closeness import round_up
 from tflite_testing._compare.thresholds import DROWNED_DB, NOISE_ALLOWANCE
 from tflite_testing._compare.values import decibels, finite_magnitude, largest, largest_error
@@ -20,7 +19,8 @@ from tflite_testing._diagnose.inquiry import Originals, failing_case
 from tflite_testing._diagnose.known_bugs import with_known_fault
 from tflite_testing._diagnose.run_failure import diagnose_failure
 from tflite_testing._inputs.plan import FixedPlan
-from tflite_testing._reference.self_noise import SelfNoise, measure_self_noise
+from tflite_testing._reference.sensitivity import SelfNoise, measure_self_noise
+from tflite_testing._run.audit_fault import AuditFault
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded

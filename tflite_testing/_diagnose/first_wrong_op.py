@@ -17,8 +17,8 @@ from tflite_testing._core.results import LayerError
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._diagnose.case import Lead, blame, no_blame, wrong_shape
 from tflite_testing._diagnose.distance import ROUND_OFF, UNRELATED, output_error, relative_error
-from tflite_testing._diagnose.graph import Edge
 from tflite_testing._diagnose.pairing import Pairing, can_stand_for
+from tflite_testing._frameworks.graph import Edge
 from tflite_testing._tflite.flatbuffer import Op
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")

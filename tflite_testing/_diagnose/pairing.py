@@ -81,7 +81,7 @@ class Pairing:
         probed, probe = self._probed[value.size], _probe(value)
         distances = np.sum(np.abs(probed - probe) / (np.abs(probed) + np.abs(probe) + 1e-30), axis=1)
         taken = set(self.edges.values())
-        order = np.lexsort(([edge in taken for edge in edges], distances))
+        order = np.lexsort((np.array([edge in taken for edge in edges]), distances))
         return self._fitting(tensor, [*self._named(tensor), *(edges[index] for index in order[:_SHORTLIST])])
 
     def candidates(self, op: Op, tensor: int) -> list[Edge]:

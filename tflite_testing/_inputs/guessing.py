@@ -66,7 +66,7 @@ def _movement(samples: Samples, runner: Runner) -> float:
         elif first.dtype.kind != "f":
             moves += [1.0] * any(np.any(one[name] != first) for one in outputs)
         else:
-            values = np.stack([one[name] for one in outputs]).astype(np.float64).reshape(_PROBES, -1)
+            values: np.ndarray = np.stack([one[name] for one in outputs]).astype(np.float64).reshape(_PROBES, -1)
             values = values[:, np.isfinite(values).all(axis=0)]
             spread, size = np.ptp(values, axis=0), np.abs(values).max(axis=0)
             moves += [float(np.median(spread[spread > 0] / size[spread > 0]))] if spread.any() else []

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tflite_testing._audit.fault import AuditFault
 from tflite_testing._convert.job import Conversion, convert
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ModelError
@@ -15,6 +14,7 @@ from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference
+from tflite_testing._run.audit_fault import AuditFault
 from tflite_testing._run.criteria import settle_criteria
 from tflite_testing._run.judging import Judgement, judge
 from tflite_testing._run.running import Recording, run_on

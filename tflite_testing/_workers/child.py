@@ -3,6 +3,7 @@
 import faulthandler
 import multiprocessing
 import os
+import pathlib
 import pickle
 import select
 import signal
@@ -25,6 +26,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 LOG_NAME = "worker.log"
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+# Python 3.13 pickles a path by this module's name, and the other end of the pipe may be a Python that lacks it.
+sys.modules.setdefault("pathlib._local", pathlib)
 
 
 class WorkerError(Exception):
