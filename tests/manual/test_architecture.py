@@ -14,8 +14,8 @@ ARCHITECTURE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 
 def test_its_table_has_every_package_in_the_order_that_is_enforced():
     layers = re.search(r"layers = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.DOTALL)[1]
-    enforced = [name for line in reversed(layers.splitlines()) for name in re.findall(r"\b_[a-z]+\b", line)]
-    assert re.findall(r"^\| `(_[a-z]+)` \|", ARCHITECTURE, re.MULTILINE) == enforced
+    enforced = [name for line in reversed(layers.splitlines()) for name in re.findall(r"\b_[a-z][a-z_]+\b", line)]
+    assert re.findall(r"^\| `(_[a-z_]+)` \|", ARCHITECTURE, re.MULTILINE) == enforced
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
