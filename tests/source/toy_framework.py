@@ -38,7 +38,7 @@ class Toy(Framework):
 
 
 class ToySource(Source):
-    title = "The toy"
+    title = "Toy"
 
     def __init__(self, layers):
         self.layers_in_order = [

@@ -40,7 +40,7 @@ class Runner(abc.ABC):
     Only `signatures` and `run` are required. The defaults describe a stateless model whose insides are hidden.
     """
 
-    title = "The reference"  # At the start of a sentence.
+    title = "The reference"  # For messages. A source gives its framework's name.
 
     @abc.abstractmethod
     def signatures(self) -> dict[str, Signature]:

@@ -114,6 +114,7 @@ class SelfNoise:
 
     random_ops: tuple[str, ...]
     floor: dict[str, float]
+    framework: str
 
 
 def measure_self_noise(runner: Runner, plan: FixedPlan, expected: Tensors, perturb: bool) -> SelfNoise:
@@ -127,7 +128,8 @@ def measure_self_noise(runner: Runner, plan: FixedPlan, expected: Tensors, pertu
             break
         errors.append({name: largest_error(expected[name], outputs[name]) for name in expected})
     runner.reset()
-    return SelfNoise(random_ops, {name: max(run[name] for run in errors) for name in expected if errors})
+    floor = {name: max(run[name] for run in errors) for name in expected if errors}
+    return SelfNoise(random_ops, floor, runner.title)
 
 
 def _by_one_ulp(values: np.ndarray, random: np.random.Generator) -> np.ndarray:

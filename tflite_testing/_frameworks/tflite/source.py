@@ -14,7 +14,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 class TfliteSource(TfliteRunner, Source):
-    title = "The float model"
+    title = "LiteRT"
 
     def __init__(self, model: Flatbuffer, options: SourceOptions) -> None:
         super().__init__(model, options)
