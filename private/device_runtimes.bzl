@@ -4,20 +4,27 @@ As with an environment, a test's input is one marker file, which holds the runti
 """
 
 _RUNTIMES = ["gpu", "arm64", "micro"]
-_SOURCES = "//tflite_testing:_devices/runtimes/"
+_SOURCES = ["_workers/installer.py", "_devices/runtimes/install.py", "_devices/runtimes/client.txt"]
+_PROGRAM = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from tflite_testing._devices.runtimes.install import install_for_bazel
+install_for_bazel(*sys.argv[2:])
+"""
 
 def _runtime_impl(repository_ctx):
     name = repository_ctx.attr.runtime
 
     # Looking a label up can restart this function, so that comes before any work.
-    paths = [repository_ctx.path(Label(_SOURCES + file)) for file in ("install.py", "client.txt", name + ".json")]
+    paths = [repository_ctx.path(Label("//tflite_testing:" + file)) for file in _SOURCES + ["_devices/runtimes/%s.json" % name]]
     for path in paths:
         repository_ctx.watch(path)
     repository_ctx.report_progress("Installing from conda-forge and PyPI")
     python = repository_ctx.getenv("RULES_TFLITE_PYTHON") or "python3"
 
     # It says what it installs, and writes the marker last. A pyenv shim picks its Python by the working directory.
-    command = [python, "-I", paths[0], name, repository_ctx.path(name), repository_ctx.path(name + ".identity")]
+    root = paths[0].dirname.dirname.dirname
+    command = [python, "-I", "-B", "-c", _PROGRAM, root, name, repository_ctx.path(name), repository_ctx.path(name + ".identity")]
     repository_ctx.file("BUILD", 'exports_files(["%s.identity"])\n' % name, executable = False)
     result = repository_ctx.execute(command, timeout = 3600, quiet = False, working_directory = str(repository_ctx.workspace_root))
     if result.return_code:

@@ -14,11 +14,11 @@ from pathlib import Path
 from scripts.fault_links import fault_links
 from scripts.markdown import row, table
 from tflite_testing._devices.table import DEVICES
-from tflite_testing._optests.archive.reader import Archive
 from tflite_testing._optests.archive.variants import split_stem
+from tflite_testing._optests.archive.zip_file import Archive
 from tflite_testing._optests.run.case_filter import CaseFilter
 from tflite_testing._optests.run.runner import Runner
-from tflite_testing._optests.run.weighing import CaseVerdict
+from tflite_testing._optests.run.verdicts import CaseVerdict
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.pool import Workers, job_count

@@ -21,10 +21,10 @@ from scripts.op_test_reach import OUT_OF_REACH
 from tflite_testing._core.prose import counted
 from tflite_testing._known_bugs.catalogue import FAULTS, SECTIONS
 from tflite_testing._known_bugs.fault import Fault
-from tflite_testing._optests.archive.known_failures import KnownFailure
-from tflite_testing._optests.archive.reader import Archive, ListedCase
+from tflite_testing._optests.archive.cases import KnownFailure
 from tflite_testing._optests.archive.variants import split_stem
-from tflite_testing._optests.run.kernels import ops_with_dtypes
+from tflite_testing._optests.archive.zip_file import Archive, ListedCase
+from tflite_testing._optests.run.judging import ops_with_dtypes
 from tflite_testing._options.modes import MODES
 from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, Flatbuffer
 

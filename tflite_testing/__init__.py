@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `--help` does not wait for NumPy.
     if name == "analyze":
-        return importlib.import_module("tflite_testing._inspect.analysis.describe").analyze
+        return importlib.import_module("tflite_testing._inspect.json_format").analyze
     if name == "diff":
         return importlib.import_module("tflite_testing._cli.python_diff").diff
     if name == "flex":

@@ -6,7 +6,7 @@ These functions work in the calling process. The command `tflite-testing generat
 from collections.abc import Sequence
 
 from tflite_testing._optests.generate import in_process
-from tflite_testing._optests.upstream.options import MultiGenState, Options
+from tflite_testing._optests.upstream import MultiGenState, Options
 from tflite_testing.zip_test_utils import get_test_function
 
 __all__ = ["MultiGenState", "Options", "generate_examples", "generate_multi_set_examples", "get_test_function"]

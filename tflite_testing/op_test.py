@@ -16,10 +16,19 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tflite_testing._optests.archive.known_failures import KnownFailure
+from tflite_testing._optests.archive.cases import KnownFailure
 from tflite_testing._optests.define import registry
-from tflite_testing._optests.define.declaration import FOLDED, Builtin, Declaration, Input, Tolerance
-from tflite_testing._optests.define.grids import Grid, Parameters, grid, pairwise
+from tflite_testing._optests.define.declaration import (
+    FOLDED,
+    Builtin,
+    Declaration,
+    Grid,
+    Input,
+    Parameters,
+    Tolerance,
+    grid,
+    pairwise,
+)
 
 __all__ = ["FOLDED", "Builtin", "Input", "KnownFailure", "Parameters", "Tolerance", "grid", "op_test", "pairwise"]
 

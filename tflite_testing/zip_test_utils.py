@@ -13,12 +13,11 @@ import numpy as np
 
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._inputs.drawing import draw_integers, draw_reals
+from tflite_testing._optests import upstream
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import SEED as RANDOM_SEED
 from tflite_testing._optests.generate import in_process
-from tflite_testing._optests.upstream import session_cases
-from tflite_testing._optests.upstream.converting import ExtraConvertOptions
-from tflite_testing._optests.upstream.options import Options
+from tflite_testing._optests.upstream import ExtraConvertOptions, Options
 
 __all__ = [
     "MAP_TF_TO_NUMPY_TYPE",
@@ -84,11 +83,9 @@ def make_zip_of_tests(
       use_frozen_graph: Whether `--save_graphdefs` stores variables as constants. A model always has their values.
       expected_tf_failures: The number of cases that TensorFlow rejects.
     """
-    functions = session_cases.SetFunctions(make_graph, make_test_inputs, use_frozen_graph)
+    functions = upstream.SetFunctions(make_graph, make_test_inputs, use_frozen_graph)
     extra = extra_convert_options or ExtraConvertOptions()
-    in_process.collect(
-        options, session_cases.cases_of(options, test_parameters, functions, extra), expected_tf_failures
-    )
+    in_process.collect(options, upstream.cases_of(options, test_parameters, functions, extra), expected_tf_failures)
 
 
 def create_tensor_data(dtype: Any, shape: Any, min_value: float = -100, max_value: float = 100) -> Any:

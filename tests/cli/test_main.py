@@ -1,4 +1,6 @@
+import importlib
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -7,6 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
+
+from tflite_testing._cli import flags as flag_tools
+from tflite_testing._cli.main import SUBCOMMANDS
+from tflite_testing._options.table import PRIVATE
 
 COMMAND = [sys.executable, "-m", "tflite_testing"]
 MULTI_ADD = Path(__file__).parents[2] / "testdata" / "multi_add.pb"
@@ -110,3 +116,21 @@ def test_a_file_that_the_users_code_leaves_open_is_written(model, tmp_path, is_i
     words += [] if is_installed else [f"--py_srcs={code}"]
     done = subprocess.run(words, capture_output=True, text=True, cwd=tmp_path if is_installed else None)
     assert done.returncode == 0 and "asked" in log.read_text(), done.stderr
+
+
+@pytest.mark.parametrize("subcommand", SUBCOMMANDS)
+def test_help_lists_each_public_flag_once_under_a_heading(cli, subcommand):
+    flags = flag_tools.new_flags()
+    importlib.import_module(f"tflite_testing._cli.{subcommand}").define_flags(flags)
+    listed = []
+    for section in flag_tools.describe(flags).split("\n\n"):
+        heading, body = section.split(":\n", 1)
+        listed += re.findall(r"--(\w+)" if heading == flag_tools.NO_EFFECT else r"(?m)^  --(\w+)", body)
+    assert sorted(listed) == sorted(name for name in flags if flags[name].help != PRIVATE)
+    assert flag_tools.describe(flags) in cli(subcommand, "--help").out
+
+
+def test_help_groups_flags_by_the_table_and_ends_with_those_of_no_use(cli):
+    *sections, other_names, no_effect = cli("diff", "--help").out.split("\n\n")
+    assert any(section.startswith("Accuracy options:") and "  --min_accuracy\n" in section for section in sections)
+    assert "--input_arrays" in other_names and "--dump_graphviz_dir" in no_effect

@@ -108,7 +108,7 @@ def test_a_wrong_request_says_how_to_mend_it(lab, testdata, flags, words):
 
 def test_another_platform_gets_a_message_and_nothing_is_fetched(lab, testdata, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(install, "this_platform", lambda: "Darwin arm64")
+    monkeypatch.setattr(install, "_this_platform", lambda: "Darwin arm64")
     message = lab.refuses(None, "--device=micro", model=testdata.parent / "tests/inspect/samples/small_conv.tflite")
     assert "exists for Linux x86_64, and this is Darwin arm64" in message and not (tmp_path / "cache").exists()
 

@@ -13,6 +13,7 @@ from runtime_models import KEY, assert_same, convert, floats, spec, tf
 from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.protocol import LoadedModel
+from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.child import Resident
 from tflite_testing._workers.worker import Worker
@@ -45,18 +46,19 @@ def with_flex(x):
     return {"y": tf.math.erf(x * 3.0)}
 
 
-def check(worker, function, x):
+def check(worker, function, x, options=None):
     model = Flatbuffer.read(convert(function, spec([None] * x.ndim, tf.constant(x).dtype)))
-    loaded = Resident(Xnnpack.load, (Xnnpack(), model))
+    loaded = Resident(Xnnpack.load, (Xnnpack(options), model))
     assert_same(worker.call(LoadedModel.invoke, loaded, KEY, {"x": x}), function(tf.constant(x)))
     return worker.call(methodcaller("facts"), loaded)
 
 
 def test_litert_and_numpy_are_enough_but_for_flex_and_bfloat16(tmp_path):
-    with Worker(python=borrowing(tmp_path, "numpy", "ai_edge_litert")) as worker:
+    python = borrowing(tmp_path, "numpy", "ai_edge_litert")
+    with Worker(python=python) as worker:
         assert check(worker, builtin, floats(3)).delegated_ops == 2
         with pytest.raises(ModelError, match=r"cannot run FlexErf.*Add TensorFlow"):
-            check(worker, with_flex, floats(3))
+            check(worker, with_flex, floats(3), DeviceOptions(runtime_python=python))
         with pytest.raises(RequestError, match="Add ml_dtypes"):
             check(worker, lambda x: {"y": tf.cast(x, tf.bfloat16)}, floats(3))
 

@@ -16,6 +16,28 @@ def test_text_has_the_lines_that_users_search_for(cli, models):
         assert line in shown.out
 
 
+@pytest.mark.parametrize("name", ["int8", "float16", "loop", "flex", "two_signatures"])
+def test_text_lists_ops_and_signatures_as_tensorflows_analyzer_does(cli, models, tf, capfd, name):
+    def searched_lines(text):
+        return [line.rstrip() for line in text.splitlines() if re.match(r"Subgraph#|  Op#|Signature#|- |    '", line)]
+
+    path = getattr(models, name)
+    tf.lite.experimental.Analyzer.analyze(model_path=str(path))
+    theirs = searched_lines(capfd.readouterr().out)
+    assert searched_lines(cli("analyze", path).out) == theirs != []
+
+
+def test_text_shows_constants_and_sizes(cli, models):
+    def zero_weights(model):
+        max(model.buffers, key=lambda buffer: 0 if buffer.data is None else len(buffer.data)).data[:] = 0
+
+    path = models.edit(models.dense, zero_weights)
+    shown = cli("analyze", path).out
+    assert re.search(r"shape:\[32, 64\], type:FLOAT32 RO 8192 bytes, buffer: \d+, data:\[0.0, 0.0, .*\.\.\.\]", shown)
+    assert f"Model size: {path.stat().st_size} bytes" in shown
+    assert re.search(r" 8192 +\d+%  constants that are all zeros", shown)
+
+
 def test_mlir_shows_each_signature(cli, models):
     shown = cli("analyze", models.two_signatures, "--format=mlir").out
     assert re.search(r"func @add\(.*tfl\.add.*func @flip\(.*tfl\.transpose", shown, re.DOTALL)

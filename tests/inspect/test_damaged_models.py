@@ -8,8 +8,9 @@ import pytest
 from tflite_testing import analyze
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.strict_json import dumps
-from tflite_testing._inspect.analysis.describe import describe
-from tflite_testing._inspect.analysis.model import InspectedModel
+from tflite_testing._inspect.json_format import describe
+from tflite_testing._inspect.model import InspectedModel
+from tflite_testing._inspect.text_format import render
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.pool import Workers
 
@@ -66,7 +67,7 @@ def test_a_cut_at_any_byte_is_refused_unless_it_takes_only_padding(models, name)
         assert cut["subgraphs"] == whole["subgraphs"]
 
 
-def test_a_thousand_corrupted_models_as_json(models, tmp_path):
+def test_a_thousand_corrupted_models_as_json_and_text(models, tmp_path):
     rng = random.Random(7)
     sound = [path.read_bytes() for path in (models.two_signatures, models.flex, models.loop, models.int8)]
     path = tmp_path / "corrupt.tflite"
@@ -75,7 +76,9 @@ def test_a_thousand_corrupted_models_as_json(models, tmp_path):
         for _ in range(1000):
             path.write_bytes(corrupted(rng.choice(sound), rng))
             try:
-                assert json.loads(dumps(describe(InspectedModel.read(path), workers)))["subgraphs"]
+                model = InspectedModel.read(path)
+                assert json.loads(dumps(describe(model, workers)))["subgraphs"]
+                assert "Subgraph#0" in render(model, workers)
                 statuses["shown"] += 1
             except RequestError as error:
                 assert str(path) in str(error)
@@ -84,7 +87,7 @@ def test_a_thousand_corrupted_models_as_json(models, tmp_path):
 
 
 @pytest.mark.parametrize("format_name", ["text", "mlir"])
-def test_corrupted_models_that_reach_tensorflow(cli, models, tmp_path, format_name):
+def test_corrupted_models_that_pass_verification(cli, models, tmp_path, format_name):
     rng = random.Random(format_name)
     path = tmp_path / "corrupt.tflite"
     reached = 0
@@ -100,7 +103,9 @@ def test_a_crash_of_tensorflows_analyzer_is_a_message(cli, models):
     def branch_to_nowhere(model):
         model.subgraphs[0].operators[0].builtinOptions = None
 
-    shown = cli("analyze", models.edit(models.loop, branch_to_nowhere))
+    path = models.edit(models.loop, branch_to_nowhere)
+    assert "WHILE(" in cli("analyze", path).out
+    shown = cli("analyze", path, "--format=mlir")
     assert shown.status == 2
     assert "TensorFlow's analyzer was killed by SIGSEGV" in shown.err
 

@@ -6,9 +6,7 @@ import subprocess
 
 import pytest
 
-from tflite_testing._devices.runtimes.cache import runtime_folder
-from tflite_testing._devices.runtimes.install import python_command
-from tflite_testing._options.table import TargetOptions
+from tflite_testing._devices.runtimes.install import python_command, runtime_folder
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +47,7 @@ def runs_in_arena(path, size):
         "import sys, tflite_micro; "
         "tflite_micro.runtime.Interpreter.from_file(sys.argv[1], arena_size=int(sys.argv[2])).invoke()"
     )
-    python = python_command(runtime_folder("micro", TargetOptions()))
+    python = python_command(runtime_folder("micro"))
     return subprocess.run([*python, "-c", program, path, str(size)], capture_output=True).returncode == 0
 
 

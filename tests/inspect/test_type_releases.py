@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tflite_testing import analyze
-from tflite_testing._inspect.analysis import type_releases
+from tflite_testing._inspect import runtime_versions
 from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, DTYPE_NAMES, schema
 from tflite_testing._tflite.writing import one_code_model, table
 
@@ -65,10 +65,10 @@ def test_a_contract_names_the_op_and_its_types(cli, tmp_path):
 
 
 def test_the_table_names_real_ops_and_types():
-    rows = [*type_releases._KERNELS.values(), type_releases._TYPES]
+    rows = [*runtime_versions._KERNELS.values(), runtime_versions._TYPES]
     names = {name for row in rows for words in row.values() for name in words.replace(",", " ").split()}
     assert {name.partition("/")[0] for name in names} <= {"*", *TYPES}
-    assert set(type_releases._KERNELS) <= set(BUILTIN_NAMES.values())
+    assert set(runtime_versions._KERNELS) <= set(BUILTIN_NAMES.values())
 
 
 @pytest.mark.slow

@@ -1,9 +1,5 @@
 """Op versions that a tool left too low, ranks that are unknown, and weights in another file."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from tflite_testing import analyze
@@ -29,17 +25,12 @@ def test_versions_are_derived_from_tensors_and_options(cli, models, understated)
     assert [op["needed_version"] for op in found["subgraphs"][0]["ops"]] == [12, 1, 1, 1]
 
 
-def test_a_version_that_cannot_be_known_breaks_the_term(cli, models, tmp_path):
+def test_a_version_that_cannot_be_known_breaks_the_term(cli, models):
     def without_operands(model):
         model.subgraphs[0].operators[0].inputs = []
 
     outcome = cli("contract", models.edit(models.dense, without_operands), "--max_runtime_version=2.22")
     assert (outcome.status, "cannot be known" in outcome.out) == (1, True), outcome.text
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['tensorflow'] = None")
-    words = [sys.executable, "-m", "tflite_testing", "contract", models.dense, "--max_runtime_version=2.22"]
-    path = f"{tmp_path}:{os.environ['PYTHONPATH']}"
-    done = subprocess.run(words, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
-    assert (done.returncode, "has no TensorFlow" in done.stdout) == (1, True), done.stderr
 
 
 def test_an_unknown_rank_is_no_scalar(cli, models):

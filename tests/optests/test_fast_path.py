@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tflite_testing._optests.archive.reader import Archive
-from tflite_testing._optests.archive.values import parse_values
+from tflite_testing._optests.archive.grammar import parse_values
+from tflite_testing._optests.archive.zip_file import Archive
 from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
 
 

@@ -10,8 +10,8 @@ from hypothesis.extra import numpy as arrays
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._optests.archive.cases import Checks
-from tflite_testing._optests.archive.reader import ListedCase
-from tflite_testing._optests.archive.values import format_values, parse_values
+from tflite_testing._optests.archive.grammar import format_values, parse_values
+from tflite_testing._optests.archive.zip_file import ListedCase
 from tflite_testing._optests.run.judging import judge_output
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing.op_test import Input, KnownFailure, grid, pairwise
@@ -88,7 +88,7 @@ def test_a_malformed_known_failure_is_refused(wrong):
 
 
 def test_drawn_inputs_keep_their_promises(tf):
-    from tflite_testing._optests.define.input_values import draw, graph_shape
+    from tflite_testing._optests.define.declared_cases import draw, graph_shape
 
     rng = np.random.RandomState(0)
     assert sorted(draw(Input([6], tf.int8, range=(-3, 3), distinct=True, nonzero=True), rng)) == [-3, -2, -1, 1, 2, 3]

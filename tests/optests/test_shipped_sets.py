@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tflite_testing._optests.archive.variants import Variant
-from tflite_testing._optests.archive.writer import new_archive
+from tflite_testing._optests.archive.zip_file import new_archive
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.generate import building, tasks
 from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, DTYPE_NAMES, schema

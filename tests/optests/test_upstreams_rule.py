@@ -6,7 +6,7 @@ from archives import ONE_VARIANT, manifest, members, write_members
 from on_host import start
 
 from tflite_testing._optests.archive.cases import BuiltCase
-from tflite_testing._optests.archive.writer import new_archive
+from tflite_testing._optests.archive.zip_file import new_archive
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 X = np.array([-0.9, -0.3, 0.2, 0.8], np.float32)

@@ -36,7 +36,7 @@ def test_a_failed_install_is_tried_once_and_gives_its_reason(not_installed, monk
         with pytest.raises(RequestError, match=r"^Could not install .*No matching distribution found"):
             attempt()
     assert capfd.readouterr().err.count("installing") == 1
-    assert not any((tmp_path / "cache/rules_tflite").iterdir())
+    assert [path.suffix for path in (tmp_path / "cache/rules_tflite").iterdir()] == [".lock"]
 
 
 def test_a_cache_that_cannot_be_written_is_named(not_installed, tmp_path):

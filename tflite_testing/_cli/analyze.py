@@ -17,7 +17,7 @@ FORMATS = ("text", "mlir", "json")
 
 
 def define_flags(flags: FlagValues) -> None:
-    flag_tools.string(flags, "format", "text or mlir, from TensorFlow's analyzer, or json, which is versioned.", "text")
+    flag_tools.string(flags, "format", "text, mlir (which needs TensorFlow), or json, which is versioned.", "text")
     flag_tools.boolean(flags, "gpu_compatibility", "Add which ops LiteRT's GPU accelerator takes, by trying it (text).")
     flag_tools.string(flags, "against", "An earlier model: show only what has changed since (text or json).")
 
@@ -46,25 +46,22 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 def _show(path: Path, against: Path | None, format_name: str, workers: Workers) -> str:
     from tflite_testing._core.strict_json import dumps
-    from tflite_testing._inspect.analysis import describe, difference, mac_report, tensorflow_formats
-    from tflite_testing._inspect.analysis.mac_count import count_macs
-    from tflite_testing._inspect.analysis.model import InspectedModel
+    from tflite_testing._frameworks.tensorflow.analyzer import render_mlir
+    from tflite_testing._inspect import difference, json_format, text_format
+    from tflite_testing._inspect.model import InspectedModel
 
     if against:
         changes = difference.difference(InspectedModel.read(against), InspectedModel.read(path), workers)
         return dumps(changes) if format_name == "json" else difference.render(changes, str(against), str(path))
     model = InspectedModel.read(path)
     if format_name == "json":
-        return dumps(describe.describe(model, workers))
-    text = tensorflow_formats.render(workers.worker(), model, format_name)
-    if format_name == "mlir":
-        return text
-    return f"{text.rstrip()}\n\n{mac_report.render(model, count_macs(model, workers))}"
+        return dumps(json_format.describe(model, workers))
+    return render_mlir(workers.worker(), model) if format_name == "mlir" else text_format.render(model, workers)
 
 
 def _gpu_compatibility(path: Path, workers: Workers) -> str:
-    from tflite_testing._devices.gpu.device import Gpu
-    from tflite_testing._inspect.analysis.device_trial import try_on
+    from tflite_testing._devices.gpu import Gpu
+    from tflite_testing._inspect.device_trial import try_on
     from tflite_testing._tflite.flatbuffer import Flatbuffer
 
     trial = try_on(Gpu(), Flatbuffer.read(path), workers)

@@ -15,7 +15,7 @@ from tflite_testing._cli import option_flags
 from tflite_testing._cli.analyze import model_argument
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import write_bytes
-from tflite_testing._inspect.contract.terms import Contract
+from tflite_testing._inspect.contract import Contract
 from tflite_testing._options.modes import BUILTIN, XNNPACK
 from tflite_testing._options.table import PRIVATE, DeviceOptions, TargetOptions
 from tflite_testing._report.junit import JunitCase, junit_xml
@@ -32,7 +32,7 @@ _SHARED = (
     "run_timeout",
 )
 _Reach = dataclasses.make_dataclass(
-    "_Reach",
+    "DeviceOptions",
     [
         (one.name, one.type, copy.copy(one))
         for one in (*dataclasses.fields(TargetOptions), *dataclasses.fields(DeviceOptions))
@@ -43,14 +43,15 @@ _Reach = dataclasses.make_dataclass(
 
 def define_flags(flags: FlagValues) -> None:
     option_flags.define(flags, Contract, _Reach)
-    flag_tools.repeated(flags, "device", "The same as --devices.")
+    with flag_tools.section(flags, flag_tools.OTHER_NAMES):
+        flag_tools.repeated(flags, "device", "The same as --devices.")
     flag_tools.boolean(flags, "update_summary", "Write the --summary file from the model first.")
     flag_tools.string(flags, "test_label", PRIVATE)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._inspect.analysis.model import InspectedModel
-    from tflite_testing._inspect.contract import check, summary
+    from tflite_testing._inspect import checks, summary
+    from tflite_testing._inspect.model import InspectedModel
 
     path = model_argument(arguments, "contract")
     options = _device_options(flags)
@@ -65,8 +66,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             print(f"Wrote {contract.summary}." if changed else f"{contract.summary} is up to date.")
             if contract.given() == ["summary"]:
                 return 0
-        verdicts = check.check(model, contract, workers, options)
-    print(check.render(model, verdicts))
+        verdicts = checks.check(model, contract, workers, options)
+    print(checks.render(model, verdicts))
     if "summary" in verdicts and not verdicts["summary"].holds:
         command = f"bazel run {flags.test_label}.update" if flags.test_label else "run this with --update_summary"
         print(f"\nIf the change is meant, refresh the summary: {command}")

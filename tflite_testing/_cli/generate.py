@@ -14,6 +14,7 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._core.files import caller_path
 from tflite_testing._core.prose import first_few
+from tflite_testing._frameworks.tensorflow.importing import require_tensorflow
 from tflite_testing._optests.archive.variants import MODE_SWITCHES, Variant, archive_stem, split_stem
 from tflite_testing._options.modes import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
 from tflite_testing._options.parsing import parse_choice
@@ -48,11 +49,12 @@ def define_flags(flags: FlagValues) -> None:
     )
     flag_tools.repeated(flags, "delegates", "Of none and xnnpack; or all, the default.")
     flag_tools.repeated(flags, "op_test_files", "Your own Python files of op tests, in place of the shipped sets.")
-    flag_tools.string(
-        flags, "zip_to_output", "Write this one archive. Its name, <set>[_<mode>][_xnnpack].zip, picks the set."
-    )
-    for name, help_text in _SWITCHES.items():
-        flag_tools.boolean(flags, name, help_text, default=name == "hlo_aware_conversion")
+    with flag_tools.section(flags, "Options of TensorFlow's generate_examples"):
+        flag_tools.string(
+            flags, "zip_to_output", "Write this one archive. Its name, <set>[_<mode>][_xnnpack].zip, picks the set."
+        )
+        for name, help_text in _SWITCHES.items():
+            flag_tools.boolean(flags, name, help_text, default=name == "hlo_aware_conversion")
     flag_tools.integer(flags, "jobs", "The number of worker processes. Default: one for each core.")
     flag_tools.boolean(flags, "all_failures", "List every failed case with its whole log, not the first few of a kind.")
     flag_tools.boolean(flags, "quiet", "Print only failures.")
@@ -83,6 +85,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     for file in files:
         file.open("rb").close()  # A wrong path is refused before TensorFlow loads.
     files = files or registry.shipped_files()
+    require_tensorflow("Generating op tests")
     started = time.monotonic()
     with pool.Workers(share_tensorflow=True, echo_logs=flags.verbose) as every_worker:
         workers = every_worker.pool(pool.job_count(flags.jobs))

@@ -46,7 +46,10 @@ def _shared(verbose: bool) -> tuple[Session, threading.Lock]:
 
 
 def _start_afresh() -> None:
-    """A forked process can use neither its parent's workers nor its fork server."""
+    """Forgets the parent's workers and fork server in a forked process, such as a pool's, which can use neither.
+
+    multiprocessing has no public way to do so. `_fork_server` in `_workers/worker.py` gives what the server saves.
+    """
     _shared.cache_clear()
     vars(multiprocessing.forkserver)["_forkserver"].__init__()
 

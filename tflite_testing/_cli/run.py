@@ -23,7 +23,7 @@ from tflite_testing._workers.pool import Workers, jobs_for_a_test
 
 if TYPE_CHECKING:
     from tflite_testing._devices.protocol import Device
-    from tflite_testing._optests.run.weighing import CaseVerdict
+    from tflite_testing._optests.run.verdicts import CaseVerdict
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -50,7 +50,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         raise RequestError("--use_xnnpack and --delegate both say where to run. Keep one.")
 
     from tflite_testing._optests.run.runner import Runner
-    from tflite_testing._optests.run.totals import Totals
+    from tflite_testing._optests.run.verdicts import Totals
 
     passes = _passes(flags, options, paths)
     junit_path = requested_junit_path()

@@ -5,6 +5,7 @@ import copy
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from tflite_testing._core.tensors import Tensors
 from tflite_testing._options.parsing import parse_release
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+
+Self = TypeVar("Self", bound="Device")
 
 _EXTERNAL_WEIGHTS = (2, 1, 4)  # The first ai-edge-litert whose CompiledModel reads them.
 
@@ -80,8 +83,12 @@ class Device(abc.ABC):
 
     def hosting(self, custom_ops: Iterable[str]) -> "Device":
         """The same device, with further custom ops left to TensorFlow's kernels."""
+        return self.changed(options=replace(self.options, host_custom_ops=(*self.options.host_custom_ops, *custom_ops)))
+
+    def changed(self: Self, **attributes: object) -> Self:
+        """Returns a copy with other values for some attributes."""
         other = copy.copy(self)
-        other.options = replace(self.options, host_custom_ops=(*self.options.host_custom_ops, *custom_ops))
+        vars(other).update(attributes)
         return other
 
     @abc.abstractmethod
@@ -150,6 +157,11 @@ class LoadedModel(abc.ABC):
     def tensor(self, subgraph: int, index: int) -> np.ndarray:
         """A tensor after the last call, if they were kept."""
         raise NotImplementedError
+
+
+def runtime_reason(error: str) -> str:
+    """Puts a runtime's error on one line. The runtime joins its messages with nothing between them."""
+    return re.sub(r"(?<=\S)(?=Node number \d)", " ", " ".join(error.split())) or "it gave no reason"
 
 
 def _reads_external_weights(runtime: str) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._core.files import caller_path
 from tflite_testing._core.results import Cause, RunResult
-from tflite_testing._devices.gpu.device import Gpu, GpuInFloat16
+from tflite_testing._devices.gpu import Gpu, GpuInFloat16
 from tflite_testing._devices.host.devices import BuiltinKernels, DelegateLibrary, Xnnpack
-from tflite_testing._devices.micro.device import Micro
+from tflite_testing._devices.machines import Arm64, Machine
+from tflite_testing._devices.micro import Micro
 from tflite_testing._devices.protocol import Device
-from tflite_testing._devices.remote.machines import Arm64, Machine
 from tflite_testing._options.modes import BUILTIN, XNNPACK
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions

@@ -9,15 +9,14 @@ import hashlib
 import importlib
 import importlib.util
 import shlex
-import subprocess
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import cache_folder
+from tflite_testing._workers.installer import Installer, InstallError, install_once
 
 QUANTIZER, KERAS_2 = "ai_edge_quantizer", "tf_keras"
 _IN_ENVIRONMENT = "tflite_testing_add_ons"
@@ -39,16 +38,9 @@ def find_add_on(module: str) -> Path | None:
         raise NotInEnvironment(f"This environment lacks {module.replace('_', '-')}. Add it to its requirements.")
     digest = hashlib.sha256(_LOCK.read_bytes()).hexdigest()[:12]
     folder = cache_folder() / f"add-ons-{digest}-{sysconfig.get_config_var('SOABI')}"
-    if not folder.exists() and folder not in _failed_installs:
-        try:
-            _install(folder)
-        except OSError as error:
-            _failed_installs[folder] = f"{error}. Set XDG_CACHE_HOME to a writable folder"
-        except subprocess.CalledProcessError as error:
-            *earlier, last = error.output.strip().splitlines()[-5:] or [str(error)]
-            print(*earlier, sep="\n", file=sys.stderr, flush=True)
-            _failed_installs[folder] = f"{last.rstrip('.')}. Check that pip can reach PyPI"
-    if not folder.exists():
+    if folder not in _failed_installs:
+        _install(folder)
+    if folder in _failed_installs:
         command = shlex.join([sys.executable, "-m", "pip", "install", "--no-deps", "-r", str(_LOCK)])
         raise RequestError(
             f"Could not install ai-edge-quantizer and tf-keras: {_failed_installs[folder]}.\n"
@@ -64,16 +56,14 @@ def import_add_on(module: str) -> Any:
 
 
 def _install(folder: Path) -> None:
-    print(f"rules_tflite: installing ai-edge-quantizer and tf-keras into {folder}, once.", file=sys.stderr, flush=True)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        packages = Path(scratch, "packages")
-        pip = [f"{scratch}/bin/python", "-I", "-m", "pip", "install", "--no-deps", "--require-hashes"]
-        pip.append("--disable-pip-version-check")  # That notice would come last, in place of the reason.
-        for command in ([sys.executable, "-m", "venv", scratch], [*pip, f"--target={packages}", "-r", str(_LOCK)]):
-            subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", check=True)
-        try:
-            packages.rename(folder)
-        except OSError:
-            if not folder.exists():  # Else another process was quicker.
-                raise
+    def fill(installer: Installer) -> None:
+        installer.pip("fetch wheels from PyPI", _LOCK.read_text(), f"--target={folder}")
+
+    try:
+        install_once("ai-edge-quantizer and tf-keras", folder, fill)
+    except OSError as error:
+        _failed_installs[folder] = f"{error}. Set XDG_CACHE_HOME to a writable folder"
+    except InstallError as error:
+        *earlier, last = error.last_lines
+        print(*earlier, sep="\n", file=sys.stderr, flush=True)
+        _failed_installs[folder] = f"{last.rstrip('.')}. Check that pip can reach PyPI"

@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tflite_testing._core.errors import Crash, ModelError, RequestError, exited
-from tflite_testing._frameworks.tensorflow.importing import prepare_environment
 from tflite_testing._workers.shared_folder import use_shared_folder
 
 T_co = TypeVar("T_co", covariant=True)
@@ -47,8 +46,21 @@ class Resident(Generic[T_co]):
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def start(connection: Connection, folder: str, shared: Path, python: Path | None) -> None:
-    """In a new fork. Another environment's `python` takes its place, and finds this library in the folder."""
+@dataclass(frozen=True)
+class Setup:
+    """What a framework asks of workers. It adds this to SETUPS, so that this package needs to know no framework."""
+
+    prepare: Callable[[], None]  # Runs first in every worker, to set environment variables.
+    preload: str  # A module for the fork server to import.
+
+
+SETUPS: list[Setup] = []
+
+
+def start(connection: Connection, folder: str, shared: Path, python: Path | None, setups: list[Setup]) -> None:
+    """Runs in a new fork. Another environment's `python` takes its place, and finds this library in the folder."""
+    for setup in setups:
+        setup.prepare()
     lifeline = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
     if python is None:
         use_shared_folder(shared)
@@ -68,7 +80,6 @@ def serve(connection: Connection, folder: str, lifeline: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
     faulthandler.disable()  # The parent reports a crash.
     threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
-    prepare_environment()
     os.environ["TMPDIR"] = tempfile.tempdir = folder
     held: dict[Any, tuple[str, Any]] = {}
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from tflite_testing._core.errors import Crash, RequestError, describe_exit
-from tflite_testing._workers.child import INTERRUPTS, LOG_NAME, Resident, start
+from tflite_testing._workers.child import INTERRUPTS, LOG_NAME, SETUPS, Resident, start
 from tflite_testing._workers.shared_folder import shared_folder
 
 T = TypeVar("T")
@@ -130,7 +130,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             may_hang = self._share_tensorflow or "tensorflow" in sys.modules or sys.platform == "darwin"
             if may_hang and self._python is None:
                 context = _fork_server()
-            arguments = child_end, str(self._folder), shared_folder(), self._python
+            arguments = child_end, str(self._folder), shared_folder(), self._python, SETUPS
             process = context.Process(target=start, args=arguments, daemon=True)
             # An interrupt in the middle of a fork would leave a child that nobody stops.
             held = INTERRUPTS if context.get_start_method() == "fork" else ()
@@ -159,15 +159,20 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
 
 def _fork_server() -> Any:
+    """Returns multiprocessing's fork server context, which is worth the workarounds here and in `_start`.
+
+    In CPU time, a worker from it is ready for LiteRT in 0.01 s and for TensorFlow in 0.07 s. A new Python takes 0.7 s
+    and 4 s, for every job of a pool and after every crash.
+    """
     usual = tempfile.gettempdir()
     tempfile.tempdir = usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
     try:
         multiprocessing.util.get_temp_dir()  # Made once, for the server's socket.
     finally:
         tempfile.tempdir = usual
-    # Each worker would otherwise import these again.
+    # Each worker would otherwise import these again, which takes 0.12 s.
     in_use = [name for name in sys.modules if name.startswith("tflite_testing._")]
-    multiprocessing.set_forkserver_preload(["tflite_testing._frameworks.tensorflow.preload", *in_use])
+    multiprocessing.set_forkserver_preload([*(setup.preload for setup in SETUPS), *in_use])
     return multiprocessing.get_context("forkserver")
 
 

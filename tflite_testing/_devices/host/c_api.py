@@ -1,11 +1,17 @@
-"""The part of LiteRT's C interface for delegates that we use. The wheels ship no header, so `abi_guard` checks it.
+"""LiteRT's C interface for delegates, and a live subgraph as seen through it: its plan, nodes and tensor values.
 
-Pointers are plain addresses. Structs that we only read end at the last field that we need.
+The wheels ship no header, so `abi_guard` checks these layouts. Pointers are plain addresses. Structs that we only
+read end at the last field that we need.
 """
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+
+import numpy as np
+
+from tflite_testing._core.tensors import dtype_name, numpy_dtype, pack_strings, unpack_strings
 
 OK, ERROR = 0, 1
 CUSTOM_OP, DELEGATE_OP = 32, 51
@@ -21,6 +27,15 @@ libc.realloc.argtypes = [c_void_p, c_size_t]
 
 Callback = CFUNCTYPE(c_int, c_void_p, c_void_p)  # (context, delegate or node) -> status
 InitCallback = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)  # (context, params, 0) -> user data
+
+# TfLiteType, whose numbers are not those of the schema's TensorType.
+_TYPE_NAMES = dict(
+    enumerate(
+        "untyped float32 int32 uint8 int64 string bool int16 complex64 int8 float16 float64 complex128 uint64 "  # noqa: SIM905
+        "resource variant uint32 uint16 int4 bfloat16".split()
+    )
+)
+HANDLE_TYPES = ("resource", "variant")
 
 
 class TfLiteTensor(ctypes.Structure):
@@ -125,3 +140,97 @@ def copy_to_heap(content: bytes, previous: int | None = None) -> int:
         raise MemoryError
     ctypes.memmove(address, content, len(content))
     return address
+
+
+class Subgraph:
+    """Made inside a delegate's Prepare. It is valid for as long as its interpreter lives."""
+
+    def __init__(self, context: int) -> None:
+        self.address = context
+        self._context = TfLiteContext.from_address(context)
+        # Outside Prepare the context's own pointer is a stub, but the function behind it still reads the live plan.
+        self._get_plan = GetExecutionPlan(ctypes.cast(self._context.get_execution_plan, c_void_p).value or 0)
+
+    def plan(self) -> list[int]:
+        """The nodes that will run. A delegate's kernels are numbered after the model's own ops."""
+        plan = c_void_p()
+        _check(self._get_plan(self.address, plan), "give its execution plan")
+        return read_int_array(plan.value or 0)
+
+    def node(self, index: int) -> tuple[TfLiteNode, TfLiteRegistration]:
+        """Only inside Prepare."""
+        node, registration = c_void_p(), c_void_p()
+        _check(self._context.get_node_and_registration(self.address, index, node, registration), "give a node")
+        return TfLiteNode.from_address(node.value or 0), TfLiteRegistration.from_address(registration.value or 0)
+
+    def replace(self, nodes: Sequence[int], kernel: TfLiteRegistration, delegate: int) -> None:
+        """Only inside Prepare. LiteRT makes one kernel for each group of the nodes that can run together."""
+        status = self._context.replace_node_subsets(self.address, kernel, int_array(nodes), delegate)
+        _check(status, "hand nodes to a delegate")
+
+    def report_error(self, message: str) -> None:
+        self._context.report_error(self.address, message.replace("%", "%%").encode(errors="replace"))
+
+    @property
+    def tensor_count(self) -> int:
+        return self._context.tensors_size
+
+    def tensor(self, index: int) -> TfLiteTensor:
+        """Do not keep the result: the table moves when a kernel adds a tensor."""
+        if not 0 <= index < self.tensor_count:
+            raise ValueError(f"there is no tensor {index}")
+        return TfLiteTensor.from_address(self._context.tensors + index * ctypes.sizeof(TfLiteTensor))
+
+    def dtype(self, index: int) -> str:
+        number = self.tensor(index).type
+        return _TYPE_NAMES.get(number, f"type {number}")
+
+    def read_bytes(self, index: int) -> bytes:
+        tensor = self.tensor(index)
+        return ctypes.string_at(tensor.data, tensor.bytes) if tensor.data else b""
+
+    def read(self, index: int) -> np.ndarray:
+        dtype, shape = self.dtype(index), tuple(read_int_array(self.tensor(index).dims))
+        if 0 in shape:
+            return np.empty(shape, numpy_dtype(dtype))
+        content = self.read_bytes(index)
+        if not content:
+            raise ValueError(f"tensor {index} has no value")
+        if dtype == "string":
+            return unpack_strings(content, shape)
+        return np.frombuffer(content, numpy_dtype(dtype), math.prod(shape)).reshape(shape)
+
+    def make_dynamic(self, index: int) -> None:
+        """Takes a tensor out of the arena, so that it can be resized while the model runs."""
+        tensor = self.tensor(index)
+        if tensor.allocation_type != DYNAMIC:
+            tensor.allocation_type, tensor.data = DYNAMIC, None
+
+    def resize(self, index: int, shape: Sequence[int]) -> None:
+        dims = copy_to_heap(bytes(int_array(shape)))  # LiteRT takes it over.
+        status = self._context.resize_tensor(self.address, ctypes.addressof(self.tensor(index)), dims)
+        _check(status, f"resize tensor {index} to {list(shape)}")
+
+    def write(self, index: int, value: np.ndarray) -> None:
+        """The tensor must have the value's shape already."""
+        dtype, tensor = self.dtype(index), self.tensor(index)
+        if dtype != dtype_name(value):
+            raise ValueError(f"tensor {index} is {dtype}, and its value is {dtype_name(value)}")
+        if dtype == "string":
+            self.write_bytes(index, pack_strings(value))
+        elif value.size:
+            if not tensor.data or tensor.bytes < value.nbytes:
+                raise ValueError(f"tensor {index} has no room for {value.nbytes} bytes")
+            contiguous = np.ascontiguousarray(value)
+            ctypes.memmove(tensor.data, contiguous.ctypes.data, contiguous.nbytes)
+
+    def write_bytes(self, index: int, content: bytes) -> None:
+        """For strings and handles, whose memory LiteRT leaves to the writer."""
+        self.make_dynamic(index)
+        tensor = self.tensor(index)
+        tensor.data, tensor.bytes = copy_to_heap(content, tensor.data), len(content)
+
+
+def _check(status: int, action: str) -> None:
+    if status != OK:
+        raise RuntimeError(f"LiteRT could not {action}")

@@ -1,15 +1,38 @@
-"""The devices on this machine's CPU. With `runtime_python`, each is that of another environment's runtime."""
+"""The devices on this machine's CPU, and the model that they load, which turns every failure into a ModelError.
 
+With `runtime_python`, each device is that of another environment's runtime.
+"""
+
+import contextlib
+import importlib.util
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tflite_testing._core.errors import RequestError
-from tflite_testing._devices.host.backend import find_backend
-from tflite_testing._devices.host.model import HostModel
-from tflite_testing._devices.protocol import Device, LoadedModel
+import numpy as np
+
+from tflite_testing._core.errors import ModelError, RequestError, Unrunnable
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._devices.host.interpreter import (
+    COPIED_DIRECTLY,
+    Instance,
+    find_backend,
+    missing_builtins,
+    unresolved_custom_op,
+    v1_control_flow,
+)
+from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts, runtime_reason
+from tflite_testing._frameworks.tensorflow.importing import has_tensorflow, import_tensorflow, require_tensorflow
 from tflite_testing._options.modes import BUILTIN, XNNPACK
 from tflite_testing._options.table import DeviceOptions
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+
+if TYPE_CHECKING:
+    from tflite_testing._devices.host.flex.delegate import FlexDelegate
+
+_LOAD = "load the model"
+_UNRESOLVED = re.compile(r"unresolved custom op: (.+?)\.\s*(?:See instructions|Node number|$)", re.MULTILINE)
 
 
 class HostDevice(Device):
@@ -64,3 +87,125 @@ class DelegateLibrary(HostDevice):
             raise RequestError(
                 f"The delegate {self.name} refused to start: {reason}. Check --delegate_options."
             ) from None
+
+
+class HostModel(LoadedModel):
+    """`settings` gives the keywords of a new interpreter. With `observed`, its subgraphs can be looked into."""
+
+    def __init__(self, device: Device, model: Flatbuffer, settings: Callable[[], dict], observed: bool) -> None:
+        super().__init__(device, model)
+        self._settings = settings
+        self._backend = find_backend()
+        sides = [side for signature in self.signatures.values() for side in (signature.inputs, signature.outputs)]
+        dtypes = {spec.dtype for side in sides for spec in side.values()}
+        if "bfloat16" in dtypes and not importlib.util.find_spec("ml_dtypes"):
+            raise RequestError(f"The model takes or gives bfloat16. Add ml_dtypes beside {self._backend.name}.")
+        self._observed = observed or bool(dtypes & COPIED_DIRECTLY)
+        self._delegated_counts: set[int] = set()
+        self._has_run = False
+
+        custom_codes = {op.code.custom for op in model.all_ops() if op.code.custom}
+        if refusal := v1_control_flow(custom_codes):
+            raise Unrunnable("run", refusal)
+        self._flex_ops = set(model.flex_ops())
+        wanted = {name.lower() for name in device.options.host_custom_ops}
+        self._custom_ops = {code for code in custom_codes - self._flex_ops if code.lower() in wanted}
+        self._flex = self._flex_delegate(self._flex_ops | self._custom_ops)
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts again on a new interpreter, since resetting variables leaves resources as they were."""
+        with self._findings(_LOAD):
+            self._instance = Instance(self.model, self._settings(), self._flex, self._observed)
+
+    def compute(self, key: str, inputs: Tensors) -> Tensors:
+        entry = self.model.entries[key]
+        with self._findings("prepare the model"):
+            if self._instance.allocate(entry, inputs):
+                self._delegated_counts.add(len(self._delegated_ops()))
+        with self._findings("run the model"):
+            self._instance.run(entry, inputs)
+        self._has_run = True
+        outputs = {}
+        for name, spec in self.signatures[key].outputs.items():
+            with self._findings(f"give the output {name}"):
+                outputs[name] = self._instance.read(entry.subgraph, entry.outputs[name], spec.dtype)
+        return outputs
+
+    def tensor(self, subgraph: int, index: int) -> np.ndarray:
+        with self._findings(f"give tensor {index} of subgraph {subgraph}"):
+            return self._instance.read(subgraph, index, self.model.tensor(subgraph, index).dtype)
+
+    def facts(self) -> RunFacts:
+        on_host = self._flex.activity.ran if self._flex else set()
+        # A native Flex delegate is applied before ours, and leaves it nothing to take.
+        on_native = self._flex_ops - self._flex.activity.taken if self._flex and self._has_run else set()
+        notes = [*self._delegate_notes(), *(self._flex.notes() if self._flex else ())]
+        if (threads := self.device.options.num_threads) is not None:
+            notes.append(f"It ran with num_threads={threads}.")
+        if files := ", ".join(self.model.weight_files):
+            notes.append(f"The weights came from {files}. An app needs LiteRT's CompiledModel to load such a model.")
+        if on_native:
+            notes.append(f"Flex ops ran on the native Flex delegate of {self._backend.name}.")
+        return RunFacts(
+            runtime=self._backend.name,
+            total_ops=len(self.model.all_ops()),
+            delegated_ops=max(self._delegated_counts, default=0),
+            flex_ops=tuple(sorted(on_native | {name for name in on_host if name.startswith("Flex")})),
+            host_custom_ops=tuple(sorted(name for name in on_host if not name.startswith("Flex"))),
+            notes=tuple(notes),
+        )
+
+    def undelegated_ops(self) -> list[Op]:
+        with self._findings("prepare the model"):
+            for entry in self.model.entries.values():
+                self._instance.allocate(entry, {})
+        delegated = self._delegated_ops()
+        return [op for op in self.model.all_ops() if op not in delegated]
+
+    def _delegated_ops(self) -> set[Op]:
+        return self._instance.observer.delegated_ops(self.model) if self._instance.observer else set()
+
+    def _delegate_notes(self) -> list[str]:
+        # The runtime falls back to builtin kernels without a word, so only the counts can tell.
+        counts = self._delegated_counts
+        if self.device.name == BUILTIN or not counts:
+            return []
+        name = self.device.title
+        if max(counts) == 0:
+            return [f"{name} took no op, so this run says nothing about it."]
+        if len(counts) > 1:
+            return [f"{name} took {max(counts)} ops for some inputs, and only {min(counts)} for others."]
+        return []
+
+    def _flex_delegate(self, names: set[str]) -> "FlexDelegate | None":
+        if not names:
+            return None
+        # Another runtime stands for what ships, so there it is a finding. Here it is only a package to install.
+        if self.device.options.runtime_python and not has_tensorflow():
+            raise Unrunnable(
+                "run",
+                f"{self._backend.name} cannot run {', '.join(sorted(names))}: it has no Flex delegate, and its Python "
+                "environment has no TensorFlow to run them on. Add TensorFlow to that environment.",
+            )
+        require_tensorflow(f"Running {', '.join(sorted(names))}")
+        import_tensorflow()
+        from tflite_testing._devices.host.flex.delegate import FlexDelegate
+
+        return FlexDelegate(self._custom_ops)
+
+    @contextlib.contextmanager
+    def _findings(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise self._explain(action, str(error)) from None
+
+    def _explain(self, action: str, error: str) -> ModelError:
+        if self._flex and (failure := self._flex.take_failure()):
+            return failure
+        if unresolved := _UNRESOLVED.search(error):
+            return Unrunnable("run", unresolved_custom_op(self._backend, unresolved[1], self._custom_ops))
+        if action == _LOAD and (missing := missing_builtins(self._backend, self.model)):
+            return Unrunnable("run", missing)
+        return ModelError("run", f"{self._backend.name} could not {action}: {runtime_reason(error)}")

@@ -2,23 +2,29 @@
 
 Each model lives in a child process, so that its crash or hang is told apart from a lost connection.
 While a child works, the agent shows every second that it is still there. It ends when its input does.
+A message is JSON and then raw bytes. The test's side imports the functions for them from here too.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import platform
 import select
 import signal
+import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tflite_testing._devices.remote.wire import GREETING, from_tensors, packed, to_tensors, unpacked
+import numpy as np
 
 _MOST_LOG_BYTES = 1 << 20
+
+GREETING = b"\nrules_tflite agent\n"  # A login may print anything before it.
+_LENGTH = struct.Struct("<Q")
 
 
 def serve(backend: Any) -> None:
@@ -146,3 +152,38 @@ def _write(descriptor: int, pieces: Sequence[bytes]) -> None:
         rest = memoryview(piece)
         while rest:
             rest = rest[os.write(descriptor, rest) :]
+
+
+def packed(header: Mapping[str, Any], blobs: Sequence[Any] = ()) -> list[Any]:
+    """The pieces to write."""
+    text = json.dumps({**header, "sizes": [len(blob) for blob in blobs]}).encode()
+    return [_LENGTH.pack(len(text)) + text, *blobs]
+
+
+def unpacked(read: Callable[[int], bytes]) -> tuple[dict[str, Any], list[bytes]]:
+    """`read` gives exactly so many bytes, or raises."""
+    header = json.loads(read(_LENGTH.unpack(read(_LENGTH.size))[0]))
+    return header, [read(size) for size in header.pop("sizes")]
+
+
+def from_tensors(tensors: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], list[bytes]]:
+    described, blobs = {}, []
+    for name, value in tensors.items():
+        if value.dtype.kind in "OS":
+            described[name] = ["string", value.shape]
+            blobs.append(json.dumps([bytes(item).hex() for item in value.flat]).encode())
+        else:
+            described[name] = [value.dtype.name, value.shape]
+            blobs.append(value.tobytes())
+    return described, blobs
+
+
+def to_tensors(described: Mapping[str, Any], blobs: Sequence[bytes]) -> dict[str, np.ndarray]:
+    tensors = {}
+    for number, (name, (dtype, shape)) in enumerate(described.items()):
+        if dtype == "string":
+            values = np.array([bytes.fromhex(item) for item in json.loads(blobs[number])], object)
+        else:
+            values = np.frombuffer(bytearray(blobs[number]), dtype)
+        tensors[name] = values.reshape(shape)
+    return tensors

@@ -16,9 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from tflite_testing._core.errors import DeviceUnavailable
-from tflite_testing._devices.remote import wire
+from tflite_testing._devices.remote import agent
 
-_AGENT = "tflite_testing._devices.remote.agent"
 _START_SECONDS = 120
 # Over ssh a command's words pass a shell, and in a container they do not, so no quoting of a program suits both.
 # An interactive Python runs a line from its input as soon as it has it, and leaves the rest of the input alone.
@@ -74,10 +73,10 @@ class Connection:
         self._to, self._from = self._process.stdin.fileno(), self._process.stdout.fileno()  # type: ignore[union-attr]
         os.set_blocking(self._to, False)
         self._write([_first_line(launch.backend)])
-        while wire.GREETING not in self._buffer:
+        while agent.GREETING not in self._buffer:
             self._receive()
-        self._buffer = self._buffer.partition(wire.GREETING)[2]
-        self.hello, _ = wire.unpacked(self._read)
+        self._buffer = self._buffer.partition(agent.GREETING)[2]
+        self.hello, _ = agent.unpacked(self._read)
         self._seconds = launch.silence_seconds
 
     @property
@@ -86,8 +85,8 @@ class Connection:
 
     def ask(self, request: dict[str, Any], blobs: Sequence[Any]) -> tuple[dict[str, Any], list[bytes]]:
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
-        self._write(wire.packed({**request, "dropped": dropped}, blobs))
-        while "working" in (reply := wire.unpacked(self._read))[0]:
+        self._write(agent.packed({**request, "dropped": dropped}, blobs))
+        while "working" in (reply := agent.unpacked(self._read))[0]:
             pass
         return reply
 
@@ -153,6 +152,6 @@ def source_of(module: str) -> str:
 
 
 def _first_line(backend: str) -> bytes:
-    modules = [(name, source_of(name)) for name in (wire.__name__, _AGENT, backend)]
-    program = base64.b64encode(zlib.compress(_BOOTSTRAP.format(modules=modules, agent=_AGENT).encode()))
+    modules = [(name, source_of(name)) for name in (agent.__name__, backend)]
+    program = base64.b64encode(zlib.compress(_BOOTSTRAP.format(modules=modules, agent=agent.__name__).encode()))
     return f"import base64, zlib; exec(zlib.decompress(base64.b64decode({program!r})))\n".encode()

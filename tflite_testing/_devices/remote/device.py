@@ -1,30 +1,35 @@
-"""What all devices with a Python of their own share: a model that lives in the agent."""
+"""What all devices with a Python of their own share: a model that lives in the agent, and the search for refused ops.
+
+A runtime names only the first op that it refuses, or only their kinds, so `try_each` tries each op alone.
+"""
 
 import abc
-import copy
 import math
-import re
 import weakref
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from tflite_testing._core.errors import Crash, DeviceUnavailable, ModelError, describe_exit
+from tflite_testing._core.results import RefusedOp
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
-from tflite_testing._devices.protocol import Device, LoadedModel
-from tflite_testing._devices.remote import wire
+from tflite_testing._devices.protocol import Device, LoadedModel, runtime_reason
+from tflite_testing._devices.remote import agent
 from tflite_testing._devices.remote.connection import Connection, Launch, connect
 from tflite_testing._options.table import LONGEST_WAIT
-from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
+from tflite_testing._tflite.cutting import Cutter
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
+from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.macs import rough_macs
 from tflite_testing._tflite.numerics import keeps_state
 from tflite_testing._tflite.writing import one_code_model, table
 
-Self = TypeVar("Self", bound="AgentDevice")
-
 _LOAD_SECONDS = 120
 _SLOWEST_MACHINE = 10  # Times slower than a device's `macs_per_second`.
 _PROBE = 300.0  # Its square is past the largest float16.
+
+_MOST_TELLING_BYTES = 256  # A larger constant holds weights, whose values decide nothing.
 
 
 class AgentDevice(Device):
@@ -57,11 +62,6 @@ class AgentDevice(Device):
     def runtime(self) -> str:
         return self.connection().hello["runtime"]
 
-    def changed(self: Self, **attributes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).update(attributes)
-        return other
-
 
 class AgentModel(LoadedModel):
     """`log` is what the runtime printed when it last loaded the model."""
@@ -84,10 +84,10 @@ class AgentModel(LoadedModel):
     def compute(self, key: str, inputs: Tensors) -> Tensors:
         if not self._is_loaded:
             self._load()
-        described, blobs = wire.from_tensors(inputs)
+        described, blobs = agent.from_tensors(inputs)
         reply, blobs = self._ask("run", {"key": key, "tensors": described}, blobs, self.call_seconds(key, inputs))
         self.called(reply["log"])
-        return wire.to_tensors(reply["done"], blobs)
+        return agent.to_tensors(reply["done"], blobs)
 
     def call_seconds(self, key: str, inputs: Tensors) -> float:
         macs = self._macs * max(sum(value.size for value in inputs.values()) / self._stored_size, 1)
@@ -98,8 +98,7 @@ class AgentModel(LoadedModel):
         """Takes what the runtime printed in a call."""
 
     def explain(self, action: str, error: str, log: str) -> ModelError:
-        reason = re.sub(r"(?<=\S)(?=Node number \d)", " ", " ".join(error.split())) or "it gave no reason"
-        return ModelError("run", f"{self.device.title} could not {action} the model: {reason}")
+        return ModelError("run", f"{self.device.title} could not {action} the model: {runtime_reason(error)}")
 
     def _load(self) -> None:
         seconds = self.device.options.run_timeout + _LOAD_SECONDS
@@ -138,3 +137,37 @@ def measured_precision(probe: LoadedModel) -> str | None:
 def _stored_size(model: Flatbuffer) -> int:
     entry = next(iter(model.entries.values()))
     return sum(model.tensor(entry.subgraph, index).stored_size for index in entry.inputs.values())
+
+
+def refused_op(model: Flatbuffer, op: Op, reason: str) -> RefusedOp:
+    return RefusedOp(op.subgraph, op.index, op.code.name, label_with_layer(model, op), reason)
+
+
+def try_each(
+    model: Flatbuffer, ops: Iterable[Op], objection: Callable[[Flatbuffer, Op], str | None]
+) -> list[RefusedOp]:
+    """`objection` takes a model of one op, with what unpacks its weights, and gives the reason if it is refused."""
+    cutters: dict[int, Cutter] = {}
+    reasons: dict[Any, str | None] = {}
+    found = []
+    for op in ops:
+        if op.subgraph not in cutters:
+            cutters[op.subgraph] = Cutter(model, op.subgraph)
+        cutter = cutters[op.subgraph]
+        if (form := _form(cutter, op)) not in reasons:
+            reasons[form] = objection(cutter.cut([op], op.outputs), op)
+        if reason := reasons[form]:
+            found.append(refused_op(model, op, reason))
+    return found
+
+
+def _form(cutter: Cutter, op: Op) -> tuple[Any, ...]:
+    """Equal for ops that any device treats alike."""
+    model, operator = cutter.model, cutter.tables.subgraphs[op.subgraph].operators[op.index]
+    options = operator.builtinOptions or operator.builtinOptions2
+    form: list[Any] = [op.code, repr(options and vars(options))]
+    for one in model.tensors_of(op, op.inputs + op.outputs):
+        data = model.data(one.buffer)
+        values = data.tobytes() if len(data) <= _MOST_TELLING_BYTES else None
+        form += [one.dtype, one.shape, one.is_quantized, one.index in cutter.weights, values]
+    return tuple(form)

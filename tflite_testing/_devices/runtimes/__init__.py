@@ -1,1 +1,1 @@
-"""The pinned runtimes that devices need, and their installer. `./run_tests lock` writes the locks."""
+"""The pinned runtimes that devices need. `./run_tests lock` writes their locks."""

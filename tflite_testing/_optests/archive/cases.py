@@ -1,9 +1,119 @@
-"""One case as the generator hands it to an archive, and as the runner takes it from one."""
+"""A case as the generator hands it to an archive and the runner takes it back, with its checks and known failures."""
 
+import functools
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+# NumPy asks the CPU itself, as XNNPACK does. Under an emulator, /proc/cpuinfo describes the host.
+from numpy._core._multiarray_umath import __cpu_features__
+
+from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._core.tensors import Tensors
-from tflite_testing._optests.archive.known_failures import KnownFailure
+from tflite_testing._options.modes import BUILTIN, XNNPACK, parse_mode
+from tflite_testing._options.parsing import parse_choice
+
+SYMPTOMS = ("convert", "kernels", "run", "crash", "mismatch", "refused")
+_LATER_FIELDS = {"cpu": "*", "device": ""}
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    """Every case that `pattern` matches must fail with `symptom`; one that passes is red.
+
+    Attributes:
+      pattern: A set's name, then any number of `parameter=value` terms, between spaces. A value is written as in the
+        label, less its quotes. `*` stands for any text, and `|` separates alternatives.
+      symptom: convert, kernels, run, crash or mismatch. Join with `|` those that bad memory makes alternate.
+        With a device also refused, which excuses a run in which it takes no case.
+      reason: What is wrong, and where.
+      mode: The conversion modes affected, such as "mlir-quant" or "default|with-flex".
+      delegate: "none" or "xnnpack".
+      runtime: The release at fault, such as "ai-edge-litert 2.4.*", or "tensorflow 2.22.*" for the converter.
+      cpu: The instruction set that the CPU must have, such as "avx512f", or lack, as in "without avx512f".
+      device: The devices on which it fails, such as "micro" or "gpu|arm64". Without any, it is about the host, and
+        a device may share the failure or not.
+    """
+
+    pattern: str
+    symptom: str
+    reason: str
+    mode: str = "*"
+    delegate: str = "*"
+    runtime: str = "*"
+    cpu: str = "*"
+    device: str = ""
+
+    def __post_init__(self) -> None:
+        for symptom in self.symptom.split("|"):
+            parse_choice(symptom, SYMPTOMS, f"{self}: there is no symptom")
+        if self.delegate not in ("*", BUILTIN, XNNPACK):
+            raise RequestError(
+                f'{self}: the delegate must be "none" or "xnnpack", or be left out for both. A device goes in `device`.'
+            )
+        if self.device and (self.delegate != "*" or self.explains("convert") or self.explains("kernels")):
+            raise RequestError(f"{self} names a device, and so takes no delegate, nor the symptom convert or kernels.")
+        if {BUILTIN, XNNPACK} & set(self.device.split("|")):
+            raise RequestError(f'{self}: "none" and "xnnpack" are no devices. Give one of them as `delegate`.')
+        if self.explains("refused") and not self.device:
+            raise RequestError(f'{self}: only a device refuses a case. Name it, as in device="micro".')
+        if not self.pattern.split() or not all("=" in term for term in self.pattern.split()[1:]):
+            raise RequestError(f'{self}: write the pattern as "add dtype=tf.int16 shape=[2,*]", with no other spaces.')
+        if not self.reason.strip():
+            raise RequestError(f"{self} needs a reason.")
+        self.holds_in(())  # Refuses an unknown mode.
+        self._holds_on_this_cpu()  # And an unknown instruction set.
+
+    def __str__(self) -> str:
+        return f"The known failure {self.pattern!r}"
+
+    def names_set(self, set_name: str) -> bool:
+        return _matches(self.pattern.split()[0], set_name)
+
+    def matches(self, set_name: str, parameters: Mapping[str, str]) -> bool:
+        """`parameters` are spelled as in the label. One that the case lacks is None."""
+        terms = (term.split("=", 1) for term in self.pattern.split()[1:])
+        return self.names_set(set_name) and all(
+            _matches(values.replace("'", ""), parameters.get(name, "None").replace("'", "")) for name, values in terms
+        )
+
+    def holds_in(self, modes: Iterable[str]) -> bool:
+        return self.mode == "*" or not {parse_mode(mode).name for mode in self.mode.split("|")}.isdisjoint(modes)
+
+    def holds_on(self, delegate: str, releases: Iterable[str]) -> bool:
+        is_meant = not self.device and self.delegate in ("*", delegate)
+        return is_meant and self.holds_for(releases) and self._holds_on_this_cpu()
+
+    def holds_on_device(self, name: str, releases: Iterable[str]) -> bool:
+        return _matches(self.device, name) and self.holds_for(releases) and self._holds_on_this_cpu()
+
+    def holds_for(self, releases: Iterable[str]) -> bool:
+        return any(_matches(self.runtime, release) for release in releases)
+
+    def explains(self, symptom: str) -> bool:
+        return symptom in self.symptom.split("|")
+
+    def record(self) -> dict[str, str]:
+        """As an archive's metadata holds it. Without the later fields, it is what the first release wrote."""
+        return {name: value for name, value in vars(self).items() if _LATER_FIELDS.get(name) != value}
+
+    def _holds_on_this_cpu(self) -> bool:
+        if self.cpu == "*":
+            return True
+        name, without = re.subn(r"^WITHOUT\s+", "", self.cpu.strip().upper().replace("-", ""))
+        if name not in __cpu_features__:
+            raise RequestError(f"{self}: {self.cpu!r} names no instruction set. {nearest(name, __cpu_features__)}")
+        return __cpu_features__[name] != bool(without)
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return _compiled(pattern).fullmatch(text) is not None
+
+
+@functools.cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    # fnmatch would read the brackets of a shape as a class of characters.
+    return re.compile(re.escape(pattern).replace(r"\*", ".*").replace(r"\|", "|"))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A case, as both ways to write a set hand it to the generator."""
+"""A case as both ways to write a set hand it to the generator, and its forms for the Edge TPU and TF quantization."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._core.tensors import dtype_name
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, as_stored, dtype_name
+from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._frameworks.tensorflow.op_test_cases import CaseConverter, ConvertedCase
+from tflite_testing._frameworks.tensorflow.private.converter import TF_QUANTIZATION_ATTRIBUTE
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
 from tflite_testing._optests.define import registry
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 SEED = 342
 
@@ -68,3 +71,28 @@ def watched(options: Any, reads: set[str]) -> Any:
 def unwatched(options: Any) -> dict[str, Any]:
     """The attributes, for the generator's own use."""
     return object.__getattribute__(options, "__dict__")
+
+
+def tf_ptq_attributes(options: Mapping[str, Any]) -> dict[str, Any]:
+    mode = "DEFAULT" if options["hlo_aware_conversion"] else "LEGACY_INTEGER"
+    return {TF_QUANTIZATION_ATTRIBUTE: mode} if options["make_tf_ptq_tests"] else {}
+
+
+def quantize_calls(calls: list[ExampleCall], model: bytes) -> list[ExampleCall]:
+    """TensorFlow's inputs and outputs in the model's own codes."""
+    signature = Flatbuffer.read(model).signatures()[DEFAULT_SIGNATURE]
+    return [
+        ExampleCall(
+            {name: as_stored(values, signature.inputs[name]) for name, values in call.inputs.items()},
+            {name: as_stored(values, signature.outputs[name]) for name, values in call.outputs.items()},
+        )
+        for call in calls
+    ]
+
+
+def rerun_calls(calls: list[ExampleCall], model: bytes) -> list[ExampleCall]:
+    """With the outputs of the builtin kernels, for inputs that may lie outside the calibrated range."""
+    loaded = BuiltinKernels().load(Flatbuffer.read(model))
+    return [
+        ExampleCall(call.inputs, loaded.invoke(DEFAULT_SIGNATURE, call.inputs)) for call in quantize_calls(calls, model)
+    ]

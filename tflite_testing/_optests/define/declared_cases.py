@@ -1,15 +1,21 @@
-"""Turns a set in the declarative form into cases."""
+"""Turns a set in the declarative form into cases: generates their inputs, runs them in TensorFlow and converts them.
+
+For an op that the converter never emits, it writes the model of that one op itself.
+"""
 
 import functools
 import hashlib
+import math
 import pickle
-from collections.abc import Mapping
+import string
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.tensors import Tensors
+from tflite_testing._core.errors import RequestError, nearest
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors, dtype_name, pack_strings
 from tflite_testing._frameworks.tensorflow.op_test_cases import (
     CalibrationSamples,
     CaseSettings,
@@ -18,14 +24,32 @@ from tflite_testing._frameworks.tensorflow.op_test_cases import (
 )
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import new_session
+from tflite_testing._inputs.drawing import draw_integers, draw_reals
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
-from tflite_testing._optests.define import edgetpu, input_values, registry
-from tflite_testing._optests.define.case import Case, Rejected, TracedCase, output_dtypes, shared_converter, unwatched
-from tflite_testing._optests.define.declaration import FOLDED, QUANTIZED_FORMS, Declaration, Input
-from tflite_testing._optests.define.grids import Parameters, spell_point
-from tflite_testing._optests.define.one_op_model import one_op_model
+from tflite_testing._optests.define import registry
+from tflite_testing._optests.define.case import (
+    Case,
+    Rejected,
+    TracedCase,
+    output_dtypes,
+    quantize_calls,
+    shared_converter,
+    tf_ptq_attributes,
+    unwatched,
+)
+from tflite_testing._optests.define.declaration import (
+    FOLDED,
+    QUANTIZED_FORMS,
+    Builtin,
+    Declaration,
+    Input,
+    Parameters,
+    spell_point,
+)
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
 from tflite_testing._options.conversion import INTEGER_OPS
+from tflite_testing._tflite.flatbuffer import schema
+from tflite_testing._tflite.writing import one_code_model, signature_def, table
 
 HIGHEST_PLAIN_RANK = 4
 _EXTRA_CALIBRATION_DRAWS = 3
@@ -36,6 +60,12 @@ _UPSTREAM_PARAMETERS = {
     "int16x8": {"fully_quantize": True, "quant_16x8": True},
     "dynamic": {"dynamic_range_quantize": True},
 }
+
+_FLOAT_RANGE = (-4.0, 4.0)
+_INTEGER_RANGE = (-100, 100)
+_PLAIN_NUMBERS = {"f": tf.float32, "i": tf.int32, "c": tf.complex64}
+
+_LEFT_OUT = -1
 
 
 def cases_of(declaration: Declaration, options: Any) -> list[Case]:
@@ -80,9 +110,7 @@ class _DeclaredCase:
         self.operands: dict[str, Input | None] = {f"input{i}": spec for i, spec in enumerate(self.declared.inputs)}
         specs = {name: spec for name, spec in self.operands.items() if spec is not None}
         self.fed = {name: spec for name, spec in specs.items() if not (spec.constant or spec.state)}
-        self.held = {
-            name: input_values.draw(spec, parameters.rng) for name, spec in specs.items() if name not in self.fed
-        }
+        self.held = {name: draw(spec, parameters.rng) for name, spec in specs.items() if name not in self.fed}
         self.call_count = self.declared.calls or 1 + any(spec.resized is not None for spec in self.fed.values())
         self.samples = self._draw_samples()
 
@@ -91,9 +119,9 @@ class _DeclaredCase:
         calls = [*range(self.call_count), *[0] * (_EXTRA_CALIBRATION_DRAWS if self.quantize else 0)]
         samples: list[Tensors] = [{} for _ in calls]
         for name, spec in self.fed.items():
-            drawn = [input_values.draw(spec, self.parameters.rng, call) for call in calls]
+            drawn = [draw(spec, self.parameters.rng, call) for call in calls]
             if self.quantize == "int8" and drawn[0].dtype == np.float32:
-                drawn = input_values.snap_to_int8(drawn)
+                drawn = snap_to_int8(drawn)
             for sample, values in zip(samples, drawn, strict=True):
                 sample[name] = values
         return samples
@@ -103,7 +131,7 @@ class _DeclaredCase:
         with tf.Graph().as_default() as graph, new_session(graph, one_thread=True) as session:
             graph.seed = _GRAPH_SEED
             inputs = {
-                name: tf.compat.v1.placeholder(input_values.dtype_of(spec), input_values.graph_shape(spec), name)
+                name: tf.compat.v1.placeholder(dtype_of(spec), graph_shape(spec), name)
                 for name, spec in self.fed.items()
             }
             outputs = self._apply(**inputs)
@@ -125,7 +153,7 @@ class _DeclaredCase:
             checks,
             convert=functools.partial(self._convert, calls),
             graph_def=lambda: read_graph(self.directory),
-            requantize=functools.partial(edgetpu.quantize_calls, calls),
+            requantize=functools.partial(quantize_calls, calls),
             belongs=self._belongs,
         )
 
@@ -133,9 +161,7 @@ class _DeclaredCase:
         def argument(name: str, spec: Input | None) -> Any:
             if spec is None or name in inputs:
                 return inputs.get(name)
-            return (tf.Variable if spec.state else tf.constant)(
-                self.held[name], dtype=input_values.dtype_of(spec), name=name
-            )
+            return (tf.Variable if spec.state else tf.constant)(self.held[name], dtype=dtype_of(spec), name=name)
 
         arguments = [argument(name, spec) for name, spec in self.operands.items()]
         results = tf.nest.flatten(self.declared.function(self.parameters, *arguments))
@@ -144,10 +170,7 @@ class _DeclaredCase:
         return {f"output{i}": tf.identity(result, name=f"output{i}") for i, result in enumerate(results)}
 
     def _export(self) -> None:
-        specs = {
-            name: tf.TensorSpec(input_values.graph_shape(spec), input_values.dtype_of(spec), name)
-            for name, spec in self.fed.items()
-        }
+        specs = {name: tf.TensorSpec(graph_shape(spec), dtype_of(spec), name) for name, spec in self.fed.items()}
         function = tf.function(self._apply, autograph=False).get_concrete_function(**specs)
         tf.saved_model.save(tf.Module(), str(self.directory), signatures=function)
 
@@ -163,7 +186,7 @@ class _DeclaredCase:
         attributes: dict[str, Any] = {"allow_custom_ops": True} if self.declared.custom_ops else {}
         if unwatched(options)["make_edgetpu_tests"]:
             attributes |= {"inference_input_type": tf.uint8, "inference_output_type": tf.uint8}
-        attributes |= edgetpu.tf_ptq_attributes(unwatched(options)) | (self.declared.converter or {})
+        attributes |= tf_ptq_attributes(unwatched(options)) | (self.declared.converter or {})
         calibration = CalibrationSamples()
         if self.quantize in INTEGER_OPS:
             calibration = CalibrationSamples(hashlib.sha256(pickle.dumps(self.samples)).digest(), lambda: self.samples)
@@ -224,3 +247,121 @@ def _names(value: Any) -> list[str]:
 
 def _frozen(value: Any) -> Any:
     return tuple(value) if isinstance(value, list | set) else value
+
+
+def dtype_of(spec: Input) -> Any:
+    if spec.dtype is not None:
+        return tf.as_dtype(spec.dtype)
+    if spec.values is None or callable(spec.values):
+        return tf.float32
+    found = np.asarray(spec.values).dtype
+    if found.kind in "OSU":
+        return tf.string
+    return tf.as_dtype(found) if hasattr(spec.values, "dtype") else _PLAIN_NUMBERS.get(found.kind, tf.bool)
+
+
+def shape_of(spec: Input, call: int = 0) -> tuple[int, ...]:
+    if call and spec.resized is not None:
+        return tuple(spec.resized)
+    if spec.shape is None and (spec.values is None or callable(spec.values)):
+        raise ValueError("an Input needs a shape, or an array of values")
+    return np.shape(spec.values) if spec.shape is None else tuple(spec.shape)
+
+
+def graph_shape(spec: Input) -> list[int | None]:
+    first, later = shape_of(spec), shape_of(spec, 1)
+    axes = range(len(first)) if spec.dynamic is True else spec.dynamic or ()
+    dynamic = {axis % len(first) for axis in axes}
+    return [None if axis in dynamic or size != later[axis] else size for axis, size in enumerate(first)]
+
+
+def draw(spec: Input, rng: np.random.RandomState, call: int = 0) -> np.ndarray:
+    dtype, shape = dtype_of(spec), shape_of(spec, call)
+    if spec.state:
+        return np.zeros(shape, dtype.as_numpy_dtype)
+    if callable(spec.values):
+        return as_array(spec.values(rng, shape), dtype).reshape(shape)
+    if spec.values is not None:
+        return np.resize(as_array(spec.values, dtype), shape)
+    values: Any
+    if dtype == tf.string:
+        values = ["".join(rng.choice(list(string.ascii_letters), rng.randint(7))) for _ in range(math.prod(shape))]
+    elif dtype.is_bool:
+        values = rng.randint(2, size=shape)
+    elif dtype.is_integer:
+        values = _integers(spec, dtype, rng, shape)
+    elif dtype.is_complex:
+        values = _reals(spec, rng, shape) + 1j * _reals(spec, rng, shape)
+    else:
+        values = _reals(spec, rng, shape)
+    return as_array(values, dtype).reshape(shape)
+
+
+def _integers(spec: Input, dtype: Any, rng: np.random.RandomState, shape: tuple[int, ...]) -> np.ndarray:
+    low, high = map(int, spec.range or (max(_INTEGER_RANGE[0], dtype.min), _INTEGER_RANGE[1]))
+    if low < dtype.min or high > dtype.max:
+        raise ValueError(f"the range {spec.range} does not fit in {dtype.name}")
+    wide = np.uint64 if dtype.is_unsigned else np.int64
+    return draw_integers(rng, shape, low, high, wide, spec.nonzero, spec.distinct)
+
+
+def _reals(spec: Input, rng: np.random.RandomState, shape: tuple[int, ...]) -> np.ndarray:
+    """Distinct values are drawn even if they are not used, or every archive's bytes would change."""
+    draw_all = functools.partial(draw_reals, rng, shape, *(spec.range or _FLOAT_RANGE), spec.nonzero)
+    distinct = draw_all(distinct=True)
+    return distinct if spec.distinct else draw_all()
+
+
+def snap_to_int8(samples: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The samples of one input, moved onto the int8 grid that calibration on them all gives."""
+    low = min(float(sample.min(initial=0)) for sample in samples)
+    high = max(float(sample.max(initial=0)) for sample in samples)
+    if not 0 < high - low < math.inf:
+        return list(samples)
+    step = (high - low) / 255
+    lowest = round(low / step)
+    return [np.asarray(np.clip(np.round(sample / step), lowest, lowest + 255) * step, np.float32) for sample in samples]
+
+
+def one_op_model(builtin: Builtin, operands: Mapping[str, Input | None], held: Tensors, call: ExampleCall) -> bytes:
+    """`held` has the values of the constants and states. `call` gives the other tensors their types and shapes."""
+    arrays = {**call.inputs, **held, **call.outputs}
+    indices = {name: index for index, name in enumerate(arrays)}
+    buffers, tensors = [], []
+    for name, array in arrays.items():
+        spec = operands.get(name)
+        tensor = table("Tensor", name=name, shape=list(array.shape), hasRank=True, isVariable=bool(spec and spec.state))
+        tensor.type = getattr(schema.TensorType, dtype_name(array).upper())
+        if spec and spec.constant:
+            content = pack_strings(array) if dtype_name(array) == "string" else array.tobytes()
+            buffers.append(np.frombuffer(content, np.uint8))
+            tensor.buffer = len(buffers)
+        tensors.append(tensor)
+
+    inputs, outputs = ([indices[name] for name in side] for side in (call.inputs, call.outputs))
+    operator = table("Operator", inputs=[indices.get(name, _LEFT_OUT) for name in operands], outputs=outputs)
+    _set_options(operator, builtin)
+    number = _member(schema.BuiltinOperator, builtin.name, "builtin op")
+    fed, given = ({name: indices[name] for name in side} for side in (call.inputs, call.outputs))
+    graph: Any = {"name": "main", "tensors": tensors, "inputs": inputs, "outputs": outputs, "operators": [operator]}
+    return one_code_model(
+        number, builtin.version, buffers=buffers, signature=signature_def(DEFAULT_SIGNATURE, fed, given), **graph
+    )
+
+
+def _set_options(operator: Any, builtin: Builtin) -> None:
+    if builtin.options_table is None:
+        return
+    # The schema's first union of options is full, and newer ops are in a second.
+    union = "2" if hasattr(schema.BuiltinOptions2, builtin.options_table) else ""
+    kind = _member(getattr(schema, f"BuiltinOptions{union}"), builtin.options_table, "table of options")
+    for name in builtin.fields:
+        _member(table(builtin.options_table), name, f"field of {builtin.options_table}")
+    setattr(operator, f"builtinOptions{union}Type", kind)
+    setattr(operator, f"builtinOptions{union}", table(builtin.options_table, **builtin.fields))
+
+
+def _member(owner: Any, name: str, role: str) -> Any:
+    if name not in vars(owner):
+        raise RequestError(f"Builtin: {name!r} is not a {role}. {nearest(name, vars(owner))}")
+    return vars(owner)[name]

@@ -15,7 +15,7 @@ from typing import Any
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.user_code import import_file, module_of
 from tflite_testing._frameworks.tensorflow.converter_errors import scrub
-from tflite_testing._optests.archive.known_failures import KnownFailure
+from tflite_testing._optests.archive.cases import KnownFailure
 
 MakeTests = Callable[[Any], Any]
 

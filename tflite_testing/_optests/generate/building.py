@@ -25,9 +25,9 @@ from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant, modes_in_force
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes, unwatched, watched
-from tflite_testing._optests.define.grids import spell
+from tflite_testing._optests.define.declaration import spell
 from tflite_testing._optests.generate.tasks import Listing, Task
-from tflite_testing._optests.upstream.options import MultiGenState, Options
+from tflite_testing._optests.upstream import MultiGenState, Options
 
 
 @dataclass

@@ -12,10 +12,9 @@ from typing import NoReturn
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._optests.archive.cases import BuiltCase
 from tflite_testing._optests.archive.variants import Variant
-from tflite_testing._optests.archive.writer import ArchiveWriter, check_replaceable, new_archive
+from tflite_testing._optests.archive.zip_file import ArchiveWriter, check_replaceable, new_archive
 from tflite_testing._optests.failures import CaseFailure
-from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
-from tflite_testing._optests.generate.tasks import Catalog, Listing, Task
+from tflite_testing._optests.generate.tasks import Catalog, Listing, Task, VariantOutcomes, check_size
 from tflite_testing._workers import pool
 from tflite_testing._workers.worker import Worker
 

@@ -10,14 +10,13 @@ from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
 from tflite_testing._optests import failures
 from tflite_testing._optests.archive.variants import Variant, split_stem
-from tflite_testing._optests.archive.writer import ArchiveWriter, new_archive
+from tflite_testing._optests.archive.zip_file import ArchiveWriter, new_archive
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import Case, unwatched
 from tflite_testing._optests.generate import building
 from tflite_testing._optests.generate.building import SetCall, TaskCache
-from tflite_testing._optests.generate.outcomes import VariantOutcomes, check_size
-from tflite_testing._optests.generate.tasks import Task, converter_release
-from tflite_testing._optests.upstream.options import MultiGenState, Options
+from tflite_testing._optests.generate.tasks import Task, VariantOutcomes, check_size, converter_release
+from tflite_testing._optests.upstream import MultiGenState, Options
 
 
 @dataclass(eq=False)

@@ -1,6 +1,9 @@
-"""The rules by which the outputs of one call are judged."""
+"""The rules that a case must pass: its outputs match, and its model holds the ops that the case is about.
 
-from collections.abc import Mapping, Sequence
+TensorFlow's own archives get its tolerances. Unlike there, plain integers are exact, and NaN and inf must match.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,17 +11,31 @@ import numpy as np
 from tflite_testing._compare.case import case_difference
 from tflite_testing._compare.distribution import distribution_difference
 from tflite_testing._compare.thresholds import CASE_SHARES, CASE_STEPS, COARSEST_STEP
-from tflite_testing._compare.values import finite_magnitude, structure_difference
-from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, dequantize, dtype_name, is_inexact
-from tflite_testing._optests.archive.reader import ListedCase
-from tflite_testing._optests.run.kernels import ops_with_dtypes
-from tflite_testing._optests.run.upstream_rule import wrong_values
+from tflite_testing._compare.values import absolute_error, finite_magnitude, structure_difference
+from tflite_testing._core.tensors import (
+    DEFAULT_SIGNATURE,
+    Signature,
+    Tensors,
+    TensorSpec,
+    dequantize,
+    dtype_name,
+    is_inexact,
+)
+from tflite_testing._optests.archive.cases import Checks
+from tflite_testing._optests.archive.zip_file import ListedCase
 from tflite_testing._options.table import Limits
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 _LEVELS = {"int8": 255, "int16x8": 65535}
 
 _EDGE_TPU_STEPS = 4
+
+_STEPS = {"int8": 4, "int16": 4 * 255}
+_LAST_DECIMAL = 1e-9
+
+_ACTIVATION_TYPES = {"int8": "int8", "int16x8": "int16"}
+_WEIGHT_TYPES = {"dynamic": ("int8", "int4"), "float16": ("float16",)}
+_BOUNDARY_OPS = {"QUANTIZE", "DEQUANTIZE"}
 
 
 def judge_output(
@@ -100,3 +117,73 @@ def _upstream_difference(
 
 def main_signature(signatures: Mapping[str, Signature]) -> Signature:
     return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()))
+
+
+def holds_real_values(spec: TensorSpec) -> bool:
+    """Whether an archive states the real values of that output. Of uint8 it states the codes."""
+    return spec.quantization is not None and spec.dtype in _STEPS
+
+
+def within_last_decimal(inputs: Tensors) -> list[Tensors]:
+    """The lowest and the highest inputs that upstream would have written as these. Zeros are exact."""
+
+    def moved(values: np.ndarray, by: float) -> np.ndarray:
+        return np.asarray(values + by * (values != 0), values.dtype) if values.dtype.kind == "f" else values
+
+    return [{name: moved(inputs[name], side * _LAST_DECIMAL) for name in inputs} for side in (-0.5, 0.5)]
+
+
+def wrong_values(
+    expected: np.ndarray, stored: np.ndarray, spec: TensorSpec, label: str, at_least: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the model's values are wrong, and all of them in the terms of `expected`."""
+    dtype, actual = dtype_name(stored), stored
+    allowed: np.ndarray | float = 0.0
+    if spec.quantization and holds_real_values(spec):
+        actual, allowed = dequantize(stored, spec.quantization), _STEPS[dtype] * spec.quantization.scale
+    elif is_inexact(dtype) or spec.quantization:
+        magnitude = finite_magnitude(expected)
+        allowed = np.maximum(1e-4, 0.01 * magnitude)
+        if "fully_quantize=True" in label:
+            allowed = np.where(magnitude < 0.2, 0.1, 0.2 * magnitude)
+    elif dtype.startswith(("int", "uint")):  # Upstream writes an integer by way of a float64.
+        allowed = np.floor(finite_magnitude(expected) * 2.0**-53)
+    return absolute_error(expected, actual.astype(expected.dtype)) > np.maximum(allowed, at_least), actual
+
+
+def ops_with_dtypes(model: Flatbuffer) -> Iterator[tuple[Op, list[str]]]:
+    """Each op, with the types of its inputs and then its outputs."""
+    for op in model.all_ops():
+        yield op, [tensor.dtype for tensor in model.tensors_of(op, (*op.inputs, *op.outputs))]
+
+
+def kernel_faults(model: Flatbuffer, checks: Checks) -> list[str]:
+    if checks.kernels is None:
+        return []
+    present = {op.code.name for op in model.all_ops()}
+    faults = [f"it has no {kernel}" for kernel in checks.kernels if present.isdisjoint(_spellings(kernel, checks))]
+    faults += [f"it still has {kernel}" for kernel in checks.absent if present & _spellings(kernel, checks)]
+    if not checks.kernels and present - (_BOUNDARY_OPS if checks.quantize else set()):
+        faults.append("it was to be folded")
+    if checks.quantize and checks.kernels and not faults:
+        faults = _unquantized(model, checks)
+    return [f"The model has {', '.join(sorted(present)) or 'no op'}: {'; '.join(faults)}."] if faults else []
+
+
+def _spellings(kernel: str, checks: Checks) -> set[str]:
+    names = set(kernel.split("|"))
+    return names | {f"Flex{name}" for name in names if name in checks.custom_ops}
+
+
+def _unquantized(model: Flatbuffer, checks: Checks) -> list[str]:
+    ops = list(ops_with_dtypes(model))
+    if narrow := _WEIGHT_TYPES.get(str(checks.quantize)):
+        has_narrow_weights = any(dtype in narrow for _, dtypes in ops for dtype in dtypes)
+        return [] if has_narrow_weights else [f"no weights are {' or '.join(narrow)}"]
+    dtype = _ACTIVATION_TYPES[str(checks.quantize)]
+    quantized = {op.code.name for op, dtypes in ops if dtype in dtypes}
+    return [
+        f"its {kernel} has no {dtype} tensor"
+        for kernel in checks.kernels or ()
+        if quantized.isdisjoint(_spellings(kernel, checks))
+    ]

@@ -1,18 +1,19 @@
-"""Runs archives in workers, and weighs each outcome against the known failures."""
+"""Picks the cases of archives, and runs them in workers in batches."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tflite_testing._core.errors import Crash, RequestError
+from tflite_testing._core.errors import Crash, ModelError, RequestError
 from tflite_testing._devices.protocol import Device
-from tflite_testing._optests.archive.reader import Archive, ListedCase
+from tflite_testing._optests.archive.zip_file import Archive, ListedCase
 from tflite_testing._optests.run.case_filter import CaseFilter
-from tflite_testing._optests.run.forms import form_of
 from tflite_testing._optests.run.running import Batch, run_batch
-from tflite_testing._optests.run.weighing import CaseVerdict, weigh
+from tflite_testing._optests.run.verdicts import CaseVerdict, weigh
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers import pool
 from tflite_testing._workers.worker import Worker
 
@@ -70,3 +71,17 @@ def _narrow(batch: Batch, crash: Crash) -> list[Batch]:
     if batch.crash:
         raise RequestError(f"The worker {crash} before it ran anything. Check that ai-edge-litert can be imported.")
     return [dataclasses.replace(batch, crash=str(crash))]
+
+
+def form_of(archive: Archive, entry: ListedCase) -> str:
+    """Its quantized form; or float, if an input or output is float32; or other."""
+    if entry.checks.quantize:
+        return entry.checks.quantize
+    if "fully_quantize=True" in entry.label:  # All that upstream's archives say of it.
+        return "int16x8" if "quant_16x8=True" in entry.label else "int8"
+    content, _ = archive.read_case(entry)
+    with contextlib.suppress(ModelError, RequestError):  # A corrupt model is taken, and fails when it runs.
+        signatures = Flatbuffer.read(content).signatures().values()
+        if all(spec.dtype != "float32" for one in signatures for spec in (*one.inputs.values(), *one.outputs.values())):
+            return "other"
+    return "float"

@@ -1,7 +1,6 @@
 """Runs cases of an archive. This happens in a worker, since a kernel may crash."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +11,16 @@ import numpy as np
 from tflite_testing._core.errors import Crash, ModelError, Refused, RequestError
 from tflite_testing._core.tensors import Signature, Tensors, as_stored, dtype_name, format_shape, numpy_dtype
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
-from tflite_testing._optests.archive.grammar import Invocation
-from tflite_testing._optests.archive.reader import Archive, ListedCase
-from tflite_testing._optests.archive.values import parse_values
-from tflite_testing._optests.run.judging import judge_output, main_signature
-from tflite_testing._optests.run.kernels import kernel_faults
-from tflite_testing._optests.run.upstream_rule import holds_real_values, within_last_decimal
+from tflite_testing._frameworks.tensorflow.importing import TensorFlowMissing
+from tflite_testing._optests.archive.grammar import Invocation, parse_values
+from tflite_testing._optests.archive.zip_file import Archive, ListedCase
+from tflite_testing._optests.run.judging import (
+    holds_real_values,
+    judge_output,
+    kernel_faults,
+    main_signature,
+    within_last_decimal,
+)
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _MOST_ZEROED_VALUES = 1 << 26
@@ -52,6 +55,8 @@ def run_batch(batch: Batch) -> list[Outcome]:
             model, invocations = archive.read_case(entry)
             try:
                 outcomes.append(_run_case(entry, Flatbuffer.read(model), invocations, batch.device))
+            except TensorFlowMissing:
+                raise
             except (ModelError, RequestError) as error:  # A corrupt model is a finding about its case.
                 outcomes.append(Outcome("run", str(error), nothing_ran))
             except _Unreadable as error:
@@ -84,9 +89,7 @@ def _load_whole(device: Device, model: Flatbuffer) -> LoadedModel:
     """A case that ran partly on the CPU would say nothing of the device."""
     if not device.falls_back:
         return device.load(model)
-    alone = copy.copy(device)
-    alone.falls_back = False
-    loaded = alone.load(model)
+    loaded = device.changed(falls_back=False).load(model)
     if not (facts := loaded.quick_facts()).total_ops:
         raise Refused("run", "The model has no op.")
     if facts.delegated_ops < facts.total_ops:

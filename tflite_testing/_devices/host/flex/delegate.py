@@ -1,16 +1,26 @@
-"""The object that interpreters are given. It makes callbacks for each, and reports on them all."""
+"""The delegate that interpreters are given, and the C callbacks that it makes for each. No exception leaves those."""
 
+import copy
+import ctypes
 import inspect
+import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from tflite_testing._core.errors import ModelError
+from tflite_testing._core.errors import ModelError, Unrunnable
+from tflite_testing._devices.host import c_api
 from tflite_testing._devices.host.abi_guard import require_known_abi
-from tflite_testing._devices.host.flex.callbacks import Activity, Callbacks
-from tflite_testing._devices.host.flex.caller import Caller
+from tflite_testing._devices.host.c_api import Subgraph
+from tflite_testing._devices.host.flex.kernel import Kernel, custom_node_def, flex_node_def
+from tflite_testing._devices.host.flex.state import Caller, Resources, SubgraphFunctions, Values
+from tflite_testing._frameworks.tensorflow.private import eager
 from tflite_testing._frameworks.tensorflow.private.flex_allow_list import outside_allow_list
+
+_KERNEL_NAME = ctypes.create_string_buffer(b"HostFlexDelegate")
+_TENSORFLOW_DECORATION = re.compile(r"\{\{function_node \S+\}\}|\[\[.*?\]\]|\[Op:.*?\]")
 
 
 class FlexDelegate:
@@ -53,3 +63,155 @@ class FlexDelegate:
                 f"{', '.join(outside)}."
             )
         return notes
+
+
+@dataclass
+class Activity:
+    """The custom codes that a delegate took and ran in all its interpreters, and the failure not yet reported."""
+
+    taken: set[str] = field(default_factory=set)
+    ran: set[str] = field(default_factory=set)
+    failure: ModelError | None = None
+
+
+@dataclass
+class _Node:
+    subgraph: int
+    index: int
+    code: str
+    options: bytes
+    inputs: list[int]
+    outputs: list[int]
+    kernel: Kernel | None = None
+
+
+class Callbacks:
+    def __init__(self, caller: Caller, custom_ops: frozenset[str], activity: Activity) -> None:
+        self._caller = caller
+        self._custom_ops = custom_ops
+        self._activity = activity
+        self._subgraphs: list[Subgraph] = []
+        self._numbers: dict[int, int] = {}  # A subgraph's number, by the address of its context.
+        # Nodes outlive LiteRT's kernels, which it makes anew when a resize has it redo its delegates.
+        self._nodes: dict[tuple[int, int], _Node] = {}
+        self._groups: dict[tuple[int, ...], int] = {}
+        self._group_nodes: dict[int, list[_Node]] = {}
+        self._values = Values(self._subgraphs)
+        self._resources = Resources()
+        self._functions = SubgraphFunctions(caller, self._subgraphs, self._values)
+        self._delegate = c_api.new_delegate(self._guarded(self._take_nodes))
+        # No `free`: an interpreter may be destroyed after Python has shut down.
+        self._registration = c_api.TfLiteRegistration(
+            init=c_api.InitCallback(self._guarded(self._init_group, on_error=0)),
+            prepare=c_api.Callback(self._guarded(self._prepare_group)),
+            invoke=c_api.Callback(self._guarded(self._invoke_group)),
+            builtin_code=c_api.DELEGATE_OP,
+            custom_name=ctypes.addressof(_KERNEL_NAME),
+            version=1,
+        )
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(self._delegate)
+
+    def close(self) -> None:
+        """Frees what TensorFlow holds for an interpreter that is gone."""
+        self._resources.destroy()
+        vars(self).clear()  # The callbacks refer to this object, so it would otherwise wait for the cycle collector.
+
+    def _guarded(self, callback: Callable[..., int], on_error: int = c_api.ERROR) -> Callable[..., int]:
+        def guarded(context: int, *arguments: int) -> int:
+            try:
+                if context not in self._numbers:
+                    self._numbers[context] = len(self._subgraphs)
+                    self._subgraphs.append(Subgraph(context))
+                return callback(self._numbers[context], *arguments)
+            except BaseException as error:  # ctypes would print it, and hand LiteRT an undefined status.
+                failure = (
+                    error if isinstance(error, ModelError) else ModelError("run", f"The Flex delegate met {error!r}.")
+                )
+                self._activity.failure = copy.copy(failure)  # Its traceback would keep the interpreter alive.
+                Subgraph(context).report_error(f"{failure}\n")
+                return on_error
+
+        return guarded
+
+    def _take_nodes(self, number: int, delegate: int) -> int:
+        subgraph = self._subgraphs[number]
+        taken = []
+        for index in subgraph.plan():
+            node, registration = subgraph.node(index)
+            if registration.builtin_code != c_api.CUSTOM_OP or not registration.custom_name:
+                continue
+            code = ctypes.string_at(registration.custom_name).decode(errors="replace")
+            if code.startswith("Flex") or code in self._custom_ops:
+                size = node.custom_initial_data_size
+                options = ctypes.string_at(node.custom_initial_data, size) if node.custom_initial_data else b""
+                tensors = c_api.read_int_array(node.inputs), c_api.read_int_array(node.outputs)
+                self._nodes.setdefault((number, index), _Node(number, index, code, options, *tensors))
+                self._activity.taken.add(code)
+                taken.append(index)
+        if taken:
+            subgraph.replace(taken, self._registration, delegate)
+        return c_api.OK
+
+    def _init_group(self, number: int, params: int, _: int) -> int:
+        indices = c_api.read_int_array(c_api.TfLiteDelegateParams.from_address(params).nodes_to_replace)
+        group = self._groups.setdefault((number, *indices), len(self._groups) + 1)
+        self._group_nodes[group] = [self._nodes[number, index] for index in indices]
+        return group
+
+    def _nodes_of(self, group_node: int) -> list[_Node]:
+        return self._group_nodes[c_api.TfLiteNode.from_address(group_node).user_data]
+
+    def _prepare_group(self, number: int, group_node: int) -> int:
+        for node in self._nodes_of(group_node):
+            if node.kernel is None:
+                self._as_node(node, self._make_kernel, Unrunnable)
+            for index in node.outputs:
+                self._subgraphs[number].make_dynamic(index)
+        return c_api.OK
+
+    def _invoke_group(self, number: int, group_node: int) -> int:
+        for node in self._nodes_of(group_node):
+            self._as_node(node, self._run, ModelError)
+        self._values.sweep()
+        return c_api.OK
+
+    def _make_kernel(self, node: _Node) -> None:
+        if node.code in self._custom_ops:
+            inputs, outputs = (
+                [self._caller.flatbuffer.tensor(node.subgraph, index) for index in indices]
+                for indices in (node.inputs, node.outputs)
+            )
+            node_def = custom_node_def(node.code, node.options, inputs, outputs)
+        else:
+            node_def = flex_node_def(node.code, node.options)
+        self._resources.isolate(node_def)
+        self._functions.bind(node_def)
+        node.kernel = Kernel(node_def, len(node.inputs), len(node.outputs))
+
+    def _run(self, node: _Node) -> None:
+        assert node.kernel is not None
+        kernel, values = node.kernel, self._values
+        inputs = [values.read(node.subgraph, *pair) for pair in zip(node.inputs, kernel.input_types, strict=True)]
+        outputs = kernel(inputs)
+        for index, value in zip(node.outputs, outputs, strict=True):
+            values.write(node.subgraph, index, value)
+        self._resources.own((node.subgraph, node.index), kernel.node_def, outputs)
+        self._activity.ran.add(node.code)
+
+    def _as_node(self, node: _Node, step: Callable[[_Node], None], failure: type[ModelError]) -> None:
+        try:
+            with eager.eager_mode(), tf.device("/CPU:0"):
+                step(node)
+        except Exception as error:
+            reason = self._functions.take_failure() or _reason(error)
+            message = f"Node {node.index} ({node.code}) of subgraph {node.subgraph} failed: {reason}"
+            raise failure("run", message) from None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, tf.errors.OpError):
+        return " ".join(_TENSORFLOW_DECORATION.sub("", error.message).split())
+    return str(error) or type(error).__name__

@@ -1,1 +1,0 @@
-"""LiteRT's GPU accelerator, on Vulkan."""

@@ -1,1 +1,0 @@
-"""TFLite Micro, as a host build with its reference kernels."""

@@ -1,1 +1,0 @@
-"""Looks inside a converted model, without running it."""

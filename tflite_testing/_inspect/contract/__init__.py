@@ -1,1 +1,0 @@
-"""Holds a converted model to limits on its ops, size and signatures."""

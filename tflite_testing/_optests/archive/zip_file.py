@@ -1,0 +1,241 @@
+"""Reads and writes an archive's zip file. It reads TensorFlow's archives too, and equal cases give equal bytes."""
+
+import contextlib
+import html
+import json
+import posixpath
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import atomic_write, check_model_file
+from tflite_testing._core.markup import writable
+from tflite_testing._optests.archive import grammar
+from tflite_testing._optests.archive.cases import BuiltCase, Checks, KnownFailure
+
+MANIFEST = "manifest.txt"
+METADATA = "tflite_testing.json"
+FORMAT_VERSION = 1
+LARGEST_MEMBER = 256 << 20
+RULES = ("strict", "elementwise", "explicit", "quantized", "distribution", "distribution_by_row", "upstream")
+
+_SCRIPT = "_tests.txt"
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OSError)
+
+_LONGEST_NAME = 245
+_UNFIT_FOR_A_NAME = re.compile(r'[/\\"\x00-\x1f]')
+_UNIX = 3
+_DEFAULT_CHECKS = vars(Checks())
+
+
+@dataclass(frozen=True)
+class ListedCase:
+    """A line of the manifest, with what the metadata says of it."""
+
+    path: str
+    label: str
+    checks: Checks
+    known_failures: tuple[KnownFailure, ...] = ()
+
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.checks.output_dtypes)
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: list[ListedCase]
+    converter: str  # Empty for upstream's archives.
+    unconverted: dict[str, tuple[KnownFailure, ...]]  # By label.
+
+
+class Archive(contextlib.AbstractContextManager["Archive"]):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        check_model_file(path, "archive")
+        try:
+            self._zip = zipfile.ZipFile(path)
+        except _ZIP_ERRORS as error:
+            raise self.malformed(f"it cannot be read as a zip file ({error})") from None
+        self._members = {posixpath.normpath(member.filename): member for member in self._zip.infolist()}
+        if len(self._members) != len(self._zip.infolist()):
+            raise self.malformed("two of its members have one name")
+
+    def __exit__(self, *_: object) -> None:
+        self._zip.close()
+
+    def contents(self) -> Contents:
+        lines = [line for line in self._text(MANIFEST).replace("\r", "").split("\n") if line.strip()]
+        if not lines:
+            raise RequestError(f"The archive {self.path} is empty: its {MANIFEST} lists no case. Generate it again.")
+        listed = [self._split_line(line.strip()) for line in lines]
+        if not self._has(METADATA):
+            return Contents([ListedCase(path, label, Checks(rule="upstream")) for path, label in listed], "", {})
+        try:
+            metadata = json.loads(self._text(METADATA))
+            if metadata["version"] != FORMAT_VERSION:
+                raise RequestError(
+                    f"The archive {self.path} has the format version {metadata['version']}, and this release reads "
+                    f"version {FORMAT_VERSION}. Generate it again, or upgrade."
+                )
+            entries = [_entry(path, label, metadata["cases"].get(path, {})) for path, label in listed]
+            unconverted = {record["label"]: _known_failures(record) for record in metadata["unconverted"]}
+            return Contents(entries, str(metadata["converter"]), unconverted)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise self.malformed(f"its {METADATA} makes no sense ({error!r})") from None
+
+    def read_case(self, entry: ListedCase) -> tuple[bytes, list[grammar.Invocation]]:
+        name = entry.path + _SCRIPT
+        try:
+            script = grammar.parse_script(self._text(name))
+        except ValueError as error:
+            raise self.malformed(f"in {name}, {error}") from None
+        return self._read(posixpath.join(posixpath.dirname(entry.path), script.model)), script.invocations
+
+    def read_model(self, entry: ListedCase) -> bytes:
+        """Without parsing the case's text."""
+        return self._read(f"{entry.path}.bin")
+
+    def _split_line(self, line: str) -> tuple[str, str]:
+        """A line is `path` or `path label`. Upstream lets its output directory, spaces and all, into both."""
+        for end in [len(line), *(index for index, letter in enumerate(line) if letter == " ")]:
+            path, label = line[:end], line[end + 1 :] or line
+            if self._has(path + _SCRIPT):
+                stem, equals, parameters = label.partition("=")
+                return path, posixpath.basename(stem) + equals + parameters
+        raise self.malformed(f"its {MANIFEST} lists {line[:300]}, which has no {_SCRIPT}")
+
+    def _has(self, name: str) -> bool:
+        return posixpath.normpath(name) in self._members
+
+    def _read(self, name: str) -> bytes:
+        if not self._has(name):
+            raise self.malformed(f"it has no member {name}")
+        member = self._members[posixpath.normpath(name)]
+        if member.file_size > LARGEST_MEMBER:
+            raise RequestError(
+                f"{name} in {self.path} unpacks to {member.file_size >> 20} MiB, and the limit is "
+                f"{LARGEST_MEMBER >> 20} MiB. Use smaller tensors, or test a large model with `diff`."
+            )
+        try:
+            with self._zip.open(member) as file:
+                return file.read(member.file_size + 1)  # Bounded, in case the stated size is false.
+        except _ZIP_ERRORS as error:
+            raise self.malformed(f"its member {name} cannot be read ({error})") from None
+
+    def _text(self, name: str) -> str:
+        return self._read(name).decode("utf-8-sig", errors="replace")
+
+    def malformed(self, why: str) -> RequestError:
+        return RequestError(f"The archive {self.path} is malformed: {why}. Generate or copy it again.")
+
+
+def _entry(path: str, label: str, record: dict[str, Any]) -> ListedCase:
+    checks = Checks(**{name: value for name, value in record.items() if name != "known_failures"})
+    if checks.rule not in RULES:
+        raise ValueError(f"there is no rule {checks.rule}")
+    return ListedCase(path, label, checks, _known_failures(record))
+
+
+def _known_failures(record: dict[str, Any]) -> tuple[KnownFailure, ...]:
+    return tuple(KnownFailure(**fields) for fields in record.get("known_failures", ()))
+
+
+class ArchiveWriter:
+    def __init__(self, archive: zipfile.ZipFile, manifest: list[str] | None = None) -> None:
+        self.archive = archive
+        self.manifest = [] if manifest is None else manifest
+        self.has_failures = False
+        self._records: dict[str, Any] = {}
+        self._unconverted: list[dict[str, Any]] = []
+        self._report_rows: list[str] = []
+
+    def add(self, stem: str, case: BuiltCase) -> None:
+        label = f"{stem}_{case.key}"
+        fits = len(label.encode()) <= _LONGEST_NAME and not _UNFIT_FOR_A_NAME.search(label)
+        path = label if fits else f"{stem}_{case.number}"
+        self._report_rows.append(_report_row(case))
+        known_failures = [entry.record() for entry in case.known_failures]
+        if case.graph_text is not None:
+            self._write(f"{path}.pbtxt", case.graph_text)
+        if case.model is None:
+            self.has_failures = True
+            if case.rejection is None:
+                self._unconverted.append({"label": label, "known_failures": known_failures})
+            return
+        self._write(f"{path}.bin", case.model)
+        self._write(f"{path}.inputs", case.inputs_text)
+        self._write(f"{path}_tests.txt", grammar.load_model_line(f"{path}.bin") + case.steps_text)
+        # Upstream's runner takes a case's name from the last slash of its label, and aborts without one.
+        self.manifest.append(f"{path}\n" if fits else f"{path} /{label}\n")
+        record = {name: value for name, value in vars(case.checks).items() if value != _DEFAULT_CHECKS[name]}
+        self._records[path] = record | ({"known_failures": known_failures} if known_failures else {})
+
+    def end_set(self, stem: str, report_name: str | None) -> None:
+        """Writes the report on the cases since the last one, if it has a name."""
+        rows, self._report_rows = self._report_rows, []
+        if report_name:
+            self._write(report_name, _REPORT.format(title=html.escape(stem), rows="".join(rows)))
+
+    def finish(self, converter: str) -> None:
+        self._write(MANIFEST, "".join(self.manifest))
+        metadata = {"version": FORMAT_VERSION, "converter": converter, "cases": self._records}
+        self._write(METADATA, json.dumps(metadata | {"unconverted": self._unconverted}) + "\n")
+
+    def _write(self, name: str, content: str | bytes) -> None:
+        member = zipfile.ZipInfo(name)  # Dated 1980, whatever the clock says.
+        member.create_system = _UNIX
+        member.external_attr = 0o644 << 16
+        # Digits hardly shrink further at the higher levels, which take four times as long.
+        self.archive.writestr(member, content, zipfile.ZIP_DEFLATED, compresslevel=1)
+
+
+def check_replaceable(path: Path) -> None:
+    """Raises RequestError if a file is there that is not one of this package's archives."""
+    if path.is_file() and path.stat().st_size:
+        with contextlib.suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+            if METADATA in archive.namelist():
+                return
+        raise RequestError(f"{path} is not an archive that tflite-testing wrote. Move it, or write to another folder.")
+
+
+@contextlib.contextmanager
+def new_archive(path: Path, converter: str) -> Iterator[ArchiveWriter]:
+    """The archive takes its name only once the block has ended without an error."""
+    check_replaceable(path)
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        writer = ArchiveWriter(archive)
+        yield writer
+        writer.finish(converter)
+
+
+def _report_row(case: BuiltCase) -> str:
+    converted = "NOTRUN" if case.rejection is not None else "SUCCESS" if case.model else "FAILED"
+    parameters = " ".join(f"{name}={value}" for name, value in sorted(case.parameters.items()))
+    outcomes = [("SUCCESS" if case.rejection is None else "FAILED", case.rejection), (converted, case.converter_log)]
+    cells = "".join(
+        f'<td class="{status}">{status}{f"<pre>{html.escape(writable(log))}</pre>" if log else ""}</td>'
+        for status, log in outcomes
+    )
+    return f"<tr><td>{html.escape(writable(parameters))}</td>{cells}</tr>\n"
+
+
+_REPORT = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<title>{title}</title>
+<style>
+body {{ font-family: sans-serif }} td {{ border-top: 1px solid #ccc; padding: 4px; vertical-align: top }}
+pre {{ white-space: pre-wrap }} .FAILED {{ background: #fdd }} .NOTRUN {{ color: #777 }}
+</style>
+<h1>{title}</h1>
+<table>
+<tr><th>Parameters</th><th>TensorFlow</th><th>Converter</th></tr>
+{rows}</table>
+</html>
+"""

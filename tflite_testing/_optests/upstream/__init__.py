@@ -1,1 +1,0 @@
-"""The same for a set in the style of TensorFlow's `lite/testing`."""
