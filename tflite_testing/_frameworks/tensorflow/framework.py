@@ -1,6 +1,5 @@
 """TensorFlow's row of the table of frameworks. TensorFlow is imported only in a worker, to load a model."""
 
-import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._frameworks.protocol import Framework, Source
 from tflite_testing._frameworks.tensorflow import converter_errors, keras_2
 from tflite_testing._frameworks.tensorflow.formats import Format, identify
-from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
+from tflite_testing._frameworks.tensorflow.importing import has_tensorflow, import_tensorflow
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import SourceOptions
 from tflite_testing._workers.add_ons import KERAS_2, import_add_on
@@ -23,7 +22,7 @@ class TensorFlow(Framework):
 
     def check(self, options: SourceOptions) -> None:
         kind, path = identify(options.model)
-        if importlib.util.find_spec("tensorflow"):  # Else `load` says what to install.
+        if has_tensorflow():  # Else `load` says what to install.
             keras_2.is_for_tf_keras(kind, path)  # It may download tf-keras.
 
     def load(self, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:

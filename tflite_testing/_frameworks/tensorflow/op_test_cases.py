@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tflite_testing._core.converter_log import scrub
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
-from tflite_testing._frameworks.tensorflow.converter_errors import scrub, summarize
+from tflite_testing._frameworks.tensorflow.converter_errors import summarize
 from tflite_testing._frameworks.tensorflow.converter_settings import configure, retrying_tensor_lists
 from tflite_testing._frameworks.tensorflow.graph_walk import all_nodes
 from tflite_testing._frameworks.tensorflow.private.direct_converter import DirectConverter, merge_equal_buffers
