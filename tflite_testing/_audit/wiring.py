@@ -17,7 +17,6 @@ from tflite_testing._options.table import ModelOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._run.audit_fault import AuditFault
-from tflite_testing._run.running import error_text
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.constants import Unauditable, read_constant
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, schema
@@ -61,8 +60,9 @@ class WiringAudit:
         ignored = (*verdict.ignore_outputs, *(judged if limits else ()))
         verdict = VerdictOptions(ignore_outputs=ignored, limits=limits if verdict.quantized_by_mode else {})
         check = self._session.compare(self._rewritten, reference, on_host_for(quantized.device), verdict)
-        if failure := check.recording.failure:
-            raise Unauditable(f"the model does not run in float ({error_text(failure).rstrip('.')})")
+        if check.recording.failure:
+            said = check.recording.said.rstrip(".")
+            raise Unauditable("the model does not run in float" + f" ({said})" * bool(said))
         if check.judgement.findings() and all(finding.kind == "vacuous" for finding in check.judgement.findings()):
             raise Unauditable("round-off alone changes the reference too much")
         if check.judgement.findings() and self.constants.unpaired and self._unpaired_explain(check, verdict):

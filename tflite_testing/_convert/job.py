@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tflite_testing._convert.facts import CalibratedOn, ConversionFacts
-from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, NO_REASON, scrub
+from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, NO_REASON, first_errors, scrub
 from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._frameworks.protocol import Source
 from tflite_testing._frameworks.table import OpenSource, Stages
@@ -42,14 +42,16 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
         model, facts = worker.call(_convert, source.loaded_for(options), options, inputs, source.stages, by_converter)
     except ConversionFailed as failure:
         log = scrub(f"{worker.log()}{failure.log}\n")  # The MLIR quantizer tells of its errors there alone.
-        message = failure.message.replace(NO_REASON, framework.summarize(log)) if "error: " in log else failure.message
-        raise ConversionFailed(message, log) from None
+        if failure.said == NO_REASON and "error: " in log:
+            message = failure.message.replace(NO_REASON, framework.summarize(log))
+            raise ConversionFailed(message, log, said=first_errors(log)) from None
+        raise ConversionFailed(failure.message, log, said=failure.said) from None
     except ModelError as finding:  # Of loading the source.
         raise ConversionFailed(finding.message, f"{finding.message}\n") from None
     except Crash as crash:
         log = scrub(worker.log())
         message = f"The calibrator {crash}. {CALIBRATION_ADVICE}" if CALIBRATING in log else f"The converter {crash}."
-        raise ConversionFailed(message, f"{log}{message}\n") from None
+        raise ConversionFailed(message, f"{log}{message}\n", crashed=True, said=crash.said) from None
     return Conversion(model, replace(facts, notes=(*notes, *facts.notes)), scrub(worker.log()))
 
 

@@ -8,7 +8,7 @@ from tflite_testing._core.converter_log import scrub
 from tflite_testing._core.errors import ConversionFailed, RequestError
 from tflite_testing._core.files import write_text
 
-VERSION = 2
+VERSION = 3
 
 
 def record_success(path: Path, facts: ConversionFacts) -> None:
@@ -16,7 +16,10 @@ def record_success(path: Path, facts: ConversionFacts) -> None:
 
 
 def record_failure(path: Path, error: ConversionFailed | RequestError) -> None:
-    _write(path, outcome="failed" if isinstance(error, ConversionFailed) else "refused", message=scrub(str(error)))
+    if isinstance(error, ConversionFailed):
+        _write(path, outcome="failed", message=scrub(error.message), said=scrub(error.said), crashed=error.crashed)
+    else:
+        _write(path, outcome="refused", message=scrub(str(error)))
 
 
 def read_status(path: Path) -> ConversionFacts:
@@ -27,7 +30,9 @@ def read_status(path: Path) -> ConversionFacts:
             raise ValueError(f"it has version {status['version']}, not {VERSION}")
         if status["outcome"] == "converted":
             return ConversionFacts(tuple(status["notes"]), status["calibrated_on"], status["may_ship_synthetic"])
-        error = {"failed": ConversionFailed, "refused": RequestError}[status["outcome"]](status["message"])
+        error: Exception = RequestError(status["message"])
+        if status["outcome"] != "refused":
+            error = ConversionFailed(status["message"], crashed=status["crashed"], said=status["said"])
     except (OSError, ValueError, KeyError, TypeError) as cause:
         raise RequestError(f"Cannot read the conversion's status {path}: {cause}. Convert again.") from None
     raise error

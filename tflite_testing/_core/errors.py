@@ -25,14 +25,20 @@ class InputsRejected(RequestError):
 
 
 class ModelError(Exception):
-    """Something is wrong with the model. `kind` is one of FINDING_KINDS."""
+    """Something is wrong with the model. `kind` is one of FINDING_KINDS.
+
+    `said` holds the converter's or the runtime's own words, and `action` is "load" or "run" if a runtime failed at
+    that. Code that tells errors apart reads those, and never the message.
+    """
 
     exit_status = 1
 
-    def __init__(self, kind: str, message: str) -> None:
+    def __init__(self, kind: str, message: str, said: str = "", action: str = "") -> None:
         super().__init__(kind, message)
         self.kind = kind
         self.message = message
+        self.said = said
+        self.action = action
 
     def __str__(self) -> str:
         return self.message
@@ -41,8 +47,8 @@ class ModelError(Exception):
 class ConversionFailed(ModelError):
     """The converter raised or crashed. `log` is all that it said."""
 
-    def __init__(self, message: str, log: str = "", crashed: bool = False) -> None:
-        super().__init__("convert", message)
+    def __init__(self, message: str, log: str = "", crashed: bool = False, said: str = "") -> None:
+        super().__init__("convert", message, said)
         self.args = (message, log, crashed)  # What pickle hands back to this constructor.
         self.log = log
         self.crashed = crashed
@@ -67,6 +73,11 @@ class Crash(Exception):
         super().__init__(message)
         self.signal_number = signal_number
         self.timed_out = timed_out
+
+    @property
+    def said(self) -> str:
+        """The name of its signal, if it had one."""
+        return signal.Signals(self.signal_number).name if self.signal_number else ""
 
 
 class Killed(MemoryError):

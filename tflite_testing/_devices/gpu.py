@@ -153,14 +153,15 @@ class GpuModel(AgentModel):
             return Refused("run", f"LiteRT's CompiledModel cannot pass an input or output to the GPU: {error}.")
         said = _logged_errors(f"{log}\nERROR: {error.rpartition('└')[2]}")
         failure = super().explain(action, ". ".join(said[:3]), log)
-        if _LACKS.search(failure.message):
-            return Refused("run", failure.message)
+        if _LACKS.search(failure.said):
+            return Refused("run", failure.message, failure.said, action)
         is_dynamic = any(None in tensor.shape for tensor in self.model.all_tensors())
-        if action == "load" and is_dynamic and "failed to prepare" in failure.message:
+        if action == "load" and is_dynamic and "failed to prepare" in failure.said:
             return Refused(
                 "run",
                 f"{self.device.title} takes no model that is invalid with its dynamic sizes at 1, since it is compiled "
                 f"that way first. Fix them with input_layer_shape. It says: {said[0]}.",
+                said[0],
             )
         return failure
 

@@ -70,15 +70,14 @@ class Micro(AgentDevice):
             loaded.invoke(PART, {name: np.ones(shapes[name], numpy_dtype(spec.dtype)) for name, spec in specs})
         except _Rejection as rejection:
             is_its_own = rejection.kernel in (op.code.name, None) or op.code.custom
-            is_for_values = rejection.action == "run" and not re.search(r"(?i)support|type", rejection.reason)
-            return rejection.reason if is_its_own and not is_for_values else None
+            is_for_values = rejection.action == "run" and not re.search(r"(?i)support|type", rejection.said)
+            return rejection.said if is_its_own and not is_for_values else None
         except (ModelError, Crash):  # The made-up inputs may be the cause.
             pass
         return None
 
 
 class _Rejection(Refused):
-    action, reason = "", ""
     kernel: str | None = None  # The op at which it stopped, which may only unpack another's weights.
 
 
@@ -138,8 +137,8 @@ class MicroModel(AgentModel):
             reason = "it has no such op"
         node = re.search(r"Node (\S+) \(number (\d+)\) failed|builtin opcode '(\w+)'", log)
         where = f" at {node[1] or node[3]}" if node else ""
-        rejection = _Rejection("run", f"TFLite Micro could not {action} the model{where}: {reason}")
-        rejection.action, rejection.reason, rejection.kernel = action, reason, node and (node[1] or node[3])
+        rejection = _Rejection("run", f"TFLite Micro could not {action} the model{where}: {reason}", reason, action)
+        rejection.kernel = node and (node[1] or node[3])
         return rejection
 
 

@@ -14,7 +14,6 @@ from tflite_testing._known_bugs.catalogue import FAULTS, faults_in
 from tflite_testing._known_bugs.fault import Sighting
 from tflite_testing._known_bugs.terms import FileTerms
 from tflite_testing._options.modes import BUILTIN
-from tflite_testing._run.running import error_text
 from tflite_testing._run.session import Check, Session
 from tflite_testing._workers.child import WorkerError
 
@@ -27,7 +26,7 @@ def with_known_fault(found: Diagnosis, check: Check, session: Session, source: O
     device = check.device.name if found.cause == side_of(check.device) else BUILTIN
     sighting = Sighting("mismatch", device, findings=check.judgement.findings())
     if failure:
-        sighting = Sighting("run", device, error_text(failure), is_crash=bool(failure.find("run_crash")))
+        sighting = Sighting("run", device, check.recording.said, check.recording.crashed)
     names = faults_in(sighting, FileTerms(model, subgraph).results(ops))
     if source and (found.cause == "conversion" or (failure and ops)):
         layers = [found.op.layer] if found.op else []
@@ -37,7 +36,7 @@ def with_known_fault(found: Diagnosis, check: Check, session: Session, source: O
 
 def behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[Fact]:
     """Returns the known bug behind a converter's error and its workaround, if there is one."""
-    sighting = Sighting("convert", BUILTIN, failure.message, failure.crashed)
+    sighting = Sighting("convert", BUILTIN, failure.said, failure.crashed)
     is_worth_loading = any(fault.could_cause(sighting) for fault in FAULTS.values())
     names = _in_source(session, source, sighting) if is_worth_loading else []
     return _facts(names[0]) if names else []

@@ -21,7 +21,7 @@ from tflite_testing._devices.table import side_of
 from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph, blame, op_and_layer, op_list
 from tflite_testing._diagnose.inquiry import Inquiry, Originals
 from tflite_testing._diagnose.investigation import Investigation
-from tflite_testing._run.running import HANG_SECONDS, Recording, error_text
+from tflite_testing._run.running import HANG_SECONDS, Recording
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.cutting import PART, Cutter
 from tflite_testing._tflite.flatbuffer import Op
@@ -35,16 +35,15 @@ _Values = dict[int, np.ndarray]
 
 def diagnose_failure(case: FailingCase, recording: Recording, session: Session, originals: Originals) -> Diagnosis:
     """Never raises."""
-    assert recording.failure is not None
     inquiry = _Failure(case, session, originals)
     try:
-        return inquiry.diagnosis(error_text(recording.failure), recording.hung)
+        return inquiry.diagnosis(recording.said, recording.hung)
     except Exception as error:  # Whatever goes wrong here, the verdict stands.
         return inquiry.cannot_tell(error)
 
 
 class _Failure(Inquiry):
-    def diagnosis(self, message: str, is_hang: bool) -> Diagnosis:
+    def diagnosis(self, said: str, is_hang: bool) -> Diagnosis:
         device, graph = self.case.device, FailingGraph(self.case)
         self._graph, self._is_hang, self._slowest = graph, is_hang, 0.0
         index = bisect.bisect_left(
@@ -63,7 +62,7 @@ class _Failure(Inquiry):
             op = graph.wrong_op(failing)
             facts = (
                 Fact("failing_op", op=op_and_layer(op)),
-                *self._inner_op(failing, message),
+                *self._inner_op(failing, said),
                 *(self._scales(failing) if device.on_host else self._fused_with(head, cause)),
             )
             found = Diagnosis(cause, facts, op)
@@ -108,9 +107,9 @@ class _Failure(Inquiry):
                         return found.with_facts(Fact("later_op_fails", op=failing.label))
         return None
 
-    def _inner_op(self, failing: Op, message: str) -> list[Fact]:
+    def _inner_op(self, failing: Op, said: str) -> list[Fact]:
         """The runtime names the nodes from the innermost outwards, each by its index in its own subgraph."""
-        named = re.search(r"Node (?:number )?(\d+) \((\w+)\)", message)
+        named = re.search(r"Node (?:number )?(\d+) \((\w+)\)", said)
         inner = [
             op
             for op in self.case.model.all_ops()

@@ -61,11 +61,7 @@ def _suspects(failure: FailingSpecimen, terms: FileTerms, op_count: int) -> list
 
 def _particulars(failure: FailingSpecimen, graph: GraphSpecimen, sighting: Sighting, is_in_kernels: bool) -> list[str]:
     if sighting.symptom in ("convert", "run") and not sighting.is_crash:
-        gist = re.sub(
-            r"^.* could not \w+ the model:?|\S+\.(cc|h):\d+",
-            "",
-            sighting.error.splitlines()[0],
-        )
+        gist = re.sub(r"\S+\.(cc|h):\d+", "", sighting.error.partition("\n")[0])
         ops = re.findall(r"'tfl?\.(\w+)' op|\(([A-Z][A-Z_\d]+)\) failed", gist)
         words = [word for word in dict.fromkeys(re.findall(r"\w{3,}", gist)) if word in failure.symptom.marks]
         shown = [*dict.fromkeys(["".join(one) for one in ops[:1]] + words)][:_MOST_WORDS]

@@ -38,7 +38,9 @@ def prepare(session: Session, graphs: Sequence[DrawnGraph]) -> list[Prepared | N
         if half := len(graphs) // 2:
             return [*prepare(session, graphs[:half]), *prepare(session, graphs[half:])]
         failure = (
-            error if isinstance(error, ConversionFailed) else ConversionFailed(f"The converter {error}.", crashed=True)
+            error
+            if isinstance(error, ConversionFailed)
+            else ConversionFailed(f"The converter {error}.", crashed=True, said=error.said)
         )
     with contextlib.suppress(Crash):  # It is TensorFlow that crashes.
         return session.worker().call(_prepared, graphs, failure, timeout=CONVERTING_SECONDS)

@@ -21,7 +21,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._workers.pool import Workers
 
 _LACKS_KERNEL = re.compile(r"(?i)support|didn't find op|unresolved custom op")
-_FAILED_OP = re.compile(r"could not run the model.*?Node number \d+ \((\w+)\) failed")
+_FAILED_OP = re.compile(r"Node number \d+ \((\w+)\) failed")
 
 _LARGER_SIZE = 64  # Of a dynamic dimension, where 1 is smaller than a filter.
 _MOST_MIXED = 3  # Inputs. Each doubles the calls.
@@ -131,7 +131,7 @@ def _may_be_for_values(device: Device, error: ModelError | Crash) -> bool:
     if isinstance(error, Crash):  # Some kernels abort at a bad index.
         return not error.timed_out
     # TFLite Micro gives every failure as a refusal.
-    return not _LACKS_KERNEL.search(error.message) and (isinstance(device, Micro) or not isinstance(error, Unrunnable))
+    return not _LACKS_KERNEL.search(error.said) and (isinstance(device, Micro) or not isinstance(error, Unrunnable))
 
 
 def _refusals(device: Device, model: Flatbuffer, has_loaded: bool) -> tuple[RefusedOp, ...]:
@@ -153,7 +153,7 @@ def _objection(device: Device, part: Flatbuffer, op: Op) -> str | None:
             call_somehow(loaded, key)
     except ModelError as error:
         if op.code.name in error.message and _LACKS_KERNEL.search(error.message):
-            return error.message.partition("the model: ")[2] or error.message
+            return error.said or error.message
     except Crash:  # Cut from its model, an op may get shapes and values that it never would.
         pass
     return None
@@ -167,7 +167,8 @@ def _rejects_values(model: Flatbuffer, key: str, device: Device, workers: Worker
     except (Unrunnable, Crash):
         return False
     except ModelError as error:
-        failed = None if _LACKS_KERNEL.search(error.message) else _FAILED_OP.search(error.message)
+        is_in_call = error.action == "run" and not _LACKS_KERNEL.search(error.said)
+        failed = _FAILED_OP.search(error.said) if is_in_call else None
         return any(
             one.dtype in ("int32", "int64") and one.index not in model.constants(op.subgraph)
             for op in model.all_ops()

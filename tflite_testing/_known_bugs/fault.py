@@ -19,7 +19,7 @@ class Sighting:
 
     kind: str
     device: str
-    error: str = ""  # What the converter or the runtime said.
+    error: str = ""  # What the converter or the runtime said, or the name of the signal that ended it.
     is_crash: bool = False
     findings: tuple[Finding, ...] = ()
 

@@ -400,7 +400,7 @@ FAULTS = [
         lambda t: not t.option("squeeze_dims") and t[0].op == "Transpose" and t[0].is_dynamic,
         release=CONVERTER,
         symptoms="convert",
-        error="killed|SmallVector|doesn't match function result type",
+        error="^SIG|SmallVector|doesn't match function result type",
     ),
     Fault(
         "constant-select-drops-broadcast",
@@ -423,7 +423,7 @@ FAULTS = [
         lambda t: t[0].is_a("Mul RealDiv") and len(set(t.operands)) < len(t.operands),
         release=CONVERTER,
         symptoms="convert",
-        error="killed",
+        error="^SIG",
     ),
     Fault(
         "einsum-over-two-axes",

@@ -55,9 +55,10 @@ def quantize(
         raise
     except Exception as error:  # It raises many types.
         data.require_valid_samples()
+        said = first_errors(str(error))
         other = "another recipe" if options.recipe else "another --quantization"
-        message = f"ai-edge-quantizer failed: {first_errors(str(error))}\nTry {other}, or --float_layers."
-        raise ConversionFailed(message, f"{type(error).__name__}: {error}") from None
+        message = f"ai-edge-quantizer failed: {said}\nTry {other}, or --float_layers."
+        raise ConversionFailed(message, f"{type(error).__name__}: {error}", said=said) from None
     quantized = bytes(result.quantized_model)
     float_layers.require_in_float(quantized)
     if options.calibrates:

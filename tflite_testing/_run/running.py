@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import methodcaller
 
 from tflite_testing._core.calls import Call
@@ -45,17 +45,12 @@ class Recording:
     failed_call: Call | None
     hung: bool = False
     refused: bool = False  # The device says that it does not support the model.
+    crashed: bool = False
+    said: str = ""  # The runtime's own words, or the name of the signal.
 
     def outputs(self, call: Call) -> Tensors | None:
         """By the reference's names, as real values. None if the call was not made, or failed."""
         return self.store.get(record_key(call, stateless=False))
-
-
-def error_text(failure: Finding) -> str:
-    """Returns what the runtime said of a failure to run, or how its process ended."""
-    if crash := failure.find("run_crash"):
-        return f"The interpreter {crash['crash']}"
-    return error["error"] if (error := failure.find("run_error")) else ""
 
 
 def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> Recording:
@@ -88,9 +83,12 @@ class _Run:
         self._writer.finish({})
         has_facts = self._when != _LOADING and self._worker.alive
         facts = self._worker.call(methodcaller("facts"), self._loaded) if has_facts else RunFacts()
-        hung = bool(errors) and isinstance(errors[0], Crash) and errors[0].timed_out
-        refused = bool(errors) and isinstance(errors[0], Refused)
-        return Recording(StoreReader(self._file), facts, self._calls, failure, failed_call, hung, refused)
+        recording = Recording(StoreReader(self._file), facts, self._calls, failure, failed_call)
+        if not errors:
+            return recording
+        if isinstance(first := errors[0], Crash):
+            return replace(recording, hung=first.timed_out, crashed=True, said=first.said)
+        return replace(recording, refused=isinstance(first, Refused), said=first.said)
 
     def _play_the_rest(self) -> None:
         self._when = _LOADING

@@ -27,7 +27,6 @@ from tflite_testing._options.table import InputOptions, ModelOptions, RunOptions
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._report.wording import describe
-from tflite_testing._run.running import error_text
 from tflite_testing._run.session import Check, Session
 from tflite_testing._shrink.file_tensors import run_samples
 from tflite_testing._tflite.flatbuffer import Flatbuffer
@@ -63,20 +62,20 @@ class Symptom:
         return self.kind == first.kind and self.marks <= first.marks and has_enough
 
 
-def of_error(kind: str, error: str, is_crash: bool = False, is_hang: bool = False) -> Symptom:
-    marks = frozenset(re.findall(r"\w{3,}", _PARTICULARS.sub(" ", error)))
-    return Symptom(kind, error, marks, is_hang=is_hang, error=error, is_crash=is_crash)
+def of_error(kind: str, message: str, said: str, is_crash: bool = False, is_hang: bool = False) -> Symptom:
+    """An error that the converter or the runtime did not put in words is told from others by our message."""
+    marks = frozenset(re.findall(r"\w{3,}", _PARTICULARS.sub(" ", said or message)))
+    return Symptom(kind, message, marks, is_hang=is_hang, error=said, is_crash=is_crash)
 
 
 def of_conversion(failure: ConversionFailed) -> Symptom:
-    return of_error("convert", failure.message, failure.crashed)
+    return of_error("convert", failure.message, failure.said, failure.crashed)
 
 
 def symptom_of(check: Check) -> Symptom | None:
     """Returns how a check fails. What the audit finds comes first, since it is what makes the outputs wrong."""
-    if failure := check.recording.failure:
-        symptom = of_error("run", error_text(failure), bool(failure.find("run_crash")), check.recording.hung)
-        return replace(symptom, message=describe(failure.fact))
+    if failure := (recording := check.recording).failure:
+        return of_error("run", describe(failure.fact), recording.said, recording.crashed, recording.hung)
     if not (findings := [one for one in check.judgement.findings() if one.kind != "vacuous"]):
         return None
     of_kind = functools.partial(Symptom, message=describe(findings[0].fact), findings=(findings[0],))
@@ -198,9 +197,9 @@ class Bench:
             try:
                 self._run(device, model, specimen.samples())
             except ModelError as error:
-                return of_error("run", str(error))
+                return of_error("run", str(error), error.said)
             except Crash as crash:
-                return of_error("run", f"The interpreter {crash}", is_crash=True, is_hang=crash.timed_out)
+                return of_error("run", f"The interpreter {crash}", crash.said, is_crash=True, is_hang=crash.timed_out)
             return None
 
         symptom = fails(self.device)

@@ -208,4 +208,5 @@ class HostModel(LoadedModel):
             return Unrunnable("run", unresolved_custom_op(self._backend, unresolved[1], self._custom_ops))
         if action == _LOAD and (missing := missing_builtins(self._backend, self.model)):
             return Unrunnable("run", missing)
-        return ModelError("run", f"{self._backend.name} could not {action}: {runtime_reason(error)}")
+        said = runtime_reason(error)
+        return ModelError("run", f"{self._backend.name} could not {action}: {said}", said, action.split()[0])

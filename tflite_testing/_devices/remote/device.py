@@ -98,7 +98,8 @@ class AgentModel(LoadedModel):
         """Takes what the runtime printed in a call."""
 
     def explain(self, action: str, error: str, log: str) -> ModelError:
-        return ModelError("run", f"{self.device.title} could not {action} the model: {runtime_reason(error)}")
+        said = runtime_reason(error)
+        return ModelError("run", f"{self.device.title} could not {action} the model: {said}", said, action)
 
     def _load(self) -> None:
         seconds = self.device.options.run_timeout + _LOAD_SECONDS

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE
+from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, first_errors
 from tflite_testing._core.errors import ConversionFailed, RequestError
 from tflite_testing._frameworks.tensorflow import converter_settings as settings
 from tflite_testing._frameworks.tensorflow import selection
@@ -51,7 +51,7 @@ class CalibratedQuantization:
         except (RuntimeError, ValueError) as error:
             self.data.require_valid_samples()
             message = f"Calibrating and quantizing failed: {summarize(str(error))}\n{CALIBRATION_ADVICE}"
-            raise ConversionFailed(message, str(error)) from None
+            raise ConversionFailed(message, str(error), said=first_errors(str(error))) from None
         # Here, and not afterwards, since the converter goes on to store a hash of the model.
         return with_ordered_dequantize_ops(bytes(model)) if self.options.mlir_quantizer else model
 
@@ -84,7 +84,8 @@ def convert(
     except Exception as error:  # TensorFlow raises many types.
         if not source.unknown_ops():
             source.session()  # Weights that cannot be read are the request's fault, and this says so.
-        raise ConversionFailed(summarize(str(error)), f"{type(error).__name__}: {error}") from None
+        log = f"{type(error).__name__}: {error}"
+        raise ConversionFailed(summarize(str(error)), log, said=first_errors(str(error))) from None
     return _with_source_names(model, source)
 
 
