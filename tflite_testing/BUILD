@@ -13,7 +13,7 @@ _FAULTS = []
 _MODEL_TESTS = [
     "_audit/**",
     "_check/**",
-    "_cli/build_lines.py",
+    "_cli/tune.py",
     "_cli/diff.py",
     "_cli/fuzz.py",
     "_cli/python_*.py",

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from operator import methodcaller
 
 from benchmarks.flex_oracle.cases import Case, tf
-from tflite_testing._compare.case import case_difference
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
+from tflite_testing._optests.run.comparing import case_difference
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.child import Resident
 from tflite_testing._workers.worker import Worker

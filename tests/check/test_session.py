@@ -13,8 +13,7 @@ from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions, VerdictOptions
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._run.criteria import settle_criteria
-from tflite_testing._run.judging import judge
+from tflite_testing._run.judging import judge, settle_criteria
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 

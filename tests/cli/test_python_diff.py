@@ -8,7 +8,7 @@ import pytest
 from graph_text import one_op_graph
 
 import tflite_testing
-from tflite_testing._cli.python_session import _shared
+from tflite_testing._cli.python_diff import _shared
 
 
 def diff(**keywords):

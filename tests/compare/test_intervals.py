@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tflite_testing._compare.intervals import uncertainty_of_counts, uncertainty_of_values
+from tflite_testing._compare.accuracy import uncertainty_of_counts, uncertainty_of_values
 
 
 @pytest.mark.parametrize("count", [1, 20, 1000])

@@ -9,7 +9,7 @@ from lab import Lab
 from PIL import Image
 
 import tflite_testing
-from tflite_testing._compare.intervals import uncertainty_of_counts
+from tflite_testing._compare.accuracy import uncertainty_of_counts
 
 WEIGHTS, COUNT = weights(16, 8), 200
 X = np.random.default_rng(0).uniform(-1, 1, (COUNT, 16)).astype("float32")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tflite_testing._check.label_fit import fit_labels
+from tflite_testing._check.accuracy import fit_labels
 from tflite_testing._compare.metrics import AbsoluteError, ShareInTop, UsersMetric
 from tflite_testing._report.wording import describe
 

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from tflite_testing._frameworks.tensorflow.private.library import cpp_function
+from tflite_testing._frameworks.tensorflow.private.native import cpp_function
 
 SYMBOL = "_ZN6tflite15UpdateOpVersionEPh"
 

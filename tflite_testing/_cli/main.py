@@ -14,7 +14,7 @@ from tflite_testing import __version__
 from tflite_testing._core import user_code
 from tflite_testing._core.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
 from tflite_testing._core.junit_file import requested_junit_path, withdraw_junit
-from tflite_testing._core.markup import hanging
+from tflite_testing._core.prose import hanging
 from tflite_testing._options.parsing import parse_choice
 
 SUBCOMMANDS = {

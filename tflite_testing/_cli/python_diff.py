@@ -1,11 +1,17 @@
 """`tflite_testing.diff`: the command from Python. Keywords become its flags, so both read a request in one way."""
 
+import contextlib
+import functools
 import json
+import multiprocessing.forkserver
+import multiprocessing.util
 import numbers
 import os
 import shlex
 import sys
+import sysconfig
 import tempfile
+import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -19,7 +25,6 @@ from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
-from tflite_testing._cli.python_session import forgetting_imports, warm_session
 from tflite_testing._core.errors import RequestError, exited
 from tflite_testing._core.files import caller_path
 from tflite_testing._devices.table import flag_for
@@ -29,6 +34,7 @@ from tflite_testing._options.table import PRIVATE, Limits, SourceOptions
 from tflite_testing._report import terminal
 from tflite_testing._report.files import awaiting_verdict, write_reports
 from tflite_testing._report.private_samples import SAMPLE_FLAGS
+from tflite_testing._run.session import Session
 
 _TFLITE_MODELS = ("tflite_model", "reference_tflite_model")
 _SOURCES = ("model", "tensorflow_model")
@@ -220,3 +226,47 @@ def _is_path(value: Any) -> bool:
 
 def _is_bytes(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | memoryview)
+
+
+@contextlib.contextmanager
+def warm_session(verbose: bool) -> Iterator[Session]:
+    session, lock = _shared(verbose)
+    with lock:
+        yield session
+
+
+@contextlib.contextmanager
+def forgetting_imports(brings_code: bool, session: Session) -> Iterator[None]:
+    """Users' code may be another by the next call. What it registers or loads goes only with its worker."""
+    modules, path = set(sys.modules), list(sys.path)
+    try:
+        yield
+    finally:
+        if brings_code:
+            session.__exit__()
+            sys.path[:] = path
+            for name in set(sys.modules) - modules:
+                file = vars(sys.modules[name]).get("__file__")
+                is_installed = not file or file.startswith(sysconfig.get_path("stdlib")) or "-packages/" in file
+                if not is_installed and not name.startswith("tflite_testing"):
+                    del sys.modules[name]
+
+
+@functools.cache
+def _shared(verbose: bool) -> tuple[Session, threading.Lock]:
+    """The caller is never forked for a worker, as it may hold threads and any framework."""
+    session = Session(share_tensorflow=True, echo_logs=verbose)
+    multiprocessing.util.Finalize(None, session.__exit__, exitpriority=0)  # Unlike atexit, also in a pool's process.
+    return session, threading.Lock()
+
+
+def _start_afresh() -> None:
+    """Forgets the parent's workers and fork server in a forked process, such as a pool's, which can use neither.
+
+    multiprocessing has no public way to do so. `_fork_server` in `_workers/worker.py` gives what the server saves.
+    """
+    _shared.cache_clear()
+    vars(multiprocessing.forkserver)["_forkserver"].__init__()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

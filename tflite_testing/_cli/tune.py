@@ -5,16 +5,26 @@ device named. It runs kinds of quantization and layers left in float on half of 
 Exit status: 0 the winner is written, 1 nothing meets the limits, 2 the request is wrong.
 """
 
+import json
 import os
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from absl.flags import FlagValues
 
+from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import conversion_flags, diff
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.output_files import check_model_output
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.files import write_bytes
+from tflite_testing._options.table import InputOptions, SourceOptions
+
+_RECIPE = "--quantization_recipe="
+_LONGEST_VALUES = 1000
+_NO_KEYWORDS = ("saved_model_tag_set", "enable_v1_converter", "keras_names", "plain")
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -26,7 +36,7 @@ on_wrong_flags = diff.on_wrong_flags
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._cli.build_lines import build_lines
+    from tflite_testing._cli.tune import build_lines
     from tflite_testing._report.files import withdraw_reports, write_reports
     from tflite_testing._report.lines import caveat_sentences
     from tflite_testing._run.session import Session
@@ -57,3 +67,31 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     words = [*conversion_flags.other_than_quantization(flags, best.options), *quantization_flags(best.options)]
     print(*build_lines(request, words), sep="\n")
     return 0 if tuned.test else ModelError.exit_status
+
+
+def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Iterator[str]:
+    """All that the bytes depend on. A macro has its source and its samples already."""
+    asked, recipe, mode = request.reference, request.conversion.recipe, request.conversion.mode
+    words = [shlex.quote(word) for word in conversion_flags]
+    if recipe and recipe.content is not None:
+        given = shlex.quote(f"{_RECIPE}{recipe.name}")
+        words = [f"{_RECIPE}$(location {Path(recipe.name).name})" if word == given else word for word in words]
+    if tags := asked.source.saved_model_tag_set:
+        words.append(shlex.quote(f"--saved_model_tag_set={tags}"))
+    words += ["--enable_v1_converter"] * asked.source.enable_v1_converter
+    keywords: dict[str, Any] = {}
+    if not request.build.test_label:
+        for group, default in ((asked.source, SourceOptions()), (asked.inputs, InputOptions())):
+            keywords |= {name: value for name, value in vars(group).items() if value != getattr(default, name)}
+        keywords = {name: value for name, value in keywords.items() if name not in _NO_KEYWORDS}
+        if shapes := asked.source.input_layer_shape:
+            keywords["input_layer_shape"] = ":".join(shapes)
+        keywords = {"model_file": keywords.pop("tensorflow_model"), **keywords}
+    keywords |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
+    if request.conversion.synthetic_calibration:
+        keywords["synthetic_calibration"] = True
+    yield f"For the same bytes, give {request.build.test_label or 'a tflite_model_test'} these keywords:\n"
+    for name, value in keywords.items():
+        text = "True" if value is True else json.dumps(value, ensure_ascii=False, default=str)
+        is_a_file = name == "input_values" and len(text) > _LONGEST_VALUES
+        yield f"    # And {name}, as given here." if is_a_file else f"    {name} = {text},"

@@ -1,4 +1,4 @@
-"""The rules that give each value a tolerance: the default for floats, and the user's rtol and atol."""
+"""The rules that judge each value: the default tolerance for floats, the user's rtol and atol, and equality."""
 
 import functools
 import math
@@ -82,3 +82,33 @@ class Closeness(Rule):
             return judged(True, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=True))
         needed = round_up(largest)
         return judged(False, Fact("past_tolerance", counts=counts, error=error, tolerance=tolerance, needed=needed))
+
+
+class Exactness(Rule):
+    name = "exact"
+
+    def __init__(self, max_mismatch_fraction: float | None) -> None:
+        self._allowed_fraction = max_mismatch_fraction
+        self._compared = self._differing = 0
+
+    def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        return absolute_error(expected, actual) > 0
+
+    def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
+        error = absolute_error(expected, actual)
+        if expected.dtype.kind == "f" and np.isinf(error.max()):
+            self._allowed_fraction = None
+        count = int(np.count_nonzero(error))
+        self._compared += error.size
+        self._differing += count
+        return 1.0 + count if count else 0.0
+
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        judged = functools.partial(blank.judged, compared_values=self._compared, differing_values=self._differing)
+        counts = Fact("share_of_values", differing=self._differing, compared=self._compared)
+        if not self._differing:
+            return judged(True, Fact("equal"))
+        if (allowed := self._allowed_fraction) is None:
+            return judged(False, Fact("not_exact", counts=counts))
+        holds = self._differing <= allowed * self._compared
+        return judged(holds, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=holds))

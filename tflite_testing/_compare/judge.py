@@ -8,11 +8,9 @@ import numpy as np
 
 from tflite_testing._compare import evidence
 from tflite_testing._compare.agreement import IndexAgreement, TopK
-from tflite_testing._compare.closeness import Closeness, user_tolerance
-from tflite_testing._compare.exactness import Exactness
-from tflite_testing._compare.movement import Movement
+from tflite_testing._compare.closeness import Closeness, Exactness, user_tolerance
 from tflite_testing._compare.noise import SignalToNoise
-from tflite_testing._compare.profile import Profile
+from tflite_testing._compare.profile import Movement, Profile
 from tflite_testing._compare.rule import Rule
 from tflite_testing._compare.thresholds import FLOORS_DB
 from tflite_testing._compare.tolerated import ToleratedErrors

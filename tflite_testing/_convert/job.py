@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tflite_testing._convert.facts import CalibratedOn, ConversionFacts
+from tflite_testing._convert.status import CalibratedOn, ConversionFacts
 from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, NO_REASON, first_errors, scrub
 from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._frameworks.protocol import Source

@@ -5,8 +5,7 @@ import signal
 import traceback
 from collections.abc import Iterable
 
-from tflite_testing._core.markup import one_line
-from tflite_testing._core.prose import first_few
+from tflite_testing._core.prose import first_few, one_line
 
 FINDING_KINDS = ("convert", "run", "mismatch", "vacuous")
 MORE_MEMORY = "Use smaller shapes or fewer samples, or give the command more memory."

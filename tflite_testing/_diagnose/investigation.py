@@ -5,8 +5,7 @@ import numpy as np
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph, Lead
-from tflite_testing._diagnose.departures import Departure, find_departures
-from tflite_testing._diagnose.first_wrong_op import find_first_wrong_op
+from tflite_testing._diagnose.first_wrong_op import Departure, find_departures, find_first_wrong_op
 from tflite_testing._diagnose.noise_ranking import rank_quantization_noise
 from tflite_testing._diagnose.pairing import Pairing
 from tflite_testing._diagnose.trace import Trace

@@ -8,8 +8,7 @@ from dataclasses import replace
 from operator import methodcaller
 
 from tflite_testing._core.errors import Crash, ModelError, RequestError, nearest
-from tflite_testing._core.markup import one_line
-from tflite_testing._core.prose import counted
+from tflite_testing._core.prose import counted, one_line
 from tflite_testing._core.tensors import Signature, TensorSpec, format_shape, is_inexact
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.micro import Micro

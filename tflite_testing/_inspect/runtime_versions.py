@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from tflite_testing._core.errors import Crash
 from tflite_testing._frameworks.tensorflow.importing import TensorFlowMissing, install_advice
-from tflite_testing._frameworks.tensorflow.private.op_versions import with_op_versions_raised
+from tflite_testing._frameworks.tensorflow.private.native import with_op_versions_raised
 from tflite_testing._inspect.model import InspectedModel
 from tflite_testing._inspect.op_releases import FIRST_RELEASES
 from tflite_testing._options.parsing import Release, parse_release

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import write_text
-from tflite_testing._core.markup import one_line
+from tflite_testing._core.prose import one_line
 from tflite_testing._inspect.contract import TermVerdict
 from tflite_testing._inspect.model import InspectedModel, format_size, interface_facts
 from tflite_testing._inspect.runtime_versions import RuntimeNeeds, runtime_needs

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from tflite_testing._core.markup import one_line
+from tflite_testing._core.prose import one_line
 from tflite_testing._core.tensors import numpy_dtype
 from tflite_testing._inspect.macs import count_macs, render_macs
 from tflite_testing._inspect.model import InspectedModel, bytes_by_kind

@@ -3,8 +3,7 @@
 from typing import Any
 
 from tflite_testing._known_bugs.fault import RUNTIME, Fault
-from tflite_testing._known_bugs.patterns import BINARY_KERNELS, behind, constant, varying
-from tflite_testing._known_bugs.terms import FileTerm, Term
+from tflite_testing._known_bugs.terms import BINARY_KERNELS, FileTerm, Term, behind, constant, varying
 
 _GPU: Any = {"release": RUNTIME, "only_on": "gpu|gpu_fp16"}
 _PADS = "PAD PADV2 MIRROR_PAD"

@@ -1,8 +1,7 @@
 """Faults of the quantizers, and of the kernels for quantized tensors."""
 
 from tflite_testing._known_bugs.fault import CONVERTER, RUNTIME, Fault
-from tflite_testing._known_bugs.patterns import BINARY_KERNELS, constant, varying
-from tflite_testing._known_bugs.terms import Term
+from tflite_testing._known_bugs.terms import BINARY_KERNELS, Term, constant, varying
 from tflite_testing._options.modes import BUILTIN, XNNPACK
 
 

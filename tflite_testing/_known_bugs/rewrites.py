@@ -1,19 +1,19 @@
 """Faults of the converter that come of rewriting several ops as fewer."""
 
 from tflite_testing._known_bugs.fault import CONVERTER, Fault
-from tflite_testing._known_bugs.patterns import (
+from tflite_testing._known_bugs.terms import (
     ACTIVATIONS,
     ADDS,
     ARITHMETIC,
     CONVOLUTIONS,
     PRODUCTS,
+    Term,
     behind,
     constant,
     has_constant,
     is_widened,
     varying,
 )
-from tflite_testing._known_bugs.terms import Term
 
 _OF_SHAPES = "(?i)shape|dim|rank|broadcast|elements|inferred type"
 

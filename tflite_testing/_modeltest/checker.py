@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tflite_testing._check.pipeline import Pipeline
 from tflite_testing._check.request import ModelTestRequest
-from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._convert.status import ConversionFacts
 from tflite_testing._core.errors import ConversionFailed, Crash, DeviceUnavailable, Killed, ModelError, RequestError
 from tflite_testing._core.results import Diagnosis, LayerError
 from tflite_testing._devices.protocol import Device

@@ -11,8 +11,7 @@ import numpy as np
 from tflite_testing import __version__
 from tflite_testing._check.bounds import with_full_names
 from tflite_testing._check.request import ModelTestRequest
-from tflite_testing._convert.facts import ConversionFacts
-from tflite_testing._convert.status import read_status
+from tflite_testing._convert.status import ConversionFacts, read_status
 from tflite_testing._core.errors import ConversionFailed, ModelError
 from tflite_testing._core.files import not_saved, write_text
 from tflite_testing._core.findings import Fact, Finding, Statement

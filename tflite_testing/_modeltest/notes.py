@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._convert.status import ConversionFacts
 from tflite_testing._core.calls import Call
 from tflite_testing._core.files import files_below
 from tflite_testing._core.findings import Fact, Statement

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from tflite_testing._core.markup import writable
+from tflite_testing._core.prose import writable
 
 Content = Element | str | None
 

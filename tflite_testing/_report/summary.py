@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tflite_testing._core.markup import writable
-from tflite_testing._core.prose import counted
+from tflite_testing._core.prose import counted, writable
 from tflite_testing._report.html_page import WHAT_DB_MEANS, document
 from tflite_testing._report.html_tags import table, tag
 from tflite_testing._report.summary_rows import NOT_RUN, UNCONFIRMED, Row

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from tflite_testing._core.findings import Bound, ExpectedFailure, Finding
-from tflite_testing._core.markup import one_line
+from tflite_testing._core.prose import one_line
 from tflite_testing._core.results import OutputResult, Result, RunResult
 from tflite_testing._devices.table import title_of
 from tflite_testing._options.expected_failures import describe_kind

@@ -15,8 +15,7 @@ from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.audit_fault import AuditFault
-from tflite_testing._run.criteria import settle_criteria
-from tflite_testing._run.judging import Judgement, judge
+from tflite_testing._run.judging import Judgement, judge, settle_criteria
 from tflite_testing._run.running import Recording, run_on
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded

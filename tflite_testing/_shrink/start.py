@@ -17,6 +17,7 @@ from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.advice import quantization_of
 from tflite_testing._diagnose.explain import locate_wiring
 from tflite_testing._diagnose.inquiry import Originals, failing_case
+from tflite_testing._frameworks.protocol import Source
 from tflite_testing._frameworks.specimen import Specimen
 from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._options.conversion import ConversionOptions
@@ -168,13 +169,12 @@ def _of_graph(session: Session, source: Any, *arguments: Any) -> Specimen | None
         return None
 
 
-def _calibration(source: Any, inputs: InputOptions) -> dict[str, tuple[list[Tensors], list[str]]]:
+def _calibration(source: Source, inputs: InputOptions) -> dict[str, tuple[list[Tensors], list[str]]]:
     """In the worker. By signature: samples of one shape, as many as are cheap to carry, and its outputs."""
-    from tflite_testing._frameworks.tensorflow.calibration import samples_for
-
     found: dict[str, list[Tensors]] = defaultdict(list)
-    for key, sample in samples_for(source, inputs):
+    data = source.calibration_data(inputs)
+    for key, sample in data.samples():
         rows = found[key]
         is_alike = not rows or all(value.shape == rows[0][name].shape for name, value in sample.items())
         rows += [sample] * (is_alike and len(rows) * sum(value.size for value in sample.values()) < _CALIBRATION_VALUES)
-    return {key: (rows, list(source.endpoints[key].outputs)) for key, rows in found.items()}
+    return {key: (rows, list(data.signatures[key].outputs)) for key, rows in found.items()}

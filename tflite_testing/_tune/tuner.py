@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from tflite_testing._check.request import ModelTestRequest
-from tflite_testing._convert.facts import ConversionFacts
+from tflite_testing._convert.status import ConversionFacts
 from tflite_testing._core.errors import ConversionFailed, ModelError, RequestError
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Result

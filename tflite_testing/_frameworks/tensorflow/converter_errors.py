@@ -2,10 +2,8 @@
 
 import re
 
-from tflite_testing._core.converter_log import first_errors, scrub
+from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.prose import first_few
-
-__all__ = ["scrub", "summarize"]
 
 _FLEX_WAY_OUT = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
 _MAX_LAYERS = 3

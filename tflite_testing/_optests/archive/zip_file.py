@@ -14,7 +14,7 @@ from typing import Any
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import atomic_write, check_model_file
-from tflite_testing._core.markup import writable
+from tflite_testing._core.prose import writable
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import BuiltCase, Checks, KnownFailure
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tflite_testing._core.converter_log import scrub
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.user_code import import_file, module_of
-from tflite_testing._frameworks.tensorflow.converter_errors import scrub
 from tflite_testing._optests.archive.cases import KnownFailure
 
 MakeTests = Callable[[Any], Any]

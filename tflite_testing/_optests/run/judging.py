@@ -8,8 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._compare.case import case_difference
-from tflite_testing._compare.distribution import distribution_difference
 from tflite_testing._compare.thresholds import CASE_SHARES, CASE_STEPS, COARSEST_STEP
 from tflite_testing._compare.values import absolute_error, finite_magnitude, structure_difference
 from tflite_testing._core.tensors import (
@@ -23,6 +21,7 @@ from tflite_testing._core.tensors import (
 )
 from tflite_testing._optests.archive.cases import Checks
 from tflite_testing._optests.archive.zip_file import ListedCase
+from tflite_testing._optests.run.comparing import case_difference, distribution_difference
 from tflite_testing._options.table import Limits
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 

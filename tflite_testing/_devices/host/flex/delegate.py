@@ -17,7 +17,7 @@ from tflite_testing._devices.host.c_api import Subgraph
 from tflite_testing._devices.host.flex.kernel import Kernel, custom_node_def, flex_node_def
 from tflite_testing._devices.host.flex.state import Caller, Resources, SubgraphFunctions, Values
 from tflite_testing._frameworks.tensorflow.private import eager
-from tflite_testing._frameworks.tensorflow.private.flex_allow_list import outside_allow_list
+from tflite_testing._frameworks.tensorflow.private.native import outside_allow_list
 
 _KERNEL_NAME = ctypes.create_string_buffer(b"HostFlexDelegate")
 _TENSORFLOW_DECORATION = re.compile(r"\{\{function_node \S+\}\}|\[\[.*?\]\]|\[Op:.*?\]")

@@ -1,11 +1,12 @@
-"""Asks the converter which ops a device's Flex library holds. TensorFlow offers the list to C++ only."""
+"""Calls the C++ functions that TensorFlow does not offer to Python: the Flex allow list, and the versions of ops."""
 
 import ctypes
 import functools
+import importlib.util
 import platform
+import sys
+from pathlib import Path
 from typing import Any
-
-from tflite_testing._frameworks.tensorflow.private.library import cpp_function
 
 # bool tflite::flex::IsAllowlistedFlexOp(const std::string&), with libstdc++ on Linux and with libc++ on macOS.
 _SYMBOLS = (
@@ -14,6 +15,23 @@ _SYMBOLS = (
 )
 # On Apple silicon this bit marks a string whose characters lie elsewhere. libstdc++ ignores it when it reads.
 _CAPACITY = 1 << 63
+
+_SYMBOL = "_ZN6tflite15UpdateOpVersionEPh"  # void tflite::UpdateOpVersion(uint8_t* model)
+
+
+def cpp_function(symbol: str) -> Any:
+    """Returns a function of TensorFlow's C++ library by its mangled name, or None if either is missing.
+
+    Loading the library alone takes a tenth of the time of importing TensorFlow.
+    """
+    package = importlib.util.find_spec("tensorflow")
+    if package is None or package.origin is None:
+        return None
+    name = "libtensorflow_cc.2.dylib" if sys.platform == "darwin" else "libtensorflow_cc.so.2"
+    try:
+        return ctypes.CDLL(str(Path(package.origin).with_name(name)))[symbol]
+    except (OSError, AttributeError):
+        return None
 
 
 class _StdString(ctypes.Structure):
@@ -38,3 +56,11 @@ def _find_function() -> Any:
     if function := next(filter(None, map(cpp_function, symbols)), None):
         function.restype, function.argtypes = ctypes.c_bool, [ctypes.POINTER(_StdString)]
     return function
+
+
+def with_op_versions_raised(model: bytes) -> bytes | None:
+    """Returns None if this TensorFlow does not export that code. It trusts the model, so call it in a worker."""
+    if (update := cpp_function(_SYMBOL)) is None:
+        return None
+    update(content := ctypes.create_string_buffer(model))
+    return content.raw
