@@ -8,12 +8,9 @@ _INSPECTING = [
     "_inspect/**",
 ]
 
-_FAULTS = []
-
 _MODEL_TESTS = [
     "_audit/**",
     "_check/**",
-    "_cli/tune.py",
     "_cli/diff.py",
     "_cli/fuzz.py",
     "_cli/python_*.py",
@@ -21,6 +18,7 @@ _MODEL_TESTS = [
     "_cli/summary.py",
     "_cli/tune.py",
     "_diagnose/**",
+    "_frameworks/tensorflow/random_graphs/**",
     "_fuzz/**",
     "_modeltest/**",
     "_run/**",
@@ -43,9 +41,14 @@ _REFERENCE = [
     "_reference/**",
 ]
 
-_RUNNING = [
-    "_compare/**",
-    "_devices/**",
+# A source that is a TFLite file runs on the host, so every tool has that device.
+_OTHER_DEVICES = [
+    "_devices/gpu.py",
+    "_devices/machines.py",
+    "_devices/micro.py",
+    "_devices/remote/**",
+    "_devices/runtimes/**",
+    "_devices/table.py",
     "flex.py",
 ]
 
@@ -68,10 +71,13 @@ _THRESHOLDS = [
         ) + (_THRESHOLDS if "_compare/**" in unused else []),
     )
     for name, unused in {
-        "analysis": _FAULTS + _MODEL_TESTS + _OP_TESTS + _REFERENCE,
-        "conversion": _FAULTS + _INSPECTING + _MODEL_TESTS + _OP_TESTS + _REFERENCE + _RUNNING + ["_report/**"],
+        "analysis": _MODEL_TESTS + _OP_TESTS + _REFERENCE + ["_known_bugs/**"],
+        "conversion": _INSPECTING + _MODEL_TESTS + _OP_TESTS + _OTHER_DEVICES + _REFERENCE + [
+            "_compare/**",
+            "_report/**",
+        ],
         "model_tests": _INSPECTING + _OP_TESTS,
         "op_tests": _INSPECTING + _MODEL_TESTS + _REFERENCE,
-        "reference": _FAULTS + _INSPECTING + _MODEL_TESTS + _OP_TESTS + ["_report/**"],
+        "reference": _INSPECTING + _MODEL_TESTS + _OP_TESTS + _OTHER_DEVICES + ["_report/**"],
     }.items()
 ]

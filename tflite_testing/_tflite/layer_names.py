@@ -69,7 +69,7 @@ def label_with_layer(model: Flatbuffer, op: Op) -> str:
     layer = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name) if op.outputs else ""
     entries = (entry for entry in model.entries.values() if entry.subgraph == op.subgraph)
     casts = (
-        one for one in model.ops(op.subgraph) if one.code.name.endswith("QUANTIZE") and one.inputs[0] in op.outputs
+        one for one in model.ops(op.subgraph) if one.code.name.endswith("QUANTIZE") and {*one.inputs} & {*op.outputs}
     )
     results = {*op.outputs, *(index for one in casts for index in one.outputs)}
     outputs = [name for entry in entries for name, index in entry.outputs.items() if index in results]
