@@ -242,7 +242,7 @@ def test_shipped_file_is_the_tested_one_or_the_build_fails(workspace, tests):
 def test_a_file_calibrated_on_random_numbers_is_tested_but_does_not_build(workspace, tests):
     assert "accuracy on real data is unknown" in tests["audited_mlir-quant_xnnpack"].log.strip().splitlines()[-1]
     run = workspace.bazel("build", "--keep_going", "//:tflite_audited_mlir-quant_model", "//:uncalibrated")
-    assert run.out.count("set synthetic_calibration") == 2
+    assert run.err.count("set synthetic_calibration") == 2
     assert not (workspace.folder / "bazel-bin/tflite_audited_mlir-quant_model.fb").exists()
 
 
