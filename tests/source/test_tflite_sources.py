@@ -117,3 +117,9 @@ def test_it_is_quantized_and_audited_without_tensorflow(float_file, tmp_path):
         [sys.executable, "-m", "tflite_testing", "diff", *flags], env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0 and "audit" in run.stdout.lower(), run.stdout + run.stderr
+
+
+def test_shrink_cuts_the_file(lab, cli, float_file):
+    flags = "--quantization=int8", "--min_sqnr_db=90", "--num_runs=4", "--delegate=none"
+    outcome = cli("shrink", f"--model={float_file}", *flags, f"--output_dir={lab.folder / 'reproducer'}")
+    assert (lab.folder / "reproducer/model.tflite").exists(), outcome.text
