@@ -18,7 +18,7 @@ from tflite_testing._run.audit_fault import AuditFault
 from tflite_testing._tflite.constants import HALF_TYPES, Constant, read_constant, rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._tflite.in_float import readers
-from tflite_testing._tflite.layer_names import layer_of_tensor
+from tflite_testing._tflite.layer_names import layer_of_tensor, original_names
 
 _Place = tuple[int, Tensor]  # A subgraph, and one of its constants.
 
@@ -107,7 +107,7 @@ class ConstantAudit:
         # So does the converter, where an op and its constant come from one node.
         constants = self._float_model.constants(other.subgraph)
         stems = (constants[index].name for index in other.inputs if index in constants)
-        name = next((stem for stem in stems if stem and name.removeprefix(stem).isdigit()), name)
+        name = next((stem for stem in stems if stem not in ("", name) and stem in original_names(name)), name)
         return replace(fault, layer=layer_of_tensor(name, other.code.name))
 
     def omissions(self) -> list[Fact]:

@@ -110,11 +110,11 @@ def _model_name(request: ModelTestRequest, baseline: Path) -> str:
         return file.name if is_temporary else os.path.relpath(file, folder)
 
     source, given = request.reference.source, request.reference.models.tflite_model
-    name = name_of(source.tensorflow_model)
+    name = name_of(source.model)
     if source.keras_names:
         name = in_memory if _KERAS_DEFAULT_NAME.fullmatch(source.keras_names.key) else source.name
     if given is not None:
-        name = name_of(given) if source.tensorflow_model is None else f"{name_of(given)} from {name}"
+        name = name_of(given) if source.model is None else f"{name_of(given)} from {name}"
     elif kind := Path(recipe.name).name if (recipe := request.conversion.recipe) else request.conversion.quantization:
         name = f"{name} ({kind})"
     data = request.reference.run.input_data

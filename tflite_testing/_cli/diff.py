@@ -1,4 +1,4 @@
-"""usage: tflite-testing diff --tensorflow_model=SOURCE [--tflite_model=MODEL] [FLAGS]
+"""usage: tflite-testing diff --model=SOURCE [--tflite_model=MODEL] [FLAGS]
 
 Runs a TFLite model and its TensorFlow source on the same samples, and says whether they compute the same.
 Exit status: 0 they do, 1 a finding about the model, 2 the request is wrong.
@@ -77,7 +77,7 @@ def read_request(flags: FlagValues, **others: Any) -> ModelTestRequest:
     limits = option_flags.given_values(flags, Limits)
     models = option_flags.read(flags, ModelOptions, **others)
     source = others.get("source") or option_flags.read(flags, SourceOptions)
-    if not models.references() and source.tensorflow_model is None:
+    if not models.references() and source.model is None:
         others["reference_tflite_model"] = models.tflite_model
     return option_flags.read(flags, ModelTestRequest, conversion=conversion, limits=limits, **others)
 

@@ -193,7 +193,7 @@ def _source_in_memory(keyword: str, model: Any, options: SourceOptions, scratch:
     if options.model is not None:
         raise RequestError(f"{keyword} is in memory, and {options.name} is given too. Keep one.")
     if _is_bytes(model):
-        return replace(options, tensorflow_model=bytes(model))
+        return replace(options, model=bytes(model))
     loaded = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
     if (keras := next((one for one in loaded if isinstance(model, one.Model)), None)) is None:
         raise RequestError(
@@ -204,7 +204,7 @@ def _source_in_memory(keyword: str, model: Any, options: SourceOptions, scratch:
         raise RequestError(f"The Keras model {model.name} has no weights yet. Build or call it first.")
     if keras.backend.backend() != "tensorflow":
         model.save(scratch / "model.keras")
-        return replace(options, tensorflow_model=scratch / "model.keras")
+        return replace(options, model=scratch / "model.keras")
     from tflite_testing._frameworks.tensorflow.keras_file import export_keras
 
     # Traced here, where its own layers and functions are known.

@@ -41,9 +41,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_dir.strip())
     _check_folder(folder, request)
     # A converter that crashes takes its worker along, and a new one should not have to import TensorFlow.
-    with Session(
-        share_tensorflow=request.reference.source.tensorflow_model is not None, echo_logs=flags.verbose
-    ) as session:
+    with Session(share_tensorflow=request.reference.source.model is not None, echo_logs=flags.verbose) as session:
         if shrink_test(request, session, folder):
             return 0
     if request.build.test_suffix:

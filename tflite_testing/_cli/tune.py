@@ -1,4 +1,4 @@
-"""usage: tflite-testing tune --tensorflow_model=SOURCE [THE FLAGS OF diff] --output_file=model.tflite
+"""usage: tflite-testing tune --model=SOURCE [THE FLAGS OF diff] --output_file=model.tflite
 
 Finds the smallest quantized model that meets the limits, such as --min_sqnr_db and --max_accuracy_drop, on every
 device named. It runs kinds of quantization and layers left in float on half of the samples, and the winner on the rest.
@@ -86,7 +86,7 @@ def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Itera
         keywords = {name: value for name, value in keywords.items() if name not in _NO_KEYWORDS}
         if shapes := asked.source.input_layer_shape:
             keywords["input_layer_shape"] = ":".join(shapes)
-        keywords = {"model_file": keywords.pop("tensorflow_model"), **keywords}
+        keywords = {"model_file": keywords.pop("model"), **keywords}
     keywords |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
     if request.conversion.synthetic_calibration:
         keywords["synthetic_calibration"] = True

@@ -142,7 +142,7 @@ def _remarks(
     error, floor = largest_error(expected[name], actual[name]), noise.floor[name]
     if error == math.inf:  # NaN or inf, which the finding has said already.
         return False, said
-    framework = "TensorFlow"
+    framework = noise.framework
     measured = Fact("reference_moves", framework=framework, by=floor)
     if not 0 < error <= NOISE_ALLOWANCE * floor < math.inf:
         return False, (*said, Fact("not_round_off", error=error, measured=measured))

@@ -3,9 +3,7 @@
 import abc
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Mapping
 
 from tflite_testing._core.calls import ALL_ZERO, Call, Episode, Slot
 from tflite_testing._core.errors import RequestError
@@ -76,16 +74,6 @@ class FixedPlan(Plan):
 
     def inputs(self, call: Call) -> Tensors:
         return self._inputs[call]
-
-    def last_outputs(
-        self, run: Callable[[str, Tensors], Tensors], change: Callable[[np.ndarray], np.ndarray]
-    ) -> Tensors:
-        """Plays the episode through `run`, with each input changed first."""
-        latest: dict[str, Tensors] = {}
-        for call in self.episode:
-            inputs = {name: change(value) for name, value in self.fed_inputs(call, latest).items()}
-            latest[call.signature] = run(call.signature, inputs)
-        return latest[self.episode[-1].signature]
 
 
 class ChosenEpisodes(Plan):

@@ -46,7 +46,7 @@ class Checker:
     ) -> None:
         self._passes_every_gate = passes_every_gate
         self._request, self._session, self._reference = request, session, reference
-        has_source = request.reference.source.tensorflow_model is not None
+        has_source = request.reference.source.model is not None
         self._source = reference.source or source or (OpenSource(request.reference.source) if has_source else None)
         if request.verdict.accuracy.is_asked and not reference.plan.labels and not request.reference.run.replay:
             raise RequestError(
@@ -75,7 +75,7 @@ class Checker:
         request = self._request
 
         def float_form() -> Flatbuffer | None:
-            if request.converts and not is_rounded(check.model) and request.reference.is_tensorflow:
+            if request.converts and not is_rounded(check.model) and request.reference.is_source:
                 return None  # It is its own.
             return form if isinstance(form := self._float_form(check.model), Flatbuffer) else None
 

@@ -129,7 +129,7 @@ class _ModelTest:
             result = replace(result, caveats=(Fact("compared_with_itself"),))
         result = replace(
             result,
-            versions=result.versions | ({"tensorflow": release} if (release := reference.tensorflow_version) else {}),
+            versions=result.versions | reference.versions,
             notes=(*result.notes, *binding.notes, *reference.notes),
             findings=tuple(binding.differences),
         )
@@ -170,7 +170,7 @@ class _ModelTest:
         from tflite_testing._diagnose.known_bugs import behind_conversion_error
 
         results, source = self._request.results, self._request.reference.source
-        if not results.diagnose or results.expected_failure or source.tensorflow_model is None:
+        if not results.diagnose or results.expected_failure or source.model is None:
             return []
         return behind_conversion_error(failure, self._session, OpenSource(source))
 

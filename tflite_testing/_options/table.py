@@ -51,9 +51,8 @@ class InputRequest:
 class SourceOptions:
     """A source model, as a path or as bytes, and the part to test. What is left out is found in the model."""
 
-    tensorflow_model: Path | bytes | None = PATH.option(
+    model: Path | bytes | None = PATH.option(
         "The source: a binary or text GraphDef, a SavedModel, a .keras or .h5 file, or a float .tflite to quantize.",
-        flag="model",
         also=("tensorflow_model", "graph_def_file", "saved_model_dir", "keras_model_file"),
     )
     input_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
@@ -78,17 +77,13 @@ class SourceOptions:
         "A Keras model's own layers and functions, as Name=module:attribute."
     )
     allow_unsafe_keras: bool = SWITCH.option("Load a Keras file even if that runs code stored in it.")
-    keras_names: "Signature | None" = None  # Of the Keras model from which `tensorflow_model` was exported.
+    keras_names: "Signature | None" = None  # Of the Keras model from which `model` was exported.
 
     def __post_init__(self) -> None:
         for flag, names in (("input_layer", self.input_layer), ("output_layer", self.output_layer)):
             for name in (name for name in names if names.count(name) > 1 and self.model):
                 raise RequestError(f"{flag} names {name} twice. Name each tensor once.")
         self.inputs()  # Refuses lists of unequal length.
-
-    @property
-    def model(self) -> Path | bytes | None:
-        return self.tensorflow_model
 
     @property
     def name(self) -> str:

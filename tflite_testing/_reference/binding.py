@@ -72,18 +72,6 @@ class Binding:
         return {key: link.reference for key, link in self.links.items()}
 
 
-def real_valued(signature: Signature) -> Signature:
-    """A TFLite signature as its user thinks of it: a quantized tensor is a float one."""
-
-    def real(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
-        return {
-            name: dataclasses.replace(spec, dtype="float32", code_dtype=spec.dtype) if spec.quantization else spec
-            for name, spec in specs.items()
-        }
-
-    return Signature(signature.key, real(signature.inputs), real(signature.outputs))
-
-
 def bind(
     reference: Mapping[str, Signature], model: Mapping[str, Signature], all_outputs: bool = True, resize: bool = False
 ) -> Binding:

@@ -50,10 +50,6 @@ class Reference(abc.ABC):
         self._zero_slack: dict[str, dict[str, float]] = {}
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
 
-    @property
-    def tensorflow_version(self) -> str | None:
-        return self.versions.get("tensorflow")
-
     def narrowed(self, links: dict[str, Link], plan: Plan) -> "Reference":
         """For another form of the model, on a part of the plan. The profiles stay those of the whole."""
         other = copy.copy(self)

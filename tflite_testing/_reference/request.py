@@ -48,8 +48,6 @@ class ReferenceRequest:
         """Says whether the source itself is the reference."""
         return not self.models.references()
 
-    is_tensorflow = is_source
-
     def describe(self) -> str:
         if paths := self.models.expected_outputs:
             return f"{paths[0]}{f' and {len(paths) - 1} more files' if len(paths) > 1 else ''}"
@@ -62,7 +60,7 @@ class ReferenceRequest:
         named = [self.source.model, *self.source.py_srcs, *self.run.input_data, self.run.replay]
         files = [path for path in named if isinstance(path, Path)]
         settings = (
-            dataclasses.replace(self.source, tensorflow_model=None, py_srcs=()),
+            dataclasses.replace(self.source, model=None, py_srcs=()),
             dataclasses.replace(self.inputs, calibration_data=()),
             dataclasses.replace(self.run, input_data=(), labels=None, replay=None),
             self.run.labels,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from tflite_testing._tflite.constants import rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.layer_names import original_names
 
 # They change how a tensor is stored, and a model that is rewritten to compute in float has the last for the others.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "CAST")
@@ -33,7 +34,7 @@ def counterparts(
         def likeness(other: Op, names: list[str] = names) -> int:
             """A quantizer adds digits to some names."""
             others = [tensor.name for tensor in models[1].tensors_of(other, other.outputs) if tensor.name]
-            return 2 if set(names) & set(others) else any(a.removeprefix(b).isdigit() for a in names for b in others)
+            return 2 if set(names) & set(others) else any(b in original_names(a) for a in names for b in others)
 
         other = max(fitting, key=likeness, default=None) or next((one for one in free if likeness(one) == 2), None)
         if other is not None:

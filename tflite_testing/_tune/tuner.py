@@ -50,8 +50,8 @@ class Tuner:
 
     def __init__(self, request: ModelTestRequest, session: Session, show: Callable[[Stage, Candidate], None]) -> None:
         asked = request.reference
-        if asked.source.tensorflow_model is None or asked.models.tflite_model is not None:
-            raise RequestError("tune converts the source itself. Give --tensorflow_model, and no --tflite_model.")
+        if asked.source.model is None or asked.models.tflite_model is not None:
+            raise RequestError("tune converts the source itself. Give --model, and no --tflite_model.")
         if asked.run.replay:
             raise RequestError("One sample is too few to tune on. Leave out --replay.")
         self._session, self._show, self._devices = session, show, find_devices(asked.device)

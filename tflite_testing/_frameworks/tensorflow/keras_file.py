@@ -42,7 +42,7 @@ def export_keras(model: Any, options: SourceOptions, folder: Path) -> SourceOpti
     inputs = selection.fit_inputs(Signature(DEFAULT_SIGNATURE, inputs, {}), options).inputs
     layers = _layer_names(model, _export(model, structure, list(inputs.values()), folder))
     names = Signature(model.name, inputs, {name: TensorSpec(name, "", None, aliases=layers[name]) for name in layers})
-    return dataclasses.replace(options, tensorflow_model=folder, saved_model_tag_set=None, keras_names=names)
+    return dataclasses.replace(options, model=folder, saved_model_tag_set=None, keras_names=names)
 
 
 def _load(kind: Format, link: Path, path: Path, options: SourceOptions) -> Any:
