@@ -30,6 +30,12 @@ def test_without_quantization_the_bytes_stay_and_a_note_says_so(convert, float_f
     assert model.has_bytes_of(float_file) and "Nothing was converted" in model.printed
 
 
+def test_a_pass_against_its_own_bytes_says_so_in_the_verdict(lab, float_file):
+    for model in (None, float_file):
+        assert "compared with itself" in lab.passes(float_file, model=model).out.splitlines()[-1]
+    assert "compared with itself" not in lab.passes(float_file, "--quantization=int8").out
+
+
 def test_a_file_without_signatures_keeps_its_names(lab, float_file):
     model = lab.convert(float_file, "--conversion_mode=mlir-quant")
     ((before,), (after,)) = (Flatbuffer.read(path).signatures().values() for path in (float_file, model))

@@ -33,7 +33,7 @@ from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import ResultOptions, TargetOptions
 from tflite_testing._reference.binding import missing_signature
 from tflite_testing._reference.reference import open_reference
-from tflite_testing._reference.request import UnrunnableReference, model_name
+from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference, model_name
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import count_kernels
@@ -85,6 +85,17 @@ def obtain_model(request: ModelTestRequest, session: Session) -> TestedModel:
     return TestedModel(Flatbuffer.read(given), None, facts)
 
 
+def _is_own_reference(model: Flatbuffer, asked: ReferenceRequest) -> bool:
+    """Tells whether the tested file is the reference too, as a TFLite source is if nothing quantizes it."""
+    if not asked.is_source:
+        given = asked.models.tflite_model
+        return given is not None and asked.models.reference_tflite_model == given
+    source = asked.source.model
+    if isinstance(source, Path) and not (source.is_file() and source.stat().st_size == len(model.content)):
+        return False  # Without reading what may be gigabytes.
+    return source is not None and model.has_bytes_of(source)
+
+
 class _ModelTest:
     def __init__(self, request: ModelTestRequest, session: Session, follows_up: bool = True) -> None:
         """Without `follows_up`, a failure gets no saved sample and no diagnosis."""
@@ -125,7 +136,7 @@ class _ModelTest:
         except ModelError as finding:  # It is random, or saved in a way that no conversion survives.
             return replace(result, findings=(Finding(finding.kind, "reference", finding.message),))
         binding = reference.binding
-        if asked.models.tflite_model is not None and asked.models.reference_tflite_model == asked.models.tflite_model:
+        if _is_own_reference(model, asked):
             result = replace(result, caveats=(Fact("compared_with_itself"),))
         result = replace(
             result,
