@@ -190,6 +190,11 @@ def test_an_output_of_one_value_that_int8_ruins(lab, tf, shrink):
     assert len(kernels(shrink(f"--tensorflow_model={source}", INT8))) <= 3
 
 
+def test_many_ops_without_a_builtin_shrink_to_one(lab, tf, shrink):
+    source = lab.save(lambda x: {"y": tf.math.erf(tf.math.erf(tf.math.erf(tf.math.erf(x))))}, x=[1, 4])
+    assert readme(shrink(f"--tensorflow_model={source}")).startswith("# Erf does not convert")
+
+
 def test_a_loop_over_variables_that_does_not_convert(tf, shrink, tmp_path):
     layers = [tf.keras.Input((5, 4)), tf.keras.layers.Dense(4), tf.keras.layers.GRU(3), tf.keras.layers.Dense(2)]
     tf.keras.Sequential(layers).save(tmp_path / "gru.keras")

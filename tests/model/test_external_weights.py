@@ -94,3 +94,12 @@ def test_links_are_followed_as_bazel_needs_and_bytes_have_no_folder(inside, tmp_
     assert Flatbuffer.read(tmp_path / "runfiles/model.tflite").weight_files == ("weights.bin",)
     with pytest.raises(RequestError, match="Give its path"):
         Flatbuffer.read(path.read_bytes())
+
+
+def test_as_a_source_it_is_its_own_reference_and_its_weights_are_never_overwritten(lab, cli, inside, tmp_path):
+    path = split(inside, tmp_path / "a", "weights.fb")
+    weights = (path.parent / "weights.bin").rename(path.parent / "weights.fb")
+    before = weights.read_bytes()
+    assert "compared with itself" in lab.passes(path).out.splitlines()[-1]
+    assert cli("convert", f"--model={path}", f"--output_file={weights}").status == 2
+    assert weights.read_bytes() == before

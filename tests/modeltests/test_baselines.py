@@ -47,6 +47,13 @@ def test_a_recorded_figure_that_cannot_be_checked_fails(gate, baseline, model, f
     assert (outcome.status, [finding["kind"] for finding in outcome.report["runs"][0]["findings"]]) == (1, ["vacuous"])
 
 
+def test_a_broken_accuracy_limit_is_a_mismatch_though_the_baseline_lacks_the_accuracy(gate, baseline):
+    flags = f"--baseline={baseline}", "--min_sqnr_db=0.5", "--noaudit", "--test_label=//m:t_a", "--test_suffix=a"
+    assert gate("good_ruined", *flags, "--update_baseline", labels=False).status == 0
+    outcome = gate("good_ruined", *flags, "--max_accuracy_drop=0.01")
+    assert outcome.status == 1 and outcome.report["runs"][0]["findings"][0]["phase"] == "accuracy"
+
+
 def test_a_failing_run_records_nothing(gate, baseline):
     assert gate("good_ruined", f"--baseline={baseline}", "--update_baseline").status == 1
     assert not baseline.exists()

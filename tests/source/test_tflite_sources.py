@@ -31,9 +31,14 @@ def test_without_quantization_the_bytes_stay_and_a_note_says_so(convert, float_f
 
 
 def test_a_pass_against_its_own_bytes_says_so_in_the_verdict(lab, float_file):
-    for model in (None, float_file):
-        assert "compared with itself" in lab.passes(float_file, model=model).out.splitlines()[-1]
+    for flags in ([], [f"--tflite_model={float_file}"], [f"--reference_tflite_model={float_file}"]):
+        assert "compared with itself" in lab.passes(float_file, *flags).out.splitlines()[-1]
     assert "compared with itself" not in lab.passes(float_file, "--quantization=int8").out
+
+
+def test_a_wrong_input_layer_type_is_refused(lab, float_file):
+    assert "in the model it is float32" in lab.refuses(float_file, "--input_layer_type=int32")
+    lab.passes(float_file, "--input_layer_type=float")
 
 
 def test_a_file_without_signatures_keeps_its_names(lab, float_file):

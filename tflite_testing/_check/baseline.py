@@ -150,11 +150,12 @@ def _compared(baseline: Baseline, test: str, check: Check, measured: tuple[Outpu
     """Compares every recorded figure. One that fell is a mismatch, and one that was not measured is vacuous."""
     recorded, figures = baseline.figures(test), {one.key: figures_of(one) for one in measured}
     outputs, findings, holds = list[OutputResult](), list[Finding](), dict[tuple[str, str], bool]()
+    wrong = {output.key for output in check.judgement.wrong_outputs()}
     for output in check.judgement.outputs:
         key, fallen = output.key, list[tuple[Figure, float]]()
         for figure in figures[key]:
             if (old := recorded.get(key, {}).get(figure.name)) is None:
-                if _is_recordable(figure) and output.verdict != "mismatch":
+                if _is_recordable(figure) and key not in wrong:
                     raise _missing_figure(baseline, test, key, figure)
             elif figure.loss(old, figure.rounded()) > figure.margin(old):
                 holds[key, figure.name] = False
@@ -198,10 +199,11 @@ def _unchecked(
 ) -> Iterator[Finding]:
     """Reports recorded figures that were not compared. Only an output that was left out may skip its SQNR."""
     outputs = {output.key: output for output in check.judgement.outputs if output.verdict != "ignored"}
+    wrong = {output.key for output in check.judgement.wrong_outputs()}
     unchecked = [(key, name) for key in recorded for name in recorded[key] if (key, name) not in holds]
     for key, name in unchecked:
         output = outputs.get(key)
-        if name in BASELINE_MARGINS and (output is None or output.verdict == "mismatch"):
+        if name in BASELINE_MARGINS and (output is None or key in wrong):
             continue
         if name in BASELINE_MARGINS:
             cause = Fact("figure_not_measured")

@@ -9,6 +9,8 @@ from absl.flags import FlagValues
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import caller_path, write_text
+from tflite_testing._frameworks.tflite.framework import FloatTflite
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _MODEL_SUFFIXES = (".tflite", ".lite", ".fb")
 _TFLITE_IDENTIFIER = b"TFL3"
@@ -50,8 +52,14 @@ def _is_file_with_content(flag: str, path: Path) -> bool:
 def _refuse_inputs(flags: FlagValues, flag: str, output: Path) -> None:
     for word in flag_tools.as_given(flags, without=("output_file", "log_file", "report_dir")):
         name, _, value = word.partition("=")
-        if any(given.samefile(output) for given in _existing_paths(value)):
+        if any(read.samefile(output) for given in _existing_paths(value) for read in _with_weights(given)):
             raise RequestError(f"--{flag} is {output}, which this command reads as {name}. Name another file.")
+
+
+def _with_weights(path: Path) -> list[Path]:
+    """Returns the path, and if it is a TFLite model, the files in which that keeps weights."""
+    is_model = path.is_file() and FloatTflite().recognizes(path)
+    return [path, *(path.parent / name for name in Flatbuffer.read(path).weight_files)] if is_model else [path]
 
 
 def _existing_paths(value: str) -> Iterator[Path]:

@@ -36,7 +36,6 @@ on_wrong_flags = diff.on_wrong_flags
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    from tflite_testing._cli.tune import build_lines
     from tflite_testing._report.files import withdraw_reports, write_reports
     from tflite_testing._report.lines import caveat_sentences
     from tflite_testing._run.session import Session

@@ -36,7 +36,8 @@ class Fact:
         return isinstance(other, Fact) and (self.name, self.figures) == (other.name, other.figures)
 
     def __hash__(self) -> int:
-        return hash(self.name)
+        plain = (value for value in self.figures.values() if isinstance(value, int | float | str))
+        return hash((self.name, frozenset(plain)))
 
     def __repr__(self) -> str:
         return f"Fact({', '.join([repr(self.name), *(f'{key}={value!r}' for key, value in self.figures.items())])})"

@@ -140,7 +140,7 @@ def max_op_versions(model: InspectedModel, limits: dict[str, int], workers: Work
         needs.require_versions("max_op_versions")
         return TermVerdict(False, f"the versions that its ops need cannot be known: {needs.doubt}")
     verdict = _none_of(too_new, "too new", lambda op: f"{_versioned(op, needs)}, where the limit is {limited[op]}")
-    return replace(verdict, details=needs.caveats) if verdict.holds else verdict
+    return verdict
 
 
 def max_runtime_version(model: InspectedModel, limit: Release, workers: Workers) -> TermVerdict:
@@ -161,7 +161,7 @@ def max_runtime_version(model: InspectedModel, limit: Release, workers: Workers)
     if undated and not (needs.recorded and needs.recorded > max(filter(None, releases.values()), default=(0, 0, 0))):
         return _none_of(undated, "of no known runtime release", lambda op: _versioned(op, needs))
     headline = f"the model needs runtime {needs.release}" if needs.release else "there is no builtin op"
-    return TermVerdict(True, headline, needs.caveats)
+    return TermVerdict(True, headline)
 
 
 def _newer_than(limit: Release, needs: RuntimeNeeds) -> tuple[str, ...]:

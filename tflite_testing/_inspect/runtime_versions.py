@@ -96,14 +96,9 @@ class RuntimeNeeds:
     doubt: str | None = None
     lacks_tensorflow: bool = False  # Then `codes` are as the file states them.
 
-    @property
-    def caveats(self) -> tuple[str, ...]:
-        """What a term that passes must add."""
-        return ("Without TensorFlow, op versions are taken as the file states them.",) if self.lacks_tensorflow else ()
-
     def require_versions(self, term: str) -> None:
         """Raises a usage error where installing TensorFlow would settle the doubt, which is then no finding."""
-        if self.doubt and self.lacks_tensorflow:
+        if self.lacks_tensorflow:
             raise TensorFlowMissing(
                 f"{term} cannot be checked: this file may understate its ops' versions, and {self.doubt}. "
                 f"{install_advice()}"
@@ -145,17 +140,11 @@ def runtime_needs(model: InspectedModel, workers: Workers) -> RuntimeNeeds:
         return replace(stated, doubt=f"the converter's code for op versions {crash}")
     if raised is None:
         doubt = "this environment has no TensorFlow with the converter's code for op versions"
-        return replace(stated, doubt=None if _states_true_versions(model) else doubt, lacks_tensorflow=True)
+        return replace(stated, doubt=doubt, lacks_tensorflow=True)
     derived = zip(stated.codes, Flatbuffer(raised).op_codes, strict=True)
     return replace(
         stated, codes={op: replace(op.code, version=max(op.code.version, one.version)) for op, one in derived}
     )
-
-
-def _states_true_versions(model: InspectedModel) -> bool:
-    """Says whether the converter wrote the versions, as its record of a runtime shows, and no quantizer came after."""
-    is_narrowed = any(tensor.is_quantized or tensor.dtype == "float16" for tensor in model.all_tensors())
-    return model.recorded_runtime is not None and not is_narrowed
 
 
 def _skeleton(model: InspectedModel) -> bytes:

@@ -48,7 +48,7 @@ def summary(model: InspectedModel, path: Path, workers: Workers) -> TermVerdict:
     actual = summarize(model, needs)
     # Earlier releases wrote the runtime version without regard to tensor types. The model is the same even so.
     if _content(stored) in (_content(actual), _content(summarize(model, replace(needs, by_types={})))):
-        return TermVerdict(True, f"the model matches {path}", needs.caveats)
+        return TermVerdict(True, f"the model matches {path}")
     if not _content(stored):
         return TermVerdict(False, f"{path} is still empty")
     diff = difflib.unified_diff(_content(stored), _content(actual), n=0)

@@ -18,6 +18,7 @@ from tflite_testing._core.findings import Fact, Finding, Statement
 from tflite_testing._core.results import ModelInfo, Result, SampleInfo
 from tflite_testing._devices.table import find_devices
 from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._frameworks.tflite.framework import FloatTflite
 from tflite_testing._modeltest.checker import Checker, TestedModel
 from tflite_testing._modeltest.notes import (
     audit_notes,
@@ -87,13 +88,12 @@ def obtain_model(request: ModelTestRequest, session: Session) -> TestedModel:
 
 def _is_own_reference(model: Flatbuffer, asked: ReferenceRequest) -> bool:
     """Tells whether the tested file is the reference too, as a TFLite source is if nothing quantizes it."""
-    if not asked.is_source:
-        given = asked.models.tflite_model
-        return given is not None and asked.models.reference_tflite_model == given
-    source = asked.source.model
-    if isinstance(source, Path) and not (source.is_file() and source.stat().st_size == len(model.content)):
-        return False  # Without reading what may be gigabytes.
-    return source is not None and model.has_bytes_of(source)
+    source, given, other = asked.source.model, asked.models.tflite_model, asked.models.reference_tflite_model
+    if given is not None and given == other:
+        return True
+    if source is None or not (asked.is_source or source == other) or not FloatTflite().recognizes(source):
+        return False
+    return model.has_bytes_of(Flatbuffer.read(source).content)
 
 
 class _ModelTest:

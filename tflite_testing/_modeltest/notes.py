@@ -104,7 +104,8 @@ def _miscalibrations(reference: Reference) -> Iterator[Fact]:
 def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
     """What the audit, or the lack of a whole one, means for the outputs' figures."""
     audit, wrong = check.audit, [one for one in check.judgement.outputs if one.verdict == "mismatch"]
-    wrong += [one for one in check.judgement.wrong_outputs() if one.accuracy and one not in wrong]
+    inaccurate = {key for one in check.judgement.findings() if one.phase == "accuracy" for key in one.outputs}
+    wrong += [one for one in check.judgement.wrong_outputs() if one.key in inaccurate and one not in wrong]
     # A wrong shape has no worst value, and a delegate may go wrong only in ops that it fuses.
     may_be_rounding = all(one.evidence.worst_values for one in wrong) and (
         diagnosis is None or diagnosis.cause in ("quantization", "unknown")

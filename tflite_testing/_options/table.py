@@ -46,6 +46,14 @@ class InputRequest:
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
 
+    def check_dtype(self, name: str, dtype: str) -> None:
+        """Refuses a stated type that is not the one that the input has in the model."""
+        if self.dtype not in (None, dtype):
+            raise RequestError(
+                f"input_layer_type says that {name} is {self.dtype}, but in the model it is {dtype}. "
+                "Correct it, or leave input_layer_type out."
+            )
+
 
 @dataclass(frozen=True)
 class SourceOptions:

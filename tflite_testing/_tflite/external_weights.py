@@ -56,7 +56,7 @@ def _weights_file(name: str, model: Path | None) -> Path:
     if not path.is_file():
         raise RequestError(
             f"{model} keeps its weights in the file {name!r}, which is not beside it. "
-            "Copy the file there. Under Bazel, list it in the test's `data`."
+            "Copy the file there. Under Bazel, list it in the test's `data`, and give the model as tflite_model_file."
         )
     check_model_file(path, "weights file")
     return path

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, first_errors
+from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE
 from tflite_testing._core.errors import ConversionFailed, RequestError
 from tflite_testing._frameworks.tensorflow import converter_settings as settings
 from tflite_testing._frameworks.tensorflow import selection
-from tflite_testing._frameworks.tensorflow.converter_errors import summarize
+from tflite_testing._frameworks.tensorflow.converter_errors import quote, summarize
 from tflite_testing._frameworks.tensorflow.fake_quant import without_fake_quant
 from tflite_testing._frameworks.tensorflow.layers import source_layers
 from tflite_testing._frameworks.tensorflow.private.converter import (
@@ -51,7 +51,7 @@ class CalibratedQuantization:
         except (RuntimeError, ValueError) as error:
             self.data.require_valid_samples()
             message = f"Calibrating and quantizing failed: {summarize(str(error))}\n{CALIBRATION_ADVICE}"
-            raise ConversionFailed(message, str(error), said=first_errors(str(error))) from None
+            raise ConversionFailed(message, str(error), said=quote(str(error))) from None
         # Here, and not afterwards, since the converter goes on to store a hash of the model.
         return with_ordered_dequantize_ops(bytes(model)) if self.options.mlir_quantizer else model
 
@@ -85,7 +85,7 @@ def convert(
         if not source.unknown_ops():
             source.session()  # Weights that cannot be read are the request's fault, and this says so.
         log = f"{type(error).__name__}: {error}"
-        raise ConversionFailed(summarize(str(error)), log, said=first_errors(str(error))) from None
+        raise ConversionFailed(summarize(str(error)), log, said=quote(str(error))) from None
     return _with_source_names(model, source)
 
 

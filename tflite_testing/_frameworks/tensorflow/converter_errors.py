@@ -7,6 +7,15 @@ from tflite_testing._core.prose import first_few
 
 _FLEX_WAY_OUT = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
 _MAX_LAYERS = 3
+_CAUSES = re.compile(
+    r"(?:TF Select|Custom) ops: .*|Op type not registered '\w+'|Lowering tensor list ops is failed"
+    r"|Failed to functionalize Control Flow V1 ops"
+)
+
+
+def quote(error_text: str) -> str:
+    """Returns the converter's own words for the cause, which do not change with the number of ops that have it."""
+    return "\n".join(dict.fromkeys(_CAUSES.findall(error_text))) or first_errors(error_text)
 
 
 def summarize(error_text: str) -> str:

@@ -47,11 +47,7 @@ def ordered_inputs(signature: Signature, options: SourceOptions) -> list[str]:
 
 def _fit_input(spec: TensorSpec, wanted: InputRequest) -> TensorSpec:
     """The model's input, with the dimensions that the request fixes."""
-    if wanted.dtype not in (None, spec.dtype):
-        raise RequestError(
-            f"input_layer_type says that {spec.name} is {wanted.dtype}, but in the model it is "
-            f"{spec.dtype}. Correct it, or leave input_layer_type out."
-        )
+    wanted.check_dtype(spec.name, spec.dtype)
     if wanted.shape is None:
         return spec
     if spec.shape is None:

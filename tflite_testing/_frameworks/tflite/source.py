@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import matches
 from tflite_testing._frameworks.graph import Graph
 from tflite_testing._frameworks.protocol import Source
 from tflite_testing._frameworks.tflite.graph import TfliteGraph
@@ -19,6 +20,11 @@ class TfliteSource(TfliteRunner, Source):
     def __init__(self, model: Flatbuffer, options: SourceOptions) -> None:
         super().__init__(model, options)
         self._options = options
+        signatures = list(self.signatures().values())
+        for wanted in (one for one in options.inputs() if one.dtype):
+            every_input = [(one.key, spec) for one in signatures for spec in one.inputs.values()]
+            for _, spec in matches(wanted.name, signatures, "inputs") if wanted.name else every_input:
+                wanted.check_dtype(spec.name, spec.dtype)
 
     def convert(self, options: ConversionOptions) -> bytes:
         return bytes(self.model.content)

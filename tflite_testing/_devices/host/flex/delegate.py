@@ -208,7 +208,7 @@ class Callbacks:
         except Exception as error:
             reason = self._functions.take_failure() or _reason(error)
             message = f"Node {node.index} ({node.code}) of subgraph {node.subgraph} failed: {reason}"
-            raise failure("run", message) from None
+            raise failure("run", message, said=message) from None
 
 
 def _reason(error: Exception) -> str:

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE
-from tflite_testing._frameworks.tensorflow.converter_errors import summarize
+from tflite_testing._frameworks.tensorflow.converter_errors import quote, summarize
 from tflite_testing._frameworks.tensorflow.converter_settings import configure
 from tflite_testing._frameworks.tensorflow.private.direct_converter import DirectGraphConverter
 from tflite_testing._frameworks.tensorflow.private.private import tf
@@ -57,7 +56,7 @@ def _models(graphs: list[tuple[DrawnGraph, list[list[np.ndarray]]]]) -> list[byt
     try:
         cutter = Cutter(Flatbuffer(converter.convert()), 0)
     except Exception as error:  # TensorFlow raises many types.
-        raise ConversionFailed(summarize(str(error)), said=first_errors(str(error))) from None
+        raise ConversionFailed(summarize(str(error)), said=quote(str(error))) from None
     whole = cutter.tables.subgraphs[0]
     places, models = (iter(listed(whole.inputs)), iter(listed(whole.outputs))), list[bytes | None]()
     for graph, _ in graphs:
