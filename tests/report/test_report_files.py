@@ -64,7 +64,7 @@ def failed_result(text="words", number=0.5):
     diagnosis = Diagnosis("conversion", (text,), op, layers, (LayerNoise(1, text, text, number),), (text,))
     run = RunResult(text, text, 2, 2, 1, (text,), (text,), [output], [wrong(text, text)], [text], diagnosis, text)
     counts = {text: 1}
-    infos = ModelInfo(None, counts, counts), SampleInfo(0, counts, counts)
+    infos = ModelInfo(None, counts, counts), SampleInfo(0, counts, {text: text})
     return Result(text, text, text, text, ExpectedFailure("run", text), {text: text}, *infos, runs=[run])
 
 
