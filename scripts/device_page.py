@@ -17,7 +17,7 @@ from tflite_testing._devices.table import DEVICES
 from tflite_testing._optests.archive.variants import split_stem
 from tflite_testing._optests.archive.zip_file import Archive
 from tflite_testing._optests.run.case_filter import CaseFilter
-from tflite_testing._optests.run.runner import Runner
+from tflite_testing._optests.run.runner import ArchiveRunner
 from tflite_testing._optests.run.verdicts import CaseVerdict
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
@@ -79,7 +79,7 @@ def verdicts(folder: Path, device_name: str, form: str) -> Iterator[CaseVerdict]
     stems = {path: path.stem.removeprefix(split_stem(path.stem)[0]).lstrip("_") for path in folder.glob("*.zip")}
     paths = sorted(path for path, mode in stems.items() if mode in _MODES[form])
     with Workers() as workers:
-        runner = Runner(dict.fromkeys(paths, device), CaseFilter((), forms=(form,)))
+        runner = ArchiveRunner(dict.fromkeys(paths, device), CaseFilter((), forms=(form,)))
         yield from runner.verdicts(workers.pool(job_count(None)))
 
 

@@ -49,7 +49,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     if options.delegate is not None and flags.use_xnnpack is not None:
         raise RequestError("--use_xnnpack and --delegate both say where to run. Keep one.")
 
-    from tflite_testing._optests.run.runner import Runner
+    from tflite_testing._optests.run.runner import ArchiveRunner
     from tflite_testing._optests.run.verdicts import Totals
 
     passes = _passes(flags, options, paths)
@@ -57,7 +57,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     cases, summaries, is_red = [], [], False
     jobs = jobs_for_a_test(flags.jobs)
     for device_name, archives in passes:
-        runner, totals = Runner(archives, selection, flags.ignore_known_bugs), Totals(device_name)
+        runner, totals = ArchiveRunner(archives, selection, flags.ignore_known_bugs), Totals(device_name)
         with Workers(echo_logs=flags.verbose) as workers:
             pool = workers.pool(jobs, None if device_name else options.runtime_python)
             for verdict in runner.verdicts(pool):

@@ -47,17 +47,17 @@ class Resident(Generic[T_co]):
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """What a framework asks of workers. It adds this to SETUPS, so that this package needs to know no framework."""
 
     prepare: Callable[[], None]  # Runs first in every worker, to set environment variables.
     preload: str  # A module for the fork server to import.
 
 
-SETUPS: list[Setup] = []
+SETUPS: list[WorkerSetup] = []
 
 
-def start(connection: Connection, folder: str, shared: Path, python: Path | None, setups: list[Setup]) -> None:
+def start(connection: Connection, folder: str, shared: Path, python: Path | None, setups: list[WorkerSetup]) -> None:
     """Runs in a new fork. Another environment's `python` takes its place, and finds this library in the folder."""
     for setup in setups:
         setup.prepare()

@@ -9,7 +9,7 @@ import numpy as np
 from tflite_testing._frameworks.tensorflow.graph_walk import ALIAS_OPS, node_name
 from tflite_testing._frameworks.tensorflow.layers import source_layers
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.source import Source
+from tflite_testing._frameworks.tensorflow.source import RunnableGraph
 from tflite_testing._known_bugs.catalogue import faults_in
 from tflite_testing._known_bugs.fault import Sighting
 from tflite_testing._known_bugs.terms import Term
@@ -54,7 +54,7 @@ class SourceTerm(Term):
 class SourceTerms:
     """Of a source whose calls are inlined."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: RunnableGraph) -> None:
         self._source = source
         self._made: Callable[[str], Term] = functools.cache(lambda name: SourceTerm(self, self._tensor(name)))
 

@@ -21,7 +21,7 @@ from tflite_testing._frameworks.tensorflow.private.converter import (
 from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.reproducible import with_ordered_dequantize_ops, with_sorted_attributes
-from tflite_testing._frameworks.tensorflow.source import Endpoint, Source
+from tflite_testing._frameworks.tensorflow.source import Endpoint, RunnableGraph
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions, StatedRanges
 from tflite_testing._options.table import SourceOptions
@@ -35,7 +35,7 @@ from tflite_testing._tflite.writing import editable, pack, signature_def
 class CalibratedQuantization:
     """Takes the place of the converter's own steps after its float model. `cache` holds the latest calibration."""
 
-    source: Source
+    source: RunnableGraph
     options: ConversionOptions
     data: CalibrationData
     cache: dict[bytes, bytes]
@@ -69,7 +69,10 @@ class CalibratedQuantization:
 
 
 def convert(
-    source: Source, request: SourceOptions, options: ConversionOptions, steps: CalibratedQuantization | None = None
+    source: RunnableGraph,
+    request: SourceOptions,
+    options: ConversionOptions,
+    steps: CalibratedQuantization | None = None,
 ) -> bytes:
     """Raises ConversionFailed, or RequestError if the source itself is at fault."""
     try:
@@ -89,7 +92,7 @@ def convert(
     return _with_source_names(model, source)
 
 
-def _make_converter(source: Source, request: SourceOptions, options: ConversionOptions) -> Any:
+def _make_converter(source: RunnableGraph, request: SourceOptions, options: ConversionOptions) -> Any:
     unrounded = options.for_audit and len(source.endpoints) == 1 and source.traits(*source.endpoints).rounds
     if source.is_saved_model and not options.stated_ranges and not unrounded:
         return saved_model_converter(*source.write_saved_model(), list(source.endpoints))
@@ -107,7 +110,7 @@ def _make_converter(source: Source, request: SourceOptions, options: ConversionO
     return converter
 
 
-def _with_source_names(model: bytes, source: Source) -> bytes:
+def _with_source_names(model: bytes, source: RunnableGraph) -> bytes:
     """Adds a signature to a model without one, if its tensors' names differ from the source's."""
     flatbuffer = Flatbuffer.read(model)
     if flatbuffer.has_signatures:
@@ -126,7 +129,7 @@ def _with_source_names(model: bytes, source: Source) -> bytes:
     return pack(tables)
 
 
-def _graph_converter(source: Source, graph_def: Any, endpoint: Endpoint) -> Any:
+def _graph_converter(source: RunnableGraph, graph_def: Any, endpoint: Endpoint) -> Any:
     shapes = {name: spec.shape for name, spec in endpoint.signature.inputs.items()}
     if unknown := source.unknown_ops():
         if None in shapes.values():

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._workers.child import SETUPS, Setup
+from tflite_testing._workers.child import SETUPS, WorkerSetup
 
 # oneDNN's rewrites make TensorFlow itself wrong on some graphs, and a reference must not depend on a GPU.
 _REQUIRED = {"TF_ENABLE_ONEDNN_OPTS": "0", "CUDA_VISIBLE_DEVICES": "-1", "KERAS_BACKEND": "tensorflow"}
@@ -68,4 +68,4 @@ def _load_quickly() -> None:
 
 
 # Every worker gets the environment, since the user's own code may be the first to import TensorFlow there.
-SETUPS.append(Setup(prepare_environment, preload=f"{__package__}.preload"))
+SETUPS.append(WorkerSetup(prepare_environment, preload=f"{__package__}.preload"))

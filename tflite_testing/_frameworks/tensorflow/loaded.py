@@ -8,7 +8,7 @@ from tflite_testing._frameworks import protocol
 from tflite_testing._frameworks.graph import Graph
 from tflite_testing._frameworks.tensorflow import conversion
 from tflite_testing._frameworks.tensorflow.layers import source_layers
-from tflite_testing._frameworks.tensorflow.source import Endpoint, Setup, Source
+from tflite_testing._frameworks.tensorflow.source import Endpoint, RunnableGraph, Setup
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
@@ -16,7 +16,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.layer_names import FusedLayers
 
 
-class LoadedSource(Source, protocol.Source):
+class LoadedSource(RunnableGraph, protocol.Source):
     """The base of the classes that read each format. `options` are those that it was loaded with."""
 
     def __init__(self, graph_def: Any, endpoints: dict[str, Endpoint], setup: Setup, options: SourceOptions) -> None:

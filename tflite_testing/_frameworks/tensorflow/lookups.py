@@ -7,11 +7,11 @@ import numpy as np
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks.tensorflow.graph_walk import with_output_index
-from tflite_testing._frameworks.tensorflow.source import Source
+from tflite_testing._frameworks.tensorflow.source import RunnableGraph
 from tflite_testing._tflite.layer_names import layer_name
 
 
-def lookups_all_missed(source: Source, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
+def lookups_all_missed(source: RunnableGraph, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
     """The lookup ops that gave their default value for every key. Those inside a loop or a branch are not seen."""
     flat = source.flattened()
     lookups = [node for node in flat.nodes(key) if node.op.startswith("LookupTableFind")]

@@ -37,7 +37,7 @@ class Setup:
     feeds: dict[str, bytes] = field(default_factory=dict)
 
 
-class Source(Runner):
+class RunnableGraph(Runner):
     """A graph with its signatures. The subclasses know the formats."""
 
     title = "TensorFlow"
@@ -106,12 +106,12 @@ class Source(Runner):
         return lambda key, inputs: movable.fetch(key, inputs, self.endpoints[key].outputs, fed)
 
     @functools.cached_property
-    def _movable(self) -> tuple["Source", list[str]]:
+    def _movable(self) -> tuple["RunnableGraph", list[str]]:
         graph_def, seeds = with_moving_results(self.flat.graph_def, self._weights)
-        return Source(graph_def, self.endpoints, self.setup) if seeds else self.flat, seeds
+        return RunnableGraph(graph_def, self.endpoints, self.setup) if seeds else self.flat, seeds
 
     @functools.cached_property
-    def flat(self) -> "Source":
+    def flat(self) -> "RunnableGraph":
         """Returns a cached copy of the model with its function calls inlined."""
         return self.flattened()
 
@@ -163,7 +163,7 @@ class Source(Runner):
         self.require_known_ops()
         return import_graph(self.graph_def)
 
-    def flattened(self) -> "Source":
+    def flattened(self) -> "RunnableGraph":
         """The same model in a session of its own, with its calls inlined, so that each tensor can be reached.
 
         A node from a function is named `<call>/<node>`. The result reads this source's files, which must outlive it.
@@ -174,7 +174,7 @@ class Source(Runner):
         graph_def = self.graph_def
         if graph_def.library.function:
             graph_def = with_calls_inlined(graph_def, map(graph_walk.node_name, kept))
-        return Source(graph_def, self.endpoints, self.setup)
+        return RunnableGraph(graph_def, self.endpoints, self.setup)
 
     def frozen(self, key: str) -> Any:
         """One signature as a GraphDef, with its variables' values as constants."""

@@ -13,7 +13,7 @@ from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private import eager
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.source import Source
+from tflite_testing._frameworks.tensorflow.source import RunnableGraph
 from tflite_testing._tflite.layer_names import layer_name
 
 # TensorFlow 1's variables exist only in a session.
@@ -46,7 +46,7 @@ class SourceGraph(Graph):
 
     title = "TensorFlow"
 
-    def __init__(self, source: Source, key: str) -> None:
+    def __init__(self, source: RunnableGraph, key: str) -> None:
         traits = source.traits(key)
         if ops := ", ".join((*traits.random_ops, *traits.file_ops)):
             raise NoGraph(f"a model that runs {ops} cannot be replayed")

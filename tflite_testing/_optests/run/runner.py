@@ -21,7 +21,7 @@ _CASES_IN_A_BATCH = 64
 
 
 @dataclass
-class Runner:
+class ArchiveRunner:
     """`archives` go to one device, or to the host's kernels, which may differ from one archive to the next."""
 
     archives: dict[Path, Device]
@@ -39,7 +39,7 @@ class Runner:
 
     def runs_in_any_shard(self, workers: Sequence[Worker]) -> bool:
         """Whether the device takes a case at all. One shard's may all be refused by chance."""
-        whole = Runner(self.archives, dataclasses.replace(self.case_filter, shard=0, shard_count=1))
+        whole = ArchiveRunner(self.archives, dataclasses.replace(self.case_filter, shard=0, shard_count=1))
         return any(verdict.refusal is None for verdict in whole.verdicts(workers))
 
     def _batches(self) -> Iterator[Batch]:

@@ -11,19 +11,20 @@ from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphNode, GraphSpecimen
 from tflite_testing._frameworks.tensorflow.shrinking.graphs import open_axes, static_shape
-from tflite_testing._frameworks.tensorflow.source import Setup, Source
+from tflite_testing._frameworks.tensorflow.source import RunnableGraph, Setup
 
 _CONSTANTS = ("Const", "Variable", "VariableV2")
 
 
 def specimen_of(
-    source: Source, key: str, calls: tuple[Call, ...], samples: list[Tensors], outputs: Collection[str]
+    source: RunnableGraph, key: str, calls: tuple[Call, ...], samples: list[Tensors], outputs: Collection[str]
 ) -> GraphSpecimen | None:
     """What an op reads from a variable or a table becomes a constant or an input. Nodes get neutral names."""
     flat, endpoint = source.flat, source.endpoints[key]
     loops = [node for node in flat.nodes(key) if node.op.endswith(("While", "If", "Case"))]
     if loops and not source.traits(key).stateful and not source.traits(key).lookup_ops:
-        flat = Source(_without_shape_notes(source.frozen(key)), source.endpoints, Setup())  # They take variables whole.
+        # They take variables whole.
+        flat = RunnableGraph(_without_shape_notes(source.frozen(key)), source.endpoints, Setup())
     definitions = {node.name: node for node in flat.nodes(key)}
     if any(node.op in ("Switch", "Merge") for node in definitions.values()):
         return None
