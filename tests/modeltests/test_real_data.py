@@ -152,18 +152,37 @@ def test_a_baseline_of_version_1_still_holds_its_model_and_is_updated_test_by_te
     source, file = testdata / "small_conv.pb", tmp_path / "quality.json"
     file.write_bytes((STORED / "small_conv_baseline_v1.json").read_bytes())
     flags = ["--quantization=int8", f"--baseline={file}"]
-    assert "is of version 1" in lab.passes(source, *flags).out
-    assert (
-        "fell below" in lab.fails("mismatch", source, *flags, f"--calibration_data={wide_images(source, tmp_path)}").out
-    )
+    assert "other synthetic samples" in lab.passes(source, *flags).out
+    much_too_wide = f"--calibration_data={wide_images(source, tmp_path, 4)}"
+    assert "fell below" in lab.fails("mismatch", source, *flags, much_too_wide).out
     lab.passes(source, *flags, "--update_baseline", "--delegate=none")
     assert json.loads(file.read_text())["plain_tests"] == ["default_xnnpack"]
-    assert lab.passes(source, *flags).out.count("is of version 1") == 1
+    assert lab.passes(source, *flags).out.count("other synthetic samples") == 1
+    too_wide = f"--calibration_data={wide_images(source, tmp_path)}"
+    assert "fell below" in lab.fails("mismatch", source, *flags, too_wide, "--delegate=none").out
 
 
-def wide_images(source, folder):
+def test_a_baseline_of_version_1_on_real_data_keeps_the_usual_margin(lab, testdata, tmp_path):
+    source, file = testdata / "small_conv.pb", tmp_path / "quality.json"
+    flags = ["--quantization=int8", f"--input_data={wide_images(source, tmp_path)}", "--delegate=none"]
+    flags.append(f"--calibration_data={tmp_path / 'wide.npy'}")
+    (output,) = lab.passes(source, *flags).report["runs"][0]["outputs"]
+    with_offset = output["sqnr_db"] + output["constant_guess_db"]
+
+    def baseline_of(sqnr_db):
+        file.write_text(
+            json.dumps({"version": 1, "tests": {"default": {"serving_default/logits": {"sqnr_db": sqnr_db}}}})
+        )
+        return f"--baseline={file}"
+
+    assert "other synthetic samples" not in lab.passes(source, *flags, baseline_of(with_offset + 0.4)).out
+    lab.fails("mismatch", source, *flags, baseline_of(with_offset + 0.6))
+
+
+def wide_images(source, folder, limit=1.9):
     (spec,) = next(iter(load_source(SourceOptions(source)).signatures().values())).inputs.values()
-    np.save(folder / "wide.npy", np.random.default_rng(0).uniform(-1.9, 1.9, (30, *(size or 1 for size in spec.shape))))
+    shape = (30, *(size or 1 for size in spec.shape))
+    np.save(folder / "wide.npy", np.random.default_rng(0).uniform(-limit, limit, shape))
     return folder / "wide.npy"
 
 

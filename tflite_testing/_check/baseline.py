@@ -11,17 +11,14 @@ from pathlib import Path
 from tflite_testing._check.baseline_file import Baseline, Figures, Tests
 from tflite_testing._check.figures import Figure, figures_of
 from tflite_testing._check.request import ModelTestRequest
-from tflite_testing._compare.thresholds import BASELINE_MARGINS
+from tflite_testing._compare.thresholds import BASELINE_MARGINS, OTHER_SAMPLES_MARGINS
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.prose import first_few
 from tflite_testing._core.results import OutputResult, Result
-from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.modes import BUILTIN
-from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._run.judging import wrong_values
-from tflite_testing._run.session import Check, Session
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._run.session import Check
 
 _KERAS_DEFAULT_NAME = re.compile(r"(sequential|functional|model)(_\d+)?")  # Numbered in the order of creation.
 _LOOSE = 4  # A baseline that lies this many margins below the model gets a note.
@@ -37,11 +34,10 @@ class GatedCheck:
 
 
 class BaselineGate:
-    def __init__(self, request: ModelTestRequest, session: Session) -> None:
-        self._request, self._session = request, session
+    def __init__(self, request: ModelTestRequest) -> None:
+        self._request = request
         self._baseline: Baseline | None = None
         self._to_record: Tests = {}
-        self._plain: tuple[Flatbuffer, Reference] | None = None
         path, macro = request.results.baseline, request.macro_label
         if request.results.update_baseline and request.reference.run.replay:
             raise RequestError("One replayed sample makes no baseline. Leave out --replay or --update_baseline.")
@@ -60,11 +56,12 @@ class BaselineGate:
             return GatedCheck(check, holds={(key, name): True for key in figures for name in figures[key]})
         if not baseline.path.exists():
             raise RequestError(f"The baseline {baseline.path} does not exist. To write it, {baseline.how_to_update}.")
-        notes, measured = list(_notes(baseline, test, check)), outputs
-        if baseline.is_plain(test):
-            again = self._session.compare(*self._on_plain_samples(check), check.device, self._request.verdict)
-            measured = tuple(map(_with_offset_as_signal, again.judgement.outputs or outputs))
-        return replace(_compared(baseline, test, check, measured), notes=tuple(notes))
+        notes = tuple(_notes(baseline, test, check))
+        has_other_samples = baseline.is_of_version_1(test) and not self._request.reference.run.input_data
+        if has_other_samples:
+            notes += (Fact("baseline_of_other_samples", margins=OTHER_SAMPLES_MARGINS, update=baseline.how_to_update),)
+        margins = OTHER_SAMPLES_MARGINS if has_other_samples else {}
+        return replace(_compared(baseline, test, check, margins), notes=notes)
 
     def record(self, result: Result) -> Result:
         """Writes the figures of a passing run that was asked to, and adds each old and new figure to the result."""
@@ -80,18 +77,6 @@ class BaselineGate:
             lines.append(Fact("baseline_gains_model", other=other))
         lines += [line for test, figures in self._to_record.items() for line in _changes(test, before[test], figures)]
         return replace(result, baseline_changes=tuple(lines))
-
-    def _on_plain_samples(self, check: Check) -> tuple[Flatbuffer, Reference]:
-        """A model that we have calibrated on synthetic samples is calibrated on the plain ones."""
-        if self._plain is None:
-            request, model, source = self._request, check.model, check.reference.source
-            asked = replace(request.reference, inputs=replace(request.reference.inputs, plain=True))
-            if request.converts and request.conversion.under_mode().calibrates and not asked.inputs.calibration_data:
-                source = source or OpenSource(asked.source)
-                model = Flatbuffer.read(self._session.convert(source, request.conversion, asked.inputs).model)
-            ignored = request.verdict.ignore_outputs
-            self._plain = model, open_reference(self._session.worker(), asked, model, source, ignored)
-        return self._plain
 
 
 def _model_name(request: ModelTestRequest, baseline: Path) -> str:
@@ -126,8 +111,6 @@ def _notes(baseline: Baseline, test: str, check: Check) -> Iterator[Fact]:
         yield Fact("baseline_idle")
     elif baseline.recorded_name and baseline.recorded_name != baseline.model:
         yield Fact("baseline_of_other_name", model=baseline.model, other=baseline.recorded_name)
-    if baseline.is_plain(test):
-        yield Fact("baseline_of_version_1", update=baseline.how_to_update)
 
 
 def _with_offset_as_signal(output: OutputResult) -> OutputResult:
@@ -146,20 +129,23 @@ def _recordable(output: OutputResult) -> dict[str, float]:
     return {figure.name: figure.rounded() for figure in figures_of(output) if _is_recordable(figure)}
 
 
-def _compared(baseline: Baseline, test: str, check: Check, measured: tuple[OutputResult, ...]) -> GatedCheck:
-    """Compares every recorded figure. One that fell is a mismatch, and one that was not measured is vacuous."""
-    recorded, figures = baseline.figures(test), {one.key: figures_of(one) for one in measured}
+def _compared(baseline: Baseline, test: str, check: Check, margins: dict[str, float]) -> GatedCheck:
+    """Compares every recorded figure. One that fell is a mismatch, and one that was not measured is vacuous.
+
+    `margins` replaces the usual margin of the figures that it names.
+    """
+    recorded = baseline.figures(test)
     outputs, findings, holds = list[OutputResult](), list[Finding](), dict[tuple[str, str], bool]()
     wrong = {output.key for output in check.judgement.wrong_outputs()}
     for output in check.judgement.outputs:
-        key, fallen = output.key, list[tuple[Figure, float]]()
-        for figure in figures[key]:
+        key, fallen = output.key, list[tuple[Figure, float, float]]()
+        for figure in figures_of(_with_offset_as_signal(output) if baseline.is_of_version_1(test) else output):
             if (old := recorded.get(key, {}).get(figure.name)) is None:
                 if _is_recordable(figure) and key not in wrong:
                     raise _missing_figure(baseline, test, key, figure)
-            elif figure.loss(old, figure.rounded()) > figure.margin(old):
+            elif figure.loss(old, figure.rounded()) > (margin := margins.get(figure.name, figure.margin(old))):
                 holds[key, figure.name] = False
-                fallen.append((figure, old))
+                fallen.append((figure, old, figure.worsened(old, margin)))
             elif _is_recordable(figure):
                 holds[key, figure.name] = True
                 output = replace(output, summary=_held(baseline, output, figure, old))
@@ -183,10 +169,10 @@ def _held(baseline: Baseline, output: OutputResult, figure: Figure, old: float) 
     return Fact("baseline_holds", figures=output.summary, figure=figure.name, recorded=old, update=update)
 
 
-def _fall(baseline: Baseline, output: OutputResult, fallen: list[tuple[Figure, float]]) -> Finding:
+def _fall(baseline: Baseline, output: OutputResult, fallen: list[tuple[Figure, float, float]]) -> Finding:
     """Reports each figure that fell. If the reference's own accuracy accounts for most of it, no op is the cause."""
-    falls = [(figure.name, figure.rounded(), old, figure.worsened(old, figure.margin(old))) for figure, old in fallen]
-    figures, (first, old) = Fact("below_baseline", falls=falls, update=baseline.how_to_update), fallen[0]
+    falls = [(figure.name, figure.rounded(), old, limit) for figure, old, limit in fallen]
+    figures, (first, old, _) = Fact("below_baseline", falls=falls, update=baseline.how_to_update), fallen[0]
     if first.accuracy and first.loss(old, first.accuracy.reference) >= first.loss(old, first.value) / 2:
         score = first.accuracy.reference
         fact = Fact("reference_fell", output=output.name, figures=figures, metric=first.name, score=score)

@@ -46,8 +46,8 @@ class Baseline:
         name = self.recorded_name
         return {} if name is None else self.models[name].get(test, {})
 
-    def is_plain(self, test: str) -> bool:
-        """Tells whether a test was measured as in version 1: on plain samples, with the offset as signal."""
+    def is_of_version_1(self, test: str) -> bool:
+        """Tells whether a test was recorded as in version 1: on other synthetic samples, with the offset as signal."""
         return test in self._plain_tests and self.recorded_name == next(iter(self.models), None)
 
     def update(self, tests: Tests) -> Tests:

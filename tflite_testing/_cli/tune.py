@@ -24,7 +24,7 @@ from tflite_testing._options.table import InputOptions, SourceOptions
 
 _RECIPE = "--quantization_recipe="
 _LONGEST_VALUES = 1000
-_NO_KEYWORDS = ("saved_model_tag_set", "enable_v1_converter", "keras_names", "plain")
+_NO_KEYWORDS = ("saved_model_tag_set", "enable_v1_converter", "keras_names")
 
 
 def define_flags(flags: FlagValues) -> None:

@@ -82,20 +82,16 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
         return InputRange(spec, *_checked_bounds(spec, *bounds), bounded=True, why="input_ranges")
     if spec.dtype == "bool":
         return InputRange(spec, 0, 1)
-    if not options.plain and {"uint8": is_image, "int16": is_audio}.get(spec.dtype, lambda _: False)(spec.shape or ()):
+    if {"uint8": is_image, "int16": is_audio}.get(spec.dtype, lambda _: False)(spec.shape or ()):
         limits = np.iinfo(spec.dtype)
         return InputRange(spec, limits.min, limits.max, why="all of its type, as it looks like an image or audio")
     if not is_inexact(spec.dtype):
         return InputRange(spec, *_INTEGER_RANGE)
     if grid is None or grid.quantization is None:
         return InputRange(spec, *_FLOAT_RANGE)
-    if grid.dtype == "int16" and not options.plain:  # Its range is symmetric, whatever it was calibrated on.
+    if grid.dtype == "int16":  # Its range is symmetric, whatever it was calibrated on.
         return InputRange(spec, *_FLOAT_RANGE, grid=grid)
-    lowest, highest = grid.real_range("float64")
-    low, high = max(lowest, _FLOAT_RANGE[0]), min(highest, _FLOAT_RANGE[1])
-    if not options.plain or high - low < grid.quantization.scale:
-        low, high = lowest, highest
-    return InputRange(spec, low, high, grid=grid, why="it is quantized to that range")
+    return InputRange(spec, *grid.real_range("float64"), grid=grid, why="it is quantized to that range")
 
 
 def _typed_values(spec: TensorSpec, texts: tuple[str, ...]) -> np.ndarray:

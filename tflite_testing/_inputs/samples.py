@@ -52,8 +52,7 @@ class Samples:
     @property
     def free_inputs(self) -> list[str]:
         """Those whose range is open to a guess."""
-        is_open = self.recorded is None and not self._options.plain
-        return [name for name, given in self._given.items() if given.is_free and is_open]
+        return [name for name, given in self._given.items() if given.is_free and self.recorded is None]
 
     @property
     def unscaled_pictures(self) -> list[str]:
@@ -62,10 +61,9 @@ class Samples:
     @property
     def coded_inputs(self) -> dict[str, tuple[float, float]]:
         """Those that have the range of their codes, with that range."""
-        is_open = self.recorded is None and not self._options.plain
-        return {
-            name: (one.low, one.high) for name, one in self._given.items() if one.grid and not one.is_free and is_open
-        }
+        if self.recorded is not None:
+            return {}
+        return {name: (one.low, one.high) for name, one in self._given.items() if one.grid and not one.is_free}
 
     def take_guesses(self, guesses: dict[str, Guess]) -> None:
         self.guesses, self._latest = guesses, {}
@@ -106,5 +104,5 @@ class Samples:
         for name, shape in shapes.items():
             identity = zlib.crc32(f"{stream}/{kind}/{self.signature.key}/{name}".encode())
             random = np.random.default_rng([self._options.seed, identity, index])
-            tensors[name] = synthesize(self.ranges[name], shape, kind, index, random, self._options.plain)
+            tensors[name] = synthesize(self.ranges[name], shape, kind, index, random)
         return tensors

@@ -52,17 +52,15 @@ def takes_nonfinite(given: InputRange) -> bool:
     return is_inexact(given.spec.dtype) and not given.bounded and given.values is None and given.grid is None
 
 
-def synthesize(
-    given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator, plain: bool = False
-) -> np.ndarray:
-    """The `index`-th sample of a kind. Unless it is `plain`, every other random image or sound has structure."""
+def synthesize(given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
+    """The `index`-th sample of a kind. Every other random image or sound has structure."""
     if given.values is not None:
         return np.asarray(random.choice(given.values, shape), given.values.dtype).reshape(shape)
     if given.spec.dtype == "string":
         return _strings(shape, kind, random)
     values = _reals(given, shape, kind, index, random)
     # Other integers are more often indices.
-    if kind == "random" and not plain and given.spec.dtype.startswith(("float", "bfloat", "uint8", "int16")):
+    if kind == "random" and given.spec.dtype.startswith(("float", "bfloat", "uint8", "int16")):
         share = structured(shape, random) if index % 2 and values.size else None
         if share is not None or given.by_feature:
             low, high = given.by_feature or (given.low, given.high)

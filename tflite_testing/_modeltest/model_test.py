@@ -107,7 +107,7 @@ class _ModelTest:
         if request.results.baseline:
             from tflite_testing._check import baseline
 
-            self._baseline = baseline.BaselineGate(request, session)
+            self._baseline = baseline.BaselineGate(request)
 
     def run(self, result: Result, converted: TestedModel | None) -> Result:
         result = self._with_findings(result, converted)

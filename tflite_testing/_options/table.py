@@ -133,7 +133,6 @@ class InputOptions:
     )
     seed: int = notations.integer(0).option("Seed of the synthetic samples.", 0)
     calibration_data: tuple[Path, ...] = PATHS.option("Real samples to calibrate on, in the forms of --input_data.")
-    plain: bool = False  # White noise in the default ranges, on which baselines of version 1 were measured.
 
 
 def _input_kinds(texts: list[str], _: str) -> tuple[str, ...]:

@@ -91,7 +91,7 @@ class _Recorder:
                 self._settle_ranges(key, samples, binding.links[key].calibrated_ranges)
                 shapes[key], guesses[key] = samples.shapes, samples.guesses
             has_state = any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits)
-            plan.long_rounds = long_rounds = _LONG_ROUNDS if has_state and not self._request.inputs.plain else 0
+            plan.long_rounds = long_rounds = _LONG_ROUNDS if has_state else 0
             self._play(plan, stateless)
             random_outputs = self._reruns.random_outputs() + self._seeded_outputs(plan)
             slack = self._zero_slack(plan)

@@ -159,10 +159,11 @@ def baseline_of_other_name(model: str, other: str) -> str:
     return f"The baseline has no entry for {model}, so its only one was used: {other}."
 
 
-def baseline_of_version_1(update: str) -> str:
+def baseline_of_other_samples(margins: dict[str, float], update: str) -> str:
     return (
-        "The baseline is of version 1, so its figures were measured again on that version's samples. "
-        f"To spare that, {update}."
+        "An earlier release recorded the baseline on other synthetic samples, which can change its figures. "
+        f"SQNR may therefore fall by {margins['sqnr_db']:g} dB before the test fails. "
+        f"To restore the usual limits, {update}."
     )
 
 
