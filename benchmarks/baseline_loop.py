@@ -21,8 +21,8 @@ import tensorflow as tf
 
 from tflite_testing import zip_test_utils
 from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
-from tflite_testing._optests.archive.variants import MODE_SWITCHES, archive_stem
-from tflite_testing._options.modes import parse_mode
+from tflite_testing._optests.archive.cases import MODE_SWITCHES, archive_stem
+from tflite_testing._options.conversion import parse_mode
 from tflite_testing.generate_examples_lib import Options
 
 v1 = tf.compat.v1

@@ -36,7 +36,7 @@ def _plain_loop(count: int) -> None:
     """It neither shrinks nor names what fails. A crash costs it one graph, and no new import of TensorFlow."""
     import tensorflow as tf
 
-    from tflite_testing._frameworks.tensorflow.random_graphs.growing import draw_graph
+    from tflite_testing._frameworks.tensorflow.random_graphs.op_table import draw_graph
 
     position = np.frombuffer(mmap.mmap(-1, 8), np.int64)
     while position[0] < count:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tflite_testing._optests.define.registry import shipped_files
-from tflite_testing._options.modes import DELEGATES, MODES
+from tflite_testing._options.conversion import DELEGATES, MODES
 
 ROOT = Path(__file__).absolute().parent.parent
 SETS_FILE = ROOT / "benchmarks/session_style_sets.py"

@@ -31,7 +31,7 @@ def _kept_boxes(tf: Any, x: Any) -> Any:
 
 
 # Of TensorFlow 2.22 and LiteRT 2.4: each takes [1, _WIDTH].
-FAULTS: dict[str, Callable[[Any, Any], Any]] = {
+KNOWN_BUGS: dict[str, Callable[[Any, Any], Any]] = {
     "norm_of_all_axes": lambda tf, x: tf.math.l2_normalize(tf.reshape(x, [4, 6])),
     "transposed_square": _transposed_square,
     "division_by_zero": lambda tf, x: tf.minimum(tf.abs(x) / np.arange(_WIDTH, dtype="float32") * 1e-38, 9.0),
@@ -65,7 +65,7 @@ def write_network(tf: Any, fault: Callable[[Any, Any], Any], path: Path) -> Path
 def faults_in_networks(work: Path) -> dict[str, float]:
     subprocess.run([sys.executable, "-m", __name__, work], check=True, capture_output=True)
     ratios, op_counts = [], []
-    for name in FAULTS:
+    for name in KNOWN_BUGS:
         flag, folder = f"--tensorflow_model={work / name}.pb", work / f"{name}_reproducer"
         red = measure(["sh", "-c", '"$@"; [ $? = 1 ]', "sh", *TOOL, "diff", flag])
         ratios.append(measure([*TOOL, "shrink", flag, f"--output_dir={folder}"]).cpu / red.cpu)
@@ -91,5 +91,5 @@ def _resnet_kilobytes(work: Path) -> float:
 if __name__ == "__main__":
     from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
 
-    for one, function in FAULTS.items():
+    for one, function in KNOWN_BUGS.items():
         write_network(import_tensorflow(), function, Path(sys.argv[1], f"{one}.pb"))

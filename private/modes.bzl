@@ -1,4 +1,4 @@
-"""The conversion modes and delegates. A test holds these lists equal to those of _options/modes.py."""
+"""The conversion modes and delegates. A test holds these lists equal to those of _options/conversion.py."""
 
 load(":checks.bzl", "choice", "refuse", "words")
 

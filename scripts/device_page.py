@@ -14,10 +14,9 @@ from pathlib import Path
 from scripts.fault_links import fault_links
 from scripts.markdown import row, table
 from tflite_testing._devices.table import DEVICES
-from tflite_testing._optests.archive.variants import split_stem
+from tflite_testing._optests.archive.cases import split_stem
 from tflite_testing._optests.archive.zip_file import Archive
-from tflite_testing._optests.run.case_filter import CaseFilter
-from tflite_testing._optests.run.runner import ArchiveRunner
+from tflite_testing._optests.run.runner import ArchiveRunner, CaseFilter
 from tflite_testing._optests.run.verdicts import CaseVerdict
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
@@ -101,7 +100,7 @@ def page(runs: list[Run]) -> str:
         "What [each device](devices.md) runs, refuses and gets wrong of the shipped sets. A case is refused if the "
         "device does not take\nevery one of its ops. An int8 case counts once for each quantizer.",
         table(
-            ["Cases", "Runtime", "Right", "Refused", "Wrong"],
+            ["Cases", "Runtime", "Right", "Unsupported", "Wrong"],
             [row([run.title, run.runtime, *run.whole.counts()]) for run in runs],
         ),
         "Below, a right case counts for each op in it, a refused one for the ops that the device names, and a wrong "
@@ -112,7 +111,7 @@ def page(runs: list[Run]) -> str:
         blocks += [
             f"## {run.title}",
             f"Its faults: {fault_links(run.whole.faults)}.",
-            table(["Op", "Right", "Refused", "Wrong", "Faults", "Why it refuses"], rows),
+            table(["Op", "Right", "Unsupported", "Wrong", "Faults", "Why it refuses"], rows),
         ]
     return "\n\n".join(blocks) + "\n"
 

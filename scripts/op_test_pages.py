@@ -19,13 +19,12 @@ from scripts.fault_links import NAMES_BY_CAUSE, fault_links
 from scripts.markdown import anchor_of, row, table
 from scripts.op_test_reach import OUT_OF_REACH
 from tflite_testing._core.prose import counted
-from tflite_testing._known_bugs.catalogue import FAULTS, SECTIONS
-from tflite_testing._known_bugs.fault import Fault
-from tflite_testing._optests.archive.cases import KnownFailure
-from tflite_testing._optests.archive.variants import split_stem
+from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, SECTIONS
+from tflite_testing._known_bugs.known_bug import KnownBug
+from tflite_testing._optests.archive.cases import KnownFailure, split_stem
 from tflite_testing._optests.archive.zip_file import Archive, ListedCase
-from tflite_testing._optests.run.judging import ops_with_dtypes
-from tflite_testing._options.modes import MODES
+from tflite_testing._optests.run.comparison import ops_with_dtypes
+from tflite_testing._options.conversion import MODES
 from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, Flatbuffer
 
 _NOT_OPS = ("CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES")
@@ -172,11 +171,11 @@ def coverage_page(found: Survey) -> str:
 
 
 def faults_page(found: Survey) -> str:
-    if unshown := FAULTS.keys() - found.faults.keys() ^ _WITHOUT_A_CASE.keys():
+    if unshown := KNOWN_BUGS.keys() - found.faults.keys() ^ _WITHOUT_A_CASE.keys():
         sys.exit(f"Each fault of the catalogue needs a known failure in testing/op_tests. See to {sorted(unshown)}.")
     blocks = [
         f"# Known faults of TensorFlow and LiteRT\n\n{_GENERATED}",
-        f"These {len(FAULTS)} faults were found by [op tests](op_matrix.md) and [random graphs](random_graphs.md). "
+        f"These {len(KNOWN_BUGS)} faults were found by [op tests](op_matrix.md) and [random graphs](random_graphs.md). "
         "A red model test names\nthe one whose pattern it finds. Each command fails, and shows one case. The causes "
         "are model-labelled: they come\nfrom running the cases, not from the projects' maintainers.",
         "\n".join(f"- [{title}](#{anchor_of(title)}): {len(faults)}" for title, faults in SECTIONS.items()),
@@ -187,7 +186,7 @@ def faults_page(found: Survey) -> str:
             blocks += [
                 f"### {_escaped(fault.title)}",
                 _escaped(fault.cause),
-                f"**Way around:** {_escaped(fault.way_around)}",
+                f"**Way around:** {_escaped(fault.workaround)}",
             ]
             blocks += _evidence(fault, found.faults.get(fault.name))
     return "\n\n".join(blocks) + "\n"
@@ -197,7 +196,7 @@ def _escaped(text: str) -> str:
     return re.sub(r"`[^`]*`|[*<]", lambda one: one[0] if len(one[0]) > 1 else f"\\{one[0]}", text)
 
 
-def _evidence(fault: Fault, seen: Occurrences | None) -> list[str]:
+def _evidence(fault: KnownBug, seen: Occurrences | None) -> list[str]:
     start = f"`{fault.name}`: {fault.release.rstrip('.*')}"
     if seen is None:
         return [f"{start}. {_WITHOUT_A_CASE[fault.name]}"]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._inputs.drawing import draw_integers, draw_reals
+from tflite_testing._inputs.patterns import draw_integers, draw_reals
 from tflite_testing._optests import upstream
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import SEED as RANDOM_SEED

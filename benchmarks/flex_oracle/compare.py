@@ -10,9 +10,9 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
-from tflite_testing._optests.run.comparing import case_difference
+from tflite_testing._optests.run.comparison import case_difference
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._workers.child import Resident
+from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.worker import Worker
 
 
@@ -40,7 +40,7 @@ def convert_case(case: Case) -> tuple[bytes, Tensors]:
 def compare(case: Case, oracle: Worker) -> Comparison:
     model, inputs = convert_case(case)
     device, flatbuffer = BuiltinKernels(), Flatbuffer.read(model)
-    host, native = device.load(flatbuffer), Resident(BuiltinKernels.load, (device, flatbuffer))
+    host, native = device.load(flatbuffer), WorkerObject(BuiltinKernels.load, (device, flatbuffer))
     actual = host.invoke(DEFAULT_SIGNATURE, inputs)
     expected = oracle.call(LoadedModel.invoke, native, DEFAULT_SIGNATURE, inputs, timeout=120)
     facts = oracle.call(methodcaller("facts"), native)

@@ -24,7 +24,7 @@ _ORDERED = ("SUB", "DIV", "CONCATENATION", "PACK", "BATCH_MATMUL")
 
 
 @dataclass(frozen=True)
-class Fault:
+class KnownBug:
     """`culprits` are the op and any others that read a changed constant, each as its subgraph and its index."""
 
     kind: str
@@ -163,7 +163,7 @@ def _spoil(values: np.ndarray, random: Random) -> None:
     values[:] = np.clip(np.round(changed) if values.dtype.kind in "iu" else changed, limits.min, limits.max)
 
 
-def plant(content: bytes, random: Random) -> Fault:
+def plant(content: bytes, random: Random) -> KnownBug:
     """Each kind that the model can take is equally likely, and then each place for it."""
     editor = _Editor(Flatbuffer.read(content))
     ops = editor.model.all_ops()
@@ -171,4 +171,4 @@ def plant(content: bytes, random: Random) -> Fault:
     kind = str(random.choice([kind for kind in KINDS if places[kind]]))
     op, edit = places[kind][random.integers(len(places[kind]))]
     edit(random)
-    return Fault(kind.replace("_", " "), op.label, editor.culprits(op), pack(editor.edited))
+    return KnownBug(kind.replace("_", " "), op.label, editor.culprits(op), pack(editor.edited))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import tflite_testing
-from benchmarks.verdicts.faults import Fault, plant
+from benchmarks.verdicts.faults import KnownBug, plant
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.tensors import TensorSpec
 from tflite_testing._devices.host.devices import BuiltinKernels
@@ -50,7 +50,7 @@ def _verdict(**keywords: Any) -> tuple[str, str]:
     return "pass" if result.passed else "rounding" if "Rounding alone" in str(result) else "fault", str(result)
 
 
-def _blame(fault: Fault, **reference: Any) -> tuple[str, str, str]:
+def _blame(fault: KnownBug, **reference: Any) -> tuple[str, str, str]:
     """The verdict, its text and its blame. One wrong op on either device makes that wrong."""
     with tempfile.TemporaryDirectory() as folder:
         outcome, text = _verdict(tflite_model=fault.model, report_dir=folder, **reference)
@@ -59,7 +59,7 @@ def _blame(fault: Fault, **reference: Any) -> tuple[str, str, str]:
     return outcome, text, next((one for one in ("wrong", "right", "a range") if one in blames), "none")
 
 
-def _weigh(diagnosis: dict[str, Any], fault: Fault) -> str:
+def _weigh(diagnosis: dict[str, Any], fault: KnownBug) -> str:
     op, inner = diagnosis["op"], all(subgraph for subgraph, _ in fault.culprits)
     if diagnosis["cause"] == "swapped outputs":
         return "right" if fault.kind == "swapped outputs" else "wrong"

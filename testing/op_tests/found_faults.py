@@ -19,7 +19,7 @@ class Example(NamedTuple):
     inputs: list[Input]
     kernels: str
     as_written: Callable[..., Any]
-    way_around: Callable[..., Any] | None = None
+    workaround: Callable[..., Any] | None = None
     symptom: str = "mismatch"
     where: dict[str, str] = {}  # noqa: RUF012  # Nothing changes it.
 
@@ -369,7 +369,7 @@ def register(name: str, examples: dict[str, Example], **more: list[str]) -> list
         name,
         grid(
             fault=list(examples),
-            form=["as_written", "way_around"],
+            form=["as_written", "workaround"],
             where=lambda p: getattr(examples[p.fault], p.form) is not None,
             **more,
         ),

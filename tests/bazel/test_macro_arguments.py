@@ -9,7 +9,7 @@ from workspaces import LOAD
 
 from scripts.starlark_source import constant
 from tflite_testing._inputs.sample_files import find_files
-from tflite_testing._options import modes
+from tflite_testing._options import conversion
 
 # Arguments of tflite_model_test, and the words with which loading then fails.
 WRONG = [
@@ -209,11 +209,11 @@ def test_narrowest_expected_failure_wins(commands):
 
 def test_modes_and_delegates_are_those_of_the_library():
     def starlark(name):
-        return ast.literal_eval(constant("private/modes.bzl", name))
+        return ast.literal_eval(constant("private/conversion.bzl", name))
 
-    assert starlark("CONVERSION_MODES") == [mode.name for mode in modes.MODES]
-    assert starlark("DELEGATES") == list(modes.DELEGATES)
-    assert starlark("MODE_ALIASES") == modes._MODE_ALIASES
+    assert starlark("CONVERSION_MODES") == [mode.name for mode in conversion.MODES]
+    assert starlark("DELEGATES") == list(conversion.DELEGATES)
+    assert starlark("MODE_ALIASES") == conversion._MODE_ALIASES
 
 
 def test_tags_and_visibility_reach_the_right_targets(workspace):

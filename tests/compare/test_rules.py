@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tflite_testing._compare.judge import Criteria, OutputJudge
+from tflite_testing._compare.comparator import Criteria, OutputComparator
 from tflite_testing._compare.profile import profile_of
 from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact
@@ -17,18 +17,20 @@ from tflite_testing.detections import match_by_overlap
 INT8, CHOICE, QUANTIZED_CHOICE = Numerics("int8"), Numerics(None, "choice"), Numerics("int8", "choice")
 
 
-def judge(expected, actual, numerics=None, calls=None, **limits):
+def compare_outputs(expected, actual, numerics=None, calls=None, **limits):
     expected, actual = ([np.asarray(sample) for sample in side] for side in (expected, actual))
     calls = calls or [Call(sample=index) for index in range(len(expected))]
     profile = profile_of(dtype_name(expected[0]), lambda: zip(calls, expected, strict=True))
-    judge = OutputJudge(Criteria(OutputResult("", "y", ""), numerics or Numerics(), Limits(**limits), profile))
+    comparator = OutputComparator(
+        Criteria(OutputResult("", "y", ""), numerics or Numerics(), Limits(**limits), profile)
+    )
     for triple in zip(calls, expected, actual, strict=True):
-        judge.add(*triple)
-    return judge.conclude()
+        comparator.add(*triple)
+    return comparator.conclude()
 
 
 def verdict(*arguments, **keywords):
-    return judge(*arguments, **keywords).verdict
+    return compare_outputs(*arguments, **keywords).verdict
 
 
 def normal(*shape, seed=0):
@@ -108,7 +110,7 @@ def test_nan_and_inf_must_match(numerics, limits):
 
 def test_the_tolerance_that_is_offered_passes():
     expected, actual = normal(5, 8), normal(5, 8) + normal(5, 8, seed=1) / 100
-    offered = judge(expected, actual).summary["needed"]
+    offered = compare_outputs(expected, actual).summary["needed"]
     assert verdict(expected, actual, atol=offered) == "match"
     assert verdict(expected, actual, atol=offered * 0.9) == "mismatch"
 
@@ -146,13 +148,13 @@ def test_without_the_references_noise_no_flip_passes():
 def test_the_floors(kind, floor):
     expected, noise = normal(20, 100), normal(20, 100, seed=1)
     for db, wanted in ((floor + 1, "match"), (floor - 1, "mismatch")):
-        result = judge(expected, expected + noise * np.float32(10 ** (-db / 20)), Numerics(kind))
+        result = compare_outputs(expected, expected + noise * np.float32(10 ** (-db / 20)), Numerics(kind))
         assert (result.verdict, result.sqnr_db) == (wanted, pytest.approx(db, abs=0.4))
 
 
 def test_a_constant_answer_fails_whatever_its_db():
     expected = 10 + normal(20, 10) / 10
-    result = judge(expected, np.full_like(expected, 10), INT8)
+    result = compare_outputs(expected, np.full_like(expected, 10), INT8)
     assert result.verdict == "mismatch"
     assert [result.sqnr_db, result.constant_guess_db] == pytest.approx([0, 40], abs=1)
 
@@ -160,25 +162,25 @@ def test_a_constant_answer_fails_whatever_its_db():
 def test_an_offset_is_no_signal():
     expected = 1000 + normal(20, 10)
     noisy, recorded = expected + normal(20, 10, seed=1), [Call(kind="recorded", sample=index) for index in range(20)]
-    result = judge(expected, noisy, INT8)
+    result = compare_outputs(expected, noisy, INT8)
     assert (result.verdict, result.unmeasured) == ("match", True) and result.summary.name == "unmeasured"
     assert result.sqnr_db == pytest.approx(0, abs=1)
     assert verdict(expected, noisy, INT8, recorded) == "mismatch"
     assert verdict(expected, noisy, INT8, min_sqnr_db=15) == "mismatch"
     assert verdict(expected, 2 * expected, INT8) == "mismatch"
-    assert not judge(expected, expected + normal(20, 10, seed=1) / 100, INT8).unmeasured
+    assert not compare_outputs(expected, expected + normal(20, 10, seed=1) / 100, INT8).unmeasured
 
 
 def test_values_from_0_to_1_are_not_thereby_probabilities():
     scores = np.random.default_rng(0).random((20, 50, 5), np.float32) * np.float32([1, 1, 1, 1, 0.05])
-    assert judge(scores, scores * np.float32([1, 1, 1, 1, 0]), INT8).summary["part"] == Fact(
+    assert compare_outputs(scores, scores * np.float32([1, 1, 1, 1, 0]), INT8).summary["part"] == Fact(
         "at_index", index=4, axis=1
     )
 
 
 def test_a_classifiers_top_1_agreement_stands_beside_its_decibels():
     logits = normal(20, 10)
-    result = judge(logits, changed(logits, (3, logits[3].argsort()[-2]), logits[3].max() + 0.01), INT8)
+    result = compare_outputs(logits, changed(logits, (3, logits[3].argsort()[-2]), logits[3].max() + 0.01), INT8)
     assert result.top_1_agreement == 0.95 and result.summary["top_1"] == 0.95
 
 
@@ -219,7 +221,7 @@ def test_top_k_gives_ties_and_nan_no_free_pass_and_counts_a_sample_once():
         assert verdict(changed(scores, (3, scores[3].argmin()), value), scores, top_k=1) == "mismatch"
     calls = [Call(sample=index, fresh=not again, again=again) for index in range(20) for again in (False, True)]
     twice = np.repeat(scores, 2, axis=0)
-    result = judge(twice, changed(twice, 7, -twice[7]), INT8, calls, top_k=1)
+    result = compare_outputs(twice, changed(twice, 7, -twice[7]), INT8, calls, top_k=1)
     assert (result.compared_values, result.differing_values) == (20, 1)
 
 
@@ -237,7 +239,7 @@ def test_what_differs_only_by_position_is_no_variation():
     positions = [10 + normal(16, 8)[:length] for length in (7, 16, 7, 16)]
     assert verdict(positions, positions) == "unchecked"
     varying = [sample + normal(*sample.shape, seed=seed + 1) / 2 for seed, sample in enumerate(positions)]
-    assert judge(varying, positions, INT8).summary.name == "stuck"
+    assert compare_outputs(varying, positions, INT8).summary.name == "stuck"
 
 
 def test_overlapping_masks_hide_nothing():
@@ -254,7 +256,7 @@ def test_an_allowed_fraction_excuses_no_nan():
 
 def test_one_dead_sample_among_many_fails():
     expected = normal(200, 64)
-    assert judge(expected, changed(expected, 7, 0), INT8).summary["part"]["sample"] == "random sample 7"
+    assert compare_outputs(expected, changed(expected, 7, 0), INT8).summary["part"]["sample"] == "random sample 7"
 
 
 def test_ideal_int8_probabilities_pass():

@@ -10,7 +10,7 @@ from runtime_models import KEY, convert, floats, spec, tf
 from tflite_testing import flex
 from tflite_testing._core.errors import ModelError
 from tflite_testing._devices.host import c_api
-from tflite_testing._devices.host.abi_guard import AbiMismatch, require_known_abi
+from tflite_testing._devices.host.c_api import AbiMismatch, require_known_abi
 
 
 @pytest.fixture

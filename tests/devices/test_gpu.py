@@ -10,7 +10,7 @@ import pytest
 from editing import edited, rescale, scale_weights, weights
 
 from tflite_testing._devices.gpu import Gpu
-from tflite_testing._devices.remote.connection import source_of
+from tflite_testing._devices.remote.device import source_of
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 

@@ -7,7 +7,7 @@ from editing import weights
 import tflite_testing
 from tflite_testing._devices.runtimes import install
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.half_hint import allows_float16
+from tflite_testing._tflite.writing import allows_float16
 
 
 def test_micro_lists_every_op_that_it_lacks_at_once(lab, tf):

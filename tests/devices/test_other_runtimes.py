@@ -15,7 +15,7 @@ from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._workers.child import Resident
+from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.worker import Worker
 
 
@@ -48,7 +48,7 @@ def with_flex(x):
 
 def check(worker, function, x, options=None):
     model = Flatbuffer.read(convert(function, spec([None] * x.ndim, tf.constant(x).dtype)))
-    loaded = Resident(Xnnpack.load, (Xnnpack(options), model))
+    loaded = WorkerObject(Xnnpack.load, (Xnnpack(options), model))
     assert_same(worker.call(LoadedModel.invoke, loaded, KEY, {"x": x}), function(tf.constant(x)))
     return worker.call(methodcaller("facts"), loaded)
 

@@ -6,7 +6,7 @@ import pytest
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import Quantization, Signature, TensorSpec, dtype_name
 from tflite_testing._inputs.calibration import calibration_samples
-from tflite_testing._inputs.plan import SampledPlan
+from tflite_testing._inputs.schedule import SampledSchedule
 from tflite_testing._options.parsing import DTYPES, parse_dict, parse_dtype, parse_shapes
 from tflite_testing._options.table import InputOptions, RunOptions
 
@@ -18,17 +18,19 @@ def signature(key="main", **inputs):
 
 
 def plan_of(*signatures, grids=None, run=None, **options):
-    plan = SampledPlan(
+    schedule = SampledSchedule(
         {one.key: one for one in signatures}, grids or {}, InputOptions(**options), run or RunOptions(num_runs=20)
     )
-    for samples in plan.samples.values():
+    for samples in schedule.samples.values():
         samples.settle_shapes()
-    return plan
+    return schedule
 
 
-def drawn(plan, name, kind="random"):
-    calls = [call for episode in plan.episodes() for call in episode if kind in (None, call.kind) and not call.again]
-    return [plan.inputs(call)[name] for call in calls]
+def drawn(schedule, name, kind="random"):
+    calls = [
+        call for sequence in schedule.sequences() for call in sequence if kind in (None, call.kind) and not call.again
+    ]
+    return [schedule.inputs(call)[name] for call in calls]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -47,19 +49,19 @@ def test_samples_differ_by_run_input_and_seed_and_repeat_otherwise():
 
 
 def test_default_ranges():
-    plan = plan_of(signature(x=("float32", (500,)), n=("int32", (500,))))
-    assert (np.min(drawn(plan, "x")), np.max(drawn(plan, "x"))) == pytest.approx((-1, 1), abs=0.01)
-    assert (np.min(drawn(plan, "n")), np.max(drawn(plan, "n"))) == (0, 100)
-    assert not np.any(drawn(plan, "x", "silence"))
+    schedule = plan_of(signature(x=("float32", (500,)), n=("int32", (500,))))
+    assert (np.min(drawn(schedule, "x")), np.max(drawn(schedule, "x"))) == pytest.approx((-1, 1), abs=0.01)
+    assert (np.min(drawn(schedule, "n")), np.max(drawn(schedule, "n"))) == (0, 100)
+    assert not np.any(drawn(schedule, "x", "silence"))
 
 
 def test_hard_kinds_stay_inside_a_users_range():
     pair, run = signature(x=("float32", (16,)), free=("float32", (16,))), RunOptions(num_runs=5, input_kinds=ALL_KINDS)
-    plan = plan_of(pair, run=run, input_ranges={"x": (2, 3)})
-    assert (np.min(drawn(plan, "x", None)), np.max(drawn(plan, "x", None))) == (2, 3)
-    assert np.all(np.equal(drawn(plan, "x", "silence"), 2))
-    assert np.max(drawn(plan, "free", "edge")) > 900
-    free = np.ravel(drawn(plan, "free", "nonfinite"))
+    schedule = plan_of(pair, run=run, input_ranges={"x": (2, 3)})
+    assert (np.min(drawn(schedule, "x", None)), np.max(drawn(schedule, "x", None))) == (2, 3)
+    assert np.all(np.equal(drawn(schedule, "x", "silence"), 2))
+    assert np.max(drawn(schedule, "free", "edge")) > 900
+    free = np.ravel(drawn(schedule, "free", "nonfinite"))
     assert np.isnan(free).any() and {np.inf, -np.inf, np.float32(1e30), np.float32(-1e30)} <= set(free)
 
 
@@ -71,24 +73,26 @@ def test_a_quantized_input_is_drawn_from_what_it_can_represent():
 
 def test_a_name_with_its_signature_wins():
     one, two = signature("one", x=("int64", (9,))), signature("two", x=("int64", (9,)))
-    plan = plan_of(one, two, input_ranges={"x": (5, 5), "two/x": (2**62 + 1, 2**62 + 1)})
-    assert [plan.samples[key].get("random", 0)["x"][0] for key in ("one", "two")] == [5, 2**62 + 1]
+    schedule = plan_of(one, two, input_ranges={"x": (5, 5), "two/x": (2**62 + 1, 2**62 + 1)})
+    assert [schedule.samples[key].get("random", 0)["x"][0] for key in ("one", "two")] == [5, 2**62 + 1]
 
 
 def test_inputs_share_the_size_of_a_dynamic_axis():
     text = signature(ids=("int32", (None, None)), mask=("int32", (None, None)))
-    for plan in (plan_of(text), plan_of(text, dim_sizes={"ids": ((1, 7), (2, 16))})):
-        ids, masks = ([sample.shape for sample in drawn(plan, name)] for name in ("ids", "mask"))
+    for schedule in (plan_of(text), plan_of(text, dim_sizes={"ids": ((1, 7), (2, 16))})):
+        ids, masks = ([sample.shape for sample in drawn(schedule, name)] for name in ("ids", "mask"))
         assert ids == masks
         assert len(set(ids)) > 1
     assert len({sample["ids"].shape for sample in calibration_samples(text, InputOptions())}) == 1
 
 
 def test_both_passes_and_the_turns_of_signatures():
-    plan = plan_of(
+    schedule = plan_of(
         signature("train", x=("float32", ())), signature("infer", x=("float32", ())), run=RunOptions(num_runs=2)
     )
-    assert [[(call.signature, call.sample, call.fresh) for call in episode] for episode in plan.episodes()][:2] == [
+    assert [[(call.signature, call.sample, call.fresh) for call in sequence] for sequence in schedule.sequences()][
+        :2
+    ] == [
         [("train", 0, True), ("infer", 0, True), ("train", 1, False), ("infer", 1, False)],
         [("infer", 1, True), ("train", 1, True), ("infer", 0, False), ("train", 0, False)],
     ]

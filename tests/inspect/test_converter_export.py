@@ -10,7 +10,7 @@ import pytest
 from on_host import start
 
 from tflite_testing import analyze
-from tflite_testing._inspect.op_releases import FIRST_RELEASES
+from tflite_testing._inspect.runtime_versions import FIRST_RELEASES
 from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, schema
 
 FLEX = "--conversion_mode=with-flex"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import tflite_testing
-from tflite_testing._check.baseline_file import Baseline
+from tflite_testing._check.baseline import Baseline
 from tflite_testing._core.errors import RequestError
 
 
@@ -93,7 +93,7 @@ def test_another_macro_does_not_pass_on_the_figures_of_the_first(gate, baseline)
 
 UPDATER = """
 import pathlib, sys
-from tflite_testing._check.baseline_file import Baseline
+from tflite_testing._check.baseline import Baseline
 baseline = Baseline(pathlib.Path(sys.argv[1]), "model", True, "")
 print(flush=True), sys.stdin.read()
 for number in range(25):

@@ -7,7 +7,7 @@ from editing import edited, rescale, scale_weights
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Bound
-from tflite_testing._options.expected_failures import parse_expected_failure
+from tflite_testing._options.notations import parse_expected_failure
 
 
 def entry_to_paste(outcome):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tflite_testing._inputs.structure import is_audio, is_image, structured
+from tflite_testing._inputs.patterns import is_audio, is_image, structured
 
 RANDOM = np.random.default_rng(0)
 KERNEL, DENSE = RANDOM.normal(size=(3, 3, 3, 8)).astype("float32") / 5, RANDOM.normal(size=(8, 4)).astype("float32")

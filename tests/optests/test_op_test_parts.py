@@ -12,7 +12,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._optests.archive.cases import Checks
 from tflite_testing._optests.archive.grammar import format_values, parse_values
 from tflite_testing._optests.archive.zip_file import ListedCase
-from tflite_testing._optests.run.judging import judge_output
+from tflite_testing._optests.run.comparison import judge_output
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing.op_test import Input, KnownFailure, grid, pairwise
 

@@ -5,7 +5,7 @@ import flatbuffers
 import numpy as np
 import pytest
 
-from tflite_testing._optests.archive.variants import Variant
+from tflite_testing._optests.archive.cases import Variant
 from tflite_testing._optests.archive.zip_file import new_archive
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.generate import building, tasks

@@ -29,8 +29,7 @@ from tflite_testing._core.results import (
     Value,
 )
 from tflite_testing._report.files import write_reports
-from tflite_testing._report.html_outputs import error_over_limit
-from tflite_testing._report.html_page import report_html
+from tflite_testing._report.html_page import error_over_limit, report_html
 from tflite_testing._report.html_plots import Point, error_plot, histogram
 from tflite_testing._report.report_json import report_json
 

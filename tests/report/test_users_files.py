@@ -9,7 +9,7 @@ import pytest
 from graph_text import one_op_graph
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.junit_file import withdraw_junit
+from tflite_testing._core.test_environment import withdraw_junit
 from tflite_testing._report.junit import JunitCase, junit_xml
 
 

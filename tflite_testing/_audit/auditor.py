@@ -2,20 +2,18 @@
 
 from dataclasses import replace
 
-from tflite_testing._audit.kernels import KernelFindings, audit_kernels
+from tflite_testing._audit.kernels import KernelFindings, OpModels, audit_kernels, make_op_models
 from tflite_testing._audit.omissions import omitted, omitting, time_for
-from tflite_testing._audit.op_models import OpModels, make_op_models
 from tflite_testing._audit.wiring import Locate, WiringAudit
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.results import AuditResult
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.table import on_host_for
-from tflite_testing._inputs.plan import FixedPlan, SomeEpisodes
+from tflite_testing._inputs.schedule import FixedSchedule, SomeSequences
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._run.audit_fault import AuditFault
-from tflite_testing._run.session import Check, Session
-from tflite_testing._run.unmeasured import unverified
+from tflite_testing._run.inconclusive import unverified
+from tflite_testing._run.session import AuditFailure, Check, Session
 from tflite_testing._tflite.constants import Unauditable
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.numerics import outputs_reached
@@ -35,7 +33,7 @@ class Auditor:
     ) -> None:
         self._session, self._model = session, model
         values = sum(one.stored_size for op in model.all_ops() for one in model.tensors_of(op, op.outputs))
-        self._episodes = min(max(_VALUES // max(values, 1), 1), _MOST_EPISODES)
+        self._sequences = min(max(_VALUES // max(values, 1), 1), _MOST_EPISODES)
         self._omissions: list[Fact] = []
         self._op_models: OpModels | None = None
         self._wiring: WiringAudit | None = None
@@ -83,24 +81,24 @@ class Auditor:
         )
         check = replace(check.with_findings((*findings, *wiring)), audit=result)
         if in_float is None and check.passed:
-            return check.with_findings(unverified(check.judgement.outputs))
+            return check.with_findings(unverified(check.comparison.outputs))
         return check if result.passed else self._with_cause(check, faults, in_float)
 
     def _check_wiring(self, check: Check, verdict: VerdictOptions, spoilt: set[str], omissions: list[Fact]) -> Check:
         """Of the outputs that are not `spoilt` by a wrong constant."""
         assert self._wiring is not None
-        if spoilt and len(spoilt) == sum(one.profile is not None for one in check.judgement.criteria.values()):
+        if spoilt and len(spoilt) == sum(one.profile is not None for one in check.comparison.criteria.values()):
             raise Unauditable("a constant is wrong")
         omissions += omitted((f"the wiring of {name}", "a constant is wrong") for name in sorted(spoilt))
         verdict = replace(verdict, ignore_outputs=(*verdict.ignore_outputs, *spoilt))
-        return self._wiring.check(check, self._episodes, verdict)
+        return self._wiring.check(check, self._sequences, verdict)
 
     def _reach(self, check: Check, op: Op) -> tuple[str, ...]:
         """The judged outputs that it may spoil."""
         reached, links = outputs_reached(self._model, op), check.reference.binding.links
         return tuple(
             f"{key}/{name}"
-            for (key, name), criteria in check.judgement.criteria.items()
+            for (key, name), criteria in check.comparison.criteria.items()
             if criteria.profile is not None and (links[key].model_key, links[key].outputs[name].name) in reached
         )
 
@@ -111,13 +109,13 @@ class Auditor:
         reasons = dict(models.omissions)
         with omitting("the ops", omissions):
             if models.ops:
-                plan, links = SomeEpisodes(reference.plan, self._episodes), reference.binding.links
+                schedule, links = SomeSequences(reference.schedule, self._sequences), reference.binding.links
                 plans = [
-                    FixedPlan({call: plan.inputs(call) for call in one if not call.depth}, plan.feedback)
-                    for one in plan.episodes()
+                    FixedSchedule({call: schedule.inputs(call) for call in one if not call.depth}, schedule.feedback)
+                    for one in schedule.sequences()
                 ]
                 device = check.device
-                timeout = time_for(device, sum(len(one.episode) for one in plans))
+                timeout = time_for(device, sum(len(one.sequence) for one in plans))
                 worker = self._session.worker_for(device.in_float32() or device)
                 found = worker.call(audit_kernels, device, models, links, plans, timeout=timeout)
             unreached = "no sample reaches that, or only through a variable or a list"
@@ -125,9 +123,9 @@ class Auditor:
         omissions += omitted((op.label, why) for op, why in reasons.items() if self._reach(check, op))
         return found
 
-    def _with_cause(self, check: Check, faults: list[AuditFault], in_float: Check | None) -> Check:
-        calls = [*(fault.call for fault in faults), in_float and in_float.judgement.failing_call()]
-        call = next((call for call in calls if call), None) or next(check.reference.plan.calls())
+    def _with_cause(self, check: Check, faults: list[AuditFailure], in_float: Check | None) -> Check:
+        calls = [*(fault.call for fault in faults), in_float and in_float.comparison.failing_call()]
+        call = next((call for call in calls if call), None) or next(check.reference.schedule.calls())
         if not faults:
             return replace(check, audit_call=call, in_float=in_float)
         fault, builtin = faults[0], BuiltinKernels(check.device.options)
@@ -135,4 +133,4 @@ class Auditor:
             on_builtin = replace(check, device=builtin)
             is_shared = check.device.name == builtin.name or fault.op in self._kernels(on_builtin, []).faults
             fault = replace(fault, device=builtin if is_shared else check.device)
-        return replace(check, audit_call=call, audit_fault=fault)
+        return replace(check, audit_call=call, audit_failure=fault)

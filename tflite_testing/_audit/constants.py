@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._audit.omissions import omitted
-from tflite_testing._compare.thresholds import CONSTANT_ROUND_OFF, CONSTANT_STEPS, RELATIVE_TOLERANCE
+from tflite_testing._compare.thresholds import CONSTANT_LSB, CONSTANT_ROUND_OFF, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._core.findings import Fact
-from tflite_testing._core.tensors import code_range, is_inexact
-from tflite_testing._run.audit_fault import AuditFault
+from tflite_testing._core.tensors import is_inexact, quantized_range
+from tflite_testing._run.session import AuditFailure
 from tflite_testing._tflite.constants import HALF_TYPES, Constant, read_constant, rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
-from tflite_testing._tflite.in_float import readers
+from tflite_testing._tflite.float_model import readers
 from tflite_testing._tflite.layer_names import layer_of_tensor, original_names
 
 _Place = tuple[int, Tensor]  # A subgraph, and one of its constants.
@@ -32,7 +32,7 @@ class _Distance:
 
     @property
     def is_rounding(self) -> bool:
-        return self.steps <= CONSTANT_STEPS
+        return self.steps <= CONSTANT_LSB
 
 
 class ConstantAudit:
@@ -41,7 +41,7 @@ class ConstantAudit:
     def __init__(self, model: Flatbuffer, float_model: Flatbuffer) -> None:
         self._model, self._float_model = model, float_model
         self._distances: dict[_Place, _Distance] = {}
-        self.faults: dict[_Place, AuditFault] = {}
+        self.faults: dict[_Place, AuditFailure] = {}
         self.unpaired: dict[_Place, Op] = {}
         self._operands: dict[tuple[Op, int], _Place] = {}
         self._by_size: dict[int, dict[_Place, set[str]]] = defaultdict(dict)  # With the layers that read each.
@@ -98,7 +98,7 @@ class ConstantAudit:
             "clipped_values": sum(one.clipped for one in self._distances.values()),
         }
 
-    def named(self, fault: AuditFault) -> AuditFault:
+    def named(self, fault: AuditFailure) -> AuditFailure:
         """With its op's layer as the float model has it, since a quantizer adds digits to names."""
         other = self.counterparts.get(fault.op)
         if other is None or not fault.op.layer.startswith(other.layer) or not other.outputs:
@@ -138,13 +138,15 @@ class ConstantAudit:
         )
         is_forced = self._is_forced(op, tensor)
         if is_forced and tensor.is_quantized and op.code.name in ("CONCATENATION", "MAXIMUM", "MINIMUM"):
-            step = step + largest(finite_magnitude(original)) / code_range(tensor.dtype)[1]  # It was rounded twice.
+            step = (
+                step + largest(finite_magnitude(original)) / quantized_range(tensor.dtype)[1]
+            )  # It was rounded twice.
         with np.errstate(all="ignore"):
             gap = np.where(original == constant.values, 0, original - constant.values)
-            steps = np.asarray(np.abs(gap) / (step + CONSTANT_ROUND_OFF / CONSTANT_STEPS * np.abs(constant.values)))
+            steps = np.asarray(np.abs(gap) / (step + CONSTANT_ROUND_OFF / CONSTANT_LSB * np.abs(constant.values)))
         steps[gap == 0] = 0
         steps[np.isnan(steps)] = np.inf
-        clipped = np.asarray((steps > CONSTANT_STEPS) & (np.sign(gap) * constant.end > 0))
+        clipped = np.asarray((steps > CONSTANT_LSB) & (np.sign(gap) * constant.end > 0))
         if clipped.any() and not is_forced:
             # Too small a scale looks like clipping, unless other values of that scale bear it out.
             scales = np.broadcast_to(constant.step, shape)
@@ -153,7 +155,7 @@ class ConstantAudit:
         at = int(steps.argmax())
         return _Distance(float(steps.flat[at]), at, int(np.count_nonzero(clipped)), place)
 
-    def _unrounded_fault(self, op: Op, tensor: Tensor) -> AuditFault | None:
+    def _unrounded_fault(self, op: Op, tensor: Tensor) -> AuditFailure | None:
         # Converters differ in whether they keep an infinity.
         values = np.nan_to_num(self._read(self._model, op.subgraph, tensor).values.ravel())
         candidates = self._by_size[values.size]
@@ -165,14 +167,14 @@ class ConstantAudit:
             if error <= RELATIVE_TOLERANCE:
                 return None
         fact = Fact("wrong_float_constant", tensor=tensor.name, index=tensor.index, error=error)
-        return AuditFault("constant", op, fact, error, tensor=tensor)
+        return AuditFailure("constant", op, fact, error, tensor=tensor)
 
     def _is_forced(self, op: Op, tensor: Tensor) -> bool:
         """Whether its type or its op leaves no choice of scale."""
         others = [one for one in self._model.tensors_of(op, op.inputs + op.outputs) if one.index != tensor.index]
         return tensor.dtype in HALF_TYPES or any(one.scales == tensor.scales for one in others if one.scales)
 
-    def _fault(self, op: Op, tensor: Tensor, constant: Constant, distance: _Distance) -> AuditFault:
+    def _fault(self, op: Op, tensor: Tensor, constant: Constant, distance: _Distance) -> AuditFailure:
         original, shape = self._values(distance.original), constant.values.shape
         right, stored = float(original.flat[distance.at]), float(constant.values.flat[distance.at])
         fact = Fact(
@@ -186,7 +188,7 @@ class ConstantAudit:
             right=right,
         )
         error = abs(stored - right) / max(float(np.abs(original).max()), abs(stored))
-        return AuditFault("constant", op, fact, error, tensor=tensor)
+        return AuditFailure("constant", op, fact, error, tensor=tensor)
 
 
 def _computing_ops(model: Flatbuffer) -> list[Op]:

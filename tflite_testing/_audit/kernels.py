@@ -1,14 +1,18 @@
-"""Holds each quantized op, as a device ran it, to the float op on the same inputs. This runs in the device's worker."""
+"""Holds each quantized op, as a device ran it, to the float op on the same inputs. This runs in the device's worker.
+
+The two models with which ops are audited: one shows every op's tensors, and one holds each op alone, in float.
+"""
 
 import contextlib
+import copy
 import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from tflite_testing._audit.op_models import OpModels, subgraph_key, tensor_key
-from tflite_testing._compare.thresholds import KERNEL_STEPS, MOST_DRAWS, NOISE_ALLOWANCE
+from tflite_testing._compare.thresholds import KERNEL_LSB, MOST_DRAWS, NOISE_ALLOWANCE
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import Crash, ModelError
@@ -16,12 +20,127 @@ from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import Tensors, as_real
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device, LoadedModel
-from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._reference.binding import Link
-from tflite_testing._run.audit_fault import AuditFault
+from tflite_testing._run.session import AuditFailure
 from tflite_testing._tflite.constants import Unauditable, read_constant, rounded_constants, stored_values
 from tflite_testing._tflite.cutting import PART, Cutter
-from tflite_testing._tflite.flatbuffer import Op, Tensor
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, listed
+from tflite_testing._tflite.float_model import in_float, readers
+from tflite_testing._tflite.numerics import state_ops
+from tflite_testing._tflite.writing import editable, pack_used, signature_def, table
+
+# For each op that calls subgraphs: the options that name them.
+CALLEES = {
+    "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
+    "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
+    "STABLEHLO_COMPOSITE": ("decompositionSubgraphIndex",),
+}
+_OPAQUE_TYPES = ("resource", "variant")
+
+
+@dataclass(frozen=True)
+class OpModels:
+    """In both, a tensor's name is `tensor_key` of its index in `model`, but for the inputs of its own signatures.
+
+    `shown` has the model's own signatures, with more outputs, and one for each subgraph that an op calls. `alone` has
+    one for each op in `ops`, whose key is the op's position.
+    """
+
+    model: Flatbuffer
+    shown: Flatbuffer
+    alone: Flatbuffer
+    ops: list[Op]
+    callees: dict[Op, list[int]]
+    omissions: dict[Op, str]
+
+
+def tensor_key(index: int) -> str:
+    return f"T#{index}"
+
+
+def subgraph_key(index: int) -> str:
+    return f"Subgraph#{index}"
+
+
+def make_op_models(model: Flatbuffer) -> OpModels:
+    """Raises Unauditable."""
+    stateful, ops, omissions = set(state_ops(model)), [], {}
+    for subgraph in range(model.subgraph_count):
+        rounded = rounded_constants(model, subgraph)
+        for op in readers(model, subgraph)[1:]:
+            tensors = model.tensors_of(op, op.inputs + op.outputs)
+            if op.code.name in CALLEES or not any(one.is_quantized or one.index in rounded for one in tensors):
+                continue
+            if op in stateful or any(one.dtype in _OPAQUE_TYPES for one in tensors):
+                omissions[op] = "that works on state"
+            elif op.code.custom:
+                omissions[op] = "a custom op has no float form"
+            elif any(one.is_quantized and not one.spec().quantization and one.index not in rounded for one in tensors):
+                omissions[op] = "an activation has several scales"
+            else:
+                ops.append(op)
+    tables = editable(model)
+    callees = {op: _callees(model, tables, op) for op in model.all_ops() if op.code.name in CALLEES}
+    callees = {op: called for op, called in callees.items() if called}
+    return OpModels(
+        model, _shown(model, tables, [*ops, *callees], callees), _alone(model, ops), ops, callees, omissions
+    )
+
+
+def _constants(model: Flatbuffer) -> list[set[int]]:
+    """By subgraph, with the index of an input that is left out."""
+    return [{-1, *model.constants(one), *rounded_constants(model, one)} for one in range(model.subgraph_count)]
+
+
+def _callees(model: Flatbuffer, tables: Any, op: Op) -> list[int]:
+    """None that take what cannot be handed from one call to another."""
+    if any(one.dtype in _OPAQUE_TYPES for one in model.tensors_of(op, op.inputs + op.outputs)):
+        return []
+    operator = tables.subgraphs[op.subgraph].operators[op.index]
+    return [getattr(operator.builtinOptions or operator.builtinOptions2, name) for name in CALLEES[op.code.name]]
+
+
+def _shown(model: Flatbuffer, tables: Any, ops: list[Op], callees: dict[Op, list[int]]) -> Flatbuffer:
+    def show(subgraph: int, graph: Any) -> dict[str, int]:
+        wanted = tuple(index for op in ops if op.subgraph == subgraph for index in op.inputs + op.outputs)
+        inputs = set(listed(graph.inputs))
+        inner = [index for index in wanted if index not in inputs and index not in constants[subgraph]]
+        graph.outputs = list(dict.fromkeys([*listed(graph.outputs), *inner]))
+        return {tensor_key(index): index for index in graph.outputs}
+
+    tables.signatureDefs, constants = [], _constants(model)
+    # The caller keeps its own, since it counts the outputs.
+    for subgraph in sorted({one for called in callees.values() for one in called}):
+        tables.subgraphs.append(graph := copy.copy(tables.subgraphs[subgraph]))
+        inputs = {tensor_key(index): index for index in listed(graph.inputs)}
+        key, place = subgraph_key(subgraph), len(tables.subgraphs) - 1
+        tables.signatureDefs.append(signature_def(key, inputs, show(subgraph, graph), place))
+    for key, entry in model.entries.items():
+        outputs = show(entry.subgraph, tables.subgraphs[entry.subgraph])
+        tables.signatureDefs.append(signature_def(key, entry.inputs, outputs, entry.subgraph))
+    return pack_used(tables)
+
+
+def _alone(model: Flatbuffer, ops: list[Op]) -> Flatbuffer:
+    tables, constants = in_float(model), _constants(model)
+    whole, tables.subgraphs, tables.signatureDefs = tables.subgraphs, [], []
+    for op in ops:
+        operator = copy.copy(whole[op.subgraph].operators[op.index])
+        used = [index for index in dict.fromkeys(op.inputs + op.outputs) if index >= 0]
+        places = {index: place for place, index in enumerate(used)} | {-1: -1}
+        operator.inputs, operator.outputs = ([places[index] for index in side] for side in (op.inputs, op.outputs))
+        operator.intermediates = None
+        inputs, outputs = (
+            {tensor_key(index): places[index] for index in side if index not in constants[op.subgraph]}
+            for side in (op.inputs, op.outputs)
+        )
+        tables.signatureDefs.append(signature_def(op.position, inputs, outputs, len(tables.subgraphs)))
+        tensors = [whole[op.subgraph].tensors[index] for index in used]
+        sides = {"inputs": list(inputs.values()), "outputs": list(outputs.values())}
+        tables.subgraphs.append(table("SubGraph", tensors=tensors, operators=[operator], **sides))
+    return pack_used(tables)
+
 
 # In 16 bits these interpolate, in a table of 512 entries or with weights of 10 bits, and are no finer than in 8.
 _INTERPOLATING = (
@@ -36,19 +155,21 @@ class KernelFindings:
     audited: set[Op] = field(default_factory=set)
     worst_steps: float = 0.0
     calls: int = 0
-    faults: dict[Op, AuditFault] = field(default_factory=dict)
+    faults: dict[Op, AuditFailure] = field(default_factory=dict)
     omissions: dict[Op, str] = field(default_factory=dict)
 
 
-def audit_kernels(device: Device, models: OpModels, links: dict[str, Link], plans: list[FixedPlan]) -> KernelFindings:
+def audit_kernels(
+    device: Device, models: OpModels, links: dict[str, Link], plans: list[FixedSchedule]
+) -> KernelFindings:
     audit = _KernelAudit(device, models)
-    for number, plan in enumerate(plans):
+    for number, schedule in enumerate(plans):
         if number:
             audit.shown.reset()
         latest: dict[str, Tensors] = {}
-        for audit.call in plan.episode:
+        for audit.call in schedule.sequence:
             key = audit.call.signature
-            latest[key] = links[key].invoke(audit.invoke, plan.fed_inputs(audit.call, latest))
+            latest[key] = links[key].invoke(audit.invoke, schedule.fed_inputs(audit.call, latest))
     return audit.found
 
 
@@ -131,7 +252,7 @@ class _KernelAudit:
         if fault:
             self.found.faults[op] = fault
 
-    def _unpacking_fault(self, reader: Op) -> AuditFault | None:
+    def _unpacking_fault(self, reader: Op) -> AuditFailure | None:
         """An op is run with those that unpack its weights, so the fault may be theirs."""
         for op in (one for one in self._cutter(reader.subgraph).supported([reader]) if one.code.name == "DEQUANTIZE"):
             with contextlib.suppress(Unauditable):
@@ -157,7 +278,7 @@ class _KernelAudit:
         except (ModelError, Crash):
             raise Unauditable(f"{device.phrase} does not run it by itself") from None
 
-    def _measure(self, op: Op, tensors: Tensors, device: Device) -> tuple[AuditFault | None, float]:
+    def _measure(self, op: Op, tensors: Tensors, device: Device) -> tuple[AuditFailure | None, float]:
         """Also gives its largest error, in steps."""
         entry, round_off = self._alone.signatures[op.position], relative_tolerance(device.precision or "float32")
         fault, steps = None, 0.0
@@ -174,14 +295,14 @@ class _KernelAudit:
                     shape=tensors[key].shape,
                     right=exact.shape,
                 )
-                return AuditFault("kernel", op, fact, np.inf, self.call), steps
+                return AuditFailure("kernel", op, fact, np.inf, self.call), steps
             expected, actual = _clipped(tensor, exact), as_real(tensors[key], tensor.spec())
             error = absolute_error(expected, actual)
             # Integers cannot hold NaN, so whatever they hold instead is right.
             error = np.where(np.isnan(expected), 0, error) if tensor.is_quantized else error
             size = largest(finite_magnitude(expected)) if expected.dtype.kind == "f" else 0.0
             step = _step(op, tensor) if tensor.is_quantized else round_off * size
-            allowed = np.zeros_like(error) + KERNEL_STEPS * step
+            allowed = np.zeros_like(error) + KERNEL_LSB * step
             if op.code.name in ("EQUAL", "NOT_EQUAL"):
                 allowed = np.where(self._within_a_step(op, inputs), np.inf, allowed)
             # Inside, a kernel may round its inputs anew. What that can do is measured, until it explains the error.
@@ -192,7 +313,7 @@ class _KernelAudit:
                 moved = absolute_error(expected, _clipped(tensor, run(nudged)[key]))
                 moved = np.where(np.isfinite(moved) | (expected.dtype.kind != "f"), moved, 0)
                 moved = moved if tensor.is_quantized or expected.dtype.kind != "f" else moved.max(keepdims=True)
-                allowed = np.maximum(allowed, KERNEL_STEPS * step + NOISE_ALLOWANCE * moved)
+                allowed = np.maximum(allowed, KERNEL_LSB * step + NOISE_ALLOWANCE * moved)
             if (error > allowed).any():
                 fault = self._fault(op, tensor, expected, actual, error, allowed)
             if tensor.is_quantized:
@@ -222,7 +343,7 @@ class _KernelAudit:
         step = _step(op, tensor) if tensor.is_quantized else share * largest(finite_magnitude(values))
         return np.asarray(values + step * (self._random.random(values.shape, np.float32) - 0.5), values.dtype)
 
-    def _fault(self, op: Op, tensor: Tensor, *arrays: np.ndarray) -> AuditFault:
+    def _fault(self, op: Op, tensor: Tensor, *arrays: np.ndarray) -> AuditFailure:
         expected, actual, error, allowed = map(np.atleast_1d, arrays)
         at = np.unravel_index(np.where(error > allowed, error, 0).argmax(), error.shape)
         unit = tensor.scales[0] if tensor.is_quantized else 1.0
@@ -237,7 +358,7 @@ class _KernelAudit:
             example=Fact("kernel_example", sample=sample, at=place, actual=str(actual[at]), expected=str(expected[at])),
         )
         size = largest(finite_magnitude(expected)) or 1
-        return AuditFault("kernel", op, fact, float(error[at]) / size, self.call)
+        return AuditFailure("kernel", op, fact, float(error[at]) / size, self.call)
 
 
 def _step(op: Op, tensor: Tensor) -> float:

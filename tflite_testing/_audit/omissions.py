@@ -35,4 +35,4 @@ def omitting(what: str, omissions: list[Fact]) -> Iterator[None]:
 
 def time_for(device: Device, calls: int) -> float:
     """Seconds. Loading may have to import TensorFlow for Flex ops."""
-    return min(device.patience * (calls + 1) + 120, 86_400)
+    return min(device.timeout * (calls + 1) + 120, 86_400)

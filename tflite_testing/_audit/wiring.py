@@ -16,11 +16,10 @@ from tflite_testing._devices.table import on_host_for
 from tflite_testing._options.table import ModelOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference, open_reference
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._run.audit_fault import AuditFault
-from tflite_testing._run.session import Check, Session
+from tflite_testing._run.session import AuditFailure, Check, Session
 from tflite_testing._tflite.constants import Unauditable, read_constant
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, schema
-from tflite_testing._tflite.in_float import Values, in_float
+from tflite_testing._tflite.float_model import Values, in_float
 from tflite_testing._tflite.numerics import is_fake_quantizing, is_rounded
 from tflite_testing._tflite.writing import pack_used
 
@@ -41,7 +40,7 @@ class WiringAudit:
         self.constants.audit_unrounded()
         self._float_reference: Reference | None = None
 
-    def check(self, quantized: Check, episodes: int, verdict: VerdictOptions) -> Check:
+    def check(self, quantized: Check, sequences: int, verdict: VerdictOptions) -> Check:
         """Raises Unauditable if a difference would show nothing."""
         if any(is_fake_quantizing(code.name) for code in self._model.op_codes):
             raise Unauditable("the model rounds in FakeQuant ops")
@@ -49,29 +48,29 @@ class WiringAudit:
         if reference.rounds or self._request.models.expected_outputs:  # Errors of its own would hide the model's.
             self._float_reference = self._float_reference or self._open_float_reference(verdict.ignore_outputs)
             reference = self._float_reference
-        reference = reference.for_float_model(episodes)
+        reference = reference.for_float_model(sequences)
         limits = {name: values for name, values in verdict.limits.items() if name in _FLOAT_LIMITS}
         # What no quantized tensor reaches has had its verdict in float already.
         judged = [
             f"{key}/{name}"
-            for (key, name), one in quantized.judgement.criteria.items()
+            for (key, name), one in quantized.comparison.criteria.items()
             if not one.numerics.quantization
         ]
         ignored = (*verdict.ignore_outputs, *(judged if limits else ()))
         verdict = VerdictOptions(ignore_outputs=ignored, limits=limits if verdict.quantized_by_mode else {})
         check = self._session.compare(self._rewritten, reference, on_host_for(quantized.device), verdict)
-        if check.recording.failure:
-            said = check.recording.said.rstrip(".")
+        if check.device_run.failure:
+            said = check.device_run.said.rstrip(".")
             raise Unauditable("the model does not run in float" + f" ({said})" * bool(said))
-        if check.judgement.findings() and all(finding.kind == "vacuous" for finding in check.judgement.findings()):
+        if check.comparison.findings() and all(finding.kind == "vacuous" for finding in check.comparison.findings()):
             raise Unauditable("round-off alone changes the reference too much")
-        if check.judgement.findings() and self.constants.unpaired and self._unpaired_explain(check, verdict):
+        if check.comparison.findings() and self.constants.unpaired and self._unpaired_explain(check, verdict):
             raise Unauditable("the rounding of the constants without a counterpart explains its difference in float")
         return check
 
-    def findings(self, check: Check, locate: Locate | None) -> tuple[AuditFault | None, list[Finding]]:
+    def findings(self, check: Check, locate: Locate | None) -> tuple[AuditFailure | None, list[Finding]]:
         """Of the check in float, with the op that causes them if that can be found."""
-        call, fault, located = check.judgement.failing_call(), None, list[Fact]()
+        call, fault, located = check.comparison.failing_call(), None, list[Fact]()
         if locate and call and call.fresh:
             found, result, error = locate(check, self._float_model)
             if found.op and result is not None:
@@ -90,7 +89,7 @@ class WiringAudit:
                 one.outputs,
                 op=op,
             )
-            for one in check.judgement.findings()
+            for one in check.comparison.findings()
         ]
 
     def _rewrite(self, values: Values) -> Flatbuffer:
@@ -129,19 +128,22 @@ class WiringAudit:
             return self.constants.original(op, position, tensor)
 
         moved = self._session.compare(self._rewrite(shaken), check.reference, check.device, verdict)
-        for (key, name), witness in check.judgement.witnesses.items():
-            calls = [call for call in check.reference.plan.calls() if call.signature == key]
-            pairs = ((check.recording.outputs(call), moved.recording.outputs(call)) for call in calls)
+        for (key, name), worst_sample in check.comparison.worst_samples.items():
+            calls = [call for call in check.reference.schedule.calls() if call.signature == key]
+            pairs = ((check.device_run.outputs(call), moved.device_run.outputs(call)) for call in calls)
             noise = max((largest_error(one[name], other[name]) for one, other in pairs if one and other), default=0)
-            if witness.badness > 1 and largest_error(witness.expected, witness.actual) > NOISE_ALLOWANCE * noise:
+            if (
+                worst_sample.badness > 1
+                and largest_error(worst_sample.expected, worst_sample.actual) > NOISE_ALLOWANCE * noise
+            ):
                 return False
         return True
 
-    def _fault(self, call: Call, wrong: WrongOp, result: int, error: float) -> AuditFault:
+    def _fault(self, call: Call, wrong: WrongOp, result: int, error: float) -> AuditFailure:
         op = self._model.ops(wrong.subgraph)[wrong.index]
         tensor = self._model.tensor(op.subgraph, result if result in op.outputs else op.outputs[0])
         distance = error / tensor.scales[0] if tensor.is_quantized else error
         fact = Fact(
             "wrong_wiring", tensor=tensor.name, index=tensor.index, error=distance, in_steps=tensor.is_quantized
         )
-        return AuditFault("wiring", op, fact, wrong.error_out, call)
+        return AuditFailure("wiring", op, fact, wrong.error_out, call)

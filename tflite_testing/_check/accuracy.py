@@ -8,19 +8,26 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._compare.accuracy import Tally
-from tflite_testing._compare.chance import Chance, Pair, Relabelling, better_constant, find_relabelling, shuffle_test
+from tflite_testing._compare.accuracy import (
+    Chance,
+    Pair,
+    Relabelling,
+    Tally,
+    better_constant,
+    find_relabelling,
+    shuffle_test,
+)
 from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Metric, Score, ShareInTop, UsersMetric
-from tflite_testing._core.accuracy import Accuracy
 from tflite_testing._core.calls import Call, Slot
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact, Finding
+from tflite_testing._core.results import Accuracy
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.image_files import ON_BLACK, ON_WHITE
 from tflite_testing._inputs.labels import Labels
-from tflite_testing._inputs.plan import Plan
+from tflite_testing._inputs.schedule import Schedule
 from tflite_testing._options.table import AccuracyOptions
-from tflite_testing._run.judging import wrong_values
+from tflite_testing._run.comparison import wrong_values
 from tflite_testing._run.session import Check
 
 _MOST_SAMPLES, _FEWEST_SAMPLES, _MOST_BYTES = 10_000, 8, 32 << 20
@@ -125,16 +132,16 @@ class _Scoring:
 
 
 # A scoring depends only on the reference's answers, so all checks on a plan or on a part of it share one.
-_scorings = weakref.WeakKeyDictionary[Plan, _Scoring]()
+_scorings = weakref.WeakKeyDictionary[Schedule, _Scoring]()
 
 
 def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | None) -> Check:
     """Adds the accuracy and its findings. Folders of images are taken as labels unasked, and then need not fit."""
-    if not check.judgement.outputs or check.recording.failure:
+    if not check.comparison.outputs or check.device_run.failure:
         return check
-    is_asked, plan = bool(labels_name or options.is_asked), check.reference.plan.whole
+    is_asked, schedule = bool(labels_name or options.is_asked), check.reference.schedule.whole
     try:
-        scoring = _scorings[plan] = _scorings.get(plan) or _settle_scoring(check, options, labels_name)
+        scoring = _scorings[schedule] = _scorings.get(schedule) or _settle_scoring(check, options, labels_name)
         slot, accuracy = scoring.slot, _measure(check, scoring, options.metric)
     except RequestError as error:
         if is_asked:
@@ -143,12 +150,12 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
     check = replace(check, notes=(*check.notes, *scoring.notes))
     if (problem := scoring.fit.problem) and not is_asked:
         check = replace(check, notes=(*check.notes, Fact("folders_do_not_fit", problem=problem)))
-    elif problem and not check.judgement.vacuous:
+    elif problem and not check.comparison.vacuous:
         vacuous = Finding("vacuous", "accuracy", Fact("accuracy_vacuous", problem=problem))
-        check = replace(check, judgement=replace(check.judgement, vacuous=vacuous))
-    (output,) = (one for one in check.judgement.outputs if (one.signature, one.name) == slot)
+        check = replace(check, comparison=replace(check.comparison, vacuous=vacuous))
+    (output,) = (one for one in check.comparison.outputs if (one.signature, one.name) == slot)
     check = check.with_outputs(
-        replace(one, accuracy=accuracy) if one is output else one for one in check.judgement.outputs
+        replace(one, accuracy=accuracy) if one is output else one for one in check.comparison.outputs
     )
     if accuracy is None or not (broken := _broken_limits(accuracy, options)):
         return check
@@ -157,9 +164,9 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
     )
     if _is_below(accuracy.reference, options.min_accuracy, accuracy):
         fact = Fact("reference_misses_limit", output=output.name, figures=low)
-        fact = Fact("with_transparent_images", problem=fact) if _has_transparency(plan) else fact
+        fact = Fact("with_transparent_images", problem=fact) if _has_transparency(schedule) else fact
         return check.with_findings([Finding("mismatch", "accuracy", fact, (output.key,))])
-    if check.judgement.criteria[slot].numerics.quantization:
+    if check.comparison.criteria[slot].numerics.quantization:
         return check.with_findings([wrong_values("accuracy", output, low)])
     fact = Fact("wrong_output", output=output.name, signature=None, figures=low, worst=None, details=())
     return check.with_findings([Finding("mismatch", "accuracy", fact, (output.key,))])
@@ -167,14 +174,14 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
 
 def _measure(check: Check, scoring: _Scoring, metric_name: str) -> Accuracy | None:
     reference, (key, name), tally = check.reference, scoring.slot, Tally(metric_name)
-    for call in _labelled_calls(reference.plan.calls(), key):
+    for call in _labelled_calls(reference.schedule.calls(), key):
         if expected := reference.expected(call):
-            actual = check.recording.outputs(call) or {}
+            actual = check.device_run.outputs(call) or {}
             if name in expected and actual[name].shape != expected[name].shape:
                 return None  # That is a finding already.
             tally.add(call.sample, scoring.score(call.sample, expected), scoring.score(call.sample, actual))
-    assert reference.plan.recorded is not None
-    accuracy = tally.conclude(functools.partial(reference.plan.recorded.origin, key), scoring.labels.class_names)
+    assert reference.schedule.recorded is not None
+    accuracy = tally.conclude(functools.partial(reference.schedule.recorded.origin, key), scoring.labels.class_names)
     return accuracy and replace(accuracy, at_chance=scoring.fit.problem is not None)
 
 
@@ -184,16 +191,18 @@ def _labelled_calls(calls: Iterable[Call], key: str | None = None) -> Iterator[C
 
 def _settle_scoring(check: Check, options: AccuracyOptions, labels_name: str | None) -> _Scoring:
     """Takes the reading of the labels under which the reference scores best, and tests that score against chance."""
-    reference, plan = check.reference, check.reference.plan.whole
-    firsts = {call.signature: call for call in _labelled_calls(next(plan.episodes()))}
-    count = max(len(labels.readings()) for labels in plan.labels.values())
+    reference, schedule = check.reference, check.reference.schedule.whole
+    firsts = {call.signature: call for call in _labelled_calls(next(schedule.sequences()))}
+    count = max(len(labels.readings()) for labels in schedule.labels.values())
     totals: list[tuple[float, _Scoring]] = []
     errors = []
     for number in range(count):
-        labels = {key: found.readings()[min(number, len(found.readings()) - 1)] for key, found in plan.labels.items()}
+        labels = {
+            key: found.readings()[min(number, len(found.readings()) - 1)] for key, found in schedule.labels.items()
+        }
         try:
             scoring = _choose(check, options, labels_name, labels, firsts)
-            answers = ((call, reference.expected(call)) for call in _labelled_calls(plan.calls(), scoring.slot[0]))
+            answers = ((call, reference.expected(call)) for call in _labelled_calls(schedule.calls(), scoring.slot[0]))
             total = sum(scoring.score(call.sample, outputs).value for call, outputs in answers if outputs)
             totals.append((-total if options.metric == "mae" else total, scoring))
         except RequestError as error:
@@ -209,21 +218,21 @@ def _settle_scoring(check: Check, options: AccuracyOptions, labels_name: str | N
 
 
 def _fit(check: Check, scoring: _Scoring, metric_name: str) -> LabelFit:
-    reference, plan, labels = check.reference, check.reference.plan.whole, scoring.labels
-    calls = [call for call in _labelled_calls(plan.calls(), scoring.slot[0]) if reference.expected(call)]
+    reference, schedule, labels = check.reference, check.reference.schedule.whole, scoring.labels
+    calls = [call for call in _labelled_calls(schedule.calls(), scoring.slot[0]) if reference.expected(call)]
     if not calls:
         return LabelFit()
     first = reference.expected(calls[0]) or {}
     chosen = choose_samples(len(calls), scoring.metric.pair(labels.get(calls[0].sample), first))
     pairs = [scoring.metric.pair(labels.get(calls[at].sample), reference.expected(calls[at]) or {}) for at in chosen]
     fit = fit_labels(pairs, scoring.metric, metric_name, first, labels.class_names)
-    if fit.problem and _has_transparency(plan):
+    if fit.problem and _has_transparency(schedule):
         return replace(fit, problem=Fact("with_transparent_images", problem=fit.problem))
     return fit
 
 
-def _has_transparency(plan: Plan) -> bool:
-    return bool(plan.recorded and {ON_WHITE, ON_BLACK} & plan.recorded.image_changes().keys())
+def _has_transparency(schedule: Schedule) -> bool:
+    return bool(schedule.recorded and {ON_WHITE, ON_BLACK} & schedule.recorded.image_changes().keys())
 
 
 def _choose(
@@ -231,7 +240,7 @@ def _choose(
 ) -> _Scoring:
     """The output that the labels are for: the one of their name, or else the only one that fits them."""
     slots = [
-        slot for slot, one in check.judgement.criteria.items() if one.profile and slot[0] in labels.keys() & firsts
+        slot for slot, one in check.comparison.criteria.items() if one.profile and slot[0] in labels.keys() & firsts
     ]
     if not slots:
         raise RequestError("labels: every output is ignored. Take the one that they are for out of ignore_outputs.")
@@ -256,7 +265,7 @@ def _built_in(check: Check, slot: Slot, labels: Labels, name: str) -> Metric:
     key, output = slot
     if name == "mae":
         return AbsoluteError(output)
-    answers = (values for _, values in check.reference.series(key, output, check.reference.plan.whole))
+    answers = (values for _, values in check.reference.series(key, output, check.reference.schedule.whole))
     is_probability = all(one.shape[-1:] in ((), (1,)) and ((one >= 0) & (one <= 1)).all() for one in answers)
     class_count = len(labels.class_names)
     return ShareInTop(output, int(name.removeprefix("top")), 0.5 if is_probability else 0.0, class_count)

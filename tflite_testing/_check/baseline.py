@@ -1,5 +1,11 @@
-"""Compares a model test's figures with its baseline, or records them there once the test has passed."""
+"""Compares a model test's figures with its baseline, or records them there once the test has passed.
 
+The baseline file: a checked-in record of quality and accuracy, by model, test and output.
+"""
+
+import contextlib
+import fcntl
+import json
 import math
 import os
 import re
@@ -7,18 +13,137 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from tflite_testing._check.baseline_file import Baseline, Figures, Tests
 from tflite_testing._check.figures import Figure, figures_of
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._compare.thresholds import BASELINE_MARGINS, OTHER_SAMPLES_MARGINS
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.files import write_text
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.prose import first_few
 from tflite_testing._core.results import OutputResult, Result
-from tflite_testing._options.modes import BUILTIN
-from tflite_testing._run.judging import wrong_values
+from tflite_testing._options.conversion import BUILTIN
+from tflite_testing._run.comparison import wrong_values
 from tflite_testing._run.session import Check
+
+VERSION = 3
+_UNNAMED = ""  # Versions 1 and 2 do not say which model they are for.
+
+Figures = dict[str, dict[str, float]]  # By signature/output, then by the figure's name.
+Tests = dict[str, Figures]
+
+
+class Baseline:
+    """The entries of one model. `how_to_update` finishes the sentence "To record it, ...".
+
+    If the file has no entry under the model's name, and only one model, that is taken for an earlier name of the same
+    model: always if the file does not name it, and else only with `may_be_renamed`.
+    """
+
+    def __init__(self, path: Path, model: str, may_be_renamed: bool, how_to_update: str) -> None:
+        self.path, self.model, self.how_to_update = path, model, how_to_update
+        self._may_be_renamed = may_be_renamed
+        self.models: dict[str, Tests] = {}
+        self._plain_tests: set[str] = set()  # Of the first model.
+        self._read()
+
+    @property
+    def recorded_name(self) -> str | None:
+        """The name of the entry that the model is compared with."""
+        if self.model in self.models:
+            return self.model
+        if _UNNAMED in self.models:
+            return _UNNAMED
+        return next(iter(self.models)) if len(self.models) == 1 and self._may_be_renamed else None
+
+    def figures(self, test: str) -> Figures:
+        name = self.recorded_name
+        return {} if name is None else self.models[name].get(test, {})
+
+    def is_of_version_1(self, test: str) -> bool:
+        """Tells whether a test was recorded as in version 1: on other synthetic samples, with the offset as signal."""
+        return test in self._plain_tests and self.recorded_name == next(iter(self.models), None)
+
+    def update(self, tests: Tests) -> Tests:
+        """Records the tests, keeps every other entry, and returns what the tests were compared with before."""
+        path = self.path.resolve()
+        with _locked(path.parent):
+            self._read()  # Another process may have written since.
+            before = {test: self.figures(test) for test in tests}
+            if self.recorded_name == _UNNAMED and _has_same_figures(before, tests):
+                self.models = {name or self.model: entry for name, entry in self.models.items()}
+            if self.model == next(iter(self.models), None):
+                self._plain_tests -= set(tests)
+            merged = self.models.get(self.model, {}) | tests
+            self.models[self.model] = {test: merged[test] for test in sorted(merged) if merged[test]}
+            write_text(path, json.dumps(self._stored(), indent=2) + "\n")
+        return before
+
+    def _stored(self) -> dict[str, Any]:
+        (first, tests), *others = [entry for entry in self.models.items() if entry[1]] or [(self.model, {})]
+        optional = {"plain_tests": sorted(self._plain_tests), "other_models": dict(sorted(others))}
+        return {"version": VERSION, "model": first, "tests": tests} | {key: one for key, one in optional.items() if one}
+
+    def _read(self) -> None:
+        text = self.path.read_bytes().strip() if self.path.exists() else b""
+        try:
+            stored: Any = _checked(json.loads(text), dict) if text else {"version": VERSION, "tests": {}}
+            if _checked(stored["version"], int) > VERSION:
+                raise RequestError(
+                    f"The baseline {self.path} is from a later release of rules_tflite. Upgrade to read it."
+                )
+            if stored["version"] < 1:
+                raise ValueError(f"there is no version {stored['version']}")
+            first = {_checked(stored.get("model", _UNNAMED), str): stored["tests"]}
+            entries = first | _checked(stored.get("other_models", {}), dict)
+            self.models = {name: tests for name, entry in entries.items() if (tests := _read_tests(entry))}
+            plain = list(stored["tests"]) if stored["version"] == 1 else stored.get("plain_tests", [])
+            self._plain_tests = {_checked(test, str) for test in _checked(plain, list)}
+        except (ValueError, KeyError, OverflowError, RecursionError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise RequestError(
+                f"{self.path} is not a baseline: {problem}. Repair it, or empty it and {self.how_to_update}."
+            ) from None
+
+
+def _read_tests(tests: Any) -> Tests:
+    return {
+        test: {
+            output: {name: float(_checked(value, int, float)) for name, value in _checked(figures, dict).items()}
+            for output, figures in _checked(outputs, dict).items()
+        }
+        for test, outputs in _checked(tests, dict).items()
+    }
+
+
+def _checked(value: Any, *types: type) -> Any:
+    if type(value) not in types or (isinstance(value, float) and not math.isfinite(value)):
+        wanted = {dict: "an object", list: "a list", str: "a string", int: "a version", float: "a finite number"}
+        raise ValueError(f"{json.dumps(value)[:40]} stands where {wanted[types[-1]]} belongs")
+    return value
+
+
+def _has_same_figures(old: Tests, new: Tests) -> bool:
+    """Tells whether the new entries could be the same model's: they give a new value for each of the old figures."""
+    old_names, new_names = (
+        {(test, output, name) for test, figures in tests.items() for output in figures for name in figures[output]}
+        for tests in (old, new)
+    )
+    return bool(old_names) and old_names <= new_names
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder, since the file itself is replaced, and a lock file would be left in the source tree."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
 
 _KERAS_DEFAULT_NAME = re.compile(r"(sequential|functional|model)(_\d+)?")  # Numbered in the order of creation.
 _LOOSE = 4  # A baseline that lies this many margins below the model gets a note.
@@ -46,8 +171,8 @@ class BaselineGate:
             self._baseline = Baseline(path, _model_name(request, path), not macro, how_to_update)
 
     def apply(self, check: Check) -> GatedCheck:
-        baseline, outputs = self._baseline, check.judgement.outputs
-        if baseline is None or not outputs or check.recording.failure:
+        baseline, outputs = self._baseline, check.comparison.outputs
+        if baseline is None or not outputs or check.device_run.failure:
             return GatedCheck(check)
         device = "" if check.device.name == BUILTIN else f"_{Path(check.device.name).stem}"
         test = self._request.build.test_suffix or f"{self._request.conversion.mode.label}{device}"
@@ -107,7 +232,7 @@ def _model_name(request: ModelTestRequest, baseline: Path) -> str:
 
 
 def _notes(baseline: Baseline, test: str, check: Check) -> Iterator[Fact]:
-    if not baseline.figures(test) and not any(map(_recordable, check.judgement.outputs)):
+    if not baseline.figures(test) and not any(map(_recordable, check.comparison.outputs)):
         yield Fact("baseline_idle")
     elif baseline.recorded_name and baseline.recorded_name != baseline.model:
         yield Fact("baseline_of_other_name", model=baseline.model, other=baseline.recorded_name)
@@ -136,8 +261,8 @@ def _compared(baseline: Baseline, test: str, check: Check, margins: dict[str, fl
     """
     recorded = baseline.figures(test)
     outputs, findings, holds = list[OutputResult](), list[Finding](), dict[tuple[str, str], bool]()
-    wrong = {output.key for output in check.judgement.wrong_outputs()}
-    for output in check.judgement.outputs:
+    wrong = {output.key for output in check.comparison.wrong_outputs()}
+    for output in check.comparison.outputs:
         key, fallen = output.key, list[tuple[Figure, float, float]]()
         for figure in figures_of(_with_offset_as_signal(output) if baseline.is_of_version_1(test) else output):
             if (old := recorded.get(key, {}).get(figure.name)) is None:
@@ -184,8 +309,8 @@ def _unchecked(
     baseline: Baseline, recorded: Figures, holds: dict[tuple[str, str], bool], check: Check
 ) -> Iterator[Finding]:
     """Reports recorded figures that were not compared. Only an output that was left out may skip its SQNR."""
-    outputs = {output.key: output for output in check.judgement.outputs if output.verdict != "ignored"}
-    wrong = {output.key for output in check.judgement.wrong_outputs()}
+    outputs = {output.key: output for output in check.comparison.outputs if output.verdict != "ignored"}
+    wrong = {output.key for output in check.comparison.wrong_outputs()}
     unchecked = [(key, name) for key in recorded for name in recorded[key] if (key, name) not in holds]
     for key, name in unchecked:
         output = outputs.get(key)

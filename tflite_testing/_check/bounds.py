@@ -49,9 +49,9 @@ def with_bounds_checked(
     """
     if expected is None:
         return check
-    excused = {key for finding in check.judgement.findings() if expected.covers(finding) for key in finding.outputs}
+    excused = {key for finding in check.comparison.findings() if expected.covers(finding) for key in finding.outputs}
     findings = []
-    for output in (output for output in check.judgement.outputs if output.key in excused):
+    for output in (output for output in check.comparison.outputs if output.key in excused):
         if excesses := list(_excesses(output, check.audit, expected, limits, baseline)):
             worse = Fact("worse_than_expected", output=output.name, excesses=excesses)
             findings.append(Finding("mismatch", "bound", worse, (output.key,)))

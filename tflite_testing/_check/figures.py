@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tflite_testing._compare.thresholds import BASELINE_MARGINS, BASELINE_SAMPLES
-from tflite_testing._core.accuracy import SHARE_METRICS, Accuracy
 from tflite_testing._core.findings import LOWER_IS_BETTER, OWN_METRIC
-from tflite_testing._core.results import OutputResult
+from tflite_testing._core.results import SHARE_METRICS, Accuracy, OutputResult
 from tflite_testing._options.table import AccuracyOptions
 
 _DIGITS = {"sqnr_db": 2, "agreement": 4}

@@ -58,14 +58,14 @@ class Pipeline:
         return check_on_device(self.session, model, reference, device, self.rules, bool(self.request.inputs.dim_sizes))
 
     def _with_accuracy(self, check: Check) -> Check:
-        if not check.reference.plan.labels:
+        if not check.reference.schedule.labels:
             return check
         from tflite_testing._check.accuracy import with_accuracy
 
         return with_accuracy(check, self.rules.accuracy, self.request.run.labels)
 
     def _audited(self, check: Check) -> Check:
-        model, never_ran = check.model, check.recording.failure and not check.recording.calls
+        model, never_ran = check.model, check.device_run.failure and not check.device_run.calls
         if not self.rules.audit or never_ran or not is_rounded(model):
             return check
         from tflite_testing._audit.auditor import Auditor

@@ -16,7 +16,7 @@ from tflite_testing._cli.analyze import model_argument
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import write_bytes
 from tflite_testing._inspect.contract import Contract
-from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._options.conversion import BUILTIN, XNNPACK
 from tflite_testing._options.table import PRIVATE, DeviceOptions, TargetOptions
 from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._workers.pool import Workers

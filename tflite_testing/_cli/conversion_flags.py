@@ -15,8 +15,8 @@ from tflite_testing._options.conversion import (
     ConversionOptions,
     Recipe,
     StatedRanges,
+    parse_mode,
 )
-from tflite_testing._options.modes import parse_mode
 from tflite_testing._options.parsing import parse_choice, parse_dtype, parse_number, split_list
 from tflite_testing._options.table import PRIVATE
 

@@ -51,7 +51,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     if flags.ship:
         return _ship(caller_path(flags.ship), status_file, output)
     if flags.float_form_of:
-        write_bytes(output, _float_form(flags))
+        write_bytes(output, _float_model(flags))
         return 0
     check_model_output(flags, output)
     if log:
@@ -91,7 +91,7 @@ def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
     return _record_failure(error, caller_path(output), caller_path(status_file), caller_path(log) if log else None)
 
 
-def _float_form(flags: FlagValues) -> bytes:
+def _float_model(flags: FlagValues) -> bytes:
     with contextlib.suppress(ConversionFailed, RequestError):  # The tests report what is wrong.
         models = [path for path in map(Path, flags.float_form_of) if path.stat().st_size]
         plain = [path for path in models if not is_rounded(Flatbuffer.read(path))]

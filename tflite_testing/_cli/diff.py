@@ -19,7 +19,7 @@ from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.files import caller_path
-from tflite_testing._core.junit_file import requested_junit_path
+from tflite_testing._core.test_environment import requested_junit_path
 from tflite_testing._core.user_code import find_attribute
 from tflite_testing._options.table import Limits, ModelOptions, SourceOptions
 

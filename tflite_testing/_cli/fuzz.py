@@ -14,8 +14,7 @@ from absl.flags import FlagValues
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.junit_file import requested_junit_path, write_junit
-from tflite_testing._core.sharding import bazel_shard
+from tflite_testing._core.test_environment import bazel_shard, requested_junit_path, write_junit
 from tflite_testing._options.conversion import QUANTIZATIONS, ConversionOptions
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions
@@ -23,8 +22,8 @@ from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._workers.pool import jobs_for_a_test
 
 if TYPE_CHECKING:
-    from tflite_testing._fuzz.examiner import FuzzRequest
-    from tflite_testing._fuzz.ledger import Ledger
+    from tflite_testing._fuzz.findings_index import FindingsIndex
+    from tflite_testing._fuzz.worker import FuzzRequest
 
 MAX_GRAPHS = 1_000_000_000
 _HANG_SECONDS = 10  # These graphs take microseconds.
@@ -46,8 +45,7 @@ def define_flags(flags: FlagValues) -> None:
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._fuzz.campaign import run_campaign, summary
-    from tflite_testing._fuzz.known_names import KnownNames
-    from tflite_testing._fuzz.ledger import Ledger
+    from tflite_testing._fuzz.findings_index import FindingsIndex, KnownNames
 
     flag_tools.refuse_arguments(arguments)
     request, known, (shard, shards) = (
@@ -58,7 +56,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     jobs = jobs_for_a_test(flags.jobs)
     for device in request.devices:
         device.set_up()
-    ledger = Ledger(request, _output_folder(flags), known)
+    ledger = FindingsIndex(request, _output_folder(flags), known)
     try:
         run_campaign(request, ledger, jobs, shard, shards)
     finally:
@@ -78,7 +76,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 def _request(flags: FlagValues) -> "FuzzRequest":
     from tflite_testing._devices.table import find_devices
-    from tflite_testing._fuzz.examiner import FuzzRequest
+    from tflite_testing._fuzz.worker import FuzzRequest
 
     if not 1 <= flags.graphs <= MAX_GRAPHS:
         raise RequestError(f"--graphs is {flags.graphs}. Give a number from 1 to {MAX_GRAPHS:,}.")
@@ -100,7 +98,7 @@ def _output_folder(flags: FlagValues) -> Path:
     return Path(start or os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR", ""), "findings")
 
 
-def _junit_cases(ledger: "Ledger", is_vacuous: bool) -> list[JunitCase]:
+def _junit_cases(ledger: "FindingsIndex", is_vacuous: bool) -> list[JunitCase]:
     cases = [JunitCase("any graph is checked", failure=f"vacuous: {_VACUOUS}" if is_vacuous else None)]
     for name, finding in ledger.findings.items():
         text = f"{finding.title}\n{finding.example.message}"

@@ -15,8 +15,8 @@ from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._core.files import caller_path
 from tflite_testing._core.prose import first_few
 from tflite_testing._frameworks.tensorflow.importing import require_tensorflow
-from tflite_testing._optests.archive.variants import MODE_SWITCHES, Variant, archive_stem, split_stem
-from tflite_testing._options.modes import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
+from tflite_testing._optests.archive.cases import MODE_SWITCHES, Variant, archive_stem, split_stem
+from tflite_testing._options.conversion import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import PRIVATE
 

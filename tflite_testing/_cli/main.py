@@ -13,8 +13,8 @@ from typing import NoReturn
 from tflite_testing import __version__
 from tflite_testing._core import user_code
 from tflite_testing._core.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
-from tflite_testing._core.junit_file import requested_junit_path, withdraw_junit
 from tflite_testing._core.prose import hanging
+from tflite_testing._core.test_environment import requested_junit_path, withdraw_junit
 from tflite_testing._options.parsing import parse_choice
 
 SUBCOMMANDS = {

@@ -13,10 +13,10 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import caller_path
-from tflite_testing._core.junit_file import requested_junit_path, write_junit
+from tflite_testing._core.test_environment import requested_junit_path, write_junit
 from tflite_testing._optests.failures import describe
-from tflite_testing._optests.run.case_filter import FORMS, CaseFilter
-from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._optests.run.runner import FORMS, CaseFilter
+from tflite_testing._options.conversion import BUILTIN, XNNPACK
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._workers.pool import Workers, jobs_for_a_test
@@ -54,7 +54,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
     passes = _passes(flags, options, paths)
     junit_path = requested_junit_path()
-    cases, summaries, is_red = [], [], False
+    cases, summaries, is_failing = [], [], False
     jobs = jobs_for_a_test(flags.jobs)
     for device_name, archives in passes:
         runner, totals = ArchiveRunner(archives, selection, flags.ignore_known_bugs), Totals(device_name)
@@ -71,11 +71,11 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         summaries.append(totals.summary(what, runner.unconverted, flags.all_failures))
         if totals.is_vacuous:
             cases.append(JunitCase(f"any case runs on {device_name}", failure="vacuous: It refused every case."))
-        is_red |= totals.is_red
+        is_failing |= totals.is_failing
     if junit_path:
         write_junit(junit_path, junit_xml(paths[0].stem if len(paths) == 1 else "op tests", cases))
     print("\n".join(summaries))
-    return int(is_red)
+    return int(is_failing)
 
 
 def _passes(flags: FlagValues, options: DeviceOptions, paths: list[Path]) -> list[tuple[str, dict[Path, "Device"]]]:

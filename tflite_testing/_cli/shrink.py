@@ -54,7 +54,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 def _check_folder(folder: Path, request: ModelTestRequest) -> None:
     from tflite_testing._modeltest.replay import is_read
-    from tflite_testing._shrink.ownership import check_replaceable, own_files
+    from tflite_testing._shrink.reproducer import check_replaceable, own_files
 
     check_replaceable(folder)
     earlier = own_files(folder)

@@ -39,9 +39,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._report.files import withdraw_reports, write_reports
     from tflite_testing._report.lines import caveat_sentences
     from tflite_testing._run.session import Session
-    from tflite_testing._tune.candidates import quantization_flags
-    from tflite_testing._tune.table import Table, title
-    from tflite_testing._tune.tuner import Tuner
+    from tflite_testing._tune.search import quantization_flags
+    from tflite_testing._tune.tuner import Table, Tuner, title
 
     withdraw_reports(flag_tools.path(flags, "report_dir"))
     flag_tools.refuse_arguments(arguments)

@@ -12,7 +12,7 @@ from tflite_testing._core.findings import Fact, Statement
 from tflite_testing._core.tensors import Tensors
 
 
-class CustomJudge:
+class CustomComparator:
     """The function is `compare(expected, actual)`, on dicts of arrays. It gives a bool, or a bool and a message.
 
     `(None, message)` says that the call had nothing to compare.

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tflite_testing._compare.closeness import excess
+from tflite_testing._compare.rules import excess
 from tflite_testing._compare.values import absolute_error
 from tflite_testing._core.results import Bin, SampleError, Value
 

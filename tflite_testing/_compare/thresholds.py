@@ -3,7 +3,7 @@
 # The ranges of synthetic samples
 
 # Outputs that move by less than this share of themselves show little, and another range is tried.
-ENOUGH_MOVEMENT = 0.01
+ENOUGH_VARIATION = 0.01
 # It must move them this many times as far.
 CLEARLY_MORE = 10
 # A front shrinks its input at least this much, or else it moves a positive one to zero. Any other is arithmetic.
@@ -32,7 +32,7 @@ MASK_GAP = 100
 # The reference's own noise
 
 # Inputs and weights move by up to this share: 16 units in the last place, which covers the round-off of a long sum.
-NUDGE = 2.0**-19
+PERTURBATION = 2.0**-19
 # The root of a difference that cancels is other than zero in one draw in seven. This many miss one such in a billion.
 MOST_DRAWS = 128
 # Two sound implementations can each be off by the measured noise, in opposite directions.
@@ -66,11 +66,11 @@ FINE_INTEGERS = 100
 # The audit
 
 # Half a step, and a little for a quantizer that divides by a scale before it rounds that to float32.
-CONSTANT_STEPS = 0.51
+CONSTANT_LSB = 0.51
 # An int32 bias has finer steps than float32, so a constant may be off by four units in its last place too.
 CONSTANT_ROUND_OFF = 2.0**-21
 # A kernel rounds its result, and may round once before: to apply its multiplier, or to look a value up.
-KERNEL_STEPS = 1.01
+KERNEL_LSB = 1.01
 
 # The quality of a quantized output
 

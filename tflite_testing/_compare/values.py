@@ -49,7 +49,7 @@ def largest_error(expected: np.ndarray, actual: np.ndarray) -> float:
     return np.inf if structure_difference(expected, actual) else float(absolute_error(expected, actual).max(initial=0))
 
 
-def forgive(expected: np.ndarray, actual: np.ndarray, slack: float | None) -> np.ndarray:
+def tolerate(expected: np.ndarray, actual: np.ndarray, slack: float | None) -> np.ndarray:
     """`actual`, with the reference's own value wherever it is off by no more than `slack`."""
     if slack is None or structure_difference(expected, actual):
         return actual

@@ -37,5 +37,5 @@ class Call:
         return sample if self.fresh else f"{sample}, on an interpreter that had been called before"
 
 
-Episode = list[Call]
+CallSequence = list[Call]
 Slot = tuple[str, str]  # A signature's key, and the name of one of its inputs or outputs.

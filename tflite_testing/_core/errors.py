@@ -57,7 +57,7 @@ class Unrunnable(ModelError):
     """A failure to run that no other input would avoid."""
 
 
-class Refused(Unrunnable):
+class Unsupported(Unrunnable):
     """A device says that it does not support the model."""
 
 

@@ -30,7 +30,7 @@ class TensorSpec:
     shape: tuple[int | None, ...] | None
     quantization: Quantization | None = None
     aliases: tuple[str, ...] = ()
-    code_dtype: str | None = None  # The stored type of a quantized tensor that is described by its real values.
+    quantized_dtype: str | None = None  # The stored type of a quantized tensor that is described by its real values.
     calibrated_range: tuple[float, float] | None = field(default=None, compare=False)  # Of a float input.
 
     def describe(self) -> str:
@@ -39,7 +39,9 @@ class TensorSpec:
     def real_range(self, dtype: str = "float32") -> tuple[float, float]:
         """Of a quantized tensor: what its lowest and its highest code stand for."""
         assert self.quantization is not None
-        low, high = dequantize(np.array(code_range(self.code_dtype or self.dtype)), self.quantization, dtype).tolist()
+        low, high = dequantize(
+            np.array(quantized_range(self.quantized_dtype or self.dtype)), self.quantization, dtype
+        ).tolist()
         return low, high
 
 
@@ -103,7 +105,7 @@ def unpack_strings(packed: bytes, shape: tuple[int, ...] = (-1,)) -> np.ndarray:
     return string_array((packed[start:end] for start, end in itertools.pairwise(offsets)), shape)
 
 
-def code_range(dtype: str) -> tuple[int, int]:
+def quantized_range(dtype: str) -> tuple[int, int]:
     bits = int(dtype.removeprefix("u").removeprefix("int"))
     return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
@@ -111,7 +113,7 @@ def code_range(dtype: str) -> tuple[int, int]:
 def quantize(values: np.ndarray, spec: TensorSpec) -> np.ndarray:
     assert spec.quantization is not None
     codes = np.rint(np.nan_to_num(values.astype(np.float64)) / spec.quantization.scale) + spec.quantization.zero_point
-    return np.asarray(np.clip(codes, *code_range(spec.dtype))).astype(spec.dtype)
+    return np.asarray(np.clip(codes, *quantized_range(spec.dtype))).astype(spec.dtype)
 
 
 def as_stored(values: np.ndarray, spec: TensorSpec) -> np.ndarray:

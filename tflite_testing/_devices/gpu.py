@@ -7,14 +7,14 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from tflite_testing._core.errors import Crash, DeviceUnavailable, ModelError, Refused
-from tflite_testing._core.results import RefusedOp
+from tflite_testing._core.errors import Crash, DeviceUnavailable, ModelError, Unsupported
+from tflite_testing._core.results import UnsupportedOp
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device, RunFacts
-from tflite_testing._devices.remote.connection import Launch
 from tflite_testing._devices.remote.device import (
     AgentDevice,
     AgentModel,
+    Launch,
     measured_precision,
     probe_model,
     refused_op,
@@ -77,7 +77,7 @@ class Gpu(AgentDevice):
     def load(self, model: Flatbuffer, keep_tensors: bool = False) -> "GpuModel":
         return GpuModel(self, model)
 
-    def refusals(self, model: Flatbuffer) -> list[RefusedOp]:
+    def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
         reasons = _logged_reasons(self.load(model).log)
         suspects = [op for op in model.all_ops() if op.code.name in reasons]
         kinds = [op.code.name for op in suspects]
@@ -127,7 +127,7 @@ class GpuModel(AgentModel):
         """It decides anew after a resize. With `falls_back` turned off, every decision must leave the CPU nothing."""
         if not self.device.falls_back and _count_left(log):
             lines = [f"{kind}: {reason}" for kind, reasons in _logged_reasons(log).items() for reason in reasons]
-            raise Refused("run", "\n".join(lines))
+            raise Unsupported("run", "\n".join(lines))
         if _took_any_op(log):
             self._delegated = max(self._delegated, self._op_count() - _count_left(log), 1)
 
@@ -144,20 +144,20 @@ class GpuModel(AgentModel):
         if (index := _dynamic_tensor(log)) is not None:
             makers = [op for op in self.model.all_ops() if index in op.outputs and index != -1]
             which = f", such as the result of {label_with_layer(self.model, makers[0])}" if len(makers) == 1 else ""
-            return Refused(
+            return Unsupported(
                 "run",
                 f"{self.device.title} takes no model with a tensor of dynamic size{which}. If the size follows from "
                 "the inputs' shapes alone, as after a Flatten with a dynamic batch, fix those with input_layer_shape.",
             )
         if error.startswith("Unsupported dtype"):
-            return Refused("run", f"LiteRT's CompiledModel cannot pass an input or output to the GPU: {error}.")
+            return Unsupported("run", f"LiteRT's CompiledModel cannot pass an input or output to the GPU: {error}.")
         said = _logged_errors(f"{log}\nERROR: {error.rpartition('└')[2]}")
         failure = super().explain(action, ". ".join(said[:3]), log)
         if _LACKS.search(failure.said):
-            return Refused("run", failure.message, failure.said, action)
+            return Unsupported("run", failure.message, failure.said, action)
         is_dynamic = any(None in tensor.shape for tensor in self.model.all_tensors())
         if action == "load" and is_dynamic and "failed to prepare" in failure.said:
-            return Refused(
+            return Unsupported(
                 "run",
                 f"{self.device.title} takes no model that is invalid with its dynamic sizes at 1, since it is compiled "
                 f"that way first. Fix them with input_layer_shape. It says: {said[0]}.",

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._devices.protocol import Device
-from tflite_testing._devices.remote.connection import Launch
-from tflite_testing._devices.remote.device import AgentDevice, measured_precision, probe_model
+from tflite_testing._devices.remote.device import AgentDevice, Launch, measured_precision, probe_model
 from tflite_testing._devices.runtimes.install import (
     DEFAULT_ARM_CPU,
     REINSTALL,
@@ -18,7 +17,7 @@ from tflite_testing._devices.runtimes.install import (
 )
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.half_hint import allows_float16, with_float16_allowed
+from tflite_testing._tflite.writing import allows_float16, with_float16_allowed
 
 _BACKEND = "tflite_testing._devices.remote.interpreter_backend"
 _SILENCE_SECONDS = (10, 60)  # The least and the most. Between them it is --run_timeout.

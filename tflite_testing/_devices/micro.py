@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.errors import Crash, ModelError, Refused
-from tflite_testing._core.results import RefusedOp
+from tflite_testing._core.errors import Crash, ModelError, Unsupported
+from tflite_testing._core.results import UnsupportedOp
 from tflite_testing._core.tensors import Tensors, numpy_dtype
 from tflite_testing._devices.protocol import RunFacts
-from tflite_testing._devices.remote.connection import Launch
-from tflite_testing._devices.remote.device import AgentDevice, AgentModel, try_each
+from tflite_testing._devices.remote.device import AgentDevice, AgentModel, Launch, try_each
 from tflite_testing._devices.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.cutting import PART
@@ -57,7 +56,7 @@ class Micro(AgentDevice):
     def load(self, model: Flatbuffer, keep_tensors: bool = False) -> "MicroModel":
         return MicroModel(self, model)
 
-    def refusals(self, model: Flatbuffer) -> list[RefusedOp]:
+    def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
         """Each op is called too, since some kernels look at their types only then."""
         return try_each(model, model.all_ops(), self._objection)
 
@@ -77,7 +76,7 @@ class Micro(AgentDevice):
         return None
 
 
-class _Rejection(Refused):
+class _Rejection(Unsupported):
     kernel: str | None = None  # The op at which it stopped, which may only unpack another's weights.
 
 
@@ -87,7 +86,7 @@ class MicroModel(AgentModel):
     def compute(self, key: str, inputs: Tensors) -> Tensors:
         if self.model.entries[key].subgraph:
             first = [other for other, entry in self.model.entries.items() if not entry.subgraph]
-            raise Refused(
+            raise Unsupported(
                 "run",
                 f"TFLite Micro knows no signatures, and runs only a model's first, not {key}. "
                 f"Convert a model for each, or test only that one, with signatures = {first}.",

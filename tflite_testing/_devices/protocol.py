@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from tflite_testing._core.errors import ModelError, Refused, nearest
-from tflite_testing._core.results import RefusedOp
+from tflite_testing._core.errors import ModelError, Unsupported, nearest
+from tflite_testing._core.results import UnsupportedOp
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._options.parsing import parse_release
 from tflite_testing._options.table import DeviceOptions
@@ -62,7 +62,7 @@ class Device(abc.ABC):
         return re.sub(r"^(The|Builtin)\b", lambda word: word[0].lower(), self.title)
 
     @property
-    def patience(self) -> float:
+    def timeout(self) -> float:
         """The seconds after which its worker counts as hung in a call."""
         return self.options.run_timeout
 
@@ -77,7 +77,7 @@ class Device(abc.ABC):
         """The same kernels at full precision, if they can be had."""
         return None if self.precision else self
 
-    def refusals(self, model: Flatbuffer) -> list[RefusedOp]:
+    def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
         """All the ops that it does not take. Raises ModelError if it fails for another reason."""
         return []
 
@@ -110,9 +110,11 @@ class LoadedModel(abc.ABC):
         self.device, self.model = device, model
         self.signatures = model.signatures()
         if not device.runs_flex and model.flex_ops():
-            raise Refused("run", f"{device.title} runs no Flex op, and the model has {', '.join(model.flex_ops())}.")
+            raise Unsupported(
+                "run", f"{device.title} runs no Flex op, and the model has {', '.join(model.flex_ops())}."
+            )
         if model.weight_files and not _reads_external_weights(runtime := device.runtime()):
-            raise Refused(
+            raise Unsupported(
                 "run",
                 f"{runtime} cannot read weights from another file, and the model keeps them in "
                 f"{', '.join(model.weight_files)}. Convert it with its weights inside.",
@@ -134,7 +136,7 @@ class LoadedModel(abc.ABC):
             raise ModelError("run", f"The signature {key} takes the inputs {sorted(specs)}, and got {sorted(inputs)}.")
         for name, spec in () if self.device.resizes else specs.items():
             if (shape := inputs[name].shape) != tuple(1 if size is None else size for size in spec.shape or ()):
-                raise Refused(
+                raise Unsupported(
                     "run",
                     f"{self.device.title} cannot resize {name}, {spec.describe()}, to {list(shape)}. "
                     "Convert the model at the shape that ships, with input_layer_shape.",

@@ -10,7 +10,7 @@ from tflite_testing._devices.host.devices import BuiltinKernels, DelegateLibrary
 from tflite_testing._devices.machines import Arm64, Machine
 from tflite_testing._devices.micro import Micro
 from tflite_testing._devices.protocol import Device
-from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._options.conversion import BUILTIN, XNNPACK
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions
 

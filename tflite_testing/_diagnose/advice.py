@@ -61,7 +61,7 @@ def with_advice(
 
 def quantization_of(check: Check) -> str | None:
     """The coarsest in its model, as --quantization names it."""
-    kinds = {one.numerics.quantization for one in check.judgement.criteria.values()}
+    kinds = {one.numerics.quantization for one in check.comparison.criteria.values()}
     return next((kind for kind in (*_GENTLER, "float16") if kind in kinds), None)
 
 
@@ -88,7 +88,7 @@ class _Advisor:
             if tried and (is_rounded(tried.model) or not other.quantization):
                 has_coded_ends = (options.input_type, options.output_type) != (other.input_type, other.output_type)
                 without = [name for name in _DROPPABLE if getattr(options, name) != getattr(other, name)]
-                what = Fact("other_conversion", without=without, float_ends=has_coded_ends)
+                what = Fact("other_conversion", without=without, float_io=has_coded_ends)
                 return (), self._tried(what, tried, [flag, *_overrides(options, other)])
         return (), []
 
@@ -107,8 +107,8 @@ class _Advisor:
         return self._converter.retest(options) if time.monotonic() < self._deadline else None
 
     def _tried(self, what: Fact, tried: Check, flags: list[str]) -> list[Fact]:
-        wrong = {(one.signature, one.name) for one in self._check.judgement.wrong_outputs()}
-        outputs = [one for one in tried.judgement.outputs if (one.signature, one.name) in wrong or not wrong]
+        wrong = {(one.signature, one.name) for one in self._check.comparison.wrong_outputs()}
+        outputs = [one for one in tried.comparison.outputs if (one.signature, one.name) in wrong or not wrong]
         worst_db = min((one.sqnr_db for one in outputs if one.sqnr_db is not None), default=None)
         in_macro = self._converter.in_macro
         setting = "mode" if in_macro and flags == [_WITH_FLEX] else "flags" if flags else None
@@ -137,12 +137,12 @@ def _count_float_ops(model: Flatbuffer) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Rung:
+class RecipeStep:
     layers: tuple[str, ...]
     added_bytes: int = 0  # An estimate.
 
 
-def ladder_of(lead: Lead, graph: FailingGraph) -> list[Rung]:
+def ladder_of(lead: Lead, graph: FailingGraph) -> list[RecipeStep]:
     """Ever larger sets of layers. A diagnosis without a ranking gives the op that it blames."""
     ops, model = [op for op in graph.ops if op.code.name not in CONVERSIONS], graph.flatbuffer
     growth = {
@@ -150,10 +150,10 @@ def ladder_of(lead: Lead, graph: FailingGraph) -> list[Rung]:
         for index, one in rounded_constants(model, graph.subgraph).items()
     }
 
-    def rung(indices: set[int]) -> Rung:
+    def rung(indices: set[int]) -> RecipeStep:
         chosen = [op for op in ops if op.index in indices]
         weights = sum(growth.get(index, 0) for index in {index for op in chosen for index in op.inputs})
-        return Rung(tuple(dict.fromkeys(map(graph.layer, chosen))), weights + _BYTES_AROUND_AN_OP * len(chosen))
+        return RecipeStep(tuple(dict.fromkeys(map(graph.layer, chosen))), weights + _BYTES_AROUND_AN_OP * len(chosen))
 
     ranked = sorted(lead.noisy_ops, key=lambda noise: noise[1] + 10 * math.log10(rung(noise[0]).added_bytes or 1))
     steps = [indices for indices, _ in ranked] or ([{lead.diagnosis.op.index}] if lead.diagnosis.op else [])

@@ -21,13 +21,12 @@ from tflite_testing._diagnose.case import (
     record_activations,
     run_fresh,
 )
-from tflite_testing._diagnose.delegate_fault import find_delegate_fault
+from tflite_testing._diagnose.context import Inquiry, Investigation, Originals
+from tflite_testing._diagnose.delegate_bug import find_delegate_fault
 from tflite_testing._diagnose.distance import ROUND_OFF, decibels, output_error
-from tflite_testing._diagnose.inquiry import Inquiry, Originals
-from tflite_testing._diagnose.investigation import Investigation
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.numerics import is_rounded
-from tflite_testing._workers.child import Resident, WorkerError
+from tflite_testing._workers.child import WorkerError, WorkerObject
 
 _CLEARLY_CLOSER = 0.1
 _CLEARLY_LESS_NOISE = 0.5
@@ -84,7 +83,7 @@ class _Mismatch(Inquiry):
             raise CannotTell("only a source or another TFLite model has inner tensors to compare with")
         return min(reversed(leads), key=lambda lead: len(lead.diagnosis.suspects) or np.inf)
 
-    def _compare(self, investigation: Resident[Investigation], builtin: Tensors) -> Lead:
+    def _compare(self, investigation: WorkerObject[Investigation], builtin: Tensors) -> Lead:
         case, reference = self.case, self.ask(Investigation.fresh_reference, investigation)
         is_stateful = bool(FailingGraph(case).stateful_ops()) and not case.call.fresh
         if not is_stateful and not self._is_right(reference, case.expected):

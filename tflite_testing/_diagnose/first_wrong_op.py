@@ -25,7 +25,7 @@ from tflite_testing._diagnose.distance import (
     relative_error,
 )
 from tflite_testing._diagnose.pairing import Pairing, can_stand_for
-from tflite_testing._frameworks.graph import Edge
+from tflite_testing._frameworks.protocol import Edge
 from tflite_testing._tflite.flatbuffer import Op
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")

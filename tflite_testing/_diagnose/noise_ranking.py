@@ -154,7 +154,7 @@ class _Ranking:
     def _float_ops(self, ranked: list[tuple[float, Noise]], found: Diagnosis) -> tuple[tuple[int, ...], ...]:
         """Removes the noises, worst first, until the outputs are safely above the floor. Never is every op chosen."""
         ops = {op.index for op in self._model.ops if op.code.name not in CONVERSIONS}
-        most, floor_db = min(max((len(ops) - 1) // 4, _FEW_OPS), len(ops) - 1), max(self._floor_db, self._together_db)
+        most, minimum_db = min(max((len(ops) - 1) // 4, _FEW_OPS), len(ops) - 1), max(self._floor_db, self._together_db)
         in_float = {found.op.index} if found.op and found.quantization == "forced scale" else set()
         estimates: dict[tuple[int, ...], float] = {}
         for _, noise in (pair for pair in ranked if pair[1].op.index != INPUT):
@@ -162,7 +162,7 @@ class _Ranking:
             if len(chosen := tuple(sorted(ops & in_float))) > most:
                 break
             estimates[chosen] = self._simulation.decibels(self._simulation.noises, in_float)
-            if chosen and estimates[chosen] >= floor_db + _HEADROOM_DB:
+            if chosen and estimates[chosen] >= minimum_db + _HEADROOM_DB:
                 break
         least_db = max(self._floor_db - _HEADROOM_DB, self._together_db + _HEADROOM_DB / 2)
         hopeful = [chosen for chosen, db in estimates.items() if chosen and db >= least_db]

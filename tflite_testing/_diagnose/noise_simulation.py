@@ -10,7 +10,7 @@ from tflite_testing._core.results import LayerError
 from tflite_testing._diagnose.case import CannotTell, Part
 from tflite_testing._diagnose.distance import BEYOND_ROUNDING, ROUND_OFF, decibels, noise_ratio
 from tflite_testing._diagnose.pairing import Pairing
-from tflite_testing._frameworks.graph import Edge
+from tflite_testing._frameworks.protocol import Edge
 from tflite_testing._tflite.flatbuffer import Op, OpCode
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")

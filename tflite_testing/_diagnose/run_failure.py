@@ -19,9 +19,8 @@ from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import side_of
 from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph, blame, op_and_layer, op_list
-from tflite_testing._diagnose.inquiry import Inquiry, Originals
-from tflite_testing._diagnose.investigation import Investigation
-from tflite_testing._run.running import HANG_SECONDS, Recording
+from tflite_testing._diagnose.context import Inquiry, Investigation, Originals
+from tflite_testing._run.running import HANG_SECONDS, DeviceRun
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.cutting import PART, Cutter
 from tflite_testing._tflite.flatbuffer import Op
@@ -33,11 +32,11 @@ _MOST_CURES = 5
 _Values = dict[int, np.ndarray]
 
 
-def diagnose_failure(case: FailingCase, recording: Recording, session: Session, originals: Originals) -> Diagnosis:
+def diagnose_failure(case: FailingCase, device_run: DeviceRun, session: Session, originals: Originals) -> Diagnosis:
     """Never raises."""
     inquiry = _Failure(case, session, originals)
     try:
-        return inquiry.diagnosis(recording.said, recording.hung)
+        return inquiry.diagnosis(device_run.said, device_run.hung)
     except Exception as error:  # Whatever goes wrong here, the verdict stands.
         return inquiry.cannot_tell(error)
 

@@ -10,7 +10,7 @@ from tflite_testing._frameworks.tensorflow.framework import TensorFlow
 from tflite_testing._frameworks.tflite.framework import FloatTflite
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import SourceOptions
-from tflite_testing._workers.child import Resident
+from tflite_testing._workers.child import WorkerObject
 
 # The first row that recognizes a model gets it. A GraphDef has no magic number, so TensorFlow takes all the rest.
 FRAMEWORKS: list[Framework] = [
@@ -34,13 +34,13 @@ class OpenSource:
         self.options = options
         self.framework = framework_of(options.model)
         self.framework.check(options)
-        self.loaded = Resident(_load, (self.framework, options))
-        self.stages = Resident(Stages)
+        self.loaded = WorkerObject(_load, (self.framework, options))
+        self.stages = WorkerObject(Stages)
 
-    def loaded_for(self, conversion: ConversionOptions) -> Resident[Source]:
+    def loaded_for(self, conversion: ConversionOptions) -> WorkerObject[Source]:
         """Returns the source to convert, which is usually the one that serves as the reference."""
         if self.framework.loads_anew_for(self.options, conversion):
-            return Resident(_load, (self.framework, self.options, conversion))
+            return WorkerObject(_load, (self.framework, self.options, conversion))
         return self.loaded
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from tflite_testing._core.errors import Crash
 from tflite_testing._core.prose import counted
-from tflite_testing._fuzz.examiner import Examiner, FuzzRequest, GraphBatch
-from tflite_testing._fuzz.ledger import OUTCOMES, FoundFault, Ledger
+from tflite_testing._fuzz.findings_index import OUTCOMES, FindingsIndex, FoundFault
+from tflite_testing._fuzz.worker import FuzzRequest, FuzzWorker, GraphBatch
 from tflite_testing._options.table import LONGEST_WAIT
-from tflite_testing._workers.child import Resident
+from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.pool import Workers, run_in_order
 
 # A larger one saves little more, and is halved more often. A batch is the same with any number of jobs or shards.
@@ -17,7 +17,7 @@ _BATCH_GRAPHS = 16
 _SECONDS_BETWEEN_LINES = 10
 
 
-def run_campaign(request: FuzzRequest, ledger: Ledger, jobs: int, shard: int = 0, shards: int = 1) -> None:
+def run_campaign(request: FuzzRequest, ledger: FindingsIndex, jobs: int, shard: int = 0, shards: int = 1) -> None:
     """When it is stopped, the ledger's folder holds all that it has found."""
     starts = range(0, request.graphs, _BATCH_GRAPHS)[shard::shards]
     total = sum(min(_BATCH_GRAPHS, request.graphs - start) for start in starts[-1:]) + _BATCH_GRAPHS * len(starts[:-1])
@@ -27,9 +27,9 @@ def run_campaign(request: FuzzRequest, ledger: Ledger, jobs: int, shard: int = 0
     is_finished, shown = False, time.monotonic()
     try:
         with Workers(echo_logs=request.verbose) as workers:
-            examiner = Resident(Examiner, (request,))
+            examiner = WorkerObject(FuzzWorker, (request,))
             for _, examined in run_in_order(
-                workers.pool(jobs), Examiner.examine, batches, _reraise, LONGEST_WAIT, examiner
+                workers.pool(jobs), FuzzWorker.examine, batches, _reraise, LONGEST_WAIT, examiner
             ):
                 news, is_due = ledger.add(examined), time.monotonic() - shown >= _SECONDS_BETWEEN_LINES
                 if news or is_due:
@@ -48,7 +48,7 @@ def _reraise(_: GraphBatch, crash: Crash) -> Sequence[GraphBatch]:
     raise RuntimeError(f"A job {crash}, though it leaves all native code to workers of its own.")
 
 
-def summary(ledger: Ledger) -> Iterator[str]:
+def summary(ledger: FindingsIndex) -> Iterator[str]:
     counts = ", ".join(f"{ledger.counts[name]:,} {words}" for name, words in OUTCOMES.items() if ledger.counts[name])
     yield f"\n{counted(ledger.counts.total(), 'graph')}{': ' * bool(counts)}{counts}."
     if ledger.kernels:
@@ -69,5 +69,5 @@ def _mark(finding: FoundFault) -> str:
     return "NEW" if finding.known is None else "known"
 
 
-def _tally(ledger: Ledger) -> str:
+def _tally(ledger: FindingsIndex) -> str:
     return f"{counted(len(ledger.findings), 'fault')}, {len(ledger.unknown()):,} of them new"

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tflite_testing._check.pipeline import Pipeline
-from tflite_testing._compare.thresholds import NUDGE
+from tflite_testing._compare.thresholds import PERTURBATION
 from tflite_testing._compare.values import structure_difference
 from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._devices.host.devices import DelegateLibrary
 from tflite_testing._devices.protocol import Device
-from tflite_testing._frameworks.tensorflow.random_graphs.drawn_graph import DrawnGraph, Prepared
+from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import Prepared, RandomGraph
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.binding import bind
@@ -21,7 +21,7 @@ from tflite_testing._reference.reference import ReferenceInHand
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check, Session
-from tflite_testing._shrink.trial import FailingSpecimen, calibration_of, of_conversion, source_of, symptom_of
+from tflite_testing._shrink.trial import FailingCandidate, calibration_of, of_conversion, source_of, symptom_of
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded
 
@@ -30,7 +30,7 @@ IN_FLOAT = ConversionOptions()
 CONVERTING_SECONDS = 60  # For what takes a fraction of one.
 
 
-def prepare(session: Session, graphs: Sequence[DrawnGraph]) -> list[Prepared | None]:
+def prepare(session: Session, graphs: Sequence[RandomGraph]) -> list[Prepared | None]:
     """A batch that does not convert is halved, until the graphs at fault stand alone."""
     try:
         return session.worker().call(_prepared, graphs, timeout=CONVERTING_SECONDS)
@@ -56,24 +56,24 @@ def _prepared(*arguments: Any) -> Any:
 class GraphTrial:
     """Of one graph. It is converted once in each way, however many devices run it. `kernels` are the ops that ran."""
 
-    def __init__(self, session: Session, folder: Path, graph: DrawnGraph, prepared: Prepared | None) -> None:
+    def __init__(self, session: Session, folder: Path, graph: RandomGraph, prepared: Prepared | None) -> None:
         self._session, self._folder, self.graph, self._prepared = session, folder, graph, prepared
         self._forms: dict[ConversionOptions, _Form | ConversionFailed] = {}
-        self._outcomes: dict[tuple[ConversionOptions, str], FailingSpecimen | NoFinding] = {}
+        self._outcomes: dict[tuple[ConversionOptions, str], FailingCandidate | NoFinding] = {}
         self.kernels: set[str] = set()
 
-    def on(self, conversion: ConversionOptions, device: Device) -> FailingSpecimen | NoFinding:
+    def on(self, conversion: ConversionOptions, device: Device) -> FailingCandidate | NoFinding:
         if (conversion, device.name) not in self._outcomes:
             self._outcomes[conversion, device.name] = self._outcome(conversion, device)
         return self._outcomes[conversion, device.name]
 
-    def _outcome(self, conversion: ConversionOptions, device: Device) -> FailingSpecimen | NoFinding:
+    def _outcome(self, conversion: ConversionOptions, device: Device) -> FailingCandidate | NoFinding:
         if self._prepared is None:
             return "rejected"
         if self._prepared.model is None:
             return "flex"
         if isinstance(form := self._form(conversion), ConversionFailed):
-            return FailingSpecimen(self.graph, of_conversion(form), conversion, self._prepared.graph_def)
+            return FailingCandidate(self.graph, of_conversion(form), conversion, self._prepared.graph_def)
         check = form.pipeline.check(form.model, form.reference, device)
         if _is_refused(check):
             return "refused"
@@ -82,8 +82,8 @@ class GraphTrial:
             # Rounding changes how many values such an op gives, and a later one may then be right to refuse them.
             if is_rounded(form.model) and _shapes_follow_values(form.model) and "failed to prepare" in symptom.error:
                 return "ill_conditioned"
-            return FailingSpecimen(self.graph, symptom, conversion, self._prepared.graph_def, form.model, check=check)
-        is_noisy = any(one.excused_values or one.verdict == "mismatch" for one in check.judgement.outputs)
+            return FailingCandidate(self.graph, symptom, conversion, self._prepared.graph_def, form.model, check=check)
+        is_noisy = any(one.excused_values or one.verdict == "mismatch" for one in check.comparison.outputs)
         return "ill_conditioned" if is_noisy else "sound"
 
     def _form(self, conversion: ConversionOptions) -> "_Form | ConversionFailed":
@@ -111,7 +111,7 @@ class GraphTrial:
         binding = bind({DEFAULT_SIGNATURE: signature}, model.signatures())
         if not binding.runnable:
             raise ConversionFailed(describe(binding.differences[0].fact))
-        return _Form(model, ReferenceInHand(source, self.graph.plan(), prepared.answers, binding), pipeline)
+        return _Form(model, ReferenceInHand(source, self.graph.schedule(), prepared.answers, binding), pipeline)
 
 
 @dataclass(frozen=True)
@@ -122,9 +122,9 @@ class _Form:
 
 
 def _is_refused(check: Check) -> bool:
-    recording = check.recording
+    device_run = check.device_run
     may_be_idle = check.device.falls_back or isinstance(check.device, DelegateLibrary)
-    return bool(recording.refused) or (may_be_idle and not recording.failure and not recording.facts.delegated_ops)
+    return bool(device_run.refused) or (may_be_idle and not device_run.failure and not device_run.facts.delegated_ops)
 
 
 def _shapes_follow_values(model: Flatbuffer) -> bool:
@@ -136,12 +136,12 @@ def _without_coarse_outputs(check: Check) -> Check:
 
     It may also leave nothing but the last digits of numbers near 1, and an error in those is none either.
     """
-    judgement, outputs = check.judgement, []
-    for output in judgement.outputs:
+    comparison, outputs = check.comparison, []
+    for output in comparison.outputs:
         slot = output.signature, output.name
-        is_slight = output.largest_error is not None and output.largest_error < NUDGE
-        is_coarse = output.verdict == "mismatch" and (judgement.criteria[slot].numerics.quantization or is_slight)
-        witness = None if _shapes_follow_values(check.model) else judgement.witnesses.get(slot)
-        if not is_coarse or (witness and structure_difference(witness.expected, witness.actual)):
+        is_slight = output.largest_error is not None and output.largest_error < PERTURBATION
+        is_coarse = output.verdict == "mismatch" and (comparison.criteria[slot].numerics.quantization or is_slight)
+        worst_sample = None if _shapes_follow_values(check.model) else comparison.worst_samples.get(slot)
+        if not is_coarse or (worst_sample and structure_difference(worst_sample.expected, worst_sample.actual)):
             outputs.append(output)
     return check.with_outputs(outputs)

@@ -1,4 +1,7 @@
-"""Reads .npy and .npz files one sample at a time. Nothing is unpickled."""
+"""Reads .npy and .npz files one sample at a time. Nothing is unpickled.
+
+Brings a user's array to the dtype that the model takes, where no value is harmed by it.
+"""
 
 import contextlib
 import errno
@@ -15,7 +18,7 @@ from numpy.lib import format as npy
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
-from tflite_testing._core.tensors import numpy_dtype
+from tflite_testing._core.tensors import dtype_name, is_inexact, numpy_dtype, string_array
 
 SUFFIXES = (".npy", ".npz")
 _BAND_BYTES = 8 << 20
@@ -164,3 +167,25 @@ def _read_header(file: IO[bytes], path: Path, member: str | None, size: int) -> 
             "them along a new first axis."
         )
     return array
+
+
+def fit_dtype(array: np.ndarray, dtype: str, where: str) -> np.ndarray:
+    """Floats may round, as float64 does to float32. Nothing may overflow, or lose a fraction or an imaginary part."""
+    given, target = dtype_name(array), numpy_dtype(dtype)
+    if given == dtype == "string":
+        return string_array(array.flat, array.shape)
+    if array.dtype == target:
+        return array
+    if given == "bfloat16":
+        array = array.astype(np.float32)
+    if dtype == "string" or array.dtype.kind not in "biufc" or (array.dtype.kind == "c" and target.kind != "c"):
+        raise RequestError(f"{where}: the values are {given}, and the model has {dtype}. Save them as {dtype}.")
+    with np.errstate(invalid="ignore", over="ignore"):
+        fitted = array.astype(target)
+        if is_inexact(dtype):
+            harmed = np.isfinite(array) & ~np.isfinite(fitted)
+        else:
+            harmed = (fitted.astype(array.dtype) != array) | ((fitted < 0) != (array < 0))
+    if harmed.any():
+        raise RequestError(f"{where}: {array[harmed].flat[0]} does not fit {dtype}. Give values that do.")
+    return fitted

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Signature, Tensors
-from tflite_testing._inputs.guessing import guess_ranges, try_sample
 from tflite_testing._inputs.ranges import check_input_names
 from tflite_testing._inputs.recorded import Recorded
-from tflite_testing._inputs.samples import Samples
+from tflite_testing._inputs.samples import Samples, guess_ranges, try_sample
 from tflite_testing._options.table import InputOptions
 
 # Ranges settle once enough values have been seen: a small input needs many samples for that, an image few.

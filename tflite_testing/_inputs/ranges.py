@@ -12,8 +12,8 @@ from tflite_testing._core import tensors
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.names import check_names, look_up
 from tflite_testing._core.tensors import Signature, TensorSpec, is_inexact, is_integer
-from tflite_testing._inputs.fit import fit_dtype
-from tflite_testing._inputs.structure import is_audio, is_image
+from tflite_testing._inputs.array_files import fit_dtype
+from tflite_testing._inputs.patterns import is_audio, is_image
 from tflite_testing._options.parsing import parse_number
 from tflite_testing._options.table import InputOptions
 

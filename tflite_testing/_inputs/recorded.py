@@ -14,9 +14,8 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.names import Side, check_names, matches
 from tflite_testing._core.prose import counted, first_few
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, dequantize, format_shape
-from tflite_testing._inputs.array_files import ArrayReader, StoredArray, list_arrays
-from tflite_testing._inputs.fit import fit_dtype
-from tflite_testing._inputs.pictures import Layout, Picture, PictureReader
+from tflite_testing._inputs.array_files import ArrayReader, StoredArray, fit_dtype, list_arrays
+from tflite_testing._inputs.images import Layout, Picture, PictureReader
 from tflite_testing._inputs.sample_files import find_files
 from tflite_testing._inputs.shapes import check_size, fits
 from tflite_testing._options.parsing import tensor_name
@@ -81,7 +80,7 @@ class _Series:
         if isinstance(block, Picture):
             return pictures.pixels(block)
         values = block.read(self.reader, index)
-        if self.spec.quantization is not None and values.dtype.name == self.spec.code_dtype:
+        if self.spec.quantization is not None and values.dtype.name == self.spec.quantized_dtype:
             return dequantize(values, self.spec.quantization)  # Codes, as an app would hand them over.
         return fit_dtype(values, self.spec.dtype, f"{flag}: {block.array.describe()}")
 

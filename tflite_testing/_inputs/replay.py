@@ -17,18 +17,16 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import atomic_write
 from tflite_testing._core.tensors import Signature, Tensors, dtype_name
-from tflite_testing._inputs.array_files import ArrayReader, list_arrays
-from tflite_testing._inputs.feedback import resolve_feedback
-from tflite_testing._inputs.fit import fit_dtype
-from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._inputs.array_files import ArrayReader, fit_dtype, list_arrays
 from tflite_testing._inputs.recorded import REPLAY_PREFIX
+from tflite_testing._inputs.schedule import FixedSchedule, resolve_feedback
 from tflite_testing._options.table import RunOptions
 
 _VERSION = 1
 
 
-def save_replay(path: Path, plan: FixedPlan) -> None:
-    calls = plan.episode
+def save_replay(path: Path, schedule: FixedSchedule) -> None:
+    calls = schedule.sequence
     description = {"version": _VERSION, "calls": [dataclasses.asdict(call) for call in calls]}
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
 
@@ -38,7 +36,7 @@ def save_replay(path: Path, plan: FixedPlan) -> None:
 
         put(REPLAY_PREFIX, np.array(json.dumps(description)))
         for position, call in enumerate(calls):
-            for name, array in plan.inputs(call).items():
+            for name, array in schedule.inputs(call).items():
                 portable = {"string": "S", "bfloat16": "float32"}.get(dtype_name(array))
                 put(_member(name, position, len(calls)), array.astype(portable) if portable else array)
 
@@ -54,7 +52,7 @@ def is_replay(path: Path) -> bool:
         return False
 
 
-def load_replay(path: Path, signatures: Mapping[str, Signature], run: RunOptions) -> FixedPlan:
+def load_replay(path: Path, signatures: Mapping[str, Signature], run: RunOptions) -> FixedSchedule:
     stored = {array.name: array for array in list_arrays(path, "replay")}
     reader = ArrayReader()
     inputs: dict[Call, Tensors] = {}
@@ -72,7 +70,7 @@ def load_replay(path: Path, signatures: Mapping[str, Signature], run: RunOptions
         raise RequestError(
             f"{path} is not a failing sample that a test of this model saved. Give other data as input_data."
         ) from None
-    return FixedPlan(inputs, resolve_feedback(run.feedback, signatures))
+    return FixedSchedule(inputs, resolve_feedback(run.feedback, signatures))
 
 
 def _member(name: str, position: int, count: int) -> str:

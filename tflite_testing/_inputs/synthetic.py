@@ -7,9 +7,8 @@ import numpy as np
 
 from tflite_testing._core.calls import ALL_ZERO
 from tflite_testing._core.tensors import dequantize, is_inexact, numpy_dtype, quantize, string_array
-from tflite_testing._inputs.drawing import draw_integers, draw_reals
+from tflite_testing._inputs.patterns import draw_integers, draw_reals, structured
 from tflite_testing._inputs.ranges import InputRange
-from tflite_testing._inputs.structure import structured
 
 Generator = np.random.Generator
 _Pattern = Callable[[np.ndarray, InputRange, Generator], np.ndarray]

@@ -25,11 +25,11 @@ from tflite_testing._inspect.macs import count_macs, format_cost, heaviest_lines
 from tflite_testing._inspect.model import InspectedModel, bytes_by_kind, format_size
 from tflite_testing._inspect.runtime_versions import RuntimeNeeds, first_release, format_release, runtime_needs
 from tflite_testing._inspect.summary import summary
-from tflite_testing._options.modes import XNNPACK
+from tflite_testing._options.conversion import XNNPACK
 from tflite_testing._options.parsing import Release, tensor_name
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, Flatbuffer, Op, Tensor
-from tflite_testing._workers.child import Resident
+from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.pool import Workers
 from tflite_testing._workers.worker import Worker
 
@@ -237,7 +237,7 @@ def _computes_in_float(model: InspectedModel, op: Op) -> bool:
 def min_delegated_fraction(model: InspectedModel, least: float, workers: Workers) -> TermVerdict:
     if not model.all_ops():
         return TermVerdict(False, "the model has no op for XNNPACK to take")
-    worker, loaded = workers.worker(XNNPACK), Resident(Xnnpack().load, (model,))
+    worker, loaded = workers.worker(XNNPACK), WorkerObject(Xnnpack().load, (model,))
     try:
         left = worker.call(methodcaller("undelegated_ops"), loaded, timeout=_DELEGATION_TIMEOUT_SECONDS)
     except ModelError as finding:
@@ -273,7 +273,7 @@ def devices(model: InspectedModel, _: tuple[str, ...], workers: Workers, options
 
 def max_arena_bytes(model: InspectedModel, limit: int, workers: Workers, options: DeviceOptions) -> TermVerdict:
     micro = ready(Micro(options), model, workers)
-    arena = workers.worker(micro.name).call(_arena_bytes, micro, model, timeout=micro.patience)
+    arena = workers.worker(micro.name).call(_arena_bytes, micro, model, timeout=micro.timeout)
     if isinstance(arena, TermVerdict):
         return arena
     is_dynamic = any(None in (spec.shape or ()) for one in model.signatures().values() for spec in one.inputs.values())

@@ -11,7 +11,7 @@ import numpy as np
 
 from tflite_testing._core.errors import Crash, DeviceUnavailable, ModelError, Unrunnable
 from tflite_testing._core.prose import counted
-from tflite_testing._core.results import RefusedOp, describe_refusals
+from tflite_testing._core.results import UnsupportedOp, describe_unsupported
 from tflite_testing._core.tensors import Tensors, TensorSpec, numpy_dtype
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.micro import Micro
@@ -34,7 +34,7 @@ class Trial:
     device: Device
     total: int
     taken: int | None = None
-    refused: tuple[RefusedOp, ...] = ()
+    refused: tuple[UnsupportedOp, ...] = ()
     failures: tuple[str, ...] = ()
     uncalled: tuple[str, ...] = ()
 
@@ -61,7 +61,7 @@ class Trial:
 
     @property
     def details(self) -> list[str]:
-        lines = [*self.failures, *describe_refusals(self.refused)]
+        lines = [*self.failures, *describe_unsupported(self.refused)]
         if self.taken is not None and (others := self.total - self.taken - len(self.refused)) > 0:
             why = ": it takes only the largest part that is in one piece" if self.refused else ""
             lines.append(f"It leaves {counted(others, 'op')} that it does not name{why}.")
@@ -77,7 +77,7 @@ def ready(device: Device, model: Flatbuffer, workers: Workers) -> Device:
     """Installed, reached, and with its hardware found."""
     device.set_up()
     try:
-        return workers.worker(device.name).call(type(device).for_model, device, model, timeout=device.patience)
+        return workers.worker(device.name).call(type(device).for_model, device, model, timeout=device.timeout)
     except (ModelError, Crash) as error:  # So far it has seen only a model of ours.
         raise DeviceUnavailable(f"{device.title} does not run even a model of one op: {error}") from None
 
@@ -86,7 +86,7 @@ def try_on(device: Device, model: Flatbuffer, workers: Workers) -> Trial:
     device = ready(device, model, workers)
     if not model.all_ops():
         return Trial(device, 0)
-    trial, failed_calls = workers.worker(device.name).call(_try, device, model, timeout=device.patience)
+    trial, failed_calls = workers.worker(device.name).call(_try, device, model, timeout=device.timeout)
     for key, failure in failed_calls.items():
         if not _rejects_values(model, key, device, workers):
             trial = replace(trial, failures=tuple(dict.fromkeys((*trial.failures, failure))))
@@ -134,7 +134,7 @@ def _may_be_for_values(device: Device, error: ModelError | Crash) -> bool:
     return not _LACKS_KERNEL.search(error.said) and (isinstance(device, Micro) or not isinstance(error, Unrunnable))
 
 
-def _refusals(device: Device, model: Flatbuffer, has_loaded: bool) -> tuple[RefusedOp, ...]:
+def _refusals(device: Device, model: Flatbuffer, has_loaded: bool) -> tuple[UnsupportedOp, ...]:
     with contextlib.suppress(ModelError, Crash):
         if (refused := device.refusals(model)) or (has_loaded and device.falls_back) or isinstance(device, Micro):
             return tuple(refused)
@@ -163,7 +163,7 @@ def _rejects_values(model: Flatbuffer, key: str, device: Device, workers: Worker
     """Whether the builtin kernels stop too, at an op that takes computed integers, such as indices or a shape."""
     host = BuiltinKernels(device.options)
     try:
-        workers.worker(host.name).call(_load_and_call, host, model, key, timeout=host.patience)
+        workers.worker(host.name).call(_load_and_call, host, model, key, timeout=host.timeout)
     except (Unrunnable, Crash):
         return False
     except ModelError as error:

@@ -20,7 +20,7 @@ from tflite_testing._inspect.shapes import (
     called_subgraphs,
     has_batch,
 )
-from tflite_testing._options.modes import BUILTIN
+from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.macs import MULTIPLYING_OPS, Shape, Shapes, op_macs

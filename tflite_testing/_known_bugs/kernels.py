@@ -2,28 +2,27 @@
 
 import itertools
 
-from tflite_testing._known_bugs.fault import RUNTIME, Fault
-from tflite_testing._known_bugs.terms import FileTerm
-from tflite_testing._options.modes import XNNPACK
+from tflite_testing._known_bugs.known_bug import RUNTIME, FileCondition, KnownBug
+from tflite_testing._options.conversion import XNNPACK
 
 _VIEWS = "RESHAPE SQUEEZE EXPAND_DIMS BITCAST"
 _IN_PLACE = f"ADD SUB MUL DIV TANH SOFTMAX DYNAMIC_UPDATE_SLICE {_VIEWS}"
 
 
-def _is_overwritten(term: FileTerm) -> bool:
+def _is_overwritten(term: FileCondition) -> bool:
     """It lies in the memory of an operand of its own, and an op works in place on a view of it."""
     is_in_place = term.is_a(_IN_PLACE) and any(one.op for one in term.operands)
     views = (one for one in term.readers if one.is_a(_VIEWS))
     return is_in_place and len(term.readers) > 1 and any(one.is_a(_IN_PLACE) for view in views for one in view.readers)
 
 
-def _skips_an_id(term: FileTerm) -> bool:
+def _skips_an_id(term: FileCondition) -> bool:
     steps = itertools.pairwise([-1, *term[1].numbers])
     return not term[1].is_constant or any(after - before > 1 for before, after in steps)
 
 
-FAULTS = [
-    Fault(
+KNOWN_BUGS = [
+    KnownBug(
         "overwritten-through-reshape",
         "A tensor is overwritten while another op still needs it",
         "Arithmetic may work in place, and a RESHAPE shares its input's memory. If a result that was computed in "
@@ -31,10 +30,10 @@ FAULTS = [
         "new values.",
         "Make that tensor an output of the model too, or do the second arithmetic before the reshape.",
         "",
-        lambda t: any(isinstance(one, FileTerm) and _is_overwritten(one) for one in t.operands),
+        lambda t: any(isinstance(one, FileCondition) and _is_overwritten(one) for one in t.operands),
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "lrn-after-large-channel",
         "LOCAL_RESPONSE_NORMALIZATION is wrong in the channels after a large one",
         "The kernel keeps a running sum of squares, and subtracts each as it leaves the window. A square that is "
@@ -43,7 +42,7 @@ FAULTS = [
         "LOCAL_RESPONSE_NORMALIZATION",
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "segment-sum-skipped-id",
         "SEGMENT_SUM fails if a segment is empty",
         "TensorFlow gives zeros for an id that no row has. SEGMENT_SUM wants ids that start at 0 and rise by at most "
@@ -55,7 +54,7 @@ FAULTS = [
         symptoms="run",
         error="segment_sum",
     ),
-    Fault(
+    KnownBug(
         "reverse-separate-axes",
         "REVERSE_V2 fails on axes that are not neighbours",
         "The converter passes any list of axes on, and the kernel takes only a run of neighbours.",
@@ -66,7 +65,7 @@ FAULTS = [
         symptoms="run",
         error="Non-contiguous",
     ),
-    Fault(
+    KnownBug(
         "reverse-no-axes",
         "REVERSE_V2 along no axis crashes",
         "With an empty list of axes, TensorFlow gives its input. The kernel reads the first axis of the list.",
@@ -76,7 +75,7 @@ FAULTS = [
         release=RUNTIME,
         symptoms="crash|run|mismatch",
     ),
-    Fault(
+    KnownBug(
         "division-by-zero-clamped",
         "DIV by 0 gives a finite number",
         "The builtin DIV clamps its result to the finite floats, so 1 / 0 gives 3.4e38 instead of inf.",
@@ -85,7 +84,7 @@ FAULTS = [
         release=RUNTIME,
         values=lambda seen: seen.expected("inf", "-inf"),
     ),
-    Fault(
+    KnownBug(
         "floor-division-by-zero",
         "FLOOR_DIV of floats fails on a divisor of 0",
         "The kernel ends the whole call with an error, where TensorFlow gives inf. In a quantized model, a small "
@@ -97,7 +96,7 @@ FAULTS = [
         symptoms="run",
         error="Division by 0",
     ),
-    Fault(
+    KnownBug(
         "equal-uint8",
         "EQUAL on plain uint8 aborts",
         "EQUAL takes every uint8 tensor for a quantized one, and aborts the process on plain integers.",
@@ -107,7 +106,7 @@ FAULTS = [
         release=RUNTIME,
         symptoms="crash",
     ),
-    Fault(
+    KnownBug(
         "mean-uint8",
         "MEAN of plain uint8 gives zeros",
         "MEAN takes every uint8 tensor for a quantized one, and gives zeros for plain integers.",
@@ -116,7 +115,7 @@ FAULTS = [
         lambda t: t.dtype == "uint8" and not t.scale,
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "suppression-at-the-threshold",
         "Non-maximum suppression drops a box at the threshold",
         "LiteRT's non-maximum suppression drops a box whose overlap equals the threshold, and TensorFlow keeps it. At "
@@ -126,7 +125,7 @@ FAULTS = [
         lambda t: t[3].is_all(0),
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "soft-suppression-threshold",
         "Soft non-maximum suppression still applies its threshold",
         "With soft_nms_sigma above 0, TensorFlow ignores iou_threshold and only lowers scores. NON_MAX_SUPPRESSION_V5 "
@@ -136,7 +135,7 @@ FAULTS = [
         lambda t: not t[5].is_all(0) and not t[3].is_all(1),
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "slice-masked-index",
         "STRIDED_SLICE takes element 0 of an axis that is masked and shrunk",
         "On an axis that is both in begin_mask and in shrink_axis_mask, STRIDED_SLICE takes element 0. TensorFlow "
@@ -146,7 +145,7 @@ FAULTS = [
         lambda t: t.option("begin_mask") & t.option("shrink_axis_mask"),
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "lstm-merged-outputs",
         "A bidirectional LSTM with merged outputs mixes up its batch",
         "With merged outputs and batch-major input, BIDIRECTIONAL_SEQUENCE_LSTM steps through its state by the width "
@@ -156,7 +155,7 @@ FAULTS = [
         lambda t: t.option("merge_outputs") and not t.option("time_major"),
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "loop-swaps-arguments",
         "A loop that swaps its variables gives one of them twice",
         "When a loop's body returns one of its arguments in a later position, WHILE has already overwritten that "
@@ -166,7 +165,7 @@ FAULTS = [
         lambda t: t.returns_moved_arguments(),
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "loop-moves-string",
         "A loop that moves a string to another variable fails",
         "When a loop's body returns a string argument in another position, WHILE leaves that result without data.",
@@ -176,7 +175,7 @@ FAULTS = [
         release=RUNTIME,
         symptoms="run",
     ),
-    Fault(
+    KnownBug(
         "xnnpack-product-with-itself",
         "XNNPACK gets the product of a transposed tensor with itself wrong",
         "XNNPACK gives wrong values for a BATCH_MATMUL whose two operands are the result of one TRANSPOSE.",
@@ -186,7 +185,7 @@ FAULTS = [
         release=RUNTIME,
         only_on=XNNPACK,
     ),
-    Fault(
+    KnownBug(
         "xnnpack-empty-slice",
         "XNNPACK gives all of x for `x[:0]`",
         "XNNPACK reads a strided slice's end of 0 as the end of the axis, so x[:0] of a dynamic size gives all of x.",
@@ -199,7 +198,7 @@ FAULTS = [
         release=RUNTIME,
         only_on=XNNPACK,
     ),
-    Fault(
+    KnownBug(
         "xnnpack-exp-of-nan",
         "XNNPACK's EXP of NaN is 0",
         "XNNPACK's EXP turns NaN into 0.",
@@ -209,7 +208,7 @@ FAULTS = [
         only_on=XNNPACK,
         values=lambda seen: seen.expected("nan"),
     ),
-    Fault(
+    KnownBug(
         "xnnpack-exp-overflows-early",
         "XNNPACK's EXP gives inf from 88.4",
         "XNNPACK's EXP overflows from 88.38, where float32 holds the result up to 88.72.",
@@ -219,7 +218,7 @@ FAULTS = [
         values=lambda seen: seen.got("inf"),
         only_on=XNNPACK,
     ),
-    Fault(
+    KnownBug(
         "xnnpack-log-of-infinity",
         "XNNPACK's LOG of infinity is finite",
         "Without AVX-512, XNNPACK's LOG gives 88.376 for inf.",

@@ -1,30 +1,29 @@
 """Faults of the converter in how it writes one op of the source, and one of TensorFlow itself."""
 
-from tflite_testing._known_bugs.fault import CONVERTER, Fault, Sighting
-from tflite_testing._known_bugs.terms import Term
+from tflite_testing._known_bugs.known_bug import CONVERTER, Condition, KnownBug, Sighting
 
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel"
 
 
-def _ends_past_its_axis(term: Term) -> bool:
+def _ends_past_its_axis(term: Condition) -> bool:
     sizes = term[0].shape
     ends = (end for at, end in enumerate(term[2].numbers) if not term.option("end_mask") >> at & 1)
     return set(term[3].numbers) == {1} and (None in sizes or max(ends, default=0) > min(size or 0 for size in sizes))
 
 
-def _skips_values(term: Term) -> bool:
+def _skips_values(term: Condition) -> bool:
     steps = zip(term.option("strides")[1:4], term[1].shape, strict=False)
     return term.option("padding") == "SAME" and any(stride > (window or 0) + 1 for stride, window in steps)
 
 
-def _is_symmetric(term: Term) -> bool:
+def _is_symmetric(term: Condition) -> bool:
     if term.op == "FakeQuantWithMinMaxArgs":
         return term.option("min") == -term.option("max")
     return term[1].numbers == [-one for one in term[2].numbers]
 
 
-FAULTS = [
-    Fault(
+KNOWN_BUGS = [
+    KnownBug(
         "division-by-constant-zero",
         "Dividing by a constant 0 gives a finite number",
         "The converter multiplies by a constant divisor's reciprocal, which for 0 is 3.4e38 instead of inf.",
@@ -33,7 +32,7 @@ FAULTS = [
         lambda t: 0 in t[1].numbers,
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "expm1-loses-digits",
         "`expm1` of a small number loses its digits",
         "The converter writes expm1(x) as exp(x) - 1, which loses the digits of a small x: 1e-8 gives 0.",
@@ -43,7 +42,7 @@ FAULTS = [
         values=Sighting.is_in_last_digits,
         is_slight=True,
     ),
-    Fault(
+    KnownBug(
         "log1p-loses-digits",
         "`log1p` of a small number loses its digits",
         "The converter writes log1p(x) as log(1 + x), which loses the digits of a small x: 1e-8 gives 0.",
@@ -53,7 +52,7 @@ FAULTS = [
         values=Sighting.is_in_last_digits,
         is_slight=True,
     ),
-    Fault(
+    KnownBug(
         "softplus-out-of-range",
         "`softplus` is wrong above 88 and below -10",
         "The converter writes softplus(x) as log(exp(x) + 1), which overflows above 88.7. Far below zero the sum "
@@ -64,7 +63,7 @@ FAULTS = [
         values=lambda seen: seen.is_in_last_digits() or seen.got("inf", "88.72"),
         is_slight=True,
     ),
-    Fault(
+    KnownBug(
         "atan2-does-not-broadcast",
         "`atan2` of two shapes does not convert",
         "The converter writes ATAN2 whatever the shapes, and then refuses it unless both operands have one shape. It "
@@ -75,7 +74,7 @@ FAULTS = [
         symptoms="convert",
         error="atan2' op requires the same type|unresolved materialization",
     ),
-    Fault(
+    KnownBug(
         "add-n-of-dynamic-and-single-row",
         "`add_n` of int64 tensors does not convert if an axis is dynamic in one and 1 in another",
         "The converter writes such a sum as additions of pairs, which may broadcast. So the axis becomes dynamic in "
@@ -86,7 +85,7 @@ FAULTS = [
         symptoms="convert",
         error="unresolved materialization",
     ),
-    Fault(
+    KnownBug(
         "slice-past-the-end",
         "A slice that ends past its axis fails",
         "The converter rewrites a strided slice of stride 1 as SLICE without clamping its end, so x[2:5] of four "
@@ -98,7 +97,7 @@ FAULTS = [
         symptoms="convert|run",
         error="(?i)begin.*size",
     ),
-    Fault(
+    KnownBug(
         "conv3d-negative-padding",
         "TensorFlow's own Conv3D starts one element late",
         "TensorFlow's own CPU Conv3D pads SAME by a negative amount when a stride exceeds the window by two, and so "
@@ -108,7 +107,7 @@ FAULTS = [
         _skips_values,
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "fake-quant-narrow-range",
         "A FakeQuant loses its `narrow_range`",
         "A converted FakeQuant loses its narrow_range, so values below the range come out one step under its bound.",
@@ -117,7 +116,7 @@ FAULTS = [
         lambda t: t.option("narrow_range") and not t[0].is_constant,
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "fake-quant-zero-point",
         "A FakeQuant with a symmetric range lies one step lower",
         "For a FakeQuant from -1 to 1, the converter rounds the zero point the other way than TensorFlow does, so "
@@ -127,7 +126,7 @@ FAULTS = [
         lambda t: _is_symmetric(t) and not t.option("narrow_range"),
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "fake-quant-weights-rounded-twice",
         "Weights of 5 to 7 bits are rounded twice",
         "The converter rounds weights that a FakeQuant gave 5 bits once more, onto a grid of 8 bits.",

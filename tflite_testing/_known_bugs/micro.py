@@ -2,25 +2,24 @@
 
 from typing import Any
 
-from tflite_testing._known_bugs.fault import MICRO, Fault
-from tflite_testing._known_bugs.terms import FileTerm
+from tflite_testing._known_bugs.known_bug import MICRO, FileCondition, KnownBug
 
 _MICRO: Any = {"release": MICRO, "only_on": "micro"}
 
 
-FAULTS = [
-    Fault(
+KNOWN_BUGS = [
+    KnownBug(
         "micro-size-at-run-time",
         "On TFLite Micro, a tensor whose size is known only at run time is cut short",
         "Memory is planned from the shapes in the file, where a size that is known only at run time stands as 1. Such "
         "a tensor is cut short or overruns its place, with no error, and a loop that holds one may never end.",
         "Give every tensor a fixed size, and mask the values that do not count.",
         "",
-        lambda t: isinstance(t, FileTerm) and t.is_dynamic and not any(one.is_dynamic for one in t.operands),
+        lambda t: isinstance(t, FileCondition) and t.is_dynamic and not any(one.is_dynamic for one in t.operands),
         symptoms="mismatch|crash",
         **_MICRO,
     ),
-    Fault(
+    KnownBug(
         "micro-dequantize-channels",
         "On TFLite Micro, DEQUANTIZE uses one channel's scale for all",
         "Weights that are quantized by channel are unpacked with the first channel's scale. A layer that is left in "
@@ -30,7 +29,7 @@ FAULTS = [
         lambda t: t[0].scale_count > 1,
         **_MICRO,
     ),
-    Fault(
+    KnownBug(
         "micro-int8-space-to-batch",
         "On TFLite Micro, SPACE_TO_BATCH_ND in int8 pads with the code 0",
         "SPACE_TO_BATCH_ND pads an int8 tensor with the code 0 instead of its zero point.",
@@ -39,7 +38,7 @@ FAULTS = [
         lambda t: t.zero_point and any(t[2].numbers),
         **_MICRO,
     ),
-    Fault(
+    KnownBug(
         "micro-int8-relu6",
         "On TFLite Micro, RELU6 in int8 does not rescale",
         "RELU6 in int8 does not rescale, and so is wrong if its output has another scale than its input.",
@@ -48,7 +47,7 @@ FAULTS = [
         lambda t: t.scale != t[0].scale,
         **_MICRO,
     ),
-    Fault(
+    KnownBug(
         "micro-sparse-weights",
         "On TFLite Micro, sparse weights are read as dense ones",
         "FULLY_CONNECTED reads sparse weights as if they were dense, and past their end.",
@@ -58,7 +57,7 @@ FAULTS = [
         symptoms="mismatch|crash",
         **_MICRO,
     ),
-    Fault(
+    KnownBug(
         "micro-svdf-without-bias",
         "On TFLite Micro, SVDF without a bias crashes",
         "SVDF without a bias crashes the process.",

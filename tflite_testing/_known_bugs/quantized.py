@@ -1,26 +1,33 @@
 """Faults of the quantizers, and of the kernels for quantized tensors."""
 
-from tflite_testing._known_bugs.fault import CONVERTER, RUNTIME, Fault
-from tflite_testing._known_bugs.terms import BINARY_KERNELS, Term, constant, varying
-from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._known_bugs.known_bug import (
+    BINARY_KERNELS,
+    CONVERTER,
+    RUNTIME,
+    Condition,
+    KnownBug,
+    constant,
+    varying,
+)
+from tflite_testing._options.conversion import BUILTIN, XNNPACK
 
 
-def _has_two_grids(*terms: Term) -> bool:
+def _has_two_grids(*terms: Condition) -> bool:
     return len({(one.scale, one.zero_point) for one in terms}) > 1
 
 
-def _has_a_tiny_range(term: Term) -> bool:
+def _has_a_tiny_range(term: Condition) -> bool:
     coarsest = max((one.scale for one in term.operands), default=0)
     return 0 < term.scale * 2**12 < coarsest ** (2 if term.op == "SQUARED_DIFFERENCE" else 1)
 
 
-def _gains_axes_from_one_value(term: Term) -> bool:
+def _gains_axes_from_one_value(term: Condition) -> bool:
     fixed = constant(term) if term.scale and term.is_a(BINARY_KERNELS) else None
     return fixed is not None and fixed.size == 1 and fixed.rank > varying(term).rank
 
 
-FAULTS = [
-    Fault(
+KNOWN_BUGS = [
+    KnownBug(
         "int8-scatter-fills-code-zero",
         "SCATTER_ND in int8 fills with the code 0",
         "On int8 tensors, SCATTER_ND fills the places that no index names with the integer 0, not with the zero point.",
@@ -29,7 +36,7 @@ FAULTS = [
         lambda t: t.scale,
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "int8-diagonal-fills-code-zero",
         "MATRIX_DIAG in int8 fills with the code 0",
         "The kernel writes the integer 0 beside the diagonal, not the zero point.",
@@ -38,7 +45,7 @@ FAULTS = [
         lambda t: t.scale,
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "int8-codes-copied-between-scales",
         "Quantized values are copied to a tensor with another scale",
         "The quantizer gives the operands and the result of MATRIX_SET_DIAG, ONE_HOT and REVERSE_V2 each a scale of "
@@ -48,7 +55,7 @@ FAULTS = [
         lambda t: t.scale and _has_two_grids(t, *(one for one in t.operands if one.scale)),
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "int8-computed-filter",
         "A convolution whose filter is computed is wrong in int8, or fails",
         "The quantizer gives such a filter a zero point, as it does any activation. CONV_2D refuses that, and "
@@ -59,7 +66,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="mismatch|run|crash",
     ),
-    Fault(
+    KnownBug(
         "int8-division-by-small-number",
         "DIV in int8 fails when a divisor rounds to zero",
         "A divisor within half a step of zero gets the code of zero, and the kernel then ends the whole call with an "
@@ -71,7 +78,7 @@ FAULTS = [
         symptoms="run",
         error="zero_point",
     ),
-    Fault(
+    KnownBug(
         "int8-division-overflows",
         "DIV in int8 is wrong when its result has a coarse scale",
         "The kernel shifts its quotient by more than its 32 bits hold, so a small quotient comes out as a large one.",
@@ -81,7 +88,7 @@ FAULTS = [
         release=RUNTIME,
         symptoms="mismatch|crash",
     ),
-    Fault(
+    KnownBug(
         "int8-reverse-sequence",
         "REVERSE_SEQUENCE is quantized, and has no int8 kernel",
         "The quantizer gives the op int8 tensors, and the runtime refuses to prepare it.",
@@ -92,7 +99,7 @@ FAULTS = [
         symptoms="run",
         error="reverse_sequence",
     ),
-    Fault(
+    KnownBug(
         "int8-comparison-scale",
         "Comparisons in int8 are wrong for scales from 1 up, and coarse for small ones",
         "The kernels bring both sides to steps of 1/256, by a multiplier that must be below 1. With a range of 255 or "
@@ -103,7 +110,7 @@ FAULTS = [
         release=RUNTIME,
         symptoms="mismatch|crash",
     ),
-    Fault(
+    KnownBug(
         "int8-product-of-one-value",
         "REDUCE_PROD in int8 copies the codes when there is nothing to multiply",
         "If each axis to reduce has the size 1, the kernel copies its input's integers to a result of another scale.",
@@ -112,7 +119,7 @@ FAULTS = [
         lambda t: t.scale and t.size == t[0].size and _has_two_grids(t, t[0]),
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "int8-product-of-many-values",
         "REDUCE_PROD in int8 collapses to zero",
         "The kernel rounds the product after each factor, so one small factor makes it 0 for good, however large "
@@ -122,7 +129,7 @@ FAULTS = [
         lambda t: t.scale and t[0].size >= 4 * t.size,
         release=RUNTIME,
     ),
-    Fault(
+    KnownBug(
         "int8-concat-after-lrn",
         "LRN with a dynamic last axis before a concatenation does not convert to int8",
         "The MLIR quantizer leaves that operand in float and quantizes the others, and then rejects its own "
@@ -134,7 +141,7 @@ FAULTS = [
         symptoms="convert",
         error="same element type",
     ),
-    Fault(
+    KnownBug(
         "int8-result-without-range",
         "An op in int8 fails or overflows if its result's range is tiny beside its operands'",
         "A result that was zero throughout calibration gets a tiny scale, and the kernel's multiplier a huge one. "
@@ -146,7 +153,7 @@ FAULTS = [
         symptoms="crash|run|mismatch",
         only_on=f"{BUILTIN}|{XNNPACK}",
     ),
-    Fault(
+    KnownBug(
         "xnnpack-int8-constant-adds-axes",
         "XNNPACK loses an axis that a quantized constant adds",
         "If the constant of a quantized ADD or SUB holds one value and has more axes than the other operand, and an "
@@ -158,7 +165,7 @@ FAULTS = [
         symptoms="mismatch|run",
         only_on=XNNPACK,
     ),
-    Fault(
+    KnownBug(
         "old-quantizer-padding-value",
         "The old quantizer leaves the value of PADV2 in float",
         "The old quantizer makes PADV2's data an integer tensor and leaves its padding value float32, so the model "
@@ -169,7 +176,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="run",
     ),
-    Fault(
+    KnownBug(
         "old-quantizer-clips-sums",
         "The old quantizer clips a SUM to its input's range",
         "The old quantizer gives a SUM's result the scale of its input, which clips every sum beyond the input's "
@@ -179,7 +186,7 @@ FAULTS = [
         lambda t: t.scale and not _has_two_grids(t, t[0]),
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "old-quantizer-select",
         "The old quantizer gives the sides of a SELECT two scales",
         "The old quantizer leaves the two sides of SELECT on different scales, and the kernel copies their integers "
@@ -189,7 +196,7 @@ FAULTS = [
         lambda t: t.scale and _has_two_grids(t, t[1], t[2]),
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "xnnpack-subnormal-scale",
         "XNNPACK crashes on an input that was calibrated on zeros",
         "The old quantizer gives an input that is always zero a subnormal scale, and with that model XNNPACK dies of "
@@ -201,7 +208,7 @@ FAULTS = [
         symptoms="crash",
         only_on=XNNPACK,
     ),
-    Fault(
+    KnownBug(
         "not-equal-stays-in-float",
         "NOT_EQUAL stays in float in a model of int8 ops alone",
         "Asked for int8 ops alone, the MLIR quantizer leaves NOT_EQUAL in float and reports nothing.",

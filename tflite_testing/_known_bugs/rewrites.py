@@ -1,13 +1,14 @@
 """Faults of the converter that come of rewriting several ops as fewer."""
 
-from tflite_testing._known_bugs.fault import CONVERTER, Fault
-from tflite_testing._known_bugs.terms import (
+from tflite_testing._known_bugs.known_bug import (
     ACTIVATIONS,
     ADDS,
     ARITHMETIC,
+    CONVERTER,
     CONVOLUTIONS,
     PRODUCTS,
-    Term,
+    Condition,
+    KnownBug,
     behind,
     constant,
     has_constant,
@@ -18,7 +19,7 @@ from tflite_testing._known_bugs.terms import (
 _OF_SHAPES = "(?i)shape|dim|rank|broadcast|elements|inferred type"
 
 
-def _puts_a_constant_before_a_transpose(term: Term) -> bool:
+def _puts_a_constant_before_a_transpose(term: Condition) -> bool:
     """-x + c becomes c - x. A constant of some other rank stays where it is."""
     fixed = constant(term)
     is_first = fixed and (term.operand("Neg") if term.is_a(ADDS) else fixed is term[0]) and fixed.rank in (0, term.rank)
@@ -27,7 +28,7 @@ def _puts_a_constant_before_a_transpose(term: Term) -> bool:
     return has_transpose and bool(is_first or term.is_a("Reciprocal Inv"))
 
 
-def _activated(term: Term) -> Term:
+def _activated(term: Condition) -> Condition:
     """What comes before the clamps that the converter can fuse."""
     while term.is_a("Relu Relu6") or (
         term.is_a(ACTIVATIONS) and has_constant(term, 0, 6, 1, -1) and not term.is_constant
@@ -36,7 +37,7 @@ def _activated(term: Term) -> Term:
     return term
 
 
-def _without_no_ops(term: Term) -> Term:
+def _without_no_ops(term: Condition) -> Condition:
     while not term.is_constant and term.operands and varying(term).shape == term.shape:
         is_neutral = has_constant(term, 0 if term.is_a(f"{ADDS} Sub") else 1) and term.is_a(ARITHMETIC)
         if not is_neutral and not term.is_a("Reshape BroadcastTo Tile"):
@@ -45,14 +46,14 @@ def _without_no_ops(term: Term) -> Term:
     return term
 
 
-def _activates_computed_matrices(term: Term) -> bool:
+def _activates_computed_matrices(term: Condition) -> bool:
     product = _without_no_ops(behind(_activated(term), "Reshape"))
     if _activated(term) is term or not product.is_a(PRODUCTS) or product[1].is_constant:
         return False
     return product.rank == 2 and (product[1].rank == 2 or product.op == "Einsum")
 
 
-def _has_another_padding(term: Term) -> bool:
+def _has_another_padding(term: Condition) -> bool:
     layer = behind(term[0], f"{ADDS} Squeeze")
     if not layer.is_a(CONVOLUTIONS) or (spread := behind(layer[0], "ExpandDims")).op != "SpaceToBatchND":
         return False
@@ -62,54 +63,54 @@ def _has_another_padding(term: Term) -> bool:
     return any(padding) and padding != [side for span in spans for side in (span // 2, span - span // 2)]
 
 
-def _l2_sum(term: Term) -> Term | None:
+def _l2_sum(term: Condition) -> Condition | None:
     """The sum of squares by whose root a tensor is divided."""
     root = term.operand("Rsqrt" if term.op == "Mul" else "Sqrt")
     total = behind(root[0], f"Maximum {ADDS}") if root else None
     return total if total and total.op == "Sum" and total[0].op == "Square" else None
 
 
-def _l2_epsilon(term: Term) -> Term | None:
+def _l2_epsilon(term: Condition) -> Condition | None:
     root = term.operand("Rsqrt Sqrt")
     return constant(root[0]) if root and _l2_sum(term) and root[0].op != "Sum" else None
 
 
-def _sums_two_axes(term: Term) -> bool:
+def _sums_two_axes(term: Condition) -> bool:
     operands, _, result = term.option("equation").partition("->")
     left, _, right = operands.partition(",")
     has_no_free_axis = not set(left) - set(right) or not set(right) - set(left)
     return len(set(left) & set(right) - set(result)) > 1 and has_no_free_axis
 
 
-def _needs_a_transpose(term: Term) -> bool:
+def _needs_a_transpose(term: Condition) -> bool:
     operands, _, result = term.option("equation").partition("->")
     left, _, right = operands.partition(",")
     summed = left[-1:] if term[0].op == "Transpose" else left[-2:-1]
     return len(set(left) & set(right)) == 1 and summed in set(right) - set(result) and len(right) > 2
 
 
-def _is_times_zero(term: Term) -> bool:
+def _is_times_zero(term: Condition) -> bool:
     """Of a batch normalization, the scale counts, and of x * log(y), a y of 1 too."""
     is_zero = term[1].is_all(0) if term.op.startswith("FusedBatchNorm") else has_constant(term, 0)
     is_zero = is_zero or (term.op == "Xlogy" and term[1].is_all(1))
     return is_zero and varying(term).is_dynamic
 
 
-def _tiles_an_open_axis(term: Term) -> bool:
+def _tiles_an_open_axis(term: Condition) -> bool:
     return any(size is None and times > 1 for size, times in zip(term[0].shape, term[1].numbers, strict=False))
 
 
-def _is_widening_clamp(term: Term) -> bool:
+def _is_widening_clamp(term: Condition) -> bool:
     is_wider = is_widened(term) or varying(term).op == "BroadcastTo"
     return term.is_a(ACTIVATIONS) and is_wider and has_constant(term, 0, 6, 1, -1)
 
 
-def _is_uniform(term: Term) -> bool:
+def _is_uniform(term: Condition) -> bool:
     return behind(term, "Reshape").is_a("BroadcastTo Fill") or len(set(term.numbers)) == 1
 
 
-FAULTS = [
-    Fault(
+KNOWN_BUGS = [
+    KnownBug(
         "constant-minus-transpose",
         "`c - transpose(x)` becomes `transpose(x) - c`",
         "The converter moves a transpose behind a subtraction or a division, and puts the constant second wherever it "
@@ -119,7 +120,7 @@ FAULTS = [
         _puts_a_constant_before_a_transpose,
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "activation-after-product-lost",
         "A ReLU after a product of two computed matrices is lost",
         "The converter fuses the activation into a FULLY_CONNECTED, and then makes that a BATCH_MATMUL, which has "
@@ -129,7 +130,7 @@ FAULTS = [
         _activates_computed_matrices,
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "activation-after-zeros-lost",
         "A ReLU after adding `ZerosLike` is lost",
         "The converter fuses the activation into the addition, learns later that it adds zeros, and then drops both.",
@@ -138,7 +139,7 @@ FAULTS = [
         lambda t: (p := _activated(t)).is_a(f"{ADDS} Sub") and p is not t and p.operand("ZerosLike"),
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "dynamic-times-zero",
         "`x * 0` of a dynamic shape has no values",
         "The converter replaces a product with zeros by a constant, which cannot have a dynamic axis. That axis gets "
@@ -150,7 +151,7 @@ FAULTS = [
         symptoms="mismatch|convert|run|crash",
         error=f"{_OF_SHAPES}|SmallVector",
     ),
-    Fault(
+    KnownBug(
         "dynamic-tile-dropped",
         "A tile along a dynamic axis is dropped before arithmetic",
         "The converter takes the tile for a broadcast, since both sizes are unknown and so look alike. tile(x, [2, "
@@ -163,7 +164,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
-    Fault(
+    KnownBug(
         "sum-before-broadcast",
         "A sum over a broadcast is taken along the wrong axis",
         "The converter moves a sum before a broadcast that adds axes, and leaves the number of the sum's axis as it "
@@ -175,7 +176,7 @@ FAULTS = [
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
     ),
-    Fault(
+    KnownBug(
         "row-select-becomes-column-select",
         "A `Select` by rows picks by columns",
         "With a vector of conditions, Select chooses whole rows. If one side is uniform or broadcast, the converter "
@@ -186,7 +187,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
-    Fault(
+    KnownBug(
         "dilated-convolution-padding",
         "A dilated convolution gets SAME or VALID padding, whatever it had",
         "The converter merges space_to_batch, a convolution and batch_to_space into one dilated convolution. It does "
@@ -199,7 +200,7 @@ FAULTS = [
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
     ),
-    Fault(
+    KnownBug(
         "transposed-convolution-scalar-bias",
         "A scalar added to a transposed convolution becomes a bias of one value",
         "The converter does not repeat the scalar for each channel. The builtin kernel refuses such a bias, and "
@@ -216,7 +217,7 @@ FAULTS = [
         symptoms="mismatch|run",
         error="bias",
     ),
-    Fault(
+    KnownBug(
         "cast-bool-compared-with-zero",
         "`cast(flags) < 0` and `cast(flags) >= 0` do not convert",
         "The converter sees that the result is the same for any flags, and writes a ZEROS_LIKE of booleans, which it "
@@ -228,7 +229,7 @@ FAULTS = [
         symptoms="convert",
         error="zeros_like",
     ),
-    Fault(
+    KnownBug(
         "relu-drops-broadcast",
         "`maximum(x, zeros)` loses the shape of the zeros",
         "The converter makes a RELU of maximum(x, zeros), and drops the broadcast to the zeros' shape. So it is with "
@@ -240,7 +241,7 @@ FAULTS = [
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
     ),
-    Fault(
+    KnownBug(
         "function-drops-broadcast",
         "A GELU, hard swish or leaky ReLU whose constant has more axes than x does not convert",
         "The converter makes one op of the expression without looking at the shapes of its constants, and then "
@@ -252,7 +253,7 @@ FAULTS = [
         symptoms="convert",
         error="tfl?.(gelu|hard_swish|leaky_relu|LeakyRelu)' op requires the same shape",
     ),
-    Fault(
+    KnownBug(
         "convolution-drops-axis",
         "A constant of five axes after a convolution loses an axis",
         "The converter folds a constant of five axes into the convolution before it, whose result has four: the model "
@@ -266,7 +267,7 @@ FAULTS = [
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
     ),
-    Fault(
+    KnownBug(
         "mean-drops-axes",
         "A sum divided by a count with more axes loses those axes",
         "The converter makes a MEAN of sum(x) / n, and drops the broadcast to the shape of n.",
@@ -276,7 +277,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
-    Fault(
+    KnownBug(
         "product-drops-axes",
         "A factor with more axes loses them in the matrix product after it",
         "The converter folds a constant factor or term into the product that follows, and drops the broadcast to the "
@@ -288,7 +289,7 @@ FAULTS = [
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
     ),
-    Fault(
+    KnownBug(
         "five-axes-refused",
         "An op of five axes that the converter makes itself does not convert",
         "The converter makes a PRELU of its formula, or moves a comparison before the reshapes of its operands, and "
@@ -300,7 +301,7 @@ FAULTS = [
         symptoms="convert",
         error="broadcastable shapes within the rank",
     ),
-    Fault(
+    KnownBug(
         "l2-norm-of-whole-tensor",
         "The L2 norm of a whole tensor is taken row by row",
         "The converter turns the L2 norm of a whole tensor into an L2_NORMALIZATION, which normalizes each row by "
@@ -310,7 +311,7 @@ FAULTS = [
         lambda t: (s := _l2_sum(t)) and s[1].size > 1,
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "l2-norm-without-keepdims",
         "An L2 norm without `keepdims` gets the shape and values of one with it",
         "The converter makes an L2_NORMALIZATION of x / sqrt(sum(x²)) even without keepdims, where the sums broadcast "
@@ -321,7 +322,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
-    Fault(
+    KnownBug(
         "l2-norm-epsilon-dropped",
         "The epsilon of an L2 norm is dropped",
         "The converter drops a small epsilon of l2_normalize, and L2_NORMALIZATION uses its own of 1e-12: a vector "
@@ -331,7 +332,7 @@ FAULTS = [
         lambda t: (e := _l2_epsilon(t)) and not e.is_all(1e-12) and max(e.numbers, default=1) < 1e-2,
         release=CONVERTER,
     ),
-    Fault(
+    KnownBug(
         "einsum-drops-transpose",
         "An einsum with two free axes in its second operand loses a transpose",
         "If the axis that is summed is the last but one of x, and y has two free axes, the converter drops the "
@@ -343,7 +344,7 @@ FAULTS = [
         symptoms="mismatch|run",
         error="FULLY_CONNECTED",
     ),
-    Fault(
+    KnownBug(
         "uniform-bias-widens-product",
         "A uniform constant that widens a matrix product does not convert",
         "The converter takes a constant whose values are all alike for a scalar, and makes it the bias of the "
@@ -355,7 +356,7 @@ FAULTS = [
         symptoms="convert",
         error="number of elements",
     ),
-    Fault(
+    KnownBug(
         "bias-drops-axes",
         "A constant with more axes loses them when added to a matrix product that is read twice",
         "The converter flattens the constant, to make it the bias of the product. If another op reads the product, "
@@ -366,7 +367,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
-    Fault(
+    KnownBug(
         "no-nan-product-loses-shape",
         "`multiply_no_nan(x, zeros)` has the shape of the zeros",
         "The converter replaces the product by its constant of zeros, and drops the broadcast to the shape of x. So "
@@ -378,7 +379,7 @@ FAULTS = [
         symptoms="mismatch|convert|run",
         error=_OF_SHAPES,
     ),
-    Fault(
+    KnownBug(
         "transpose-of-unknown-rank",
         "A transpose that moves no axis of a tensor of unknown rank does not convert",
         "The converter drops the transpose, and with it the rank of its result. If that is an output, the types "
@@ -390,7 +391,7 @@ FAULTS = [
         symptoms="convert",
         error="doesn't match function result type",
     ),
-    Fault(
+    KnownBug(
         "squeeze-of-dynamic-transpose",
         "The converter crashes on squeezing a transpose of a dynamic shape",
         "A squeeze that names no axes has a result of unknown rank if an axis is dynamic. The converter tries to move "
@@ -402,7 +403,7 @@ FAULTS = [
         symptoms="convert",
         error="^SIG|SmallVector|doesn't match function result type",
     ),
-    Fault(
+    KnownBug(
         "constant-select-drops-broadcast",
         "`where(True, x, y)` of dynamic shapes loses the shape of y",
         "The converter replaces a choice by a constant condition with the side that is chosen. If both sides have a "
@@ -413,7 +414,7 @@ FAULTS = [
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
-    Fault(
+    KnownBug(
         "concat-of-scaled-column",
         "The converter crashes on `concat([x * 2, y, y])` of single columns",
         "The converter tries to move a product with a scalar out of a concatenation of three or more slices of size "
@@ -425,7 +426,7 @@ FAULTS = [
         symptoms="convert",
         error="^SIG",
     ),
-    Fault(
+    KnownBug(
         "einsum-over-two-axes",
         "An einsum that sums over two axes does not convert",
         "The converter fails on an einsum that sums over two axes and leaves an operand no free axis.",

@@ -48,13 +48,13 @@ class Checker:
         self._request, self._session, self._reference = request, session, reference
         has_source = request.reference.source.model is not None
         self._source = reference.source or source or (OpenSource(request.reference.source) if has_source else None)
-        if request.verdict.accuracy.is_asked and not reference.plan.labels and not request.reference.run.replay:
+        if request.verdict.accuracy.is_asked and not reference.schedule.labels and not request.reference.run.replay:
             raise RequestError(
                 "metric, max_accuracy_drop and min_accuracy need the true answers. Name their array of input_data as "
                 "labels, or give pictures in a folder for each class."
             )
         self._form: Flatbuffer | str | None = None
-        self.pipeline = Pipeline(session, request.reference, request.verdict, self._float_form, self._locate_wiring)
+        self.pipeline = Pipeline(session, request.reference, request.verdict, self._float_model, self._locate_wiring)
 
     def check(self, model: Flatbuffer, device: Device, reference: Reference | None = None) -> Check:
         return self.pipeline.check(model, reference or self._reference, device)
@@ -69,23 +69,23 @@ class Checker:
 
     def explainer(self, check: Check) -> "Explainer":
         from tflite_testing._diagnose.advice import Converter
+        from tflite_testing._diagnose.context import Originals
         from tflite_testing._diagnose.explain import Explainer
-        from tflite_testing._diagnose.inquiry import Originals
 
         request = self._request
 
-        def float_form() -> Flatbuffer | None:
+        def float_model() -> Flatbuffer | None:
             if request.converts and not is_rounded(check.model) and request.reference.is_source:
                 return None  # It is its own.
-            return form if isinstance(form := self._float_form(check.model), Flatbuffer) else None
+            return form if isinstance(form := self._float_model(check.model), Flatbuffer) else None
 
         options = request.conversion if request.converts else None
         retest, in_macro = functools.partial(self._retest, check.device), bool(request.macro_label and options)
         converter = Converter(retest, options, in_macro) if self._source and self._passes_every_gate else None
         has_data = bool(request.reference.inputs.calibration_data)
-        return Explainer(self._session, Originals(self._source, float_form), converter, has_data)
+        return Explainer(self._session, Originals(self._source, float_model), converter, has_data)
 
-    def _float_form(self, model: Flatbuffer) -> Flatbuffer | str:
+    def _float_model(self, model: Flatbuffer) -> Flatbuffer | str:
         """Or the reason why there is none."""
         self._form = self._form or self._find_float_form(is_rounded(model))
         return self._form
@@ -105,10 +105,10 @@ class Checker:
         except (ConversionFailed, RequestError):
             return unconvertible
 
-    def _locate_wiring(self, check: Check, float_form: Flatbuffer) -> tuple[Diagnosis, int | None, float]:
-        from tflite_testing._diagnose.explain import locate_wiring
+    def _locate_wiring(self, check: Check, float_model: Flatbuffer) -> tuple[Diagnosis, int | None, float]:
+        from tflite_testing._diagnose.explain import locate_structure_error
 
-        return locate_wiring(self._session, check, float_form)
+        return locate_structure_error(self._session, check, float_model)
 
     def _retest(self, device: Device, options: ConversionOptions) -> Check | None:
         """Returns the check of another conversion on this device, if that conversion passes the whole test."""
@@ -117,7 +117,7 @@ class Checker:
         try:
             conversion = self._session.convert(self._source, options, asked.inputs)
             model = Flatbuffer.read(conversion.model)
-            reference = self._reference.for_conversion(asked, model, self._reference.plan)
+            reference = self._reference.for_conversion(asked, model, self._reference.schedule)
             # This reference is at hand, so most conversions are ruled out before the whole test records its own.
             if reference.binding.differences or not (check := self.check(model, device, reference)).passed:
                 return None

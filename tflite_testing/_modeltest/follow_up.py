@@ -17,24 +17,24 @@ _SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
 
 def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
     """A failure that is expected is not looked into."""
-    call = check.recording.failed_call or check.audit_call or check.judgement.failing_call()
-    plan = check.reference.plan.up_to(call) if call else None
+    call = check.device_run.failed_call or check.audit_call or check.comparison.failing_call()
+    schedule = check.reference.schedule.up_to(call) if call else None
     try:
-        replay = save_failing_sample(request, check, plan) if plan else None
-        if plan and any(saved.kind == "recorded" for saved in plan.episode):
+        replay = save_failing_sample(request, check, schedule) if schedule else None
+        if schedule and any(saved.kind == "recorded" for saved in schedule.sequence):
             check = replace(check, notes=(*check.notes, Fact("failing_sample_is_real")))
     except OSError as error:
         replay, check = None, replace(check, notes=(*check.notes, not_saved("The failing sample", error)))
     expected = so_far.expected_failure
-    news = [finding for finding in check.judgement.findings() if not (expected and expected.covers(finding))]
+    news = [finding for finding in check.comparison.findings() if not (expected and expected.covers(finding))]
     if not request.results.diagnose or not news:
         return replace(check.result(), replay=replay)
     for earlier in so_far.runs:
-        is_alike = _outline(earlier.findings) == _outline(check.judgement.findings())
-        if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_fault:
+        is_alike = _outline(earlier.findings) == _outline(check.comparison.findings())
+        if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_failure:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
     check, diagnosis = _diagnosed(check, checker, any(finding.kind == "run" for finding in news))
-    diagnosis = diagnosis and checker.explainer(check).with_known_fault(check, diagnosis)
+    diagnosis = diagnosis and checker.explainer(check).with_known_bug(check, diagnosis)
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
 
 
@@ -43,13 +43,13 @@ def _outline(findings: Iterable[Finding]) -> set[tuple[str, tuple[str, ...]]]:
 
 
 def _diagnosed(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Check, Diagnosis | None]:
-    explainer, call = checker.explainer(check), check.audit_call or check.judgement.failing_call()
+    explainer, call = checker.explainer(check), check.audit_call or check.comparison.failing_call()
     if failed_to_run:
         return check, explainer.failure(check)
-    if check.audit_fault:
-        return check, explainer.audit_fault(check, check.audit_fault)
+    if check.audit_failure:
+        return check, explainer.audit_failure(check, check.audit_failure)
     if call is None:
         return check, None
     if check.in_float:
-        return check, explainer.mismatch(check.in_float, check.reference.plan.up_to(call))[1]
-    return explainer.mismatch(check, check.reference.plan.up_to(call))
+        return check, explainer.mismatch(check.in_float, check.reference.schedule.up_to(call))[1]
+    return explainer.mismatch(check, check.reference.schedule.up_to(call))

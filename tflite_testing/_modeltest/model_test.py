@@ -156,11 +156,14 @@ class _ModelTest:
         for device in self._devices:
             check = pipeline.check(model, reference, device)
             if not result.runs:  # The same for every device.
-                plan, notes = reference.plan, (*result.notes, *sample_notes(check.judgement, reference, asked.run))
-                samples = SampleInfo(asked.inputs.seed, plan.count_samples(), drawn_ranges(plan))
+                schedule, notes = (
+                    reference.schedule,
+                    (*result.notes, *sample_notes(check.comparison, reference, asked.run)),
+                )
+                samples = SampleInfo(asked.inputs.seed, schedule.count_samples(), drawn_ranges(schedule))
                 result = replace(result, samples=samples, notes=notes)
             result = self._with_check(result, check, checker)
-        on_calibration = calibration_caveats(facts, asked.inputs.calibration_data, reference.plan, result.runs)
+        on_calibration = calibration_caveats(facts, asked.inputs.calibration_data, reference.schedule, result.runs)
         unverified = () if result.all_findings() else unverified_outputs(result.runs)
         return replace(result, caveats=(*result.caveats, *unverified, *on_calibration))
 
@@ -178,7 +181,7 @@ class _ModelTest:
 
     def _known_fault(self, failure: ConversionFailed) -> Sequence[Statement]:
         """A failure that is expected is not looked into."""
-        from tflite_testing._diagnose.known_bugs import behind_conversion_error
+        from tflite_testing._diagnose.explain import behind_conversion_error
 
         results, source = self._request.results, self._request.reference.source
         if not results.diagnose or results.expected_failure or source.model is None:
@@ -196,14 +199,14 @@ class _ModelTest:
         return Fact("log_saved", path=path.name if in_outputs else str(path), in_test_outputs=in_outputs)
 
     def _with_check(self, result: Result, check: Check, checker: Checker) -> Result:
-        findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.judgement.vacuous])]))
+        findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.comparison.vacuous])]))
         run = check.result()
-        if check.judgement.findings() and self._follows_up:
+        if check.comparison.findings() and self._follows_up:
             from tflite_testing._modeltest.follow_up import follow_up  # A passing test has no use for it.
 
             run = follow_up(self._request, check, checker, result)
         if self._request.results.report_dir:  # Only the reports show these.
-            run = replace(run, outputs=tuple(with_sample_sources(one, check.reference.plan) for one in run.outputs))
+            run = replace(run, outputs=tuple(with_sample_sources(one, check.reference.schedule) for one in run.outputs))
             if check.passed and not any(one.error_by_layer for one in result.runs):
                 run = replace(run, error_by_layer=checker.errors_by_layer(check))
         run = replace(run, notes=(*run.notes, *audit_notes(check, run.diagnosis)))

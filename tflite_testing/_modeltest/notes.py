@@ -12,22 +12,22 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.files import files_below
 from tflite_testing._core.findings import Fact, Statement
 from tflite_testing._core.results import Diagnosis, OutputResult, RunResult, SampleError
-from tflite_testing._inputs.pictures import thumbnail
-from tflite_testing._inputs.plan import Plan
+from tflite_testing._inputs.images import thumbnail
+from tflite_testing._inputs.schedule import Schedule
 from tflite_testing._inputs.synthetic import takes_nonfinite
 from tflite_testing._options.table import RunOptions
 from tflite_testing._reference.reference import Reference
-from tflite_testing._run.judging import Judgement
+from tflite_testing._run.comparison import Comparison
 from tflite_testing._run.session import Check
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _NOTABLE_NAN_SHARE = 0.1
 
 
-def drawn_ranges(plan: Plan) -> dict[str, str]:
+def drawn_ranges(schedule: Schedule) -> dict[str, str]:
     """By input. One that several signatures draw differently has its signature's key before it."""
     ranges: dict[str, str] = {}
-    for key, samples in plan.samples.items():
+    for key, samples in schedule.samples.items():
         for name, given in samples.ranges.items() if samples.recorded is None else ():
             ranges[name if ranges.get(name, given.describe()) == given.describe() else f"{key}/{name}"] = (
                 given.describe()
@@ -47,12 +47,12 @@ def quantized_ends(model: Flatbuffer) -> dict[str, Statement]:
     return found
 
 
-def sample_notes(judgement: Judgement, reference: Reference, run: RunOptions) -> list[Statement]:
-    plan = reference.plan
-    notes = list(_on_real_samples(plan))
-    judged = [one for one in judgement.criteria.values() if one.profile is not None]
+def sample_notes(comparison: Comparison, reference: Reference, run: RunOptions) -> list[Statement]:
+    schedule = reference.schedule
+    notes = list(_on_real_samples(schedule))
+    judged = [one for one in comparison.criteria.values() if one.profile is not None]
     constant = dict.fromkeys(one.blank.name for one in judged if one.unchecked)
-    if constant and not judgement.vacuous and plan.samples:
+    if constant and not comparison.vacuous and schedule.samples:
         notes.append(Fact("constant_outputs", outputs=list(constant)))
     notes += [
         Fact("many_nans", output=one.blank.name, share=one.profile.nans / one.profile.values)
@@ -61,17 +61,17 @@ def sample_notes(judgement: Judgement, reference: Reference, run: RunOptions) ->
     ]
     if random := [one.blank.name for one in judged if one.numerics.random]:
         notes.append(Fact("random_outputs", outputs=random))
-    if depth := max((call.depth for call in next(plan.episodes(), []) if reference.makes(call)), default=0):
+    if depth := max((call.depth for call in next(schedule.sequences(), []) if reference.makes(call)), default=0):
         notes.append(Fact("long_call_sequence", calls=depth + 1))
     notes += _miscalibrations(reference)
-    synthetic = [samples for samples in plan.samples.values() if samples.recorded is None]
+    synthetic = [samples for samples in schedule.samples.values() if samples.recorded is None]
     if synthetic and any(one.numerics.quantization for one in judged):
         notes.append(Fact("quantized_on_synthetic_inputs"))
     kinds = [kind for kind in run.input_kinds if kind != "random"]
     if kinds and any(one.numerics.calibrated for one in judged):
         notes.append(Fact("edge_cases_saturate", kinds=kinds))
-    ranges = [given for samples in plan.samples.values() for given in samples.ranges.values()]
-    if "nonfinite" in kinds and plan.samples and not any(map(takes_nonfinite, ranges)):
+    ranges = [given for samples in schedule.samples.values() for given in samples.ranges.values()]
+    if "nonfinite" in kinds and schedule.samples and not any(map(takes_nonfinite, ranges)):
         notes.append(Fact("no_nonfinite_sample"))
     for samples in (samples for samples in synthetic if len(samples.shapes) > 1 and run.step_count == 1):
         dynamic = [name for name in samples.ranges if len({shapes[name] for shapes in samples.shapes}) > 1]
@@ -80,21 +80,21 @@ def sample_notes(judgement: Judgement, reference: Reference, run: RunOptions) ->
     return list(dict.fromkeys(notes))
 
 
-def _on_real_samples(plan: Plan) -> Iterator[Statement]:
-    if plan.recorded is None:
+def _on_real_samples(schedule: Schedule) -> Iterator[Statement]:
+    if schedule.recorded is None:
         return
-    yield from filter(None, [plan.recorded.note])
-    yield from plan.recorded.file_notes()
-    if names := list(plan.recorded.left_out):
-        yield Fact("unused_arrays", names=names, has_labels=bool(plan.labels))
-    for samples in plan.samples.values():
+    yield from filter(None, [schedule.recorded.note])
+    yield from schedule.recorded.file_notes()
+    if names := list(schedule.recorded.left_out):
+        yield Fact("unused_arrays", names=names, has_labels=bool(schedule.labels))
+    for samples in schedule.samples.values():
         for name, layout in samples.pictures.items():
             scale, is_given = samples.ranges[name].describe(), samples.ranges[name].bounded
             yield Fact("image_scaling", name=name, layout=layout.describe(), scale=scale, is_given=is_given)
 
 
 def _miscalibrations(reference: Reference) -> Iterator[Fact]:
-    for key, samples in reference.plan.samples.items():
+    for key, samples in reference.schedule.samples.items():
         for name, (low, high) in reference.binding.links[key].calibrated_ranges.items():
             if (guess := samples.guesses.get(name)) and guess.dwarfs(low, high):
                 source = min(guess.low), max(guess.high)
@@ -103,9 +103,9 @@ def _miscalibrations(reference: Reference) -> Iterator[Fact]:
 
 def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
     """What the audit, or the lack of a whole one, means for the outputs' figures."""
-    audit, wrong = check.audit, [one for one in check.judgement.outputs if one.verdict == "mismatch"]
-    inaccurate = {key for one in check.judgement.findings() if one.phase == "accuracy" for key in one.outputs}
-    wrong += [one for one in check.judgement.wrong_outputs() if one.key in inaccurate and one not in wrong]
+    audit, wrong = check.audit, [one for one in check.comparison.outputs if one.verdict == "mismatch"]
+    inaccurate = {key for one in check.comparison.findings() if one.phase == "accuracy" for key in one.outputs}
+    wrong += [one for one in check.comparison.wrong_outputs() if one.key in inaccurate and one not in wrong]
     # A wrong shape has no worst value, and a delegate may go wrong only in ops that it fuses.
     may_be_rounding = all(one.evidence.worst_values for one in wrong) and (
         diagnosis is None or diagnosis.cause in ("quantization", "unknown")
@@ -122,14 +122,14 @@ def unverified_outputs(runs: Sequence[RunResult]) -> Iterator[Fact]:
 
 
 def calibration_caveats(
-    facts: ConversionFacts, calibration_data: tuple[Path, ...], plan: Plan, runs: tuple[RunResult, ...]
+    facts: ConversionFacts, calibration_data: tuple[Path, ...], schedule: Schedule, runs: tuple[RunResult, ...]
 ) -> Iterator[Fact]:
     if facts.synthetic_signatures:
         measured = {output.signature for run in runs for output in run.outputs if output.accuracy}
         which = facts.synthetic_signatures if "real" in facts.calibrated_on.values() else ()
         yield Fact("synthetic_calibration", signatures=which, has_accuracy=measured >= set(facts.synthetic_signatures))
-    if "real" in facts.calibrated_on.values() and (recorded := plan.recorded):
-        tested = {file for key in plan.samples if recorded.names(key) for file, _ in recorded.files(key)}
+    if "real" in facts.calibrated_on.values() and (recorded := schedule.recorded):
+        tested = {file for key in schedule.samples if recorded.names(key) for file, _ in recorded.files(key)}
         if shared := _files_in_both(tested, calibration_data):
             yield Fact("calibrated_on_test_data", shared=shared, files=len(tested))
 
@@ -153,18 +153,18 @@ def _digest(path: Path) -> bytes:
     return digest.digest()
 
 
-def with_sample_sources(output: OutputResult, plan: Plan) -> OutputResult:
+def with_sample_sources(output: OutputResult, schedule: Schedule) -> OutputResult:
     """A synthetic sample is worth a picture only where it shows a mismatch."""
-    calls = {call.sample: call for call in plan.calls() if _is_among_worst(call, output)}
+    calls = {call.sample: call for call in schedule.calls() if _is_among_worst(call, output)}
 
     def described(sample: SampleError) -> SampleError:
         call = calls[sample.index]
-        if call.kind == "recorded" and plan.recorded:
-            file, row = plan.recorded.origin(call.signature, call.sample)
+        if call.kind == "recorded" and schedule.recorded:
+            file, row = schedule.recorded.origin(call.signature, call.sample)
             sample = replace(sample, place=file if row is None else f"{file}, row {row}")
         elif output.verdict != "mismatch":
             return sample
-        return replace(sample, picture=next(filter(None, map(thumbnail, plan.inputs(call).values())), None))
+        return replace(sample, picture=next(filter(None, map(thumbnail, schedule.inputs(call).values())), None))
 
     return replace(
         output, evidence=replace(output.evidence, worst_samples=tuple(map(described, output.evidence.worst_samples)))

@@ -11,22 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from tflite_testing._check.request import ModelTestRequest
-from tflite_testing._compare.judge import OutputJudge
+from tflite_testing._compare.comparator import OutputComparator
 from tflite_testing._compare.profile import profile_of
 from tflite_testing._core.tensors import dtype_name
 from tflite_testing._devices.table import DEVICES, find_devices
-from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.replay import is_replay, save_replay
+from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._run.session import Check
 
 
-def save_failing_sample(request: ModelTestRequest, check: Check, plan: FixedPlan) -> str:
+def save_failing_sample(request: ModelTestRequest, check: Check, schedule: FixedSchedule) -> str:
     """Gives the line that replays it."""
     name = _file_name(check.device.name if len(find_devices(request.reference.device)) > 1 else "")
     path = failing_sample_path(request, name)
-    save_replay(path, plan)
+    save_replay(path, schedule)
     # Some faults show only across samples, such as an output that never moves. The seed then brings them all back.
-    by_itself = _fails_by_itself(check, plan) and not request.reference.models.expected_outputs
+    by_itself = _fails_by_itself(check, schedule) and not request.reference.models.expected_outputs
     label = request.build.test_label
     if label is None:
         return request.replay_line(check.device.name, path.absolute() if by_itself else None)
@@ -57,17 +57,19 @@ def dropping_earlier_evidence(request: ModelTestRequest) -> Iterator[None]:
             path.unlink()
 
 
-def _fails_by_itself(check: Check, plan: FixedPlan) -> bool:
-    if plan.episode[-1] == check.audit_call:
+def _fails_by_itself(check: Check, schedule: FixedSchedule) -> bool:
+    if schedule.sequence[-1] == check.audit_call:
         return True
-    for slot, witness in check.judgement.witnesses.items():
-        if witness.call == plan.episode[-1]:
-            profile = profile_of(dtype_name(witness.expected), functools.partial(check.reference.series, *slot, plan))
-            alone = OutputJudge(dataclasses.replace(check.judgement.criteria[slot], profile=profile))
-            alone.add(witness.call, witness.expected, witness.actual)
+    for slot, worst_sample in check.comparison.worst_samples.items():
+        if worst_sample.call == schedule.sequence[-1]:
+            profile = profile_of(
+                dtype_name(worst_sample.expected), functools.partial(check.reference.series, *slot, schedule)
+            )
+            alone = OutputComparator(dataclasses.replace(check.comparison.criteria[slot], profile=profile))
+            alone.add(worst_sample.call, worst_sample.expected, worst_sample.actual)
             if alone.conclude().verdict == "mismatch":
                 return True
-    return not check.judgement.witnesses  # A failure to run, or the user's own verdict.
+    return not check.comparison.worst_samples  # A failure to run, or the user's own verdict.
 
 
 CONVERSION_LOG = "conversion.log"

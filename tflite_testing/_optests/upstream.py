@@ -18,7 +18,7 @@ from tflite_testing._frameworks.tensorflow.op_test_cases import CalibrationSampl
 from tflite_testing._frameworks.tensorflow.private.converter import OPTION_ATTRIBUTES
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import new_session
-from tflite_testing._inputs.drawing import draw_reals
+from tflite_testing._inputs.patterns import draw_reals
 from tflite_testing._optests.archive.cases import Checks, ExampleCall
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import (

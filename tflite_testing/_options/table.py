@@ -13,12 +13,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tflite_testing._core.accuracy import SHARE_METRICS
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import ExpectedFailure
+from tflite_testing._core.results import SHARE_METRICS
 from tflite_testing._options import notations
-from tflite_testing._options.expected_failures import parse_expected_failure
-from tflite_testing._options.notations import INTEGER, NAMES, PATH, PATHS, SWITCH, TEXT, Notation, by_output, number
+from tflite_testing._options.notations import (
+    INTEGER,
+    NAMES,
+    PATH,
+    PATHS,
+    SWITCH,
+    TEXT,
+    Notation,
+    by_output,
+    number,
+    parse_expected_failure,
+)
 from tflite_testing._options.parsing import parse_choice, parse_number, parse_shapes, tensor_name
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 
 from tflite_testing._core.calls import Call
 from tflite_testing._core.tensors import Quantization, Signature, TensorSpec
-from tflite_testing._inputs.plan import Plan, SampledPlan
 from tflite_testing._inputs.replay import load_replay
+from tflite_testing._inputs.schedule import SampledSchedule, Schedule
 from tflite_testing._options.table import InputOptions, RunOptions
 from tflite_testing._reference.binding import Binding, bind
 from tflite_testing._reference.request import ReferenceRequest
@@ -32,10 +32,10 @@ def sampling_identity(binding: Binding) -> int:
     return zlib.crc32(ascii(drawn).encode())
 
 
-def plan_for(binding: Binding, inputs: InputOptions, run: RunOptions) -> Plan:
+def schedule_for(binding: Binding, inputs: InputOptions, run: RunOptions) -> Schedule:
     if run.replay is not None:
         return load_replay(run.replay, binding.signatures, run)
-    return SampledPlan(binding.signatures, {key: link.grids for key, link in binding.links.items()}, inputs, run)
+    return SampledSchedule(binding.signatures, {key: link.grids for key, link in binding.links.items()}, inputs, run)
 
 
 def record_key(call: Call, stateless: bool) -> str:

@@ -14,10 +14,9 @@ from tflite_testing._core.calls import ALL_ZERO, Call
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import ExpectedRange, Runner
 from tflite_testing._core.tensors import Signature, Tensors, dtype_name, format_shape
-from tflite_testing._inputs.guessing import guess_ranges, try_sample
-from tflite_testing._inputs.plan import FixedPlan, Plan
 from tflite_testing._inputs.ranges import Guess
-from tflite_testing._inputs.samples import Samples
+from tflite_testing._inputs.samples import Samples, guess_ranges, try_sample
+from tflite_testing._inputs.schedule import FixedSchedule, Schedule
 from tflite_testing._reference import interface
 from tflite_testing._reference.repeatability import RandomOutput, Reruns
 from tflite_testing._reference.request import ReferenceRequest
@@ -85,17 +84,17 @@ class _Recorder:
         shapes, guesses, slack, long_rounds = {}, {}, {}, 0
         random_outputs: list[RandomOutput] = []
         if binding.runnable:
-            plan = interface.plan_for(binding, self._request.inputs, self._request.run)
-            for key, samples in plan.samples.items():
+            schedule = interface.schedule_for(binding, self._request.inputs, self._request.run)
+            for key, samples in schedule.samples.items():
                 self._settle_shapes(key, samples)
                 self._settle_ranges(key, samples, binding.links[key].calibrated_ranges)
                 shapes[key], guesses[key] = samples.shapes, samples.guesses
             has_state = any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits)
-            plan.long_rounds = long_rounds = _LONG_ROUNDS if has_state else 0
-            self._play(plan, stateless)
-            random_outputs = self._reruns.random_outputs() + self._seeded_outputs(plan)
-            slack = self._zero_slack(plan)
-            self._note_missed_lookups(plan, signatures)
+            schedule.long_rounds = long_rounds = _LONG_ROUNDS if has_state else 0
+            self._play(schedule, stateless)
+            random_outputs = self._reruns.random_outputs() + self._seeded_outputs(schedule)
+            slack = self._zero_slack(schedule)
+            self._note_missed_lookups(schedule, signatures)
         for (key, kind, reason), count in self._unjudged.items():
             what = "The all-zero sample was" if kind == ALL_ZERO else f"{count} {kind} samples were"
             self._notes.append(
@@ -156,9 +155,9 @@ class _Recorder:
         }
         samples.take_guesses(samples.guesses | stated)
 
-    def _zero_slack(self, plan: Plan) -> dict[str, dict[str, float]]:
+    def _zero_slack(self, schedule: Schedule) -> dict[str, dict[str, float]]:
         slack = {}
-        for key, samples in plan.samples.items():
+        for key, samples in schedule.samples.items():
             if (
                 interface.record_key(Call(key, ALL_ZERO), True) in self._writer
                 and not self._runner.traits(key).random_ops
@@ -170,46 +169,46 @@ class _Recorder:
             self._notes.append(f"On the all-zero sample the reference is unsteady, so there {', '.join(unsteady)}.")
         return slack
 
-    def _play(self, plan: Plan, stateless: bool) -> None:
-        for number, episode in enumerate(plan.episodes()):
+    def _play(self, schedule: Schedule, stateless: bool) -> None:
+        for number, sequence in enumerate(schedule.sequences()):
             self._runner.reset()
             latest: dict[str, Tensors] = {}
             # Randomness may show in only some samples, so all run twice unless the reference is known to have none.
-            may_differ = self._reruns.differ or any(self._runner.may_be_random(call.signature) for call in episode)
+            may_differ = self._reruns.differ or any(self._runner.may_be_random(call.signature) for call in sequence)
             first_inputs, first_outputs = {}, {}
-            for call in episode:
+            for call in sequence:
                 key = interface.record_key(call, stateless)
-                inputs = None if key in self._writer else plan.fed_inputs(call, latest)
-                if inputs is not None and (outputs := self._answer(latest, call, inputs, plan)) is not None:
+                inputs = None if key in self._writer else schedule.fed_inputs(call, latest)
+                if inputs is not None and (outputs := self._answer(latest, call, inputs, schedule)) is not None:
                     self._writer.put(key, outputs)
                     if (may_differ or not number) and not call.depth:
                         first_inputs[call], first_outputs[call] = inputs, outputs
                 elif call.depth:
                     break
-            for call, again in rerun(self._timed, FixedPlan(first_inputs, {})):
+            for call, again in rerun(self._timed, FixedSchedule(first_inputs, {})):
                 self._reruns.add(call, first_outputs[call], again or {})
 
-    def _seeded_outputs(self, plan: Plan) -> list[RandomOutput]:
+    def _seeded_outputs(self, schedule: Schedule) -> list[RandomOutput]:
         """Returns the outputs that a random op changes from one call to the next, with no reset between them."""
         reruns = Reruns(self._random_nodes, seeded=True)
-        for key in dict.fromkeys(call.signature for call in plan.calls()):
+        for key in dict.fromkeys(call.signature for call in schedule.calls()):
             names = [name for name, ops in self._random_nodes(key).items() if ops]
-            calls = (call for call in plan.calls() if call.signature == key and call.ordinary and call.fresh)
+            calls = (call for call in schedule.calls() if call.signature == key and call.ordinary and call.fresh)
             self._runner.reset()
             for call in itertools.islice(calls, _CALLS_IN_A_ROW if names else 0):
                 with contextlib.suppress(InputsRejected):
-                    first, second = (self._timed.run(key, plan.inputs(call)) for _ in range(2))
+                    first, second = (self._timed.run(key, schedule.inputs(call)) for _ in range(2))
                     reruns.add(call, {name: first[name] for name in names}, second)
         return reruns.random_outputs()
 
-    def _answer(self, latest: dict[str, Tensors], call: Call, inputs: Tensors, plan: Plan) -> Tensors | None:
+    def _answer(self, latest: dict[str, Tensors], call: Call, inputs: Tensors, schedule: Schedule) -> Tensors | None:
         try:
             outputs = latest[call.signature] = self._timed.run(call.signature, inputs)
         except InputsRejected as rejection:
             if call.depth:  # Its state is full, as a cache can be.
                 return None
             if call.ordinary:
-                raise RequestError(explain_rejection(call, inputs, str(rejection), plan, self._accepts)) from None
+                raise RequestError(explain_rejection(call, inputs, str(rejection), schedule, self._accepts)) from None
             self._unjudged[call.signature, call.kind, "rejects such inputs"] += 1
             return None
         if call.kind == ALL_ZERO and not all(map(is_an_answer, outputs.values())):
@@ -221,10 +220,10 @@ class _Recorder:
     def _accepts(self, key: str, inputs: Tensors) -> bool:
         return try_sample(self._timed, key, inputs) is not None
 
-    def _note_missed_lookups(self, plan: Plan, signatures: Mapping[str, Signature]) -> None:
+    def _note_missed_lookups(self, schedule: Schedule, signatures: Mapping[str, Signature]) -> None:
         for key in (key for key in signatures if self._runner.traits(key).lookup_ops):
-            calls = (call for call in plan.calls() if call.signature == key)
-            ordinary = (plan.inputs(call) for call in calls if call.ordinary and not call.again)
+            calls = (call for call in schedule.calls() if call.signature == key)
+            ordinary = (schedule.inputs(call) for call in calls if call.ordinary and not call.again)
             if missed := self._runner.missed_lookups(key, itertools.islice(ordinary, _LOOKUP_SAMPLES)):
                 self._notes.append(
                     f"Every lookup in {', '.join(missed)} missed, so what the table holds is unchecked. "
@@ -233,11 +232,11 @@ class _Recorder:
 
 
 def explain_rejection(
-    call: Call, inputs: Tensors, cause: str, plan: Plan, accepts: Callable[[str, Tensors], bool]
+    call: Call, inputs: Tensors, cause: str, schedule: Schedule, accepts: Callable[[str, Tensors], bool]
 ) -> str:
     shapes = ", ".join(f"{name} {format_shape(value.shape)}" for name, value in inputs.items())
     message = f"The reference rejects {call.describe()} of {call.signature} ({shapes}): {cause}"
-    samples = plan.samples.get(call.signature)
+    samples = schedule.samples.get(call.signature)
     if samples is None or call.kind == "recorded":
         return f"{message}\nCorrect that sample in input_data."
     quiet = samples.draw(ALL_ZERO, 0, {name: value.shape for name, value in inputs.items()})

@@ -19,9 +19,9 @@ from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Tensors, TensorSpec
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._frameworks.tflite.runner import has_random_ops, selected_signatures
-from tflite_testing._inputs.plan import Plan, SomeEpisodes
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
+from tflite_testing._inputs.schedule import Schedule, SomeSequences
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.recorder import record_reference
@@ -32,16 +32,16 @@ from tflite_testing._reference.sensitivity import unexplained
 from tflite_testing._reference.store import StoreReader
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import keeps_state, rounds_alike, state_ops
-from tflite_testing._workers.child import Resident, WorkerError
+from tflite_testing._workers.child import WorkerError, WorkerObject
 from tflite_testing._workers.worker import Worker
 
 
 class Reference(abc.ABC):
-    """What a model should give. `plan` is set only if the binding is runnable, and `source` only if it is that."""
+    """What a model should give. `schedule` is set only if the binding is runnable, and `source` only if it is that."""
 
-    plan: Plan
+    schedule: Schedule
 
-    def __init__(self, binding: Binding, runner: Resident[Runner], source: OpenSource | None = None) -> None:
+    def __init__(self, binding: Binding, runner: WorkerObject[Runner], source: OpenSource | None = None) -> None:
         self.binding, self._runner, self.source = binding, runner, source
         self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
         self.notes: list[str] = []
@@ -50,22 +50,22 @@ class Reference(abc.ABC):
         self._zero_slack: dict[str, dict[str, float]] = {}
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
 
-    def narrowed(self, links: dict[str, Link], plan: Plan) -> "Reference":
+    def narrowed(self, links: dict[str, Link], schedule: Schedule) -> "Reference":
         """For another form of the model, on a part of the plan. The profiles stay those of the whole."""
         other = copy.copy(self)
-        other.binding, other.plan = Binding(links), plan
+        other.binding, other.schedule = Binding(links), schedule
         other.profile = self.profile  # type: ignore[method-assign]
         return other
 
-    def for_float_model(self, episodes: int) -> "Reference":
+    def for_float_model(self, sequences: int) -> "Reference":
         """For the model rewritten to compute in float, on its first ordinary episodes."""
         links = {key: link.in_float() for key, link in self.binding.links.items()}
-        return self.narrowed(links, SomeEpisodes(self.plan, episodes))
+        return self.narrowed(links, SomeSequences(self.schedule, sequences))
 
-    def for_conversion(self, request: ReferenceRequest, model: Flatbuffer, plan: Plan) -> "Reference":
+    def for_conversion(self, request: ReferenceRequest, model: Flatbuffer, schedule: Schedule) -> "Reference":
         """For another conversion of the same source. Its binding tells whether the interfaces differ."""
         binding = interface.bind_request(request, self.binding.signatures, model.signatures())
-        other = self.narrowed(binding.links, plan)
+        other = self.narrowed(binding.links, schedule)
         other.binding.differences = binding.differences
         return other
 
@@ -81,7 +81,7 @@ class Reference(abc.ABC):
             return wrong
         sides = ((self.expected(call, name) or {})[name], actual)[:: -1 if self._is_recorded else 1]
         try:
-            return worker.call(unexplained, self._runner, self.plan.up_to(call), name, sides, wrong, is_choice)
+            return worker.call(unexplained, self._runner, self.schedule.up_to(call), name, sides, wrong, is_choice)
         except (Crash, WorkerError, ModelError, RequestError):
             return wrong
 
@@ -92,10 +92,10 @@ class Reference(abc.ABC):
         """By output, the error that the reference's own unsteadiness accounts for in this call."""
         return self._zero_slack.get(call.signature, {}) if call.kind == ALL_ZERO else {}
 
-    def series(self, key: str, name: str, plan: Plan | None = None) -> Iterator[tuple[Call, np.ndarray]]:
+    def series(self, key: str, name: str, schedule: Schedule | None = None) -> Iterator[tuple[Call, np.ndarray]]:
         """Every distinct answer for one output."""
-        for call in (plan or self.plan).calls():
-            repeated = call.again and self.stateless and plan is None
+        for call in (schedule or self.schedule).calls():
+            repeated = call.again and self.stateless and schedule is None
             if call.signature == key and not repeated and (outputs := self.expected(call, name)):
                 yield call, outputs[name]
 
@@ -137,7 +137,7 @@ def open_reference(
 def _computed_reference(
     worker: Worker, request: ReferenceRequest, model: Flatbuffer, source: OpenSource | None, cache: Path | None
 ) -> "_StoredReference":
-    runner: Resident[Runner]
+    runner: WorkerObject[Runner]
     if not request.is_source:
         if request.models.reference_function and state_ops(model):  # Only a first call has the function's answer.
             request = dataclasses.replace(request, run=dataclasses.replace(request.run, repeats=False))
@@ -153,15 +153,15 @@ def _computed_reference(
         return _StoredReference(request, StoreReader(Path(scratch, "reference").open("rb")), model, source)
 
 
-def _other_runner(request: ReferenceRequest, model: Flatbuffer) -> Resident[Runner]:
+def _other_runner(request: ReferenceRequest, model: Flatbuffer) -> WorkerObject[Runner]:
     if (other := request.models.reference_tflite_model) is not None:
-        return Resident(ReferenceModelRunner, (Flatbuffer.read(other), request))
-    return Resident(FunctionRunner, (model, request))
+        return WorkerObject(ReferenceModelRunner, (Flatbuffer.read(other), request))
+    return WorkerObject(FunctionRunner, (model, request))
 
 
 def compute(
     worker: Worker,
-    runner: Resident[Runner],
+    runner: WorkerObject[Runner],
     path: Path,
     request: ReferenceRequest,
     model: Flatbuffer | None,
@@ -196,12 +196,12 @@ class _StoredReference(Reference):
         self.rounds_as_the_model = other is not None and rounds_alike(model, Flatbuffer.read(other))
         self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
         if self.binding.runnable and self.is_for_model:
-            self.plan = interface.plan_for(self.binding, request.inputs, request.run)
-            for key, samples in self.plan.samples.items():
+            self.schedule = interface.schedule_for(self.binding, request.inputs, request.run)
+            for key, samples in self.schedule.samples.items():
                 samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
                 samples.take_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
                 self.is_for_model &= not samples.at_odds_with(self.binding.links[key].calibrated_ranges)
-            self.plan.long_rounds = header["long_rounds"]
+            self.schedule.long_rounds = header["long_rounds"]
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         return self._store.get(interface.record_key(call, self.stateless), only)
@@ -210,9 +210,11 @@ class _StoredReference(Reference):
 class ReferenceInHand(Reference):
     """What a source without state has given for each call of a plan. It is loaded only to measure its noise."""
 
-    def __init__(self, source: OpenSource, plan: Plan, answers: Mapping[Call, Tensors], binding: Binding) -> None:
+    def __init__(
+        self, source: OpenSource, schedule: Schedule, answers: Mapping[Call, Tensors], binding: Binding
+    ) -> None:
         super().__init__(binding, source.loaded, source)
-        self.plan, self._answers = plan, answers
+        self.schedule, self._answers = schedule, answers
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         return self._answers[call]
@@ -250,7 +252,7 @@ class _RecordedReference(Reference):
                 )
         super().__init__(
             interface.bind_request(request, tested, model.signatures()),
-            Resident(ReferenceModelRunner, (model, request)),
+            WorkerObject(ReferenceModelRunner, (model, request)),
         )
         # The model's own noise stands in for the reference's, and its random numbers must not pass for that.
         self._is_recorded, self._has_round_off_alone = True, not has_random_ops(model)
@@ -259,8 +261,8 @@ class _RecordedReference(Reference):
         ]
         # With state, a second call has another answer than the recorded one.
         run = dataclasses.replace(request.run, repeats=not state_ops(model), split_batches=False)
-        self.plan = interface.plan_for(self.binding, request.inputs, run)
-        for samples in self.plan.samples.values():
+        self.schedule = interface.schedule_for(self.binding, request.inputs, run)
+        for samples in self.schedule.samples.values():
             samples.settle_shapes()
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:

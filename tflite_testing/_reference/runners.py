@@ -11,7 +11,7 @@ from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
 from tflite_testing._core.user_code import find_attribute
 from tflite_testing._frameworks.tflite.runner import TfliteRunner, selected_signatures
-from tflite_testing._inputs.fit import fit_dtype
+from tflite_testing._inputs.array_files import fit_dtype
 from tflite_testing._options.parsing import tensor_name
 from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
 from tflite_testing._tflite.flatbuffer import Flatbuffer

@@ -4,7 +4,7 @@ A difference that the reference shows against itself is no evidence against the 
 calls through `rerun`, in a worker, and differs only in what it perturbs:
 
   unexplained         Inputs and weights, by a few units in the last place. Decides whether a mismatch counts.
-  measure_self_noise  Inputs, by one unit in the last place. Gives the figure that a diagnosis quotes.
+  measure_sensitivity  Inputs, by one unit in the last place. Gives the figure that a diagnosis quotes.
   zero_slack          The all-zero sample, by a fraction of each input's range. Widens the tolerance there.
 
 The recorder's check for randomness uses `rerun` too, and perturbs nothing.
@@ -20,7 +20,7 @@ from tflite_testing._compare.thresholds import (
     MOST_DRAWS,
     MOST_ZERO_SHARE,
     NOISE_ALLOWANCE,
-    NUDGE,
+    PERTURBATION,
     RELATIVE_TOLERANCE,
 )
 from tflite_testing._compare.values import (
@@ -35,8 +35,8 @@ from tflite_testing._core.calls import ALL_ZERO, Call
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.runner import Perturbation, Runner
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact, is_integer
-from tflite_testing._inputs.plan import FixedPlan
 from tflite_testing._inputs.samples import Samples
+from tflite_testing._inputs.schedule import FixedSchedule
 
 _FRUITLESS_TRIES = 1000  # Elements times draws.
 _SELF_NOISE_RUNS = 4
@@ -44,7 +44,7 @@ _FLOAT_TYPES = (np.float16, np.float32, np.float64)
 
 
 def rerun(
-    runner: Runner, plan: FixedPlan, perturb: Perturbation = lambda values: values, weights_too: bool = False
+    runner: Runner, schedule: FixedSchedule, perturb: Perturbation = lambda values: values, weights_too: bool = False
 ) -> Iterator[tuple[Call, Tensors | None]]:
     """Makes a plan's calls on fresh state with perturbed inputs. Yields each call's outputs, or None if rejected."""
     if weights_too:
@@ -53,8 +53,8 @@ def rerun(
         runner.reset()
         run = runner.run
     latest: dict[str, Tensors] = {}
-    for call in plan.episode:
-        inputs = {name: perturb(value) for name, value in plan.fed_inputs(call, latest).items()}
+    for call in schedule.sequence:
+        inputs = {name: perturb(value) for name, value in schedule.fed_inputs(call, latest).items()}
         try:
             latest[call.signature] = run(call.signature, inputs)
         except InputsRejected:
@@ -73,7 +73,12 @@ def _last_outputs(calls: Iterator[tuple[Call, Tensors | None]]) -> Tensors | Non
 
 
 def unexplained(
-    runner: Runner, plan: FixedPlan, name: str, sides: tuple[np.ndarray, np.ndarray], wrong: np.ndarray, is_choice: bool
+    runner: Runner,
+    schedule: FixedSchedule,
+    name: str,
+    sides: tuple[np.ndarray, np.ndarray],
+    wrong: np.ndarray,
+    is_choice: bool,
 ) -> np.ndarray:
     """Returns the `wrong` elements of an output that the reference's sensitivity does not explain.
 
@@ -85,7 +90,7 @@ def unexplained(
     left, fruitless = wrong.copy(), 0
     for _ in range(MOST_DRAWS):
         before = np.count_nonzero(left)
-        outputs = _last_outputs(rerun(runner, plan, lambda values: _by_round_off(values, random), weights_too=True))
+        outputs = _last_outputs(rerun(runner, schedule, lambda values: _by_round_off(values, random), weights_too=True))
         drawn = (outputs or {}).get(name)
         if drawn is not None and not structure_difference(own, drawn):
             moved = absolute_error(own, drawn)
@@ -104,12 +109,12 @@ def _by_round_off(values: np.ndarray, random: np.random.Generator) -> np.ndarray
     if values.dtype not in (np.float32, np.float64) or np.array_equal(values, np.rint(values)):
         return values
     with np.errstate(over="ignore", invalid="ignore"):
-        moved = values + values * (NUDGE * (2 * random.random(values.shape, np.float32) - 1))
+        moved = values + values * (PERTURBATION * (2 * random.random(values.shape, np.float32) - 1))
     return np.asarray(np.where(np.isfinite(moved), moved, values), values.dtype)
 
 
 @dataclass(frozen=True)
-class SelfNoise:
+class Sensitivity:
     """`floor` is the largest change of each output. It is empty if no input can be perturbed."""
 
     random_ops: tuple[str, ...]
@@ -117,19 +122,21 @@ class SelfNoise:
     framework: str
 
 
-def measure_self_noise(runner: Runner, plan: FixedPlan, expected: Tensors, perturb: bool) -> SelfNoise:
+def measure_sensitivity(runner: Runner, schedule: FixedSchedule, expected: Tensors, perturb: bool) -> Sensitivity:
     """Measures how far the last call's outputs get from `expected` when the inputs change in their last place."""
-    random_ops = tuple(sorted({op for call in plan.episode for op in runner.traits(call.signature).random_ops}))
-    has_floats = any(value.dtype in _FLOAT_TYPES for call in plan.episode for value in plan.inputs(call).values())
+    random_ops = tuple(sorted({op for call in schedule.sequence for op in runner.traits(call.signature).random_ops}))
+    has_floats = any(
+        value.dtype in _FLOAT_TYPES for call in schedule.sequence for value in schedule.inputs(call).values()
+    )
     random, errors = np.random.default_rng(0), list[dict[str, float]]()
     for _ in range(_SELF_NOISE_RUNS if perturb and has_floats else 0):
-        if (outputs := _last_outputs(rerun(runner, plan, lambda values: _by_one_ulp(values, random)))) is None:
+        if (outputs := _last_outputs(rerun(runner, schedule, lambda values: _by_one_ulp(values, random)))) is None:
             errors.clear()
             break
         errors.append({name: largest_error(expected[name], outputs[name]) for name in expected})
     runner.reset()
     floor = {name: max(run[name] for run in errors) for name in expected if errors}
-    return SelfNoise(random_ops, floor, runner.title)
+    return Sensitivity(random_ops, floor, runner.title)
 
 
 def _by_one_ulp(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -155,13 +162,13 @@ def zero_slack(samples: Samples, runner: Runner) -> dict[str, float]:
     """
 
     def run(inputs: Tensors) -> Tensors | None:
-        return _last_outputs(rerun(runner, FixedPlan({Call(samples.signature.key, ALL_ZERO): inputs}, {})))
+        return _last_outputs(rerun(runner, FixedSchedule({Call(samples.signature.key, ALL_ZERO): inputs}, {})))
 
     zeros = samples.get(ALL_ZERO, 0)
     has_floats = any(dtype_name(value).startswith("float") for value in zeros.values())
     if (expected := run(zeros)) is None:
         return {}
-    moved = _distances(expected, run(_off_zero(samples, zeros, NUDGE if has_floats else None)))
+    moved = _distances(expected, run(_off_zero(samples, zeros, PERTURBATION if has_floats else None)))
     sizes = {name: largest(finite_magnitude(expected[name])) for name in moved}
     # Integer inputs change by a whole step, which says little: only an output that leaps is given any slack.
     least = RELATIVE_TOLERANCE if has_floats else MOST_ZERO_SHARE
@@ -170,7 +177,7 @@ def zero_slack(samples: Samples, runner: Runner) -> dict[str, float]:
         real = [name for name in unsteady if is_inexact(dtype_name(expected[name]))]
         return {name: MOST_ZERO_SHARE * max(sizes[name], moved[name]) for name in real}
     # Any bias absorbs so small a change. If it still reaches an output, nothing on the way rounds.
-    exact = _distances(expected, run(_off_zero(samples, zeros, NUDGE**2))) if unsteady else {}
+    exact = _distances(expected, run(_off_zero(samples, zeros, PERTURBATION**2))) if unsteady else {}
     return {
         name: max(NOISE_ALLOWANCE * moved[name], min(LONG_SUM * moved[name], MOST_ZERO_SHARE * sizes[name]))
         for name in unsteady

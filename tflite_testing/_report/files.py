@@ -10,13 +10,12 @@ from pathlib import Path
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import not_saved, write_text
-from tflite_testing._core.junit_file import write_junit
 from tflite_testing._core.results import Result
 from tflite_testing._core.strict_json import dumps
+from tflite_testing._core.test_environment import write_junit
 from tflite_testing._modeltest.replay import CONVERSION_LOG, sample_paths
 from tflite_testing._report.html_page import report_html
-from tflite_testing._report.junit import JunitCase, junit_xml
-from tflite_testing._report.junit_cases import model_test_cases
+from tflite_testing._report.junit import JunitCase, junit_xml, model_test_cases
 from tflite_testing._report.private_samples import path_hider, without_samples
 from tflite_testing._report.report_json import FORMAT, VERSION, report_json
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from tflite_testing._core.results import Bin
-from tflite_testing._report.html_tags import tag
+from tflite_testing._report.html import tag
 
 _HEIGHT = 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 14, 22, 36

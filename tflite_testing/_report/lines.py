@@ -3,10 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from tflite_testing._core.accuracy import Accuracy
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.prose import counted
-from tflite_testing._core.results import AuditResult, Result, RunResult, describe_refusals
+from tflite_testing._core.results import Accuracy, AuditResult, Result, RunResult, describe_unsupported
 from tflite_testing._report.wording import describe
 
 _MOST_FLIPPED = 5
@@ -79,7 +78,7 @@ def device_lines(run: RunResult) -> list[str]:
     if device.arena_bytes is not None:
         lines.append(f"Arena: {device.arena_bytes:,} bytes, with this host's 64-bit pointers.")
     if left := run.total_ops - run.delegated_ops:
-        lines += [f"Left to the CPU: {line}" for line in describe_refusals(device.refused)]
+        lines += [f"Left to the CPU: {line}" for line in describe_unsupported(device.refused)]
         if device.refused and left > len(device.refused):
             others = counted(left - len(device.refused), "more op")
             lines.append(f"Left to the CPU: {others}, which those cut off from the largest part that it takes.")

@@ -6,9 +6,9 @@ docs/report.schema.json describes each key. A version may gain keys, and never l
 from collections.abc import Iterable
 from typing import Any
 
-from tflite_testing._core.accuracy import Accuracy
 from tflite_testing._core.findings import ExpectedFailure, Fact, Finding, Statement, WrongOp
 from tflite_testing._core.results import (
+    Accuracy,
     AuditResult,
     DeviceResult,
     Diagnosis,

@@ -9,8 +9,8 @@ from tflite_testing._core.findings import Bound, ExpectedFailure, Finding
 from tflite_testing._core.prose import one_line
 from tflite_testing._core.results import OutputResult, Result, RunResult
 from tflite_testing._devices.table import title_of
-from tflite_testing._options.expected_failures import describe_kind
-from tflite_testing._options.modes import BUILTIN
+from tflite_testing._options.conversion import BUILTIN
+from tflite_testing._options.notations import describe_kind
 from tflite_testing._report.lines import accuracy_lines, audit_lines, caveat_sentences, device_lines, range_lines
 from tflite_testing._report.wording import describe
 

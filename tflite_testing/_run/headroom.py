@@ -7,13 +7,13 @@ import numpy as np
 
 from tflite_testing._compare.thresholds import FLOAT16_HEADROOM
 from tflite_testing._compare.values import finite_magnitude, largest
-from tflite_testing._core.calls import Episode
+from tflite_testing._core.calls import CallSequence
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import Tensors, as_real
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device, LoadedModel
-from tflite_testing._inputs.plan import FixedPlan
+from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._reference.binding import Link
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.session import Session
@@ -21,7 +21,7 @@ from tflite_testing._tflite.cutting import can_pass
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.numerics import keeps_state
-from tflite_testing._workers.child import Resident
+from tflite_testing._workers.child import WorkerObject
 
 LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 
@@ -38,31 +38,31 @@ def role(op: Op, tensor: Tensor, model: Flatbuffer) -> str:
 
 
 def survey(
-    session: Session, device: Device, model: Flatbuffer, reference: Reference, episodes: Sequence[Episode]
-) -> tuple[list[Fact], list[Episode]]:
+    session: Session, device: Device, model: Flatbuffer, reference: Reference, sequences: Sequence[CallSequence]
+) -> tuple[list[Fact], list[CallSequence]]:
     """A warning if a tensor comes near the limit, and then the episode in which a computed one is largest."""
-    host, plan = BuiltinKernels(device.options), reference.plan
-    loaded, worker = Resident(BuiltinKernels.load, (host, model, True)), session.worker_for(host)
-    peaks, highest, worst = _Peaks(), LARGEST_FLOAT16 / FLOAT16_HEADROOM, list[Episode]()
+    host, schedule = BuiltinKernels(device.options), reference.schedule
+    loaded, worker = WorkerObject(BuiltinKernels.load, (host, model, True)), session.worker_for(host)
+    peaks, highest, worst = _Peaks(), LARGEST_FLOAT16 / FLOAT16_HEADROOM, list[CallSequence]()
     try:
-        for episode in episodes:
-            calls = FixedPlan({call: plan.inputs(call) for call in episode}, plan.feedback)
-            found = worker.call(_peaks, loaded, reference.binding.links, calls, timeout=host.patience)
+        for sequence in sequences:
+            calls = FixedSchedule({call: schedule.inputs(call) for call in sequence}, schedule.feedback)
+            found = worker.call(_peaks, loaded, reference.binding.links, calls, timeout=host.timeout)
             peaks = {place: max(peaks.get(place, 0), found.get(place, 0)) for place in peaks.keys() | found}
             if (peak := max(found.values(), default=0)) > highest:
-                highest, worst = peak, [episode]
+                highest, worst = peak, [sequence]
     except (ModelError, Crash):
         return [Fact("overflow_unknown")], worst
     return _warnings(model, peaks), worst
 
 
-def _peaks(loaded: LoadedModel, links: dict[str, Link], plan: FixedPlan) -> _Peaks:
+def _peaks(loaded: LoadedModel, links: dict[str, Link], schedule: FixedSchedule) -> _Peaks:
     model, peaks, latest = loaded.model, _Peaks(), dict[str, Tensors]()
     if keeps_state(model):
         loaded.reset()
-    for call in plan.episode:
+    for call in schedule.sequence:
         link = links[call.signature]
-        latest[call.signature] = link.invoke(loaded.invoke, plan.fed_inputs(call, latest))
+        latest[call.signature] = link.invoke(loaded.invoke, schedule.fed_inputs(call, latest))
         entry = model.entries[link.model_key]
         for index in (*entry.inputs.values(), *(one for op in model.ops(entry.subgraph) for one in op.outputs)):
             if index >= 0 and holds_reals(tensor := model.tensor(entry.subgraph, index)):

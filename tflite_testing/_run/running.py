@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 from operator import methodcaller
 
 from tflite_testing._core.calls import Call
-from tflite_testing._core.errors import Crash, ModelError, Refused, Unrunnable
+from tflite_testing._core.errors import Crash, ModelError, Unrunnable, Unsupported
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
-from tflite_testing._inputs.plan import FixedPlan, Plan
+from tflite_testing._inputs.schedule import FixedSchedule, Schedule
 from tflite_testing._options.table import LONGEST_WAIT
 from tflite_testing._reference.binding import Link
 from tflite_testing._reference.interface import record_key
 from tflite_testing._reference.reference import Reference
 from tflite_testing._reference.store import StoreReader, StoreWriter
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._workers.child import Resident
+from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.worker import Worker
 
 # Loading may have to import TensorFlow for Flex ops, which says nothing about a hang.
@@ -35,7 +35,7 @@ _Step = tuple[Call | None, Tensors]  # A call with its inputs, or None between e
 
 
 @dataclass(frozen=True)
-class Recording:
+class DeviceRun:
     """`failure` is the first. It came at `failed_call`, unless it was loading that failed."""
 
     store: StoreReader
@@ -53,21 +53,24 @@ class Recording:
         return self.store.get(record_key(call, stateless=False))
 
 
-def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> Recording:
-    return _Run(device, worker, model, reference).recording()
+def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> DeviceRun:
+    return _Run(device, worker, model, reference).device_run()
 
 
 class _Run:
     def __init__(self, device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> None:
-        self._worker, self._reference, self._timeout = worker, reference, device.patience
-        self._loaded, self._latest = Resident(type(device).load, (device, model)), Resident[dict[str, Tensors]](dict)
+        self._worker, self._reference, self._timeout = worker, reference, device.timeout
+        self._loaded, self._latest = (
+            WorkerObject(type(device).load, (device, model)),
+            WorkerObject[dict[str, Tensors]](dict),
+        )
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (its reader closes it)
         self._writer = StoreWriter(self._file, math.inf)
         self._upcoming, self._waiting = _steps(reference), deque[_Step]()
         self._calls = self._failures_in_a_row = 0
         self._when = _LOADING
 
-    def recording(self) -> Recording:
+    def device_run(self) -> DeviceRun:
         errors: list[ModelError | Crash] = []
         failure = failed_call = None
         while not errors or self._goes_on(errors):
@@ -83,21 +86,21 @@ class _Run:
         self._writer.finish({})
         has_facts = self._when != _LOADING and self._worker.alive
         facts = self._worker.call(methodcaller("facts"), self._loaded) if has_facts else RunFacts()
-        recording = Recording(StoreReader(self._file), facts, self._calls, failure, failed_call)
+        device_run = DeviceRun(StoreReader(self._file), facts, self._calls, failure, failed_call)
         if not errors:
-            return recording
+            return device_run
         if isinstance(first := errors[0], Crash):
-            return replace(recording, hung=first.timed_out, crashed=True, said=first.said)
-        return replace(recording, refused=isinstance(first, Refused), said=first.said)
+            return replace(device_run, hung=first.timed_out, crashed=True, said=first.said)
+        return replace(device_run, refused=isinstance(first, Unsupported), said=first.said)
 
     def _play_the_rest(self) -> None:
         self._when = _LOADING
         self._worker.call(id, self._loaded, timeout=min(self._timeout + _LOAD_SECONDS, LONGEST_WAIT))
-        links, feedback = self._reference.binding.links, self._reference.plan.feedback
+        links, feedback = self._reference.binding.links, self._reference.schedule.feedback
         while self._fill_batch():
-            plan = FixedPlan({call: inputs for call, inputs in self._waiting if call}, feedback)
+            schedule = FixedSchedule({call: inputs for call, inputs in self._waiting if call}, feedback)
             order = [call for call, _ in self._waiting]
-            self._worker.submit(_play, self._loaded, self._latest, links, plan, order, answers=len(order))
+            self._worker.submit(_play, self._loaded, self._latest, links, schedule, order, answers=len(order))
             for call in order:
                 self._when = Fact("on_sample", sample=call.describe()) if call else Fact("while_loading", again=True)
                 outputs = self._worker.result(self._timeout)
@@ -135,19 +138,23 @@ class _Run:
 
 
 def _steps(reference: Reference) -> Iterator[_Step]:
-    for number, episode in enumerate(reference.plan.episodes()):
+    for number, sequence in enumerate(reference.schedule.sequences()):
         if number:
             yield None, {}
-        yield from ((call, reference.plan.inputs(call)) for call in episode if reference.makes(call))
+        yield from ((call, reference.schedule.inputs(call)) for call in sequence if reference.makes(call))
 
 
 def _play(
-    loaded: LoadedModel, latest: dict[str, Tensors], links: dict[str, Link], plan: Plan, order: list[Call | None]
+    loaded: LoadedModel,
+    latest: dict[str, Tensors],
+    links: dict[str, Link],
+    schedule: Schedule,
+    order: list[Call | None],
 ) -> Iterator[Tensors | None]:
     for call in order:
         if call is None:
             loaded.reset()
             latest.clear()
         else:
-            latest[call.signature] = links[call.signature].invoke(loaded.invoke, plan.fed_inputs(call, latest))
+            latest[call.signature] = links[call.signature].invoke(loaded.invoke, schedule.fed_inputs(call, latest))
         yield latest[call.signature] if call else None

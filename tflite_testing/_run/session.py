@@ -1,26 +1,59 @@
-"""A session of warm workers, in which one check follows another at the cost of its own work alone."""
+"""A session of warm workers, in which one check follows another at the cost of its own work alone.
+
+A wrong op that the audit found, as a check carries it to the diagnosis.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from tflite_testing._convert.job import Conversion, convert
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ModelError
-from tflite_testing._core.findings import Fact, Finding, Statement, verdict
-from tflite_testing._core.results import AuditResult, DeviceResult, OutputResult, RefusedOp, RunResult
+from tflite_testing._core.findings import Fact, Finding, Statement, WrongOp, verdict
+from tflite_testing._core.results import AuditResult, DeviceResult, Diagnosis, OutputResult, RunResult, UnsupportedOp
 from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.table import side_of
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference
-from tflite_testing._run.audit_fault import AuditFault
-from tflite_testing._run.judging import Judgement, judge, settle_criteria
-from tflite_testing._run.running import Recording, run_on
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._run.comparison import Comparison, compare_outputs, settle_criteria
+from tflite_testing._run.running import DeviceRun, run_on
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
+from tflite_testing._tflite.layer_names import layer_name
 from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._workers.pool import Workers
 from tflite_testing._workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class AuditFailure:
+    """A wrong op. `error` is relative to the tensor's size. `call` is one that shows it."""
+
+    part: Literal["constant", "wiring", "kernel"]
+    op: Op
+    fact: Fact
+    error: float
+    call: Call | None = None
+    tensor: Tensor | None = None  # A wrong constant.
+    layer: str | None = None  # If it is known better than from the op's result.
+    device: Device | None = None  # Whose kernel is wrong.
+
+    @property
+    def layer_name(self) -> str:
+        return self.layer or layer_name(self.op.layer)
+
+    def statement(self) -> Fact:
+        return Fact("audit_failure", op=self.op.label, layer=self.layer_name, fault=self.fact)
+
+    def wrong_op(self) -> WrongOp:
+        return WrongOp(self.op.subgraph, self.op.index, self.op.code.name, self.layer_name, 0.0, self.error)
+
+    def diagnosis(self) -> Diagnosis:
+        device = self.device
+        fact = Fact("audited_op_is_wrong", op=self.op.label, layer=self.layer_name, device=device and device.phrase)
+        return Diagnosis(side_of(device) if device else "conversion", (fact,), self.wrong_op())
 
 
 @dataclass(frozen=True)
@@ -35,46 +68,49 @@ class Check:
     model: Flatbuffer
     reference: Reference
     device: Device
-    recording: Recording
-    judgement: Judgement
+    device_run: DeviceRun
+    comparison: Comparison
     notes: tuple[Statement, ...] = ()
     warnings: tuple[Statement, ...] = ()
-    refused: tuple[RefusedOp, ...] = ()
+    refused: tuple[UnsupportedOp, ...] = ()
     audit: AuditResult | None = None
     audit_call: Call | None = None
-    audit_fault: AuditFault | None = None
+    audit_failure: AuditFailure | None = None
     in_float: "Check | None" = None
 
     def findings(self) -> tuple[Finding, ...]:
-        vacuous = [self.judgement.vacuous] if self.judgement.vacuous else []
-        return (*self.reference.binding.differences, *self.judgement.findings(), *vacuous)
+        vacuous = [self.comparison.vacuous] if self.comparison.vacuous else []
+        return (*self.reference.binding.differences, *self.comparison.findings(), *vacuous)
 
     @property
     def passed(self) -> bool:
         return verdict(self.findings()) == "pass"
 
     def with_outputs(self, outputs: Iterable[OutputResult]) -> "Check":
-        return replace(self, judgement=replace(self.judgement, outputs=tuple(outputs)))
+        return replace(self, comparison=replace(self.comparison, outputs=tuple(outputs)))
 
     def with_findings(self, findings: Iterable[Finding]) -> "Check":
-        others = (*self.judgement.other_findings, *findings)
-        return replace(self, judgement=replace(self.judgement, other_findings=others))
+        others = (*self.comparison.other_findings, *findings)
+        return replace(self, comparison=replace(self.comparison, other_findings=others))
 
     def result(self) -> RunResult:
         """Returns what the reports show. There, an output whose values cause any finding is a mismatch."""
-        failing = {key: found for found in self.judgement.other_findings if found.in_values for key in found.outputs}
+        failing = {key: found for found in self.comparison.other_findings if found.in_values for key in found.outputs}
         outputs = tuple(
             output.judged(False, _figures(failing[output.key]))
             if output.key in failing and output.verdict != "mismatch"
             else output
-            for output in self.judgement.outputs
+            for output in self.comparison.outputs
         )
-        judged: Any = {"outputs": outputs, "findings": self.judgement.findings(), "audit": self.audit}
-        device, facts = self.device, dict(vars(self.recording.facts), notes=(*self.recording.facts.notes, *self.notes))
+        judged: Any = {"outputs": outputs, "findings": self.comparison.findings(), "audit": self.audit}
+        device, facts = (
+            self.device,
+            dict(vars(self.device_run.facts), notes=(*self.device_run.facts.notes, *self.notes)),
+        )
         judged |= facts
         about = device.title, device.hardware, device.precision or "float32", judged.pop("arena_bytes")
         judged["device"] = None if device.on_host else DeviceResult(*about, self.refused, self.warnings)
-        return RunResult(device.name, calls=self.recording.calls, **judged)
+        return RunResult(device.name, calls=self.device_run.calls, **judged)
 
 
 def _figures(finding: Finding) -> Statement:
@@ -114,19 +150,19 @@ class Session(Workers):
             raise ModelError("mismatch", "The model does not take the inputs of its reference.")
         rules, device = rules or VerdictOptions(), self.ready(device, model)
         criteria = settle_criteria(rules, reference, model, device.precision)
-        recording = self.run(device, model, reference)
-        judgement = judge(recording, reference, criteria, rules, self.worker())
-        if device.falls_back and not recording.failure and not recording.facts.delegated_ops:
+        device_run = self.run(device, model, reference)
+        comparison = compare_outputs(device_run, reference, criteria, rules, self.worker())
+        if device.falls_back and not device_run.failure and not device_run.facts.delegated_ops:
             idle = Finding("vacuous", "run", Fact("device_took_no_op", device=device.phrase))
-            judgement = replace(judgement, other_findings=(*judgement.other_findings, idle))
-        check = Check(model, reference, device, recording, judgement)
-        if any(output.unmeasured for output in check.judgement.outputs) and not check.judgement.vacuous:
-            from tflite_testing._run.unmeasured import confirmed, unverified
+            comparison = replace(comparison, other_findings=(*comparison.other_findings, idle))
+        check = Check(model, reference, device, device_run, comparison)
+        if any(output.unmeasured for output in check.comparison.outputs) and not check.comparison.vacuous:
+            from tflite_testing._run.inconclusive import confirmed, unverified
 
-            check = check.with_outputs(confirmed(judgement.outputs, model, recording, reference, device, self.run))
+            check = check.with_outputs(confirmed(comparison.outputs, model, device_run, reference, device, self.run))
             if not rules.audit and is_rounded(model):
-                return check.with_findings(unverified(check.judgement.outputs))
+                return check.with_findings(unverified(check.comparison.outputs))
         return check
 
-    def run(self, device: Device, model: Flatbuffer, reference: Reference) -> Recording:
+    def run(self, device: Device, model: Flatbuffer, reference: Reference) -> DeviceRun:
         return run_on(device, self.worker_for(device), model, reference)

@@ -10,7 +10,7 @@ from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices
-from tflite_testing._diagnose.inquiry import Originals
+from tflite_testing._diagnose.context import Originals
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._modeltest.checker import Checker
 from tflite_testing._modeltest.model_test import obtain_model
@@ -21,7 +21,7 @@ from tflite_testing._shrink.readme import listed_names, op_names
 from tflite_testing._shrink.reproducer import reproduces, write_reproducer
 from tflite_testing._shrink.search import Shrinker
 from tflite_testing._shrink.start import Failure, first_outcome
-from tflite_testing._shrink.trial import FailingSpecimen, symptom_of
+from tflite_testing._shrink.trial import FailingCandidate, symptom_of
 
 _SECONDS_BETWEEN_LINES = 1.0
 
@@ -53,11 +53,11 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
     return True
 
 
-def _warn_of_leftovers(outcome: FailingSpecimen, request: ModelTestRequest) -> None:
-    specimen = outcome.specimen
-    if specimen.own_weights() or specimen.possible_weights():
+def _warn_of_leftovers(outcome: FailingCandidate, request: ModelTestRequest) -> None:
+    candidate = outcome.candidate
+    if candidate.own_weights() or candidate.possible_weights():
         print("Some of your weights may remain in it. Its README says which.")
-    if (sample_paths(request) or request.reference.run.replay) and specimen.inputs.keys() - specimen.made_up:
+    if (sample_paths(request) or request.reference.run.replay) and candidate.inputs.keys() - candidate.synthetic:
         print("It holds your real data, or values computed from it. Check before you share it.")
 
 
@@ -77,7 +77,7 @@ def _first_failure(request: ModelTestRequest, session: Session) -> Failure | Non
     )
     checker = Checker(request, session, reference, source)
     check = next(filter(symptom_of, (checker.check(model, device) for device in find_devices(asked.device))), None)
-    if check and not check.device.on_host and not check.recording.failure:
+    if check and not check.device.on_host and not check.device_run.failure:
         on_host = checker.check(model, BuiltinKernels(asked.device))
         check = on_host if symptom_of(on_host) else check  # Anyone can then reproduce it.
     return failure(checker.explainer(check).originals, check=check) if check else None
@@ -89,13 +89,13 @@ class _Progress:
     def __init__(self, folder: Path, device: Device) -> None:
         self._folder, self._device, self._shown, self._when = folder, device, "", -_SECONDS_BETWEEN_LINES
 
-    def __call__(self, outcome: FailingSpecimen) -> None:
+    def __call__(self, outcome: FailingCandidate) -> None:
         if (size := _size(outcome)) != self._shown and time.monotonic() - self._when >= _SECONDS_BETWEEN_LINES:
             write_reproducer(self._folder, outcome, self._device, is_final=False)
             print(f"  {size}", flush=True)
             self._shown, self._when = size, time.monotonic()
 
 
-def _size(outcome: FailingSpecimen) -> str:
-    ops, values = len(op_names(outcome)), outcome.specimen.value_count
+def _size(outcome: FailingCandidate) -> str:
+    ops, values = len(op_names(outcome)), outcome.candidate.value_count
     return f"{ops:,} op{'s' * (ops != 1)} and {values:,} value{'s' * (values != 1)}"

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored, code_range, is_inexact
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored, is_inexact, quantized_range
 from tflite_testing._devices.protocol import Device
-from tflite_testing._frameworks.specimen import Windows
+from tflite_testing._frameworks.candidate import Windows
 from tflite_testing._tflite.constants import read_constant, stored_values
 from tflite_testing._tflite.cutting import Cutter, can_pass
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
@@ -63,7 +63,7 @@ def store_values(model: Flatbuffer, tables: Any, name: str, values: np.ndarray) 
         _set_data(tables, tensor.index, stored := values.astype(tensor.dtype))
         return stored.astype(values.dtype)
     old, codes = read_constant(model, 0, tensor), stored_values(model, tensor).astype(np.int64)
-    low, high = code_range(tensor.dtype)
+    low, high = quantized_range(tensor.dtype)
     new = np.clip(codes + np.rint((values - old.values) / old.step), max(low, -high), high)
     _set_data(tables, tensor.index, new.astype(tensor.dtype))
     return np.asarray(old.values + (new - codes) * old.step, np.float32)

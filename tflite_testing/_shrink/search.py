@@ -10,10 +10,10 @@ from typing import Protocol
 import numpy as np
 
 from tflite_testing._compare.values import finite_magnitude, largest
-from tflite_testing._frameworks.specimen import MOST_SETTINGS, Specimen
+from tflite_testing._frameworks.candidate import MOST_SETTINGS, ShrinkCandidate
 from tflite_testing._run.session import Session
-from tflite_testing._shrink.file_specimen import FileSpecimen
-from tflite_testing._shrink.trial import FailingSpecimen
+from tflite_testing._shrink.file_candidate import FileCandidate
+from tflite_testing._shrink.trial import FailingCandidate
 from tflite_testing._workers.worker import Worker
 
 _MOST_IDLE_TRIES = 60  # Of shapes in a row. Most are no valid model, and cost little.
@@ -28,7 +28,7 @@ class Tester(Protocol):
     @property
     def session(self) -> Session: ...
 
-    def failing(self, specimen: Specimen) -> FailingSpecimen | None:
+    def failing(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
         """If it fails in the same way."""
 
 
@@ -36,22 +36,22 @@ class Shrinker:
     """`on_progress` gets each outcome that is the best so far."""
 
     def __init__(
-        self, bench: Tester, first: FailingSpecimen, on_progress: Callable[[FailingSpecimen], object] = id
+        self, bench: Tester, first: FailingCandidate, on_progress: Callable[[FailingCandidate], object] = id
     ) -> None:
         self._bench, self.best, self._on_progress = bench, first, on_progress
         self.tries = 0
 
     @property
-    def _specimen(self) -> Specimen:
-        return self.best.specimen
+    def _specimen(self) -> ShrinkCandidate:
+        return self.best.candidate
 
     @property
     def _worker(self) -> Worker:
         """Returns the worker that computes the specimen's inner tensors."""
-        session, specimen = self._bench.session, self._specimen
-        return session.worker_for(specimen.device) if isinstance(specimen, FileSpecimen) else session.worker()
+        session, candidate = self._bench.session, self._specimen
+        return session.worker_for(candidate.device) if isinstance(candidate, FileCandidate) else session.worker()
 
-    def run(self) -> FailingSpecimen:
+    def run(self) -> FailingCandidate:
         self._drop_calls()
         self._trim_ends()
         for _ in range(_ROUNDS):
@@ -61,11 +61,11 @@ class Shrinker:
             if (self._drop_calls() | self._shrink_shapes()) == 0 or self._specimen.op_count in (1, before):
                 break
         self._make_up()
-        if isinstance(self._specimen, FileSpecimen):
+        if isinstance(self._specimen, FileCandidate):
             self._accepts(self._specimen.tidied(self._worker))
         return self.best
 
-    def fewest_ops(self) -> FailingSpecimen:
+    def fewest_ops(self) -> FailingCandidate:
         """With its samples and shapes as they are, which is enough to tell one fault from another."""
         self._simplify()
         self._trim_ends()
@@ -77,12 +77,12 @@ class Shrinker:
         while any(map(self._accepts, self._specimen.simpler())):
             pass
 
-    def _failing(self, specimen: Specimen | None) -> FailingSpecimen | None:
-        self.tries += specimen is not None
-        return self._bench.failing(specimen) if specimen else None
+    def _failing(self, candidate: ShrinkCandidate | None) -> FailingCandidate | None:
+        self.tries += candidate is not None
+        return self._bench.failing(candidate) if candidate else None
 
-    def _accepts(self, specimen: Specimen | None) -> bool:
-        if outcome := self._failing(specimen):
+    def _accepts(self, candidate: ShrinkCandidate | None) -> bool:
+        if outcome := self._failing(candidate):
             self.best = outcome
             self._on_progress(outcome)
         return outcome is not None
@@ -98,7 +98,7 @@ class Shrinker:
         for kept in (lambda size, _: range(size), lambda size, count: range(count - size, count)):
             whole, count = self._specimen, self._specimen.op_count
 
-            def fails(size: int, whole: Specimen = whole, kept: Callable[[int, int], range] = kept) -> bool:
+            def fails(size: int, whole: ShrinkCandidate = whole, kept: Callable[[int, int], range] = kept) -> bool:
                 return self._accepts(whole.keeping(kept(size, whole.op_count), self._worker))
 
             bisect.bisect_left(range(1, count), True, key=fails)
@@ -160,16 +160,18 @@ def _cuts(shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[tuple[_Axis, ...
             yield axes, size, start, stop
 
 
-def _cut(specimen: Specimen, axes: tuple[_Axis, ...], size: int, start: int, stop: int) -> Iterator[Specimen]:
+def _cut(
+    candidate: ShrinkCandidate, axes: tuple[_Axis, ...], size: int, start: int, stop: int
+) -> Iterator[ShrinkCandidate]:
     """As it is, and then with the new size in the constants that may be shapes."""
-    shapes = specimen.shapes()
+    shapes = candidate.shapes()
     windows = {
         key: tuple(
             slice(start, stop) if (key, axis) in axes else slice(0, whole) for axis, whole in enumerate(shapes[key])
         )
         for key, _ in axes
     }
-    yield (sliced := specimen.sliced(windows))
+    yield (sliced := candidate.sliced(windows))
     settings = {
         key: one for key, one in sliced.constants().items() if one.dtype.kind == "i" and one.size <= MOST_SETTINGS
     }
@@ -179,7 +181,7 @@ def _cut(specimen: Specimen, axes: tuple[_Axis, ...], size: int, start: int, sto
         yield sliced.with_constants(changed)
 
 
-def made_up_forms(specimen: Specimen, keys: list[str]) -> Iterator[Specimen]:
+def made_up_forms(candidate: ShrinkCandidate, keys: list[str]) -> Iterator[ShrinkCandidate]:
     """Eighths from -1 to 1, and then with ever more of what a fault may need.
 
     That is a power of two as large as the values, no negative sign, and the zeros, infinities and NaN in their places.
@@ -201,11 +203,13 @@ def made_up_forms(specimen: Specimen, keys: list[str]) -> Iterator[Specimen]:
                 ]
             return [np.asarray(new, old.dtype) for old, new in zip(values, made, strict=True)]
 
-        constants = {key: like([values])[0] for key, values in specimen.constants().items() if key in keys}
-        inputs = {key: like(values) if key in keys else values for key, values in specimen.inputs.items()}
-        originals = specimen.inputs | {key: [values] for key, values in specimen.constants().items()}
-        made_up = [key for key in keys if level < 2 or not any(map(_has_pattern, originals[key]))]
-        yield replace(specimen.with_constants(constants), inputs=inputs, made_up=specimen.made_up.union(made_up))
+        constants = {key: like([values])[0] for key, values in candidate.constants().items() if key in keys}
+        inputs = {key: like(values) if key in keys else values for key, values in candidate.inputs.items()}
+        originals = candidate.inputs | {key: [values] for key, values in candidate.constants().items()}
+        synthetic = [key for key in keys if level < 2 or not any(map(_has_pattern, originals[key]))]
+        yield replace(
+            candidate.with_constants(constants), inputs=inputs, synthetic=candidate.synthetic.union(synthetic)
+        )
 
 
 def _has_pattern(values: np.ndarray) -> bool:

@@ -15,12 +15,12 @@ from tflite_testing._compare.values import largest_error
 from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._core.files import atomic_write
 from tflite_testing._core.findings import Finding
-from tflite_testing._core.tensors import Tensors, code_range
+from tflite_testing._core.tensors import Tensors, quantized_range
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
-from tflite_testing._frameworks.specimen import Specimen
+from tflite_testing._frameworks.candidate import ShrinkCandidate
 from tflite_testing._frameworks.table import OpenSource
-from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
 from tflite_testing._inputs.replay import save_replay
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, ModelOptions, RunOptions, SourceOptions, VerdictOptions
@@ -30,7 +30,7 @@ from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check, Session
 from tflite_testing._shrink.file_tensors import run_samples
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.in_float import in_float
+from tflite_testing._tflite.float_model import in_float
 from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._tflite.writing import pack
 from tflite_testing._workers.child import WorkerError
@@ -40,7 +40,7 @@ _PARTICULARS = re.compile(r"tensor<[^>]*>|\b(?:\w+_\d+\w*|[xytr]\d+|\d\w*)\b")
 
 
 @dataclass(frozen=True)
-class Symptom:
+class FailureSignature:
     """`kind` is convert, run, outputs, state (that leaks between calls), or what the audit found: constant, wiring
     or kernel.
 
@@ -56,46 +56,46 @@ class Symptom:
     is_crash: bool = False
     findings: tuple[Finding, ...] = ()
 
-    def is_like(self, first: "Symptom") -> bool:
+    def is_like(self, first: "FailureSignature") -> bool:
         # Of a few values, any quantization may be bad by chance.
         has_enough = self.compared >= min(first.compared, FEWEST_VALUES_IN_PART)
         return self.kind == first.kind and self.marks <= first.marks and has_enough
 
 
-def of_error(kind: str, message: str, said: str, is_crash: bool = False, is_hang: bool = False) -> Symptom:
+def of_error(kind: str, message: str, said: str, is_crash: bool = False, is_hang: bool = False) -> FailureSignature:
     """An error that the converter or the runtime did not put in words is told from others by our message."""
     marks = frozenset(re.findall(r"\w{3,}", _PARTICULARS.sub(" ", said or message)))
-    return Symptom(kind, message, marks, is_hang=is_hang, error=said, is_crash=is_crash)
+    return FailureSignature(kind, message, marks, is_hang=is_hang, error=said, is_crash=is_crash)
 
 
-def of_conversion(failure: ConversionFailed) -> Symptom:
+def of_conversion(failure: ConversionFailed) -> FailureSignature:
     return of_error("convert", failure.message, failure.said, failure.crashed)
 
 
-def symptom_of(check: Check) -> Symptom | None:
+def symptom_of(check: Check) -> FailureSignature | None:
     """Returns how a check fails. What the audit finds comes first, since it is what makes the outputs wrong."""
-    if failure := (recording := check.recording).failure:
-        return of_error("run", describe(failure.fact), recording.said, recording.crashed, recording.hung)
-    if not (findings := [one for one in check.judgement.findings() if one.kind != "vacuous"]):
+    if failure := (device_run := check.device_run).failure:
+        return of_error("run", describe(failure.fact), device_run.said, device_run.crashed, device_run.hung)
+    if not (findings := [one for one in check.comparison.findings() if one.kind != "vacuous"]):
         return None
-    of_kind = functools.partial(Symptom, message=describe(findings[0].fact), findings=(findings[0],))
-    call = check.audit_call or check.judgement.failing_call()
+    of_kind = functools.partial(FailureSignature, message=describe(findings[0].fact), findings=(findings[0],))
+    call = check.audit_call or check.comparison.failing_call()
     if call and call.again and check.reference.stateless and state_ops(check.model):
         return of_kind("state")
-    if fault := check.audit_fault:
+    if fault := check.audit_failure:
         return of_kind(fault.part, marks=frozenset([] if fault.part == "wiring" else [fault.op.code.name]))
     if check.in_float:
         return of_kind("wiring")
-    by_figure = [one for one in check.judgement.wrong_outputs() if one.rule in ("sqnr", "agreement")]
+    by_figure = [one for one in check.comparison.wrong_outputs() if one.rule in ("sqnr", "agreement")]
     return of_kind("outputs", compared=max((one.compared_values for one in by_figure), default=0))
 
 
 @dataclass(frozen=True)
-class FailingSpecimen:
+class FailingCandidate:
     """`graph` is a GraphDef, or else `reference` is the model that is right on builtin kernels, if one is needed."""
 
-    specimen: Specimen
-    symptom: Symptom
+    candidate: ShrinkCandidate
+    symptom: FailureSignature
     conversion: ConversionOptions | None = None
     graph: bytes | None = None
     model: Flatbuffer | None = None
@@ -104,7 +104,7 @@ class FailingSpecimen:
 
 
 @dataclass(frozen=True)
-class Bench:
+class InterestingnessTest:
     """`first` is how the user's model fails. With `spares_builtin` it is right on builtin kernels, and stays so."""
 
     session: Session
@@ -112,62 +112,62 @@ class Bench:
     device: Device
     conversion: ConversionOptions
     verdict: VerdictOptions
-    first: Symptom
+    first: FailureSignature
     spares_builtin: bool = False
 
-    def failing(self, specimen: Specimen) -> FailingSpecimen | None:
+    def failing(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
         """If it fails in the same way."""
         try:
-            outcome = self._graph(specimen) if isinstance(specimen, GraphSpecimen) else self._file(specimen)
+            outcome = self._graph(candidate) if isinstance(candidate, GraphCandidate) else self._file(candidate)
         except (RequestError, ModelError, Crash, WorkerError):  # It is no valid model.
             return None
         return outcome if outcome and outcome.symptom.is_like(self.first) else None
 
-    def _graph(self, specimen: GraphSpecimen) -> FailingSpecimen | None:
-        if (graph := self.session.worker().call(_runnable_graph, specimen)) is None:
+    def _graph(self, candidate: GraphCandidate) -> FailingCandidate | None:
+        if (graph := self.session.worker().call(_runnable_graph, candidate)) is None:
             return None
-        conversion, source = _with_stated_ranges(self.conversion, specimen), source_of(specimen, graph)
-        inputs = calibration_of(specimen, conversion, self.folder)
+        conversion, source = _with_stated_ranges(self.conversion, candidate), source_of(candidate, graph)
+        inputs = calibration_of(candidate, conversion, self.folder)
         try:
             model = Flatbuffer.read(self.session.convert(source, conversion, inputs).model)
         except ConversionFailed as failure:
-            return FailingSpecimen(specimen, of_conversion(failure), conversion, graph)
+            return FailingCandidate(candidate, of_conversion(failure), conversion, graph)
         if self.first.kind == "convert":
             return None
 
-        def float_form() -> Flatbuffer:
+        def float_model() -> Flatbuffer:
             return Flatbuffer.read(self.session.convert(source, conversion.in_float(), inputs).model)
 
-        found = self._test(specimen, model, ReferenceRequest(source.options), source, float_form)
+        found = self._test(candidate, model, ReferenceRequest(source.options), source, float_model)
         return found and replace(found, conversion=conversion, graph=graph)
 
-    def _file(self, specimen: Any) -> FailingSpecimen | None:
-        model, reference = specimen.model, specimen.reference or specimen.model
-        if self.first.kind == "run" and not specimen.reference:
-            return self._failure_alone(specimen, model)
+    def _file(self, candidate: Any) -> FailingCandidate | None:
+        model, reference = candidate.model, candidate.reference or candidate.model
+        if self.first.kind == "run" and not candidate.reference:
+            return self._failure_alone(candidate, model)
         if self.first.kind == "state":
-            return self._leak(specimen, model)
-        if self.first.kind == "kernel" and not specimen.reference:
+            return self._leak(candidate, model)
+        if self.first.kind == "kernel" and not candidate.reference:
             reference = Flatbuffer(pack(in_float(model)))
         request = ReferenceRequest(SourceOptions(), models=ModelOptions(model.content, reference.content))
-        found = self._test(specimen, model, request, None, lambda: reference)
+        found = self._test(candidate, model, request, None, lambda: reference)
         return found and replace(found, reference=reference)
 
     def _test(
         self,
-        specimen: Specimen,
+        candidate: ShrinkCandidate,
         model: Flatbuffer,
         request: ReferenceRequest,
         source: OpenSource | None,
-        float_form: Callable[[], Flatbuffer],
-    ) -> FailingSpecimen | None:
-        save_replay(replay := self.folder / "inputs.npz", specimen.plan())
+        float_model: Callable[[], Flatbuffer],
+    ) -> FailingCandidate | None:
+        save_replay(replay := self.folder / "inputs.npz", candidate.schedule())
         request = replace(request, run=RunOptions(replay=replay), device=self.device.options)
         reference = open_reference(self.session.worker(), request, model, source)
-        if not all(map(reference.makes, specimen.calls)):
+        if not all(map(reference.makes, candidate.calls)):
             return None
         rules = replace(self.verdict, audit=self.verdict.audit and self.first.kind != "run")
-        check = Pipeline(self.session, request, rules, lambda _: float_form(), thins=False).check(
+        check = Pipeline(self.session, request, rules, lambda _: float_model(), thins=False).check(
             model, reference, self.device
         )
         if (symptom := symptom_of(check)) is None:
@@ -176,26 +176,26 @@ class Bench:
             self.spares_builtin
             and self.session.compare(
                 model, reference, BuiltinKernels(self.device.options), self.verdict
-            ).judgement.findings()
+            ).comparison.findings()
         ):
             return None
-        return FailingSpecimen(specimen, symptom, model=model, check=check)
+        return FailingCandidate(candidate, symptom, model=model, check=check)
 
-    def _leak(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
-        samples = specimen.samples()
+    def _leak(self, candidate: ShrinkCandidate, model: Flatbuffer) -> FailingCandidate | None:
+        samples = candidate.samples()
         (*_, late), (fresh,) = (self._run(self.device, model, some) for some in (samples, samples[-1:]))
         errors = {name: error for name in fresh if (error := largest_error(fresh[name], late[name]))}
         message = f"Output {', '.join(errors)} is off by {max(errors.values(), default=0):.3g} after an earlier call."
-        return FailingSpecimen(specimen, Symptom("state", message), model=model) if errors else None
+        return FailingCandidate(candidate, FailureSignature("state", message), model=model) if errors else None
 
     def _run(self, device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
         worker = self.session.worker_for(device)
-        return worker.call(run_samples, device, model, samples, timeout=device.patience)
+        return worker.call(run_samples, device, model, samples, timeout=device.timeout)
 
-    def _failure_alone(self, specimen: Specimen, model: Flatbuffer) -> FailingSpecimen | None:
-        def fails(device: Device) -> Symptom | None:
+    def _failure_alone(self, candidate: ShrinkCandidate, model: Flatbuffer) -> FailingCandidate | None:
+        def fails(device: Device) -> FailureSignature | None:
             try:
-                self._run(device, model, specimen.samples())
+                self._run(device, model, candidate.samples())
             except ModelError as error:
                 return of_error("run", str(error), error.said)
             except Crash as crash:
@@ -205,22 +205,22 @@ class Bench:
         symptom = fails(self.device)
         if symptom is None or (self.spares_builtin and fails(BuiltinKernels(self.device.options))):
             return None
-        return FailingSpecimen(specimen, symptom, model=model)
+        return FailingCandidate(candidate, symptom, model=model)
 
 
-def source_of(specimen: GraphSpecimen, graph: bytes) -> OpenSource:
-    outputs = tuple(f"y{number}" for number in range(len(specimen.outputs)))
-    return OpenSource(SourceOptions(graph, input_layer=tuple(specimen.samples()[0]), output_layer=outputs))
+def source_of(candidate: GraphCandidate, graph: bytes) -> OpenSource:
+    outputs = tuple(f"y{number}" for number in range(len(candidate.outputs)))
+    return OpenSource(SourceOptions(graph, input_layer=tuple(candidate.samples()[0]), output_layer=outputs))
 
 
-def calibration_of(specimen: Specimen, conversion: ConversionOptions, folder: Path) -> InputOptions:
-    files = [save_samples(folder / "calibration.npz", specimen)] if conversion.calibrates else []
+def calibration_of(candidate: ShrinkCandidate, conversion: ConversionOptions, folder: Path) -> InputOptions:
+    files = [save_samples(folder / "calibration.npz", candidate)] if conversion.calibrates else []
     return InputOptions(calibration_data=tuple(files))
 
 
-def save_samples(path: Path, specimen: Specimen) -> Path:
+def save_samples(path: Path, candidate: ShrinkCandidate) -> Path:
     """Those to calibrate on, with a row for each. Behind an op such as WHERE, some may have other shapes."""
-    first, *others = specimen.samples()[len(specimen.calls) :]
+    first, *others = candidate.samples()[len(candidate.calls) :]
     samples = [first, *(one for one in others if all(one[name].shape == first[name].shape for name in first))]
     stacked = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     portable: dict[str, Any] = {
@@ -231,19 +231,19 @@ def save_samples(path: Path, specimen: Specimen) -> Path:
     return path
 
 
-def _with_stated_ranges(conversion: ConversionOptions, specimen: Specimen) -> ConversionOptions:
+def _with_stated_ranges(conversion: ConversionOptions, candidate: ShrinkCandidate) -> ConversionOptions:
     """Each input's range is that of its samples."""
     if not (ranges := conversion.stated_ranges):
         return conversion
-    (lowest, highest), stats = code_range("int8" if ranges.inference_type == "int8" else "uint8"), []
-    for values in specimen.inputs.values():
+    (lowest, highest), stats = quantized_range("int8" if ranges.inference_type == "int8" else "uint8"), []
+    for values in candidate.inputs.values():
         low, high = (float(bound([bound(one, initial=0) for one in values])) for bound in (np.min, np.max))
         deviation = (highest - lowest) / ((high - low) or 1)
         stats.append((float(round(lowest - low * deviation)), deviation))
     return replace(conversion, stated_ranges=replace(ranges, input_stats=tuple(stats)))
 
 
-def _runnable_graph(specimen: GraphSpecimen) -> bytes | None:
+def _runnable_graph(candidate: GraphCandidate) -> bytes | None:
     from tflite_testing._frameworks.tensorflow.shrinking.graphs import runnable_graph
 
-    return runnable_graph(specimen)
+    return runnable_graph(candidate)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.tensors import code_range, numpy_dtype
+from tflite_testing._core.tensors import numpy_dtype, quantized_range
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Tensor, schema
 
 HALF_TYPES = ("float16", "bfloat16")
@@ -66,7 +66,7 @@ def stored_values(model: Flatbuffer, tensor: Tensor) -> np.ndarray:
     return values.reshape(shape)
 
 
-def with_nudged_weights(model: Flatbuffer, nudge: Callable[[np.ndarray], np.ndarray], *dtypes: str) -> Flatbuffer:
+def with_perturbed_weights(model: Flatbuffer, nudge: Callable[[np.ndarray], np.ndarray], *dtypes: str) -> Flatbuffer:
     """A copy, in which `nudge` has changed each constant of those types."""
     changed = Flatbuffer(bytearray(model.content))
     constants = (one for graph in range(model.subgraph_count) for one in model.constants(graph).values())
@@ -88,7 +88,7 @@ def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:
         step = np.where(at_end, 1, above - np.where(at_end, 0, np.abs(values)))
         return Constant(values, step, (np.sign(np.nan_to_num(values)) * at_end).astype(np.int8))
     scale, zero_point = _scales(model, subgraph, tensor, stored.shape)
-    low, high = code_range(tensor.dtype)
+    low, high = quantized_range(tensor.dtype)
     if is_unrounded:
         stored = np.clip(np.trunc(stored / scale + np.copysign(0.5, stored)) + zero_point, low, high).astype(np.int32)
     # Weights leave the lowest code out, so that their range is symmetric.

@@ -16,8 +16,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
 from tflite_testing._options.parsing import tensor_name
-from tflite_testing._tflite.external_weights import inline_weights
-from tflite_testing._tflite.packing import ScratchFile, schema, unpack
+from tflite_testing._tflite.packing import ScratchFile, inline_weights, schema, unpack
 
 
 def _names_by_value(enum: type) -> dict[int, str]:

@@ -1,4 +1,7 @@
-"""Tunes a model test's quantization: searches on half of its samples, and holds the winner to the other half."""
+"""Tunes a model test's quantization: searches on half of its samples, and holds the winner to the other half.
+
+What `tune` has tried, as a table that grows while it searches.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,12 +12,13 @@ from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._convert.status import ConversionFacts
 from tflite_testing._core.errors import ConversionFailed, ModelError, RequestError
 from tflite_testing._core.findings import Fact
+from tflite_testing._core.prose import counted
 from tflite_testing._core.results import Result
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices, on_host_for
-from tflite_testing._diagnose.advice import Rung
+from tflite_testing._diagnose.advice import RecipeStep
 from tflite_testing._frameworks.table import OpenSource
-from tflite_testing._inputs.plan import ChosenEpisodes, Plan
+from tflite_testing._inputs.schedule import ChosenSequences, Schedule
 from tflite_testing._modeltest.checker import Checker, TestedModel
 from tflite_testing._modeltest.model_test import run_model_test
 from tflite_testing._options.conversion import ConversionOptions
@@ -23,8 +27,7 @@ from tflite_testing._reference.reference import open_reference
 from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tune.candidates import Candidate, starting_points
-from tflite_testing._tune.search import Search
+from tflite_testing._tune.search import Candidate, Search, starting_points
 
 Stage = Literal["float", "search", "unseen", "whole test"]
 _NO_LIMIT = (
@@ -81,7 +84,7 @@ class Tuner:
         self._reference = open_reference(session.worker(), asked, typed, self._source, request.verdict.ignore_outputs)
         if differences := self._reference.binding.differences:
             raise ModelError("mismatch", "\n".join(describe(one.fact) for one in differences))
-        self._seen, self._unseen = _halves(self._reference.plan)
+        self._seen, self._unseen = _halves(self._reference.schedule)
         self._checker = Checker(self._for_a_half(typed), session, self._reference, self._source)
 
     def tune(self) -> Tuned:
@@ -97,7 +100,7 @@ class Tuner:
             self._show(
                 "whole test", replace(winner, checks=(), error=describe(test.all_findings()[0].fact).splitlines()[0])
             )
-        ran = (one for one in self._tried if one.checks and not one.checks[-1].recording.failure)
+        ran = (one for one in self._tried if one.checks and not one.checks[-1].device_run.failure)
         return Tuned(max(ran, key=_quality, default=None))
 
     def _model(self, options: ConversionOptions) -> Flatbuffer:
@@ -120,10 +123,10 @@ class Tuner:
         self._show("search", self._tried[-1])
         return self._tried[-1]
 
-    def _checked(self, candidate: Candidate, plan: Plan, devices: list[Device]) -> Candidate:
+    def _checked(self, candidate: Candidate, schedule: Schedule, devices: list[Device]) -> Candidate:
         if (model := candidate.model) is None:
             return candidate
-        reference = self._reference.for_conversion(self._request.reference, model, plan)
+        reference = self._reference.for_conversion(self._request.reference, model, schedule)
         if differences := reference.binding.differences:
             return replace(candidate, error=describe(differences[0].fact).splitlines()[0])
         candidate = replace(candidate, checks=())
@@ -133,7 +136,7 @@ class Tuner:
                 break
         return candidate
 
-    def _ladder(self, candidate: Candidate) -> list[Rung]:
+    def _ladder(self, candidate: Candidate) -> list[RecipeStep]:
         return self._checker.explainer(candidate.checks[-1]).layers_to_leave(candidate.checks[-1])
 
     def _whole_test(self, winner: Candidate) -> Result:
@@ -163,17 +166,17 @@ class Tuner:
 
 def _require_fitting_labels(candidate: Candidate) -> None:
     """Ends the search if the reference scores at chance, since no other quantization can change that."""
-    if candidate.accuracy and candidate.accuracy.at_chance and (vacuous := candidate.checks[-1].judgement.vacuous):
+    if candidate.accuracy and candidate.accuracy.at_chance and (vacuous := candidate.checks[-1].comparison.vacuous):
         raise ModelError(vacuous.kind, describe(vacuous.fact))
 
 
-def _halves(plan: Plan) -> tuple[Plan, Plan]:
+def _halves(schedule: Schedule) -> tuple[Schedule, Schedule]:
     """They take turns, since samples may be sorted by class. A second call has another episode's sample."""
-    episodes = [[call for call in one if not call.again] for one in plan.episodes() if one[0].ordinary]
-    if len(episodes) < 2:
+    sequences = [[call for call in one if not call.again] for one in schedule.sequences() if one[0].ordinary]
+    if len(sequences) < 2:
         raise RequestError("tune needs two samples or more: some to search on, and others for the final check.")
-    special = [one for one in plan.episodes() if not one[0].ordinary]
-    return ChosenEpisodes(plan, episodes[::2] + special), ChosenEpisodes(plan, episodes[1::2])
+    special = [one for one in schedule.sequences() if not one[0].ordinary]
+    return ChosenSequences(schedule, sequences[::2] + special), ChosenSequences(schedule, sequences[1::2])
 
 
 def _quality(candidate: Candidate) -> tuple[float, float]:
@@ -181,3 +184,47 @@ def _quality(candidate: Candidate) -> tuple[float, float]:
         -candidate.accuracy.drop if candidate.accuracy else 0.0,
         -math.inf if candidate.sqnr_db is None else candidate.sqnr_db,
     )
+
+
+_ROW = "{:>13} {:>8} {:>12} {:>7} {:>9}  {:<7} {}"
+_HEADINGS = ("Bytes", "Of float", "Integer MACs", "dB", "Accuracy", "Limits", "Conversion")
+
+
+def title(candidate: Candidate) -> str:
+    options = candidate.options
+    kind = options.recipe.name if options.recipe else options.quantization or "float"
+    return f"{kind} with {counted(len(options.float_layers), 'layer')} in float" if options.float_layers else kind
+
+
+class Table:
+    def __init__(self) -> None:
+        self._float_size = 0
+
+    def show(self, stage: Stage, candidate: Candidate) -> None:
+        if stage == "float":
+            self._float_size = candidate.size
+            print(f"Searching on {_samples(candidate)}.\n\n{_ROW.format(*_HEADINGS)}")
+        elif stage == "unseen":
+            print(f"\nThe smallest that meets the limits, on {_samples(candidate)} that the search did not use:")
+        if stage == "whole test":
+            print(f"It fails the whole test. {candidate.problem}\n", flush=True)
+        else:
+            print(self._row(candidate) + "\n" * (stage == "unseen" and bool(candidate.problem)), flush=True)
+
+    def _row(self, candidate: Candidate) -> str:
+        share, db, accuracy = candidate.quantized_share, candidate.sqnr_db, candidate.accuracy
+        row = _ROW.format(
+            f"{candidate.size:,}" if candidate.model else "",
+            f"{candidate.size / self._float_size:.0%}" if candidate.model else "",
+            "" if share is None else f"{share:.0%}",
+            "" if db is None else f"{db:.1f}",
+            accuracy.show(accuracy.model) if accuracy else "",
+            "missed" if candidate.problem else "met",
+            title(candidate),
+        )
+        return f"{row}\n{'':>14}{candidate.problem}" if candidate.problem else row
+
+
+def _samples(candidate: Candidate) -> str:
+    counts = candidate.checks[0].reference.schedule.count_samples() if candidate.checks else {}
+    return counted(counts.get("recorded") or counts.get("random", 0), "sample")

@@ -1,11 +1,16 @@
-"""What runs inside a worker: it takes calls from its parent, and holds objects for it."""
+"""What runs inside a worker: it takes calls from its parent, and holds objects for it.
+
+A temporary folder that a process shares with its workers.
+"""
 
 import faulthandler
 import multiprocessing
+import multiprocessing.util
 import os
 import pathlib
 import pickle
 import select
+import shutil
 import signal
 import sys
 import tempfile
@@ -19,7 +24,25 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tflite_testing._core.errors import Crash, ModelError, RequestError, exited
-from tflite_testing._workers.shared_folder import use_shared_folder
+
+_folder: Path | None = None
+
+
+def shared_folder() -> Path:
+    """Returns the folder's path. Its first user creates it, and the parent process removes it at exit."""
+    global _folder
+    if _folder is None:
+        _folder = Path(tempfile.gettempdir(), f"tflite_testing_shared_{uuid.uuid4().hex}").absolute()
+        # Unlike atexit, this also runs in a pool's process. The low priority lets the workers end first.
+        multiprocessing.util.Finalize(None, shutil.rmtree, (_folder, True), exitpriority=-1)
+    return _folder
+
+
+def use_shared_folder(folder: Path) -> None:
+    """Makes a worker use its parent's folder."""
+    global _folder
+    _folder = folder
+
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -35,7 +58,7 @@ class WorkerError(Exception):
 
 
 @dataclass(frozen=True)
-class Resident(Generic[T_co]):
+class WorkerObject(Generic[T_co]):
     """An object that lives in a worker. As an argument of a call, it stands for `factory(*arguments)`.
 
     The worker makes it when it is first needed, and again after a crash. It holds one object for each factory.
@@ -108,7 +131,7 @@ def serve(connection: Connection, folder: str, lifeline: int) -> None:
 
 
 def _resolve(argument: Any, held: dict[Any, tuple[str, Any]]) -> Any:
-    if not isinstance(argument, Resident):
+    if not isinstance(argument, WorkerObject):
         return argument
     if argument.factory not in held or held[argument.factory][0] != argument.token:
         held.pop(argument.factory, None)

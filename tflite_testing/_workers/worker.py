@@ -15,8 +15,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from tflite_testing._core.errors import Crash, RequestError, describe_exit
-from tflite_testing._workers.child import INTERRUPTS, LOG_NAME, SETUPS, Resident, start
-from tflite_testing._workers.shared_folder import shared_folder
+from tflite_testing._workers.child import INTERRUPTS, LOG_NAME, SETUPS, WorkerObject, shared_folder, start
 
 T = TypeVar("T")
 
@@ -109,7 +108,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def _unless_held(self, argument: Any) -> Any:
         """A resident's arguments, which may be a whole model, travel only once."""
-        if not isinstance(argument, Resident):
+        if not isinstance(argument, WorkerObject):
             return argument
         arguments = () if argument.token in self._held_tokens else tuple(map(self._unless_held, argument.arguments))
         return dataclasses.replace(argument, arguments=arguments)

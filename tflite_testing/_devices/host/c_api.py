@@ -2,16 +2,26 @@
 
 The wheels ship no header, so `abi_guard` checks these layouts. Pointers are plain addresses. Structs that we only
 read end at the last field that we need.
+
+Checks `c_api`'s struct layouts against a loaded runtime, on a model whose every field is known.
+
+No pointer is followed unchecked, and no function is called until the fields on both sides of it are right.
 """
 
 import ctypes
+import functools
 import math
+import os
+import struct
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
 
 import numpy as np
 
 from tflite_testing._core.tensors import dtype_name, numpy_dtype, pack_strings, unpack_strings
+from tflite_testing._tflite.flatbuffer import schema
+from tflite_testing._tflite.writing import one_code_model, table
 
 OK, ERROR = 0, 1
 CUSTOM_OP, DELEGATE_OP = 32, 51
@@ -151,11 +161,11 @@ class Subgraph:
         # Outside Prepare the context's own pointer is a stub, but the function behind it still reads the live plan.
         self._get_plan = GetExecutionPlan(ctypes.cast(self._context.get_execution_plan, c_void_p).value or 0)
 
-    def plan(self) -> list[int]:
+    def schedule(self) -> list[int]:
         """The nodes that will run. A delegate's kernels are numbered after the model's own ops."""
-        plan = c_void_p()
-        _check(self._get_plan(self.address, plan), "give its execution plan")
-        return read_int_array(plan.value or 0)
+        schedule = c_void_p()
+        _check(self._get_plan(self.address, schedule), "give its execution plan")
+        return read_int_array(schedule.value or 0)
 
     def node(self, index: int) -> tuple[TfLiteNode, TfLiteRegistration]:
         """Only inside Prepare."""
@@ -234,3 +244,138 @@ class Subgraph:
 def _check(status: int, action: str) -> None:
     if status != OK:
         raise RuntimeError(f"LiteRT could not {action}")
+
+
+_THREADS = 3
+_OP_NAME, _OP_OPTIONS = b"LayoutProbe", b"options"
+_SCALE, _ZERO_POINT = 0.25, 5
+# Name, the schema's type, TfLiteType, shape, bytes, allocation type.
+_TENSORS = (
+    (b"input", schema.TensorType.INT16, 7, [2, 3], 12, ARENA),
+    (b"constant", schema.TensorType.INT8, 9, [4], 4, READ_ONLY),
+    (b"output", schema.TensorType.INT64, 4, [5, 1, 1], 40, ARENA),
+)
+
+
+class AbiMismatch(RuntimeError):
+    """The runtime's structs are not the ones that we know."""
+
+
+@functools.cache
+def require_known_abi(interpreter_class: type) -> None:
+    probe = _Probe()
+    try:
+        interpreter_class(model_content=_probe_model(), experimental_delegates=[probe], num_threads=_THREADS)
+    except (RuntimeError, ValueError):
+        probe.difference = probe.difference or "how a delegate replaces a node"
+    if probe.difference:
+        raise AbiMismatch(
+            f"The C interface of {interpreter_class.__module__} differs from the one that tflite_testing knows, in "
+            f"{probe.difference}, so it will not be used. Use a runtime that matches, such as ai-edge-litert 2.4.1."
+        )
+
+
+def _probe_model() -> bytes:
+    tensors = [
+        table(
+            "Tensor",
+            name=name,
+            type=schema_type,
+            shape=shape,
+            buffer=int(allocation == READ_ONLY),
+            quantization=table("QuantizationParameters", scale=[_SCALE], zeroPoint=[_ZERO_POINT]),
+        )
+        for name, schema_type, _, shape, _, allocation in _TENSORS
+    ]
+    op = table("Operator", inputs=[1, 0], outputs=[2], customOptions=list(_OP_OPTIONS))
+    graph = {"tensors": tensors, "operators": [op], "inputs": [0], "outputs": [2]}
+    return one_code_model(CUSTOM_OP, 1, _OP_NAME.decode(), buffers=[[1, 2, 3, 4]], **graph)
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.difference: str | None = "TfLiteDelegate"  # Until the runtime finds our Prepare.
+        self._struct = new_delegate(self._prepare)
+        self._kernel = TfLiteRegistration(init=InitCallback(self._init), builtin_code=DELEGATE_OP)
+        self._params_match = False
+
+    def _get_native_delegate_pointer(self) -> int:
+        return ctypes.addressof(self._struct)
+
+    def _prepare(self, context: int, delegate: int) -> int:
+        self.difference = "TfLiteContext"
+        self.difference = self._first_difference(context, delegate)
+        return OK
+
+    def _init(self, context: int, address: int, size: int) -> None:
+        params = _load(TfLiteDelegateParams, address)
+        self._params_match = params.delegate == ctypes.addressof(self._struct) and _lists(params.nodes_to_replace, [0])
+
+    def _first_difference(self, address: int, delegate: int) -> str | None:
+        context = _load(TfLiteContext, address)
+        if (context.tensors_size, context.recommended_num_threads) != (len(_TENSORS), _THREADS):
+            return "TfLiteContext"
+        if not _tensors_match(context.tensors or 0):
+            return "TfLiteTensor"
+        schedule, node, registration = c_void_p(), c_void_p(), c_void_p()
+        if context.get_execution_plan(address, schedule) != OK or not _lists(schedule.value, [0]):
+            return "TfLiteContext"
+        context.get_node_and_registration(address, 0, node, registration)
+        if not _node_matches(_load(TfLiteNode, node.value)):
+            return "TfLiteNode"
+        if not _registration_matches(_load(TfLiteRegistration, registration.value)):
+            return "TfLiteRegistration"
+        context.replace_node_subsets(address, self._kernel, int_array([0]), delegate)
+        return None if self._params_match else "TfLiteDelegateParams"
+
+
+def _tensors_match(address: int) -> bool:
+    for index, (name, _, tensor_type, shape, size, allocation) in enumerate(_TENSORS):
+        tensor = _load(TfLiteTensor, address + index * ctypes.sizeof(TfLiteTensor))
+        numbers = (tensor.type, tensor.bytes, tensor.allocation_type, tensor.scale, tensor.zero_point)
+        if numbers != (tensor_type, size, allocation, _SCALE, _ZERO_POINT):
+            return False
+        if not (_holds(tensor.name, name) and _lists(tensor.dims, shape)):
+            return False
+        if allocation == READ_ONLY and not _holds(tensor.data, bytes([1, 2, 3, 4])):
+            return False
+    return True
+
+
+def _node_matches(node: TfLiteNode) -> bool:
+    return (
+        _lists(node.inputs, [1, 0])
+        and _lists(node.outputs, [2])
+        and node.custom_initial_data_size == len(_OP_OPTIONS)
+        and _holds(node.custom_initial_data, _OP_OPTIONS)
+    )
+
+
+def _registration_matches(registration: TfLiteRegistration) -> bool:
+    numbers = (registration.builtin_code, registration.version)
+    return numbers == (CUSTOM_OP, 1) and _holds(registration.custom_name, _OP_NAME)
+
+
+def _lists(address: int | None, values: list[int]) -> bool:
+    return _holds(address, struct.pack(f"{len(values) + 1}i", len(values), *values))
+
+
+def _holds(address: int | None, content: bytes) -> bool:
+    return _peek(address, len(content)) == content
+
+
+def _load(layout: Any, address: int | None) -> Any:
+    """A copy of the struct at an address, with zeros where the memory cannot be read."""
+    size = layout.spare.offset if hasattr(layout, "spare") else ctypes.sizeof(layout)
+    return layout.from_buffer_copy(_peek(address, size).ljust(ctypes.sizeof(layout), b"\0"))
+
+
+def _peek(address: int | None, size: int) -> bytes:
+    """Reads through a pipe, because the kernel answers a wild address with an error and not with SIGSEGV."""
+    reader, writer = os.pipe()
+    try:
+        written = libc.write(writer, c_void_p(address), ctypes.c_size_t(size))
+        return os.read(reader, written) if written > 0 else b""
+    finally:
+        os.close(reader)
+        os.close(writer)

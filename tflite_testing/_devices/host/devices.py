@@ -24,7 +24,7 @@ from tflite_testing._devices.host.interpreter import (
 )
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts, runtime_reason
 from tflite_testing._frameworks.tensorflow.importing import has_tensorflow, import_tensorflow, require_tensorflow
-from tflite_testing._options.modes import BUILTIN, XNNPACK
+from tflite_testing._options.conversion import BUILTIN, XNNPACK
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 

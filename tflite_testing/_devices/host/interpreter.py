@@ -15,8 +15,7 @@ import numpy as np
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import Tensors, dtype_name, numpy_dtype
 from tflite_testing._devices.host import c_api
-from tflite_testing._devices.host.abi_guard import require_known_abi
-from tflite_testing._devices.host.c_api import Subgraph
+from tflite_testing._devices.host.c_api import Subgraph, require_known_abi
 from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op, OpCode, schema
 from tflite_testing._tflite.writing import one_code_model
 
@@ -114,7 +113,7 @@ class Observer:
 
     def _prepare(self, context: int, delegate: int) -> int:
         subgraph = self._subgraphs[context] = Subgraph(context)
-        self._plans_before[context] = subgraph.plan()
+        self._plans_before[context] = subgraph.schedule()
         return c_api.OK
 
     @property
@@ -123,7 +122,9 @@ class Observer:
 
     def delegated_ops(self, model: Flatbuffer) -> set[Op]:
         """The model's own ops that have left the plans."""
-        gone = [set(self._plans_before[subgraph.address]).difference(subgraph.plan()) for subgraph in self.subgraphs]
+        gone = [
+            set(self._plans_before[subgraph.address]).difference(subgraph.schedule()) for subgraph in self.subgraphs
+        ]
         return {op for number, nodes in enumerate(gone) for op in model.ops(number) if op.index in nodes}
 
 

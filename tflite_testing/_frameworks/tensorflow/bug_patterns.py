@@ -6,29 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._frameworks.tensorflow.graph_walk import ALIAS_OPS, node_name
-from tflite_testing._frameworks.tensorflow.layers import source_layers
+from tflite_testing._frameworks.tensorflow.graph_walk import ALIAS_OPS, node_name, source_layers
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import RunnableGraph
-from tflite_testing._known_bugs.catalogue import faults_in
-from tflite_testing._known_bugs.fault import Sighting
-from tflite_testing._known_bugs.terms import Term
+from tflite_testing._known_bugs.catalogue import bugs_in
+from tflite_testing._known_bugs.known_bug import Condition, Sighting
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import layer_name
 
 _CONSTANTS = ("Const", "ReadVariableOp", "VariableV2")
 
 
-class SourceTerm(Term):
+class SourceCondition(Condition):
     """A shape of unknown rank counts as one dynamic axis."""
 
-    def __init__(self, terms: "SourceTerms", tensor: Any) -> None:
+    def __init__(self, terms: "SourceConditions", tensor: Any) -> None:
         self._terms, self._tensor = terms, tensor
         self.op, self.dtype = tensor.op.type, tensor.dtype.base_dtype.name
         self.shape = (None,) if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
     @functools.cached_property
-    def operands(self) -> list[Term]:
+    def operands(self) -> list[Condition]:
         return [self._terms.of(one.name) for one in self._tensor.op.inputs]
 
     @functools.cached_property
@@ -51,20 +49,20 @@ class SourceTerm(Term):
         return bool(depth and operands) and all(one.follows_from_constants(depth - 1) for one in operands)
 
 
-class SourceTerms:
+class SourceConditions:
     """Of a source whose calls are inlined."""
 
     def __init__(self, source: RunnableGraph) -> None:
         self._source = source
-        self._made: Callable[[str], Term] = functools.cache(lambda name: SourceTerm(self, self._tensor(name)))
+        self._made: Callable[[str], Condition] = functools.cache(lambda name: SourceCondition(self, self._tensor(name)))
 
-    def of(self, name: str) -> Term:
+    def of(self, name: str) -> Condition:
         tensor = self._tensor(name)
         while tensor.op.type in ALIAS_OPS:
             tensor = tensor.op.inputs[tensor.value_index]
         return self._made(tensor.name)
 
-    def results(self, nodes: Iterable[str]) -> list[Term]:
+    def results(self, nodes: Iterable[str]) -> list[Condition]:
         return [self.of(f"{name}:0") for name in nodes if self._source.graph.get_operation_by_name(name).outputs]
 
     def computed(self, tensor: Any) -> np.ndarray | None:
@@ -84,9 +82,9 @@ class SourceTerms:
         return self._source.graph.get_tensor_by_name(name)
 
 
-def faults_in_source(source: Any, sighting: Sighting, at: Collection[str]) -> list[str]:
+def bugs_in_source(source: Any, sighting: Sighting, at: Collection[str]) -> list[str]:
     """By the names of nodes."""
-    return faults_in(sighting, SourceTerms(source.flat).results(at))
+    return bugs_in(sighting, SourceConditions(source.flat).results(at))
 
 
 def known_bugs_near(
@@ -99,10 +97,10 @@ def known_bugs_near(
     """At the nodes that the ops compute, and at their neighbours, which the converter may have dropped."""
     nodes = [node for key in source.endpoints for node in source.flat.nodes(key)]
     if not model or not ops:
-        return faults_in_source(source, sighting, [node.name for node in nodes])
+        return bugs_in_source(source, sighting, [node.name for node in nodes])
     by_op = source_layers(source, model)
     layers = {*layers, *(name for op in ops for name in by_op.get(op, ()))}
     own = {node.name for node in nodes if layer_name(node.name) in layers}
     before = {node_name(edge) for node in nodes if node.name in own for edge in node.input}
     after = {node.name for node in nodes if own.intersection(map(node_name, node.input))}
-    return faults_in_source(source, sighting, own) or faults_in_source(source, sighting, before | after)
+    return bugs_in_source(source, sighting, own) or bugs_in_source(source, sighting, before | after)

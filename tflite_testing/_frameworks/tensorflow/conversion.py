@@ -1,34 +1,150 @@
-"""Runs TensorFlow's converter on a source, with its own quantizer if the options ask for one."""
+"""Runs TensorFlow's converter on a source, with its own quantizer if the options ask for one.
+
+Sets up one of TensorFlow's converters from options and a mode. Model tests and op tests share this.
+
+Settles on one order for what the converter writes in another order in each process.
+
+The float form of a source that was trained with quantization. Imports TensorFlow.
+"""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+from flatbuffers import flexbuffers
 
 from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE
 from tflite_testing._core.errors import ConversionFailed, RequestError
-from tflite_testing._frameworks.tensorflow import converter_settings as settings
 from tflite_testing._frameworks.tensorflow import selection
 from tflite_testing._frameworks.tensorflow.converter_errors import quote, summarize
-from tflite_testing._frameworks.tensorflow.fake_quant import without_fake_quant
-from tflite_testing._frameworks.tensorflow.layers import source_layers
+from tflite_testing._frameworks.tensorflow.graph_walk import FAKE_QUANT_PREFIXES, needed_nodes, node_name, source_layers
 from tflite_testing._frameworks.tensorflow.private.converter import (
     calibrate,
     graph_converter,
+    keep_tensor_lists,
     saved_model_converter,
     split_quantization,
 )
 from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.reproducible import with_ordered_dequantize_ops, with_sorted_attributes
-from tflite_testing._frameworks.tensorflow.source import Endpoint, RunnableGraph
+from tflite_testing._frameworks.tensorflow.source import Endpoint, RunnableGraph, import_graph, new_session
 from tflite_testing._inputs.calibration import CalibrationData
-from tflite_testing._options.conversion import ConversionOptions, StatedRanges
+from tflite_testing._options.conversion import INTEGER_OPS, ConversionOptions, StatedRanges
 from tflite_testing._options.table import SourceOptions
 from tflite_testing._quantize.float_layers import FloatLayers
 from tflite_testing._quantize.quantizer import require_builtin_ops
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.writing import editable, pack, signature_def
+
+T = TypeVar("T")
+
+_TENSOR_LISTS_NOT_LOWERED = "Lowering tensor list ops is failed"
+
+
+def configure(converter: Any, options: ConversionOptions, dataset: Callable[[], Iterable[Any]] = tuple) -> None:
+    """Applies `options.under_mode()` to a converter of either API. `dataset` gives samples to calibrate on."""
+    options = options.under_mode()
+    op_sets = {*options.target_ops, *([INTEGER_OPS["int16x8"]] if options.quantization == "int16x8" else [])}
+    converter.target_spec.supported_ops = {tf.lite.OpsSet(name) for name in op_sets}
+    converter.target_spec.experimental_select_user_tf_ops = list(options.select_user_tf_ops)
+    converter.allow_custom_ops = options.allow_custom_ops
+    converter.experimental_new_quantizer = options.mlir_quantizer
+    if options.quantization:
+        converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    if options.quantization == "float16":
+        converter.target_spec.supported_types = [tf.float16]
+    if options.calibrates:
+        converter.representative_dataset = dataset
+        converter.inference_input_type = tf.as_dtype(options.input_type)
+        converter.inference_output_type = tf.as_dtype(options.output_type)
+
+
+def retrying_tensor_lists(converter: Any, convert: Callable[[], T]) -> T:
+    """Converts. Where Flex ops are allowed, tensor lists that have no builtin form are left to them."""
+    try:
+        return convert()
+    except Exception as error:
+        flex = tf.lite.OpsSet.SELECT_TF_OPS in converter.target_spec.supported_ops
+        if not flex or _TENSOR_LISTS_NOT_LOWERED not in str(error):
+            raise
+    keep_tensor_lists(converter)
+    return convert()
+
+
+def with_sorted_attributes(model: bytes) -> bytes:
+    """Of the NodeDef that each Flex op holds."""
+    if b"Flex" not in model:
+        return bytes(model)
+    content = bytearray(model)
+    flatbuffer = Flatbuffer(content)
+    for op in flatbuffer.all_ops():
+        if op.code.is_flex:
+            view = flatbuffer.root.Subgraphs(op.subgraph).Operators(op.index).CustomOptionsAsNumpy()
+            written = flexbuffers.GetRoot(view.tobytes()).AsVector[1].AsStringBytes
+            ordered = tf.compat.v1.NodeDef.FromString(bytes(written)).SerializeToString(deterministic=True)
+            if len(ordered) == len(written):
+                view.data[:] = view.tobytes().replace(written, ordered)
+    return bytes(content)
+
+
+def with_ordered_dequantize_ops(model: bytes) -> bytes:
+    """Those by which the MLIR quantizer dequantizes the outputs of one op."""
+    flatbuffer = Flatbuffer.read(model)
+    if all(len(op.outputs) < 2 for op in flatbuffer.all_ops()):
+        return model
+    tables = editable(flatbuffer)
+    for number, graph in enumerate(tables.subgraphs):
+        moves: dict[int, int] = {}
+        operators, graph.operators = graph.operators or [], []
+        for name, run in itertools.groupby(operators, key=lambda op: flatbuffer.op_codes[op.opcodeIndex].name):
+            ops = list(run)
+            if name == "DEQUANTIZE":
+                places = [int(op.outputs[0]) for op in ops]
+                ops.sort(key=lambda op: op.inputs[0])
+                moves.update(zip((int(op.outputs[0]) for op in ops), places, strict=True))
+            graph.operators += ops
+        _move_tensors(graph, [entry for entry in tables.signatureDefs or () if entry.subgraphIndex == number], moves)
+    return pack(tables)
+
+
+def _move_tensors(graph: Any, signatures: list[Any], moves: dict[int, int]) -> None:
+    """The tensors are results, so their buffers are empty, and stay with their places."""
+    moved = [(new, graph.tensors[old], graph.tensors[new].buffer) for old, new in moves.items()]
+    for place, tensor, buffer in moved:
+        graph.tensors[place], tensor.buffer = tensor, buffer
+    for user in (graph, *graph.operators):
+        user.inputs, user.outputs = (
+            side if side is None else [moves.get(int(index), int(index)) for index in side]
+            for side in (user.inputs, user.outputs)
+        )
+    for output in (output for signature in signatures for output in signature.outputs):
+        output.tensorIndex = moves.get(output.tensorIndex, output.tensorIndex)
+
+
+def without_fake_quant(frozen: Any, endpoint: Endpoint) -> Any:
+    """Its weights become the values that they are rounded to, and its activations are no longer rounded."""
+    graph_def = tf.compat.v1.GraphDef()
+    graph_def.CopyFrom(frozen)
+    nodes = [node for node in graph_def.node if node.op.startswith(FAKE_QUANT_PREFIXES)]
+    inputs = set(map(node_name, endpoint.inputs.values()))
+    constant = [
+        f"{node.name}:0" for node in nodes if inputs.isdisjoint(one.name for one in needed_nodes(frozen, [node.name]))
+    ]
+    with new_session(import_graph(frozen)) as session:
+        weights = session.run({name: name for name in constant})
+    for node in nodes:
+        node.ClearField("attr")
+        if (weight := weights.get(f"{node.name}:0")) is None:
+            # Unlike an Identity it keeps the ops on either side from being folded together, as the rounding does.
+            node.op, node.attr["T"].type = "Maximum", tf.float32.as_datatype_enum
+            node.input[:] = [node.input[0]] * 2
+        else:
+            node.op, node.attr["dtype"].type = "Const", tf.float32.as_datatype_enum
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(weight))
+            del node.input[:]
+    return graph_def
 
 
 @dataclass(frozen=True)
@@ -78,10 +194,10 @@ def convert(
     try:
         with forward_compatibility(options.mode.forward_compatible):
             converter = _make_converter(source, request, options)
-            settings.configure(converter, options)
+            configure(converter, options)
             if steps:
                 split_quantization(converter, steps)
-            model = with_sorted_attributes(settings.retrying_tensor_lists(converter, converter.convert))
+            model = with_sorted_attributes(retrying_tensor_lists(converter, converter.convert))
     except (RequestError, ConversionFailed, OSError, MemoryError):
         raise
     except Exception as error:  # TensorFlow raises many types.

@@ -1,19 +1,43 @@
-"""A TensorFlow graph as a Source. What only a failing test needs is imported late."""
+"""A TensorFlow graph as a Source. What only a failing test needs is imported late.
+
+Tells when the samples never hit a table, so that a test said nothing about what it holds. Imports TensorFlow.
+"""
 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks import protocol
-from tflite_testing._frameworks.graph import Graph
+from tflite_testing._frameworks.protocol import Graph
 from tflite_testing._frameworks.tensorflow import conversion
-from tflite_testing._frameworks.tensorflow.layers import source_layers
+from tflite_testing._frameworks.tensorflow.graph_walk import source_layers, with_output_index
 from tflite_testing._frameworks.tensorflow.source import Endpoint, RunnableGraph, Setup
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.layer_names import FusedLayers
+from tflite_testing._tflite.layer_names import FusedLayers, layer_name
+
+
+def lookups_all_missed(source: RunnableGraph, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
+    """The lookup ops that gave their default value for every key. Those inside a loop or a branch are not seen."""
+    flat = source.flattened()
+    lookups = [node for node in flat.nodes(key) if node.op.startswith("LookupTableFind")]
+    unhit = {f"{node.name}:0": with_output_index(node.input[2]) for node in lookups}
+    asked = set()
+    for sample in samples:
+        if not unhit:
+            break
+        try:
+            values = flat.fetch(key, sample, {tensor: tensor for pair in unhit.items() for tensor in pair})
+        except InputsRejected:
+            continue
+        asked |= {found for found in unhit if values[found].size}
+        unhit = {found: default for found, default in unhit.items() if np.all(values[found] == values[default])}
+    return tuple(sorted(layer_name(found.removesuffix(":0")) for found in asked & unhit.keys()))
 
 
 class LoadedSource(RunnableGraph, protocol.Source):
@@ -41,7 +65,7 @@ class LoadedSource(RunnableGraph, protocol.Source):
         return source_layers(self, model)
 
     def missed_lookups(self, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
-        from tflite_testing._frameworks.tensorflow.lookups import lookups_all_missed
+        from tflite_testing._frameworks.tensorflow.loaded import lookups_all_missed
 
         return lookups_all_missed(self, key, samples)
 
@@ -56,6 +80,6 @@ class LoadedSource(RunnableGraph, protocol.Source):
         return known_bugs_near(self, *where)
 
     def extract(self, *what: Any) -> Any:
-        from tflite_testing._frameworks.tensorflow.shrinking.extract import specimen_of
+        from tflite_testing._frameworks.tensorflow.shrinking.extract import candidate_of
 
-        return specimen_of(self, *what)
+        return candidate_of(self, *what)

@@ -10,13 +10,17 @@ from typing import Any
 from tflite_testing._core.converter_log import scrub
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
+from tflite_testing._frameworks.tensorflow.conversion import (
+    configure,
+    retrying_tensor_lists,
+    with_ordered_dequantize_ops,
+    with_sorted_attributes,
+)
 from tflite_testing._frameworks.tensorflow.converter_errors import summarize
-from tflite_testing._frameworks.tensorflow.converter_settings import configure, retrying_tensor_lists
 from tflite_testing._frameworks.tensorflow.graph_walk import all_nodes
 from tflite_testing._frameworks.tensorflow.private.direct_converter import DirectConverter, merge_equal_buffers
 from tflite_testing._frameworks.tensorflow.private.graphs import SavedModel
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.reproducible import with_ordered_dequantize_ops, with_sorted_attributes
 from tflite_testing._options.conversion import BUILTIN_OPS, FLEX_OPS, INTEGER_OPS, ConversionOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 

@@ -1,23 +1,128 @@
-"""A TensorFlow graph that runs in a session, as it was written. Every format is loaded as one."""
+"""A TensorFlow graph that runs in a session, as it was written. Every format is loaded as one.
+
+Finds the random ops behind each output of a source.
+
+A form of a graph in which some inner results can be moved, to measure what their rounding does to the outputs.
+"""
 
 import contextlib
 import functools
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tflite_testing._compare.thresholds import PERTURBATION
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import ExpectedRange, Perturbation, Run, Runner, Traits
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.tensorflow import graph_walk
-from tflite_testing._frameworks.tensorflow.front import may_have_front, read_front
+from tflite_testing._frameworks.tensorflow.graph_walk import called_functions, node_name
+from tflite_testing._frameworks.tensorflow.preprocessing import may_have_front, read_front
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.randomness import random_nodes
-from tflite_testing._frameworks.tensorflow.rounding import with_moving_results
+from tflite_testing._tflite.layer_names import layer_name
+
+_SEED_ARGUMENTS = ("seed", "key", "counter")
+_STATE_READERS = ("ReadVariableOp", "RngReadAndSkip", "VariableV2")
+
+
+def random_nodes(source: Any, key: str) -> dict[str, list[str]]:
+    """Describes, by output, the ops that draw new random numbers in each call."""
+    traits = source.traits(key)
+    if not traits.random_ops and not (traits.stateful and any(map(_seed_positions, source.op_types(key)))):
+        return {}
+    graph_def = source.flat.graph_def
+    nodes = {node.name: node for node in graph_def.node}
+
+    def draws(node: Any) -> bool:
+        # Keras and tf.random.Generator feed a stateless op from a variable.
+        seeds = (node.input[position] for position in _seed_positions(node.op))
+        return node.op in traits.random_ops or any(other.op in _STATE_READERS for other in _ancestors(nodes, seeds))
+
+    found = {}
+    for name, tensor in source.endpoints[key].outputs.items():
+        behind = _ancestors(nodes, [tensor])
+        inner = (node for function in called_functions(graph_def, behind).values() for node in function.node_def)
+        drawing = [*filter(draws, behind), *(node for node in inner if node.op in traits.random_ops)]
+        found[name] = [f"{node.op} (layer {layer_name(node.name)})" for node in drawing]
+    return found
+
+
+def _seed_positions(op: str) -> list[int]:
+    """Returns the inputs that seed a stateless random op. Any other op has none."""
+    op_def = find_op_def(op) if op.startswith("Stateless") and not op.startswith("StatelessRandomGet") else None
+    arguments = op_def.input_arg if op_def else ()
+    return [position for position, argument in enumerate(arguments) if argument.name in _SEED_ARGUMENTS]
+
+
+def _ancestors(nodes: dict[str, Any], tensors: Iterable[str]) -> list[Any]:
+    """Returns the nodes whose values reach the tensors, in the graph's order. Control inputs carry no value."""
+    seen, pending = set[str](), list(tensors)
+    while pending:
+        if (tensor := pending.pop()) not in seen and not tensor.startswith("^"):
+            seen.add(tensor)
+            node = nodes[node_name(tensor)]
+            pending += [node.input[int(tensor.partition(":")[2] or 0)]] if node.op == "IdentityN" else node.input
+    names = set(map(node_name, seen))
+    return [node for node in nodes.values() if node.name in names]
+
+
+# These may round away a small change of their inputs, as x + 100 and tanh(10) do.
+_SUMS = ("Add", "AddV2", "BiasAdd", "Sub")
+_FLATTENING = (
+    *("Cos", "Elu", "Erf", "Exp", "LogSoftmax", "Pow", "Rsqrt", "Selu"),
+    *("Sigmoid", "Sin", "Softmax", "Softsign", "Sqrt", "Tanh"),
+)
+# Where one kernel gives 0, another gives one of the smallest floats.
+_UNDERFLOWING = ("Exp", "Sigmoid", "Softmax")
+# Below zero they are exp(x) - 1, so they err as a number near 1 does, however small they are.
+_LESS_ONE = ("Elu", "Selu")
+_LEAST, _WIDTH, _DUST = (f"rules_tflite/{name}" for name in ("least_factor", "width_of_factors", "dust"))
+
+
+def with_moving_results(graph_def: Any, fed: Collection[str]) -> tuple[Any, list[str]]:
+    """Also gives the seeds of those moves, which are pairs of int32. Feed them, and the tensors in `fed`."""
+    changed, seeds = tf.compat.v1.GraphDef(library=graph_def.library, versions=graph_def.versions), list[str]()
+    has_frames = any(node.op == "Enter" for node in graph_def.node)  # Nothing can be fed into a TensorFlow 1 loop.
+
+    def add(name: str, op: str, *inputs: str, **types: Any) -> str:
+        node = changed.node.add(name=name, op=op, input=inputs)
+        for attribute, dtype in (types or {"T": tf.float32}).items():
+            node.attr[attribute].type = dtype.as_datatype_enum
+        return name
+
+    for name, value in ((_LEAST, 1 - PERTURBATION), (_WIDTH, 2 * PERTURBATION), (_DUST, 2.0**-120)):
+        add(name, "Const", dtype=tf.float32)
+        changed.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.float32))
+    for node in graph_def.node:
+        if node.op == "Const" and f"{node.name}:0" in fed:  # That saves a copy of the weights.
+            add(node.name, "Placeholder", dtype=tf.float32)
+            continue
+        changed.node.append(node)
+        if node.op in (*_SUMS, *_FLATTENING) and node.attr["T"].type == tf.float32 and not has_frames:
+            own = f"{node.name}/_"
+            exact = changed.node[-1].name = f"{own}exact"
+            seeds.append(add(f"{own}seed", "Placeholder", dtype=tf.int32) + ":0")
+            shape = add(f"{own}shape", "Shape", exact, T=tf.float32, out_type=tf.int32)
+            drawn = add(f"{own}drawn", "StatelessRandomUniform", shape, seeds[-1], T=tf.int32, Tseed=tf.int32)
+            spread = add(f"{own}spread", "Mul", drawn, _WIDTH)
+            is_last = node.op not in (*_SUMS, *_UNDERFLOWING, *_LESS_ONE)
+            moved = add(node.name if is_last else f"{own}moved", "Mul", exact, add(f"{own}by", "AddV2", spread, _LEAST))
+            if node.op in _LESS_ONE:
+                below = add(
+                    f"{own}below", "Relu", add(f"{own}sign", "Sign", add(f"{own}negated", "Neg", node.input[0]))
+                )
+                add(node.name, "Sub", moved, add(f"{own}dust", "Mul", below, spread))
+            if node.op in _UNDERFLOWING:
+                add(node.name, "AddV2", moved, add(f"{own}dust", "Mul", drawn, _DUST))
+            if node.op in _SUMS:  # A whole number may be an index or a mask.
+                is_whole = add(f"{own}is_whole", "Equal", exact, add(f"{own}whole", "Round", exact))
+                add(node.name, "SelectV2", is_whole, exact, moved)
+    return changed, seeds
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._core.errors import InputsRejected
-from tflite_testing._frameworks.graph import Edge, Graph, Node, NoGraph
+from tflite_testing._frameworks.protocol import Edge, Graph, Node, NoGraph
 from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private import eager
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def

@@ -13,7 +13,7 @@ from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions, SourceOptions
-from tflite_testing._tflite.constants import with_nudged_weights
+from tflite_testing._tflite.constants import with_perturbed_weights
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.numerics import is_rounded, outputs_reached, state_ops
@@ -58,7 +58,7 @@ def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str
 
 
 def _real_valued(spec: TensorSpec) -> TensorSpec:
-    return dataclasses.replace(spec, dtype="float32", code_dtype=spec.dtype) if spec.quantization else spec
+    return dataclasses.replace(spec, dtype="float32", quantized_dtype=spec.dtype) if spec.quantization else spec
 
 
 class TfliteRunner(Runner):
@@ -103,7 +103,7 @@ class TfliteRunner(Runner):
         }
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:
-        return functools.partial(self._run_on, self._load(with_nudged_weights(self.model, perturb, "float32")))
+        return functools.partial(self._run_on, self._load(with_perturbed_weights(self.model, perturb, "float32")))
 
     def _load(self, model: Flatbuffer) -> LoadedModel:
         try:

@@ -1,17 +1,79 @@
-"""A float TFLite model as a Source. It is its own float conversion, and its own reference."""
+"""A float TFLite model as a Source. It is its own float conversion, and its own reference.
+
+A signature of a TFLite model as a graph. Each op runs as a model of its own, on builtin kernels.
+"""
 
 from dataclasses import replace
 
-from tflite_testing._core.errors import RequestError
+import numpy as np
+
+from tflite_testing._core.errors import InputsRejected, ModelError, RequestError
 from tflite_testing._core.names import matches
-from tflite_testing._frameworks.graph import Graph
-from tflite_testing._frameworks.protocol import Source
-from tflite_testing._frameworks.tflite.graph import TfliteGraph
+from tflite_testing._core.tensors import as_real, as_stored
+from tflite_testing._devices.protocol import Device, LoadedModel
+from tflite_testing._frameworks.protocol import Edge, Graph, Node, Source
 from tflite_testing._frameworks.tflite.runner import TfliteRunner
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.alignment import counterparts
+from tflite_testing._tflite.cutting import PART, Cutter
+from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
+from tflite_testing._tflite.layer_names import layer_of_tensor
+from tflite_testing._tflite.numerics import state_ops
+
+
+class TfliteGraph(Graph):
+    """Its tensors are real values. `entry` gives the names of the inputs and outputs."""
+
+    title, has_own_names = "the reference", False
+
+    def __init__(self, model: Flatbuffer, entry: EntryPoint, device: Device) -> None:
+        self._model, self._subgraph = model, entry.subgraph
+        cutter = Cutter(model, entry.subgraph)
+        self._inputs = entry.inputs
+        self._edges: dict[int, Edge] = {}
+        self.nodes, self.given = [], {}
+        for name, index in self._inputs.items():
+            self._add(name, "Placeholder", [], [index])
+        for op in (op for op in model.ops(entry.subgraph) if cutter.results(op)):
+            name = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name)
+            self._add(name, op.code.name, cutter.inputs([op]), cutter.results(op)).run = _Kernel(cutter, op, device)
+        self.inputs = {name: self._edges[index] for name, index in self._inputs.items()}
+        self.outputs = {name: self._edges[index] for name, index in entry.outputs.items() if index in self._edges}
+
+    def hints(self, model: Flatbuffer, subgraph: int, inputs: dict[str, int]) -> dict[int, list[Edge]]:
+        pairs = {index: self._inputs[name] for name, index in inputs.items() if name in self._inputs}
+        found = counterparts((model, self._model), (subgraph, self._subgraph), pairs)
+        return {tensor: [self._edges[other]] for tensor, other in found.items() if other in self._edges}
+
+    def _add(self, name: str, op: str, inputs: list[int], outputs: list[int]) -> Node:
+        edges = tuple(Edge(len(self.nodes), position) for position in range(len(outputs)))
+        operands = tuple(self._edges[index] for index in inputs)
+        self.nodes.append(Node(name, op, operands, edges, reads_only_shapes=op in ("SHAPE", "RANK")))
+        self._edges.update(zip(outputs, edges, strict=True))
+        return self.nodes[-1]
+
+
+class _Kernel:
+    def __init__(self, cutter: Cutter, op: Op, device: Device) -> None:
+        self._inputs, self._outputs = (
+            [cutter.model.tensor(op.subgraph, index).spec(str(index)) for index in side]
+            for side in (cutter.inputs([op]), cutter.results(op))
+        )
+        self._device, self._part = device, cutter.cut([op], cutter.results(op))
+        self._keeps_state = bool(state_ops(self._part))
+        self._loaded: LoadedModel | None = None
+
+    def __call__(self, values: list[np.ndarray]) -> list[np.ndarray]:
+        inputs = {spec.name: as_stored(value, spec) for spec, value in zip(self._inputs, values, strict=True)}
+        try:
+            loaded, self._loaded = self._loaded or self._device.load(self._part), None
+            outputs = loaded.invoke(PART, inputs)
+        except ModelError as error:
+            raise InputsRejected(error.message) from None
+        self._loaded = None if self._keeps_state else loaded
+        return [as_real(outputs[spec.name], spec) for spec in self._outputs]
 
 
 class TfliteSource(TfliteRunner, Source):

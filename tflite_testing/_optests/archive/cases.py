@@ -1,16 +1,19 @@
-"""A case as the generator hands it to an archive and the runner takes it back, with its checks and known failures."""
+"""A case as the generator hands it to an archive and the runner takes it back, with its checks and known failures.
+
+The forms in which one set is generated, and the names of their archives.
+"""
 
 import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-# NumPy asks the CPU itself, as XNNPACK does. Under an emulator, /proc/cpuinfo describes the host.
 from numpy._core._multiarray_umath import __cpu_features__
 
 from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._core.tensors import Tensors
-from tflite_testing._options.modes import BUILTIN, XNNPACK, parse_mode
+from tflite_testing._options.conversion import BUILTIN, MODES, XNNPACK, Mode, parse_mode
 from tflite_testing._options.parsing import parse_choice
 
 SYMPTOMS = ("convert", "kernels", "run", "crash", "mismatch", "refused")
@@ -158,3 +161,38 @@ class BuiltCase:
     steps_text: str = ""  # `_tests.txt`, less its first line.
     inputs_text: str = ""
     graph_text: str | None = None
+
+
+# The attribute of upstream's Options, and so the flag, that turns each mode on.
+MODE_SWITCHES = {
+    "with-flex": "run_with_flex",
+    "forward-compat": "make_forward_compat_test",
+    "mlir-quant": "mlir_quantizer",
+}
+_SUFFIX = re.compile(rf"(?:_({'|'.join(mode.name for mode in MODES)}|edgetpu))?(?:_{XNNPACK})?$")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One set on its way into one archive. `options` are the attributes of upstream's Options that it is given."""
+
+    set_name: str
+    stem: str  # What its labels start with.
+    options: Mapping[str, Any]
+    delegate: str = ""
+
+
+def archive_stem(set_name: str, mode: Mode, delegate: str) -> str:
+    return "_".join(filter(None, [set_name, mode.name, delegate]))
+
+
+def split_stem(stem: str) -> tuple[str, dict[str, bool]]:
+    """The set that an archive's stem names, and the switch that its suffix stands for."""
+    suffix = _SUFFIX.search(stem)
+    assert suffix is not None
+    switch = {**MODE_SWITCHES, "edgetpu": "make_edgetpu_tests"}.get(suffix[1])
+    return stem[: suffix.start()], {switch: True} if switch else {}
+
+
+def modes_in_force(options: Mapping[str, Any]) -> list[str]:
+    return [mode for mode, switch in MODE_SWITCHES.items() if options.get(switch)] or [""]

@@ -21,8 +21,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._frameworks.tensorflow.op_test_cases import CaseConverter, ConvertedCase
 from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility, watching_dates
 from tflite_testing._optests.archive import grammar
-from tflite_testing._optests.archive.cases import BuiltCase
-from tflite_testing._optests.archive.variants import Variant, modes_in_force
+from tflite_testing._optests.archive.cases import BuiltCase, Variant, modes_in_force
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import SEED, Case, Rejected, TracedCase, output_dtypes, unwatched, watched
 from tflite_testing._optests.define.declaration import spell

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tflite_testing._core.errors import Crash, ModelError
-from tflite_testing._optests.archive.cases import BuiltCase
-from tflite_testing._optests.archive.variants import Variant
+from tflite_testing._optests.archive.cases import BuiltCase, Variant
 from tflite_testing._optests.archive.zip_file import ArchiveWriter, check_replaceable, new_archive
 from tflite_testing._optests.failures import CaseFailure
 from tflite_testing._optests.generate.tasks import Catalog, Listing, Task, VariantOutcomes, check_size
@@ -74,33 +73,33 @@ def generate(
     """`progress` gets a set's name, the cases done and their total, after each task."""
     for path in itertools.chain.from_iterable(order.sets):  # Before any is written.
         check_replaceable(path)
-    plans = _plan(order, workers)
+    plans = _schedule(order, workers)
     summary = Summary(failures=_unmatched_failures(plans, catalog))
-    total, done = sum(len(plan.keys()) for plan in plans), 0
+    total, done = sum(len(schedule.keys()) for schedule in plans), 0
     results = pool.run_in_order(
-        workers, _build_cases, (task for plan in plans for task in plan.tasks()), _narrow, TASK_TIMEOUT
+        workers, _build_cases, (task for schedule in plans for task in schedule.tasks()), _narrow, TASK_TIMEOUT
     )
     results_by_set = itertools.groupby(results, key=lambda result: result[0].set_name)
-    for paths, sharing in itertools.groupby(plans, key=lambda plan: plan.paths):
+    for paths, sharing in itertools.groupby(plans, key=lambda schedule: schedule.paths):
         with contextlib.ExitStack() as stack:
             writers = [stack.enter_context(_archive(path, order, catalog, summary)) for path in paths]
-            for plan in sharing:
-                for finished in _write_set(plan, next(results_by_set)[1], writers, catalog, summary):
+            for schedule in sharing:
+                for finished in _write_set(schedule, next(results_by_set)[1], writers, catalog, summary):
                     done += finished
-                    progress(plan.task.set_name, done, total)
+                    progress(schedule.task.set_name, done, total)
     return summary
 
 
 def _write_set(
-    plan: _Plan,
+    schedule: _Plan,
     results: Iterator[tuple[Task, list[list[BuiltCase]]]],
     writers: list[ArchiveWriter],
     catalog: Catalog,
     summary: Summary,
 ) -> Iterator[int]:
     """After each task, gives the number of cases that it finished."""
-    variants = plan.task.variants
-    outcomes = [VariantOutcomes(*pair, catalog.converter) for pair in zip(variants, plan.listings, strict=True)]
+    variants = schedule.task.variants
+    outcomes = [VariantOutcomes(*pair, catalog.converter) for pair in zip(variants, schedule.listings, strict=True)]
     for task, built in results:
         for index, cases in zip(map(variants.index, task.variants), built, strict=True):
             for case in cases:
@@ -108,7 +107,7 @@ def _write_set(
                 outcomes[index].add(case)
             summary.digests.update(hashlib.sha1(case.model).digest() for case in cases if case.model)
         yield len(task.keys or ()) if variants[-1] in task.variants else 0
-    report_name = f"report_{plan.task.set_name}.html" if plan.task.merged else "report.html"
+    report_name = f"report_{schedule.task.set_name}.html" if schedule.task.merged else "report.html"
     for writer, outcome in zip(writers, outcomes, strict=True):
         writer.end_set(
             outcome.variant.stem, None if "no_conversion_report" in outcome.listing.switches else report_name
@@ -118,7 +117,7 @@ def _write_set(
         summary.excused += outcome.excused
 
 
-def _plan(order: Order, workers: Sequence[Worker]) -> list[_Plan]:
+def _schedule(order: Order, workers: Sequence[Worker]) -> list[_Plan]:
     requests = [Task(order.files, tuple(one.values()), merged=order.merged, reuse=order.reuse) for one in order.sets]
     plans = []
     for one, (task, listings) in zip(
@@ -163,9 +162,9 @@ def _archive(path: Path, order: Order, catalog: Catalog, summary: Summary) -> It
 def _unmatched_failures(plans: list[_Plan], catalog: Catalog) -> list[CaseFailure]:
     """Known failures that match no case, as far as whole sets can tell."""
     narrowing = ("make_edgetpu_tests", "make_tf_ptq_tests", "skip_high_dimension_inputs")
-    whole = [plan for plan in plans if plan.listings[0].switches.isdisjoint(narrowing)]
-    names = {plan.task.set_name for plan in whole}
-    settled = {entry for plan in whole for listing in plan.listings for entry in listing.matched}
+    whole = [schedule for schedule in plans if schedule.listings[0].switches.isdisjoint(narrowing)]
+    names = {schedule.task.set_name for schedule in whole}
+    settled = {entry for schedule in whole for listing in schedule.listings for entry in listing.matched}
     settled |= {entry for name, entries in catalog.known_failures.items() if name not in names for entry in entries}
     unmatched = {entry: name for name, entries in catalog.known_failures.items() for entry in entries}
     return [

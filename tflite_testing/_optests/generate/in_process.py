@@ -9,7 +9,7 @@ from pathlib import Path
 from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
 from tflite_testing._optests import failures
-from tflite_testing._optests.archive.variants import Variant, split_stem
+from tflite_testing._optests.archive.cases import Variant, split_stem
 from tflite_testing._optests.archive.zip_file import ArchiveWriter, new_archive
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.define.case import Case, unwatched

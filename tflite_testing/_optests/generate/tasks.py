@@ -7,8 +7,7 @@ from typing import Any
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._frameworks.tensorflow.importing import import_tensorflow
-from tflite_testing._optests.archive.cases import BuiltCase, KnownFailure
-from tflite_testing._optests.archive.variants import Variant
+from tflite_testing._optests.archive.cases import BuiltCase, KnownFailure, Variant
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.failures import CaseFailure
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._core.errors import Crash, ModelError, Refused, RequestError
+from tflite_testing._core.errors import Crash, ModelError, RequestError, Unsupported
 from tflite_testing._core.tensors import Signature, Tensors, as_stored, dtype_name, format_shape, numpy_dtype
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
 from tflite_testing._frameworks.tensorflow.importing import TensorFlowMissing
 from tflite_testing._optests.archive.grammar import Invocation, parse_values
 from tflite_testing._optests.archive.zip_file import Archive, ListedCase
-from tflite_testing._optests.run.judging import (
+from tflite_testing._optests.run.comparison import (
     holds_real_values,
     judge_output,
     kernel_faults,
@@ -76,7 +76,7 @@ def _run_case(entry: ListedCase, model: Flatbuffer, invocations: list[Invocation
     device, nothing_ran = device.for_model(model), RunFacts(device.runtime())
     try:
         outcome = _run_calls(entry, invocations, _load_whole(device, model))
-    except Refused as refusal:
+    except Unsupported as refusal:
         outcome = Outcome("refused", _reasons(device, model) or str(refusal), nothing_ran)
     except ModelError as error:
         outcome = Outcome("run", str(error), nothing_ran)
@@ -91,9 +91,9 @@ def _load_whole(device: Device, model: Flatbuffer) -> LoadedModel:
         return device.load(model)
     loaded = device.changed(falls_back=False).load(model)
     if not (facts := loaded.quick_facts()).total_ops:
-        raise Refused("run", "The model has no op.")
+        raise Unsupported("run", "The model has no op.")
     if facts.delegated_ops < facts.total_ops:
-        raise Refused("run", f"{device.title} leaves ops to the CPU, and gives no reason.")
+        raise Unsupported("run", f"{device.title} leaves ops to the CPU, and gives no reason.")
     return loaded
 
 

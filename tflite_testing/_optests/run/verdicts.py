@@ -7,12 +7,11 @@ from pathlib import Path
 from tflite_testing._core.prose import counted
 from tflite_testing._devices.machines import InterpreterDevice
 from tflite_testing._devices.protocol import Device
-from tflite_testing._optests.archive.cases import KnownFailure
-from tflite_testing._optests.archive.variants import split_stem
+from tflite_testing._optests.archive.cases import KnownFailure, split_stem
 from tflite_testing._optests.archive.zip_file import ListedCase
 from tflite_testing._optests.failures import CaseFailure
 from tflite_testing._optests.run.running import Outcome
-from tflite_testing._options.modes import BUILTIN
+from tflite_testing._options.conversion import BUILTIN
 
 _REASONS_SHOWN = 8
 _WIDEST_REASON = 200
@@ -115,7 +114,7 @@ class Totals:
         return self.refused == self.cases and bool(self.unforeseen) and not self.ran_in_another_shard
 
     @property
-    def is_red(self) -> bool:
+    def is_failing(self) -> bool:
         return bool(self.failures) or self.is_vacuous
 
     def summary(self, what: str, unconverted: int, show_all: bool) -> str:
@@ -126,7 +125,9 @@ class Totals:
         passed = self.cases - failed - self.known - self.refused
         others = ((failed, "failed"), (self.known, "failed as known"), (self.refused, "refused"))
         counts = [f"{passed} of {self.cases} cases passed", *(f"{count} {words}" for count, words in others if count)]
-        word = "FAIL" if self.is_red else "PASS" if passed else "ONLY KNOWN FAILURES in" if self.known else "SKIPPED"
+        word = (
+            "FAIL" if self.is_failing else "PASS" if passed else "ONLY KNOWN FAILURES in" if self.known else "SKIPPED"
+        )
         lines = [f"{word} {what}: {', '.join(counts)}, on {self.runtime}.", *self._places()]
         if unconverted:
             lines.append(f"{unconverted} more cases did not convert, and so did not run. report.html has their errors.")

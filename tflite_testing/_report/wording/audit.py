@@ -9,7 +9,7 @@ from tflite_testing._core.tensors import format_shape
 _WAY_OUT = "If your quantizer changes weights on purpose, set audit = False (--noaudit)."
 
 
-def audit_fault(op: str, layer: str, fault: str) -> str:
+def audit_failure(op: str, layer: str, fault: str) -> str:
     return f"{op}, from the layer {layer}, {fault}"
 
 

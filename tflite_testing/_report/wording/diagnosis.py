@@ -279,11 +279,11 @@ def ops_left_in_float(count: int, total: int) -> str:
     return f"Leaving {count} of its {total} ops in float"
 
 
-def other_conversion(without: Sequence[str], float_ends: bool) -> str:
+def other_conversion(without: Sequence[str], float_io: bool) -> str:
     """`without` holds names of options."""
     names = {"recipe": "--quantization_recipe", "stated_ranges": "the stated ranges", "float_layers": "--float_layers"}
     changes = f", without {' and '.join(names[option] for option in without)}" if without else ""
-    changes += ", with float inputs and outputs" if float_ends else ""
+    changes += ", with float inputs and outputs" if float_io else ""
     return f"Another conversion{changes}{',' * bool(changes)}"
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tflite_testing._core.accuracy import SHARE_METRICS, format_metric
 from tflite_testing._core.findings import QUALITY_FIGURES
 from tflite_testing._core.prose import counted, first_few
+from tflite_testing._core.results import SHARE_METRICS, format_metric
 
 
 def _figure(name: str, value: float | None) -> str:

@@ -12,8 +12,7 @@ import tensorflow as tf
 
 from tflite_testing._core.errors import ModelError, Unrunnable
 from tflite_testing._devices.host import c_api
-from tflite_testing._devices.host.abi_guard import require_known_abi
-from tflite_testing._devices.host.c_api import Subgraph
+from tflite_testing._devices.host.c_api import Subgraph, require_known_abi
 from tflite_testing._devices.host.flex.kernel import Kernel, custom_node_def, flex_node_def
 from tflite_testing._devices.host.flex.state import Caller, Resources, SubgraphFunctions, Values
 from tflite_testing._frameworks.tensorflow.private import eager
@@ -139,7 +138,7 @@ class Callbacks:
     def _take_nodes(self, number: int, delegate: int) -> int:
         subgraph = self._subgraphs[number]
         taken = []
-        for index in subgraph.plan():
+        for index in subgraph.schedule():
             node, registration = subgraph.node(index)
             if registration.builtin_code != c_api.CUSTOM_OP or not registration.custom_name:
                 continue

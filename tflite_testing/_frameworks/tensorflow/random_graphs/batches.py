@@ -9,11 +9,11 @@ import numpy as np
 
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE
+from tflite_testing._frameworks.tensorflow.conversion import configure
 from tflite_testing._frameworks.tensorflow.converter_errors import quote, summarize
-from tflite_testing._frameworks.tensorflow.converter_settings import configure
 from tflite_testing._frameworks.tensorflow.private.direct_converter import DirectGraphConverter
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.random_graphs.drawn_graph import DrawnGraph, Prepared
+from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import Prepared, RandomGraph
 from tflite_testing._frameworks.tensorflow.random_graphs.replay import replayed
 from tflite_testing._frameworks.tensorflow.shrinking.graphs import whole_graph
 from tflite_testing._options.conversion import ConversionOptions
@@ -25,7 +25,7 @@ from tflite_testing._tflite.writing import pack
 _OPTIONS = ConversionOptions(allow_custom_ops=True)
 
 
-def prepared(graphs: Sequence[DrawnGraph], failure: ConversionFailed | None = None) -> list[Prepared | None]:
+def prepared(graphs: Sequence[RandomGraph], failure: ConversionFailed | None = None) -> list[Prepared | None]:
     """None for a graph that TensorFlow rejects. Raises ConversionFailed, unless that `failure` is known already."""
     tensors = list(map(replayed, graphs))
     valid = [
@@ -43,7 +43,7 @@ def prepared(graphs: Sequence[DrawnGraph], failure: ConversionFailed | None = No
     return [next(made) if values else None for values in tensors]
 
 
-def _models(graphs: list[tuple[DrawnGraph, list[list[np.ndarray]]]]) -> list[bytes | None]:
+def _models(graphs: list[tuple[RandomGraph, list[list[np.ndarray]]]]) -> list[bytes | None]:
     joined, inputs, outputs = tf.compat.v1.GraphDef(), [], []
     for number, (graph, answers) in enumerate(graphs):
         prefix = f"g{number}/" * (len(graphs) > 1)

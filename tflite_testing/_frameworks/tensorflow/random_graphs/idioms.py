@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from tflite_testing._frameworks.tensorflow.random_graphs.builder import Operand
-from tflite_testing._frameworks.tensorflow.random_graphs.drawing import Draw
+from tflite_testing._frameworks.tensorflow.random_graphs.builder import Draw, Operand
 
 
 def clamp(g: Draw, _: str, x: Operand) -> Operand:

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tflite_testing._frameworks.tensorflow.random_graphs.builder import Operand
-from tflite_testing._frameworks.tensorflow.random_graphs.drawing import Draw
+from tflite_testing._frameworks.tensorflow.random_graphs.builder import Draw, Operand
 
 _PADDINGS = ("SAME", "VALID")
 

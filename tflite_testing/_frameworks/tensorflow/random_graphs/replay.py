@@ -6,7 +6,7 @@ import numpy as np
 
 from tflite_testing._frameworks.tensorflow.private.eager import eager_tensor, execute
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphSpecimen
+from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
 
 # What an op makes of NaN, of an infinity or of an overflow is seldom defined. The product of two such integers fits.
 _LARGEST = {"f": 1e6, "i": 30_000}
@@ -17,7 +17,7 @@ class Unfit(Exception):
     """The op does not take these operands, or its result is of no use."""
 
 
-def replayed(graph: GraphSpecimen) -> dict[str, list[np.ndarray]] | None:
+def replayed(graph: GraphCandidate) -> dict[str, list[np.ndarray]] | None:
     """Every tensor in every sample. None if the graph would not have been drawn with these values and shapes."""
     count = len(next(iter(graph.inputs.values())))
     arrays = graph.inputs | {key: [value] * count for key, value in graph.values.items()}

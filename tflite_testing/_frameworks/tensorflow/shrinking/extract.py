@@ -9,16 +9,16 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.shrinking.graph_specimen import GraphNode, GraphSpecimen
+from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate, GraphNode
 from tflite_testing._frameworks.tensorflow.shrinking.graphs import open_axes, static_shape
 from tflite_testing._frameworks.tensorflow.source import RunnableGraph, Setup
 
 _CONSTANTS = ("Const", "Variable", "VariableV2")
 
 
-def specimen_of(
+def candidate_of(
     source: RunnableGraph, key: str, calls: tuple[Call, ...], samples: list[Tensors], outputs: Collection[str]
-) -> GraphSpecimen | None:
+) -> GraphCandidate | None:
     """What an op reads from a variable or a table becomes a constant or an input. Nodes get neutral names."""
     flat, endpoint = source.flat, source.endpoints[key]
     loops = [node for node in flat.nodes(key) if node.op.endswith(("While", "If", "Case"))]
@@ -52,7 +52,7 @@ def specimen_of(
             bare = tf.compat.v1.NodeDef(op=node.op, attr={k: v for k, v in node.attr.items() if k[0] != "_"})
             nodes.append(GraphNode(node.op, bare.SerializeToString(deterministic=True), tuple(operands[name]), results))
     rest = tf.compat.v1.GraphDef(library=flat.graph_def.library, versions=flat.graph_def.versions).SerializeToString()
-    whole = GraphSpecimen(
+    whole = GraphCandidate(
         calls, {}, frozenset(), tuple(nodes), {}, tuple(dict.fromkeys(wanted)), {}, frozenset(varying), rest
     ).pruned()
     made = {key for node in whole.nodes for key in node.results}

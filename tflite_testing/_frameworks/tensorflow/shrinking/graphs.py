@@ -1,4 +1,4 @@
-"""Makes a GraphDef of a GraphSpecimen, and runs it. This runs in TensorFlow's worker."""
+"""Makes a GraphDef of a GraphCandidate, and runs it. This runs in TensorFlow's worker."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -8,47 +8,47 @@ import numpy as np
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import Tensors, dtype_name
-from tflite_testing._frameworks.specimen import Evaluated
+from tflite_testing._frameworks.candidate import Evaluated
 from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import import_graph, new_session
 
 
-def runnable_graph(specimen: Any) -> bytes | None:
+def runnable_graph(candidate: Any) -> bytes | None:
     """None if TensorFlow rejects it, or one of its samples."""
-    found = _run(*_graph_def(specimen), specimen.samples()[: len(specimen.calls)], specimen.outputs)
-    answers = found and [found[key][0][0] for key in specimen.outputs]
-    return whole_graph(specimen, answers).SerializeToString(deterministic=True) if answers else None
+    found = _run(*_graph_def(candidate), candidate.samples()[: len(candidate.calls)], candidate.outputs)
+    answers = found and [found[key][0][0] for key in candidate.outputs]
+    return whole_graph(candidate, answers).SerializeToString(deterministic=True) if answers else None
 
 
-def whole_graph(specimen: Any, answers: Iterable[np.ndarray], prefix: str = "") -> Any:
+def whole_graph(candidate: Any, answers: Iterable[np.ndarray], prefix: str = "") -> Any:
     """Its outputs are y0, y1 and so on, of the types of the `answers`. Every node's name starts with the prefix."""
-    graph_def, names = _graph_def(specimen, prefix=prefix)
-    for number, (key, answer) in enumerate(zip(specimen.outputs, answers, strict=True)):
+    graph_def, names = _graph_def(candidate, prefix=prefix)
+    for number, (key, answer) in enumerate(zip(candidate.outputs, answers, strict=True)):
         node = graph_def.node.add(name=f"{prefix}y{number}", op="Identity", input=[names[key].removesuffix(":0")])
         node.attr["T"].type = _dtype(answer)
     return graph_def
 
 
-def evaluate(specimen: Any, keys: list[str]) -> Evaluated | None:
-    return _run(*_graph_def(replace(specimen, outputs=tuple(keys)).pruned(), specimen), specimen.samples(), keys)
+def evaluate(candidate: Any, keys: list[str]) -> Evaluated | None:
+    return _run(*_graph_def(replace(candidate, outputs=tuple(keys)).pruned(), candidate), candidate.samples(), keys)
 
 
-def _graph_def(specimen: Any, inputs_of: Any = None, prefix: str = "") -> tuple[Any, dict[str, str]]:
+def _graph_def(candidate: Any, inputs_of: Any = None, prefix: str = "") -> tuple[Any, dict[str, str]]:
     """With each key's tensor in it. The inputs are x0, x1 and so on."""
-    rest, graph_def, names = tf.compat.v1.GraphDef.FromString(specimen.rest), tf.compat.v1.GraphDef(), dict[str, str]()
-    for number, (key, (first, *_)) in enumerate((inputs_of or specimen).inputs.items()):
-        shape = [None if axis in specimen.open_axes.get(key, ()) else size for axis, size in enumerate(first.shape)]
+    rest, graph_def, names = tf.compat.v1.GraphDef.FromString(candidate.rest), tf.compat.v1.GraphDef(), dict[str, str]()
+    for number, (key, (first, *_)) in enumerate((inputs_of or candidate).inputs.items()):
+        shape = [None if axis in candidate.open_axes.get(key, ()) else size for axis, size in enumerate(first.shape)]
         node = graph_def.node.add(name=f"{prefix}x{number}", op="Placeholder")
         node.attr["dtype"].type = _dtype(first)
         node.attr["shape"].shape.CopyFrom(tf.TensorShape(shape).as_proto())
         names[key] = f"{node.name}:0"
-    for number, (key, value) in enumerate(specimen.values.items()):
+    for number, (key, value) in enumerate(candidate.values.items()):
         node = graph_def.node.add(name=f"{prefix}constant_{number}", op="Const")
         node.attr["dtype"].type = _dtype(value)
         node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, _dtype(value), value.shape))
         names[key] = f"{node.name}:0"
-    for number, one in enumerate(specimen.nodes):
+    for number, one in enumerate(candidate.nodes):
         node = graph_def.node.add()
         node.ParseFromString(one.definition)
         node.name = prefix + one.name_at(number)

@@ -1,0 +1,161 @@
+"""The rule for quantized outputs: the ratio of signal to quantization noise (SQNR), against a floor."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tflite_testing._compare.profile import Profile
+from tflite_testing._compare.rules import Rule
+from tflite_testing._compare.thresholds import (
+    DUST_SHARE,
+    FEWEST_VALUES_IN_PART,
+    HARD_INPUT_SLACK_DB,
+    PART_SLACK_DB,
+    RUINED_DB,
+    SHORT_AXIS,
+    SMALL_SHARE,
+)
+from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power, top_k_misses
+from tflite_testing._core.calls import Call
+from tflite_testing._core.findings import Fact
+from tflite_testing._core.results import OutputResult
+from tflite_testing._tflite.numerics import Numerics
+
+
+@dataclass
+class _Power:
+    signal: float = 0.0
+    noise: float = 0.0
+    values: int = 0
+
+    def add(self, other: "_Power") -> None:
+        self.signal += other.signal
+        self.noise += other.noise
+        self.values += other.values
+
+    @property
+    def db(self) -> float:
+        return decibels(self.signal, self.noise)
+
+
+class SignalToNoise(Rule):
+    name = "sqnr"
+
+    def __init__(self, profile: Profile, numerics: Numerics, minimum_db: float, is_default: bool = False) -> None:
+        self._may_go_unmeasured = is_default
+        self._profile = profile
+        self._calibrated = numerics.calibrated
+        self._floor = minimum_db
+        self._small_parts = _small_parts(profile)
+        self._whole = _Power()
+        self._by_samples: dict[Fact, _Power] = defaultdict(_Power)
+        self._by_values: dict[Fact, _Power] = defaultdict(_Power)
+        self._by_hard_kind: dict[str, _Power] = defaultdict(_Power)
+        self._nonfinite: Call | None = None
+        self._ruined = (_Power(), Call())  # The loudest sample that is all noise.
+        self._variation = 0.0  # The power of the signal, less its offset.
+        self._rows = self._top_1_misses = 0
+        self._failed_part: np.ndarray | None = None
+
+    def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
+        error = absolute_error(expected, actual)
+        if np.isinf(error.max()):
+            if call.ordinary or np.any(np.isinf(error) & np.isfinite(as_float(expected))):
+                self._nonfinite = self._nonfinite or call
+                return np.inf
+            error = np.where(np.isinf(error), 0, error)
+        if self._calibrated and not call.ordinary:
+            return 0.0
+        informative = self._profile.informative(expected)
+        magnitude = finite_magnitude(expected)
+        # A constant or a mask need only be near itself. Whatever it is off by beyond that is noise like any other.
+        error = np.where(informative, error, np.maximum(error - magnitude * 10 ** (-self._floor / 20), 0))
+        magnitude = magnitude * informative
+        measured = _Power(power(magnitude), power(error), error.size)
+        if not call.ordinary:
+            self._by_hard_kind[call.kind].add(measured)
+            return self._badness(self._against_usual_signal(measured), HARD_INPUT_SLACK_DB)
+        self._whole.add(measured)
+        self._by_samples[Fact("on_calls", fresh=call.fresh)].add(measured)
+        self._by_samples[Fact("at_shape", shape=expected.shape)].add(measured)
+        if call.step is not None:
+            self._by_samples[Fact("at_step", step=call.step)].add(measured)
+        if measured.db < RUINED_DB and measured.values >= FEWEST_VALUES_IN_PART:
+            self._ruined = max(self._ruined, (measured, call), key=lambda one: one[0].noise / max(one[0].values, 1))
+        self._may_go_unmeasured &= call.kind != "recorded"
+        self._variation += power(finite_magnitude(as_float(expected) - self._profile.offset(error.shape)) * informative)
+        if self._has_classes(expected) and not call.again:
+            misses = top_k_misses(as_float(expected), as_float(actual), 1)
+            self._rows, self._top_1_misses = self._rows + misses.size, self._top_1_misses + int(misses.sum())
+        badness = self._badness(measured.db, 0)
+        for label, where in self._small_parts.items():
+            part = _Power(power(magnitude * where), power(error * where))
+            self._by_values[label].add(part)
+            badness = max(badness, self._badness(part.db, PART_SLACK_DB))
+        return badness
+
+    def conclude(self, blank: OutputResult) -> OutputResult:
+        result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._floor)
+        if self._nonfinite is not None:
+            return result.judged(False, Fact("nonfinite_difference", sample=self._nonfinite.describe()))
+        whole_db, db = self._whole.db, decibels(self._variation, self._whole.noise)
+        top_1 = 1 - self._top_1_misses / self._rows if self._rows else None
+        with_offset = whole_db if db < self._floor <= whole_db else None
+        summary = Fact("sqnr", db=db, minimum=self._floor, with_offset=with_offset, top_1=top_1)
+        guess_db = decibels(self._whole.signal, self._variation)
+        judged = functools.partial(result.judged, sqnr_db=db, constant_guess_db=guess_db, top_1_agreement=top_1)
+        unmeasured = db < self._floor <= whole_db and self._may_go_unmeasured
+        if unmeasured:
+            summary = Fact("unmeasured", figures=summary)
+        elif db < self._floor:
+            return judged(False, Fact("low_sqnr", figures=summary))
+        parts = {label: part for label, part in self._by_samples.items() if part.values >= FEWEST_VALUES_IN_PART}
+        scores = [(part.db, PART_SLACK_DB, label) for label, part in (parts | self._by_values).items()]
+        for kind, part in self._by_hard_kind.items():
+            scores.append((self._against_usual_signal(part), HARD_INPUT_SLACK_DB, Fact("on_kind", kind=kind)))
+        # Probabilities are exempt: a near tie between two classes moves all of one sample's signal.
+        if not self._profile.like_probabilities:
+            ruined, call = self._ruined
+            slack = max(self._floor - RUINED_DB, PART_SLACK_DB)
+            scores.append((self._against_usual_signal(ruined), slack, Fact("on_sample", sample=call.describe())))
+        for part_db, slack, label in sorted(scores, key=lambda score: score[:2]):
+            if part_db < self._floor - slack:
+                self._failed_part = self._small_parts.get(label)
+                low = Fact("low_sqnr_in_part", db=part_db, part=label, minimum=self._floor - slack, whole_db=whole_db)
+                return judged(False, low)
+        return judged(True, summary, unmeasured=unmeasured)
+
+    def places(self, expected: np.ndarray) -> np.ndarray | None:
+        if self._nonfinite is not None:
+            return None
+        return self._profile.informative(expected) & (True if self._failed_part is None else self._failed_part)
+
+    def _has_classes(self, expected: np.ndarray) -> bool:
+        is_row = 0 < expected.ndim <= 2 or self._profile.like_probabilities
+        return is_row and expected.dtype.kind == "f" and expected.shape[-1:] > (1,)
+
+    def _badness(self, db: float, slack: float) -> float:
+        return 10 ** ((self._floor - slack - db) / 20)
+
+    def _against_usual_signal(self, part: _Power) -> float:
+        """The all-zero sample often gives an output near zero, against which any noise would look large."""
+        usual = self._whole.signal * part.values / max(self._whole.values, 1)
+        return decibels(max(part.signal, usual), part.noise)
+
+
+def _small_parts(profile: Profile) -> dict[Fact, np.ndarray]:
+    """Where the output holds values of a far smaller kind than its largest, as scores beside pixel boxes."""
+    if profile.like_probabilities:  # An unlikely class rounds to 0 in every sound int8 model.
+        return {}
+    parts = {}
+    for slices in profile.slices:
+        small = (slices.share < SMALL_SHARE) & (slices.share > DUST_SHARE)
+        if small.size <= SHORT_AXIS:
+            for index in np.flatnonzero(small):
+                where = np.arange(small.size).reshape(small.shape) == index
+                parts[Fact("at_index", index=int(index), axis=slices.axis)] = where
+        elif small.mean() >= 1 / SHORT_AXIS:
+            parts[Fact("in_small_slices", count=int(small.sum()), axis=slices.axis)] = small
+    return parts

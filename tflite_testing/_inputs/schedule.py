@@ -1,0 +1,231 @@
+"""Which calls a model test makes, in what order, and with what inputs.
+
+Which output feeds which input in a rollout.
+"""
+
+import abc
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from tflite_testing._core.calls import ALL_ZERO, Call, CallSequence, Slot
+from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import check_names, matches
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._inputs.labels import Labels, find_labels
+from tflite_testing._inputs.ranges import check_input_names
+from tflite_testing._inputs.recorded import Batches, Recorded
+from tflite_testing._inputs.samples import Samples
+from tflite_testing._inputs.synthetic import EDGE_PATTERNS, NONFINITE_VALUES, takes_nonfinite
+from tflite_testing._options.table import InputOptions, RunOptions
+
+
+def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signature]) -> dict[Slot, Slot]:
+    """From the user's {output: input} to {input: output}. An output of the input's own signature is preferred."""
+    check_names(pairs, signatures.values(), "outputs", "feedback (written output=input)")
+    check_names(pairs.values(), signatures.values(), "inputs", "feedback (written output=input)")
+    feedback: dict[Slot, Slot] = {}
+    for output_name, input_name in pairs.items():
+        outputs = dict(matches(output_name, signatures.values(), "outputs"))
+        for key, fed in matches(input_name, signatures.values(), "inputs"):
+            if key not in outputs and len(outputs) > 1:
+                raise RequestError(f"feedback: several signatures have an output {output_name}. Write signature/name.")
+            source_key = key if key in outputs else next(iter(outputs))
+            source = outputs[source_key]
+            if source.dtype != fed.dtype:
+                raise RequestError(
+                    f"feedback: the output {source.name} is {source.dtype}, and the input {fed.name} is {fed.dtype}. "
+                    "Feed an output to an input of its own type."
+                )
+            if feedback.setdefault((key, fed.name), (source_key, source.name)) != (source_key, source.name):
+                raise RequestError(f"feedback: two outputs feed the input {fed.name}. Keep one.")
+    return feedback
+
+
+class Schedule(abc.ABC):
+    """`feedback` maps an input to the output that feeds it, once that output exists."""
+
+    feedback: dict[Slot, Slot]
+    samples: dict[str, Samples]  # By signature; empty where nothing is drawn.
+    recorded: Recorded | None = None
+    labels: Mapping[str, Labels] = {}  # By signature.
+    long_rounds = 0  # How many rounds of calls the first episode has, if more than two.
+
+    @abc.abstractmethod
+    def sequences(self) -> Iterator[CallSequence]: ...
+
+    @abc.abstractmethod
+    def inputs(self, call: Call) -> Tensors: ...
+
+    def fed_inputs(self, call: Call, latest: Mapping[str, Tensors]) -> Tensors:
+        """Given each signature's latest outputs in this episode. In a rollout, each side is fed its own."""
+        fed = {
+            name: latest[source_key][source_name]
+            for (key, name), (source_key, source_name) in self.feedback.items()
+            if key == call.signature and source_name in latest.get(source_key, ()) and call.step is not None
+        }
+        return self.inputs(call) | fed
+
+    @property
+    def whole(self) -> "Schedule":
+        """The plan that these calls were chosen from, or else this one."""
+        return self
+
+    def calls(self) -> Iterator[Call]:
+        return itertools.chain.from_iterable(self.sequences())
+
+    def up_to(self, last: Call) -> "FixedSchedule":
+        """The episode that holds a call, as far as that call."""
+        sequence = next(sequence for sequence in self.sequences() if last in sequence)
+        return FixedSchedule({call: self.inputs(call) for call in sequence[: sequence.index(last) + 1]}, self.feedback)
+
+    def count_samples(self) -> dict[str, int]:
+        """By kind, for the signature that has the most."""
+        counts = Counter((call.signature, call.kind) for call in self.calls() if not call.again)
+        return {kind: max(count for (_, other), count in counts.items() if other == kind) for _, kind in counts}
+
+
+class FixedSchedule(Schedule):
+    """One episode, with its inputs in hand."""
+
+    def __init__(self, inputs: dict[Call, Tensors], feedback: dict[Slot, Slot]) -> None:
+        self.sequence = list(inputs)
+        self.feedback = feedback
+        self.samples = {}
+        self._inputs = inputs
+
+    def sequences(self) -> Iterator[CallSequence]:
+        yield self.sequence
+
+    def inputs(self, call: Call) -> Tensors:
+        return self._inputs[call]
+
+
+class ChosenSequences(Schedule):
+    """Some of the calls of another plan."""
+
+    def __init__(self, schedule: Schedule, sequences: Iterable[CallSequence]) -> None:
+        self._schedule, self._sequences = schedule, list(sequences)
+        self.feedback, self.samples, self.recorded = schedule.feedback, schedule.samples, schedule.recorded
+        self.labels = schedule.labels
+
+    @property
+    def whole(self) -> Schedule:
+        return self._schedule.whole
+
+    def sequences(self) -> Iterator[CallSequence]:
+        return iter(self._sequences)
+
+    def inputs(self, call: Call) -> Tensors:
+        return self._schedule.inputs(call)
+
+
+class SomeSequences(ChosenSequences):
+    """The first ordinary episodes of another plan."""
+
+    def __init__(self, schedule: Schedule, count: int) -> None:
+        super().__init__(schedule, itertools.islice((one for one in schedule.sequences() if one[0].ordinary), count))
+
+
+class SampledSchedule(Schedule):
+    """Each sample is run on a fresh interpreter, which is then called again with the next sample, to expose state.
+
+    Signatures take turns on one interpreter, and take turns at being first, so training is tested with inference.
+    """
+
+    def __init__(
+        self,
+        signatures: Mapping[str, Signature],
+        grids: Mapping[str, Mapping[str, TensorSpec]],
+        options: InputOptions,
+        run: RunOptions,
+    ) -> None:
+        check_input_names(signatures.values(), options)
+        self._run = run
+        self._given_shapes = bool(options.dim_sizes)
+        self.feedback = resolve_feedback(run.feedback, signatures)
+        if run.input_data:
+            split = run.split_batches and run.step_count == 1
+            batches: Batches = "split" if split else "whole"
+            self.recorded = Recorded(run.input_data, signatures.values(), "inputs", "input_data", batches, run.labels)
+        self.samples = {
+            key: Samples(signature, options, grids.get(key), self.recorded) for key, signature in signatures.items()
+        }
+        self._recorded_counts = {}
+        for key, samples in self.samples.items():
+            if samples.recorded is not None:
+                fed = [name for fed_key, name in self.feedback if fed_key == key]
+                samples.recorded.require(samples.signature, fed, "Record every input that feedback does not supply.")
+                self._recorded_counts[key] = count = samples.recorded.count(key, may_be_single=fed)
+                if count < run.step_count:
+                    raise RequestError(
+                        f"input_data holds {count} samples, and steps is {run.step_count}. Record one for each step."
+                    )
+                if labels := find_labels(samples.recorded, key, run.labels):
+                    self.labels = {**self.labels, key: labels}
+
+    def count_samples(self) -> dict[str, int]:
+        rows = [self.recorded.count_rows(key) for key in self._recorded_counts if self.recorded]
+        return super().count_samples() | ({"recorded": max(rows)} if rows else {})
+
+    def sequences(self) -> Iterator[CallSequence]:
+        # The ordinary samples come first: the other kinds are judged against what those have shown.
+        if self._run.step_count > 1:
+            yield from self._rollouts()
+        else:
+            yield from self._ordinary_episodes()
+        for kind, count in self._special_counts().items():
+            for index in range(count):
+                keys = [key for key, samples in self.samples.items() if self._takes(samples, kind)]
+                if keys:
+                    yield [Call(key, kind, index) for key in keys]
+
+    def inputs(self, call: Call) -> Tensors:
+        samples = self.samples[call.signature]
+        if call.step is None:
+            return samples.get(call.kind, call.sample)
+        # Given shapes follow the steps, and the last one stays. Guessed ones change only from rollout to rollout.
+        variant = min(call.step, len(samples.shapes) - 1) if self._given_shapes else call.sample // self._run.step_count
+        return samples.get(call.kind, call.sample, variant)
+
+    def _ordinary(self, key: str) -> tuple[str, int]:
+        """The kind and number of a signature's ordinary samples. No shape is left untried for lack of runs."""
+        if key in self._recorded_counts:
+            return "recorded", self._recorded_counts[key]
+        shapes = len(self.samples[key].shapes) if self._run.step_count == 1 else 1
+        return "random", max(self._run.num_runs, shapes) * self._run.step_count
+
+    def _ordinary_episodes(self) -> Iterator[CallSequence]:
+        series = [(key, *self._ordinary(key)) for key in self.samples]
+        for index in range(max(count for _, _, count in series)):
+            turn = index % len(series)
+            order = [entry for entry in series[turn:] + series[:turn] if index < entry[2]]
+            sequence = [Call(key, kind, index) for key, kind, _ in order]
+            if self._run.repeats and index < self._run.num_runs:
+                sequence += [
+                    Call(key, kind, (index + 1) % count, fresh=False, again=True) for key, kind, count in order
+                ]
+                for depth in range(2, 0 if index else self.long_rounds):
+                    sequence += [Call(key, kind, depth % count, False, True, depth=depth) for key, kind, count in order]
+            yield sequence
+
+    def _rollouts(self) -> Iterator[CallSequence]:
+        steps = self._run.step_count
+        series = [(key, *self._ordinary(key)) for key in self.samples]
+        for start in range(0, max(count for _, _, count in series), steps):
+            yield [
+                Call(key, kind, start + step, fresh=step == 0, step=step)
+                for step in range(steps)
+                for key, kind, count in series
+                if start + step < count
+            ]
+
+    def _special_counts(self) -> dict[str, int]:
+        counts = {ALL_ZERO: 1, "edge": len(EDGE_PATTERNS), "nonfinite": len(NONFINITE_VALUES)}
+        return {kind: count for kind, count in counts.items() if kind == ALL_ZERO or kind in self._run.input_kinds}
+
+    def _takes(self, samples: Samples, kind: str) -> bool:
+        if kind == "nonfinite":
+            return any(map(takes_nonfinite, samples.ranges.values()))
+        # Real samples replace the synthetic ones, the all-zero one too: the user has said what the model will see.
+        return bool(samples.ranges) and (kind == "edge" or samples.recorded is None)
