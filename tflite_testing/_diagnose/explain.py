@@ -82,7 +82,7 @@ class Explainer:
     has_data: bool = False
 
     def mismatch(self, check: Check, schedule: FixedSchedule) -> tuple[Check, Diagnosis | None]:
-        """`schedule` ends with the failing call. The new check's outputs say what TensorFlow's own noise makes of them."""
+        """`schedule` ends with the failing call. The new check's outputs allow for the source's sensitivity."""
         call, source, outputs = schedule.sequence[-1], check.reference.source, check.comparison.outputs
         wrong = [output for output in check.comparison.wrong_outputs() if output.signature == call.signature]
         if source is not None:

@@ -9,7 +9,7 @@ _PADDINGS = ("SAME", "VALID")
 
 
 def matrix_product(g: Draw, op: str, x: Operand) -> Operand:
-    """x is on either side, and the other may be a weight or any tensor, x itself too."""
+    """X is on either side, and the other may be a weight or any tensor, x itself too."""
     is_left, flips = g.chance(0.8), [g.chance(0.15), g.chance(0.35)]
     inner = x.shape[-2 if flips[0] else -1] if is_left else x.shape[-1 if flips[1] else -2]
     matrix = [inner, g.width()][:: 1 if flips[is_left] != is_left else -1]
