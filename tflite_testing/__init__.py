@@ -1,6 +1,7 @@
-"""Checks that a TFLite (LiteRT) model computes what its TensorFlow source computes.
+"""Checks that a TFLite (LiteRT) model computes the same outputs as the model it was converted from.
 
-Names that start with an underscore are private, and may change in any release.
+`diff` runs a model test, `analyze` describes a TFLite file, and `flex.delegate` runs Flex ops. Names that start with an
+underscore are private, and may change in any release.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""Runs a model's Flex ops on the installed TensorFlow, which no pip runtime has done since TensorFlow 2.20."""
+"""Runs a model's Flex ops on the installed TensorFlow. No pip runtime has run them since TensorFlow 2.20."""
 
 from typing import Any
 
@@ -8,11 +8,12 @@ __all__ = ["delegate"]
 
 
 def delegate() -> Any:
-    """Returns a delegate for `Interpreter(experimental_delegates=[...])`. Put it first in that list.
+    """Returns a delegate that runs Flex ops, to put first in `Interpreter(experimental_delegates=[...])`.
 
     Each Flex node runs on TensorFlow's CPU kernel, while the interpreter runs the rest of the model. One delegate may
-    serve several interpreters, and each gets its own variables, tables and random state. An op's error comes out of
-    `invoke` as a RuntimeError that names the node. If the runtime's C interface is not the known one, the
+    serve several interpreters, and each gets its own variables, tables and random state.
+
+    If an op fails, `invoke` raises a RuntimeError that names the node. If the runtime has an unknown C interface, the
     interpreter's constructor raises RuntimeError. Without TensorFlow, this function raises ImportError.
     """
     require_tensorflow("The Flex delegate")

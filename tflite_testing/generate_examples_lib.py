@@ -1,6 +1,6 @@
-"""Generates archives from Python, as TensorFlow's `lite/testing/generate_examples_lib` does.
+"""Generates archives of op tests from Python, as TensorFlow's `lite/testing/generate_examples_lib` does.
 
-These functions work in the calling process. The command `tflite-testing generate` is faster, and survives a crash.
+These functions run in the calling process. The command `tflite-testing generate` is faster, and survives a crash.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ __all__ = ["MultiGenState", "Options", "generate_examples", "generate_multi_set_
 
 
 def generate_examples(options: Options) -> None:
-    """Writes `options.zip_to_output`, whose name picks the set, into `options.output_path`.
+    """Writes the archive `options.zip_to_output` into `options.output_path`. Its name selects the test set.
 
     Raises:
       RuntimeError: The set is unknown, a case did not convert, or TensorFlow rejected other cases than expected.
@@ -22,5 +22,5 @@ def generate_examples(options: Options) -> None:
 
 
 def generate_multi_set_examples(options: Options, test_sets: Sequence[str]) -> None:
-    """Writes the named sets into one archive. Each gets its own shallow copy of `options`."""
+    """Writes the named test sets into one archive. Each set gets its own shallow copy of `options`."""
     in_process.generate_merged(options, test_sets)

@@ -36,15 +36,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def op_test(name: str, *grids: Grid, inputs: Any, kernels: Any, **options: Any) -> Callable[[Function], Function]:
-    """Registers `function(p, *tensors)` as the set `name`, with one case for each point `p` of the grids.
+    """Registers `function(p, *tensors)` as the test set `name`, with a case for each point `p` of the grids.
 
-    Every keyword takes a value, or a function of `p` that gives one.
+    Every keyword argument takes either a value, or a function of `p` that returns the value.
 
     Args:
-      name: The set's name, which its archives and tests carry.
-      *grids: From `grid` or `pairwise`. The parameter `quantize` picks a quantized form.
+      name: The name of the set, which is used in the names of its archives and tests.
+      *grids: Parameter grids from `grid` or `pairwise`. A parameter named `quantize` selects a quantization.
       inputs: One `Input` for each tensor argument of the function.
-      kernels: The ops that the converted model must hold, or FOLDED for none at all.
+      kernels: The ops that the converted model must contain, or FOLDED if it must contain no ops.
       **options: absent, elementwise, tolerance, random, calls, custom_ops, flex_only, converter, saved_model, builtin.
     """
 

@@ -1,4 +1,4 @@
-"""The authoring interface of TensorFlow's `lite/testing`, so that its op test files run once their imports name this.
+"""The API of TensorFlow's `lite/testing/zip_test_utils`, so that its op test files need only new imports to run.
 
 New sets are shorter with `tflite_testing.op_test`. docs/migrating.md lists what differs from the original.
 """
@@ -45,7 +45,7 @@ MAP_TF_TO_NUMPY_TYPE: dict[Any, type] = {
 
 
 def register_make_test_function(name: str | None = None) -> Callable[[Function], Function]:
-    """Registers a function `make_<set>_tests(options)`, under `name` if its own is another."""
+    """Returns a decorator that registers a `make_<set>_tests(options)` function, under `name` or its own name."""
     if callable(name):
         raise TypeError("write @register_make_test_function(), with the parentheses")
 
@@ -57,7 +57,7 @@ def register_make_test_function(name: str | None = None) -> Callable[[Function],
 
 
 def get_test_function(test_function_name: str) -> Callable[[Options], Any] | None:
-    """The function registered as `make_<set>_tests`, or else that of the shipped set, or None."""
+    """Returns the `make_<set>_tests` function of that name, or None. A registered set overrides a built-in one."""
     test_set = registry.find(test_function_name)
     return test_set.make_tests if test_set else None
 
@@ -71,17 +71,17 @@ def make_zip_of_tests(
     use_frozen_graph: bool = False,
     expected_tf_failures: int = 0,
 ) -> None:
-    """Makes one case for each point of each grid.
+    """Generates one op test case for each combination of parameter values in each grid.
 
     Args:
-      options: What the set's function was given.
+      options: The options that were passed to the `make_<set>_tests` function.
       test_parameters: Grids, each a dict from a parameter's name to its values.
-      make_graph: `make_graph(parameters)` builds a v1 graph, and gives its (inputs, outputs).
-      make_test_inputs: `make_test_inputs(parameters, session, inputs, outputs)` may assign variables, and gives
+      make_graph: `make_graph(parameters)` builds a v1 graph, and returns its (inputs, outputs).
+      make_test_inputs: `make_test_inputs(parameters, session, inputs, outputs)` may assign variables, and returns
         (input values, output values).
       extra_convert_options: Further settings of the converter.
       use_frozen_graph: Whether `--save_graphdefs` stores variables as constants. A model always has their values.
-      expected_tf_failures: The number of cases that TensorFlow rejects.
+      expected_tf_failures: The number of cases that TensorFlow is expected to reject.
     """
     functions = upstream.SetFunctions(make_graph, make_test_inputs, use_frozen_graph)
     extra = extra_convert_options or ExtraConvertOptions()
@@ -89,7 +89,10 @@ def make_zip_of_tests(
 
 
 def create_tensor_data(dtype: Any, shape: Any, min_value: float = -100, max_value: float = 100) -> Any:
-    """Uniform values from NumPy's global generator, which each case finds freshly seeded. Integers are inclusive."""
+    """Returns a uniformly random array of the given type and shape. For integers, both bounds are inclusive.
+
+    The values come from NumPy's global generator, which is seeded again before each case.
+    """
     kind = _as_dtype(dtype)
     sizes = () if shape is None else tf.TensorShape(shape).as_list()
     random: Any = np.random  # The module stands for its global RandomState.
@@ -107,7 +110,7 @@ def create_tensor_data(dtype: Any, shape: Any, min_value: float = -100, max_valu
 
 
 def create_scalar_data(dtype: Any, min_value: float = -100, max_value: float = 100) -> np.ndarray:
-    """One value, as an array of no dimensions. A string has one to five letters."""
+    """Returns one random value as a zero-dimensional array. A string has one to five letters."""
     if _as_dtype(dtype) == tf.string:
         return np.array(b"".join(create_tensor_data(dtype, [np.random.randint(1, 6)])))
     return create_tensor_data(dtype, None, min_value, max_value)
@@ -118,7 +121,7 @@ def _as_dtype(dtype: Any) -> Any:
         kind = tf.as_dtype(dtype)
     except TypeError:
         kind = None
-    # A ValueError makes the case one that TensorFlow rejected, and files count on that.
+    # A ValueError marks the case as rejected by TensorFlow, and existing op test files rely on that.
     if kind not in (*MAP_TF_TO_NUMPY_TYPE, tf.bfloat16):
         raise ValueError(f"There is no test data of the type {dtype!r}.")
     return kind

@@ -1,5 +1,7 @@
-"""One conversion of a source of any framework, in a worker: to float, and then through a quantizer.
+"""Converts a source model of any framework to TFLite in a worker, and quantizes it if asked.
 
-A converter's own quantizer serves --quantization if it has one. `_quantize` serves all recipes, and all other sources.
-A crash is a finding, and the same request gives the same bytes, notes and log on every machine.
+--quantization uses the converter's built-in quantizer if the framework has one. Recipes, and all other frameworks,
+convert to float first and then use `_quantize`. Under Bazel, a *status file* passes the outcome to the tests.
+
+A converter crash is a finding. The same request gives the same bytes, notes and log on every machine.
 """

@@ -1,4 +1,4 @@
-"""One conversion. It runs in a worker, so that a native crash is a finding."""
+"""Runs one conversion in a worker, so that a crash in native code becomes a finding."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,34 +19,39 @@ from tflite_testing._workers.worker import Worker
 
 @dataclass(frozen=True)
 class Conversion:
+    """A converted model, with what is known about its conversion and the converter's log."""
+
     model: bytes
     facts: ConversionFacts
     log: str
 
 
 def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inputs: InputOptions) -> Conversion:
-    """Raises ConversionFailed or RequestError. Conversions of one open source share their calibration."""
+    """Converts the source model to TFLite in the worker, and applies any quantization that `options` asks for.
+
+    Conversions of the same `OpenSource` share their calibration. Raises ConversionFailed or RequestError.
+    """
     framework, applied = source.framework, options.under_mode()
     notes = (*options.notes, *framework.conversion_notes(source.options, options))
     if applied.stated_ranges and not framework.has_quantizer:
         raise RequestError(
             "Stated ranges (--mean_values, --std_dev_values) work only with a TensorFlow source. "
-            "Calibrate instead, with --quantization=int8."
+            "Use post-training quantization instead, with --quantization=int8."
         )
     by_converter = framework.has_quantizer and not applied.recipe
     if applied.quantizes and not by_converter:
-        find_add_on(QUANTIZER)  # Here the user sees any download.
+        find_add_on(QUANTIZER)  # In the parent process, where the user can see a download.
     try:
         if options.custom_opdefs:
             worker.call(framework.register_ops, options.custom_opdefs)
         model, facts = worker.call(_convert, source.loaded_for(options), options, inputs, source.stages, by_converter)
     except ConversionFailed as failure:
-        log = scrub(f"{worker.log()}{failure.log}\n")  # The MLIR quantizer tells of its errors there alone.
+        log = scrub(f"{worker.log()}{failure.log}\n")  # The MLIR quantizer reports its errors only in the log.
         if failure.said == NO_REASON and "error: " in log:
             message = failure.message.replace(NO_REASON, framework.summarize(log))
             raise ConversionFailed(message, log, said=first_errors(log)) from None
         raise ConversionFailed(failure.message, log, said=failure.said) from None
-    except ModelError as finding:  # Of loading the source.
+    except ModelError as finding:  # The source failed to load.
         raise ConversionFailed(finding.message, f"{finding.message}\n") from None
     except Crash as crash:
         log = scrub(worker.log())
@@ -56,35 +61,41 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
 
 
 def _convert(
-    source: Source, given: ConversionOptions, inputs: InputOptions, stages: Stages, by_converter: bool
+    source: Source, requested: ConversionOptions, inputs: InputOptions, stages: Stages, by_converter: bool
 ) -> tuple[bytes, ConversionFacts]:
-    """Runs in the worker. With `by_converter`, any quantization is left to the source's own converter."""
-    options, data = given.under_mode(), source.calibration_data(inputs)
+    """Converts the loaded source inside the worker. With `by_converter`, its own converter does any quantization."""
+    options, data = requested.under_mode(), source.calibration_data(inputs)
     if options.for_audit and not any(source.traits(key).rounds for key in data.signatures):
         for model in (*stages.calibrated.values(), *stages.in_float.values()):
-            return model, ConversionFacts()
+            return model, ConversionFacts()  # The float model of an earlier conversion will do.
     if not options.quantizes:
         model, calibrates = source.convert(options), False
     elif by_converter:
         model, calibrates = source.convert_quantized(options, data, stages.calibrated), options.calibrates
     else:
-        from tflite_testing._quantize import quantizer, recipes  # Most tests start without needing it.
+        from tflite_testing._quantize import quantizer, recipes  # Imported late, since most tests do not need it.
 
-        rules, plain = recipes.rules_for(options), options.without_quantization()  # A wrong recipe is refused first.
-        if plain not in stages.in_float:
-            stages.in_float = {plain: quantizer.with_signatures(source.convert(plain))}
-        in_float = Flatbuffer.read(stages.in_float[plain])
-        fused = source.fused_layers(in_float) if options.float_layers and data.runner else {}
-        model, calibrates = quantizer.quantize(in_float, rules, options, data, fused)
+        rules = recipes.rules_for(options)  # Rejects an invalid recipe before the slow conversion.
+        float_options = options.without_quantization()
+        if float_options not in stages.in_float:
+            stages.in_float = {float_options: quantizer.with_signatures(source.convert(float_options))}
+        float_model = Flatbuffer.read(stages.in_float[float_options])
+        fused = source.fused_layers(float_model) if options.float_layers and data.runner else {}
+        model, calibrates = quantizer.quantize(float_model, rules, options, data, fused)
     converted = Flatbuffer.read(model)
-    notes = tuple(_notes(converted, given, bool(inputs.calibration_data) and not calibrates))
+    notes = tuple(_notes(converted, requested, bool(inputs.calibration_data) and not calibrates))
     if not calibrates:
-        return model, ConversionFacts(notes, {}, given.synthetic_calibration)
-    return model, ConversionFacts((*notes, *data.notes()), _calibrated_on(converted, data), given.synthetic_calibration)
+        return model, ConversionFacts(notes, {}, requested.synthetic_calibration)
+    return model, ConversionFacts(
+        (*notes, *data.notes()), _calibrated_on(converted, data), requested.synthetic_calibration
+    )
 
 
 def _calibrated_on(model: Flatbuffer, data: CalibrationData) -> CalibratedOn:
-    """Leaves out signatures that take no input, or whose outputs no calibrated range affects."""
+    """Returns, for each signature, whether it was calibrated on real or on synthetic samples.
+
+    Signatures that take no input, or whose outputs depend on no calibrated range, are left out.
+    """
     with_real_samples, numerics = data.keys_with_real_samples(), output_numerics(model)
     return {
         key: "real" if key in with_real_samples else "synthetic"
@@ -94,18 +105,19 @@ def _calibrated_on(model: Flatbuffer, data: CalibrationData) -> CalibratedOn:
 
 
 def _notes(model: Flatbuffer, options: ConversionOptions, has_unused_data: bool) -> Iterator[str]:
+    """Yields a note for each requested mode or flag that did not have its full effect on the converted model."""
     mode, applied = options.mode, options.under_mode()
     kind = applied.recipe.name if applied.recipe else applied.quantization
     if mode.allows_flex and not model.flex_ops():
         yield "with-flex changed nothing: the model needs no Flex op."
     if mode.quantizes and applied == options:
-        yield "mlir-quant changed nothing: the flags quantize the model already, and were kept."
+        yield "mlir-quant changed nothing: your flags already quantize the model, so they were used instead."
     if kind and not is_rounded(model):
-        why = " Weights of under 1,024 elements stay in float." if applied.quantization == "dynamic" else ""
-        yield f"{kind} quantization changed nothing: no tensor was quantized.{why}"
+        reason = " Weights with fewer than 1,024 elements stay in float." if applied.quantization == "dynamic" else ""
+        yield f"{kind} quantization changed nothing: no tensor was quantized.{reason}"
     if options.stated_ranges and options.stated_ranges.inference_type != "float32" and _has_float_outputs(model):
         yield (
-            "Some outputs stayed in float, for lack of a range. Without FakeQuant nodes, give "
+            "Some outputs stayed in float, because they have no range. If the model has no FakeQuant nodes, give "
             "--default_ranges_min and --default_ranges_max, or calibrate with --quantization=int8."
         )
     if options.float_layers and not kind:
@@ -115,4 +127,5 @@ def _notes(model: Flatbuffer, options: ConversionOptions, has_unused_data: bool)
 
 
 def _has_float_outputs(model: Flatbuffer) -> bool:
-    return any(spec.dtype == "float32" for found in model.signatures().values() for spec in found.outputs.values())
+    outputs = (spec for signature in model.signatures().values() for spec in signature.outputs.values())
+    return any(spec.dtype == "float32" for spec in outputs)

@@ -1,4 +1,4 @@
-"""What a conversion records besides its model, and the file in which a build action passes that to its tests."""
+"""The outcome of a conversion, and the status file in which a build action passes it to the tests."""
 
 import json
 from dataclasses import dataclass, field
@@ -16,7 +16,10 @@ VERSION = 3
 
 @dataclass(frozen=True)
 class ConversionFacts:
-    """`calibrated_on` gives the kind of samples for each signature whose activation ranges were calibrated."""
+    """What a conversion records besides the model.
+
+    `calibrated_on` says, for each signature with calibrated activations, whether the samples were real or synthetic.
+    """
 
     notes: tuple[str, ...] = ()
     calibrated_on: CalibratedOn = field(default_factory=dict)
@@ -27,7 +30,10 @@ class ConversionFacts:
         return [key for key, kind in self.calibrated_on.items() if kind == "synthetic"]
 
     def require_shippable(self) -> None:
-        """Refuses ranges from random numbers: such a model can match on more random numbers, and fail on real data."""
+        """Raises RequestError if the model was calibrated on synthetic samples and the user has not allowed that.
+
+        Such a model can pass on more random inputs, and still fail on real data.
+        """
         if not self.synthetic_signatures or self.may_ship_synthetic:
             return
         cause = "No calibration_data was given"
@@ -41,10 +47,12 @@ class ConversionFacts:
 
 
 def record_success(path: Path, facts: ConversionFacts) -> None:
+    """Writes the status file of a conversion that succeeded."""
     _write(path, outcome="converted", **vars(facts))
 
 
 def record_failure(path: Path, error: ConversionFailed | RequestError) -> None:
+    """Writes the status file of a conversion that failed, from which `read_status` raises the same error."""
     if isinstance(error, ConversionFailed):
         _write(path, outcome="failed", message=scrub(error.message), said=scrub(error.said), crashed=error.crashed)
     else:
@@ -52,7 +60,7 @@ def record_failure(path: Path, error: ConversionFailed | RequestError) -> None:
 
 
 def read_status(path: Path) -> ConversionFacts:
-    """Returns the facts of a conversion that succeeded, or raises the error of one that did not."""
+    """Reads a status file, and returns the facts of a successful conversion or raises the error of a failed one."""
     try:
         status = json.loads(path.read_bytes())
         if status["version"] != VERSION:

@@ -1,35 +1,32 @@
-"""One invocation of a signature, and where it stands in a test."""
+"""One invocation of a signature, and its position in a test."""
 
 from dataclasses import dataclass
 
-# The kinds of sample that stand for ordinary use. They alone set an output's usual scale and its quality figures.
+# The kinds of sample that represent normal use. Only these set an output's typical size and its quality metrics.
 ORDINARY_KINDS = ("random", "recorded")
-ALL_ZERO = "silence"  # The kind of the one sample that is all zeros, as reports and failing samples spell it.
+ALL_ZERO = "silence"  # The kind of the all-zero sample, as it is stored in reports and failing samples.
 
 
 @dataclass(frozen=True)
 class Call:
-    """`kind` is random, recorded, ALL_ZERO, edge or nonfinite, and `sample` counts within that kind.
-
-    A test is a series of episodes, each on a new interpreter. `fresh` marks an episode's first round of calls, and
-    `again` a sample that another episode has as its fresh one. `step` counts the steps of a rollout.
-    `depth` counts the rounds of the long episode that a model with state gets, from its third.
-    """
+    """One invocation of a signature on one sample. A test consists of call sequences, each on a new interpreter."""
 
     signature: str = ""
-    kind: str = "random"
-    sample: int = 0
-    fresh: bool = True
-    again: bool = False
-    step: int | None = None
-    depth: int = 0
+    kind: str = "random"  # random, recorded, ALL_ZERO, edge or nonfinite.
+    sample: int = 0  # The index among the samples of that kind.
+    fresh: bool = True  # The call is in the first round of its sequence.
+    again: bool = False  # Another sequence has the same sample in its first round.
+    step: int | None = None  # The step of a rollout.
+    depth: int = 0  # The round in the long sequence that a stateful model gets. It is 0 for the first two rounds.
 
     @property
     def ordinary(self) -> bool:
+        """Whether the sample is a normal input (random or test data), rather than all zeros or an edge case."""
         return self.kind in ORDINARY_KINDS
 
     def describe(self) -> str:
-        sample = "the all-zero sample (silence)" if self.kind == ALL_ZERO else f"{self.kind} sample {self.sample}"
+        """Returns a phrase that identifies this call in a message, such as "random sample 3, step 2"."""
+        sample = "the all-zero sample" if self.kind == ALL_ZERO else f"{self.kind} sample {self.sample}"
         if self.step is not None:
             return f"{sample}, step {self.step}"
         if self.depth:

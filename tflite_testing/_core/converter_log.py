@@ -1,9 +1,9 @@
-"""What all converters and quantizers share: a reproducible log, and a short form of their errors."""
+"""Helpers for all converters and quantizers, which make a log reproducible and shorten its errors."""
 
 import os
 import re
 
-# Temporary folders start with this, so that their random names can be taken out of a log.
+# Temporary folders start with this, so that their random names can be removed from a log.
 SCRATCH_PREFIX = "tflite_source_"
 # A worker prints this marker, so that its parent can attribute a crash to the calibrator.
 CALIBRATING = "Calibrating and quantizing."
@@ -23,19 +23,19 @@ _NOISE = (
 
 
 def scrub(log: str) -> str:
-    """Takes out times, addresses and this machine's paths, since a log is a build output."""
+    """Removes timestamps, addresses and local paths from a log, so that it is reproducible as a build output."""
     for pattern, replacement in _NOISE:
         log = re.sub(pattern, replacement, log)
     return log.replace(os.path.join(os.getcwd(), ""), "") if os.getcwd() != "/" else log
 
 
 def first_errors(error_text: str) -> str:
-    """Returns the first few errors, or else the first few lines."""
+    """Returns the first few errors in a converter's output, or its first few lines if none is marked as an error."""
     lines = [line.strip() for line in scrub(error_text).splitlines() if line.strip()]
     errors = [_without_location(line.partition("error: ")[2]) for line in lines if "error: " in line]
     shown = list(dict.fromkeys(errors or lines))[:_MAX_LINES]
-    cut = (line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}..." for line in shown)
-    return "\n".join(cut) or NO_REASON
+    truncated = (line if len(line) <= _MAX_LINE_LENGTH else f"{line[:_MAX_LINE_LENGTH]}..." for line in shown)
+    return "\n".join(truncated) or NO_REASON
 
 
 def _without_location(line: str) -> str:

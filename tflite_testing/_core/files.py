@@ -1,4 +1,4 @@
-"""Paths that users give, and files that are written whole or not at all."""
+"""Resolves and checks the paths that users give, and writes files atomically."""
 
 import contextlib
 import os
@@ -12,32 +12,39 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def caller_path(text: str) -> Path:
-    """The path that the user means: `bazel run` starts a tool in its runfiles, away from the caller's folder.
+    """Resolves a path from the command line against the folder in which the user ran the command.
 
-    Links are left alone, since following one out of a sandbox would reach files that were never declared.
+    `bazel run` starts a tool in its runfiles, not in that folder. Symlinks are not resolved, since following one out of
+    a sandbox would reach files that were never declared.
     """
     path = Path(text)
-    in_test = "TEST_SRCDIR" in os.environ  # A test under `bazel run` still names its runfiles.
-    caller = os.environ.get("BUILD_WORKING_DIRECTORY")
-    if caller is None or (in_test and path.exists()):
+    in_test = "TEST_SRCDIR" in os.environ  # A test under `bazel run` still has paths relative to its runfiles.
+    caller_folder = os.environ.get("BUILD_WORKING_DIRECTORY")
+    if caller_folder is None or (in_test and path.exists()):
         return path
-    return caller / path
+    return caller_folder / path
 
 
 def cache_folder() -> Path:
-    """For what the installed command fetches."""
+    """Returns the folder in which the installed command caches its downloads."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "rules_tflite"
 
 
-def files_below(folder: Path, hidden: bool = True, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Through links too, but for one that leads back up."""
-    if (real := folder.resolve()) not in _above:
+def files_below(folder: Path, hidden: bool = True, _ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yields every file under `folder` in sorted order, following symlinks unless they form a cycle.
+
+    If `hidden` is false, files and folders whose names start with a dot are skipped.
+    """
+    if (real := folder.resolve()) not in _ancestors:
         for path in sorted(path for path in folder.iterdir() if hidden or not path.name.startswith(".")):
-            yield from files_below(path, hidden, (*_above, real)) if path.is_dir() else [path]
+            yield from files_below(path, hidden, (*_ancestors, real)) if path.is_dir() else [path]
 
 
 def check_model_file(path: Path, role: str) -> None:
-    """Refuses the files that are no model in any format. `role` says what the file was given as."""
+    """Raises RequestError if the file is unreadable, empty or a Git LFS pointer.
+
+    `role` names the file in the message, as in "TFLite model".
+    """
     try:
         with path.open("rb") as file:
             head = file.read(len(_LFS_POINTER))
@@ -51,7 +58,7 @@ def check_model_file(path: Path, role: str) -> None:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once the block has ended without an error."""
+    """Opens a temporary file for writing, and renames it to `path` if the block ends without an error."""
     if path.exists() and not path.is_file():  # A pipe or /dev/null is written to, never replaced.
         with path.open("wb") as file:
             yield file
@@ -71,13 +78,16 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def not_saved(what: str, error: OSError) -> str:
+    """Returns a sentence that says that `what` could not be saved, with the path and the reason from `error`."""
     return f"{what} could not be saved as {error.filename}: {error.strerror}."
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file atomically, creating its folder if needed."""
     with atomic_write(path) as file:
         file.write(content)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file atomically. Characters that cannot be encoded are escaped."""
     write_bytes(path, text.encode(errors="backslashreplace"))

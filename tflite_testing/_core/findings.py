@@ -1,6 +1,6 @@
-"""Findings as data, and the one verdict on them.
+"""Findings as data, and the function that turns them into a verdict.
 
-A *fact* is a statement with its figures. A *finding* is a fact that fails a test. Only `_report` turns facts into
+A *fact* is a named statement with its figures. A *finding* is a fact that fails a test. Only `_report` turns facts into
 sentences, so no verdict, diagnosis or name of a bug can depend on their wording.
 """
 
@@ -12,15 +12,15 @@ Phase = Literal["convert", "reference", "bind", "run", "compare", "accuracy", "a
 Verdict = Literal["pass", "fail", "expected failure", "unexpected pass"]
 PASSING = ("pass", "expected failure")
 QUALITY_FIGURES = ("sqnr_db", "agreement", "max_error", "bugs")
-OWN_METRIC = "metric"  # What a bound calls the user's own metric.
+OWN_METRIC = "metric"  # The name of the user's custom metric in a bound.
 LOWER_IS_BETTER = ("mae", "max_error", "bugs")
 
 
 class Fact:
-    """A named statement with its figures: numbers, names, text from other programs, further facts, or tuples of those.
+    """A named statement with its figures: numbers, names, text from other programs, nested facts, or tuples of those.
 
-    The function of the same name in `_report/wording/` takes the figures as keywords and writes the sentence. A test
-    checks each use against that function, so write the name as a literal.
+    The function of the same name in `_report/wording/` takes the figures as keyword arguments and writes the sentence.
+    A test checks each use against that function, so write the name as a literal.
     """
 
     __slots__ = ("figures", "name")
@@ -36,14 +36,14 @@ class Fact:
         return isinstance(other, Fact) and (self.name, self.figures) == (other.name, other.figures)
 
     def __hash__(self) -> int:
-        plain = (value for value in self.figures.values() if isinstance(value, int | float | str))
-        return hash((self.name, frozenset(plain)))
+        scalars = (value for value in self.figures.values() if isinstance(value, int | float | str))
+        return hash((self.name, frozenset(scalars)))
 
     def __repr__(self) -> str:
         return f"Fact({', '.join([repr(self.name), *(f'{key}={value!r}' for key, value in self.figures.items())])})"
 
     def walk(self) -> Iterator["Fact"]:
-        """Yields this fact and every fact among its figures, at any depth."""
+        """Yields this fact and every fact nested in its figures, at any depth."""
         yield self
         pending = list(self.figures.values())
         for value in pending:
@@ -53,7 +53,7 @@ class Fact:
                 pending += value
 
     def changed(self, name: str, **figures: Any) -> "Fact":
-        """Returns a copy in which each fact of that name, at any depth, has other figures."""
+        """Returns a copy in which every fact called `name`, at any depth, is updated with the given figures."""
         inner = {key: _changed(value, name, figures) for key, value in self.figures.items()}
         return Fact(self.name, **(inner | figures if self.name == name else inner))
 
@@ -61,37 +61,33 @@ class Fact:
         return {"fact": self.name, **{key: _to_json(value) for key, value in self.figures.items()}}
 
 
-Statement = Fact | str  # Text comes from an error, another program or the user.
+Statement = Fact | str  # A string comes from an error, another program or the user.
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`kind` is convert, run, mismatch or vacuous, and `phase` is the step of the test that found it.
+    """One reason why a test fails."""
 
-    `outputs` are those that it concerns, as signature/name. With `in_values`, the model's values of those outputs are
-    the cause, so their worst sample shows it and a diagnosis can start there. `op` is the op at fault, if it is known.
-    """
-
-    kind: str
-    phase: Phase
+    kind: str  # convert, run, mismatch or vacuous.
+    phase: Phase  # The step of the test that found it.
     fact: Statement
-    outputs: tuple[str, ...] = ()
-    in_values: bool = False
-    op: "WrongOp | None" = None
+    outputs: tuple[str, ...] = ()  # The affected outputs, as signature/name.
+    in_values: bool = False  # Those outputs have wrong values, so a diagnosis can start from their worst sample.
+    op: "WrongOp | None" = None  # The op that causes it, if that is known.
 
     def find(self, name: str) -> Fact | None:
-        """Returns its first fact of that name, at any depth."""
+        """Returns the first fact called `name` in this finding, at any depth, or None."""
         facts = self.fact.walk() if isinstance(self.fact, Fact) else ()
         return next((fact for fact in facts if fact.name == name), None)
 
     def without_tolerance(self) -> Statement:
-        """Returns its fact without the offer of a tolerance that would pass."""
+        """Returns this finding's fact without its suggestion of a tolerance that would make the test pass."""
         return self.fact.changed("past_tolerance", needed=None) if isinstance(self.fact, Fact) else self.fact
 
 
 @dataclass(frozen=True)
 class WrongOp:
-    """An op of the TFLite model. Errors are relative: 0.01 is 1%, and may be infinite."""
+    """The op of the TFLite model that causes a failure. Errors are relative (0.01 is 1%), and may be infinite."""
 
     subgraph: int
     index: int
@@ -103,7 +99,7 @@ class WrongOp:
 
 @dataclass(frozen=True)
 class Bound:
-    """The worst value of a figure that an expected failure accepts: for one output, or with None for all."""
+    """The worst value of a metric that an expected failure accepts. If `output` is None, it applies to all outputs."""
 
     output: str | None
     figure: str
@@ -120,18 +116,22 @@ class ExpectedFailure:
     bounds: tuple[Bound, ...] = ()
 
     def covers(self, finding: Finding) -> bool:
+        """Returns whether this entry expects the finding. A finding that a bound was exceeded is never expected."""
         if finding.kind != self.kind or finding.phase == "bound":
             return False
         return not self.outputs or (bool(finding.outputs) and set(finding.outputs) <= set(self.outputs))
 
     def stale_outputs(self, findings: Sequence[Finding]) -> list[str]:
-        """Returns the outputs that it names, and that are correct in every signature."""
+        """Returns the outputs that this entry expects to fail, but that have no finding in any signature."""
         wrong = {name.partition("/")[2] for finding in findings for name in finding.outputs}
         return [name for name in dict.fromkeys(name.partition("/")[2] for name in self.outputs) if name not in wrong]
 
 
 def verdict(findings: Sequence[Finding], expected: ExpectedFailure | None = None) -> Verdict:
-    """Decides every model test, and every candidate that a workaround, `tune`, `shrink` or `fuzz` tries."""
+    """Returns the verdict for a set of findings, given the failure that is expected, if any.
+
+    This decides every model test, and every candidate that a workaround, `tune`, `shrink` or `fuzz` tries.
+    """
     if expected is None:
         return "fail" if findings else "pass"
     if not all(map(expected.covers, findings)):

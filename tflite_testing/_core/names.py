@@ -1,4 +1,4 @@
-"""Finds the inputs or outputs that a user's name stands for: `name`, an alias, or `signature/name`."""
+"""Finds the inputs or outputs that a user refers to by `name`, by an alias, or by `signature/name`."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, TypeVar
@@ -11,24 +11,28 @@ Side = Literal["inputs", "outputs"]
 
 
 def spellings(signature_key: str, spec: TensorSpec) -> list[str]:
-    """The most specific first."""
+    """Returns every name by which a user can refer to an input or output, the most specific first."""
     names = [spec.name, *spec.aliases]
     return [*(f"{signature_key}/{name}" for name in names), *names]
 
 
 def look_up(entries: Mapping[str, T], signature_key: str, spec: TensorSpec) -> T | None:
+    """Returns the value in `entries` whose key is the most specific name of the input or output, or None."""
     return next((entries[name] for name in spellings(signature_key, spec) if name in entries), None)
 
 
 def matches(name: str, signatures: Iterable[Signature], side: Side) -> list[tuple[str, TensorSpec]]:
-    """With their signatures' keys: the tensors that have it as their own name, or else as an alias."""
+    """Returns (signature key, spec) for each input or output called `name`. Aliases count only if no name matches."""
     specs = [(signature.key, spec) for signature in signatures for spec in getattr(signature, side).values()]
-    own = [(key, spec) for key, spec in specs if name in (spec.name, f"{key}/{spec.name}")]
-    return own or [(key, spec) for key, spec in specs if name in spellings(key, spec)]
+    exact = [(key, spec) for key, spec in specs if name in (spec.name, f"{key}/{spec.name}")]
+    return exact or [(key, spec) for key, spec in specs if name in spellings(key, spec)]
 
 
 def find(name: str, signatures: Collection[Signature], side: Side, complaint: str) -> list[tuple[str, TensorSpec]]:
-    """Refuses a name that stands for nothing, since a misspelt one would silently have no effect."""
+    """Returns (signature key, spec) for each input or output called `name`, or raises RequestError if there is none.
+
+    The error's message starts with `complaint`. Without the error, a misspelt name would silently have no effect.
+    """
     if found := matches(name, signatures, side):
         return found
     specs = [spec for signature in signatures for spec in getattr(signature, side).values()]
@@ -37,5 +41,6 @@ def find(name: str, signatures: Collection[Signature], side: Side, complaint: st
 
 
 def check_names(names: Iterable[str], signatures: Collection[Signature], side: Side, where: str) -> None:
+    """Raises RequestError if any of `names` matches no input or output. `where` names the option in the message."""
     for name in names:
         find(name, signatures, side, f"{where}: the model has no {side[:-1]} named")

@@ -1,7 +1,4 @@
-"""What a model test found, as plain data that never changes. The terminal, JSON, HTML and JUnit all show this.
-
-A model's accuracy on labelled samples, beside its reference's, as plain data.
-"""
+"""The result of a model test, as immutable data. The terminal, JSON, HTML and JUnit reports are all made from it."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,16 +8,21 @@ from typing import Any, Literal
 from tflite_testing._core.findings import PASSING, ExpectedFailure, Fact, Finding, Statement, Verdict, WrongOp, verdict
 from tflite_testing._core.prose import first_few
 
-SHARE_METRICS = ("top1", "top5")
+SHARE_METRICS = ("top1", "top5")  # The metrics that are fractions from 0 to 1.
+_MAX_OPS_PER_LINE = 4
 
 
 def format_metric(metric: str, value: float) -> str:
+    """Formats a value of an accuracy metric: as a percentage for top1 and top5, and otherwise with four digits."""
     return f"{value:.2%}" if metric in SHARE_METRICS else f"{value:.4g}"
 
 
 @dataclass(frozen=True)
 class FlippedSample:
-    """One that the model gets more wrong than the reference. The sides are classes if it has a `label`, else scores."""
+    """A sample on which the model does worse than the reference.
+
+    `reference` and `model` are the predicted classes if there is a `label`, and otherwise the two scores.
+    """
 
     file: str
     row: int | None
@@ -35,7 +37,7 @@ class FlippedSample:
 
 @dataclass(frozen=True)
 class ClassLoss:
-    """How many of a class's samples each side gets right."""
+    """How many samples of one class the reference and the model each classify correctly."""
 
     label: str
     samples: int
@@ -45,9 +47,9 @@ class ClassLoss:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The mean of a metric over the labelled samples.
+    """The mean of a metric over the labelled samples, for the model and for the reference.
 
-    `uncertainty` is that of the sides' difference, at 95%. It is None if the samples give no way to estimate it.
+    `uncertainty` is the 95% margin of error of their difference, or None if the samples do not allow an estimate.
     """
 
     metric: str
@@ -55,34 +57,34 @@ class Accuracy:
     reference: float
     model: float
     uncertainty: float | None
-    lost: int = 0
-    gained: int = 0
+    lost: int = 0  # The number of samples that got worse.
+    gained: int = 0  # The number that got better.
     classes: tuple[ClassLoss, ...] = ()
     flipped: tuple[FlippedSample, ...] = ()
-    at_chance: bool = False  # The reference does no better than a guess, so these figures say nothing.
+    at_chance: bool = False  # The reference does no better than guessing, so the accuracy is meaningless.
 
     @property
     def is_an_error(self) -> bool:
+        """Whether the metric measures error, so that lower is better."""
         return self.metric == "mae"
 
     @property
     def is_a_share(self) -> bool:
+        """Whether the metric is a fraction from 0 to 1."""
         return self.metric in SHARE_METRICS
 
     @property
     def drop(self) -> float:
+        """How much worse the model is than the reference. It is negative if the model is better."""
         return self.model - self.reference if self.is_an_error else self.reference - self.model
 
     def show(self, value: float) -> str:
         return format_metric(self.metric, value)
 
 
-_MOST_OF_A_KIND = 4
-
-
 @dataclass(frozen=True)
 class Value:
-    """One element of an output, on both sides. The values are text, since they may be strings, complex or NaN."""
+    """One element of an output, expected and actual. The values are text, since they may be strings, complex or NaN."""
 
     index: tuple[int, ...]
     expected: str
@@ -93,7 +95,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Bin:
-    """How many values of the worst sample have an error in (low, high]. The bin (0, 0] holds the equal ones."""
+    """A histogram bin: the number of values with an error in (low, high]. The bin (0, 0] counts exact matches."""
 
     low: float
     high: float
@@ -102,31 +104,31 @@ class Bin:
 
 @dataclass(frozen=True)
 class SampleError:
-    """An ordinary sample's RMS error, over the RMS of the reference in all samples. Only HTML shows the `picture`."""
+    """The RMS error of one normal sample, divided by the RMS of the reference over all samples."""
 
     index: int
     error: float
-    place: str | None = None  # Its file and row, if it is recorded.
-    picture: bytes | None = field(default=None, repr=False)  # A JPEG.
+    place: str | None = None  # The file and row, if the sample comes from test data.
+    picture: bytes | None = field(default=None, repr=False)  # A JPEG, which only the HTML report shows.
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Where an output's errors lie. `worst_values` and `histogram` are of the `worst_sample`."""
+    """Where the errors of an output are. `worst_values` and `histogram` describe the `worst_sample`."""
 
     worst_sample: str | None = None
     worst_values: tuple[Value, ...] = ()
     histogram: tuple[Bin, ...] = ()
-    error_by_step: tuple[float, ...] = ()  # A rollout's noise over signal, both as RMS.
-    error_by_sample: tuple[SampleError, ...] = ()  # Of many samples, the worst of each stretch.
+    error_by_step: tuple[float, ...] = ()  # RMS error divided by RMS signal, for each step of a rollout.
+    error_by_sample: tuple[SampleError, ...] = ()  # With many samples, only the worst of each consecutive group.
     worst_samples: tuple[SampleError, ...] = ()
 
 
 @dataclass(frozen=True)
 class OutputResult:
-    """One output of one signature, on one device. A figure that its rule does not use is None.
+    """The result for one output of one signature on one device. Metrics that its rule does not use are None.
 
-    `verdict` is match, mismatch, unchecked (the reference never varied, or its noise drowned it) or ignored.
+    `verdict` is match, mismatch, ignored or unchecked (the reference never varied, or was too sensitive to round-off).
     `rule` is float, tolerance (the user's rtol and atol), exact, sqnr, agreement, top_k, custom or none.
     """
 
@@ -139,14 +141,14 @@ class OutputResult:
     details: tuple[Statement, ...] = ()
     compared_values: int = 0
     differing_values: int = 0
-    excused_values: int = 0  # By the reference's own noise.
-    error: float | None = None  # Of the value that came closest to its tolerance, or went furthest past it.
+    excused_values: int = 0  # Differences that the reference's numerical sensitivity explains.
+    error: float | None = None  # The error of the value that is worst relative to its tolerance.
     tolerance: float | None = None
     largest_error: float | None = None
     sqnr_db: float | None = None
     min_sqnr_db: float | None = None
-    constant_guess_db: float | None = None  # What the output's offset would add to `sqnr_db`, if it counted as signal.
-    unmeasured: bool = False  # The synthetic samples move it too little for `sqnr_db` to mean anything.
+    constant_guess_db: float | None = None  # How much `sqnr_db` would rise if the offset counted as signal.
+    unmeasured: bool = False  # `sqnr_db` is inconclusive: the output varies too little on synthetic samples.
     top_1_agreement: float | None = None
     agreement: float | None = None
     min_agreement: float | None = None
@@ -155,10 +157,11 @@ class OutputResult:
 
     @property
     def key(self) -> str:
-        """Its name in findings, baselines and expected failures."""
+        """The output's name in findings, baselines and expected failures."""
         return f"{self.signature}/{self.name}"
 
     def judged(self, holds: bool, summary: Statement, **figures: Any) -> "OutputResult":
+        """Returns a copy with the verdict match if `holds` and mismatch otherwise, the summary and other fields."""
         return replace(self, verdict="match" if holds else "mismatch", summary=summary, **figures)
 
 
@@ -179,7 +182,7 @@ Cause = Literal[
 
 @dataclass(frozen=True)
 class LayerError:
-    """How far an op's output is from the reference: relative, and perhaps 0 or infinite."""
+    """The relative error of an op's output against the reference. It may be 0 or infinite."""
 
     index: int
     kernel: str
@@ -189,7 +192,7 @@ class LayerError:
 
 @dataclass(frozen=True)
 class LayerNoise:
-    """The signal-to-noise ratio that the outputs would have if only this op were quantized."""
+    """The SQNR that the model's outputs would have if only this op were quantized."""
 
     index: int
     kernel: str
@@ -199,34 +202,40 @@ class LayerNoise:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Why a test failed, and where in the model."""
+
     cause: Cause
     facts: tuple[Fact, ...]
-    """What was found. A report gives each a line."""
+    """What the diagnosis found. A report shows each fact on its own line."""
     op: WrongOp | None = None
     error_by_layer: tuple[LayerError, ...] = ()
-    """In the order that the ops run; only those whose output the reference has too."""
+    """The ops whose output also exists in the reference, in execution order."""
     noisiest_layers: tuple[LayerNoise, ...] = ()
-    """Of a quantized model, worst first."""
+    """The layers of a quantized model that add the most error, worst first."""
     float_layers: tuple[str, ...] = ()
-    """The value for the converter's --float_layers, which was tried."""
+    """The value of --float_layers that was tried as a workaround."""
     suspects: tuple[int, ...] = ()
-    """The indices of the ops among which the fault lies, if the evidence points to several."""
+    """The indices of the ops that may contain the bug, if the evidence points to several."""
     quantization: Literal["clipping", "forced scale", "rounding", "weights"] | None = None
-    """What in a quantization does the harm."""
+    """Which aspect of the quantization causes the error."""
     known_fault: str | None = None
-    """The name of the known fault whose pattern the model holds there."""
+    """The name of the known bug that matches the model at that op."""
 
     def with_facts(self, *facts: Fact) -> "Diagnosis":
         return replace(self, facts=(*self.facts, *facts))
 
     def find(self, name: str) -> Fact | None:
-        """Returns its first fact of that name, at any depth."""
+        """Returns the first fact called `name` in this diagnosis, at any depth, or None."""
         return next((inner for fact in self.facts for inner in fact.walk() if inner.name == name), None)
 
 
 @dataclass(frozen=True)
 class AuditResult:
-    """What the audit of a quantized model covered. Distances are in steps. `wiring` is None if that was not audited."""
+    """What the audit of a quantized model checked and found.
+
+    `worst_constant` and `worst_op` are errors in units of the quantization scale. `wiring` says whether the graph
+    structure matches the float model's, and is None if that was not audited.
+    """
 
     passed: bool
     constants: int = 0
@@ -241,7 +250,7 @@ class AuditResult:
 
 @dataclass(frozen=True)
 class UnsupportedOp:
-    """An op that a device does not take, with the device's own reason. `label` names it with its layer."""
+    """An op that a device does not support, with the device's reason. `label` names the op and its layer."""
 
     subgraph: int
     index: int
@@ -250,17 +259,17 @@ class UnsupportedOp:
     reason: str
 
 
-def describe_unsupported(refused: Iterable[UnsupportedOp]) -> list[str]:
-    """A line for each reason. No kind of op is left out, however many ops there are."""
+def describe_unsupported(ops: Iterable[UnsupportedOp]) -> list[str]:
+    """Returns one line for each op type and reason, which names the first few unsupported ops of that group."""
     groups = defaultdict(list)
-    for op in refused:
+    for op in ops:
         groups[op.kernel, op.reason].append(op.label)
-    return [f"{first_few(labels, _MOST_OF_A_KIND)}: {reason}" for (_, reason), labels in groups.items()]
+    return [f"{first_few(labels, _MAX_OPS_PER_LINE)}: {reason}" for (_, reason), labels in groups.items()]
 
 
 @dataclass(frozen=True)
 class DeviceResult:
-    """Of a device other than the host's CPU. `hardware` and `precision` were measured, unless the user stated it."""
+    """Details of a device other than the host's CPU. `precision` is measured, unless the user stated it."""
 
     title: str
     hardware: str
@@ -272,7 +281,7 @@ class DeviceResult:
 
 @dataclass(frozen=True)
 class RunResult:
-    """The model on one device, whose name is `delegate`."""
+    """The result of running the model on one device. `delegate` is the name of that device."""
 
     delegate: str
     runtime: str = ""
@@ -288,22 +297,22 @@ class RunResult:
     replay: str | None = None
     audit: AuditResult | None = None
     device: DeviceResult | None = None
-    error_by_layer: tuple[LayerError, ...] = ()  # Of a quantized model that passed, against its float form.
+    error_by_layer: tuple[LayerError, ...] = ()  # For a quantized model that passed, relative to its float model.
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What the tested file holds."""
+    """A summary of the TFLite file under test."""
 
     size: int | None = None
     kernels: dict[str, int] = field(default_factory=dict)  # How often each op occurs.
-    quantized_kernels: dict[str, int] = field(default_factory=dict)  # Keys as "CONV_2D (int8)".
-    quantized_ends: dict[str, Statement] = field(default_factory=dict)  # As "input x": its type, scale and zero point.
+    quantized_kernels: dict[str, int] = field(default_factory=dict)  # Keys look like "CONV_2D (int8)".
+    quantized_ends: dict[str, Statement] = field(default_factory=dict)  # "input x" -> type, scale and zero point.
 
 
 @dataclass(frozen=True)
 class SampleInfo:
-    """What the test ran on."""
+    """A summary of the samples that the test ran."""
 
     seed: int = 0
     counts: dict[str, int] = field(default_factory=dict)  # By kind: random, recorded, silence, edge, nonfinite.
@@ -312,7 +321,7 @@ class SampleInfo:
 
 @dataclass(frozen=True)
 class Result:
-    """A whole test. `findings` holds those that belong to no one device."""
+    """The result of a whole model test. `findings` lists only those that are not specific to a device."""
 
     name: str
     model: str
@@ -324,10 +333,10 @@ class Result:
     samples: SampleInfo = field(default_factory=SampleInfo)
     findings: tuple[Finding, ...] = ()
     notes: tuple[Statement, ...] = ()
-    caveats: tuple[Statement, ...] = ()  # They qualify the verdict, and stand wherever it does.
+    caveats: tuple[Statement, ...] = ()  # Limits of the verdict, which are shown wherever the verdict is.
     runs: tuple[RunResult, ...] = ()
     baseline_changes: tuple[Statement, ...] = ()
-    shrink: str | None = None  # The command that shrinks what was found.
+    shrink: str | None = None  # The command that shrinks the failure to a small reproducer.
 
     def all_findings(self) -> list[Finding]:
         return [*self.findings, *(finding for run in self.runs for finding in run.findings)]

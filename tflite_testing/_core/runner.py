@@ -1,4 +1,4 @@
-"""The interface of any reference that computes its outputs: a source model, a TFLite model or a Python function."""
+"""The interface of any reference that computes outputs: a source model, a TFLite model or a Python function."""
 
 import abc
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ Perturbation = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Traits:
-    """What a signature does besides computing outputs from inputs. Ops are named by type."""
+    """What a signature does besides computing outputs from inputs. The tuples list op types."""
 
     stateful: bool = False
     random_ops: tuple[str, ...] = ()
@@ -27,7 +27,7 @@ class Traits:
 
 
 class ExpectedRange(NamedTuple):
-    """The values that a model expects in an input. Each bound is one number, or one for each channel."""
+    """The range of values that a model expects in an input. Each bound has one number, or one for each channel."""
 
     low: list[float]
     high: list[float]
@@ -35,9 +35,9 @@ class ExpectedRange(NamedTuple):
 
 
 class Runner(abc.ABC):
-    """Runs a reference, inside a worker. Tensors hold real values, never quantized ones.
+    """Runs a reference inside a worker. Its tensors contain real values, never quantized ones.
 
-    Only `signatures` and `run` are required. The defaults describe a stateless model whose insides are hidden.
+    Only `signatures` and `run` are required. The defaults describe a stateless model that cannot be inspected.
     """
 
     title = "The reference"  # For messages. A source gives its framework's name.
@@ -48,35 +48,42 @@ class Runner(abc.ABC):
 
     @abc.abstractmethod
     def run(self, key: str, inputs: Tensors) -> Tensors:
-        """Makes one call. Raises InputsRejected if other inputs might work, and else RequestError."""
+        """Runs the signature `key` once, and returns its outputs.
+
+        Raises InputsRejected if other inputs might work, and RequestError for any other failure.
+        """
 
     def reset(self) -> None:  # noqa: B027
-        """Returns to the state after loading."""
+        """Restores the state that the model had right after loading."""
 
     def traits(self, key: str) -> Traits:
+        """Returns whether the signature `key` has state, or uses random numbers, files, lookups or quantization."""
         return Traits()
 
     def versions(self) -> dict[str, str]:
-        """Returns the release of each framework that computes the outputs, for the report."""
+        """Returns the version of each framework that computes the outputs, for the report."""
         return {}
 
     def may_be_random(self, key: str) -> bool:
-        """Says whether every sample must be run twice to rule out randomness."""
+        """Returns whether every sample must be run twice to rule out random outputs."""
         return bool(self.traits(key).random_ops)
 
     def random_nodes(self, key: str) -> dict[str, list[str]]:
-        """Describes the random ops behind each output."""
+        """Returns, by output name, descriptions of the random ops that the output depends on."""
         return {}
 
     def expected_ranges(self, key: str, sample: Tensors) -> dict[str, ExpectedRange]:
-        """Returns the ranges that the model itself implies for its float inputs, as by its preprocessing."""
+        """Returns the ranges that the model implies for its float inputs, for example through its preprocessing."""
         return {}
 
     def missed_lookups(self, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
-        """Names the table lookups that found no key of any sample."""
+        """Returns the names of the table lookups that found no key in any of the samples."""
         return ()
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:
-        """Returns `run` for a freshly reset model, in which `perturb` has changed the float weights within reach."""
+        """Returns a `run` function for a freshly reset model whose float weights `perturb` has changed.
+
+        Weights that the runner cannot access stay as they are.
+        """
         self.reset()
         return self.run

@@ -1,4 +1,4 @@
-"""JSON that every parser reads, laid out with one small record to a line."""
+"""Writes standard JSON that every parser reads, with one small record on each line."""
 
 import json
 import math
@@ -10,7 +10,7 @@ _WIDTH = 240
 
 
 def plain(value: Any) -> Any:
-    """The value in JSON's types. JSON has no NaN or infinity, so those become "NaN", "Infinity" and "-Infinity"."""
+    """Converts a value to JSON's types, recursively. NaN and infinities become "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):
@@ -23,10 +23,10 @@ def plain(value: Any) -> Any:
 
 
 def dumps(value: Any, indent: str = "") -> str:
-    """Takes what `plain` gives. The text is ASCII, so it survives any terminal's encoding."""
+    """Formats a result of `plain` as JSON. The text is ASCII, so that any terminal can show it."""
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     is_flat = not any(isinstance(item, dict | list) for item in items)
-    if is_flat or not any(map(_holds_records, (value, *items))):
+    if is_flat or not any(map(_is_list_of_dicts, (value, *items))):
         line = json.dumps(value, allow_nan=False)
         if is_flat or len(line) <= _WIDTH:
             return line
@@ -37,5 +37,5 @@ def dumps(value: Any, indent: str = "") -> str:
     return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
 
 
-def _holds_records(value: Any) -> bool:
+def _is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)

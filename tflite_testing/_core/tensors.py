@@ -1,4 +1,4 @@
-"""What the stages hand to each other: tensors by name, their descriptions, and their codes if they are quantized."""
+"""Named tensors and their specs, and conversions between real, quantized and string representations."""
 
 import functools
 import itertools
@@ -10,12 +10,12 @@ import numpy as np
 Tensors = dict[str, np.ndarray]
 
 DEFAULT_SIGNATURE = "serving_default"
-_name_of = functools.cache(lambda dtype: dtype.name)  # NumPy works it out anew each time.
+_name_of = functools.cache(lambda dtype: dtype.name)  # NumPy recomputes the name on every access.
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """real = scale * (code - zero_point)."""
+    """Per-tensor quantization parameters: real = scale * (quantized - zero_point)."""
 
     scale: float
     zero_point: int
@@ -23,48 +23,53 @@ class Quantization:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """An input or output. `dtype` is NumPy's name or "string"; a shape of None has unknown rank."""
+    """Describes an input or output. `dtype` is a NumPy name or "string". A shape of None has unknown rank."""
 
     name: str
     dtype: str
     shape: tuple[int | None, ...] | None
     quantization: Quantization | None = None
     aliases: tuple[str, ...] = ()
-    quantized_dtype: str | None = None  # The stored type of a quantized tensor that is described by its real values.
-    calibrated_range: tuple[float, float] | None = field(default=None, compare=False)  # Of a float input.
+    quantized_dtype: str | None = None  # The stored integer type, if `dtype` describes the dequantized values.
+    calibrated_range: tuple[float, float] | None = field(default=None, compare=False)  # Only for a float input.
 
     def describe(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"
 
     def real_range(self, dtype: str = "float32") -> tuple[float, float]:
-        """Of a quantized tensor: what its lowest and its highest code stand for."""
+        """Returns the real values that the lowest and the highest quantized value of this tensor represent."""
         assert self.quantization is not None
-        low, high = dequantize(
-            np.array(quantized_range(self.quantized_dtype or self.dtype)), self.quantization, dtype
-        ).tolist()
+        limits = np.array(quantized_range(self.quantized_dtype or self.dtype))
+        low, high = dequantize(limits, self.quantization, dtype).tolist()
         return low, high
 
 
 @dataclass(frozen=True)
 class Signature:
+    """One entry point of a model, with its inputs and outputs by name."""
+
     key: str
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
 
 
 def format_shape(shape: Iterable[int | None] | None) -> str:
+    """Formats a shape as "[1,?,3]", or as "[...]" if its rank is unknown."""
     return "[...]" if shape is None else f"[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
 def shapes_conflict(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
-    """Whether no tensor could have both shapes."""
+    """Returns whether the shapes differ in rank or in a fixed dimension. None matches any size."""
     return len(first) != len(second) or any(
         None not in pair and pair[0] != pair[1] for pair in zip(first, second, strict=True)
     )
 
 
 def numpy_dtype(name: str) -> np.dtype:
-    """Strings are object arrays of bytes: NumPy's own string types drop trailing zero bytes."""
+    """Returns the NumPy dtype for a type name.
+
+    Strings are object arrays of bytes, since NumPy's own string types drop trailing zero bytes.
+    """
     if name == "bfloat16":
         import ml_dtypes
 
@@ -77,6 +82,7 @@ def dtype_name(array: np.ndarray) -> str:
 
 
 def is_inexact(dtype: str) -> bool:
+    """Returns whether the type is floating-point or complex."""
     return dtype.startswith(("float", "bfloat", "complex"))
 
 
@@ -85,19 +91,20 @@ def is_integer(dtype: str) -> bool:
 
 
 def string_array(values: Iterable[bytes | str], shape: tuple[int, ...]) -> np.ndarray:
+    """Returns an object array of bytes with the given shape. Text is encoded as UTF-8."""
     encoded = [value.encode() if isinstance(value, str) else bytes(value) for value in values]
     return np.array(encoded, dtype=object).reshape(shape)
 
 
 def pack_strings(array: np.ndarray) -> bytes:
-    """TFLite's layout of a string tensor: an int32 count, count + 1 int32 offsets from the start, the bytes."""
+    """Serializes strings in TFLite's layout: an int32 count, count + 1 int32 offsets from the start, the bytes."""
     values = string_array(array.flat, (array.size,))
     offsets = itertools.accumulate(map(len, values), initial=4 * (len(values) + 2))
     return np.array([len(values), *offsets], "<i4").tobytes() + b"".join(values)
 
 
 def unpack_strings(packed: bytes, shape: tuple[int, ...] = (-1,)) -> np.ndarray:
-    """The inverse of pack_strings. Raises ValueError if the bytes are not in that layout."""
+    """Parses a string tensor in TFLite's layout. Raises ValueError if the bytes are not in that layout."""
     count = int(np.frombuffer(packed, "<u4", 1)[0])
     offsets = np.frombuffer(packed, "<u4", count + 1, offset=4).tolist()
     if offsets != sorted(offsets) or offsets[-1] > len(packed):
@@ -106,26 +113,28 @@ def unpack_strings(packed: bytes, shape: tuple[int, ...] = (-1,)) -> np.ndarray:
 
 
 def quantized_range(dtype: str) -> tuple[int, int]:
+    """Returns the lowest and the highest value of an integer type, such as "int4" or "uint8"."""
     bits = int(dtype.removeprefix("u").removeprefix("int"))
     return (0, 2**bits - 1) if dtype.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 def quantize(values: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """Converts real values to the quantized type of `spec`, by rounding and clipping. NaN is treated as 0."""
     assert spec.quantization is not None
-    codes = np.rint(np.nan_to_num(values.astype(np.float64)) / spec.quantization.scale) + spec.quantization.zero_point
-    return np.asarray(np.clip(codes, *quantized_range(spec.dtype))).astype(spec.dtype)
+    rounded = np.rint(np.nan_to_num(values.astype(np.float64)) / spec.quantization.scale) + spec.quantization.zero_point
+    return np.asarray(np.clip(rounded, *quantized_range(spec.dtype))).astype(spec.dtype)
 
 
 def as_stored(values: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    """Real values as a tensor holds them: as codes if it is quantized."""
+    """Quantizes float values if `spec` is quantized, and otherwise returns them unchanged."""
     return quantize(values, spec) if spec.quantization and values.dtype.kind == "f" else values
 
 
 def as_real(stored: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """Dequantizes a tensor's values if `spec` is quantized, and otherwise returns them unchanged."""
     return dequantize(stored, spec.quantization) if spec.quantization else stored
 
 
-def dequantize(codes: np.ndarray, quantization: Quantization, dtype: str = "float32") -> np.ndarray:
-    return np.asarray((codes.astype(np.float64) - quantization.zero_point) * quantization.scale).astype(
-        numpy_dtype(dtype)
-    )
+def dequantize(quantized: np.ndarray, quantization: Quantization, dtype: str = "float32") -> np.ndarray:
+    real = (quantized.astype(np.float64) - quantization.zero_point) * quantization.scale
+    return np.asarray(real).astype(numpy_dtype(dtype))

@@ -12,11 +12,11 @@ from typing import Any
 
 from tflite_testing._core.errors import RequestError, nearest
 
-imported: set[str] = set()  # The modules of the user's that this process has been asked for.
+imported: set[str] = set()  # The names of the user's modules that this process was asked to import.
 
 
 def import_py_srcs(py_srcs: Iterable[Path]) -> dict[Path, ModuleType]:
-    """Runs each file once, so that the layers and ops which it registers become known."""
+    """Imports each Python file once, so that its layers and ops get registered, and returns the modules by path."""
     paths = [Path(os.path.abspath(path)) for path in py_srcs if path.suffix == ".py"]
     for path in paths:
         if not path.is_file():
@@ -32,16 +32,16 @@ def import_py_srcs(py_srcs: Iterable[Path]) -> dict[Path, ModuleType]:
 
 
 def find_attribute(reference: str, py_srcs: Iterable[Path], flag: str) -> Any:
-    """What `module:attribute` names. The module is one of `py_srcs`, or is installed."""
+    """Returns the object that a `module:attribute` string names. The module is in `py_srcs`, or is installed."""
     module_name, _, attribute = (part.strip() for part in reference.partition(":"))
     if not module_name or not attribute:
         raise RequestError(f"{flag}: write {reference!r} as module:attribute.")
     parts = tuple(module_name.removesuffix(".py").replace("/", ".").split("."))
     imported.add(module_name)
     modules = import_py_srcs(py_srcs)
-    own = [modules[path] for path in modules if path.with_suffix("").parts[-len(parts) :] == parts]
+    matching = [modules[path] for path in modules if path.with_suffix("").parts[-len(parts) :] == parts]
     try:
-        module = own[0] if own else importlib.import_module(".".join(parts))
+        module = matching[0] if matching else importlib.import_module(".".join(parts))
     except (ImportError, TypeError) as error:
         raise RequestError(f"{flag}: cannot import {module_name} ({error}). Add its file to py_srcs.") from None
     try:
@@ -51,16 +51,19 @@ def find_attribute(reference: str, py_srcs: Iterable[Path], flag: str) -> Any:
 
 
 def module_of(path: Path) -> ModuleType | None:
-    """The module that a file has become, also if another file imported it."""
+    """Returns the module that was imported from `path`, by us or by another file, or None."""
     modules = (module for module in list(sys.modules.values()) if isinstance(module, ModuleType))
     return next((module for module in modules if vars(module).get("__file__") == str(path)), None)
 
 
 def import_file(path: Path) -> ModuleType:
-    """Raises what the file raises. Its module has its own name, unless that would hide another, such as `math`."""
+    """Imports a Python file by its path, and lets its exceptions propagate.
+
+    The module is named after the file, with a prefix if that name would shadow another module, such as `math`.
+    """
     name = ".".join(path.relative_to(_make_importable(path)).with_suffix("").parts).removesuffix(".__init__")
-    other = "." not in name and (name in sys.modules or importlib.util.find_spec(name))
-    if other and getattr(other, "origin", None) != str(path):
+    existing = "." not in name and (name in sys.modules or importlib.util.find_spec(name))
+    if existing and getattr(existing, "origin", None) != str(path):
         name = f"user_file_{name}"
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None:
@@ -77,9 +80,9 @@ def import_file(path: Path) -> ModuleType:
 
 
 def _make_importable(path: Path) -> Path:
-    """Lets a file import its package, its neighbours and the workspace. Gives the folder above its package."""
+    """Adds the file's package root, its folder and the working directory to `sys.path`, and returns the root."""
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-    sys.path += [
-        folder for folder in dict.fromkeys(map(str, (root, path.parent, Path.cwd()))) if folder not in sys.path
-    ]
+    for folder in map(str, (root, path.parent, Path.cwd())):
+        if folder not in sys.path:
+            sys.path.append(folder)
     return root

@@ -1,7 +1,4 @@
-"""What the user asks of a conversion.
-
-The conversion modes and delegates of the test matrix, as data.
-"""
+"""The options of a conversion, and the conversion modes and delegates of the test matrix."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -9,6 +6,13 @@ from typing import Any
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._options.parsing import parse_choice
+
+QUANTIZATIONS = ("dynamic", "float16", "int8", "int16x8")
+
+BUILTIN_OPS = "TFLITE_BUILTINS"
+FLEX_OPS = "SELECT_TF_OPS"
+INTEGER_OPS = {"int8": "TFLITE_BUILTINS_INT8", "int16x8": "EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8"}
+OP_SETS = (BUILTIN_OPS, FLEX_OPS, *INTEGER_OPS.values(), "EXPERIMENTAL_STABLEHLO_OPS")
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,13 @@ MODES = (
     Mode("mlir-quant", quantizes=True),
 )
 BUILTIN, XNNPACK = "none", "xnnpack"
-DELEGATES = ("", XNNPACK)  # As the names of targets and archives have them.
+DELEGATES = ("", XNNPACK)  # As they are spelled in the names of targets and archives.
 
 _MODE_ALIASES = {"flex": "with-flex", "default": "", "none": ""}
 
 
 def parse_mode(text: str) -> Mode:
+    """Returns the conversion mode with the given name or alias, or raises RequestError."""
     name = text.strip().lower().replace("_", "-")
     name = _MODE_ALIASES.get(name, name)
     if name == XNNPACK:
@@ -47,17 +52,9 @@ def parse_mode(text: str) -> Mode:
     return modes[parse_choice(name or DEFAULT_MODE.label, modes, "There is no conversion mode")]
 
 
-QUANTIZATIONS = ("dynamic", "float16", "int8", "int16x8")
-
-BUILTIN_OPS = "TFLITE_BUILTINS"
-FLEX_OPS = "SELECT_TF_OPS"
-INTEGER_OPS = {"int8": "TFLITE_BUILTINS_INT8", "int16x8": "EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8"}
-OP_SETS = (BUILTIN_OPS, FLEX_OPS, *INTEGER_OPS.values(), "EXPERIMENTAL_STABLEHLO_OPS")
-
-
 @dataclass(frozen=True)
 class StatedRanges:
-    """Quantization by ranges that the user or FakeQuant nodes state, as TensorFlow 1 did it."""
+    """TensorFlow 1 style quantization, in which the user or FakeQuant nodes give the ranges, without calibration."""
 
     inference_type: str
     input_stats: tuple[tuple[float, float], ...]  # The mean and standard deviation of each input.
@@ -66,7 +63,7 @@ class StatedRanges:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One of ai-edge-quantizer's: by its name, or a file with its `content`."""
+    """An ai-edge-quantizer recipe: either the name of a built-in one, or a file's name and `content`."""
 
     name: str
     content: bytes | None = None
@@ -74,13 +71,13 @@ class Recipe:
 
 @dataclass(frozen=True)
 class ConversionOptions:
-    """At most one of `quantization`, `recipe` and `stated_ranges` is set. Types have NumPy's names."""
+    """How to convert a model. At most one of `quantization`, `recipe` and `stated_ranges` is set."""
 
     mode: Mode = DEFAULT_MODE
     quantization: str | None = None
     recipe: Recipe | None = None
     stated_ranges: StatedRanges | None = None
-    input_type: str = "float32"
+    input_type: str = "float32"  # A NumPy type name, like output_type.
     output_type: str = "float32"
     float_layers: tuple[str, ...] = ()
     mlir_quantizer: bool = True
@@ -88,9 +85,9 @@ class ConversionOptions:
     select_user_tf_ops: tuple[str, ...] = ()
     allow_custom_ops: bool = False
     custom_opdefs: tuple[str, ...] = ()
-    synthetic_calibration: bool = False  # A model that is calibrated on synthetic samples may be written.
-    for_audit: bool = False  # FakeQuant nodes round no activation.
-    notes: tuple[str, ...] = ()  # Of flags that have no effect.
+    synthetic_calibration: bool = False  # Allows writing a model that was calibrated on synthetic samples.
+    for_audit: bool = False  # Converts so that FakeQuant nodes do not round activations.
+    notes: tuple[str, ...] = ()  # Notes about flags that have no effect.
 
     @property
     def quantizes(self) -> bool:
@@ -98,10 +95,12 @@ class ConversionOptions:
 
     @property
     def calibrates(self) -> bool:
+        """Whether `quantization` is a full-integer one, which needs a representative dataset."""
         return self.quantization in INTEGER_OPS
 
     @property
     def is_quantized_by_mode(self) -> bool:
+        """Whether the model is quantized only because of the mode, and not because of the user's flags."""
         return self.under_mode().quantization != self.quantization
 
     @property
@@ -110,20 +109,22 @@ class ConversionOptions:
 
     @property
     def takes_float_layers(self) -> bool:
+        """Whether the chosen quantizer supports `float_layers`."""
         return bool(self.recipe) or (self.quantization == "int8" and self.mlir_quantizer)
 
     def without_quantization(self) -> "ConversionOptions":
+        """Returns a copy with the quantization settings removed. The mode stays, even if it quantizes."""
         ops = tuple(name for name in self.target_ops if name not in INTEGER_OPS.values()) or (BUILTIN_OPS,)
-        plain: dict[str, Any] = {"quantization": None, "recipe": None, "stated_ranges": None, "float_layers": ()}
-        return dataclasses.replace(self, target_ops=ops, input_type="float32", output_type="float32", **plain)
+        cleared: dict[str, Any] = {"quantization": None, "recipe": None, "stated_ranges": None, "float_layers": ()}
+        return dataclasses.replace(self, target_ops=ops, input_type="float32", output_type="float32", **cleared)
 
     def in_float(self) -> "ConversionOptions":
-        """The same conversion without any quantization, which an audit holds this one to."""
+        """Returns the options that produce the float model with which the audit compares this conversion."""
         kept = {name: getattr(self, name) for name in ("select_user_tf_ops", "custom_opdefs")}
         return ConversionOptions(target_ops=(BUILTIN_OPS, FLEX_OPS), allow_custom_ops=True, for_audit=True, **kept)
 
     def under_mode(self) -> "ConversionOptions":
-        """The options with the mode's changes written into them."""
+        """Returns a copy with the mode's changes applied: Flex ops for with-flex, and int8 for mlir-quant."""
         options = self
         if self.mode.allows_flex and not self.allows_flex:
             options = dataclasses.replace(options, target_ops=(*self.target_ops, FLEX_OPS))

@@ -1,6 +1,6 @@
-"""The ways in which the values of options are written, and how each is read.
+"""Defines how the value of each kind of option is written and parsed.
 
-Reads and writes an entry of expected_failures, such as `mismatch(logits sqnr_db>=9.5, boxes): why`.
+That includes the entries of expected_failures, such as `mismatch(logits sqnr_db>=9.5, boxes): why`.
 """
 
 import copy
@@ -27,24 +27,29 @@ from tflite_testing._options.parsing import (
 )
 
 EVERY_OUTPUT = "*"
-_TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_FIGURES = (*QUALITY_FIGURES, *SHARE_METRICS, "mae", OWN_METRIC)
+_BOUND = re.compile(r"(?:^|\s)([\w-]+)\s*([<>]=?|=)\s*(\S*)")
 
-Reader = Callable[[Any, str], Any]  # Takes what was given, and the flag to name in an error.
+Reader = Callable[[Any, str], Any]  # Takes the flag's raw value, and the flag's name for error messages.
 
 
 @dataclass(frozen=True)
 class Notation:
-    """`form` is that of the flag. One of "texts" may be given several times, and "switches" may also stand alone."""
+    """How the value of an option is written on the command line, and the function that parses it.
+
+    `form` is the type of flag. A "texts" flag can be repeated. So can a "switches" flag, whose value is optional.
+    """
 
     form: Literal["text", "texts", "switch", "switches", "integer"]
     read: Reader = lambda value, _: value
-    empty: Any = None  # What an option is unless it is given.
-    hint: str = ""
+    empty: Any = None  # The value of an option that is not given and has no default.
+    hint: str = ""  # Appended to the help of every option with this notation.
 
     def option(self, help_text: str, default: Any = None, flag: str | None = None, also: tuple[str, ...] = ()) -> Any:
-        """Declares a field of a dataclass that is also a flag, by default of the same name.
+        """Declares a dataclass field that is also a flag. The flag has the field's name, unless `flag` is given.
 
-        `also` lists other names for the flag, such as the macro's or tflite_convert's. They outrank its own name.
+        `also` lists aliases, such as the macro's or tflite_convert's name for the flag. An alias takes precedence.
         """
         definition = (self.form, help_text + self.hint, default)
         metadata = {"notation": self, "flag": flag, "also": also, "definition": definition}
@@ -52,19 +57,24 @@ class Notation:
 
 
 def read_names(texts: list[str], _: str = "") -> tuple[str, ...]:
+    """Returns the comma-separated names from all uses of a flag."""
     return tuple(item for text in texts for item in split_list(text))
 
 
 def read_paths(texts: list[str], _: str = "") -> tuple[Path, ...]:
-    """A comma separates paths, unless it is part of a file's name."""
-    found: list[Path] = []
+    """Returns the paths from all uses of a flag. Commas separate paths, unless the whole text is an existing path."""
+    paths: list[Path] = []
     for text in filter(None, texts):
-        whole = caller_path(text)
-        found += [whole] if "," not in text or whole.exists() else map(caller_path, split_list(text))
-    return tuple(found)
+        if "," not in text or caller_path(text).exists():
+            paths.append(caller_path(text))
+        else:
+            paths += map(caller_path, split_list(text))
+    return tuple(paths)
 
 
 def number(low: float = -math.inf, high: float = math.inf, whole: bool = False) -> Reader:
+    """Returns a parser for a number from `low` to `high`, inclusive. With `whole`, it accepts only integers."""
+
     def read(text: str | int, flag: str) -> float:
         value = parse_number(str(text), flag)
         if not low <= value <= high or (whole and not isinstance(value, int)):
@@ -76,30 +86,40 @@ def number(low: float = -math.inf, high: float = math.inf, whole: bool = False) 
 
 
 def integer(low: int, high: float = math.inf) -> Notation:
+    """Returns the notation of an integer from `low` to `high`, inclusive."""
     return Notation("integer", number(low, high, whole=True))
 
 
-def truth(text: str, flag: str) -> bool:
-    if text.strip().lower() not in _TRUTHS:
+def boolean(text: str, flag: str) -> bool:
+    if text.strip().lower() not in _BOOLEANS:
         raise RequestError(f"{flag} is {text}. Give true or false, or name=true for one output.")
-    return _TRUTHS[text.strip().lower()]
+    return _BOOLEANS[text.strip().lower()]
 
 
-def by_output(read_one: Reader) -> Notation:
-    """One value for every output, or name=value,... A later use wins, so that --test_arg can override the macro."""
+def by_output(read_value: Reader) -> Notation:
+    """Returns the notation of an option that takes either one value for all outputs, or `name=value,...`.
+
+    A later use of the flag wins, so that --test_arg can override the macro.
+    """
 
     def read(uses: list[str], flag: str) -> dict[str, Any]:
         texts: dict[str, str] = {}
         for text in uses:
             texts |= parse_dict([text], flag, "boxes=1") if "=" in text else {EVERY_OUTPUT: text}
-        return {output: read_one(text, flag) for output, text in texts.items()}
+        return {output: read_value(text, flag) for output, text in texts.items()}
 
-    return Notation("switches" if read_one is truth else "texts", read, hint=" One value, or name=value,... by output.")
+    return Notation(
+        "switches" if read_value is boolean else "texts",
+        read,
+        hint=" Give one value for all outputs, or name=value,... for each.",
+    )
 
 
-def by_name(example: str, read_one: Callable[[str, str], Any] = lambda name, text: text) -> Notation:
+def by_name(example: str, read_value: Callable[[str, str], Any] = lambda name, text: text) -> Notation:
+    """Returns the notation of a `name=value,...` option. `read_value(name, text)` parses each value."""
+
     def read(texts: list[str], flag: str) -> dict[str, Any]:
-        return {name: read_one(name, text) for name, text in parse_dict(texts, flag, example).items()}
+        return {name: read_value(name, text) for name, text in parse_dict(texts, flag, example).items()}
 
     return Notation("texts", read, {})
 
@@ -111,15 +131,15 @@ def _range(name: str, text: str) -> tuple[float, float]:
     return bounds[0], bounds[1]
 
 
-def _whole_shapes(name: str, text: str) -> tuple[tuple[int | None, ...], ...]:
+def _full_shapes(name: str, text: str) -> tuple[tuple[int | None, ...], ...]:
     shapes = parse_shapes(text, "--dim_sizes")
     if any(None in shape for shape in shapes):
-        raise RequestError(f"--dim_sizes: {name}={text} leaves a dimension open. Give a size for each.")
+        raise RequestError(f"--dim_sizes: {name}={text} has a dynamic dimension. Give a size for every dimension.")
     return tuple(shapes)
 
 
 def _value_lists(texts: list[str], flag: str) -> dict[str, tuple[str, ...]]:
-    """A JSON list may hold commas and equals signs, so it takes a use of the flag to itself."""
+    """Parses --input_values. A JSON list may contain commas and equals signs, so it needs its own use of the flag."""
     entries = {}
     for text in texts:
         name, _, value = text.partition("=")
@@ -141,7 +161,7 @@ def _values(name: str, text: str) -> tuple[str, ...]:
     except (OSError, ValueError) as error:
         raise RequestError(f"--input_values: cannot read {text}: {error}. {advice}") from None
     if not "".join(values).strip() and not (text.startswith("[") and values):
-        raise RequestError(f"--input_values: {text} holds no values. {advice}")
+        raise RequestError(f"--input_values: {text} contains no values. {advice}")
     return values
 
 
@@ -153,23 +173,20 @@ NAMES = Notation("texts", read_names, ())
 TENSOR_NAMES = Notation("texts", lambda texts, _: tuple(map(tensor_name, read_names(texts))), ())
 TYPES = Notation("texts", lambda texts, flag: tuple(parse_dtype(word, flag[2:]) for word in read_names(texts)), ())
 RANGES = by_name("ids=0:30521", _range)
-WHOLE_SHAPES = by_name("ids=1,7:2,16", _whole_shapes)
+FULL_SHAPES = by_name("ids=1,7:2,16", _full_shapes)
 VALUE_LISTS = Notation("texts", _value_lists, {})
 
 
-_FIGURES = (*QUALITY_FIGURES, *SHARE_METRICS, "mae", OWN_METRIC)
-_BOUND = re.compile(r"(?:^|\s)([\w-]+)\s*([<>]=?|=)\s*(\S*)")
-
-
 def parse_expected_failure(text: str, _: str = "") -> ExpectedFailure:
+    """Parses an entry of expected_failures, such as `mismatch(logits sqnr_db>=9.5, boxes): why`."""
     kind, listed, reason = re.fullmatch(r"([^(:]*)(?:\(([^)]*)\))?\s*:?(.*)", text, re.DOTALL).groups()  # type: ignore[union-attr]
     kind = parse_choice(kind.strip().lower(), FINDING_KINDS, "expected_failures: there is no kind")
     names, bounds = list[str](), list[Bound]()
     for item in split_list(listed or ""):
         if name := tensor_name(_BOUND.sub("", item)):
             names.append(name)
-        # After a comma, a bound without a name goes on with the output before it.
-        bounds += [_bound(names[-1] if names else None, *parts) for parts in _BOUND.findall(item)]
+        # After a comma, a bound without a name belongs to the previous output.
+        bounds += [_parse_bound(names[-1] if names else None, *parts) for parts in _BOUND.findall(item)]
     if "(" in text.partition(":")[0] and (kind != "mismatch" or not (names or bounds)):
         raise RequestError(
             f'expected_failures: {text!r}: write outputs as in "mismatch(a, b): why"; only a mismatch names outputs.'
@@ -177,35 +194,39 @@ def parse_expected_failure(text: str, _: str = "") -> ExpectedFailure:
     return ExpectedFailure(kind, reason.strip(), tuple(names), tuple(bounds))
 
 
-def _bound(output: str | None, figure: str, comparison: str, number: str) -> Bound:
-    figure = parse_choice(figure.lower().replace("-", ""), _FIGURES, "expected_failures: there is no figure")
-    wanted = "<=" if figure in LOWER_IS_BETTER else ">="
-    if comparison not in wanted and comparison != "=":
+def _parse_bound(output: str | None, figure: str, comparison: str, number: str) -> Bound:
+    figure = parse_choice(figure.lower().replace("-", ""), _FIGURES, "expected_failures: there is no metric")
+    operator = "<=" if figure in LOWER_IS_BETTER else ">="
+    if comparison not in operator and comparison != "=":
         raise RequestError(
-            f"expected_failures: a bound gives the worst value to accept, as in {figure}{wanted}{number}."
+            f"expected_failures: a bound gives the worst value to accept, as in {figure}{operator}{number}."
         )
     if number.lower().lstrip("+-") == "inf":
         return Bound(output, figure, float(number))
     value = parse_number(number.removesuffix("%"), "expected_failures") / (100 if number.endswith("%") else 1)
     if figure in (*SHARE_METRICS, "agreement") and value > 1:
-        raise RequestError(f"expected_failures: {figure} runs from 0 to 1. For 95%, give {figure}>=0.95.")
+        raise RequestError(f"expected_failures: {figure} ranges from 0 to 1. For 95%, give {figure}>=0.95.")
     return Bound(output, figure, value)
 
 
 def describe_kind(kind: str, outputs: Sequence[str], bounds: Iterable[Bound], with_signatures: bool) -> str:
-    """Writes the part of an entry before its reason. Outputs are signature/name, and with none it covers them all."""
+    """Formats the part of an expected_failures entry before its reason, such as `mismatch(logits sqnr_db>=9.5)`.
+
+    `outputs` are given as signature/name. If there are none, the entry covers every output. Of two bounds on the same
+    metric of an output, the looser one is kept.
+    """
     names = {output: output if with_signatures else output.partition("/")[2] or output for output in outputs}
-    by_name: dict[str | None, dict[str, Bound]] = {name: {} for name in names.values()}
+    bounds_by_name: dict[str | None, dict[str, Bound]] = {name: {} for name in names.values()}
     for bound in bounds:
-        stated = by_name.setdefault(names.get(bound.output or ""), {})
+        loosest = bounds_by_name.setdefault(names.get(bound.output or ""), {})
         sign = -1 if bound.figure in LOWER_IS_BETTER else 1
-        stated[bound.figure] = min(bound, stated.get(bound.figure, bound), key=lambda one: sign * one.value)
+        loosest[bound.figure] = min(bound, loosest.get(bound.figure, bound), key=lambda other: sign * other.value)
     items = [
-        " ".join([*filter(None, [name]), *(_written(bound) for bound in by_name[name].values())])
-        for name in sorted(by_name, key=lambda name: name is not None)
+        " ".join([*filter(None, [name]), *(_format_bound(bound) for bound in bounds_by_name[name].values())])
+        for name in sorted(bounds_by_name, key=lambda name: name is not None)
     ]
     return f"{kind}({', '.join(items)})" if items else kind
 
 
-def _written(bound: Bound) -> str:
+def _format_bound(bound: Bound) -> str:
     return f"{bound.figure}{'<=' if bound.figure in LOWER_IS_BETTER else '>='}{bound.value:.12g}"

@@ -1,4 +1,4 @@
-"""The small notations of flag values (lists, dicts, shapes, dtypes), as people really type them."""
+"""Parses the lists, dicts, shapes, types and numbers in flag values, and accepts their common spellings."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -24,17 +24,17 @@ _UNKNOWN_DIMENSION = ("none", "-1", "?")
 
 
 def split_list(text: str) -> list[str]:
-    """`a, b,` gives ["a", "b"]."""
+    """Splits text at commas, and drops spaces and empty items: `a, b,` gives ["a", "b"]."""
     return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def tensor_name(text: str) -> str:
-    """The one spelling of a tensor's name: `x:0` is `x`, while `x:1` stays."""
+    """Normalizes a tensor's name by removing a `:0` suffix: `x:0` becomes `x`, while `x:1` is unchanged."""
     return text.strip().removesuffix(":0")
 
 
 def parse_dtype(word: str, flag: str) -> str:
-    """The NumPy name (or "string") of `float`, `FLOAT`, `DT_FLOAT`, `tf.float32` and their like."""
+    """Returns the NumPy name (or "string") of a type written as `float`, `DT_FLOAT`, `tf.float32` or similar."""
     name = re.sub(r"^(dt_|tf\.|np\.)", "", word.strip().lower())
     name = _DTYPE_WORDS.get(name, name)
     if name not in DTYPES:
@@ -43,7 +43,7 @@ def parse_dtype(word: str, flag: str) -> str:
 
 
 def parse_shape(text: str, flag: str) -> Shape:
-    """`1, ?, 3` gives (1, None, 3). Brackets are allowed, and nothing at all is a scalar."""
+    """Parses a shape: `1, ?, 3` gives (1, None, 3). Brackets are allowed, and empty text is a scalar's shape."""
     dimensions: list[int | None] = []
     for word in split_list(text.strip().strip("[]()")):
         if word.lower() in _UNKNOWN_DIMENSION:
@@ -59,11 +59,12 @@ def parse_shape(text: str, flag: str) -> Shape:
 
 
 def parse_shapes(text: str, flag: str) -> list[Shape]:
+    """Parses shapes that are separated by colons, such as `1,8:1,?`."""
     return [parse_shape(part, flag) for part in text.split(":")]
 
 
 def parse_dict(texts: Iterable[str], flag: str, example: str) -> dict[str, str]:
-    """Reads `name=value,name=value` from each use of a flag. A value may hold commas, as a shape does."""
+    """Parses `name=value,name=value` from each use of a flag into one dict. A value may contain commas."""
     entries: dict[str, str] = {}
     for text in texts:
         for entry in re.split(r",(?=[^,=]*=)", text.strip().rstrip(",")) if text.strip() else ():
@@ -77,7 +78,7 @@ def parse_dict(texts: Iterable[str], flag: str, example: str) -> dict[str, str]:
 
 
 def parse_number(text: str, flag: str) -> int | float:
-    """An int where the text is one, so that no digit of a 64-bit value is lost. Never NaN or infinite."""
+    """Parses a finite number. An integer is returned as an int, so that a 64-bit value loses no digits."""
     word = text.strip()
     if re.fullmatch(r"[+-]?\d+", word):
         return int(word)
@@ -87,13 +88,16 @@ def parse_number(text: str, flag: str) -> int | float:
 
 
 def parse_choice(word: str, choices: Collection[str], what: str) -> str:
-    """`what` starts the message, as in "--format: there is no format"."""
+    """Returns `word` if it is one of `choices`, and otherwise raises RequestError with a suggestion.
+
+    `what` starts the message, as in "--format: there is no format".
+    """
     if word not in choices:
         raise RequestError(f"{what} {word!r}. {nearest(word, choices)}")
     return word
 
 
 def parse_release(text: str | None) -> Release | None:
-    """`2.14`, `v2.14.0` and `2.14.0-rc1` all give (2, 14, 0)."""
+    """Parses a version number, or returns None. `2.14`, `v2.14.0` and `2.14.0-rc1` all give (2, 14, 0)."""
     match = re.fullmatch(r"v?(\d{1,9})\.(\d{1,9})(?:\.(\d{1,9}))?(?:[-.]?[a-z][\w.]*)?", (text or "").strip().lower())
     return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None

@@ -1,8 +1,8 @@
-"""The table of a model test's options, in groups by the stage that reads them.
+"""The options of a model test, grouped by the stage that reads them.
 
-Each `option` is a flag of the same name, and a keyword of `tflite_testing.diff`. A test holds the table in
-private/model_test.bzl equal to this one. The converter's flags are apart: a macro passes them on unread.
-`--help` lists a group's flags under the name of its class.
+Each `option` is a flag of the same name, and an argument of `tflite_testing.diff`. `--help` lists a group's flags under
+the name of its class. A test checks that the table in private/model_test.bzl matches this one. The converter's flags
+are defined in `_cli`, since a macro passes them on without reading them.
 """
 
 import itertools
@@ -38,26 +38,26 @@ if TYPE_CHECKING:
 PRIVATE = "(private)"
 INPUT_KINDS = ("random", "edge", "nonfinite")
 
-# Limits, each far above what a model for a device needs.
+# Sanity limits, far above what an on-device model needs.
 MAX_RUNS = 100_000
 MAX_STEPS = 10_000
 MAX_THREADS = 1024
 MAX_RECORDED_SAMPLES = 1_000_000
 MAX_TENSOR_BYTES = 2**31 - 1
-LONGEST_WAIT = 24 * 86_400  # In seconds: as long as the system can wait.
+LONGEST_WAIT = 24 * 86_400  # In seconds: the longest timeout that the operating system supports.
 _DEFAULT_STEPS = 10
 
 
 @dataclass(frozen=True)
 class InputRequest:
-    """What the user says of one input. Without a name it means the model's only input."""
+    """The name, type and shape that the user gave for one input. Without a name, it means the model's only input."""
 
     name: str | None = None
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
 
     def check_dtype(self, name: str, dtype: str) -> None:
-        """Refuses a stated type that is not the one that the input has in the model."""
+        """Raises RequestError if the user gave a type other than `dtype`, which the input has in the model."""
         if self.dtype not in (None, dtype):
             raise RequestError(
                 f"input_layer_type says that {name} is {self.dtype}, but in the model it is {dtype}. "
@@ -67,44 +67,61 @@ class InputRequest:
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """A source model, as a path or as bytes, and the part to test. What is left out is found in the model."""
+    """The source model, as a path or as bytes, and which part of it to test. The defaults come from the model."""
 
     model: Path | bytes | None = PATH.option(
-        "The source: a binary or text GraphDef, a SavedModel, a .keras or .h5 file, or a float .tflite to quantize.",
+        "The source model: a SavedModel, a .keras or .h5 file, a binary or text GraphDef, or a float .tflite file for "
+        "post-training quantization.",
         also=("tensorflow_model", "graph_def_file", "saved_model_dir", "keras_model_file"),
     )
     input_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
-        "The inputs, as a,b. Default: those of the model.", also=("input_arrays",)
+        "The names of the inputs, such as a,b. In a GraphDef, these can be any tensors. Default: the model's inputs.",
+        also=("input_arrays",),
     )
     input_layer_type: tuple[str, ...] = notations.TYPES.option(
-        "The type of each input, as float,int. It is only checked.", also=("input_data_types",)
+        "The type of each input, such as float,int. It is checked against the model, and does not cast the "
+        "input. A subclassed Keras model, which records no types, takes them from here.",
+        also=("input_data_types",),
     )
     input_layer_shape: tuple[str, ...] = notations.TEXTS.option(
-        "The shape of each input, as 1,8,8,3:1,?. It fixes dynamic dimensions.", also=("input_shapes",)
+        "The shape of each input, with colons between shapes, such as 1,8,8,3:1,?. Use it to give dynamic dimensions "
+        "a fixed size; ? leaves a dimension as it is.",
+        also=("input_shapes",),
     )
     output_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
-        "The outputs to keep, as x,y. Default: the model's own.", also=("output_arrays",)
+        "The names of the outputs to keep, such as x,y. Default: the model's outputs.", also=("output_arrays",)
     )
     signatures: tuple[str, ...] = NAMES.option(
-        "The signatures to use. Default: all.", also=("saved_model_signature_key",)
+        "The signatures to convert and test, such as encode,decode. Default: all.", also=("saved_model_signature_key",)
     )
-    saved_model_tag_set: str | None = TEXT.option("The tags of a SavedModel's graph. Default: its only one, or serve.")
-    enable_v1_converter: bool = SWITCH.option("As in tflite_convert: of a SavedModel, take serving_default alone.")
-    py_srcs: tuple[Path, ...] = PATHS.option("Python files to import before the model is loaded.")
+    saved_model_tag_set: str | None = TEXT.option(
+        "The tags that select a graph in a SavedModel. Default: the only graph, or else serve."
+    )
+    enable_v1_converter: bool = SWITCH.option(
+        "Use only the serving_default signature of a SavedModel, as tflite_convert does with this flag."
+    )
+    py_srcs: tuple[Path, ...] = PATHS.option(
+        "Python files to import before the model is loaded, such as those that define custom layers or a --compare "
+        "function."
+    )
     custom_objects: dict[str, str] = notations.by_name("MyLayer=my_layers:MyLayer").option(
-        "A Keras model's own layers and functions, as Name=module:attribute."
+        "The custom layers and functions of a Keras model, as Name=module:attribute."
     )
-    allow_unsafe_keras: bool = SWITCH.option("Load a Keras file even if that runs code stored in it.")
-    keras_names: "Signature | None" = None  # Of the Keras model from which `model` was exported.
+    allow_unsafe_keras: bool = SWITCH.option(
+        "Load a Keras file even if that runs Python code stored in it, such as a Lambda layer."
+    )
+    keras_names: "Signature | None" = None  # The signature of the Keras model from which `model` was exported.
 
     def __post_init__(self) -> None:
         for flag, names in (("input_layer", self.input_layer), ("output_layer", self.output_layer)):
-            for name in (name for name in names if names.count(name) > 1 and self.model):
-                raise RequestError(f"{flag} names {name} twice. Name each tensor once.")
-        self.inputs()  # Refuses lists of unequal length.
+            repeated = [name for name in names if names.count(name) > 1]
+            if repeated and self.model:
+                raise RequestError(f"{flag} names {repeated[0]} twice. Name each tensor once.")
+        self.inputs()  # Raises RequestError for lists of unequal length.
 
     @property
     def name(self) -> str:
+        """How messages refer to the source model."""
         if self.keras_names is not None:
             return f"the Keras model {self.keras_names.key}"
         if isinstance(self.model, Path):
@@ -112,10 +129,11 @@ class SourceOptions:
         return "a TFLite model in memory" if (self.model or b"")[4:8] == b"TFL3" else "a GraphDef in memory"
 
     def inputs(self) -> list[InputRequest]:
+        """Combines input_layer, input_layer_type and input_layer_shape into one request for each input."""
         names, dtypes, texts = self.input_layer, self.input_layer_type, self.input_layer_shape
-        # Only for a single input can nothing at all be a scalar's shape.
-        says_nothing = [text.strip() for text in texts] == [""] and len(names) != 1
-        shapes = [shape for text in texts for shape in parse_shapes(text, "input_layer_shape") if not says_nothing]
+        # Empty text is a scalar's shape only if exactly one input is named. Otherwise it means that no shape is given.
+        is_unset = [text.strip() for text in texts] == [""] and len(names) != 1
+        shapes = [shape for text in texts for shape in parse_shapes(text, "input_layer_shape") if not is_unset]
         for flag, given, separator in (("input_layer_type", dtypes, "comma"), ("input_layer_shape", shapes, "colon")):
             if not names and len(given) > 1:
                 raise RequestError(f"{flag} has {len(given)} entries. Name their inputs in input_layer, in that order.")
@@ -129,20 +147,25 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class InputOptions:
-    """What is drawn, for calibration and for tests. Dicts are keyed by `name` or `signature/name`."""
+    """How inputs are generated for tests and for calibration. Dicts are keyed by `name` or `signature/name`."""
 
     input_ranges: dict[str, tuple[float, float]] = notations.RANGES.option(
-        "Bounds of the values drawn, as ids=0:30521,mask=0:1 (integers inclusive). "
-        "Default: -1:1 for floats and 0:100 for integers."
+        "The range of the synthetic values of each input, such as ids=0:30521,mask=0:1. Integer ranges include both "
+        "ends. Default: inferred from the model, or else -1:1 for floats and 0:100 for integers."
     )
-    dim_sizes: dict[str, tuple[tuple[int, ...], ...]] = notations.WHOLE_SHAPES.option(
-        "Whole shapes for dynamic inputs, as ids=1,7:2,16,mask=1,7:2,16. The n-th of each input are taken together."
+    dim_sizes: dict[str, tuple[tuple[int, ...], ...]] = notations.FULL_SHAPES.option(
+        "The full shapes at which to run inputs with dynamic dimensions, such as ids=1,7:2,16,mask=1,7:2,16. The n-th "
+        "shapes of all inputs are used together."
     )
     input_values: dict[str, tuple[str, ...]] = notations.VALUE_LISTS.option(
-        'Values to draw an input from: words=FILE for the lines of a file, or words=["a","b"] for a JSON list.'
+        "The values from which to sample an input: words=FILE for a file with one value on each line, or "
+        'words=["a","b"] for a JSON list.'
     )
-    seed: int = notations.integer(0).option("Seed of the synthetic samples.", 0)
-    calibration_data: tuple[Path, ...] = PATHS.option("Real samples to calibrate on, in the forms of --input_data.")
+    seed: int = notations.integer(0).option("The random seed for the synthetic samples.", 0)
+    calibration_data: tuple[Path, ...] = PATHS.option(
+        "The representative dataset for post-training quantization: a few hundred real samples, in any format that "
+        "--input_data accepts. Default: synthetic samples."
+    )
 
 
 def _input_kinds(texts: list[str], _: str) -> tuple[str, ...]:
@@ -154,39 +177,52 @@ def _input_kinds(texts: list[str], _: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Which calls a model test makes."""
+    """Which samples a model test runs, and in what call sequences."""
 
     input_data: tuple[Path, ...] = PATHS.option(
-        "Real samples: .npz and .npy files keyed by input name, image files, or folders of either."
+        "Test data to run instead of synthetic samples: .npz and .npy files keyed by input name, image files, or "
+        "folders of either."
     )
     labels: str | None = Notation("text", lambda text, _: tensor_name(text) or None).option(
-        "The array of --input_data that holds the true answers. Pictures go by their folders."
+        "The name of the array in --input_data that contains the ground-truth labels, for measuring accuracy. Images "
+        "are labelled by their folder names."
     )
     num_runs: int = INTEGER.option(
-        "How many samples each of the two passes runs.", 100, flag="num_runs_per_pass", also=("num_runs",)
+        "The number of random samples. Each runs twice: on a new interpreter, and on one that has been called before. "
+        "With --input_data, every sample runs, and this many run twice.",
+        100,
+        flag="num_runs_per_pass",
+        also=("num_runs",),
     )
     input_kinds: tuple[str, ...] = Notation("texts", _input_kinds).option(
-        "random, and the hard kinds to add to it: edge, nonfinite.", ("random",)
+        "The kinds of synthetic samples. Besides random, you can add edge (zeros, ties, range bounds and extreme "
+        "magnitudes) and nonfinite (NaN, inf and huge values).",
+        ("random",),
     )
-    feedback: dict[str, str] = notations.by_name("cache_out=cache", lambda _, fed: tensor_name(fed)).option(
-        "Outputs to feed to the next call, as cache_out=cache."
+    feedback: dict[str, str] = notations.by_name("cache_out=cache", lambda _, text: tensor_name(text)).option(
+        "Outputs to feed back as inputs of the next call, written as output=input, such as cache_out=cache."
     )
-    steps: int | None = INTEGER.option(f"The calls in a rollout. Default: {_DEFAULT_STEPS} with --feedback, else 1.")
-    replay: Path | None = PATH.option("Run only the failing sample that an earlier test saved.")
+    steps: int | None = INTEGER.option(
+        "The number of consecutive calls in a rollout, for a stateful or autoregressive model. Default: "
+        f"{_DEFAULT_STEPS} with --feedback, otherwise 1."
+    )
+    replay: Path | None = PATH.option(
+        "Run only the sample in this failing_sample.npz, which an earlier failing test saved."
+    )
     repeats: bool = True  # Whether each interpreter is called a second time.
-    split_batches: bool = True  # Whether a lone recorded batch may be cut into several samples.
+    split_batches: bool = True  # Whether test data that is a single batch may be split into several samples.
 
     def __post_init__(self) -> None:
         runs, steps = self.num_runs, self.step_count
         if self.labels and not self.input_data:
-            raise RequestError("labels names an array of input_data. Give the samples and their labels there.")
+            raise RequestError("labels needs input_data. Give input_data that contains the samples and their labels.")
         if not 1 <= runs <= MAX_RUNS:
             raise RequestError(f"num_runs (--num_runs_per_pass) is {runs}. Give a number from 1 to {MAX_RUNS:,}.")
         if not (2 if self.feedback else 1) <= steps <= MAX_STEPS:
-            raise RequestError(f"steps is {steps}. Give a number up to {MAX_STEPS:,}: from 1, or with feedback from 2.")
+            raise RequestError(f"steps is {steps}. Give a number from 1 (2 with feedback) to {MAX_STEPS:,}.")
         if runs * steps > MAX_RUNS:
             raise RequestError(
-                f"{runs:,} runs of {steps:,} steps pass the limit of {MAX_RUNS:,} calls. Lower num_runs."
+                f"{runs:,} runs of {steps:,} steps exceed the limit of {MAX_RUNS:,} calls. Lower num_runs."
             )
 
     @property
@@ -196,17 +232,25 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """The converted model, and the references that take the source's place."""
+    """The TFLite model to test, and the references that can replace the source model."""
 
-    tflite_model: Path | bytes | None = PATH.option("The model to test. Without it, the source is converted first.")
-    reference_tflite_model: Path | bytes | None = PATH.option("Compare with this TFLite model, not with the source.")
-    expected_outputs: tuple[Path, ...] = PATHS.option("Compare with these recorded outputs of input_data.")
+    tflite_model: Path | bytes | None = PATH.option(
+        "The TFLite model to test. Default: convert the source model, and test the result."
+    )
+    reference_tflite_model: Path | bytes | None = PATH.option(
+        "A TFLite model to compare with, instead of the source model."
+    )
+    expected_outputs: tuple[Path, ...] = PATHS.option(
+        "Saved outputs to compare with, instead of the source model: .npz or .npy files with the outputs for each "
+        "sample of --input_data."
+    )
     reference_function: str | None = Notation("text", lambda text, _: text.strip() or None).option(
-        "Compare with this module:function from --py_srcs, which takes a dict of arrays and gives one."
+        "A Python function to compare with, instead of the source model, as module:function from --py_srcs. It takes "
+        "a dict of input arrays and returns a dict of output arrays."
     )
 
     def references(self) -> list[str]:
-        """The keywords of those that are given."""
+        """Returns the names of the reference options that the user has set."""
         return [name for name, value in vars(self).items() if value and name != "tflite_model"]
 
 
@@ -232,23 +276,32 @@ def _one_of(*choices: str) -> Notation:
 
 @dataclass(frozen=True)
 class TargetOptions:
-    """The devices other than this machine's CPU."""
+    """Which devices to test on besides this machine's CPU, and their settings."""
 
     devices: tuple[str, ...] = NAMES.option(
-        "Any of gpu, gpu_fp16, arm64 and micro. Only these run, unless --delegate is given too.",
+        "The devices to test on: any of gpu, gpu_fp16, arm64 and micro (TFLite Micro). Only these run, unless "
+        "--delegate is also given.",
         flag="device",
         also=("devices",),
     )
     device_command: tuple[str, ...] = Notation("text", _command, ()).option(
-        'A machine of your own, by a command that starts its Python, such as "ssh board python3".'
+        'Test on your own machine or board, through a command that starts Python on it, such as "ssh board python3".'
     )
     device_precision: str | None = _one_of("float32", "float16").option(
-        "What that machine computes floats in: float32 or float16. Default: measured."
+        "The precision in which the machine of --device_command computes: float32 or float16. Default: detected "
+        "automatically."
     )
-    gpu_driver: str = _one_of("lavapipe", "host").option("lavapipe, or host for this machine's own.", "lavapipe")
-    arm_cpu: str | None = TEXT.option("The core that arm64 emulates, as QEMU names it. Default: cortex-a76.")
+    gpu_driver: str = _one_of("lavapipe", "host").option(
+        "The Vulkan driver for the GPU devices: lavapipe, which emulates a GPU on the CPU, or host for the driver of "
+        "this machine.",
+        "lavapipe",
+    )
+    arm_cpu: str | None = TEXT.option(
+        "The CPU core that the arm64 device emulates, by its QEMU name. Default: cortex-a76."
+    )
     device_samples: int | None = notations.integer(1, MAX_RECORDED_SAMPLES).option(
-        "How many of the samples a device takes. Default: all that it can run in about 15 seconds."
+        "The number of samples to run on each device. Default: as many as it can run in about 15 seconds, or all of "
+        "them if there is an accuracy limit."
     )
     device_file: tuple[Path, ...] = PATHS.option(PRIVATE)  # Each describes a tflite_device.
     device_runtimes: tuple[Path, ...] = PATHS.option(PRIVATE)  # Each marks a runtime that Bazel has installed.
@@ -256,7 +309,7 @@ class TargetOptions:
     def __post_init__(self) -> None:
         if self.device_precision and not self.device_command:
             raise RequestError(
-                "--device_precision describes the machine of --device_command. For a GPU, give --device=gpu_fp16."
+                "--device_precision applies only to --device_command. For a GPU, give --device=gpu_fp16."
             )
 
 
@@ -265,32 +318,44 @@ class DeviceOptions:
     """Where and how a converted model runs, in a model test and in an op test."""
 
     delegate: str | None = TEXT.option(
-        "none, xnnpack or a delegate library's path. Default: both of the first, or by an archive's name."
+        "The delegate to test: none (builtin kernels), xnnpack, both with a comma, or the path of a delegate library. "
+        "Default: none,xnnpack; for an op test archive, the delegate in its name."
     )
-    delegate_options: dict[str, str] = notations.by_name("threads=2").option("A delegate library's, as name=value,...")
-    num_threads: int | None = notations.integer(1, MAX_THREADS).option("The interpreter's threads. Default: one.")
-    host_custom_ops: tuple[str, ...] = NAMES.option("Custom ops to run on TensorFlow's kernel of the same name.")
-    run_timeout: float = Notation("text", _seconds).option("Seconds after which a run counts as hung.", 120)
+    delegate_options: dict[str, str] = notations.by_name("threads=2").option(
+        "Options for the delegate library, as name=value,..."
+    )
+    num_threads: int | None = notations.integer(1, MAX_THREADS).option(
+        "The number of threads that the interpreter uses. Default: 1."
+    )
+    host_custom_ops: tuple[str, ...] = NAMES.option("Custom ops to run with the TensorFlow kernel of the same name.")
+    run_timeout: float = Notation("text", _seconds).option("The time in seconds after which a run counts as hung.", 120)
     runtime_python: Path | None = PATH.option(PRIVATE)  # The interpreter of another environment.
     targets: TargetOptions = field(default_factory=TargetOptions)
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The user's verdict arguments for one output. None leaves the default."""
+    """The user's tolerances for one output. None means the default."""
 
-    rtol: float | None = by_output(number(0)).option("Replaces the default rule with atol + rtol * |reference|.")
-    atol: float | None = by_output(number(0)).option("The same rule's absolute part, for integers too.")
+    rtol: float | None = by_output(number(0)).option(
+        "Relative tolerance. Replaces the default comparison with |error| <= atol + rtol * |reference|."
+    )
+    atol: float | None = by_output(number(0)).option(
+        "Absolute tolerance, in the same formula as --rtol. It can also apply to integer outputs."
+    )
     min_sqnr_db: float | None = by_output(number()).option(
-        "The floor for a quantized output. Default: 35 for float16, else 15."
+        "The minimum signal-to-quantization-noise ratio (SQNR) of a quantized output, in dB. Default: 35 for float16, "
+        "otherwise 15."
     )
     top_k: int | None = by_output(number(1, whole=True)).option(
-        "Judge scores by whether their k largest are the same set."
+        "Compare scores only by whether the same k elements are the largest, in any order."
     )
     max_mismatch_fraction: float | None = by_output(number(0, 1)).option(
-        "The share of values, or of top-k sets, that may differ."
+        "The fraction of values, or of top-k sets, that may differ, from 0 to 1."
     )
-    allow_constant_outputs: bool | None = notations.by_output(notations.truth).option("Accept outputs that never move.")
+    allow_constant_outputs: bool | None = by_output(notations.boolean).option(
+        "Accept outputs that are the same for every sample, which otherwise count as unchecked."
+    )
 
 
 def _metric(text: str, flag: str) -> str:
@@ -300,20 +365,27 @@ def _metric(text: str, flag: str) -> str:
 
 @dataclass(frozen=True)
 class AccuracyOptions:
-    """What is made of the labels."""
+    """How accuracy is measured on labelled samples, and its limits."""
 
-    metric: str = Notation("text", _metric).option("top1, top5, mae, or module:function from --py_srcs.", "top1")
-    max_accuracy_drop: float | None = Notation("text", number(0)).option(
-        "How much worse than the reference's the metric may be: 0.01 is one point of top1."
+    metric: str = Notation("text", _metric).option(
+        "The accuracy metric for labelled samples: top1, top5, mae (mean absolute error), or your own module:function "
+        "from --py_srcs.",
+        "top1",
     )
-    min_accuracy: float | None = Notation("text", number()).option("The worst that the metric may be, such as 0.95.")
-    metric_function: Callable[..., Any] | None = None  # What `metric` names, if it is the user's own.
+    max_accuracy_drop: float | None = Notation("text", number(0)).option(
+        "Fail if the model's metric is worse than the reference's by more than this. For top1, 0.01 is one percentage "
+        "point."
+    )
+    min_accuracy: float | None = Notation("text", number()).option(
+        "Fail if the model's metric is worse than this value, such as 0.95. For mae, worse means larger."
+    )
+    metric_function: Callable[..., Any] | None = None  # The user's function, if `metric` names one.
 
     def __post_init__(self) -> None:
-        drop, least = self.max_accuracy_drop or 0, self.min_accuracy or 0
-        if self.metric in SHARE_METRICS and (drop >= 1 or not 0 <= least <= 1):
-            name, value = ("max_accuracy_drop", drop) if drop >= 1 else ("min_accuracy", least)
-            raise RequestError(f"{name} is {value:g}, and {self.metric} runs from 0 to 1. For 1%, give 0.01.")
+        drop, minimum = self.max_accuracy_drop or 0, self.min_accuracy or 0
+        if self.metric in SHARE_METRICS and (drop >= 1 or not 0 <= minimum <= 1):
+            name, value = ("max_accuracy_drop", drop) if drop >= 1 else ("min_accuracy", minimum)
+            raise RequestError(f"{name} is {value:g}, but {self.metric} ranges from 0 to 1. For 1%, give 0.01.")
 
     @property
     def has_limits(self) -> bool:
@@ -321,31 +393,47 @@ class AccuracyOptions:
 
     @property
     def is_asked(self) -> bool:
+        """Whether the user has set an accuracy limit, or a metric other than the default."""
         return self.has_limits or self.metric != "top1"
 
 
 @dataclass(frozen=True)
 class VerdictOptions:
-    """`limits` maps a field of Limits to its values, by `name`, `signature/name` or EVERY_OUTPUT."""
+    """How the model's outputs are compared with the reference's.
 
-    ignore_outputs: tuple[str, ...] = notations.TENSOR_NAMES.option("Outputs to leave unjudged.")
-    compare: str | None = TEXT.option("Your own verdict, as module:function from --py_srcs.")
-    audit: bool = SWITCH.option("Check a quantized model's constants, wiring and ops to within rounding.", True)
-    compare_function: Callable[..., Any] | None = None  # What `compare` names.
+    `limits` maps each field of Limits to its values, keyed by `name`, `signature/name` or EVERY_OUTPUT.
+    """
+
+    ignore_outputs: tuple[str, ...] = notations.TENSOR_NAMES.option("Outputs to leave out of the comparison.")
+    compare: str | None = TEXT.option(
+        "Your own comparison function, as module:function from --py_srcs. It takes dicts of the expected and the "
+        "actual outputs, and returns whether they match."
+    )
+    audit: bool = SWITCH.option(
+        "Check that a quantized model's constants, graph structure and ops differ from the float model's only by "
+        "rounding.",
+        True,
+    )
+    compare_function: Callable[..., Any] | None = None  # The function that `compare` names.
     accuracy: AccuracyOptions = field(default_factory=AccuracyOptions)
     limits: dict[str, dict[str, Any]] = field(default_factory=dict)
-    quantized_by_mode: bool = False  # The user's own flags give a float model, which their tolerances were meant for.
+    quantized_by_mode: bool = False  # Only the mode quantizes, so the user's tolerances were meant for a float model.
 
 
 @dataclass(frozen=True)
 class ResultOptions:
-    """What becomes of the verdict."""
+    """What happens after the comparison: reports, baselines, diagnosis and expected failures."""
 
-    report_dir: Path | None = PATH.option("A folder for report.json, report.html and the failing sample.")
-    report_samples: bool = SWITCH.option("Let the reports show real samples: their images, paths and labels.")
-    baseline: Path | None = PATH.option("A record of quantized outputs' quality, below which they may not fall.")
-    update_baseline: bool = SWITCH.option("Write this run's figures to --baseline.")
-    diagnose: bool = SWITCH.option("After a mismatch, look for the first wrong op.", True)
+    report_dir: Path | None = PATH.option(
+        "The folder in which to write report.json, report.html and the failing sample."
+    )
+    report_samples: bool = SWITCH.option("Include your test data in the reports: its images, paths and labels.")
+    baseline: Path | None = PATH.option(
+        "A JSON file that records the quality (SQNR, agreement, accuracy) of quantized outputs. The test fails if "
+        "they regress."
+    )
+    update_baseline: bool = SWITCH.option("Write the results of this run to the --baseline file.")
+    diagnose: bool = SWITCH.option("After a mismatch, search for the first op that computes a wrong result.", True)
     expected_failure: ExpectedFailure | None = Notation("text", parse_expected_failure).option(PRIVATE)
 
     def __post_init__(self) -> None:
@@ -355,7 +443,7 @@ class ResultOptions:
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """What the Bazel rules have made ahead of the test, and the test's own names."""
+    """The files that the Bazel rules build before the test runs, and the test's label and suffix."""
 
     conversion_status: Path | None = PATH.option(PRIVATE)
     conversion_log: Path | None = PATH.option(PRIVATE)

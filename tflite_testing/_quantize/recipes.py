@@ -1,4 +1,4 @@
-"""The rules for ai-edge-quantizer: those of the user's recipe, or those that stand for --quantization."""
+"""Builds the rules for ai-edge-quantizer, from the user's recipe or from --quantization."""
 
 import copy
 import importlib
@@ -13,8 +13,8 @@ from tflite_testing._workers.add_ons import QUANTIZER, import_add_on
 
 Rules = list[dict[str, Any]]
 
-UNTOUCHED = "no_quantize"
-# Like TensorFlow's quantizer, the "legacy" recipe leaves weights of under 1,024 elements in float.
+NO_QUANTIZE = "no_quantize"
+# Like TensorFlow's quantizer, the "legacy" recipe leaves weights with fewer than 1,024 elements in float.
 _RECIPE_BY_QUANTIZATION = {
     "dynamic": "dynamic_legacy_wi8_afp32",
     "int8": "static_wi8_ai8",
@@ -26,11 +26,14 @@ _FLOAT16_RULE = {
     "algorithm_key": "float_casting",
     "op_config": {"weight_tensor_config": {"num_bits": 16, "dtype": "FLOAT"}, "compute_precision": "FLOAT"},
 }
-_FORM = 'It should be a JSON list of rules, each with "regex", "operation", "algorithm_key" and "op_config".'
+_RECIPE_FORMAT = 'It should be a JSON list of rules, each with "regex", "operation", "algorithm_key" and "op_config".'
 
 
 def rules_for(options: ConversionOptions) -> Rules:
-    """Returns the rules for the ops. Raises RequestError for a recipe that the quantizer does not take."""
+    """Returns the quantizer's rules for the recipe or the quantization in `options`.
+
+    Raises RequestError for an invalid recipe.
+    """
     if options.recipe:
         return _read_rules(options.recipe)
     assert options.quantization is not None
@@ -40,17 +43,17 @@ def rules_for(options: ConversionOptions) -> Rules:
 
 
 def interface_rules(options: ConversionOptions) -> Rules:
-    """Returns the rules that give inputs and outputs their requested types. A recipe says that itself."""
+    """Returns the rules that give the inputs and outputs their requested types. A recipe sets those types itself."""
     if not options.calibrates:
         return []
     return [_interface_rule("INPUT", options.input_type), _interface_rule("OUTPUT", options.output_type)]
 
 
 def _interface_rule(operation: str, dtype: str) -> dict[str, Any]:
-    # Rules rank by the first use of their regex, so this one matches everything in another way than ".*".
+    # A rule's priority depends on where its regex first appears, so match everything with "" instead of ".*".
     rule: dict[str, Any] = {"regex": "", "operation": operation}
     if dtype == "float32":
-        return rule | {"algorithm_key": UNTOUCHED}
+        return rule | {"algorithm_key": NO_QUANTIZE}
     (static,) = _named_rules(_RECIPE_BY_QUANTIZATION["int16x8" if dtype == "int16" else "int8"])
     if dtype == "uint8":
         static = copy.deepcopy(static)
@@ -62,45 +65,52 @@ def _read_rules(recipe: Recipe) -> Rules:
     try:
         rules = _named_rules(recipe.name) if recipe.content is None else json.loads(recipe.content)
         recipe_manager(rules)
-        idle = [number for number, rule in enumerate(rules, 1) if _suits_no_op(rule)]
+        unsupported = [number for number, rule in enumerate(rules, 1) if _applies_to_no_op(rule)]
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise RequestError(f"--quantization_recipe: {recipe.name} is no recipe: {problem}. {_FORM}") from None
-    if not rules:
-        raise RequestError(f"--quantization_recipe: {recipe.name} is empty. {_FORM}")
-    if idle:
         raise RequestError(
-            f"--quantization_recipe: the quantizer supports rule {idle[0]} of {recipe.name} for no op. "
+            f"--quantization_recipe: {recipe.name} is not a valid recipe: {problem}. {_RECIPE_FORMAT}"
+        ) from None
+    if not rules:
+        raise RequestError(f"--quantization_recipe: {recipe.name} is empty. {_RECIPE_FORMAT}")
+    if unsupported:
+        raise RequestError(
+            f"--quantization_recipe: no op supports the settings of rule {unsupported[0]} of {recipe.name}. "
             'Check its values, such as "num_bits": 8 and "granularity": "CHANNELWISE".'
         )
     return rules
 
 
 def quantizer_module(name: str) -> Any:
-    """Imports a module of ai-edge-quantizer."""
+    """Imports a module of ai-edge-quantizer, installing the package first if needed."""
     import_add_on(QUANTIZER)
-    importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a worker leaks.
+    importlib.import_module("tqdm").tqdm.set_lock(threading.RLock())  # A worker would leak tqdm's default semaphore.
     return importlib.import_module(f"{QUANTIZER}.{name}")
 
 
 def recipe_manager(rules: Rules) -> Any:
+    """Returns an ai-edge-quantizer RecipeManager that is loaded with `rules`."""
     manager = quantizer_module("recipe_manager").RecipeManager()
     manager.load_quantization_recipe(rules)
     return manager
 
 
-def _suits_no_op(rule: dict[str, Any]) -> bool:
-    """The quantizer passes over such a rule in silence, if it is for every op."""
+def _applies_to_no_op(rule: dict[str, Any]) -> bool:
+    """Returns whether no op supports the rule's settings.
+
+    The quantizer silently skips such a rule if its operation is "*".
+    """
     manager = recipe_manager([rule | {"regex": ""}])
     algorithms = {manager.get_quantization_configs(op, "")[0] for op in quantizer_module("qtyping").TFLOperationName}
-    return rule["algorithm_key"] != UNTOUCHED and algorithms == {UNTOUCHED}
+    return rule["algorithm_key"] != NO_QUANTIZE and algorithms == {NO_QUANTIZE}
 
 
 def _named_rules(name: str) -> Any:
+    """Returns the rules of a built-in recipe of ai-edge-quantizer, or raises RequestError if the name is unknown."""
     try:
         return quantizer_module("utils.recipe_utils").resolve_recipe(name.lower())
     except ValueError:
-        known = [one for one in dir(quantizer_module("recipe")) if re.search("_wi[0-9]", one)]
+        known = [recipe for recipe in dir(quantizer_module("recipe")) if re.search("_wi[0-9]", recipe)]
         raise RequestError(
             f"--quantization_recipe: {name!r} is neither a file nor a recipe's name. {nearest(name, known)}"
         ) from None

@@ -1,5 +1,6 @@
-"""Guesses which tensor of one model stands for which of another, from how they are wired. Values must confirm it."""
+"""Matches the tensors of two models by graph structure. A match is a guess, which their values must confirm."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -7,57 +8,68 @@ from tflite_testing._tflite.constants import rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import original_names
 
-# They change how a tensor is stored, and a model that is rewritten to compute in float has the last for the others.
+# These only change how a tensor is stored. A model rewritten to compute in float has CAST in place of the other two.
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "CAST")
+_SAME_NAME, _SIMILAR_NAME, _OTHER_NAME = 2, 1, 0
 
 
 def counterparts(
     models: tuple[Flatbuffer, Flatbuffer], subgraphs: tuple[int, int], inputs: Mapping[int, int]
 ) -> dict[int, int]:
-    """From the first model's tensors to the second's, starting at the `inputs`.
+    """Maps tensor indices of the first model to the matching ones of the second, starting from `inputs`.
 
-    An op's counterpart is of its kind, and reads the counterparts of its operands. Names decide among several, and
-    find the thread again where it is lost.
+    Two ops match if they have the same type and matching operands. Tensor names break ties, and are the fallback when
+    no op has matching operands.
     """
-    ours, own_sources = _computing(models[0], subgraphs[0], set(inputs))
-    theirs, other_sources = _computing(models[1], subgraphs[1], set(inputs.values()))
-    by_kind = defaultdict(list)
-    for op in theirs:
-        by_kind[op.code.name].append(op)
+    first_ops, first_sources = _ops_after_inputs(models[0], subgraphs[0], set(inputs))
+    second_ops, second_sources = _ops_after_inputs(models[1], subgraphs[1], set(inputs.values()))
+    unmatched_by_type = defaultdict(list)
+    for op in second_ops:
+        unmatched_by_type[op.code.name].append(op)
     found = dict(inputs)
-    for op in ours:
-        operands = {found.get(own_sources[index]) for index in op.inputs if index in own_sources}
-        free = by_kind[op.code.name]
-        fitting = [one for one in free if operands == {other_sources[i] for i in one.inputs if i in other_sources}]
+    for op in first_ops:
+        operands = {found.get(first_sources[index]) for index in op.inputs if index in first_sources}
+        unmatched = unmatched_by_type[op.code.name]
+        with_same_operands = [
+            other
+            for other in unmatched
+            if operands == {second_sources[index] for index in other.inputs if index in second_sources}
+        ]
         names = [tensor.name for tensor in models[0].tensors_of(op, op.outputs)]
-
-        def likeness(other: Op, names: list[str] = names) -> int:
-            """A quantizer adds digits to some names."""
-            others = [tensor.name for tensor in models[1].tensors_of(other, other.outputs) if tensor.name]
-            return 2 if set(names) & set(others) else any(b in original_names(a) for a in names for b in others)
-
-        other = max(fitting, key=likeness, default=None) or next((one for one in free if likeness(one) == 2), None)
-        if other is not None:
-            free.remove(other)
-            by_name = {tensor.name: tensor.index for tensor in models[1].tensors_of(other, other.outputs)}
-            has_names = len(by_name) == len(op.outputs) and by_name.keys() == set(names)
-            # Without names, by number: converters number an op's results in their order.
-            sides = (
-                (op.outputs, map(by_name.__getitem__, names))
-                if has_names
-                else (sorted(op.outputs), sorted(other.outputs))
-            )
-            found.update(zip(*sides, strict=False))
-    return {index: found[source] for index, source in own_sources.items() if source in found}
+        similarity = functools.partial(_name_similarity, names, models[1])
+        with_same_name = (other for other in unmatched if similarity(other) == _SAME_NAME)
+        match = max(with_same_operands, key=similarity, default=None) or next(with_same_name, None)
+        if match is None:
+            continue
+        unmatched.remove(match)
+        by_name = {tensor.name: tensor.index for tensor in models[1].tensors_of(match, match.outputs)}
+        if len(by_name) == len(op.outputs) and by_name.keys() == set(names):
+            found.update(zip(op.outputs, (by_name[name] for name in names), strict=False))
+        else:  # Converters give an op's outputs increasing indices.
+            found.update(zip(sorted(op.outputs), sorted(match.outputs), strict=False))
+    return {index: found[source] for index, source in first_sources.items() if source in found}
 
 
-def _computing(model: Flatbuffer, subgraph: int, inputs: set[int]) -> tuple[list[Op], dict[int, int]]:
-    """The ops that compute from the inputs, and for each tensor of theirs the one that it is a mere conversion of."""
+def _name_similarity(names: list[str], model: Flatbuffer, op: Op) -> int:
+    """Rates how well the op's output names match `names`, to which a quantizer may have appended digits."""
+    outputs = [tensor.name for tensor in model.tensors_of(op, op.outputs) if tensor.name]
+    if set(names) & set(outputs):
+        return _SAME_NAME
+    is_similar = any(output in original_names(name) for name in names for output in outputs)
+    return _SIMILAR_NAME if is_similar else _OTHER_NAME
+
+
+def _ops_after_inputs(model: Flatbuffer, subgraph: int, inputs: set[int]) -> tuple[list[Op], dict[int, int]]:
+    """Returns the ops that depend on the inputs, without type conversions, and a map from tensors to their sources.
+
+    The source of a tensor is the tensor that it was converted from, or else the tensor itself.
+    """
     ops, sources = [], {index: index for index in inputs}
     for op in model.ops(subgraph):
         types = {tensor.dtype for tensor in model.tensors_of(op, op.inputs + op.outputs)}
         if op.code.name in _CONVERSIONS and (op.code.name != "CAST" or len(types) == 1):
-            sources.update({op.outputs[0]: sources[op.inputs[0]]} if op.inputs[0] in sources else {})
+            if op.inputs[0] in sources:
+                sources[op.outputs[0]] = sources[op.inputs[0]]
         elif not sources.keys().isdisjoint(op.inputs):
             ops.append(op)
             sources.update({index: index for index in op.outputs})
@@ -67,14 +79,19 @@ def _computing(model: Flatbuffer, subgraph: int, inputs: set[int]) -> tuple[list
 def constant_counterparts(
     models: tuple[Flatbuffer, Flatbuffer], subgraphs: tuple[int, int], results: Mapping[int, int]
 ) -> dict[int, int]:
-    """The stored constants of one shape that ops read in one place, given the `counterparts` of those ops' results."""
-    ours, theirs = (
+    """Maps the first model's constants to the second's, by tensor index. `results` comes from `counterparts`.
+
+    Two constants match if they have the same shape, and matching ops read them at the same input position.
+    """
+    first, second = (
         model.constants(graph) | rounded_constants(model, graph) for model, graph in zip(models, subgraphs, strict=True)
     )
     producers, found = {index: op for op in models[1].ops(subgraphs[1]) for index in op.outputs}, {}
     for op in models[0].ops(subgraphs[0]):
         other = producers.get(results.get(op.outputs[0], -1)) if op.outputs else None
-        for one, two in zip(op.inputs, other.inputs if other and other.code.name == op.code.name else (), strict=False):
-            if one in ours and two in theirs and ours[one].shape == theirs[two].shape:
-                found[ours[one].index] = theirs[two].index
+        if other is None or other.code.name != op.code.name:
+            continue
+        for index, other_index in zip(op.inputs, other.inputs, strict=False):
+            if index in first and other_index in second and first[index].shape == second[other_index].shape:
+                found[first[index].index] = second[other_index].index
     return found

@@ -1,4 +1,4 @@
-"""The real values that a model's constants stand for, however they are stored."""
+"""Reads the real values of a model's constants, whether they are stored in float, half precision or quantized."""
 
 import math
 from collections.abc import Callable
@@ -15,14 +15,15 @@ _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 
 
 class Unauditable(Exception):
-    """The message finishes the sentence "Not audited: the model, since ..."."""
+    """A model or a part of it cannot be audited. The message completes "Not audited: the model, since ..."."""
 
 
 @dataclass(frozen=True)
 class Constant:
-    """`step` is the distance between neighbouring codes, and broadcasts to `values`. It is 0 for float32.
+    """The real values of a constant, and the precision with which they are stored.
 
-    `end` is 1 where a value has the highest code, and -1 where it has the lowest.
+    `step` is the distance between neighbouring representable values (0 for float32), and broadcasts to `values`. `end`
+    is 1 where a value is the highest that can be stored, -1 where it is the lowest, and 0 elsewhere.
     """
 
     values: np.ndarray
@@ -30,16 +31,19 @@ class Constant:
     end: np.ndarray
 
     def shaken(self, random: np.random.Generator) -> np.ndarray:
-        """Each value half a step up or down: as far as rounding can have moved it."""
+        """Returns the values, each moved randomly up or down by half a step, which is the largest rounding error."""
         return self.values + self.step * (random.integers(2, size=self.values.shape, dtype=np.int8) - np.float32(0.5))
 
 
-class _Unrounded(Tensor):
-    """The result of quantizing a float32 constant as the model runs. Its buffer is that constant's."""
+class _QuantizedAtRunTime(Tensor):
+    """The output of a QUANTIZE op on a float32 constant. Its buffer is that of the float32 constant."""
 
 
 def rounded_constants(model: Flatbuffer, subgraph: int) -> dict[int, Tensor]:
-    """The stored tensor behind each quantized constant, and behind each result of (de)quantizing a constant."""
+    """Finds the quantized constants and the outputs of ops that quantize or dequantize a constant.
+
+    Returns a dict from the index of each to the tensor that stores its values.
+    """
     stored = model.constants(subgraph)
     found = {index: tensor for index, tensor in stored.items() if tensor.is_quantized}
     for op in model.ops(subgraph):
@@ -47,18 +51,23 @@ def rounded_constants(model: Flatbuffer, subgraph: int) -> dict[int, Tensor]:
             found[op.outputs[0]] = operand
         elif op.code.name == "QUANTIZE" and (operand := stored.get(op.inputs[0])) and operand.dtype == "float32":
             result = replace(model.tensor(subgraph, op.outputs[0]), buffer=operand.buffer, shape=operand.shape)
-            found[op.outputs[0]] = _Unrounded(**vars(result))
+            found[op.outputs[0]] = _QuantizedAtRunTime(**vars(result))
     return found
 
 
 def stored_values(model: Flatbuffer, tensor: Tensor) -> np.ndarray:
-    """Values of under 8 bits come as int8."""
+    """Returns a constant's values as stored, without dequantizing them. Types narrower than 8 bits become int8.
+
+    Raises Unauditable for a sparse constant or an unsupported type.
+    """
     data, shape = model.data(tensor.buffer), tuple(size or 0 for size in tensor.shape)
     if bits := _PACKED_BITS.get(tensor.dtype):
-        codes = ((data[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) << (8 - bits)).ravel()[: math.prod(shape)]
-        values = (codes >> (8 - bits) if tensor.dtype == "uint4" else codes.view(np.int8) >> (8 - bits)).view(np.int8)
+        shifted = ((data[:, None] >> np.arange(0, 8, bits, dtype=np.uint8)) << (8 - bits)).ravel()[: math.prod(shape)]
+        values = (shifted >> (8 - bits) if tensor.dtype == "uint4" else shifted.view(np.int8) >> (8 - bits)).view(
+            np.int8
+        )
     elif tensor.dtype.startswith(("float8", "string", "type_")):
-        raise Unauditable(f"a constant holds {tensor.dtype}")
+        raise Unauditable(f"a constant has the type {tensor.dtype}")
     else:
         values = data.view(numpy_dtype(tensor.dtype))
     if values.size != math.prod(shape):
@@ -66,40 +75,43 @@ def stored_values(model: Flatbuffer, tensor: Tensor) -> np.ndarray:
     return values.reshape(shape)
 
 
-def with_perturbed_weights(model: Flatbuffer, nudge: Callable[[np.ndarray], np.ndarray], *dtypes: str) -> Flatbuffer:
-    """A copy, in which `nudge` has changed each constant of those types."""
+def with_perturbed_weights(model: Flatbuffer, perturb: Callable[[np.ndarray], np.ndarray], *dtypes: str) -> Flatbuffer:
+    """Returns a copy of the model in which `perturb` has changed every constant that has one of the `dtypes`."""
     changed = Flatbuffer(bytearray(model.content))
-    constants = (one for graph in range(model.subgraph_count) for one in model.constants(graph).values())
-    for buffer, dtype in sorted({(one.buffer, one.dtype) for one in constants if one.dtype in dtypes}):
+    constants = (tensor for graph in range(model.subgraph_count) for tensor in model.constants(graph).values())
+    for buffer, dtype in sorted({(tensor.buffer, tensor.dtype) for tensor in constants if tensor.dtype in dtypes}):
         weights = changed.data(buffer).view(dtype)
-        weights[:] = nudge(weights)
+        weights[:] = perturb(weights)
     return Flatbuffer(bytes(changed.content))
 
 
 def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:
-    is_unrounded = isinstance(tensor, _Unrounded)
-    stored = stored_values(model, replace(tensor, dtype="float32") if is_unrounded else tensor)
+    """Returns the dequantized values of a constant, with their precision. Raises Unauditable if it cannot be read."""
+    is_stored_in_float = isinstance(tensor, _QuantizedAtRunTime)
+    stored = stored_values(model, replace(tensor, dtype="float32") if is_stored_in_float else tensor)
     if tensor.dtype == "float32":
         return Constant(stored, np.zeros(()), np.zeros((), np.int8))
     if tensor.dtype in HALF_TYPES:
         magnitude = np.abs(stored)
-        above = (magnitude.view(np.uint16) + np.uint16(1)).view(stored.dtype).astype(np.float32)
-        values, at_end = stored.astype(np.float32), ~np.isfinite(above)
-        step = np.where(at_end, 1, above - np.where(at_end, 0, np.abs(values)))
+        next_larger = (magnitude.view(np.uint16) + np.uint16(1)).view(stored.dtype).astype(np.float32)
+        values, at_end = stored.astype(np.float32), ~np.isfinite(next_larger)
+        step = np.where(at_end, 1, next_larger - np.where(at_end, 0, np.abs(values)))
         return Constant(values, step, (np.sign(np.nan_to_num(values)) * at_end).astype(np.int8))
-    scale, zero_point = _scales(model, subgraph, tensor, stored.shape)
+    scale, zero_point = _scales_and_zero_points(model, subgraph, tensor, stored.shape)
     low, high = quantized_range(tensor.dtype)
-    if is_unrounded:
+    if is_stored_in_float:
         stored = np.clip(np.trunc(stored / scale + np.copysign(0.5, stored)) + zero_point, low, high).astype(np.int32)
-    # Weights leave the lowest code out, so that their range is symmetric.
+    # Weights do not use the lowest quantized value, so that their range is symmetric.
     end = (stored >= high).astype(np.int8) - (stored <= low + 1)
-    exact = np.float32 if stored.itemsize <= 2 else np.float64
-    with np.errstate(all="ignore"):  # A mask of the lowest float gets a scale that overflows.
-        return Constant(np.asarray((stored - zero_point.astype(exact)) * scale, np.float32), scale, end)
+    exact_dtype = np.float32 if stored.itemsize <= 2 else np.float64
+    with np.errstate(all="ignore"):  # A mask that contains the lowest float gets a scale that overflows.
+        return Constant(np.asarray((stored - zero_point.astype(exact_dtype)) * scale, np.float32), scale, end)
 
 
-def _scales(model: Flatbuffer, subgraph: int, tensor: Tensor, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """And zero points. Both broadcast to the shape."""
+def _scales_and_zero_points(
+    model: Flatbuffer, subgraph: int, tensor: Tensor, shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the scales and the zero points of a quantized constant, both broadcastable to `shape`."""
     parameters = schema.QuantizationParametersT.InitFromObj(
         model.root.Subgraphs(subgraph).Tensors(tensor.index).Quantization()
     )
@@ -107,16 +119,18 @@ def _scales(model: Flatbuffer, subgraph: int, tensor: Tensor, shape: tuple[int, 
         axis = parameters.quantizedDimension if len(shape) > 1 else 0
         if len(tensor.scales) > 1 and shape[axis : axis + 1] != (len(tensor.scales),):
             raise Unauditable("a constant's scales fit none of its axes")
-        along = [-1 if position == axis else 1 for position in range(len(shape))]
-        return np.array(tensor.scales, np.float32).reshape(along), np.array(tensor.zero_points or [0]).reshape(along)
+        broadcast_shape = [-1 if position == axis else 1 for position in range(len(shape))]
+        return np.array(tensor.scales, np.float32).reshape(broadcast_shape), np.array(
+            tensor.zero_points or [0]
+        ).reshape(broadcast_shape)
     details: Any = parameters.details
     if parameters.detailsType != schema.QuantizationDetails.BlockwiseQuantization or not details.blockSize:
         raise Unauditable("a constant's blocks span several axes")
 
-    def by_value(index: int) -> np.ndarray:
+    def per_element(index: int) -> np.ndarray:
         blocks = stored_values(model, model.tensor(subgraph, index)).astype(np.float32)
         if blocks.size * details.blockSize != math.prod(shape):
-            raise Unauditable("a constant's blocks are not of one size")
+            raise Unauditable("a constant's blocks differ in size")
         return np.repeat(blocks.ravel(), details.blockSize).reshape(shape)
 
-    return by_value(details.scales), by_value(details.zeroPoints) if details.zeroPoints > 0 else np.zeros(())
+    return per_element(details.scales), per_element(details.zeroPoints) if details.zeroPoints > 0 else np.zeros(())

@@ -1,4 +1,4 @@
-"""Makes a model of some of another's ops, with nothing in it that they do not need."""
+"""Extracts some of a model's ops as a model of their own, with only the tensors and buffers that they need."""
 
 import copy
 import re
@@ -11,90 +11,105 @@ from tflite_testing._tflite.writing import editable, pack, signature_def, table
 PART = "part"
 _UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE")
 _UNPASSABLE_TYPES = ("resource", "variant", "int4", "uint4", "int2")
-# The schema marks such a field by its name alone.
-_NAMES_SUBGRAPHS = re.compile(r"SubgraphInd(ex|ices)$|^subgraph$|^calledComputations$")
+# Only its name shows that an option refers to subgraphs.
+_SUBGRAPH_FIELD = re.compile(r"SubgraphInd(ex|ices)$|^subgraph$|^calledComputations$")
 
 
 def can_pass(tensor: Tensor) -> bool:
-    """Whether Python can take it from one model and give it to another."""
+    """Returns whether Python can read the tensor from one model and feed it to another, which depends on its type."""
     return tensor.dtype not in _UNPASSABLE_TYPES
 
 
 def subgraph_references(options: Any) -> dict[str, Any]:
-    """Returns those of an op's options that name subgraphs. Each value is an index, or a list of them."""
-    return {name: value for name, value in vars(options).items() if _NAMES_SUBGRAPHS.search(name)} if options else {}
+    """Returns the fields of an op's options that refer to subgraphs. Each value is an index or a list of indices."""
+    return {name: value for name, value in vars(options).items() if _SUBGRAPH_FIELD.search(name)} if options else {}
 
 
 class Cutter:
-    """`tables` are the whole model's, and a change to them shows in later cuts."""
+    """Extracts ops of one subgraph as separate models. Changes to `tables`, the whole model, affect later cuts."""
 
     def __init__(self, model: Flatbuffer, subgraph: int) -> None:
         self.model, self.subgraph, self.tables = model, subgraph, editable(model)
         self._producers = {index: op for op in model.ops(subgraph) for index in op.outputs}
-        self.weights = set(model.constants(subgraph))  # With what is unpacked from them.
+        self.weights = set(model.constants(subgraph))  # Constants, and the tensors that are unpacked from them.
         for op in model.ops(subgraph):
             if op.code.name in _UNPACKERS and op.inputs[0] in self.weights:
                 self.weights.update(op.outputs)
 
     def results(self, op: Op) -> list[int]:
-        """Its outputs that a cut can give."""
+        """Returns the indices of the op's outputs that can be outputs of a cut."""
         return [
-            one.index
-            for one in self.model.tensors_of(op, op.outputs)
-            if can_pass(one) and one.index not in self.weights
+            tensor.index
+            for tensor in self.model.tensors_of(op, op.outputs)
+            if can_pass(tensor) and tensor.index not in self.weights
         ]
 
     def supported(self, ops: Iterable[Op]) -> list[Op]:
-        """In order, with those that unpack their weights, make what cannot be passed to them, or set its state."""
+        """Returns `ops` together with the ops that they cannot run without, in execution order.
+
+        Those are the ops that unpack their weights, produce tensors that cannot be fed from Python, or set their state.
+        """
         found, pending = set(), list(ops)
         while pending:
             if (op := pending.pop()) not in found:
                 found.add(op)
-                for one in self.model.tensors_of(op, op.inputs):
-                    if one.index in self._producers and (one.index in self.weights or not can_pass(one)):
-                        pending.append(self._producers[one.index])
-                    if one.dtype == "resource":
+                for tensor in self.model.tensors_of(op, op.inputs):
+                    if tensor.index in self._producers and (tensor.index in self.weights or not can_pass(tensor)):
+                        pending.append(self._producers[tensor.index])
+                    if tensor.dtype == "resource":
                         earlier = self.model.ops(self.subgraph)[: op.index]
-                        pending += [it for it in earlier if not it.outputs and set(it.inputs[:1]) <= {one.index}]
+                        pending += [
+                            other for other in earlier if not other.outputs and set(other.inputs[:1]) <= {tensor.index}
+                        ]
         return sorted(found, key=lambda op: op.index)
 
     def between(self, inputs: Iterable[int], outputs: Iterable[int]) -> list[Op]:
-        """The ops that compute the outputs from the inputs, with their support."""
+        """Returns the ops that are needed to compute the tensors `outputs` from the tensors `inputs`."""
         given, wanted, found = set(inputs), set(outputs), []
         for op in reversed(self.model.ops(self.subgraph)):
             if wanted.intersection(op.outputs) - given:
-                found += (ops := self.supported([op]))
-                wanted.update(index for one in ops for index in one.inputs)
+                ops = self.supported([op])
+                found += ops
+                wanted.update(index for needed in ops for index in needed.inputs)
         return self.supported(found)
 
     def inputs(self, ops: Iterable[Op]) -> list[int]:
-        """The tensors that a cut of these ops takes."""
+        """Returns the indices of the tensors that must be fed to a cut of these ops."""
         ops = self.supported(ops)
         inside = self.weights.union(*(op.outputs for op in ops))
-        read = (one for op in ops for one in self.model.tensors_of(op, op.inputs) if not one.is_variable)
+        read = (tensor for op in ops for tensor in self.model.tensors_of(op, op.inputs) if not tensor.is_variable)
         # A constant may be empty, and then has no buffer.
-        given = self._producers.keys() | set(listed(self.tables.subgraphs[self.subgraph].inputs))
-        return [index for index in dict.fromkeys(one.index for one in read) if index in given and index not in inside]
+        non_constant = self._producers.keys() | set(listed(self.tables.subgraphs[self.subgraph].inputs))
+        return [
+            index
+            for index in dict.fromkeys(tensor.index for tensor in read)
+            if index in non_constant and index not in inside
+        ]
 
     def cut(self, ops: Sequence[Op], outputs: Iterable[int]) -> Flatbuffer:
-        """Its one signature is PART, in which a tensor's name is its index in the whole model."""
-        fed, given = ({str(index): index for index in side} for side in (self.inputs(ops), outputs))
-        return Flatbuffer(pack(self.part(self.supported(ops), fed, given)))
+        """Returns a runnable model of `ops` and their dependencies, whose outputs are the tensors `outputs`.
+
+        Its only signature is PART, in which each tensor is named by its index in the whole model.
+        """
+        named_inputs, named_outputs = ({str(index): index for index in side} for side in (self.inputs(ops), outputs))
+        return Flatbuffer(pack(self.part(self.supported(ops), named_inputs, named_outputs)))
 
     def part(self, ops: Sequence[Op], inputs: Mapping[str, int], outputs: Mapping[str, int], key: str = PART) -> Any:
-        """The schema's objects for a model of just these ops."""
+        """Returns the schema objects of a model with exactly these ops and one signature, `key`."""
         graph = copy.copy(self.tables.subgraphs[self.subgraph])
         graph.operators = [graph.operators[op.index] for op in ops]
         graph.inputs, graph.outputs = list(inputs.values()), list(dict.fromkeys(outputs.values()))
-        part = _Part(self.tables)
-        places = part.add(graph)
-        fed, given = ({name: places[index] for name, index in side.items()} for side in (inputs, outputs))
-        part.tables.signatureDefs = [signature_def(key, fed, given)]
+        part = _PartBuilder(self.tables)
+        new_indices = part.add(graph)
+        new_inputs, new_outputs = (
+            {name: new_indices[index] for name, index in side.items()} for side in (inputs, outputs)
+        )
+        part.tables.signatureDefs = [signature_def(key, new_inputs, new_outputs)]
         return part.tables
 
 
-class _Part:
-    """Copies subgraphs into a new model, and numbers anew what they use."""
+class _PartBuilder:
+    """Copies subgraphs into a new model, and renumbers the tensors, buffers and op codes that they use."""
 
     def __init__(self, whole: Any) -> None:
         self._whole = whole
@@ -104,46 +119,44 @@ class _Part:
         self._subgraphs: dict[int, int] = {}
 
     def add(self, original: Any) -> dict[int, int]:
-        """Gives each tensor's new index."""
+        """Copies a subgraph into the new model, and returns a map from its old tensor indices to the new ones."""
         self.tables.subgraphs.append(graph := copy.copy(original))
-        graph.tensors, places = [], {-1: -1}
+        graph.tensors, new_indices = [], {-1: -1}
 
-        def place(index: int) -> int:
-            if index not in places:
-                places[index] = len(graph.tensors)
+        def new_index(index: int) -> int:
+            if index not in new_indices:
+                new_indices[index] = len(graph.tensors)
                 graph.tensors.append(tensor := copy.copy(original.tensors[index]))
                 tensor.buffer = self._buffer(tensor.buffer)
-                if (
-                    tensor.quantization
-                    and tensor.quantization.detailsType > schema.QuantizationDetails.CustomQuantization
-                ):
+                details_type = tensor.quantization.detailsType if tensor.quantization else 0
+                if details_type > schema.QuantizationDetails.CustomQuantization:  # Its scales are another tensor.
                     tensor.quantization = copy.deepcopy(tensor.quantization)
                     details = tensor.quantization.details
-                    details.scales = place(details.scales)
-                    details.zeroPoints = place(details.zeroPoints) if details.zeroPoints > 0 else details.zeroPoints
-            return places[index]
+                    details.scales = new_index(details.scales)
+                    details.zeroPoints = new_index(details.zeroPoints) if details.zeroPoints > 0 else details.zeroPoints
+            return new_indices[index]
 
-        graph.inputs = list(map(place, listed(original.inputs)))
-        graph.operators = [self._operator(one) for one in original.operators or ()]
-        for one in graph.operators:
-            one.inputs, one.outputs = (list(map(place, listed(side))) for side in (one.inputs, one.outputs))
-            one.intermediates = list(map(place, listed(one.intermediates))) or None
-        graph.outputs = list(map(place, listed(original.outputs)))
-        return places
+        graph.inputs = list(map(new_index, listed(original.inputs)))
+        graph.operators = [self._operator(operator) for operator in original.operators or ()]
+        for operator in graph.operators:
+            operator.inputs = list(map(new_index, listed(operator.inputs)))
+            operator.outputs = list(map(new_index, listed(operator.outputs)))
+            operator.intermediates = list(map(new_index, listed(operator.intermediates))) or None
+        graph.outputs = list(map(new_index, listed(original.outputs)))
+        return new_indices
 
     def _operator(self, original: Any) -> Any:
         operator = copy.copy(original)
-        operator.builtinOptions, operator.builtinOptions2 = map(
-            copy.copy, (original.builtinOptions, original.builtinOptions2)
-        )
+        operator.builtinOptions = copy.copy(original.builtinOptions)
+        operator.builtinOptions2 = copy.copy(original.builtinOptions2)
         if operator.opcodeIndex not in self._codes:
             self._codes[operator.opcodeIndex] = len(self.tables.operatorCodes)
             self.tables.operatorCodes.append(self._whole.operatorCodes[operator.opcodeIndex])
         operator.opcodeIndex = self._codes[operator.opcodeIndex]
         options = operator.builtinOptions or operator.builtinOptions2
         for name, called in subgraph_references(options).items():
-            is_one = isinstance(called, int)
-            setattr(options, name, self._subgraph(called) if is_one else list(map(self._subgraph, listed(called))))
+            is_single = isinstance(called, int)
+            setattr(options, name, self._subgraph(called) if is_single else list(map(self._subgraph, listed(called))))
         return operator
 
     def _subgraph(self, index: int) -> int:

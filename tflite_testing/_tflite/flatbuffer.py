@@ -1,4 +1,4 @@
-"""A converted model's structure, read through LiteRT's schema. Weights stay in the file."""
+"""Reads the structure of a TFLite model through LiteRT's schema, without copying its weights."""
 
 import contextlib
 import functools
@@ -18,13 +18,8 @@ from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Quantization, Signat
 from tflite_testing._options.parsing import tensor_name
 from tflite_testing._tflite.packing import ScratchFile, inline_weights, schema, unpack
 
-
-def _names_by_value(enum: type) -> dict[int, str]:
-    return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
-
-
-BUILTIN_NAMES = _names_by_value(schema.BuiltinOperator)
-DTYPE_NAMES = {value: name.lower() for value, name in _names_by_value(schema.TensorType).items()}
+BUILTIN_NAMES = {value: name for name, value in vars(schema.BuiltinOperator).items() if not name.startswith("_")}
+DTYPE_NAMES = {value: name.lower() for name, value in vars(schema.TensorType).items() if not name.startswith("_")}
 
 Self = TypeVar("Self", bound="Flatbuffer")
 # The runtime's own verifier stops at this many tables, and a corrupt length would keep us reading for hours.
@@ -32,7 +27,7 @@ MAX_ITEMS = 1_000_000
 
 
 class Corrupt(ValueError):
-    """The file contradicts itself. The message says how, and `Flatbuffer.reading` adds the file's name."""
+    """The file is inconsistent. The message says how, and `Flatbuffer.reading` adds the file's name."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +49,18 @@ class OpCode:
 
 @dataclass(frozen=True)
 class Op:
+    """One operator of a model, identified by its subgraph and its index there."""
+
     subgraph: int
     index: int
     code: OpCode
-    inputs: tuple[int, ...]  # -1 is an optional input that is left out.
+    inputs: tuple[int, ...]  # Tensor indices. -1 is an omitted optional input.
     outputs: tuple[int, ...]
-    layer: str  # A fused op's output bears the names of all its source ops, joined by semicolons. This is the first.
+    layer: str  # The output's name up to the first semicolon. A fused op's output lists all its source ops.
 
     @property
     def position(self) -> str:
-        """As TensorFlow's analyzer numbers it."""
+        """The op's number as TensorFlow's model analyzer prints it, such as "Op#4"."""
         return f"Subgraph#{self.subgraph} Op#{self.index}" if self.subgraph else f"Op#{self.index}"
 
     @property
@@ -73,6 +70,8 @@ class Op:
 
 @dataclass(frozen=True)
 class Tensor:
+    """The metadata of one tensor of a subgraph. In `shape`, None is a dynamic dimension."""
+
     index: int
     name: str
     dtype: str
@@ -81,9 +80,9 @@ class Tensor:
     is_variable: bool
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
-    has_scale_tensor: bool = False  # Its scales, one for each block of values, are in another tensor.
-    has_rank: bool = True  # Else its shape is empty, as a scalar's is.
-    external_buffer: int = 0  # The id of its values, if they are in another file.
+    has_scale_tensor: bool = False  # It is quantized blockwise, with its scales in another tensor.
+    has_rank: bool = True  # If false, the rank is unknown and `shape` is empty, like a scalar's.
+    external_buffer: int = 0  # The id of its buffer, if its values are in another file.
 
     @property
     def is_quantized(self) -> bool:
@@ -91,7 +90,7 @@ class Tensor:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """A dynamic dimension is 1 until the model is resized."""
+        """The shape before any resizing, in which each dynamic dimension is 1."""
         return tuple(1 if size is None else size for size in self.shape)
 
     @property
@@ -99,6 +98,7 @@ class Tensor:
         return math.prod(self.stored_shape)
 
     def spec(self, name: str = "") -> TensorSpec:
+        """Returns the tensor as a TensorSpec called `name`. Only per-tensor quantization is included."""
         quantization = None
         if len(self.scales) == 1 and self.scales[0] > 0 and is_integer(self.dtype):
             quantization = Quantization(self.scales[0], self.zero_points[0] if self.zero_points else 0)
@@ -115,17 +115,19 @@ class EntryPoint:
 
 
 def decode(value: bytes | None) -> str:
+    """Decodes a string field of the schema. An absent field gives "", and invalid UTF-8 is replaced."""
     return (value or b"").decode(errors="replace")
 
 
 def checked_count(count: int, what: str) -> int:
+    """Returns `count`, or raises Corrupt if it is too large for a valid model."""
     if count > MAX_ITEMS:
-        raise Corrupt(f"it claims {count:,} {what}, and the limit is {MAX_ITEMS:,}")
+        raise Corrupt(f"it claims {count:,} {what}, but the limit is {MAX_ITEMS:,}")
     return count
 
 
 def listed(values: Any) -> list[Any]:
-    """A list of the schema's, which is None where it is absent and an array where it holds numbers."""
+    """Converts a vector field of a schema object, which may be None or a NumPy array, to a list."""
     if isinstance(values, np.ndarray):
         checked_count(len(values), "entries in one list")
         return values.tolist()
@@ -133,9 +135,9 @@ def listed(values: Any) -> list[Any]:
 
 
 def checked_index(index: int, count: int, what: str) -> int:
-    """The schema's accessors check no index: past a list's end they read whatever lies there."""
+    """Returns `index`, or raises Corrupt if it is out of range. The schema's accessors do not check bounds."""
     if not 0 <= index < count:
-        raise Corrupt(f"it refers to {what} {index}, and has only {count}")
+        raise Corrupt(f"it refers to {what} {index}, but has only {count}")
     return index
 
 
@@ -172,11 +174,11 @@ def _tensor(index: int, table: Any, may_lack_rank: Callable[[], bool]) -> Tensor
 
 
 class Flatbuffer:
-    """`root` is the schema's own Model table, for whatever is not offered here."""
+    """A read-only view of a TFLite model. `root` is the schema's Model table, for anything not offered here."""
 
     inlines_weights = True
-    weight_files: tuple[str, ...] = ()  # The files in which the user's model keeps weights. `content` holds those too.
-    scratch: ScratchFile | None = None  # It keeps the file at `path` from being removed.
+    weight_files: tuple[str, ...] = ()  # The model's external weight files. `content` includes their weights.
+    scratch: ScratchFile | None = None  # Keeps the temporary file at `path` alive.
 
     def __init__(self, content: Any, path: Path | None = None) -> None:
         self.content = content
@@ -189,9 +191,10 @@ class Flatbuffer:
 
     @classmethod
     def read(cls: type[Self], model: Path | bytes) -> Self:
-        """Checks the ops and signatures. A fault in another tensor raises RequestError when that tensor is read.
+        """Opens a model from a path or from bytes, and raises RequestError if its ops or signatures are corrupt.
 
-        Of a model with weights in other files it returns a temporary copy that holds them.
+        Other tensors are checked when they are first read. For a model with external weight files, this returns a
+        temporary copy that includes the weights.
         """
         content: Any = model
         path = model if isinstance(model, Path) else None
@@ -201,7 +204,7 @@ class Flatbuffer:
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if content[4:8] != b"TFL3":
             raise RequestError(
-                f"{path or 'The model'} is not a TFLite model: it lacks the TFL3 mark. Give the converter's output."
+                f"{path or 'The model'} is not a TFLite model: it lacks the TFL3 identifier. Give a .tflite file."
             )
         flatbuffer = cls(content, path)
         with flatbuffer.reading():
@@ -211,21 +214,25 @@ class Flatbuffer:
             tables = unpack(content)
         weight_files = tuple(inline_weights(tables, path))
         scratch = ScratchFile(tables)
-        whole = cls(scratch.content, scratch.path)
-        whole.name, whole.weight_files, whole.scratch = flatbuffer.name, weight_files, scratch
-        return whole
+        inlined = cls(scratch.content, scratch.path)
+        inlined.name, inlined.weight_files, inlined.scratch = flatbuffer.name, weight_files, scratch
+        return inlined
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker gets a file by its path."""
+        """Pickles the model as its path if it has one, so that its bytes are not sent to a worker."""
         origin = {"name": self.name, "weight_files": self.weight_files} if self.weight_files else None
         return Flatbuffer.read, (self.path or self.content,), origin
 
     def as_keywords(self) -> dict[str, Any]:
-        """For the interpreter and TensorFlow's analyzer, which take a path only if it is UTF-8."""
+        """Returns the `model_path` or `model_content` argument for the interpreter and TensorFlow's analyzer.
+
+        Both accept a path only if it is valid UTF-8.
+        """
         has_path = self.path is not None and str(self.path).isprintable()
         return {"model_path": str(self.path)} if has_path else {"model_content": bytes(self.content)}
 
     def has_bytes_of(self, other: Path | bytes) -> bool:
+        """Returns whether `other` is the same model, byte for byte, including any external weights."""
         content = other.read_bytes() if isinstance(other, Path) else other
         if self.weight_files and isinstance(other, Path) and content:
             content = Flatbuffer.read(other).content
@@ -233,7 +240,7 @@ class Flatbuffer:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """Turns whatever the schema's accessors raise on a damaged file into one RequestError."""
+        """Turns the errors that the schema's accessors raise on a damaged file into a RequestError."""
         try:
             yield
         except (struct.error, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -267,13 +274,14 @@ class Flatbuffer:
         return [op for subgraph in range(self.subgraph_count) for op in self.ops(subgraph)]
 
     def tensors_of(self, op: Op, indices: Iterable[int]) -> list[Tensor]:
-        """Some of its inputs and outputs, less those that are left out."""
+        """Returns the tensors at `indices` in the op's subgraph, skipping omitted optional ones (-1)."""
         return [self.tensor(op.subgraph, index) for index in indices if index != -1]
 
     def all_tensors(self) -> list[Tensor]:
         return [tensor for subgraph in range(self.subgraph_count) for tensor in self.tensors(subgraph)]
 
     def flex_ops(self) -> list[str]:
+        """Returns the sorted names of the Flex op types that the model uses."""
         return sorted({op.code.name for op in self.all_ops() if op.code.is_flex})
 
     def tensor(self, subgraph: int, index: int) -> Tensor:
@@ -281,7 +289,7 @@ class Flatbuffer:
             with self.reading():
                 graph = self._graph(subgraph)
                 table = graph.Tensors(checked_index(index, graph.TensorsLength(), "tensor"))
-                self._tensors[subgraph, index] = _tensor(index, table, lambda: self._marks_ranks)
+                self._tensors[subgraph, index] = _tensor(index, table, lambda: self._records_has_rank)
         return self._tensors[subgraph, index]
 
     def tensors(self, subgraph: int) -> list[Tensor]:
@@ -289,13 +297,14 @@ class Flatbuffer:
             return [self.tensor(subgraph, index) for index in _indices(self._graph(subgraph), "Tensors")]
 
     def constants(self, subgraph: int) -> dict[int, Tensor]:
-        """By index."""
+        """Returns the tensors of a subgraph that have stored data, by tensor index."""
         if subgraph not in self._constants:
-            self._constants[subgraph] = {one.index: one for one in self.tensors(subgraph) if len(self.data(one.buffer))}
+            with_data = (tensor for tensor in self.tensors(subgraph) if len(self.data(tensor.buffer)))
+            self._constants[subgraph] = {tensor.index: tensor for tensor in with_data}
         return self._constants[subgraph]
 
     def data(self, buffer: int) -> np.ndarray:
-        """Its bytes, which a large model keeps behind the flatbuffer. An activation's buffer has none."""
+        """Returns the bytes of a buffer, even if they are stored after the flatbuffer. An activation's are empty."""
         with self.reading():
             table = self.root.Buffers(checked_index(buffer, self.root.BuffersLength(), "buffer"))
             if table.Offset() > 1:
@@ -308,7 +317,7 @@ class Flatbuffer:
 
     @functools.cached_property
     def entries(self) -> dict[str, EntryPoint]:
-        """By signature key. A model without signatures has one, "serving_default", under its tensors' names."""
+        """The entry points by signature key. A model without signatures gets "serving_default", with tensor names."""
         if not self.has_signatures:
             graph = self._graph(0)
             inputs, outputs = (self._by_name(_vector(graph, side)) for side in ("Inputs", "Outputs"))
@@ -325,14 +334,16 @@ class Flatbuffer:
         return entries
 
     def signatures(self) -> dict[str, Signature]:
+        """Returns the specs of each signature's inputs and outputs, by signature key."""
+
         def specs(entry: EntryPoint, indices: dict[str, int]) -> dict[str, TensorSpec]:
             tensors = {name: self.tensor(entry.subgraph, index) for name, index in indices.items()}
             ranges = self._calibrated_ranges(entry) if indices is entry.inputs else {}
             # An interpreter's details list a tensor under its own name, as in serving_default_x:0.
-            aliases = {name: tuple({tensor_name(one.name)} - {"", *tensors}) for name, one in tensors.items()}
+            aliases = {name: tuple({tensor_name(tensor.name)} - {"", *tensors}) for name, tensor in tensors.items()}
             return {
-                name: replace(one.spec(name), aliases=aliases[name], calibrated_range=ranges.get(one.index))
-                for name, one in tensors.items()
+                name: replace(tensor.spec(name), aliases=aliases[name], calibrated_range=ranges.get(tensor.index))
+                for name, tensor in tensors.items()
             }
 
         return {
@@ -341,7 +352,7 @@ class Flatbuffer:
         }
 
     def _calibrated_ranges(self, entry: EntryPoint) -> dict[int, tuple[float, float]]:
-        """Of the inputs that it quantizes at once."""
+        """Returns the real range of each input that goes directly into a QUANTIZE op, by tensor index."""
         ranges = {}
         for op in self.ops(entry.subgraph):
             if op.code.name == "QUANTIZE" and op.outputs and set(op.inputs[:1]) & set(entry.inputs.values()):
@@ -351,8 +362,8 @@ class Flatbuffer:
         return ranges
 
     @functools.cached_property
-    def _marks_ranks(self) -> bool:
-        """A file from before TensorFlow 2.10 does not, as its first tensor with a shape shows."""
+    def _records_has_rank(self) -> bool:
+        """Whether the file's first tensor with a shape sets `has_rank`. Files from before TensorFlow 2.10 do not."""
         graphs = map(self._graph, range(self.subgraph_count))
         tables = (graph.Tensors(index) for graph in graphs for index in _indices(graph, "Tensors"))
         return next((table.HasRank() for table in tables if table.HasRank() or table.ShapeLength()), True)
@@ -374,13 +385,14 @@ class Flatbuffer:
         return Op(subgraph, index, code, inputs, outputs, name.partition(";")[0])
 
     def check(self) -> None:
+        """Reads every op and signature and checks the buffers' bounds, so that a corrupt file raises an error early."""
         self.all_ops()
         self.signatures()
-        # A large model keeps its weights after its structure, which a cut then leaves whole.
+        # A large model stores its weights after its structure, so a truncated file can pass the checks above.
         for index in _indices(self.root, "Buffers"):
             table = self.root.Buffers(index)
             if (offset := table.Offset()) > 1 and (end := offset + table.Size()) > len(self.content):
-                raise Corrupt(f"its weights reach byte {end:,}, and it has only {len(self.content):,}")
+                raise Corrupt(f"its weights reach byte {end:,}, but it has only {len(self.content):,}")
 
     def _by_name(self, indices: tuple[int, ...]) -> dict[str, int]:
         named: dict[str, int] = {}

@@ -11,11 +11,14 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, OpCode, Tensor, sc
 from tflite_testing._tflite.writing import add_op_code, editable, table
 
 Values = Callable[[Op, int, Tensor], np.ndarray]
-"""Gives the float32 values for a rounded constant, by its reader and its position among that op's inputs."""
+"""Returns the float32 values of a rounded constant, given the op that reads it and its position in that op's inputs."""
 
 
 def readers(model: Flatbuffer, subgraph: int) -> list[Op]:
-    """The ops but for those that (de)quantize a constant, after a made-up one that reads the subgraph's outputs."""
+    """Returns the ops that may read constants, without those that only quantize or dequantize a constant.
+
+    The list starts with a placeholder OUTPUT op, whose inputs are the outputs of the subgraph.
+    """
     graph, rounded = model.root.Subgraphs(subgraph), rounded_constants(model, subgraph)
     outputs = tuple(map(graph.Outputs, range(graph.OutputsLength())))
     ops = [op for op in model.ops(subgraph) if not (op.outputs and op.outputs[0] in rounded)]
@@ -23,19 +26,22 @@ def readers(model: Flatbuffer, subgraph: int) -> list[Op]:
 
 
 def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
-    """The schema's objects. By default each constant is dequantized. Raises Unauditable."""
+    """Returns the schema objects of a copy of the model that computes in float.
+
+    `values` supplies the new values of rounded constants, which by default are dequantized. Raises Unauditable.
+    """
     tables = editable(model)
     cast = add_op_code(tables, "CAST")
     for subgraph, graph in enumerate(tables.subgraphs):
         rounded = rounded_constants(model, subgraph)
         for tensor in model.tensors(subgraph):
             if tensor.is_quantized:
-                made = graph.tensors[tensor.index]
-                made.type, made.quantization, made.buffer = schema.TensorType.FLOAT32, None, 0
+                rewritten = graph.tensors[tensor.index]
+                rewritten.type, rewritten.quantization, rewritten.buffer = schema.TensorType.FLOAT32, None, 0
         for op in model.ops(subgraph):
             if op.code.name in ("QUANTIZE", "DEQUANTIZE"):
                 inputs, outputs = op.inputs, op.outputs
-                if outputs[0] in rounded:  # Kernels want their weights constant, so this op is left idle.
+                if outputs[0] in rounded:  # Kernels need constant weights, so this op gets dummy tensors instead.
                     inputs = (_add_constant(tables, graph, table("Tensor"), np.zeros(1, np.float32)),)
                     outputs = (len(graph.tensors),)
                     graph.tensors.append(table("Tensor", shape=[1]))
@@ -45,6 +51,7 @@ def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
 
 
 def _dequantizing(model: Flatbuffer) -> Values:
+    """Returns a `Values` function that dequantizes each constant, and caches the result."""
     known: dict[tuple[int, int], np.ndarray] = {}
 
     def values(op: Op, _: int, tensor: Tensor) -> np.ndarray:
@@ -56,7 +63,11 @@ def _dequantizing(model: Flatbuffer) -> Values:
 
 
 def _fill_constants(model: Flatbuffer, subgraph: int, tables: Any, values: Values) -> None:
-    """Two constants may have rounded to one. A reader that wants other values than the first gets a new tensor."""
+    """Stores the float values from `values` in the rounded constants of a subgraph.
+
+    Two constants may have been merged because they rounded to the same values. An op that needs other values than the
+    first reader therefore gets a new tensor.
+    """
     graph, rounded = tables.subgraphs[subgraph], rounded_constants(model, subgraph)
     filled: dict[int, np.ndarray] = {}
     for op in readers(model, subgraph):
@@ -85,29 +96,31 @@ def _set_values(tables: Any, tensor: Any, values: np.ndarray) -> None:
 
 
 def with_rounding_alone(model: Flatbuffer, random: np.random.Generator) -> Any:
-    """In float, but each activation is rounded to its steps, unclipped, and each constant moves by half a step."""
+    """Returns the schema objects of a float copy of the model that simulates only the rounding of quantization.
 
-    def shaken(op: Op, _: int, tensor: Tensor) -> np.ndarray:
+    Each activation is rounded to a multiple of its scale, without clipping. Each constant moves randomly by half a
+    step.
+    """
+
+    def perturbed(op: Op, _: int, tensor: Tensor) -> np.ndarray:
         return read_constant(model, op.subgraph, tensor).shaken(random)
 
-    tables = in_float(model, shaken)
+    tables = in_float(model, perturbed)
     multiply, rounding = add_op_code(tables, "MUL"), add_op_code(tables, "ROUND")
     for subgraph, graph in enumerate(tables.subgraphs):
         operators, graph.operators, rounded = graph.operators or [], [], rounded_constants(model, subgraph)
         for op, operator in zip(model.ops(subgraph), operators, strict=True):
             graph.operators.append(operator)
-            for position, one in enumerate(model.tensors_of(op, op.outputs)):
-                if (grid := one.spec().quantization) and one.index not in rounded:
-                    down, up = (
-                        _add_constant(tables, graph, table("Tensor"), np.array(s)) for s in (1 / grid.scale, grid.scale)
-                    )
+            for position, tensor in enumerate(model.tensors_of(op, op.outputs)):
+                if (quantization := tensor.spec().quantization) and tensor.index not in rounded:
+                    inverse_scale = _add_constant(tables, graph, table("Tensor"), np.array(1 / quantization.scale))
+                    scale = _add_constant(tables, graph, table("Tensor"), np.array(quantization.scale))
                     exact, scaled, whole = range(len(graph.tensors), len(graph.tensors) + 3)
-                    graph.tensors += [graph.tensors[one.index]] * 3
+                    graph.tensors += [graph.tensors[tensor.index]] * 3
                     operator.outputs = [*operator.outputs[:position], exact, *operator.outputs[position + 1 :]]
-                    steps = (
-                        (multiply, [exact, down], scaled),
-                        (rounding, [scaled], whole),
-                        (multiply, [whole, up], one.index),
-                    )
-                    graph.operators += [table("Operator", opcodeIndex=c, inputs=i, outputs=[o]) for c, i, o in steps]
+                    graph.operators += [
+                        table("Operator", opcodeIndex=multiply, inputs=[exact, inverse_scale], outputs=[scaled]),
+                        table("Operator", opcodeIndex=rounding, inputs=[scaled], outputs=[whole]),
+                        table("Operator", opcodeIndex=multiply, inputs=[whole, scale], outputs=[tensor.index]),
+                    ]
     return tables

@@ -13,11 +13,11 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 T = TypeVar("T")
 
 FusedLayers = dict[Op, dict[str, str]]
-"""For each op, the source's layers that it computes, each with its type. The one that gives the result is first."""
+"""For each op, the source's layers that it computes, each with its type. The layer that gives its output is first."""
 
 _OUTPUT_NAME = re.compile(r"((Stateful)?PartitionedCall|Identity)(_\d+)?(:\d+)?")
 _CALL_PREFIX = re.compile(r"(Stateful)?PartitionedCall(_\d+)?/")
-# The kernels that are not named as the TensorFlow op that they come from.
+# The TFLite ops whose names differ from those of the TensorFlow ops that they come from.
 _SOURCE_OPS = {
     "AVERAGE_POOL_2D": "AvgPool",
     "CONCATENATION": "Concat",
@@ -31,12 +31,12 @@ _SOURCE_OPS = {
 
 
 def layer_name(node: str) -> str:
-    """Inlining puts the names of the calls before a node's own."""
+    """Removes from a node's name the `PartitionedCall/` prefixes that function inlining adds."""
     return _CALL_PREFIX.sub("", node)
 
 
 def original_names(name: str) -> Iterator[str]:
-    """Yields what a name may have been before digits were appended: itself, and then with ever fewer of them."""
+    """Yields what a name may have been before digits were appended: the name, then with one digit less each time."""
     yield name
     while name[-1:].isdigit():
         name = name[:-1]
@@ -51,7 +51,7 @@ def layers_in_name(tensor: str, layers: Mapping[str, T]) -> list[T]:
 
 
 def main_layers(fused: FusedLayers) -> dict[Op, str]:
-    """Returns, for each op, the layer that does its kernel's job, or else the one that gives its result."""
+    """Returns each op's main layer: the fused layer of the op's type, or else the one that gives its output."""
     return {
         op: next((name for name, kind in layers.items() if does_the_job(kind, op.code.name)), next(iter(layers)))
         for op, layers in fused.items()
@@ -59,19 +59,25 @@ def main_layers(fused: FusedLayers) -> dict[Op, str]:
 
 
 def layer_of_tensor(tensor: str, kernel: str) -> str:
-    """The converter names a tensor after all the nodes that it fused; the one that does the kernel's job fits best."""
+    """Returns the layer in a tensor's fused name that matches the op type `kernel`, or else the first layer."""
     nodes = layer_name(tensor).split(";")
     return next((node for node in nodes if does_the_job(re.sub(r".*/|_\d+$", "", node), kernel)), nodes[0])
 
 
 def label_with_layer(model: Flatbuffer, op: Op) -> str:
-    """The converter names an output after the call that returns it, so the op that gives one has lost its layer."""
+    """Returns an op's label with its source layer, such as "Op#4 CONV_2D (layer conv1/Conv2D)".
+
+    The converter names a model output after the call that returns it, which loses the layer. The label of such an op
+    names the output instead.
+    """
     layer = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name) if op.outputs else ""
     entries = (entry for entry in model.entries.values() if entry.subgraph == op.subgraph)
     casts = (
-        one for one in model.ops(op.subgraph) if one.code.name.endswith("QUANTIZE") and {*one.inputs} & {*op.outputs}
+        other
+        for other in model.ops(op.subgraph)
+        if other.code.name.endswith("QUANTIZE") and {*other.inputs} & {*op.outputs}
     )
-    results = {*op.outputs, *(index for one in casts for index in one.outputs)}
+    results = {*op.outputs, *(index for other in casts for index in other.outputs)}
     outputs = [name for entry in entries for name, index in entry.outputs.items() if index in results]
     if outputs and _OUTPUT_NAME.fullmatch(layer):
         return f"{op.label} (the output {outputs[0]})"
@@ -79,11 +85,11 @@ def label_with_layer(model: Flatbuffer, op: Op) -> str:
 
 
 def does_the_job(tensorflow_op: str, kernel: str) -> bool:
-    return tensorflow_op == kernel or _family(tensorflow_op) == _family(
-        _SOURCE_OPS.get(kernel, kernel.removeprefix("Flex"))
-    )
+    """Returns whether a TensorFlow op type corresponds to a TFLite op type, as MatMul does to FULLY_CONNECTED."""
+    source_op = _SOURCE_OPS.get(kernel, kernel.removeprefix("Flex"))
+    return tensorflow_op == kernel or _family(tensorflow_op) == _family(source_op)
 
 
 def _family(op: str) -> str:
-    """One word for CONV_2D and Conv2D, for AddV2 and BiasAdd, for MatMul and BatchMatMulV2."""
+    """Normalizes an op type, so that CONV_2D equals Conv2D, AddV2 equals BiasAdd, and MatMul equals BatchMatMulV2."""
     return re.sub(r"^(batch|bias|reduce)|v\d$", "", op.replace("_", "").lower())

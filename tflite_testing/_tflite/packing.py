@@ -1,7 +1,4 @@
-"""Turns a model's bytes into objects of LiteRT's schema, and back.
-
-Moves weights that a model keeps in other files into the model, where every runtime and tool finds them.
-"""
+"""Converts between a model's bytes and objects of LiteRT's schema, and inlines weights from external files."""
 
 import copy
 import io
@@ -23,16 +20,16 @@ try:
 except ImportError:
     from ai_edge_litert import schema_py_generated as schema
 
-# A flatbuffer ends at 2 GiB, so more weights than this go behind it, as the converter puts them.
+# A flatbuffer is limited to 2 GiB, so larger weights are stored after it, as the converter stores them.
 MOST_BYTES_INSIDE = 1_500_000_000
 _ALIGNMENT = 16
 
 
 def table(kind: str, **fields: Any) -> Any:
-    """An object of the schema, such as table("Tensor", name="x")."""
-    made = getattr(schema, f"{kind}T")()
-    vars(made).update(fields)
-    return made
+    """Creates an object of the schema type `kind`, such as "Tensor", with the given fields."""
+    instance = getattr(schema, f"{kind}T")()
+    vars(instance).update(fields)
+    return instance
 
 
 def unpack(content: Any) -> Any:
@@ -49,52 +46,55 @@ def unpack(content: Any) -> Any:
 
 
 class ScratchFile:
-    """A model in a file that lasts as long as this object. Workers map it, and so share its memory."""
+    """A model in a temporary file that lasts as long as this object. Workers map the file, and so share its memory."""
 
     def __init__(self, tables: Any) -> None:
         file = tempfile.NamedTemporaryFile(prefix="tflite_testing_", suffix=".tflite")  # noqa: SIM115
-        weakref.finalize(self, file.close)  # Also at exit, where a command collects no garbage.
+        weakref.finalize(self, file.close)  # Also at exit, where a command skips garbage collection.
         _write(tables, file)
         file.flush()
         self.content, self.path = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), Path(file.name)
 
 
 def pack(tables: Any) -> bytes:
+    """Serializes the schema objects of a model as the bytes of a TFLite file."""
     _write(tables, file := io.BytesIO())
     return file.getvalue()
 
 
 def _write(tables: Any, file: Any) -> None:
+    """Writes a model to a file. If its weights are too large for a flatbuffer, they are written after it."""
     sizes = [0 if buffer.data is None else len(buffer.data) for buffer in tables.buffers or ()]
     if sum(sizes) <= MOST_BYTES_INSIDE:
-        file.write(_built(tables, sum(sizes)))
+        file.write(_serialize(tables, sum(sizes)))
         return
     head = copy.copy(tables)
     head.buffers = [table("Buffer", offset=int(size > 0), size=size) for size in sizes]
-    end = len(_built(head, 0))  # An offset takes eight bytes, whatever its value.
-    for place, buffer in zip(head.buffers, tables.buffers, strict=True):
-        if place.size:
-            place.offset = file.seek(end + -end % _ALIGNMENT)
-            end = place.offset + file.write(buffer.data)
+    end = len(_serialize(head, 0))  # An offset takes eight bytes, whatever its value.
+    for location, buffer in zip(head.buffers, tables.buffers, strict=True):
+        if location.size:
+            location.offset = file.seek(end + -end % _ALIGNMENT)
+            end = location.offset + file.write(buffer.data)
     file.seek(0)
-    file.write(_built(head, 0))
+    file.write(_serialize(head, 0))
 
 
-def _built(tables: Any, weight_bytes: int) -> memoryview:
+def _serialize(tables: Any, weight_bytes: int) -> memoryview:
     builder = flatbuffers.Builder(weight_bytes * 21 // 20 + 2**12)
     builder.Finish(tables.Pack(builder), b"TFL3")
     return memoryview(builder.Bytes)[builder.Head() :]
 
 
 def inline_weights(tables: Any, model: Path | None) -> list[str]:
-    """Changes the schema's objects of the model at that path, and returns the names of the files that it read.
+    """Moves a model's external weights into `tables`, and returns the names of the files that they came from.
 
-    As for LiteRT's CompiledModel, a group of external buffers is a file whose path starts at the model's folder.
+    Every runtime and tool can then find the weights. As in LiteRT's CompiledModel, each group of external buffers is a
+    file whose path is relative to the folder of `model`.
     """
     external = {buffer.id: buffer for buffer in tables.externalBuffers or ()}
     groups = [os.fsdecode(group.name or b"") for group in tables.externalBufferGroups or ()]
     files: dict[str, np.ndarray] = {}
-    places: dict[int, int] = {}
+    buffer_indices: dict[int, int] = {}
     for tensor in (tensor for graph in tables.subgraphs for tensor in graph.tensors or () if tensor.externalBuffer):
         buffer = external.get(tensor.externalBuffer)
         if buffer is None or buffer.group >= len(groups) or not (name := groups[buffer.group]):
@@ -107,19 +107,20 @@ def inline_weights(tables: Any, model: Path | None) -> list[str]:
         if (end := buffer.offset + buffer.length) > len(files[name]):
             raise RequestError(
                 f"The weights file {name} is truncated, or belongs to another model: {model} reads it up to byte "
-                f"{end:,}, and it has {len(files[name]):,}. Copy both files again."
+                f"{end:,}, but it has {len(files[name]):,}. Copy both files again."
             )
-        if buffer.id not in places:
-            places[buffer.id] = len(tables.buffers)
+        if buffer.id not in buffer_indices:
+            buffer_indices[buffer.id] = len(tables.buffers)
             tables.buffers.append(table("Buffer", data=np.asarray(files[name][buffer.offset : end])))
-        tensor.buffer, tensor.externalBuffer = places[buffer.id], 0
+        tensor.buffer, tensor.externalBuffer = buffer_indices[buffer.id], 0
     tables.externalBuffers = tables.externalBufferGroups = None
     return list(files)
 
 
 def _weights_file(name: str, model: Path | None) -> Path:
+    """Returns the path of an external weights file. Raises RequestError unless it is in the model's folder."""
     if model is None:
-        raise RequestError(f"The model keeps its weights in the file {name!r}. Give its path, and not its bytes.")
+        raise RequestError(f"The model keeps its weights in the file {name!r}. Give the model's path, not its bytes.")
     # Links are not resolved: Bazel's runfiles and the caches of model hubs consist of them.
     folder = model.absolute().parent
     path = folder / name

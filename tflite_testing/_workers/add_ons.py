@@ -1,8 +1,8 @@
-"""ai-edge-quantizer and tf-keras, which no installer would put beside the pinned LiteRT and TensorFlow.
+"""Finds or installs ai-edge-quantizer and tf-keras, whose requirements conflict with our LiteRT and TensorFlow.
 
-One asks for an older LiteRT and the other for TensorFlow's GPU build, though both work with ours. So they lie in a
-folder of their own, off the path until they are needed, where they neither slow nor change an import of TensorFlow.
-Bazel's default environment holds that folder. The installed command fetches it at first use.
+The first requires an older LiteRT and the second TensorFlow's GPU build, though both work with the pinned versions. So
+they live in a separate folder that joins `sys.path` only when needed, where they neither slow nor change an import of
+TensorFlow. Bazel's default environment includes that folder. The installed command downloads it at first use.
 """
 
 import hashlib
@@ -20,16 +20,19 @@ from tflite_testing._workers.installer import Installer, InstallError, install_o
 
 QUANTIZER, KERAS_2 = "ai_edge_quantizer", "tf_keras"
 _IN_ENVIRONMENT = "tflite_testing_add_ons"
-_LOCK = Path(__file__).with_name("add_ons.txt")  # Bazel's tools lack it, since an action must fetch nothing.
-_failed_installs: dict[Path, str] = {}  # The reason for each, since another try would only wait for pip again.
+_LOCK = Path(__file__).with_name("add_ons.txt")  # Absent under Bazel, where an action must not download.
+_failed_installs: dict[Path, str] = {}  # The reason by folder. A retry would only wait for pip again.
 
 
 class NotInEnvironment(RequestError):
-    """A Bazel environment lacks the add-on, and nothing may be fetched there."""
+    """A Bazel environment lacks the add-on, and downloads are not allowed there."""
 
 
 def find_add_on(module: str) -> Path | None:
-    """Its folder, or None if the user has installed it. A worker's parent asks first, so that a download shows."""
+    """Returns the folder with the add-on `module`, installing it if needed, or None if it is already importable.
+
+    Call this in a worker's parent first, so that the user sees any download.
+    """
     if importlib.util.find_spec(module):
         return None
     if spec := importlib.util.find_spec(_IN_ENVIRONMENT):
@@ -50,6 +53,7 @@ def find_add_on(module: str) -> Path | None:
 
 
 def import_add_on(module: str) -> Any:
+    """Imports the add-on `module`, installing it first if needed."""
     if folder := find_add_on(module):
         sys.path.append(str(folder))
     return importlib.import_module(module)

@@ -1,7 +1,4 @@
-"""What runs inside a worker: it takes calls from its parent, and holds objects for it.
-
-A temporary folder that a process shares with its workers.
-"""
+"""The code that runs inside a worker: it executes calls from its parent, and keeps objects between them."""
 
 import faulthandler
 import multiprocessing
@@ -25,43 +22,25 @@ from typing import Any, Generic, TypeVar
 
 from tflite_testing._core.errors import Crash, ModelError, RequestError, exited
 
-_folder: Path | None = None
-
-
-def shared_folder() -> Path:
-    """Returns the folder's path. Its first user creates it, and the parent process removes it at exit."""
-    global _folder
-    if _folder is None:
-        _folder = Path(tempfile.gettempdir(), f"tflite_testing_shared_{uuid.uuid4().hex}").absolute()
-        # Unlike atexit, this also runs in a pool's process. The low priority lets the workers end first.
-        multiprocessing.util.Finalize(None, shutil.rmtree, (_folder, True), exitpriority=-1)
-    return _folder
-
-
-def use_shared_folder(folder: Path) -> None:
-    """Makes a worker use its parent's folder."""
-    global _folder
-    _folder = folder
-
-
 T_co = TypeVar("T_co", covariant=True)
 
 LOG_NAME = "worker.log"
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_shared_folder: Path | None = None
 
-# Python 3.13 pickles a path by this module's name, and the other end of the pipe may be a Python that lacks it.
+# Python 3.13 pickles paths under this module name, which the Python at the other end of the pipe may lack.
 sys.modules.setdefault("pathlib._local", pathlib)
 
 
 class WorkerError(Exception):
-    """An unforeseen exception in the child. The message is its traceback."""
+    """An unexpected exception in a worker. The message is its traceback."""
 
 
 @dataclass(frozen=True)
 class WorkerObject(Generic[T_co]):
-    """An object that lives in a worker. As an argument of a call, it stands for `factory(*arguments)`.
+    """A handle to an object in a worker. As an argument of a call, it is replaced by `factory(*arguments)`.
 
-    The worker makes it when it is first needed, and again after a crash. It holds one object for each factory.
+    The worker builds the object when it is first needed, and again after a crash. It keeps one object for each factory.
     """
 
     factory: Callable[..., T_co]
@@ -71,7 +50,7 @@ class WorkerObject(Generic[T_co]):
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What a framework asks of workers. It adds this to SETUPS, so that this package needs to know no framework."""
+    """How to prepare workers for a framework. Each framework adds one to SETUPS, so this package imports none."""
 
     prepare: Callable[[], None]  # Runs first in every worker, to set environment variables.
     preload: str  # A module for the fork server to import.
@@ -80,31 +59,51 @@ class WorkerSetup:
 SETUPS: list[WorkerSetup] = []
 
 
+def shared_folder() -> Path:
+    """Returns the path of a temporary folder that this process shares with its workers.
+
+    Whoever uses the folder first creates it, and the parent process removes it at exit.
+    """
+    global _shared_folder
+    if _shared_folder is None:
+        _shared_folder = Path(tempfile.gettempdir(), f"tflite_testing_shared_{uuid.uuid4().hex}").absolute()
+        # Unlike atexit, this also runs in a pool's process. The low priority lets the workers end first.
+        multiprocessing.util.Finalize(None, shutil.rmtree, (_shared_folder, True), exitpriority=-1)
+    return _shared_folder
+
+
 def start(connection: Connection, folder: str, shared: Path, python: Path | None, setups: list[WorkerSetup]) -> None:
-    """Runs in a new fork. Another environment's `python` takes its place, and finds this library in the folder."""
+    """Sets up a newly forked worker, and serves calls from its parent.
+
+    If `python` is given, that interpreter replaces this process, and imports this library from links in `folder`.
+    """
+    global _shared_folder
     for setup in setups:
         setup.prepare()
-    lifeline = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
+    parent_sentinel = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
     if python is None:
-        use_shared_folder(shared)
-        return serve(connection, folder, lifeline)
-    for descriptor in (connection.fileno(), lifeline):
+        _shared_folder = shared
+        return serve(connection, folder, parent_sentinel)
+    for descriptor in (connection.fileno(), parent_sentinel):
         os.set_inheritable(descriptor, True)
-    call = f"serve(Connection({connection.fileno()}), {folder!a}, {lifeline})"
+    call = f"serve(Connection({connection.fileno()}), {folder!a}, {parent_sentinel})"
     program = f"import sys; sys.path.insert(0, {folder!a}); from {__name__} import Connection, serve; {call}"
     os.execv(python.absolute(), [str(python.absolute()), "-I", "-B", "-c", program])
 
 
-def serve(connection: Connection, folder: str, lifeline: int) -> None:
-    """Ends when `lifeline`, a descriptor that the parent holds open, is closed."""
+def serve(connection: Connection, folder: str, parent_sentinel: int) -> None:
+    """Executes the calls that arrive on `connection`, until the parent exits and so closes `parent_sentinel`.
+
+    The worker's log and temporary files go in `folder`.
+    """
     for from_terminal in (signal.SIGINT, signal.SIGHUP):  # The parent gets these too, and stops its workers.
         signal.signal(from_terminal, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
     faulthandler.disable()  # The parent reports a crash.
-    threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent_sentinel,), daemon=True).start()
     os.environ["TMPDIR"] = tempfile.tempdir = folder
-    held: dict[Any, tuple[str, Any]] = {}
+    held: dict[Any, tuple[str, Any]] = {}  # The token and the object of each WorkerObject, by factory.
 
     def answer(succeeded: bool, value: Any) -> None:
         connection.send((succeeded, value, [token for token, _ in held.values()]))
@@ -131,14 +130,16 @@ def serve(connection: Connection, folder: str, lifeline: int) -> None:
 
 
 def _resolve(argument: Any, held: dict[Any, tuple[str, Any]]) -> Any:
+    """Returns the object behind a WorkerObject, building it unless it is in `held`. Other arguments pass through."""
     if not isinstance(argument, WorkerObject):
         return argument
     if argument.factory not in held or held[argument.factory][0] != argument.token:
         held.pop(argument.factory, None)
-        held[argument.factory] = argument.token, argument.factory(*(_resolve(one, held) for one in argument.arguments))
+        arguments = [_resolve(inner, held) for inner in argument.arguments]
+        held[argument.factory] = argument.token, argument.factory(*arguments)
     return held[argument.factory][1]
 
 
-def _exit_with_parent(lifeline: int) -> None:
-    select.select([lifeline], [], [])
+def _exit_with_parent(parent_sentinel: int) -> None:
+    select.select([parent_sentinel], [], [])
     os._exit(1)

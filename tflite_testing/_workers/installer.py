@@ -1,7 +1,7 @@
-"""The installer of locked environments: wheels from PyPI and packages from conda-forge, each checked by its hash.
+"""Installs locked environments: wheels from PyPI and packages from conda-forge, each verified by its hash.
 
-It imports only the standard library, since Bazel runs it on a bare Python, and since it runs itself as a script to
-drive the conda client.
+This module imports only the standard library, because Bazel runs it on a bare Python, and because it runs itself as a
+script to drive the conda client.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ _LINES_KEPT = 5
 
 
 class InstallError(Exception):
-    """A step failed. `purpose` completes "Could not", and `last_lines` end the step's output."""
+    """An installation step failed. `purpose` completes "Could not ...", and `last_lines` is the end of its output."""
 
     def __init__(self, purpose: str, last_lines: list[str]) -> None:
         super().__init__(purpose, last_lines)
@@ -37,8 +37,8 @@ class Installer:
         self.run("create a virtual environment (on Debian, install python3-venv)", *venv)
 
     def run(self, purpose: str, *command: str, text: str = "") -> None:
-        """Runs a command with `text` as its input, or raises InstallError."""
-        # The step inherits the lock, so that nobody starts afresh while an orphaned step still writes.
+        """Runs a command with `text` as its standard input. Raises InstallError with `purpose` if the command fails."""
+        # The step inherits the lock, so that no new installation starts while an orphaned step is still writing.
         step = subprocess.run(command, input=text, capture_output=True, errors="replace", pass_fds=[self._lock])
         if step.returncode:
             lines = (step.stdout + step.stderr).strip().splitlines()[-_LINES_KEPT:]
@@ -47,20 +47,20 @@ class Installer:
     def pip(self, purpose: str, requirements: str, *flags: str) -> None:
         """Installs exactly the wheels that `requirements` lists with their hashes."""
         pip = [*self._python, "-m", "pip", "install", "--no-deps", "--require-hashes", "-r", "/dev/stdin"]
-        # The notice of a newer pip would come last, in place of the reason for a failure.
+        # A notice about a newer pip would be printed last, and hide the reason for a failure.
         self.run(purpose, *pip, "--disable-pip-version-check", *flags, text=requirements)
 
     def conda(self, client_requirements: str, prefixes: Mapping[Path, Mapping[str, str]]) -> None:
-        """Fills each prefix with its packages, which are given as {"subdir/file": sha256}."""
+        """Installs packages from conda-forge into each prefix. The packages are given as {"subdir/file": sha256}."""
         self.pip("fetch the conda client from PyPI", client_requirements)
         listed = json.dumps({str(prefix): packages for prefix, packages in prefixes.items()})
         self.run("fetch packages from conda-forge", *self._python, __file__, f"{self._scratch}/packages", text=listed)
 
 
 def install_once(title: str, folder: Path, fill: Callable[[Installer], None]) -> None:
-    """Has `fill` install into `folder`, unless that is done. It waits for another process that is at it.
+    """Calls `fill` to install into `folder`, unless that is already done. Waits if another process is installing.
 
-    A conda prefix cannot be moved into place, so a stamp that is written last says that the folder is complete.
+    A conda prefix cannot be moved into place, so a stamp file, written last, marks the folder as complete.
     """
     if (folder / _STAMP).exists():
         return
@@ -91,10 +91,10 @@ def _link_conda_packages(prefixes: dict[str, dict[str, str]], cache: Path) -> No
     def record(path: str, sha256: str) -> Any:
         subdir, file = path.split("/")
         package, version, build = file.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2)
-        about = rattler.PackageRecord(
+        metadata = rattler.PackageRecord(
             package, version, rattler.BuildString(build), 0, subdir, sha256=bytes.fromhex(sha256)
         )
-        return rattler.RepoDataRecord(about, file, channel + path, channel)
+        return rattler.RepoDataRecord(metadata, file, channel + path, channel)
 
     async def link() -> None:
         for prefix, packages in prefixes.items():

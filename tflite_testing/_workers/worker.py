@@ -1,4 +1,4 @@
-"""Child processes for native code, so that a crash or a hang there becomes a result here."""
+"""Runs native code in a child process, so that a crash or a hang becomes an exception in the parent."""
 
 import contextlib
 import dataclasses
@@ -20,8 +20,8 @@ from tflite_testing._workers.child import INTERRUPTS, LOG_NAME, SETUPS, WorkerOb
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 3600.0
-_LONGEST_SOCKET_FOLDER = 70  # A socket's whole path has 104 bytes at most.
-# Another runtime's environment may lack these, or hold a schema too old to name a new op. All are pure Python.
+_LONGEST_SOCKET_FOLDER = 70  # A socket's full path is limited to 104 bytes.
+# Another runtime's environment may lack these, or have a schema too old to know a new op. All are pure Python.
 _LENT_MODULES = {
     "tflite_testing": "tflite_testing",
     "flatbuffers": "flatbuffers",
@@ -30,13 +30,18 @@ _LENT_MODULES = {
 
 
 class Worker(contextlib.AbstractContextManager["Worker"]):
-    """A child process that runs functions for this one. It starts at first use, and again after a crash.
+    """A child process that runs functions for this process. It starts at first use, and restarts after a crash.
 
-    Functions, arguments and results must pickle. RequestError, ModelError, Crash, OSError and MemoryError pass through.
+    Functions, arguments and results must be picklable. RequestError, ModelError, Crash, OSError and MemoryError are
+    raised again in the parent, and any other exception becomes a WorkerError.
     """
 
     def __init__(self, *, python: Path | None = None, share_tensorflow: bool = False, echo_logs: bool = False) -> None:
-        """`python` is another environment's interpreter. With `share_tensorflow`, many workers pay for one import."""
+        """Creates a worker without starting its process.
+
+        `python` is the interpreter of another environment. With `share_tensorflow`, workers come from the fork server,
+        so that they share one import of TensorFlow. `echo_logs` copies the worker's output to standard error.
+        """
         self._python = python
         self._share_tensorflow = share_tensorflow
         self._echo_logs = echo_logs
@@ -52,26 +57,34 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     @property
     def alive(self) -> bool:
-        """False after a crash, which takes the child's residents with it."""
+        """Whether the child process has started and not stopped. A crash loses all of its WorkerObjects."""
         return self._process is not None
 
     def call(self, function: Callable[..., T], *arguments: Any, timeout: float = DEFAULT_TIMEOUT) -> T:
+        """Runs `function(*arguments)` in the child, and returns the result. Raises Crash if the child dies or hangs."""
         self.submit(function, *arguments)
         return self.result(timeout)
 
     def submit(self, function: Callable[..., Any], *arguments: Any, answers: int = 1) -> None:
-        """Starts a call without waiting. Take its `result` before the next one: of a generator, all its `answers`."""
-        # The answer to an interrupted call must not be taken for this one's, and an idle child may have been killed.
+        """Starts `function(*arguments)` in the child without waiting for it.
+
+        Call `result` before the next `submit`. For a generator, `answers` is the number of values that it yields, and
+        each takes one call of `result`.
+        """
+        # Restart if an interrupted call still has a result pending, or if the child was killed while idle.
         if self._process is not None and (self._answers_due or self._connection.poll()):
             self._stop()
         if self._process is None:
             self._start()
         assert self._folder is not None
         self._log_start, self._answers_due = (self._folder / LOG_NAME).stat().st_size, answers
-        with contextlib.suppress(ConnectionError):  # `result` tells how the child died.
-            self._connection.send((os.getcwd(), function, [self._unless_held(argument) for argument in arguments]))
+        with contextlib.suppress(ConnectionError):  # `result` reports how the child died.
+            self._connection.send(
+                (os.getcwd(), function, [self._without_held_arguments(argument) for argument in arguments])
+            )
 
     def result(self, timeout: float, waited: float = 0) -> Any:
+        """Returns the next result of the submitted call, waiting at most `timeout - waited` seconds for it."""
         try:
             if not self._connection.poll(max(timeout - waited, 0)):
                 self._stop()
@@ -88,7 +101,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return value
 
     def log(self) -> str:
-        """What the child has printed since the start of the last call, native code included."""
+        """Returns what the child has printed since the last call began, including output from native code."""
         if self._folder is None:
             return ""
         with (self._folder / LOG_NAME).open("rb") as file:
@@ -96,7 +109,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             return file.read().decode(errors="replace")
 
     def fileno(self) -> int:
-        """Lets `multiprocessing.connection.wait` watch several workers."""
+        """Returns the connection's descriptor, so that `multiprocessing.connection.wait` can watch several workers."""
         return self._connection.fileno()
 
     def close(self) -> None:
@@ -106,16 +119,18 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None
 
-    def _unless_held(self, argument: Any) -> Any:
-        """A resident's arguments, which may be a whole model, travel only once."""
+    def _without_held_arguments(self, argument: Any) -> Any:
+        """Drops the arguments of a WorkerObject that the child has already built, since they may be a whole model."""
         if not isinstance(argument, WorkerObject):
             return argument
-        arguments = () if argument.token in self._held_tokens else tuple(map(self._unless_held, argument.arguments))
+        arguments = (
+            () if argument.token in self._held_tokens else tuple(map(self._without_held_arguments, argument.arguments))
+        )
         return dataclasses.replace(argument, arguments=arguments)
 
     def _start(self) -> None:
         if self._python is not None and not os.access(self._python, os.X_OK):
-            raise RequestError(f"Cannot start the Python interpreter {self._python}: it is no executable file.")
+            raise RequestError(f"Cannot start the Python interpreter {self._python}: it is not an executable file.")
         if self._folder is None:
             # The child's log and temporary files, which a killed child cannot remove itself.
             self._folder = Path(tempfile.mkdtemp(prefix="tflite_testing_"))
@@ -132,11 +147,11 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             arguments = child_end, str(self._folder), shared_folder(), self._python, SETUPS
             process = context.Process(target=start, args=arguments, daemon=True)
             # An interrupt in the middle of a fork would leave a child that nobody stops.
-            held = INTERRUPTS if context.get_start_method() == "fork" else ()
-            signal.pthread_sigmask(signal.SIG_BLOCK, held)
+            blocked = INTERRUPTS if context.get_start_method() == "fork" else ()
+            signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
             # A fork server's child would run the caller's script again.
             script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-            # A pool's process may have no children, lest they be orphaned. Our workers end with their parent.
+            # multiprocessing forbids a daemon to have children, to avoid orphans. Our workers end with their parent.
             parent = multiprocessing.current_process()
             was_daemon, parent.daemon = parent.daemon, False
             try:
@@ -145,9 +160,10 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             finally:
                 parent.daemon = was_daemon
                 sys.modules["__main__"] = script
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, blocked)
 
     def _stop(self, grace_seconds: float = 0) -> int:
+        """Kills the child, after giving it `grace_seconds` to exit by itself, and returns its exit code."""
         process, self._process, self._held_tokens = self._process, None, []
         if grace_seconds:
             process.join(grace_seconds)
@@ -158,17 +174,17 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
 
 def _fork_server() -> Any:
-    """Returns multiprocessing's fork server context, which is worth the workarounds here and in `_start`.
+    """Returns multiprocessing's fork server context, set up to preload the frameworks and this library.
 
-    In CPU time, a worker from it is ready for LiteRT in 0.01 s and for TensorFlow in 0.07 s. A new Python takes 0.7 s
-    and 4 s, for every job of a pool and after every crash.
+    It is worth the workarounds here and in `_start`. In CPU time, a worker from it is ready for LiteRT in 0.01 s and
+    for TensorFlow in 0.07 s. A new Python takes 0.7 s and 4 s, for every job of a pool and after every crash.
     """
-    usual = tempfile.gettempdir()
-    tempfile.tempdir = usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    original = tempfile.gettempdir()
+    tempfile.tempdir = original if len(os.fsencode(original)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
     try:
         multiprocessing.util.get_temp_dir()  # Made once, for the server's socket.
     finally:
-        tempfile.tempdir = usual
+        tempfile.tempdir = original
     # Each worker would otherwise import these again, which takes 0.12 s.
     in_use = [name for name in sys.modules if name.startswith("tflite_testing._")]
     multiprocessing.set_forkserver_preload([*(setup.preload for setup in SETUPS), *in_use])
@@ -176,6 +192,7 @@ def _fork_server() -> Any:
 
 
 def _lend_modules(folder: Path) -> None:
+    """Links the modules in _LENT_MODULES into `folder`, so that another environment's Python can import them."""
     for module, link_name in _LENT_MODULES.items():
         spec: Any = importlib.util.find_spec(module)
         origin = Path(spec.origin).absolute()
