@@ -23,7 +23,7 @@ def _tflite_impl(module_ctx):
 
 _NAME = attr.string(
     default = DEFAULT_ENVIRONMENT,
-    doc = "The repository's name, for `use_repo`. Left out in the root module, the tag replaces the default environment.",
+    doc = "The repository's name, for `use_repo`. If the root module omits it, the tag replaces the default environment.",
 )
 
 tflite = module_extension(

@@ -1,4 +1,4 @@
-"""Tests that a TFLite model computes what its TensorFlow source computes, and keeps to a contract."""
+"""Rules to convert a model to TFLite, test that it matches its source, and check it against a contract."""
 
 load("//private:contract_test.bzl", _tflite_contract_test = "tflite_contract_test")
 load("//private:devices.bzl", _tflite_device = "tflite_device")

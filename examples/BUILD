@@ -44,7 +44,7 @@ DEVICES = [
 tflite_model_test(
     name = "resnet18",
     devices = DEVICES,
-    # LiteRT's GPU accelerator ignores the stride of an int8 convolution of 1 by 1. Without this, its tests say so.
+    # LiteRT's GPU accelerator ignores the stride of an int8 1x1 convolution. Without this workaround, the GPU tests fail.
     extra_conversion_flags = ["--float_layers=*.downsample.*"],
     tags = ["manual"],
     tensorflow_model_file = ":resnet18_saved_model",
@@ -53,7 +53,7 @@ tflite_model_test(
 tflite_model_test(
     name = "minilm",
     expected_failures = {
-        "mlir-quant*": "mismatch(sqnr_db>=-4): int8 ruins the attention mask and the layer norms",
+        "mlir-quant*": "mismatch(sqnr_db>=-4): int8 degrades the attention mask and the layer norms",
     },
     input_ranges = {
         "ids": (0, 30521),
@@ -68,7 +68,7 @@ tflite_model_test(
     name = "distilgpt2",
     dim_sizes = {"cache": ["12,12,0,64"]},
     expected_failures = {
-        "mlir-quant*": "mismatch(logits sqnr_db>=-14, cache_out sqnr_db>=-6): int8 ruins the layer norms, and the cache carries the error on",
+        "mlir-quant*": "mismatch(logits sqnr_db>=-14, cache_out sqnr_db>=-6): int8 degrades the layer norms, and the error builds up in the cache",
     },
     feedback = {"cache_out": "cache"},
     input_ranges = {"token": (0, 50256)},

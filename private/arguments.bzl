@@ -1,7 +1,7 @@
 """Command lines that mix text with the paths of targets.
 
-A macro gives a list of arguments. Each is a string, or comes from a `*_argument` function below. Paths are
-filled in at analysis time and everything is quoted, so no text of a user's is ever expanded by make or a shell.
+A macro builds a list of arguments. Each is a string, or the result of a `*_argument` function below. Paths are
+filled in at analysis time and everything is quoted, so neither make nor a shell ever expands a user's text.
 """
 
 load(":shell.bzl", "quote")
@@ -12,23 +12,23 @@ ARGUMENT_ATTRIBUTES = {
 }
 
 _SOURCE_FOLDER = """\
-error: %s is a folder in the source tree, and Bazel does not see changes inside one. \
-Name a filegroup(srcs = glob(["%s/**"])) instead."""
+error: %s is a folder in the source tree, and Bazel does not detect changes inside source folders. \
+Use a filegroup(srcs = glob(["%s/**"])) instead."""
 
 def path_argument(prefix, label):
-    """One argument: `prefix`, then the path of a target's one file or folder, or of the SavedModel that it holds."""
+    """Returns one argument: `prefix`, then the path of the target's single file, folder or SavedModel."""
     return joined_argument([prefix, native.package_relative_label(label)])
 
 def each_path_argument(prefix, label):
-    """An argument for each file of a target: `prefix`, then the file's path."""
+    """Returns an argument that expands to `prefix` and a path, once for each file of the target."""
     return struct(parts = [prefix, native.package_relative_label(label)], each = "file")
 
 def each_array_argument(prefix, label):
-    """The same for samples. The files come in the order in which the tools read a folder: 2 before 10."""
+    """Returns `each_path_argument` for sample files, in the order in which the tools read a folder: 2 before 10."""
     return struct(parts = [prefix, native.package_relative_label(label)], each = "array")
 
 def joined_argument(parts):
-    """One argument, joined from strings and from `Label`s that stand for paths as in `path_argument`."""
+    """Returns one argument, joined from strings and `Label`s. Each label becomes a path as in `path_argument`."""
     return struct(parts = parts, each = None)
 
 def encode_arguments(arguments):
@@ -63,7 +63,7 @@ def _one_path(target, path_of):
     return folders[0]
 
 def _natural_order(file):
-    """The path with each run of digits padded to one width."""
+    """Returns a sort key for a file: its path, with each run of digits padded to the same width."""
     pieces = [""]
     for character in file.short_path.elems():
         if character.isdigit() == pieces[-1].isdigit():
@@ -84,7 +84,7 @@ def _words(argument, targets, path_of):
     return [prefix + path_of(file) for file in files]
 
 def argument_lines(ctx, path_of):
-    """Shell lines that put a rule's arguments before the script's own, in "$@".
+    """Returns shell lines that set "$@" to the rule's arguments, followed by the script's own.
 
     Args:
       ctx: The context of a rule that has `ARGUMENT_ATTRIBUTES`.
@@ -96,7 +96,8 @@ def argument_lines(ctx, path_of):
     targets = ctx.attr.argument_targets
     words = [word for argument in ctx.attr.arguments for word in _words(json.decode(argument), targets, path_of)]
 
-    # Analysis cannot tell a source folder from a file. An edit inside one would leave a cached pass that is false.
+    # Bazel misses edits inside a source folder, which would leave a stale cached pass. Analysis cannot tell a folder
+    # from a file, so the script checks when it runs.
     named_files = [target[DefaultInfo].files.to_list() for target in targets]
     guards = [
         "[ ! -d %s ] || { echo %s >&2; exit 2; }" % (quote(path_of(files[0])), quote(_SOURCE_FOLDER % (files[0].short_path, files[0].owner.name)))

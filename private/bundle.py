@@ -1,6 +1,6 @@
 """Copies a tool's sources into one folder, with their bytecode: bundle.py FOLDER [SOURCE NAME]...
 
-Runfiles are read-only, so without this every test would compile the library anew.
+Runfiles are read-only, so without this every test would compile the library again.
 """
 
 import importlib.util

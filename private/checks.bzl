@@ -1,10 +1,11 @@
-"""Load-time checks of macros' arguments. Each failure names the argument and says what to write."""
+"""Load-time checks of macro attributes. Each error names the attribute and says what to write instead."""
 
 def refuse(argument, problem):
+    """Fails loading, with a message that names the attribute `argument` and its `problem`."""
     fail("%s: %s" % (argument, problem))
 
 def _distance(left, right):
-    """The number of single-character edits between two strings."""
+    """Returns the number of single-character edits between two strings."""
     row = list(range(len(right) + 1))
     for i in range(len(left)):
         previous, row = row, [i + 1]
@@ -13,14 +14,14 @@ def _distance(left, right):
     return row[-1]
 
 def did_you_mean(word, known):
-    """Returns a sentence with the name in `known` that is nearest to `word`, or with them all when none is near."""
+    """Returns a sentence that suggests the name in `known` nearest to `word`, or lists them all if none is near."""
     distance, nearest = min([(_distance(word.lower(), name), name) for name in known])
     if distance <= max(2, len(word) // 3):
         return "Did you mean %r?" % nearest
     return "The choices are %s." % ", ".join([repr(name) for name in known])
 
 def expect(argument, value, types, example):
-    """Returns `value`, or fails unless its type is one of `types`. `example` completes "Write it as"."""
+    """Returns `value`, or fails unless its type is one of `types`. The error shows `example` as a valid value."""
     if type(value) not in types:
         refuse(argument, "%r is of type %s. Write it as %s." % (value, type(value), example))
     return value
@@ -32,7 +33,7 @@ def words(argument, value):
     return [item.strip() for item in items if expect(argument, item, ["string"], example).strip()]
 
 def choice(argument, word, known, aliases = {}):
-    """Returns the name in `known` that `word` spells, in any letter case, or fails with the nearest."""
+    """Returns the name in `known` that `word` spells, in any letter case. Otherwise fails, and suggests the nearest."""
     name = expect(argument, word, ["string"], repr(known[0])).strip().lower().replace("_", "-")
     name = aliases.get(name, name)
     if name not in known:
@@ -40,7 +41,7 @@ def choice(argument, word, known, aliases = {}):
     return name
 
 def whole_number(argument, value, minimum):
-    """Returns `value`, or fails unless it is an int from `minimum` up."""
+    """Returns `value`, or fails unless it is an int of at least `minimum`."""
     if type(value) != "int" or value < minimum:
-        refuse(argument, "%r is not a whole number from %d up." % (value, minimum))
+        refuse(argument, "%r is not an integer of at least %d." % (value, minimum))
     return value

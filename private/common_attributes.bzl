@@ -1,4 +1,4 @@
-"""Shares a macro's tags and `**kwargs` out among the targets that it declares."""
+"""Distributes a macro's tags and `**kwargs` among the targets that it declares."""
 
 load(":checks.bzl", "did_you_mean", "refuse")
 
@@ -17,15 +17,15 @@ _FOR_SUITES = ["compatible_with", "deprecation", "restricted_to", "target_compat
 _FOR_TESTS = ["args", "data", "env", "env_inherit", "flaky", "local", "shard_count", "size", "timeout"]
 _EXECUTION_TAGS = ("block-", "cpu:", "no-", "requires-", "resources:", "supports-")
 
-def common_attributes(tags, kwargs, keywords = [], has_tests = True, shards = True):
-    """Sorts the attributes that a macro passes on, and refuses any other.
+def common_attributes(tags, kwargs, own_attributes = [], has_tests = True, shards = True):
+    """Splits a macro's common attributes by the kind of target that gets them, and fails on an unknown one.
 
     Args:
       tags: The macro's tags. Tests get them all; helpers get the execution tags, and are `manual`.
       kwargs: The macro's `**kwargs`, with `size` if it has one.
-      keywords: The macro's own keywords, to suggest for a misspelt one.
+      own_attributes: The names of the macro's own attributes, to suggest for a misspelt one.
       has_tests: Whether the attributes of tests are allowed.
-      shards: Whether its tests can be split. If not, `shard_count` is accepted and has no effect.
+      shards: Whether the macro's tests can be sharded. If not, `shard_count` is accepted and has no effect.
 
     Returns:
       A struct of keyword arguments for each kind of target: `test`, `helper` and `suite`.
@@ -33,7 +33,7 @@ def common_attributes(tags, kwargs, keywords = [], has_tests = True, shards = Tr
     known = _FOR_EVERY_TARGET + (_FOR_TESTS if has_tests else [])
     for key in kwargs:
         if key not in known:
-            refuse(key, "there is no such argument. " + did_you_mean(key, keywords + known))
+            refuse(key, "there is no such attribute. " + did_you_mean(key, own_attributes + known))
     if type(tags) not in ("list", "tuple"):
         refuse("tags", "%r is not a list." % (tags,))
     execution_tags = [tag for tag in tags if tag == "local" or tag.startswith(_EXECUTION_TAGS)]

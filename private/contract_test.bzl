@@ -12,7 +12,7 @@ def _summary_update_impl(ctx):
     script = write_launcher(ctx, [
         '[ -n "$BUILD_WORKSPACE_DIRECTORY" ] || { echo "error: Start this with bazel run." >&2; exit 2; }',
 
-        # The model's path is from the runfiles, and not from the caller's folder.
+        # The model's path is relative to the runfiles, not to the caller's folder.
         "unset BUILD_WORKING_DIRECTORY",
         'cd "$runfiles"/%s || exit' % quote(ctx.workspace_name),
     ] + argument_lines(ctx, lambda file: file.short_path) + [
@@ -28,45 +28,45 @@ _summary_update = rule(
     implementation = _summary_update_impl,
     executable = True,
     attrs = ARGUMENT_ATTRIBUTES | {
-        "summary_path": attr.string(mandatory = True, doc = "From the workspace's root."),
+        "summary_path": attr.string(mandatory = True, doc = "Relative to the workspace root."),
         "tool": attr.label(executable = True, cfg = "target", mandatory = True),
     },
 )
 
-def _allowed_ops(term, value):
-    return words(term, value) or refuse(term, "an empty list would allow no op. Name the ops, or leave it out.")
+def _allowed_ops(check, value):
+    return words(check, value) or refuse(check, "an empty list would allow no op. Name the ops, or leave it out.")
 
-def _op_versions(term, value):
-    versions = expect(term, value, ["dict"], '{"CONV_2D": 3}')
-    return ["%s=%d" % (op, whole_number(term, version, 1)) for op, version in versions.items()]
+def _op_versions(check, value):
+    versions = expect(check, value, ["dict"], '{"CONV_2D": 3}')
+    return ["%s=%d" % (op, whole_number(check, version, 1)) for op, version in versions.items()]
 
-def _release(term, value):
-    return [expect(term, value, ["string"], '"2.14"')]
+def _release(check, value):
+    return [expect(check, value, ["string"], '"2.14"')]
 
-def _permission(term, value):
-    return [] if expect(term, value, ["bool"], "True or False") else ["false"]
+def _flag_if_false(check, value):
+    return [] if expect(check, value, ["bool"], "True or False") else ["false"]
 
-def _demand(term, value):
-    return ["true"] if expect(term, value, ["bool"], "True or False") else []
+def _flag_if_true(check, value):
+    return ["true"] if expect(check, value, ["bool"], "True or False") else []
 
-def _size(term, value):
-    return [whole_number(term, value, 1)]
+def _size(check, value):
+    return [whole_number(check, value, 1)]
 
-def _signatures(term, value):
-    expect(term, value, ["dict", "list", "tuple"], '{"serving_default": {"inputs": {"x": "float32[?,8]"}}}')
+def _signatures(check, value):
+    expect(check, value, ["dict", "list", "tuple"], '{"serving_default": {"inputs": {"x": "float32[?,8]"}}}')
     return [json.encode(value)] if value else []
 
-def _fraction(term, value):
-    return [expect(term, value, ["float", "int", "string"], "0.9")]
+def _fraction(check, value):
+    return [expect(check, value, ["float", "int", "string"], "0.9")]
 
-# How each term becomes the values of its flag. A term that limits nothing has none.
+# For each check, a function that returns the values of its flag. It returns none if the check is turned off.
 _FLAG_VALUES = {
-    "allow_custom_ops": _permission,
-    "allow_flex": _permission,
+    "allow_custom_ops": _flag_if_false,
+    "allow_flex": _flag_if_false,
     "allowed_ops": _allowed_ops,
     "denied_ops": words,
     "expected_signatures": _signatures,
-    "fully_quantized": _demand,
+    "fully_quantized": _flag_if_true,
     "max_arena_bytes": _size,
     "max_macs": _size,
     "max_op_versions": _op_versions,
@@ -97,33 +97,35 @@ def tflite_contract_test(
         max_arena_bytes = None,
         max_macs = None,
         **kwargs):
-    """Holds a TFLite model to limits on its ops, size, cost, signatures and devices. Give at least one.
+    """Checks a TFLite model against limits on its ops, size, cost, signatures and devices. Set at least one limit.
 
-    Declares the test `<name>` and, with `summary`, the program `<name>.update`.
+    Declares the test `<name>`. With `summary`, it also declares `<name>.update`, which writes that file.
 
     Args:
       name: The test's name.
       model: A TFLite file, checked in or generated, such as the label that `make_tflite_files` returns.
-      allowed_ops: The only ops that the model may hold: `["CONV_2D", "FlexErf", "custom:MyOp"]`.
-      denied_ops: Ops that the model must not hold.
-      max_op_versions: The newest version of some ops: `{"CONV_2D": 3}`.
-      max_runtime_version: The oldest runtime that must load the model: `"2.14"`.
-      allow_flex: With `False`, the model must hold no Flex op.
-      allow_custom_ops: With `False`, the model must hold no other custom op.
-      max_size_bytes: The largest that the file may be, with its external buffers.
-      expected_signatures: A list of keys, or `{"key": {"inputs": {"x": "float32[?,8]"}, "outputs": {...}}}`.
-      fully_quantized: With `True`, no op may compute in float. Float inputs and outputs are allowed.
-      min_delegated_fraction: The least share of the ops that XNNPACK must take: `0.9`.
-      summary: A checked-in text file that describes the model. `bazel run :<name>.update` writes it.
-      environment: The Python environment whose runtime decides what XNNPACK takes.
-      tags: For the test.
+      allowed_ops: The only ops that the model may use, such as `["CONV_2D", "FlexErf", "custom:MyOp"]`.
+      denied_ops: Ops that the model must not use, named as in `allowed_ops`.
+      max_op_versions: The highest version allowed for each listed op, such as `{"CONV_2D": 3}`.
+      max_runtime_version: The oldest runtime release that must be able to load the model, such as `"2.14"`.
+      allow_flex: Set to `False` to forbid Flex ops.
+      allow_custom_ops: Set to `False` to forbid custom ops other than Flex ops.
+      max_size_bytes: The maximum size of the model, including weights in external files.
+      expected_signatures: The exact signatures that the model must have. Either a list of keys, or a dict such as
+        `{"key": {"inputs": {"x": "float32[?,8]"}, "outputs": {...}}}`.
+      fully_quantized: Set to `True` to forbid ops that compute in float. Float inputs and outputs are allowed.
+      min_delegated_fraction: The minimum fraction of ops that must be delegated to XNNPACK, such as `0.9`.
+      summary: A checked-in text summary that the model must match. `bazel run :<name>.update` writes it.
+      environment: The `tflite_environment` that runs the checks. Its runtime decides which ops XNNPACK supports.
+      tags: The test's tags.
       size: The test's size.
-      devices: Devices that must run every op: any of `gpu`, `gpu_fp16`, `arm64`, `micro`, and labels of `tflite_device`.
-      max_arena_bytes: The largest arena that TFLite Micro may need.
-      max_macs: The most multiply-accumulates that one call may take.
-      **kwargs: The attributes of every test, such as `visibility` and `timeout`.
+      devices: Devices that must run every op: any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of
+        `tflite_device` targets.
+      max_arena_bytes: The maximum tensor arena size on TFLite Micro.
+      max_macs: The maximum number of multiply-accumulates (MACs) in one call.
+      **kwargs: Common test attributes, such as `visibility` and `timeout`.
     """
-    terms = {
+    checks = {
         "allow_custom_ops": allow_custom_ops,
         "allow_flex": allow_flex,
         "allowed_ops": allowed_ops,
@@ -137,12 +139,12 @@ def tflite_contract_test(
         "max_size_bytes": max_size_bytes,
         "min_delegated_fraction": min_delegated_fraction,
     }
-    common = common_attributes(tags, kwargs | {"size": size}, terms.keys() + ["devices", "summary", "environment"], shards = False)
+    common = common_attributes(tags, kwargs | {"size": size}, checks.keys() + ["devices", "summary", "environment"], shards = False)
     flags = [
-        "--%s=%s" % (term, text)
-        for term, value in terms.items()
+        "--%s=%s" % (check, text)
+        for check, value in checks.items()
         if value != None
-        for text in _FLAG_VALUES[term](term, value)
+        for text in _FLAG_VALUES[check](check, value)
     ]
     used_devices = parse_devices(devices)
     flags += [argument for device in used_devices for argument in device.arguments]
@@ -150,7 +152,7 @@ def tflite_contract_test(
         flags.append(runtime_argument("micro"))
         used_devices += parse_devices("micro")
     if not flags and summary == None:
-        refuse(name, "the contract has no terms, so it would check nothing. Give at least one, such as allow_flex = False.")
+        refuse(name, "the contract has no checks. Set at least one limit, such as allow_flex = False.")
 
     tool = tool_label("contract_test", environment)
     model_path = path_argument("", model)

@@ -17,9 +17,9 @@ def inference_flags(inference_type):
     return _INFERENCE_FLAGS[choice("inference_type", inference_type, _INFERENCE_FLAGS.keys())]
 
 def mode_conversion(name, mode, arguments, environment, helper):
-    """Declares a model test's conversion in one mode, and the genrule that ships its bytes.
+    """Declares a model test's conversion in one mode, and the genrule that copies the result for shipping.
 
-    The first records a converter's error in place of failing, so that only this mode's tests turn red.
+    The conversion records a converter error instead of failing the build, so that only this mode's tests fail.
 
     Args:
       name: The model test's name.

@@ -1,6 +1,6 @@
 """The repositories that hold the devices' runtimes. Bazel fetches one only when a target needs it.
 
-As with an environment, a test's input is one marker file, which holds the runtime's identity and no path.
+As with an environment, a test's input is one marker file, which identifies the runtime and contains no path.
 """
 
 _RUNTIMES = ["gpu", "arm64", "micro"]
@@ -22,7 +22,7 @@ def _runtime_impl(repository_ctx):
     repository_ctx.report_progress("Installing from conda-forge and PyPI")
     python = repository_ctx.getenv("RULES_TFLITE_PYTHON") or "python3"
 
-    # It says what it installs, and writes the marker last. A pyenv shim picks its Python by the working directory.
+    # The program prints what it installs, and writes the marker last. A pyenv shim picks its Python by the working directory.
     root = paths[0].dirname.dirname.dirname
     command = [python, "-I", "-B", "-c", _PROGRAM, root, name, repository_ctx.path(name), repository_ctx.path(name + ".identity")]
     repository_ctx.file("BUILD", 'exports_files(["%s.identity"])\n' % name, executable = False)
@@ -33,9 +33,11 @@ def _runtime_impl(repository_ctx):
 _runtime = repository_rule(implementation = _runtime_impl, attrs = {"runtime": attr.string(mandatory = True)})
 
 def runtime_marker(name):
+    """Returns the label of the marker file of a device runtime."""
     return Label("@tflite_%s_runtime//:%s.identity" % (name, name))
 
 def declare_device_runtimes(is_declared = lambda name: False):
+    """Declares the repository of each device runtime, unless `is_declared` is true of its name."""
     for runtime in _RUNTIMES:
         if not is_declared("tflite_%s_runtime" % runtime):
             _runtime(name = "tflite_%s_runtime" % runtime, runtime = runtime)

@@ -3,10 +3,10 @@
 load(":checks.bzl", "choice", "did_you_mean", "expect", "refuse")
 
 _KINDS = ["convert", "run", "mismatch", "vacuous"]
-_EXAMPLE = '{"mlir-quant*": "mismatch: int8 ruins the softmax"}'
+_EXAMPLE = '{"mlir-quant*": "mismatch: int8 degrades the softmax"}'
 
 def _matches(pattern, text):
-    """Whether `text` fits a glob with `*` and `?`."""
+    """Returns whether `text` matches a glob with `*` and `?`."""
     ends = [0]
     for symbol in pattern.elems():
         if symbol == "*":
@@ -16,6 +16,7 @@ def _matches(pattern, text):
     return len(text) in ends
 
 def _entry(value):
+    """Validates a value of `expected_failures`, and returns it as "kind: reason" or "mismatch(outputs): reason"."""
     kind, _, reason = expect("expected_failures", value, ["string"], _EXAMPLE).partition(":")
     names = ""
     if "(" in kind:  # An output's name may hold a colon.
@@ -30,7 +31,7 @@ def _entry(value):
     return "%s%s: %s" % (choice("expected_failures", kind, _KINDS), names, reason.strip())
 
 def expected_failure_by_suffix(expected_failures, suffixes):
-    """Gives each test its entry. Of two keys that fit a test, the one that fits fewer tests wins.
+    """Finds the expected failure of each test. If two keys match a test, the one that matches fewer tests wins.
 
     Args:
       expected_failures: The macro's argument.
@@ -39,16 +40,16 @@ def expected_failure_by_suffix(expected_failures, suffixes):
     Returns:
       A dict from suffix to "kind: reason", for the tests that have one.
     """
-    claims = {}
+    candidates = {}
     for key, value in expect("expected_failures", expected_failures, ["dict"], _EXAMPLE).items():
         pattern = expect("expected_failures", key, ["string"], _EXAMPLE).strip().lower() or "default"
         matched = [suffix for suffix in suffixes if _matches(pattern, suffix.lower())]
         if not matched:
-            refuse("expected_failures", "the key %r fits no test's suffix. %s" % (key, did_you_mean(pattern, suffixes)))
+            refuse("expected_failures", "the key %r matches no test's suffix. %s" % (key, did_you_mean(pattern, suffixes)))
         for suffix in matched:
-            claims.setdefault(suffix, []).append((len(matched), _entry(value), key))
-    for suffix, entries in claims.items():
+            candidates.setdefault(suffix, []).append((len(matched), _entry(value), key))
+    for suffix, entries in candidates.items():
         ranked = sorted(entries)
         if len(ranked) > 1 and ranked[0][0] == ranked[1][0] and ranked[0][1] != ranked[1][1]:
-            refuse("expected_failures", "%r and %r both fit %r. Narrow one of them." % (ranked[0][2], ranked[1][2], suffix))
-    return {suffix: min(entries)[1] for suffix, entries in claims.items()}
+            refuse("expected_failures", "%r and %r both match %r. Make one of them more specific." % (ranked[0][2], ranked[1][2], suffix))
+    return {suffix: min(entries)[1] for suffix, entries in candidates.items()}

@@ -9,10 +9,10 @@ load(":tool_test.bzl", "tool_test")
 load(":tools.bzl", "tool_label")
 
 _QUANTIZATIONS = ["dynamic", "float16", "int8", "int16x8"]
-_KEYWORDS = ["graphs", "seed", "quantization", "delegates", "delegate_library", "devices", "known_faults", "environment", "runtime"]
+_ATTRIBUTES = ["graphs", "seed", "quantization", "delegates", "delegate_library", "devices", "known_faults", "environment", "runtime"]
 
-def _file_argument(keyword, flag, label):
-    return [] if label == None else [path_argument(flag, expect(keyword, label, ["string", "Label"], '":a_label"'))]
+def _file_argument(attribute, flag, label):
+    return [] if label == None else [path_argument(flag, expect(attribute, label, ["string", "Label"], '":a_label"'))]
 
 def tflite_fuzz_test(
         name,
@@ -29,33 +29,34 @@ def tflite_fuzz_test(
         tags = [],
         size = "large",
         **kwargs):
-    """Converts and checks random graphs, and fails if they show a fault that is not known.
+    """Converts and checks random graphs, and fails if they reveal a bug that is not already known.
 
-    It leaves a reproducer for each fault among the test's outputs. With `shard_count`, the shards share the same graphs
-    between them.
+    A reproducer for each bug is saved in the test's outputs. With `shard_count`, the same graphs are divided among the
+    shards.
 
     Args:
       name: The test's name.
-      graphs: How many graphs to draw.
-      seed: The same seed gives the same graphs.
-      quantization: One of `dynamic`, `float16`, `int8` and `int16x8`. Default: none.
-      delegates: Any of `""` (or `none`) and `xnnpack`. Default: both, unless there is a library or a device.
-      delegate_library: A delegate of your own, as a shared library, in the place of `delegates`.
-      devices: Any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of `tflite_device`.
-      known_faults: A text file with the names of further faults that you know of, one on each line.
-      environment: The Python environment that converts and runs the graphs.
-      runtime: Another environment, whose LiteRT or TensorFlow runs them.
-      tags: For the test.
+      graphs: The number of random graphs to generate.
+      seed: The random seed. The same seed gives the same graphs.
+      quantization: The post-training quantization to apply: `dynamic`, `float16`, `int8` or `int16x8`. Default: none.
+      delegates: The delegates to test: any of `""` (or `none`), for the builtin kernels, and `xnnpack`. Default: both,
+        unless `delegate_library` or `devices` is set.
+      delegate_library: The label of your own delegate, as a shared library, to test instead of `delegates`.
+      devices: The devices to test: any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of `tflite_device` targets.
+      known_faults: A text file that names more bugs to accept as known, one per line.
+      environment: The `tflite_environment` that converts and runs the graphs.
+      runtime: Another `tflite_environment`, whose LiteRT or TensorFlow runs the converted graphs instead.
+      tags: The test's tags.
       size: The test's size.
-      **kwargs: The attributes of every test, such as `shard_count` and `timeout`.
+      **kwargs: Common test attributes, such as `shard_count` and `timeout`.
     """
-    common = common_attributes(tags, kwargs | {"size": size}, _KEYWORDS)
+    common = common_attributes(tags, kwargs | {"size": size}, _ATTRIBUTES)
     arguments = ["--graphs=%d" % whole_number("graphs", graphs, 1), "--seed=%d" % whole_number("seed", seed, 0)]
     if quantization != None:
         arguments.append("--quantization=" + choice("quantization", quantization, _QUANTIZATIONS))
     if delegates != None:
         if delegate_library != None:
-            refuse("delegate_library", "delegates says where to run too. Keep one of them.")
+            refuse("delegate_library", "it cannot be combined with delegates. Keep one of them.")
         arguments.append("--delegate=" + ",".join([delegate or "none" for delegate in parse_delegates(delegates)]))
     arguments += _file_argument("delegate_library", "--delegate=", delegate_library)
     arguments += _file_argument("known_faults", "--known_faults=", known_faults)

@@ -19,20 +19,22 @@ def make_tflite_files(
         environment = None,
         tags = [],
         **kwargs):
-    """Converts a model, and tests nothing. A converter's error fails the build.
+    """Converts a model to TFLite without testing it. A converter error fails the build.
 
-    Makes the genrule `<target_name>`, which writes `<target_name>.fb`. The label `<target_name>.tflite` has the same bytes.
+    Declares the genrule `<target_name>`, which writes `<target_name>.fb`. The label `<target_name>.tflite` is the same
+    file with the usual extension.
 
     Args:
       target_name: The genrule's name.
-      model_file: The source model, as for `tflite_model_test`.
-      conversion_flags: Flags of `//tools:convert`, as `extra_conversion_flags` of `tflite_model_test`.
-      inference_type: As for `tflite_model_test`.
-      calibration_data: As for `tflite_model_test`.
-      synthetic_calibration: As for `tflite_model_test`.
-      environment: The `tflite_environment` that converts, such as `"@tf2_19"`.
+      model_file: The source model, in any format that `tflite_model_test` accepts.
+      conversion_flags: Flags for `//tools:convert`, written like `extra_conversion_flags` of `tflite_model_test`.
+      inference_type: `"float"`, `"int8"` or `"quantized"`, as in `tflite_model_test`.
+      calibration_data: The representative dataset for post-training quantization, as in `tflite_model_test`.
+      synthetic_calibration: Build an int8 or int16x8 model even if it is calibrated on synthetic samples, for lack of
+        `calibration_data`.
+      environment: The `tflite_environment` that converts the model, such as `"@tf2_19"`.
       tags: The genrule's tags.
-      **kwargs: `visibility`, `testonly`, `target_compatible_with` and the other attributes of every rule.
+      **kwargs: Common rule attributes, such as `visibility`, `testonly` and `target_compatible_with`.
 
     Returns:
       The label of the `.fb` file.
@@ -43,7 +45,7 @@ def make_tflite_files(
         "calibration_data": (calibration_data, "conversion", write.arrays),
         "synthetic_calibration": (synthetic_calibration, "conversion", write.switch),
     }
-    helper = common_attributes(tags, kwargs, keywords = options.keys(), has_tests = False).helper
+    helper = common_attributes(tags, kwargs, own_attributes = options.keys(), has_tests = False).helper
     model = files_label("model_file", model_file, target_name + "_source", helper)
     tool_genrule(
         name = target_name,

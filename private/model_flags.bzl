@@ -1,6 +1,7 @@
-"""The ways in which a keyword of `tflite_model_test` is checked, and written as the tools' flags.
+"""Validates the attributes of `tflite_model_test`, and turns them into the tools' flags.
 
-Each writer takes the keyword, its value and the macro's `name` and `helper` attributes, and returns a list of flags.
+A *writer* does that for one kind of value. It takes the attribute's name, its value, and a struct with the macro's
+`name` and `helper` attributes, and returns a list of flags.
 """
 
 load(":arguments.bzl", "each_array_argument", "each_path_argument", "path_argument")
@@ -11,7 +12,7 @@ load(":source_files.bzl", "files_label")
 
 _SEQUENCES = ["list", "tuple"]
 _NUMBERS = ["int", "float"]
-_OPEN_DIMENSIONS = ["none", "-1", "?"]
+_DYNAMIC_DIMENSIONS = ["none", "-1", "?"]
 
 def _entries(argument, value, example):
     return [(expect(argument, name, ["string"], example).strip(), entry) for name, entry in expect(argument, value, ["dict"], example).items()]
@@ -32,40 +33,40 @@ def _switch_off(argument, value, _macro):
 def _integer(minimum, flag = None):
     return lambda argument, value, _macro: ["--%s=%d" % (flag or argument, whole_number(argument, value, minimum))]
 
-def _by_name(example, spell = None):
-    """A dict. `spell(name, entry)` gives an entry's text, where that is not a string already."""
+def _by_name(example, to_text = None):
+    """Returns a writer for a dict. `to_text(name, entry)` formats an entry that is not already a string."""
 
     def write(argument, value, _macro):
         return [
-            "--%s=%s=%s" % (argument, name, spell(name, entry) if spell else expect(argument, entry, ["string"], example).strip())
+            "--%s=%s=%s" % (argument, name, to_text(name, entry) if to_text else expect(argument, entry, ["string"], example).strip())
             for name, entry in _entries(argument, value, example)
         ]
 
     return write
 
-def _by_output(spell):
-    """One value, or a dict of them. `spell(argument, value)` gives a value's text."""
+def _by_output(to_text):
+    """Returns a writer for one value, or a dict of values by output. `to_text(argument, value)` formats a value."""
 
     def write(argument, value, macro):
         if type(value) != "dict":
-            return ["--%s=%s" % (argument, spell(argument, value))]
-        return _by_name('{"output": ...}', lambda _name, entry: spell(argument, entry))(argument, value, macro)
+            return ["--%s=%s" % (argument, to_text(argument, value))]
+        return _by_name('{"output": ...}', lambda _name, entry: to_text(argument, entry))(argument, value, macro)
 
     return write
 
 def _number(argument, value):
     return str(expect(argument, value, _NUMBERS, 'a number, or a dict of them such as {"boxes": 0.1}'))
 
-def _from_zero(argument, value):
+def _non_negative(argument, value):
     text = _number(argument, value)
     if value < 0:
-        refuse(argument, "%s is negative. Give a number from 0 up." % value)
+        refuse(argument, "%s is negative. Give 0 or more." % value)
     return text
 
 def _fraction(argument, value):
-    text = _from_zero(argument, value)
+    text = _non_negative(argument, value)
     if value > 1:
-        refuse(argument, "%s is more than all of an output. Give a fraction from 0 to 1." % value)
+        refuse(argument, "%s is greater than 1. Give a fraction from 0 to 1." % value)
     return text
 
 def _count(argument, value):
@@ -82,7 +83,7 @@ def _model(flag):
     return write
 
 def _files(each):
-    """A flag for each file of one label, or of a list of them."""
+    """Returns a writer that gives a flag for each file of a label, or of a list of labels."""
 
     def write(argument, value, macro):
         return [
@@ -92,27 +93,27 @@ def _files(each):
 
     return write
 
-def _shape(argument, shape, allow_open):
-    """One shape as `1,None,3`, from such text or from a list of sizes."""
+def _shape(argument, shape, allow_dynamic):
+    """Returns one shape as text such as `1,None,3`, given such text or a list of sizes."""
     expect(argument, shape, ["string"] + _SEQUENCES, '"1,8,8,3" or [1, 8, 8, 3]')
     sizes = words(argument, shape.strip().strip("[]()")) if type(shape) == "string" else [str(size).strip() for size in shape]
     for size in sizes:
-        if not (size.isdigit() or (allow_open and size.lower() in _OPEN_DIMENSIONS)):
-            hint = ", with None, -1 or ? for a dynamic dimension" if allow_open else ""
+        if not (size.isdigit() or (allow_dynamic and size.lower() in _DYNAMIC_DIMENSIONS)):
+            hint = ", with None, -1 or ? for a dynamic dimension" if allow_dynamic else ""
             refuse(argument, "%r in the shape %r is not a size. Write a shape as \"1,8,8,3\"%s." % (size, shape, hint))
     return ",".join(sizes)
 
-def _shapes(argument, value, allow_open):
-    """Shapes from `"1,2:3"`, `["1,2", "3"]` or `[[1, 2], [3]]`. A flat list of sizes is one shape."""
+def _shapes(argument, value, allow_dynamic):
+    """Returns a list of shapes, given `"1,2:3"`, `["1,2", "3"]` or `[[1, 2], [3]]`. A flat list of sizes is one shape."""
     expect(argument, value, ["string"] + _SEQUENCES, '"1,8:1,4" or ["1,8", "1,4"]')
     if type(value) == "string":
         value = value.split(":")
     elif not value or any([size == None or type(size) == "int" for size in value]):
         value = [value]
-    return [_shape(argument, shape, allow_open) for shape in value]
+    return [_shape(argument, shape, allow_dynamic) for shape in value]
 
-def _one_for_each(input_layer, split, separator):
-    """A list that has an entry for each name of `input_layer`. `split(argument, value, names)` gives the entries."""
+def _one_per_input(input_layer, split, separator):
+    """Returns a writer for a list with an entry for each input. `split(argument, value, names)` returns the entries."""
 
     def write(argument, value, _macro):
         names = words("input_layer", input_layer or [])
@@ -124,8 +125,8 @@ def _one_for_each(input_layer, split, separator):
     return write
 
 def _input_shapes(argument, value, names):
-    # Empty text is the shape of a lone scalar, where there is one input; elsewhere it says nothing.
-    return _shapes(argument, value, allow_open = True) if value or len(names) == 1 else []
+    # With exactly one input, an empty value is the shape of a scalar. Otherwise it means that no shape is given.
+    return _shapes(argument, value, allow_dynamic = True) if value or len(names) == 1 else []
 
 def _range(name, bounds):
     example = '{"ids": (0, 30521)}'
@@ -173,8 +174,8 @@ write = struct(
     fraction_by_output = _by_output(_fraction),
     function = _function,
     inference_type = lambda _argument, value, _macro: inference_flags(value),
-    input_shapes = lambda input_layer: _one_for_each(input_layer, _input_shapes, ":"),
-    input_types = lambda input_layer: _one_for_each(input_layer, lambda argument, value, _names: words(argument, value or []), ","),
+    input_shapes = lambda input_layer: _one_per_input(input_layer, _input_shapes, ":"),
+    input_types = lambda input_layer: _one_per_input(input_layer, lambda argument, value, _names: words(argument, value or []), ","),
     integer = _integer,
     joined_names = _joined_names,
     metric = _metric,
@@ -187,17 +188,17 @@ write = struct(
     switch = _switch,
     switch_off = _switch_off,
     text = _text,
-    tolerance_by_output = _by_output(_from_zero),
+    tolerance_by_output = _by_output(_non_negative),
     truth_by_output = _by_output(_truth),
     value_lists = _value_lists,
-    whole_shapes = _by_name('{"ids": ["1,7", "2,16"]}', lambda _name, shapes: ":".join(_shapes("dim_sizes", shapes, allow_open = False))),
+    whole_shapes = _by_name('{"ids": ["1,7", "2,16"]}', lambda _name, shapes: ":".join(_shapes("dim_sizes", shapes, allow_dynamic = False))),
 )
 
 def flags_by_group(options, name, helper):
-    """Writes the options that are not None.
+    """Turns the options that are not None into flags, grouped by the tools that read them.
 
     Args:
-      options: By keyword: its value, the group of flags that it joins, and its writer.
+      options: For each attribute name, a tuple of its value, its group of flags and its writer.
       name: The macro's name.
       helper: The common attributes of targets that a writer may declare.
 

@@ -11,7 +11,7 @@ load(":tool_test.bzl", "baseline_update", "shrink_tests", "tool_program", "tool_
 load(":tools.bzl", "tool_label")
 
 def _variants(modes, delegates, devices, runtimes):
-    """Each test's mode and devices, and the arguments that say where it runs, by its suffix."""
+    """Returns a struct for each test, by suffix: its `mode`, its `devices`, and the `arguments` that say where it runs."""
     example = '{"litert1": "@litert_1_0"}'
     for suffix, runtime in expect("runtimes", runtimes, ["dict"], example).items():
         expect("runtimes", runtime, ["string", "Label"], example)
@@ -49,7 +49,10 @@ def _model_arguments(mode, conversions, given_model):
     return arguments
 
 def _reference_arguments(name, flags, facts, typed_model, environment, helper):
-    """Declares the action that runs the source once for all the tests, unless they have another reference."""
+    """Returns the arguments that give the tests their reference.
+
+    If that is the source, this declares an action that runs it once for all the tests.
+    """
     if flags.other_reference or not facts.has_source:
         return flags.other_reference
     cache = name + "_reference.bin"
@@ -66,7 +69,10 @@ def _reference_arguments(name, flags, facts, typed_model, environment, helper):
     return [path_argument("--reference_cache=", cache)]
 
 def _float_model_arguments(name, flags, facts, models, environment, helper):
-    """Declares the conversion that an audit holds quantized models to. It does nothing unless one of `models` is."""
+    """Declares the float conversion that the audit needs, and returns the arguments that pass it to the tests.
+
+    The action does nothing unless one of `models` is quantized.
+    """
     if not facts.audits or facts.has_reference_model or not facts.has_source:
         return []
     out = name + "_float_form.fb"
@@ -81,7 +87,8 @@ def _float_model_arguments(name, flags, facts, models, environment, helper):
     )
     return [path_argument("--float_model=", out)]
 
-def _label_to_type(name):
+def _display_label(name):
+    """Returns the label of a target in this package, as a user would type it."""
     label = native.package_relative_label(":" + name)
     return str(label) if label.workspace_name else "//%s:%s" % (label.package, name)
 
@@ -98,7 +105,7 @@ def _baseline_arguments(baseline):
     return ["--baseline=" + path if is_missing_source_file(baseline) else path_argument("--baseline=", baseline)]
 
 def _program_attributes(common):
-    """For a program that runs the tests' commands."""
+    """Returns the attributes for a `bazel run` target that runs the tests' commands."""
     return common.helper | {key: common.test[key] for key in ("args", "data", "env") if key in common.test} | {"testonly": True}
 
 def declare_model_targets(name, flags, facts, given_model, modes, delegates, devices, runtimes, expected_failures, baseline, environment, common):
@@ -106,16 +113,16 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
 
     Args:
       name: The macro's name.
-      flags: Lists of arguments, grouped by the tools that read them, so that a change reruns no more than it must.
-        Tests get all. Conversions get `source`, `conversion` and `calibration`; the reference gets the first two and
-        `samples`, unless there is an `other_reference`.
+      flags: Lists of arguments, grouped by the tools that read them, so that a change reruns as little as possible.
+        Tests get every group. Conversions get `source`, `conversion` and `calibration`. The reference action gets
+        `source`, `conversion` and `samples`, and is not declared if there is an `other_reference`.
       facts: Whether the test `has_source`, `has_reference_model` (a `reference_tflite_model`), and `audits`.
       given_model: The label of `tflite_model_file`, or None.
       modes: The conversion modes.
       delegates: The delegates.
       devices: From `parse_devices`.
-      runtimes: As the user gave it, like the next three.
-      expected_failures: Reasons by suffix or glob.
+      runtimes: Environments by test suffix.
+      expected_failures: Expected failures by test suffix or glob.
       baseline: A label or None.
       environment: A label or None.
       common: From `common_attributes`.
@@ -125,11 +132,11 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
     converting = flags.source + flags.conversion + flags.calibration
     conversions = {mode: mode_conversion(name, mode, converting, environment, common.helper) for mode in modes if not given_model}
 
-    # Samples are narrowed to what a quantized input can represent, which only a converted model can tell.
+    # Samples are limited to the range of a quantized input, so the reference needs a converted model to read it from.
     typed_model = given_model or (conversions.get("", conversions.values()[0]).model if flags.conversion else None)
     if not typed_model and flags.calibration and "mlir-quant" in conversions:
         typed_model = conversions["mlir-quant"].model
-    shared = converting + flags.samples + flags.judging + _baseline_arguments(baseline)
+    shared = converting + flags.samples + flags.comparison + _baseline_arguments(baseline)
     shared += _reference_arguments(name, flags, facts, typed_model, environment, common.helper)
     models = [given_model] if given_model else [conversion.model for conversion in conversions.values()]
     shared += _float_model_arguments(name, flags, facts, models, environment, common.helper)
@@ -138,7 +145,7 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
     for suffix, variant in variants.items():
         test = "%s_%s" % (name, suffix)
         arguments = shared + _model_arguments(variant.mode, conversions, given_model) + variant.arguments + [
-            "--test_label=" + _label_to_type(test),
+            "--test_label=" + _display_label(test),
             "--test_suffix=" + suffix,
         ]
         if suffix in expected:
@@ -150,15 +157,15 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
         baseline_update(name = name + ".update", tests = tests, baseline_path = _baseline_path(baseline), **_program_attributes(common))
 
     if not given_model:
-        where = ["--delegate=" + ",".join([one or "none" for one in delegates])] + [word for one in devices for word in one.arguments]
+        where = ["--delegate=" + ",".join([delegate or "none" for delegate in delegates])] + [word for device in devices for word in device.arguments]
         tool_program(
             name = name + ".tune",
             tool = tool_label("tune", environment),
-            arguments = converting + flags.samples + flags.judging + flags.other_reference + where + ["--test_label=" + _label_to_type(name)],
+            arguments = converting + flags.samples + flags.comparison + flags.other_reference + where + ["--test_label=" + _display_label(name)],
             **_program_attributes(common)
         )
 
-    # A failure that nobody expects is the one to look into.
+    # Tests with an expected failure go last, so that an unexpected failure is shrunk first.
     suffixes = sorted(variants, key = lambda suffix: suffix in expected)
     shrink_tests(
         name = name + ".shrink",

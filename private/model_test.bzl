@@ -1,4 +1,4 @@
-"""`tflite_model_test`: its arguments, their documentation, and the flags that they become."""
+"""`tflite_model_test`: its attributes, their documentation, and the flags that they become."""
 
 load(":checks.bzl", "refuse")
 load(":common_attributes.bzl", "common_attributes")
@@ -8,20 +8,20 @@ load(":model_targets.bzl", "declare_model_targets")
 load(":modes.bzl", "parse_delegates", "parse_modes")
 load(":source_files.bzl", "files_label")
 
-# The keywords that choose targets. Every other one is in the table of options below, and becomes a flag.
-_TARGET_KEYWORDS = ["tags", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
+# The attributes that decide which targets are declared. Every other one is in the table of options below, and becomes a flag.
+_TARGET_ATTRIBUTES = ["tags", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
 
 def _check_models(model_file, tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data):
     if reference_function and (reference_tflite_model or expected_outputs):
-        refuse("reference_function", "%s is a reference too. Keep one of them." % ("expected_outputs" if expected_outputs else "reference_tflite_model"))
+        refuse("reference_function", "%s also sets the reference. Keep one of them." % ("expected_outputs" if expected_outputs else "reference_tflite_model"))
     if reference_tflite_model and expected_outputs:
-        refuse("expected_outputs", "reference_tflite_model is a reference too. Keep one of them.")
+        refuse("expected_outputs", "reference_tflite_model also sets the reference. Keep one of them.")
     if expected_outputs and not input_data:
         refuse("expected_outputs", "they need input_data, the samples that they belong to.")
     if model_file and tensorflow_model_file:
         refuse("model_file", "tensorflow_model_file names another model. Keep one of them.")
     if not model_file and not tensorflow_model_file and not tflite_model_file:
-        refuse("model_file", "it is missing. Only a test of a tflite_model_file does without.")
+        refuse("model_file", "it is missing. Set it to the source model, or set tflite_model_file to test a converted one.")
 
 def _modes(conversion_modes, tflite_model_file):
     if not tflite_model_file:
@@ -85,98 +85,119 @@ def tflite_model_test(
         environment = None,
         runtimes = {},
         **kwargs):
-    """Converts a model in each mode, and tests under each delegate that it still computes the same.
+    """Converts a model to TFLite in each conversion mode, and tests under each delegate that it matches its source.
 
     | Target | What it is |
     |---|---|
     | `<name>` | The suite of all the tests |
-    | `<name>_<mode>[_xnnpack][_<runtime>]` | A test; the empty mode is written `default`. What follows `<name>_` is its suffix |
-    | `<name>_<mode>_<device>` | With `devices`: a test on each, in the modes `default` and `mlir-quant` |
-    | `tflite_<name>[_<mode>]_model` | A `manual` genrule that writes the tested bytes to a `.fb` of the same name. It fails if the conversion did, or if it needs `synthetic_calibration` |
-    | `tflite_<name>[_<mode>]_model.tflite` | The same bytes, under the usual extension |
-    | `<name>.shrink` | `bazel run` it to shrink the first test that fails, or the one given as `--test=SUFFIX`, to a reproducer |
-    | `<name>.tune` | With a source to convert: `bazel run` it to find the smallest quantization that meets the limits |
-    | `<name>.update` | With `baseline`: `bazel run` it to record today's quality |
+    | `<name>_<mode>[_xnnpack][_<runtime>]` | One test. The empty mode is written `default`. The part after `<name>_` is the test's *suffix* |
+    | `<name>_<mode>_<device>` | With `devices`: a test on each device, in the modes `default` and `mlir-quant` |
+    | `tflite_<name>[_<mode>]_model` | The model to ship: a `manual` genrule that copies the tested model to a `.fb` file of the same name. It fails if the conversion failed, or if the model needs `synthetic_calibration` |
+    | `tflite_<name>[_<mode>]_model.tflite` | The same file, with the usual extension |
+    | `<name>.shrink` | `bazel run` it to reduce the first failing test, or the one named by `--test=SUFFIX`, to a minimal reproducer |
+    | `<name>.tune` | `bazel run` it to find the smallest quantized model that meets the limits. Not declared with `tflite_model_file` |
+    | `<name>.update` | With `baseline`: `bazel run` it to record the current quality |
 
-    Other targets that start with `<name>_` are private. A mode that cannot convert turns its own tests red, and no
-    others. Wherever a list of names is asked for, one string with commas does too.
+    Other targets that start with `<name>_` are private. If the model does not convert in one mode, only that mode's
+    tests fail. An attribute that takes a list of names also accepts one comma-separated string.
 
     Args:
-      name: The suite's name.
-      tensorflow_model_file: Another name for `model_file`, as in TensorFlow's own macro.
-      input_layer: The inputs' names. This and the next three are optional where the model says.
-      input_layer_type: A type for each input, such as `float`, `int32` or `DT_STRING`.
-      input_layer_shape: A shape for each input: `"1,8,8,3:1,4"`, `["1,8,8,3", "1,4"]` or lists of sizes. `None`, `-1`
-        or `?` is a dynamic dimension, and an empty shape is a scalar.
-      output_layer: The outputs' names.
-      inference_type: `"float"`; `"int8"`, which is calibrated, with int8 inputs and outputs; or `"quantized"`, for
-        uint8 ones with stated ranges.
-      extra_conversion_flags: Flags of `//tools:convert`. Each entry is split into words as a shell would, and
-        `$(location LABEL)` is that file's path. Nothing else is expanded or run.
-      num_runs: The number of samples in each of the two passes.
-      tags: Tags of the tests. Execution tags, such as `no-remote`, reach every target. `manual` keeps all of them out
-        of `//...`.
-      size: The tests' size.
+      name: The name of the test suite.
+      tensorflow_model_file: An alias of `model_file`, for compatibility with TensorFlow's macro.
+      input_layer: The names of the inputs. Default: the model's inputs.
+      input_layer_type: The type of each input, such as `float`, `int32` or `DT_STRING`. Default: read from the model.
+      input_layer_shape: The shape of each input, as `"1,8,8,3:1,4"`, `["1,8,8,3", "1,4"]` or lists of sizes. `None`,
+        `-1` or `?` is a dynamic dimension, and an empty shape is a scalar. Default: read from the model.
+      output_layer: The names of the outputs. Default: the model's outputs.
+      inference_type: `"float"` keeps the model in float. `"int8"` applies post-training quantization, with int8 inputs
+        and outputs. `"quantized"` gives uint8 inputs and outputs, with ranges that you state in
+        `extra_conversion_flags`.
+      extra_conversion_flags: Flags for `//tools:convert`. Each entry is split into words as in a shell, and
+        `$(location LABEL)` becomes that file's path. Nothing else is expanded or run.
+      num_runs: The number of samples in each of the two passes. The first pass runs each sample on a fresh
+        interpreter, and the second calls that interpreter again.
+      tags: Tags for the tests. Execution tags, such as `no-remote`, apply to every target. `manual` excludes all the
+        targets from `//...`.
+      size: The size of the tests.
       model_file: The source model: a binary or text GraphDef, a `.keras` or `.h5` file, a SavedModel (as a filegroup,
-        a rule's directory output or a folder of this package), or a float `.tflite` to quantize.
-      conversion_modes: Any of `""` (or `default`), `with-flex`, `forward-compat` and `mlir-quant`. Default: all.
-      delegates: Any of `""` (or `none`), which is the builtin kernels, and `xnnpack`. Default: both.
-      devices: Any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of `tflite_device`. Default: none.
-      expected_failures: `{"mlir-quant*": "mismatch(probs sqnr_db>=9): int8 softmax"}`. A key is a test's suffix or a glob of
-        them; of two that fit, the narrower wins. A value is a kind (`convert`, `run`, `mismatch` or `vacuous`) and a
-        reason. `mismatch(a, b)` accepts only those outputs, and `mismatch(a sqnr_db>=9 top1>=0.95)` only that much loss.
-        The test passes while that failure stands, and fails on anything else, a pass too. A failing test prints its entry.
-      tflite_model_file: Test this file, and convert nothing. There is then only the `default` mode. With no source
-        and no other reference, it is compared with itself on builtin kernels.
-      reference_tflite_model: Compare with this TFLite model, not with the source.
-      expected_outputs: Compare with these recorded outputs of `input_data`, not with the source.
-      reference_function: Compare with this Python function, as `"module:function"` from `py_srcs`. It takes a dict of
-        arrays and gives one. For a model from PyTorch, JAX or ONNX.
+        a rule's directory output or a folder in this package), or a float `.tflite` to quantize.
+      conversion_modes: The modes to convert in: any of `""` (or `default`), `with-flex`, `forward-compat` and
+        `mlir-quant`, which quantizes to int8. Default: all four.
+      delegates: The delegates to test: any of `""` (or `none`), for the builtin kernels, and `xnnpack`. Default: both.
+      devices: Devices to test on as well: any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of
+        `tflite_device` targets. Default: none.
+      expected_failures: Tests that are known to fail, such as
+        `{"mlir-quant*": "mismatch(probs sqnr_db>=9): int8 softmax"}`. Each key is a test's suffix or a glob, and the
+        more specific key wins. Each value is a kind of failure (`convert`, `run`, `mismatch` or `vacuous`) and a
+        reason. `mismatch(a, b)` accepts a mismatch only in those outputs, and `mismatch(a sqnr_db>=9 top1>=0.95)` only
+        down to those bounds. Such a test passes while it fails in that way. Any other result fails it, including a
+        pass. A failing test prints an entry that you can paste here.
+      tflite_model_file: An existing TFLite model to test. Nothing is converted, so there is only the `default` mode.
+        Without a source model or another reference, it is compared with itself on the builtin kernels.
+      reference_tflite_model: A TFLite model to compare with, instead of the source model.
+      expected_outputs: Saved outputs for `input_data` to compare with, instead of the source model.
+      reference_function: A Python function to compare with, as `"module:function"` from `py_srcs`. It takes a dict of
+        input arrays and returns a dict of output arrays. Use it for a model from PyTorch, JAX or ONNX.
       signatures: The signature keys to test. Default: all.
-      input_ranges: Bounds of the values drawn, as `{"ids": (0, 30521)}`; inclusive for integers.
-      dim_sizes: Whole shapes for dynamic inputs, as `{"ids": ["1,7", "2,16"]}`. The n-th of each are taken together.
-      input_kinds: Any of `random`, `edge` and `nonfinite`. Default: `random`.
-      seed: The seed of the synthetic samples.
-      input_data: Real samples to test on: one label or a list, of `.npz`, `.npy` and image files, or of folders or
-        filegroups of them. Within one of those, `2.npz` comes before `10.npz`, and a note names the files that are left out.
-      calibration_data: The representative dataset: real samples to calibrate quantization on, in the same forms.
-        Without it the tests calibrate on synthetic samples, and an int8 or int16x8 file to ship does not build.
-      synthetic_calibration: Build the file to ship even if its ranges come from synthetic samples.
-      input_values: Values to draw an input from: `{"words": ":vocabulary.txt"}` or `{"words": ["a", "b"]}`.
-      feedback: A rollout: `{"cache_out": "cache"}` feeds that output to the next call as that input.
-      steps: The number of calls in a rollout.
-      rtol: With `atol`, replaces the default rule by atol + rtol * |reference|. This and the next five are each one
-        value, or a dict by output name.
-      atol: See `rtol`.
-      min_sqnr_db: The least signal-to-noise ratio of a quantized output, in dB.
-      top_k: Judge an output by its k largest places, compared as sets.
-      max_mismatch_fraction: The fraction of an output's values that may differ.
-      allow_constant_outputs: Accept a reference that never varies, which otherwise fails as `vacuous`.
-      ignore_outputs: Outputs to leave unjudged.
-      compare: Your own verdict, as `"module:function"` from `py_srcs`.
-      audit: Check a quantized model's constants, wiring and ops to within rounding. Turn it off for a quantizer that
-        changes weights on purpose.
-      labels: The name of the array in `input_data` that holds the true answers, as indices or one-hot. Pictures go
-        by their folders.
-      metric: `top1` (the default), `top5`, `mae`, or your own as `"module:function"` from `py_srcs`.
-      max_accuracy_drop: How much worse than the reference's the metric may be. `0.01` is one point of `top1`.
-      min_accuracy: The worst that the metric may be.
-      baseline: A checked-in record of quality and accuracy. The test fails on a fall below it. `<name>.update` writes it.
-      py_srcs: Python files for `custom_objects`, `reference_function`, `compare` and `metric`.
-      custom_objects: What a Keras file needs in order to load, as `{"Name": "module:attribute"}`.
-      allow_unsafe_keras: Load a Keras file that runs code, such as a `Lambda` layer.
-      host_custom_ops: Custom ops to run on TensorFlow's kernel of the same name.
-      num_threads: The interpreter's threads. Default: one.
-      environment: The `tflite_environment` that converts and gives the reference, such as `"@tf2_19"`.
-      runtimes: `{"suffix": environment}`. Every test is repeated on that environment's LiteRT or TensorFlow.
-      **kwargs: `visibility`, `testonly`, `target_compatible_with` and their like reach every target. `timeout`,
-        `flaky`, `env`, `env_inherit`, `args` and `data` reach the tests. `shard_count` has no effect.
+      input_ranges: The range of each input's synthetic values, such as `{"ids": (0, 30521)}`. Integer ranges include
+        both ends.
+      dim_sizes: The full shapes to test for inputs with dynamic dimensions, such as `{"ids": ["1,7", "2,16"]}`. The
+        n-th shapes of all inputs are used together.
+      input_kinds: The kinds of synthetic samples: `random`, which always runs, `edge` for edge cases such as zeros and
+        ties, and `nonfinite` for NaN and infinities. Default: `random`.
+      seed: The random seed for synthetic samples. Default: 0.
+      input_data: Real test data, used instead of random samples. One label or a list, of `.npz`, `.npy` or image
+        files, or of folders or filegroups of them. Within a folder or filegroup, `2.npz` comes before `10.npz`, and
+        a note lists any files that are skipped.
+      calibration_data: The representative dataset for post-training quantization, in the same formats as
+        `input_data`. Without it, the tests calibrate on synthetic samples, and an int8 or int16x8 model to ship does
+        not build.
+      synthetic_calibration: Build the model to ship even if it was calibrated on synthetic samples.
+      input_values: The values to choose from for an input, as a file with one per line or as a list:
+        `{"words": ":vocabulary.txt"}` or `{"words": ["a", "b"]}`.
+      feedback: Outputs to feed back as inputs of the next call, as for a decoder's cache: `{"cache_out": "cache"}`.
+        Such a series of calls is a *rollout*.
+      steps: The number of calls in a rollout. Default: 10 with `feedback`, otherwise 1.
+      rtol: The relative tolerance. Setting `rtol` or `atol` replaces the default comparison with
+        `abs(error) <= atol + rtol * abs(reference)`. One value, or a dict by output name.
+      atol: The absolute tolerance; see `rtol`. One value, or a dict by output name.
+      min_sqnr_db: The minimum signal-to-quantization-noise ratio (SQNR) of a quantized output, in dB. One value, or a
+        dict by output name. Default: 35 for float16, otherwise 15.
+      top_k: Compare only the indices of an output's k largest scores, in any order. One value, or a dict by output
+        name.
+      max_mismatch_fraction: The fraction of an output's values that may differ. One value, or a dict by output name.
+      allow_constant_outputs: Accept a reference output that is the same for every sample. A test in which no output
+        varies otherwise fails as `vacuous`. One value, or a dict by output name.
+      ignore_outputs: The names of outputs that are not compared.
+      compare: Your own comparison function, as `"module:function"` from `py_srcs`.
+      audit: Check that a quantized model's constants, graph structure and ops match the float model to within
+        rounding. Turn it off for a quantizer that changes weights on purpose.
+      labels: The name of the array in `input_data` that holds the ground-truth labels, as class indices or one-hot
+        vectors. Images are labelled by their folders.
+      metric: The accuracy metric: `top1` (the default), `top5`, `mae`, or your own as `"module:function"` from
+        `py_srcs`.
+      max_accuracy_drop: How much worse the model's metric may be than the reference's. For `top1`, `0.01` is one
+        percentage point.
+      min_accuracy: The worst acceptable value of the metric, such as `0.95`.
+      baseline: A checked-in file that records the model's quality and accuracy. The test fails if they fall below it.
+        `bazel run :<name>.update` writes it.
+      py_srcs: The Python files that define `custom_objects`, `reference_function`, `compare` and `metric`.
+      custom_objects: The custom layers and functions that a Keras file needs, as `{"Name": "module:attribute"}`.
+      allow_unsafe_keras: Load a Keras file even if that runs code stored in it, such as a `Lambda` layer.
+      host_custom_ops: Custom ops to run with the TensorFlow kernel of the same name.
+      num_threads: The number of interpreter threads. Default: 1.
+      environment: The `tflite_environment` that converts the model and runs the reference, such as `"@tf2_19"`.
+      runtimes: Other runtimes to test on, as `{"suffix": environment}`. Each test, except those on `devices`, is
+        repeated with that environment's LiteRT or TensorFlow.
+      **kwargs: Common rule attributes, such as `visibility`, `testonly` and `target_compatible_with`, apply to every
+        target. `timeout`, `flaky`, `env`, `env_inherit`, `args` and `data` apply to the tests. `shard_count` has no
+        effect.
     """
 
     if tensorflow_model_file == model_file:
         tensorflow_model_file = None  # So that the flag is passed once.
 
-    # A test holds this table equal to the library's. The group says which tools get a flag: see `declare_model_targets`.
+    # A test checks that this table matches the library's. The group says which tools get a flag: see `declare_model_targets`.
     options = {
         "model_file": (model_file, "source", write.model("model")),
         "tensorflow_model_file": (tensorflow_model_file, "source", write.model("model")),
@@ -205,22 +226,22 @@ def tflite_model_test(
         "reference_tflite_model": (reference_tflite_model, "other_reference", write.model("reference_tflite_model")),
         "expected_outputs": (expected_outputs, "other_reference", write.arrays),
         "reference_function": (reference_function, "other_reference", write.function),
-        "host_custom_ops": (host_custom_ops, "judging", write.names),
-        "num_threads": (num_threads, "judging", write.integer(1)),
-        "ignore_outputs": (ignore_outputs, "judging", write.names),
-        "compare": (compare, "judging", write.function),
-        "metric": (metric, "judging", write.metric),
-        "max_accuracy_drop": (max_accuracy_drop, "judging", write.number),
-        "min_accuracy": (min_accuracy, "judging", write.number),
-        "audit": (audit, "judging", write.switch_off),
-        "rtol": (rtol, "judging", write.tolerance_by_output),
-        "atol": (atol, "judging", write.tolerance_by_output),
-        "min_sqnr_db": (min_sqnr_db, "judging", write.number_by_output),
-        "top_k": (top_k, "judging", write.count_by_output),
-        "max_mismatch_fraction": (max_mismatch_fraction, "judging", write.fraction_by_output),
-        "allow_constant_outputs": (allow_constant_outputs, "judging", write.truth_by_output),
+        "host_custom_ops": (host_custom_ops, "comparison", write.names),
+        "num_threads": (num_threads, "comparison", write.integer(1)),
+        "ignore_outputs": (ignore_outputs, "comparison", write.names),
+        "compare": (compare, "comparison", write.function),
+        "metric": (metric, "comparison", write.metric),
+        "max_accuracy_drop": (max_accuracy_drop, "comparison", write.number),
+        "min_accuracy": (min_accuracy, "comparison", write.number),
+        "audit": (audit, "comparison", write.switch_off),
+        "rtol": (rtol, "comparison", write.tolerance_by_output),
+        "atol": (atol, "comparison", write.tolerance_by_output),
+        "min_sqnr_db": (min_sqnr_db, "comparison", write.number_by_output),
+        "top_k": (top_k, "comparison", write.count_by_output),
+        "max_mismatch_fraction": (max_mismatch_fraction, "comparison", write.fraction_by_output),
+        "allow_constant_outputs": (allow_constant_outputs, "comparison", write.truth_by_output),
     }
-    common = common_attributes(tags, kwargs | {"size": size}, options.keys() + _TARGET_KEYWORDS, shards = False)
+    common = common_attributes(tags, kwargs | {"size": size}, options.keys() + _TARGET_ATTRIBUTES, shards = False)
     _check_models(model_file, tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data)
     declare_model_targets(
         name = name,

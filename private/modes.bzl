@@ -1,4 +1,4 @@
-"""The conversion modes and delegates. A test holds these lists equal to those of _options/conversion.py."""
+"""The conversion modes and delegates. A test checks that these lists match those in _options/conversion.py."""
 
 load(":checks.bzl", "choice", "refuse", "words")
 
@@ -12,15 +12,15 @@ def _chosen(argument, value, known, aliases):
         return known
     items = value if type(value) in ("list", "tuple") else words(argument, value) or [""]
     if not items:
-        refuse(argument, "an empty list would test nothing. Leave the argument out to test them all.")
+        refuse(argument, "an empty list would test nothing. Leave the attribute out to test them all.")
     return {choice(argument, item, known, aliases): None for item in items}.keys()
 
 def parse_modes(conversion_modes):
-    """Returns the modes that a user's `conversion_modes` names, once each. `None` is all of them."""
+    """Returns the distinct modes that a `conversion_modes` attribute names, or all modes for `None`."""
     if "xnnpack" in str(conversion_modes).lower():
         refuse("conversion_modes", 'xnnpack is a delegate, not a conversion mode. Write delegates = ["xnnpack"].')
     return _chosen("conversion_modes", conversion_modes, CONVERSION_MODES, MODE_ALIASES)
 
 def parse_delegates(delegates):
-    """Returns the delegates that a user's `delegates` names, once each. `None` is all of them."""
+    """Returns the distinct delegates that a `delegates` attribute names, or all delegates for `None`."""
     return _chosen("delegates", delegates, DELEGATES, _DELEGATE_ALIASES)

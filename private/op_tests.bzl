@@ -10,11 +10,12 @@ load(":tool_genrule.bzl", "tool_genrule")
 load(":tool_test.bzl", "tool_test")
 load(":tools.bzl", "tool_label")
 
-# The forms of the shipped cases whose failures on each device are all explained.
+# The forms of the built-in cases to run on each device: those whose failures there are all known.
 _SHIPPED_FORMS = {"gpu": "float", "micro": "float,int8"}
 _SHARDS_ON_A_DEVICE = 4
 
 def archive_stem(*parts):
+    """Joins the non-empty parts with underscores, as in the names of archives and tests."""
     return "_".join([part for part in parts if part])
 
 def archive_test(name, archive, delegate, environment = None, arguments = [], **kwargs):
@@ -91,27 +92,29 @@ def tflite_op_test_suite(
         **kwargs):
     """Runs your own op tests in every conversion mode and under every delegate.
 
-    Declares a test `<name>_<set>[_<mode>][_xnnpack]` for each, the suite `<name>` of them all, and the genrule
-    `<name>_archives`, which writes `<name>_zips/<set>[_<mode>][_xnnpack].zip`. Each of `devices` adds the tests
-    `<name>_<set>[_mlir-quant]_<device>`, on the same archives.
+    Declares a test `<name>_<set>[_<mode>][_xnnpack]` for each combination, and the suite `<name>` of all the tests. The
+    genrule `<name>_archives` writes their archives, `<name>_zips/<set>[_<mode>][_xnnpack].zip`. Each of `devices` adds
+    the tests `<name>_<set>[_mlir-quant]_<device>`, which run the same archives.
 
     Args:
-      name: The suite's name, and the start of every other.
-      srcs: Python files of op tests, in the declarative form or in upstream's style.
-      test_sets: The names of all the sets that `srcs` register. Generation fails if they register others.
-      conversion_modes: Of `""`, `"with-flex"`, `"forward-compat"` and `"mlir-quant"`. Default: all.
-      delegates: Of `""` and `"xnnpack"`. Default: both.
-      devices: Any of `"gpu"`, `"gpu_fp16"`, `"arm64"`, `"micro"` and labels of `tflite_device`. A case that a device
-        refuses is skipped, and a test in which it refuses them all is red. Default: none.
-      helpers: Files beside `srcs` that they import or read.
-      host_custom_ops: Custom ops to run on TensorFlow's kernel of the same name.
-      environment: The `tflite_environment` that generates and runs, such as one that has `tf-keras`.
-      tags: The tests' tags. Execution tags reach the genrule too.
-      size: The tests' size.
-      **kwargs: Attributes of every rule, and of every test.
+      name: The name of the test suite, and the prefix of the other targets.
+      srcs: Python files that define op tests, with `@op_test` or in the style of TensorFlow's `lite/testing`.
+      test_sets: The names of all the test sets that `srcs` register. Generation fails if they register any other.
+      conversion_modes: The modes to convert in: any of `""`, `"with-flex"`, `"forward-compat"` and `"mlir-quant"`.
+        Default: all four.
+      delegates: The delegates to test: any of `""`, for the builtin kernels, and `"xnnpack"`. Default: both.
+      devices: Devices to test on as well: any of `"gpu"`, `"gpu_fp16"`, `"arm64"` and `"micro"`, and labels of
+        `tflite_device` targets. A case that a device does not support is skipped, and a test fails if the device
+        supports none of its cases. Default: none.
+      helpers: Other files that `srcs` import or read.
+      host_custom_ops: Custom ops to run with the TensorFlow kernel of the same name.
+      environment: The `tflite_environment` that generates and runs the tests, such as one that has `tf-keras`.
+      tags: Tags for the tests. Execution tags apply to the genrule too.
+      size: The size of the tests.
+      **kwargs: Common rule and test attributes, such as `visibility` and `timeout`.
     """
-    keywords = ["conversion_modes", "delegates", "devices", "environment", "helpers", "host_custom_ops", "srcs", "test_sets"]
-    common = common_attributes(tags, kwargs | {"size": size}, keywords)
+    own_attributes = ["conversion_modes", "delegates", "devices", "environment", "helpers", "host_custom_ops", "srcs", "test_sets"]
+    common = common_attributes(tags, kwargs | {"size": size}, own_attributes)
     if not expect("srcs", srcs, ["list", "tuple"], '["my_ops.py"]'):
         refuse("srcs", 'it is empty. Name your op test files, as in ["my_ops.py"].')
     test_sets = {test_set: None for test_set in words("test_sets", test_sets)}.keys()
@@ -141,16 +144,16 @@ def tflite_op_test_suite(
     native.test_suite(name = name, tests = tests, **common.suite)
 
 def shipped_op_tests(name):
-    """Declares the project's own matrix.
+    """Declares the tests of the built-in op test sets, in every conversion mode and under every delegate.
 
     Args:
       name: The suite of all its tests. `<name>_<family>` and `<name>_<mode>` are parts of it, and `<name>_archives`
-        has its files. `<name>_gpu`, `<name>_micro` and `<name>_quick` are manual, and no part of it.
+        has its files. `<name>_gpu`, `<name>_micro` and `<name>_quick` are manual, and not in the suite.
     """
     common = common_attributes([], {"size": "medium", "visibility": ["//visibility:public"]})
     cells = []
     for family, test_sets in SETS_BY_FAMILY.items():
-        of_family = _matrix(
+        family_cells = _matrix(
             name = family + "_archives",
             test_prefix = "zip_test",
             folder = "",
@@ -161,22 +164,22 @@ def shipped_op_tests(name):
             delegates = DELEGATES,
             common = common,
         )
-        native.test_suite(name = "%s_%s" % (name, family), tests = [cell.test for cell in of_family], **common.suite)
-        cells += of_family
+        native.test_suite(name = "%s_%s" % (name, family), tests = [cell.test for cell in family_cells], **common.suite)
+        cells += family_cells
     for mode in CONVERSION_MODES:
         tests = [cell.test for cell in cells if cell.mode == mode]
         native.test_suite(name = "%s_%s" % (name, mode or "default"), tests = tests, **common.suite)
     native.test_suite(name = name, tests = [cell.test for cell in cells], **common.suite)
     native.filegroup(name = name + "_archives", srcs = [cell.archive for cell in cells], **common.helper)
 
-    # One test for many archives, since most of one archive's test is Python's start.
+    # One test for many archives, since starting Python takes most of the time of a single archive's test.
     _archives_test(
         name = name + "_quick",
         archives = [cell.archive for cell in cells if not cell.mode or cell.test_set in SETS_BY_FAMILY["activations"]],
         attributes = common.test | {"shard_count": 2, "tags": ["manual"], "timeout": "long"},
     )
 
-    # One test for all sets, since a device refuses many of them whole. The other quantizer changes only int8 cases.
+    # One test for all sets, since a device supports no case at all of many sets. mlir-quant changes only int8 cases.
     for device in parse_devices(_SHIPPED_FORMS.keys()):
         forms = _SHIPPED_FORMS[device.name]
         modes = ["", "mlir-quant"] if "int8" in forms else [""]

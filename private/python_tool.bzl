@@ -32,7 +32,7 @@ def _python_tool_impl(ctx):
         "export PYTHONPATH=%s" % runfile(ctx, bundle),
         "export PYTHONNOUSERSITE=1 PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE=1 PYTHONUTF8=1",
 
-        # Bazel gives an action or a test one core. Only `bazel run` has the machine to itself.
+        # Bazel gives an action or a test one core. Only `bazel run` may use all of them.
         '[ -n "$BUILD_WORKING_DIRECTORY" ] || export TF_NUM_INTRAOP_THREADS="${TF_NUM_INTRAOP_THREADS:-1}"',
         'exec %s "$PYTHONPATH"/%s "$@"' % (runfile(ctx, ctx.executable.environment), quote(_path_in_repository(ctx.file.main))),
     ])

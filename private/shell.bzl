@@ -1,4 +1,4 @@
-"""Shell text for launchers. Users' text reaches a shell through `quote` and in no other way."""
+"""Shell text for launchers. A user's text must reach a shell only through `quote`."""
 
 def quote(text):
     """Returns `text` as one shell word in which nothing is expanded."""
@@ -41,7 +41,7 @@ def write_launcher(ctx, lines):
     """
     script = ctx.actions.declare_file(ctx.label.name)
 
-    # A launcher either has runfiles of its own or lies among another's. It never trusts an inherited RUNFILES_DIR.
+    # A launcher either has runfiles of its own or is part of another target's. It never trusts an inherited RUNFILES_DIR.
     to_root = "/.." * _runfiles_path(ctx, script).count("/")
     ctx.actions.write(script, "\n".join([
         "#!/bin/sh",

@@ -1,4 +1,4 @@
-"""Splits converter flags into arguments as a genrule's shell would, and runs nothing in them."""
+"""Splits converter flags into arguments as a genrule's shell would, without running anything in them."""
 
 load(":arguments.bzl", "joined_argument")
 load(":checks.bzl", "expect", "refuse")
@@ -6,7 +6,7 @@ load(":checks.bzl", "expect", "refuse")
 _LOCATION_FUNCTIONS = ["location", "locations", "execpath", "execpaths", "rootpath", "rootpaths"]
 
 def _symbols(argument, text):
-    """The characters of `text`, with a `Label` for each `$(location ...)`, and `$` for `$$`."""
+    """Returns the characters of `text`, with a `Label` for each `$(location ...)`, and `$` for `$$`."""
     symbols = []
     position = 0
     for index, character in enumerate(text.elems()):
@@ -24,6 +24,7 @@ def _symbols(argument, text):
     return symbols
 
 def _split(argument, text):
+    """Splits `text` into words by a shell's quoting rules. Each word is a list of characters and `Label`s."""
     words = []
     word = None
     open_quote = None
@@ -59,7 +60,7 @@ def _joined(symbols):
     return parts[0] if len(parts) == 1 else joined_argument(parts)
 
 def shell_arguments(argument, flags):
-    """Returns the arguments, as arguments.bzl has them, in a list of strings that may each hold several flags."""
+    """Splits a list of strings, each with one or more flags, into arguments of the kind that arguments.bzl takes."""
     example = '["--quantization=float16"]'
     entries = [flags] if type(flags) == "string" else expect(argument, flags, ["list", "tuple"], example)
     return [_joined(word) for entry in entries for word in _split(argument, expect(argument, entry, ["string"], example))]

@@ -1,4 +1,4 @@
-"""Labels of models and data, in the forms in which users give them."""
+"""Turns the ways in which users name models and data into labels."""
 
 load(":checks.bzl", "expect")
 
@@ -12,12 +12,13 @@ def _files_under(folder):
 def files_label(argument, value, group_name, helper):
     """Returns a label for the files that a user means by `value`.
 
-    A folder of this package, named without a colon, or the `saved_model.pb` in one, becomes a filegroup of all that the folder holds.
+    If `value` is a folder in this package (written without a colon), or the `saved_model.pb` in such a folder, this
+    declares a filegroup of the folder's files.
 
     Args:
       argument: The macro's argument, for messages.
       value: A label, or a `select` of labels.
-      group_name: The name for a target, should one be needed.
+      group_name: The name of the filegroup or alias, if one is declared.
       helper: That target's common attributes.
 
     Returns:
@@ -32,7 +33,7 @@ def files_label(argument, value, group_name, helper):
         return value
     parent, _, basename = name.rpartition("/")
     if basename not in ("saved_model.pb", "saved_model.pbtxt"):
-        # With a colon it may be a rule that is declared further down, and a folder of that name must not stand in.
+        # With a colon it may be a rule that is declared further down, which a folder of that name must not replace.
         files = [file for file in _files_under(name) if file != name] if value == name else []
     elif parent:
         files = _files_under(parent)

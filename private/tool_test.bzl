@@ -19,7 +19,7 @@ def _runnable(ctx, lines, targets, inherited_environment = []):
     ]
 
 def _tool_command_impl(ctx):
-    # By that variable, a path that the runfiles hold is theirs, and any other is the caller's.
+    # With TEST_SRCDIR set, a tool looks for a path in the runfiles first, and otherwise in the caller's folder.
     lines = ['cd "$runfiles"/%s || exit' % quote(ctx.workspace_name), 'export TEST_SRCDIR="${TEST_SRCDIR:-$runfiles}"']
     lines += argument_lines(ctx, lambda file: file.short_path)
 
@@ -36,7 +36,7 @@ _tool_test = rule(implementation = _tool_command_impl, test = True, attrs = _COM
 _tool_program = rule(implementation = _tool_command_impl, executable = True, attrs = _COMMAND_ATTRIBUTES)
 
 def tool_program(name, tool, arguments, **kwargs):
-    """Like `tool_test`, for `bazel run`."""
+    """Declares a `bazel run` target that runs `tool` with `arguments`, as `tool_test` does for a test."""
     _tool_program(name = name, tool = tool, **(encode_arguments(arguments) | kwargs))
 
 def tool_test(name, tool, arguments, **kwargs):
@@ -60,7 +60,7 @@ def _baseline_update_impl(ctx):
         '[ -n "$BUILD_WORKSPACE_DIRECTORY" ] || { echo "error: Start this with bazel run." >&2; exit 2; }',
         'set -- "$@" --update_baseline --baseline="$BUILD_WORKSPACE_DIRECTORY"/%s' % quote(ctx.attr.baseline_path),
 
-        # The tests' paths start at the runfiles, not at the caller's folder.
+        # The tests' paths are relative to the runfiles, not to the caller's folder.
         "unset BUILD_WORKING_DIRECTORY",
         "status=0",
     ]
@@ -73,7 +73,7 @@ baseline_update = rule(
     executable = True,
     doc = "Runs each test's command in turn, so that it records its quality in the source tree.",
     attrs = _RUN_ATTRIBUTES | {
-        "baseline_path": attr.string(mandatory = True, doc = "From the workspace's root."),
+        "baseline_path": attr.string(mandatory = True, doc = "Relative to the workspace root."),
         "tests": attr.label_list(mandatory = True),
     },
 )
@@ -81,9 +81,9 @@ baseline_update = rule(
 def _shrink_tests_impl(ctx):
     lines = ["export RULES_TFLITE_OTHER_TOOL=%s" % runfile(ctx, ctx.executable.tool)]
     for test in ctx.attr.tests:
-        # The status 3 says that this test has nothing to shrink.
+        # Exit status 3 means that this test has nothing to shrink.
         lines.append('%s "$@"; status=$?; [ $status = 3 ] || exit $status' % runfile(ctx, test[DefaultInfo].files_to_run.executable))
-    lines.append("echo %s >&2" % quote("error: There is nothing to shrink: no test fails, or --test is none of %s." % ", ".join(ctx.attr.suffixes)))
+    lines.append("echo %s >&2" % quote("error: There is nothing to shrink: no test fails, or --test is not one of %s." % ", ".join(ctx.attr.suffixes)))
     return _runnable(ctx, lines + ["exit 2"], ctx.attr.tests + [ctx.attr.tool])
 
 shrink_tests = rule(

@@ -3,7 +3,7 @@
 load(":checks.bzl", "expect")
 load(":python_tool.bzl", "python_tool")
 
-# Each tool's entry point and its part of the library, so that an edit reruns only what it can change.
+# Each tool's entry point and its part of the library, so that an edit reruns only the actions it can affect.
 _TOOLS = {
     "analyze": ("//tools:analyze.py", "analysis"),
     "contract_test": ("//tools:contract_test.py", "analysis"),
@@ -19,6 +19,7 @@ _TOOLS = {
 }
 
 def declare_tools(prefix = "", environment = None):
+    """Declares every tool for `environment`, with `prefix` before each name."""
     for name, (main, library) in _TOOLS.items():
         python_tool(
             name = prefix + name,

@@ -1,4 +1,4 @@
-"""The lists and macros of TensorFlow's lite/testing/build_def.bzl, over the shipped sets."""
+"""The lists and macros of TensorFlow's lite/testing/build_def.bzl, for the built-in test sets."""
 
 load(":checks.bzl", "did_you_mean", "expect", "refuse")
 load(":common_attributes.bzl", "common_attributes")
@@ -19,19 +19,19 @@ _MODE_FLAGS = {
     "with-flex": ["--run_with_flex"],
 }
 
-# Upstream's test is a cc_test, so its callers pass these.
+# TensorFlow's test is a cc_test, so its callers pass these.
 _CC_ATTRIBUTES = ["copts", "deps", "linkopts", "srcs"]
 
 def generated_test_conversion_modes():
-    """The conversion modes, with `""` for the default one."""
+    """Returns the conversion modes, with `""` for the default mode."""
     return list(CONVERSION_MODES)
 
 def generated_test_delegates():
-    """The delegates, with `""` for none."""
+    """Returns the delegates, with `""` for the builtin kernels."""
     return list(DELEGATES)
 
 def delegate_suffix(delegate):
-    """What a delegate adds to the names of archives and tests: `"_xnnpack"`, or nothing for `""`.
+    """Returns the suffix that a delegate adds to the names of archives and tests: `"_xnnpack"`, or `""` for none.
 
     Args:
       delegate: One of `generated_test_delegates()`.
@@ -39,11 +39,11 @@ def delegate_suffix(delegate):
     return "_" + delegate if delegate else ""
 
 def generated_test_models():
-    """The names of the shipped sets."""
+    """Returns the names of the built-in test sets."""
     return list(_SETS)
 
 def generated_test_models_all():
-    """A tuple of (mode, delegate, test name, tags, args) for each set, mode and delegate.
+    """Returns a tuple of (mode, delegate, test name, tags, args) for each built-in test set, mode and delegate.
 
     The test name is `<set>[_<mode>]`.
     """
@@ -55,7 +55,10 @@ def generated_test_models_all():
     ]
 
 def merged_test_models():
-    """The same for merged archives, `merged_models[_<mode>]_<n>`, which hold up to five sets each."""
+    """Returns tuples like those of `generated_test_models_all()`, for archives that merge up to five test sets each.
+
+    The test name is `merged_models[_<mode>]_<n>`.
+    """
     return [
         (mode, delegate, archive_stem(_MERGED, mode, str(number)), [], [])
         for mode in CONVERSION_MODES
@@ -76,14 +79,14 @@ def _zipped_file(name, file, arguments, common):
     native.filegroup(name = name, srcs = [file], **common.helper)
 
 def gen_zipped_test_file(name, file, flags = "", *, tags = [], **kwargs):
-    """Generates one archive of shipped sets. Declares the filegroup `<name>` and the genrule `<file>.files`.
+    """Generates one archive of built-in test sets. Declares the filegroup `<name>` and the genrule `<file>.files`.
 
     Args:
-      name: The filegroup that holds the archive.
-      file: The archive's name, `<set>[_<mode>][_xnnpack].zip`; or any name, with `--test_sets` in `flags`.
-      flags: Flags of `generate_examples`, in one string or a list.
+      name: The name of the filegroup that holds the archive.
+      file: The archive's name, `<set>[_<mode>][_xnnpack].zip`. With `--test_sets` in `flags`, any `.zip` name works.
+      flags: Flags for `generate_examples`, as one string or a list.
       tags: Execution tags for the genrule.
-      **kwargs: Attributes of every rule.
+      **kwargs: Common rule attributes, such as `visibility`.
     """
     if not expect("file", file, ["string"], '"add.zip"').endswith(".zip"):
         refuse("file", "%r must end with .zip." % file)
@@ -101,7 +104,7 @@ def _set_arguments(test_name, mode):
     return []
 
 def gen_zip_test(name, test_name, conversion_mode, tags, args, delegate, **kwargs):
-    """Generates one archive of shipped sets, and tests it.
+    """Generates one archive of built-in test sets, and declares the test that runs it.
 
     Declares the test `<name>`, and the filegroup `zip_<test_name>[_xnnpack]` that holds the archive.
 
@@ -110,9 +113,9 @@ def gen_zip_test(name, test_name, conversion_mode, tags, args, delegate, **kwarg
       test_name: A name from `generated_test_models_all()` or `merged_test_models()`.
       conversion_mode: One of `generated_test_conversion_modes()`.
       tags: The test's tags.
-      args: Further flags of `//tools:zip_test`.
+      args: Extra flags for `//tools:zip_test`.
       delegate: One of `generated_test_delegates()`.
-      **kwargs: Attributes of every rule, and of every test. Those of a `cc_test`, such as `srcs` and `deps`, are ignored.
+      **kwargs: Common rule and test attributes. Those specific to a `cc_test`, such as `srcs` and `deps`, are ignored.
     """
     mode, delegate = parse_modes([conversion_mode])[0], parse_delegates([delegate])[0]
     attributes = {key: value for key, value in kwargs.items() if key not in _CC_ATTRIBUTES}

@@ -1,4 +1,4 @@
-# Each tool gets the library less the parts that it never imports, so that an edit to those reruns nothing of its.
+# Each tool gets the library without the parts that it never imports, so editing those parts does not rerun the tool.
 
 package(default_visibility = ["//visibility:public"])
 
@@ -52,7 +52,7 @@ _OTHER_DEVICES = [
     "flex.py",
 ]
 
-# Some of them choose the samples to calibrate on.
+# Conversions need these too, since some thresholds choose the calibration samples.
 _THRESHOLDS = [
     "_compare/__init__.py",
     "_compare/thresholds.py",

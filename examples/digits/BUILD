@@ -1,4 +1,4 @@
-# Trains a classifier on real data, and gates its int8 form on accuracy. The targets are manual, since they fetch the data.
+# Trains a classifier on real data, and checks the accuracy of its int8 model. The targets are manual, since they fetch the data.
 
 load("//:tflite_rules.bzl", "tflite_model_test")
 
@@ -43,6 +43,6 @@ genrule(
     )
     for name, calibration_data in [
         ("int8", "calibration.npz"),
-        ("miscalibrated", "scaled_twice.npz"),  # Red on purpose.
+        ("miscalibrated", "scaled_twice.npz"),  # Fails on purpose.
     ]
 ]

@@ -1,7 +1,7 @@
-"""Says what the running Python holds. It runs in users' interpreters, so it needs only the standard library.
+"""Identifies the running Python and its packages. It runs in users' interpreters, so it uses only the standard library.
 
-identity.py describe     prints the identity, and the files and folders in which a change would show
-identity.py check LOCK   fails unless the packages are those that LOCK pins
+identity.py describe     prints the identity, and the files and folders to watch for changes
+identity.py check LOCK   fails unless the installed packages are those that LOCK pins
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 FORMAT_VERSION = 1
-# What differs between two installs of one wheel: scripts hold a path, and installers leave their own notes.
+# What differs between two installs of one wheel: scripts contain a path, and installers add metadata.
 _NOT_FROM_THE_WHEEL = re.compile(r"^\.\./|\.pyc,|\.dist-info/")
 _PIN = re.compile(r"([\w.-]+)\s*(?:\[.*\])?\s*===?\s*([\w.+!-]+)\s*(;.*?)?\s*(?:--hash.*)?")
 
@@ -27,7 +27,10 @@ def _canonical(name: str) -> str:
 
 
 def _satisfies(version: str, pin: str) -> bool:
-    """As == does: 2.22 is 2.22.0, 1.0-RC1 is 1.0rc1, and a pin without a +local part takes any."""
+    """Returns whether `version` matches the requirement `==pin`.
+
+    2.22 equals 2.22.0, 1.0-RC1 equals 1.0rc1, and a pin without a +local part accepts any.
+    """
 
     def parts(text: str) -> list[object]:
         release, rest = re.fullmatch(r"v?([\d.!]*)(.*)", text.lower()).groups()  # type: ignore[union-attr]
@@ -37,14 +40,14 @@ def _satisfies(version: str, pin: str) -> bool:
 
 
 def _installed() -> dict[str, metadata.Distribution]:
-    """The distributions by name. Of two with one name, imports find the earlier."""
+    """Returns the installed distributions by name. Of two with the same name, it keeps the one that imports find."""
     folders = [*sys.path, *(os.path.join(folder, "tflite_testing_add_ons") for folder in sys.path)]
     found = [distribution for distribution in metadata.distributions(path=folders) if distribution.metadata["Name"]]
     return {_canonical(distribution.metadata["Name"]): distribution for distribution in reversed(found)}
 
 
 def _build_digest(distribution: metadata.Distribution) -> str:
-    """Tells two builds of one version apart, as a patched TensorFlow from the released one."""
+    """Returns a hash that tells two builds of one version apart, such as a patched and a released TensorFlow."""
     records = (distribution.read_text("RECORD") or "").splitlines()
     files = sorted(record for record in records if not _NOT_FROM_THE_WHEEL.search(record))
     return hashlib.sha256("\n".join(files).encode()).hexdigest()[:16]
@@ -65,11 +68,11 @@ def describe() -> None:
 
 
 def _pins(lock: str) -> dict[str, dict[str, bool]]:
-    """For each package the versions pinned, and whether an environment marker makes that pin conditional."""
+    """Returns each package's pinned versions, each with whether an environment marker makes the pin conditional."""
     pins: dict[str, dict[str, bool]] = {}
     for requirement in lock.splitlines():
         if requirement.startswith("-") and not requirement.startswith(("-e", "--editable", "-r", "--requirement")):
-            continue  # It says where packages come from.
+            continue  # An option such as --index-url, which only says where packages come from.
         pin = _PIN.fullmatch(requirement)
         if pin is None:
             _refuse(f"'{requirement}' names no exact version, so it cannot identify an environment. Pin it with ==")

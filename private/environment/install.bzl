@@ -18,7 +18,7 @@ def _fail(repository_ctx, message):
     fail("tflite_environment %s: %s" % (repository_ctx.attr.apparent_name, message))
 
 def execute(repository_ctx, purpose, command, environment = {}):
-    """Runs a command and returns its output, or fails with its last words.
+    """Runs a command and returns its output, or fails with the last lines that it printed.
 
     Args:
       repository_ctx: The repository rule's context.
@@ -49,7 +49,7 @@ def find_python(repository_ctx, name):
       name: What the user gave.
 
     Returns:
-      The interpreter's own path, past any shim.
+      The path of the interpreter itself, not of a shim such as pyenv's.
     """
     path = repository_ctx.workspace_root.get_child(name) if "/" in name else repository_ctx.which(name)
     if not path or not path.exists:
@@ -80,7 +80,7 @@ def _pip_settings_for_uv(repository_ctx, pip):
     lines = execute(repository_ctx, "read pip's settings", pip + ["config", "list"]).splitlines()
     values = {line.partition("=")[0]: line.partition("=")[2].strip("'") for line in lines}
     settings = {}
-    for section in ("global", "install", ":env:"):  # A later one outranks an earlier one.
+    for section in ("global", "install", ":env:"):  # Later sections take precedence.
         for option, variable in _PIP_SETTINGS.items():
             if "%s.%s" % (section, option) in values and variable not in repository_ctx.os.environ:
                 settings[variable] = values["%s.%s" % (section, option)]
@@ -105,7 +105,7 @@ def install(repository_ctx):
     if not attributes.requirements:
         _check_default_lock_fits(repository_ctx, python)
 
-    # The environment links to this file, and must be rebuilt when it goes or changes.
+    # The environment links to this file, and must be rebuilt if the file changes or is removed.
     repository_ctx.watch(repository_ctx.path(python).realpath)
 
     # Progress messages show only on a terminal, and a CI log should say what the wait is for too.
@@ -130,7 +130,7 @@ def install(repository_ctx):
     execute(repository_ctx, "install %s" % requirements, uv + hashes + ["--compile-bytecode"] + files, settings)
     if not attributes.requirements:  # See add_ons.py.
         packages = execute(repository_ctx, "start its Python", [interpreter, "-c", _PACKAGES]).strip()
-        apart = ["--no-deps", "--require-hashes", "--compile-bytecode", "--target", packages + "/tflite_testing_add_ons"]
-        execute(repository_ctx, "install ai-edge-quantizer and tf-keras", uv + apart + ["-r", attributes._add_ons], settings)
+        add_on_flags = ["--no-deps", "--require-hashes", "--compile-bytecode", "--target", packages + "/tflite_testing_add_ons"]
+        execute(repository_ctx, "install ai-edge-quantizer and tf-keras", uv + add_on_flags + ["-r", attributes._add_ons], settings)
     repository_ctx.delete(installer)
     return interpreter

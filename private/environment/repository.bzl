@@ -1,8 +1,8 @@
 """The repository rule behind `tflite_environment`.
 
-An environment's 20,000 files are no inputs of any action. One marker file is: it holds the environment's identity
-and no path, so results can be shared between machines. An environment on this machine is started by the script
-`start_python`, which launchers find beside the marker's real path.
+An environment's 20,000 files are not inputs of any action. One marker file stands for them. It identifies the
+environment and contains no path, so cached results can be shared between machines. An environment on this machine is
+started by the script `start_python`, which launchers find next to the marker's real path.
 """
 
 load("//private:shell.bzl", "quote")
@@ -13,9 +13,9 @@ DEFAULT_ENVIRONMENT = "tflite_default_environment"
 
 ENVIRONMENT_ATTRIBUTES = {
     "interpreter": attr.string(doc = "The path of a Python that already has the packages."),
-    "interpreter_target": attr.label(doc = "An executable target that is such a Python. Needs `requirements`."),
+    "interpreter_target": attr.label(doc = "An executable target that is a Python which already has the packages. Needs `requirements`."),
     "python": attr.string(doc = "The command or path of the Python to install `requirements` for."),
-    "requirements": attr.label(doc = "A pip requirements file: to install, or stating what the interpreter holds."),
+    "requirements": attr.label(doc = "A pip requirements file to install. With an interpreter, it lists the packages that the interpreter must have."),
 }
 
 _BUILD = """\
@@ -43,7 +43,7 @@ def _describe(repository_ctx, interpreter, watch):
     repository_ctx.file("identity.json", json.encode_indent(description["identity"]) + "\n", executable = False)
     repository_ctx.file("start_python", _START_PYTHON.format(python = quote(str(interpreter))), legacy_utf8 = False)
 
-    # Packages that change under Bazel would leave cached passes that are false.
+    # If packages changed without Bazel noticing, it would keep stale cached passes.
     if watch:
         for name in description["places"]:
             place = repository_ctx.path(name)
@@ -106,9 +106,9 @@ def declare_environment(name, requirements = None, interpreter = None, interpret
     elif interpreter and interpreter_target:
         problem = "give interpreter or interpreter_target, not both."
     elif python and (interpreter or interpreter_target):
-        problem = "python is what to install requirements for, and with an interpreter nothing is installed. Remove one."
+        problem = "python selects the Python to install requirements for, but with an interpreter nothing is installed. Remove one."
     elif interpreter_target and not requirements:
-        problem = "an interpreter that is a target needs requirements, a lock that states what it holds."
+        problem = "an interpreter that is a target needs requirements, a lock file that lists its packages."
     elif not (requirements or interpreter or name == DEFAULT_ENVIRONMENT):
         problem = "give requirements, a file to install from, or interpreter, a Python that has the packages."
     if problem:

@@ -5,9 +5,9 @@ load("//private:shell.bzl", "merged_runfiles", "quote", "runfile", "write_launch
 load("//private:tools.bzl", "declare_tools")
 
 _NOT_FOUND = """\
-error: The Python environment %s is out of this action's reach. It lies beside its marker file on the machine that
-runs Bazel, which remote workers and the hermetic Linux sandbox cannot see. Tag a rule of your own that uses it
-no-remote-exec, or declare it with requirements and the interpreter of the workers' image. If it was deleted, run
+error: The Python environment %s is not visible to this action. It is installed on the machine that runs Bazel,
+where remote workers and the hermetic Linux sandbox cannot see it. Add the tag no-remote-exec to your own rules that
+use it, or declare it with requirements and the interpreter of the workers' image. If it was deleted, run
 `bazel clean --expunge`."""
 
 def _beside_marker(ctx):
@@ -30,14 +30,14 @@ def _checked_against_lock(ctx):
     ]
 
 def _environment_python_impl(ctx):
-    stated_by_lock = ctx.attr.interpreter or ctx.attr.interpreter_target
-    lines = _checked_against_lock(ctx) if stated_by_lock else _beside_marker(ctx)
+    has_lock_file = ctx.attr.interpreter or ctx.attr.interpreter_target
+    lines = _checked_against_lock(ctx) if has_lock_file else _beside_marker(ctx)
     script = write_launcher(ctx, lines + ['exec "$python" "$@"'])
-    files = [ctx.file.marker] + ([ctx.file._identity] if stated_by_lock else [])
+    files = [ctx.file.marker] + ([ctx.file._identity] if has_lock_file else [])
     targets = [ctx.attr.interpreter_target] if ctx.attr.interpreter_target else []
     return [
         DefaultInfo(executable = script, runfiles = merged_runfiles(ctx, targets, files)),
-        PlacementInfo(requirements = {} if stated_by_lock else LOCAL_ONLY),
+        PlacementInfo(requirements = {} if has_lock_file else LOCAL_ONLY),
     ]
 
 _environment_python = rule(
@@ -59,8 +59,8 @@ def environment_targets(name, marker, interpreter, interpreter_target):
     Args:
       name: The repository's apparent name, so that `@name` is the label of its Python.
       marker: The file that holds the environment's identity.
-      interpreter: A path, if the environment is stated by a lock and not on this machine.
-      interpreter_target: The same, as a label.
+      interpreter: The interpreter's path, if the environment is an existing interpreter with a lock file.
+      interpreter_target: The interpreter's label, as an alternative to `interpreter`.
     """
     _environment_python(
         name = name,

@@ -1,6 +1,6 @@
-"""usage: tflite-testing analyze MODEL [FLAGS]
+"""Shows the ops, tensors, signatures, size and cost of a TFLite model, or how it differs from another model.
 
-Shows what is inside a TFLite model, or how it differs from another.
+usage: tflite-testing analyze MODEL [FLAGS]
 """
 
 from pathlib import Path
@@ -17,12 +17,17 @@ FORMATS = ("text", "mlir", "json")
 
 
 def define_flags(flags: FlagValues) -> None:
-    flag_tools.string(flags, "format", "text, mlir (which needs TensorFlow), or json, which is versioned.", "text")
-    flag_tools.boolean(flags, "gpu_compatibility", "Add which ops LiteRT's GPU accelerator takes, by trying it (text).")
-    flag_tools.string(flags, "against", "An earlier model: show only what has changed since (text or json).")
+    flag_tools.string(flags, "format", "The output format: text, json (versioned) or mlir (needs TensorFlow).", "text")
+    flag_tools.boolean(
+        flags,
+        "gpu_compatibility",
+        "Also run the model on LiteRT's GPU accelerator, and list the unsupported ops. Text format only.",
+    )
+    flag_tools.string(flags, "against", "Show only what has changed since this earlier model. Text or json format.")
 
 
 def model_argument(arguments: list[str], subcommand: str) -> Path:
+    """Returns the model path, which must be the subcommand's only positional argument."""
     if not arguments:
         raise RequestError(f"Name the model: tflite-testing {subcommand} model.tflite")
     flag_tools.refuse_arguments(arguments[1:])
@@ -34,17 +39,19 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     against = flag_tools.path(flags, "against")
     format_name = parse_choice(flags.format.strip().lower(), FORMATS, "--format: there is no format")
     if flags.gpu_compatibility and (against or format_name != "text"):
-        raise RequestError("--gpu_compatibility is part of the text format of one model. Drop --format and --against.")
+        raise RequestError(
+            "--gpu_compatibility needs the text format and a single model. Remove --format and --against."
+        )
     if against and format_name == "mlir":
         raise RequestError("--against has no mlir format. Use --format=text or --format=json.")
     with Workers(echo_logs=flags.verbose) as workers:
-        print(_show(path, against, format_name, workers).rstrip("\n"), flush=True)
+        print(_render_analysis(path, against, format_name, workers).rstrip("\n"), flush=True)
         if flags.gpu_compatibility:
             print(f"\n{_gpu_compatibility(path, workers)}")
     return 0
 
 
-def _show(path: Path, against: Path | None, format_name: str, workers: Workers) -> str:
+def _render_analysis(path: Path, against: Path | None, format_name: str, workers: Workers) -> str:
     from tflite_testing._core.strict_json import dumps
     from tflite_testing._frameworks.tensorflow.analyzer import render_mlir
     from tflite_testing._inspect import difference, json_format, text_format

@@ -1,6 +1,8 @@
-"""usage: tflite-testing contract MODEL TERM...
+"""Checks a TFLite model against limits on its ops, size, cost, signatures and devices, and reports each failure.
 
-Holds a TFLite model to limits on its ops, size, cost, signatures and devices, and reports every term that it breaks.
+usage: tflite-testing contract MODEL CHECK...
+
+Exit status: 0 all checks pass, 1 a check fails, 2 usage error.
 """
 
 import copy
@@ -21,8 +23,8 @@ from tflite_testing._options.table import PRIVATE, DeviceOptions, TargetOptions
 from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._workers.pool import Workers
 
-# The options of a model test that say how to reach a device.
-_SHARED = (
+# The device options that a contract shares with a model test.
+_DEVICE_OPTION_NAMES = (
     "device_command",
     "device_precision",
     "gpu_driver",
@@ -31,21 +33,21 @@ _SHARED = (
     "device_runtimes",
     "run_timeout",
 )
-_Reach = dataclasses.make_dataclass(
+_DeviceFlags = dataclasses.make_dataclass(
     "DeviceOptions",
     [
-        (one.name, one.type, copy.copy(one))
-        for one in (*dataclasses.fields(TargetOptions), *dataclasses.fields(DeviceOptions))
-        if one.name in _SHARED
+        (field.name, field.type, copy.copy(field))
+        for field in (*dataclasses.fields(TargetOptions), *dataclasses.fields(DeviceOptions))
+        if field.name in _DEVICE_OPTION_NAMES
     ],
 )
 
 
 def define_flags(flags: FlagValues) -> None:
-    option_flags.define(flags, Contract, _Reach)
+    option_flags.define(flags, Contract, _DeviceFlags)
     with flag_tools.section(flags, flag_tools.OTHER_NAMES):
         flag_tools.repeated(flags, "device", "The same as --devices.")
-    flag_tools.boolean(flags, "update_summary", "Write the --summary file from the model first.")
+    flag_tools.boolean(flags, "update_summary", "Rewrite the --summary file from the model, then run the checks.")
     flag_tools.string(flags, "test_label", PRIVATE)
 
 
@@ -66,42 +68,45 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             print(f"Wrote {contract.summary}." if changed else f"{contract.summary} is up to date.")
             if contract.given() == ["summary"]:
                 return 0
-        verdicts = checks.check(model, contract, workers, options)
-    print(checks.render(model, verdicts))
-    if "summary" in verdicts and not verdicts["summary"].holds:
+        results = checks.check(model, contract, workers, options)
+    print(checks.render(model, results))
+    if "summary" in results and not results["summary"].passed:
         command = f"bazel run {flags.test_label}.update" if flags.test_label else "run this with --update_summary"
-        print(f"\nIf the change is meant, refresh the summary: {command}")
+        print(f"\nIf the change is intended, update the summary: {command}")
     if junit_path := os.environ.get("XML_OUTPUT_FILE"):
         cases = [
-            JunitCase(name, failure=None if one.holds else "\n".join((one.headline, *one.details)))
-            for name, one in verdicts.items()
+            JunitCase(name, failure=None if result.passed else "\n".join((result.headline, *result.details)))
+            for name, result in results.items()
         ]
         write_bytes(Path(junit_path), junit_xml(flags.test_label or "contract", cases))
-    return 0 if all(verdict.holds for verdict in verdicts.values()) else 1
+    return 0 if all(result.passed for result in results.values()) else 1
 
 
 def _device_options(flags: FlagValues) -> DeviceOptions:
-    given = dict(vars(option_flags.read(flags, _Reach)))
+    given = dict(vars(option_flags.read(flags, _DeviceFlags)))
     names = flag_tools.names(flags, "devices") + flag_tools.names(flags, "device")
     for name in names:
         if name.lower() in (BUILTIN, XNNPACK):
-            raise RequestError(f"--devices: {name} is not a device. For XNNPACK, give --min_delegated_fraction=1.")
+            raise RequestError(f"--devices: {name} is not a device. To check XNNPACK, pass --min_delegated_fraction=1.")
     return DeviceOptions(run_timeout=given.pop("run_timeout"), targets=TargetOptions(devices=names, **given))
 
 
 def _read_contract(flags: FlagValues, options: DeviceOptions) -> Contract:
     from tflite_testing._devices.table import find_devices
 
-    contract = option_flags.read(flags, Contract, devices=tuple(one.name for one in find_devices(options, defaults=())))
-    # An unset shell variable must not switch a term off unseen.
-    terms = ("allowed_ops", "denied_ops", "max_op_versions", "expected_signatures", "summary")
-    values = {name: getattr(contract, name) for name in terms} | {"device_command": options.targets.device_command}
-    for name, value in (values | {name: flag_tools.names(flags, name) for name in ("devices", "device")}).items():
+    device_names = tuple(device.name for device in find_devices(options, defaults=()))
+    contract = option_flags.read(flags, Contract, devices=device_names)
+    # An empty value may come from an unset shell variable, and must not silently turn a check off.
+    checks = ("allowed_ops", "denied_ops", "max_op_versions", "expected_signatures", "summary")
+    values = {name: getattr(contract, name) for name in checks}
+    values["device_command"] = options.targets.device_command
+    values |= {name: flag_tools.names(flags, name) for name in ("devices", "device")}
+    for name, value in values.items():
         if flags[name].present and not value:
             raise RequestError(f"--{name} is empty. Give it a value, or leave it out.")
     if not contract.given():
         raise RequestError(
-            "The contract has no terms, so it would check nothing. Give at least one limit, such as "
+            "The contract has no checks. Set at least one limit, such as "
             "--allow_flex=false, --max_size_bytes=5000000 or --summary=FILE. --help lists them all."
         )
     return contract

@@ -1,4 +1,4 @@
-"""The flags that shape a conversion: ours, tflite_convert's, and its older spellings."""
+"""The flags that control a conversion: this project's, and tflite_convert's with their older spellings."""
 
 import re
 
@@ -22,37 +22,50 @@ from tflite_testing._options.table import PRIVATE
 
 # Users of TensorFlow's macro still write these in `extra_conversion_flags`.
 _OLD_SPELLINGS = {"mean_values": ("mean_value",), "std_dev_values": ("std_values", "std_value")}
-# Today's converter ignores these.
+# The current converter ignores these flags.
 _IGNORED_SWITCHES = ("drop_control_dependency", "reorder_across_fake_quant", "dump_graphviz_video")
 _IGNORED_VALUES = ("change_concat_input_ranges", "conversion_summary_dir", "dump_graphviz_dir")
 
 
 def define(flags: FlagValues) -> None:
+    """Defines the converter and quantization flags on `flags`."""
     string, boolean = flag_tools.string, flag_tools.boolean
     with flag_tools.section(flags, "Converter options"):
-        string(flags, "conversion_mode", "default, with-flex, forward-compat or mlir-quant.")
-        string(flags, "target_ops", f"The op sets to use, among {', '.join(OP_SETS)}.", BUILTIN_OPS)
+        string(flags, "conversion_mode", "The conversion mode: default, with-flex, forward-compat or mlir-quant.")
+        string(flags, "target_ops", f"The op sets that the model may use: any of {', '.join(OP_SETS)}.", BUILTIN_OPS)
         string(flags, "experimental_select_user_tf_ops", "Your own TensorFlow ops, to be run as Flex ops.")
-        boolean(flags, "allow_custom_ops", "Keep an op that TFLite lacks, as a custom op.")
-        flag_tools.repeated(flags, "custom_opdefs", "Text OpDefs of the graph's custom ops.")
+        boolean(flags, "allow_custom_ops", "Convert ops that TFLite does not support to custom ops.")
+        flag_tools.repeated(flags, "custom_opdefs", "The OpDefs of the graph's custom ops, in text format.")
     with flag_tools.section(flags, "Quantization options"):
-        string(flags, "quantization", "Quantize after training: dynamic, float16, int8 or int16x8.")
-        string(flags, "quantization_recipe", "Quantize with ai-edge-quantizer: a recipe's name, or a JSON file.")
-        boolean(flags, "synthetic_calibration", "Write a model even if it is calibrated without --calibration_data.")
+        string(flags, "quantization", "Apply post-training quantization: dynamic, float16, int8 or int16x8.")
+        string(flags, "quantization_recipe", "Quantize with ai-edge-quantizer, using this recipe name or JSON file.")
+        boolean(
+            flags,
+            "synthetic_calibration",
+            "Write the model even if it was calibrated on synthetic samples, for lack of --calibration_data.",
+        )
         flag_tools.repeated(
-            flags, "float_layers", "Layers that int8 or a recipe leaves in float: names, scopes or globs."
+            flags,
+            "float_layers",
+            "Layers to keep in float when quantizing to int8 or by a recipe: names, scopes or globs.",
         )
         string(
-            flags, "inference_type", "FLOAT; or UINT8 (also `quantized`) or INT8, by stated ranges or --quantization."
+            flags,
+            "inference_type",
+            "FLOAT, UINT8 (also written `quantized`) or INT8. Integer types need --quantization or explicit ranges.",
         )
         string(flags, "inference_input_type", "The type of real-valued inputs. Default: --inference_type.")
-        string(flags, "inference_output_type", "The type of real-valued outputs under calibration. Default: the same.")
-        boolean(flags, "experimental_new_quantizer", "Quantize to int8 with the MLIR quantizer.", True)
-    with flag_tools.section(flags, "Quantization by stated ranges"):
-        string(flags, "mean_values", "For each quantized input, the code of 0.0: real = (code - mean) / std_dev.")
-        string(flags, "std_dev_values", "For each quantized input, the codes per unit.")
-        string(flags, "default_ranges_min", "The lower bound of every tensor that no FakeQuant node gives a range.")
-        string(flags, "default_ranges_max", "The upper bound of the same.")
+        string(
+            flags,
+            "inference_output_type",
+            "The type of real-valued outputs of a calibrated model. Default: --inference_type.",
+        )
+        boolean(flags, "experimental_new_quantizer", "Use the MLIR quantizer for int8.", True)
+    with flag_tools.section(flags, "Quantization with explicit ranges"):
+        string(flags, "mean_values", "For each quantized input, the mean in real = (quantized - mean) / std_dev.")
+        string(flags, "std_dev_values", "For each quantized input, the std_dev in real = (quantized - mean) / std_dev.")
+        string(flags, "default_ranges_min", "The lower bound for tensors that get no range from a FakeQuant node.")
+        string(flags, "default_ranges_max", "The upper bound for tensors that get no range from a FakeQuant node.")
     with flag_tools.section(flags, flag_tools.OTHER_NAMES):
         boolean(flags, "post_training_quantize", "The same as --quantization=dynamic.")
         boolean(flags, "quantize_to_float16", "With --post_training_quantize, the same as --quantization=float16.")
@@ -60,37 +73,39 @@ def define(flags: FlagValues) -> None:
     with flag_tools.section(flags, flag_tools.NO_EFFECT):
         boolean(flags, "experimental_new_converter", "No effect.", True)
     boolean(flags, "quantize_weights", PRIVATE)
-    for name in (name for names in _OLD_SPELLINGS.values() for name in names):
-        string(flags, name, PRIVATE)
+    for spellings in _OLD_SPELLINGS.values():
+        for name in spellings:
+            string(flags, name, PRIVATE)
 
 
 def read(flags: FlagValues) -> ConversionOptions:
+    """Returns the conversion options that the parsed flags specify. Raises RequestError if the flags conflict."""
     if (flags.output_format or "TFLITE").strip().upper() != "TFLITE":
         raise RequestError("--output_format can only be TFLITE. To look at a model, use `tflite-testing analyze`.")
     mode = parse_mode(flags.conversion_mode or "")
-    notes = [f"--{name} has no effect in today's converter." for name in _ignored(flags)]
+    notes = [f"--{name} has no effect in the current converter." for name in _ignored_flags(flags)]
     target_ops = tuple(
         parse_choice(word.upper(), OP_SETS, "--target_ops cannot be") for word in split_list(flags.target_ops)
     )
     quantization = _quantization(flags, target_ops, notes)
-    inference_type = _type(flags, "inference_type", "float32")
-    input_type = _type(flags, "inference_input_type", inference_type)
-    output_type = _type(flags, "inference_output_type", inference_type)
+    inference_type = _inference_type(flags, "inference_type", "float32")
+    input_type = _inference_type(flags, "inference_input_type", inference_type)
+    output_type = _inference_type(flags, "inference_output_type", inference_type)
     stats, default_range = _input_stats(flags), _default_range(flags)
 
     stated_ranges = None
-    quantized_ends = {input_type, output_type, inference_type} - {"float32"}
-    recipe = _recipe(flags, bool(quantization or quantized_ends))
-    if quantized_ends and not quantization and (stats or not mode.quantizes):
+    quantized_types = {input_type, output_type, inference_type} - {"float32"}
+    recipe = _recipe(flags, bool(quantization or quantized_types))
+    if quantized_types and not quantization and (stats or not mode.quantizes):
         stated_ranges = _stated_ranges(inference_type, input_type, stats, default_range)
         if output_type != inference_type:
             notes.append("--inference_output_type has no effect without --quantization=int8 or int16x8.")
     elif stats or default_range:
         notes.append("--mean_values, --std_dev_values and --default_ranges_* have no effect on this conversion.")
-    if quantized_ends and quantization in ("dynamic", "float16"):
+    if quantized_types and quantization in ("dynamic", "float16"):
         notes.append(f"The inference types have no effect: {quantization} quantization keeps inputs and outputs float.")
-    elif not stated_ranges and quantized_ends - ({"int16"} if quantization == "int16x8" else {"int8", "uint8"}):
-        raise RequestError("Quantized inputs and outputs are INT16 under int16x8, and INT8 or UINT8 under int8.")
+    elif not stated_ranges and quantized_types - ({"int16"} if quantization == "int16x8" else {"int8", "uint8"}):
+        raise RequestError("Quantized inputs and outputs must be INT16 under int16x8, and INT8 or UINT8 under int8.")
 
     options = ConversionOptions(
         mode=mode,
@@ -113,35 +128,41 @@ def read(flags: FlagValues) -> ConversionOptions:
 
 
 def other_than_quantization(flags: FlagValues, options: ConversionOptions) -> list[str]:
-    """The flags that give `options`, but for the mode, the kind of quantization and the layers in float."""
+    """Returns the command-line flags that reproduce `options`, except its mode, quantization and float layers."""
     kept = {"experimental_select_user_tf_ops", "allow_custom_ops", "custom_opdefs", "experimental_new_quantizer"}
     words = flag_tools.as_given(flags, without=tuple(set(flags) - kept))
     types = {"inference_input_type": options.input_type, "inference_output_type": options.output_type}
     words += [f"--{name}={dtype.upper()}" for name, dtype in types.items() if dtype != "float32"]
-    return words + [f"--target_ops={','.join(options.target_ops)}"] * (options.target_ops != (BUILTIN_OPS,))
+    if options.target_ops != (BUILTIN_OPS,):
+        words.append(f"--target_ops={','.join(options.target_ops)}")
+    return words
 
 
-def _ignored(flags: FlagValues) -> list[str]:
+def _ignored_flags(flags: FlagValues) -> list[str]:
+    """Returns the names of the flags that the user set and the converter ignores."""
     given = [name for name in (*_IGNORED_SWITCHES, *_IGNORED_VALUES) if flags[name].value]
     return given if flags.experimental_new_converter else [*given, "experimental_new_converter=false"]
 
 
 def _quantization(flags: FlagValues, target_ops: tuple[str, ...], notes: list[str]) -> str | None:
-    """The one kind of post-training quantization that the flags ask for, in whichever way."""
-    asked = {}
+    """Returns the kind of post-training quantization that the flags request, or None.
+
+    Several flags can request one, and they must agree. A flag that has no effect adds a line to `notes`.
+    """
+    flag_by_kind = {}
     if word := (flags.quantization or "").strip().lower():
-        asked[parse_choice(word, QUANTIZATIONS, "--quantization cannot be")] = f"--quantization={word}"
+        flag_by_kind[parse_choice(word, QUANTIZATIONS, "--quantization cannot be")] = f"--quantization={word}"
     for kind, op_set in INTEGER_OPS.items():
         if op_set in target_ops:
-            asked[kind] = f"--target_ops={op_set}"
-    weights = flags.post_training_quantize or flags.quantize_weights
-    if weights and flags.quantize_to_float16:
-        asked["float16"] = "--quantize_to_float16"
-    elif flags.quantize_to_float16 and "float16" not in asked:
+            flag_by_kind[kind] = f"--target_ops={op_set}"
+    quantizes_weights = flags.post_training_quantize or flags.quantize_weights
+    if quantizes_weights and flags.quantize_to_float16:
+        flag_by_kind["float16"] = "--quantize_to_float16"
+    elif flags.quantize_to_float16 and "float16" not in flag_by_kind:
         notes.append("--quantize_to_float16 has no effect without --post_training_quantize.")
-    if len(asked) > 1:
-        raise RequestError(f"{' and '.join(asked.values())} ask for different quantizations. Keep one.")
-    return next(iter(asked), "dynamic" if weights else None)
+    if len(flag_by_kind) > 1:
+        raise RequestError(f"{' and '.join(flag_by_kind.values())} ask for different quantizations. Keep one.")
+    return next(iter(flag_by_kind), "dynamic" if quantizes_weights else None)
 
 
 def _recipe(flags: FlagValues, is_quantized_already: bool) -> Recipe | None:
@@ -149,13 +170,13 @@ def _recipe(flags: FlagValues, is_quantized_already: bool) -> Recipe | None:
         return None
     if is_quantized_already:
         raise RequestError(
-            "--quantization_recipe says all about the quantization, the types of inputs and outputs too. "
+            "--quantization_recipe defines the whole quantization, including the input and output types. "
             "Leave out --quantization and the inference types."
         )
     return Recipe(text, path.read_bytes()) if (path := caller_path(text)).is_file() else Recipe(text)
 
 
-def _type(flags: FlagValues, name: str, default: str) -> str:
+def _inference_type(flags: FlagValues, name: str, default: str) -> str:
     word = (flags[name].value or default).strip().lower()
     dtype = "uint8" if word == "quantized" else parse_dtype(word, f"--{name}")
     if dtype not in ("float32", "uint8", "int8", "int16"):
@@ -163,24 +184,26 @@ def _type(flags: FlagValues, name: str, default: str) -> str:
     return dtype
 
 
-def _numbers(flags: FlagValues, name: str) -> list[float]:
+def _number_list(flags: FlagValues, name: str) -> list[float]:
+    """Returns the numbers in a comma-separated flag, under its current or an older spelling."""
     texts = [flags[spelling].value for spelling in (name, *_OLD_SPELLINGS.get(name, ()))]
     return [float(parse_number(word, f"--{name}")) for word in split_list(next(filter(None, texts), ""))]
 
 
 def _input_stats(flags: FlagValues) -> tuple[tuple[float, float], ...]:
-    means, deviations = _numbers(flags, "mean_values"), _numbers(flags, "std_dev_values")
+    """Returns the (mean, standard deviation) pair of each quantized input."""
+    means, deviations = _number_list(flags, "mean_values"), _number_list(flags, "std_dev_values")
     if len(means) != len(deviations):
         raise RequestError(
             f"--mean_values has {len(means)} and --std_dev_values has {len(deviations)}. Give both for each input."
         )
     if any(deviation <= 0 for deviation in deviations):
-        raise RequestError("--std_dev_values must be above 0: real = (code - mean) / std_dev.")
+        raise RequestError("--std_dev_values must be above 0: real = (quantized - mean) / std_dev.")
     return tuple(zip(means, deviations, strict=True))
 
 
 def _default_range(flags: FlagValues) -> tuple[float, float] | None:
-    low, high = _numbers(flags, "default_ranges_min"), _numbers(flags, "default_ranges_max")
+    low, high = _number_list(flags, "default_ranges_min"), _number_list(flags, "default_ranges_max")
     if not low and not high:
         return None
     if len(low) != 1 or len(high) != 1 or low >= high:

@@ -1,4 +1,4 @@
-"""Convert a model to TFLite, or quantize a float TFLite model.
+"""Converts a model to TFLite, or quantizes a float TFLite model.
 
 usage: tflite-testing convert --model=MODEL --output_file=model.tflite [FLAGS]
 
@@ -30,15 +30,15 @@ _OUTPUT_FLAGS = ("output_file", "status_file", "log_file")
 
 
 def define_flags(flags: FlagValues) -> None:
-    flag_tools.string(flags, "output_file", "Where the TFLite model goes.")
+    flag_tools.string(flags, "output_file", "Where to write the TFLite model.")
     flag_tools.string(
-        flags, "log_file", "Where the converter's whole log goes. Default: OUTPUT_FILE.log, on a failure."
+        flags, "log_file", "Where to write the converter's full log. Default: OUTPUT_FILE.log, only after a failure."
     )
-    # With a status file, a failure is recorded for the tests to report, and the build goes on.
+    # With a status file, a failure is recorded for the tests to report, and the build continues.
     flag_tools.string(flags, "status_file", PRIVATE)
-    # A model that was converted with a status file, to be copied if its conversion succeeded.
+    # Copies this model, which was converted with a status file, if its conversion succeeded.
     flag_tools.string(flags, "ship", PRIVATE)
-    # Converted models. Gives their float form, for an audit; or an empty file, if none is quantized or there is none.
+    # Writes the float model that the audit compares these converted models with.
     flag_tools.repeated(flags, "float_form_of", PRIVATE)
     option_flags.define(flags, SourceOptions, InputOptions)
     conversion_flags.define(flags)
@@ -47,7 +47,7 @@ def define_flags(flags: FlagValues) -> None:
 def run(flags: FlagValues, arguments: list[str]) -> int:
     output, status_file, log = (flag_tools.path(flags, name) for name in _OUTPUT_FLAGS)
     if output is None:
-        raise RequestError("Say where the TFLite model goes, with --output_file.")
+        raise RequestError("--output_file is missing. Set it to the path of the TFLite model to write.")
     if flags.ship:
         return _ship(caller_path(flags.ship), status_file, output)
     if flags.float_form_of:
@@ -67,7 +67,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
             write_log(log, error.log)
             raise ConversionFailed(f"{error}\nThe converter's whole log is in {log}") from None
         raise
-    if not status_file:  # With one, the model is for tests. `_ship` makes the file to ship from it.
+    if not status_file:  # With a status file the model is only for tests, and `_ship` checks it later.
         conversion.facts.require_shippable()
     write_bytes(output, conversion.model)
     if log:
@@ -80,8 +80,11 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     return 0
 
 
-def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
-    """Under Bazel, a wrong entry of extra_conversion_flags turns the tests red, and does not break the build."""
+def on_usage_error(error: RequestError, given: dict[str, str]) -> int:
+    """Records a flag error in Bazel's output files, so that the tests fail and the build does not.
+
+    Raises the error if the command is not such a Bazel action.
+    """
     output, status_file, log = (given.get(f"--{name}") for name in _OUTPUT_FLAGS)
     if output and "--float_form_of" in given:
         write_bytes(caller_path(output), b"")
@@ -92,11 +95,19 @@ def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
 
 
 def _float_model(flags: FlagValues) -> bytes:
+    """Returns the float model for the audit, or b"" if no model is quantized or the source does not convert.
+
+    If one of the converted models is a float model already, it is reused.
+    """
     with contextlib.suppress(ConversionFailed, RequestError):  # The tests report what is wrong.
         models = [path for path in map(Path, flags.float_form_of) if path.stat().st_size]
-        plain = [path for path in models if not is_rounded(Flatbuffer.read(path))]
-        if len(plain) < len(models):
-            return plain[0].read_bytes() if plain else _convert(flags, conversion_flags.read(flags).in_float()).model
+        float_models = [path for path in models if not is_rounded(Flatbuffer.read(path))]
+        if len(float_models) < len(models):
+            return (
+                float_models[0].read_bytes()
+                if float_models
+                else _convert(flags, conversion_flags.read(flags).in_float()).model
+            )
     return b""
 
 
@@ -116,6 +127,7 @@ def _record_failure(error: ConversionFailed | RequestError, output: Path, status
 
 
 def _ship(model: Path, status_file: Path | None, output: Path) -> int:
+    """Copies a tested model to `output`, after checking in its status file that it is fit to ship."""
     if status_file is None:
         raise RequestError("--ship needs the conversion's --status_file.")
     status.read_status(status_file).require_shippable()

@@ -1,4 +1,4 @@
-"""Each subcommand's own set of absl flags: defining, parsing and listing them."""
+"""Helpers to define, parse and list absl flags. Each subcommand has its own `FlagValues`."""
 
 import contextlib
 import textwrap
@@ -12,13 +12,14 @@ from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._options.notations import PATH, read_names, read_paths
 from tflite_testing._options.table import PRIVATE
 
-# Sections of `--help`. absl files each flag under a module's name, and ours are filed under these titles instead.
+# Section titles for `--help`. absl groups flags by module name, so each title is registered as if it were a module.
 _GENERAL = "Options"
-OTHER_NAMES = "Other names"
-NO_EFFECT = "Accepted for TensorFlow's sake, with no effect"
+OTHER_NAMES = "Aliases"
+NO_EFFECT = "Accepted for compatibility with TensorFlow, with no effect"
 
 
 def new_flags() -> FlagValues:
+    """Returns a new flag set that has only --verbose."""
     flags = FlagValues()
     flags.set_gnu_getopt()
     boolean(flags, "verbose", "Show the logs of TensorFlow and LiteRT.")
@@ -27,10 +28,10 @@ def new_flags() -> FlagValues:
 
 @contextlib.contextmanager
 def section(flags: FlagValues, title: str) -> Iterator[None]:
-    """Lists the flags that the block defines under `title` in `--help`. Sections do not nest."""
-    known = len(flags)
+    """Lists the flags defined inside the `with` block under `title` in `--help`. Sections do not nest."""
+    count_before = len(flags)
     yield
-    for name in list(flags)[known:]:
+    for name in list(flags)[count_before:]:
         flags.register_flag_by_module(title, flags[name])
 
 
@@ -39,7 +40,10 @@ def string(flags: FlagValues, name: str, help_text: str, default: str | None = N
 
 
 def repeated(flags: FlagValues, name: str, help_text: str, may_stand_alone: bool = False) -> None:
-    """A flag that may be given several times. Its value is the list of its texts; standing alone, it says "true"."""
+    """Defines a flag that can be given several times, and whose value is a list of strings.
+
+    With `may_stand_alone`, the flag can be given without a value, which means "true".
+    """
     absl_flags.DEFINE_multi_string(name, [], help_text, flag_values=flags, module_name=_GENERAL)
     flags[name].help = help_text
     flags[name].boolean = may_stand_alone
@@ -54,7 +58,11 @@ def integer(flags: FlagValues, name: str, help_text: str, default: int | None = 
 
 
 def accept_without_effect(flags: FlagValues, switches: tuple[str, ...] = (), values: tuple[str, ...] = ()) -> None:
-    """Defines flags of TensorFlow's tool that do nothing here, with the one that its rules pass to every tool."""
+    """Defines flags that TensorFlow's tools accept and that do nothing here.
+
+    `switches` are boolean flags and `values` are string flags. The flag that TensorFlow's rules pass to every tool is
+    always included.
+    """
     with section(flags, NO_EFFECT):
         for name in (*switches, "enable_tensorflow_metrics_export"):
             boolean(flags, name, "No effect.")
@@ -63,20 +71,22 @@ def accept_without_effect(flags: FlagValues, switches: tuple[str, ...] = (), val
 
 
 def names(flags: FlagValues, name: str) -> tuple[str, ...]:
-    """The items of a repeated flag whose every use is a comma list."""
+    """Returns all the items of a repeated flag whose values are comma-separated lists."""
     return read_names(getattr(flags, name))
 
 
 def path(flags: FlagValues, name: str) -> Path | None:
+    """Returns a flag's value as a path, or None if the flag is unset."""
     return PATH.read(flags[name].value, name)
 
 
 def paths(flags: FlagValues, name: str) -> tuple[Path, ...]:
+    """Returns the values of a repeated flag as paths."""
     return read_paths(getattr(flags, name))
 
 
 def as_given(flags: FlagValues, without: tuple[str, ...] = ()) -> list[str]:
-    """The words that would set these flags again."""
+    """Returns the flags that the user set, as `--name=value` arguments, except those named in `without`."""
     words = []
     for name in flags:
         flag = flags[name]
@@ -86,6 +96,7 @@ def as_given(flags: FlagValues, without: tuple[str, ...] = ()) -> list[str]:
 
 
 def refuse_arguments(arguments: list[str]) -> None:
+    """Raises RequestError if there are any positional arguments."""
     if arguments:
         raise RequestError(
             f"Unexpected argument {arguments[0]!r}. Write a flag as --name=value, and quote a value that holds spaces."
@@ -93,7 +104,7 @@ def refuse_arguments(arguments: list[str]) -> None:
 
 
 def parse(flags: FlagValues, argv: list[str]) -> list[str]:
-    """Sets the flags from `argv`, and gives its other arguments."""
+    """Sets the flags from `argv`, and returns the positional arguments. Raises RequestError for an invalid flag."""
     try:
         return flags(["tflite-testing", *_join_truth_values(flags, argv)])[1:]
     except absl_flags.UnrecognizedFlagError as error:
@@ -105,7 +116,7 @@ def parse(flags: FlagValues, argv: list[str]) -> list[str]:
 
 
 def _join_truth_values(flags: FlagValues, argv: list[str]) -> list[str]:
-    """tflite_convert takes `--allow_custom_ops true`, where absl wants an equals sign."""
+    """Rewrites `--switch true` as `--switch=true`, since tflite_convert accepts the first form and absl does not."""
     switches = {f"--{name}" for name in flags if flags[name].boolean}
     words: list[str] = []
     for word in argv:
@@ -117,20 +128,20 @@ def _join_truth_values(flags: FlagValues, argv: list[str]) -> list[str]:
 
 
 def describe(flags: FlagValues) -> str:
-    """Lists the public flags by section. Other names and flags without effect come last, and briefly."""
+    """Returns the `--help` text of the public flags, by section. Aliases and flags with no effect come last."""
     titles = {flag.name: title for title, members in flags.flags_by_module_dict().items() for flag in members}
     sections: dict[str, list[str]] = {title: [] for title in flags.flags_by_module_dict()}
     for name in flags:
         if flags[name].help != PRIVATE:
             sections[titles[name]].append(name)
     other_names, no_effect = sections.pop(OTHER_NAMES, []), sections.pop(NO_EFFECT, [])
-    bodies = {title: [line for name in names for line in _entry(flags, name)] for title, names in sections.items()}
+    bodies = {title: [line for name in names for line in _help_entry(flags, name)] for title, names in sections.items()}
     bodies[OTHER_NAMES] = [f"  {f'--{name}':<30}{flags[name].help}" for name in other_names]
     bodies[NO_EFFECT] = _wrapped(", ".join(f"--{name}" for name in no_effect), indent=2)
     return "\n\n".join("\n".join([f"{title}:", *lines]) for title, lines in bodies.items() if lines)
 
 
-def _entry(flags: FlagValues, name: str) -> list[str]:
+def _help_entry(flags: FlagValues, name: str) -> list[str]:
     flag = flags[name]
     default = "" if flag.default in (None, "", [], False) else f" Default: {flag.default}."
     return [f"  --{name}", *_wrapped(f"{flag.help}{default}", indent=6)]

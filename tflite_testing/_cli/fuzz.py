@@ -1,7 +1,8 @@
-"""usage: tflite-testing fuzz [--graphs=N] [--seed=N] [--quantization=KIND] [--device=NAME] [--output_dir=FOLDER]
+"""Converts and checks random graphs, shrinks each failure, and writes one reproducer for each distinct bug.
 
-Converts and checks random graphs. It shrinks each failure, and writes one reproducer for each distinct fault.
-Exit status: 0 every fault is known, 1 one is new or no graph could be checked, 2 the request is wrong.
+usage: tflite-testing fuzz [--graphs=N] [--seed=N] [--quantization=KIND] [--device=NAME] [--output_dir=FOLDER]
+
+Exit status: 0 every bug found is known, 1 a bug is new or no graph could be checked, 2 usage error.
 """
 
 import os
@@ -26,21 +27,25 @@ if TYPE_CHECKING:
     from tflite_testing._fuzz.worker import FuzzRequest
 
 MAX_GRAPHS = 1_000_000_000
-_HANG_SECONDS = 10  # These graphs take microseconds.
-_VACUOUS = "No graph could be checked, so this run says nothing. Give more --graphs, or another device."
+_RUN_TIMEOUT_SECONDS = 10  # These graphs take microseconds.
+_VACUOUS = "No graph could be checked, so this run is inconclusive. Increase --graphs, or use another device."
 
 
 def define_flags(flags: FlagValues) -> None:
-    flag_tools.integer(flags, "graphs", "How many graphs to draw.", 1000)
-    flag_tools.integer(flags, "seed", "The same seed gives the same graphs.", 0)
-    flag_tools.string(flags, "quantization", f"One of {', '.join(QUANTIZATIONS)}. Default: none.")
-    flag_tools.integer(
-        flags, "jobs", "How many graphs to work on at once. Default: one for each core, and one in a test."
+    flag_tools.integer(flags, "graphs", "The number of random graphs to generate.", 1000)
+    flag_tools.integer(flags, "seed", "The random seed. The same seed gives the same graphs.", 0)
+    flag_tools.string(
+        flags, "quantization", f"Post-training quantization: one of {', '.join(QUANTIZATIONS)}. Default: none."
     )
-    flag_tools.string(flags, "output_dir", "A new folder, or an earlier run's. Default: findings.")
-    flag_tools.repeated(flags, "known_faults", "A text file with the names of further faults that you know of.")
+    flag_tools.integer(
+        flags, "jobs", "The number of graphs to check in parallel. Default: one per core, or 1 in a Bazel test."
+    )
+    flag_tools.string(
+        flags, "output_dir", "Where to write reproducers: a new folder, or that of an earlier run. Default: findings."
+    )
+    flag_tools.repeated(flags, "known_faults", "A text file that names more bugs to accept as known, one per line.")
     option_flags.define(flags, DeviceOptions)
-    flags["run_timeout"].default = _HANG_SECONDS
+    flags["run_timeout"].default = _RUN_TIMEOUT_SECONDS
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
@@ -48,30 +53,28 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._fuzz.findings_index import FindingsIndex, KnownNames
 
     flag_tools.refuse_arguments(arguments)
-    request, known, (shard, shards) = (
-        _request(flags),
-        KnownNames(flag_tools.paths(flags, "known_faults")),
-        bazel_shard(),
-    )
+    request = _request(flags)
+    known = KnownNames(flag_tools.paths(flags, "known_faults"))
+    shard, shards = bazel_shard()
     jobs = jobs_for_a_test(flags.jobs)
     for device in request.devices:
         device.set_up()
-    ledger = FindingsIndex(request, _output_folder(flags), known)
+    index = FindingsIndex(request, _output_folder(flags), known)
     try:
-        run_campaign(request, ledger, jobs, shard, shards)
+        run_campaign(request, index, jobs, shard, shards)
     finally:
-        print(*summary(ledger), sep="\n")
-    if shards == 1 and (unseen := known.unseen(ledger.findings)):
-        print(f"Note: no graph showed {', '.join(unseen)}, of your known faults.")
-    if is_vacuous := ledger.counts.total() > 0 and not ledger.checked:
+        print(*summary(index), sep="\n")
+    if shards == 1 and (unseen := known.unseen(index.findings)):
+        print(f"Note: no graph showed {', '.join(unseen)}, which known_faults lists.")
+    if is_vacuous := index.counts.total() > 0 and not index.checked:
         print(f"FAIL (vacuous): {_VACUOUS}")
-    elif ledger.unknown():
-        print("FAIL: to accept a new fault, put its name on a line of a file, and give that as known_faults.")
+    elif index.unknown():
+        print("FAIL: a new bug was found. To accept it, add its name to a text file, and pass that as known_faults.")
     else:
-        print("PASS: no new fault.")
+        print("PASS: no new bugs.")
     if junit_path := requested_junit_path():
-        write_junit(junit_path, junit_xml("random graphs", _junit_cases(ledger, is_vacuous)))
-    return int(is_vacuous or bool(ledger.unknown()))
+        write_junit(junit_path, junit_xml("random graphs", _junit_cases(index, is_vacuous)))
+    return int(is_vacuous or bool(index.unknown()))
 
 
 def _request(flags: FlagValues) -> "FuzzRequest":
@@ -85,22 +88,22 @@ def _request(flags: FlagValues) -> "FuzzRequest":
     kind = (flags.quantization or "").strip().lower() or "none"
     kind = parse_choice(kind, ("none", *QUANTIZATIONS), "--quantization: there is no kind")
     options = option_flags.read(flags, DeviceOptions)
-    options = options if flags["run_timeout"].present else replace(options, run_timeout=_HANG_SECONDS)
+    options = options if flags["run_timeout"].present else replace(options, run_timeout=_RUN_TIMEOUT_SECONDS)
     conversion = ConversionOptions(quantization=None if kind == "none" else kind)
     return FuzzRequest(flags.graphs, flags.seed, conversion, tuple(find_devices(options)), flags.verbose)
 
 
 def _output_folder(flags: FlagValues) -> Path:
-    """A test leaves it among its outputs, unless `bazel run` has started it."""
+    """Returns --output_dir, or by default `findings`: in the test's outputs under `bazel test`, else in the cwd."""
     start = os.environ.get("BUILD_WORKING_DIRECTORY", "")
     if given := (flags.output_dir or "").strip():
         return Path(start, given)
     return Path(start or os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR", ""), "findings")
 
 
-def _junit_cases(ledger: "FindingsIndex", is_vacuous: bool) -> list[JunitCase]:
+def _junit_cases(index: "FindingsIndex", is_vacuous: bool) -> list[JunitCase]:
     cases = [JunitCase("any graph is checked", failure=f"vacuous: {_VACUOUS}" if is_vacuous else None)]
-    for name, finding in ledger.findings.items():
+    for name, finding in index.findings.items():
         text = f"{finding.title}\n{finding.example.message}"
-        cases.append(JunitCase(name, output=f"Known fault: {text}") if finding.known else JunitCase(name, failure=text))
+        cases.append(JunitCase(name, output=f"Known bug: {text}") if finding.known else JunitCase(name, failure=text))
     return cases

@@ -1,4 +1,7 @@
-"""Makes flags of a table of options, and reads them back into its groups. A group may hold other groups."""
+"""Defines flags from the option groups of `_options/table.py`, and reads parsed flags back into those groups.
+
+A group is a dataclass whose fields are options or other groups.
+"""
 
 import dataclasses
 import re
@@ -16,17 +19,21 @@ _DEFINE: dict[str, Any] = {"text": flag_tools.string, "switch": flag_tools.boole
 
 
 def options_of(group: Any) -> dict[str, Any]:
-    """The group's own options, by the names of their flags."""
-    return {one.metadata["flag"] or one.name: one for one in dataclasses.fields(group) if one.metadata}
+    """Returns the dataclass fields of a group's options by flag name, without those of nested groups."""
+    return {field.metadata["flag"] or field.name: field for field in dataclasses.fields(group) if field.metadata}
 
 
 def _groups_in(group: Any) -> dict[str, Any]:
-    types = {one.name: one.type for one in dataclasses.fields(group) if dataclasses.is_dataclass(one.type)}
+    """Returns the option groups nested directly in `group`, by field name."""
+    types = {field.name: field.type for field in dataclasses.fields(group) if dataclasses.is_dataclass(field.type)}
     return {name: inner for name, inner in types.items() if options_of(inner) or _groups_in(inner)}
 
 
 def define(flags: FlagValues, *groups: Any) -> None:
-    """Defines the groups' flags. `--help` lists those of `SourceOptions` under "Source options"."""
+    """Defines a flag for each option of the groups and their nested groups.
+
+    `--help` lists the flags under the group's class name: those of `SourceOptions` under "Source options".
+    """
     for group in groups:
         title = " ".join(re.findall("[A-Z][a-z]*", group.__name__)).capitalize()
         for name, option in options_of(group).items():
@@ -37,28 +44,32 @@ def define(flags: FlagValues, *groups: Any) -> None:
                 else:
                     flag_tools.repeated(flags, name, help_text, may_stand_alone=form == "switches")
             with flag_tools.section(flags, flag_tools.OTHER_NAMES):
-                for other in option.metadata["also"]:
-                    _DEFINE.get(form, flag_tools.string)(flags, other, f"The same as --{name}.")
+                for alias in option.metadata["also"]:
+                    _DEFINE.get(form, flag_tools.string)(flags, alias, f"The same as --{name}.")
         define(flags, *_groups_in(group).values())
 
 
 def given_values(flags: FlagValues, group: Any) -> dict[str, Any]:
-    """By field, for the options that the user gave."""
+    """Returns the parsed values of the group's options that the user set, by field name."""
     values = {}
     for name, option in options_of(group).items():
-        notation, value = option.metadata["notation"], flags[name].value if flags[name].present else None
-        if others := [other for other in option.metadata["also"] if flags[other].value not in (None, "")]:
-            if notation is PATH and len({flag_tools.path(flags, one) for one in (name, *others)} - {None}) > 1:
-                given = [name] * bool(value) + others
+        notation = option.metadata["notation"]
+        value = flags[name].value if flags[name].present else None
+        if aliases := [alias for alias in option.metadata["also"] if flags[alias].value not in (None, "")]:
+            if notation is PATH and len({flag_tools.path(flags, flag) for flag in (name, *aliases)} - {None}) > 1:
+                given = [name, *aliases] if value else aliases
                 raise RequestError(f"--{' and --'.join(given)} name different models. Keep one.")
-            value = [flags[others[0]].value] if notation.form == "texts" else flags[others[0]].value
+            value = [flags[aliases[0]].value] if notation.form == "texts" else flags[aliases[0]].value
         if value is not None:
             values[option.name] = notation.read(value, f"--{name}")
     return values
 
 
-def read(flags: FlagValues, group: type[T], **others: Any) -> T:
-    """`others` are values for the fields of those names, in whichever group."""
-    inner = {name: read(flags, one, **others) for name, one in _groups_in(group).items() if name not in others}
-    own = {one.name: others[one.name] for one in dataclasses.fields(group) if one.name in others}  # type: ignore[arg-type]
-    return group(**inner | given_values(flags, group) | own)
+def read(flags: FlagValues, group: type[T], **overrides: Any) -> T:
+    """Builds an option group from the parsed flags. `overrides` sets fields by name, in nested groups too."""
+    nested = {
+        name: read(flags, inner, **overrides) for name, inner in _groups_in(group).items() if name not in overrides
+    }
+    field_names = [field.name for field in dataclasses.fields(group)]  # type: ignore[arg-type]
+    overridden = {name: overrides[name] for name in field_names if name in overrides}
+    return group(**nested | given_values(flags, group) | overridden)

@@ -1,4 +1,7 @@
-"""`tflite_testing.diff`: the command from Python. Keywords become its flags, so both read a request in one way."""
+"""`tflite_testing.diff`, the Python form of the `diff` command.
+
+Its keyword arguments are turned into the command's flags, so that both build a request in the same way.
+"""
 
 import contextlib
 import functools
@@ -43,7 +46,7 @@ _FUNCTIONS = ("compare", "metric")
 
 @dataclass(frozen=True, repr=False)
 class DiffResult:
-    """True only if it passed, so that `assert result` cannot pass by mistake. It prints as the command does."""
+    """The result of `diff`. It is truthy only if the test passed, and prints as the command's output."""
 
     passed: bool
     _text: str
@@ -56,26 +59,29 @@ class DiffResult:
 
 
 def diff(**keywords: Any) -> DiffResult:
-    """Runs a TFLite model and its reference on the same samples, and says whether they compute the same.
+    """Runs a TFLite model and its reference on the same samples, and checks that their outputs match.
 
-    The keywords are the flags of `tflite-testing diff`, with lists and dicts as the macro takes them. Besides a path,
-    `model` (or `tensorflow_model`) may be a Keras model or bytes, `tflite_model` and `reference_tflite_model` may be
-    bytes, samples may be arrays or dicts of them, and `compare` and `metric` may be functions. Workers stay warm for
-    the next call.
+    The keyword arguments are the flags of `tflite-testing diff`, with lists and dicts written as for
+    `tflite_model_test`. Worker processes are kept for the next call. Some arguments also accept objects:
+
+    - `model` (or `tensorflow_model`): a Keras model, or bytes.
+    - `tflite_model` and `reference_tflite_model`: bytes.
+    - Samples, such as `input_data`: arrays, or dicts of arrays.
+    - `compare` and `metric`: functions.
 
     Returns:
-      A result with `passed`, whose `str` is what the command prints.
+      A result with a `passed` attribute. Its `str` is what the command prints.
 
     Raises:
-      ValueError: The request is wrong. The message says how to fix it.
+      ValueError: An argument is invalid. The message says how to fix it.
     """
     given = {name: value for name, value in keywords.items() if value is not None}
     report_dir = caller_path(_text(given["report_dir"])) if given.get("report_dir") else None
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
         try:
             with awaiting_verdict(report_dir, None, () if given.get("report_samples") else _sample_paths(given)):
-                is_verbose, brings_code = bool(given.get("verbose")), _brings_code(given)
-                with warm_session(is_verbose) as session, forgetting_imports(brings_code, session):
+                is_verbose, loads_user_code = bool(given.get("verbose")), _loads_user_code(given)
+                with _locked_session(is_verbose) as session, _unloading_user_code(loads_user_code, session):
                     request = _read_request(given, Path(scratch))
                     result = run_model_test(request, session)
                 write_reports(result, report_dir, None, request)
@@ -92,40 +98,43 @@ def _sample_paths(given: dict[str, Any]) -> list[Path]:
     return [caller_path(os.fsdecode(item)) for item in items if _is_path(item) and item]
 
 
-def _brings_code(given: dict[str, Any]) -> bool:
+def _loads_user_code(given: dict[str, Any]) -> bool:
+    """Returns whether the arguments make the test import the user's Python code or load a delegate library."""
     has_library = _is_path(given.get("delegate")) and os.path.isfile(given["delegate"])
     names_function = any(isinstance(given.get(name), str) and ":" in given[name] for name in _FUNCTIONS)
     return has_library or names_function or not {"py_srcs", "custom_objects", "reference_function"}.isdisjoint(given)
 
 
 def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
+    """Builds the test request from the keyword arguments. In-memory samples and Keras models are saved in `scratch`."""
     for name in (*_TFLITE_MODELS, *SAMPLE_FLAGS):
         if isinstance(given.get(name), list | tuple | str | bytes | dict) and not given[name]:
             raise RequestError(f"{name} is empty. To test without it, leave it out.")
-    others: dict[str, Any] = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
+    overrides: dict[str, Any] = {name: bytes(given.pop(name)) for name in _TFLITE_MODELS if _is_bytes(given.get(name))}
     in_memory = {name: given.pop(name) for name in _SOURCES if not _is_path(given.get(name, ""))}
     if len({bytes(model) if _is_bytes(model) else id(model) for model in in_memory.values()}) > 1:
         raise RequestError("model and tensorflow_model are different models. Keep one.")
     for name in (name for name in _FUNCTIONS if callable(given.get(name))):
         function = given.pop(name)
-        others |= {name: getattr(function, "__name__", name), f"{name}_function": function}
+        overrides |= {name: getattr(function, "__name__", name), f"{name}_function": function}
     if not isinstance(given.get("labels", ""), str):
         raise RequestError('labels is the name of an array. Give input_data={"x": ..., "y": ...} and labels="y".')
-    given |= {name: list(_saved_arrays(given[name], scratch / name)) for name in SAMPLE_FLAGS if name in given}
+    given |= {name: list(_sample_files(given[name], scratch / name)) for name in SAMPLE_FLAGS if name in given}
     flags = _as_flags(given)
     if in_memory:
-        others["source"] = _source_in_memory(*in_memory.popitem(), option_flags.read(flags, SourceOptions), scratch)
-    return command.read_request(flags, replay_line=_replay_line, shrink_line=_shrink_line, **others)
+        overrides["source"] = _source_in_memory(*in_memory.popitem(), option_flags.read(flags, SourceOptions), scratch)
+    return command.read_request(flags, replay_line=_replay_line, shrink_line=_shrink_line, **overrides)
 
 
 def _as_flags(given: dict[str, Any]) -> FlagValues:
+    """Returns the flags of the `diff` command, set from the keyword arguments."""
     flags = flag_tools.new_flags()
     command.define_flags(flags)
     known = [name for name in flags if flags[name].help != PRIVATE]
     words = []
     for name, value in given.items():
-        parse_choice(name, known, "There is no keyword")
-        texts = list(_texts(name, value))
+        parse_choice(name, known, "There is no argument")
+        texts = list(_flag_values(name, value))
         if len(texts) > 1 and name in ("delegate", *_TFLITE_MODELS):
             raise RequestError(f"{name} takes one value. Call diff once for each.")
         if len(texts) > 1 and name in option_flags.options_of(Limits) and not isinstance(value, Mapping):
@@ -137,8 +146,8 @@ def _as_flags(given: dict[str, Any]) -> FlagValues:
     return flags
 
 
-def _texts(name: str, value: Any) -> Iterator[str]:
-    """One for each use of the flag."""
+def _flag_values(name: str, value: Any) -> Iterator[str]:
+    """Yields the flag text for a keyword argument's value, once for each time that the flag must be given."""
     if isinstance(value, Mapping):
         for key, entry in value.items():
             listed = name == "input_values" and not _is_path(entry)
@@ -152,7 +161,7 @@ def _texts(name: str, value: Any) -> Iterator[str]:
 
 
 def _text(value: Any) -> str:
-    """A range or a shape has commas, and several shapes have colons between them."""
+    """Formats a value as flag text. A range or a shape is joined with commas, and a list of shapes with colons."""
     if isinstance(value, list | tuple | np.ndarray):
         nested = any(isinstance(item, str | list | tuple | np.ndarray) for item in value)
         return (":" if nested else ",").join(map(_text, value))
@@ -163,8 +172,8 @@ def _text(value: Any) -> str:
     return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
 
 
-def _saved_arrays(value: Any, folder: Path) -> Iterator[Any]:
-    """Paths as they are, and the files that arrays and dicts of them were saved to."""
+def _sample_files(value: Any, folder: Path) -> Iterator[Any]:
+    """Yields a path for each item of a samples argument, first saving any array or dict of arrays in `folder`."""
     folder.mkdir()
     for index, item in enumerate(value if isinstance(value, list | tuple) else [value]):
         if _is_path(item):
@@ -190,12 +199,13 @@ def _as_array(value: Any, keyword: str) -> np.ndarray:
 
 
 def _source_in_memory(keyword: str, model: Any, options: SourceOptions, scratch: Path) -> SourceOptions:
+    """Returns `options` with its model set to a source given as bytes or as a Keras model."""
     if options.model is not None:
         raise RequestError(f"{keyword} is in memory, and {options.name} is given too. Keep one.")
     if _is_bytes(model):
         return replace(options, model=bytes(model))
     loaded = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
-    if (keras := next((one for one in loaded if isinstance(model, one.Model)), None)) is None:
+    if (keras := next((module for module in loaded if isinstance(model, module.Model)), None)) is None:
         raise RequestError(
             f"{keyword} is a {type(model).__name__}. Give a Keras model, or the path of a GraphDef, "
             "a SavedModel, a .keras or .h5 file, or a float .tflite."
@@ -207,7 +217,7 @@ def _source_in_memory(keyword: str, model: Any, options: SourceOptions, scratch:
         return replace(options, model=scratch / "model.keras")
     from tflite_testing._frameworks.tensorflow.keras_file import export_keras
 
-    # Traced here, where its own layers and functions are known.
+    # The model is traced in this process, where its custom layers and functions are defined.
     return export_keras(model, options, scratch / "export")
 
 
@@ -217,7 +227,7 @@ def _replay_line(device: str, sample: Path | None) -> str:
 
 
 def _shrink_line(_: str | None) -> str:
-    return "tflite-testing shrink --output_dir=reproducer, with these keywords as flags"
+    return "tflite-testing shrink --output_dir=reproducer, with the same arguments as flags"
 
 
 def _is_path(value: Any) -> bool:
@@ -229,20 +239,24 @@ def _is_bytes(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def warm_session(verbose: bool) -> Iterator[Session]:
-    session, lock = _shared(verbose)
+def _locked_session(verbose: bool) -> Iterator[Session]:
+    """Yields the session that all calls share, and keeps other threads out of it meanwhile."""
+    session, lock = _shared_session(verbose)
     with lock:
         yield session
 
 
 @contextlib.contextmanager
-def forgetting_imports(brings_code: bool, session: Session) -> Iterator[None]:
-    """Users' code may be another by the next call. What it registers or loads goes only with its worker."""
+def _unloading_user_code(loads_user_code: bool, session: Session) -> Iterator[None]:
+    """Stops the workers and forgets the user's modules after the block, if `loads_user_code`.
+
+    The user may edit that code before the next call, and what it registers or loads ends only with its worker.
+    """
     modules, path = set(sys.modules), list(sys.path)
     try:
         yield
     finally:
-        if brings_code:
+        if loads_user_code:
             session.__exit__()
             sys.path[:] = path
             for name in set(sys.modules) - modules:
@@ -253,20 +267,23 @@ def forgetting_imports(brings_code: bool, session: Session) -> Iterator[None]:
 
 
 @functools.cache
-def _shared(verbose: bool) -> tuple[Session, threading.Lock]:
-    """The caller is never forked for a worker, as it may hold threads and any framework."""
+def _shared_session(verbose: bool) -> tuple[Session, threading.Lock]:
+    """Returns the session that all calls share, and its lock.
+
+    Its workers are never forked from the caller, which may have threads and any framework loaded.
+    """
     session = Session(share_tensorflow=True, echo_logs=verbose)
-    multiprocessing.util.Finalize(None, session.__exit__, exitpriority=0)  # Unlike atexit, also in a pool's process.
+    multiprocessing.util.Finalize(None, session.__exit__, exitpriority=0)  # Unlike atexit, this runs in a pool too.
     return session, threading.Lock()
 
 
-def _start_afresh() -> None:
-    """Forgets the parent's workers and fork server in a forked process, such as a pool's, which can use neither.
+def _reset_after_fork() -> None:
+    """Drops the parent's workers and fork server in a forked child, such as a pool's process, which cannot use them.
 
-    multiprocessing has no public way to do so. `_fork_server` in `_workers/worker.py` gives what the server saves.
+    multiprocessing has no public API for this. `_fork_server` in `_workers/worker.py` says why the server is used.
     """
-    _shared.cache_clear()
+    _shared_session.cache_clear()
     vars(multiprocessing.forkserver)["_forkserver"].__init__()
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_reset_after_fork)

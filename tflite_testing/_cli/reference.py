@@ -1,7 +1,7 @@
-"""Computes a model test's reference ahead of its tests, as a build action. Private to the Bazel rules.
+"""Computes a model test's reference outputs in a build action, before its tests run. Only the Bazel rules use it.
 
-Whatever keeps it from doing so, short of a kill or a full disk, leaves an empty file: each test then computes the
-reference itself, and reports what is wrong.
+On any failure except a killed process or a full disk, it writes an empty file. Each test then computes the reference
+itself, and reports the error.
 """
 
 import contextlib
@@ -27,7 +27,8 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.string(flags, "output_file", "Where to write the reference.")
 
 
-def on_wrong_flags(error: RequestError, given: dict[str, str]) -> int:
+def on_usage_error(error: RequestError, given: dict[str, str]) -> int:
+    """Writes an empty reference after a flag error, so that the tests report the error and the build succeeds."""
     if "--output_file" not in given:
         raise error
     write_bytes(Path(given["--output_file"]), b"")
@@ -45,7 +46,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         contextlib.suppress(RequestError, ModelError),
     ):
         request, path = option_flags.read(flags, ReferenceRequest), flag_tools.path(flags, "tflite_model")
-        # A conversion that failed leaves an empty model, and the other modes still need their reference.
+        # A failed conversion leaves an empty model, and the other modes still need their reference.
         model = Flatbuffer.read(path) if path and path.stat().st_size else None
         partial = Path(folder, output.name)
         if request.is_source and compute(

@@ -1,6 +1,6 @@
-"""usage: tflite-testing run [ARCHIVE or DIR ...] [FLAGS]
+"""Runs every case in op test archives, as written by `generate` or by TensorFlow's generate_examples.
 
-Runs every case of archives of op tests, which `generate` or TensorFlow's generate_examples wrote.
+usage: tflite-testing run [ARCHIVE or DIR ...] [FLAGS]
 """
 
 from dataclasses import replace
@@ -32,18 +32,25 @@ def define_flags(flags: FlagValues) -> None:
         flags, "use_xnnpack", "Run under XNNPACK. Default: only the archives named *_xnnpack.zip.", default=None
     )
     flag_tools.boolean(
-        flags, "ignore_known_bugs", "Pass a known failure while it fails. --noignore_known_bugs shows each.", True
+        flags,
+        "ignore_known_bugs",
+        "Accept known failures as long as they still fail. --noignore_known_bugs reports each one.",
+        True,
     )
-    flag_tools.string(flags, "filter", "Run the cases whose label holds this text (* is any), or regular expression.")
+    flag_tools.string(
+        flags, "filter", "Run only cases whose label contains this text (* is a wildcard) or matches this regex."
+    )
     flag_tools.string(flags, "forms", f"Run only the cases of these forms: any of {', '.join(FORMS)}.")
-    flag_tools.integer(flags, "jobs", "The number of worker processes. Default: one for each core, and one in Bazel.")
-    flag_tools.boolean(flags, "all_failures", "List every failed case and refusal, not the first few of a kind.")
+    flag_tools.integer(flags, "jobs", "The number of worker processes. Default: one per core, or 1 in a Bazel test.")
+    flag_tools.boolean(
+        flags, "all_failures", "List every failed or unsupported case. Default: the first few of each kind."
+    )
     option_flags.define(flags, DeviceOptions)
     flag_tools.accept_without_effect(flags, values=("unzip_binary_path",))
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    paths = _archives([*flag_tools.paths(flags, "zip_file_path"), *map(caller_path, arguments)])
+    paths = _find_archives([*flag_tools.paths(flags, "zip_file_path"), *map(caller_path, arguments)])
     selection = CaseFilter.from_environment(flags.filter, flags.forms)
     options = option_flags.read(flags, DeviceOptions)
     if options.delegate is not None and flags.use_xnnpack is not None:
@@ -52,11 +59,11 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._optests.run.runner import ArchiveRunner
     from tflite_testing._optests.run.verdicts import Totals
 
-    passes = _passes(flags, options, paths)
+    device_runs = _device_runs(flags, options, paths)
     junit_path = requested_junit_path()
     cases, summaries, is_failing = [], [], False
     jobs = jobs_for_a_test(flags.jobs)
-    for device_name, archives in passes:
+    for device_name, archives in device_runs:
         runner, totals = ArchiveRunner(archives, selection, flags.ignore_known_bugs), Totals(device_name)
         with Workers(echo_logs=flags.verbose) as workers:
             pool = workers.pool(jobs, None if device_name else options.runtime_python)
@@ -66,11 +73,11 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
                     cases.append(_junit_case(verdict))
             if totals.is_vacuous and selection.shard_count > 1:
                 totals.ran_in_another_shard = runner.runs_in_any_shard(pool)
-        what = next(iter(archives)).name if len(archives) == 1 else f"{len(archives)} archives"
+        subject = next(iter(archives)).name if len(archives) == 1 else f"{len(archives)} archives"
         print(describe(totals.failures, flags.all_failures), end="")
-        summaries.append(totals.summary(what, runner.unconverted, flags.all_failures))
+        summaries.append(totals.summary(subject, runner.unconverted, flags.all_failures))
         if totals.is_vacuous:
-            cases.append(JunitCase(f"any case runs on {device_name}", failure="vacuous: It refused every case."))
+            cases.append(JunitCase(f"any case runs on {device_name}", failure="vacuous: Every case is unsupported."))
         is_failing |= totals.is_failing
     if junit_path:
         write_junit(junit_path, junit_xml(paths[0].stem if len(paths) == 1 else "op tests", cases))
@@ -78,23 +85,26 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     return int(is_failing)
 
 
-def _passes(flags: FlagValues, options: DeviceOptions, paths: list[Path]) -> list[tuple[str, dict[Path, "Device"]]]:
-    """Where each archive runs: on the host, which has no name, and then on each device."""
+def _device_runs(
+    flags: FlagValues, options: DeviceOptions, paths: list[Path]
+) -> list[tuple[str, dict[Path, "Device"]]]:
+    """Returns pairs of a device name and the device for each archive. The host comes first, with the name ""."""
     from tflite_testing._devices.table import find_devices
 
     if flags.use_xnnpack is not None:
         options = replace(options, delegate=XNNPACK if flags.use_xnnpack else BUILTIN)
     found = {path: find_devices(options, [XNNPACK if _is_for_xnnpack(path) else BUILTIN]) for path in paths}
     on_host = {path: device for path in paths for device in found[path] if device.on_host}
-    passes = [("", on_host)] if on_host else []
+    device_runs = [("", on_host)] if on_host else []
     for device in found[paths[0]]:
         if not device.on_host:
             device.set_up()
-            passes.append((device.name, dict.fromkeys(_without_twins(paths), device)))
-    return passes
+            device_runs.append((device.name, dict.fromkeys(_without_xnnpack_duplicates(paths), device)))
+    return device_runs
 
 
-def _archives(given: list[Path]) -> list[Path]:
+def _find_archives(given: list[Path]) -> list[Path]:
+    """Returns the archives at the given paths, each once. A folder stands for the .zip files in it."""
     if not given:
         raise RequestError("Name an archive: --zip_file_path=add.zip. `tflite-testing generate` writes them.")
     paths = []
@@ -106,17 +116,17 @@ def _archives(given: list[Path]) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def _without_twins(paths: list[Path]) -> list[Path]:
-    """An archive for XNNPACK has the cases of the plain one beside it."""
+def _without_xnnpack_duplicates(paths: list[Path]) -> list[Path]:
+    """Drops each XNNPACK archive whose plain archive is listed too, since both have the same cases."""
     given = set(paths)
-    return [path for path in paths if not _is_for_xnnpack(path) or _plain_twin(path) not in given]
+    return [path for path in paths if not _is_for_xnnpack(path) or _plain_archive(path) not in given]
 
 
 def _is_for_xnnpack(path: Path) -> bool:
     return path.stem.endswith(f"_{XNNPACK}")
 
 
-def _plain_twin(path: Path) -> Path:
+def _plain_archive(path: Path) -> Path:
     return path.with_name(path.stem.removesuffix(f"_{XNNPACK}") + path.suffix)
 
 

@@ -1,8 +1,10 @@
-"""usage: tflite-testing shrink [THE FLAGS OF A RED diff] --output_dir=FOLDER
+"""Reduces a failing model to the fewest ops and smallest shapes that fail in the same way.
 
-Writes a reproducer: the fewest ops and the smallest shapes that fail in the same way, with made-up weights, a README
-for a bug report, and a script that needs only TensorFlow and LiteRT. When stopped, it leaves the best so far.
-Exit status: 0 it is written, 1 the source was saved without its weights, 2 the request is wrong or does not fail.
+usage: tflite-testing shrink [THE FLAGS OF A FAILING diff] --output_dir=FOLDER
+
+It writes a reproducer: the reduced model with synthetic weights, a README for a bug report, and a script that needs
+only TensorFlow and LiteRT. If interrupted, it leaves the smallest reproducer found so far.
+Exit status: 0 a reproducer is written, 1 the source was saved without its weights, 2 usage error or nothing fails.
 """
 
 import os
@@ -15,13 +17,16 @@ from tflite_testing._cli import diff
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._core.errors import RequestError
 
-_NEXT_TEST = 3  # For `<name>.shrink`, which tries each test of a macro in turn.
+_NEXT_TEST = 3  # The exit status that tells `<name>.shrink` to try the macro's next test.
 
 
 def define_flags(flags: FlagValues) -> None:
     diff.define_flags(flags)
     flag_tools.string(
-        flags, "output_dir", "The reproducer's folder: a new one, or an earlier reproducer's.", "reproducer"
+        flags,
+        "output_dir",
+        "Where to write the reproducer: a new folder, or that of an earlier reproducer.",
+        "reproducer",
     )
     flag_tools.string(
         flags, "test", "For <name>.shrink: the suffix of the test to shrink. Default: the first that fails."
@@ -36,11 +41,11 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     request = diff.read_request(flags)
     if flags.test and flags.test.strip() != request.build.test_suffix:
         if request.build.test_suffix is None:
-            raise RequestError("--test is for `bazel run <name>.shrink`. Here, give the flags of the red test.")
+            raise RequestError("--test is for `bazel run <name>.shrink`. Here, give the flags of the failing test.")
         return _NEXT_TEST
     folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_dir.strip())
     _check_folder(folder, request)
-    # A converter that crashes takes its worker along, and a new one should not have to import TensorFlow.
+    # A converter crash kills its worker, and the replacement should not have to import TensorFlow again.
     with Session(share_tensorflow=request.reference.source.model is not None, echo_logs=flags.verbose) as session:
         if shrink_test(request, session, folder):
             return 0
@@ -48,11 +53,12 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         return _NEXT_TEST
     raise RequestError(
         "There is nothing to shrink: the model converts and runs, and no output has wrong values. "
-        "For its verdict, which covers its interface and its baseline too, run diff."
+        "Run diff for the full test, which also checks the model's interface and its baseline."
     )
 
 
 def _check_folder(folder: Path, request: ModelTestRequest) -> None:
+    """Raises RequestError if writing a reproducer to `folder` would overwrite the user's files or this run's inputs."""
     from tflite_testing._modeltest.replay import is_read
     from tflite_testing._shrink.reproducer import check_replaceable, own_files
 

@@ -1,8 +1,9 @@
-"""usage: tflite-testing summary FOLDER... [FLAGS]
+"""Prints one table of all the model tests that have reports under some folders, such as bazel-testlogs.
 
-Prints one table of all the model tests whose reports lie under the folders, such as bazel-testlogs.
-Bazel keeps old logs, so a pass counts only if it is known to be of the last `bazel test`.
-The exit status is 0 whatever the verdicts.
+usage: tflite-testing summary FOLDER... [FLAGS]
+
+Bazel keeps old logs, so a pass counts only if it is known to come from the last `bazel test`.
+The exit status is 0 even if tests failed.
 """
 
 from absl.flags import FlagValues
@@ -14,12 +15,14 @@ from tflite_testing._options.parsing import parse_choice
 
 
 def define_flags(flags: FlagValues) -> None:
-    flag_tools.string(flags, "format", "markdown, for a pull request, or html, which is one page.", "markdown")
-    flag_tools.repeated(flags, "against", "The folder of an earlier run: add what has changed since.")
+    flag_tools.string(
+        flags, "format", "The output format: markdown (for a pull request) or html (one page).", "markdown"
+    )
+    flag_tools.repeated(flags, "against", "The folder of an earlier run. The table then shows what has changed.")
     flag_tools.string(
         flags,
         "build_event_json_file",
-        "The file that `bazel test` wrote for this flag. It confirms cached passes, and lists what did not build.",
+        "The file from `bazel test --build_event_json_file`. Confirms cached passes, and lists what did not build.",
     )
 
 

@@ -1,8 +1,10 @@
-"""usage: tflite-testing tune --model=SOURCE [THE FLAGS OF diff] --output_file=model.tflite
+"""Finds the smallest quantized model that meets your limits, such as --min_sqnr_db and --max_accuracy_drop.
 
-Finds the smallest quantized model that meets the limits, such as --min_sqnr_db and --max_accuracy_drop, on every
-device named. It runs kinds of quantization and layers left in float on half of the samples, and the winner on the rest.
-Exit status: 0 the winner is written, 1 nothing meets the limits, 2 the request is wrong.
+usage: tflite-testing tune --model=SOURCE [THE FLAGS OF diff] --output_file=model.tflite
+
+It tries kinds of quantization, with and without layers kept in float, on half of the samples, and validates the best
+candidate on the other half. The model must meet the limits on every device that you name.
+Exit status: 0 a model is written, 1 nothing meets the limits, 2 usage error.
 """
 
 import json
@@ -22,17 +24,17 @@ from tflite_testing._core.errors import ModelError
 from tflite_testing._core.files import write_bytes
 from tflite_testing._options.table import InputOptions, SourceOptions
 
-_RECIPE = "--quantization_recipe="
-_LONGEST_VALUES = 1000
-_NO_KEYWORDS = ("saved_model_tag_set", "enable_v1_converter", "keras_names")
+_RECIPE_FLAG = "--quantization_recipe="
+_MAX_INPUT_VALUES_LENGTH = 1000
+_NOT_MACRO_ATTRIBUTES = ("saved_model_tag_set", "enable_v1_converter", "keras_names")
 
 
 def define_flags(flags: FlagValues) -> None:
     diff.define_flags(flags)
-    flag_tools.string(flags, "output_file", "Where the winner goes.", "tuned.tflite")
+    flag_tools.string(flags, "output_file", "Where to write the chosen model.", "tuned.tflite")
 
 
-on_wrong_flags = diff.on_wrong_flags
+on_usage_error = diff.on_usage_error
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
@@ -47,13 +49,13 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     request = diff.read_request(flags)
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_file.strip())
     check_model_output(flags, output)
-    output.parent.mkdir(parents=True, exist_ok=True)  # So that a wrong folder is refused before the work.
+    output.parent.mkdir(parents=True, exist_ok=True)  # Reports a bad folder before the long search.
     with Session(share_tensorflow=True, echo_logs=flags.verbose) as session:
         tuner = Tuner(request, session, Table().show)
         print(*(f"Note: {note}\n" for note in tuner.notes), sep="", end="")
         tuned = tuner.tune()
     if (best := tuned.candidate) is None or best.model is None:
-        print("\nFAIL: no quantized form of the model runs. Nothing was written.")
+        print("\nFAIL: no quantized version of the model runs. Nothing was written.")
         return ModelError.exit_status
     if tuned.test:
         write_bytes(output, bytes(best.model.content))
@@ -63,33 +65,37 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     else:
         print(f"\nFAIL: nothing meets the limits, so nothing was written. The best is {title(best)}.")
     words = [*conversion_flags.other_than_quantization(flags, best.options), *quantization_flags(best.options)]
-    print(*build_lines(request, words), sep="\n")
+    print(*_build_file_lines(request, words), sep="\n")
     return 0 if tuned.test else ModelError.exit_status
 
 
-def build_lines(request: ModelTestRequest, conversion_flags: list[str]) -> Iterator[str]:
-    """All that the bytes depend on. A macro has its source and its samples already."""
-    asked, recipe, mode = request.reference, request.conversion.recipe, request.conversion.mode
-    words = [shlex.quote(word) for word in conversion_flags]
+def _build_file_lines(request: ModelTestRequest, converter_flags: list[str]) -> Iterator[str]:
+    """Yields the `tflite_model_test` attributes that reproduce the tuned model byte for byte, as lines to print.
+
+    Under Bazel they leave out the source and the samples, which the macro already has.
+    """
+    reference, recipe, mode = request.reference, request.conversion.recipe, request.conversion.mode
+    words = [shlex.quote(word) for word in converter_flags]
     if recipe and recipe.content is not None:
-        given = shlex.quote(f"{_RECIPE}{recipe.name}")
-        words = [f"{_RECIPE}$(location {Path(recipe.name).name})" if word == given else word for word in words]
-    if tags := asked.source.saved_model_tag_set:
+        given = shlex.quote(f"{_RECIPE_FLAG}{recipe.name}")
+        words = [f"{_RECIPE_FLAG}$(location {Path(recipe.name).name})" if word == given else word for word in words]
+    if tags := reference.source.saved_model_tag_set:
         words.append(shlex.quote(f"--saved_model_tag_set={tags}"))
-    words += ["--enable_v1_converter"] * asked.source.enable_v1_converter
-    keywords: dict[str, Any] = {}
+    if reference.source.enable_v1_converter:
+        words.append("--enable_v1_converter")
+    attributes: dict[str, Any] = {}
     if not request.build.test_label:
-        for group, default in ((asked.source, SourceOptions()), (asked.inputs, InputOptions())):
-            keywords |= {name: value for name, value in vars(group).items() if value != getattr(default, name)}
-        keywords = {name: value for name, value in keywords.items() if name not in _NO_KEYWORDS}
-        if shapes := asked.source.input_layer_shape:
-            keywords["input_layer_shape"] = ":".join(shapes)
-        keywords = {"model_file": keywords.pop("model"), **keywords}
-    keywords |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
+        for group, default in ((reference.source, SourceOptions()), (reference.inputs, InputOptions())):
+            attributes |= {name: value for name, value in vars(group).items() if value != getattr(default, name)}
+        attributes = {name: value for name, value in attributes.items() if name not in _NOT_MACRO_ATTRIBUTES}
+        if shapes := reference.source.input_layer_shape:
+            attributes["input_layer_shape"] = ":".join(shapes)
+        attributes = {"model_file": attributes.pop("model"), **attributes}
+    attributes |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
     if request.conversion.synthetic_calibration:
-        keywords["synthetic_calibration"] = True
-    yield f"For the same bytes, give {request.build.test_label or 'a tflite_model_test'} these keywords:\n"
-    for name, value in keywords.items():
+        attributes["synthetic_calibration"] = True
+    yield f"To build the same file, give {request.build.test_label or 'a tflite_model_test'} these attributes:\n"
+    for name, value in attributes.items():
         text = "True" if value is True else json.dumps(value, ensure_ascii=False, default=str)
-        is_a_file = name == "input_values" and len(text) > _LONGEST_VALUES
-        yield f"    # And {name}, as given here." if is_a_file else f"    {name} = {text},"
+        is_too_long = name == "input_values" and len(text) > _MAX_INPUT_VALUES_LENGTH
+        yield f"    # And {name}, as given here." if is_too_long else f"    {name} = {text},"

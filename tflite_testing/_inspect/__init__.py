@@ -1,7 +1,11 @@
-"""Looks inside a converted model, for the commands `analyze` and `contract`.
+"""Inspects a converted model, for the `analyze` and `contract` commands.
 
-`model` reads and verifies the whole file before anything else sees it. `macs` and `runtime_versions` derive what the
-file does not state, and `device_trial` tries the model on a device. The formats of `analyze` show those facts.
-A *contract* is a set of limits on them, each called a *term*: `contract` declares the terms and `checks` checks them.
-A term that cannot be decided never passes. Native code runs only in workers, and TensorFlow is optional.
+`model` reads and validates the file. `macs` and `runtime_versions` derive what the file does not state, and
+`device_trial` runs the model on a device. `text_format`, `json_format` and `difference` show the results.
+
+A *contract* is a set of limits on a model, each called a *check*. `contract` declares the checks, and `checks` runs
+them. A *MAC* is one multiply-accumulate operation.
+
+The whole file is validated before anything else reads it. A check that cannot be decided never passes. Native code
+runs only in workers, and TensorFlow is optional.
 """

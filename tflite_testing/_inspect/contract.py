@@ -1,6 +1,6 @@
-"""A contract's terms, and how they are written in a BUILD file or on a command line.
+"""The checks that a contract can set, and the parsers of their values.
 
-Each term stands alone, and one that is left out checks nothing. `--help` imports this module, so it needs no NumPy.
+The checks are independent, and one that is left out is not run. `--help` imports this module, so it avoids NumPy.
 """
 
 import ast
@@ -28,24 +28,24 @@ EXAMPLE = '{"serving_default": {"inputs": {"x": "float32[?,8]"}, "outputs": {"y"
 
 UNKNOWN_RANK = "..."
 _FLAG = "--expected_signatures"
-# Types that a model can have at its edge, and that no other flag takes.
+# Types that a model can have as inputs or outputs, and that no other flag accepts.
 _MODEL_ONLY_DTYPES = ("int2", "int4", "uint4", "float8_e4m3fn", "float8_e5m2", "resource", "variant")
 
 
 @dataclass(frozen=True)
 class ExpectedTensor:
-    """None accepts anything."""
+    """The dtype and shape that an input or output must have. None accepts anything."""
 
     dtype: str | None
-    shape: Shape | str | None  # The text is UNKNOWN_RANK.
+    shape: Shape | str | None  # The only string is UNKNOWN_RANK.
 
 
 ExpectedSignature = dict[str, dict[str, ExpectedTensor]]
-"""By side ("inputs", "outputs"), then by name. A side that is left out is not checked."""
+"""The expected tensors by side ("inputs" or "outputs"), then by name. A side that is left out is not checked."""
 
 
 def parse_signatures(texts: Iterable[str], _: str = "") -> dict[str, ExpectedSignature]:
-    """Each text is a dict like EXAMPLE, or a list of keys."""
+    """Parses the values of --expected_signatures. Each is a dict like EXAMPLE, or a list of signature keys."""
     signatures: dict[str, ExpectedSignature] = {}
     for text in texts:
         for key, sides in _as_dict(_literal(text.strip()), {}).items():
@@ -56,6 +56,7 @@ def parse_signatures(texts: Iterable[str], _: str = "") -> dict[str, ExpectedSig
 
 
 def _literal(text: str) -> Any:
+    """Parses a Python literal, or splits plain comma-separated text into a list."""
     if not re.search(r"[][{}=]", text):
         return split_list(text)
     try:
@@ -65,7 +66,7 @@ def _literal(text: str) -> Any:
 
 
 def _as_dict(value: Any, default: Any) -> dict[str, Any]:
-    """A list of names is short for a dict that says no more about them."""
+    """Returns a dict as it is, and turns a list of names into a dict that maps each to `default`."""
     if not isinstance(value, dict | list | tuple) or not all(isinstance(name, str) for name in value):
         raise _malformed(value)
     return value if isinstance(value, dict) else dict.fromkeys(value, default)
@@ -123,41 +124,43 @@ def _fraction(text: str, flag: str) -> float:
 
 @dataclass(frozen=True)
 class Contract:
-    allowed_ops: tuple[str, ...] = NAMES.option("The only ops that the model may hold: CONV_2D,FlexErf,custom:MyOp.")
-    denied_ops: tuple[str, ...] = NAMES.option("Ops that the model must not hold.")
+    """The limits that a model must meet. Each field is one check, and one flag of the `contract` command."""
+
+    allowed_ops: tuple[str, ...] = NAMES.option("The only ops that the model may use, as CONV_2D,FlexErf,custom:MyOp.")
+    denied_ops: tuple[str, ...] = NAMES.option("Ops that the model must not use.")
     max_op_versions: dict[str, int] = by_name("CONV_2D=3,ADD=2", _op_version).option(
-        "The newest version of some ops: CONV_2D=3,ADD=2."
+        "The highest version allowed for each listed op, as CONV_2D=3,ADD=2."
     )
     max_runtime_version: Release | None = Notation("text", _release).option(
-        "The oldest runtime that must load the model: 2.14."
+        "The oldest runtime release that must be able to load the model, such as 2.14."
     )
-    allow_flex: bool = SWITCH.option("With =false, the model must hold no Flex op.", True)
-    allow_custom_ops: bool = SWITCH.option("With =false, the model must hold no other custom op.", True)
+    allow_flex: bool = SWITCH.option("Set to false to forbid Flex ops.", True)
+    allow_custom_ops: bool = SWITCH.option("Set to false to forbid custom ops other than Flex ops.", True)
     max_size_bytes: int | None = Notation("integer", _size).option(
-        "The largest that the file may be, with its external buffers."
+        "The maximum size of the model, including weights in external files."
     )
     expected_signatures: dict[str, ExpectedSignature] = Notation("texts", parse_signatures, {}).option(
-        f"A list of keys, or a dict: {EXAMPLE}."
+        f"The exact signatures that the model must have: a list of keys, or a dict like {EXAMPLE}."
     )
-    fully_quantized: bool = SWITCH.option("No op computes in float. Float inputs and outputs are allowed.")
+    fully_quantized: bool = SWITCH.option("Forbid ops that compute in float. Float inputs and outputs are allowed.")
     min_delegated_fraction: float | None = Notation("text", _fraction).option(
-        "The least share of the ops that XNNPACK must take: 0.9."
+        "The minimum fraction of ops that must be delegated to XNNPACK, such as 0.9."
     )
     devices: tuple[str, ...] = NAMES.option("Devices that must run every op: gpu, gpu_fp16, arm64 or micro.")
-    max_arena_bytes: int | None = Notation("integer", _size).option("The largest arena that TFLite Micro may need.")
-    max_macs: int | None = integer(1).option("The most multiply-accumulates that one call may take.")
-    summary: Path | None = PATH.option("A file that holds the model's summary, which must match.")
+    max_arena_bytes: int | None = Notation("integer", _size).option("The maximum tensor arena size on TFLite Micro.")
+    max_macs: int | None = integer(1).option("The maximum number of multiply-accumulates (MACs) in one call.")
+    summary: Path | None = PATH.option("A checked-in text summary that the model must match. See --update_summary.")
 
     def given(self) -> list[str]:
-        """The names of the terms that limit anything."""
+        """Returns the names of the checks that are set."""
         unlimited = vars(Contract())
         return [name for name, value in vars(self).items() if value != unlimited[name]]
 
 
 @dataclass(frozen=True)
-class TermVerdict:
-    """`headline` says what was found, whether or not the term holds."""
+class CheckResult:
+    """The result of one check. `headline` says what was found, whether the check passed or not."""
 
-    holds: bool
+    passed: bool
     headline: str
     details: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""What changed between two models: size, arithmetic, runtime, ops and their versions, signatures and dtypes."""
+"""Compares two models for `analyze --against`: size, MACs, runtime version, ops, op versions, signatures, dtypes."""
 
 from typing import Any
 
@@ -23,11 +23,14 @@ _COUNTED = ("size", "ops", "dtypes")
 
 
 def difference(before: InspectedModel, after: InspectedModel, workers: Workers) -> dict[str, Any]:
-    """Each topic lists only what differs. None stands for something that a model does not have."""
+    """Returns what differs between two models, by topic, as the data of `analyze --against --format=json`.
+
+    A value that one model does not have is None, or 0 if it is a count.
+    """
     old, new = _facts(before, workers), _facts(after, workers)
     if None not in (old["macs"]["total"], new["macs"]["total"]):
         del old["macs"]["at_least"], new["macs"]["at_least"]
-    # An op that only one model has is a change of ops, and not also one of versions.
+    # An op that only one model has is listed under "ops", and not again under "op_versions".
     for name in old["op_versions"].keys() ^ new["op_versions"].keys():
         (old if name in old["op_versions"] else new)["op_versions"].pop(name)
     return {
@@ -39,6 +42,7 @@ def difference(before: InspectedModel, after: InspectedModel, workers: Workers) 
 
 
 def render(changes: dict[str, Any], before_name: str, after_name: str) -> str:
+    """Formats the result of `difference` as text."""
     lines = [f"From {before_name} to {after_name}"]
     for topic, heading in _HEADINGS.items():
         if changes[topic]:
@@ -49,7 +53,7 @@ def render(changes: dict[str, Any], before_name: str, after_name: str) -> str:
         lines.append("No difference: the files are identical.")
     elif len(lines) == 1:
         lines.append(
-            "No difference in size, ops, versions, signatures or dtypes. The bytes differ, as other weights would. "
+            "No difference in size, ops, versions, signatures or dtypes. The bytes differ, perhaps in the weights. "
             "To compare what the models compute, use `diff --reference_tflite_model`."
         )
     return "\n".join(lines)
@@ -79,8 +83,8 @@ def _change_text(change: dict[str, Any], topic: str) -> str:
         return " -> ".join("unknown" if value is None else f"{value:,}" for value in (before, after))
     if topic in (*_COUNTED, "macs"):
         note = "new" if not before else "gone" if not after else f"{after - before:+,}"
-        share = f", {after / before - 1:+.1%}" if topic in ("size", "macs") and before and after else ""
-        return f"{before:,} -> {after:,} ({note}{share})"
+        percent = f", {after / before - 1:+.1%}" if topic in ("size", "macs") and before and after else ""
+        return f"{before:,} -> {after:,} ({note}{percent})"
     return " -> ".join(
         ", ".join(map(str, value)) if isinstance(value, list) else value or "(none)" for value in (before, after)
     )

@@ -18,9 +18,9 @@ VERSION = 1
 
 
 def analyze(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryview) -> dict[str, Any]:
-    """What `tflite-testing analyze --format=json` prints, as a dict. It does not import TensorFlow.
+    """Returns the data that `tflite-testing analyze --format=json` prints, as a dict. Does not import TensorFlow.
 
-    Raises ValueError, with the cause, if the file cannot be read or is not a sound TFLite model.
+    Raises ValueError, with the cause, if the file cannot be read or is not a valid TFLite model.
     """
     source = Path(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else path_or_bytes
     try:
@@ -32,6 +32,7 @@ def analyze(path_or_bytes: str | os.PathLike[str] | bytes | bytearray | memoryvi
 
 
 def describe(model: InspectedModel, workers: Workers) -> dict[str, Any]:
+    """Returns the model's ops, tensors, signatures, sizes and costs, as the data of `analyze --format=json`."""
     macs, needs = count_macs(model, workers), runtime_needs(model, workers)
     return {
         "format": FORMAT,
@@ -73,7 +74,9 @@ def _operator_codes(model: InspectedModel) -> list[dict[str, Any]]:
 def _signatures(model: InspectedModel) -> list[dict[str, Any]]:
     def side(subgraph: int, indices: dict[str, int]) -> dict[str, Any]:
         tensors = {name: model.tensor(subgraph, index) for name, index in indices.items()}
-        return {name: {"tensor": tensor.index, **_type(model, subgraph, tensor)} for name, tensor in tensors.items()}
+        return {
+            name: {"tensor": tensor.index, **_type_fields(model, subgraph, tensor)} for name, tensor in tensors.items()
+        }
 
     return [
         {
@@ -99,7 +102,7 @@ def _subgraph(model: InspectedModel, index: int, macs: MacCount, needs: RuntimeN
                 "index": op.index,
                 "name": op.code.name,
                 "opcode_index": graph.operators[op.index].opcodeIndex,
-                "needed_version": None if needs.doubt else needs.codes[op].version,
+                "needed_version": None if needs.unknown_reason else needs.codes[op].version,
                 "inputs": list(op.inputs),
                 "outputs": list(op.outputs),
                 "layer": op.layer,
@@ -111,7 +114,7 @@ def _subgraph(model: InspectedModel, index: int, macs: MacCount, needs: RuntimeN
             {
                 "index": tensor.index,
                 "name": tensor.name,
-                **_type(model, index, tensor),
+                **_type_fields(model, index, tensor),
                 "buffer": tensor.buffer,
                 "constant_bytes": model.constant_size(tensor),
                 "variable": tensor.is_variable,
@@ -122,7 +125,7 @@ def _subgraph(model: InspectedModel, index: int, macs: MacCount, needs: RuntimeN
     }
 
 
-def _type(model: InspectedModel, subgraph: int, tensor: Tensor) -> dict[str, Any]:
+def _type_fields(model: InspectedModel, subgraph: int, tensor: Tensor) -> dict[str, Any]:
     table = model.tables.subgraphs[subgraph].tensors[tensor.index].quantization
     block_size = getattr(table and table.details, "blockSize", None)
     quantization = None

@@ -1,4 +1,4 @@
-"""A model that has been read whole, so that damage anywhere is found first, with its sizes and its interface."""
+"""Reads and validates a whole TFLite file, and measures its sizes and its interface."""
 
 import collections
 import functools
@@ -20,26 +20,30 @@ from tflite_testing._tflite.flatbuffer import (
 
 
 class InspectedModel(Flatbuffer):
-    inlines_weights = False  # It describes the file as it is. A worker that runs it gets the weights.
+    """A model whose tables are all read when it is opened, so that damage anywhere in the file is found first."""
+
+    inlines_weights = False  # Describes the file as stored. A worker that runs the model gets the external weights.
 
     def check(self) -> None:
         super().check()
         self.tables = _unpack(self)  # The schema's ModelT.
-        # The length of each, by id. They lie in other files, and count as the model's own.
-        self.external_buffers = {one.id: one.length for one in listed(vars(self.tables).get("externalBuffers"))}
+        # The length of each buffer in another file, by id. These count towards the model's size.
+        self.external_buffers = {
+            buffer.id: buffer.length for buffer in listed(vars(self.tables).get("externalBuffers"))
+        }
         for tensor in self.all_tensors():
             if tensor.external_buffer and tensor.external_buffer not in self.external_buffers:
                 raise Corrupt(f"it refers to the external buffer {tensor.external_buffer}, and does not list it")
         self.size = len(self.content) + sum(self.external_buffers.values())
 
     def constant_size(self, tensor: Tensor) -> int:
-        """In bytes. It is 0 for a tensor that is no constant."""
+        """Returns the size of a constant tensor's data in bytes, or 0 if the tensor is not a constant."""
         return (
             self.external_buffers[tensor.external_buffer] if tensor.external_buffer else len(self.buffer(tensor.buffer))
         )
 
     def op_counts(self) -> dict[str, dict[int, int]]:
-        """By name, then by version, both sorted."""
+        """Returns the number of ops by name and then by version, both sorted."""
         counts = collections.Counter((op.code.name, op.code.version) for op in self.all_ops())
         by_name: dict[str, dict[int, int]] = {}
         for (name, version), count in sorted(counts.items()):
@@ -47,10 +51,11 @@ class InspectedModel(Flatbuffer):
         return by_name
 
     def dtype_counts(self) -> dict[str, int]:
+        """Returns the number of tensors of each dtype."""
         return dict(sorted(collections.Counter(tensor.dtype for tensor in self.all_tensors()).items()))
 
     def buffer(self, index: int) -> memoryview:
-        """A view of the file, wherever in it the bytes are kept."""
+        """Returns a view of a buffer's bytes, whether they are stored in the flatbuffer or after it."""
         table = self.tables.buffers[index] if self.tables.buffers else None
         if table and table.offset > 1:
             return memoryview(self.content)[table.offset : table.offset + table.size]
@@ -58,12 +63,12 @@ class InspectedModel(Flatbuffer):
 
     @functools.cached_property
     def metadata(self) -> dict[str, int]:
-        """The buffer of each entry, by name."""
+        """The buffer index of each metadata entry, by name."""
         return {decode(entry.name): entry.buffer for entry in listed(self.tables.metadata)}
 
     @property
     def recorded_runtime(self) -> str | None:
-        """The oldest runtime that can load the model, as its converter wrote it down."""
+        """The minimum runtime version that the converter recorded in the metadata, if any."""
         if "min_runtime_version" not in self.metadata:
             return None
         padded = bytes(self.buffer(self.metadata["min_runtime_version"])[:64])
@@ -71,7 +76,10 @@ class InspectedModel(Flatbuffer):
 
 
 class _WholeStrings(np.ndarray):
-    """The file's bytes. The schema slices them for strings only, and would shorten one that is cut off."""
+    """The file's bytes, which raise Corrupt if a slice does not end at a NUL.
+
+    The schema's code slices the bytes only to read strings, and would silently shorten a truncated one.
+    """
 
     def __getitem__(self, where: Any) -> Any:
         if where.stop >= len(self) or super().__getitem__(where.stop) != 0:
@@ -91,6 +99,7 @@ def _unpack(flatbuffer: Flatbuffer) -> Any:
 
 
 def _check_references(model: Any, size: int) -> None:
+    """Raises Corrupt if a buffer index, a tensor index or an offset in the schema's ModelT is out of range."""
     buffer_count = len(listed(model.buffers))
     for entry in listed(model.metadata):
         checked_index(entry.buffer, buffer_count, "buffer")
@@ -107,7 +116,7 @@ def _check_references(model: Any, size: int) -> None:
 
 
 def constant_bytes(model: InspectedModel) -> dict[str, int]:
-    """By dtype. A buffer that several tensors share counts once."""
+    """Returns the total size of the model's constants by dtype. A buffer that several tensors share counts once."""
     sizes: collections.Counter[str] = collections.Counter()
     for tensor in {(tensor.buffer, tensor.external_buffer): tensor for tensor in model.all_tensors()}.values():
         sizes[tensor.dtype] += model.constant_size(tensor)
@@ -115,7 +124,7 @@ def constant_bytes(model: InspectedModel) -> dict[str, int]:
 
 
 def bytes_by_kind(model: InspectedModel) -> dict[str, int]:
-    """The parts add up to the model's size."""
+    """Splits the model's size in bytes into constants, metadata, unused buffers, custom options and structure."""
     constants = {tensor.buffer for tensor in model.all_tensors()}
     metadata = set(model.metadata.values()) - constants
     unused = set(range(len(listed(model.tables.buffers)))) - constants - metadata
@@ -130,7 +139,7 @@ def bytes_by_kind(model: InspectedModel) -> dict[str, int]:
 
 
 def format_size(size: float, digits: int = 3) -> str:
-    """Such as `46.8 MB`, in powers of 1,000."""
+    """Formats a number of bytes in powers of 1,000, such as `46.8 MB`, to `digits` significant digits."""
     size = float(f"{size:.{digits}g}")
     for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if abs(size) >= factor:
@@ -143,7 +152,10 @@ def _custom_option_bytes(op: Any) -> int:
 
 
 def interface_facts(model: InspectedModel) -> dict[str, str]:
-    """Such as {"serving_default input x": "int8[1,8] scale 0.5 zero point -128"}, in a fixed order."""
+    """Describes the model's signatures, inputs and outputs as pairs of strings, in a fixed order.
+
+    An example is {"serving_default input x": "int8[1,8] scale 0.5 zero point -128"}.
+    """
     facts = {}
     for key, signature in sorted(model.signatures().items()):
         entry = model.entries[key]

@@ -1,10 +1,8 @@
-"""Works out which version each op of a model needs, and which runtime release those and its tensor types need.
+"""Works out the version that each op of a model needs, and the oldest runtime release that can run the model.
 
-A file's own word is not enough. ai-edge-quantizer leaves versions at 1, and an old runtime then gives wrong values.
-Kernels also often gained a type without a new op version. The tables of types here come from running models of one
-op on the builtin kernels of every release from 2.8 to 2.22, on x86-64.
-
-The runtime release that first had each version of each builtin op, as TensorFlow 2.22's converter has it.
+The versions in a file cannot be trusted. ai-edge-quantizer leaves them at 1, and an old runtime then gives wrong
+values. Kernels have also often gained a tensor type without a new op version. The tables of types here come from
+running single-op models on the builtin kernels of every release from 2.8 to 2.22, on x86-64.
 """
 
 import copy
@@ -20,7 +18,8 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, OpCode, Tensor, sc
 from tflite_testing._tflite.writing import editable, pack
 from tflite_testing._workers.pool import Workers
 
-# The n-th word is for version n. A test checks the table against the installed TensorFlow's own.
+# The runtime release that first had each version of each builtin op, according to TensorFlow 2.22's converter.
+# The n-th word is for version n. A test checks this table against the installed TensorFlow.
 FIRST_RELEASES = {
     "ABS": "1.13 2.4 2.5 2.6 2.12",
     "ADD": "1.5 1.14 2.4 2.6 2.13 2.23",
@@ -197,10 +196,9 @@ FIRST_RELEASES = {
     "ZEROS_LIKE": "1.12",
 }
 
-
 _TIMEOUT_SECONDS = 300
 
-# By the first release whose schema has the type. A runtime loads no model with a type that it does not know.
+# Tensor types, by the first release whose schema has them. A runtime cannot load a model with an unknown type.
 _TYPES = {
     "2.4": "float64 complex128",
     "2.5": "uint32 uint64 resource variant",
@@ -215,8 +213,9 @@ _RARE = "float64 uint16 uint64 complex64"
 _SELECT = {"2.14": "*,uint32", "2.21": "*,float16 *,uint16 *,uint64", "2.22": "*,float64 *,complex64"}
 _REARRANGING = {"2.13": "int16", "2.22": f"{_RARE} float16 uint32 bool"}
 _FLOAT16_IN_2_20 = "ATAN2 FLOOR GATHER_ND LESS LOGISTIC MAXIMUM MINIMUM PAD PADV2 REVERSE_V2 ROUND TANH"
-# Each word is the types of an op's first inputs, and then of its outputs. `*` is any type. A type with `/channel` or
-# `/block` has a scale for each of those.
+# For each op, the type combinations that its kernel gained in each release. A combination lists the types of the op's
+# inputs and then outputs, as far as they matter. `*` is any type. `/tensor`, `/channel` or `/block` after a type says
+# how it is quantized.
 _KERNELS: dict[str, dict[str, str]] = {
     **{op: {"2.20": "float16"} for op in _FLOAT16_IN_2_20.split()},
     **{op: {"2.21": "float16"} for op in ("EQUAL", "GREATER_EQUAL", "NOT_EQUAL")},
@@ -264,27 +263,33 @@ _KERNELS: dict[str, dict[str, str]] = {
 
 @dataclass(frozen=True)
 class RuntimeNeeds:
-    """`codes` have the larger of the stated and the derived version. `doubt` says why none could be derived.
+    """What a model needs from a runtime.
 
-    `by_types` has the releases that tensor types call for, as `_type_needs` gives them.
+    Attributes:
+      codes: Each op's code, with the higher of the version in the file and the version derived from its operands.
+      recorded: The minimum runtime version in the model's metadata.
+      by_types: The release that each op's tensor types need, and why. The key None is for unused tensors.
+      unknown_reason: Why the op versions could not be derived, if they could not. `codes` is then as in the file.
+      lacks_tensorflow: Whether that reason is a missing TensorFlow.
     """
 
     codes: dict[Op, OpCode]
     recorded: Release | None
     by_types: dict[Op | None, tuple[Release, str]]
-    doubt: str | None = None
-    lacks_tensorflow: bool = False  # Then `codes` are as the file states them.
+    unknown_reason: str | None = None
+    lacks_tensorflow: bool = False
 
-    def require_versions(self, term: str) -> None:
-        """Raises a usage error where installing TensorFlow would settle the doubt, which is then no finding."""
+    def require_versions(self, check_name: str) -> None:
+        """Raises TensorFlowMissing, a usage error, if the op versions are unknown for lack of TensorFlow."""
         if self.lacks_tensorflow:
             raise TensorFlowMissing(
-                f"{term} cannot be checked: this file may understate its ops' versions, and {self.doubt}. "
-                f"{install_advice()}"
+                f"{check_name} cannot be checked: this file may understate its ops' versions, "
+                f"and {self.unknown_reason}. {install_advice()}"
             )
 
     @property
     def at_least(self) -> Release | None:
+        """The oldest release that meets the model's known needs."""
         return max(filter(None, [self.by_versions, *(release for release, _ in self.by_types.values())]), default=None)
 
     @property
@@ -293,7 +298,8 @@ class RuntimeNeeds:
 
     @property
     def release(self) -> str | None:
-        return None if self.doubt else format_release(self.at_least)
+        """The minimum runtime version as text, or None if it is unknown or nothing sets one."""
+        return None if self.unknown_reason else format_release(self.at_least)
 
 
 def format_release(release: Release | None) -> str | None:
@@ -301,12 +307,13 @@ def format_release(release: Release | None) -> str | None:
 
 
 def first_release(code: OpCode) -> Release | None:
-    """None for a custom op, and for an op or version that TensorFlow has given no release."""
+    """Returns the first runtime release that has this version of an op, or None for a custom or unlisted one."""
     releases = FIRST_RELEASES.get(code.builtin, "").split()
     return parse_release(releases[code.version - 1]) if 1 <= code.version <= len(releases) else None
 
 
 def runtime_needs(model: InspectedModel, workers: Workers) -> RuntimeNeeds:
+    """Returns the op versions and the runtime release that a model needs. Derives the versions in a worker."""
     codes = {op: op.code for op in model.all_ops()}
     stated = RuntimeNeeds(codes, parse_release(model.recorded_runtime), _type_needs(model))
     if all(op.code.custom for op in stated.codes):
@@ -316,21 +323,24 @@ def runtime_needs(model: InspectedModel, workers: Workers) -> RuntimeNeeds:
     try:
         raised = workers.worker().call(with_op_versions_raised, skeleton, timeout=_TIMEOUT_SECONDS)
     except Crash as crash:
-        return replace(stated, doubt=f"the converter's code for op versions {crash}")
+        return replace(stated, unknown_reason=f"the converter's code for op versions {crash}")
     if raised is None:
-        doubt = "this environment has no TensorFlow with the converter's code for op versions"
-        return replace(stated, doubt=doubt, lacks_tensorflow=True)
+        unknown_reason = "this environment has no TensorFlow with the converter's code for op versions"
+        return replace(stated, unknown_reason=unknown_reason, lacks_tensorflow=True)
     derived = zip(stated.codes, Flatbuffer(raised).op_codes, strict=True)
     return replace(
-        stated, codes={op: replace(op.code, version=max(op.code.version, one.version)) for op, one in derived}
+        stated, codes={op: replace(op.code, version=max(op.code.version, code.version)) for op, code in derived}
     )
 
 
 def _skeleton(model: InspectedModel) -> bytes:
-    """Without weights, and with an entry in the operator table for each op. A version of 1 would not be written."""
+    """Returns a copy of the model without its weights, from which the converter's code can derive op versions.
+
+    Each op gets its own entry in the operator table, at version 0, since the default of 1 would not be serialized.
+    """
     tables = editable(model)
     codes, tables.operatorCodes = tables.operatorCodes, []
-    for operator in (one for graph in tables.subgraphs for one in graph.operators or ()):
+    for operator in (op for graph in tables.subgraphs for op in graph.operators or ()):
         tables.operatorCodes.append(code := copy.copy(codes[operator.opcodeIndex]))
         code.version, operator.opcodeIndex = 0, len(tables.operatorCodes) - 1
     for buffer in tables.buffers:
@@ -339,7 +349,7 @@ def _skeleton(model: InspectedModel) -> bytes:
 
 
 def _type_needs(model: InspectedModel) -> dict[Op | None, tuple[Release, str]]:
-    """Returns for each op the newest release that its tensors call for, and why. None stands for the other tensors."""
+    """Returns the release that each op's tensors need, and why. The key None is for tensors that no op uses."""
     found: dict[Op | None, list[tuple[str, str]]] = {None: []}
     for subgraph in range(model.subgraph_count):
         unused = {tensor.index: tensor for tensor in model.tensors(subgraph)}
@@ -357,6 +367,7 @@ def _type_needs(model: InspectedModel) -> dict[Op | None, tuple[Release, str]]:
 
 
 def _tensor_needs(model: InspectedModel, subgraph: int, tensors: list[Tensor]) -> Iterator[tuple[str, str]]:
+    """Yields (release, reason) for each type or storage format of these tensors that old runtimes cannot load."""
     for tensor in tensors:
         for release, types in _TYPES.items():
             if tensor.dtype in types.split():
@@ -370,6 +381,7 @@ def _tensor_needs(model: InspectedModel, subgraph: int, tensors: list[Tensor]) -
 
 
 def _kernel_needs(op: Op, tensors: list[Tensor]) -> Iterator[tuple[str, str]]:
+    """Yields (release, reason) for each entry of `_KERNELS` that matches the types of the op's tensors."""
     for release, words in _KERNELS.get(op.code.builtin, {}).items():
         for types in (word.split(",") for word in words.split()):
             pairs = list(zip(types, tensors, strict=False))

@@ -1,6 +1,7 @@
-"""Says which stored shapes are true for a batch of one, which a run would show, and which nothing can tell.
+"""Works out which of a model's stored shapes are correct for a batch size of 1, and what the others depend on.
 
-A file stores 1 for every dynamic dimension, so a reshape to [batch * steps, width] is stored as [1, width].
+A file stores 1 for every dynamic dimension, so a reshape to [batch * steps, width] is stored as [1, width]. Running the
+model reveals such a shape. No run can settle a shape that depends on input values or on another dynamic dimension.
 """
 
 import functools
@@ -25,18 +26,9 @@ REPEATING = (
 CALLING = frozenset((*BRANCHING, *CALLING_ONCE, *REPEATING))
 MAX_DEPTH = 32  # Only a subgraph that calls itself goes deeper.
 
-Doubt = str | None
-"""None if the stored shape is true. Else it ends the sentence "Its shape depends on"."""
-A_RUN = "sizes that only a run of its subgraph would show"
-
-
-def called_subgraphs(model: Flatbuffer, op: Op) -> list[int]:
-    """Empty if the op calls none, or names one that does not exist."""
-    options = op_options(model, op) if op.code.builtin in CALLING else None
-    called: list[int] = []
-    for value in subgraph_references(options).values():
-        called += [value] if isinstance(value, int) else listed(value)
-    return called if all(0 <= index < model.subgraph_count for index in called) else []
+Dependency = str | None
+"""What a tensor's real shape depends on, as words that follow "its shape depends on". None if it is as stored."""
+NEEDS_RUN = "sizes that only a run of its subgraph would show"
 
 
 def _names(text: str) -> frozenset[str]:
@@ -55,32 +47,42 @@ _KEEPING_BATCH = _names(
     "AVERAGE_POOL_2D CONV_2D CONV_3D DEPTHWISE_CONV_2D MAX_POOL_2D MEAN RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR"
 )
 _KEEPING_VALUES = _names("EXPAND_DIMS RESHAPE SQUEEZE TRANSPOSE")
-# Any other builtin op is taken to be sized by the values of its integer inputs after the first, such as a new shape.
+# For builtin ops outside these three groups, the integer inputs after the first are assumed to set the output shape.
 _SIZED_BY_NO_VALUE = ELEMENTWISE | _names("CONCATENATION DYNAMIC_UPDATE_SLICE GATHER GATHER_ND PACK SELECT")
 _SIZED_BY_FIRST = _names("CONV_3D_TRANSPOSE SPLIT TRANSPOSE_CONV")
-# These two hold the starts of names.
+# The next two list prefixes of op names.
 _SIZED_BY_ALL = tuple(
     _names("BUILTIN_ CUSTOM DELEGATE FILL NON_MAX_ RANDOM_ RANGE READ_VARIABLE SKIP_GRAM STABLEHLO_ UNIQUE WHERE")
 )
 _UNPREDICTABLE = ("BUILTIN_", "CUSTOM", "HASHTABLE", "MULTINOMIAL", "RANDOM_", "STABLEHLO_", "VAR_HANDLE")
 
 
+def called_subgraphs(model: Flatbuffer, op: Op) -> list[int]:
+    """Returns the indices of the subgraphs that an op calls, or an empty list if any of them does not exist."""
+    options = op_options(model, op) if op.code.builtin in CALLING else None
+    called: list[int] = []
+    for value in subgraph_references(options).values():
+        called += [value] if isinstance(value, int) else listed(value)
+    return called if all(0 <= index < model.subgraph_count for index in called) else []
+
+
 def has_batch(tensor: Tensor) -> bool:
-    """The only axis of a vector is as likely to be its length."""
+    """Returns whether a tensor has a dynamic batch dimension. A vector does not: its one axis may be a length."""
     return len(tensor.shape) > 1 and tensor.shape[0] is None
 
 
-class ShapeDoubts:
-    """`fed` is the doubt about each input of a subgraph, in order, and `depth` is how many calls lead to it."""
+class ShapeDependencies:
+    """Finds the `Dependency` of each tensor's shape, following calls into subgraphs."""
 
     def __init__(self, model: InspectedModel) -> None:
         self._model = model
-        self.within = functools.cache(self._within)
+        self.of_tensors = functools.cache(self._of_tensors)
 
-    def fed_by_caller(self, entry: EntryPoint) -> tuple[Doubt, ...]:
+    def of_signature_inputs(self, entry: EntryPoint) -> tuple[Dependency, ...]:
+        """Returns the dependency of each input of a signature's subgraph, in order."""
         names = {index: name for name, index in entry.inputs.items()}
 
-        def doubt(tensor: Tensor) -> Doubt:
+        def dependency(tensor: Tensor) -> Dependency:
             name = names.get(tensor.index, tensor.name)
             if not tensor.shape and not self._is_fixed(entry.subgraph, tensor):
                 return f"the input {name}, whose rank is not stated"
@@ -88,100 +90,124 @@ class ShapeDoubts:
                 return f"a dynamic dimension of the input {name}, {tensor.spec().describe()}"
             return None
 
-        return tuple(map(doubt, self._edge(entry.subgraph, "inputs")))
+        return tuple(map(dependency, self._subgraph_tensors(entry.subgraph, "inputs")))
 
-    def fed_by(self, op: Op, doubts: dict[int, Doubt], called: int) -> tuple[Doubt, ...]:
-        inner = self._edge(called, "inputs")
-        given = self._model.tensors_of(op, op.inputs[op.code.builtin in BRANCHING :])
-        if op.code.builtin not in (*BRANCHING, *CALLING_ONCE) or len(given) != len(inner):
-            return tuple(None if self._is_fixed(called, one) else f"what {op.label} passes on" for one in inner)
-        return tuple(_passed(one, doubts.get(one.index), other) for one, other in zip(given, inner, strict=True))
+    def of_callee_inputs(self, op: Op, dependencies: dict[int, Dependency], called: int) -> tuple[Dependency, ...]:
+        """Returns the dependency of each input of the subgraph `called` when `op` calls it, in order."""
+        parameters = self._subgraph_tensors(called, "inputs")
+        arguments = self._model.tensors_of(op, op.inputs[1:] if op.code.builtin in BRANCHING else op.inputs)
+        if op.code.builtin not in (*BRANCHING, *CALLING_ONCE) or len(arguments) != len(parameters):
+            return tuple(
+                None if self._is_fixed(called, tensor) else f"what {op.label} passes on" for tensor in parameters
+            )
+        pairs = zip(arguments, parameters, strict=True)
+        return tuple(_across_call(sent, dependencies.get(sent.index), received) for sent, received in pairs)
 
-    def _within(self, subgraph: int, fed: tuple[Doubt, ...], depth: int) -> dict[int, Doubt]:
-        """By tensor."""
-        doubts = {one.index: doubt for one, doubt in zip(self._edge(subgraph, "inputs"), fed, strict=True)}
+    def _of_tensors(self, subgraph: int, for_inputs: tuple[Dependency, ...], depth: int) -> dict[int, Dependency]:
+        """Returns the dependencies of a subgraph's shapes by tensor index, given those of its inputs.
+
+        `depth` is the number of nested calls that lead to the subgraph.
+        """
+        dependencies = {
+            tensor.index: dependency
+            for tensor, dependency in zip(self._subgraph_tensors(subgraph, "inputs"), for_inputs, strict=True)
+        }
         # The tensors whose values may differ between two calls.
-        varying = {*doubts, *(one.index for one in self._model.tensors(subgraph) if one.is_variable)}
+        varying = {*dependencies, *(tensor.index for tensor in self._model.tensors(subgraph) if tensor.is_variable)}
         for op in self._model.ops(subgraph):
-            for place, index in enumerate(op.outputs):
+            for position, index in enumerate(op.outputs):
                 if index != -1 and not self._is_fixed(subgraph, self._model.tensor(subgraph, index)):
-                    doubts[index] = self._doubt(op, place, doubts, varying, depth)
+                    dependencies[index] = self._of_output(op, position, dependencies, varying, depth)
             if op.code.builtin in ("SHAPE", "RANK"):
-                varies = any(doubts.get(index) not in (None, A_RUN) for index in op.inputs)
+                varies = any(dependencies.get(index) not in (None, NEEDS_RUN) for index in op.inputs)
             else:
                 varies = op.code.builtin.startswith(_UNPREDICTABLE) or not varying.isdisjoint(op.inputs)
             if varies or called_subgraphs(self._model, op):
                 varying.update(index for index in op.outputs if index != -1)
-        return doubts
+        return dependencies
 
-    def _doubt(self, op: Op, place: int, doubts: dict[int, Doubt], varying: set[int], depth: int) -> Doubt:
-        inputs, output = self._model.tensors_of(op, op.inputs), self._model.tensor(op.subgraph, op.outputs[place])
-        inherited = _worst([doubts.get(one.index) for one in inputs])
-        if inherited not in (None, A_RUN):
+    def _of_output(
+        self, op: Op, position: int, dependencies: dict[int, Dependency], varying: set[int], depth: int
+    ) -> Dependency:
+        """Returns the dependency of the op's output at `position`."""
+        inputs, output = self._model.tensors_of(op, op.inputs), self._model.tensor(op.subgraph, op.outputs[position])
+        inherited = _worst([dependencies.get(tensor.index) for tensor in inputs])
+        if inherited not in (None, NEEDS_RUN):
             return inherited
         by_values = f"the values that reach {op.label}"
         if called := called_subgraphs(self._model, op):
             if op.code.builtin not in (*BRANCHING, *CALLING_ONCE) or depth >= MAX_DEPTH:
                 return by_values
-            returned = _worst([self._returned(op, place, doubts, one, depth) for one in called])
-            return by_values if returned == A_RUN and op.code.builtin in BRANCHING else returned
-        if any(one.index in varying for one in _sizing_inputs(op, inputs)):
+            returned = _worst([self._of_callee_output(op, position, dependencies, callee, depth) for callee in called])
+            return by_values if returned == NEEDS_RUN and op.code.builtin in BRANCHING else returned
+        if any(tensor.index in varying for tensor in _sizing_inputs(op, inputs)):
             return by_values
-        return None if inherited is None and _bears_out(op, inputs, output) else A_RUN
+        return None if inherited is None and _confirms_stored_shape(op, inputs, output) else NEEDS_RUN
 
-    def _returned(self, op: Op, place: int, doubts: dict[int, Doubt], called: int, depth: int) -> Doubt:
-        results = self._edge(called, "outputs")
-        if place >= len(results):
+    def _of_callee_output(
+        self, op: Op, position: int, dependencies: dict[int, Dependency], called: int, depth: int
+    ) -> Dependency:
+        results = self._subgraph_tensors(called, "outputs")
+        if position >= len(results):
             return f"what {op.label} returns"
-        doubt = self.within(called, self.fed_by(op, doubts, called), depth + 1).get(results[place].index)
-        return _passed(results[place], doubt, self._model.tensor(op.subgraph, op.outputs[place]))
+        dependency = self.of_tensors(called, self.of_callee_inputs(op, dependencies, called), depth + 1).get(
+            results[position].index
+        )
+        return _across_call(results[position], dependency, self._model.tensor(op.subgraph, op.outputs[position]))
 
-    def _edge(self, subgraph: int, side: str) -> list[Tensor]:
+    def _subgraph_tensors(self, subgraph: int, side: str) -> list[Tensor]:
+        """Returns a subgraph's "inputs" or "outputs"."""
         indices = listed(getattr(self._model.tables.subgraphs[subgraph], side))
         return [self._model.tensor(subgraph, index) for index in indices]
 
     def _is_fixed(self, subgraph: int, tensor: Tensor) -> bool:
-        """An unknown rank is stored as a scalar is, but for a mark."""
+        """Returns whether a tensor's shape is static. Only `hasRank` tells a scalar from a tensor of unknown rank."""
         if not tensor.shape:
             return bool(self._model.tables.subgraphs[subgraph].tensors[tensor.index].hasRank)
         return None not in tensor.shape
 
 
-def _worst(doubts: Sequence[Doubt]) -> Doubt:
-    return max(doubts, key=lambda doubt: (doubt is not None, doubt != A_RUN), default=None)
+def _worst(dependencies: Sequence[Dependency]) -> Dependency:
+    """Returns the dependency that is hardest to resolve: None is the easiest, and NEEDS_RUN the next."""
+    return max(dependencies, key=lambda dependency: (dependency is not None, dependency != NEEDS_RUN), default=None)
 
 
-def _passed(given: Tensor, doubt: Doubt, taken: Tensor) -> Doubt:
-    return doubt or (None if given.stored_shape == taken.stored_shape else A_RUN)
+def _across_call(sent: Tensor, dependency: Dependency, received: Tensor) -> Dependency:
+    """Returns the dependency of `received`, which gets the value of `sent` on entry to or return from a subgraph."""
+    return dependency or (None if sent.stored_shape == received.stored_shape else NEEDS_RUN)
 
 
 def _sizing_inputs(op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    """Those whose values may decide the shape of its outputs."""
+    """Returns the op's inputs whose values may determine the shapes of its outputs."""
     if op.code.name in _SIZED_BY_NO_VALUE:
         return []
     if op.code.builtin.startswith(_SIZED_BY_ALL):
         return inputs
     if op.code.builtin in _SIZED_BY_FIRST:
         return inputs[:1]
-    return [one for one in inputs[1:] if one.dtype in ("int16", "int32", "int64") and not one.is_quantized]
+    return [tensor for tensor in inputs[1:] if tensor.dtype in ("int16", "int32", "int64") and not tensor.is_quantized]
 
 
-def _bears_out(op: Op, inputs: list[Tensor], output: Tensor) -> bool:
-    """Whether true shapes of its inputs prove the stored one of its output. That spares common models a run."""
+def _confirms_stored_shape(op: Op, inputs: list[Tensor], output: Tensor) -> bool:
+    """Returns whether the output's stored shape must be correct, given that the inputs' shapes are.
+
+    This lets common models be counted without a run.
+    """
     if not inputs or output.shape.count(None) != 1:
         return False
     name, first = op.code.name, inputs[0]
     if name in ELEMENTWISE:
-        axes = itertools.zip_longest(*(one.stored_shape[::-1] for one in inputs), fillvalue=1)
+        axes = itertools.zip_longest(*(tensor.stored_shape[::-1] for tensor in inputs), fillvalue=1)
         return tuple(map(max, axes)) == output.stored_shape[::-1]
     if name in _KEEPING_BATCH:
         return first.shape.count(None) == 1 and has_batch(first) and has_batch(output)
     if name == "FULLY_CONNECTED":
         return first.stored_size * output.stored_shape[-1] == output.stored_size * _width(inputs[1:2])
     if name == "CONCATENATION":
-        return sum(one.stored_size for one in inputs) == output.stored_size
+        return sum(tensor.stored_size for tensor in inputs) == output.stored_size
     return name in _KEEPING_VALUES and first.stored_size == output.stored_size
 
 
 def _width(weights: list[Tensor]) -> int:
-    return next((one.stored_shape[-1] for one in weights if one.shape and None not in one.shape), 0)
+    """Returns the last dimension of the first tensor that has a static shape, or 0 if there is none."""
+    return next((tensor.stored_shape[-1] for tensor in weights if tensor.shape and None not in tensor.shape), 0)

@@ -8,7 +8,7 @@ from pathlib import Path
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import write_text
 from tflite_testing._core.prose import one_line
-from tflite_testing._inspect.contract import TermVerdict
+from tflite_testing._inspect.contract import CheckResult
 from tflite_testing._inspect.model import InspectedModel, format_size, interface_facts
 from tflite_testing._inspect.runtime_versions import RuntimeNeeds, runtime_needs
 from tflite_testing._workers.pool import Workers
@@ -22,7 +22,10 @@ _MAX_BYTES = 16_000_000
 
 
 def summarize(model: InspectedModel, needs: RuntimeNeeds) -> str:
-    """Leaves out the weights and the names of inner tensors, which change without an app noticing."""
+    """Returns the text of a model's summary: its size, runtime version, signatures, and counts of ops and tensors.
+
+    It leaves out the weights and the names of intermediate tensors, which can change without affecting an app.
+    """
     ops = {
         f"{name} version {version}": count
         for name, versions in model.op_counts().items()
@@ -32,7 +35,7 @@ def summarize(model: InspectedModel, needs: RuntimeNeeds) -> str:
         f"{_MARK}, version {VERSION}",
         "",
         f"size: about {format_size(model.size, digits=2)}",
-        f"min runtime version: {needs.release or ('unknown' if needs.doubt else 'none')}",
+        f"min runtime version: {needs.release or ('unknown' if needs.unknown_reason else 'none')}",
         f"subgraphs: {model.subgraph_count}",
     ]
     for heading, facts in (("signatures", interface_facts(model)), ("ops", ops), ("tensors", model.dtype_counts())):
@@ -40,34 +43,41 @@ def summarize(model: InspectedModel, needs: RuntimeNeeds) -> str:
     return "".join(f"{one_line(line)}\n" for line in lines)
 
 
-def summary(model: InspectedModel, path: Path, workers: Workers) -> TermVerdict:
+def summary(model: InspectedModel, path: Path, workers: Workers) -> CheckResult:
+    """Checks that the model matches the summary stored at `path`. A failure shows the lines that differ."""
     if not path.exists():
         raise RequestError(f"There is no summary {path}. Check the path, or write it with --update_summary.")
     stored, needs = _read(path), runtime_needs(model, workers)
     needs.require_versions("summary")
     actual = summarize(model, needs)
-    # Earlier releases wrote the runtime version without regard to tensor types. The model is the same even so.
-    if _content(stored) in (_content(actual), _content(summarize(model, replace(needs, by_types={})))):
-        return TermVerdict(True, f"the model matches {path}")
-    if not _content(stored):
-        return TermVerdict(False, f"{path} is still empty")
-    diff = difflib.unified_diff(_content(stored), _content(actual), n=0)
+    # A summary from an earlier release has a runtime version that ignores tensor types, and must still match.
+    if _significant_lines(stored) in (
+        _significant_lines(actual),
+        _significant_lines(summarize(model, replace(needs, by_types={}))),
+    ):
+        return CheckResult(True, f"the model matches {path}")
+    if not _significant_lines(stored):
+        return CheckResult(False, f"{path} is still empty")
+    diff = difflib.unified_diff(_significant_lines(stored), _significant_lines(actual), n=0)
     changes = [f"{line[0]} {line[1:]}" for line in list(diff)[2:] if not line.startswith("@@")]
-    return TermVerdict(False, f"the model (+) differs from {path} (-)", tuple(changes))
+    return CheckResult(False, f"the model (+) differs from {path} (-)", tuple(changes))
 
 
 def update_summary(model: InspectedModel, path: Path, workers: Workers) -> bool:
-    """Says whether the file changed. It never writes over a file that is something else."""
+    """Writes the model's summary to `path`, and returns whether the file changed.
+
+    Raises RequestError instead of overwriting a file that contains anything but a summary.
+    """
     needs = runtime_needs(model, workers)
     needs.require_versions("summary")
     text = summarize(model, needs)
-    stored = _content(_read(path)) if path.exists() else []
-    if stored == _content(text):
+    stored = _significant_lines(_read(path)) if path.exists() else []
+    if stored == _significant_lines(text):
         return False
     for line in stored:
         if not (":" in line or _HEADING.fullmatch(line) or _CONFLICT_MARKER.match(line)):
             raise RequestError(
-                f"{path} is not a summary alone, and an update would lose its line {line[:60]!r}. "
+                f"{path} contains more than a summary, and an update would lose its line {line[:60]!r}. "
                 "Name another file, or remove that line."
             )
     write_text(path, text)
@@ -75,14 +85,17 @@ def update_summary(model: InspectedModel, path: Path, workers: Workers) -> bool:
 
 
 def _read(path: Path) -> str:
+    """Returns the text of a summary file, which may be empty. Raises RequestError for any other kind of file."""
     not_a_summary = RequestError(
-        f"{path} is not a summary of a model: that is UTF-8 text whose first line is '{_MARK}, version {VERSION}'. "
+        f"{path} is not a summary. A summary is UTF-8 text whose first line is '{_MARK}, version {VERSION}'. "
         "Name another file, or empty this one and update it."
     )
     if path.stat().st_size > _MAX_BYTES:
         raise not_a_summary
     text = path.read_text(encoding="utf-8-sig", errors="replace")
-    lines = [line for line in _content(text) if not _CONFLICT_MARKER.match(line)]  # An update settles a conflict.
+    lines = [
+        line for line in _significant_lines(text) if not _CONFLICT_MARKER.match(line)
+    ]  # So that an update can resolve a merge conflict.
     heading = _HEADING.fullmatch(lines[0]) if lines else None
     if text.strip() and (not heading or "\0" in text):
         raise not_a_summary
@@ -94,7 +107,7 @@ def _read(path: Path) -> str:
     return text
 
 
-def _content(text: str) -> list[str]:
-    """What an editor or a checkout cannot alter: line ends, indents, blank lines and comments do not count."""
+def _significant_lines(text: str) -> list[str]:
+    """Returns a summary's lines for comparison, ignoring line endings, indentation, blank lines and comments."""
     lines = (" ".join(line.split()) for line in text.splitlines())
     return [line for line in lines if line and not line.startswith("# ")]

@@ -19,7 +19,7 @@ _PLAIN_NUMBERS = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|
 
 
 def render(model: InspectedModel, workers: Workers) -> str:
-    """Lists each subgraph's ops and tensors, then the signatures, the sizes and the multiply-accumulates."""
+    """Formats each subgraph's ops and tensors, then the model's signatures, sizes and multiply-accumulates."""
     sections = [[f"=== {model.name} ==="]]
     with model.reading():
         for subgraph in range(model.subgraph_count):
@@ -47,7 +47,7 @@ def _op_lines(model: InspectedModel, subgraph: int) -> list[str]:
 
 
 def _operand(model: InspectedModel, subgraph: int, index: int) -> str:
-    """Shows int32 constants inline, since most are shapes, axes or paddings."""
+    """Returns an operand's label, with its values if it is an int32 constant such as a shape, axes or paddings."""
     if index != -1 and (tensor := model.tensor(subgraph, index)).dtype == "int32":
         return _label(subgraph, index) + _first_values(model, tensor)
     return _label(subgraph, index)
@@ -79,7 +79,7 @@ def _tensor_lines(model: InspectedModel, subgraph: int) -> list[str]:
 
 
 def _first_values(model: InspectedModel, tensor: Tensor) -> str:
-    """Formats the start of a constant. It is empty for any other tensor, and for packed types and strings."""
+    """Formats the first values of a constant. Returns "" for other tensors, and for packed types and strings."""
     content = model.buffer(tensor.buffer)
     if not content or not _PLAIN_NUMBERS.fullmatch(tensor.dtype):
         return ""
