@@ -1,6 +1,8 @@
-"""Holds each quantized op, as a device ran it, to the float op on the same inputs. This runs in the device's worker.
+"""Audits kernels: compares each quantized op, as a device ran it, with the float op on the same inputs.
 
-The two models with which ops are audited: one shows every op's tensors, and one holds each op alone, in float.
+`make_op_models` builds the models for that, and `audit_kernels` runs them in the device's worker. To expose
+intermediate tensors, each is made an output of the model. A delegate then fuses fewer ops, so a bug that needs such a
+fusion shows only in the graph structure or the SQNR.
 """
 
 import contextlib
@@ -30,26 +32,36 @@ from tflite_testing._tflite.float_model import in_float, readers
 from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._tflite.writing import editable, pack_used, signature_def, table
 
-# For each op that calls subgraphs: the options that name them.
+# For each op that calls subgraphs, the names of the options that hold their indices.
 CALLEES = {
     "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
     "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
     "STABLEHLO_COMPOSITE": ("decompositionSubgraphIndex",),
 }
-_OPAQUE_TYPES = ("resource", "variant")
+_OPAQUE_TYPES = ("resource", "variant")  # Variables and tensor lists, which cannot be passed from call to call.
+# These int16 kernels interpolate, in a table of 512 entries or with 10-bit weights, so they get the tolerance of int8.
+_INTERPOLATING = (
+    *("COS", "ELU", "EXP", "GELU", "HARD_SWISH", "LOG", "LOGISTIC", "LOG_SOFTMAX", "RESIZE_BILINEAR"),
+    *("RSQRT", "SIN", "SOFTMAX", "SQRT", "TANH"),
+)
+_LOOP_ROUNDS = 4  # How many iterations of each WHILE loop are audited.
 
 
 @dataclass(frozen=True)
 class OpModels:
-    """In both, a tensor's name is `tensor_key` of its index in `model`, but for the inputs of its own signatures.
+    """The two helper models with which the `ops` of `model` are audited.
 
-    `shown` has the model's own signatures, with more outputs, and one for each subgraph that an op calls. `alone` has
-    one for each op in `ops`, whose key is the op's position.
+    `exposed` has the model's own signatures, with the ops' tensors as extra outputs, and a signature for each subgraph
+    that an op calls. `single_ops` has a signature for each audited op, which runs that op alone in float, and whose key
+    is the op's position. In both, a tensor is named by the `tensor_key` of its index in `model`; only the inputs of the
+    model's own signatures keep their names.
+
+    `callees` has the subgraphs that each control-flow op calls. `omissions` says why an op cannot be audited.
     """
 
     model: Flatbuffer
-    shown: Flatbuffer
-    alone: Flatbuffer
+    exposed: Flatbuffer
+    single_ops: Flatbuffer
     ops: list[Op]
     callees: dict[Op, list[int]]
     omissions: dict[Op, str]
@@ -64,19 +76,22 @@ def subgraph_key(index: int) -> str:
 
 
 def make_op_models(model: Flatbuffer) -> OpModels:
-    """Raises Unauditable."""
+    """Returns the helper models for auditing a model's quantized ops. Raises Unauditable if they cannot be built."""
     stateful, ops, omissions = set(state_ops(model)), [], {}
     for subgraph in range(model.subgraph_count):
         rounded = rounded_constants(model, subgraph)
         for op in readers(model, subgraph)[1:]:
             tensors = model.tensors_of(op, op.inputs + op.outputs)
-            if op.code.name in CALLEES or not any(one.is_quantized or one.index in rounded for one in tensors):
+            if op.code.name in CALLEES or not any(tensor.is_quantized or tensor.index in rounded for tensor in tensors):
                 continue
-            if op in stateful or any(one.dtype in _OPAQUE_TYPES for one in tensors):
-                omissions[op] = "that works on state"
+            if op in stateful or any(tensor.dtype in _OPAQUE_TYPES for tensor in tensors):
+                omissions[op] = "stateful ops cannot be run alone"
             elif op.code.custom:
-                omissions[op] = "a custom op has no float form"
-            elif any(one.is_quantized and not one.spec().quantization and one.index not in rounded for one in tensors):
+                omissions[op] = "a custom op has no float version to compare with"
+            elif any(
+                tensor.is_quantized and not tensor.spec().quantization and tensor.index not in rounded
+                for tensor in tensors
+            ):
                 omissions[op] = "an activation has several scales"
             else:
                 ops.append(op)
@@ -84,25 +99,35 @@ def make_op_models(model: Flatbuffer) -> OpModels:
     callees = {op: _callees(model, tables, op) for op in model.all_ops() if op.code.name in CALLEES}
     callees = {op: called for op, called in callees.items() if called}
     return OpModels(
-        model, _shown(model, tables, [*ops, *callees], callees), _alone(model, ops), ops, callees, omissions
+        model,
+        _exposed_model(model, tables, [*ops, *callees], callees),
+        _single_op_model(model, ops),
+        ops,
+        callees,
+        omissions,
     )
 
 
 def _constants(model: Flatbuffer) -> list[set[int]]:
-    """By subgraph, with the index of an input that is left out."""
-    return [{-1, *model.constants(one), *rounded_constants(model, one)} for one in range(model.subgraph_count)]
+    """Returns the tensor indices of each subgraph's constants, including -1, which marks an absent optional input."""
+    return [
+        {-1, *model.constants(subgraph), *rounded_constants(model, subgraph)}
+        for subgraph in range(model.subgraph_count)
+    ]
 
 
 def _callees(model: Flatbuffer, tables: Any, op: Op) -> list[int]:
-    """None that take what cannot be handed from one call to another."""
-    if any(one.dtype in _OPAQUE_TYPES for one in model.tensors_of(op, op.inputs + op.outputs)):
+    """Returns the subgraphs that a control-flow op calls, or none if the op passes a variable or a tensor list."""
+    if any(tensor.dtype in _OPAQUE_TYPES for tensor in model.tensors_of(op, op.inputs + op.outputs)):
         return []
     operator = tables.subgraphs[op.subgraph].operators[op.index]
     return [getattr(operator.builtinOptions or operator.builtinOptions2, name) for name in CALLEES[op.code.name]]
 
 
-def _shown(model: Flatbuffer, tables: Any, ops: list[Op], callees: dict[Op, list[int]]) -> Flatbuffer:
-    def show(subgraph: int, graph: Any) -> dict[str, int]:
+def _exposed_model(model: Flatbuffer, tables: Any, ops: list[Op], callees: dict[Op, list[int]]) -> Flatbuffer:
+    """Returns `OpModels.exposed`, built by editing `tables`."""
+
+    def expose(subgraph: int, graph: Any) -> dict[str, int]:
         wanted = tuple(index for op in ops if op.subgraph == subgraph for index in op.inputs + op.outputs)
         inputs = set(listed(graph.inputs))
         inner = [index for index in wanted if index not in inputs and index not in constants[subgraph]]
@@ -110,29 +135,30 @@ def _shown(model: Flatbuffer, tables: Any, ops: list[Op], callees: dict[Op, list
         return {tensor_key(index): index for index in graph.outputs}
 
     tables.signatureDefs, constants = [], _constants(model)
-    # The caller keeps its own, since it counts the outputs.
-    for subgraph in sorted({one for called in callees.values() for one in called}):
+    # Each called subgraph is copied, since the op that calls the original expects a fixed number of outputs.
+    for subgraph in sorted({callee for called in callees.values() for callee in called}):
         tables.subgraphs.append(graph := copy.copy(tables.subgraphs[subgraph]))
         inputs = {tensor_key(index): index for index in listed(graph.inputs)}
-        key, place = subgraph_key(subgraph), len(tables.subgraphs) - 1
-        tables.signatureDefs.append(signature_def(key, inputs, show(subgraph, graph), place))
+        key, position = subgraph_key(subgraph), len(tables.subgraphs) - 1
+        tables.signatureDefs.append(signature_def(key, inputs, expose(subgraph, graph), position))
     for key, entry in model.entries.items():
-        outputs = show(entry.subgraph, tables.subgraphs[entry.subgraph])
+        outputs = expose(entry.subgraph, tables.subgraphs[entry.subgraph])
         tables.signatureDefs.append(signature_def(key, entry.inputs, outputs, entry.subgraph))
     return pack_used(tables)
 
 
-def _alone(model: Flatbuffer, ops: list[Op]) -> Flatbuffer:
+def _single_op_model(model: Flatbuffer, ops: list[Op]) -> Flatbuffer:
+    """Returns `OpModels.single_ops`."""
     tables, constants = in_float(model), _constants(model)
     whole, tables.subgraphs, tables.signatureDefs = tables.subgraphs, [], []
     for op in ops:
         operator = copy.copy(whole[op.subgraph].operators[op.index])
         used = [index for index in dict.fromkeys(op.inputs + op.outputs) if index >= 0]
-        places = {index: place for place, index in enumerate(used)} | {-1: -1}
-        operator.inputs, operator.outputs = ([places[index] for index in side] for side in (op.inputs, op.outputs))
+        new_index = {index: position for position, index in enumerate(used)} | {-1: -1}
+        operator.inputs, operator.outputs = ([new_index[index] for index in side] for side in (op.inputs, op.outputs))
         operator.intermediates = None
         inputs, outputs = (
-            {tensor_key(index): places[index] for index in side if index not in constants[op.subgraph]}
+            {tensor_key(index): new_index[index] for index in side if index not in constants[op.subgraph]}
             for side in (op.inputs, op.outputs)
         )
         tables.signatureDefs.append(signature_def(op.position, inputs, outputs, len(tables.subgraphs)))
@@ -142,76 +168,78 @@ def _alone(model: Flatbuffer, ops: list[Op]) -> Flatbuffer:
     return pack_used(tables)
 
 
-# In 16 bits these interpolate, in a table of 512 entries or with weights of 10 bits, and are no finer than in 8.
-_INTERPOLATING = (
-    *("COS", "ELU", "EXP", "GELU", "HARD_SWISH", "LOG", "LOGISTIC", "LOG_SOFTMAX", "RESIZE_BILINEAR"),
-    *("RSQRT", "SIN", "SOFTMAX", "SQRT", "TANH"),
-)
-_LOOP_ROUNDS = 4
-
-
 @dataclass
 class KernelFindings:
+    """What the audit of the kernels found. `worst_steps` is the largest error of any op, in LSBs."""
+
     audited: set[Op] = field(default_factory=set)
     worst_steps: float = 0.0
     calls: int = 0
-    faults: dict[Op, AuditFailure] = field(default_factory=dict)
+    failures: dict[Op, AuditFailure] = field(default_factory=dict)
     omissions: dict[Op, str] = field(default_factory=dict)
 
 
 def audit_kernels(
-    device: Device, models: OpModels, links: dict[str, Link], plans: list[FixedSchedule]
+    device: Device, models: OpModels, links: dict[str, Link], schedules: list[FixedSchedule]
 ) -> KernelFindings:
+    """Runs the schedules on a device, and checks each quantized op against the float op on the same inputs."""
     audit = _KernelAudit(device, models)
-    for number, schedule in enumerate(plans):
+    for number, schedule in enumerate(schedules):
         if number:
-            audit.shown.reset()
+            audit.exposed.reset()
         latest: dict[str, Tensors] = {}
-        for audit.call in schedule.sequence:
-            key = audit.call.signature
-            latest[key] = links[key].invoke(audit.invoke, schedule.fed_inputs(audit.call, latest))
+        for call in schedule.sequence:
+            audit.call, key = call, call.signature
+            latest[key] = links[key].invoke(audit.invoke, schedule.fed_inputs(call, latest))
     return audit.found
 
 
 class _KernelAudit:
-    call: Call
+    call: Call  # The current call.
 
     def __init__(self, device: Device, models: OpModels) -> None:
         self._models, self._model, self.found = models, models.model, KernelFindings()
-        # A long sum in float16 is off by several steps, so the same kernels are audited without that.
+        # A long sum in float16 is off by several LSBs, so the same kernels are audited in float32 if possible.
         self._device = device.in_float32() or device
-        self._witnesses = {one.precision: one for one in (self._device, device) if device.minds_outputs}.values()
-        self.shown, self._alone = self._device.load(models.shown), BuiltinKernels(device.options).load(models.alone)
+        by_precision = {variant.precision: variant for variant in (self._device, device)}
+        self._confirming_devices = list(by_precision.values()) if device.minds_outputs else []
+        self.exposed = self._device.load(models.exposed)
+        self._single_ops = BuiltinKernels(device.options).load(models.single_ops)
         self._cutter = functools.cache(functools.partial(Cutter, self._model))
-        self._parts: dict[tuple[Device, Op], LoadedModel] = {}
+        self._isolated_ops: dict[tuple[Device, Op], LoadedModel] = {}
         self._random = np.random.default_rng(0)
         self._ops: dict[int, list[Op]] = defaultdict(list)
         for op in (*models.ops, *models.callees):
             self._ops[op.subgraph].append(op)
 
     def invoke(self, key: str, inputs: Tensors) -> Tensors:
-        entry, outputs = self._model.entries[key], self.shown.invoke(key, inputs)
+        """Runs one signature, audits the ops that it ran, and returns the model's own outputs."""
+        entry, outputs = self._model.entries[key], self.exposed.invoke(key, inputs)
         self.found.calls += 1
-        self._audit(entry.subgraph, {tensor_key(entry.inputs[name]): inputs[name] for name in inputs} | outputs)
+        self._audit_subgraph(
+            entry.subgraph, {tensor_key(entry.inputs[name]): inputs[name] for name in inputs} | outputs
+        )
         return {name: outputs[tensor_key(index)] for name, index in entry.outputs.items()}
 
-    def _audit(self, subgraph: int, tensors: Tensors) -> None:
+    def _audit_subgraph(self, subgraph: int, tensors: Tensors) -> None:
         for op in self._ops[subgraph]:
             if op in self._models.callees:
                 with contextlib.suppress(ModelError, Unauditable):  # Its ops then count as never reached.
-                    self._follow(op, tensors)
-            elif op not in self.found.faults and op not in self.found.omissions:
+                    self._audit_callees(op, tensors)
+            elif op not in self.found.failures and op not in self.found.omissions:
                 try:
-                    self._judge(op, tensors)
+                    self._audit_op(op, tensors)
                     self.found.audited.add(op)
                 except Unauditable as why:
                     self.found.omissions[op] = str(why)
                 except ModelError:
                     self.found.omissions[op] = "the float kernel does not run on these inputs"
 
-    def _follow(self, op: Op, tensors: Tensors) -> None:
-        """Runs what a control-flow op ran, through the copies that show their tensors."""
-        values = [tensors[key] if (key := tensor_key(one)) in tensors else self._constant(op, one) for one in op.inputs]
+    def _audit_callees(self, op: Op, tensors: Tensors) -> None:
+        """Audits the subgraphs that a control-flow op ran, by running their copies with exposed tensors."""
+        values = [
+            tensors[key] if (key := tensor_key(index)) in tensors else self._constant(op, index) for index in op.inputs
+        ]
         first, last = self._models.callees[op][0], self._models.callees[op][-1]
         if op.code.name == "WHILE":
             for _ in range(_LOOP_ROUNDS):
@@ -230,61 +258,73 @@ class _KernelAudit:
         return stored_values(self._model, self._model.tensor(op.subgraph, index))
 
     def _call(self, subgraph: int, values: list[np.ndarray]) -> list[np.ndarray]:
+        """Runs and audits a called subgraph, and returns its outputs."""
         graph = self._model.root.Subgraphs(subgraph)
         inputs = {tensor_key(graph.Inputs(position)): value for position, value in enumerate(values)}
-        tensors = inputs | self.shown.invoke(subgraph_key(subgraph), inputs)
-        self._audit(subgraph, tensors)
+        tensors = inputs | self.exposed.invoke(subgraph_key(subgraph), inputs)
+        self._audit_subgraph(subgraph, tensors)
         return [tensors[tensor_key(graph.Outputs(position))] for position in range(graph.OutputsLength())]
 
-    def _judge(self, op: Op, tensors: Tensors) -> None:
-        """Where showing a result may have spoilt it, the op must go wrong by itself too, in each precision."""
-        fault, steps = self._measure(op, tensors, self._device)
-        for device in self._witnesses:
-            if fault:
-                results = self._by_itself(op, tensors, device)
-                fault, steps = self._measure(op, tensors | results, device)
-                if device is self._device:  # What the ops after it have really read.
+    def _audit_op(self, op: Op, tensors: Tensors) -> None:
+        """Audits one op on one call, and records its error and any failure.
+
+        On some devices, exposing a tensor can itself corrupt it. There, a failure counts only if the op also fails when
+        it runs in isolation, in each precision.
+        """
+        failure, steps = self._measure(op, tensors, self._device)
+        for device in self._confirming_devices:
+            if failure:
+                results = self._run_in_isolation(op, tensors, device)
+                failure, steps = self._measure(op, tensors | results, device)
+                if device is self._device:  # These are the values that the later ops really read.
                     tensors |= results
         self.found.worst_steps = max(self.found.worst_steps, steps)
-        if fault and (earlier := self._unpacking_fault(op)):
-            self.found.faults[earlier.op] = earlier
-            raise Unauditable("its weights are unpacked wrongly")
-        if fault:
-            self.found.faults[op] = fault
+        if failure and (upstream := self._dequantize_failure(op)):
+            self.found.failures[upstream.op] = upstream
+            raise Unauditable("its weights are dequantized wrongly")
+        if failure:
+            self.found.failures[op] = failure
 
-    def _unpacking_fault(self, reader: Op) -> AuditFailure | None:
-        """An op is run with those that unpack its weights, so the fault may be theirs."""
-        for op in (one for one in self._cutter(reader.subgraph).supported([reader]) if one.code.name == "DEQUANTIZE"):
+    def _dequantize_failure(self, reader: Op) -> AuditFailure | None:
+        """Returns the failure of a DEQUANTIZE op that feeds weights to `reader`, since that would be the real cause."""
+        for op in (
+            support
+            for support in self._cutter(reader.subgraph).supported([reader])
+            if support.code.name == "DEQUANTIZE"
+        ):
             with contextlib.suppress(Unauditable):
                 if op is not reader and op.outputs[0] in rounded_constants(self._model, op.subgraph):
-                    (actual,), expected = (
-                        self._by_itself(op, {}, self._device).values(),
-                        self._constant(op, *op.outputs),
-                    )
+                    (actual,) = self._run_in_isolation(op, {}, self._device).values()
+                    expected = self._constant(op, *op.outputs)
                     error = absolute_error(expected, actual.reshape(expected.shape))
                     allowed = np.full_like(error, relative_tolerance("float32") * largest(finite_magnitude(expected)))
                     if (error > allowed).any():
                         tensor = self._model.tensor(op.subgraph, *op.outputs)
-                        return self._fault(op, tensor, expected, actual.reshape(expected.shape), error, allowed)
+                        return self._failure(op, tensor, expected, actual.reshape(expected.shape), error, allowed)
         return None
 
-    def _by_itself(self, op: Op, tensors: Tensors, device: Device) -> Tensors:
+    def _run_in_isolation(self, op: Op, tensors: Tensors, device: Device) -> Tensors:
+        """Runs an op in isolation on a device, and returns its outputs."""
         try:
-            if (device, op) not in self._parts:
-                self._parts[device, op] = device.load(self._cutter(op.subgraph).cut([op], op.outputs))
-            part = self._parts[device, op]
+            if (device, op) not in self._isolated_ops:
+                self._isolated_ops[device, op] = device.load(self._cutter(op.subgraph).cut([op], op.outputs))
+            part = self._isolated_ops[device, op]
             inputs = {name: tensors[tensor_key(int(name))] for name in part.signatures[PART].inputs}
             return {tensor_key(int(name)): value for name, value in part.invoke(PART, inputs).items()}
         except (ModelError, Crash):
-            raise Unauditable(f"{device.phrase} does not run it by itself") from None
+            raise Unauditable(f"{device.phrase} cannot run it in isolation") from None
 
     def _measure(self, op: Op, tensors: Tensors, device: Device) -> tuple[AuditFailure | None, float]:
-        """Also gives its largest error, in steps."""
-        entry, round_off = self._alone.signatures[op.position], relative_tolerance(device.precision or "float32")
-        fault, steps = None, 0.0
-        operands = {tensor_key(one.index): one for one in self._model.tensors_of(op, op.inputs)}
+        """Compares an op's outputs with the float op's. Returns the failure, if any, and the largest error in LSBs.
+
+        An op may be off by one LSB, plus twice the change that perturbing its inputs within half an LSB causes. So the
+        worst op of a passing audit can be many LSBs off.
+        """
+        entry, round_off = self._single_ops.signatures[op.position], relative_tolerance(device.precision or "float32")
+        failure, steps = None, 0.0
+        operands = {tensor_key(operand.index): operand for operand in self._model.tensors_of(op, op.inputs)}
         inputs = {key: as_real(tensors[key], operands[key].spec()) for key in entry.inputs}
-        run = functools.partial(self._alone.invoke, op.position)
+        run = functools.partial(self._single_ops.invoke, op.position)
         for key, exact in run(inputs).items():
             tensor = self._model.tensor(op.subgraph, int(key.removeprefix("T#")))
             if tensors[key].shape != exact.shape:
@@ -298,56 +338,68 @@ class _KernelAudit:
                 return AuditFailure("kernel", op, fact, np.inf, self.call), steps
             expected, actual = _clipped(tensor, exact), as_real(tensors[key], tensor.spec())
             error = absolute_error(expected, actual)
-            # Integers cannot hold NaN, so whatever they hold instead is right.
+            # Integers cannot represent NaN, so any value is accepted there.
             error = np.where(np.isnan(expected), 0, error) if tensor.is_quantized else error
             size = largest(finite_magnitude(expected)) if expected.dtype.kind == "f" else 0.0
-            step = _step(op, tensor) if tensor.is_quantized else round_off * size
+            step = _lsb(op, tensor) if tensor.is_quantized else round_off * size
             allowed = np.zeros_like(error) + KERNEL_LSB * step
             if op.code.name in ("EQUAL", "NOT_EQUAL"):
-                allowed = np.where(self._within_a_step(op, inputs), np.inf, allowed)
-            # Inside, a kernel may round its inputs anew. What that can do is measured, until it explains the error.
+                allowed = np.where(self._within_one_lsb(op, inputs), np.inf, allowed)
+            # A kernel may requantize its inputs. Perturbed runs measure the effect, until that explains the error.
             for _ in range(MOST_DRAWS):
                 if (error <= allowed).all():
                     break
-                nudged = {name: self._nudged(op, operands[name], value, round_off) for name, value in inputs.items()}
-                moved = absolute_error(expected, _clipped(tensor, run(nudged)[key]))
-                moved = np.where(np.isfinite(moved) | (expected.dtype.kind != "f"), moved, 0)
-                moved = moved if tensor.is_quantized or expected.dtype.kind != "f" else moved.max(keepdims=True)
-                allowed = np.maximum(allowed, KERNEL_LSB * step + NOISE_ALLOWANCE * moved)
+                perturbed = {
+                    name: self._perturbed(op, operands[name], value, round_off) for name, value in inputs.items()
+                }
+                change = absolute_error(expected, _clipped(tensor, run(perturbed)[key]))
+                change = np.where(np.isfinite(change) | (expected.dtype.kind != "f"), change, 0)
+                if expected.dtype.kind == "f" and not tensor.is_quantized:
+                    change = change.max(keepdims=True)
+                allowed = np.maximum(allowed, KERNEL_LSB * step + NOISE_ALLOWANCE * change)
             if (error > allowed).any():
-                fault = self._fault(op, tensor, expected, actual, error, allowed)
+                failure = self._failure(op, tensor, expected, actual, error, allowed)
             if tensor.is_quantized:
                 steps = max(steps, largest(error) / tensor.scales[0])
-        return fault, steps
+        return failure, steps
 
-    def _within_a_step(self, op: Op, inputs: Tensors) -> np.ndarray | bool:
-        """Where its operands may be rounded to one value. No nudge makes them equal, as that does."""
+    def _within_one_lsb(self, op: Op, inputs: Tensors) -> np.ndarray | bool:
+        """Returns where the two operands of a comparison differ by less than one LSB, and so may round to one value.
+
+        Random perturbation would never make them exactly equal, so this case needs its own allowance.
+        """
         operands = self._model.tensors_of(op, op.inputs)
-        if not all(one.is_quantized for one in operands):
+        if not all(operand.is_quantized for operand in operands):
             return False
         left, right = (
             inputs[key]
-            if (key := tensor_key(one.index)) in inputs
-            else as_real(self._constant(op, one.index), one.spec())
-            for one in operands
+            if (key := tensor_key(operand.index)) in inputs
+            else as_real(self._constant(op, operand.index), operand.spec())
+            for operand in operands
         )
         apart = np.abs(left - right)
-        return (apart > 0) & (apart < 0.99 * max(one.scales[0] for one in operands))
+        return (apart > 0) & (apart < 0.99 * max(operand.scales[0] for operand in operands))
 
-    def _nudged(self, op: Op, tensor: Tensor, values: np.ndarray, round_off: float) -> np.ndarray:
-        """Within half a step. An op with integer weights quantizes a float input to 8 bits by its largest value."""
+    def _perturbed(self, op: Op, tensor: Tensor, values: np.ndarray, round_off: float) -> np.ndarray:
+        """Returns an op's input values, randomly perturbed by up to half an LSB.
+
+        For the float input of a dynamic-range op, which quantizes it to 8 bits as it runs, the largest value sets the
+        LSB. Any other float input is perturbed by round-off.
+        """
         if values.dtype.kind != "f":
             return values
-        is_hybrid = any(one.is_quantized for one in self._model.tensors_of(op, op.inputs))
-        share = 1 / np.iinfo(np.int8).max if is_hybrid else round_off
-        step = _step(op, tensor) if tensor.is_quantized else share * largest(finite_magnitude(values))
+        is_hybrid = any(operand.is_quantized for operand in self._model.tensors_of(op, op.inputs))
+        fraction = 1 / np.iinfo(np.int8).max if is_hybrid else round_off
+        step = _lsb(op, tensor) if tensor.is_quantized else fraction * largest(finite_magnitude(values))
         return np.asarray(values + step * (self._random.random(values.shape, np.float32) - 0.5), values.dtype)
 
-    def _fault(self, op: Op, tensor: Tensor, *arrays: np.ndarray) -> AuditFailure:
-        expected, actual, error, allowed = map(np.atleast_1d, arrays)
+    def _failure(
+        self, op: Op, tensor: Tensor, expected: np.ndarray, actual: np.ndarray, error: np.ndarray, allowed: np.ndarray
+    ) -> AuditFailure:
+        expected, actual, error, allowed = map(np.atleast_1d, (expected, actual, error, allowed))
         at = np.unravel_index(np.where(error > allowed, error, 0).argmax(), error.shape)
         unit = tensor.scales[0] if tensor.is_quantized else 1.0
-        sample, place = self.call.describe(), [int(one) for one in at]
+        sample, indices = self.call.describe(), [int(index) for index in at]
         fact = Fact(
             "wrong_kernel",
             tensor=tensor.name,
@@ -355,14 +407,16 @@ class _KernelAudit:
             error=float(error[at] / unit),
             allowed=float(allowed[at] / unit),
             in_steps=tensor.is_quantized,
-            example=Fact("kernel_example", sample=sample, at=place, actual=str(actual[at]), expected=str(expected[at])),
+            example=Fact(
+                "kernel_example", sample=sample, at=indices, actual=str(actual[at]), expected=str(expected[at])
+            ),
         )
         size = largest(finite_magnitude(expected)) or 1
         return AuditFailure("kernel", op, fact, float(error[at]) / size, self.call)
 
 
-def _step(op: Op, tensor: Tensor) -> float:
-    """As fine as the op resolves it."""
+def _lsb(op: Op, tensor: Tensor) -> float:
+    """Returns the LSB to which an op resolves a tensor: its scale, or 256 times that in an interpolating int16 op."""
     return tensor.scales[0] * (2**8 if tensor.dtype == "int16" and op.code.name in _INTERPOLATING else 1)
 
 

@@ -1,4 +1,4 @@
-"""What the audit leaves out, and why."""
+"""Records what the audit had to leave out, and why."""
 
 import contextlib
 import re
@@ -12,8 +12,8 @@ from tflite_testing._tflite.constants import Unauditable
 from tflite_testing._workers.child import WorkerError
 
 
-def omitted(omissions: Iterable[tuple[str, str]]) -> list[Fact]:
-    """Returns one fact for each reason, from pairs of a thing and the reason why it was not audited."""
+def omission_facts(omissions: Iterable[tuple[str, str]]) -> list[Fact]:
+    """Returns one "not audited" fact for each reason, given pairs of a thing and the reason why it was left out."""
     by_reason = defaultdict(list)
     for thing, reason in dict.fromkeys(omissions):
         by_reason[reason].append(thing)
@@ -21,18 +21,21 @@ def omitted(omissions: Iterable[tuple[str, str]]) -> list[Fact]:
 
 
 @contextlib.contextmanager
-def omitting(what: str, omissions: list[Fact]) -> Iterator[None]:
-    """Records why a part of the audit could not run. That says nothing about the model, so it is no finding."""
+def omit_on_error(what: str, omissions: list[Fact]) -> Iterator[None]:
+    """Catches an error that stops the audit of `what`, and appends the reason to `omissions`.
+
+    Such an error says nothing about the model, so it is not a finding.
+    """
     try:
         yield
     except (Unauditable, ModelError) as reason:
-        omissions += omitted([(what, re.sub("^The ", "the ", str(reason)).rstrip("."))])
+        omissions += omission_facts([(what, re.sub("^The ", "the ", str(reason)).rstrip("."))])
     except WorkerError as error:
-        omissions += omitted([(what, f"the audit failed ({str(error).strip().splitlines()[-1]})")])
+        omissions += omission_facts([(what, f"the audit failed ({str(error).strip().splitlines()[-1]})")])
     except Crash as crash:
-        omissions += omitted([(what, f"the runtime {crash} on the audit's model")])
+        omissions += omission_facts([(what, f"the runtime {crash} on the audit's model")])
 
 
-def time_for(device: Device, calls: int) -> float:
-    """Seconds. Loading may have to import TensorFlow for Flex ops."""
+def audit_timeout(device: Device, calls: int) -> float:
+    """Returns the timeout in seconds for that many calls, with time to import TensorFlow for Flex ops."""
     return min(device.timeout * (calls + 1) + 120, 86_400)

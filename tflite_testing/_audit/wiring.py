@@ -1,4 +1,7 @@
-"""Runs a quantized model in float, with its float model's constants. What still differs then is no rounding."""
+"""Audits the graph structure: runs a quantized model in float, with its float model's constants.
+
+No rounding is left in that run, so any difference from the reference is a bug.
+"""
 
 import functools
 from collections.abc import Callable
@@ -23,84 +26,97 @@ from tflite_testing._tflite.float_model import Values, in_float
 from tflite_testing._tflite.numerics import is_fake_quantizing, is_rounded
 from tflite_testing._tflite.writing import pack_used
 
-# Where only the mode quantizes a model, these were set for its float form. Otherwise they are for quantization noise.
+# The user's limits that apply to the run in float, if only the conversion mode quantizes the model. If the user's own
+# flags quantize it, these limits are meant for quantization noise, and would hide bugs.
 _FLOAT_LIMITS = ("rtol", "atol", "max_mismatch_fraction")
 
-Locate = Callable[[Check, Flatbuffer], tuple[Diagnosis, int | None, float]]
-"""Takes a failed check in float, and the float model. Gives a diagnosis, the wrong result and how far it is off."""
+LocateWrongOp = Callable[[Check, Flatbuffer], tuple[Diagnosis, int | None, float]]
+"""Given a failed check in float and the float model, returns a diagnosis, the wrong tensor's index and its error."""
 
 
-class WiringAudit:
-    """Making it audits the `constants` too. Raises Unauditable."""
+class StructureAudit:
+    """Audits the graph structure of one model.
+
+    Creating it also audits the `constants`, and raises Unauditable if those cannot be read.
+    """
 
     def __init__(self, session: Session, model: Flatbuffer, float_model: Flatbuffer, request: ReferenceRequest) -> None:
-        self._session, self._model, self._given, self._request = session, model, float_model, request
+        self._session, self._model, self._given_float_model, self._request = session, model, float_model, request
         self.constants = ConstantAudit(model, float_model)
         self._rewritten = self._rewrite(self.constants.original)
         self.constants.audit_unrounded()
         self._float_reference: Reference | None = None
 
     def check(self, quantized: Check, sequences: int, verdict: VerdictOptions) -> Check:
-        """Raises Unauditable if a difference would show nothing."""
+        """Returns the check of the model run in float, on the first `sequences` normal call sequences.
+
+        `quantized` is the check of the model itself. Raises Unauditable if a difference would not prove a bug.
+        """
         if any(is_fake_quantizing(code.name) for code in self._model.op_codes):
-            raise Unauditable("the model rounds in FakeQuant ops")
+            raise Unauditable("the model has FakeQuant ops, which also round in float")
         reference = quantized.reference
-        if reference.rounds or self._request.models.expected_outputs:  # Errors of its own would hide the model's.
+        if reference.rounds or self._request.models.expected_outputs:  # Its errors would hide the model's.
             self._float_reference = self._float_reference or self._open_float_reference(verdict.ignore_outputs)
             reference = self._float_reference
         reference = reference.for_float_model(sequences)
         limits = {name: values for name, values in verdict.limits.items() if name in _FLOAT_LIMITS}
-        # What no quantized tensor reaches has had its verdict in float already.
-        judged = [
+        # The main check has already compared the outputs that no quantized tensor affects, under the user's limits.
+        unquantized = [
             f"{key}/{name}"
-            for (key, name), one in quantized.comparison.criteria.items()
-            if not one.numerics.quantization
+            for (key, name), criteria in quantized.comparison.criteria.items()
+            if not criteria.numerics.quantization
         ]
-        ignored = (*verdict.ignore_outputs, *(judged if limits else ()))
+        ignored = (*verdict.ignore_outputs, *(unquantized if limits else ()))
         verdict = VerdictOptions(ignore_outputs=ignored, limits=limits if verdict.quantized_by_mode else {})
         check = self._session.compare(self._rewritten, reference, on_host_for(quantized.device), verdict)
         if check.device_run.failure:
             said = check.device_run.said.rstrip(".")
-            raise Unauditable("the model does not run in float" + f" ({said})" * bool(said))
+            detail = f" ({said})" if said else ""
+            raise Unauditable(f"the model does not run in float{detail}")
         if check.comparison.findings() and all(finding.kind == "vacuous" for finding in check.comparison.findings()):
-            raise Unauditable("round-off alone changes the reference too much")
-        if check.comparison.findings() and self.constants.unpaired and self._unpaired_explain(check, verdict):
-            raise Unauditable("the rounding of the constants without a counterpart explains its difference in float")
+            raise Unauditable("the reference is too sensitive to round-off")
+        if check.comparison.findings() and self.constants.unpaired and self._is_explained_by_unpaired(check, verdict):
+            raise Unauditable("constants with no match in the float model round enough to explain the difference")
         return check
 
-    def findings(self, check: Check, locate: Locate | None) -> tuple[AuditFailure | None, list[Finding]]:
-        """Of the check in float, with the op that causes them if that can be found."""
-        call, fault, located = check.comparison.failing_call(), None, list[Fact]()
+    def findings(self, check: Check, locate: LocateWrongOp | None) -> tuple[AuditFailure | None, list[Finding]]:
+        """Returns the wrong op behind a check in float, if `locate` finds one, and that check's findings."""
+        call, failure, located = check.comparison.failing_call(), None, list[Fact]()
         if locate and call and call.fresh:
             found, result, error = locate(check, self._float_model)
             if found.op and result is not None:
-                fault = self.constants.named(self._fault(call, found.op, result, error))
+                failure = self.constants.with_layer_name(self._failure(call, found.op, result, error))
                 remarks = (fact for fact in found.facts if fact.name not in ("first_wrong_op", "op_errors"))
-                located = [fault.statement(), *remarks]
+                located = [failure.statement(), *remarks]
             elif found.suspects:
                 located = [found.facts[0]]
-        op = fault.wrong_op() if fault else None
-        # A tolerance would apply to the quantized model, and not to this run in float.
-        return fault, [
+        op = failure.wrong_op() if failure else None
+        # No tolerance is suggested, since it would apply to the quantized model and not to this run in float.
+        return failure, [
             Finding(
-                one.kind,
+                finding.kind,
                 "audit",
-                Fact("wrong_in_float", located=located, finding=one.without_tolerance()),
-                one.outputs,
+                Fact("wrong_in_float", located=located, finding=finding.without_tolerance()),
+                finding.outputs,
                 op=op,
             )
-            for one in check.comparison.findings()
+            for finding in check.comparison.findings()
         ]
 
     def _rewrite(self, values: Values) -> Flatbuffer:
-        """A quantizer may leave out a ReLU that the range of its result implies. In float it must be there."""
+        """Returns the model rewritten to compute in float, with `values` as its constants.
+
+        A quantizer may drop a ReLU or ReLU6 that the output's range already implies. In float it must be put back.
+        """
         tables, kinds = in_float(self._model, values), schema.ActivationFunctionType
         for op, other in self.constants.counterparts.items():
             options = tables.subgraphs[op.subgraph].operators[op.index].builtinOptions
             spec = self._model.tensor(op.subgraph, op.outputs[0]).spec() if op.outputs else None
             if spec and spec.quantization and getattr(options, "fusedActivationFunction", None) == kinds.NONE:
-                theirs = schema.OperatorT.InitFromObj(self._given.root.Subgraphs(other.subgraph).Operators(other.index))
-                kind, (low, high) = getattr(theirs.builtinOptions, "fusedActivationFunction", None), spec.real_range()
+                float_op = schema.OperatorT.InitFromObj(
+                    self._given_float_model.root.Subgraphs(other.subgraph).Operators(other.index)
+                )
+                kind, (low, high) = getattr(float_op.builtinOptions, "fusedActivationFunction", None), spec.real_range()
                 if low == 0 and (
                     kind == kinds.RELU or (kind == kinds.RELU6 and high < 6 + spec.quantization.scale / 2)
                 ):
@@ -109,29 +125,38 @@ class WiringAudit:
 
     @functools.cached_property
     def _float_model(self) -> Flatbuffer:
-        return pack_used(in_float(self._given)) if is_rounded(self._given) else self._given
+        return (
+            pack_used(in_float(self._given_float_model))
+            if is_rounded(self._given_float_model)
+            else self._given_float_model
+        )
 
     def _open_float_reference(self, ignored: tuple[str, ...]) -> Reference:
         request = replace(self._request, models=ModelOptions(b"", self._float_model.content[:]))
         reference = open_reference(self._session.worker(), request, self._rewritten, ignored=ignored)
         if reference.binding.differences:
-            raise Unauditable("the float model has other inputs or outputs")
+            raise Unauditable("the float model has different inputs or outputs")
         return reference
 
-    def _unpaired_explain(self, check: Check, verdict: VerdictOptions) -> bool:
-        """Whether the outputs move about as far when those constants move by half a step."""
+    def _is_explained_by_unpaired(self, check: Check, verdict: VerdictOptions) -> bool:
+        """Returns whether the rounding of the unpaired constants explains the errors of a check in float.
+
+        It does if perturbing those constants by half an LSB changes the outputs about as much.
+        """
         random = np.random.default_rng(0)
 
-        def shaken(op: Op, position: int, tensor: Tensor) -> np.ndarray:
+        def perturbed(op: Op, position: int, tensor: Tensor) -> np.ndarray:
             if (op.subgraph, tensor) in self.constants.unpaired:
                 return read_constant(self._model, op.subgraph, tensor).shaken(random)
             return self.constants.original(op, position, tensor)
 
-        moved = self._session.compare(self._rewrite(shaken), check.reference, check.device, verdict)
+        perturbed_check = self._session.compare(self._rewrite(perturbed), check.reference, check.device, verdict)
         for (key, name), worst_sample in check.comparison.worst_samples.items():
             calls = [call for call in check.reference.schedule.calls() if call.signature == key]
-            pairs = ((check.device_run.outputs(call), moved.device_run.outputs(call)) for call in calls)
-            noise = max((largest_error(one[name], other[name]) for one, other in pairs if one and other), default=0)
+            pairs = ((check.device_run.outputs(call), perturbed_check.device_run.outputs(call)) for call in calls)
+            noise = max(
+                (largest_error(first[name], second[name]) for first, second in pairs if first and second), default=0
+            )
             if (
                 worst_sample.badness > 1
                 and largest_error(worst_sample.expected, worst_sample.actual) > NOISE_ALLOWANCE * noise
@@ -139,7 +164,7 @@ class WiringAudit:
                 return False
         return True
 
-    def _fault(self, call: Call, wrong: WrongOp, result: int, error: float) -> AuditFailure:
+    def _failure(self, call: Call, wrong: WrongOp, result: int, error: float) -> AuditFailure:
         op = self._model.ops(wrong.subgraph)[wrong.index]
         tensor = self._model.tensor(op.subgraph, result if result in op.outputs else op.outputs[0])
         distance = error / tensor.scales[0] if tensor.is_quantized else error

@@ -1,6 +1,11 @@
-"""Compares a model test's figures with its baseline, or records them there once the test has passed.
+"""Reads and writes baseline files, and compares a model test's figures with its baseline.
 
-The baseline file: a checked-in record of quality and accuracy, by model, test and output.
+A baseline is a checked-in JSON record of quality and accuracy. It has a `version`, the name of the first `model` and
+its `tests`, and `other_models` by name. Tests are keyed by suffix, then by signature/output, then by figure. Several
+models may share one file, and may update it at the same time.
+
+Versions 1 and 2 do not name their model. Version 1 counted an output's offset as signal and used other synthetic
+samples; `plain_tests` lists the tests that a partial update has left in that form.
 """
 
 import contextlib
@@ -29,28 +34,32 @@ from tflite_testing._run.session import Check
 
 VERSION = 3
 _UNNAMED = ""  # Versions 1 and 2 do not say which model they are for.
+_KERAS_DEFAULT_NAME = re.compile(r"(sequential|functional|model)(_\d+)?")  # Numbered in the order of creation.
+_LOOSE_MARGINS = 4  # If the model beats its baseline by this many margins, the result suggests an update.
 
 Figures = dict[str, dict[str, float]]  # By signature/output, then by the figure's name.
 Tests = dict[str, Figures]
 
 
 class Baseline:
-    """The entries of one model. `how_to_update` finishes the sentence "To record it, ...".
+    """A baseline file, as one model sees it.
 
-    If the file has no entry under the model's name, and only one model, that is taken for an earlier name of the same
-    model: always if the file does not name it, and else only with `may_be_renamed`.
+    If the file has no entry under the model's name, its only model is taken to be the same one under an earlier name.
+    That always applies to an unnamed entry, and to a named one only with `may_be_renamed`.
+
+    `how_to_update` finishes the sentence "To record it, ...".
     """
 
     def __init__(self, path: Path, model: str, may_be_renamed: bool, how_to_update: str) -> None:
         self.path, self.model, self.how_to_update = path, model, how_to_update
         self._may_be_renamed = may_be_renamed
         self.models: dict[str, Tests] = {}
-        self._plain_tests: set[str] = set()  # Of the first model.
+        self._plain_tests: set[str] = set()  # The first model's tests that were recorded as in version 1.
         self._read()
 
     @property
     def recorded_name(self) -> str | None:
-        """The name of the entry that the model is compared with."""
+        """The name of the entry that the model is compared with, or None if there is none."""
         if self.model in self.models:
             return self.model
         if _UNNAMED in self.models:
@@ -58,15 +67,16 @@ class Baseline:
         return next(iter(self.models)) if len(self.models) == 1 and self._may_be_renamed else None
 
     def figures(self, test: str) -> Figures:
+        """Returns the model's recorded figures for one test, which are empty if there are none."""
         name = self.recorded_name
         return {} if name is None else self.models[name].get(test, {})
 
     def is_of_version_1(self, test: str) -> bool:
-        """Tells whether a test was recorded as in version 1: on other synthetic samples, with the offset as signal."""
+        """Returns whether a test was recorded as in version 1: on other synthetic samples, with offset as signal."""
         return test in self._plain_tests and self.recorded_name == next(iter(self.models), None)
 
     def update(self, tests: Tests) -> Tests:
-        """Records the tests, keeps every other entry, and returns what the tests were compared with before."""
+        """Writes the tests' figures to the file, keeps every other entry, and returns the tests' previous figures."""
         path = self.path.resolve()
         with _locked(path.parent):
             self._read()  # Another process may have written since.
@@ -83,7 +93,9 @@ class Baseline:
     def _stored(self) -> dict[str, Any]:
         (first, tests), *others = [entry for entry in self.models.items() if entry[1]] or [(self.model, {})]
         optional = {"plain_tests": sorted(self._plain_tests), "other_models": dict(sorted(others))}
-        return {"version": VERSION, "model": first, "tests": tests} | {key: one for key, one in optional.items() if one}
+        return {"version": VERSION, "model": first, "tests": tests} | {
+            key: value for key, value in optional.items() if value
+        }
 
     def _read(self) -> None:
         text = self.path.read_bytes().strip() if self.path.exists() else b""
@@ -118,14 +130,15 @@ def _read_tests(tests: Any) -> Tests:
 
 
 def _checked(value: Any, *types: type) -> Any:
+    """Returns a JSON value if it has one of the types and is finite. Raises ValueError otherwise."""
     if type(value) not in types or (isinstance(value, float) and not math.isfinite(value)):
-        wanted = {dict: "an object", list: "a list", str: "a string", int: "a version", float: "a finite number"}
-        raise ValueError(f"{json.dumps(value)[:40]} stands where {wanted[types[-1]]} belongs")
+        wanted = {dict: "an object", list: "a list", str: "a string", int: "a version number", float: "a finite number"}
+        raise ValueError(f"expected {wanted[types[-1]]}, but found {json.dumps(value)[:40]}")
     return value
 
 
 def _has_same_figures(old: Tests, new: Tests) -> bool:
-    """Tells whether the new entries could be the same model's: they give a new value for each of the old figures."""
+    """Returns whether `new` has a value for every figure in `old`, so that both could be for the same model."""
     old_names, new_names = (
         {(test, output, name) for test, figures in tests.items() for output in figures for name in figures[output]}
         for tests in (old, new)
@@ -135,7 +148,7 @@ def _has_same_figures(old: Tests, new: Tests) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Locks the folder, since the file itself is replaced, and a lock file would be left in the source tree."""
+    """Locks a folder against other updates. The baseline file is replaced, and a lock file would litter the tree."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -145,40 +158,49 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-_KERAS_DEFAULT_NAME = re.compile(r"(sequential|functional|model)(_\d+)?")  # Numbered in the order of creation.
-_LOOSE = 4  # A baseline that lies this many margins below the model gets a note.
-
-
 @dataclass(frozen=True)
 class GatedCheck:
-    """`holds` tells, by output and figure, whether each figure that the baseline has is still as good."""
+    """A check after the comparison with its baseline.
+
+    `meets_baseline` says, by output and figure, whether each recorded figure is still within its margin.
+    """
 
     check: Check
     notes: tuple[Fact, ...] = ()
-    holds: dict[tuple[str, str], bool] = field(default_factory=dict)
+    meets_baseline: dict[tuple[str, str], bool] = field(default_factory=dict)
 
 
 class BaselineGate:
+    """Compares each check of one model test with the baseline, or collects its figures for `--update_baseline`."""
+
     def __init__(self, request: ModelTestRequest) -> None:
         self._request = request
         self._baseline: Baseline | None = None
         self._to_record: Tests = {}
         path, macro = request.results.baseline, request.macro_label
         if request.results.update_baseline and request.reference.run.replay:
-            raise RequestError("One replayed sample makes no baseline. Leave out --replay or --update_baseline.")
+            raise RequestError(
+                "A baseline cannot be recorded from one replayed sample. Leave out --replay or --update_baseline."
+            )
         if path and request.reference.run.replay is None:
             how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
             self._baseline = Baseline(path, _model_name(request, path), not macro, how_to_update)
 
     def apply(self, check: Check) -> GatedCheck:
+        """Adds a finding for each figure that is worse than its baseline. During an update, only collects figures.
+
+        Raises RequestError if the baseline file is missing, or lacks a figure.
+        """
         baseline, outputs = self._baseline, check.comparison.outputs
         if baseline is None or not outputs or check.device_run.failure:
             return GatedCheck(check)
         device = "" if check.device.name == BUILTIN else f"_{Path(check.device.name).stem}"
         test = self._request.build.test_suffix or f"{self._request.conversion.mode.label}{device}"
         if self._request.results.update_baseline:
-            figures = self._to_record[test] = {one.key: found for one in outputs if (found := _recordable(one))}
-            return GatedCheck(check, holds={(key, name): True for key in figures for name in figures[key]})
+            figures = self._to_record[test] = {
+                output.key: found for output in outputs if (found := _recordable_figures(output))
+            }
+            return GatedCheck(check, meets_baseline={(key, name): True for key in figures for name in figures[key]})
         if not baseline.path.exists():
             raise RequestError(f"The baseline {baseline.path} does not exist. To write it, {baseline.how_to_update}.")
         notes = tuple(_notes(baseline, test, check))
@@ -186,10 +208,10 @@ class BaselineGate:
         if has_other_samples:
             notes += (Fact("baseline_of_other_samples", margins=OTHER_SAMPLES_MARGINS, update=baseline.how_to_update),)
         margins = OTHER_SAMPLES_MARGINS if has_other_samples else {}
-        return replace(_compared(baseline, test, check, margins), notes=notes)
+        return replace(_compare_with_baseline(baseline, test, check, margins), notes=notes)
 
     def record(self, result: Result) -> Result:
-        """Writes the figures of a passing run that was asked to, and adds each old and new figure to the result."""
+        """Writes the collected figures if an update was asked for and the test passed, and notes each change."""
         if self._baseline is None or not self._request.results.update_baseline:
             return result
         if not result.passed or not self._to_record:
@@ -205,11 +227,15 @@ class BaselineGate:
 
 
 def _model_name(request: ModelTestRequest, baseline: Path) -> str:
-    """Names the tested model and its test data in a way that is the same in every checkout."""
+    """Returns the model's name in the baseline, which is the same in every checkout.
+
+    Under Bazel that is the macro's label. Otherwise it consists of the model's paths from the baseline's folder, its
+    kind of quantization and its test data.
+    """
     if macro := request.macro_label:
         return "//" + macro.partition("//")[2]
     folder, scratch = baseline.absolute().parent, Path(tempfile.gettempdir())
-    # A model in memory has no name of its own, but the pytest test that brings it has.
+    # A model in memory has no path, so it is named after the current pytest test, if there is one.
     in_memory = " ".join(["a model in memory", *re.findall(r"(.*) \(", os.environ.get("PYTEST_CURRENT_TEST", ""))])
 
     def name_of(file: Path | bytes | None) -> str:
@@ -220,47 +246,48 @@ def _model_name(request: ModelTestRequest, baseline: Path) -> str:
         return file.name if is_temporary else os.path.relpath(file, folder)
 
     source, given = request.reference.source, request.reference.models.tflite_model
-    name = name_of(source.model)
+    name, recipe = name_of(source.model), request.conversion.recipe
     if source.keras_names:
         name = in_memory if _KERAS_DEFAULT_NAME.fullmatch(source.keras_names.key) else source.name
     if given is not None:
         name = name_of(given) if source.model is None else f"{name_of(given)} from {name}"
-    elif kind := Path(recipe.name).name if (recipe := request.conversion.recipe) else request.conversion.quantization:
+    elif kind := (Path(recipe.name).name if recipe else request.conversion.quantization):
         name = f"{name} ({kind})"
     data = request.reference.run.input_data
     return f"{name} on {first_few(list(map(name_of, data)), 3)}" if data else name
 
 
 def _notes(baseline: Baseline, test: str, check: Check) -> Iterator[Fact]:
-    if not baseline.figures(test) and not any(map(_recordable, check.comparison.outputs)):
+    if not baseline.figures(test) and not any(map(_recordable_figures, check.comparison.outputs)):
         yield Fact("baseline_idle")
     elif baseline.recorded_name and baseline.recorded_name != baseline.model:
         yield Fact("baseline_of_other_name", model=baseline.model, other=baseline.recorded_name)
 
 
 def _with_offset_as_signal(output: OutputResult) -> OutputResult:
+    """Returns the output with its SQNR measured as in version 1."""
     if output.sqnr_db is None:
         return output
     return replace(output, sqnr_db=min(output.sqnr_db + (output.constant_guess_db or 0), 200))
 
 
 def _is_recordable(figure: Figure) -> bool:
-    """An accuracy at chance cannot fall, so it would guard nothing."""
-    is_of_a_kind = not figure.accuracy.at_chance if figure.accuracy else figure.name in BASELINE_MARGINS
-    return is_of_a_kind and math.isfinite(figure.value)
+    """Returns whether a baseline stores this figure. It omits an accuracy at chance, which cannot fall."""
+    is_stored_kind = not figure.accuracy.at_chance if figure.accuracy else figure.name in BASELINE_MARGINS
+    return is_stored_kind and math.isfinite(figure.value)
 
 
-def _recordable(output: OutputResult) -> dict[str, float]:
+def _recordable_figures(output: OutputResult) -> dict[str, float]:
     return {figure.name: figure.rounded() for figure in figures_of(output) if _is_recordable(figure)}
 
 
-def _compared(baseline: Baseline, test: str, check: Check, margins: dict[str, float]) -> GatedCheck:
-    """Compares every recorded figure. One that fell is a mismatch, and one that was not measured is vacuous.
+def _compare_with_baseline(baseline: Baseline, test: str, check: Check, margins: dict[str, float]) -> GatedCheck:
+    """Compares a check with every recorded figure. One that fell is a mismatch, and one not measured is vacuous.
 
     `margins` replaces the usual margin of the figures that it names.
     """
     recorded = baseline.figures(test)
-    outputs, findings, holds = list[OutputResult](), list[Finding](), dict[tuple[str, str], bool]()
+    outputs, findings, meets_baseline = list[OutputResult](), list[Finding](), dict[tuple[str, str], bool]()
     wrong = {output.key for output in check.comparison.wrong_outputs()}
     for output in check.comparison.outputs:
         key, fallen = output.key, list[tuple[Figure, float, float]]()
@@ -269,16 +296,16 @@ def _compared(baseline: Baseline, test: str, check: Check, margins: dict[str, fl
                 if _is_recordable(figure) and key not in wrong:
                     raise _missing_figure(baseline, test, key, figure)
             elif figure.loss(old, figure.rounded()) > (margin := margins.get(figure.name, figure.margin(old))):
-                holds[key, figure.name] = False
+                meets_baseline[key, figure.name] = False
                 fallen.append((figure, old, figure.worsened(old, margin)))
             elif _is_recordable(figure):
-                holds[key, figure.name] = True
-                output = replace(output, summary=_held(baseline, output, figure, old))
+                meets_baseline[key, figure.name] = True
+                output = replace(output, summary=_passing_summary(baseline, output, figure, old))
         if fallen:
-            findings.append(_fall(baseline, output, fallen))
+            findings.append(_regression_finding(baseline, output, fallen))
         outputs.append(output)
-    findings += _unchecked(baseline, recorded, holds, check)
-    return GatedCheck(check.with_outputs(outputs).with_findings(findings), holds=holds)
+    findings += _unchecked_figures(baseline, recorded, meets_baseline, check)
+    return GatedCheck(check.with_outputs(outputs).with_findings(findings), meets_baseline=meets_baseline)
 
 
 def _missing_figure(baseline: Baseline, test: str, key: str, figure: Figure) -> RequestError:
@@ -288,14 +315,19 @@ def _missing_figure(baseline: Baseline, test: str, key: str, figure: Figure) -> 
     return RequestError(f"The baseline {baseline.path} has {lack}. To record it, {baseline.how_to_update}.")
 
 
-def _held(baseline: Baseline, output: OutputResult, figure: Figure, old: float) -> Fact:
-    is_loose = figure.loss(figure.value, old) > _LOOSE * figure.margin(old)
+def _passing_summary(baseline: Baseline, output: OutputResult, figure: Figure, old: float) -> Fact:
+    """Returns the output's summary, extended to say that a figure meets its baseline."""
+    is_loose = figure.loss(figure.value, old) > _LOOSE_MARGINS * figure.margin(old)
     update = baseline.how_to_update if is_loose else None
     return Fact("baseline_holds", figures=output.summary, figure=figure.name, recorded=old, update=update)
 
 
-def _fall(baseline: Baseline, output: OutputResult, fallen: list[tuple[Figure, float, float]]) -> Finding:
-    """Reports each figure that fell. If the reference's own accuracy accounts for most of it, no op is the cause."""
+def _regression_finding(baseline: Baseline, output: OutputResult, fallen: list[tuple[Figure, float, float]]) -> Finding:
+    """Returns the finding for an output whose figures fell, given each with its recorded value and its limit.
+
+    If the reference's own accuracy accounts for most of the fall, the finding points to the source model or the test
+    data, and not to the converted model.
+    """
     falls = [(figure.name, figure.rounded(), old, limit) for figure, old, limit in fallen]
     figures, (first, old, _) = Fact("below_baseline", falls=falls, update=baseline.how_to_update), fallen[0]
     if first.accuracy and first.loss(old, first.accuracy.reference) >= first.loss(old, first.value) / 2:
@@ -305,13 +337,16 @@ def _fall(baseline: Baseline, output: OutputResult, fallen: list[tuple[Figure, f
     return wrong_values("baseline", output, figures)
 
 
-def _unchecked(
-    baseline: Baseline, recorded: Figures, holds: dict[tuple[str, str], bool], check: Check
+def _unchecked_figures(
+    baseline: Baseline, recorded: Figures, meets_baseline: dict[tuple[str, str], bool], check: Check
 ) -> Iterator[Finding]:
-    """Reports recorded figures that were not compared. Only an output that was left out may skip its SQNR."""
+    """Yields a vacuous finding for each recorded figure that this run could not check.
+
+    SQNR and agreement may be missing for an output that is ignored, absent or already failing.
+    """
     outputs = {output.key: output for output in check.comparison.outputs if output.verdict != "ignored"}
     wrong = {output.key for output in check.comparison.wrong_outputs()}
-    unchecked = [(key, name) for key in recorded for name in recorded[key] if (key, name) not in holds]
+    unchecked = [(key, name) for key in recorded for name in recorded[key] if (key, name) not in meets_baseline]
     for key, name in unchecked:
         output = outputs.get(key)
         if name in BASELINE_MARGINS and (output is None or key in wrong):

@@ -1,8 +1,9 @@
-"""Holds an expected failure to its bounds, and gives the bounds that would accept a new one.
+"""Checks an expected failure against its bounds, and suggests the bounds that would accept a new failure.
 
-An entry accepts a loss of quality or accuracy only down to a bound. That is the one that the entry states, or else the
-baseline's figure, or else a near miss of the test's own limit. An entry that states bounds describes a loss from
-rounding, so it accepts a bug only if it says `bugs<=1`.
+An entry of `expected_failures` accepts a loss of quality or accuracy only down to a bound, so a loss that grows fails
+the test. The bound is the one that the entry states, or else the baseline's figure, or else a near miss of the test's
+own limit. An entry that states bounds describes a loss from rounding, so it accepts a bug (a failed audit or a wrong
+float output) only if it includes `bugs<=1`.
 """
 
 import math
@@ -18,12 +19,15 @@ from tflite_testing._options.table import AccuracyOptions
 from tflite_testing._run.session import Check
 
 _NEAR_MISS_DB = 3.0  # Twice the noise power that the limit allows.
-_NEAR_MISS_SHARE = 0.02  # Two points of a share, and 2% of another metric.
+_NEAR_MISS_FRACTION = 0.02  # Two points of top-k accuracy or agreement, and 2% of any other metric.
 _BOUND_DIGITS = 4
 
 
 def with_full_names(expected: ExpectedFailure | None, signatures: Collection[Signature]) -> ExpectedFailure | None:
-    """Names its outputs as findings do. A bare name stands for that output of every signature."""
+    """Returns the expected failure with its outputs named as in findings: signature/name.
+
+    A bare name stands for the output of that name in every signature.
+    """
     if expected is None:
         return None
 
@@ -43,36 +47,37 @@ def with_full_names(expected: ExpectedFailure | None, signatures: Collection[Sig
 def with_bounds_checked(
     check: Check, expected: ExpectedFailure | None, limits: AccuracyOptions, baseline: dict[tuple[str, str], bool]
 ) -> Check:
-    """Adds a finding for each output that is expected to fail, and is worse than the entry accepts.
+    """Adds a finding for each output that is expected to fail, but is worse than the expected failure accepts.
 
-    `baseline` tells, by output and figure, whether a recorded figure holds.
+    `baseline` says, by output and figure, whether the figure meets its recorded value.
     """
     if expected is None:
         return check
-    excused = {key for finding in check.comparison.findings() if expected.covers(finding) for key in finding.outputs}
+    covered = {key for finding in check.comparison.findings() if expected.covers(finding) for key in finding.outputs}
     findings = []
-    for output in (output for output in check.comparison.outputs if output.key in excused):
-        if excesses := list(_excesses(output, check.audit, expected, limits, baseline)):
+    for output in (output for output in check.comparison.outputs if output.key in covered):
+        if excesses := list(_exceeded_bounds(output, check.audit, expected, limits, baseline)):
             worse = Fact("worse_than_expected", output=output.name, excesses=excesses)
             findings.append(Finding("mismatch", "bound", worse, (output.key,)))
     return check.with_findings(findings)
 
 
-def _excesses(
+def _exceeded_bounds(
     output: OutputResult,
     audit: AuditResult | None,
     expected: ExpectedFailure,
     limits: AccuracyOptions,
     baseline: dict[tuple[str, str], bool],
 ) -> Iterator[Fact]:
+    """Yields a fact for each bound that an output exceeds, or that names a figure which was not measured."""
     key, figures = output.key, figures_of(output, limits)
-    stated = {bound.figure: bound.value for bound in expected.bounds if bound.output is None}
+    common = {bound.figure: bound.value for bound in expected.bounds if bound.output is None}
     own = {bound.figure: bound.value for bound in expected.bounds if bound.output == key}
-    if (stated or own) and _has_bug(output, audit) and (stated | own).get("bugs", 0) < 1:
+    if (common or own) and _has_bug(output, audit) and (common | own).get("bugs", 0) < 1:
         yield Fact("bug_beside_bounds")
     for figure in figures:
         name, value = figure.name, figure.rounded()
-        if (bound := (stated | own).get(figure.bound_name)) is not None:
+        if (bound := (common | own).get(figure.bound_name)) is not None:
             if figure.loss(bound, figure.rounded()) > 0:
                 yield Fact("past_stated_bound", figure=name, value=value, bound=bound)
         elif (key, figure.name) in baseline:
@@ -91,17 +96,18 @@ def _has_bug(output: OutputResult, audit: AuditResult | None) -> bool:
 
 
 def _near_miss(figure: Figure) -> float:
+    """Returns the default bound for a figure, which is a little worse than the test's own limit."""
     assert figure.limit is not None
     if figure.name == "sqnr_db":
         return figure.limit - _NEAR_MISS_DB
     if figure.name == "max_error":
         return figure.limit * 10 ** (_NEAR_MISS_DB / 20)
     is_relative = figure.accuracy and not figure.accuracy.is_a_share
-    return round(figure.worsened(figure.limit, _NEAR_MISS_SHARE * (abs(figure.limit) if is_relative else 1)), 6)
+    return round(figure.worsened(figure.limit, _NEAR_MISS_FRACTION * (abs(figure.limit) if is_relative else 1)), 6)
 
 
 def bounds_to_accept(result: Result) -> list[Bound]:
-    """Returns the bounds that accept the failing outputs' figures as they are now, on each device and on any CPU."""
+    """Returns bounds that accept the failing outputs' current figures on every device, with a margin for other CPUs."""
     failing = {key for finding in result.all_findings() for key in finding.outputs}
     worst: dict[tuple[str, str], float] = {}
     outputs = [(output, run.audit) for run in result.runs for output in run.outputs if output.key in failing]
@@ -109,15 +115,15 @@ def bounds_to_accept(result: Result) -> list[Bound]:
         for figure in figures_of(output):
             loss = figure.margin(figure.value) if math.isfinite(figure.value) else math.inf
             bound = figure.worsened(figure.value if math.isfinite(figure.value) else 0, loss)
-            place = output.key, figure.bound_name
-            if place not in worst or figure.loss(worst[place], bound) > 0:
-                worst[place] = _shortened(figure, bound)
+            key_and_name = output.key, figure.bound_name
+            if key_and_name not in worst or figure.loss(worst[key_and_name], bound) > 0:
+                worst[key_and_name] = _shortened(figure, bound)
     if worst:
         worst |= {(output.key, "bugs"): 1 for output, audit in outputs if _has_bug(output, audit)}
     return [Bound(key, name, value) for (key, name), value in worst.items()]
 
 
 def _shortened(figure: Figure, bound: float) -> float:
-    """Returns the bound with few digits, if that keeps most of its margin."""
+    """Returns the bound rounded to a few digits, or unchanged if rounding would use up much of its margin."""
     short = float(f"{bound:.{_BOUND_DIGITS}g}")
     return short if abs(short - bound) <= figure.margin(figure.value) / 4 else bound

@@ -1,4 +1,4 @@
-"""The figures of quality and accuracy that baselines record and expected failures bound."""
+"""The figures of an output's quality and accuracy, which baselines record and expected failures put bounds on."""
 
 import math
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from tflite_testing._options.table import AccuracyOptions
 
 _DIGITS = {"sqnr_db": 2, "agreement": 4}
 _METRIC_DIGITS = 6
-_MAX_ERROR_MARGIN = 0.1  # Of itself: another CPU may round the worst value the other way.
+_MAX_ERROR_MARGIN = 0.1  # A fraction of the error, since another CPU may round the worst value the other way.
 
 
 @dataclass(frozen=True)
 class Figure:
-    """One measurement of one output.
+    """One measurement of one output, such as its SQNR or its top-1 accuracy.
 
     `limit` is the worst value that the output's rule or the accuracy limits accept, if there is one.
     """
@@ -27,31 +27,35 @@ class Figure:
 
     @property
     def bound_name(self) -> str:
-        """The name that it has in expected_failures."""
+        """The figure's name in the bounds of `expected_failures`."""
         return OWN_METRIC if self.accuracy and self.name not in (*SHARE_METRICS, "mae") else self.name
 
     def loss(self, before: float, after: float) -> float:
         """Returns how much worse `after` is than `before`. NaN is worse than any number."""
         if math.isnan(after):
             return 0.0 if before == self.worsened(0, math.inf) else math.inf
-        return 0.0 if before == after else after - before if self.name in LOWER_IS_BETTER else before - after
+        if before == after:
+            return 0.0
+        return after - before if self.name in LOWER_IS_BETTER else before - after
 
     def worsened(self, value: float, loss: float) -> float:
+        """Returns `value` made worse by `loss`: higher for an error, and lower for any other figure."""
         return value + loss if self.name in LOWER_IS_BETTER else value - loss
 
     def margin(self, at: float) -> float:
-        """Returns how far the figure of one model may differ between machines, near the value `at`."""
+        """Returns how far one model's figure may differ between machines, when its value is near `at`."""
         if self.accuracy:
             unit = 1 if self.accuracy.is_a_share else abs(at)
             return unit * BASELINE_SAMPLES / self.accuracy.samples + 10**-_METRIC_DIGITS
         return BASELINE_MARGINS.get(self.name, _MAX_ERROR_MARGIN * abs(at))
 
     def rounded(self) -> float:
+        """Returns the value with as many decimals as a baseline stores."""
         return round(self.value, _DIGITS.get(self.name, _METRIC_DIGITS))
 
 
 def figures_of(output: OutputResult, limits: AccuracyOptions | None = None) -> list[Figure]:
-    """Returns an output's figures, with accuracy first. NaN or a wrong shape gives a figure its worst value."""
+    """Returns an output's figures, with accuracy first. An SQNR that NaN prevented from being measured is -inf."""
     figures = []
     if accuracy := output.accuracy:
         limit = _accuracy_limit(accuracy, limits) if limits else None
@@ -63,14 +67,14 @@ def figures_of(output: OutputResult, limits: AccuracyOptions | None = None) -> l
     if output.agreement is not None:
         figures.append(Figure("agreement", output.agreement, output.min_agreement))
     if output.rule == "tolerance" and output.largest_error is not None:
-        # The tolerance may differ from value to value, so the limit is where all errors, scaled alike, would meet it.
-        share = (output.tolerance or 0) / output.error if output.error else 1
-        figures.append(Figure("max_error", output.largest_error, output.largest_error * share if share else 0.0))
+        # Tolerances differ between elements. The limit is the largest error after scaling all errors to just pass.
+        factor = (output.tolerance or 0) / output.error if output.error else 1
+        figures.append(Figure("max_error", output.largest_error, output.largest_error * factor if factor else 0.0))
     return figures
 
 
 def _accuracy_limit(accuracy: Accuracy, limits: AccuracyOptions) -> float:
-    """Returns the strictest of the user's limits, or without any the reference's own score."""
+    """Returns the strictest of the user's accuracy limits, or the reference's own score if there is no limit."""
     sign, drop = -1 if accuracy.is_an_error else 1, limits.max_accuracy_drop
     given = (limits.min_accuracy, None if drop is None else accuracy.reference - sign * drop)
     limits_given = (limit for limit in given if limit is not None)

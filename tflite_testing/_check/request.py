@@ -1,4 +1,4 @@
-"""Everything that a model test is asked."""
+"""The request for a model test: all of its options."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,9 +11,11 @@ from tflite_testing._reference.request import ReferenceRequest
 
 @dataclass(frozen=True)
 class ModelTestRequest:
-    """`replay_line` tells the user how to run it again on one device: on a saved sample, or with None on them all.
+    """All options of a model test, and two functions that write the commands which a failure suggests.
 
-    `shrink_line` tells how to shrink it: on one device, or with None on the first that fails.
+    `replay_line(device, sample)` returns the command that reruns the test on one device: on a saved sample, or on all
+    samples for None. `shrink_line(device)` returns the command that shrinks the failure: on that device, or on the
+    first failing one for None.
     """
 
     reference: ReferenceRequest
@@ -26,6 +28,7 @@ class ModelTestRequest:
 
     @property
     def macro_label(self) -> str | None:
+        """The label of the Bazel macro that generated this test, or None outside Bazel."""
         label = self.build.test_label
         return label and label.removesuffix(f"_{self.build.test_suffix}")
 
@@ -35,12 +38,12 @@ class ModelTestRequest:
         return self.reference.models.tflite_model is None or self.build.conversion_status is not None
 
     def converted_with(self, options: ConversionOptions) -> "ModelTestRequest":
-        """Returns the test that the user would get with other conversion options: on all samples, with no reports."""
-        asked, results = self.reference, self.results
+        """Returns this request with other conversion options. It runs all samples, and writes no report or baseline."""
+        reference, results = self.reference, self.results
         return replace(
             self,
             reference=replace(
-                asked, models=replace(asked.models, tflite_model=None), run=replace(asked.run, replay=None)
+                reference, models=replace(reference.models, tflite_model=None), run=replace(reference.run, replay=None)
             ),
             conversion=options,
             verdict=replace(self.verdict, quantized_by_mode=options.is_quantized_by_mode),

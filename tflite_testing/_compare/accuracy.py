@@ -1,10 +1,9 @@
-"""Adds up both sides' scores over the labelled samples, in constant memory.
+"""The statistics of accuracy: totals over the labelled samples, confidence intervals, and the test against chance.
 
-Tests whether a reference's answers have anything to do with the labels.
-
-Chance is the score that the same answers get once the labels are shuffled. That holds for any metric, and it allows
-for unbalanced classes: a constant guess scores exactly chance. So the test is a permutation test. Labels are shuffled
-within small blocks of samples, which keeps it exact and makes its cost linear.
+The test against chance asks whether the reference's answers have anything to do with the labels. If they do not, no
+drop in accuracy could show. Chance is the score that the same answers get once the labels are shuffled. That works for
+any metric, and allows for unbalanced classes: a constant guess scores exactly chance. So the test is a permutation
+test. Labels are shuffled within small blocks of samples, which keeps it exact and makes its cost linear.
 """
 
 import heapq
@@ -19,14 +18,29 @@ import numpy as np
 from tflite_testing._compare.metrics import Score, ShareInTop
 from tflite_testing._core.results import SHARE_METRICS, Accuracy, ClassLoss, FlippedSample
 
-_MOST_FLIPPED, _MOST_CLASSES = 20, 5
+Pair = tuple[Any, Any]  # A label and the reference's answer, as a metric's `pair` returns them.
+Scorer = Callable[[Any, Any], float]  # Scores a label against an answer. Higher is better.
 
+_MAX_FLIPPED, _MAX_CLASSES = 20, 5  # How many worsened samples and classes a result lists.
+
+# The 95% confidence intervals.
 _Z = 1.959964
 _STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571)  # By degrees of freedom, from 1.
 _BISECTIONS = 50
 
+# The test against chance.
+_BLOCK_SIZE, _SHUFFLES = 16, 4000
+_SIGNIFICANCE = 0.01
+_CONCLUSIVE_SIGMAS = 6  # A score this far above chance needs no further blocks.
+_CLEAR_SIGMAS = 2.33  # The one-sided z-score for _SIGNIFICANCE.
+# A few samples cannot show significance, so a score passes anyway if it is this far on the way from chance to perfect.
+_PROMISING_FRACTION = 1 / 3
+_EPSILON = 1e-9
 
-class Tally:
+
+class AccuracyTally:
+    """Adds up the reference's and the model's scores over the labelled samples, in constant memory."""
+
     def __init__(self, metric: str) -> None:
         self._metric, self._sign = metric, -1 if metric == "mae" else 1
         self._count = self._lost = self._gained = 0
@@ -46,7 +60,7 @@ class Tally:
         self._gained += loss < 0
         if loss > 0 or math.isnan(model.value):
             self._lost += 1
-            keep = heapq.heappush if len(self._worst) < _MOST_FLIPPED else heapq.heappushpop
+            keep = heapq.heappush if len(self._worst) < _MAX_FLIPPED else heapq.heappushpop
             keep(self._worst, (loss if loss > 0 else math.inf, -sample, reference, model))
         if (label := reference.true_class) is not None:
             self._samples[label] += 1
@@ -54,7 +68,10 @@ class Tally:
             self._model_right[label] += bool(model.value)
 
     def conclude(self, origin: Callable[[int], tuple[str, int | None]], names: Sequence[str]) -> Accuracy | None:
-        """`origin` gives a sample's file and row, and `names` are the classes', if they have any."""
+        """Returns the accuracy of both sides, or None if no sample was added.
+
+        `origin` returns a sample's file and row. `names` are the class names, if there are any.
+        """
         if not (count := self._count):
             return None
 
@@ -64,16 +81,13 @@ class Tally:
         def shown(score: Score) -> str:
             return f"{score.value:.4g}" if score.answer is None else name(score.answer)
 
-        flipped = (
-            FlippedSample(
-                *origin(-place), None if (label := one.true_class) is None else name(label), *map(shown, sides)
-            )
-            for _, place, *sides in sorted(self._worst, reverse=True)
-            for one in sides[:1]
-        )
+        flipped = []
+        for _, negated_sample, reference, model in sorted(self._worst, reverse=True):
+            true_class = None if reference.true_class is None else name(reference.true_class)
+            flipped.append(FlippedSample(*origin(-negated_sample), true_class, shown(reference), shown(model)))
         classes = (
             ClassLoss(name(label), self._samples[label], self._reference_right[label], self._model_right[label])
-            for label, _ in (self._reference_right - self._model_right).most_common(_MOST_CLASSES)
+            for label, _ in (self._reference_right - self._model_right).most_common(_MAX_CLASSES)
         )
         return Accuracy(
             self._metric,
@@ -88,7 +102,8 @@ class Tally:
         )
 
     def _uncertainty(self) -> float | None:
-        # A fraction cannot change by more than 1, which gives an interval even where no spread shows.
+        """Returns the half-width of the 95% interval for the difference between both sides' scores, if it has one."""
+        # A fraction cannot change by more than 1, which gives an interval even if the samples show no variance.
         is_bounded = self._metric in SHARE_METRICS and (not self._squared_differences or self._count == 1)
         if is_bounded or (self._is_right_or_wrong and self._metric != "mae"):
             return uncertainty_of_counts(self._count, self._lost, self._gained)
@@ -97,7 +112,11 @@ class Tally:
 
 
 def uncertainty_of_counts(count: int, lost: int, gained: int) -> float:
-    """Returns Tango's score interval for right-or-wrong samples. It holds when few samples flip, or none."""
+    """Returns the longer side of the 95% interval for a change in accuracy, on samples that are right or wrong.
+
+    Of `count` samples, `lost` became wrong and `gained` became right. This is Tango's score interval for paired data,
+    which is valid even if few samples flip: with no flip in 200 samples it is ±1.88 points.
+    """
     more, fewer = max(lost, gained), min(lost, gained)
     observed = (more - fewer) / count
 
@@ -119,10 +138,13 @@ def uncertainty_of_counts(count: int, lost: int, gained: int) -> float:
 
 
 def uncertainty_of_values(count: int, total: float, squares: float, largest: float) -> float | None:
-    """Returns Student's interval, or None if the samples show nothing of how large a difference can be.
+    """Returns the half-width of Student's 95% interval for the mean of `count` paired differences.
 
-    That interval is too narrow when only a few samples differ. So the spread counts one more sample that is better by
-    the `largest` difference, and one more that is worse by it.
+    `total` is their sum, `squares` the sum of their squares, and `largest` their largest magnitude. Returns None for a
+    single sample, or if no sample differs.
+
+    The plain interval is too narrow when only a few samples differ. So the variance includes two extra samples: one
+    that is better by `largest`, and one that is worse by it.
     """
     if count < 2 or not squares:
         return None
@@ -132,21 +154,9 @@ def uncertainty_of_values(count: int, total: float, squares: float, largest: flo
     return student * math.sqrt(variance / count)
 
 
-Pair = tuple[Any, Any]  # A label and the reference's answer, as a metric's `pair` gives them.
-Scorer = Callable[[Any, Any], float]  # More is better.
-
-_BLOCK, _SHUFFLES = 16, 4000
-_SIGNIFICANCE = 0.01
-_CONCLUSIVE_SIGMAS = 6  # A score this far above chance needs no further blocks.
-_CLEAR_SIGMAS = 2.33  # One-sided, at that significance.
-# A few samples cannot show significance. A score this far from chance to perfect then gets the benefit of the doubt.
-_PROMISING = 1 / 3
-_EPSILON = 1e-9
-
-
 @dataclass(frozen=True)
 class Chance:
-    """The mean `score`, the mean under shuffled labels, and the best that is possible."""
+    """The reference's mean `score`, the mean `level` under shuffled labels, and the `perfect` score."""
 
     score: float
     level: float
@@ -155,57 +165,74 @@ class Chance:
 
     @property
     def is_beaten(self) -> bool:
+        """Whether the score is significantly above chance, or far enough above it to pass on few samples."""
         lead, room = self.score - self.level, self.perfect - self.level
-        return self.is_significant or lead + _EPSILON * abs(room) >= _PROMISING * room > _EPSILON * abs(self.level)
+        return self.is_significant or lead + _EPSILON * abs(room) >= _PROMISING_FRACTION * room > _EPSILON * abs(
+            self.level
+        )
 
 
 def shuffle_test(pairs: Sequence[Pair], score: Scorer, perfect: float | None) -> Chance | None:
-    """Returns None if shuffling changes no score because of its label, or if a score is not finite.
+    """Compares the score of the answers on their own labels with their scores on shuffled labels.
 
-    Without a known `perfect` score, the best answer to each label stands for it.
+    Returns None if no score depends on the label, or if a score is not finite. If the `perfect` score is not known, the
+    best answer for each label stands in for it.
+
+    A weak model needs enough samples to be significant: with two balanced classes, about 62% of 100 or 54% of 1,000.
+    With about ten samples, wrong labels may pass by luck.
     """
     random = np.random.default_rng(0)
-    count, own, level, best, shuffled, labels_matter = 0, 0.0, 0.0, 0.0, np.zeros(_SHUFFLES), False
-    for block in np.array_split(random.permutation(len(pairs)), math.ceil(len(pairs) / _BLOCK)):
+    count, labels_matter = 0, False
+    unshuffled = level = best = 0.0  # Total scores: with the true labels, by chance, and with the best answers.
+    shuffled = np.zeros(_SHUFFLES)  # The total score under each shuffle.
+    for block in np.array_split(random.permutation(len(pairs)), math.ceil(len(pairs) / _BLOCK_SIZE)):
         scores = np.array([[score(pairs[label][0], pairs[answer][1]) for answer in block] for label in block])
         if not np.isfinite(scores).all():
             return None
-        places = np.arange(len(block))
-        shuffled += scores[random.permuted(np.tile(places, (_SHUFFLES, 1)), axis=1), places].sum(axis=1)
-        count, own, level = count + len(block), own + scores.trace(), level + scores.mean(axis=0).sum()
+        positions = np.arange(len(block))
+        shuffled += scores[random.permuted(np.tile(positions, (_SHUFFLES, 1)), axis=1), positions].sum(axis=1)
+        count += len(block)
+        unshuffled += scores.trace()
+        level += scores.mean(axis=0).sum()
         best += scores.max(axis=1).sum()
         labels_matter |= bool((scores != scores[0]).any())
-        if own > shuffled.max() and own - level > _CONCLUSIVE_SIGMAS * shuffled.std() > _EPSILON * abs(own):
+        if unshuffled > shuffled.max() and unshuffled - level > _CONCLUSIVE_SIGMAS * shuffled.std() > _EPSILON * abs(
+            unshuffled
+        ):
             break
     if not labels_matter:
         return None
-    as_good = np.count_nonzero(shuffled >= own - _EPSILON * abs(own))
+    as_good = np.count_nonzero(shuffled >= unshuffled - _EPSILON * abs(unshuffled))
     is_significant = bool((as_good + 1) / (_SHUFFLES + 1) <= _SIGNIFICANCE)
-    return Chance(own / count, level / count, best / count if perfect is None else perfect, is_significant)
+    return Chance(unshuffled / count, level / count, best / count if perfect is None else perfect, is_significant)
 
 
 def is_clear_gain(gains: np.ndarray) -> bool:
-    """Says whether paired differences are above zero by more than their signs could be by luck."""
+    """Returns whether paired differences sum to significantly more than they would with random signs."""
     return bool(gains.sum() > _CLEAR_SIGMAS * math.sqrt(np.square(gains).sum()))
 
 
 def better_constant(pairs: Sequence[Pair]) -> float | None:
-    """Returns the mean absolute error of always guessing the median label, if that is clearly below the reference's.
+    """Returns the mean absolute error of always guessing the median label, if that clearly beats the reference.
 
-    Labels in other units than the answers pass the shuffle test, and fail this one.
+    This catches labels in another unit than the answers, which pass the shuffle test.
     """
     if len({truth.shape for truth, _ in pairs}) > 1:
         median = np.median(np.concatenate([truth for truth, _ in pairs]))
     else:
         median = np.median([truth for truth, _ in pairs], axis=0)
-    constant = np.array([np.abs(truth - median).mean() for truth, _ in pairs])
-    own = np.array([np.abs(truth - answer).mean() for truth, answer in pairs])
-    return float(constant.mean()) if constant.any() and is_clear_gain(own - constant) else None
+    constant_errors = np.array([np.abs(truth - median).mean() for truth, _ in pairs])
+    reference_errors = np.array([np.abs(truth - answer).mean() for truth, answer in pairs])
+    return (
+        float(constant_errors.mean())
+        if constant_errors.any() and is_clear_gain(reference_errors - constant_errors)
+        else None
+    )
 
 
 @dataclass(frozen=True)
 class Relabelling:
-    """`classes` maps each label to the reference's class, and `score` is what the reference then gets."""
+    """A renumbering of the labels. `classes` maps each label to a class, and `score` is the reference's under it."""
 
     classes: dict[int, int]
     score: float
@@ -218,16 +245,22 @@ class Relabelling:
 
 
 def find_relabelling(pairs: Sequence[Pair]) -> Relabelling | None:
-    """Returns one under which the reference scores clearly better than it does now, and clearly above chance."""
+    """Returns a renumbering of the labels under which the reference scores clearly better, and above chance.
+
+    It tries a shift by one in each direction, and the best one-to-one mapping. Returns None if none of them helps.
+    """
     labels = np.unique(np.concatenate([truth for truth, _ in pairs])).tolist()
-    # The best of all orders fits any answers, so each half of the samples is scored by the other half's order.
+    # The best permutation overfits, so each half of the samples is scored with the permutation from the other half.
     by_label = sorted(range(len(pairs)), key=lambda index: pairs[index][0][0])
     halves = [pairs[index] for index in by_label[::2]], [pairs[index] for index in by_label[1::2]]
     pairs = [*halves[0], *halves[1]]
     shifts = [{label: label + shift for label in labels} for shift in (-1, 1)]
     candidates = [(classes, _relabelled(pairs, classes)) for classes in shifts]
-    crossed = [pair for half, other in (halves, halves[::-1]) for pair in _relabelled(half, _best_order(other, labels))]
-    candidates.append((_best_order(pairs, labels), crossed))
+    cross_validated = [
+        *_relabelled(halves[0], _best_mapping(halves[1], labels)),
+        *_relabelled(halves[1], _best_mapping(halves[0], labels)),
+    ]
+    candidates.append((_best_mapping(pairs, labels), cross_validated))
     classes, relabelled = max(candidates, key=lambda candidate: _scores(candidate[1]).sum())
     if not is_clear_gain(_scores(relabelled) - _scores(pairs)):
         return None
@@ -235,13 +268,16 @@ def find_relabelling(pairs: Sequence[Pair]) -> Relabelling | None:
     return Relabelling(classes, float(_scores(relabelled).mean())) if chance and chance.is_significant else None
 
 
-def _best_order(pairs: Sequence[Pair], labels: list[int]) -> dict[int, int]:
-    """Pairs labels with classes, the most frequent pairs first. A label that is left over keeps its number, if free."""
+def _best_mapping(pairs: Sequence[Pair], labels: list[int]) -> dict[int, int]:
+    """Maps labels one-to-one to the classes that the reference answers for them, most frequent pairs first.
+
+    A label that is left over keeps its number, if no other label has taken that.
+    """
     counts = Counter[tuple[int, int]]()
     for truth, ranked in pairs:
         counts.update(zip(truth.tolist(), ranked[:, 0].tolist(), strict=True))
     classes: dict[int, int] = {}
-    taken = {-1}  # It stands for an answer of NaN.
+    taken = {-1}  # Class -1 stands for an answer of NaN.
     for (label, answer), _ in counts.most_common():
         if label not in classes and answer not in taken:
             classes[label] = answer
@@ -250,7 +286,7 @@ def _best_order(pairs: Sequence[Pair], labels: list[int]) -> dict[int, int]:
 
 
 def _relabelled(pairs: Sequence[Pair], classes: dict[int, int]) -> list[Pair]:
-    """A label without a class becomes -2, which no answer is."""
+    """Returns the pairs with each label mapped by `classes`. An unmapped label becomes -2, which matches no answer."""
     return [
         (np.array([classes.get(label, -2) for label in truth.tolist()], np.int32), ranked) for truth, ranked in pairs
     ]

@@ -1,4 +1,4 @@
-"""A user's own verdict: a function that gets both sides' outputs of each call."""
+"""Compares outputs with the user's own `compare` function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +13,10 @@ from tflite_testing._core.tensors import Tensors
 
 
 class CustomComparator:
-    """The function is `compare(expected, actual)`, on dicts of arrays. It gives a bool, or a bool and a message.
+    """Passes each call's outputs to the user's function, and counts the calls that it rejects.
 
-    `(None, message)` says that the call had nothing to compare.
+    The function is `compare(expected, actual)`, on dicts of arrays. It returns a bool, or a bool and a message. `(None,
+    message)` means that the call had nothing to compare.
     """
 
     def __init__(self, function: Callable[[Tensors, Tensors], Any], name: str) -> None:
@@ -26,27 +27,27 @@ class CustomComparator:
         self.first_failure: Call | None = None
 
     def add(self, call: Call, expected: Tensors, actual: Tensors, only_for_nan: bool) -> None:
-        """With `only_for_nan` the function is not asked, and the outputs need only be finite."""
-        holds: bool | None = False
+        """Compares one call. With `only_for_nan`, it skips the function, and only checks for new NaN or infinities."""
+        passed: bool | None = False
         message: Statement
-        if wrong := {name: how for name in expected if (how := structure_difference(expected[name], actual[name]))}:
-            name, how = next(iter(wrong.items()))
-            message = Fact("compare_not_called", output=name, difference=how)
+        differences = {name: structure_difference(expected[name], actual[name]) for name in expected}
+        if malformed := [name for name, difference in differences.items() if difference]:
+            message = Fact("compare_not_called", output=malformed[0], difference=differences[malformed[0]])
         else:
-            holds, message = _stays_finite(expected, actual) if only_for_nan else self._ask(expected, actual)
-        if holds is None:
+            passed, message = _check_finite(expected, actual) if only_for_nan else self._call_function(expected, actual)
+        if passed is None:
             self._message = self._message or message
             return
         self.calls += 1
-        self._failures += not holds
-        if self.first_failure is None and (not holds or self.calls == 1):
+        self._failures += not passed
+        if self.first_failure is None and (not passed or self.calls == 1):
             self._message = message
-            self.first_failure = None if holds else call
+            self.first_failure = None if passed else call
 
     def summary(self) -> Fact:
         return Fact("compare_result", function=self.name, rejected=self._failures, calls=self.calls, said=self._message)
 
-    def _ask(self, expected: Tensors, actual: Tensors) -> tuple[bool | None, str]:
+    def _call_function(self, expected: Tensors, actual: Tensors) -> tuple[bool | None, str]:
         try:
             # Copies, so that the function may sort them in place.
             answer = self._function(
@@ -56,15 +57,16 @@ class CustomComparator:
             return False, " ".join(str(error).split())
         except Exception as error:
             raise RequestError(f"compare: {self.name} raised {type(error).__name__}: {error}") from None
-        holds, message = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
-        if holds is None and isinstance(answer, tuple):
+        passed, message = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, "")
+        if passed is None and isinstance(answer, tuple):
             return None, str(message)
-        if not isinstance(holds, bool | np.bool_):
+        if not isinstance(passed, bool | np.bool_):
             raise RequestError(f"compare: {self.name} returned {answer!r:.80}. Return a bool, or a bool and a message.")
-        return bool(holds), str(message or "")
+        return bool(passed), str(message or "")
 
 
-def _stays_finite(expected: Tensors, actual: Tensors) -> tuple[bool | None, Statement]:
+def _check_finite(expected: Tensors, actual: Tensors) -> tuple[bool | None, Statement]:
+    """Rejects a call with NaN or infinity in an output whose reference is finite. Other calls compare nothing."""
     for name, values in actual.items():
         if values.dtype.kind in "fc" and np.isfinite(expected[name]).all() and not np.isfinite(values).all():
             return False, Fact("holds_nonfinite", output=name)

@@ -1,4 +1,4 @@
-"""What a person needs to see of an output: the error of each sample, and the worst one's values and histogram."""
+"""Collects what the reports show of an output: each sample's error, and the worst sample's values and histogram."""
 
 import array
 import heapq
@@ -11,18 +11,22 @@ from tflite_testing._compare.values import absolute_error
 from tflite_testing._core.results import Bin, SampleError, Value
 
 _WORST_VALUES = 8
-_LONGEST_TEXT = 60
+_MAX_TEXT_LENGTH = 60
 _PLOTTED_SAMPLES, _WORST_SAMPLES = 100, 6
 
 
-def show(value: object) -> str:
+def _format_value(value: object) -> str:
     text = repr(value.decode(errors="backslashreplace")) if isinstance(value, bytes) else str(value)
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}..."
 
 
 def worst_values(
     expected: np.ndarray, actual: np.ndarray, tolerance: np.ndarray | None, places: np.ndarray | None = None
 ) -> tuple[Value, ...]:
+    """Returns the few elements that are furthest past their tolerance, worst first.
+
+    Without a `tolerance`, the elements are ranked by absolute error. Those in the boolean array `places` come first.
+    """
     error = absolute_error(expected, actual).ravel()
     rank = error if tolerance is None else excess(error, tolerance.ravel())
     rank = rank if places is None else np.where(places.ravel(), rank, -1)
@@ -31,8 +35,8 @@ def worst_values(
     return tuple(
         Value(
             index=tuple(int(i) for i in np.unravel_index(at, expected.shape)) if expected.shape else (),
-            expected=show(expected.flat[at]),
-            actual=show(actual.flat[at]),
+            expected=_format_value(expected.flat[at]),
+            actual=_format_value(actual.flat[at]),
             error=float(error[at]),
             tolerance=None if tolerance is None else float(tolerance.flat[at]),
         )
@@ -41,7 +45,7 @@ def worst_values(
 
 
 def histogram(expected: np.ndarray, actual: np.ndarray) -> tuple[Bin, ...]:
-    """One bin for each power of ten that the finite errors span."""
+    """Returns a histogram of the finite absolute errors: a bin for 0, and one for each power of ten they span."""
     error = absolute_error(expected, actual)
     bins = [Bin(0.0, 0.0, int(np.count_nonzero(error == 0)))]
     exponents = np.ceil(np.log10(error[(error > 0) & np.isfinite(error)])).astype(int).clip(-300, 300)
@@ -53,26 +57,28 @@ def histogram(expected: np.ndarray, actual: np.ndarray) -> tuple[Bin, ...]:
 
 
 class SampleErrors:
-    """The error of each sample, in 16 bytes."""
+    """The RMS error of each sample, relative to the RMS of the reference over all samples. Keeps 16 bytes a sample."""
 
     def __init__(self) -> None:
-        self._indices, self._noises, self._signals = array.array("q"), array.array("d"), 0.0
+        self._indices, self._noise_powers, self._total_signal_power = array.array("q"), array.array("d"), 0.0
 
     def add(self, index: int, signal_power: float, noise_power: float, values: int) -> None:
         self._indices.append(index)
-        self._noises.append(noise_power / values)
-        self._signals += signal_power / values
+        self._noise_powers.append(noise_power / values)
+        self._total_signal_power += signal_power / values
 
     def in_order(self) -> tuple[SampleError, ...]:
-        if not any(self._noises):
+        """Returns the errors in sample order, for a plot. Of many samples, it keeps the worst of each stretch."""
+        if not any(self._noise_powers):
             return ()
-        stretches = np.array_split(np.arange(len(self._noises)), min(len(self._noises), _PLOTTED_SAMPLES))
-        return tuple(self._error(max(stretch.tolist(), key=self._noises.__getitem__)) for stretch in stretches)
+        stretches = np.array_split(np.arange(len(self._noise_powers)), min(len(self._noise_powers), _PLOTTED_SAMPLES))
+        return tuple(self._error(max(stretch.tolist(), key=self._noise_powers.__getitem__)) for stretch in stretches)
 
     def worst(self) -> tuple[SampleError, ...]:
-        places = heapq.nlargest(_WORST_SAMPLES, range(len(self._noises)), key=self._noises.__getitem__)
-        return tuple(self._error(place) for place in places if self._noises[place])
+        """Returns the few largest errors, worst first."""
+        positions = heapq.nlargest(_WORST_SAMPLES, range(len(self._noise_powers)), key=self._noise_powers.__getitem__)
+        return tuple(self._error(position) for position in positions if self._noise_powers[position])
 
-    def _error(self, place: int) -> SampleError:
-        usual = self._signals / len(self._noises)
-        return SampleError(self._indices[place], math.sqrt(self._noises[place] / (usual or 1)))
+    def _error(self, position: int) -> SampleError:
+        mean_signal_power = self._total_signal_power / len(self._noise_powers)
+        return SampleError(self._indices[position], math.sqrt(self._noise_powers[position] / (mean_signal_power or 1)))

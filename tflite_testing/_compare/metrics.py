@@ -1,7 +1,8 @@
-"""Scores one side's answer to one sample against its label.
+"""The accuracy metrics, which score the outputs for one sample against its label.
 
-For the test against chance, each metric also gives a compact `pair` of a label and an answer, and can `score` one
-sample's label against another's answer. There, more is always better.
+Calling a metric scores one sample. The test against chance uses two more methods: `pair` returns a compact form of a
+label and an answer, and `score` scores any such label against any such answer. For `score`, higher is always better,
+and `perfect` is the best value if that is known.
 """
 
 import functools
@@ -14,18 +15,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.prose import counted
 from tflite_testing._core.tensors import Tensors, format_shape
 
-_MOST_ELEMENTS = 16_384  # Of one sample, such as the pixels of a mask, that a pair keeps.
+_MAX_ELEMENTS = 16_384  # The most that `pair` keeps of one sample, such as the pixels of a segmentation.
 
 
 class BadLabel(Exception):
-    """Its text goes on from the label's place."""
+    """A label that cannot be scored. The message continues a sentence such as "row 3 of y in test.npz ..."."""
 
 
 @dataclass(frozen=True)
 class Score:
-    """The classes are those of a sample that has just one."""
+    """One sample's score. `true_class` and `answer` are set if the sample has exactly one class label."""
 
     value: float
     true_class: int | None = None
@@ -34,22 +36,26 @@ class Score:
 
 @dataclass(frozen=True)
 class ShareInTop:
-    """`threshold` divides the two classes of an output that has one score. Integers are taken as classes."""
+    """Top-k accuracy: the fraction of an output's rows whose true class is among the k best on the last axis.
+
+    An output with a single score has two classes, divided at `threshold`. An integer output with one value for each
+    label is taken as the class itself.
+    """
 
     output: str
     k: int
     threshold: float
-    class_count: int = 0  # If the labels say it.
+    class_count: int = 0  # The number of class folders, if the labels name their classes.
     perfect: ClassVar[float] = 1.0
 
     def __call__(self, label: np.ndarray, outputs: Tensors) -> Score:
         truth, ranked = self._truth_and_ranked(label, outputs)
-        share = self.score(truth, ranked)
-        return Score(share, int(truth[0]), int(ranked[0, 0])) if len(truth) == 1 else Score(share)
+        fraction = self.score(truth, ranked)
+        return Score(fraction, int(truth[0]), int(ranked[0, 0])) if len(truth) == 1 else Score(fraction)
 
     def pair(self, label: np.ndarray, outputs: Tensors) -> tuple[np.ndarray, np.ndarray]:
         truth, ranked = self._truth_and_ranked(label, outputs)
-        return _some_rows(truth), _some_rows(ranked)
+        return _subsample(truth), _subsample(ranked)
 
     @staticmethod
     def score(truth: np.ndarray, ranked: np.ndarray) -> float:
@@ -57,7 +63,7 @@ class ShareInTop:
         return int(np.count_nonzero(ranked[:rows] == truth[:rows, None])) / rows
 
     def count_classes(self, outputs: Tensors) -> int | None:
-        """Returns None for an output of integers, which may be the classes themselves."""
+        """Returns the number of classes, or None for an integer output, whose values may be the classes themselves."""
         scores = outputs[self.output]
         return None if scores.dtype.kind in "iub" else max((2, *scores.shape[-1:]))
 
@@ -68,12 +74,15 @@ class ShareInTop:
                 f"is one of {self.class_count} folders, and {self.output} has {classes} classes. "
                 "Give a folder for each class, or name each folder by its class's index"
             )
-        return _classes(label, len(ranked), classes, self.output), ranked
+        return _true_classes(label, len(ranked), classes, self.output), ranked
 
     def _ranked(self, scores: np.ndarray, label: np.ndarray) -> tuple[np.ndarray, int | None]:
-        """The best classes of each row, and how many there are. Of equal scores the first wins, as in an app."""
+        """Returns the k best classes of each row, and the number of classes if that is known.
+
+        Of equal scores the first wins, as in an app's argmax. A row with NaN gets class -1, which is always wrong.
+        """
         if not scores.size:
-            raise BadLabel(f"has no answer to be held to, since {self.output} is empty")
+            raise BadLabel(f"cannot be scored, since the output {self.output} is empty")
         if scores.dtype.kind in "iub" and scores.size == label.size and self.k == 1:
             return scores.reshape(-1, 1).astype(np.int64), None
         rows: np.ndarray = scores.astype(np.float64).reshape(-1, scores.shape[-1] if scores.ndim else 1)
@@ -85,27 +94,31 @@ class ShareInTop:
         return np.where(np.isnan(rows).any(axis=1, keepdims=True), -1, ranked), rows.shape[1]
 
 
-def _some_rows(array: np.ndarray) -> np.ndarray:
-    return array if len(array) <= _MOST_ELEMENTS else array[(_row_fractions() * len(array)).astype(np.int64)]
+def _subsample(array: np.ndarray) -> np.ndarray:
+    return array if len(array) <= _MAX_ELEMENTS else array[(_row_fractions() * len(array)).astype(np.int64)]
 
 
 @functools.cache
 def _row_fractions() -> np.ndarray:
-    """Returns the same random places for every sample. A fixed stride could pick one column of an image."""
-    return np.sort(np.random.default_rng(0).random(_MOST_ELEMENTS))
+    """Returns random relative positions, the same for every sample. A fixed stride could pick one image column."""
+    return np.sort(np.random.default_rng(0).random(_MAX_ELEMENTS))
 
 
-def _classes(label: np.ndarray, rows: int, classes: int | None, output: str) -> np.ndarray:
-    values = _numbers(label)
+def _true_classes(label: np.ndarray, rows: int, classes: int | None, output: str) -> np.ndarray:
+    """Returns the true class of each row, from a label that holds class indices or one-hot rows."""
+    values = _label_values(label)
     if classes and values.size == rows * classes:
         hot = values.reshape(rows, classes)
         if not ((hot == hot.max(axis=1, keepdims=True)).sum(axis=1) == 1).all():
-            raise BadLabel("is not one-hot: no one class has the largest value. For several classes, give a metric")
+            raise BadLabel(
+                "is not one-hot: no single class has the largest value. For multi-label data, give a metric of your own"
+            )
         return hot.argmax(axis=1)
     if values.size != rows:
+        among = f" from {classes} classes" if classes else ""
         raise BadLabel(
-            f"has shape {format_shape(label.shape)}, and {output} has {rows} of {classes or 'one of its'} classes. "
-            "Give an index for each, or one-hot rows"
+            f"has shape {format_shape(label.shape)}, and the output {output} needs {counted(rows, 'label')}{among}. "
+            "Give each label as a class index or as a one-hot row"
         )
     wrong = ~((values == np.floor(values)) & (values >= 0) & (values < (classes or math.inf)))
     if wrong.any():
@@ -118,22 +131,24 @@ def _classes(label: np.ndarray, rows: int, classes: int | None, output: str) -> 
 
 @dataclass(frozen=True)
 class AbsoluteError:
+    """The mean absolute error between an output and its label."""
+
     output: str
     perfect: ClassVar[float] = 0.0
 
     def __call__(self, label: np.ndarray, outputs: Tensors) -> Score:
-        answer, truth = outputs[self.output], _numbers(label)
+        answer, truth = outputs[self.output], _label_values(label)
         if answer.size != truth.size or not truth.size:
             raise BadLabel(
-                f"has shape {format_shape(label.shape)}, and {self.output} {format_shape(answer.shape)}. "
-                "Give a true value for each of its values"
+                f"has shape {format_shape(label.shape)}, and the output {self.output} has shape "
+                f"{format_shape(answer.shape)}. Give a true value for each element of the output"
             )
         if not np.isfinite(truth).all():
             raise BadLabel("is not finite. Leave that sample out")
         return Score(float(np.abs(answer.astype(np.float64).ravel() - truth).mean()))
 
     def pair(self, label: np.ndarray, outputs: Tensors) -> tuple[np.ndarray, np.ndarray]:
-        return _some_rows(_numbers(label)), _some_rows(outputs[self.output].astype(np.float64).ravel())
+        return _subsample(_label_values(label)), _subsample(outputs[self.output].astype(np.float64).ravel())
 
     @staticmethod
     def score(truth: np.ndarray, answer: np.ndarray) -> float:
@@ -143,7 +158,7 @@ class AbsoluteError:
 
 @dataclass(frozen=True)
 class UsersMetric:
-    """`function(label, outputs)` gives a number for one sample, and more is better."""
+    """The user's own metric: `function(label, outputs)` returns a number for one sample, and higher is better."""
 
     function: Callable[[np.ndarray, Tensors], Any]
     name: str
@@ -169,7 +184,7 @@ class UsersMetric:
 Metric = ShareInTop | AbsoluteError | UsersMetric
 
 
-def _numbers(label: np.ndarray) -> np.ndarray:
+def _label_values(label: np.ndarray) -> np.ndarray:
     if label.dtype.kind not in "biuf":
         raise BadLabel(
             f"is {label.dtype.name}, and not a number. Give indices or one-hot rows, or a metric of your own"

@@ -1,8 +1,7 @@
-"""The rules that count agreeing choices: a quantized model's index outputs, and a classifier's top k.
+"""The `Rule` interface, and every rule for comparing an output except SQNR.
 
-What every rule of the verdict offers.
-
-The rules that judge each value: the default tolerance for floats, the user's rtol and atol, and equality.
+`Closeness` and `Exactness` compare each value. `IndexAgreement` and `TopK` count how often the model makes the same
+choice as the reference.
 """
 
 import abc
@@ -19,34 +18,37 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 
+Tolerance = Callable[[Call, np.ndarray], np.ndarray]
+"""Returns each element's allowed error, given a call and the reference's value."""
+
 
 class Rule(abc.ABC):
-    """Judges one output over a stream of calls. Both arrays of a call have one shape and dtype."""
+    """One way to compare an output with the reference, over a stream of calls.
+
+    The two arrays of a call always have the same shape and dtype.
+    """
 
     name: str
 
     @abc.abstractmethod
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
-        """Takes a call, and says how bad it is: above 1, it would fail by itself."""
+        """Compares one call, and returns its badness, which is above 1 if that call alone would fail."""
 
     @abc.abstractmethod
     def conclude(self, blank: OutputResult) -> OutputResult:
-        """The same output with its verdict, its summary and its figures."""
+        """Returns `blank` with the verdict, the summary and the figures over all calls filled in."""
 
     def tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray | None:
-        """Each element's allowed error, if the rule has such a thing."""
+        """Returns each element's allowed error, or None if the rule has no tolerance for single elements."""
         return None
 
     def places(self, expected: np.ndarray) -> np.ndarray | None:
-        """Where a mismatch lies, if that is not everywhere. Ask after `conclude`."""
+        """Returns which elements the verdict is about, or None for all of them. Call it after `conclude`."""
         return None
 
     def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray | None:
-        """The places that fail, if the rule lets the reference's own noise excuse them."""
+        """Returns which elements fail, or None if the reference's sensitivity is no reason to tolerate them."""
         return None
-
-
-Tolerance = Callable[[Call, np.ndarray], np.ndarray]
 
 
 def user_tolerance(rtol: float, atol: float) -> Tolerance:
@@ -54,13 +56,13 @@ def user_tolerance(rtol: float, atol: float) -> Tolerance:
 
 
 def excess(error: np.ndarray, tolerance: np.ndarray) -> np.ndarray:
-    """Error over tolerance; an error of 0 is within any tolerance."""
+    """Returns each error divided by its tolerance. An error of 0 gives 0, even where the tolerance is 0."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         return np.where(error > 0, error / tolerance, 0)
 
 
 def round_up(value: float) -> float:
-    """The next number of two digits, to paste as a tolerance."""
+    """Returns the next larger number with two significant digits, for the user to paste as a tolerance."""
     if not 0 < value < math.inf:
         return value
     unit = 10.0 ** (math.floor(math.log10(value)) - 1)
@@ -68,6 +70,8 @@ def round_up(value: float) -> float:
 
 
 class Closeness(Rule):
+    """Requires each value to be within a tolerance. `name` is "float" for the default, "tolerance" for the user's."""
+
     def __init__(self, name: str, tolerance: Tolerance, max_mismatch_fraction: float | None) -> None:
         self.name = name
         self._tolerance = tolerance
@@ -81,11 +85,11 @@ class Closeness(Rule):
         return self._tolerance(call, expected)
 
     def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray | None:
-        # A tolerance that the user has set stays as it is.
+        # The reference's sensitivity never widens a tolerance that the user has set.
         return np.greater(*self._measure(call, expected, actual)) if self.name == "float" else None
 
     def _measure(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The error and the tolerance. `add` mostly gets the arrays that `wrong` has just had."""
+        """Returns the errors and tolerances. Caches the last, since `add` usually gets the same arrays as `wrong`."""
         if self._latest is None or self._latest[0] is not expected or self._latest[1] is not actual:
             self._latest = (expected, actual, (absolute_error(expected, actual), self._tolerance(call, expected)))
         return self._latest[2]
@@ -104,20 +108,24 @@ class Closeness(Rule):
     def conclude(self, blank: OutputResult) -> OutputResult:
         (worst, error, tolerance), largest = self._worst, self._largest_error
         result = replace(blank, compared_values=self._compared, differing_values=self._differing)
-        judged = functools.partial(result.judged, error=error, tolerance=tolerance, largest_error=largest)
+        with_verdict = functools.partial(result.judged, error=error, tolerance=tolerance, largest_error=largest)
         counts = Fact("share_of_values", differing=self._differing, compared=self._compared)
         if not self._differing:
             close = Fact("within_tolerance", error=error, share=worst, tolerance=tolerance)
-            return judged(True, close if worst else Fact("equal"))
+            return with_verdict(True, close if worst else Fact("equal"))
         if math.isinf(largest):
-            return judged(False, Fact("differs_in_nonfinite_values", counts=counts))
+            return with_verdict(False, Fact("differs_in_nonfinite_values", counts=counts))
         if self._differing <= (allowed := self._allowed_fraction) * self._compared:
-            return judged(True, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=True))
+            return with_verdict(True, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=True))
         needed = round_up(largest)
-        return judged(False, Fact("past_tolerance", counts=counts, error=error, tolerance=tolerance, needed=needed))
+        return with_verdict(
+            False, Fact("past_tolerance", counts=counts, error=error, tolerance=tolerance, needed=needed)
+        )
 
 
 class Exactness(Rule):
+    """Requires each value to equal the reference's, except for `max_mismatch_fraction` of them."""
+
     name = "exact"
 
     def __init__(self, max_mismatch_fraction: float | None) -> None:
@@ -130,25 +138,28 @@ class Exactness(Rule):
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
         error = absolute_error(expected, actual)
         if expected.dtype.kind == "f" and np.isinf(error.max()):
-            self._allowed_fraction = None
+            self._allowed_fraction = None  # max_mismatch_fraction allows no wrong NaN or infinity.
         count = int(np.count_nonzero(error))
         self._compared += error.size
         self._differing += count
         return 1.0 + count if count else 0.0
 
     def conclude(self, blank: OutputResult) -> OutputResult:
-        judged = functools.partial(blank.judged, compared_values=self._compared, differing_values=self._differing)
+        with_verdict = functools.partial(blank.judged, compared_values=self._compared, differing_values=self._differing)
         counts = Fact("share_of_values", differing=self._differing, compared=self._compared)
         if not self._differing:
-            return judged(True, Fact("equal"))
+            return with_verdict(True, Fact("equal"))
         if (allowed := self._allowed_fraction) is None:
-            return judged(False, Fact("not_exact", counts=counts))
-        holds = self._differing <= allowed * self._compared
-        return judged(holds, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=holds))
+            return with_verdict(False, Fact("not_exact", counts=counts))
+        passed = self._differing <= allowed * self._compared
+        return with_verdict(passed, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=passed))
 
 
 class _Agreement(Rule):
-    """Counts choices. Only ordinary samples count in a quantized model: hard inputs make ties, which noise breaks."""
+    """Counts the choices in which the model differs from the reference.
+
+    In a quantized model only normal samples count, since edge cases produce ties, which noise breaks at random.
+    """
 
     _k: int | None = None
 
@@ -159,6 +170,7 @@ class _Agreement(Rule):
         self._by_sample: dict[tuple[str, int], int] = {}  # A sample counts once, by the worse of its calls.
 
     def _count(self, call: Call, wrong: np.ndarray) -> float:
+        """Counts one call's `wrong` choices, and returns its badness."""
         if self._quantized and not call.ordinary:
             return 0.0
         count = int(np.count_nonzero(wrong))
@@ -174,50 +186,53 @@ class _Agreement(Rule):
             # Two standard deviations more, since a few samples can disagree that often by chance.
             variance = QUANTIZED_DISAGREEMENT * (1 - QUANTIZED_DISAGREEMENT) / max(self._compared, 1)
             allowed = QUANTIZED_DISAGREEMENT + min(2 * math.sqrt(variance), QUANTIZED_DISAGREEMENT - 1e-2)
-        agreement, floor = 1 - self._differing / max(self._compared, 1), 1 - (allowed or 0)
+        agreement, minimum = 1 - self._differing / max(self._compared, 1), 1 - (allowed or 0)
         return blank.judged(
             self._differing <= (allowed or 0) * self._compared,
-            Fact("agreement", share=agreement, compared=self._compared, top_k=self._k, minimum=floor),
+            Fact("agreement", share=agreement, compared=self._compared, top_k=self._k, minimum=minimum),
             compared_values=self._compared,
             differing_values=self._differing,
             agreement=agreement,
-            min_agreement=floor,
+            min_agreement=minimum,
         )
 
 
 class IndexAgreement(_Agreement):
+    """Requires most indices or bools of a quantized model, such as an argmax, to equal the reference's."""
+
     name = "agreement"
 
     def __init__(self, max_mismatch_fraction: float | None) -> None:
         super().__init__(True, max_mismatch_fraction)
-        self._rare = self._rare_agreeing = 0
+        self._foreground = self._foreground_agreeing = 0
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
         wrong = np.atleast_1d(expected != actual)
         if call.ordinary:
             # If one value fills over half of the output, it is the median.
             background = np.partition(expected, expected.size // 2, axis=None)[expected.size // 2]
-            rare = np.atleast_1d(expected != background)
-            self._rare += int(np.count_nonzero(rare))
-            self._rare_agreeing += int(np.count_nonzero(rare & ~wrong))
+            foreground = np.atleast_1d(expected != background)
+            self._foreground += int(np.count_nonzero(foreground))
+            self._foreground_agreeing += int(np.count_nonzero(foreground & ~wrong))
         return self._count(call, wrong)
 
     def conclude(self, blank: OutputResult) -> OutputResult:
         result = super().conclude(blank)
-        # A mask that is nearly all background agrees with anything, so its other places are counted apart.
-        judged_apart = (
-            result.verdict == "match" and self._allowed_fraction is None and self._rare >= FEWEST_VALUES_IN_PART
+        # Always answering "background" would pass a sparse segmentation, so the other elements are counted separately.
+        checks_foreground = (
+            result.verdict == "match" and self._allowed_fraction is None and self._foreground >= FEWEST_VALUES_IN_PART
         )
-        if judged_apart and self._rare_agreeing < QUANTIZED_DISAGREEMENT * self._rare:
-            share = self._rare_agreeing / self._rare
+        if checks_foreground and self._foreground_agreeing < QUANTIZED_DISAGREEMENT * self._foreground:
+            share = self._foreground_agreeing / self._foreground
             return result.judged(False, Fact("agrees_only_in_background", overall=result.summary, share=share))
         return result
 
 
 class TopK(_Agreement):
-    """The k largest along the last axis, as sets. Classes that tie in the reference may stand in for each other.
+    """Requires the k largest scores along the last axis to be the same set of classes as in the reference.
 
-    `quality` is the rule that it replaces in a quantized model, whose figure is still given.
+    Classes that tie in the reference are interchangeable. A float model must always agree, and a quantized one mostly.
+    For a quantized model, `quality` is the SQNR rule that this one replaces, whose figure is still reported.
     """
 
     name = "top_k"
@@ -233,7 +248,7 @@ class TopK(_Agreement):
             self._quality.add(call, expected, actual)
         expected, actual = as_float(expected), as_float(actual)
         unmatched = np.isinf(absolute_error(expected, actual))
-        # Integer activations cannot hold what a hard input makes of the reference.
+        # On edge cases the reference may give NaN or infinity, which integer activations cannot represent.
         if np.any(unmatched & np.isfinite(expected) if self._quantized and not call.ordinary else unmatched):
             self._nonfinite = True
             return np.inf

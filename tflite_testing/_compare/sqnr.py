@@ -1,4 +1,4 @@
-"""The rule for quantized outputs: the ratio of signal to quantization noise (SQNR), against a floor."""
+"""The rule for quantized outputs: a minimum signal-to-quantization-noise ratio (SQNR)."""
 
 import functools
 from collections import defaultdict
@@ -9,11 +9,11 @@ import numpy as np
 from tflite_testing._compare.profile import Profile
 from tflite_testing._compare.rules import Rule
 from tflite_testing._compare.thresholds import (
-    DUST_SHARE,
+    ALL_NOISE_DB,
+    EDGE_CASE_SLACK_DB,
     FEWEST_VALUES_IN_PART,
-    HARD_INPUT_SLACK_DB,
     PART_SLACK_DB,
-    RUINED_DB,
+    ROUND_OFF_FRACTION,
     SHORT_AXIS,
     SMALL_SHARE,
 )
@@ -26,6 +26,8 @@ from tflite_testing._tflite.numerics import Numerics
 
 @dataclass
 class _Power:
+    """The summed squares of the signal and of the error, over a number of values."""
+
     signal: float = 0.0
     noise: float = 0.0
     values: int = 0
@@ -41,21 +43,35 @@ class _Power:
 
 
 class SignalToNoise(Rule):
+    """Requires a minimum SQNR over all normal samples, and a lower one in each part of the output.
+
+    The signal is how the reference varies between samples, so its offset, constant elements and masks do not count.
+
+    A good overall figure could hide a degraded part. So these parts are checked too, with the offset counted as signal:
+    each far smaller slice, each output shape, each step of a rollout, first and later calls on an interpreter, each
+    kind of edge case, and a single sample that is all noise.
+
+    Synthetic samples may hardly change an output, such as a price of 1,013 ± 1, so that even correct rounding leaves it
+    under the minimum. If the output reaches the minimum with its offset counted as signal, the SQNR is inconclusive
+    (`unmeasured`), and `_run/inconclusive.py` and the audit decide. That applies only if the minimum `is_default` and
+    there is no real test data.
+    """
+
     name = "sqnr"
 
     def __init__(self, profile: Profile, numerics: Numerics, minimum_db: float, is_default: bool = False) -> None:
-        self._may_go_unmeasured = is_default
+        self._may_be_inconclusive = is_default
         self._profile = profile
         self._calibrated = numerics.calibrated
-        self._floor = minimum_db
+        self._minimum_db = minimum_db
         self._small_parts = _small_parts(profile)
         self._whole = _Power()
         self._by_samples: dict[Fact, _Power] = defaultdict(_Power)
         self._by_values: dict[Fact, _Power] = defaultdict(_Power)
-        self._by_hard_kind: dict[str, _Power] = defaultdict(_Power)
+        self._by_edge_kind: dict[str, _Power] = defaultdict(_Power)
         self._nonfinite: Call | None = None
-        self._ruined = (_Power(), Call())  # The loudest sample that is all noise.
-        self._variation = 0.0  # The power of the signal, less its offset.
+        self._noisiest = (_Power(), Call())  # Of the samples that are all noise, the one with the largest error.
+        self._varying_power = 0.0  # The signal's power without its offset.
         self._rows = self._top_1_misses = 0
         self._failed_part: np.ndarray | None = None
 
@@ -66,29 +82,34 @@ class SignalToNoise(Rule):
                 self._nonfinite = self._nonfinite or call
                 return np.inf
             error = np.where(np.isinf(error), 0, error)
-        if self._calibrated and not call.ordinary:
+        if self._calibrated and not call.ordinary:  # Integer activations saturate outside their range, by design.
             return 0.0
         informative = self._profile.informative(expected)
         magnitude = finite_magnitude(expected)
-        # A constant or a mask need only be near itself. Whatever it is off by beyond that is noise like any other.
-        error = np.where(informative, error, np.maximum(error - magnitude * 10 ** (-self._floor / 20), 0))
+        # A constant or a mask may be off by the relative error that the minimum allows. Only the rest counts as noise.
+        error = np.where(informative, error, np.maximum(error - magnitude * 10 ** (-self._minimum_db / 20), 0))
         magnitude = magnitude * informative
         measured = _Power(power(magnitude), power(error), error.size)
         if not call.ordinary:
-            self._by_hard_kind[call.kind].add(measured)
-            return self._badness(self._against_usual_signal(measured), HARD_INPUT_SLACK_DB)
+            self._by_edge_kind[call.kind].add(measured)
+            return self._badness(self._against_usual_signal(measured), EDGE_CASE_SLACK_DB)
         self._whole.add(measured)
         self._by_samples[Fact("on_calls", fresh=call.fresh)].add(measured)
         self._by_samples[Fact("at_shape", shape=expected.shape)].add(measured)
         if call.step is not None:
             self._by_samples[Fact("at_step", step=call.step)].add(measured)
-        if measured.db < RUINED_DB and measured.values >= FEWEST_VALUES_IN_PART:
-            self._ruined = max(self._ruined, (measured, call), key=lambda one: one[0].noise / max(one[0].values, 1))
-        self._may_go_unmeasured &= call.kind != "recorded"
-        self._variation += power(finite_magnitude(as_float(expected) - self._profile.offset(error.shape)) * informative)
+        if measured.db < ALL_NOISE_DB and measured.values >= FEWEST_VALUES_IN_PART:
+            self._noisiest = max(
+                self._noisiest, (measured, call), key=lambda sample: sample[0].noise / max(sample[0].values, 1)
+            )
+        self._may_be_inconclusive &= call.kind != "recorded"
+        self._varying_power += power(
+            finite_magnitude(as_float(expected) - self._profile.offset(error.shape)) * informative
+        )
         if self._has_classes(expected) and not call.again:
             misses = top_k_misses(as_float(expected), as_float(actual), 1)
-            self._rows, self._top_1_misses = self._rows + misses.size, self._top_1_misses + int(misses.sum())
+            self._rows += misses.size
+            self._top_1_misses += int(misses.sum())
         badness = self._badness(measured.db, 0)
         for label, where in self._small_parts.items():
             part = _Power(power(magnitude * where), power(error * where))
@@ -97,35 +118,37 @@ class SignalToNoise(Rule):
         return badness
 
     def conclude(self, blank: OutputResult) -> OutputResult:
-        result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._floor)
+        result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._minimum_db)
         if self._nonfinite is not None:
             return result.judged(False, Fact("nonfinite_difference", sample=self._nonfinite.describe()))
-        whole_db, db = self._whole.db, decibels(self._variation, self._whole.noise)
+        whole_db, db = self._whole.db, decibels(self._varying_power, self._whole.noise)
         top_1 = 1 - self._top_1_misses / self._rows if self._rows else None
-        with_offset = whole_db if db < self._floor <= whole_db else None
-        summary = Fact("sqnr", db=db, minimum=self._floor, with_offset=with_offset, top_1=top_1)
-        guess_db = decibels(self._whole.signal, self._variation)
-        judged = functools.partial(result.judged, sqnr_db=db, constant_guess_db=guess_db, top_1_agreement=top_1)
-        unmeasured = db < self._floor <= whole_db and self._may_go_unmeasured
-        if unmeasured:
+        with_offset = whole_db if db < self._minimum_db <= whole_db else None
+        summary = Fact("sqnr", db=db, minimum=self._minimum_db, with_offset=with_offset, top_1=top_1)
+        guess_db = decibels(self._whole.signal, self._varying_power)
+        with_verdict = functools.partial(result.judged, sqnr_db=db, constant_guess_db=guess_db, top_1_agreement=top_1)
+        inconclusive = db < self._minimum_db <= whole_db and self._may_be_inconclusive
+        if inconclusive:
             summary = Fact("unmeasured", figures=summary)
-        elif db < self._floor:
-            return judged(False, Fact("low_sqnr", figures=summary))
+        elif db < self._minimum_db:
+            return with_verdict(False, Fact("low_sqnr", figures=summary))
         parts = {label: part for label, part in self._by_samples.items() if part.values >= FEWEST_VALUES_IN_PART}
         scores = [(part.db, PART_SLACK_DB, label) for label, part in (parts | self._by_values).items()]
-        for kind, part in self._by_hard_kind.items():
-            scores.append((self._against_usual_signal(part), HARD_INPUT_SLACK_DB, Fact("on_kind", kind=kind)))
+        for kind, part in self._by_edge_kind.items():
+            scores.append((self._against_usual_signal(part), EDGE_CASE_SLACK_DB, Fact("on_kind", kind=kind)))
         # Probabilities are exempt: a near tie between two classes moves all of one sample's signal.
         if not self._profile.like_probabilities:
-            ruined, call = self._ruined
-            slack = max(self._floor - RUINED_DB, PART_SLACK_DB)
-            scores.append((self._against_usual_signal(ruined), slack, Fact("on_sample", sample=call.describe())))
+            noisiest, call = self._noisiest
+            slack = max(self._minimum_db - ALL_NOISE_DB, PART_SLACK_DB)
+            scores.append((self._against_usual_signal(noisiest), slack, Fact("on_sample", sample=call.describe())))
         for part_db, slack, label in sorted(scores, key=lambda score: score[:2]):
-            if part_db < self._floor - slack:
+            if part_db < self._minimum_db - slack:
                 self._failed_part = self._small_parts.get(label)
-                low = Fact("low_sqnr_in_part", db=part_db, part=label, minimum=self._floor - slack, whole_db=whole_db)
-                return judged(False, low)
-        return judged(True, summary, unmeasured=unmeasured)
+                low = Fact(
+                    "low_sqnr_in_part", db=part_db, part=label, minimum=self._minimum_db - slack, whole_db=whole_db
+                )
+                return with_verdict(False, low)
+        return with_verdict(True, summary, unmeasured=inconclusive)
 
     def places(self, expected: np.ndarray) -> np.ndarray | None:
         if self._nonfinite is not None:
@@ -137,21 +160,27 @@ class SignalToNoise(Rule):
         return is_row and expected.dtype.kind == "f" and expected.shape[-1:] > (1,)
 
     def _badness(self, db: float, slack: float) -> float:
-        return 10 ** ((self._floor - slack - db) / 20)
+        return 10 ** ((self._minimum_db - slack - db) / 20)
 
     def _against_usual_signal(self, part: _Power) -> float:
-        """The all-zero sample often gives an output near zero, against which any noise would look large."""
+        """Returns a part's SQNR in dB, taking its signal to be at least that of an average normal sample.
+
+        The all-zero sample often gives an output near zero, against which any noise would look large.
+        """
         usual = self._whole.signal * part.values / max(self._whole.values, 1)
         return decibels(max(part.signal, usual), part.noise)
 
 
 def _small_parts(profile: Profile) -> dict[Fact, np.ndarray]:
-    """Where the output holds values of a far smaller kind than its largest, as scores beside pixel boxes."""
-    if profile.like_probabilities:  # An unlikely class rounds to 0 in every sound int8 model.
+    """Returns the slices that are far smaller than the output's largest, such as scores beside boxes in pixels.
+
+    Each is a boolean array that selects the slice, under a fact that names it.
+    """
+    if profile.like_probabilities:  # An unlikely class rounds to 0 in every correct int8 model.
         return {}
     parts = {}
     for slices in profile.slices:
-        small = (slices.share < SMALL_SHARE) & (slices.share > DUST_SHARE)
+        small = (slices.relative_size < SMALL_SHARE) & (slices.relative_size > ROUND_OFF_FRACTION)
         if small.size <= SHORT_AXIS:
             for index in np.flatnonzero(small):
                 where = np.arange(small.size).reshape(small.shape) == index

@@ -7,11 +7,12 @@ from tflite_testing._core.tensors import dtype_name, format_shape, is_inexact
 
 
 def relative_tolerance(dtype: str) -> float:
+    """Returns the default tolerance for a float dtype, as a fraction of the output's magnitude."""
     return COARSE_TOLERANCES.get(dtype, RELATIVE_TOLERANCE)
 
 
 def as_float(array: np.ndarray) -> np.ndarray:
-    """The array in a type that NumPy computes in, with at least one axis."""
+    """Returns the array as floats or complex numbers of at least 32 bits, with at least one axis."""
     array = np.atleast_1d(array)
     if dtype_name(array) in COARSE_TOLERANCES:
         return array.astype(np.float32)
@@ -19,6 +20,7 @@ def as_float(array: np.ndarray) -> np.ndarray:
 
 
 def structure_difference(expected: np.ndarray, actual: np.ndarray) -> str | None:
+    """Returns a phrase that says how `actual` differs from `expected` in shape or dtype, or None if it does not."""
     if expected.shape != actual.shape:
         return f"has shape {format_shape(actual.shape)}, and the reference has {format_shape(expected.shape)}"
     if dtype_name(expected) != dtype_name(actual):
@@ -27,7 +29,10 @@ def structure_difference(expected: np.ndarray, actual: np.ndarray) -> str | None
 
 
 def absolute_error(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """|actual - expected|. NaN and infinities give 0 where they match, and infinity where they do not."""
+    """Returns |actual - expected| for each element, with at least one axis.
+
+    NaN, infinities, bools and strings give 0 where they match, and infinity where they do not.
+    """
     expected, actual = np.atleast_1d(expected, actual)
     if expected.dtype.kind in "iu":
         # The gap between two 64-bit integers always fits in uint64, and often not in a float.
@@ -45,12 +50,12 @@ def absolute_error(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 
 def largest_error(expected: np.ndarray, actual: np.ndarray) -> float:
-    """Infinite if their shapes or types differ."""
+    """Returns the largest absolute error of any element, or infinity if the shapes or dtypes differ."""
     return np.inf if structure_difference(expected, actual) else float(absolute_error(expected, actual).max(initial=0))
 
 
 def tolerate(expected: np.ndarray, actual: np.ndarray, slack: float | None) -> np.ndarray:
-    """`actual`, with the reference's own value wherever it is off by no more than `slack`."""
+    """Returns `actual`, with the expected value in place of each element that is off by no more than `slack`."""
     if slack is None or structure_difference(expected, actual):
         return actual
     near = absolute_error(as_float(expected), as_float(actual)) <= slack
@@ -58,13 +63,13 @@ def tolerate(expected: np.ndarray, actual: np.ndarray, slack: float | None) -> n
 
 
 def finite_magnitude(array: np.ndarray) -> np.ndarray:
-    """|array|, with 0 for NaN and infinities, which must not widen a tolerance."""
+    """Returns |array|, with 0 for NaN and infinities, which must not widen a tolerance."""
     magnitude = np.abs(as_float(array))
     return magnitude if np.isfinite(magnitude.max(initial=0)) else np.where(np.isfinite(magnitude), magnitude, 0)
 
 
 def ordinary_values(array: np.ndarray) -> np.ndarray:
-    """The array with NaN in place of the values that say nothing about its scale: infinities and mask values."""
+    """Returns the array as floats, with NaN for infinities and masks, which say nothing about its magnitude."""
     values = as_float(array)
     if not np.isfinite(values).all():
         values = np.where(np.isfinite(values), values, np.nan)
@@ -73,30 +78,35 @@ def ordinary_values(array: np.ndarray) -> np.ndarray:
     masked = values < -MASK_MAGNITUDE
     if masked.any():
         unmasked = np.where(masked, np.nan, values)
-        # Far smaller values beside them may be a mask's survivors, but not if they are mere round-off.
+        # These are masks only if the other values are far smaller, and yet more than round-off.
         if 1 / MASK_GAP < largest(np.abs(unmasked)) < -float(values[masked].max()) / MASK_GAP:
             return unmasked
     return values
 
 
 def largest(magnitudes: np.ndarray) -> float:
-    """The maximum, NaN left out; 0 if nothing is left."""
+    """Returns the largest of the non-negative values, ignoring NaN. Returns 0 if there is none."""
     return float(np.fmax.reduce(magnitudes, axis=None, initial=0))
 
 
 def power(magnitudes: np.ndarray) -> float:
+    """Returns the sum of the squared values."""
     return float(np.square(magnitudes, dtype=np.float64).sum())
 
 
 def decibels(signal: float, noise: float) -> float:
-    """Signal over noise, both as power, held within ±200 dB so that it is always a number."""
+    """Returns the ratio of signal power to noise power in dB, clipped to ±200 so that it is always finite."""
     if noise == 0:
         return 200.0
     return float(np.clip(10 * np.log10(max(signal / noise, 1e-30)), -200, 200))
 
 
 def top_k_misses(expected: np.ndarray, actual: np.ndarray, k: int) -> np.ndarray:
-    """For each row. Of scores that tie in the model the first is taken, as an app's argmax takes it."""
+    """Returns, for each row, whether the k largest scores of `actual` are at other indices than those of `expected`.
+
+    Scores that tie in `expected` are interchangeable. Of scores that tie in `actual` the first is taken, as an app's
+    argmax takes it.
+    """
     k = min(k, expected.shape[-1])
     chosen = np.argsort(-actual, axis=-1, kind="stable")[..., :k]
     kth_best = -np.partition(-expected, k - 1, axis=-1)[..., k - 1 : k]

@@ -1,4 +1,4 @@
-"""Gives the pipeline and the diagnosis what only a model test has: a source to convert again."""
+"""Connects the pipeline and the diagnosis to a model test's source, which they need to convert it again."""
 
 import functools
 from collections.abc import Callable
@@ -31,9 +31,10 @@ class TestedModel(NamedTuple):
 
 
 class Checker:
-    """A passing test has no use for the diagnosis, so that is imported late.
+    """Checks models against one test's reference, and creates the explainer that diagnoses a failure.
 
-    A workaround is offered only if `passes_every_gate` confirms it.
+    `passes_whole_test` says whether the whole test would pass with another conversion. A workaround is suggested only
+    if that confirms it. The diagnosis is imported late, since a passing test does not need it.
     """
 
     def __init__(
@@ -42,32 +43,34 @@ class Checker:
         session: Session,
         reference: Reference,
         source: OpenSource | None,
-        passes_every_gate: Callable[[ConversionOptions, TestedModel], bool] | None = None,
+        passes_whole_test: Callable[[ConversionOptions, TestedModel], bool] | None = None,
     ) -> None:
-        self._passes_every_gate = passes_every_gate
+        self._passes_whole_test = passes_whole_test
         self._request, self._session, self._reference = request, session, reference
         has_source = request.reference.source.model is not None
         self._source = reference.source or source or (OpenSource(request.reference.source) if has_source else None)
         if request.verdict.accuracy.is_asked and not reference.schedule.labels and not request.reference.run.replay:
             raise RequestError(
-                "metric, max_accuracy_drop and min_accuracy need the true answers. Name their array of input_data as "
-                "labels, or give pictures in a folder for each class."
+                "metric, max_accuracy_drop and min_accuracy need labels. Set labels to the name of the array in "
+                "input_data that holds them, or give images in one folder for each class."
             )
-        self._form: Flatbuffer | str | None = None
-        self.pipeline = Pipeline(session, request.reference, request.verdict, self._float_model, self._locate_wiring)
+        self._cached_float_model: Flatbuffer | str | None = None
+        self.pipeline = Pipeline(session, request.reference, request.verdict, self._float_model, self._locate_wrong_op)
 
     def check(self, model: Flatbuffer, device: Device, reference: Reference | None = None) -> Check:
+        """Runs the pipeline on a model and a device, against `reference` or else the test's own reference."""
         return self.pipeline.check(model, reference or self._reference, device)
 
     def errors_by_layer(self, check: Check) -> tuple[LayerError, ...]:
-        """If an audit has needed the float form already."""
-        if not isinstance(self._form, Flatbuffer) or not check.audit or not check.device.on_host:
+        """Returns each layer's error against the float model, for an audited check on the host; otherwise nothing."""
+        if not isinstance(self._cached_float_model, Flatbuffer) or not check.audit or not check.device.on_host:
             return ()
         from tflite_testing._diagnose.layer_errors import errors_by_layer
 
-        return errors_by_layer(self._session, check, self._form)
+        return errors_by_layer(self._session, check, self._cached_float_model)
 
     def explainer(self, check: Check) -> "Explainer":
+        """Returns the object that diagnoses a failed check, and that tries workarounds if there is a source."""
         from tflite_testing._diagnose.advice import Converter
         from tflite_testing._diagnose.context import Originals
         from tflite_testing._diagnose.explain import Explainer
@@ -76,52 +79,52 @@ class Checker:
 
         def float_model() -> Flatbuffer | None:
             if request.converts and not is_rounded(check.model) and request.reference.is_source:
-                return None  # It is its own.
-            return form if isinstance(form := self._float_model(check.model), Flatbuffer) else None
+                return None  # The tested model is the float model.
+            return found if isinstance(found := self._float_model(check.model), Flatbuffer) else None
 
         options = request.conversion if request.converts else None
         retest, in_macro = functools.partial(self._retest, check.device), bool(request.macro_label and options)
-        converter = Converter(retest, options, in_macro) if self._source and self._passes_every_gate else None
+        converter = Converter(retest, options, in_macro) if self._source and self._passes_whole_test else None
         has_data = bool(request.reference.inputs.calibration_data)
         return Explainer(self._session, Originals(self._source, float_model), converter, has_data)
 
     def _float_model(self, model: Flatbuffer) -> Flatbuffer | str:
-        """Or the reason why there is none."""
-        self._form = self._form or self._find_float_form(is_rounded(model))
-        return self._form
+        """Returns the float model, or a string that says why it is unavailable. The answer is cached."""
+        self._cached_float_model = self._cached_float_model or self._find_float_model(is_rounded(model))
+        return self._cached_float_model
 
-    def _find_float_form(self, is_quantized: bool) -> Flatbuffer | str:
-        asked, built = self._request.reference, self._request.build.float_model
-        if (other := asked.models.reference_tflite_model) is not None:
+    def _find_float_model(self, is_quantized: bool) -> Flatbuffer | str:
+        reference_request, built = self._request.reference, self._request.build.float_model
+        if (other := reference_request.models.reference_tflite_model) is not None:
             return Flatbuffer.read(other)
         if self._source is None:
-            return "there is neither a source nor a float file"
+            return "there is neither a source model nor a float TFLite model"
         unconvertible = "the source does not convert without quantization"
-        if built and is_quantized:  # Else the build has not tried.
+        if built and is_quantized:  # The build converts to float only if a model is quantized.
             return Flatbuffer.read(built) if built.stat().st_size else unconvertible
         try:
             options = self._request.conversion.in_float()
-            return Flatbuffer.read(self._session.convert(self._source, options, asked.inputs).model)
+            return Flatbuffer.read(self._session.convert(self._source, options, reference_request.inputs).model)
         except (ConversionFailed, RequestError):
             return unconvertible
 
-    def _locate_wiring(self, check: Check, float_model: Flatbuffer) -> tuple[Diagnosis, int | None, float]:
+    def _locate_wrong_op(self, check: Check, float_model: Flatbuffer) -> tuple[Diagnosis, int | None, float]:
         from tflite_testing._diagnose.explain import locate_structure_error
 
         return locate_structure_error(self._session, check, float_model)
 
     def _retest(self, device: Device, options: ConversionOptions) -> Check | None:
-        """Returns the check of another conversion on this device, if that conversion passes the whole test."""
-        assert self._source is not None and self._passes_every_gate is not None
-        asked = self._request.reference
+        """Converts with other options, and returns the check on this device, or None unless the whole test passes."""
+        assert self._source is not None and self._passes_whole_test is not None
+        reference_request = self._request.reference
         try:
-            conversion = self._session.convert(self._source, options, asked.inputs)
+            conversion = self._session.convert(self._source, options, reference_request.inputs)
             model = Flatbuffer.read(conversion.model)
-            reference = self._reference.for_conversion(asked, model, self._reference.schedule)
-            # This reference is at hand, so most conversions are ruled out before the whole test records its own.
+            reference = self._reference.for_conversion(reference_request, model, self._reference.schedule)
+            # The existing reference rules out most conversions cheaply, before the whole test computes a new one.
             if reference.binding.differences or not (check := self.check(model, device, reference)).passed:
                 return None
             converted = TestedModel(model, self._source, conversion.facts)
-            return check if self._passes_every_gate(options, converted) else None
-        except (ModelError, RequestError, Crash, Killed, WorkerError, DeviceUnavailable):  # The verdict stands.
+            return check if self._passes_whole_test(options, converted) else None
+        except (ModelError, RequestError, Crash, Killed, WorkerError, DeviceUnavailable):  # Keeps the verdict.
             return None

@@ -1,4 +1,4 @@
-"""What a red check gets besides its verdict: its failing sample and its cause."""
+"""Follows up on a failing check: saves the failing sample, and diagnoses the cause."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,12 +11,15 @@ from tflite_testing._modeltest.checker import Checker
 from tflite_testing._modeltest.replay import save_failing_sample
 from tflite_testing._run.session import Check
 
-# These lie in the file, so a further device that shows the same findings needs no search of its own.
+# These causes do not depend on the device, so another device with the same findings reuses the diagnosis.
 _SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
 
 
 def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
-    """A failure that is expected is not looked into."""
+    """Returns a failing check's result, with the command that replays its failing sample and with a diagnosis.
+
+    An expected failure is not diagnosed. `so_far` has the results of the earlier devices.
+    """
     call = check.device_run.failed_call or check.audit_call or check.comparison.failing_call()
     schedule = check.reference.schedule.up_to(call) if call else None
     try:
@@ -26,23 +29,24 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
     except OSError as error:
         replay, check = None, replace(check, notes=(*check.notes, not_saved("The failing sample", error)))
     expected = so_far.expected_failure
-    news = [finding for finding in check.comparison.findings() if not (expected and expected.covers(finding))]
-    if not request.results.diagnose or not news:
+    unexpected = [finding for finding in check.comparison.findings() if not (expected and expected.covers(finding))]
+    if not request.results.diagnose or not unexpected:
         return replace(check.result(), replay=replay)
     for earlier in so_far.runs:
-        is_alike = _outline(earlier.findings) == _outline(check.comparison.findings())
+        is_alike = _kinds_and_outputs(earlier.findings) == _kinds_and_outputs(check.comparison.findings())
         if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_failure:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
-    check, diagnosis = _diagnosed(check, checker, any(finding.kind == "run" for finding in news))
+    check, diagnosis = _diagnose(check, checker, any(finding.kind == "run" for finding in unexpected))
     diagnosis = diagnosis and checker.explainer(check).with_known_bug(check, diagnosis)
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
 
 
-def _outline(findings: Iterable[Finding]) -> set[tuple[str, tuple[str, ...]]]:
+def _kinds_and_outputs(findings: Iterable[Finding]) -> set[tuple[str, tuple[str, ...]]]:
+    """Returns each finding's kind and outputs, by which the failures of two devices are compared."""
     return {(finding.kind, finding.outputs) for finding in findings}
 
 
-def _diagnosed(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Check, Diagnosis | None]:
+def _diagnose(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Check, Diagnosis | None]:
     explainer, call = checker.explainer(check), check.audit_call or check.comparison.failing_call()
     if failed_to_run:
         return check, explainer.failure(check)

@@ -1,4 +1,4 @@
-"""What a reader must know to weigh a verdict: notes on the samples and the audit, and caveats."""
+"""The notes and caveats that help a reader weigh a verdict: on the samples, the audit and the calibration."""
 
 import functools
 import hashlib
@@ -21,54 +21,66 @@ from tflite_testing._run.comparison import Comparison
 from tflite_testing._run.session import Check
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
-_NOTABLE_NAN_SHARE = 0.1
+_NOTABLE_NAN_FRACTION = 0.1
 
 
-def drawn_ranges(schedule: Schedule) -> dict[str, str]:
-    """By input. One that several signatures draw differently has its signature's key before it."""
+def synthetic_ranges(schedule: Schedule) -> dict[str, str]:
+    """Describes the range of the synthetic values for each input, by the input's name.
+
+    If a later signature has another range for the same name, that one is keyed as signature/name.
+    """
     ranges: dict[str, str] = {}
     for key, samples in schedule.samples.items():
-        for name, given in samples.ranges.items() if samples.recorded is None else ():
-            ranges[name if ranges.get(name, given.describe()) == given.describe() else f"{key}/{name}"] = (
-                given.describe()
-            )
+        if samples.recorded is not None:
+            continue
+        for name, given in samples.ranges.items():
+            text = given.describe()
+            is_ambiguous = ranges.get(name, text) != text
+            ranges[f"{key}/{name}" if is_ambiguous else name] = text
     return ranges
 
 
-def quantized_ends(model: Flatbuffer) -> dict[str, Statement]:
-    """What an app must know to feed and read the model."""
+def quantized_io(model: Flatbuffer) -> dict[str, Statement]:
+    """Returns the type, scale and zero point of each quantized input and output, which an app needs to use them."""
     signatures, found = model.signatures(), dict[str, Statement]()
     for key, signature in signatures.items():
+        prefix = f"{key}/" if len(signatures) > 1 else ""
         for side, specs in (("input", signature.inputs), ("output", signature.outputs)):
             for name, spec in specs.items():
-                if grid := spec.quantization:
-                    text = Fact("quantized_end", type=spec.describe(), scale=grid.scale, zero_point=grid.zero_point)
-                    found[f"{side} {f'{key}/' * (len(signatures) > 1)}{name}"] = text
+                if quantization := spec.quantization:
+                    text = Fact(
+                        "quantized_end",
+                        type=spec.describe(),
+                        scale=quantization.scale,
+                        zero_point=quantization.zero_point,
+                    )
+                    found[f"{side} {prefix}{name}"] = text
     return found
 
 
 def sample_notes(comparison: Comparison, reference: Reference, run: RunOptions) -> list[Statement]:
+    """Returns notes on how the samples were made or read, and on what they could not test."""
     schedule = reference.schedule
-    notes = list(_on_real_samples(schedule))
-    judged = [one for one in comparison.criteria.values() if one.profile is not None]
-    constant = dict.fromkeys(one.blank.name for one in judged if one.unchecked)
+    notes = list(_test_data_notes(schedule))
+    compared = [output for output in comparison.criteria.values() if output.profile is not None]
+    constant = dict.fromkeys(output.blank.name for output in compared if output.unchecked)
     if constant and not comparison.vacuous and schedule.samples:
         notes.append(Fact("constant_outputs", outputs=list(constant)))
     notes += [
-        Fact("many_nans", output=one.blank.name, share=one.profile.nans / one.profile.values)
-        for one in judged
-        if one.profile is not None and one.profile.nans > _NOTABLE_NAN_SHARE * one.profile.values
+        Fact("many_nans", output=output.blank.name, share=output.profile.nans / output.profile.values)
+        for output in compared
+        if output.profile is not None and output.profile.nans > _NOTABLE_NAN_FRACTION * output.profile.values
     ]
-    if random := [one.blank.name for one in judged if one.numerics.random]:
+    if random := [output.blank.name for output in compared if output.numerics.random]:
         notes.append(Fact("random_outputs", outputs=random))
     if depth := max((call.depth for call in next(schedule.sequences(), []) if reference.makes(call)), default=0):
         notes.append(Fact("long_call_sequence", calls=depth + 1))
     notes += _miscalibrations(reference)
     synthetic = [samples for samples in schedule.samples.values() if samples.recorded is None]
-    if synthetic and any(one.numerics.quantization for one in judged):
+    if synthetic and any(output.numerics.quantization for output in compared):
         notes.append(Fact("quantized_on_synthetic_inputs"))
     kinds = [kind for kind in run.input_kinds if kind != "random"]
-    if kinds and any(one.numerics.calibrated for one in judged):
+    if kinds and any(output.numerics.calibrated for output in compared):
         notes.append(Fact("edge_cases_saturate", kinds=kinds))
     ranges = [given for samples in schedule.samples.values() for given in samples.ranges.values()]
     if "nonfinite" in kinds and schedule.samples and not any(map(takes_nonfinite, ranges)):
@@ -80,7 +92,8 @@ def sample_notes(comparison: Comparison, reference: Reference, run: RunOptions) 
     return list(dict.fromkeys(notes))
 
 
-def _on_real_samples(schedule: Schedule) -> Iterator[Statement]:
+def _test_data_notes(schedule: Schedule) -> Iterator[Statement]:
+    """Yields notes on how the user's test data was read."""
     if schedule.recorded is None:
         return
     yield from filter(None, [schedule.recorded.note])
@@ -94,6 +107,7 @@ def _on_real_samples(schedule: Schedule) -> Iterator[Statement]:
 
 
 def _miscalibrations(reference: Reference) -> Iterator[Fact]:
+    """Yields a note for each input that was calibrated on a far narrower range than the source model expects."""
     for key, samples in reference.schedule.samples.items():
         for name, (low, high) in reference.binding.links[key].calibrated_ranges.items():
             if (guess := samples.guesses.get(name)) and guess.dwarfs(low, high):
@@ -102,12 +116,14 @@ def _miscalibrations(reference: Reference) -> Iterator[Fact]:
 
 
 def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
-    """What the audit, or the lack of a whole one, means for the outputs' figures."""
-    audit, wrong = check.audit, [one for one in check.comparison.outputs if one.verdict == "mismatch"]
-    inaccurate = {key for one in check.comparison.findings() if one.phase == "accuracy" for key in one.outputs}
-    wrong += [one for one in check.comparison.wrong_outputs() if one.key in inaccurate and one not in wrong]
-    # A wrong shape has no worst value, and a delegate may go wrong only in ops that it fuses.
-    may_be_rounding = all(one.evidence.worst_values for one in wrong) and (
+    """Returns a note that rounding alone causes the failure, if outputs fail although the whole audit passed."""
+    audit, wrong = check.audit, [output for output in check.comparison.outputs if output.verdict == "mismatch"]
+    inaccurate = {
+        key for finding in check.comparison.findings() if finding.phase == "accuracy" for key in finding.outputs
+    }
+    wrong += [output for output in check.comparison.wrong_outputs() if output.key in inaccurate and output not in wrong]
+    # The audit misses a wrong shape, which has no worst value, and a delegate's bug in ops that it fuses.
+    may_be_rounding = all(output.evidence.worst_values for output in wrong) and (
         diagnosis is None or diagnosis.cause in ("quantization", "unknown")
     )
     if audit and audit.passed and not audit.not_audited and wrong and may_be_rounding:
@@ -116,7 +132,7 @@ def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
 
 
 def unverified_outputs(runs: Sequence[RunResult]) -> Iterator[Fact]:
-    """Yields a caveat if a passing test says nothing about some of its outputs."""
+    """Yields a caveat that names the outputs which the test could not check, if there are any."""
     if names := dict.fromkeys(output.name for run in runs for output in run.outputs if output.verdict == "unchecked"):
         yield Fact("outputs_not_verified", outputs=list(names))
 
@@ -124,6 +140,7 @@ def unverified_outputs(runs: Sequence[RunResult]) -> Iterator[Fact]:
 def calibration_caveats(
     facts: ConversionFacts, calibration_data: tuple[Path, ...], schedule: Schedule, runs: tuple[RunResult, ...]
 ) -> Iterator[Fact]:
+    """Yields a caveat if the model was calibrated on synthetic samples, and one if on its own test data."""
     if facts.synthetic_signatures:
         measured = {output.signature for run in runs for output in run.outputs if output.accuracy}
         which = facts.synthetic_signatures if "real" in facts.calibrated_on.values() else ()
@@ -154,7 +171,10 @@ def _digest(path: Path) -> bytes:
 
 
 def with_sample_sources(output: OutputResult, schedule: Schedule) -> OutputResult:
-    """A synthetic sample is worth a picture only where it shows a mismatch."""
+    """Returns the output with the file, row and thumbnail of each of its worst samples.
+
+    A synthetic sample gets a thumbnail only if the output is a mismatch.
+    """
     calls = {call.sample: call for call in schedule.calls() if _is_among_worst(call, output)}
 
     def described(sample: SampleError) -> SampleError:
@@ -166,11 +186,10 @@ def with_sample_sources(output: OutputResult, schedule: Schedule) -> OutputResul
             return sample
         return replace(sample, picture=next(filter(None, map(thumbnail, schedule.inputs(call).values())), None))
 
-    return replace(
-        output, evidence=replace(output.evidence, worst_samples=tuple(map(described, output.evidence.worst_samples)))
-    )
+    worst_samples = tuple(map(described, output.evidence.worst_samples))
+    return replace(output, evidence=replace(output.evidence, worst_samples=worst_samples))
 
 
 def _is_among_worst(call: Call, output: OutputResult) -> bool:
     is_own = call.ordinary and not call.again and call.signature == output.signature
-    return is_own and any(call.sample == one.index for one in output.evidence.worst_samples)
+    return is_own and any(call.sample == sample.index for sample in output.evidence.worst_samples)

@@ -1,4 +1,8 @@
-"""An output's quality is unmeasured only if rounding does drown its movement. A fault must not excuse itself."""
+"""Decides what becomes of an output whose SQNR is inconclusive (`unmeasured`).
+
+Synthetic samples may vary an output so little that rounding hides the variation. But a bug also adds noise, and must
+not pass for that reason. So the SQNR stays inconclusive only if simulated rounding is about as noisy as the model.
+"""
 
 import functools
 import itertools
@@ -6,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import LEAST_UNAUDITED_DB, PART_SLACK_DB
+from tflite_testing._compare.thresholds import MIN_UNAUDITED_DB, PART_SLACK_DB
 from tflite_testing._compare.values import absolute_error, decibels, finite_magnitude, power
 from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact, Finding
@@ -23,16 +27,16 @@ from tflite_testing._tflite.float_model import in_float, with_rounding_alone
 from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._tflite.writing import pack_used
 
-_EPISODES = 5
-_DRAWS = 8  # In one, the shifts of the weights may happen to cancel.
-_FLOAT16_DB = -20 * np.log10(float(np.finfo(np.float16).eps) / 2)
+_SEQUENCES = 5
+_SIMULATIONS = 8  # In a single simulation, the perturbations of the weights may happen to cancel.
+_FLOAT16_DB = -20 * np.log10(float(np.finfo(np.float16).eps) / 2)  # The SQNR of one rounding to float16.
 
 Run = Callable[[Device, Flatbuffer, Reference], DeviceRun]
-_Side = Callable[[Call], Tensors | None]
+_OutputsByCall = Callable[[Call], Tensors | None]
 _Pairs = Iterator[tuple[DeviceRun, DeviceRun]]  # Two runs that differ by rounding alone.
 
 
-def confirmed(
+def confirm_inconclusive(
     outputs: Sequence[OutputResult],
     model: Flatbuffer,
     device_run: DeviceRun,
@@ -40,92 +44,114 @@ def confirmed(
     device: Device,
     run: Run,
 ) -> list[OutputResult]:
-    """The outputs again. One that is far noisier than rounding can make it is a mismatch after all."""
-    reference = reference.narrowed(reference.binding.links, SomeSequences(reference.schedule, _EPISODES))
+    """Returns the outputs, with each inconclusive one made a mismatch if it is far noisier than rounding explains.
+
+    If the rounding cannot be simulated, the outputs are returned as they are.
+    """
+    reference = reference.narrowed(reference.binding.links, SomeSequences(reference.schedule, _SEQUENCES))
     power_between = functools.partial(_power_between, reference)
-    noises = {one: power_between(one, reference.expected, device_run.outputs) for one in outputs if one.unmeasured}
-    if device.precision:  # The output itself is rounded too.
-        noises = {one: noise for one, noise in noises.items() if _whole_db(one) < _FLOAT16_DB - PART_SLACK_DB}
-    pairs = itertools.chain(
-        _by_quantization(model, reference, on_host_for(device), run)
-        if is_rounded(model) or not device.precision
-        else (),
-        _by_precision(model, device_run, reference, device, run) if device.precision else (),
-    )
+    unexplained = {
+        output: power_between(output, reference.expected, device_run.outputs) for output in outputs if output.unmeasured
+    }
+    if device.precision:  # The device also rounds the output itself, so an error near that size is explained.
+        unexplained = {
+            output: noise
+            for output, noise in unexplained.items()
+            if _sqnr_with_offset(output) < _FLOAT16_DB - PART_SLACK_DB
+        }
+    if not unexplained:
+        return list(outputs)
+    simulations = []
+    if is_rounded(model) or not device.precision:
+        simulations.append(_simulate_quantization(model, reference, on_host_for(device), run))
+    if device.precision:
+        simulations.append(_simulate_float16(model, device_run, reference, device, run))
     try:
-        for first, second in pairs if noises else ():
+        for first, second in itertools.chain(*simulations):
             if first.failure or second.failure:
                 return list(outputs)
-            noises = {
-                one: noise
-                for one, noise in noises.items()
-                if noise and decibels(noise, power_between(one, first.outputs, second.outputs)) > PART_SLACK_DB
+            unexplained = {
+                output: noise
+                for output, noise in unexplained.items()
+                if noise and decibels(noise, power_between(output, first.outputs, second.outputs)) > PART_SLACK_DB
             }
-            if not noises:
+            if not unexplained:
                 break
     except Unauditable:
         return list(outputs)
-    return [_too_noisy(one) if one in noises else one for one in outputs]
+    return [_too_noisy(output) if output in unexplained else output for output in outputs]
 
 
-def unverified(outputs: Sequence[OutputResult]) -> list[Finding]:
-    """Returns a finding for each output that only an audit of the graph could verify, for a model that had none."""
+def unverified_findings(outputs: Sequence[OutputResult]) -> list[Finding]:
+    """Returns a vacuous finding for each inconclusive output whose SQNR is too low to pass without an audit.
+
+    Call it when the model's graph structure was not audited.
+    """
     return [
         Finding("vacuous", "audit", Fact("not_verified", output=output.name, db=output.sqnr_db), (output.key,))
         for output in outputs
-        if output.unmeasured and output.verdict == "match" and (output.sqnr_db or 0) < LEAST_UNAUDITED_DB
+        if output.unmeasured and output.verdict == "match" and (output.sqnr_db or 0) < MIN_UNAUDITED_DB
     ]
 
 
-def _by_quantization(model: Flatbuffer, reference: Reference, device: Device, run: Run) -> _Pairs:
-    reference, random = reference.for_float_model(_EPISODES), np.random.default_rng(0)
+def _simulate_quantization(model: Flatbuffer, reference: Reference, device: Device, run: Run) -> _Pairs:
+    """Yields pairs of runs of the model in float: one exact, and one with simulated quantization noise."""
+    reference, random = reference.for_float_model(_SEQUENCES), np.random.default_rng(0)
     exact = run(device, pack_used(in_float(model)), reference)
-    for _ in range(_DRAWS):
+    for _ in range(_SIMULATIONS):
         yield exact, run(device, pack_used(with_rounding_alone(model, random)), reference)
 
 
-def _by_precision(model: Flatbuffer, device_run: DeviceRun, reference: Reference, device: Device, run: Run) -> _Pairs:
-    """When weights and inputs move by a unit in the last place of float16, the device rounds everything anew."""
+def _simulate_float16(
+    model: Flatbuffer, device_run: DeviceRun, reference: Reference, device: Device, run: Run
+) -> _Pairs:
+    """Yields the float16 device's run, paired with runs on slightly perturbed weights and inputs.
+
+    A change of one unit in the last place of float16 makes the device round everything differently.
+    """
     random = np.random.default_rng(0)
 
-    def nudge(values: np.ndarray) -> np.ndarray:
+    def perturb(values: np.ndarray) -> np.ndarray:
         if values.dtype.kind != "f":
             return values
         with np.errstate(over="ignore"):
-            moved = np.asarray(
+            perturbed = np.asarray(
                 values * (1 + np.finfo(np.float16).eps * random.choice([-1, 1], values.shape)), values.dtype
             )
-        return np.where(
-            (values == np.rint(values)) | ~np.isfinite(moved), values, moved
-        )  # Whole numbers may be indices.
+        # Whole numbers stay, since they may be indices.
+        return np.where((values == np.rint(values)) | ~np.isfinite(perturbed), values, perturbed)
 
-    for _ in range(_DRAWS):
-        nudged = reference.narrowed(reference.binding.links, _Nudged(reference.schedule, nudge))
-        yield device_run, run(device, with_perturbed_weights(model, nudge, "float32", "float16"), nudged)
+    for _ in range(_SIMULATIONS):
+        perturbed_reference = reference.narrowed(
+            reference.binding.links, _PerturbedSchedule(reference.schedule, perturb)
+        )
+        yield device_run, run(device, with_perturbed_weights(model, perturb, "float32", "float16"), perturbed_reference)
 
 
-class _Nudged(ChosenSequences):
-    def __init__(self, schedule: Schedule, nudge: Callable[[np.ndarray], np.ndarray]) -> None:
+class _PerturbedSchedule(ChosenSequences):
+    """The calls of another schedule, with perturbed inputs."""
+
+    def __init__(self, schedule: Schedule, perturb: Callable[[np.ndarray], np.ndarray]) -> None:
         super().__init__(schedule, schedule.sequences())
-        self._nudge = nudge
+        self._perturb = perturb
 
     def inputs(self, call: Call) -> Tensors:
-        return {name: self._nudge(value) for name, value in super().inputs(call).items()}
+        return {name: self._perturb(value) for name, value in super().inputs(call).items()}
 
 
-def _power_between(reference: Reference, output: OutputResult, first: _Side, second: _Side) -> float:
-    """Of the difference, at the places that carry the signal."""
+def _power_between(reference: Reference, output: OutputResult, first: _OutputsByCall, second: _OutputsByCall) -> float:
+    """Sums an output's squared differences between two runs, over the elements that vary and are not masked."""
     key, name, total = output.signature, output.name, 0.0
     profile = reference.profile(key, reference.binding.signatures[key].outputs[name])
     for call, expected in reference.series(key, name):
-        one, other = first(call), second(call)
-        if one and other and one[name].shape == other[name].shape == expected.shape:
-            total += power(finite_magnitude(absolute_error(one[name], other[name])) * profile.informative(expected))
+        left, right = first(call), second(call)
+        if left and right and left[name].shape == right[name].shape == expected.shape:
+            total += power(finite_magnitude(absolute_error(left[name], right[name])) * profile.informative(expected))
     return total
 
 
-def _whole_db(output: OutputResult) -> float:
-    """With its offset as signal."""
+def _sqnr_with_offset(output: OutputResult) -> float:
+    """Returns an output's SQNR with its offset counted as signal."""
     return (output.sqnr_db or 0) + (output.constant_guess_db or 0)
 
 

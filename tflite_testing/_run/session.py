@@ -1,11 +1,8 @@
-"""A session of warm workers, in which one check follows another at the cost of its own work alone.
-
-A wrong op that the audit found, as a check carries it to the diagnosis.
-"""
+"""The `Session`, which keeps workers alive so that many models can be checked cheaply, and the `Check` it returns."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from tflite_testing._convert.job import Conversion, convert
 from tflite_testing._core.calls import Call
@@ -29,16 +26,19 @@ from tflite_testing._workers.worker import Worker
 
 @dataclass(frozen=True)
 class AuditFailure:
-    """A wrong op. `error` is relative to the tensor's size. `call` is one that shows it."""
+    """A wrong op that the audit found.
+
+    `error` is relative to the tensor's magnitude. `call` is a call that shows the error, if it takes one.
+    """
 
     part: Literal["constant", "wiring", "kernel"]
     op: Op
     fact: Fact
     error: float
     call: Call | None = None
-    tensor: Tensor | None = None  # A wrong constant.
-    layer: str | None = None  # If it is known better than from the op's result.
-    device: Device | None = None  # Whose kernel is wrong.
+    tensor: Tensor | None = None  # The wrong constant.
+    layer: str | None = None  # The layer's name, if there is a better one than the op's own.
+    device: Device | None = None  # The device whose kernel is wrong.
 
     @property
     def layer_name(self) -> str:
@@ -58,11 +58,13 @@ class AuditFailure:
 
 @dataclass(frozen=True)
 class Check:
-    """One model, held to one reference on one device.
+    """The outcome of comparing one model with one reference on one device.
 
-    A model test on another device than the host's CPU adds `notes`, `warnings` and the ops that it has `refused`.
-    An audit adds the last four fields. Of a fault it gives a call that shows it, and either the fault itself, or the
-    failed check of the model `in_float`, to be diagnosed like any float model.
+    On a device other than the host's CPU, `warnings` are about overflow, and `refused` lists the unsupported ops.
+
+    The audit sets the last four fields. After a failed audit, `audit_call` shows the failure. `audit_failure` is the
+    wrong op if that is known. Otherwise `in_float` is the failed check of the model run in float, which can be
+    diagnosed like any float model.
     """
 
     model: Flatbuffer
@@ -87,30 +89,42 @@ class Check:
         return verdict(self.findings()) == "pass"
 
     def with_outputs(self, outputs: Iterable[OutputResult]) -> "Check":
+        """Returns a copy in which `outputs` replace the results of the outputs."""
         return replace(self, comparison=replace(self.comparison, outputs=tuple(outputs)))
 
     def with_findings(self, findings: Iterable[Finding]) -> "Check":
+        """Returns a copy with the findings added."""
         others = (*self.comparison.other_findings, *findings)
         return replace(self, comparison=replace(self.comparison, other_findings=others))
 
     def result(self) -> RunResult:
-        """Returns what the reports show. There, an output whose values cause any finding is a mismatch."""
-        failing = {key: found for found in self.comparison.other_findings if found.in_values for key in found.outputs}
+        """Returns the check as plain data for the reports. An output whose values cause any finding is a mismatch."""
+        failing = {
+            key: finding for finding in self.comparison.other_findings if finding.in_values for key in finding.outputs
+        }
         outputs = tuple(
             output.judged(False, _figures(failing[output.key]))
             if output.key in failing and output.verdict != "mismatch"
             else output
             for output in self.comparison.outputs
         )
-        judged: Any = {"outputs": outputs, "findings": self.comparison.findings(), "audit": self.audit}
-        device, facts = (
-            self.device,
-            dict(vars(self.device_run.facts), notes=(*self.device_run.facts.notes, *self.notes)),
+        device, facts = self.device, self.device_run.facts
+        precision = device.precision or "float32"
+        about = DeviceResult(device.title, device.hardware, precision, facts.arena_bytes, self.refused, self.warnings)
+        return RunResult(
+            device.name,
+            runtime=facts.runtime,
+            calls=self.device_run.calls,
+            total_ops=facts.total_ops,
+            delegated_ops=facts.delegated_ops,
+            flex_ops=facts.flex_ops,
+            host_custom_ops=facts.host_custom_ops,
+            outputs=outputs,
+            findings=self.comparison.findings(),
+            notes=(*facts.notes, *self.notes),
+            audit=self.audit,
+            device=None if device.on_host else about,
         )
-        judged |= facts
-        about = device.title, device.hardware, device.precision or "float32", judged.pop("arena_bytes")
-        judged["device"] = None if device.on_host else DeviceResult(*about, self.refused, self.warnings)
-        return RunResult(device.name, calls=self.device_run.calls, **judged)
 
 
 def _figures(finding: Finding) -> Statement:
@@ -118,22 +132,27 @@ def _figures(finding: Finding) -> Statement:
 
 
 class Session(Workers):
-    """It reads every model afresh, and replaces a worker that has crashed. docs/architecture.md shows a loop."""
+    """A set of long-lived workers that convert, run and compare models.
+
+    One worker does all that needs the source, and each device has another. A worker that has crashed is replaced. Every
+    model is read afresh, so a tool that tries many models can loop over one session.
+    """
 
     _has_custom_ops = False
 
     def convert(self, source: OpenSource, options: ConversionOptions, inputs: InputOptions) -> Conversion:
-        if self._has_custom_ops:  # TensorFlow can neither forget an op nor take it twice.
+        """Converts a source model to TFLite in the session's worker. Raises ConversionFailed if the converter fails."""
+        if self._has_custom_ops:  # TensorFlow can neither unregister an op nor register it twice.
             self.worker().close()
         self._has_custom_ops = bool(options.custom_opdefs)
         return convert(self.worker(), source, options, inputs)
 
     def worker_for(self, device: Device) -> Worker:
-        """Each device has its own, so that one's bad memory is never blamed on another."""
+        """Returns a device's own worker, so that memory corruption on one device is never attributed to another."""
         return self.worker(device.name, device.options.runtime_python if device.on_host else None)
 
     def ready(self, device: Device, model: Flatbuffer) -> Device:
-        """Installed, and with the hardware and the precision that the model gets there."""
+        """Installs a device if necessary, and returns it with the hardware and precision that this model gets."""
         if device.on_host:
             return device
         device.set_up()
@@ -142,9 +161,10 @@ class Session(Workers):
     def compare(
         self, model: Flatbuffer, reference: Reference, device: Device, rules: VerdictOptions | None = None
     ) -> Check:
-        """Runs the model, and compares its outputs with the reference's: the first step of `_check/pipeline.py`.
+        """Runs a model on a device, and compares its outputs with the reference's.
 
-        Raises ModelError if the model does not take the reference's inputs.
+        This is the first step of `_check/pipeline.py`. Raises ModelError if the model does not take the reference's
+        inputs.
         """
         if not reference.binding.runnable:
             raise ModelError("mismatch", "The model does not take the inputs of its reference.")
@@ -157,12 +177,14 @@ class Session(Workers):
             comparison = replace(comparison, other_findings=(*comparison.other_findings, idle))
         check = Check(model, reference, device, device_run, comparison)
         if any(output.unmeasured for output in check.comparison.outputs) and not check.comparison.vacuous:
-            from tflite_testing._run.inconclusive import confirmed, unverified
+            from tflite_testing._run.inconclusive import confirm_inconclusive, unverified_findings
 
-            check = check.with_outputs(confirmed(comparison.outputs, model, device_run, reference, device, self.run))
+            outputs = confirm_inconclusive(comparison.outputs, model, device_run, reference, device, self.run)
+            check = check.with_outputs(outputs)
             if not rules.audit and is_rounded(model):
-                return check.with_findings(unverified(check.comparison.outputs))
+                return check.with_findings(unverified_findings(check.comparison.outputs))
         return check
 
     def run(self, device: Device, model: Flatbuffer, reference: Reference) -> DeviceRun:
+        """Runs the reference's calls on a device, and returns the model's outputs without comparing them."""
         return run_on(device, self.worker_for(device), model, reference)
