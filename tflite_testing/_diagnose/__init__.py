@@ -1,6 +1,13 @@
-"""Finds the cause of a failed check: the side at fault, the first wrong op, a known bug, and a tested workaround.
+"""Finds the cause of a failed check: the component that is wrong, the first wrong op, a known bug and a workaround.
 
-A *case* is one sample on which the model is wrong. A *pairing* matches the model's tensors with the reference's, by
-value. A *lead* is a diagnosis with what `tune` and the workarounds need. Nothing here changes a verdict, and a search
-that fails ends without blame.
+`explain.py` is the entry point. A *failing case* is one sample on which the model is wrong or fails to run. A *trace*
+holds every intermediate tensor of the reference for that sample, and can *replay* the reference with some tensors
+replaced. A tensor's *counterpart* is the tensor of the trace that it corresponds to, and a *pairing* holds the
+counterparts found so far. A *prefix* is a model made of the first ops of another.
+
+Nothing here changes a verdict. A search that fails, or that runs out of time or memory, names no op and says why. A
+workaround that changes the conversion is offered only after it has been converted and has passed the test.
+
+A `WHILE` or `IF` counts as one op: the tensors in its body are not compared. If the reference has no intermediate
+tensors to show, as with recorded outputs, only a wrong delegate, leftover state or swapped outputs can be found.
 """

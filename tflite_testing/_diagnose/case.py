@@ -1,4 +1,4 @@
-"""What a diagnosis starts from: one sample on which the model is wrong, and what its ops compute on that sample."""
+"""The failing sample that a diagnosis starts from, and the helpers that all of the searches share."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,48 +11,55 @@ from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.findings import Fact, Statement, WrongOp
 from tflite_testing._core.results import Cause, Diagnosis
 from tflite_testing._core.tensors import Quantization, Tensors, as_real, as_stored
-from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._diagnose.distance import noise_ratio
 from tflite_testing._reference.binding import Link
-from tflite_testing._tflite.cutting import can_pass
+from tflite_testing._tflite.cutting import PART, can_pass
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import layer_of_tensor
 from tflite_testing._tflite.numerics import state_ops
 
-# A model that is rewritten to compute in float has a CAST for the others.
+# A model that is rewritten to compute in float has a CAST in place of the other three.
 _WEIGHT_UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE", "CAST")
 _CONTROL_FLOW = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE")
 
+TensorValues = dict[int, np.ndarray]  # By the tensor's index in its subgraph.
+
 
 class CannotTell(RequestError):
-    """Ends a diagnosis without blame. The message finishes the sentence "The first wrong op is unknown: ..."."""
+    """Ends a search without naming an op. The message finishes the sentence "The first wrong op is unknown: ..."."""
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The time and memory that one diagnosis may use."""
+
     seconds: float = 120.0
-    memory_bytes: int = 2 << 30
-    """For the intermediate tensors of both sides together; weights do not count."""
+    memory_bytes: int = 2 << 30  # For the intermediate tensors of the model and the reference together, not weights.
 
 
 @dataclass(frozen=True)
-class Part:
-    """Of a quantized output: the places where it failed, and its offset, which is no signal."""
+class FailingElements:
+    """The elements in which a quantized output failed, and the output's constant offset, which is not signal."""
 
-    places: np.ndarray | bool = True
+    mask: np.ndarray | bool = True
     offset: np.ndarray | float = 0.0
 
     def noise_ratio(self, actual: np.ndarray, expected: np.ndarray) -> float:
+        """Returns the ratio of noise to signal over these elements, after subtracting the offset."""
         if actual.size != expected.size:
             return np.inf
         expected = np.atleast_1d(expected)
-        places = np.broadcast_to(self.places, expected.shape)
-        return noise_ratio((actual.reshape(expected.shape) - self.offset)[places], (expected - self.offset)[places])
+        mask = np.broadcast_to(self.mask, expected.shape)
+        return noise_ratio((actual.reshape(expected.shape) - self.offset)[mask], (expected - self.offset)[mask])
 
 
 @dataclass(frozen=True)
 class FailingCase:
-    """Tensors are real-valued (not quantized), and go by the reference's names. A failure to run has no outputs."""
+    """One sample on which a model is wrong or fails to run.
+
+    Tensors are dequantized, and have the reference's names. If the model failed to run, there are no outputs.
+    """
 
     model: Flatbuffer
     device: Device
@@ -63,34 +70,37 @@ class FailingCase:
     wrong_outputs: tuple[str, ...]
     quantized: bool = False
     min_sqnr_db: float = 15.0
-    """The floor that a quantized model's wrong outputs should reach."""
-    parts: dict[str, Part] = field(default_factory=dict)
+    """The SQNR that a quantized model's wrong outputs should have reached."""
+    failing_elements: dict[str, FailingElements] = field(default_factory=dict)
     call: Call = field(default_factory=Call)
-    earlier: tuple[Tensors, ...] = ()
-    """The inputs of the signature's calls before it on the same interpreter."""
+    earlier_inputs: tuple[Tensors, ...] = ()
+    """The inputs of the earlier calls of this signature on the same interpreter."""
     layers: dict[int, str] = field(default_factory=dict)
-    """The source's name for an op, by its index."""
+    """The source's layer name for each op, by the op's index."""
     budget: Budget = Budget()
 
 
 @dataclass(frozen=True)
-class Lead:
-    """A diagnosis, with what others make more of.
-
-    `tensor` is the wrong op's result, which is up to `distance` off. `float_ops` are sets of ops that may cure a
-    quantization when left in float, as indices, the likeliest first. `noisy_ops` are those that must be in float to
-    remove each noise, with the dB that the outputs have under that noise alone.
-    """
+class DetailedDiagnosis:
+    """A diagnosis, with the details that the audit, the workarounds and `tune` need and a report does not show."""
 
     diagnosis: Diagnosis
-    tensor: int | None = None
-    distance: float = np.inf
-    float_ops: tuple[tuple[int, ...], ...] = ()
-    noisy_ops: tuple[tuple[set[int], float], ...] = ()
+    wrong_tensor: int | None = None
+    """The index of the first wrong op's output."""
+    largest_error: float = np.inf
+    """The largest absolute error in that tensor."""
+    float_op_sets: tuple[tuple[int, ...], ...] = ()
+    """Sets of op indices that may fix a quantized model if they are left in float, in the order in which to try."""
+    noise_sources: tuple[tuple[set[int], float], ...] = ()
+    """For each source of noise: the ops to leave in float to remove it, and the output SQNR with that noise alone."""
 
 
 class FailingGraph:
-    """The subgraph of the failing signature. Inputs and outputs are tensor indices, by the reference's names."""
+    """The subgraph of the failing signature.
+
+    `inputs` and `outputs` map the reference's names to tensor indices, and `outputs` has only the wrong outputs. `ops`
+    leaves out the ops that only unpack weights.
+    """
 
     def __init__(self, case: FailingCase) -> None:
         self.flatbuffer, link = case.model, case.link
@@ -99,31 +109,33 @@ class FailingGraph:
         self.tensors = self.flatbuffer.tensors(entry.subgraph)
         self.inputs = {name: entry.inputs[spec.name] for name, spec in link.inputs.items()}
         self.outputs = {name: entry.outputs[link.outputs[name].name] for name in case.wrong_outputs}
-        self.ops: list[Op] = []  # But for those that only unpack weights.
+        self.ops: list[Op] = []
         self.producers: dict[int, Op] = {}
         for op in self.flatbuffer.ops(entry.subgraph):
-            if op.code.name not in _WEIGHT_UNPACKERS or self.is_computed(op.inputs[0]):
+            if op.code.name not in _WEIGHT_UNPACKERS or self.is_activation(op.inputs[0]):
                 self.ops.append(op)
                 self.producers.update(dict.fromkeys(op.outputs, op))
 
-    def is_computed(self, tensor: int) -> bool:
+    def is_activation(self, tensor: int) -> bool:
+        """Returns whether the tensor is an input or an op's output, rather than a weight."""
         return tensor in self.producers or tensor in self.inputs.values()
 
-    def layer(self, op: Op, otherwise: str | None = None) -> str:
-        own = layer_of_tensor(self.tensors[op.outputs[0]].name, op.code.name) if op.outputs else "(unnamed)"
-        return self._layers.get(op.index) or otherwise or own
+    def layer(self, op: Op, fallback: str | None = None) -> str:
+        """Returns the op's layer name in the source, or else `fallback`, or else a name from its output tensor."""
+        from_tensor = layer_of_tensor(self.tensors[op.outputs[0]].name, op.code.name) if op.outputs else "(unnamed)"
+        return self._layers.get(op.index) or fallback or from_tensor
 
     def wrong_op(self, op: Op, error_in: float = 0.0, error_out: float = np.inf, layer: str | None = None) -> WrongOp:
         return WrongOp(op.subgraph, op.index, op.code.name, layer or self.layer(op), error_in, error_out)
 
     def operands(self, op: Op) -> list[int]:
-        """The op's inputs, but for its weights."""
-        return [tensor for tensor in op.inputs if self.is_computed(tensor)]
+        """Returns the op's input tensors, without its weights."""
+        return [tensor for tensor in op.inputs if self.is_activation(tensor)]
 
-    def leading_to(self, last: Op, ops: list[Op]) -> list[Op]:
-        """Those of `ops` on whose results it depends, through no others."""
+    def ancestors(self, last: Op, among: list[Op]) -> list[Op]:
+        """Returns the ops in `among` that `last` depends on, directly or through other ops in `among`."""
         wanted, found = set(last.inputs), []
-        for op in reversed(ops):
+        for op in reversed(among):
             if wanted.intersection(op.outputs):
                 wanted.update(op.inputs)
                 found.append(op)
@@ -135,49 +147,66 @@ class FailingGraph:
     def quantization(self, tensor: int) -> Quantization | None:
         return self.tensors[tensor].spec().quantization
 
-    def real(self, tensor: int, value: np.ndarray) -> np.ndarray:
+    def as_real(self, tensor: int, value: np.ndarray) -> np.ndarray:
+        """Dequantizes `value`, if the tensor is quantized."""
         return as_real(value, self.tensors[tensor].spec())
 
-    def stored_inputs(self, inputs: Tensors) -> dict[int, np.ndarray]:
-        return {tensor: self.stored(tensor, inputs[name]) for name, tensor in self.inputs.items()}
-
-    def stored(self, tensor: int, value: np.ndarray) -> np.ndarray:
+    def as_stored(self, tensor: int, value: np.ndarray) -> np.ndarray:
+        """Quantizes `value`, if the tensor is quantized."""
         return as_stored(value, self.tensors[tensor].spec())
 
+    def stored_inputs(self, inputs: Tensors) -> TensorValues:
+        """Returns a sample's inputs by tensor index, quantized where the model needs that."""
+        return {tensor: self.as_stored(tensor, inputs[name]) for name, tensor in self.inputs.items()}
 
-def blame(cause: Cause, op: WrongOp, suspects: Sequence[Op], remarks: Sequence[Fact] = ()) -> Diagnosis:
-    """Returns a diagnosis that names `op`, or with several `suspects`, of which `op` is the last, names them all."""
+
+def wrong_op_diagnosis(cause: Cause, op: WrongOp, suspects: Sequence[Op], remarks: Sequence[Fact] = ()) -> Diagnosis:
+    """Returns a diagnosis that names `op` as the first wrong op, or names all the `suspects` if there are several.
+
+    `op` is the last of the suspects.
+    """
     is_group = len(suspects) > 1
     errors = Fact("op_errors", going_in=op.error_in, coming_out=op.error_out, last_layer=op.layer if is_group else None)
     if is_group:
         among = Fact("first_wrong_op_among", count=len(suspects), ops=op_list(suspects))
-        return Diagnosis(cause, (among, errors), suspects=tuple(one.index for one in suspects))
+        return Diagnosis(cause, (among, errors), suspects=tuple(suspect.index for suspect in suspects))
     inside = [Fact("subgraph_not_compared")] if op.kernel in _CONTROL_FLOW else []
     return Diagnosis(cause, (Fact("first_wrong_op", op=op_and_layer(op)), errors, *inside, *remarks), op)
 
 
-def no_blame(reason: Statement) -> Diagnosis:
+def unknown_cause(reason: Statement) -> Diagnosis:
+    """Returns a diagnosis that names no op, and gives the reason."""
     return Diagnosis("unknown", (Fact("cannot_tell", reason=reason),))
 
 
 def op_and_layer(op: WrongOp) -> Fact:
+    """Returns the fact that identifies an op and its layer in a sentence."""
     return Fact("op_and_layer", subgraph=op.subgraph, index=op.index, kernel=op.kernel, layer=op.layer)
 
 
 def op_list(ops: Sequence[Op]) -> Fact:
+    """Returns the fact that lists ops by index and kernel in a sentence."""
     return Fact("op_list", ops=[(op.index, op.code.name) for op in ops])
 
 
-def wrong_shape(value: np.ndarray, right: np.ndarray) -> Fact:
-    return Fact("op_has_wrong_shape", shape=value.shape, right=right.shape)
+def wrong_shape(actual: np.ndarray, expected: np.ndarray) -> Fact:
+    """Returns the fact that an op's output has the shape of `actual` instead of the shape of `expected`."""
+    return Fact("op_has_wrong_shape", shape=actual.shape, right=expected.shape)
 
 
 def run_fresh(case: FailingCase, device: Device) -> Tensors:
+    """Runs the failing sample on a new interpreter, and returns the model's outputs."""
     return case.link.invoke(device.load(case.model).invoke, case.inputs)
 
 
-def record_activations(case: FailingCase, device: Device) -> dict[int, np.ndarray]:
-    """The inputs and every op's outputs, as they are stored."""
+def run_cut_model(loaded: LoadedModel, known: TensorValues) -> TensorValues:
+    """Runs a model made by `Cutter.cut` on inputs taken from `known`, and returns `known` with its outputs added."""
+    results = loaded.invoke(PART, {name: known[int(name)] for name in loaded.signatures[PART].inputs})
+    return known | {int(name): value for name, value in results.items()}
+
+
+def record_activations(case: FailingCase, device: Device) -> TensorValues:
+    """Runs the failing sample, and returns the model's inputs and every op's outputs, without dequantizing them."""
     graph, loaded = FailingGraph(case), device.load(case.model, keep_tensors=True)
     case.link.invoke(loaded.invoke, case.inputs)
     activations = {}

@@ -1,24 +1,27 @@
-"""What every diagnosis has at hand: workers, a deadline, and the forms of the reference that can be looked into.
-
-The part of a diagnosis that looks inside the reference. It lives in a worker.
-"""
+"""What every search for a cause works with: the failing case, workers, a deadline, and correct models to compare."""
 
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tflite_testing._compare.thresholds import FLOORS_DB
-from tflite_testing._core.errors import Crash
-from tflite_testing._core.findings import Fact, Statement
+from tflite_testing._core.errors import Crash, Killed, ModelError, RequestError
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis, OutputResult
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
-from tflite_testing._diagnose.case import CannotTell, FailingCase, FailingGraph, Lead, Part, no_blame
-from tflite_testing._diagnose.first_wrong_op import Departure, find_departures, find_first_wrong_op
+from tflite_testing._diagnose.case import (
+    CannotTell,
+    DetailedDiagnosis,
+    FailingCase,
+    FailingElements,
+    FailingGraph,
+    TensorValues,
+    unknown_cause,
+)
+from tflite_testing._diagnose.first_wrong_op import Divergence, find_divergences, find_first_wrong_op
 from tflite_testing._diagnose.noise_ranking import rank_quantization_noise
 from tflite_testing._diagnose.pairing import Pairing, Trace
 from tflite_testing._frameworks.protocol import Graph, NoGraph, Source
@@ -29,13 +32,27 @@ from tflite_testing._options.table import DeviceOptions
 from tflite_testing._reference.binding import bind
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
-from tflite_testing._workers.child import WorkerObject
+from tflite_testing._workers.child import WorkerError, WorkerObject
 
-_Activations = dict[int, np.ndarray]
+# What a call to a worker may raise. A diagnosis goes on without the answer, since it must not change the verdict.
+WORKER_CALL_ERRORS = (Crash, Killed, WorkerError, ModelError, RequestError)
+
+T = TypeVar("T")
 
 
-class Investigation:
-    """`original` is a loaded source or a TFLite model."""
+@dataclass(frozen=True)
+class Originals:
+    """The correct models whose intermediate tensors the failing model can be compared with.
+
+    `float_model` returns a TFLite model that should agree with the reference, or None. It may run a conversion.
+    """
+
+    source: OpenSource | None = None
+    float_model: Callable[[], Flatbuffer | None] = lambda: None
+
+
+class TracedReference:
+    """A source or a float TFLite model, with all its intermediate tensors for the failing sample. Lives in a worker."""
 
     def __init__(self, original: Source | Flatbuffer, case: FailingCase) -> None:
         try:
@@ -49,19 +66,25 @@ class Investigation:
             raise CannotTell("the reference does not compute the wrong output from its inputs")
         self._case, self._trace = case, Trace(graph, case.inputs, case.budget.memory_bytes // 2)
 
-    def fresh_reference(self) -> Tensors:
+    def outputs(self) -> Tensors:
         return self._trace.outputs()
 
-    def compare(self, activations: _Activations, seconds: float) -> Lead:
-        pairing = Pairing(self._trace, FailingGraph(self._case), activations)
+    def compare(self, activations: TensorValues, seconds: float) -> DetailedDiagnosis:
+        """Finds the first wrong op from a float model's activations, or ranks a quantized model's ops by their noise.
+
+        Only the ranking is limited to `seconds`.
+        """
+        pairing = self._pairing(activations)
         if self._case.quantized:
             return rank_quantization_noise(pairing, self._case, seconds)
         return find_first_wrong_op(pairing)
 
-    def departures(self, activations: _Activations, failing: Op) -> list[Departure]:
-        return find_departures(
-            Pairing(self._trace, FailingGraph(self._case), activations), failing, self._case.quantized
-        )
+    def divergences(self, activations: TensorValues, failing: Op) -> list[Divergence]:
+        """Returns the model's tensors upstream of the `failing` op that differ from this reference's."""
+        return find_divergences(self._pairing(activations), failing, self._case.quantized)
+
+    def _pairing(self, activations: TensorValues) -> Pairing:
+        return Pairing(self._trace, FailingGraph(self._case), activations)
 
 
 def _graph_of_file(model: Flatbuffer, case: FailingCase) -> Graph:
@@ -69,7 +92,7 @@ def _graph_of_file(model: Flatbuffer, case: FailingCase) -> Graph:
     signature = case.link.reference
     binding = bind({signature.key: signature}, model.signatures(), all_outputs=False, resize=True)
     if not binding.runnable:
-        raise CannotTell("the float model has other inputs")
+        raise CannotTell("the float model has different inputs")
     link = binding.links[signature.key]
     entry = model.entries[link.model_key]
     inputs = {name: entry.inputs[spec.name] for name, spec in link.inputs.items()}
@@ -78,18 +101,9 @@ def _graph_of_file(model: Flatbuffer, case: FailingCase) -> Graph:
     return TfliteGraph(model, EntryPoint(entry.subgraph, inputs, outputs), device)
 
 
-T = TypeVar("T")
+class TimedSearch:
+    """The base of the searches for a mismatch's cause and a run failure's. It calls workers, under one deadline."""
 
-
-@dataclass(frozen=True)
-class Originals:
-    """`float_model` gives a TFLite model that should agree with the reference, if there is one. It may convert."""
-
-    source: OpenSource | None = None
-    float_model: Callable[[], Flatbuffer | None] = lambda: None
-
-
-class Inquiry:
     def __init__(self, case: FailingCase, session: Session, originals: Originals) -> None:
         self.case, self.session, self.originals = case, session, originals
         self.builtin = BuiltinKernels(case.device.options)
@@ -102,65 +116,65 @@ class Inquiry:
     def seconds_left(self) -> float:
         return max(self._deadline - time.monotonic(), 0)
 
-    def on(self, device: Device, function: Callable[..., T], *more: Any) -> T:
-        return self.session.worker_for(device).call(function, self.case, device, *more, timeout=self.seconds_left())
+    def call_on_device(self, device: Device, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls `function(case, device, *arguments)` in the device's worker."""
+        worker = self.session.worker_for(device)
+        return worker.call(function, self.case, device, *arguments, timeout=self.seconds_left())
 
-    def investigations(self) -> Iterator[WorkerObject[Investigation]]:
-        """The float form first: it has a step for each of the model's ops, where a source may have one for them all."""
-        form = self.originals.float_model()
-        if form and not self.case.model.has_bytes_of(form.content):
-            yield WorkerObject(Investigation, (form, self.case))
+    def call_on_reference(
+        self, reference: WorkerObject[TracedReference], method: Callable[..., T], *arguments: Any
+    ) -> T:
+        """Calls a method of a traced reference, in the worker that holds it."""
+        return self.session.worker().call(method, reference, *arguments, timeout=self.seconds_left())
+
+    def traced_references(self) -> Iterator[WorkerObject[TracedReference]]:
+        """Yields the float model and then the source, where they exist, as references to compare tensors with.
+
+        The float model comes first because its ops match the tested model's more closely. A source may have one node
+        for many ops, and a source from jax2tf has one for all of them.
+        """
+        float_model = self.originals.float_model()
+        if float_model and not self.case.model.has_bytes_of(float_model.content):
+            yield WorkerObject(TracedReference, (float_model, self.case))
         if self.originals.source:
-            yield WorkerObject(Investigation, (self.originals.source.loaded, self.case))
-
-    def ask(self, question: Callable[..., T], investigation: WorkerObject[Investigation], *more: Any) -> T:
-        return self.session.worker().call(question, investigation, *more, timeout=self.seconds_left())
+            yield WorkerObject(TracedReference, (self.originals.source.loaded, self.case))
 
     def cannot_tell(self, error: Exception) -> Diagnosis:
-        return no_blame(self._reason(error))
-
-    def _reason(self, error: Exception) -> Statement:
+        """Returns a diagnosis that names no op, and gives `error` as the reason why the search ended."""
         if isinstance(error, CannotTell):
-            return str(error)
+            return unknown_cause(str(error))
         if isinstance(error, Crash):
             if error.timed_out:
-                return Fact("search_timed_out", seconds=self.case.budget.seconds)
-            return Fact("search_crashed", crash=str(error))
+                return unknown_cause(Fact("search_timed_out", seconds=self.case.budget.seconds))
+            return unknown_cause(Fact("search_crashed", crash=str(error)))
         last_line = str(error).strip().rpartition("\n")[2]
-        return Fact("search_failed", error=last_line.rstrip(".") or type(error).__name__)
+        return unknown_cause(Fact("search_failed", error=last_line.rstrip(".") or type(error).__name__))
 
 
 def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult]) -> FailingCase:
-    """`schedule` ends with the failing call."""
+    """Builds the failing case for the last call of `schedule`, with `wrong` as the outputs to explain."""
     call, latest, inputs = schedule.sequence[-1], dict[str, Tensors](), []
-    for (
-        one
-    ) in schedule.sequence:  # In a rollout, the inputs are as the reference had them: with its own earlier outputs.
-        inputs += [schedule.fed_inputs(one, latest)] if one.signature == call.signature else []
-        latest[one.signature] = check.reference.expected(one) or {}
+    for earlier in schedule.sequence:
+        if earlier.signature == call.signature:
+            # In a rollout, the reference's own earlier outputs are fed back, not the model's.
+            inputs.append(schedule.fed_inputs(earlier, latest))
+        latest[earlier.signature] = check.reference.expected(earlier) or {}
     expected, actual = latest[call.signature], check.device_run.outputs(call) or {}
-    judged = {name: one for (key, name), one in check.comparison.criteria.items() if key == call.signature}
-    criteria = {output.name: judged[output.name] for output in wrong} or judged
-    floors = [
-        one.limits.min_sqnr_db or FLOORS_DB[one.numerics.quantization]
-        for one in criteria.values()
-        if one.numerics.quantization
+    criteria = {
+        name: criterion for (key, name), criterion in check.comparison.criteria.items() if key == call.signature
+    }
+    minimums_db = [
+        criterion.limits.min_sqnr_db or FLOORS_DB[criterion.numerics.quantization]
+        for criterion in [criteria[output.name] for output in wrong] or criteria.values()
+        if criterion.numerics.quantization
     ]
-    parts = {}
+    failing_elements = {}
     for output in wrong:
-        worst_sample, profile = (
-            check.comparison.worst_samples.get((call.signature, output.name)),
-            judged[output.name].profile,
-        )
-        if (
-            worst_sample
-            and profile
-            and worst_sample.places is not None
-            and worst_sample.expected.shape == expected[output.name].shape
-        ):
-            parts[output.name] = Part(
-                worst_sample.places, profile.offset(worst_sample.places.shape) if call.ordinary else 0.0
-            )
+        worst = check.comparison.worst_samples.get((call.signature, output.name))
+        profile = criteria[output.name].profile
+        if worst and profile and worst.places is not None and worst.expected.shape == expected[output.name].shape:
+            offset = profile.offset(worst.places.shape) if call.ordinary else 0.0
+            failing_elements[output.name] = FailingElements(worst.places, offset)
     return FailingCase(
         model=check.model,
         device=check.device,
@@ -169,9 +183,9 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         expected={name: expected[name] for name in actual if name in expected},
         actual=actual,
         wrong_outputs=tuple(output.name for output in wrong),
-        quantized=bool(floors),
-        min_sqnr_db=max(floors, default=0.0),
-        parts=parts,
+        quantized=bool(minimums_db),
+        min_sqnr_db=max(minimums_db, default=0.0),
+        failing_elements=failing_elements,
         call=call,
-        earlier=tuple(inputs[:-1]),
+        earlier_inputs=tuple(inputs[:-1]),
     )

@@ -1,4 +1,8 @@
-"""Decides which side is at fault for a mismatch, trying the cheapest explanations first."""
+"""Finds the cause of wrong outputs.
+
+The cheapest explanations are tried first: swapped outputs, leftover state, the delegate or device, and only then the
+conversion or the quantization, which takes a comparison of intermediate tensors.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -13,153 +17,172 @@ from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.table import side_of
 from tflite_testing._diagnose.case import (
     CannotTell,
+    DetailedDiagnosis,
     FailingCase,
+    FailingElements,
     FailingGraph,
-    Lead,
-    Part,
     op_list,
     record_activations,
     run_fresh,
 )
-from tflite_testing._diagnose.context import Inquiry, Investigation, Originals
-from tflite_testing._diagnose.delegate_bug import find_delegate_fault
+from tflite_testing._diagnose.context import Originals, TimedSearch, TracedReference
+from tflite_testing._diagnose.delegate_bug import find_delegate_bug
 from tflite_testing._diagnose.distance import ROUND_OFF, decibels, output_error
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._workers.child import WorkerError, WorkerObject
 
-_CLEARLY_CLOSER = 0.1
-_CLEARLY_LESS_NOISE = 0.5
-_MAX_SOUND_FLOAT_ERROR = 100 * ROUND_OFF
-_SHARE_OF_TIME_FOR_RANKING = 0.5
+# Outputs count as correct only if their error is below this fraction of the failing call's.
+_CLEARLY_LESS_ERROR = 0.1
+_CLEARLY_LESS_NOISE = 0.5  # The same for a quantized model.
+_MAX_CORRECT_FLOAT_ERROR = 100 * ROUND_OFF
+_FRACTION_OF_TIME_FOR_RANKING = 0.5
 
 
-def diagnose(case: FailingCase, session: Session, originals: Originals) -> Lead:
-    """Never raises. A worker is stopped if the time runs out."""
-    inquiry = _Mismatch(case, session, originals)
+def diagnose(case: FailingCase, session: Session, originals: Originals) -> DetailedDiagnosis:
+    """Finds out why the model's outputs are wrong on the failing sample.
+
+    Never raises: a search that fails gives the cause "unknown". A worker is stopped if the time runs out.
+    """
+    search = _MismatchSearch(case, session, originals)
     try:
-        return inquiry.lead()
-    except Exception as error:  # Whatever goes wrong here, the verdict stands.
-        return Lead(inquiry.cannot_tell(error))
+        return search.run()
+    except Exception as error:  # An error here must not change the verdict.
+        return DetailedDiagnosis(search.cannot_tell(error))
 
 
-class _Mismatch(Inquiry):
-    def lead(self) -> Lead:
+class _MismatchSearch(TimedSearch):
+    def run(self) -> DetailedDiagnosis:
         case = self.case
         if not output_error(case.actual, case.expected, case.wrong_outputs):
             raise CannotTell("the values are equal on this sample")
         if swapped := self._swapped_outputs():
-            return Lead(swapped)
-        is_used = not case.call.fresh or not case.device.on_host  # A device loads a model without state only once.
-        if is_used and self._is_right(self.on(case.device, run_fresh), case.expected):
+            return DetailedDiagnosis(swapped)
+        # A remote device loads a stateless model only once, so its interpreter may have been called before.
+        is_reused = not case.call.fresh or not case.device.on_host
+        if is_reused and self._is_correct(self.call_on_device(case.device, run_fresh), case.expected):
             if case.call.step is not None and not FailingGraph(case).stateful_ops():
                 raise CannotTell(
-                    "this step is right on the reference's inputs, so the error builds up from step to step"
+                    "this step is correct when it gets the reference's inputs, so the error builds up from step to step"
                 )
-            return Lead(self._state(in_reference_too=False))
+            return DetailedDiagnosis(self._leftover_state(in_reference_too=False))
         try:
-            builtin = self.on(self.builtin, run_fresh)
+            builtin_outputs = self.call_on_device(self.builtin, run_fresh)
         except ModelError as error:
-            raise CannotTell(f"the builtin kernels, which show inner tensors, cannot run it ({error})") from None
-        if not self.is_on_builtin and self._is_right(builtin, case.expected):
-            return Lead(self._device_fault(builtin))
-        if case.device.precision and not is_rounded(case.model):  # Only the device rounds, and the host is wrong too.
-            self.case = replace(case, quantized=False, actual=builtin)
-        lead = self._look_inside(builtin)
-        if lead.diagnosis.cause == "conversion" and self._xnnpack_is_right():
-            return Lead(replace(lead.diagnosis.with_facts(Fact("xnnpack_agrees")), cause="builtin kernels"))
-        return lead
-
-    def _look_inside(self, builtin: Tensors) -> Lead:
-        leads = []
-        for investigation in self.investigations():
-            try:
-                leads.append(self._compare(investigation, builtin))
-            except (CannotTell, Crash, WorkerError) as error:
-                leads.append(Lead(self.cannot_tell(error)))
-            if leads[-1].diagnosis.cause != "unknown" and not leads[-1].diagnosis.suspects:
-                return leads[-1]
-        if not leads:
-            raise CannotTell("only a source or another TFLite model has inner tensors to compare with")
-        return min(reversed(leads), key=lambda lead: len(lead.diagnosis.suspects) or np.inf)
-
-    def _compare(self, investigation: WorkerObject[Investigation], builtin: Tensors) -> Lead:
-        case, reference = self.case, self.ask(Investigation.fresh_reference, investigation)
-        is_stateful = bool(FailingGraph(case).stateful_ops()) and not case.call.fresh
-        if not is_stateful and not self._is_right(reference, case.expected):
             raise CannotTell(
-                "the source, run op by op, does not give the expected outputs. If those are recorded, check them"
+                f"the search reads intermediate tensors from the builtin kernels, which cannot run the model ({error})"
+            ) from None
+        if not self.is_on_builtin and self._is_correct(builtin_outputs, case.expected):
+            return DetailedDiagnosis(self._device_bug(builtin_outputs))
+        if case.device.precision and not is_rounded(case.model):
+            # The host is wrong too, so diagnose the float model there, without the device's reduced precision.
+            self.case = replace(case, quantized=False, actual=builtin_outputs)
+        found = self._compare_with_each_reference(builtin_outputs)
+        if found.diagnosis.cause == "conversion" and self._xnnpack_is_correct():
+            diagnosis = found.diagnosis.with_facts(Fact("xnnpack_agrees"))
+            return DetailedDiagnosis(replace(diagnosis, cause="builtin kernels"))
+        return found
+
+    def _compare_with_each_reference(self, builtin_outputs: Tensors) -> DetailedDiagnosis:
+        """Compares intermediate tensors with one reference after another, and returns the most precise diagnosis."""
+        results = []
+        for reference in self.traced_references():
+            try:
+                found = self._compare_with(reference, builtin_outputs)
+            except (CannotTell, Crash, WorkerError) as error:
+                found = DetailedDiagnosis(self.cannot_tell(error))
+            if found.diagnosis.cause != "unknown" and not found.diagnosis.suspects:
+                return found
+            results.append(found)
+        if not results:
+            raise CannotTell("only a source or another TFLite model has intermediate tensors to compare with")
+        return min(reversed(results), key=lambda result: len(result.diagnosis.suspects) or np.inf)
+
+    def _compare_with(self, reference: WorkerObject[TracedReference], builtin_outputs: Tensors) -> DetailedDiagnosis:
+        case, traced_outputs = self.case, self.call_on_reference(reference, TracedReference.outputs)
+        has_old_state = bool(FailingGraph(case).stateful_ops()) and not case.call.fresh
+        if not has_old_state and not self._is_correct(traced_outputs, case.expected):
+            raise CannotTell(
+                "the source does not give the expected outputs when it is run op by op. "
+                "If you supplied those outputs, check them"
             )
-        if self._is_right(builtin, reference):
-            if is_stateful:
-                return Lead(self._state(in_reference_too=True))
-            raise CannotTell("the difference did not come back when the sample was run again")
-        activations = self.on(case.device if case.device.shows_tensors else self.builtin, record_activations)
-        return self.ask(
-            Investigation.compare, investigation, activations, self.seconds_left() * _SHARE_OF_TIME_FOR_RANKING
-        )
+        if self._is_correct(builtin_outputs, traced_outputs):
+            if has_old_state:
+                return DetailedDiagnosis(self._leftover_state(in_reference_too=True))
+            raise CannotTell("the difference did not reproduce when the sample was run again")
+        device = case.device if case.device.shows_tensors else self.builtin
+        activations = self.call_on_device(device, record_activations)
+        seconds = self.seconds_left() * _FRACTION_OF_TIME_FOR_RANKING
+        return self.call_on_reference(reference, TracedReference.compare, activations, seconds)
 
     def _swapped_outputs(self) -> Diagnosis | None:
-        case, holders = self.case, []
+        """Returns a diagnosis if each wrong output has the values that are expected of another wrong output."""
+        case, swaps = self.case, []
         for name in case.wrong_outputs:
-            own = self._error({name: case.actual[name]}, case.expected, [name])
-            others = {
+            own_error = self._error({name: case.actual[name]}, case.expected, [name])
+            errors = {
                 other: self._error({other: case.actual[name]}, case.expected, [other])
                 for other in case.wrong_outputs
                 if other != name and case.expected[other].shape == case.actual[name].shape
             }
-            closest = min(others, key=others.__getitem__, default=None)
-            if closest is None or not self._is_small(others[closest], own):
+            closest = min(errors, key=errors.__getitem__, default=None)
+            if closest is None or not self._is_small(errors[closest], own_error):
                 return None
-            holders.append((name, closest))
-        if len({other for _, other in holders}) < len(holders):
+            swaps.append((name, closest))
+        if len({other for _, other in swaps}) < len(swaps):
             return None
-        return Diagnosis("swapped outputs", (Fact("swapped_outputs", holders=holders), Fact("check_output_order")))
+        return Diagnosis("swapped outputs", (Fact("swapped_outputs", holders=swaps), Fact("check_output_order")))
 
-    def _state(self, in_reference_too: bool) -> Diagnosis:
+    def _leftover_state(self, in_reference_too: bool) -> Diagnosis:
         found = Diagnosis("state", (Fact("leftover_state", in_reference_too=in_reference_too),))
         ops = FailingGraph(self.case).stateful_ops()
         return found.with_facts(Fact("stateful_ops", ops=op_list(ops))) if ops else found
 
-    def _device_fault(self, builtin: Tensors) -> Diagnosis:
+    def _device_bug(self, builtin_outputs: Tensors) -> Diagnosis:
+        """Diagnoses a delegate or device that is wrong where the builtin kernels are correct."""
         device, cause, right_in_float32 = self.case.device, side_of(self.case.device), None
         try:
-            if device.precision and (exact := device.in_float32()):
-                outputs = self.on(exact, run_fresh)
-                if right_in_float32 := self._is_right(outputs, self.case.expected):
+            if device.precision and (in_float32 := device.in_float32()):
+                outputs = self.call_on_device(in_float32, run_fresh)
+                if right_in_float32 := self._is_correct(outputs, self.case.expected):
                     cause = "float16"
                 else:
-                    self.case = replace(self.case, device=exact, actual=outputs)
-            found = self.on(self.case.device, find_delegate_fault, self.builtin, builtin, cause)
-        except Exception as error:  # The side at fault is known even so.
+                    self.case = replace(self.case, device=in_float32, actual=outputs)
+            found = self.call_on_device(self.case.device, find_delegate_bug, self.builtin, builtin_outputs, cause)
+        except Exception as error:  # The op is unknown, but the device is still the cause.
             found = replace(self.cannot_tell(error), cause=cause)
         is_float16 = found.cause == "float16"
-        side = Fact("device_at_fault", device=device.title, is_float16=is_float16, right_in_float32=right_in_float32)
-        return replace(found, facts=(side, *found.facts))
+        first = Fact("device_at_fault", device=device.title, is_float16=is_float16, right_in_float32=right_in_float32)
+        return replace(found, facts=(first, *found.facts))
 
-    def _xnnpack_is_right(self) -> bool:
+    def _xnnpack_is_correct(self) -> bool:
+        """Returns whether the test ran on builtin kernels, and XNNPACK gives the expected outputs."""
+        if not self.is_on_builtin:
+            return False
         try:
-            return self.is_on_builtin and self._is_right(
-                self.on(Xnnpack(self.builtin.options), run_fresh), self.case.expected
-            )
+            return self._is_correct(self.call_on_device(Xnnpack(self.builtin.options), run_fresh), self.case.expected)
         except (ModelError, Crash):
             return False
 
-    def _is_right(self, outputs: Tensors, reference: Tensors) -> bool:
-        """Whether the outputs are near their reference, and far nearer than the failing call's were to theirs."""
+    def _is_correct(self, outputs: Tensors, expected: Tensors) -> bool:
+        """Returns whether `outputs` are close to `expected`, with a much smaller error than the failing call had."""
         case, names = self.case, self.case.wrong_outputs
-        return self._is_small(self._error(outputs, reference, names), self._error(case.actual, case.expected, names))
+        return self._is_small(self._error(outputs, expected, names), self._error(case.actual, case.expected, names))
 
-    def _is_small(self, error: float, wrong_error: float) -> bool:
+    def _is_small(self, error: float, failing_error: float) -> bool:
         if self.case.quantized:
-            return decibels(error) >= self.case.min_sqnr_db and error < _CLEARLY_LESS_NOISE * wrong_error
-        return error <= _MAX_SOUND_FLOAT_ERROR and error < _CLEARLY_CLOSER * wrong_error
+            return decibels(error) >= self.case.min_sqnr_db and error < _CLEARLY_LESS_NOISE * failing_error
+        return error <= _MAX_CORRECT_FLOAT_ERROR and error < _CLEARLY_LESS_ERROR * failing_error
 
-    def _error(self, outputs: Tensors, reference: Tensors, names: Collection[str]) -> float:
-        if self.case.quantized and all(_are_like_floats(outputs[name], reference[name]) for name in names):
-            return max(self.case.parts.get(name, Part()).noise_ratio(outputs[name], reference[name]) for name in names)
-        return output_error(outputs, reference, names)
+    def _error(self, outputs: Tensors, expected: Tensors, names: Collection[str]) -> float:
+        """Returns the worst error of the named outputs: a noise ratio if they are quantized, else a relative error."""
+        if self.case.quantized and all(_are_floats_of_one_shape(outputs[name], expected[name]) for name in names):
+            elements = self.case.failing_elements
+            return max(
+                elements.get(name, FailingElements()).noise_ratio(outputs[name], expected[name]) for name in names
+            )
+        return output_error(outputs, expected, names)
 
 
-def _are_like_floats(first: np.ndarray, second: np.ndarray) -> bool:
+def _are_floats_of_one_shape(first: np.ndarray, second: np.ndarray) -> bool:
     return first.shape == second.shape and first.dtype.kind == second.dtype.kind == "f"

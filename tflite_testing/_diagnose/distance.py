@@ -1,4 +1,4 @@
-"""How far apart two tensors are."""
+"""Measures of the difference between two tensors."""
 
 from collections.abc import Iterable
 
@@ -7,21 +7,22 @@ import numpy as np
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact
 
 UNRELATED = 1.0
+"""The relative error of tensors that cannot be compared, because their sizes or shapes differ."""
 ROUND_OFF = 1e-5
-"""Float kernels that are both right seldom differ by more, as `relative_error` measures it."""
+"""Two correct float kernels seldom differ by a larger `relative_error`."""
 BEYOND_ROUNDING = 0.3
-"""A quantized tensor whose `noise_ratio` is larger is another tensor, or a wrong one."""
+"""A larger `noise_ratio` is not quantization noise: the tensor is wrong, or is being compared with the wrong one."""
 
-_PEAK_SHARE = 0.01
+_WEIGHT_OF_LARGEST_ERROR = 0.01
 _VALUES_FOR_A_QUANTILE = 4096
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The root mean square of the elements' relative errors; the layout is ignored.
+    """Returns the RMS of the elements' relative errors, or a hundredth of the largest one if that is more.
 
-    Each element is measured against its own size, so large values do not hide small ones, but against no less than
-    the lower quartile, so values that happen to lie near zero raise no alarm. A wrong integer, string, NaN or
-    infinity counts as an error of 1.
+    Both tensors are flattened first. Each error is divided by the element's own magnitude, so large values do not hide
+    small ones, but by at least the lower quartile of the magnitudes, so values near zero cause no false alarm. A wrong
+    integer, string, NaN or infinity counts as an error of 1.
     """
     if actual.size != expected.size:
         return UNRELATED
@@ -29,18 +30,19 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
         return 0.0
     actual, expected = actual.ravel(), expected.ravel()
     if not (is_inexact(dtype_name(actual)) and is_inexact(dtype_name(expected))):
-        return _summary(actual != expected)
+        return _overall_error(actual != expected)
     actual, expected = widened(actual), widened(expected)
     with np.errstate(all="ignore"):
-        errors = np.abs(actual - expected) / np.maximum(np.maximum(np.abs(actual), np.abs(expected)), _floor(expected))
+        magnitudes = np.maximum(np.abs(actual), np.abs(expected))
+        errors = np.abs(actual - expected) / np.maximum(magnitudes, _lower_quartile(expected))
     undefined = ~np.isfinite(errors)
     actual, expected = actual[undefined], expected[undefined]
     errors[undefined] = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
-    return _summary(errors)
+    return _overall_error(errors)
 
 
 def output_error(actual: Tensors, expected: Tensors, names: Iterable[str]) -> float:
-    """The largest error among some outputs. Unlike a tensor inside the model, an output must keep its shape."""
+    """Returns the largest relative error among the named outputs. An output of the wrong shape counts as UNRELATED."""
     return max(
         relative_error(actual[name], expected[name]) if actual[name].shape == expected[name].shape else UNRELATED
         for name in names
@@ -48,7 +50,7 @@ def output_error(actual: Tensors, expected: Tensors, names: Iterable[str]) -> fl
 
 
 def noise_ratio(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The size of the difference over the size of the reference, as quantization is measured."""
+    """Returns the L2 norm of the difference divided by that of `expected`, which is how quantization is measured."""
     if dtype_name(expected) == "string":
         return relative_error(actual, expected)
     actual, expected = widened(actual.ravel()), widened(expected.ravel())
@@ -60,20 +62,25 @@ def noise_ratio(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def decibels(ratio: float) -> float:
+    """Converts a noise ratio to an SQNR in dB."""
     with np.errstate(divide="ignore"):
         return float(-20 * np.log10(ratio))
 
 
 def widened(values: np.ndarray) -> np.ndarray:
+    """Returns the values as float64, or as complex128 if they are complex."""
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
-def _summary(errors: np.ndarray) -> float:
-    """One wrong element still shows among millions of right ones."""
-    return max(float(np.sqrt(np.mean(np.square(errors, dtype=np.float64)))), _PEAK_SHARE * float(errors.max()))
+def _overall_error(errors: np.ndarray) -> float:
+    """Combines the elements' errors into one figure, in which one wrong element still shows among millions."""
+    return max(
+        float(np.sqrt(np.mean(np.square(errors, dtype=np.float64)))), _WEIGHT_OF_LARGEST_ERROR * float(errors.max())
+    )
 
 
-def _floor(values: np.ndarray) -> float:
+def _lower_quartile(values: np.ndarray) -> float:
+    """Estimates the lower quartile of the magnitudes of the finite, nonzero values."""
     # An odd stride visits every column of the usual, even-sized axes.
     sizes = np.abs(values[:: values.size // _VALUES_FOR_A_QUANTILE | 1])
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]

@@ -1,6 +1,7 @@
-"""After a red check: whether a difference is normal, where it starts, and the way out. No verdict changes here.
+"""The entry points of diagnosis.
 
-Names the known fault behind a red test, if the model holds its pattern where the blame lies.
+For a failed check, they say whether the difference is only round-off, where it starts, whether it is a known bug, and
+what the workaround is.
 """
 
 import contextlib
@@ -12,14 +13,15 @@ from typing import Any
 from tflite_testing._compare.rules import round_up
 from tflite_testing._compare.thresholds import DROWNED_DB, NOISE_ALLOWANCE
 from tflite_testing._compare.values import decibels, finite_magnitude, largest, largest_error
-from tflite_testing._core.errors import ConversionFailed, Crash, Killed, ModelError, RequestError
+from tflite_testing._core.calls import Call
+from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis, OutputResult
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._devices.table import side_of
-from tflite_testing._diagnose.advice import Converter, RecipeStep, ladder_of, with_advice
-from tflite_testing._diagnose.case import FailingCase, FailingGraph, Lead
-from tflite_testing._diagnose.context import Originals, failing_case
+from tflite_testing._diagnose.advice import Converter, FloatLayerSet, growing_float_layer_sets, with_advice
+from tflite_testing._diagnose.case import DetailedDiagnosis, FailingCase, FailingGraph
+from tflite_testing._diagnose.context import WORKER_CALL_ERRORS, Originals, failing_case
 from tflite_testing._diagnose.diagnose import diagnose
 from tflite_testing._diagnose.run_failure import diagnose_failure
 from tflite_testing._frameworks.table import OpenSource
@@ -31,34 +33,161 @@ from tflite_testing._reference.sensitivity import Sensitivity, measure_sensitivi
 from tflite_testing._run.session import AuditFailure, Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded
-from tflite_testing._workers.child import WorkerError
 
 
-def with_known_bug(found: Diagnosis, check: Check, session: Session, source: OpenSource | None) -> Diagnosis:
-    """If the conversion is to blame and no op is, the op may be one that it has dropped, anywhere in the source."""
-    model, failure = check.model, check.device_run.failure
-    subgraph = found.op.subgraph if found.op else 0
-    ops = [op for op in model.ops(subgraph) if op.index in ((found.op.index,) if found.op else found.suspects)]
-    device = check.device.name if found.cause == side_of(check.device) else BUILTIN
-    sighting = Sighting("mismatch", device, findings=check.comparison.findings())
-    if failure:
-        sighting = Sighting("run", device, check.device_run.said, check.device_run.crashed)
-    names = bugs_in(sighting, FileConditions(model, subgraph).results(ops))
-    if source and (found.cause == "conversion" or (failure and ops)):
-        layers = [found.op.layer] if found.op else []
-        names = _in_source(session, source, sighting, model, ops, layers) + names
-    return replace(found.with_facts(*_facts(names[0])), known_fault=names[0]) if names else found
+@dataclass(frozen=True)
+class Explainer:
+    """Diagnoses the failed checks of one model test: it picks the search that fits the failure, and adds advice.
+
+    `converter` is None if no workaround can be tried, as when there is no source.
+    """
+
+    session: Session
+    originals: Originals
+    converter: Converter | None = None
+    has_calibration_data: bool = False
+
+    def mismatch(self, check: Check, schedule: FixedSchedule) -> tuple[Check, Diagnosis | None]:
+        """Diagnoses the wrong outputs of the last call in `schedule`.
+
+        Also returns the check, with a remark on each wrong output about the source's numerical sensitivity. The
+        diagnosis is None if that sensitivity explains every wrong output, or if measuring it failed.
+        """
+        call, source = schedule.sequence[-1], check.reference.source
+        wrong = _wrong_outputs_of(check, call)
+        if source is not None:
+            expected, actual = check.reference.expected(call) or {}, check.device_run.outputs(call) or {}
+            perturb = any(output.rule in ("float", "tolerance") for output in wrong)
+            try:
+                sensitivity = self.session.worker().call(
+                    measure_sensitivity, source.loaded, schedule, expected, perturb
+                )
+            except WORKER_CALL_ERRORS:
+                return check, None
+            is_explained, remarks = {}, {}
+            for output in wrong:
+                is_explained[output], remarks[output] = _compare_with_sensitivity(output, expected, actual, sensitivity)
+            check = check.with_outputs(
+                replace(output, details=remarks[output]) if output in remarks else output
+                for output in check.comparison.outputs
+            )
+            wrong = [output for output in wrong if not is_explained[output]]
+        if not wrong:
+            return check, None
+        found, graph = self._diagnose(check, schedule, wrong)
+        if check.reference.rounds and not source and not is_rounded(check.model):
+            return check, found.diagnosis.with_facts(Fact("reference_is_quantized"))
+        if found.diagnosis.cause != "quantization":
+            return check, found.diagnosis
+        layer_sets = (tuple(graph.layer(op) for op in graph.ops if op.index in ops) for ops in found.float_op_sets)
+        return check, with_advice(found.diagnosis, layer_sets, check, self.converter, self.has_calibration_data)
+
+    def failure(self, check: Check) -> Diagnosis:
+        """Diagnoses a model that fails to run. If it failed while loading, each signature is tried in turn."""
+        schedule = check.reference.schedule
+        first_calls = {call.signature: call for call in next(schedule.sequences()) if call.fresh}
+        for call in [check.device_run.failed_call] if check.device_run.failed_call else first_calls.values():
+            case = self._with_layer_names(failing_case(check, schedule.up_to(call), []))
+            if (found := diagnose_failure(case, check.device_run, self.session, self.originals)).cause != "unknown":
+                break
+        return self._with_kernel_workaround(check, found)
+
+    def audit_failure(self, check: Check, failure: AuditFailure) -> Diagnosis:
+        """Turns the wrong op that the audit found into a diagnosis, with a workaround if the op's kernel is wrong."""
+        layer = self._layer_names(check.model, failure.op.subgraph).get(failure.op.index)
+        output_names = tuple(
+            check.model.tensor(entry.subgraph, index).name
+            for entry in check.model.entries.values()
+            for index in entry.outputs.values()
+        )
+        # The audit knows only tensor names, and an output tensor is not named after its layer.
+        if layer and failure.layer_name.startswith(output_names):
+            failure = replace(failure, layer=layer)
+        found = failure.diagnosis()
+        return self._with_kernel_workaround(check, found, layer) if failure.device else found
+
+    def with_known_bug(self, check: Check, found: Diagnosis) -> Diagnosis:
+        """Adds a known bug and its workaround to the diagnosis, if the ops that it names match that bug's pattern.
+
+        If the cause is the conversion and no op is named, the converter may have dropped the op, so the whole source
+        is searched.
+        """
+        model, failure, source = check.model, check.device_run.failure, self.originals.source
+        subgraph = found.op.subgraph if found.op else 0
+        ops = [op for op in model.ops(subgraph) if op.index in ((found.op.index,) if found.op else found.suspects)]
+        device = check.device.name if found.cause == side_of(check.device) else BUILTIN
+        sighting = Sighting("mismatch", device, findings=check.comparison.findings())
+        if failure:
+            sighting = Sighting("run", device, check.device_run.said, check.device_run.crashed)
+        names = bugs_in(sighting, FileConditions(model, subgraph).results(ops))
+        if source and (found.cause == "conversion" or (failure and ops)):
+            layers = [found.op.layer] if found.op else []
+            names = _known_bugs_in_source(self.session, source, sighting, model, ops, layers) + names
+        return replace(found.with_facts(*_known_bug_facts(names[0])), known_fault=names[0]) if names else found
+
+    def float_layer_sets(self, check: Check) -> list[FloatLayerSet]:
+        """Returns ever larger sets of layers that may make a failed check pass if they are left in float."""
+        plain, call = replace(self, converter=None), check.comparison.failing_call()  # It tries no workarounds.
+        if check.device_run.failure or check.audit_failure:
+            found = plain.audit_failure(check, check.audit_failure) if check.audit_failure else plain.failure(check)
+            return [FloatLayerSet((found.op.layer,))] if found.op else []
+        if call is None or check.in_float or not (wrong := _wrong_outputs_of(check, call)):
+            return []
+        return growing_float_layer_sets(*self._diagnose(check, check.reference.schedule.up_to(call), wrong))
+
+    def _diagnose(
+        self, check: Check, schedule: FixedSchedule, wrong: list[OutputResult]
+    ) -> tuple[DetailedDiagnosis, FailingGraph]:
+        case, source = self._with_layer_names(failing_case(check, schedule, wrong)), check.reference.source
+        # A source that quantizes its own values is closer to the model than the float model is.
+        originals = Originals(source) if source and check.reference.rounds and case.quantized else self.originals
+        return diagnose(case, self.session, originals), FailingGraph(case)
+
+    def _with_kernel_workaround(self, check: Check, found: Diagnosis, layer: str | None = None) -> Diagnosis:
+        """Adds a workaround for an op whose kernel fails or is wrong, such as leaving that op's layer in float."""
+        layer_sets = [(layer or found.op.layer,)] if found.op else []
+        return with_advice(found, layer_sets, check, self.converter, self.has_calibration_data)
+
+    def _with_layer_names(self, case: FailingCase) -> FailingCase:
+        return replace(case, layers=self._layer_names(case.model, case.model.entries[case.link.model_key].subgraph))
+
+    def _layer_names(self, model: Flatbuffer, subgraph: int) -> dict[int, str]:
+        """Returns the source's layer name for each op of a subgraph, by op index, or nothing without a source."""
+        if source := self.originals.source:
+            with contextlib.suppress(*WORKER_CALL_ERRORS):
+                names = self.session.worker().call(methodcaller("layers", model), source.loaded)
+                return {op.index: name for op, name in names.items() if op.subgraph == subgraph}
+        return {}
 
 
 def behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[Fact]:
-    """Returns the known bug behind a converter's error and its workaround, if there is one."""
+    """Returns facts that name the known bug behind a converter's error and its workaround, if there is such a bug."""
     sighting = Sighting("convert", BUILTIN, failure.said, failure.crashed)
-    is_worth_loading = any(fault.could_cause(sighting) for fault in KNOWN_BUGS.values())
-    names = _in_source(session, source, sighting) if is_worth_loading else []
-    return _facts(names[0]) if names else []
+    is_worth_loading = any(bug.could_cause(sighting) for bug in KNOWN_BUGS.values())
+    names = _known_bugs_in_source(session, source, sighting) if is_worth_loading else []
+    return _known_bug_facts(names[0]) if names else []
 
 
-def _facts(name: str) -> list[Fact]:
+def locate_structure_error(
+    session: Session, check: Check, float_model: Flatbuffer
+) -> tuple[Diagnosis, int | None, float]:
+    """Finds the first op at which the model of a failed check differs from `float_model`, without using TensorFlow.
+
+    Returns the diagnosis, the index of the wrong op's output tensor, and the largest error in that tensor.
+    """
+    call = check.comparison.failing_call()
+    assert call is not None
+    case = failing_case(check, check.reference.schedule.up_to(call), _wrong_outputs_of(check, call))
+    found = diagnose(case, session, Originals(None, lambda: float_model))
+    return found.diagnosis, found.wrong_tensor, found.largest_error
+
+
+def _wrong_outputs_of(check: Check, call: Call) -> list[OutputResult]:
+    """Returns the check's wrong outputs in the signature of `call`."""
+    return [output for output in check.comparison.wrong_outputs() if output.signature == call.signature]
+
+
+def _known_bug_facts(name: str) -> list[Fact]:
     bug = KNOWN_BUGS[name]
     return [
         Fact("known_bug", name=name, title=bug.title, cause=bug.cause),
@@ -66,134 +195,29 @@ def _facts(name: str) -> list[Fact]:
     ]
 
 
-def _in_source(session: Session, source: OpenSource, *arguments: Any) -> list[str]:
-    with contextlib.suppress(Crash, Killed, WorkerError, ModelError, RequestError):  # The verdict stands.
+def _known_bugs_in_source(session: Session, source: OpenSource, *arguments: Any) -> list[str]:
+    with contextlib.suppress(*WORKER_CALL_ERRORS):
         return session.worker().call(methodcaller("known_bugs", *arguments), source.loaded)
     return []
 
 
-@dataclass(frozen=True)
-class Explainer:
-    """`converter` is None without a source. `has_data` says that the user gave samples to calibrate on."""
-
-    session: Session
-    originals: Originals
-    converter: Converter | None = None
-    has_data: bool = False
-
-    def mismatch(self, check: Check, schedule: FixedSchedule) -> tuple[Check, Diagnosis | None]:
-        """`schedule` ends with the failing call. The new check's outputs allow for the source's sensitivity."""
-        call, source, outputs = schedule.sequence[-1], check.reference.source, check.comparison.outputs
-        wrong = [output for output in check.comparison.wrong_outputs() if output.signature == call.signature]
-        if source is not None:
-            expected, actual = check.reference.expected(call) or {}, check.device_run.outputs(call) or {}
-            nudge = any(output.rule in ("float", "tolerance") for output in wrong)
-            try:
-                noise = self.session.worker().call(measure_sensitivity, source.loaded, schedule, expected, nudge)
-            except (Crash, Killed, WorkerError, ModelError, RequestError):
-                return check, None
-            remarks = {output: _remarks(output, expected, actual, noise) for output in wrong}
-            check = check.with_outputs(
-                replace(one, details=remarks[one][1]) if one in remarks else one for one in outputs
-            )
-            wrong = [output for output in wrong if not remarks[output][0]]
-        if not wrong:
-            return check, None
-        lead, graph = self._lead(check, schedule, wrong)
-        layers = (tuple(graph.layer(op) for op in graph.ops if op.index in chosen) for chosen in lead.float_ops)
-        if check.reference.rounds and not source and not is_rounded(check.model):
-            return check, lead.diagnosis.with_facts(Fact("reference_is_quantized"))
-        if lead.diagnosis.cause != "quantization":
-            return check, lead.diagnosis
-        return check, with_advice(lead.diagnosis, layers, check, self.converter, self.has_data)
-
-    def layers_to_leave(self, check: Check) -> list[RecipeStep]:
-        """Ever larger sets of layers, which may turn a red check green when they are left in float."""
-        untried, call = replace(self, converter=None), check.comparison.failing_call()
-        if check.device_run.failure or check.audit_failure:
-            found = untried.audit_failure(check, check.audit_failure) if check.audit_failure else untried.failure(check)
-            return [RecipeStep((found.op.layer,))] if found.op else []
-        wrong = [one for one in check.comparison.wrong_outputs() if call and one.signature == call.signature]
-        if call is None or not wrong or check.in_float:
-            return []
-        lead, graph = self._lead(check, check.reference.schedule.up_to(call), wrong)
-        return ladder_of(lead, graph)
-
-    def failure(self, check: Check) -> Diagnosis:
-        """Of a failure to run. One in loading may come from any signature."""
-        schedule = check.reference.schedule
-        firsts = {call.signature: call for call in next(schedule.sequences()) if call.fresh}
-        for call in [check.device_run.failed_call] if check.device_run.failed_call else firsts.values():
-            case = self._with_layers(failing_case(check, schedule.up_to(call), []))
-            if (found := diagnose_failure(case, check.device_run, self.session, self.originals)).cause != "unknown":
-                break
-        return self._way_around(check, found)
-
-    def audit_failure(self, check: Check, fault: AuditFailure) -> Diagnosis:
-        """The audit knows only the file's names, and the op that gives an output has lost its layer's."""
-        layer = self._layers(check.model, fault.op.subgraph).get(fault.op.index)
-        outputs = (
-            check.model.tensor(one.subgraph, index).name
-            for one in check.model.entries.values()
-            for index in one.outputs.values()
-        )
-        is_lost = layer and fault.layer_name.startswith(tuple(outputs))
-        found = (replace(fault, layer=layer) if is_lost else fault).diagnosis()
-        return self._way_around(check, found, layer) if fault.device else found
-
-    def with_known_bug(self, check: Check, found: Diagnosis) -> Diagnosis:
-        return with_known_bug(found, check, self.session, self.originals.source)
-
-    def _lead(self, check: Check, schedule: FixedSchedule, wrong: list[OutputResult]) -> tuple[Lead, FailingGraph]:
-        case, source = self._with_layers(failing_case(check, schedule, wrong)), check.reference.source
-        # A source that rounds is nearer to the model than its float form is.
-        originals = Originals(source) if source and check.reference.rounds and case.quantized else self.originals
-        return diagnose(case, self.session, originals), FailingGraph(case)
-
-    def _way_around(self, check: Check, found: Diagnosis, layer: str | None = None) -> Diagnosis:
-        """For an op whose kernel fails or is wrong."""
-        layers = [(layer or found.op.layer,)] if found.op else []
-        return with_advice(found, layers, check, self.converter, self.has_data)
-
-    def _with_layers(self, case: FailingCase) -> FailingCase:
-        return replace(case, layers=self._layers(case.model, case.model.entries[case.link.model_key].subgraph))
-
-    def _layers(self, model: Flatbuffer, subgraph: int) -> dict[int, str]:
-        if source := self.originals.source:
-            with contextlib.suppress(Crash, Killed, WorkerError, ModelError, RequestError):
-                found = self.session.worker().call(methodcaller("layers", model), source.loaded)
-                return {op.index: name for op, name in found.items() if op.subgraph == subgraph}
-        return {}
-
-
-def locate_structure_error(
-    session: Session, check: Check, float_model: Flatbuffer
-) -> tuple[Diagnosis, int | None, float]:
-    """For the audit, whose `check` of a model in float has failed. It needs no TensorFlow."""
-    call = check.comparison.failing_call()
-    assert call is not None
-    wrong = [one for one in check.comparison.wrong_outputs() if one.signature == call.signature]
-    case = failing_case(check, check.reference.schedule.up_to(call), wrong)
-    lead = diagnose(case, session, Originals(None, lambda: float_model))
-    return lead.diagnosis, lead.tensor, lead.distance
-
-
-def _remarks(
-    output: OutputResult, expected: Tensors, actual: Tensors, noise: Sensitivity
+def _compare_with_sensitivity(
+    output: OutputResult, expected: Tensors, actual: Tensors, sensitivity: Sensitivity
 ) -> tuple[bool, tuple[Fact, ...]]:
-    """Whether TensorFlow's own noise accounts for an output's mismatch, and what it says about it."""
-    name = output.name
-    said = (Fact("draws_random_numbers", ops=list(noise.random_ops), output=name),) if noise.random_ops else ()
-    if name not in noise.floor or output.largest_error is None or not is_inexact(dtype_name(expected[name])):
-        return False, said
-    error, floor = largest_error(expected[name], actual[name]), noise.floor[name]
-    if error == math.inf:  # NaN or inf, which the finding has said already.
-        return False, said
-    framework = noise.framework
-    measured = Fact("reference_moves", framework=framework, by=floor)
-    if not 0 < error <= NOISE_ALLOWANCE * floor < math.inf:
-        return False, (*said, Fact("not_round_off", error=error, measured=measured))
-    is_drowned = decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < DROWNED_DB
-    atol = None if is_drowned else round_up(NOISE_ALLOWANCE * max(output.largest_error, floor))
+    """Returns whether the source's numerical sensitivity explains an output's mismatch, and remarks that say so."""
+    name, random_ops = output.name, sensitivity.random_ops
+    remarks = (Fact("draws_random_numbers", ops=list(random_ops), output=name),) if random_ops else ()
+    if name not in sensitivity.floor or output.largest_error is None or not is_inexact(dtype_name(expected[name])):
+        return False, remarks
+    error, variation = largest_error(expected[name], actual[name]), sensitivity.floor[name]
+    if error == math.inf:  # NaN or inf, which the finding reports already.
+        return False, remarks
+    framework = sensitivity.framework
+    measured = Fact("reference_moves", framework=framework, by=variation)
+    if not 0 < error <= NOISE_ALLOWANCE * variation < math.inf:
+        return False, (*remarks, Fact("not_round_off", error=error, measured=measured))
+    # No tolerance is suggested if it would be large enough to pass a wrong model too.
+    hides_signal = decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < DROWNED_DB
+    atol = None if hides_signal else round_up(NOISE_ALLOWANCE * max(output.largest_error, variation))
     within = Fact("within_round_off", error=error, framework=framework, measured=measured, output=name, atol=atol)
-    return True, (*said, within)
+    return True, (*remarks, within)

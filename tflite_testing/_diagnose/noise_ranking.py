@@ -1,7 +1,8 @@
-"""Ranks a quantized model's ops by the harm that each does to the outputs, and tells why the worst does.
+"""Ranks a quantized model's ops by how much each degrades the outputs, and explains the worst one.
 
-An op's own error says little: rounding attention scores beside a mask of -10,000 is accurate to 50 dB, and ruins the
-model. So each op's noise is added, alone, to the reference's run, and measured at the outputs.
+An op's own error says little about its harm: rounding attention scores next to a mask of -10,000 is accurate to 50 dB,
+and still destroys the model's accuracy. So the noise of each op and of each quantized input is added, alone, to the
+reference's run, and is measured at the outputs. All figures come from the one failing sample.
 """
 
 import time
@@ -13,203 +14,230 @@ from tflite_testing._compare.thresholds import SMALL_SHARE
 from tflite_testing._compare.values import largest
 from tflite_testing._core.findings import Fact, WrongOp
 from tflite_testing._core.results import Diagnosis, LayerNoise
-from tflite_testing._diagnose.case import FailingCase, FailingGraph, Lead, no_blame, op_and_layer
+from tflite_testing._diagnose.case import DetailedDiagnosis, FailingCase, FailingGraph, op_and_layer, unknown_cause
 from tflite_testing._diagnose.distance import decibels
 from tflite_testing._diagnose.noise_simulation import CONVERSIONS, INPUT, Noise, Simulation
 from tflite_testing._diagnose.pairing import Pairing
 from tflite_testing._tflite.constants import read_constant, rounded_constants
 from tflite_testing._tflite.flatbuffer import Op
 
-_HEADROOM_DB = 6.0  # An estimate comes from one sample, and a new conversion rounds otherwise.
-_FEW_OPS = 4  # Even a tiny model may leave so many in float; a larger one, a quarter.
-_PRINTED, _REPORTED = 5, 20
+# A smaller difference is not trusted: an estimate comes from one sample, and a new conversion rounds differently.
+_MARGIN_DB = 6.0
+_FEW_OPS = 4  # A workaround leaves under a quarter of the ops in float, or up to this many in a tiny model.
+_PRINTED_LAYERS, _REPORTED_LAYERS = 5, 20
 
-# Their result is in the units of each operand, so it must hold the largest.
+# The output of these ops is in the same units as each operand, so its range must cover the largest operand.
 _JOINING_OPS = (
     *("ADD", "ADD_N", "CONCATENATION", "DYNAMIC_UPDATE_SLICE", "MAXIMUM", "MINIMUM", "PACK", "PADV2"),
     *("SELECT", "SELECT_V2", "SUB"),
 )
 
+_RankedNoises = list[tuple[float, Noise]]  # Each with the output SQNR under that noise alone, worst first.
 
-def rank_quantization_noise(pairing: Pairing, case: FailingCase, seconds: float) -> Lead:
+
+def rank_quantization_noise(pairing: Pairing, case: FailingCase, seconds: float) -> DetailedDiagnosis:
+    """Returns a diagnosis that ranks a quantized model's noisiest ops, and says why the worst one is noisy.
+
+    After `seconds`, no more ops are added to the ranking.
+    """
     deadline = time.monotonic() + seconds
-    return _Ranking(pairing, case).lead(deadline)
+    return _Ranking(pairing, case).run(deadline)
 
 
 class _Ranking:
     def __init__(self, pairing: Pairing, case: FailingCase) -> None:
         self._pairing, self._trace, self._model = pairing, pairing.trace, pairing.model
-        self._floor_db = case.min_sqnr_db
-        self._simulation = Simulation(pairing, case.parts)
-        self._together_db = self._simulation.decibels(self._simulation.noises)
+        self._minimum_db = case.min_sqnr_db
+        self._simulation = Simulation(pairing, case.failing_elements)
+        self._all_noise_db = self._simulation.sqnr_db(self._simulation.noises)
 
-    def lead(self, deadline: float) -> Lead:
+    def run(self, deadline: float) -> DetailedDiagnosis:
         simulation, by_layer = self._simulation, tuple(self._simulation.error_by_layer)
-        if not simulation.noises or self._together_db > max(
-            self._floor_db, simulation.quality.actual_db + _HEADROOM_DB
-        ):
+        is_too_clean = self._all_noise_db > max(self._minimum_db, simulation.quality.actual_db + _MARGIN_DB)
+        if not simulation.noises or is_too_clean:
             reason = Fact("no_noise_explains", reference=self._trace.graph.title)
-            return Lead(replace(no_blame(reason), error_by_layer=by_layer))
+            return DetailedDiagnosis(replace(unknown_cause(reason), error_by_layer=by_layer))
         ranked = self._rank(deadline)
-        noisiest = tuple(LayerNoise(n.op.index, n.op.code.name, self._layer(n), db) for db, n in ranked)
+        noisiest = tuple(LayerNoise(noise.op.index, noise.op.code.name, self._layer(noise), db) for db, noise in ranked)
         facts = [Fact("noise_ranking")]
-        facts += [
-            Fact(
-                "noisy_layer",
-                sqnr_db=n.sqnr_db,
-                index=None if n.index == INPUT else n.index,
-                kernel=n.kernel,
-                layer=n.layer,
-            )
-            for n in noisiest[:_PRINTED]
-            if n.sqnr_db < np.inf
-        ]
+        for row in noisiest[:_PRINTED_LAYERS]:
+            if row.sqnr_db < np.inf:
+                index = None if row.index == INPUT else row.index
+                facts.append(Fact("noisy_layer", sqnr_db=row.sqnr_db, index=index, kernel=row.kernel, layer=row.layer))
         if len(ranked) < len(simulation.noises):
             facts.append(Fact("ranking_cut_short", tried=len(ranked), total=len(simulation.noises)))
-        found = self._clipping(ranked) or self._worst(*ranked[0])
+        found = self._clipping(ranked) or self._explain_worst(*ranked[0])
         found = replace(
-            found, facts=(*facts, *found.facts), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED]
+            found, facts=(*facts, *found.facts), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED_LAYERS]
         )
-        noisy_ops = [({found.op.index}, -np.inf)] if found.op and found.quantization == "forced scale" else []
-        noisy_ops += [(simulation.handlers(one), db) for db, one in ranked if one.op.index != INPUT and db < np.inf]
-        float_ops = () if found.quantization == "clipping" else self._float_ops(ranked, found)
-        return Lead(found, float_ops=float_ops, noisy_ops=tuple(noisy_ops))
+        sources = [({found.op.index}, -np.inf)] if found.op and found.quantization == "forced scale" else []
+        sources += [
+            (simulation.ops_to_unquantize(noise), db) for db, noise in ranked if noise.op.index != INPUT and db < np.inf
+        ]
+        float_op_sets = () if found.quantization == "clipping" else self._float_op_sets(ranked, found)
+        return DetailedDiagnosis(found, float_op_sets=float_op_sets, noise_sources=tuple(sources))
 
-    def _rank(self, deadline: float) -> list[tuple[float, Noise]]:
-        ranked: list[tuple[float, Noise]] = []
+    def _rank(self, deadline: float) -> _RankedNoises:
+        """Measures each noise alone until the deadline, starting with those that are likely to be worst."""
+        ranked: _RankedNoises = []
         for noise in sorted(self._simulation.noises, key=self._simulation.typical_error, reverse=True):
             if ranked and time.monotonic() > deadline:
                 break
-            ranked.append((self._simulation.decibels([noise]), noise))
+            ranked.append((self._simulation.sqnr_db([noise]), noise))
         return sorted(ranked, key=lambda pair: (pair[0], pair[1].op.index))
 
-    def _clipping(self, ranked: list[tuple[float, Noise]]) -> Diagnosis | None:
-        """If the outputs are far better without any. The first that does much harm is named: it leads to more."""
+    def _clipping(self, ranked: _RankedNoises) -> Diagnosis | None:
+        """Returns a diagnosis of clipping, if the outputs gain at least `_MARGIN_DB` when no tensor is clipped.
+
+        It names the earliest of the tensors whose clipping does the most harm, since that one leads to more clipping.
+        """
         simulation = self._simulation
-        if simulation.decibels(simulation.noises, clips=False) < self._together_db + _HEADROOM_DB:
+        if simulation.sqnr_db(simulation.noises, clips=False) < self._all_noise_db + _MARGIN_DB:
             return None
-        harm = [
-            (simulation.clipping_decibels(n), n) for _, n in ranked[:_REPORTED] if self._model.quantization(n.tensor)
+        clipped = [
+            (simulation.clipping_sqnr_db(noise), noise)
+            for _, noise in ranked[:_REPORTED_LAYERS]
+            if self._model.quantization(noise.tensor)
         ]
-        worst_db = min((db for db, _ in harm), default=np.inf)
+        worst_db = min((db for db, _ in clipped), default=np.inf)
         if worst_db == np.inf:
             return None
-        noise = min((n for db, n in harm if db <= worst_db + _HEADROOM_DB), key=lambda noise: noise.op.index)
-        values, (low, high) = self._trace.arrays[noise.edge], self._model.tensors[noise.tensor].spec().real_range()
+        first = min((noise for db, noise in clipped if db <= worst_db + _MARGIN_DB), key=lambda noise: noise.op.index)
+        values, (low, high) = self._trace.arrays[first.edge], self._model.tensors[first.tensor].spec().real_range()
         fact = Fact(
             "clipped",
-            op=None if self._input(noise) else noise.op.label,
-            layer=self._layer(noise),
+            op=None if self._input_name(first) else first.op.label,
+            layer=self._layer(first),
             calibrated=(float(low), float(high)),
             seen=(float(values.min()), float(values.max())),
             outside=float(np.mean((values < low) | (values > high))),
         )
-        return Diagnosis("quantization", (fact,), self._blamed(noise), quantization="clipping")
+        return Diagnosis("quantization", (fact,), self._wrong_op(first), quantization="clipping")
 
-    def _worst(self, alone_db: float, noise: Noise) -> Diagnosis:
-        grid = self._model.quantization(noise.tensor)
-        is_rounding = grid and self._simulation.rounding_decibels(noise) <= alone_db + _HEADROOM_DB
-        if alone_db > self._together_db + _HEADROOM_DB:  # No one op does the harm.
+    def _explain_worst(self, alone_db: float, noise: Noise) -> Diagnosis:
+        """Attributes the worst noise to the op's weights, to a scale that another op forces, or to coarse rounding.
+
+        The weights are named if rounding the op's output does not explain the harm. `alone_db` is the output SQNR with
+        only this noise.
+        """
+        quantization = self._model.quantization(noise.tensor)
+        is_rounding = quantization and self._simulation.rounding_sqnr_db(noise) <= alone_db + _MARGIN_DB
+        if alone_db > self._all_noise_db + _MARGIN_DB:  # No single op does most of the harm.
             return Diagnosis("quantization", (), quantization="rounding")
-        if not grid or not is_rounding:
+        if not quantization or not is_rounding:
             own_db = decibels(noise.own_error)
             fact = Fact("noisy_weights", index=noise.op.index, sqnr_db=own_db, reference=self._trace.graph.title)
-            return Diagnosis("quantization", (fact,), self._blamed(noise), quantization="weights")
-        if forced := find_forced_scale(self._pairing, noise.tensor):
-            op, (large, small) = self._model.wrong_op(forced.op, noise.error_in, noise.error_out), forced.magnitudes
+            return Diagnosis("quantization", (fact,), self._wrong_op(noise), quantization="weights")
+        if forced := _find_forced_scale(self._pairing, noise.tensor):
+            op = self._model.wrong_op(forced.op, noise.error_in, noise.error_out)
             fact = Fact(
                 "forced_scale",
                 op=op_and_layer(op),
-                tensor=self._model.tensors[forced.large].name,
-                is_constant=not self._model.is_computed(forced.large),
-                large=large,
-                small=small,
-                step=grid.scale,
+                tensor=self._model.tensors[forced.large_operand].name,
+                is_constant=not self._model.is_activation(forced.large_operand),
+                large=forced.large_magnitude,
+                small=forced.small_magnitude,
+                step=quantization.scale,
             )
             return Diagnosis("quantization", (fact,), op, quantization="forced scale")
-        sizes = np.abs(self._trace.arrays[noise.edge])
+        magnitudes = np.abs(self._trace.arrays[noise.edge])
         fact = Fact(
             "coarse_steps",
             index=noise.op.index,
-            input_name=self._input(noise),
-            step=grid.scale,
-            median=float(np.median(sizes)),
-            largest=float(sizes.max()),
+            input_name=self._input_name(noise),
+            step=quantization.scale,
+            median=float(np.median(magnitudes)),
+            largest=float(magnitudes.max()),
         )
-        return Diagnosis("quantization", (fact,), self._blamed(noise), quantization="rounding")
+        return Diagnosis("quantization", (fact,), self._wrong_op(noise), quantization="rounding")
 
-    def _input(self, noise: Noise) -> str | None:
-        """The input that it is the quantized form of."""
-        graph = self._trace.graph
-        return next((name for name, edge in graph.inputs.items() if edge == noise.edge), None)
+    def _input_name(self, noise: Noise) -> str | None:
+        """Returns the name of the model input that the noisy tensor is a quantized copy of, if there is one."""
+        return next((name for name, edge in self._trace.graph.inputs.items() if edge == noise.edge), None)
 
     def _layer(self, noise: Noise) -> str:
-        return self._input(noise) or self._pairing.layer(noise.op, noise.edge)
+        return self._input_name(noise) or self._pairing.layer(noise.op, noise.edge)
 
-    def _blamed(self, noise: Noise) -> WrongOp | None:
+    def _wrong_op(self, noise: Noise) -> WrongOp | None:
         if noise.op.index == INPUT:
             return None
         return self._model.wrong_op(noise.op, noise.error_in, noise.error_out, self._layer(noise))
 
-    def _float_ops(self, ranked: list[tuple[float, Noise]], found: Diagnosis) -> tuple[tuple[int, ...], ...]:
-        """Removes the noises, worst first, until the outputs are safely above the floor. Never is every op chosen."""
+    def _float_op_sets(self, ranked: _RankedNoises, found: Diagnosis) -> tuple[tuple[int, ...], ...]:
+        """Returns up to three sets of op indices that may pass the test if they are left in float, smallest first.
+
+        The noises are removed, worst first, until the estimated SQNR is safely above the minimum. No set has every op.
+        """
         ops = {op.index for op in self._model.ops if op.code.name not in CONVERSIONS}
-        most, minimum_db = min(max((len(ops) - 1) // 4, _FEW_OPS), len(ops) - 1), max(self._floor_db, self._together_db)
+        max_ops = min(max((len(ops) - 1) // 4, _FEW_OPS), len(ops) - 1)
+        target_db = max(self._minimum_db, self._all_noise_db) + _MARGIN_DB
         in_float = {found.op.index} if found.op and found.quantization == "forced scale" else set()
         estimates: dict[tuple[int, ...], float] = {}
-        for _, noise in (pair for pair in ranked if pair[1].op.index != INPUT):
-            in_float = in_float | self._simulation.handlers(noise)
-            if len(chosen := tuple(sorted(ops & in_float))) > most:
+        for _, noise in ranked:
+            if noise.op.index == INPUT:
+                continue
+            in_float = in_float | self._simulation.ops_to_unquantize(noise)
+            if len(chosen := tuple(sorted(ops & in_float))) > max_ops:
                 break
-            estimates[chosen] = self._simulation.decibels(self._simulation.noises, in_float)
-            if chosen and estimates[chosen] >= minimum_db + _HEADROOM_DB:
+            estimates[chosen] = self._simulation.sqnr_db(self._simulation.noises, in_float)
+            if chosen and estimates[chosen] >= target_db:
                 break
-        least_db = max(self._floor_db - _HEADROOM_DB, self._together_db + _HEADROOM_DB / 2)
-        hopeful = [chosen for chosen, db in estimates.items() if chosen and db >= least_db]
-        return tuple(dict.fromkeys([*hopeful[:2], *hopeful[-1:]]))
+        promising_db = max(self._minimum_db - _MARGIN_DB, self._all_noise_db + _MARGIN_DB / 2)
+        promising = [chosen for chosen, db in estimates.items() if chosen and db >= promising_db]
+        return tuple(dict.fromkeys([*promising[:2], *promising[-1:]]))
 
 
 @dataclass(frozen=True)
-class ForcedScale:
-    """`large` is the operand that sets it. `magnitudes` are its largest value and that of the smallest operand."""
+class _ForcedScale:
+    """An op that joins operands of very different magnitudes, so that the large operand sets the scale of both."""
 
     op: Op
-    large: int
-    magnitudes: tuple[float, float]
+    large_operand: int
+    large_magnitude: float
+    small_magnitude: float
 
 
-def find_forced_scale(pairing: Pairing, tensor: int) -> ForcedScale | None:
+def _find_forced_scale(pairing: Pairing, tensor: int) -> _ForcedScale | None:
+    """Finds an op that forces a coarse scale on `tensor` by joining small values with ones over 16 times as large.
+
+    A concatenation and the addition of a mask are typical.
+    """
     model = pairing.model
-    sharing, reach = _sharing_a_scale(model, tensor), max(map(abs, model.tensors[tensor].spec().real_range("float64")))
+    sharing = _tensors_sharing_scale(model, tensor)
+    range_limit = max(map(abs, model.tensors[tensor].spec().real_range("float64")))
     for op in model.ops:
         if op.code.name in _JOINING_OPS and sharing.intersection(op.outputs):
-            sizes = {
+            magnitudes = {
                 index: _magnitude(pairing, index) for index in op.inputs if index >= 0 and model.quantization(index)
             }
-            large, small = max(sizes, key=sizes.__getitem__, default=-1), min(sizes.values(), default=np.inf)
-            if small < SMALL_SHARE * reach and sizes[large] > max(reach / 2, small / SMALL_SHARE):
-                return ForcedScale(op, large, (sizes[large], small))
+            operand = max(magnitudes, key=magnitudes.__getitem__, default=-1)
+            small = min(magnitudes.values(), default=np.inf)
+            if small < SMALL_SHARE * range_limit and magnitudes[operand] > max(range_limit / 2, small / SMALL_SHARE):
+                return _ForcedScale(op, operand, magnitudes[operand], small)
     return None
 
 
-def _sharing_a_scale(model: FailingGraph, tensor: int) -> set[int]:
-    """The tensors whose scale is tied to this one's, from op to op."""
-    scale, found, size = model.tensors[tensor].scales, {tensor}, 0
-    while size < len(found):
-        size = len(found)
+def _tensors_sharing_scale(model: FailingGraph, tensor: int) -> set[int]:
+    """Returns the tensors that are connected to `tensor` through ops, and have the same scale all the way."""
+    scales, found, count = model.tensors[tensor].scales, {tensor}, 0
+    while count < len(found):
+        count = len(found)
         for op in model.ops:
-            alike = {
-                index for index in (*op.inputs, *op.outputs) if index >= 0 and model.tensors[index].scales == scale
+            same = {
+                index for index in (*op.inputs, *op.outputs) if index >= 0 and model.tensors[index].scales == scales
             }
-            found |= alike if alike & found else set()
+            if same & found:
+                found |= same
     return found
 
 
-def _magnitude(pairing: Pairing, index: int) -> float:
-    """In the reference if it has the tensor, since the model may have rounded it to nothing."""
+def _magnitude(pairing: Pairing, tensor: int) -> float:
+    """Returns a tensor's largest absolute value, from its counterpart if it has one: the model may round it to 0."""
     model = pairing.model
-    if constant := rounded_constants(model.flatbuffer, model.subgraph).get(index):
+    if constant := rounded_constants(model.flatbuffer, model.subgraph).get(tensor):
         values = read_constant(model.flatbuffer, model.subgraph, constant).values
+    elif tensor in pairing.counterparts:
+        values = pairing.trace.arrays[pairing.counterparts[tensor]]
     else:
-        values = pairing.trace.arrays[pairing.edges[index]] if index in pairing.edges else pairing.values[index]
+        values = pairing.values[tensor]
     return largest(np.abs(values))

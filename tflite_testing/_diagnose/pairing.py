@@ -1,8 +1,6 @@
-"""Finds the tensor of the reference that a tensor of the model stands for.
+"""Records the reference's intermediate tensors, and finds the counterpart among them of each tensor of the model.
 
 The converter fuses, splits and renames ops, so names are only hints. Values and the graph's structure decide.
-
-Every tensor that the reference computes for one sample, and what would follow if some of them were different.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -12,17 +10,25 @@ import numpy as np
 
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.tensors import Tensors, dtype_name
-from tflite_testing._diagnose.case import CannotTell, FailingGraph
+from tflite_testing._diagnose.case import CannotTell, FailingGraph, TensorValues
 from tflite_testing._diagnose.distance import relative_error, widened
 from tflite_testing._frameworks.protocol import Edge, Graph
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.layer_names import does_the_job
 
+_PROBE_SIZE = 256  # Comparing this many elements rules out nearly every other tensor of the same size.
+_SHORTLIST_SIZE = 4
+_MAX_FUSED_NODES = 10
+
 Distortion = Callable[[np.ndarray], np.ndarray]
 
 
 class Trace:
-    """`arrays` holds the tensors that depend on the inputs, and the outputs; weights are left out."""
+    """Every tensor that the reference computes for one sample.
+
+    `arrays` holds the outputs and all tensors that depend on the inputs, but no weights. `readers` gives the indices of
+    the nodes that read a tensor.
+    """
 
     def __init__(self, graph: Graph, inputs: Tensors, max_bytes: int) -> None:
         self.graph = graph
@@ -37,6 +43,7 @@ class Trace:
         return {name: self.arrays[edge] for name, edge in self.graph.outputs.items()}
 
     def name(self, edge: Edge) -> str:
+        """Returns the name of the node that produces the tensor."""
         return self.graph.nodes[edge.node].name
 
     def replay(
@@ -44,15 +51,16 @@ class Trace:
         wanted: Collection[Edge],
         pinned: Mapping[Edge, np.ndarray] | None = None,
         distortions: Mapping[Edge, Distortion] | None = None,
-        keeps_layout: bool = False,
+        keeps_shape: bool = False,
     ) -> dict[Edge, np.ndarray] | None:
-        """The wanted tensors when some others are pinned to a value, or distorted. None if the graph rejects that.
+        """Recomputes the `wanted` tensors, with the `pinned` tensors replaced and the `distortions` applied to others.
 
-        A pinned value is laid out as the tensor whose place it takes, unless it `keeps_layout`.
+        Returns None if a node rejects its changed inputs. A pinned value is reshaped like the tensor that it replaces,
+        unless `keeps_shape` is set.
         """
         pinned, distortions = pinned or {}, distortions or {}
         nodes, reached_pins = self._between(pinned, wanted)
-        changed = {edge: self._tensor_like(edge, pinned[edge], keeps_layout) for edge in reached_pins}
+        changed = {edge: self._tensor_like(edge, pinned[edge], keeps_shape) for edge in reached_pins}
         distorted_nodes = {edge.node for edge in distortions}
         for index in nodes:
             node = self.graph.nodes[index]
@@ -77,9 +85,7 @@ class Trace:
             try:
                 results = node.run([self._values[edge] for edge in node.inputs])
             except InputsRejected:
-                raise CannotTell(
-                    f"{self.graph.title} cannot run {node.name} ({node.op}) apart from its graph"
-                ) from None
+                raise CannotTell(f"{self.graph.title} cannot run {node.name} ({node.op}) on its own") from None
             self._values.update(zip(node.outputs, results, strict=True))
             if varying.isdisjoint(node.inputs):
                 continue
@@ -91,10 +97,10 @@ class Trace:
                     self.arrays[edge] = array
                     size += array.nbytes
             if size > max_bytes:
-                raise CannotTell("the model's inner tensors do not fit in the memory set aside for finding it")
+                raise CannotTell("the model's intermediate tensors exceed the search's memory limit")
 
     def _between(self, pinned: Collection[Edge], wanted: Iterable[Edge]) -> tuple[list[int], set[Edge]]:
-        """The nodes that lead from the pins or the inputs to the wanted tensors, in order, and the pins met."""
+        """Returns the nodes that the wanted tensors depend on, stopping at pinned tensors, and the pins that it met."""
         nodes, reached_pins = set(), set()
         pending = list(wanted)
         while pending:
@@ -107,28 +113,27 @@ class Trace:
                 pending += node.inputs
         return sorted(nodes), reached_pins
 
-    def _tensor_like(self, edge: Edge, value: np.ndarray, keeps_layout: bool = False) -> Any:
+    def _tensor_like(self, edge: Edge, value: np.ndarray, keeps_shape: bool = False) -> Any:
         original = self.arrays[edge]
-        shape = original.shape if value.size == original.size and not keeps_layout else value.shape
+        shape = original.shape if value.size == original.size and not keeps_shape else value.shape
         return self.graph.tensor(np.asarray(value, original.dtype).reshape(shape), self._values[edge])
 
     def _array(self, tensor: Any) -> np.ndarray:
         return np.asarray(self.graph.array(tensor))
 
 
-_PROBES = 256  # So many values rule out nearly every tensor of the same size.
-_SHORTLIST = 4
-_MAX_FUSED_NODES = 10
-
-
 class Pairing:
-    """`values` are TFLite's tensors as real numbers; `edges` are the counterparts that have been accepted so far."""
+    """The model's tensors for the failing sample, and their counterparts in the reference's trace.
 
-    def __init__(self, trace: Trace, model: FailingGraph, activations: dict[int, np.ndarray]) -> None:
+    `values` holds the model's tensors, dequantized. `counterparts` starts with the inputs, and a search adds each pair
+    that it accepts. A tensor that is in `counterparts` is *paired*.
+    """
+
+    def __init__(self, trace: Trace, model: FailingGraph, activations: TensorValues) -> None:
         self.trace = trace
         self.model = model
-        self.values = {tensor: model.real(tensor, value) for tensor, value in activations.items()}
-        self.edges = {
+        self.values = {tensor: model.as_real(tensor, value) for tensor, value in activations.items()}
+        self.counterparts = {
             tensor: trace.graph.inputs[name] for name, tensor in model.inputs.items() if name in trace.graph.inputs
         }
         self.output_edges = {tensor: trace.graph.outputs[name] for name, tensor in model.outputs.items()}
@@ -139,38 +144,54 @@ class Pairing:
         self._hints = trace.graph.hints(model.flatbuffer, model.subgraph, model.inputs)
 
     def results(self) -> list[tuple[Op, int]]:
-        """Each op with each of its outputs, in the order that they run."""
+        """Returns an (op, tensor) pair for each recorded output of each op, in execution order."""
         return [(op, tensor) for op in self.model.ops for tensor in op.outputs if tensor in self.values]
 
     def pins(self, op: Op) -> dict[Edge, np.ndarray]:
-        """Our values in the place of the reference's, up to the op. Of two for one place, the op's own input wins."""
-        producers = self.model.producers
-        earlier = [tensor for tensor in self.edges if tensor not in producers or producers[tensor].index < op.index]
-        return {self.edges[tensor]: self.values[tensor] for tensor in (*earlier, *self.lead_up(op)[0])}
+        """Returns the model's values of all paired tensors before `op`, keyed by counterpart, to pin in a replay.
 
-    def lead_up(self, op: Op) -> tuple[list[int], list[Op]]:
-        """The nearest paired tensors before an op, and the ops between them and it."""
+        If two tensors have the same counterpart, the one that feeds `op` is used.
+        """
+        producers = self.model.producers
+        earlier = [
+            tensor for tensor in self.counterparts if tensor not in producers or producers[tensor].index < op.index
+        ]
+        return {self.counterparts[tensor]: self.values[tensor] for tensor in (*earlier, *self.paired_inputs(op))}
+
+    def paired_inputs(self, op: Op) -> list[int]:
+        """Returns the nearest paired tensors upstream of `op`."""
+        return self._walk_back(op)[0]
+
+    def unpaired_ops_before(self, op: Op) -> list[Op]:
+        """Returns the ops between `op` and the nearest paired tensors upstream of it, in execution order."""
+        return self._walk_back(op)[1]
+
+    def _walk_back(self, op: Op) -> tuple[list[int], list[Op]]:
         paired, between = [], {}
         pending = self.model.operands(op)
         while pending:
             tensor = pending.pop()
             producer = self.model.producers.get(tensor)
-            if tensor in self.edges:
+            if tensor in self.counterparts:
                 paired.append(tensor)
-            elif producer and producer.inputs and producer.index not in between:  # A handle computes nothing.
+            elif producer and producer.inputs and producer.index not in between:  # No inputs: it only makes a handle.
                 between[producer.index] = producer
                 pending += self.model.operands(producer)
         return paired, [between[index] for index in sorted(between)]
 
     def layer(self, op: Op, edge: Edge) -> str:
-        """Returns the layer's name, preferring a source's node to a tensor, whose name may be the converter's."""
+        """Returns the op's layer name. A source's node name is preferred, since the converter may rename tensors."""
         return self.trace.name(edge) if self.trace.graph.has_own_names else self.model.layer(op, self.trace.name(edge))
 
     def error(self, tensor: int, edge: Edge) -> float:
+        """Returns the relative error between a tensor of the model and a tensor of the reference."""
         return relative_error(self.values[tensor], self.trace.arrays[edge])
 
     def nearest(self, tensor: int) -> list[Edge]:
-        """The few tensors of the whole graph that are closest in value; among equals, the first still unpaired."""
+        """Returns the reference's tensors that match `tensor` by name, and the few that are closest to it in value.
+
+        Of equally close tensors, unpaired and earlier ones come first. For an output, returns the reference's output.
+        """
         if tensor in self.output_edges:
             return [self.output_edges[tensor]]
         value = self.values[tensor]
@@ -181,20 +202,20 @@ class Pairing:
             self._probed[value.size] = np.stack([_probe(self.trace.arrays[edge]) for edge in edges])
         probed, probe = self._probed[value.size], _probe(value)
         distances = np.sum(np.abs(probed - probe) / (np.abs(probed) + np.abs(probe) + 1e-30), axis=1)
-        taken = set(self.edges.values())
+        taken = set(self.counterparts.values())
         order = np.lexsort((np.array([edge in taken for edge in edges]), distances))
-        return self._fitting(tensor, [*self._named(tensor), *(edges[index] for index in order[:_SHORTLIST])])
+        return self._compatible(tensor, [*self._named(tensor), *(edges[index] for index in order[:_SHORTLIST_SIZE])])
 
     def candidates(self, op: Op, tensor: int) -> list[Edge]:
-        """What the tensor may stand for, whatever its value: what it is named after, and what follows its inputs."""
+        """Returns the possible counterparts of an op's output, going by names and graph structure and not by values."""
         if tensor in self.output_edges:
             return [self.output_edges[tensor]]
-        before = [self.edges[paired] for paired in self.lead_up(op)[0]]
-        return self._fitting(tensor, [*self._named(tensor), *self.following(before), *before])
+        before = [self.counterparts[paired] for paired in self.paired_inputs(op)]
+        return self._compatible(tensor, [*self._named(tensor), *self.following(before), *before])
 
     def following(self, edges: Iterable[Edge]) -> list[Edge]:
-        """The unpaired tensors that the reference computes next from these, as far as one fused op might reach."""
-        taken = set(self.edges.values())
+        """Returns the reference's unpaired tensors downstream of `edges`, as far as one fused op might reach."""
+        taken = set(self.counterparts.values())
         found: list[Edge] = []
         for _ in range(_MAX_FUSED_NODES):
             nodes = sorted({node for edge in edges for node in self.trace.readers.get(edge, ())})
@@ -203,10 +224,10 @@ class Pairing:
             found += edges
         return [edge for edge in found if edge in self.trace.arrays]
 
-    def namesakes(self, op: Op, tensor: int) -> list[Edge]:
-        """What the tensor is named after, provided that one of those ops does the kernel's job.
+    def name_matches(self, op: Op, tensor: int) -> list[Edge]:
+        """Returns the reference's tensors that `tensor` is named after, if one of their nodes is the same kind of op.
 
-        The pieces of an op that the converter took apart bear its name too, and stand for nothing.
+        When the converter splits a node into several ops, each op gets the node's name but has no counterpart.
         """
         named = self._named(tensor)
         return named if any(does_the_job(self.trace.graph.nodes[edge.node].op, op.code.name) for edge in named) else []
@@ -214,11 +235,14 @@ class Pairing:
     def _named(self, tensor: int) -> list[Edge]:
         return [edge for edge in self._hints.get(tensor, ()) if edge in self.trace.arrays]
 
-    def _fitting(self, tensor: int, edges: list[Edge]) -> list[Edge]:
-        return [edge for edge in dict.fromkeys(edges) if can_stand_for(self.values[tensor], self.trace.arrays[edge])]
+    def _compatible(self, tensor: int, edges: list[Edge]) -> list[Edge]:
+        return [
+            edge for edge in dict.fromkeys(edges) if can_be_counterparts(self.values[tensor], self.trace.arrays[edge])
+        ]
 
 
-def can_stand_for(value: np.ndarray, counterpart: np.ndarray) -> bool:
+def can_be_counterparts(value: np.ndarray, counterpart: np.ndarray) -> bool:
+    """Returns whether two arrays have the same number of elements and the same kind of type, such as float or int."""
     return value.size == counterpart.size and _kind(value) == _kind(counterpart)
 
 
@@ -228,8 +252,10 @@ def _kind(array: np.ndarray) -> str:
 
 
 def _probe(array: np.ndarray) -> np.ndarray:
-    positions = np.random.default_rng(0).integers(array.size, size=_PROBES) if array.size > _PROBES else slice(None)
-    values = array.ravel()[positions]
+    """Returns a sample of the elements as finite floats, taken at the same positions in every array of this size."""
+    values = array.ravel()
+    if array.size > _PROBE_SIZE:
+        values = values[np.random.default_rng(0).integers(array.size, size=_PROBE_SIZE)]
     if dtype_name(array) == "string":
         values = np.array([hash(value) for value in values])
     return np.clip(np.nan_to_num(widened(values).real), -1e100, 1e100)

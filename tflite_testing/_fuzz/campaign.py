@@ -1,4 +1,4 @@
-"""A run of random graphs from start to end: it shares batches among jobs, and shows how that goes."""
+"""Runs `fuzz` from start to end: hands batches of random graphs to the jobs, and prints the progress and a summary."""
 
 import textwrap
 import time
@@ -6,68 +6,77 @@ from collections.abc import Iterator, Sequence
 
 from tflite_testing._core.errors import Crash
 from tflite_testing._core.prose import counted
-from tflite_testing._fuzz.findings_index import OUTCOMES, FindingsIndex, FoundFault
+from tflite_testing._fuzz.findings_index import OUTCOMES, FindingsIndex, FoundBug
 from tflite_testing._fuzz.worker import FuzzRequest, FuzzWorker, GraphBatch
 from tflite_testing._options.table import LONGEST_WAIT
 from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.pool import Workers, run_in_order
 
-# A larger one saves little more, and is halved more often. A batch is the same with any number of jobs or shards.
-_BATCH_GRAPHS = 16
+# A batch shares one call of the converter. A larger batch saves little more time, and more often fails to convert and
+# has to be split. Batches are the same with any number of jobs or shards.
+_GRAPHS_PER_BATCH = 16
 _SECONDS_BETWEEN_LINES = 10
 
 
-def run_campaign(request: FuzzRequest, ledger: FindingsIndex, jobs: int, shard: int = 0, shards: int = 1) -> None:
-    """When it is stopped, the ledger's folder holds all that it has found."""
-    starts = range(0, request.graphs, _BATCH_GRAPHS)[shard::shards]
-    total = sum(min(_BATCH_GRAPHS, request.graphs - start) for start in starts[-1:]) + _BATCH_GRAPHS * len(starts[:-1])
-    batches = (
-        GraphBatch(range(start, min(start + _BATCH_GRAPHS, request.graphs)), ledger.smallest()) for start in starts
-    )
-    is_finished, shown = False, time.monotonic()
+def run_campaign(request: FuzzRequest, index: FindingsIndex, jobs: int, shard: int = 0, shards: int = 1) -> None:
+    """Checks this shard's random graphs on `jobs` workers, and adds the results to `index`.
+
+    If it is interrupted, the index's folder still holds everything found so far.
+    """
+
+    def numbers(start: int) -> range:
+        return range(start, min(start + _GRAPHS_PER_BATCH, request.graphs))
+
+    starts = range(0, request.graphs, _GRAPHS_PER_BATCH)[shard::shards]
+    total = _GRAPHS_PER_BATCH * (len(starts) - 1) + len(numbers(starts[-1])) if starts else 0
+    batches = (GraphBatch(numbers(start), index.smallest_op_counts()) for start in starts)
+    is_finished, shown_at = False, time.monotonic()
     try:
         with Workers(echo_logs=request.verbose) as workers:
-            examiner = WorkerObject(FuzzWorker, (request,))
-            for _, examined in run_in_order(
-                workers.pool(jobs), FuzzWorker.examine, batches, _reraise, LONGEST_WAIT, examiner
+            fuzz_worker = WorkerObject(FuzzWorker, (request,))
+            for _, result in run_in_order(
+                workers.pool(jobs), FuzzWorker.check_batch, batches, _raise_on_crash, LONGEST_WAIT, fuzz_worker
             ):
-                news, is_due = ledger.add(examined), time.monotonic() - shown >= _SECONDS_BETWEEN_LINES
-                if news or is_due:
-                    ledger.save(is_finished=False)
-                for finding in news:
-                    print(f"Graph {finding.example.number:,}: {_mark(finding)} {finding.example.name}", flush=True)
-                if is_due:
-                    print(f"{ledger.counts.total():,} of {total:,} graphs: {_tally(ledger)}.", flush=True)
-                    shown = time.monotonic()
+                first_seen = index.add(result)
+                is_progress_due = time.monotonic() - shown_at >= _SECONDS_BETWEEN_LINES
+                if first_seen or is_progress_due:
+                    index.save(is_finished=False)
+                for bug in first_seen:
+                    print(f"Graph {bug.example.number:,}: {_label(bug)} {bug.example.name}", flush=True)
+                if is_progress_due:
+                    print(f"{index.counts.total():,} of {total:,} graphs: {_tally(index)}.", flush=True)
+                    shown_at = time.monotonic()
         is_finished = True
     finally:
-        ledger.save(is_finished)
+        index.save(is_finished)
 
 
-def _reraise(_: GraphBatch, crash: Crash) -> Sequence[GraphBatch]:
-    raise RuntimeError(f"A job {crash}, though it leaves all native code to workers of its own.")
+def _raise_on_crash(_: GraphBatch, crash: Crash) -> Sequence[GraphBatch]:
+    raise RuntimeError(f"A fuzz job {crash}. That should not happen, since a job runs native code only in its workers.")
 
 
-def summary(ledger: FindingsIndex) -> Iterator[str]:
-    counts = ", ".join(f"{ledger.counts[name]:,} {words}" for name, words in OUTCOMES.items() if ledger.counts[name])
-    yield f"\n{counted(ledger.counts.total(), 'graph')}{': ' * bool(counts)}{counts}."
-    if ledger.kernels:
+def summary(index: FindingsIndex) -> Iterator[str]:
+    """Yields the lines that end a run: how many graphs had each outcome, which ops ran, and the bugs found."""
+    graphs = counted(index.counts.total(), "graph")
+    counts = ", ".join(f"{index.counts[name]:,} {words}" for name, words in OUTCOMES.items() if index.counts[name])
+    yield f"\n{graphs}: {counts}." if counts else f"\n{graphs}."
+    if index.kernels:
         yield textwrap.fill(
-            f"They reached {counted(len(ledger.kernels), 'builtin op')}: {', '.join(sorted(ledger.kernels))}.",
+            f"They covered {counted(len(index.kernels), 'builtin op')}: {', '.join(sorted(index.kernels))}.",
             120,
             subsequent_indent="  ",
         )
-    if ledger.findings:
-        yield f"\n{_tally(ledger).capitalize()}. Each has a reproducer in {ledger.folder}."
-    for finding in sorted(ledger.findings.values(), key=lambda one: (one.known is None, -one.count)):
-        yield f"{_mark(finding):5} {finding.example.name} ({counted(finding.count, 'graph')}): {finding.title}"
-        if finding.known is None:
-            yield textwrap.indent("\n".join(finding.example.message.splitlines()[:2]), " " * 8)
+    if index.findings:
+        yield f"\n{_tally(index)}. Each has a reproducer in {index.folder}."
+    for bug in sorted(index.findings.values(), key=lambda bug: (bug.known is None, -bug.count)):
+        yield f"{_label(bug):5} {bug.example.name} ({counted(bug.count, 'graph')}): {bug.title}"
+        if bug.known is None:
+            yield textwrap.indent("\n".join(bug.example.message.splitlines()[:2]), " " * 8)
 
 
-def _mark(finding: FoundFault) -> str:
-    return "NEW" if finding.known is None else "known"
+def _label(bug: FoundBug) -> str:
+    return "NEW" if bug.known is None else "known"
 
 
-def _tally(ledger: FindingsIndex) -> str:
-    return f"{counted(len(ledger.findings), 'fault')}, {len(ledger.unknown()):,} of them new"
+def _tally(index: FindingsIndex) -> str:
+    return f"{counted(len(index.findings), 'bug')}, {len(index.unknown()):,} of them new"

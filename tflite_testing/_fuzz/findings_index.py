@@ -1,13 +1,9 @@
-"""What a run of random graphs has found so far, and its folder of reproducers. Batches are added in their order.
-
-The faults that a user knows of already: a text file with a name on each line, and a reason after it.
-"""
+"""Collects the bugs that a run of `fuzz` finds, writes them to a folder, and reads the user's list of known bugs."""
 
 import contextlib
 import fnmatch
 import json
 import re
-import signal
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,19 +13,44 @@ from typing import Any
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import write_text
 from tflite_testing._core.prose import counted, first_few
-from tflite_testing._fuzz.worker import Examined, FuzzRequest, GraphFailure
+from tflite_testing._fuzz.worker import BatchResult, FuzzRequest, GraphFailure
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS
-from tflite_testing._shrink.reproducer import check_replaceable, remove_reproducer, replace_reproducer
-from tflite_testing._workers.child import INTERRUPTS
+from tflite_testing._shrink.reproducer import (
+    README,
+    check_replaceable,
+    interrupts_deferred,
+    remove_reproducer,
+    replace_reproducer,
+)
+
+INDEX = "findings.json"
+# The key of each outcome in findings.json, and how the summary words it.
+OUTCOMES = {
+    "sound": "passed",
+    "failed": "failed",
+    "flex": "need Flex",
+    "rejected": "rejected by TensorFlow",
+    "ill_conditioned": "ill-conditioned",
+    "refused": "unsupported by the device",
+    "unconfirmed": "failed but did not reproduce",
+}
+_VERSION = 1
+_MAX_GRAPH_NUMBERS = 10  # Listed for each bug.
 
 _BULLET = re.compile(r"^(?:(?:[*+>\u2013\u2014-]|\(?\d+[.)])\s+|[\u00b7\u2022\u25e6\u25aa]\s*|\[[ xX]\]\s+)+")
 _BOLD = re.compile(r"^\*\*([^*].*?)\*\*")
 _LINE = re.compile(r"[`\"'\u2018\u201c]?([\w*-]+)/?[`\"'\u2019\u201d]?(?:[\s:#]+(.*))?")
-# The shortest words in a name, such as gpu and add, have three letters.
+# The shortest words in a bug's name, such as gpu and add, have three letters.
 _WORD = re.compile(r"[^\W_]{3}")
 
 
 class KnownNames:
+    """The bugs that the user has accepted, read from the files given as --known_faults.
+
+    Each line has a bug's name, in which `*` matches any text, and then an optional reason. A line may be an item of a
+    Markdown list, so a `*` followed by a space is a bullet. A line that starts with `#` is a comment.
+    """
+
     def __init__(self, paths: Iterable[Path]) -> None:
         self._reasons: dict[str, str] = {}
         for path in paths:
@@ -39,8 +60,8 @@ class KnownNames:
                     continue
                 if not (match := _LINE.fullmatch(entry)):
                     raise RequestError(
-                        f"{path}, line {number}: {line[:80]!r} is no fault's name. Write one name on each line, as its "
-                        "folder has it, and any reason after a colon."
+                        f"{path}, line {number}: {line[:80]!r} is not the name of a bug. Write one name on each line, "
+                        "spelled like the bug's folder, with an optional reason after a colon."
                     )
                 if "*" in match[1] and not _WORD.search(match[1]):
                     raise RequestError(
@@ -50,10 +71,11 @@ class KnownNames:
                 self._reasons[match[1].lower()] = match[2] or f"It is listed in {path.name}."
 
     def reason(self, name: str) -> str | None:
+        """Returns the user's reason for accepting the named bug, or None if no line matches the name."""
         return next((why for pattern, why in self._reasons.items() if fnmatch.fnmatchcase(name, pattern)), None)
 
     def unseen(self, names: Iterable[str]) -> list[str]:
-        """The lines that stand for none of these."""
+        """Returns the user's patterns that match none of these bug names."""
         return [pattern for pattern in self._reasons if not fnmatch.filter(names, pattern)]
 
 
@@ -61,26 +83,15 @@ def _lines(path: Path) -> list[str]:
     try:
         return path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError:
-        raise RequestError(f"{path} is not UTF-8 text. Save the known faults in that encoding.") from None
-
-
-INDEX = "findings.json"
-OUTCOMES = {
-    "sound": "sound",
-    "failed": "failed",
-    "flex": "need Flex",
-    "rejected": "rejected by TensorFlow",
-    "ill_conditioned": "ill-conditioned",
-    "refused": "refused by the device",
-    "unconfirmed": "did not fail again",
-}
-_VERSION = 1
-_MOST_NUMBERS = 10
+        raise RequestError(f"{path} is not UTF-8 text. Save the list of known bugs as UTF-8.") from None
 
 
 @dataclass
-class FoundFault:
-    """`example` is its smallest failure, and `known` says why it is known."""
+class FoundBug:
+    """One distinct bug, with the number of graphs that showed it and the first few of their `numbers`.
+
+    `example` is its smallest failure. `known` gives the cause or the user's reason, and is None for a new bug.
+    """
 
     example: GraphFailure
     known: str | None
@@ -89,100 +100,105 @@ class FoundFault:
 
     @property
     def title(self) -> str:
-        fault, files = KNOWN_BUGS.get(self.example.name), self.example.files or {}
-        return fault.title if fault else files["README.md"].decode().splitlines()[0].removeprefix("# ")
+        known_bug, files = KNOWN_BUGS.get(self.example.name), self.example.files or {}
+        return known_bug.title if known_bug else files[README].decode().splitlines()[0].removeprefix("# ")
 
 
 class FindingsIndex:
+    """The results of a run so far, and their output folder: findings.json, and a reproducer for each bug."""
+
     def __init__(self, request: FuzzRequest, folder: Path, known_names: KnownNames) -> None:
-        """Removes an earlier run's findings, but not the files that the user has put among them."""
+        """Removes an earlier run's reproducers from `folder`, but keeps any files that the user has added."""
         self._request, self.folder, self._known_names = request, folder, known_names
-        self.findings: dict[str, FoundFault] = {}
+        self.findings: dict[str, FoundBug] = {}
         self.counts: Counter[str] = Counter()
         self.kernels: set[str] = set()
-        self._saved: dict[str, int] = {}
-        earlier = _earlier_faults(folder)
+        self._saved_counts: dict[str, int] = {}
+        earlier = _earlier_bug_folders(folder)
         for name in earlier:
             check_replaceable(folder / name)
         for name in earlier:
             remove_reproducer(folder / name)
             with contextlib.suppress(OSError):
                 (folder / name).rmdir()
-        self._kept = [name for name in earlier if (folder / name).exists()]
+        self._kept_folders = [name for name in earlier if (folder / name).exists()]
         self.save(is_finished=False)
 
     @property
     def checked(self) -> int:
-        """The graphs that say something."""
+        """The number of graphs that passed or failed. The other outcomes say nothing about correctness."""
         return self.counts["sound"] + self.counts["failed"]
 
-    def smallest(self) -> dict[str, int]:
-        return {name: finding.example.op_count for name, finding in self.findings.items()}
+    def smallest_op_counts(self) -> dict[str, int]:
+        """Returns the number of ops in the smallest example of each bug, by the bug's name."""
+        return {name: bug.example.op_count for name, bug in self.findings.items()}
 
-    def unknown(self) -> list[FoundFault]:
-        return [finding for finding in self.findings.values() if finding.known is None]
+    def unknown(self) -> list[FoundBug]:
+        """Returns the bugs that are neither in the catalogue of known bugs nor in the user's list."""
+        return [bug for bug in self.findings.values() if bug.known is None]
 
-    def add(self, examined: Examined) -> list[FoundFault]:
-        """Gives those that are new."""
-        before = len(self.findings)
-        self.counts += examined.counts
-        self.kernels |= examined.kernels
-        for failure in examined.failures:
+    def add(self, result: BatchResult) -> list[FoundBug]:
+        """Adds a batch's result, and returns the bugs that no earlier batch showed. Batches must be added in order."""
+        bugs_before = len(self.findings)
+        self.counts += result.counts
+        self.kernels |= result.kernels
+        for failure in result.failures:
             if failure.files and failure.name not in self.findings:
-                self.findings[failure.name] = FoundFault(failure, self._why_known(failure.name))
-            if (finding := self.findings.get(failure.name)) is None:
+                self.findings[failure.name] = FoundBug(failure, self._why_known(failure.name))
+            if (bug := self.findings.get(failure.name)) is None:
                 self.counts["unconfirmed"] += 1
                 continue
-            if failure.files and failure.op_count < finding.example.op_count:
-                finding.example = failure
+            if failure.files and failure.op_count < bug.example.op_count:
+                bug.example = failure
             self.counts["failed"] += 1
-            finding.count, finding.numbers = finding.count + 1, [*finding.numbers, failure.number][:_MOST_NUMBERS]
-        return list(self.findings.values())[before:]
+            bug.count += 1
+            bug.numbers = [*bug.numbers, failure.number][:_MAX_GRAPH_NUMBERS]
+        return list(self.findings.values())[bugs_before:]
 
     def save(self, is_finished: bool) -> None:
-        """An interrupt waits until the files belong together."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
-        try:
-            write_text(self.folder / INDEX, json.dumps(self._index(is_finished), indent=1) + "\n")
-            for name, finding in self.findings.items():
-                if self._saved.get(name) != finding.count:
-                    self._save_finding(self.folder / name, finding)
-                    self._saved[name] = finding.count
-        finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
+        """Writes findings.json, and the reproducer of each bug that has shown up again since the last save."""
+        with interrupts_deferred():
+            write_text(self.folder / INDEX, json.dumps(self._as_json(is_finished), indent=1) + "\n")
+            for name, bug in self.findings.items():
+                if self._saved_counts.get(name) != bug.count:
+                    self._save_reproducer(self.folder / name, bug)
+                    self._saved_counts[name] = bug.count
 
     def _why_known(self, name: str) -> str | None:
         return KNOWN_BUGS[name].cause if name in KNOWN_BUGS else self._known_names.reason(name)
 
-    def _save_finding(self, folder: Path, finding: FoundFault) -> None:
-        files = dict(finding.example.files or {})
-        heading, _, rest = files["README.md"].decode().partition("\n\n")
-        graph = "\n".join(["The graph, in `tf.raw_ops`:\n", *(f"    {line}" for line in finding.example.listing)])
-        files["README.md"] = "\n\n".join([heading, *self._paragraphs(finding), graph, "It shows as:", rest]).encode()
-        with contextlib.suppress(RequestError):  # The user has edited it during this run, so it stays as it is.
+    def _save_reproducer(self, folder: Path, bug: FoundBug) -> None:
+        """Writes a bug's reproducer, with the bug's status and the graph's listing added to the README."""
+        files = dict(bug.example.files or {})
+        heading, _, rest = files[README].decode().partition("\n\n")
+        graph = "\n".join(["The graph, in `tf.raw_ops`:\n", *(f"    {line}" for line in bug.example.listing)])
+        files[README] = "\n\n".join([heading, *self._status_paragraphs(bug), graph, "The failure:", rest]).encode()
+        with contextlib.suppress(RequestError):  # The user has edited the reproducer during this run, so leave it.
             replace_reproducer(folder, files)
 
-    def _paragraphs(self, finding: FoundFault) -> list[str]:
-        name, numbers = finding.example.name, ", ".join(map(str, finding.numbers))
-        more = " and more" * (finding.count > len(finding.numbers))
-        count = f"{counted(finding.count, 'random graph')} of the seed {self._request.seed} showed it: {numbers}{more}."
-        if fault := KNOWN_BUGS.get(name):
-            return [f"**A known fault: {fault.title}.** {fault.cause} Way around: {fault.workaround}", count]
-        return [f"**A known fault.** {finding.known}" if finding.known else f"**A new fault**, named `{name}`.", count]
+    def _status_paragraphs(self, bug: FoundBug) -> list[str]:
+        name, numbers = bug.example.name, ", ".join(map(str, bug.numbers))
+        if known_bug := KNOWN_BUGS.get(name):
+            status = f"**Known bug: {known_bug.title}.** {known_bug.cause} Workaround: {known_bug.workaround}"
+        else:
+            status = f"**Known bug.** {bug.known}" if bug.known else f"**New bug**, named `{name}`."
+        if bug.count > len(bug.numbers):
+            numbers += " and more"
+        return [status, f"With seed {self._request.seed}, {counted(bug.count, 'random graph')} showed it: {numbers}."]
 
-    def _index(self, is_finished: bool) -> Mapping[str, Any]:
-        faults = [
+    def _as_json(self, is_finished: bool) -> Mapping[str, Any]:
+        bugs = [
             {
                 "name": name,
-                "title": one.title,
-                "known": one.known is not None,
-                "count": one.count,
-                "graphs": one.numbers,
-                "source": one.example.listing,
-                "ops": one.example.ops,
-                "message": one.example.message,
+                "title": bug.title,
+                "known": bug.known is not None,
+                "count": bug.count,
+                "graphs": bug.numbers,
+                "source": bug.example.listing,
+                "ops": bug.example.ops,
+                "message": bug.example.message,
             }
-            for name, one in self.findings.items()
+            for name, bug in self.findings.items()
         ]
         return {
             "version": _VERSION,
@@ -193,25 +209,27 @@ class FindingsIndex:
             "graphs": self.counts.total(),
             "outcomes": {name: self.counts[name] for name in OUTCOMES},
             "builtin_ops": sorted(self.kernels),
-            "faults": faults,
-            "kept_folders": self._kept,
+            "faults": bugs,
+            "kept_folders": self._kept_folders,
         }
 
 
-def _earlier_faults(folder: Path) -> list[str]:
-    """The subfolders that an earlier run wrote. Raises RequestError if anything of the user's could be lost."""
+def _earlier_bug_folders(folder: Path) -> list[str]:
+    """Returns the subfolders that an earlier run wrote. Raises RequestError if `folder` seems to be the user's own."""
     present = sorted(path.name for path in folder.glob("*") if path.is_dir())
     try:
         index = json.loads((folder / INDEX).read_bytes())
         if not {"version", "seed", "outcomes", "builtin_ops"} <= set(index):
             raise ValueError
-        listed = {*(fault["name"] for fault in index["faults"]), *index.get("kept_folders", ())}
+        listed = {*(bug["name"] for bug in index["faults"]), *index.get("kept_folders", ())}
     except FileNotFoundError:
         listed = set()
     except (ValueError, KeyError, TypeError):
-        raise RequestError(f"{folder / INDEX} is not of an earlier run. Name a new folder as --output_dir.") from None
+        raise RequestError(
+            f"{folder / INDEX} was not written by an earlier run of fuzz. Give a new folder as --output_dir."
+        ) from None
     if others := sorted(set(present) - listed):
         raise RequestError(
-            f"--output_dir is {folder}, which holds folders of yours ({first_few(others, 3)}). Name a new one."
+            f"--output_dir is {folder}, which contains folders of yours ({first_few(others, 3)}). Give a new folder."
         )
     return present

@@ -1,4 +1,4 @@
-"""Checks one random graph as a model test would, but with TensorFlow's outputs and the float model in hand."""
+"""Checks one random graph as a model test would, reusing the outputs and the float model from its batch."""
 
 import contextlib
 from collections.abc import Sequence
@@ -21,28 +21,44 @@ from tflite_testing._reference.reference import ReferenceInHand
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check, Session
-from tflite_testing._shrink.trial import FailingCandidate, calibration_of, of_conversion, source_of, symptom_of
+from tflite_testing._shrink.trial import (
+    FailingCandidate,
+    calibration_of,
+    failure_signature_of,
+    signature_of_conversion_error,
+    source_of,
+)
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded
 
+# The outcomes of a graph that shows no bug, as findings.json spells them:
+#   sound            It passed.
+#   flex             An op has no builtin kernel for its types.
+#   rejected         TensorFlow does not run the graph.
+#   ill_conditioned  The error is within TensorFlow's numerical sensitivity, or too small to matter.
+#   refused          The device does not support one of the ops, or none of them was delegated.
+#   unconfirmed      It failed, but the failure did not reproduce when the graph was converted and run alone.
 NoFinding = Literal["sound", "flex", "rejected", "ill_conditioned", "refused", "unconfirmed"]
 IN_FLOAT = ConversionOptions()
-CONVERTING_SECONDS = 60  # For what takes a fraction of one.
+CONVERTING_SECONDS = 60  # The timeout for work that normally takes under a second.
 
 
 def prepare(session: Session, graphs: Sequence[RandomGraph]) -> list[Prepared | None]:
-    """A batch that does not convert is halved, until the graphs at fault stand alone."""
+    """Computes TensorFlow's outputs and a float model for each graph, with one call of the converter if possible.
+
+    A batch that does not convert is halved until each failing graph is alone. A graph that TensorFlow rejects
+    gets None.
+    """
     try:
         return session.worker().call(_prepared, graphs, timeout=CONVERTING_SECONDS)
     except (ConversionFailed, Crash) as error:
         if half := len(graphs) // 2:
             return [*prepare(session, graphs[:half]), *prepare(session, graphs[half:])]
-        failure = (
-            error
-            if isinstance(error, ConversionFailed)
-            else ConversionFailed(f"The converter {error}.", crashed=True, said=error.said)
-        )
-    with contextlib.suppress(Crash):  # It is TensorFlow that crashes.
+        if isinstance(error, ConversionFailed):
+            failure = error
+        else:
+            failure = ConversionFailed(f"The converter {error}.", crashed=True, said=error.said)
+    with contextlib.suppress(Crash):  # This call does not convert, so a crash is TensorFlow's own.
         return session.worker().call(_prepared, graphs, failure, timeout=CONVERTING_SECONDS)
     return [None]
 
@@ -54,15 +70,16 @@ def _prepared(*arguments: Any) -> Any:
 
 
 class GraphTrial:
-    """Of one graph. It is converted once in each way, however many devices run it. `kernels` are the ops that ran."""
+    """The checks of one graph. Each conversion and each check is done only once. `kernels` are the ops that ran."""
 
     def __init__(self, session: Session, folder: Path, graph: RandomGraph, prepared: Prepared | None) -> None:
         self._session, self._folder, self.graph, self._prepared = session, folder, graph, prepared
-        self._forms: dict[ConversionOptions, _Form | ConversionFailed] = {}
+        self._conversions: dict[ConversionOptions, _Converted | ConversionFailed] = {}
         self._outcomes: dict[tuple[ConversionOptions, str], FailingCandidate | NoFinding] = {}
         self.kernels: set[str] = set()
 
-    def on(self, conversion: ConversionOptions, device: Device) -> FailingCandidate | NoFinding:
+    def check(self, conversion: ConversionOptions, device: Device) -> FailingCandidate | NoFinding:
+        """Converts the graph with these options and checks it on `device`. Returns the failure or other outcome."""
         if (conversion, device.name) not in self._outcomes:
             self._outcomes[conversion, device.name] = self._outcome(conversion, device)
         return self._outcomes[conversion, device.name]
@@ -72,36 +89,39 @@ class GraphTrial:
             return "rejected"
         if self._prepared.model is None:
             return "flex"
-        if isinstance(form := self._form(conversion), ConversionFailed):
-            return FailingCandidate(self.graph, of_conversion(form), conversion, self._prepared.graph_def)
-        check = form.pipeline.check(form.model, form.reference, device)
-        if _is_refused(check):
+        if isinstance(converted := self._converted(conversion), ConversionFailed):
+            return FailingCandidate(
+                self.graph, signature_of_conversion_error(converted), conversion, self._prepared.graph_def
+            )
+        model = converted.model
+        check = converted.pipeline.check(model, converted.reference, device)
+        if _is_unsupported(check):
             return "refused"
-        self.kernels.update(code.name for code in form.model.op_codes)
-        if symptom := symptom_of(_without_coarse_outputs(check)):
-            # Rounding changes how many values such an op gives, and a later one may then be right to refuse them.
-            if is_rounded(form.model) and _shapes_follow_values(form.model) and "failed to prepare" in symptom.error:
+        self.kernels.update(code.name for code in model.op_codes)
+        if failure := failure_signature_of(_without_rounding_errors(check)):
+            # Rounding can change the size of a data-dependent shape, and a later op may then be right to reject it.
+            if is_rounded(model) and _has_data_dependent_shapes(model) and "failed to prepare" in failure.error:
                 return "ill_conditioned"
-            return FailingCandidate(self.graph, symptom, conversion, self._prepared.graph_def, form.model, check=check)
-        is_noisy = any(one.excused_values or one.verdict == "mismatch" for one in check.comparison.outputs)
+            return FailingCandidate(self.graph, failure, conversion, self._prepared.graph_def, model, check=check)
+        is_noisy = any(output.excused_values or output.verdict == "mismatch" for output in check.comparison.outputs)
         return "ill_conditioned" if is_noisy else "sound"
 
-    def _form(self, conversion: ConversionOptions) -> "_Form | ConversionFailed":
-        if conversion not in self._forms:
+    def _converted(self, conversion: ConversionOptions) -> "_Converted | ConversionFailed":
+        if conversion not in self._conversions:
             try:
-                self._forms[conversion] = self._converted(conversion)
+                self._conversions[conversion] = self._convert(conversion)
             except ConversionFailed as failure:
-                self._forms[conversion] = failure
-        return self._forms[conversion]
+                self._conversions[conversion] = failure
+        return self._conversions[conversion]
 
-    def _converted(self, conversion: ConversionOptions) -> "_Form":
+    def _convert(self, conversion: ConversionOptions) -> "_Converted":
         prepared = self._prepared
         assert prepared is not None
         if isinstance(prepared.model, ConversionFailed):
             raise prepared.model
         source, model = source_of(self.graph, prepared.graph_def), Flatbuffer(prepared.model)
-        in_float, rules = model, VerdictOptions(audit=bool(conversion.quantization))
-        pipeline = Pipeline(self._session, ReferenceRequest(source.options), rules, lambda _: in_float, thins=False)
+        float_model, rules = model, VerdictOptions(audit=bool(conversion.quantization))
+        pipeline = Pipeline(self._session, ReferenceRequest(source.options), rules, lambda _: float_model, thins=False)
         if conversion.quantization:
             inputs = calibration_of(self.graph, conversion, self._folder)
             model = Flatbuffer.read(self._session.convert(source, conversion, inputs).model)
@@ -111,37 +131,39 @@ class GraphTrial:
         binding = bind({DEFAULT_SIGNATURE: signature}, model.signatures())
         if not binding.runnable:
             raise ConversionFailed(describe(binding.differences[0].fact))
-        return _Form(model, ReferenceInHand(source, self.graph.schedule(), prepared.answers, binding), pipeline)
+        return _Converted(model, ReferenceInHand(source, self.graph.schedule(), prepared.answers, binding), pipeline)
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Converted:
     model: Flatbuffer
     reference: ReferenceInHand
     pipeline: Pipeline
 
 
-def _is_refused(check: Check) -> bool:
+def _is_unsupported(check: Check) -> bool:
+    """Returns whether the device rejected the model, or ran it without a single op being delegated."""
     device_run = check.device_run
-    may_be_idle = check.device.falls_back or isinstance(check.device, DelegateLibrary)
-    return bool(device_run.refused) or (may_be_idle and not device_run.failure and not device_run.facts.delegated_ops)
+    can_fall_back = check.device.falls_back or isinstance(check.device, DelegateLibrary)
+    return bool(device_run.refused) or (can_fall_back and not device_run.failure and not device_run.facts.delegated_ops)
 
 
-def _shapes_follow_values(model: Flatbuffer) -> bool:
+def _has_data_dependent_shapes(model: Flatbuffer) -> bool:
     return any(code.name in ("WHERE", "UNIQUE") for code in model.op_codes)
 
 
-def _without_coarse_outputs(check: Check) -> Check:
-    """A random graph may blow rounding up as far as it likes, so its quality is no finding. The audit's faults are.
+def _without_rounding_errors(check: Check) -> Check:
+    """Returns the check without the wrong outputs that rounding can explain. Audit failures and wrong shapes stay.
 
-    It may also leave nothing but the last digits of numbers near 1, and an error in those is none either.
+    A random graph can amplify rounding without bound, so the low quality of a quantized or float16 output is not a bug.
+    It can also cancel all but the last digits of numbers near 1, so a tiny absolute error is not a bug either.
     """
     comparison, outputs = check.comparison, []
     for output in comparison.outputs:
         slot = output.signature, output.name
-        is_slight = output.largest_error is not None and output.largest_error < PERTURBATION
-        is_coarse = output.verdict == "mismatch" and (comparison.criteria[slot].numerics.quantization or is_slight)
-        worst_sample = None if _shapes_follow_values(check.model) else comparison.worst_samples.get(slot)
-        if not is_coarse or (worst_sample and structure_difference(worst_sample.expected, worst_sample.actual)):
+        is_tiny = output.largest_error is not None and output.largest_error < PERTURBATION
+        is_rounding = output.verdict == "mismatch" and (comparison.criteria[slot].numerics.quantization or is_tiny)
+        worst_sample = None if _has_data_dependent_shapes(check.model) else comparison.worst_samples.get(slot)
+        if not is_rounding or (worst_sample and structure_difference(worst_sample.expected, worst_sample.actual)):
             outputs.append(output)
     return check.with_outputs(outputs)

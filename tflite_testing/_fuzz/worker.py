@@ -1,8 +1,6 @@
-"""Draws and checks a batch of graphs, and shrinks those that fail. Each job has one examiner, with its own session.
+"""Generates and checks a batch of random graphs, shrinks those that fail, and names the bug behind each failure."""
 
-Names the fault behind a shrunk graph. Failures that get one name count as one fault.
-"""
-
+import itertools
 import os
 import re
 import tempfile
@@ -31,77 +29,19 @@ from tflite_testing._shrink.reproducer import write_reproducer
 from tflite_testing._shrink.search import Shrinker
 from tflite_testing._shrink.trial import FailingCandidate, FailureSignature, InterestingnessTest, source_of
 
-_MOST_WORDS = 6
-# They stand around a quantized op, whichever is at fault.
-_WRAPPERS = ("QUANTIZE", "DEQUANTIZE")
-
-
-def name_of(session: Session, failure: FailingCandidate, device: Device) -> str:
-    """A known fault's name, or else one that is made of where and how it fails, and of its error or its ops."""
-    symptom, graph = failure.symptom, failure.candidate
-    sighting = Sighting(symptom.kind, device.name, symptom.error, symptom.is_crash, symptom.findings)
-    assert isinstance(graph, GraphCandidate)
-    assert failure.graph is not None
-    # Without its last op it passes, so a pattern that ends before that is not the cause, unless an error names it.
-    source, inner = source_of(graph, failure.graph), [node.name_at(n) for n, node in enumerate(graph.nodes)]
-    last = inner if sighting.symptom == "convert" else source.options.output_layer
-    known = session.worker().call(_faults_in_source, source.loaded, sighting, last)
-    if failure.model:
-        known += bugs_in(sighting, _suspects(failure, FileConditions(failure.model), len(graph.nodes)))
-    if not known and sighting.symptom == "mismatch" and device.name in (BUILTIN, XNNPACK):
-        read = {key for node in graph.nodes for key in node.inputs}
-        is_in_float = failure.symptom.kind == "wiring"  # Then the last op's own lost digits count too.
-        known = slight_bugs_of([node.op for node in graph.nodes if is_in_float or read.intersection(node.results)])
-    if known:
-        return min(known, key=list(KNOWN_BUGS).index)
-    where = (
-        "" if device.name == BUILTIN else device.name if device.name in DEVICES or not device.on_host else "delegate"
-    )
-    quantization = failure.conversion and failure.conversion.quantization
-    words = [where, quantization or "", sighting.symptom, *_particulars(failure, graph, sighting, bool(where))]
-    return re.sub(r"[^\w]+", "-", " ".join(words).strip().lower())
-
-
-def _faults_in_source(*arguments: Any) -> list[str]:
-    from tflite_testing._frameworks.tensorflow.bug_patterns import bugs_in_source
-
-    return bugs_in_source(*arguments)
-
-
-def _suspects(failure: FailingCandidate, terms: FileConditions, op_count: int) -> list[FileCondition]:
-    """One op of the source may be several in the file."""
-    if failure.check and (fault := failure.check.audit_failure) and fault.part == "kernel":
-        return terms.results([fault.op])
-    named = [op for op in terms.ops if op_count == 1 or f"({op.code.name}) failed" in failure.symptom.error]
-    return terms.last_results() + terms.results(named)
-
-
-def _particulars(
-    failure: FailingCandidate, graph: GraphCandidate, sighting: Sighting, is_in_kernels: bool
-) -> list[str]:
-    if sighting.symptom in ("convert", "run") and not sighting.is_crash:
-        gist = re.sub(r"\S+\.(cc|h):\d+", "", sighting.error.partition("\n")[0])
-        ops = re.findall(r"'tfl?\.(\w+)' op|\(([A-Z][A-Z_\d]+)\) failed", gist)
-        words = [word for word in dict.fromkeys(re.findall(r"\w{3,}", gist)) if word in failure.symptom.marks]
-        shown = [*dict.fromkeys(["".join(one) for one in ops[:1]] + words)][:_MOST_WORDS]
-        if shown:
-            return [*shown, f"{zlib.crc32(' '.join(words).encode()) % 2**16:04x}"]
-    if failure.symptom.kind in ("kernel", "constant"):
-        return sorted(failure.symptom.marks)
-    if failure.model and (is_in_kernels or sighting.symptom == "crash"):
-        kernels = {op.code.name for op in failure.model.ops(0)}
-        return sorted(kernels.difference(_WRAPPERS) or kernels)
-    return sorted({node.op for node in graph.nodes})
-
-
-# TensorFlow keeps a kernel for each op that it has run, so new workers take over after this many.
+# TensorFlow caches a kernel for each op that it has run, so the session's workers are replaced after this many batches.
 _BATCHES_PER_SESSION = 50
-# If its devices make different things of a graph, it counts as the first of these.
+# If a graph has different outcomes on different devices, the earliest of these counts.
 _PRECEDENCE: tuple[NoFinding, ...] = ("rejected", "flex", "ill_conditioned", "sound", "refused")
+_MAX_WORDS_IN_NAME = 6
+# These ops surround every quantized op, so they are left out of a bug's name.
+_WRAPPERS = ("QUANTIZE", "DEQUANTIZE")
 
 
 @dataclass(frozen=True)
 class FuzzRequest:
+    """The options of a run of `fuzz`. `graphs` is the number of graphs to check."""
+
     graphs: int
     seed: int
     conversion: ConversionOptions
@@ -111,15 +51,19 @@ class FuzzRequest:
 
 @dataclass(frozen=True)
 class GraphBatch:
-    """`smallest` gives, for each fault that has a reproducer already, the number of its ops."""
+    """The numbers of the graphs to check, and the op count of each bug's smallest example so far, by the bug's name."""
 
     numbers: range
-    smallest: Mapping[str, int]
+    smallest_op_counts: Mapping[str, int]
 
 
 @dataclass(frozen=True)
 class GraphFailure:
-    """The `files` of a reproducer come with it, unless there is one as small."""
+    """A graph that failed, with the `name` of its bug and its op count after shrinking.
+
+    The remaining fields describe a reproducer. They are empty if the bug has one that is as small already, or if the
+    failure did not reproduce.
+    """
 
     number: int
     name: str
@@ -131,133 +75,217 @@ class GraphFailure:
 
 
 @dataclass
-class Examined:
+class BatchResult:
+    """A batch's failures, how many of its other graphs had each outcome, and the builtin ops that ran."""
+
     counts: Counter[str] = field(default_factory=Counter)
     kernels: set[str] = field(default_factory=set)
     failures: list[GraphFailure] = field(default_factory=list)
 
 
 class FuzzWorker:
+    """Checks batches of graphs in one job's process, with a session of workers of its own."""
+
     def __init__(self, request: FuzzRequest) -> None:
         os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
         self._request, self._folder = request, Path(tempfile.mkdtemp())
         self._session = Session(share_tensorflow=True, echo_logs=request.verbose)
-        self._smallest: dict[str, int] = {}
+        self._smallest_op_counts: dict[str, int] = {}
         self._batches = 0
 
-    def examine(self, batch: GraphBatch) -> Examined:
+    def check_batch(self, batch: GraphBatch) -> BatchResult:
+        """Generates and checks the graphs of a batch, and shrinks and names each failure."""
         self._batches += 1
         if self._batches % _BATCHES_PER_SESSION == 0:
             self._session.__exit__()
-        self._smallest |= {name: min(count, self._smallest.get(name, count)) for name, count in batch.smallest.items()}
-        graphs = {number: self._fitted(graph) for number, graph in self._drawn(batch.numbers) if graph}
-        examined = Examined(Counter(rejected=len(batch.numbers) - len(graphs)))
+        for name, count in batch.smallest_op_counts.items():
+            self._smallest_op_counts[name] = min(count, self._smallest_op_counts.get(name, count))
+        graphs = {number: self._adapted(graph) for number, graph in self._generate(batch.numbers) if graph}
+        result = BatchResult(Counter(rejected=len(batch.numbers) - len(graphs)))
         for (number, graph), prepared in zip(graphs.items(), prepare(self._session, [*graphs.values()]), strict=True):
             trial = GraphTrial(self._session, self._folder, graph, prepared)
-            if isinstance(outcome := self._outcome(number, trial), GraphFailure):
-                examined.failures.append(outcome)
+            if isinstance(outcome := self._check_graph(number, trial), GraphFailure):
+                result.failures.append(outcome)
             else:
-                examined.counts[outcome] += 1
-            examined.kernels |= trial.kernels
-        return examined
+                result.counts[outcome] += 1
+            result.kernels |= trial.kernels
+        return result
 
-    def _drawn(self, numbers: range) -> Iterator[tuple[int, RandomGraph | None]]:
+    def _generate(self, numbers: range) -> Iterator[tuple[int, RandomGraph | None]]:
+        """Yields each number with its graph. A graph that crashes TensorFlow is left out, and so counts as rejected."""
         try:
-            graphs = self._session.worker().call(_draw, self._request.seed, numbers, timeout=CONVERTING_SECONDS)
+            seed = self._request.seed
+            graphs = self._session.worker().call(_generate_graphs, seed, numbers, timeout=CONVERTING_SECONDS)
             yield from zip(numbers, graphs, strict=True)
-        except Crash:  # Of TensorFlow itself, which is one way to reject a graph.
-            for number in numbers if len(numbers) > 1 else ():
-                yield from self._drawn(range(number, number + 1))
+        except Crash:
+            if len(numbers) > 1:
+                for number in numbers:
+                    yield from self._generate(range(number, number + 1))
 
-    def _fitted(self, graph: RandomGraph) -> RandomGraph:
+    def _adapted(self, graph: RandomGraph) -> RandomGraph:
+        """Returns the graph with static shapes if a device needs them, and with calibration samples if needed."""
         graph = graph if all(device.resizes for device in self._request.devices) else graph.at_fixed_shapes()
         return graph.with_calibration() if self._request.conversion.calibrates else graph
 
-    def _outcome(self, number: int, trial: GraphTrial) -> GraphFailure | NoFinding:
+    def _check_graph(self, number: int, trial: GraphTrial) -> GraphFailure | NoFinding:
         outcomes = []
         for device in self._request.devices:
-            if isinstance(outcome := trial.on(self._request.conversion, device), FailingCandidate):
-                return self._failure(number, trial, device)
+            if isinstance(outcome := trial.check(self._request.conversion, device), FailingCandidate):
+                return self._shrink_and_name(number, trial, device)
             outcomes.append(outcome)
         return min(outcomes, key=_PRECEDENCE.index)
 
-    def _failure(self, number: int, trial: GraphTrial, device: Device) -> GraphFailure | NoFinding:
-        bench, first = self._blamed(trial, self._request.conversion, device)
-        # Any failure will do here: a wrong shape is the cause, and the error that a later op makes of it is not.
-        if Shrinker(bench, first).fewest_ops() is not first:
-            assert bench.latest is not None
-            bench, first = self._blamed(bench.latest, bench.conversion, bench.device)
+    def _shrink_and_name(self, number: int, trial: GraphTrial, device: Device) -> GraphFailure | NoFinding:
+        """Shrinks a failing graph and names its bug. Adds a reproducer if this is the bug's smallest example so far."""
+        test, outcome = self._simplest_failure(trial, self._request.conversion, device)
+        # Any failure counts here, so that a wrong shape is found in place of the error that it causes in a later op.
+        if Shrinker(test, outcome).fewest_ops() is not outcome:
+            assert test.last_failing is not None
+            test, outcome = self._simplest_failure(test.last_failing, test.conversion, test.device)
         try:
-            failure = GraphFailure(number, name_of(self._session, first, bench.device), first.candidate.op_count)
-        except RequestError:  # TensorFlow has run its ops one by one, and rejects them as a graph.
+            failure = GraphFailure(number, _bug_name(self._session, outcome, test.device), outcome.candidate.op_count)
+        except RequestError:  # TensorFlow ran the ops one by one, but rejects them as a graph.
             return "rejected"
-        if failure.op_count >= self._smallest.get(failure.name, failure.op_count + 1):
+        if failure.op_count >= self._smallest_op_counts.get(failure.name, failure.op_count + 1):
             return failure
-        for form in (Shrinker(replace(bench, symptom=first.symptom), first).run(), first):
-            if confirmed := self._confirmed(bench, form, failure.name):
-                self._smallest[failure.name] = failure.op_count
-                return self._with_reproducer(failure, confirmed, bench.device)
-        print(f"Graph {number} did not fail again, as {failure.name}: {first.symptom.message}")  # For --verbose.
+        fully_shrunk = Shrinker(replace(test, target=outcome.failure), outcome).run()
+        for example in (fully_shrunk, outcome):
+            if confirmed := self._confirm(test, example, failure.name):
+                self._smallest_op_counts[failure.name] = failure.op_count
+                return self._with_reproducer(failure, confirmed, test.device)
+        # Only --verbose shows what a worker prints.
+        print(f"Graph {number} failed as {failure.name}, but that did not reproduce: {outcome.failure.message}")
         return failure
 
-    def _blamed(
+    def _simplest_failure(
         self, trial: GraphTrial, conversion: ConversionOptions, device: Device
-    ) -> tuple["_QuickBench", FailingCandidate]:
-        """The plainest way in which it fails: in float before quantized, and on builtin kernels before a device."""
-        ways = ((one, on) for one in (IN_FLOAT, conversion) for on in (BuiltinKernels(device.options), device))
+    ) -> tuple["_QuickTest", FailingCandidate]:
+        """Returns the simplest setup in which the graph fails, as an interestingness test, and the failure there.
+
+        Float comes before quantized, and builtin kernels before `device`, so a bug is attributed to a quantization or
+        to a device only if the graph passes without it.
+        """
+        setups = itertools.product((IN_FLOAT, conversion), (BuiltinKernels(device.options), device))
         return next(
-            (_QuickBench(self._session, self._folder, on, one), outcome)
-            for one, on in ways
-            if isinstance(outcome := trial.on(one, on), FailingCandidate)
+            (_QuickTest(self._session, self._folder, kernels, options), outcome)
+            for options, kernels in setups
+            if isinstance(outcome := trial.check(options, kernels), FailingCandidate)
         )
 
-    def _confirmed(self, bench: "_QuickBench", form: FailingCandidate, name: str) -> FailingCandidate | None:
-        """By the whole converter and TensorFlow's own session, and on a device that no earlier graph has spoilt."""
-        self._session.worker_for(bench.device).close()
-        whole = InterestingnessTest(
-            self._session, self._folder, bench.device, bench.conversion, VerdictOptions(), form.symptom
-        )
-        found = whole.failing(form.candidate)
-        return found if found and name_of(self._session, found, bench.device) == name else None
+    def _confirm(self, test: "_QuickTest", example: FailingCandidate, name: str) -> FailingCandidate | None:
+        """Tests the example again without shortcuts, and returns the failure if it still gets the same bug name.
 
-    def _with_reproducer(self, failure: GraphFailure, found: FailingCandidate, device: Device) -> GraphFailure:
-        graph = replace(found.candidate, synthetic=frozenset([*found.candidate.inputs, *found.candidate.constants()]))
+        This uses the ordinary converter, a TensorFlow session, and a new worker that no earlier graph has corrupted.
+        """
+        self._session.worker_for(test.device).close()
+        full_test = InterestingnessTest(
+            self._session, self._folder, test.device, test.conversion, VerdictOptions(), example.failure
+        )
+        outcome = full_test.try_candidate(example.candidate)
+        return outcome if outcome and _bug_name(self._session, outcome, test.device) == name else None
+
+    def _with_reproducer(self, failure: GraphFailure, outcome: FailingCandidate, device: Device) -> GraphFailure:
+        candidate = outcome.candidate
+        graph = replace(candidate, synthetic=frozenset([*candidate.inputs, *candidate.constants()]))
+        device = outcome.check.device if outcome.check else device
         with tempfile.TemporaryDirectory() as folder:
-            write_reproducer(
-                Path(folder), replace(found, candidate=graph), found.check.device if found.check else device, True
-            )
+            write_reproducer(Path(folder), replace(outcome, candidate=graph), device, is_final=True)
             files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
         assert isinstance(graph, RandomGraph)
-        shown = tuple(op_names(found)), found.symptom.message, tuple(graph.listing())
-        return GraphFailure(failure.number, failure.name, failure.op_count, *shown, files)
+        ops, listing = tuple(op_names(outcome)), tuple(graph.listing())
+        return replace(failure, ops=ops, message=outcome.failure.message, listing=listing, files=files)
 
 
 @dataclass
-class _QuickBench:
-    """Without a `symptom`, any failure counts. `latest` is the last trial that failed."""
+class _QuickTest:
+    """A fast interestingness test for random graphs. Without a `target`, any failure is interesting."""
 
     session: Session
     folder: Path
     device: Device
     conversion: ConversionOptions
-    symptom: FailureSignature | None = None
-    latest: GraphTrial | None = None
-    _passing: set[Hashable] = field(default_factory=set)
+    target: FailureSignature | None = None
+    last_failing: GraphTrial | None = None
+    _uninteresting: set[Hashable] = field(default_factory=set)
 
-    def failing(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
+    def try_candidate(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
         assert isinstance(candidate, RandomGraph)
-        if (key := candidate.identity()) in self._passing:
+        if (key := candidate.identity()) in self._uninteresting:
             return None
         trial = GraphTrial(self.session, self.folder, candidate, *prepare(self.session, [candidate]))
-        outcome = trial.on(self.conversion, self.device)
-        if isinstance(outcome, FailingCandidate) and outcome.symptom.is_like(self.symptom or outcome.symptom):
-            self.latest = trial
+        outcome = trial.check(self.conversion, self.device)
+        if isinstance(outcome, FailingCandidate) and outcome.failure.is_like(self.target or outcome.failure):
+            self.last_failing = trial
             return outcome
-        self._passing.add(key)
+        self._uninteresting.add(key)
         return None
 
 
-def _draw(seed: int, numbers: range) -> Any:
+def _generate_graphs(seed: int, numbers: range) -> Any:
     from tflite_testing._frameworks.tensorflow.random_graphs.op_table import draw_graph
 
     return [draw_graph(seed, number) for number in numbers]
+
+
+def _bug_name(session: Session, outcome: FailingCandidate, device: Device) -> str:
+    """Returns the name of the known bug that a shrunk graph matches, or else builds a name such as gpu-mismatch-add.
+
+    A new name says where and how the graph fails, and ends with words of its error or with its ops. Users list these
+    names in --known_faults, so the same failure must keep the same name.
+    """
+    failure, graph = outcome.failure, outcome.candidate
+    sighting = Sighting(failure.kind, device.name, failure.error, failure.is_crash, failure.findings)
+    assert isinstance(graph, GraphCandidate)
+    assert outcome.graph is not None
+    # The graph passes without its last op, so a pattern must end there. A converter's error may come from any op.
+    source, all_nodes = source_of(graph, outcome.graph), [node.name_at(n) for n, node in enumerate(graph.nodes)]
+    pattern_ends = all_nodes if sighting.symptom == "convert" else source.options.output_layer
+    known = session.worker().call(_known_bugs_in_source, source.loaded, sighting, pattern_ends)
+    if outcome.model:
+        known += bugs_in(sighting, _suspects(outcome, FileConditions(outcome.model), len(graph.nodes)))
+    if not known and sighting.symptom == "mismatch" and device.name in (BUILTIN, XNNPACK):
+        read = {key for node in graph.nodes for key in node.inputs}
+        is_in_float = failure.kind == "wiring"  # Then a loss of precision in the last op counts too.
+        known = slight_bugs_of([node.op for node in graph.nodes if is_in_float or read.intersection(node.results)])
+    if known:
+        return min(known, key=list(KNOWN_BUGS).index)
+    if device.name == BUILTIN:
+        where = ""
+    else:
+        where = device.name if device.name in DEVICES or not device.on_host else "delegate"
+    quantization = outcome.conversion and outcome.conversion.quantization
+    words = [where, quantization or "", sighting.symptom, *_distinguishing_words(outcome, graph, sighting, bool(where))]
+    return re.sub(r"[^\w]+", "-", " ".join(words).strip().lower())
+
+
+def _known_bugs_in_source(*arguments: Any) -> list[str]:
+    from tflite_testing._frameworks.tensorflow.bug_patterns import bugs_in_source
+
+    return bugs_in_source(*arguments)
+
+
+def _suspects(outcome: FailingCandidate, conditions: FileConditions, source_op_count: int) -> list[FileCondition]:
+    """Returns the op outputs in the converted model at which to look for a known bug's pattern."""
+    if outcome.check and (audited := outcome.check.audit_failure) and audited.part == "kernel":
+        return conditions.results([audited.op])
+    # A single op of the source may have become several, and then each of them is a suspect.
+    ops = [op for op in conditions.ops if source_op_count == 1 or f"({op.code.name}) failed" in outcome.failure.error]
+    return conditions.last_results() + conditions.results(ops)
+
+
+def _distinguishing_words(
+    outcome: FailingCandidate, graph: GraphCandidate, sighting: Sighting, is_on_device: bool
+) -> list[str]:
+    """Returns the end of a new bug's name: the first words of its error with a hash of them all, or else its ops."""
+    if sighting.symptom in ("convert", "run") and not sighting.is_crash:
+        first_line = re.sub(r"\S+\.(cc|h):\d+", "", sighting.error.partition("\n")[0])
+        ops = ["".join(groups) for groups in re.findall(r"'tfl?\.(\w+)' op|\(([A-Z][A-Z_\d]+)\) failed", first_line)]
+        words = [word for word in dict.fromkeys(re.findall(r"\w{3,}", first_line)) if word in outcome.failure.tokens]
+        if shown := [*dict.fromkeys(ops[:1] + words)][:_MAX_WORDS_IN_NAME]:
+            return [*shown, f"{zlib.crc32(' '.join(words).encode()) % 2**16:04x}"]
+    if outcome.failure.kind in ("kernel", "constant"):
+        return sorted(outcome.failure.tokens)
+    if outcome.model and (is_on_device or sighting.symptom == "crash"):
+        kernels = {op.code.name for op in outcome.model.ops(0)}
+        return sorted(kernels.difference(_WRAPPERS) or kernels)
+    return sorted({node.op for node in graph.nodes})

@@ -1,4 +1,4 @@
-"""Shrinks what a model test finds, and shows how that goes."""
+"""The `shrink` command: finds a model test's failure, shrinks it, and prints the progress."""
 
 import functools
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._core.errors import ConversionFailed
+from tflite_testing._core.prose import counted
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices
@@ -17,85 +18,99 @@ from tflite_testing._modeltest.model_test import obtain_model
 from tflite_testing._modeltest.replay import sample_paths
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._run.session import Session
-from tflite_testing._shrink.readme import listed_names, op_names
+from tflite_testing._shrink.readme import WHERE_TO_REPORT, listed_names, op_names
 from tflite_testing._shrink.reproducer import reproduces, write_reproducer
 from tflite_testing._shrink.search import Shrinker
-from tflite_testing._shrink.start import Failure, first_outcome
-from tflite_testing._shrink.trial import FailingCandidate, symptom_of
+from tflite_testing._shrink.start import FailedTest, initial_candidate
+from tflite_testing._shrink.trial import FailingCandidate, failure_signature_of
 
 _SECONDS_BETWEEN_LINES = 1.0
 
 
 def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bool:
-    """Says whether there was a failure to shrink."""
+    """Shrinks the first failure of a model test, and writes a reproducer to `folder`. Returns False if nothing fails.
+
+    If it is interrupted, it leaves the smallest failing model so far in `folder`.
+    """
     print(f"Testing {request.build.test_label or 'the model'}.", flush=True)
-    if (failure := _first_failure(request, session)) is None:
+    if (failed := _first_failure(request, session)) is None:
         return False
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
-        bench, first = first_outcome(failure, session, Path(scratch))
-        print(f"It fails: {bench.first.message.splitlines()[0]}")
-        progress = _Progress(folder, bench.device)
-        shrinker = Shrinker(bench, first, progress)
+        test, initial = initial_candidate(failed, session, Path(scratch))
+        print(f"The test fails: {test.target.message.splitlines()[0]}")
+        progress = _Progress(folder, test.device)
+        shrinker = Shrinker(test, initial, progress)
         try:
-            progress(first)
+            progress(initial)
             best = shrinker.run()
         except KeyboardInterrupt:
-            write_reproducer(folder, shrinker.best, bench.device, is_final=False)
+            write_reproducer(folder, shrinker.best, test.device, is_final=False)
             print(f"Stopped at {_size(shrinker.best)}. The best so far is in {folder}.")
-            _warn_of_leftovers(shrinker.best, request)
+            _warn_of_private_data(shrinker.best, request)
             raise
-    write_reproducer(folder, best, bench.device, is_final=True)
+    write_reproducer(folder, best, test.device, is_final=True)
     print(f"Shrunk to {_size(best)} in {shrinker.tries} tries: {listed_names(op_names(best))}.")
-    _warn_of_leftovers(best, request)
-    if not bench.device.options.runtime_python and not reproduces(folder):
-        print("Note: reproduce.py does not show the fault here, as when the model needs a Flex delegate.")
+    _warn_of_private_data(best, request)
+    if not test.device.options.runtime_python and not reproduces(folder):
+        print(
+            "Note: reproduce.py does not show the bug on this machine. That happens, for example, if the model needs "
+            "the Flex delegate, which LiteRT's Python package lacks."
+        )
     print(f"Wrote {folder}. See its README.md, and run its reproduce.py.")
+    print(WHERE_TO_REPORT)
     return True
 
 
-def _warn_of_leftovers(outcome: FailingCandidate, request: ModelTestRequest) -> None:
+def _warn_of_private_data(outcome: FailingCandidate, request: ModelTestRequest) -> None:
     candidate = outcome.candidate
     if candidate.own_weights() or candidate.possible_weights():
-        print("Some of your weights may remain in it. Its README says which.")
+        print("Some of your weights may remain in the reproducer. Its README.md says which.")
     if (sample_paths(request) or request.reference.run.replay) and candidate.inputs.keys() - candidate.synthetic:
-        print("It holds your real data, or values computed from it. Check before you share it.")
+        print("The reproducer contains your real data, or values computed from that data. Check before you share it.")
 
 
-def _first_failure(request: ModelTestRequest, session: Session) -> Failure | None:
-    """What there is to shrink. A difference in the interface, and a vacuous test, are not."""
+def _first_failure(request: ModelTestRequest, session: Session) -> FailedTest | None:
+    """Runs the test, and returns its first failure that can be shrunk.
+
+    A difference in the model's interface cannot be shrunk, and neither can a vacuous test.
+    """
     asked = request.reference
-    converts = request.converts and not request.conversion.recipe  # A reproducer has only TensorFlow and LiteRT.
-    failure = functools.partial(
-        Failure, conversion=request.conversion, inputs=asked.inputs, verdict=request.verdict, converts=converts
+    # A recipe needs ai-edge-quantizer, and a reproducer has only TensorFlow and LiteRT.
+    converts = request.converts and not request.conversion.recipe
+    failed = functools.partial(
+        FailedTest, conversion=request.conversion, inputs=asked.inputs, verdict=request.verdict, converts=converts
     )
     try:
         model, source, _ = obtain_model(request, session)
     except ConversionFailed as error:
-        return failure(Originals(OpenSource(asked.source)), conversion_error=error)
+        return failed(Originals(OpenSource(asked.source)), conversion_error=error)
     reference = open_reference(
         session.worker(), asked, model, source, request.verdict.ignore_outputs, request.build.reference_cache
     )
     checker = Checker(request, session, reference, source)
-    check = next(filter(symptom_of, (checker.check(model, device) for device in find_devices(asked.device))), None)
-    if check and not check.device.on_host and not check.device_run.failure:
+    checks = (checker.check(model, device) for device in find_devices(asked.device))
+    if (check := next(filter(failure_signature_of, checks), None)) is None:
+        return None
+    if not check.device.on_host and not check.device_run.failure:
         on_host = checker.check(model, BuiltinKernels(asked.device))
-        check = on_host if symptom_of(on_host) else check  # Anyone can then reproduce it.
-    return failure(checker.explainer(check).originals, check=check) if check else None
+        if failure_signature_of(on_host):  # Prefer a failure that anyone can reproduce without the device.
+            check = on_host
+    return failed(checker.explainer(check).originals, check=check)
 
 
 class _Progress:
-    """Saves the best so far as it shows it, in case the process is killed."""
+    """Prints the size of the best candidate so far, and saves it in case the process is killed."""
 
     def __init__(self, folder: Path, device: Device) -> None:
-        self._folder, self._device, self._shown, self._when = folder, device, "", -_SECONDS_BETWEEN_LINES
+        self._folder, self._device = folder, device
+        self._shown_size, self._shown_at = "", -_SECONDS_BETWEEN_LINES
 
     def __call__(self, outcome: FailingCandidate) -> None:
-        if (size := _size(outcome)) != self._shown and time.monotonic() - self._when >= _SECONDS_BETWEEN_LINES:
+        if (size := _size(outcome)) != self._shown_size and time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_LINES:
             write_reproducer(self._folder, outcome, self._device, is_final=False)
             print(f"  {size}", flush=True)
-            self._shown, self._when = size, time.monotonic()
+            self._shown_size, self._shown_at = size, time.monotonic()
 
 
 def _size(outcome: FailingCandidate) -> str:
-    ops, values = len(op_names(outcome)), outcome.candidate.value_count
-    return f"{ops:,} op{'s' * (ops != 1)} and {values:,} value{'s' * (values != 1)}"
+    return f"{counted(len(op_names(outcome)), 'op')} and {counted(outcome.candidate.value_count, 'value')}"

@@ -1,11 +1,19 @@
-"""Cuts, runs and edits a flatbuffer's first subgraph by its tensors' names."""
+"""Cuts, runs and edits the first subgraph of a TFLite model, addressing its tensors by name."""
 
 import functools
 from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors, as_real, as_stored, is_inexact, quantized_range
+from tflite_testing._core.tensors import (
+    DEFAULT_SIGNATURE,
+    Signature,
+    Tensors,
+    as_real,
+    as_stored,
+    is_inexact,
+    quantized_range,
+)
 from tflite_testing._devices.protocol import Device
 from tflite_testing._frameworks.candidate import Windows
 from tflite_testing._tflite.constants import read_constant, stored_values
@@ -18,92 +26,107 @@ _EDITABLE_TYPES = ("float32", "float16", "int8", "uint8", "int16", "int32", "int
 
 @functools.lru_cache(maxsize=4)
 def tensor_indices(model: Flatbuffer) -> dict[str, int]:
+    """Returns the index of each tensor in the model's first subgraph, by the tensor's name."""
     return {tensor.name: tensor.index for tensor in model.tensors(0)}
 
 
 def piece_by_names(cutter: Cutter, ops: list[Op], inputs: list[str], outputs: list[str]) -> Flatbuffer:
+    """Returns a model of just `ops`, like `piece`, with its inputs and outputs given as tensor names."""
     indices = tensor_indices(cutter.model)
     return piece(cutter, ops, [indices[key] for key in inputs], [indices[key] for key in outputs])
 
 
 def piece(cutter: Cutter, ops: list[Op], inputs: list[int], outputs: list[int]) -> Flatbuffer:
-    fed, given = (
-        {f"{letter}{number}": index for number, index in enumerate(side)}
-        for letter, side in (("x", inputs), ("y", outputs))
-    )
-    return Flatbuffer(pack(cutter.part(ops, fed, given, DEFAULT_SIGNATURE)))
+    """Returns a model of just `ops`, whose one signature names the inputs x0, x1, ... and the outputs y0, y1, ..."""
+    named_inputs = {f"x{number}": index for number, index in enumerate(inputs)}
+    named_outputs = {f"y{number}": index for number, index in enumerate(outputs)}
+    return Flatbuffer(pack(cutter.part(ops, named_inputs, named_outputs, DEFAULT_SIGNATURE)))
 
 
 def run_samples(device: Device, model: Flatbuffer, samples: list[Tensors]) -> list[Tensors]:
-    """In the device's worker, on one interpreter. Inputs and outputs are real values."""
+    """Runs the samples in order on one interpreter, and returns their dequantized outputs. Call it in a worker."""
     loaded = device.load(model)
     ((key, signature),) = loaded.signatures.items()
-    rows = (
-        loaded.invoke(key, {name: as_stored(one[name], spec) for name, spec in signature.inputs.items()})
-        for one in samples
-    )
+    rows = (loaded.invoke(key, _stored_inputs(sample, signature)) for sample in samples)
     return [{name: as_real(row[name], spec) for name, spec in signature.outputs.items()} for row in rows]
 
 
+def _stored_inputs(sample: Tensors, signature: Signature) -> Tensors:
+    return {name: as_stored(sample[name], spec) for name, spec in signature.inputs.items()}
+
+
 def is_editable(constant: Tensor) -> bool:
+    """Returns whether the constant has a type and a quantization that `store_values` can write."""
     return constant.dtype in _EDITABLE_TYPES and not constant.has_scale_tensor
 
 
 def real_values(model: Flatbuffer, name: str) -> np.ndarray:
-    """Of a constant. Raises Unauditable."""
+    """Returns the values of the named constant, dequantized. Raises Unauditable if they cannot be decoded."""
     tensor = model.tensor(0, tensor_indices(model)[name])
     is_real = tensor.is_quantized or is_inexact(tensor.dtype)
     return read_constant(model, 0, tensor).values if is_real else stored_values(model, tensor)
 
 
 def store_values(model: Flatbuffer, tables: Any, name: str, values: np.ndarray) -> np.ndarray:
-    """Writes a constant into the model's `tables`, with the scales that it has. Gives what it then stands for."""
+    """Writes new values for the named constant into the model's editable `tables`, keeping the constant's scales.
+
+    Returns the values that the constant then has, after rounding.
+    """
     tensor = model.tensor(0, tensor_indices(model)[name])
     if not tensor.is_quantized:
         _set_data(tables, tensor.index, stored := values.astype(tensor.dtype))
         return stored.astype(values.dtype)
-    old, codes = read_constant(model, 0, tensor), stored_values(model, tensor).astype(np.int64)
+    old, old_integers = read_constant(model, 0, tensor), stored_values(model, tensor).astype(np.int64)
     low, high = quantized_range(tensor.dtype)
-    new = np.clip(codes + np.rint((values - old.values) / old.step), max(low, -high), high)
-    _set_data(tables, tensor.index, new.astype(tensor.dtype))
-    return np.asarray(old.values + (new - codes) * old.step, np.float32)
+    integers = np.clip(old_integers + np.rint((values - old.values) / old.step), max(low, -high), high)
+    _set_data(tables, tensor.index, integers.astype(tensor.dtype))
+    return np.asarray(old.values + (integers - old_integers) * old.step, np.float32)
 
 
 def sliced_tensors(model: Flatbuffer, windows: Windows) -> Flatbuffer:
-    """Of inputs and constants. The runtime works out the other tensors' shapes."""
+    """Returns the model with the named inputs and constants sliced. The runtime infers the other tensors' shapes."""
     tables, indices = editable(model), tensor_indices(model)
-    for name, window in ((name, window) for name, window in windows.items() if name in indices):
-        tensor, made = model.tensor(0, indices[name]), tables.subgraphs[0].tensors[indices[name]]
+    for name, window in windows.items():
+        if name not in indices:
+            continue
+        tensor, edited = model.tensor(0, indices[name]), tables.subgraphs[0].tensors[indices[name]]
         sizes = [part.stop - part.start for part in window]
-        made.shape = [1 if old is None else new for old, new in zip(tensor.shape, sizes, strict=False)]
-        made.shapeSignature = [-1 if old is None else new for old, new in zip(tensor.shape, sizes, strict=False)]
+        edited.shape = [1 if old is None else new for old, new in zip(tensor.shape, sizes, strict=False)]
+        edited.shapeSignature = [-1 if old is None else new for old, new in zip(tensor.shape, sizes, strict=False)]
         if tensor.index in model.constants(0):
             _set_data(tables, tensor.index, stored_values(model, tensor)[window])
             if len(tensor.scales) > 1:
-                grid = made.quantization
-                along = window[grid.quantizedDimension if len(window) > 1 else 0]
-                grid.scale, grid.zeroPoint = grid.scale[along], grid.zeroPoint[along]
-            for op in (op for op in model.ops(0) if op.code.name == "DEQUANTIZE" and op.inputs[0] == tensor.index):
-                tables.subgraphs[0].tensors[op.outputs[0]].shape = made.shape
+                quantization = edited.quantization
+                channels = window[quantization.quantizedDimension if len(window) > 1 else 0]
+                quantization.scale, quantization.zeroPoint = (
+                    quantization.scale[channels],
+                    quantization.zeroPoint[channels],
+                )
+            for op in model.ops(0):
+                if op.code.name == "DEQUANTIZE" and op.inputs[0] == tensor.index:
+                    tables.subgraphs[0].tensors[op.outputs[0]].shape = edited.shape
     return Flatbuffer(pack(tables))
 
 
 def with_true_shapes(model: Flatbuffer, device: Device, sample: Tensors) -> Flatbuffer:
-    """In the device's worker. A runtime that cannot resize takes the stored shapes for the truth."""
+    """Runs the model on `sample`, and returns a copy whose stored static shapes are the ones that the run gave.
+
+    A runtime that cannot resize tensors relies on the stored shapes. Call this in a worker.
+    """
     loaded, tables = device.load(model, keep_tensors=True), editable(model)
     ((key, signature),) = loaded.signatures.items()
-    loaded.invoke(key, {name: as_stored(sample[name], spec) for name, spec in signature.inputs.items()})
-    for tensor in (one for op in model.ops(0) for one in model.tensors_of(op, op.outputs)):
+    loaded.invoke(key, _stored_inputs(sample, signature))
+    for tensor in (output for op in model.ops(0) for output in model.tensors_of(op, op.outputs)):
         if can_pass(tensor) and None not in tensor.shape:
-            made = tables.subgraphs[0].tensors[tensor.index]
-            made.shape, made.shapeSignature = list(loaded.tensor(0, tensor.index).shape), None
+            edited = tables.subgraphs[0].tensors[tensor.index]
+            edited.shape, edited.shapeSignature = list(loaded.tensor(0, tensor.index).shape), None
     return Flatbuffer(pack(tables))
 
 
 def _set_data(tables: Any, index: int, values: np.ndarray) -> None:
-    """In a buffer of its own, since equal constants may share one."""
+    """Stores a constant's values in a new buffer, since its old buffer may be shared with an equal constant."""
     tensor = tables.subgraphs[0].tensors[index]
     old, tensor.buffer = tensor.buffer, len(tables.buffers)
     tables.buffers.append(table("Buffer", data=np.ascontiguousarray(values).reshape(-1).view(np.uint8)))
-    if all(one.buffer != old for graph in tables.subgraphs for one in graph.tensors):
+    if all(other.buffer != old for graph in tables.subgraphs for other in graph.tensors):
         tables.buffers[old] = table("Buffer")

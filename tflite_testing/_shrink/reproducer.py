@@ -1,10 +1,12 @@
-"""Writes a reproducer: a folder that shows a fault to someone who has only TensorFlow and LiteRT.
+"""Writes a reproducer: a folder that shows a bug to someone who has only TensorFlow and LiteRT.
 
-Tells the files of an earlier reproducer from the user's, so that only the former are replaced.
+The last line of its README is a Markdown comment with a checksum of each file. A later run uses the checksums to tell
+our files from those that the user has added or edited, and replaces only ours.
 
-The last line of a reproducer's README, a Markdown comment, has each file's checksum.
+A delegate library is not copied: the script refers to it by its path.
 """
 
+import contextlib
 import pprint
 import re
 import signal
@@ -32,7 +34,7 @@ from tflite_testing._options.conversion import BUILTIN, INTEGER_OPS, ConversionO
 from tflite_testing._shrink.file_candidate import FileCandidate
 from tflite_testing._shrink.file_tensors import real_values
 from tflite_testing._shrink.readme import readme_text
-from tflite_testing._shrink.trial import FailingCandidate, save_samples
+from tflite_testing._shrink.trial import FailingCandidate, save_calibration_samples
 from tflite_testing._tflite.constants import read_constant
 from tflite_testing._workers.child import INTERRUPTS
 
@@ -48,18 +50,23 @@ FILE_NAMES = (
     README,
 )
 _CHECKSUMS = re.compile(rb"\n\[//\]: # \(checksums ([^()\n]*)\)\n")
-# A reproducer of release 0.1.0 has no checksums. Its script has these settings, and its README names its files.
+# A reproducer from release 0.1.0 has no checksums. It is recognized by the settings in its script, and its README
+# lists its files.
 _SCRIPT_WITHOUT_CHECKSUMS = re.compile(rb"^SETTINGS = \\\n\{'inputs': .*^ 'is_stateless': ", re.MULTILINE | re.DOTALL)
 _LISTED_FILE = re.compile(rb"^\| `([\w.]+)` \||`(on_device\.py)`", re.MULTILINE)
+_SETTINGS_PLACEHOLDER = "SETTINGS: dict[str, Any] = {}"
+_CONVERSION_SECONDS = 60  # Added to the script's timeout, unless the bug is a hang.
 
 
 def own_files(folder: Path) -> set[str]:
-    """Returns the names of the files that are there as `shrink` or `fuzz` wrote them."""
+    """Returns the names of the files in `folder` that `shrink` or `fuzz` wrote, and that nobody has edited since."""
     present = {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
     readme = present.get(README, b"")
     if found := _CHECKSUMS.search(readme):
         present[README] = readme.replace(found[0], b"", 1)
-        return {name for name, content in present.items() if _entry(name, content).encode() in found[1].split()}
+        return {
+            name for name, content in present.items() if _checksum_entry(name, content).encode() in found[1].split()
+        }
     listed = {(in_table or in_text).decode() for in_table, in_text in _LISTED_FILE.findall(readme)}
     if "inputs.npz" in listed and _SCRIPT_WITHOUT_CHECKSUMS.search(present.get(SCRIPT, b"")):
         return present.keys() & {README, SCRIPT, *listed}
@@ -67,41 +74,54 @@ def own_files(folder: Path) -> set[str]:
 
 
 def check_replaceable(folder: Path) -> None:
-    """Raises RequestError if a name that a reproducer may need is that of a file which the user wrote or edited."""
+    """Raises RequestError if writing a reproducer to `folder` could overwrite a file that the user wrote or edited."""
     own = own_files(folder)
     if others := [name for name in FILE_NAMES if name not in own and (folder / name).exists()]:
         raise RequestError(
-            f"{folder} holds files of yours, or files that you have edited: {', '.join(others)}. "
-            "Move them, or name a new folder as --output_dir."
+            f"{folder} contains files of yours, or files that you have edited, which a reproducer could overwrite: "
+            f"{', '.join(others)}. Move them, or give a new folder as --output_dir."
         )
 
 
 def remove_reproducer(folder: Path) -> None:
-    for name in sorted(own_files(folder), key=FILE_NAMES.index):  # The README vouches for the others, so it goes last.
+    """Deletes the files of an earlier reproducer in `folder`, and leaves the user's files."""
+    for name in sorted(own_files(folder), key=FILE_NAMES.index):  # The README has the checksums, so it goes last.
         (folder / name).unlink()
 
 
 def replace_reproducer(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Writes the files in the place of an earlier reproducer. Raises RequestError if the user's are in the way."""
+    """Writes `files` and their checksums to `folder`, replacing any earlier reproducer.
+
+    Raises RequestError if that could overwrite a file of the user's.
+    """
     check_replaceable(folder)
     files = {**files, README: _CHECKSUMS.sub(b"", files[README])}
-    entries = " ".join(_entry(name, files[name]) for name in FILE_NAMES if name in files)
+    entries = " ".join(_checksum_entry(name, files[name]) for name in FILE_NAMES if name in files)
     remove_reproducer(folder)
     write_bytes(folder / README, files.pop(README) + f"\n[//]: # (checksums {entries})\n".encode())
     for name, content in files.items():
         write_bytes(folder / name, content)
 
 
-def _entry(name: str, content: bytes) -> str:
+def _checksum_entry(name: str, content: bytes) -> str:
     return f"{name}:{zlib.crc32(content):08x}"
 
 
-_SLOT = "SETTINGS: dict[str, Any] = {}"
-_CONVERTING_SECONDS = 60
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Delays Ctrl-C and termination signals until the block ends, so that a set of files is never half written."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
 
 
 def write_reproducer(folder: Path, outcome: FailingCandidate, device: Device, is_final: bool) -> None:
-    """It takes the place of an earlier one. An interrupt waits until all its files belong together."""
+    """Writes a failing candidate's model, inputs, script and README to `folder`, replacing any earlier reproducer.
+
+    `is_final` is false if shrinking has not finished.
+    """
     agent = device if isinstance(device, AgentDevice) else None
     if agent and outcome.model:
         outcome = replace(outcome, model=agent.as_loaded(outcome.model))
@@ -116,51 +136,55 @@ def write_reproducer(folder: Path, outcome: FailingCandidate, device: Device, is
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
         save_replay(Path(scratch, "inputs.npz"), outcome.candidate.schedule())
         if outcome.conversion and outcome.conversion.calibrates:
-            save_samples(Path(scratch, "calibration.npz"), outcome.candidate)
+            save_calibration_samples(Path(scratch, "calibration.npz"), outcome.candidate)
         files |= {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
-    signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)
-    try:
+    with interrupts_deferred():
         replace_reproducer(folder, {name: content for name, content in files.items() if content})
-    finally:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
 
 
 def reproduces(folder: Path) -> bool:
+    """Runs the script of the reproducer in `folder`, and returns whether it shows the bug."""
     return subprocess.run([sys.executable, folder / SCRIPT], capture_output=True).returncode == 1
 
 
 def _script(outcome: FailingCandidate, device: Device) -> str:
+    """Returns the text of reproduce.py, with this candidate's settings filled in."""
     candidate, options = outcome.candidate, outcome.conversion or ConversionOptions()
+    target_ops = set(options.target_ops)
+    if options.quantization == "int16x8":
+        target_ops.add(INTEGER_OPS["int16x8"])
     outputs = candidate.outputs if isinstance(candidate, GraphCandidate) else _signature(outcome).outputs
     settings = {
         "inputs": list(candidate.samples()[0]),
         "outputs": [f"y{number}" for number in range(len(outputs))],
         "calls": len(candidate.calls),
         "quantization": options.quantization,
-        "target_ops": sorted({*options.target_ops, *([INTEGER_OPS["int16x8"]] * (options.quantization == "int16x8"))}),
+        "target_ops": sorted(target_ops),
         "converter": _converter_attributes(options, list(candidate.samples()[0])),
         "delegate": device.name if device.on_host else BUILTIN,
         "device": _device_settings(device, outcome) if isinstance(device, AgentDevice) else None,
         "delegate_options": device.options.delegate_options,
         "num_threads": device.options.num_threads,
-        "timeout": device.options.run_timeout + _CONVERTING_SECONDS * (not outcome.symptom.is_hang),
+        "timeout": device.options.run_timeout + (0 if outcome.failure.is_hang else _CONVERSION_SECONDS),
         "tolerances": dict(_tolerances(outcome)),
-        "constant": _constant(outcome),
-        "is_failure": outcome.symptom.kind in ("convert", "run"),
-        "is_stateless": outcome.symptom.kind == "state",
+        "constant": _wrong_constant(outcome),
+        "is_failure": outcome.failure.kind in ("convert", "run"),
+        "is_stateless": outcome.failure.kind == "state",
     }
     text = Path(__file__).with_name(SCRIPT).read_text(encoding="utf-8")
-    return text.replace(_SLOT, f"SETTINGS = \\\n{pprint.pformat(settings, width=110, sort_dicts=False)}")
+    return text.replace(
+        _SETTINGS_PLACEHOLDER, f"SETTINGS = \\\n{pprint.pformat(settings, width=110, sort_dicts=False)}"
+    )
 
 
 def _device_settings(device: AgentDevice, outcome: FailingCandidate) -> dict[str, Any]:
-    def grids(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[Any, ...]]:
+    def types_and_scales(specs: Mapping[str, TensorSpec]) -> dict[str, tuple[Any, ...]]:
         return {
             name: (spec.dtype, *(astuple(spec.quantization) if spec.quantization else (0.0, 0)))
             for name, spec in specs.items()
         }
 
-    def public(word: str) -> str:
+    def without_home(word: str) -> str:
         return re.sub(f"^{re.escape(str(Path.home()))}/", "~/", word)
 
     assert outcome.model is not None
@@ -168,11 +192,11 @@ def _device_settings(device: AgentDevice, outcome: FailingCandidate) -> dict[str
     return {
         "needs": device.needs,
         "proof": device.proof,
-        "command": list(map(public, launch.command)),
-        "environment": {name: public(value) for name, value in launch.environment},
+        "command": list(map(without_home, launch.command)),
+        "environment": {name: without_home(value) for name, value in launch.environment},
         "key": signature.key,
-        "inputs": grids(signature.inputs),
-        "outputs": grids(signature.outputs),
+        "inputs": types_and_scales(signature.inputs),
+        "outputs": types_and_scales(signature.outputs),
         "settings": device.settings(outcome.model),
     }
 
@@ -200,8 +224,12 @@ def _converter_attributes(options: ConversionOptions, inputs: list[str]) -> dict
 
 
 def _tolerances(outcome: FailingCandidate) -> Iterator[tuple[str, float]]:
-    """Of each wrong output: half of its worst error, or the float rule's if that error is no number."""
-    if outcome.symptom.kind == "state":
+    """Yields the script's absolute tolerance for each wrong output.
+
+    That is half of the output's largest error, or the default tolerance if the error is not finite or if a float
+    output's error reaches the default.
+    """
+    if outcome.failure.kind == "state":
         yield from dict.fromkeys(_signature(outcome).outputs, 0.0).items()
     if (check := outcome.check) is None or check.device_run.failure:
         return
@@ -214,18 +242,22 @@ def _tolerances(outcome: FailingCandidate) -> Iterator[tuple[str, float]]:
         error, size = max(largest_error(*pair) for pair in pairs), 0.0
         if is_inexact(dtype_name(pairs[0][0])):
             size = max(largest(finite_magnitude(expected)) for expected, _ in pairs)
-        is_rough = check.comparison.criteria[DEFAULT_SIGNATURE, name].numerics.quantization is not None
-        usual = size * (10 ** (-FLOORS_DB["int8"] / 20) if is_rough else RELATIVE_TOLERANCE)
-        yield name, float(f"{error / 2 if error < np.inf and (is_rough or error < usual) else usual:.3g}")
+        is_quantized = check.comparison.criteria[DEFAULT_SIGNATURE, name].numerics.quantization is not None
+        default = size * (10 ** (-FLOORS_DB["int8"] / 20) if is_quantized else RELATIVE_TOLERANCE)
+        tolerance = error / 2 if error < np.inf and (is_quantized or error < default) else default
+        yield name, float(f"{tolerance:.3g}")
 
 
-def _constant(outcome: FailingCandidate) -> tuple[str, str, float] | None:
-    """A wrong constant of a quantized file can be lost in the outputs' rounding, so it is itself compared."""
-    candidate, fault = outcome.candidate, outcome.check and outcome.check.audit_failure
-    if not isinstance(candidate, FileCandidate) or not candidate.reference or not fault or not fault.tensor:
+def _wrong_constant(outcome: FailingCandidate) -> tuple[str, str, float] | None:
+    """Returns the name in both files of a constant that the audit found wrong, and a tolerance for comparing it.
+
+    The script compares such a constant directly, since the rounding of a quantized model's outputs could hide it.
+    """
+    candidate, audited = outcome.candidate, outcome.check and outcome.check.audit_failure
+    if not isinstance(candidate, FileCandidate) or not candidate.reference or not audited or not audited.tensor:
         return None
-    if (name := fault.tensor.name) not in candidate.partners or name not in candidate.constants():
+    if (name := audited.tensor.name) not in candidate.partners or name not in candidate.constants():
         return None
     error = largest_error(real_values(candidate.reference, candidate.partners[name]), candidate.constants()[name])
-    half_step = CONSTANT_LSB * largest(read_constant(candidate.model, 0, fault.tensor).step)
+    half_step = CONSTANT_LSB * largest(read_constant(candidate.model, 0, audited.tensor).step)
     return name, candidate.partners[name], float(min(half_step or error / 2, error * 0.999))

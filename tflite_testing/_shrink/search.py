@@ -1,11 +1,12 @@
-"""Makes a failing specimen smaller, one accepted change at a time: its ops, its samples, its shapes, its weights."""
+"""The shrinker and its passes: fewer calls, fewer ops, smaller shapes, and synthetic weights and inputs."""
 
 import bisect
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,203 +17,241 @@ from tflite_testing._shrink.file_candidate import FileCandidate
 from tflite_testing._shrink.trial import FailingCandidate
 from tflite_testing._workers.worker import Worker
 
-_MOST_IDLE_TRIES = 60  # Of shapes in a row. Most are no valid model, and cost little.
-_ROUNDS = 3
+# The shape pass stops after this many rejected cuts in a row. Most give an invalid model, which costs little to try.
+_MAX_REJECTED_CUTS = 60
+_MAX_ROUNDS = 3
+_EIGHTHS = np.array([numerator / 8 for numerator in range(-8, 9) if numerator])
 
-_Axis = tuple[str, int]
-
-_EIGHTHS = np.array([one / 8 for one in range(-8, 9) if one])
+_Axis = tuple[str, int]  # The key of an input or a constant, and one of its axes.
 
 
 class Tester(Protocol):
+    """An interestingness test, as the shrinker uses it."""
+
     @property
     def session(self) -> Session: ...
 
-    def failing(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
-        """If it fails in the same way."""
+    def try_candidate(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
+        """Returns the candidate with its failure if it fails in the same way as the original, and otherwise None."""
 
 
 class Shrinker:
-    """`on_progress` gets each outcome that is the best so far."""
+    """Greedily shrinks a failing candidate. `on_progress` is called with each new `best`."""
 
     def __init__(
-        self, bench: Tester, first: FailingCandidate, on_progress: Callable[[FailingCandidate], object] = id
+        self, test: Tester, initial: FailingCandidate, on_progress: Callable[[FailingCandidate], object] = id
     ) -> None:
-        self._bench, self.best, self._on_progress = bench, first, on_progress
+        self._test, self.best, self._on_progress = test, initial, on_progress
         self.tries = 0
 
     @property
-    def _specimen(self) -> ShrinkCandidate:
+    def _current(self) -> ShrinkCandidate:
         return self.best.candidate
 
     @property
     def _worker(self) -> Worker:
-        """Returns the worker that computes the specimen's inner tensors."""
-        session, candidate = self._bench.session, self._specimen
+        """The worker that computes the candidate's intermediate tensors."""
+        session, candidate = self._test.session, self._current
         return session.worker_for(candidate.device) if isinstance(candidate, FileCandidate) else session.worker()
 
     def run(self) -> FailingCandidate:
+        """Runs all the passes, and returns the smallest failing candidate that they found."""
         self._drop_calls()
         self._trim_ends()
-        for _ in range(_ROUNDS):
-            before = self._specimen.op_count
+        for _ in range(_MAX_ROUNDS):
+            ops_before = self._current.op_count
             self._drop_ops()
             self._simplify()
-            if (self._drop_calls() | self._shrink_shapes()) == 0 or self._specimen.op_count in (1, before):
+            has_fewer_calls = self._drop_calls()
+            has_smaller_shapes = self._shrink_shapes()
+            if not (has_fewer_calls or has_smaller_shapes) or self._current.op_count in (1, ops_before):
                 break
-        self._make_up()
-        if isinstance(self._specimen, FileCandidate):
-            self._accepts(self._specimen.tidied(self._worker))
+        self._use_synthetic_values()
+        if isinstance(self._current, FileCandidate):
+            self._consider(self._current.tidied(self._worker))
         return self.best
 
     def fewest_ops(self) -> FailingCandidate:
-        """With its samples and shapes as they are, which is enough to tell one fault from another."""
+        """Shrinks only the ops, not the samples or shapes, which is enough to tell one bug from another."""
         self._simplify()
         self._trim_ends()
         self._drop_ops()
         self._simplify()
         return self.best
 
-    def _simplify(self) -> None:
-        while any(map(self._accepts, self._specimen.simpler())):
-            pass
-
-    def _failing(self, candidate: ShrinkCandidate | None) -> FailingCandidate | None:
-        self.tries += candidate is not None
-        return self._bench.failing(candidate) if candidate else None
-
-    def _accepts(self, candidate: ShrinkCandidate | None) -> bool:
-        if outcome := self._failing(candidate):
+    def _consider(self, candidate: ShrinkCandidate | None) -> bool:
+        """Tests the candidate, makes it the best if it is interesting, and returns whether it was."""
+        if candidate is None:
+            return False
+        self.tries += 1
+        if outcome := self._test.try_candidate(candidate):
             self.best = outcome
             self._on_progress(outcome)
         return outcome is not None
 
+    def _consider_each(self, candidates: Iterable[ShrinkCandidate]) -> bool:
+        """Tests the candidates until one is interesting, and returns whether one was."""
+        return any(map(self._consider, candidates))
+
+    def _simplify(self) -> None:
+        while self._consider_each(self._current.simpler()):
+            pass
+
     def _drop_calls(self) -> bool:
-        count = len(self._specimen.calls)
-        return any(
-            self._accepts(self._specimen.with_calls(range(count - last, count))) for last in (1, 2) if last < count
+        """Keeps only the last call, or else the last two. Returns whether any calls were dropped."""
+        count = len(self._current.calls)
+        return self._consider_each(
+            self._current.with_calls(range(count - kept, count)) for kept in (1, 2) if kept < count
         )
 
     def _trim_ends(self) -> None:
-        """Bisection finds the shortest head that fails, and then the shortest end of that."""
-        for kept in (lambda size, _: range(size), lambda size, count: range(count - size, count)):
-            whole, count = self._specimen, self._specimen.op_count
+        """Finds, by bisection, the shortest prefix of the ops that fails, and then the shortest suffix of that."""
 
-            def fails(size: int, whole: ShrinkCandidate = whole, kept: Callable[[int, int], range] = kept) -> bool:
-                return self._accepts(whole.keeping(kept(size, whole.op_count), self._worker))
+        def fails(whole: ShrinkCandidate, keeps_suffix: bool, size: int) -> bool:
+            start = whole.op_count - size if keeps_suffix else 0
+            return self._consider(whole.keeping(range(start, start + size), self._worker))
 
-            bisect.bisect_left(range(1, count), True, key=fails)
+        for keeps_suffix in (False, True):
+            sizes = range(1, self._current.op_count)
+            bisect.bisect_left(sizes, True, key=functools.partial(fails, self._current, keeps_suffix))
 
     def _drop_ops(self) -> None:
-        """In runs that get shorter, down to single ops."""
-        length = max(self._specimen.op_count // 2, 1)
+        """Drops runs of consecutive ops, starting with half of the model and ending with single ops."""
+        length = max(self._current.op_count // 2, 1)
         while length:
             start = 0
-            while start < (count := self._specimen.op_count) and count > length:
+            while start < (count := self._current.op_count) and count > length:
                 kept = [index for index in range(count) if not start <= index < start + length]
-                start += 0 if self._accepts(self._specimen.keeping(kept, self._worker)) else length
-            length = min(length // 2, max(self._specimen.op_count // 2, 1))
+                if not self._consider(self._current.keeping(kept, self._worker)):
+                    start += length
+            length = min(length // 2, max(self._current.op_count // 2, 1))
 
     def _shrink_shapes(self) -> bool:
-        """Axes of one size shrink together, or a few of them. Those that have just shrunk are tried first."""
-        before, refused, idle = self._specimen.value_count, set[tuple[object, ...]](), 0
-        latest: tuple[_Axis, ...] = ()
-        while idle < _MOST_IDLE_TRIES:
-            cuts = [cut for cut in _cuts(self._specimen.shapes()) if cut not in refused]
-            if (cut := next((cut for cut in cuts if cut[0] == latest), cuts[0] if cuts else None)) is None:
+        """Cuts axes of inputs and constants, first retrying those that just shrank. Returns whether any were cut."""
+        values_before, rejected, rejected_in_a_row = self._current.value_count, set[_Cut](), 0
+        last_axes: tuple[_Axis, ...] = ()
+        while rejected_in_a_row < _MAX_REJECTED_CUTS:
+            cuts = [cut for cut in _cuts(self._current.shapes()) if cut not in rejected]
+            if not cuts:
                 break
-            if any(map(self._accepts, _cut(self._specimen, *cut))):
-                idle, latest = 0, cut[0]
+            cut = next((cut for cut in cuts if cut.axes == last_axes), cuts[0])
+            if self._consider_each(_apply_cut(self._current, cut)):
+                rejected_in_a_row, last_axes = 0, cut.axes
             else:
-                refused.add(cut)
-                idle += 1
-        return self._specimen.value_count < before
+                rejected.add(cut)
+                rejected_in_a_row += 1
+        return self._current.value_count < values_before
 
-    def _make_up(self) -> None:
-        """All at once if the fault survives that, and else one by one."""
-        floats = [key for key, values in self._specimen.own_weights().items() if values.dtype.kind == "f"]
-        keys = [*floats, *(key for key, values in self._specimen.inputs.items() if values[0].dtype.kind == "f")]
-        if not any(map(self._accepts, made_up_forms(self._specimen, keys))):
-            for key in keys if len(keys) > 1 else ():
-                any(map(self._accepts, made_up_forms(self._specimen, [key])))
+    def _use_synthetic_values(self) -> None:
+        """Replaces the user's float weights and inputs: all at once if the bug remains, and otherwise one by one."""
+        keys = [key for key, values in self._current.own_weights().items() if values.dtype.kind == "f"]
+        keys += [key for key, values in self._current.inputs.items() if values[0].dtype.kind == "f"]
+        if not self._consider_each(made_up_forms(self._current, keys)) and len(keys) > 1:
+            for key in keys:
+                self._consider_each(made_up_forms(self._current, [key]))
 
 
-def _cuts(shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[tuple[_Axis, ...], int, int, int]]:
-    """Some axes, their size, and the start and the end of what to keep of them. The largest cuts come first."""
+class _Cut(NamedTuple):
+    """Some axes that all have the same `size`, of which only [start:stop] is kept."""
+
+    axes: tuple[_Axis, ...]
+    size: int
+    start: int
+    stop: int
+
+
+def _cuts(shapes: dict[str, tuple[int, ...]]) -> Iterator[_Cut]:
+    """Yields the cuts to try, largest first: of all axes of one size together, and then of up to three of them."""
     by_size = defaultdict(list)
     for key, shape in shapes.items():
         for axis, size in enumerate(shape):
             by_size[size].append((key, axis))
     sizes = sorted((size for size in by_size if size > 1), reverse=True)
-    groups: Iterable[tuple[int, tuple[_Axis, ...]]] = itertools.chain(
-        ((size, tuple(by_size[size])) for size in sizes),
-        (
-            (size, some)
-            for count in (1, 2, 3)
-            for size in sizes
-            if count < len(by_size[size])
-            for some in itertools.islice(itertools.combinations(by_size[size], count), _MOST_IDLE_TRIES)
-        ),
-    )
+    groups = [(size, tuple(by_size[size])) for size in sizes]
+    for count, size in itertools.product((1, 2, 3), sizes):
+        if count < len(by_size[size]):
+            subsets = itertools.combinations(by_size[size], count)
+            groups += [(size, axes) for axes in itertools.islice(subsets, _MAX_REJECTED_CUTS)]
     for size, axes in groups:
         half = (size + 1) // 2
         for start, stop in dict.fromkeys([(0, 1), (0, min(2, half)), (0, half), (size - half, size)]):
-            yield axes, size, start, stop
+            yield _Cut(axes, size, start, stop)
 
 
-def _cut(
-    candidate: ShrinkCandidate, axes: tuple[_Axis, ...], size: int, start: int, stop: int
-) -> Iterator[ShrinkCandidate]:
-    """As it is, and then with the new size in the constants that may be shapes."""
+def _apply_cut(candidate: ShrinkCandidate, cut: _Cut) -> Iterator[ShrinkCandidate]:
+    """Yields the sliced candidate, and then a copy with the new size in any small integer constant that had the old.
+
+    Such a constant may be a shape, such as that of a reshape.
+    """
     shapes = candidate.shapes()
     windows = {
         key: tuple(
-            slice(start, stop) if (key, axis) in axes else slice(0, whole) for axis, whole in enumerate(shapes[key])
+            slice(cut.start, cut.stop) if (key, axis) in cut.axes else slice(0, size)
+            for axis, size in enumerate(shapes[key])
         )
-        for key, _ in axes
+        for key, _ in cut.axes
     }
-    yield (sliced := candidate.sliced(windows))
-    settings = {
-        key: one for key, one in sliced.constants().items() if one.dtype.kind == "i" and one.size <= MOST_SETTINGS
+    sliced = candidate.sliced(windows)
+    yield sliced
+    resized = {
+        key: np.where(values == cut.size, cut.stop - cut.start, values).astype(values.dtype)
+        for key, values in sliced.constants().items()
+        if values.dtype.kind == "i" and values.size <= MOST_SETTINGS and cut.size in values
     }
-    if changed := {
-        key: np.where(one == size, stop - start, one).astype(one.dtype) for key, one in settings.items() if size in one
-    }:
-        yield sliced.with_constants(changed)
+    if resized:
+        yield sliced.with_constants(resized)
 
 
 def made_up_forms(candidate: ShrinkCandidate, keys: list[str]) -> Iterator[ShrinkCandidate]:
-    """Eighths from -1 to 1, and then with ever more of what a fault may need.
+    """Yields copies of the candidate with synthetic values in the inputs and constants named by `keys`.
 
-    That is a power of two as large as the values, no negative sign, and the zeros, infinities and NaN in their places.
-    Values that keep such a pattern do not count as made up.
+    The copies keep more or less of the original values, since the bug may depend on them:
+
+    0. Random eighths from -1 to 1.
+    1. The same, scaled by a power of two to the original's order of magnitude.
+    2. Like 1 but positive, and with the original's zeros, infinities and NaNs where they were.
+    3. Like 2, with both signs.
+
+    A tensor that keeps a pattern of such special values is not marked as synthetic.
     """
+    originals = candidate.inputs | {key: [values] for key, values in candidate.constants().items()}
     for level in range(4):
         random = np.random.default_rng(level)
-
-        def like(
-            values: list[np.ndarray], level: int = level, random: np.random.Generator = random
-        ) -> list[np.ndarray]:
-            size = max(largest(finite_magnitude(one)) for one in values)
-            scale = 2.0 ** np.floor(np.log2(size)) if level and size else 1.0
-            made = [random.choice(_EIGHTHS, one.shape) * scale for one in values]
-            made = [np.abs(one) for one in made] if level == 2 else made
-            if level >= 2:
-                made = [
-                    np.where(np.isfinite(old) & (old != 0), new, old) for old, new in zip(values, made, strict=True)
-                ]
-            return [np.asarray(new, old.dtype) for old, new in zip(values, made, strict=True)]
-
-        constants = {key: like([values])[0] for key, values in candidate.constants().items() if key in keys}
-        inputs = {key: like(values) if key in keys else values for key, values in candidate.inputs.items()}
-        originals = candidate.inputs | {key: [values] for key, values in candidate.constants().items()}
+        constants = {
+            key: _synthetic_like([values], level, random)[0]
+            for key, values in candidate.constants().items()
+            if key in keys
+        }
+        inputs = {
+            key: _synthetic_like(values, level, random) if key in keys else values
+            for key, values in candidate.inputs.items()
+        }
         synthetic = [key for key in keys if level < 2 or not any(map(_has_pattern, originals[key]))]
         yield replace(
             candidate.with_constants(constants), inputs=inputs, synthetic=candidate.synthetic.union(synthetic)
         )
 
 
+def _synthetic_like(originals: list[np.ndarray], level: int, random: np.random.Generator) -> list[np.ndarray]:
+    """Returns a synthetic array of the same shape and type for each original, at one of the four levels above."""
+    magnitude = max(largest(finite_magnitude(original)) for original in originals)
+    scale = 2.0 ** np.floor(np.log2(magnitude)) if level and magnitude else 1.0
+    arrays = []
+    for original in originals:
+        values = random.choice(_EIGHTHS, original.shape) * scale
+        if level == 2:
+            values = np.abs(values)
+        if level >= 2:
+            values = np.where(_is_plain(original), values, original)
+        arrays.append(np.asarray(values, original.dtype))
+    return arrays
+
+
+def _is_plain(values: np.ndarray) -> np.ndarray:
+    return np.isfinite(values) & (values != 0)
+
+
 def _has_pattern(values: np.ndarray) -> bool:
-    """Says whether the places of the zeros and other special values are information, as in a mask or a drawing."""
-    is_plain = np.isfinite(values) & (values != 0)
+    """Returns whether the positions of zeros, infinities and NaNs carry information, as in a mask or a drawing."""
+    is_plain = _is_plain(values)
     return bool(is_plain.any() and not is_plain.all())

@@ -1,4 +1,11 @@
-"""From a red test to the first specimen that fails as it does."""
+"""Turns a failed test into the initial candidate and the interestingness test.
+
+These are tried in order, and the first that fails in the same way is shrunk:
+
+1. The source, which is converted again for each try.
+2. The converted file, together with the float model as its reference.
+3. The converted file alone. That is enough if it fails to run, or if a delegate or an integer kernel is wrong.
+"""
 
 import copy
 import itertools
@@ -31,20 +38,23 @@ from tflite_testing._shrink.trial import (
     FailingCandidate,
     FailureSignature,
     InterestingnessTest,
-    of_conversion,
-    symptom_of,
+    failure_signature_of,
+    signature_of_conversion_error,
 )
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._workers.child import WorkerError
 
-_MOST_SAMPLES = 8  # Some rules need several to find an output's scale or its signal.
-_CALIBRATION_VALUES = 5_000_000
+_USUAL_SAMPLE_COUNT = 8  # Some comparisons need several samples to find an output's scale or its signal.
+_MAX_CALIBRATION_VALUES = 5_000_000
 
 
 @dataclass(frozen=True)
-class Failure:
-    """Either a `check` that failed, or a `conversion_error`. `converts` says that the model was converted by us."""
+class FailedTest:
+    """A model test's options, and its failure: either a failed `check` or a `conversion_error`.
+
+    `converts` says that the test converted the model itself, in a way that a reproducer can repeat.
+    """
 
     originals: Originals
     conversion: ConversionOptions
@@ -55,139 +65,169 @@ class Failure:
     conversion_error: ConversionFailed | None = None
 
 
-def first_outcome(failure: Failure, session: Session, folder: Path) -> tuple[InterestingnessTest, FailingCandidate]:
-    """A piece of the source if its conversion fails alike, and else a piece of the file."""
-    check = failure.check
-    symptom = of_conversion(failure.conversion_error) if failure.conversion_error else check and symptom_of(check)
-    assert isinstance(symptom, FailureSignature)
+def initial_candidate(
+    failed: FailedTest, session: Session, folder: Path
+) -> tuple[InterestingnessTest, FailingCandidate]:
+    """Returns the interestingness test for a failed model test, and the first candidate that passes it.
+
+    Raises RequestError if no candidate fails in the same way.
+    """
+    check, error = failed.check, failed.conversion_error
+    target = signature_of_conversion_error(error) if error else check and failure_signature_of(check)
+    assert isinstance(target, FailureSignature)
     device = check.device if check else BuiltinKernels()
-    if symptom.is_hang:
+    if target.is_hang:
         device = copy.copy(device)
         device.options = replace(device.options, run_timeout=min(device.options.run_timeout, HANG_SECONDS))
-    conversion = replace(failure.conversion.under_mode(), mode=DEFAULT_MODE, float_layers=(), recipe=None)
-    if check and not failure.converts:
+    conversion = replace(failed.conversion.under_mode(), mode=DEFAULT_MODE, float_layers=(), recipe=None)
+    if check and not failed.converts:
         conversion = replace(conversion, quantization=conversion.quantization or quantization_of(check))
-    bench = InterestingnessTest(
-        session, folder, device, conversion, _verdict(failure), symptom, _spares_builtin(failure, session)
+    verdict = _verdict_options(failed)
+    test = InterestingnessTest(
+        session, folder, device, conversion, verdict, target, _passes_on_builtin(failed, session)
     )
-    for candidate in _of_check(failure, check, bench) if check else _of_source(failure, session):
-        # It has fewer samples than the test, and so sets its own number of values to keep.
-        if candidate and (outcome := replace(bench, first=replace(symptom, compared=0)).failing(candidate)):
-            return replace(bench, first=replace(symptom, compared=outcome.symptom.compared)), outcome
+    # A candidate has fewer samples than the test, so the initial one sets how many values later ones must keep.
+    lenient = replace(test, target=replace(target, compared_values=0))
+    candidates = _candidates_for_check(failed, check, test) if check else _candidates_for_conversion(failed, session)
+    for candidate in candidates:
+        if candidate and (outcome := lenient.try_candidate(candidate)):
+            return replace(test, target=replace(target, compared_values=outcome.failure.compared_values)), outcome
     raise RequestError(
-        "This failure does not come back in a model that can be shrunk. That is so if only your own rule, a baseline "
-        "or expected_outputs show it, if it takes several signatures or many samples, if TensorFlow cannot run the "
-        "source, or if the converter fails only on the SavedModel and not on its frozen graph."
+        "This failure cannot be shrunk, because it does not reproduce in a standalone copy of the model. That happens "
+        "if only your own comparison rule, a baseline or expected_outputs detects it, if it needs several signatures "
+        "or many samples, if TensorFlow cannot run the source, or if the converter fails on the SavedModel but not on "
+        "its frozen graph."
     )
 
 
-def _verdict(failure: Failure) -> VerdictOptions:
-    """A piece has other outputs, so the limits of the first wrong one hold for them all."""
-    criteria, outputs = (
-        (failure.check.comparison.criteria, failure.check.comparison.wrong_outputs()) if failure.check else ({}, ())
-    )
-    wrong = next((criteria[one.signature, one.name].limits for one in outputs), Limits())
-    limits = {
+def _verdict_options(failed: FailedTest) -> VerdictOptions:
+    """Returns options that apply the first wrong output's limits to every output, since a candidate has new outputs."""
+    limits = Limits()
+    if failed.check:
+        comparison = failed.check.comparison
+        criteria = (comparison.criteria[output.signature, output.name] for output in comparison.wrong_outputs())
+        limits = next((criterion.limits for criterion in criteria), limits)
+    for_every_output = {
         name: {EVERY_OUTPUT: value}
         for name in ("rtol", "atol", "min_sqnr_db")
-        if (value := getattr(wrong, name)) is not None
+        if (value := getattr(limits, name)) is not None
     }
-    return VerdictOptions(audit=failure.verdict.audit, limits=limits)
+    return VerdictOptions(audit=failed.verdict.audit, limits=for_every_output)
 
 
-def _spares_builtin(failure: Failure, session: Session) -> bool:
-    check = failure.check
+def _passes_on_builtin(failed: FailedTest, session: Session) -> bool:
+    """Returns whether the test failed on a delegate or device, while the model is correct on builtin kernels."""
+    check = failed.check
     if check is None or check.device.name == BUILTIN:
         return False
     builtin = BuiltinKernels(check.device.options)
-    return not session.compare(check.model, check.reference, builtin, failure.verdict).comparison.findings()
+    return not session.compare(check.model, check.reference, builtin, failed.verdict).comparison.findings()
 
 
-def _of_source(failure: Failure, session: Session) -> Iterator[ShrinkCandidate | None]:
-    """For each signature, with its first sample to calibrate on as the one to run."""
-    assert failure.originals.source is not None
-    source = failure.originals.source.loaded
-    for key, (samples, outputs) in session.worker().call(_calibration, source, failure.inputs).items():
-        rows = [samples[0], *(samples if failure.conversion.under_mode().calibrates else ())]
-        yield _of_graph(session, source, key, (Call(DEFAULT_SIGNATURE),), rows, outputs)
+def _candidates_for_conversion(failed: FailedTest, session: Session) -> Iterator[ShrinkCandidate | None]:
+    """Yields a candidate for each signature of a source that does not convert. It runs its first calibration sample."""
+    assert failed.originals.source is not None
+    source = failed.originals.source.loaded
+    for key, (samples, outputs) in session.worker().call(_calibration_samples, source, failed.inputs).items():
+        rows = [samples[0], *(samples if failed.conversion.under_mode().calibrates else ())]
+        yield _extract(session, source, key, (Call(DEFAULT_SIGNATURE),), rows, outputs)
 
 
-def _of_check(failure: Failure, check: Check, bench: InterestingnessTest) -> Iterator[ShrinkCandidate | None]:
-    schedule, session, source = check.reference.schedule, bench.session, failure.originals.source
-    call = check.device_run.failed_call or check.audit_call or check.comparison.failing_call()
-    for last in [call] if call else [one for one in next(schedule.sequences()) if one.fresh]:
+def _candidates_for_check(
+    failed: FailedTest, check: Check, test: InterestingnessTest
+) -> Iterator[ShrinkCandidate | None]:
+    """Yields the candidates for a failed check: the source, the file with the float model, and the file alone."""
+    schedule, session, source = check.reference.schedule, test.session, failed.originals.source
+    failing_call = check.device_run.failed_call or check.audit_call or check.comparison.failing_call()
+    # A model that fails while loading has no failing call, so each signature is tried.
+    for last in [failing_call] if failing_call else [call for call in next(schedule.sequences()) if call.fresh]:
         link, samples = check.reference.binding.links[last.signature], _samples(check, last)
-        named = {name for finding in check.comparison.findings() for name in finding.outputs}
+        wrong = {name for finding in check.comparison.findings() for name in finding.outputs}
         outputs = {
-            name: spec for name, spec in link.outputs.items() if f"{last.signature}/{name}" in named or not named
+            name: spec for name, spec in link.outputs.items() if f"{last.signature}/{name}" in wrong or not wrong
         }
-        if source and check.reference.source and bench.first.kind != "state":
-            rows = [samples.inputs(one) for one in samples.sequence]
-            if bench.conversion.calibrates:
-                rows += session.worker().call(_calibration, source.loaded, failure.inputs)[last.signature][0]
-            yield _of_graph(session, source.loaded, last.signature, tuple(samples.sequence), rows, list(outputs))
-        builtin, link = BuiltinKernels(bench.device.options), replace(link, outputs=outputs)
-        is_own_reference = bench.spares_builtin or bench.first.kind in ("kernel", "state")
-        if not is_own_reference and (form := failure.originals.float_model()):
-            yield from _of_pair(check, form, link, samples, bench)
+        if source and check.reference.source and test.target.kind != "state":
+            rows = [samples.inputs(call) for call in samples.sequence]
+            if test.conversion.calibrates:
+                rows += session.worker().call(_calibration_samples, source.loaded, failed.inputs)[last.signature][0]
+            yield _extract(session, source.loaded, last.signature, tuple(samples.sequence), rows, list(outputs))
+        builtin, link = BuiltinKernels(test.device.options), replace(link, outputs=outputs)
+        is_own_reference = test.builtin_must_pass or test.target.kind in ("kernel", "state")
+        if not is_own_reference and (float_model := failed.originals.float_model()):
+            yield from _candidates_for_two_files(check, float_model, link, samples, test)
         yield file_candidate(check.model, None, link, samples, builtin)
 
 
-def _of_pair(
-    check: Check, form: Flatbuffer, link: Link, samples: FixedSchedule, bench: InterestingnessTest
+def _candidates_for_two_files(
+    check: Check, float_model: Flatbuffer, link: Link, samples: FixedSchedule, test: InterestingnessTest
 ) -> Iterator[ShrinkCandidate | None]:
-    """Two files may differ harmlessly inside, as in where they apply a scale. A cut there would show that instead."""
-    whole = file_candidate(check.model, form, link, samples, BuiltinKernels(bench.device.options))
-    if whole is None or bench.first.kind == "constant" or check.device_run.failure or bench.first.compared:
+    """Yields candidates that compare the file with the float model: the part up to the first wrong op, and the whole.
+
+    Two files may differ harmlessly inside, for example in where they apply a scale, and a cut there would show that
+    difference instead of the bug. So they may be cut only at tensors where they agree, and at the first wrong op.
+    """
+    whole = file_candidate(check.model, float_model, link, samples, BuiltinKernels(test.device.options))
+    if whole is None or test.target.kind == "constant" or check.device_run.failure or test.target.compared_values:
         yield whole
         return
     if check.audit_failure:
-        last = check.audit_failure.op.index
+        wrong_op = check.audit_failure.op.index
     else:
-        found = locate_structure_error(bench.session, check.in_float or check, form)[0]
-        last = found.op.index if found.op else max(found.suspects, default=-1)
+        found = locate_structure_error(test.session, check.in_float or check, float_model)[0]
+        wrong_op = found.op.index if found.op else max(found.suspects, default=-1)
     subgraph = check.model.entries[link.model_key].subgraph
-    wrong = [f"t{index}" for op in check.model.ops(subgraph) if op.index == last for index in op.outputs]
-    worker = bench.session.worker_for(whole.device)
-    whole = whole.cut_only_where_alike(wrong, worker)
-    yield whole.up_to(wrong, worker)
+    wrong_tensors = [f"t{index}" for op in check.model.ops(subgraph) if op.index == wrong_op for index in op.outputs]
+    worker = test.session.worker_for(whole.device)
+    whole = whole.with_agreeing_counterparts(wrong_tensors, worker)
+    yield whole.up_to(wrong_tensors, worker)
     yield whole
 
 
 def _samples(check: Check, last: Call) -> FixedSchedule:
-    """The failing call comes last, after those before it on its interpreter. Without state, others come first."""
-    case = failing_case(check, check.reference.schedule.up_to(last), [])
-    shapes, schedule = {name: value.shape for name, value in case.inputs.items()}, check.reference.schedule
-    others = (
-        one
-        for one in schedule.calls()
-        if one.signature == last.signature and one.ordinary and one.fresh and one != last
+    """Returns the initial candidate's calls, which end with the failing call and any before it on its interpreter.
+
+    For a stateless model that runs, other samples of the same shapes come first.
+    """
+    schedule = check.reference.schedule
+    case = failing_case(check, schedule.up_to(last), [])
+    other_samples = (
+        schedule.inputs(call)
+        for call in schedule.calls()
+        if call.signature == last.signature and call.ordinary and call.fresh and call != last
     )
-    alike = (
-        one for one in map(schedule.inputs, others) if {name: value.shape for name, value in one.items()} == shapes
-    )
-    values = min((value.size for value in (check.reference.expected(last) or {}).values()), default=1)
-    is_quantized = any(one.numerics.quantization for one in check.comparison.criteria.values())
-    count = max(_MOST_SAMPLES, FEWEST_VALUES_IN_PART // max(values, 1) * is_quantized)
-    more = 0 if state_ops(check.model) or check.device_run.failure else count - 1
-    rows = [*itertools.islice(alike, more), *case.earlier, case.inputs]
+    same_shapes = (sample for sample in other_samples if _shapes(sample) == _shapes(case.inputs))
+    smallest_output = min((value.size for value in (check.reference.expected(last) or {}).values()), default=1)
+    count = _USUAL_SAMPLE_COUNT
+    if any(criterion.numerics.quantization for criterion in check.comparison.criteria.values()):
+        count = max(count, FEWEST_VALUES_IN_PART // max(smallest_output, 1))
+    extra = 0 if state_ops(check.model) or check.device_run.failure else count - 1
+    rows = [*itertools.islice(same_shapes, extra), *case.earlier_inputs, case.inputs]
     kinds = [*["random"] * (len(rows) - 1), "random" if last.ordinary else last.kind]
     return FixedSchedule({Call(DEFAULT_SIGNATURE, kinds[number], number): row for number, row in enumerate(rows)}, {})
 
 
-def _of_graph(session: Session, source: Any, *arguments: Any) -> ShrinkCandidate | None:
+def _shapes(sample: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: value.shape for name, value in sample.items()}
+
+
+def _extract(session: Session, source: Any, *arguments: Any) -> ShrinkCandidate | None:
+    """Calls `Source.extract` in the worker. Returns None if the source cannot be turned into a candidate."""
     try:
         return session.worker().call(methodcaller("extract", *arguments), source)
     except (RequestError, Crash, WorkerError):
         return None
 
 
-def _calibration(source: Source, inputs: InputOptions) -> dict[str, tuple[list[Tensors], list[str]]]:
-    """In the worker. By signature: samples of one shape, as many as are cheap to carry, and its outputs."""
-    found: dict[str, list[Tensors]] = defaultdict(list)
+def _calibration_samples(source: Source, inputs: InputOptions) -> dict[str, tuple[list[Tensors], list[str]]]:
+    """Returns calibration samples and the names of the outputs, for each signature. Runs in the worker.
+
+    Only samples with the first sample's shapes are kept, and only as many as are cheap to send between processes.
+    """
+    by_signature: dict[str, list[Tensors]] = defaultdict(list)
     data = source.calibration_data(inputs)
     for key, sample in data.samples():
-        rows = found[key]
-        is_alike = not rows or all(value.shape == rows[0][name].shape for name, value in sample.items())
-        rows += [sample] * (is_alike and len(rows) * sum(value.size for value in sample.values()) < _CALIBRATION_VALUES)
-    return {key: (rows, list(data.signatures[key].outputs)) for key, rows in found.items()}
+        rows = by_signature[key]
+        has_same_shapes = not rows or all(value.shape == rows[0][name].shape for name, value in sample.items())
+        if has_same_shapes and len(rows) * sum(value.size for value in sample.values()) < _MAX_CALIBRATION_VALUES:
+            rows.append(sample)
+    return {key: (rows, list(data.signatures[key].outputs)) for key, rows in by_signature.items()}

@@ -1,4 +1,4 @@
-"""Tests a specimen as its model was tested, and says whether it fails in the same way."""
+"""Failure signatures, and the interestingness test that says whether a candidate fails like the original model."""
 
 import functools
 import re
@@ -35,95 +35,102 @@ from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._tflite.writing import pack
 from tflite_testing._workers.child import WorkerError
 
-# The names that a specimen gives its nodes, MLIR's types, and numbers.
-_PARTICULARS = re.compile(r"tensor<[^>]*>|\b(?:\w+_\d+\w*|[xytr]\d+|\d\w*)\b")
+# The parts of an error that change as a model shrinks: MLIR's types, a candidate's node names, and numbers.
+_CHANGING_PARTS = re.compile(r"tensor<[^>]*>|\b(?:\w+_\d+\w*|[xytr]\d+|\d\w*)\b")
 
 
 @dataclass(frozen=True)
 class FailureSignature:
-    """`kind` is convert, run, outputs, state (that leaks between calls), or what the audit found: constant, wiring
-    or kernel.
-
-    `marks` are the words of an error, or the name of a wrong kernel. `compared` counts the values behind a figure.
-    """
+    """How a model fails, in enough detail to keep a different bug from taking its place while it shrinks."""
 
     kind: str
-    message: str
-    marks: frozenset[str] = frozenset()
-    compared: int = 0
+    """convert, run, outputs, state (leaked between calls), or what the audit found: constant, wiring or kernel."""
+    message: str  # For display.
+    tokens: frozenset[str] = frozenset()  # The words of the error, or the name of the op that the audit found wrong.
+    compared_values: int = 0  # The number of values behind an SQNR or an agreement that is too low.
     is_hang: bool = False
-    error: str = ""  # What the converter or the runtime said. The `message` is only shown.
+    error: str = ""  # The converter's or the runtime's own words.
     is_crash: bool = False
     findings: tuple[Finding, ...] = ()
 
-    def is_like(self, first: "FailureSignature") -> bool:
-        # Of a few values, any quantization may be bad by chance.
-        has_enough = self.compared >= min(first.compared, FEWEST_VALUES_IN_PART)
-        return self.kind == first.kind and self.marks <= first.marks and has_enough
+    def is_like(self, original: "FailureSignature") -> bool:
+        """Returns whether this failure is of the original's kind, has no new tokens, and rests on enough values."""
+        # On only a few values, any quantization can score badly by chance.
+        has_enough_values = self.compared_values >= min(original.compared_values, FEWEST_VALUES_IN_PART)
+        return self.kind == original.kind and self.tokens <= original.tokens and has_enough_values
 
 
-def of_error(kind: str, message: str, said: str, is_crash: bool = False, is_hang: bool = False) -> FailureSignature:
-    """An error that the converter or the runtime did not put in words is told from others by our message."""
-    marks = frozenset(re.findall(r"\w{3,}", _PARTICULARS.sub(" ", said or message)))
-    return FailureSignature(kind, message, marks, is_hang=is_hang, error=said, is_crash=is_crash)
+def _signature_of_error(
+    kind: str, message: str, said: str, is_crash: bool = False, is_hang: bool = False
+) -> FailureSignature:
+    """Returns an error's signature. Its tokens come from what the converter or runtime `said`, or else `message`."""
+    tokens = frozenset(re.findall(r"\w{3,}", _CHANGING_PARTS.sub(" ", said or message)))
+    return FailureSignature(kind, message, tokens, is_hang=is_hang, error=said, is_crash=is_crash)
 
 
-def of_conversion(failure: ConversionFailed) -> FailureSignature:
-    return of_error("convert", failure.message, failure.said, failure.crashed)
+def signature_of_conversion_error(error: ConversionFailed) -> FailureSignature:
+    return _signature_of_error("convert", error.message, error.said, error.crashed)
 
 
-def symptom_of(check: Check) -> FailureSignature | None:
-    """Returns how a check fails. What the audit finds comes first, since it is what makes the outputs wrong."""
-    if failure := (device_run := check.device_run).failure:
-        return of_error("run", describe(failure.fact), device_run.said, device_run.crashed, device_run.hung)
-    if not (findings := [one for one in check.comparison.findings() if one.kind != "vacuous"]):
+def failure_signature_of(check: Check) -> FailureSignature | None:
+    """Returns how a check fails, or None if it passes or is only vacuous.
+
+    What the audit found takes precedence over wrong outputs, since it is their cause.
+    """
+    run = check.device_run
+    if run.failure:
+        return _signature_of_error("run", describe(run.failure.fact), run.said, run.crashed, run.hung)
+    if not (findings := [finding for finding in check.comparison.findings() if finding.kind != "vacuous"]):
         return None
     of_kind = functools.partial(FailureSignature, message=describe(findings[0].fact), findings=(findings[0],))
     call = check.audit_call or check.comparison.failing_call()
     if call and call.again and check.reference.stateless and state_ops(check.model):
         return of_kind("state")
-    if fault := check.audit_failure:
-        return of_kind(fault.part, marks=frozenset([] if fault.part == "wiring" else [fault.op.code.name]))
+    if audited := check.audit_failure:
+        return of_kind(audited.part, tokens=frozenset([] if audited.part == "wiring" else [audited.op.code.name]))
     if check.in_float:
         return of_kind("wiring")
-    by_figure = [one for one in check.comparison.wrong_outputs() if one.rule in ("sqnr", "agreement")]
-    return of_kind("outputs", compared=max((one.compared_values for one in by_figure), default=0))
+    low_quality = [output for output in check.comparison.wrong_outputs() if output.rule in ("sqnr", "agreement")]
+    return of_kind("outputs", compared_values=max((output.compared_values for output in low_quality), default=0))
 
 
 @dataclass(frozen=True)
 class FailingCandidate:
-    """`graph` is a GraphDef, or else `reference` is the model that is right on builtin kernels, if one is needed."""
+    """A candidate that fails, with its failure signature and the files that a reproducer needs."""
 
     candidate: ShrinkCandidate
-    symptom: FailureSignature
+    failure: FailureSignature
     conversion: ConversionOptions | None = None
-    graph: bytes | None = None
-    model: Flatbuffer | None = None
-    reference: Flatbuffer | None = None
+    graph: bytes | None = None  # A serialized GraphDef, if the candidate is a piece of the source.
+    model: Flatbuffer | None = None  # None if the graph does not convert.
+    reference: Flatbuffer | None = None  # In place of a graph: the model that is correct on builtin kernels.
     check: Check | None = None
 
 
 @dataclass(frozen=True)
 class InterestingnessTest:
-    """`first` is how the user's model fails. With `spares_builtin` it is right on builtin kernels, and stays so."""
+    """Tests a candidate as the user's model was tested, and accepts it if it fails like `target`.
+
+    `builtin_must_pass` is set if only a delegate or device was wrong. `folder` is for scratch files.
+    """
 
     session: Session
     folder: Path
     device: Device
     conversion: ConversionOptions
     verdict: VerdictOptions
-    first: FailureSignature
-    spares_builtin: bool = False
+    target: FailureSignature
+    builtin_must_pass: bool = False
 
-    def failing(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
-        """If it fails in the same way."""
+    def try_candidate(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
+        """Returns the candidate with its failure if it fails like `target`, and otherwise None."""
         try:
-            outcome = self._graph(candidate) if isinstance(candidate, GraphCandidate) else self._file(candidate)
-        except (RequestError, ModelError, Crash, WorkerError):  # It is no valid model.
+            outcome = self._try_graph(candidate) if isinstance(candidate, GraphCandidate) else self._try_file(candidate)
+        except (RequestError, ModelError, Crash, WorkerError):  # The candidate is not a valid model.
             return None
-        return outcome if outcome and outcome.symptom.is_like(self.first) else None
+        return outcome if outcome and outcome.failure.is_like(self.target) else None
 
-    def _graph(self, candidate: GraphCandidate) -> FailingCandidate | None:
+    def _try_graph(self, candidate: GraphCandidate) -> FailingCandidate | None:
         if (graph := self.session.worker().call(_runnable_graph, candidate)) is None:
             return None
         conversion, source = _with_stated_ranges(self.conversion, candidate), source_of(candidate, graph)
@@ -131,29 +138,29 @@ class InterestingnessTest:
         try:
             model = Flatbuffer.read(self.session.convert(source, conversion, inputs).model)
         except ConversionFailed as failure:
-            return FailingCandidate(candidate, of_conversion(failure), conversion, graph)
-        if self.first.kind == "convert":
+            return FailingCandidate(candidate, signature_of_conversion_error(failure), conversion, graph)
+        if self.target.kind == "convert":
             return None
 
         def float_model() -> Flatbuffer:
             return Flatbuffer.read(self.session.convert(source, conversion.in_float(), inputs).model)
 
-        found = self._test(candidate, model, ReferenceRequest(source.options), source, float_model)
+        found = self._run_pipeline(candidate, model, ReferenceRequest(source.options), source, float_model)
         return found and replace(found, conversion=conversion, graph=graph)
 
-    def _file(self, candidate: Any) -> FailingCandidate | None:
+    def _try_file(self, candidate: Any) -> FailingCandidate | None:
         model, reference = candidate.model, candidate.reference or candidate.model
-        if self.first.kind == "run" and not candidate.reference:
-            return self._failure_alone(candidate, model)
-        if self.first.kind == "state":
-            return self._leak(candidate, model)
-        if self.first.kind == "kernel" and not candidate.reference:
+        if self.target.kind == "run" and not candidate.reference:
+            return self._try_running(candidate, model)
+        if self.target.kind == "state":
+            return self._try_state_leak(candidate, model)
+        if self.target.kind == "kernel" and not candidate.reference:
             reference = Flatbuffer(pack(in_float(model)))
         request = ReferenceRequest(SourceOptions(), models=ModelOptions(model.content, reference.content))
-        found = self._test(candidate, model, request, None, lambda: reference)
+        found = self._run_pipeline(candidate, model, request, None, lambda: reference)
         return found and replace(found, reference=reference)
 
-    def _test(
+    def _run_pipeline(
         self,
         candidate: ShrinkCandidate,
         model: Flatbuffer,
@@ -161,30 +168,29 @@ class InterestingnessTest:
         source: OpenSource | None,
         float_model: Callable[[], Flatbuffer],
     ) -> FailingCandidate | None:
+        """Checks `model` against its reference on the candidate's samples, and returns any failure."""
         save_replay(replay := self.folder / "inputs.npz", candidate.schedule())
         request = replace(request, run=RunOptions(replay=replay), device=self.device.options)
         reference = open_reference(self.session.worker(), request, model, source)
         if not all(map(reference.makes, candidate.calls)):
             return None
-        rules = replace(self.verdict, audit=self.verdict.audit and self.first.kind != "run")
-        check = Pipeline(self.session, request, rules, lambda _: float_model(), thins=False).check(
-            model, reference, self.device
-        )
-        if (symptom := symptom_of(check)) is None:
+        rules = replace(self.verdict, audit=self.verdict.audit and self.target.kind != "run")
+        pipeline = Pipeline(self.session, request, rules, lambda _: float_model(), thins=False)
+        check = pipeline.check(model, reference, self.device)
+        if (failure := failure_signature_of(check)) is None:
             return None
-        if (
-            self.spares_builtin
-            and self.session.compare(
-                model, reference, BuiltinKernels(self.device.options), self.verdict
-            ).comparison.findings()
-        ):
-            return None
-        return FailingCandidate(candidate, symptom, model=model, check=check)
+        if self.builtin_must_pass:
+            on_builtin = self.session.compare(model, reference, BuiltinKernels(self.device.options), self.verdict)
+            if on_builtin.comparison.findings():
+                return None
+        return FailingCandidate(candidate, failure, model=model, check=check)
 
-    def _leak(self, candidate: ShrinkCandidate, model: Flatbuffer) -> FailingCandidate | None:
+    def _try_state_leak(self, candidate: ShrinkCandidate, model: Flatbuffer) -> FailingCandidate | None:
+        """Returns a failure if the last sample's outputs depend on whether the other samples ran before it."""
         samples = candidate.samples()
-        (*_, late), (fresh,) = (self._run(self.device, model, some) for some in (samples, samples[-1:]))
-        errors = {name: error for name in fresh if (error := largest_error(fresh[name], late[name]))}
+        reused = self._run(self.device, model, samples)[-1]
+        (fresh,) = self._run(self.device, model, samples[-1:])
+        errors = {name: error for name in fresh if (error := largest_error(fresh[name], reused[name]))}
         message = f"Output {', '.join(errors)} is off by {max(errors.values(), default=0):.3g} after an earlier call."
         return FailingCandidate(candidate, FailureSignature("state", message), model=model) if errors else None
 
@@ -192,36 +198,44 @@ class InterestingnessTest:
         worker = self.session.worker_for(device)
         return worker.call(run_samples, device, model, samples, timeout=device.timeout)
 
-    def _failure_alone(self, candidate: ShrinkCandidate, model: Flatbuffer) -> FailingCandidate | None:
+    def _try_running(self, candidate: ShrinkCandidate, model: Flatbuffer) -> FailingCandidate | None:
+        """Returns a failure if the model raises an error, crashes or hangs. This needs no reference."""
+
         def fails(device: Device) -> FailureSignature | None:
             try:
                 self._run(device, model, candidate.samples())
             except ModelError as error:
-                return of_error("run", str(error), error.said)
+                return _signature_of_error("run", str(error), error.said)
             except Crash as crash:
-                return of_error("run", f"The interpreter {crash}", crash.said, is_crash=True, is_hang=crash.timed_out)
+                message = f"The interpreter {crash}"
+                return _signature_of_error("run", message, crash.said, is_crash=True, is_hang=crash.timed_out)
             return None
 
-        symptom = fails(self.device)
-        if symptom is None or (self.spares_builtin and fails(BuiltinKernels(self.device.options))):
+        failure = fails(self.device)
+        if failure is None or (self.builtin_must_pass and fails(BuiltinKernels(self.device.options))):
             return None
-        return FailingCandidate(candidate, symptom, model=model)
+        return FailingCandidate(candidate, failure, model=model)
 
 
 def source_of(candidate: GraphCandidate, graph: bytes) -> OpenSource:
+    """Returns a candidate's serialized GraphDef as a source, with the inputs x0, x1, ... and outputs y0, y1, ..."""
     outputs = tuple(f"y{number}" for number in range(len(candidate.outputs)))
     return OpenSource(SourceOptions(graph, input_layer=tuple(candidate.samples()[0]), output_layer=outputs))
 
 
 def calibration_of(candidate: ShrinkCandidate, conversion: ConversionOptions, folder: Path) -> InputOptions:
-    files = [save_samples(folder / "calibration.npz", candidate)] if conversion.calibrates else []
+    """Returns input options for converting the candidate. Writes its calibration samples to `folder` if needed."""
+    files = [save_calibration_samples(folder / "calibration.npz", candidate)] if conversion.calibrates else []
     return InputOptions(calibration_data=tuple(files))
 
 
-def save_samples(path: Path, candidate: ShrinkCandidate) -> Path:
-    """Those to calibrate on, with a row for each. Behind an op such as WHERE, some may have other shapes."""
+def save_calibration_samples(path: Path, candidate: ShrinkCandidate) -> Path:
+    """Writes the candidate's calibration samples to an .npz file, with one row for each sample, and returns `path`.
+
+    Samples whose shapes differ from the first sample's, as they may after an op such as WHERE, are left out.
+    """
     first, *others = candidate.samples()[len(candidate.calls) :]
-    samples = [first, *(one for one in others if all(one[name].shape == first[name].shape for name in first))]
+    samples = [first, *(other for other in others if all(other[name].shape == first[name].shape for name in first))]
     stacked = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     portable: dict[str, Any] = {
         name: rows.astype("S") if rows.dtype == object else rows for name, rows in stacked.items()
@@ -232,12 +246,12 @@ def save_samples(path: Path, candidate: ShrinkCandidate) -> Path:
 
 
 def _with_stated_ranges(conversion: ConversionOptions, candidate: ShrinkCandidate) -> ConversionOptions:
-    """Each input's range is that of its samples."""
+    """Returns the options with each input's stated range, if they have any, set to the range of its samples."""
     if not (ranges := conversion.stated_ranges):
         return conversion
     (lowest, highest), stats = quantized_range("int8" if ranges.inference_type == "int8" else "uint8"), []
     for values in candidate.inputs.values():
-        low, high = (float(bound([bound(one, initial=0) for one in values])) for bound in (np.min, np.max))
+        low, high = (float(bound([bound(value, initial=0) for value in values])) for bound in (np.min, np.max))
         deviation = (highest - lowest) / ((high - low) or 1)
         stats.append((float(round(lowest - low * deviation)), deviation))
     return replace(conversion, stated_ranges=replace(ranges, input_stats=tuple(stats)))

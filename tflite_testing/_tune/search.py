@@ -1,6 +1,7 @@
-"""The order in which candidates are tried: kinds of quantization from the smallest up, then layers left in float.
+"""The candidates that `tune` tries, and the order in which it tries them.
 
-The quantizations to try, and what is known of each that was.
+Each kind of quantization is run, from the smallest file up, until one meets the limits. Each smaller kind that failed
+is then retried with more and more of its noisiest layers left in float, for as long as it could still be the smallest.
 """
 
 import bisect
@@ -12,8 +13,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.findings import Statement
 from tflite_testing._core.results import Accuracy, OutputResult
-from tflite_testing._diagnose.advice import RecipeStep
+from tflite_testing._diagnose.advice import FloatLayerSet
 from tflite_testing._options.conversion import DEFAULT_MODE, QUANTIZATIONS, ConversionOptions, Recipe
 from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check
@@ -21,7 +23,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.macs import stored_macs
 from tflite_testing._tflite.numerics import is_rounded
 
-# Those that TensorFlow's converter has no match for. None of them calibrates, or changes weights beyond rounding.
+# The recipes that TensorFlow's converter has no equivalent of. None calibrates, or changes weights beyond rounding.
 _RECIPES = (
     "dynamic_wi4_afp32",
     "dynamic_wi4b32_afp32",
@@ -29,14 +31,19 @@ _RECIPES = (
     "weight_only_wi4_afp32",
     "weight_only_wi8_afp32",
 )
+# An op that cannot run hides the next such op, so one kind of quantization may need several diagnoses.
+_MAX_DIAGNOSES_PER_KIND = 3
 
 
 def starting_points(given: ConversionOptions) -> tuple[ConversionOptions, list[ConversionOptions]]:
-    """The conversion in float, and each kind of quantization that keeps the types of the inputs and outputs."""
+    """Returns the options for a float conversion, and those for each kind of quantization to try.
+
+    With integer inputs or outputs, only the user's own kind is tried. Raises RequestError if `given` has stated ranges.
+    """
     if given.stated_ranges:
         raise RequestError(
-            "With stated ranges there is nothing to choose. Leave out --mean_values, --std_dev_values and "
-            "--default_ranges_*, and give --quantization=int8."
+            "tune has nothing to choose when the flags state the quantization ranges. Leave out --mean_values, "
+            "--std_dev_values and --default_ranges_*, and give --quantization=int8."
         )
     own = replace(given.under_mode(), mode=DEFAULT_MODE) if given.mode.quantizes else given
     plain = own.without_quantization()
@@ -45,19 +52,30 @@ def starting_points(given: ConversionOptions) -> tuple[ConversionOptions, list[C
     else:
         kinds = [replace(plain, quantization=kind) for kind in QUANTIZATIONS]
         kinds += [replace(plain, recipe=Recipe(name)) for name in _RECIPES]
-    return plain, list(dict.fromkeys(kinds + [own] * bool(own.quantization or own.recipe)))
+    if own.quantization or own.recipe:
+        kinds.append(own)
+    return plain, list(dict.fromkeys(kinds))
 
 
 def quantization_flags(options: ConversionOptions) -> list[str]:
+    """Returns the command-line flags that select this quantization and its float layers."""
     kind = (
         f"--quantization_recipe={options.recipe.name}" if options.recipe else f"--quantization={options.quantization}"
     )
     return [kind, *(f"--float_layers={layer}" for layer in options.float_layers)]
 
 
+def first_line(statement: Statement) -> str:
+    """Returns the first line of a fact's message."""
+    return describe(statement).splitlines()[0]
+
+
 @dataclass(frozen=True)
 class Candidate:
-    """A conversion, checked on each device up to the first that fails it. Without a `model`, `error` says why."""
+    """One conversion of the source, with its check on each device up to the first device on which it fails.
+
+    `error` describes a failure that no check shows, such as that of the conversion, in which case there is no `model`.
+    """
 
     options: ConversionOptions
     model: Flatbuffer | None = None
@@ -74,112 +92,133 @@ class Candidate:
 
     @property
     def sqnr_db(self) -> float | None:
-        return min((one.sqnr_db for one in self.outputs if one.sqnr_db is not None), default=None)
+        """The lowest SQNR of any output on any device."""
+        return min((output.sqnr_db for output in self.outputs if output.sqnr_db is not None), default=None)
 
     @property
     def accuracy(self) -> Accuracy | None:
-        return max((one.accuracy for one in self.outputs if one.accuracy), key=lambda one: one.drop, default=None)
+        """The accuracy with the largest drop from the reference's, of any output on any device."""
+        accuracies = (output.accuracy for output in self.outputs if output.accuracy)
+        return max(accuracies, key=lambda accuracy: accuracy.drop, default=None)
 
     @property
     def problem(self) -> str | None:
-        """None if it meets the limits."""
+        """One line that says why the candidate misses the limits, or None if it meets them."""
         if self.error:
             return self.error
         check = self.checks[-1]
-        for finding in (*check.reference.binding.differences, *check.comparison.findings()):
-            return f"{check.device.title}: {describe(finding.fact).splitlines()[0]}"
+        if findings := (*check.reference.binding.differences, *check.comparison.findings()):
+            return f"{check.device.title}: {first_line(findings[0].fact)}"
         if check.comparison.vacuous:
-            return describe(check.comparison.vacuous.fact).splitlines()[0]
-        # A test passes such a model as rightly converted. That does not make it good enough.
-        for output in (one for one in self.outputs if one.unmeasured):
-            return f"The samples move {output.name} too little to measure it. Give real ones as input_data."
+            return first_line(check.comparison.vacuous.fact)
+        # A model test passes such an output as correctly converted, but its quality is unknown.
+        if inconclusive := [output.name for output in self.outputs if output.unmeasured]:
+            return f"Output {inconclusive[0]} varies too little to measure its SQNR. Give real samples as input_data."
         return None
 
     @property
-    def quantized_share(self) -> float | None:
-        """Of the multiply-accumulates, at the stored shapes: those with integer weights."""
+    def integer_mac_fraction(self) -> float | None:
+        """The fraction of multiply-accumulates, at the stored shapes, that are in ops with quantized inputs.
+
+        A weight-only model dequantizes its weights first, so it has none.
+        """
         if (model := self.model) is None:
             return None
-        macs = {True: 0, False: 0}
+        integer = total = 0
         for op in model.all_ops():
-            macs[any(one.is_quantized for one in model.tensors_of(op, op.inputs))] += stored_macs(model, op)
-        return macs[True] / total if (total := sum(macs.values())) else None
-
-
-_DIAGNOSES_OF_A_KIND = 3  # An op that cannot run hides the next.
+            macs = stored_macs(model, op)
+            total += macs
+            if any(tensor.is_quantized for tensor in model.tensors_of(op, op.inputs)):
+                integer += macs
+        return integer / total if total else None
 
 
 @dataclass
 class Search:
-    """`convert` gives a candidate, and `check` runs it. `ladder` gives ever larger sets of layers to leave."""
+    """Searches for the smallest candidate that meets the limits.
+
+    `convert` makes a candidate, `check` runs it, and `float_layer_sets` gives ever larger sets of layers to leave in
+    float for a candidate that failed.
+    """
 
     convert: Callable[[ConversionOptions], Candidate]
     check: Callable[[Candidate], Candidate]
-    ladder: Callable[[Candidate], list[RecipeStep]]
+    float_layer_sets: Callable[[Candidate], list[FloatLayerSet]]
     _passing: list[Candidate] = field(default_factory=list)
     _passed_by_digest: dict[bytes, bool] = field(default_factory=dict)
-    _climbs_after: dict[ConversionOptions, Callable[[], object]] = field(default_factory=dict)
+    # For each candidate with float layers: how to go on with more layers, if the caller rejects it.
+    _continuations: dict[ConversionOptions, Callable[[], object]] = field(default_factory=dict)
 
     def winners(self, kinds: list[ConversionOptions]) -> Iterator[Candidate]:
-        """The smallest that meets the limits, and then, for as long as the caller goes on, the next."""
+        """Yields the smallest candidate that meets the limits, and the next smallest each time the caller asks."""
         waiting, failing = sorted(map(self.convert, kinds), key=lambda candidate: candidate.size), list[Candidate]()
         while waiting or failing or self._passing:
             while waiting and waiting[0].size < self._size_to_beat():
-                candidate = self._new_result(waiting.pop(0))
-                failing += [candidate] if candidate and candidate.problem and candidate.checks else []
+                candidate = self._check_if_new(waiting.pop(0))
+                if candidate and candidate.problem and candidate.checks:
+                    failing.append(candidate)
             while failing and failing[0].size < self._size_to_beat():
-                self._leave_layers(failing.pop(0), _DIAGNOSES_OF_A_KIND)
+                self._try_float_layers(failing.pop(0), _MAX_DIAGNOSES_PER_KIND)
             if self._passing:
                 self._passing.sort(key=lambda candidate: candidate.size)
-                yield (winner := self._passing.pop(0))
-                if climb := self._climbs_after.get(winner.options):
-                    climb()
+                winner = self._passing.pop(0)
+                yield winner
+                if try_more_layers := self._continuations.get(winner.options):
+                    try_more_layers()
 
     def _size_to_beat(self) -> float:
         return min((candidate.size for candidate in self._passing), default=math.inf)
 
-    def _new_result(self, candidate: Candidate) -> Candidate | None:
-        """None for a model in which nothing is quantized, or whose bytes were tried."""
+    def _check_if_new(self, candidate: Candidate) -> Candidate | None:
+        """Checks a candidate and records the result. Returns None if nothing is quantized, or its bytes were tried."""
         if candidate.model is None:
             return self.check(candidate)
         if _digest(candidate) in self._passed_by_digest or not is_rounded(candidate.model):
             return None
         candidate = self.check(candidate)
         self._passed_by_digest[_digest(candidate)] = not candidate.problem
-        self._passing += [] if candidate.problem else [candidate]
+        if not candidate.problem:
+            self._passing.append(candidate)
         return candidate
 
-    def _leave_layers(self, start: Candidate, diagnoses: int) -> None:
-        rungs = self.ladder(start) if diagnoses and start.options.takes_float_layers else []
-        latest = self._climb(start, rungs, too_few=0)
-        if len(rungs) == 1 and latest and latest.problem and latest.checks:
-            self._leave_layers(latest, diagnoses - 1)
+    def _try_float_layers(self, start: Candidate, diagnoses_left: int) -> None:
+        """Retries a failed candidate with layers in float. If only one set is suggested and fails, diagnoses again."""
+        layer_sets = self.float_layer_sets(start) if diagnoses_left and start.options.takes_float_layers else []
+        latest = self._search_layer_sets(start, layer_sets, too_few=0)
+        if len(layer_sets) == 1 and latest and latest.problem and latest.checks:
+            self._try_float_layers(latest, diagnoses_left - 1)
 
-    def _climb(self, start: Candidate, rungs: list[RecipeStep], too_few: int) -> Candidate | None:
-        """Doubles the number of rungs until that is enough, and then halves the gap. Gives the last that it ran.
+    def _search_layer_sets(self, start: Candidate, layer_sets: list[FloatLayerSet], too_few: int) -> Candidate | None:
+        """Searches for the smallest of `layer_sets` that passes, and returns the last candidate that it checked.
 
-        After a winner was turned down it keeps the doubled number, since one rung more would scrape by as well.
+        It tries set number 1, 2, 4, ... until one passes, and then bisects. `too_few` is the number of a set whose
+        candidate the caller rejected, or 0. After a rejection it does not bisect, since the next larger set would pass
+        just as narrowly.
         """
-        latest, is_first_climb = None, not too_few
+        latest, should_bisect = None, not too_few
 
         def is_enough(count: int) -> bool:
-            """Also if more layers cannot win."""
+            """Returns whether set number `count` passes, or whether there is no point in trying a larger set."""
             nonlocal latest
-            layers = tuple(dict.fromkeys((*start.options.float_layers, *rungs[count - 1].layers)))
+            layers = tuple(dict.fromkeys((*start.options.float_layers, *layer_sets[count - 1].layers)))
             candidate = self.convert(replace(start.options, float_layers=layers))
             if candidate.model is None or candidate.size >= self._size_to_beat():
                 return True
-            latest = self._new_result(candidate) or latest
-            self._climbs_after[candidate.options] = functools.partial(self._climb, start, rungs, count)
+            latest = self._check_if_new(candidate) or latest
+            self._continuations[candidate.options] = functools.partial(
+                self._search_layer_sets, start, layer_sets, count
+            )
             return self._passed_by_digest.get(_digest(candidate), True)
 
-        most = sum(start.size + rung.added_bytes < self._size_to_beat() for rung in rungs)
-        if too_few < most < len(rungs) and not is_enough(most):  # Then fewer are not enough either.
+        affordable = sum(start.size + layer_set.added_bytes < self._size_to_beat() for layer_set in layer_sets)
+        # If the largest set that could still win fails, the smaller sets fail too.
+        if too_few < affordable < len(layer_sets) and not is_enough(affordable):
             return latest
-        while too_few < most:
-            count = min(max(2 * too_few, 1), most)
+        while too_few < affordable:
+            count = min(max(2 * too_few, 1), affordable)
             if is_enough(count):
-                bisect.bisect_left(range(too_few + 1, count * is_first_climb), True, key=is_enough)
+                if should_bisect:
+                    bisect.bisect_left(range(too_few + 1, count), True, key=is_enough)
                 break
             too_few = count
         return latest
