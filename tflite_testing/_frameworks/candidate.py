@@ -1,4 +1,4 @@
-"""A model with its samples, in a form that can be made smaller. Each change gives a new one."""
+"""The interface of a shrink candidate: a failing model with its samples, which `shrink` makes smaller."""
 
 import abc
 import re
@@ -14,14 +14,15 @@ from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._workers.worker import Worker
 
 Windows = Mapping[str, tuple[slice, ...]]
-Evaluated = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
-"""For each tensor, its value in every sample and its axes of unknown size."""
+"""For each tensor to slice, the slice to keep along each axis."""
+TensorValues = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
+"""For each tensor, its value in every sample and its dynamic axes."""
 Self = TypeVar("Self", bound="ShrinkCandidate")
 
-# An integer constant with more values than this is no shape, axis or the like.
+# A setting is an operand such as a shape or an axis. An integer constant with more elements than this is not one.
 MOST_SETTINGS = 8
 
-# The operands that are shapes, axes or the like, by the name of a TensorFlow or TFLite op without case or underscores.
+# The positions of each op's settings. The keys match TensorFlow and TFLite op names, in lower case without underscores.
 _SETTING_OPERANDS = {
     "reshape|transpose|(mirror)?pad|(strided)?slice|tile|reverse|expanddims|broadcastto|cumsum|topk|splitv": (1, 2, 3),
     "mean|sum|(reduce)?(max|min|prod|any|all)|arg(max|min)|resize.*|spacetobatchnd|batchtospacend": (1, 2),
@@ -35,10 +36,15 @@ _TRAINED_ATTRIBUTES = re.compile(r"fakequant.*|quantizeanddequantize|bucketize")
 
 @dataclass(frozen=True)
 class ShrinkCandidate(abc.ABC):
-    """Inputs and constants go by keys that last through every change.
+    """A model with its samples. It is immutable: each change returns a new candidate.
 
-    Each input has a value for each of the `calls`, which share one interpreter, and then any to calibrate on.
-    `synthetic` are the keys whose values are no longer the user's. `fed` are the inputs of the original model.
+    Inputs and constants are identified by keys that stay the same through every change.
+
+    Attributes:
+      calls: The calls to make, all on one interpreter.
+      inputs: Each input's value for each of the calls, followed by any calibration samples.
+      synthetic: The keys of the tensors whose values are synthetic, and so reveal nothing of the user's.
+      fed: The keys of the original model's inputs.
     """
 
     calls: tuple[Call, ...]
@@ -52,59 +58,63 @@ class ShrinkCandidate(abc.ABC):
 
     @abc.abstractmethod
     def keeping(self, ops: Collection[int], worker: Worker) -> "ShrinkCandidate | None":
-        """Only those ops. What they read from the others becomes an input. None if they cannot stand alone."""
+        """Returns a candidate with only the ops at these indices, or None if those ops cannot run by themselves.
+
+        A tensor that they read from a removed op becomes an input or a constant.
+        """
 
     @abc.abstractmethod
     def constants(self) -> Tensors:
-        """As real values."""
+        """Returns the model's constants by key, dequantized."""
 
     @abc.abstractmethod
     def with_constants(self, values: Tensors) -> "ShrinkCandidate":
-        """Of the same shapes."""
+        """Returns a copy in which the given constants have new values of the same shapes."""
 
     @abc.abstractmethod
     def sliced(self, windows: Windows) -> "ShrinkCandidate":
-        """Of some inputs and constants."""
+        """Returns a copy in which the inputs and constants that `windows` names are sliced."""
 
     @abc.abstractmethod
     def hidden_weights(self) -> str | None:
-        """Where there may be weights that `constants` does not show."""
+        """Describes where the model may hold weights other than in its constants, or returns None."""
 
     @abc.abstractmethod
     def data_operands(self) -> set[str]:
-        """Returns the keys of the tensors that some op takes as values, and not as a shape, an axis or the like."""
+        """Returns the keys of the tensors that an op reads as data, rather than as a shape or an axis."""
 
     def simpler(self) -> Sequence["ShrinkCandidate"]:
-        """Forms with the same ops and values that are plainer in some other way."""
+        """Returns candidates with the same values that are simpler in another way, such as having fewer outputs."""
         return ()
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the constants, and of the inputs that have one shape in all samples."""
+        """Returns the shape of each constant, and of each input whose shape is the same in all samples."""
         inputs = {
-            key: values[0].shape for key, values in self.inputs.items() if len({one.shape for one in values}) == 1
+            key: values[0].shape for key, values in self.inputs.items() if len({value.shape for value in values}) == 1
         }
         return inputs | {key: values.shape for key, values in self.constants().items()}
 
     @property
     def value_count(self) -> int:
-        return sum(values[0].size for values in self.inputs.values()) + sum(
-            one.size for one in self.constants().values()
-        )
+        """The number of elements in the constants and in the first sample."""
+        input_elements = sum(values[0].size for values in self.inputs.values())
+        return input_elements + sum(constant.size for constant in self.constants().values())
 
     def samples(self) -> list[Tensors]:
-        """By the model's names, which are x0, x1 and so on."""
+        """Returns the inputs of each call and each calibration sample, under the names x0, x1 and so on."""
         return [{f"x{n}": value for n, value in enumerate(row)} for row in zip(*self.inputs.values(), strict=True)]
 
     def schedule(self) -> FixedSchedule:
         return FixedSchedule(dict(zip(self.calls, self.samples(), strict=False)), {})
 
     def with_calls(self: Self, kept: Sequence[int]) -> Self:
+        """Returns a copy with only the calls at the indices `kept`, and with all the calibration samples."""
         rows = [*kept, *range(len(self.calls), len(self.samples()))]
         inputs = {key: [values[row] for row in rows] for key, values in self.inputs.items()}
         return replace(self, calls=tuple(self.calls[row] for row in kept), inputs=inputs)
 
     def own_weights(self) -> Tensors:
-        """The constants that may still say something of the user's model."""
+        """Returns the constants that still hold the user's values, except small integer and boolean ones."""
         return {
             key: values
             for key, values in self.constants().items()
@@ -112,7 +122,7 @@ class ShrinkCandidate(abc.ABC):
         }
 
     def possible_weights(self) -> list[str]:
-        """Returns the places, other than `own_weights`, from which a weight of the user's might be worked out."""
+        """Describes the less obvious places from which someone could work out the user's weights."""
         places = list(filter(None, [self.hidden_weights()]))
         if self.data_operands() & (self.constants().keys() - self.synthetic - self.own_weights().keys()):
             places.append("its small integer constants")
@@ -122,26 +132,32 @@ class ShrinkCandidate(abc.ABC):
 
     def _sliced_inputs(self, windows: Windows) -> dict[str, list[np.ndarray]]:
         return {
-            key: [one[windows[key]] for one in values] if key in windows else values
+            key: [value[windows[key]] for value in values] if key in windows else values
             for key, values in self.inputs.items()
         }
 
 
 def data_operands(ops: Iterable[tuple[str, Iterable[str]]]) -> set[str]:
-    """Returns the tensors that some op computes with, given each op's name and operands."""
+    """Returns the operands that are data rather than shapes or axes, given each op's name and its operands' keys."""
     found = set()
     for name, operands in ops:
         keys = list(operands)
-        rows = (places for pattern, places in _SETTING_OPERANDS.items() if re.fullmatch(pattern, _plain(name)))
-        settings = {place if place >= 0 else len(keys) + place for place in next(rows, ())}
-        found |= {key for place, key in enumerate(keys) if place not in settings}
+        settings = {position if position >= 0 else len(keys) + position for position in _setting_positions(name)}
+        found |= {key for position, key in enumerate(keys) if position not in settings}
     return found
 
 
 def has_trained_attributes(op_name: str) -> bool:
-    """Says whether the op's attributes may come from training or from data, as the range of a fake quantizer does."""
-    return bool(_TRAINED_ATTRIBUTES.fullmatch(_plain(op_name))) and "Vars" not in op_name
+    """Says whether an op's attributes may be learned from data, as the range of a FakeQuant op is."""
+    return bool(_TRAINED_ATTRIBUTES.fullmatch(_normalized(op_name))) and "Vars" not in op_name
 
 
-def _plain(op_name: str) -> str:
+def _setting_positions(op_name: str) -> tuple[int, ...]:
+    for pattern, positions in _SETTING_OPERANDS.items():
+        if re.fullmatch(pattern, _normalized(op_name)):
+            return positions
+    return ()
+
+
+def _normalized(op_name: str) -> str:
     return op_name.lower().replace("_", "")

@@ -1,6 +1,6 @@
-"""What a framework provides. Conversion, the reference, the audit, diagnosis and tuning know nothing more of it.
+"""The interfaces that a framework implements: Framework, Source and Graph.
 
-A reference as a list of nodes, each of which can run by itself. Diagnosis sees every framework in this form.
+Conversion, the reference, the audit, diagnosis and tuning use a framework only through these.
 """
 
 import abc
@@ -23,7 +23,7 @@ from tflite_testing._tflite.layer_names import FusedLayers, layers_in_name, main
 
 
 class NoGraph(RequestError):
-    """The model cannot be run node by node. The message finishes the sentence "The first wrong op is unknown: ..."."""
+    """The model cannot be run node by node. The message is a lower-case clause that says why."""
 
 
 class Edge(NamedTuple):
@@ -35,33 +35,39 @@ class Edge(NamedTuple):
 
 @dataclass
 class Node:
-    """`run` raises InputsRejected. Without it, a node stands for a value from outside the graph."""
+    """One op of a graph.
+
+    `run` computes the outputs from the inputs, and raises InputsRejected if it cannot. A node without `run` stands for
+    a value from outside the graph.
+    """
 
     name: str
     op: str
     inputs: tuple[Edge, ...]
     outputs: tuple[Edge, ...]
     run: Callable[[list[Any]], list[Any]] | None = None
-    reads_only_shapes: bool = False  # No change of its inputs' values reaches its outputs.
+    reads_only_shapes: bool = False  # Its outputs do not depend on its inputs' values.
 
 
 class Graph:
-    """Nodes in running order, which take and return the framework's own tensors.
+    """One signature of a reference, as nodes in execution order that diagnosis can run one at a time.
 
-    `given` holds the values from outside the graph, other than the inputs. The defaults suit nodes on NumPy arrays.
+    The nodes take and return the framework's own tensors. The default methods suit nodes that work on NumPy arrays.
+    `given` holds the values that come from outside the graph, other than the inputs.
     """
 
-    title: str  # In the middle of a sentence.
-    has_own_names = True  # The nodes' names are the user's, and not a converter's.
+    title: str  # What messages call the graph, in the middle of a sentence.
+    has_own_names = True  # The node names come from the user's model, not from a converter.
     nodes: list[Node]
     inputs: dict[str, Edge]
     outputs: dict[str, Edge]
     given: dict[Edge, Any]
 
     def hints(self, model: Flatbuffer, subgraph: int, inputs: dict[str, int]) -> dict[int, list[Edge]]:
-        """Guesses, without values, which edges each result in a converted subgraph stands for. The latest is first.
+        """Guesses which edges of this graph each op output in a converted subgraph corresponds to, without running it.
 
-        `inputs` gives the subgraph's tensor for each input of this graph. The default goes by the tensors' names.
+        `inputs` maps each input of this graph to its tensor index in the subgraph. The result maps tensor indices to
+        edges, with the last computed edge first. The default implementation matches names.
         """
         by_name = {node.name: node.outputs for node in self.nodes}
         results = (tensor for op in model.ops(subgraph) for tensor in model.tensors_of(op, op.outputs))
@@ -71,89 +77,110 @@ class Graph:
         }
 
     def tensor(self, value: Any, like: Any = None) -> Any:
-        """Turns an array into a tensor of the graph, with the type of the tensor `like`."""
+        """Converts an array to the framework's tensor, with the dtype of the tensor `like` if that is given."""
         return value
 
     def array(self, tensor: Any) -> np.ndarray | None:
-        """Turns a tensor of the graph into an array, or into None if it is a handle."""
+        """Converts the framework's tensor to an array. Returns None for a handle, which has no values."""
         return tensor
 
 
 class Source(Runner):
-    """A loaded source model. Besides what a Runner needs, only `convert` is required."""
+    """A loaded source model. A subclass must implement `convert` and the abstract methods of Runner."""
 
     @abc.abstractmethod
     def convert(self, options: ConversionOptions) -> bytes:
-        """Converts to TFLite without quantization, keeping the signatures' names. Raises ConversionFailed."""
+        """Converts the model to TFLite without quantization, keeping the names in its signatures.
+
+        Raises ConversionFailed if the converter fails.
+        """
 
     def convert_quantized(
         self, options: ConversionOptions, data: CalibrationData, calibrated: dict[bytes, bytes]
     ) -> bytes:
-        """Converts with the converter's own quantizer. It is called only if the framework `has_quantizer`.
+        """Converts the model to TFLite and quantizes it with the converter's own quantizer.
 
-        `calibrated` outlives the call. It may cache the calibrated float model, which the audit then reuses.
+        It is called only if `Framework.has_quantizer` is set. The caller keeps `calibrated` between calls, so this
+        method may cache the calibrated float model there. The audit then reuses that model.
         """
         raise NotImplementedError
 
     def calibration_data(self, inputs: InputOptions) -> CalibrationData:
-        """Returns the samples for each signature of the converted model."""
+        """Returns the representative dataset for each signature of the converted model."""
         return CalibrationData(self.signatures(), inputs, self)
 
     def graph_of(self, key: str) -> Graph:
-        """Returns a signature as nodes, in which diagnosis finds the first wrong op."""
-        raise NoGraph("the source does not show its inner tensors")
+        """Returns the signature `key` as a graph in which diagnosis can find the first wrong op, or raises NoGraph."""
+        raise NoGraph("the source does not expose its intermediate tensors")
 
     def fused_layers(self, model: Flatbuffer) -> FusedLayers:
-        """Maps the ops of a converted model to the source's layers. An op that is left out goes by its tensor."""
+        """Maps each op of a converted model to the source layers that it computes.
+
+        An op may be left out. It is then named after its output tensor.
+        """
         return {}
 
     def layers(self, model: Flatbuffer) -> dict[Op, str]:
-        """Returns the layer to name for each op of a converted model."""
+        """Maps each op of a converted model to the one source layer that messages should name for it."""
         return main_layers(self.fused_layers(model))
 
-    def known_bugs(self, *where: Any) -> list[str]:
-        """Names the known converter bugs whose pattern the source holds at that place."""
+    def known_bugs(self, *arguments: Any) -> list[str]:
+        """Returns the names of the known converter bugs whose pattern occurs in the source near a failure.
+
+        The arguments are those of TensorFlow's `known_bugs_near`, after the source.
+        """
         return []
 
-    def extract(self, *what: Any) -> Any:
-        """Returns a signature in a form that can be shrunk. With None, the converted file is shrunk instead."""
+    def extract(self, *arguments: Any) -> Any:
+        """Returns one signature as a ShrinkCandidate, or None if the converted file must be shrunk instead.
+
+        The arguments are those of TensorFlow's `extract_candidate`, after the source.
+        """
         return None
 
 
 class Framework(abc.ABC):
-    """A row of the table. It is sent to workers, and only `load` and `register_ops` may import the framework."""
+    """Recognizes and loads the models of one framework.
 
-    has_quantizer = False  # Its converter serves --quantization and stated ranges. Else `_quantize` does.
+    An instance is sent to workers. Only `load` and `register_ops`, which run there, may import the framework.
+    """
+
+    has_quantizer = False  # Its converter handles --quantization and stated ranges. If not, `_quantize` quantizes.
 
     @abc.abstractmethod
     def recognizes(self, model: Path | bytes) -> bool:
-        """Says whether the model is this framework's, by its content. A path may be a folder."""
+        """Says whether a model belongs to this framework, going by its content. A path may be a folder."""
 
     def check(self, options: SourceOptions) -> None:  # noqa: B027
-        """Refuses a wrong file early and installs what it needs, in the main process, where the user sees that."""
+        """Raises RequestError for an unusable model file, and installs any package that loading the file needs.
+
+        It runs in the main process, so that the user sees a download.
+        """
 
     @abc.abstractmethod
     def load(self, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:
-        """Loads the model in a worker. `conversion` is given only if `loads_anew_for` asks for it."""
+        """Loads the model, in a worker. `conversion` is passed only if `needs_reload_for` is true for it."""
 
-    def loads_anew_for(self, options: SourceOptions, conversion: ConversionOptions) -> bool:
-        """Says whether a conversion needs a copy of the source of its own, apart from the reference."""
+    def needs_reload_for(self, options: SourceOptions, conversion: ConversionOptions) -> bool:
+        """Says whether a conversion needs its own copy of the source, loaded separately from the reference."""
         return False
 
     def register_ops(self, definitions: tuple[str, ...]) -> None:  # noqa: B027
         """Declares the ops of --custom_opdefs in the worker, before the model is loaded."""
 
     def conversion_notes(self, options: SourceOptions, conversion: ConversionOptions) -> Iterator[str]:
-        """Yields a note for each part of the request that has no effect on this source."""
+        """Yields a note for each conversion option that has no effect on this source."""
         if conversion.mode.forward_compatible:
             yield "forward-compat changed nothing: it applies to TensorFlow sources only."
-        given = {
+        tensorflow_flags = {
             "--custom_opdefs": conversion.custom_opdefs,
             "--experimental_select_user_tf_ops": conversion.select_user_tf_ops,
             "--experimental_new_quantizer=false": not conversion.mlir_quantizer,
         }
-        yield from (f"{flag} has no effect: it applies to TensorFlow sources only." for flag in given if given[flag])
+        for flag, is_set in tensorflow_flags.items():
+            if is_set:
+                yield f"{flag} has no effect: it applies to TensorFlow sources only."
 
     def summarize(self, log: str) -> str:
-        """Shortens the converter's errors to a few lines."""
+        """Shortens the converter's log to a few lines that describe its errors."""
         return first_errors(log)

@@ -1,4 +1,4 @@
-"""The table of frameworks, and the way to open a source of any of them. Nothing here imports a framework."""
+"""Lists the supported frameworks, and opens a source model with the right one, without importing any of them."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,7 @@ from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import SourceOptions
 from tflite_testing._workers.child import WorkerObject
 
-# The first row that recognizes a model gets it. A GraphDef has no magic number, so TensorFlow takes all the rest.
+# The first row that recognizes a model loads it. A GraphDef has no magic number, so TensorFlow is last and accepts all.
 FRAMEWORKS: list[Framework] = [
     FloatTflite(),
     TensorFlow(),
@@ -21,14 +21,17 @@ FRAMEWORKS: list[Framework] = [
 
 @dataclass
 class Stages:
-    """The latest float models that went into a quantizer, which a source's later conversions reuse."""
+    """Caches the float model that was last given to a quantizer, for later conversions of the same source."""
 
     calibrated: dict[bytes, bytes] = field(default_factory=dict)
     in_float: dict[ConversionOptions, bytes] = field(default_factory=dict)
 
 
 class OpenSource:
-    """A source as it is now, for a worker to load once. A wrong file is refused here, before any worker starts."""
+    """A handle to a source model, which a worker loads once, on first use. A new handle reads the file again.
+
+    The constructor raises RequestError for an unusable file, before any worker starts.
+    """
 
     def __init__(self, options: SourceOptions) -> None:
         self.options = options
@@ -38,13 +41,14 @@ class OpenSource:
         self.stages = WorkerObject(Stages)
 
     def loaded_for(self, conversion: ConversionOptions) -> WorkerObject[Source]:
-        """Returns the source to convert, which is usually the one that serves as the reference."""
-        if self.framework.loads_anew_for(self.options, conversion):
+        """Returns the source to use for a conversion, which is usually the one that also runs as the reference."""
+        if self.framework.needs_reload_for(self.options, conversion):
             return WorkerObject(_load, (self.framework, self.options, conversion))
         return self.loaded
 
 
 def framework_of(model: Path | bytes | None) -> Framework:
+    """Returns the framework that a model belongs to. Raises RequestError if the model is missing or unreadable."""
     if model is None:
         raise RequestError("Name the model to convert, with --model.")
     if isinstance(model, Path) and not model.is_dir():
@@ -53,10 +57,13 @@ def framework_of(model: Path | bytes | None) -> Framework:
 
 
 def load_source(options: SourceOptions) -> Source:
-    """Loads a source in this process, which then cannot safely fork."""
+    """Loads a source model in the current process, which cannot safely fork afterwards."""
     return framework_of(options.model).load(options)
 
 
 def _load(framework: Framework, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:
-    """A worker keeps one object for each factory, so with this single one it holds one source at a time."""
+    """Loads a source model in a worker.
+
+    A worker keeps one object for each factory function. All sources share this one, so a worker holds one at a time.
+    """
     return framework.load(options, conversion)

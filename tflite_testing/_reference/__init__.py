@@ -1,13 +1,13 @@
-"""The reference of a test: the outputs that the converted model is compared with.
+"""Provides a test's reference: the expected outputs that the converted model is compared with.
 
 Terms:
-  Runner: Computes outputs in a worker. It is the source, a TFLite model or a Python function.
-  Reference: Those outputs for a whole plan, in the main process. They come from a store, or from the user's files.
-  Store: The file that a runner's outputs are recorded in. A build action may write it ahead of the tests.
-  Binding: Pairs the reference's signatures, inputs and outputs with the model's.
-  Sensitivity: How far the reference's own outputs change when its inputs or weights change by round-off.
+  Runner: Computes outputs, in a worker. It is the source model, another TFLite model or a Python function.
+  Reference: The expected outputs for a whole schedule, in the main process. They come from a store or the user's files.
+  Store: The file in which a runner's outputs are recorded. A build action may write it before the tests run.
+  Binding: Pairs the reference's signatures, inputs and outputs with the converted model's.
+  Sensitivity: How much the reference's outputs change when its inputs or weights are perturbed by round-off.
 
 Invariants:
-  Nothing here knows a framework.
-  A cached store is used only if it answers the same request on the same samples.
+  Nothing here depends on the source's framework.
+  A cached store is used only if it was recorded for the same request and the same samples.
 """

@@ -1,4 +1,8 @@
-"""Pairs the reference's signatures, inputs and outputs with the converted model's: by name, never by position."""
+"""Pairs the reference's signatures, inputs and outputs with the converted model's.
+
+Pairing goes by name, never by position. The exceptions, each of which gets a note, are a single leftover on each side
+and Keras's numbered default names.
+"""
 
 import dataclasses
 import re
@@ -9,13 +13,13 @@ from tflite_testing._core import tensors
 from tflite_testing._core.findings import Fact, Finding, Statement
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_inexact
 
-# Keras numbers unnamed inputs as it makes them, and under another prefix once the model has been saved.
+# Keras numbers unnamed inputs in order of creation, and uses a different prefix once the model has been saved.
 _KERAS_DEFAULT_NAME = re.compile(r"(?:keras_tensor|input_layer)(?:_(\d+))?")
 
 
 @dataclass(frozen=True)
 class Link:
-    """One signature on both sides. `inputs` and `outputs` give the model's tensor for each name of the reference."""
+    """One signature, paired on both sides. `inputs` and `outputs` map the reference's names to the model's tensors."""
 
     reference: Signature
     model_key: str
@@ -24,58 +28,63 @@ class Link:
 
     @property
     def grids(self) -> dict[str, TensorSpec]:
-        """The inputs that are real in the reference, and quantized in the model."""
-        return {name: spec for name, spec in self.inputs.items() if _holds_codes(spec, self.reference.inputs[name])}
+        """The model's specs of the inputs that are float in the reference and quantized in the model."""
+        return {name: spec for name, spec in self.inputs.items() if _quantizes_float(spec, self.reference.inputs[name])}
 
     @property
     def calibrated_ranges(self) -> dict[str, tuple[float, float]]:
+        """The range of real values that each input was calibrated on, where the model reveals it."""
         ranges = {name: spec.calibrated_range for name, spec in self.inputs.items() if spec.calibrated_range}
         return ranges | {name: spec.real_range() for name, spec in self.grids.items()}
 
     def in_float(self) -> "Link":
-        """For the same model, rewritten to compute in float."""
-        inputs, outputs = (
-            {
-                name: dataclasses.replace(one, dtype="float32", quantization=None) if one.quantization else one
-                for name, one in side
-            }
-            for side in (self.inputs.items(), self.outputs.items())
-        )
-        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
+        """Returns the link to the same model after it is rewritten to compute in float."""
+        return dataclasses.replace(self, inputs=_as_float(self.inputs), outputs=_as_float(self.outputs))
 
     def invoke(self, run: Callable[[str, Tensors], Tensors], inputs: Tensors) -> Tensors:
-        """Calls the model through `run`. Inputs and outputs are real values, by the reference's names."""
+        """Calls the converted model through `run`, quantizing its inputs and dequantizing its outputs as needed.
+
+        Both `inputs` and the result use the reference's names.
+        """
         outputs = run(
             self.model_key, {spec.name: tensors.as_stored(inputs[name], spec) for name, spec in self.inputs.items()}
         )
         real = {}
         for name, spec in self.outputs.items():
             real[name], wanted = outputs[spec.name], self.reference.outputs[name]
-            if spec.quantization is not None and _holds_codes(spec, wanted):
+            if spec.quantization is not None and _quantizes_float(spec, wanted):
                 real[name] = tensors.dequantize(real[name], spec.quantization, wanted.dtype)
         return real
 
 
 @dataclass
 class Binding:
-    """`differences` are mismatches. With a difference in an input or a signature, `runnable` is false."""
+    """The pairing of all of the reference's signatures with the model's.
+
+    `differences` are the findings about interfaces that do not match. `runnable` is false if one of them concerns an
+    input or a whole signature.
+    """
 
     links: dict[str, Link] = field(default_factory=dict)
     differences: list[Finding] = field(default_factory=list)
     notes: list[Statement] = field(default_factory=list)
     runnable: bool = True
-    renaming: Fact | None = None  # The note on a lone signature that has another key in the model.
+    renaming: Fact | None = None  # The note that the only signature has a different key in the model.
 
     @property
     def signatures(self) -> dict[str, Signature]:
-        """The reference's, narrowed to what the converted model takes."""
+        """The reference's signatures, with input shapes narrowed to those that the converted model accepts."""
         return {key: link.reference for key, link in self.links.items()}
 
 
 def bind(
     reference: Mapping[str, Signature], model: Mapping[str, Signature], all_outputs: bool = True, resize: bool = False
 ) -> Binding:
-    """Without `all_outputs`, the user has picked some. With `resize`, the user has given the shapes to run at."""
+    """Pairs the reference's signatures, inputs and outputs with the model's, and records any differences.
+
+    With `all_outputs`, an output that only the model has is a difference. With `resize`, input shapes may differ,
+    since the model will be resized.
+    """
     binding = Binding()
     for key, signature in reference.items():
         lone_pair = len(reference) == len(model) == 1
@@ -92,10 +101,12 @@ def bind(
 
 
 def missing_signature(key: str, keys: Iterable[str]) -> Finding:
+    """Returns the finding that the model lacks the signature `key`. `keys` are the signatures that it has."""
     return Finding("mismatch", "bind", Fact("missing_signature", key=key, keys=list(keys)))
 
 
 def _link(reference: Signature, model: Signature, all_outputs: bool, resize: bool, binding: Binding) -> Link:
+    """Pairs the inputs and outputs of one signature, and adds any differences and notes to `binding`."""
     inputs = _pair(reference.inputs, model.inputs, model.key, binding)
     outputs = _pair(reference.outputs, model.outputs, model.key, binding)
     wrong_inputs = [
@@ -104,7 +115,7 @@ def _link(reference: Signature, model: Signature, all_outputs: bool, resize: boo
     wrong_inputs += [
         Fact("input_type_differs", name=name, model=spec.dtype, reference=reference.inputs[name].dtype)
         for name, spec in inputs.items()
-        if spec.dtype != reference.inputs[name].dtype and not _holds_codes(spec, reference.inputs[name])
+        if spec.dtype != reference.inputs[name].dtype and not _quantizes_float(spec, reference.inputs[name])
     ]
     wrong_inputs += [
         Fact("input_shape_differs", name=name, model=spec.describe(), reference=reference.inputs[name].describe())
@@ -129,6 +140,7 @@ def _link(reference: Signature, model: Signature, all_outputs: bool, resize: boo
 def _pair(
     reference: Mapping[str, TensorSpec], model: Mapping[str, TensorSpec], model_key: str, binding: Binding
 ) -> dict[str, TensorSpec]:
+    """Maps the reference's tensor names to the model's tensors: by name, then by alias, and then by elimination."""
     pairs = {name: model[name] for name in reference if name in model}
     for name, spec in reference.items():
         # Without a signature, a tensor still carries the signature's key in its name.
@@ -136,13 +148,13 @@ def _pair(
         free = _unpaired(model, pairs)
         if name not in pairs and (found := next((other for other in spellings if other in free), None)):
             pairs[name] = model[found]
-    left, free = [name for name in reference if name not in pairs], _unpaired(model, pairs)
-    numbered = [_KERAS_DEFAULT_NAME.fullmatch(name) for name in (*left, *free)]
-    if left and len(left) == len(free) and (len(left) == 1 or all(numbered)):
-        number = {match[0]: int(match[1] or 0) for match in numbered if match}
-        for name, other in zip(
-            *(sorted(names, key=lambda one: number.get(one, 0)) for names in (left, free)), strict=True
-        ):
+    unpaired, free = [name for name in reference if name not in pairs], _unpaired(model, pairs)
+    numbered = [_KERAS_DEFAULT_NAME.fullmatch(name) for name in (*unpaired, *free)]
+    if unpaired and len(unpaired) == len(free) and (len(unpaired) == 1 or all(numbered)):
+        numbers = {match[0]: int(match[1] or 0) for match in numbered if match}
+        for names in (unpaired, free):
+            names.sort(key=lambda name: numbers.get(name, 0))
+        for name, other in zip(unpaired, free, strict=True):
             pairs[name] = model[other]
             binding.notes.append(Fact("tensor_paired", reference=name, model=other))
     return {name: pairs[name] for name in reference if name in pairs}
@@ -161,7 +173,7 @@ def _shapes_conflict(reference: TensorSpec, model: TensorSpec) -> bool:
 
 
 def _narrowed(spec: TensorSpec, model: TensorSpec | None, binding: Binding) -> TensorSpec:
-    """A dimension that the conversion has fixed is tested at that size."""
+    """Returns the reference's input spec, with each dynamic dimension set to any size that the conversion fixed."""
     if model is None or not model.shape or (spec.shape is not None and len(spec.shape) != len(model.shape)):
         return spec
     open_shape = spec.shape or (None,) * len(model.shape)
@@ -171,5 +183,13 @@ def _narrowed(spec: TensorSpec, model: TensorSpec | None, binding: Binding) -> T
     return dataclasses.replace(spec, shape=shape)
 
 
-def _holds_codes(model: TensorSpec, reference: TensorSpec) -> bool:
+def _as_float(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
+    return {
+        name: dataclasses.replace(spec, dtype="float32", quantization=None) if spec.quantization else spec
+        for name, spec in specs.items()
+    }
+
+
+def _quantizes_float(model: TensorSpec, reference: TensorSpec) -> bool:
+    """Says whether the model's tensor is quantized where the reference's is floating-point."""
     return model.quantization is not None and is_inexact(reference.dtype)

@@ -1,4 +1,4 @@
-"""Runs a test's plan on the reference, and writes the outputs to a store. All this runs in a worker."""
+"""Runs a test's schedule on the reference, and writes the outputs to a store. This runs in a worker."""
 
 import contextlib
 import dataclasses
@@ -20,20 +20,23 @@ from tflite_testing._inputs.schedule import FixedSchedule, Schedule
 from tflite_testing._reference import interface
 from tflite_testing._reference.repeatability import RandomOutput, Reruns
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._reference.sensitivity import is_an_answer, rerun, zero_slack
+from tflite_testing._reference.sensitivity import is_comparable, rerun, zero_slack
 from tflite_testing._reference.store import StoreWriter, TooLarge
 
 MAX_CACHED_BYTES = 256 << 20
-_LOOKUP_SAMPLES = 100
-_LONG_ROUNDS = 64  # Longer than the memory of most streaming filters.
-_WARM_UP_SECONDS = 30
-_CALLS_IN_A_ROW = 20
+_LOOKUP_SAMPLES = 100  # How many samples are searched for a key that a lookup table holds.
+_LONG_ROUNDS = 64  # Rounds of calls to a stateful model: more than the memory of most streaming filters.
+_WARM_UP_SECONDS = 30  # Added to --run_timeout, since a first call may have to load the model.
+_CALLS_IN_A_ROW = 20  # How many samples are run twice without a reset, to find seeded randomness.
 
 
 def record_reference(
     runner: Runner, path: Path, request: ReferenceRequest, model: Mapping[str, Signature] | None, for_cache: bool
 ) -> bool:
-    """Says whether the outputs were stored. For a cache, they must be small enough to be worth sending around."""
+    """Runs the request's samples on the reference, writes the outputs to a store at `path`, and says whether it did.
+
+    It returns False only `for_cache`, when the outputs are too large to be worth keeping in a build cache.
+    """
     with path.open("wb") as file, contextlib.suppress(TooLarge):
         writer = StoreWriter(file, MAX_CACHED_BYTES if for_cache else math.inf)
         _Recorder(runner, request, writer).record(model, request.identity() if for_cache else None)
@@ -43,7 +46,7 @@ def record_reference(
 
 
 class _TimeLimited(Runner):
-    """Ends the worker with SIGALRM if a call hangs. It offers only what is needed to try samples."""
+    """Wraps a runner, and ends the worker with SIGALRM if a call hangs. It forwards only what trying samples needs."""
 
     def __init__(self, runner: Runner, seconds: int) -> None:
         self._runner, self._seconds = runner, seconds
@@ -66,17 +69,20 @@ class _TimeLimited(Runner):
 
 
 class _Recorder:
+    """Chooses the shapes and ranges of the samples, runs them, and checks that the reference is deterministic."""
+
     def __init__(self, runner: Runner, request: ReferenceRequest, writer: StoreWriter) -> None:
         self._runner = runner
         self._timed = _TimeLimited(runner, math.ceil(request.device.run_timeout) + _WARM_UP_SECONDS)
         self._request = request
         self._writer = writer
         self._notes: list[str] = []
-        self._unjudged: Counter[tuple[str, str, str]] = Counter()
+        self._not_compared: Counter[tuple[str, str, str]] = Counter()  # By signature, kind and reason.
         self._random_nodes = functools.cache(runner.random_nodes)
         self._reruns = Reruns(self._random_nodes)
 
     def record(self, model: Mapping[str, Signature] | None, identity: str | None) -> None:
+        """Writes the whole store. `identity` goes in its header, so a test can tell whether a cached store fits."""
         signatures = self._tested_signatures()
         traits = [self._runner.traits(key) for key in signatures]
         stateless = not any(trait.stateful or trait.random_ops for trait in traits)
@@ -86,20 +92,19 @@ class _Recorder:
         if binding.runnable:
             schedule = interface.schedule_for(binding, self._request.inputs, self._request.run)
             for key, samples in schedule.samples.items():
-                self._settle_shapes(key, samples)
-                self._settle_ranges(key, samples, binding.links[key].calibrated_ranges)
+                self._choose_shapes(key, samples)
+                self._choose_ranges(key, samples, binding.links[key].calibrated_ranges)
                 shapes[key], guesses[key] = samples.shapes, samples.guesses
             has_state = any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits)
             schedule.long_rounds = long_rounds = _LONG_ROUNDS if has_state else 0
-            self._play(schedule, stateless)
+            self._record_calls(schedule, stateless)
             random_outputs = self._reruns.random_outputs() + self._seeded_outputs(schedule)
             slack = self._zero_slack(schedule)
             self._note_missed_lookups(schedule, signatures)
-        for (key, kind, reason), count in self._unjudged.items():
+        for (key, kind, reason), count in self._not_compared.items():
             what = "The all-zero sample was" if kind == ALL_ZERO else f"{count} {kind} samples were"
-            self._notes.append(
-                f"{what} not judged{f' in {key}' if len(signatures) > 1 else ''}: the reference {reason}."
-            )
+            where = f" in {key}" if len(signatures) > 1 else ""
+            self._notes.append(f"{what} not compared{where}: the reference {reason}.")
         self._writer.finish(
             {
                 "signatures": interface.signatures_to_json(signatures),
@@ -118,6 +123,7 @@ class _Recorder:
         )
 
     def _tested_signatures(self) -> dict[str, Signature]:
+        """Returns the signatures to test. One that reads or writes files is skipped unless the user named it."""
         tested = {}
         for key, signature in self._runner.signatures().items():
             file_ops = self._runner.traits(key).file_ops
@@ -130,24 +136,28 @@ class _Recorder:
                 tested[key] = signature
         return tested
 
-    def _settle_shapes(self, key: str, samples: Samples) -> None:
-        """Prefers sizes that give an answer: audio too short for one frame gives an empty one."""
+    def _choose_shapes(self, key: str, samples: Samples) -> None:
+        """Chooses the sizes of dynamic dimensions, preferring sizes that give non-empty outputs.
+
+        For example, audio that is too short for one frame is accepted, but gives an empty output.
+        """
         run = self._request.run
         if samples.recorded is not None and not run.feedback and run.input_kinds == ("random",):
-            samples.settle_shapes()  # Nothing will be drawn.
+            samples.settle_shapes()  # No synthetic samples will be generated.
             return
-        filled: list[bool] = []
+        was_non_empty: list[bool] = []
 
         def gives_values(inputs: Tensors) -> bool:
             outputs = try_sample(self._timed, key, inputs) or {}
-            filled.append(any(output.size for output in outputs.values()))
-            return filled[-1]
+            was_non_empty.append(any(output.size for output in outputs.values()))
+            return was_non_empty[-1]
 
         samples.settle_shapes(gives_values)
-        if filled and not any(filled):
+        if was_non_empty and not any(was_non_empty):
             samples.settle_shapes(functools.partial(self._accepts, key))
 
-    def _settle_ranges(self, key: str, samples: Samples, calibrated: dict[str, tuple[float, float]]) -> None:
+    def _choose_ranges(self, key: str, samples: Samples, calibrated: dict[str, tuple[float, float]]) -> None:
+        """Guesses each input's range, and uses the model's calibrated range where the guess is far from that."""
         guess_ranges(samples, self._timed)
         stated = {
             name: Guess([calibrated[name][0]], [calibrated[name][1]], "the model was calibrated on that range")
@@ -156,30 +166,31 @@ class _Recorder:
         samples.take_guesses(samples.guesses | stated)
 
     def _zero_slack(self, schedule: Schedule) -> dict[str, dict[str, float]]:
+        """Returns the extra error to allow on the all-zero sample, by signature and output, and notes it."""
         slack = {}
         for key, samples in schedule.samples.items():
-            if (
-                interface.record_key(Call(key, ALL_ZERO), True) in self._writer
-                and not self._runner.traits(key).random_ops
-            ):
+            was_recorded = interface.record_key(Call(key, ALL_ZERO), stateless=True) in self._writer
+            if was_recorded and not self._runner.traits(key).random_ops:
                 slack[key] = zero_slack(samples, self._timed)
-        if unsteady := [
-            f"{name} may be off by {error:.2g}" for errors in slack.values() for name, error in errors.items()
-        ]:
-            self._notes.append(f"On the all-zero sample the reference is unsteady, so there {', '.join(unsteady)}.")
+        allowed = [f"{name} may be off by {error:.2g}" for errors in slack.values() for name, error in errors.items()]
+        if allowed:
+            self._notes.append(
+                f"The reference is numerically unstable on the all-zero sample, so on that sample {', '.join(allowed)}."
+            )
         return slack
 
-    def _play(self, schedule: Schedule, stateless: bool) -> None:
+    def _record_calls(self, schedule: Schedule, stateless: bool) -> None:
+        """Runs and stores every call of the schedule, and repeats some to detect randomness."""
         for number, sequence in enumerate(schedule.sequences()):
             self._runner.reset()
             latest: dict[str, Tensors] = {}
-            # Randomness may show in only some samples, so all run twice unless the reference is known to have none.
+            # Randomness may show in only some samples, so run each twice unless the reference is known to have none.
             may_differ = self._reruns.differ or any(self._runner.may_be_random(call.signature) for call in sequence)
             first_inputs, first_outputs = {}, {}
             for call in sequence:
                 key = interface.record_key(call, stateless)
                 inputs = None if key in self._writer else schedule.fed_inputs(call, latest)
-                if inputs is not None and (outputs := self._answer(latest, call, inputs, schedule)) is not None:
+                if inputs is not None and (outputs := self._run_call(latest, call, inputs, schedule)) is not None:
                     self._writer.put(key, outputs)
                     if (may_differ or not number) and not call.depth:
                         first_inputs[call], first_outputs[call] = inputs, outputs
@@ -201,19 +212,24 @@ class _Recorder:
                     reruns.add(call, {name: first[name] for name in names}, second)
         return reruns.random_outputs()
 
-    def _answer(self, latest: dict[str, Tensors], call: Call, inputs: Tensors, schedule: Schedule) -> Tensors | None:
+    def _run_call(self, latest: dict[str, Tensors], call: Call, inputs: Tensors, schedule: Schedule) -> Tensors | None:
+        """Runs one call on the reference, records its outputs in `latest`, and returns the outputs to store.
+
+        Returns None if the model should skip the call, and no outputs if it should make the call without a comparison.
+        Raises RequestError if the reference rejects a normal sample.
+        """
         try:
             outputs = latest[call.signature] = self._timed.run(call.signature, inputs)
         except InputsRejected as rejection:
-            if call.depth:  # Its state is full, as a cache can be.
+            if call.depth:  # Deep into the long sequence, its state may be full, as a KV cache can be.
                 return None
             if call.ordinary:
-                raise RequestError(explain_rejection(call, inputs, str(rejection), schedule, self._accepts)) from None
-            self._unjudged[call.signature, call.kind, "rejects such inputs"] += 1
+                raise RequestError(_explain_rejection(call, inputs, str(rejection), schedule, self._accepts)) from None
+            self._not_compared[call.signature, call.kind, "rejects such inputs"] += 1
             return None
-        if call.kind == ALL_ZERO and not all(map(is_an_answer, outputs.values())):
-            self._unjudged[call.signature, call.kind, "gives no finite answer for it"] += 1
-            # A call that changed the reference's state must change the model's, too.
+        if call.kind == ALL_ZERO and not all(map(is_comparable, outputs.values())):
+            self._not_compared[call.signature, call.kind, "gives no finite output for it"] += 1
+            # The model still makes the call, so that its state changes as the reference's did.
             return {}
         return outputs
 
@@ -226,41 +242,42 @@ class _Recorder:
             ordinary = (schedule.inputs(call) for call in calls if call.ordinary and not call.again)
             if missed := self._runner.missed_lookups(key, itertools.islice(ordinary, _LOOKUP_SAMPLES)):
                 self._notes.append(
-                    f"Every lookup in {', '.join(missed)} missed, so what the table holds is unchecked. "
-                    "Give real keys with input_values."
+                    f"Every lookup in {', '.join(missed)} returned the default value, so the table's contents are "
+                    "not tested. Give real keys with input_values."
                 )
 
 
-def explain_rejection(
+def _explain_rejection(
     call: Call, inputs: Tensors, cause: str, schedule: Schedule, accepts: Callable[[str, Tensors], bool]
 ) -> str:
+    """Returns the error message for a sample that the reference rejects, with advice on its values or shapes."""
     shapes = ", ".join(f"{name} {format_shape(value.shape)}" for name, value in inputs.items())
     message = f"The reference rejects {call.describe()} of {call.signature} ({shapes}): {cause}"
     samples = schedule.samples.get(call.signature)
     if samples is None or call.kind == "recorded":
         return f"{message}\nCorrect that sample in input_data."
-    quiet = samples.draw(ALL_ZERO, 0, {name: value.shape for name, value in inputs.items()})
-    # If all is well with zeros, the values are at fault: those of each input that zeros for the others do not excuse.
-    if accepts(call.signature, quiet):
-        culprits = [name for name in inputs if not accepts(call.signature, quiet | {name: inputs[name]})] or [*inputs]
+    zeros = samples.draw(ALL_ZERO, 0, {name: value.shape for name, value in inputs.items()})
+    # If zeros are accepted, the values are the cause. Name each input that is rejected even when the others are zero.
+    if accepts(call.signature, zeros):
+        culprits = [name for name in inputs if not accepts(call.signature, zeros | {name: inputs[name]})] or [*inputs]
         return f"{message}\n{_values_advice(culprits, inputs)}"
     dynamic = [name for name, spec in samples.signature.inputs.items() if spec.shape is None or None in spec.shape]
     if not dynamic:
         return f"{message}\n{_values_advice([*inputs], inputs)}"
     example = format_shape(inputs[dynamic[0]].shape).strip("[]")
     return (
-        f"{message}\nGive shapes that it takes for {', '.join(dynamic)} with dim_sizes, in the form "
-        f'dim_sizes = {{"{dynamic[0]}": ["{example}"]}}; in a rollout, step n takes the n-th. '
+        f"{message}\nGive valid shapes for {', '.join(dynamic)} with dim_sizes, in the form "
+        f'dim_sizes = {{"{dynamic[0]}": ["{example}"]}}. In a rollout, step n uses the n-th shape. '
         "If the shapes are right, narrow the values with input_ranges."
     )
 
 
 def _values_advice(names: list[str], inputs: Tensors) -> str:
     if not names:
-        return "It takes no input, so the fault lies in the model itself."
+        return "The signature has no inputs, so the cause is in the model itself."
     if all(dtype_name(inputs[name]) == "string" for name in names):
-        return f"The values of {', '.join(names)} are at fault. Give real ones with input_values or input_data."
+        return f"The values of {', '.join(names)} are the cause. Give real values with input_values or input_data."
     return (
-        f"The values of {', '.join(names)} are at fault. Give a range that it takes, in the form "
+        f"The values of {', '.join(names)} are the cause. Give a range that the model accepts, in the form "
         f'input_ranges = {{"{names[0]}": (0, 9)}} or --input_ranges={names[0]}=0:9.'
     )

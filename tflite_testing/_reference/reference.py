@@ -1,4 +1,4 @@
-"""The reference of a test: taken from the build's cache if that answers the request, and else computed now."""
+"""Opens a test's reference: from the build's cache if that fits the request, and otherwise by computing it."""
 
 import abc
 import copy
@@ -37,7 +37,18 @@ from tflite_testing._workers.worker import Worker
 
 
 class Reference(abc.ABC):
-    """What a model should give. `schedule` is set only if the binding is runnable, and `source` only if it is that."""
+    """The outputs that a converted model is expected to give.
+
+    Attributes:
+      binding: Pairs the reference's names with the model's.
+      schedule: The calls of the test. It is set only if the binding is runnable.
+      source: The source model, if that is the reference.
+      stateless: The reference's outputs do not depend on earlier calls.
+      rounds: The reference itself quantizes some of its weights or results.
+      rounds_as_the_model: The reference is a TFLite model that is quantized in the same way as the tested one.
+      notes: Sentences for the report, such as which samples were skipped.
+      versions: The version of each framework that computed the outputs.
+    """
 
     schedule: Schedule
 
@@ -45,25 +56,28 @@ class Reference(abc.ABC):
         self.binding, self._runner, self.source = binding, runner, source
         self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
         self.notes: list[str] = []
-        self.versions: dict[str, str] = {}  # Of the framework that computed the outputs.
-        self._is_recorded, self._has_round_off_alone = False, True
+        self.versions: dict[str, str] = {}
+        self._is_recorded, self._can_measure_sensitivity = False, True
         self._zero_slack: dict[str, dict[str, float]] = {}
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
 
     def narrowed(self, links: dict[str, Link], schedule: Schedule) -> "Reference":
-        """For another form of the model, on a part of the plan. The profiles stay those of the whole."""
+        """Returns a copy of the reference for another version of the model, and for a part of the schedule.
+
+        The copy's output profiles still cover the whole schedule.
+        """
         other = copy.copy(self)
         other.binding, other.schedule = Binding(links), schedule
         other.profile = self.profile  # type: ignore[method-assign]
         return other
 
     def for_float_model(self, sequences: int) -> "Reference":
-        """For the model rewritten to compute in float, on its first ordinary episodes."""
+        """Returns a copy for the model rewritten in float, limited to the first `sequences` normal call sequences."""
         links = {key: link.in_float() for key, link in self.binding.links.items()}
         return self.narrowed(links, SomeSequences(self.schedule, sequences))
 
     def for_conversion(self, request: ReferenceRequest, model: Flatbuffer, schedule: Schedule) -> "Reference":
-        """For another conversion of the same source. Its binding tells whether the interfaces differ."""
+        """Returns a copy for another conversion of the same source. Its binding lists any interface differences."""
         binding = interface.bind_request(request, self.binding.signatures, model.signatures())
         other = self.narrowed(binding.links, schedule)
         other.binding.differences = binding.differences
@@ -71,36 +85,49 @@ class Reference(abc.ABC):
 
     @abc.abstractmethod
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
-        """None if the call is not to be made, and no tensors if it is to be made but not judged."""
+        """Returns the expected outputs of a call, or just the output named `only`.
+
+        None means that the model should skip the call. An empty result means that the model should make the call, but
+        its outputs are not compared.
+        """
 
     def unexplained(
         self, worker: Worker, name: str, is_choice: bool, call: Call, actual: np.ndarray, wrong: np.ndarray
     ) -> np.ndarray:
-        """The `wrong` places that the reference's own noise does not explain. Recorded outputs go by the model's."""
-        if not self._has_round_off_alone:
+        """Returns the mask of the `wrong` elements of an output that numerical sensitivity does not explain.
+
+        It measures the reference's sensitivity in the worker. Recorded outputs cannot be rerun, so for those it
+        measures the model's instead.
+        """
+        if not self._can_measure_sensitivity:
             return wrong
-        sides = ((self.expected(call, name) or {})[name], actual)[:: -1 if self._is_recorded else 1]
+        expected = (self.expected(call, name) or {})[name]
+        sides = (actual, expected) if self._is_recorded else (expected, actual)
         try:
             return worker.call(unexplained, self._runner, self.schedule.up_to(call), name, sides, wrong, is_choice)
         except (Crash, WorkerError, ModelError, RequestError):
             return wrong
 
     def makes(self, call: Call) -> bool:
+        """Says whether the model should make this call. It skips those that the reference has no outputs for."""
         return self.expected(call, only="") is not None
 
     def slack(self, call: Call) -> dict[str, float]:
-        """By output, the error that the reference's own unsteadiness accounts for in this call."""
+        """Returns the extra error to allow in each output of a call, because the reference is unstable there."""
         return self._zero_slack.get(call.signature, {}) if call.kind == ALL_ZERO else {}
 
     def series(self, key: str, name: str, schedule: Schedule | None = None) -> Iterator[tuple[Call, np.ndarray]]:
-        """Every distinct answer for one output."""
+        """Yields each call of the signature `key` with the expected value of its output `name`.
+
+        Without a `schedule`, it uses the reference's own, and skips a stateless reference's repeated samples.
+        """
         for call in (schedule or self.schedule).calls():
             repeated = call.again and self.stateless and schedule is None
             if call.signature == key and not repeated and (outputs := self.expected(call, name)):
                 yield call, outputs[name]
 
     def profile(self, key: str, spec: TensorSpec) -> Profile:
-        """Of one output. It takes two passes over the samples, so every check shares it."""
+        """Returns an output's scale and variation over all samples. It is cached, since it takes two passes."""
         if (key, spec) not in self._profiles:
             self._profiles[key, spec] = profile_of(spec.dtype, functools.partial(self.series, key, spec.name))
         return self._profiles[key, spec]
@@ -114,23 +141,24 @@ def open_reference(
     ignored: tuple[str, ...] = (),
     cache: Path | None = None,
 ) -> Reference:
-    """Returns the reference for a model. Raises ModelError if it differs from itself in an output not `ignored`.
+    """Returns the reference to compare a model with, computing it in the worker unless `cache` holds it already.
 
-    `source` saves loading it again. `ignored` outputs need not have been recorded either.
+    Passing `source` avoids loading the source again. Raises ModelError if an output of the reference is not
+    deterministic. The `ignored` outputs are exempt from that, and may be missing from expected_outputs.
     """
     if request.models.expected_outputs:
         return _RecordedReference(request, model, ignored)
     reference = _computed_reference(worker, request, model, source, cache)
-    links, random = reference.binding.links, dict[Slot, RandomOutput]()
+    links, random_outputs = reference.binding.links, dict[Slot, RandomOutput]()
     for output in reference.random_outputs:
         link = links.get(output.signature)
-        # A model with state may draw the same seeded numbers.
+        # A stateful model may reproduce the same seeded sequence of numbers.
         if link and output.name in link.outputs and not (output.seeded and keeps_state(model)):
             spec = link.reference.outputs[output.name]
             if not set(ignored).intersection(spellings(output.signature, spec)):
-                random.setdefault((output.signature, output.name), output)
-    if random:
-        raise ModelError("mismatch", explain_randomness(list(random.values()), request, len(links) > 1))
+                random_outputs.setdefault((output.signature, output.name), output)
+    if random_outputs:
+        raise ModelError("mismatch", explain_randomness(list(random_outputs.values()), request, len(links) > 1))
     return reference
 
 
@@ -139,21 +167,23 @@ def _computed_reference(
 ) -> "_StoredReference":
     runner: WorkerObject[Runner]
     if not request.is_source:
-        if request.models.reference_function and state_ops(model):  # Only a first call has the function's answer.
+        if request.models.reference_function and state_ops(model):  # Only a first call can match the function.
             request = dataclasses.replace(request, run=dataclasses.replace(request.run, repeats=False))
         source, runner = None, _other_runner(request, model)
     else:
         source = source or OpenSource(request.source)
         runner, store = source.loaded, cache and StoreReader(cache.open("rb"))
-        is_for_request = store and store.header.get("request") == request.identity()
-        if store and is_for_request and (cached := _StoredReference(request, store, model, source)).is_for_model:
-            return cached
-    with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:  # The open file outlives its name.
+        if store and store.header.get("request") == request.identity():
+            cached = _StoredReference(request, store, model, source)
+            if cached.is_for_model:
+                return cached
+    with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:  # The open file survives deletion.
         compute(worker, runner, Path(scratch, "reference"), request, model)
         return _StoredReference(request, StoreReader(Path(scratch, "reference").open("rb")), model, source)
 
 
 def _other_runner(request: ReferenceRequest, model: Flatbuffer) -> WorkerObject[Runner]:
+    """Returns the runner for a reference that is not the source: another TFLite model, or a Python function."""
     if (other := request.models.reference_tflite_model) is not None:
         return WorkerObject(ReferenceModelRunner, (Flatbuffer.read(other), request))
     return WorkerObject(FunctionRunner, (model, request))
@@ -167,11 +197,16 @@ def compute(
     model: Flatbuffer | None,
     for_cache: bool = False,
 ) -> bool:
+    """Runs the reference in the worker, writes its outputs to a store at `path`, and says whether it did.
+
+    It returns False only `for_cache`, when the outputs are too large. Raises RequestError if the reference crashes or
+    hangs.
+    """
     try:
         return worker.call(record_reference, runner, path, request, model and model.signatures(), for_cache)
     except Crash as crash:
         hung = crash.signal_number == signal.SIGALRM
-        what = f"gave no answer in {request.device.run_timeout:g} seconds (--run_timeout)" if hung else str(crash)
+        what = f"did not finish in {request.device.run_timeout:g} seconds (--run_timeout)" if hung else str(crash)
         raise RequestError(
             f"The reference itself {what}, so there is nothing to compare with. "
             "Give inputs that it can run, with input_ranges, dim_sizes or input_data."
@@ -179,7 +214,7 @@ def compute(
 
 
 class _StoredReference(Reference):
-    """Outputs that a worker or the build has recorded. `is_for_model` is false if they answer other inputs."""
+    """Outputs read from a store. `is_for_model` is false if they were recorded for other samples than this model's."""
 
     def __init__(
         self, request: ReferenceRequest, store: StoreReader, model: Flatbuffer, source: OpenSource | None
@@ -198,7 +233,9 @@ class _StoredReference(Reference):
         if self.binding.runnable and self.is_for_model:
             self.schedule = interface.schedule_for(self.binding, request.inputs, request.run)
             for key, samples in self.schedule.samples.items():
-                samples.shapes = [{name: tuple(shape) for name, shape in one.items()} for one in header["shapes"][key]]
+                samples.shapes = [
+                    {name: tuple(shape) for name, shape in shapes.items()} for shapes in header["shapes"][key]
+                ]
                 samples.take_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
                 self.is_for_model &= not samples.at_odds_with(self.binding.links[key].calibrated_ranges)
             self.schedule.long_rounds = header["long_rounds"]
@@ -208,20 +245,20 @@ class _StoredReference(Reference):
 
 
 class ReferenceInHand(Reference):
-    """What a source without state has given for each call of a plan. It is loaded only to measure its noise."""
+    """A stateless source's outputs for each call, held in memory. The source is loaded only to measure sensitivity."""
 
     def __init__(
-        self, source: OpenSource, schedule: Schedule, answers: Mapping[Call, Tensors], binding: Binding
+        self, source: OpenSource, schedule: Schedule, outputs_by_call: Mapping[Call, Tensors], binding: Binding
     ) -> None:
         super().__init__(binding, source.loaded, source)
-        self.schedule, self._answers = schedule, answers
+        self.schedule, self._outputs_by_call = schedule, outputs_by_call
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
-        return self._answers[call]
+        return self._outputs_by_call[call]
 
 
 class _RecordedReference(Reference):
-    """The n-th expected output belongs to the n-th sample of input_data."""
+    """The outputs that the user gave as expected_outputs. The n-th belongs to the n-th sample of input_data."""
 
     def __init__(self, request: ReferenceRequest, model: Flatbuffer, ignored: tuple[str, ...]) -> None:
         signatures = selected_signatures(model, request.source)
@@ -231,7 +268,7 @@ class _RecordedReference(Reference):
         read_outputs = functools.partial(Recorded, request.models.expected_outputs, signatures.values(), "outputs")
         self._outputs = read_outputs("expected_outputs")
         fed = request.run.feedback.values()
-        # What `predict` gives is one batch, with a row for each sample.
+        # If the counts differ, try reading the outputs as Keras's `predict` gives them: one batch, a row per sample.
         if any(self._outputs.count(key) not in (0, inputs.count(key, fed)) for key in signatures):
             self._outputs = read_outputs("expected_outputs", "rows")
         tested = {
@@ -239,27 +276,28 @@ class _RecordedReference(Reference):
         }
         for key in (key for key in request.source.signatures if key not in tested):
             raise RequestError(
-                f"signatures names {key}, which input_data or expected_outputs has nothing for. Record it."
+                f"signatures names {key}, but input_data or expected_outputs has no data for that signature. "
+                "Record data for it in both."
             )
         for key, signature in tested.items():
-            excused = [name for name in signature.outputs if {name, f"{key}/{name}"} & set(ignored)]
-            self._outputs.require(signature, excused, "Record it, or name it in ignore_outputs.")
+            optional = [name for name in signature.outputs if {name, f"{key}/{name}"} & set(ignored)]
+            self._outputs.require(signature, optional, "Record it, or name it in ignore_outputs.")
             counts = inputs.count(key, fed), self._outputs.count(key)
             if counts[0] != counts[1]:
                 raise RequestError(
-                    f"input_data holds {counts[0]} samples of {key}, and expected_outputs {counts[1]}. "
-                    "Give as many of each."
+                    f"input_data holds {counts[0]} samples of {key}, but expected_outputs holds {counts[1]}. "
+                    "Give one expected output for each sample."
                 )
         super().__init__(
             interface.bind_request(request, tested, model.signatures()),
             WorkerObject(ReferenceModelRunner, (model, request)),
         )
-        # The model's own noise stands in for the reference's, and its random numbers must not pass for that.
-        self._is_recorded, self._has_round_off_alone = True, not has_random_ops(model)
+        # The model's sensitivity stands in for the reference's, unless random ops would be mistaken for round-off.
+        self._is_recorded, self._can_measure_sensitivity = True, not has_random_ops(model)
         self.notes = [
             f"The signature {key} was skipped: no data is recorded for it." for key in signatures if key not in tested
         ]
-        # With state, a second call has another answer than the recorded one.
+        # A stateful model's second call would not give the recorded outputs.
         run = dataclasses.replace(request.run, repeats=not state_ops(model), split_batches=False)
         self.schedule = interface.schedule_for(self.binding, request.inputs, run)
         for samples in self.schedule.samples.values():

@@ -1,4 +1,4 @@
-"""Finds the outputs in which a reference differs from itself, and explains why nothing can be compared with them."""
+"""Finds the outputs of a reference that are not deterministic, and explains to the user why they cannot be tested."""
 
 import json
 import statistics
@@ -25,9 +25,10 @@ from tflite_testing._reference.request import ReferenceRequest
 
 @dataclass(frozen=True)
 class RandomOutput:
-    """An output that differs between two runs of `sample`. `ops` are the random ops behind it, if they are known.
+    """An output that differs by up to `error` between two runs of `sample`.
 
-    A `seeded` one repeats after a reset, and differs only from one call to the next.
+    `ops` are the random ops that it depends on, if they are known. A `seeded` output repeats after a reset, and differs
+    only from one call to the next.
     """
 
     signature: str
@@ -40,15 +41,17 @@ class RandomOutput:
 
 @dataclass(frozen=True)
 class _Difference:
+    """How one output differed between two runs of a call."""
+
     call: Call
-    size: float
-    largest: float
-    widespread: float  # The error that more than a few values have.
+    size: float  # The largest magnitude in the output.
+    largest: float  # The largest error.
+    widespread: float  # The error that more than a few elements reach.
     rms: float
 
 
 class Reruns:
-    """Compares pairs of runs on the same inputs. `random_nodes` gives a signature's random ops by output."""
+    """Compares pairs of runs on the same inputs. `random_nodes` returns a signature's random ops for each output."""
 
     def __init__(self, random_nodes: Callable[[str], Mapping[str, Sequence[str]]], seeded: bool = False) -> None:
         self._random_nodes, self._seeded = random_nodes, seeded
@@ -58,10 +61,11 @@ class Reruns:
 
     @property
     def differ(self) -> bool:
-        """Tells whether any value has differed, if only by round-off."""
+        """Whether any value has differed so far, even if only by round-off."""
         return bool(self._differences)
 
     def add(self, call: Call, first: Tensors, second: Tensors) -> None:
+        """Records how the outputs of two runs of the same call differ."""
         for name in (name for name in first if name in second):
             slot, dtype = (call.signature, name), dtype_name(first[name])
             size = largest(np.abs(ordinary_values(first[name]))) if is_inexact(dtype) or is_integer(dtype) else 0.0
@@ -75,6 +79,7 @@ class Reruns:
                 self._differences[slot].append(_Difference(call, size, float(error.max()), float(widespread), rms))
 
     def random_outputs(self) -> list[RandomOutput]:
+        """Returns the outputs that have differed by more than round-off."""
         found = []
         for (key, name), differences in self._differences.items():
             ops, usual_size = self._random_nodes(key).get(name, ()), statistics.median(self._sizes[key, name])
@@ -88,7 +93,7 @@ class Reruns:
 
 
 def _is_random(difference: _Difference, dtype: str, size: float, has_random_ops: bool) -> bool:
-    """Tells a random difference from the round-off of threads that add in another order each time."""
+    """Says whether a difference is real randomness, rather than round-off from threads that add in varying order."""
     tolerance = relative_tolerance(dtype) * size if is_inexact(dtype) else 0
     if has_random_ops:
         return difference.largest > tolerance
@@ -100,13 +105,13 @@ def _is_random(difference: _Difference, dtype: str, size: float, has_random_ops:
 
 
 def explain_randomness(outputs: Sequence[RandomOutput], request: ReferenceRequest, several_signatures: bool) -> str:
-    """Returns the finding: what differs, why, and what to do."""
+    """Returns the message for a reference that is not deterministic: which outputs change, why, and what to do."""
     first, ops = outputs[0], list(dict.fromkeys(op for output in outputs for op in output.ops))
     names = [f"{output.signature}/{output.name}" if several_signatures else output.name for output in outputs]
     amount = f" by up to {first.error:.3g}" if np.isfinite(first.error) else ""
     others = f", and so does {first_few(names[1:], 4)}" if names[1:] else ""
     lines = [
-        f"The reference differs from itself: when it runs {first.sample} twice, output {names[0]} changes{amount}"
+        f"The reference is not deterministic: when it runs {first.sample} twice, output {names[0]} changes{amount}"
         f"{others}. The TFLite model was not compared with it."
     ]
     if ops:
@@ -114,7 +119,7 @@ def explain_randomness(outputs: Sequence[RandomOutput], request: ReferenceReques
         lines.append(f"The cause is the random op {first_few(ops, 3)}{lacking}.")
     if request.models.reference_function:
         lines.append(
-            f"{request.describe()} draws random numbers or keeps state. Most likely its model is in training mode, "
+            f"{request.describe()} uses random numbers or keeps state. Most likely its model is in training mode, "
             "with dropout on: call model.eval() in PyTorch, or pass training=False in Keras. A seed must be set in "
             "each call, not once at import."
         )

@@ -1,11 +1,11 @@
-"""Numerical sensitivity: how far the reference's own outputs change when it runs again, perturbed by round-off.
+"""Measures numerical sensitivity: how much the reference's outputs change when it is perturbed by round-off.
 
-A difference that the reference shows against itself is no evidence against the model. Every estimate here makes its
-calls through `rerun`, in a worker, and differs only in what it perturbs:
+A difference that the reference shows against itself is not evidence of a bug in the model. Every estimate here makes
+its calls through `rerun`, in a worker. They differ only in what they perturb:
 
-  unexplained         Inputs and weights, by a few units in the last place. Decides whether a mismatch counts.
+  unexplained          Inputs and weights, by a few units in the last place. Decides whether a mismatch counts.
   measure_sensitivity  Inputs, by one unit in the last place. Gives the figure that a diagnosis quotes.
-  zero_slack          The all-zero sample, by a fraction of each input's range. Widens the tolerance there.
+  zero_slack           The all-zero sample, by a fraction of each input's range. Widens the tolerance on that sample.
 
 The recorder's check for randomness uses `rerun` too, and perturbs nothing.
 """
@@ -38,15 +38,18 @@ from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact, is_int
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._inputs.schedule import FixedSchedule
 
-_FRUITLESS_TRIES = 1000  # Elements times draws.
-_SELF_NOISE_RUNS = 4
+_MAX_STALLED_WORK = 1000  # `unexplained` gives up after this many elements times runs without progress.
+_SENSITIVITY_RUNS = 4
 _FLOAT_TYPES = (np.float16, np.float32, np.float64)
 
 
 def rerun(
     runner: Runner, schedule: FixedSchedule, perturb: Perturbation = lambda values: values, weights_too: bool = False
 ) -> Iterator[tuple[Call, Tensors | None]]:
-    """Makes a plan's calls on fresh state with perturbed inputs. Yields each call's outputs, or None if rejected."""
+    """Resets the runner, makes a schedule's calls with perturbed inputs, and yields each call with its outputs.
+
+    The outputs are None if the runner rejects the call.
+    """
     if weights_too:
         run = runner.with_perturbed_weights(perturb)
     else:
@@ -64,7 +67,7 @@ def rerun(
 
 
 def _last_outputs(calls: Iterator[tuple[Call, Tensors | None]]) -> Tensors | None:
-    """Returns the last call's outputs, or None if any call is rejected, as a value at the edge of its domain may be."""
+    """Returns the last call's outputs, or None if any call is rejected, as a perturbed boundary value may be."""
     outputs = None
     for _, outputs in calls:
         if outputs is None:
@@ -80,42 +83,52 @@ def unexplained(
     wrong: np.ndarray,
     is_choice: bool,
 ) -> np.ndarray:
-    """Returns the `wrong` elements of an output that the reference's sensitivity does not explain.
+    """Returns the mask of the `wrong` elements of the output `name` that the runner's sensitivity does not explain.
 
-    `sides` are the runner's output for the plan's last call, and the other side's. A rounded value on a boundary, a
-    near tie and an ill-conditioned difference are explained. A choice is only if it comes out as on the other side.
+    `sides` holds the runner's own output for the schedule's last call, and the output that it is compared with. An
+    element is explained if round-off changes it about as much as the two differ. That covers a value on a rounding
+    boundary, a near tie and an ill-conditioned difference. If the output `is_choice`, such as an index, an element is
+    explained only if a perturbed run gives exactly the other side's value.
     """
     own, other = sides
     error, random = absolute_error(own, other), np.random.default_rng(0)
-    left, fruitless = wrong.copy(), 0
+    still_wrong, stalled_runs = wrong.copy(), 0
     for _ in range(MOST_DRAWS):
-        before = np.count_nonzero(left)
-        outputs = _last_outputs(rerun(runner, schedule, lambda values: _by_round_off(values, random), weights_too=True))
-        drawn = (outputs or {}).get(name)
-        if drawn is not None and not structure_difference(own, drawn):
-            moved = absolute_error(own, drawn)
-            is_near = np.isfinite(moved) & (error <= NOISE_ALLOWANCE * moved) & (not is_choice)
-            left &= ~is_near & (absolute_error(other, drawn) > 0)
-        remaining = np.count_nonzero(left)
-        # Noise explains a good part of what is left with each draw, so many elements that stay wrong need few draws.
-        fruitless = fruitless + 1 if remaining > before * (1 - 1 / MOST_DRAWS) else 0
-        if not remaining or (fruitless - 1) * remaining >= _FRUITLESS_TRIES:
+        before = np.count_nonzero(still_wrong)
+        outputs = _last_outputs(
+            rerun(runner, schedule, lambda values: _perturb_by_round_off(values, random), weights_too=True)
+        )
+        perturbed = (outputs or {}).get(name)
+        if perturbed is not None and not structure_difference(own, perturbed):
+            change = absolute_error(own, perturbed)
+            is_near = np.isfinite(change) & (error <= NOISE_ALLOWANCE * change) & (not is_choice)
+            still_wrong &= ~is_near & (absolute_error(other, perturbed) > 0)
+        remaining = np.count_nonzero(still_wrong)
+        # If round-off is the cause, each run explains a good fraction of the rest, so stop early when many stay wrong.
+        stalled_runs = stalled_runs + 1 if remaining > before * (1 - 1 / MOST_DRAWS) else 0
+        if not remaining or (stalled_runs - 1) * remaining >= _MAX_STALLED_WORK:
             break
-    return left
+    return still_wrong
 
 
-def _by_round_off(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Perturbs floats by a tiny random factor. Whole numbers stay: one may be an exponent, a count or a padding."""
+def _perturb_by_round_off(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Multiplies floats by random factors very close to 1.
+
+    An array of whole numbers stays unchanged, since it may hold an exponent, a count or a padding.
+    """
     if values.dtype not in (np.float32, np.float64) or np.array_equal(values, np.rint(values)):
         return values
     with np.errstate(over="ignore", invalid="ignore"):
-        moved = values + values * (PERTURBATION * (2 * random.random(values.shape, np.float32) - 1))
-    return np.asarray(np.where(np.isfinite(moved), moved, values), values.dtype)
+        perturbed = values + values * (PERTURBATION * (2 * random.random(values.shape, np.float32) - 1))
+    return np.asarray(np.where(np.isfinite(perturbed), perturbed, values), values.dtype)
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """`floor` is the largest change of each output. It is empty if no input can be perturbed."""
+    """How much the reference's outputs change when its inputs change by one unit in the last place.
+
+    `floor` holds the largest change of each output, and is empty if the inputs could not be perturbed.
+    """
 
     random_ops: tuple[str, ...]
     floor: dict[str, float]
@@ -123,14 +136,19 @@ class Sensitivity:
 
 
 def measure_sensitivity(runner: Runner, schedule: FixedSchedule, expected: Tensors, perturb: bool) -> Sensitivity:
-    """Measures how far the last call's outputs get from `expected` when the inputs change in their last place."""
+    """Measures how far the last call's outputs get from `expected` when the inputs change in their last bit.
+
+    Without `perturb`, it runs nothing, and reports only the runner's random ops.
+    """
     random_ops = tuple(sorted({op for call in schedule.sequence for op in runner.traits(call.signature).random_ops}))
     has_floats = any(
         value.dtype in _FLOAT_TYPES for call in schedule.sequence for value in schedule.inputs(call).values()
     )
     random, errors = np.random.default_rng(0), list[dict[str, float]]()
-    for _ in range(_SELF_NOISE_RUNS if perturb and has_floats else 0):
-        if (outputs := _last_outputs(rerun(runner, schedule, lambda values: _by_one_ulp(values, random)))) is None:
+    for _ in range(_SENSITIVITY_RUNS if perturb and has_floats else 0):
+        if (
+            outputs := _last_outputs(rerun(runner, schedule, lambda values: _perturb_by_one_ulp(values, random)))
+        ) is None:
             errors.clear()
             break
         errors.append({name: largest_error(expected[name], outputs[name]) for name in expected})
@@ -139,15 +157,15 @@ def measure_sensitivity(runner: Runner, schedule: FixedSchedule, expected: Tenso
     return Sensitivity(random_ops, floor, runner.title)
 
 
-def _by_one_ulp(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def _perturb_by_one_ulp(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
     if values.dtype not in _FLOAT_TYPES:
         return values
-    moved = np.nextafter(values, random.choice(np.array([-np.inf, np.inf], values.dtype), values.shape))
+    perturbed = np.nextafter(values, random.choice(np.array([-np.inf, np.inf], values.dtype), values.shape))
     # Zeros and infinities are exact, not rounded.
-    return np.where(np.isfinite(values) & (values != 0), moved, values)
+    return np.where(np.isfinite(values) & (values != 0), perturbed, values)
 
 
-def is_an_answer(output: np.ndarray) -> bool:
+def is_comparable(output: np.ndarray) -> bool:
     """Says whether an output can be compared. Some infinities are fine, as in masked logits, but a NaN is not."""
     if not is_inexact(dtype_name(output)) or not output.size:
         return True
@@ -157,8 +175,9 @@ def is_an_answer(output: np.ndarray) -> bool:
 def zero_slack(samples: Samples, runner: Runner) -> dict[str, float]:
     """Returns the error to allow on the all-zero sample, for each output that magnifies round-off there.
 
-    On a constant input, a normalization divides round-off by the root of its epsilon, and two correct implementations
-    differ widely. A log divides by its floor too, but there the zeros are exact, and so is the answer.
+    On a constant input, a normalization divides round-off by the square root of its epsilon, so two correct
+    implementations can differ widely. A logarithm with an epsilon magnifies changes too, but it receives exact zeros,
+    so its output is exact and gets no slack.
     """
 
     def run(inputs: Tensors) -> Tensors | None:
@@ -168,25 +187,25 @@ def zero_slack(samples: Samples, runner: Runner) -> dict[str, float]:
     has_floats = any(dtype_name(value).startswith("float") for value in zeros.values())
     if (expected := run(zeros)) is None:
         return {}
-    moved = _distances(expected, run(_off_zero(samples, zeros, PERTURBATION if has_floats else None)))
-    sizes = {name: largest(finite_magnitude(expected[name])) for name in moved}
-    # Integer inputs change by a whole step, which says little: only an output that leaps is given any slack.
-    least = RELATIVE_TOLERANCE if has_floats else MOST_ZERO_SHARE
-    unsteady = [name for name in moved if moved[name] > least * sizes[name]]
+    change = _distances(expected, run(_perturb_zeros(samples, zeros, PERTURBATION if has_floats else None)))
+    sizes = {name: largest(finite_magnitude(expected[name])) for name in change}
+    # An integer input changes by at least 1, which is not small, so only an output that jumps gets any slack.
+    threshold = RELATIVE_TOLERANCE if has_floats else MOST_ZERO_SHARE
+    unstable = [name for name in change if change[name] > threshold * sizes[name]]
     if not has_floats:
-        real = [name for name in unsteady if is_inexact(dtype_name(expected[name]))]
-        return {name: MOST_ZERO_SHARE * max(sizes[name], moved[name]) for name in real}
-    # Any bias absorbs so small a change. If it still reaches an output, nothing on the way rounds.
-    exact = _distances(expected, run(_off_zero(samples, zeros, PERTURBATION**2))) if unsteady else {}
+        float_outputs = [name for name in unstable if is_inexact(dtype_name(expected[name]))]
+        return {name: MOST_ZERO_SHARE * max(sizes[name], change[name]) for name in float_outputs}
+    # Any bias absorbs a change this tiny. An output that still changes is computed exactly, and gets no slack.
+    tiny_change = _distances(expected, run(_perturb_zeros(samples, zeros, PERTURBATION**2))) if unstable else {}
     return {
-        name: max(NOISE_ALLOWANCE * moved[name], min(LONG_SUM * moved[name], MOST_ZERO_SHARE * sizes[name]))
-        for name in unsteady
-        if exact.get(name) == 0
+        name: max(NOISE_ALLOWANCE * change[name], min(LONG_SUM * change[name], MOST_ZERO_SHARE * sizes[name]))
+        for name in unstable
+        if tiny_change.get(name) == 0
     }
 
 
-def _off_zero(samples: Samples, zeros: Tensors, fraction: float | None) -> Tensors:
-    """Perturbs floats by a fraction of their range or, with None, half of the integers by one."""
+def _perturb_zeros(samples: Samples, zeros: Tensors, fraction: float | None) -> Tensors:
+    """Perturbs float inputs by a `fraction` of their range. With None, adds 1 to half of the integers instead."""
     random = np.random.default_rng(0)
     perturbed = dict(zeros)
     for name, value in zeros.items():
@@ -201,7 +220,7 @@ def _off_zero(samples: Samples, zeros: Tensors, fraction: float | None) -> Tenso
 
 
 def _distances(first: Tensors, second: Tensors | None) -> dict[str, float]:
-    """Returns the largest finite difference in each numeric output, and nothing for a rejected sample."""
+    """Returns the largest finite difference in each numeric output. The result is empty if `second` is None."""
     if second is None:
         return {}
     with np.errstate(invalid="ignore"):

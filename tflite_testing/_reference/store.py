@@ -1,7 +1,8 @@
-"""A file of the outputs of calls, read one tensor at a time. A build action writes the reference's for the tests.
+"""A file format for the outputs of calls, which can be read one tensor at a time.
 
-Tensors lie end to end, each call's followed by a JSON line that locates them. Then come a JSON header, which locates
-those lines, and the header's own offset as eight bytes.
+A build action writes the reference's outputs in this format for the tests. Each call's tensors lie end to end, followed
+by a JSON line that locates them. After the last call comes a JSON header that locates those lines, and then the
+header's own offset as eight bytes.
 """
 
 import functools
@@ -18,14 +19,16 @@ from tflite_testing._core.tensors import Tensors, dtype_name, numpy_dtype, pack_
 
 VERSION = 2
 _OFFSET = struct.Struct("<Q")
-_parse_line = functools.lru_cache(512)(json.loads)  # A test reads each many times.
+_parse_line = functools.lru_cache(512)(json.loads)  # A test reads each line many times.
 
 
 class TooLarge(Exception):
-    """The outputs have passed the writer's limit."""
+    """The outputs have exceeded the writer's size limit."""
 
 
 class StoreWriter:
+    """Writes a store. Call `put` for each call's outputs, and then `finish`."""
+
     def __init__(self, file: BinaryIO, max_bytes: float) -> None:
         self._file = file
         self._max_bytes = max_bytes
@@ -35,29 +38,34 @@ class StoreWriter:
         return key in self._records
 
     def put(self, key: str, tensors: Tensors) -> None:
-        places = {}
+        """Appends one call's tensors under `key`. Raises TooLarge if the file then exceeds the limit."""
+        locations = {}
         for name, array in tensors.items():
             dtype = dtype_name(array)
             content = pack_strings(array) if dtype == "string" else array.tobytes()
-            places[name] = (dtype, array.shape, self._file.tell(), len(content))
+            locations[name] = (dtype, array.shape, self._file.tell(), len(content))
             self._file.write(content)
         self._records[key] = self._file.tell()
-        self._file.write(f"{json.dumps(places)}\n".encode())
+        self._file.write(f"{json.dumps(locations)}\n".encode())
         if self._file.tell() > self._max_bytes:
             raise TooLarge
 
     def finish(self, header: dict[str, Any]) -> None:
+        """Completes the file by writing the header, to which it adds the version and the index of calls."""
         offset = self._file.tell()
         self._file.write(f"{json.dumps({'version': VERSION, **header, 'records': self._records})}\n".encode())
         self._file.write(_OFFSET.pack(offset))
 
 
 class StoreReader:
-    """`header` is empty if the file is: an action leaves it so when the test must compute the reference itself."""
+    """Reads a store. `header` is empty if the file is empty or has another version.
+
+    A build action leaves the file empty when the test must compute the reference itself.
+    """
 
     def __init__(self, file: io.BufferedReader | io.BufferedRandom) -> None:
         self._file = file
-        weakref.finalize(self, file.raw.close)  # Closing the buffer would move the offset, which a fork shares.
+        weakref.finalize(self, file.raw.close)  # Closing the buffer would move the offset that forks share.
         self.header: dict[str, Any] = {}
         if file.seek(0, os.SEEK_END):
             self._file.seek(-_OFFSET.size, os.SEEK_END)
@@ -66,11 +74,12 @@ class StoreReader:
             self.header = header if header["version"] == VERSION else {}
 
     def get(self, key: str, only: str | None = None) -> Tensors | None:
+        """Returns the tensors stored under `key`, or just the one named `only`. Returns None for an unknown key."""
         if key not in self.header["records"]:
             return None
         self._file.seek(self.header["records"][key])
-        places = _parse_line(self._file.readline())
-        return {name: self._tensor(*place) for name, place in places.items() if only in (None, name)}
+        locations = _parse_line(self._file.readline())
+        return {name: self._tensor(*location) for name, location in locations.items() if only in (None, name)}
 
     def _tensor(self, dtype: str, shape: list[int], offset: int, size: int) -> np.ndarray:
         self._file.seek(offset)

@@ -1,4 +1,4 @@
-"""What `analyze` and `contract` ask of TensorFlow: a model as MLIR, and the names of its ops. Both run in a worker."""
+"""Gets a model's MLIR and the list of TensorFlow's ops, for `analyze` and `contract`. Both come from a worker."""
 
 import contextlib
 import io
@@ -15,7 +15,10 @@ _MAX_REASON_LENGTH = 400
 
 
 def render_mlir(worker: Worker, model: Flatbuffer) -> str:
-    """Returns the model in the `tfl` dialect. TensorFlow's analyzer trusts its input, so verify the file first."""
+    """Returns the model as MLIR text in the `tfl` dialect.
+
+    TensorFlow's analyzer does not validate its input, so verify the file first.
+    """
     require_tensorflow("--format=mlir")
     try:
         text, error = worker.call(_run_analyzer, model.as_keywords(), timeout=_TIMEOUT_SECONDS)
@@ -25,28 +28,29 @@ def render_mlir(worker: Worker, model: Flatbuffer) -> str:
     if "module" not in text.partition("===\n")[2]:
         reason = _first_logged_error(worker.log()) or error or "TensorFlow's analyzer gave no reason"
         raise RequestError(
-            f"The mlir format cannot show {model.name}: {reason[:_MAX_REASON_LENGTH].rstrip('. ')}. --format=json can."
+            f"The mlir format cannot show {model.name}: {reason[:_MAX_REASON_LENGTH].rstrip('. ')}. "
+            "Use --format=json instead."
         )
     return text
 
 
 def flex_op_names() -> list[str]:
-    """Lists TensorFlow's ops as a model's operator table would name them."""
+    """Returns the name that each TensorFlow op has as a Flex op in a TFLite model, such as FlexErf."""
     return [f"Flex{name}" for name in dir(import_tensorflow().raw_ops) if name[0].isupper()]
 
 
-def _run_analyzer(keywords: dict[str, Any]) -> tuple[str, str]:
-    """Returns what the analyzer printed, and its error if it raised one."""
+def _run_analyzer(arguments: dict[str, Any]) -> tuple[str, str]:
+    """Runs TensorFlow's analyzer, and returns what it printed and its error message. One of the two is empty."""
     analyzer = import_tensorflow().lite.experimental.Analyzer
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
-            analyzer.analyze(**keywords, experimental_use_mlir=True)
+            analyzer.analyze(**arguments, experimental_use_mlir=True)
         except Exception as error:  # Each C++ exception arrives as another type.
             return "", f"TensorFlow's analyzer raised {type(error).__name__} ({error})"
     return printed.getvalue(), ""
 
 
 def _first_logged_error(log: str) -> str | None:
-    """Returns the error's text, without a status code such as INVALID_ARGUMENT."""
+    """Returns the text of the first error in a log, without a status code such as INVALID_ARGUMENT."""
     match = re.search(r"(?:^|: )(?:error|ERROR): (?:.*[A-Z_]{7}: )?(.+)", log, re.MULTILINE)
     return match[1] if match else None

@@ -1,4 +1,4 @@
-"""The terms of a source's graph. This runs in TensorFlow's worker."""
+"""Matches the patterns of known converter bugs against a TensorFlow source. This runs in a worker."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable
@@ -14,64 +14,76 @@ from tflite_testing._known_bugs.known_bug import Condition, Sighting
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import layer_name
 
-_CONSTANTS = ("Const", "ReadVariableOp", "VariableV2")
+_CONSTANT_OPS = ("Const", "ReadVariableOp", "VariableV2")
 
 
 class SourceCondition(Condition):
-    """A shape of unknown rank counts as one dynamic axis."""
+    """A tensor of the source and the op that computes it. A shape of unknown rank counts as one dynamic axis."""
 
-    def __init__(self, terms: "SourceConditions", tensor: Any) -> None:
-        self._terms, self._tensor = terms, tensor
+    def __init__(self, conditions: "SourceConditions", tensor: Any) -> None:
+        self._conditions, self._tensor = conditions, tensor
         self.op, self.dtype = tensor.op.type, tensor.dtype.base_dtype.name
         self.shape = (None,) if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
     @functools.cached_property
     def operands(self) -> list[Condition]:
-        return [self._terms.of(one.name) for one in self._tensor.op.inputs]
+        return [self._conditions.of(tensor.name) for tensor in self._tensor.op.inputs]
 
     @functools.cached_property
     def value(self) -> np.ndarray | None:
-        """What the converter would fold, as far as it is near."""
+        """The constant that the converter would fold this tensor to. Only the nearest 4 levels of ops are examined."""
         if self.op == "Const":
             return tf.make_ndarray(self._tensor.op.get_attr("value"))
-        return self._terms.computed(self._tensor) if self.follows_from_constants(depth=4) else None
+        return self._conditions.computed(self._tensor) if self.is_foldable(depth=4) else None
 
     def option(self, name: str) -> Any:
         value = self._tensor.op.get_attr(name)
         return value.decode() if isinstance(value, bytes) else value
 
-    def follows_from_constants(self, depth: int) -> bool:
-        if self.op in _CONSTANTS:
+    def is_foldable(self, depth: int) -> bool:
+        """Says whether at most `depth` levels of ops compute the tensor from constants and static shapes alone."""
+        if self.op in _CONSTANT_OPS:
             return True
         operands: list[Any] = self.operands
         if self.op in ("Shape", "Size", "ZerosLike", "OnesLike"):
             return not operands[0].is_dynamic
-        return bool(depth and operands) and all(one.follows_from_constants(depth - 1) for one in operands)
+        return bool(depth and operands) and all(operand.is_foldable(depth - 1) for operand in operands)
 
 
 class SourceConditions:
-    """Of a source whose calls are inlined."""
+    """Creates and caches the Condition of each tensor of a source. The source's calls must be inlined."""
 
     def __init__(self, source: RunnableGraph) -> None:
         self._source = source
-        self._made: Callable[[str], Condition] = functools.cache(lambda name: SourceCondition(self, self._tensor(name)))
+        self._cached: Callable[[str], Condition] = functools.cache(
+            lambda name: SourceCondition(self, self._tensor(name))
+        )
 
     def of(self, name: str) -> Condition:
+        """Returns the Condition of the tensor `name`, looking through Identity and similar ops."""
         tensor = self._tensor(name)
         while tensor.op.type in ALIAS_OPS:
             tensor = tensor.op.inputs[tensor.value_index]
-        return self._made(tensor.name)
+        return self._cached(tensor.name)
 
     def results(self, nodes: Iterable[str]) -> list[Condition]:
+        """Returns the Condition of the first output of each named node that has outputs."""
         return [self.of(f"{name}:0") for name in nodes if self._source.graph.get_operation_by_name(name).outputs]
 
     def computed(self, tensor: Any) -> np.ndarray | None:
-        """It does not depend on the inputs' values, so zeros do for those."""
-        fed = (self._tensor(name) for one in self._source.endpoints.values() for name in one.inputs.values())
+        """Evaluates a tensor that does not depend on the inputs' values, by feeding zeros for the inputs.
+
+        Returns None if TensorFlow cannot evaluate it.
+        """
+        inputs = (
+            self._tensor(name) for endpoint in self._source.endpoints.values() for name in endpoint.inputs.values()
+        )
         zeros = {
-            one: np.zeros([1 if size is None else size for size in one.shape], one.dtype.as_numpy_dtype)
-            for one in fed
-            if one.shape.rank is not None
+            placeholder: np.zeros(
+                [1 if size is None else size for size in placeholder.shape], placeholder.dtype.as_numpy_dtype
+            )
+            for placeholder in inputs
+            if placeholder.shape.rank is not None
         }
         try:
             return np.asarray(self._source.session().run(tensor, zeros))
@@ -82,9 +94,9 @@ class SourceConditions:
         return self._source.graph.get_tensor_by_name(name)
 
 
-def bugs_in_source(source: Any, sighting: Sighting, at: Collection[str]) -> list[str]:
-    """By the names of nodes."""
-    return bugs_in(sighting, SourceConditions(source.flat).results(at))
+def bugs_in_source(source: Any, sighting: Sighting, node_names: Collection[str]) -> list[str]:
+    """Returns the names of the known bugs whose pattern matches at one of the named nodes of the source."""
+    return bugs_in(sighting, SourceConditions(source.flat).results(node_names))
 
 
 def known_bugs_near(
@@ -94,13 +106,17 @@ def known_bugs_near(
     ops: Collection[Op] = (),
     layers: Collection[str] = (),
 ) -> list[str]:
-    """At the nodes that the ops compute, and at their neighbours, which the converter may have dropped."""
+    """Returns the names of the known bugs whose pattern matches the source at or next to the given ops and layers.
+
+    It first tries the nodes that `ops` were converted from and those of `layers`. It then tries their neighbours, which
+    the converter may have dropped. Without `model` or `ops`, it tries every node.
+    """
     nodes = [node for key in source.endpoints for node in source.flat.nodes(key)]
     if not model or not ops:
         return bugs_in_source(source, sighting, [node.name for node in nodes])
-    by_op = source_layers(source, model)
-    layers = {*layers, *(name for op in ops for name in by_op.get(op, ()))}
-    own = {node.name for node in nodes if layer_name(node.name) in layers}
-    before = {node_name(edge) for node in nodes if node.name in own for edge in node.input}
-    after = {node.name for node in nodes if own.intersection(map(node_name, node.input))}
-    return bugs_in_source(source, sighting, own) or bugs_in_source(source, sighting, before | after)
+    layers_by_op = source_layers(source, model)
+    layers = {*layers, *(name for op in ops for name in layers_by_op.get(op, ()))}
+    suspects = {node.name for node in nodes if layer_name(node.name) in layers}
+    before = {node_name(edge) for node in nodes if node.name in suspects for edge in node.input}
+    after = {node.name for node in nodes if suspects.intersection(map(node_name, node.input))}
+    return bugs_in_source(source, sighting, suspects) or bugs_in_source(source, sighting, before | after)

@@ -5,7 +5,7 @@ import re
 from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.prose import first_few
 
-_FLEX_WAY_OUT = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
+_FLEX_WORKAROUND = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
 _MAX_LAYERS = 3
 _CAUSES = re.compile(
     r"(?:TF Select|Custom) ops: .*|Op type not registered '\w+'|Lowering tensor list ops is failed"
@@ -14,19 +14,22 @@ _CAUSES = re.compile(
 
 
 def quote(error_text: str) -> str:
-    """Returns the converter's own words for the cause, which do not change with the number of ops that have it."""
+    """Extracts the converter's own words for why it failed. They are the same however many ops share the cause."""
     return "\n".join(dict.fromkeys(_CAUSES.findall(error_text))) or first_errors(error_text)
 
 
 def summarize(error_text: str) -> str:
-    """Names the ops that did not convert and the way out, or else gives the converter's first errors."""
-    lines = _half_precision(error_text)
-    if flex_ops := _listed(error_text, "TF Select ops"):
+    """Returns a short explanation of a converter error: which ops did not convert, and the workaround.
+
+    For an unrecognized error, it returns the converter's first error lines.
+    """
+    lines = _mixed_precision_advice(error_text)
+    if flex_ops := _ops_listed_under(error_text, "TF Select ops"):
         lines.append(
-            f"TFLite has no builtin op for {flex_ops}, as used here. {_FLEX_WAY_OUT} to run it on TensorFlow, "
+            f"TFLite has no builtin op for {flex_ops}, as used here. {_FLEX_WORKAROUND} to run it on TensorFlow, "
             "or pass --allow_custom_ops to supply a kernel of your own."
         )
-    if custom_ops := _listed(error_text, "Custom ops"):
+    if custom_ops := _ops_listed_under(error_text, "Custom ops"):
         lines.append(
             f"TFLite has neither a builtin nor a Flex op for {custom_ops}. "
             "Pass --allow_custom_ops if your runtime registers a kernel for it."
@@ -34,13 +37,13 @@ def summarize(error_text: str) -> str:
     if unknown := re.search(r"Op type not registered '(\w+)'", error_text):
         lines.append(
             f"TensorFlow does not know the op {unknown[1]}. Load its library in one of py_srcs, or describe it "
-            "with --custom_opdefs; and pass --allow_custom_ops."
+            "with --custom_opdefs. In both cases, also pass --allow_custom_ops."
         )
     if "Lowering tensor list ops is failed" in error_text:
         lines.append(
             "A loop's TensorList ops, as in an LSTM or GRU, have no builtin form while their shapes are dynamic. "
-            f"{_FLEX_WAY_OUT}, or fix the batch size: with input_layer_shape for a Keras file, "
-            "and when exporting it for a SavedModel."
+            f"{_FLEX_WORKAROUND}, or fix the batch size. For a Keras file, set input_layer_shape. "
+            "For a SavedModel, set the batch size when you export it."
         )
     if "Failed to functionalize Control Flow V1 ops" in error_text:
         lines.append(
@@ -50,8 +53,8 @@ def summarize(error_text: str) -> str:
     return "\n".join(lines) or first_errors(error_text)
 
 
-def _half_precision(error_text: str) -> list[str]:
-    """Of the ops that did not convert, those that compute in it."""
+def _mixed_precision_advice(error_text: str) -> list[str]:
+    """Returns a line of advice if the ops that did not convert use float16 or bfloat16, and else no lines."""
     types = dict(re.findall(r"(?m)^\ttf\.(\w+)\(.*-> .*?[x<](b?f16)>", error_text))
     located = re.findall(r"""\["(\w+):", "([^"@]+).*op is neither a custom op nor a flex op""", error_text)
     if not types:
@@ -60,10 +63,11 @@ def _half_precision(error_text: str) -> list[str]:
     return [
         f"Layers in mixed precision compute in {'bfloat16' if 'bf16' in types.values() else 'float16'}, for which "
         f"builtin ops have no kernels: {first_few(layers, _MAX_LAYERS)}. Build the model with the float32 policy "
-        "and load the same weights. For half the size, convert that with --quantization=float16."
+        "and load the same weights. To halve the file size, convert that model with --quantization=float16."
     ]
 
 
-def _listed(error_text: str, heading: str) -> str:
+def _ops_listed_under(error_text: str, heading: str) -> str:
+    """Returns the op names that follow a heading such as "Custom ops" in the error, sorted and comma-separated."""
     names = {name.strip() for line in re.findall(rf"{heading}: (.*)", error_text) for name in line.split(",")}
     return ", ".join(sorted(names))

@@ -1,4 +1,4 @@
-"""Tells what kind of model a path holds, by its content, without TensorFlow."""
+"""Detects the format of a TensorFlow model from its content, without importing TensorFlow."""
 
 import contextlib
 import enum
@@ -14,6 +14,8 @@ _ROLE = "TensorFlow model"
 
 
 class Format(enum.Enum):
+    """A file format of TensorFlow models. The value of a Keras format is its file suffix."""
+
     GRAPH_DEF = "GraphDef"
     SAVED_MODEL = "SavedModel"
     KERAS = ".keras"
@@ -21,10 +23,10 @@ class Format(enum.Enum):
 
 
 def identify(path: Path | bytes | None) -> tuple[Format, Any]:
-    """The model's format, and its file, folder or bytes.
+    """Returns a model's format, and the file, folder or bytes to load it from.
 
-    Links are never resolved: in a sandbox, a link's neighbours are the declared files, and its
-    target's neighbours are not.
+    Symbolic links are never resolved. In a Bazel sandbox, the files beside a link are the declared inputs, and the
+    files beside its target are not.
     """
     assert path is not None
     if isinstance(path, bytes):
@@ -45,16 +47,18 @@ def identify(path: Path | bytes | None) -> tuple[Format, Any]:
         return Format.HDF5, path
     if path.suffix.lower() in (".keras", ".h5", ".hdf5"):
         raise RequestError(f"{path} is not a Keras model, or is damaged. Save it again.")
-    # Frozen graphs get this name too. They start with a node, which is field 1 and has a length.
+    # A frozen GraphDef may have this name too. It starts with a node, whose protobuf tag is 0x0a.
     if path.name in _SAVED_MODEL_FILES and not head.startswith(b"\x0a"):
         return _identify_folder(path.parent), path.parent
     return Format.GRAPH_DEF, path
 
 
 def _other_framework(path: Path, head: bytes) -> str | None:
-    if head[:1] == b"\x08" and head[1:2] >= b"\x03":  # Its version. A SavedModel has 1 there, and a GraphDef no number.
+    """Returns "ONNX" or "PyTorch" if the file is a model of that framework. `head` is its first bytes."""
+    # An ONNX file starts with its IR version. A SavedModel has 1 there, and a GraphDef does not start with a number.
+    if head[:1] == b"\x08" and head[1:2] >= b"\x03":
         return "ONNX"
-    is_pickle = head[:1] == b"\x80" and head[2:4] == b"\x8a\x0a"  # Of PyTorch's magic number.
+    is_pickle = head[:1] == b"\x80" and head[2:4] == b"\x8a\x0a"  # PyTorch's older format pickles a magic number first.
     if is_pickle or path.suffix.lower() in (".pt", ".pt2", ".pth", ".ptl"):
         return "PyTorch"
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:

@@ -15,6 +15,8 @@ from tflite_testing._workers.add_ons import KERAS_2, import_add_on
 
 
 class TensorFlow(Framework):
+    """Loads GraphDefs, SavedModels and Keras files."""
+
     has_quantizer = True
 
     def recognizes(self, model: Path | bytes) -> bool:
@@ -22,19 +24,19 @@ class TensorFlow(Framework):
 
     def check(self, options: SourceOptions) -> None:
         kind, path = identify(options.model)
-        if has_tensorflow():  # Else `load` says what to install.
-            keras_2.is_for_tf_keras(kind, path)  # It may download tf-keras.
+        if has_tensorflow():  # Without it, `load` tells the user what to install.
+            keras_2.is_for_tf_keras(kind, path)  # This downloads tf-keras if the file needs it.
 
     def load(self, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:
-        import_tensorflow()  # First, since the modules below import its dependencies, which may be missing with it.
+        import_tensorflow()  # First, for a clear error: without TensorFlow, the modules below may lack protobuf too.
         from tflite_testing._frameworks.tensorflow.graph_def import load_graph_def
         from tflite_testing._frameworks.tensorflow.private.forward_compat import forward_compatibility
         from tflite_testing._frameworks.tensorflow.saved_model import SavedModelSource
 
         kind, path = identify(options.model)
         if keras_2.is_for_tf_keras(kind, path):
-            import_add_on(KERAS_2)  # The user's own layers build on it.
-        user_code.import_py_srcs(options.py_srcs)  # After TensorFlow, which they might import with other settings.
+            import_add_on(KERAS_2)  # The user's custom layers may import it.
+        user_code.import_py_srcs(options.py_srcs)  # After TensorFlow, or they might import it with other settings.
         if kind is Format.GRAPH_DEF:
             return load_graph_def(path, options)
         if kind is Format.SAVED_MODEL:
@@ -44,8 +46,8 @@ class TensorFlow(Framework):
         with forward_compatibility(conversion is not None and conversion.mode.forward_compatible):
             return KerasSource(path, kind, options)
 
-    def loads_anew_for(self, options: SourceOptions, conversion: ConversionOptions) -> bool:
-        # Only loading a Keras file traces anything. What is traced for a later TensorFlow is no reference for today.
+    def needs_reload_for(self, options: SourceOptions, conversion: ConversionOptions) -> bool:
+        # Only a Keras file is traced on loading. A forward-compatible trace must not also serve as the reference.
         return conversion.mode.forward_compatible and identify(options.model)[0] in (Format.KERAS, Format.HDF5)
 
     def register_ops(self, definitions: tuple[str, ...]) -> None:
@@ -60,7 +62,7 @@ class TensorFlow(Framework):
             ) from None
 
     def conversion_notes(self, options: SourceOptions, conversion: ConversionOptions) -> Iterator[str]:
-        if conversion.mode.forward_compatible and not self.loads_anew_for(options, conversion):
+        if conversion.mode.forward_compatible and not self.needs_reload_for(options, conversion):
             yield "forward-compat had nothing to trace: a GraphDef or SavedModel is traced already."
 
     def summarize(self, log: str) -> str:

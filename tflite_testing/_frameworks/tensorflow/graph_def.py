@@ -1,4 +1,4 @@
-"""Frozen GraphDefs, binary or text."""
+"""Loads a frozen GraphDef, binary or text, as a source."""
 
 import contextlib
 import copy
@@ -14,6 +14,7 @@ from tflite_testing._frameworks.tensorflow.graph_walk import (
     needed_nodes,
     node_name,
     op_types,
+    shape_tuple,
     spread_arguments,
     with_output_index,
 )
@@ -27,15 +28,18 @@ from tflite_testing._options.table import SourceOptions
 _PLACEHOLDER_OPS = ("Placeholder", "PlaceholderV2")
 _VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 _TABLE_FILLING_OPS = ("InitializeTable", "LookupTableImport")
-# Left without a consumer, these are leftovers of building the graph rather than its results.
+# If nothing reads one of these, it is a leftover from building the graph, not an output.
 _LEFTOVER_OPS = (*_PLACEHOLDER_OPS, "PlaceholderWithDefault", "Const", "NoOp", "Switch", "Exit")
 
 
 class GraphSource(LoadedSource):
-    """A frozen graph. Its one signature has the names of its tensors, less `:0`."""
+    """A frozen graph. It has one signature, whose inputs and outputs are named after their tensors, without `:0`."""
 
     def graph_to_convert(self, key: str) -> Any:
-        """Makes each use of a table wait for its filling, since a TFLite model has no setup."""
+        """Returns the GraphDef with a control edge from each lookup table's initializer to the table's users.
+
+        A TFLite model has no setup step, so its tables would otherwise stay empty.
+        """
         if not self.setup.nodes:
             return self.graph_def
         graph_def = copy.deepcopy(self.graph_def)
@@ -49,6 +53,10 @@ class GraphSource(LoadedSource):
 
 
 def load_graph_def(model: Path | bytes, options: SourceOptions) -> GraphSource:
+    """Loads a frozen GraphDef, cut at the tensors that `input_layer` and `output_layer` name.
+
+    By default, the outputs are the tensors that no node reads, and the inputs are the placeholders that those need.
+    """
     selection.select_keys([DEFAULT_SIGNATURE], options)
     graph_def = _parse(model.read_bytes() if isinstance(model, Path) else model, options.name)
     known = {node.name: None for node in graph_def.node}
@@ -64,9 +72,9 @@ def load_graph_def(model: Path | bytes, options: SourceOptions) -> GraphSource:
     table_fillers = _table_fillers(graph_def, nodes)
     _keep_only(graph_def, [*fetched, *fed, *table_fillers])
 
-    # Ops that TensorFlow lacks can still be converted, as custom ops; the inputs come before them.
+    # Ops that TensorFlow lacks can still be converted as custom ops. Only the inputs can be imported in that case.
     runnable = all(find_op_def(op) for op in op_types(graph_def, list(graph_def.node)))
-    graph = import_graph(graph_def if runnable else _copy_of(graph_def, fed))
+    graph = import_graph(graph_def if runnable else _subgraph_for(graph_def, fed))
     signature = Signature(
         DEFAULT_SIGNATURE, _specs(graph, fed, "input_layer"), _specs(graph, fetched, "output_layer") if runnable else {}
     )
@@ -90,8 +98,8 @@ def _parse(content: bytes, name: str) -> Any:
     except text_format.ParseError as error:
         detail = f"Read as text, it fails at {ascii(str(error)[:200])[1:-1]}"
     raise RequestError(
-        f"{name} is not a GraphDef, or is cut short. {detail}\n"
-        "The source model is a binary or text GraphDef, a SavedModel's folder, or a .keras or .h5 file."
+        f"{name} is not a GraphDef, or is truncated. {detail}\n"
+        "The source model must be a binary or text GraphDef, a SavedModel's folder, or a .keras or .h5 file."
     )
 
 
@@ -100,10 +108,10 @@ def _has_nodes(graph_def: Any) -> bool:
 
 
 def _find_outputs(graph_def: Any) -> list[str]:
-    """The tensors of the nodes that nothing else uses."""
+    """Returns the output tensors of the nodes that no other node reads."""
     ops = {node.name: node.op for node in graph_def.node}
     used = {node_name(edge) for node in graph_def.node if node.op != "NoOp" for edge in node.input}
-    last = [
+    unread = [
         node
         for node in graph_def.node
         if node.name not in used
@@ -113,7 +121,7 @@ def _find_outputs(graph_def: Any) -> list[str]:
     functions = {function.signature.name: function.signature for function in graph_def.library.function}
     outputs = [
         f"{node.name}:{index}"
-        for node in last
+        for node in unread
         for index, dtype in enumerate(_output_types(node, functions.get(node.op) or find_op_def(node.op)))
         if dtype not in (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
     ]
@@ -123,7 +131,7 @@ def _find_outputs(graph_def: Any) -> list[str]:
 
 
 def _output_types(node: Any, op_def: Any) -> list[int]:
-    """Read from the OpDef, which spares importing a large graph twice."""
+    """Returns the dtypes of a node's outputs. Reading them from the OpDef avoids importing a large graph twice."""
     if op_def is None:
         raise RequestError(
             f"TensorFlow has no op {node.op}, so the outputs of {node.name} cannot be found. Name them in output_layer."
@@ -141,6 +149,7 @@ def _require_frozen(name: str, nodes: list[Any]) -> None:
 
 
 def _complete_inputs(fed: list[str], nodes: list[Any]) -> list[str]:
+    """Returns the named inputs, or else the placeholders among `nodes`. Raises RequestError if there are both."""
     placeholders = [node.name for node in nodes if node.op in _PLACEHOLDER_OPS]
     if fed and placeholders:
         raise RequestError(
@@ -150,7 +159,7 @@ def _complete_inputs(fed: list[str], nodes: list[Any]) -> list[str]:
 
 
 def _table_fillers(graph_def: Any, nodes: list[Any]) -> list[str]:
-    """The nodes that fill the tables among `nodes`, and that the outputs do not run anyway."""
+    """Returns the names of the nodes that initialize the lookup tables among `nodes`, unless they are among them."""
     names = {node.name for node in nodes}
     return [
         node.name
@@ -160,17 +169,17 @@ def _table_fillers(graph_def: Any, nodes: list[Any]) -> list[str]:
 
 
 def _keep_only(graph_def: Any, wanted: list[str]) -> None:
-    """Removes the other nodes in place, since a copy would double the weights in memory."""
+    """Removes the nodes that `wanted` does not need. It works in place, since a copy would duplicate the weights."""
     kept = {node.name for node in needed_nodes(graph_def, wanted)}
     for index in reversed(range(len(graph_def.node))):
         node = graph_def.node[index]
         if node.name not in kept:
             del graph_def.node[index]
         elif "_class" in node.attr:
-            del node.attr["_class"]  # It may ask to be placed beside a node that is gone.
+            del node.attr["_class"]  # This colocation constraint may name a removed node.
 
 
-def _copy_of(graph_def: Any, wanted: list[str]) -> Any:
+def _subgraph_for(graph_def: Any, wanted: list[str]) -> Any:
     return tf.compat.v1.GraphDef(node=needed_nodes(graph_def, wanted), versions=graph_def.versions)
 
 
@@ -187,6 +196,5 @@ def _specs(graph: Any, tensors: list[str], flag: str) -> dict[str, TensorSpec]:
             op = graph.get_operation_by_name(node_name(name))
             known = ", ".join(output.name for output in op.outputs) or "no tensor"
             raise RequestError(f"{flag}: the graph has no tensor {name!r}. That {op.type} gives {known}.") from None
-        shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
-        specs[name] = TensorSpec(name, tensor.dtype.base_dtype.name, shape)
+        specs[name] = TensorSpec(name, tensor.dtype.base_dtype.name, shape_tuple(tensor.shape))
     return specs

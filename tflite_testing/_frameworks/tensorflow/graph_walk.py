@@ -1,9 +1,6 @@
-"""Questions about a GraphDef that its protobuf answers: what a tensor needs, and what that does.
+"""Analyzes a GraphDef from its protobuf alone, without importing TensorFlow.
 
-Which of a source's nodes each op of its conversion computes.
-
-The converter names an op's result after some of the nodes that it fused, adds digits to make names unique, and gives
-the result that is an output the name of that output instead.
+It finds which nodes a tensor depends on, what side effects they have, and which nodes each converted op computes.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -25,7 +22,7 @@ FAKE_QUANT_PREFIXES = ("FakeQuantWithMinMax", "QuantizeAndDequantize")
 ALIAS_OPS = ("Identity", "IdentityN", "StopGradient", "Snapshot", "PlaceholderWithDefault")
 SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 CALL_OPS = {"PartitionedCall", "StatefulPartitionedCall"}
-# TensorFlow marks these as stateful, but they leave nothing behind for the next call.
+# TensorFlow marks these as stateful, but they change no state that the next call could see.
 _READING_OPS = {
     *CALL_OPS,
     *_LOOKUP_OPS,
@@ -35,26 +32,44 @@ _READING_OPS = {
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "DisableCopyOnRead"),
     *("HashTable", "HashTableV2", "MutableHashTableV2", "LookupTableSizeV2"),
 }
+# The converter may fuse several of these into one op, as with a batch norm before the op and another after it.
+_ELEMENTWISE = ("AddV2", "Mul")
 
 
 def node_name(tensor: str) -> str:
-    """The node behind `x`, `x:1` or the control input `^x`."""
+    """Returns the node name in a tensor name such as `x` or `x:1`, or in a control input such as `^x`."""
     return tensor.lstrip("^").partition(":")[0]
 
 
 def with_output_index(name: str) -> str:
-    """`x` as `x:0`; `x:1` as it is."""
+    """Returns a tensor name with its output index spelled out: `x` becomes `x:0`, and `x:1` stays as it is."""
     return name if ":" in name else f"{name}:0"
 
 
+def output_index(tensor: str) -> int:
+    """Returns which output of its node a tensor name refers to: 1 for `x:1`, and 0 for `x`."""
+    return int(tensor.partition(":")[2] or 0)
+
+
+def data_inputs(node: Any) -> list[str]:
+    """Returns the names of a NodeDef's input tensors, without its control inputs."""
+    return [name for name in node.input if not name.startswith("^")]
+
+
+def shape_tuple(shape: Any) -> tuple[int | None, ...] | None:
+    """Converts a TensorShape to a tuple, or to None if its rank is unknown."""
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
 def all_nodes(graph_def: Any) -> Iterator[Any]:
+    """Yields every NodeDef of a GraphDef, including those inside its functions."""
     yield from graph_def.node
     for function in graph_def.library.function:
         yield from function.node_def
 
 
 def needed_nodes(graph_def: Any, wanted: Iterable[str], fed: Collection[str] = ()) -> list[Any]:
-    """The nodes that run to give the `wanted` tensors or nodes, when the tensors `fed` are given."""
+    """Returns the NodeDefs that must run to compute the `wanted` tensors or nodes, if the tensors `fed` are given."""
     nodes = {node.name: node for node in graph_def.node}
     needed: set[str] = set()
     pending = list(wanted)
@@ -68,7 +83,7 @@ def needed_nodes(graph_def: Any, wanted: Iterable[str], fed: Collection[str] = (
 
 
 def called_functions(graph_def: Any, nodes: Iterable[Any]) -> dict[str, Any]:
-    """The functions that `nodes` call, directly or not, by name."""
+    """Returns the FunctionDefs that `nodes` call, directly or indirectly, by name."""
     library = {function.signature.name: function for function in graph_def.library.function}
     called: dict[str, Any] = {}
     pending = list(nodes)
@@ -88,16 +103,17 @@ def _function_names(node: Any) -> Iterator[str]:
 
 
 def op_types(graph_def: Any, nodes: list[Any]) -> set[str]:
-    """The ops of `nodes`, and of the functions that they call."""
+    """Returns the op types that `nodes` use, including those in the functions that they call."""
     functions = called_functions(graph_def, nodes)
     inner = [node for function in functions.values() for node in function.node_def]
     return {node.op for node in [*nodes, *inner]} - set(functions)
 
 
 def spread_arguments(arguments: Any, node: Any) -> Iterator[tuple[str, int]]:
-    """An OpDef's inputs or outputs with their lists spread out: each tensor's name within the node, and its type.
+    """Yields the name and dtype of each input or output tensor of a node, with list arguments expanded.
 
-    The type is 0 where the node leaves it to an attribute's default.
+    `arguments` is the `input_arg` or `output_arg` of the node's OpDef. A name has the form `argument:position`. The
+    dtype is 0 where the node relies on an attribute's default.
     """
     for argument in arguments:
         if argument.type_list_attr in node.attr:
@@ -109,18 +125,18 @@ def spread_arguments(arguments: Any, node: Any) -> Iterator[tuple[str, int]]:
 
 
 def traits_of(op_defs: Iterable[Any]) -> Traits:
-    """What a computation made of these OpDefs does besides giving outputs."""
+    """Returns the traits (state, randomness, file access and so on) of a computation that uses these OpDefs."""
     by_name = {op.name: op for op in op_defs}
-    acting = {
+    stateful = {
         name
         for name, op in by_name.items()
         if (op.is_stateful or any(argument.is_ref for argument in op.input_arg))
         and name not in _READING_OPS
-        and not name.startswith(("TensorArray", "Stack"))  # These live for one call.
+        and not name.startswith(("TensorArray", "Stack"))  # Their state lasts for only one call.
     }
-    random = {name for name in acting if name in _RANDOM_OPS or name.startswith(_RANDOM_PREFIXES)}
+    random = {name for name in stateful if name in _RANDOM_OPS or name.startswith(_RANDOM_PREFIXES)}
     return Traits(
-        stateful=bool(acting),
+        stateful=bool(stateful),
         random_ops=tuple(sorted(random)),
         file_ops=tuple(sorted(_FILE_OPS & set(by_name))),
         lookup_ops=tuple(sorted(_LOOKUP_OPS & set(by_name))),
@@ -128,45 +144,52 @@ def traits_of(op_defs: Iterable[Any]) -> Traits:
     )
 
 
-_ELEMENTWISE = ("AddV2", "Mul")  # An op may take in several of these: a batch norm before it, and one after it.
-
-
 def source_layers(source: Any, model: Flatbuffer) -> FusedLayers:
-    """Maps each op to the nodes that it computes. An op that bears no node's name is left out."""
+    """Maps each op of a converted model to the source nodes that it computes.
+
+    The converter names an op's output after some of the nodes that it fused, and appends digits to make names unique.
+    An output of the model gets that output's name instead. An op that cannot be traced to any node is left out.
+    """
     found: FusedLayers = {}
     for key, endpoint in source.flat.endpoints.items():
         entry = model.entries.get(key) or next(iter(model.entries.values()))
         nodes = {node.name: node for node in source.flat.nodes(key) if node.input and node.op != "Const"}
         by_layer = {layer_name(name): name for name, node in nodes.items() if node.op not in ALIAS_OPS}
         producers = {index: op for op in model.ops(entry.subgraph) for index in op.outputs}
-        named = {
+        named_after = {
             op: layers_in_name(model.tensor(op.subgraph, op.outputs[0]).name, by_layer) for op in producers.values()
         }
-        firsts = {names[0] for names in named.values() if names}
-        layers = {op: _fused(op, names, firsts, nodes) for op, names in named.items()}
+        first_names = {names[0] for names in named_after.values() if names}
+        layers = {op: _fused_chain(op, names, first_names, nodes) for op, names in named_after.items()}
         for name, tensor in endpoint.outputs.items():
             op = producers.get(entry.outputs.get(name, entry.outputs.get(tensor.removesuffix(":0"), -1)))
             while op and op.code.name in ("QUANTIZE", "DEQUANTIZE") and op.inputs[0] in producers:
                 op = producers[op.inputs[0]]
             if op:
-                layers[op] = _behind(tensor, nodes)
-        taken = {name for names in layers.values() for name in names}
+                layers[op] = _producer_and_aliases(tensor, nodes)
+        assigned = {name for names in layers.values() for name in names}
         for op, names in layers.items():
-            for name in names:  # It grows by the nodes that were fused into the op.
-                names += [one for one in _operands(nodes[name], nodes) if one not in taken and one not in names]
-            found |= {op: {layer_name(name): nodes[name].op for name in names}} if names else {}
+            for name in names:  # The list grows: an operand that no op is named after was fused into this op.
+                operands = _operands(nodes[name], nodes)
+                names += [operand for operand in operands if operand not in assigned and operand not in names]
+            if names:
+                found[op] = {layer_name(name): nodes[name].op for name in names}
     return found
 
 
-def _fused(op: Op, names: list[str], firsts: set[str], nodes: dict[str, Any]) -> list[str]:
-    """Returns the first name, and those that follow from it. Others may be of a layer that shares a constant."""
+def _fused_chain(op: Op, names: list[str], first_names: set[str], nodes: dict[str, Any]) -> list[str]:
+    """Returns the first node that an op is named after, and the named nodes that follow it in a chain, last first.
+
+    The other names may belong to a layer that only shares a constant. `first_names` holds every op's first name.
+    """
     chain = names[:1]
-    while chain and "CONV" not in op.code.name:  # A convolution's first name is its result.
-        used = {nodes[name].op for name in chain}.difference(_ELEMENTWISE)
-        free = (name for name in names if name not in firsts and nodes[name].op not in used)
-        if (later := next((name for name in free if chain[0] in _outer_operands(name, nodes)), None)) is None:
+    while chain and "CONV" not in op.code.name:  # A convolution's first name is the node that gives its output.
+        fused_types = {nodes[name].op for name in chain}.difference(_ELEMENTWISE)
+        candidates = (name for name in names if name not in first_names and nodes[name].op not in fused_types)
+        consumer = next((name for name in candidates if chain[0] in _outer_operands(name, nodes)), None)
+        if consumer is None:
             break
-        chain.insert(0, later)
+        chain.insert(0, consumer)
     return chain
 
 
@@ -180,17 +203,18 @@ def _outer_operands(name: str, nodes: dict[str, Any]) -> set[str]:
     return found
 
 
-def _behind(tensor: str, nodes: dict[str, Any]) -> list[str]:
-    """The node that computes an output, and then the aliases that pass it on."""
+def _producer_and_aliases(tensor: str, nodes: dict[str, Any]) -> list[str]:
+    """Returns the node that computes a tensor, followed by the Identity-like nodes that pass it on."""
     names: list[str] = []
     while node := nodes.get(node_name(tensor)):
         names.insert(0, node.name)
         if node.op not in ALIAS_OPS:
             break
-        tensor = node.input[int(tensor.partition(":")[2] or 0)]
+        tensor = node.input[output_index(tensor)]
     return names
 
 
 def _operands(node: Any, nodes: dict[str, Any]) -> list[str]:
-    names = (node_name(edge) for edge in node.input if not edge.startswith("^"))
+    """Returns the names of the `nodes` that a node reads, except for Identity-like ones."""
+    names = map(node_name, data_inputs(node))
     return [name for name in dict.fromkeys(names) if name in nodes and nodes[name].op not in ALIAS_OPS]

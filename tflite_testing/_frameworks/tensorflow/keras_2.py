@@ -1,4 +1,7 @@
-"""Files that Keras 2 wrote. Keras 3 refuses some of them, and gives others a new meaning, as with hard_sigmoid."""
+"""Loads files that Keras 2 wrote, with the tf-keras package.
+
+Keras 3 rejects some of these files and computes others differently, as it does those with hard_sigmoid.
+"""
 
 import contextlib
 import json
@@ -13,11 +16,14 @@ from tflite_testing._workers.add_ons import KERAS_2, NotInEnvironment, find_add_
 
 
 def is_for_tf_keras(kind: Format, path: Path) -> bool:
-    """Says whether Keras 2 wrote the file, and tf-keras is available. Raises RequestError if its install fails."""
+    """Says whether Keras 2 wrote the file and tf-keras is available to load it, installing tf-keras if needed.
+
+    Raises RequestError if the install fails, or if tf-keras is missing and Keras 3 would compute the model differently.
+    """
     config = None
-    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile):  # Keras 3 explains a damaged file.
-        if kind in (Format.KERAS, Format.HDF5) and _stored(kind, path, "keras_version").startswith("2."):
-            config = _stored(kind, path, "model_config")
+    with contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile):  # Loading reports a damaged file.
+        if kind in (Format.KERAS, Format.HDF5) and _read_metadata(kind, path, "keras_version").startswith("2."):
+            config = _read_metadata(kind, path, "model_config")
     if config is None:
         return False
     try:
@@ -32,14 +38,16 @@ def is_for_tf_keras(kind: Format, path: Path) -> bool:
 
 
 def load(kind: Format, path: Path, custom_objects: dict[str, Any], is_trusted: bool) -> Any:
-    # Its safe mode does not cover this format.
-    if kind is Format.HDF5 and not is_trusted and _has_lambda(json.loads(_stored(kind, path, "model_config"))):
+    """Loads a Keras 2 model with tf-keras. A file that contains Python code is rejected unless it `is_trusted`."""
+    # The safe mode of tf-keras does not cover HDF5 files.
+    if kind is Format.HDF5 and not is_trusted and _has_lambda(json.loads(_read_metadata(kind, path, "model_config"))):
         raise ValueError("A Lambda layer needs safe_mode=False.")
     keras = import_add_on(KERAS_2)
     return keras.saving.load_model(str(path), custom_objects, compile=False, safe_mode=not is_trusted)
 
 
-def _stored(kind: Format, path: Path, key: str) -> str:
+def _read_metadata(kind: Format, path: Path, key: str) -> str:
+    """Reads the "keras_version" or the "model_config" from a Keras file."""
     if kind is Format.KERAS:
         with zipfile.ZipFile(path) as archive:
             if key == "model_config":

@@ -1,4 +1,4 @@
-"""Keras models. One is exported as Keras exports it, and from there on it is a SavedModel."""
+"""Loads a Keras model as a source, by exporting it to a SavedModel in the way that Keras does."""
 
 import dataclasses
 import errno
@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,12 @@ from tflite_testing._frameworks.tensorflow.private.private import tf
 
 
 class KerasSource(SavedModelSource):
+    """A .keras or .h5 file, exported to a temporary SavedModel."""
+
     def __init__(self, path: Path, kind: Format, options: SourceOptions) -> None:
         self._export_scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX)
         scratch = Path(self._export_scratch.name)
-        link = scratch / f"model{kind.value}"  # Keras goes by the suffix.
+        link = scratch / f"model{kind.value}"  # Keras picks the format by the suffix.
         link.symlink_to(os.path.abspath(path))
         model = _load(kind, link, path, options)
         if not model.built:
@@ -36,9 +38,9 @@ class KerasSource(SavedModelSource):
 
 
 def export_keras(model: Any, options: SourceOptions, folder: Path) -> SourceOptions:
-    """Writes a SavedModel, and gives the options that load it as the Keras model."""
+    """Exports a Keras model to `folder` as a SavedModel, and returns the options that load it with Keras's names."""
     structure, inputs = _inputs(model, options)
-    # Shapes are fixed before tracing, since layers choose their ops by them.
+    # Shapes are fixed before tracing, since a layer may choose its ops by its input's shape.
     inputs = selection.fit_inputs(Signature(DEFAULT_SIGNATURE, inputs, {}), options).inputs
     layers = _layer_names(model, _export(model, structure, list(inputs.values()), folder))
     names = Signature(model.name, inputs, {name: TensorSpec(name, "", None, aliases=layers[name]) for name in layers})
@@ -46,14 +48,16 @@ def export_keras(model: Any, options: SourceOptions, folder: Path) -> SourceOpti
 
 
 def _load(kind: Format, link: Path, path: Path, options: SourceOptions) -> Any:
+    """Loads a Keras file through `link`, with the Keras version that wrote it. Error messages name `path` instead."""
     custom_objects = {
         name: user_code.find_attribute(reference, options.py_srcs, "custom_objects")
         for name, reference in options.custom_objects.items()
     }
     is_trusted, problems = options.allow_unsafe_keras, []
-    loaders = {"tf-keras": lambda: keras_2.load(kind, link, custom_objects, is_trusted)}
-    loaders = loaders if keras_2.is_for_tf_keras(kind, link) else {}
-    # Also second for a file of Keras 2, whose custom layers the user may have written for this one.
+    loaders: dict[str, Callable[[], Any]] = {}
+    if keras_2.is_for_tf_keras(kind, link):
+        loaders["tf-keras"] = lambda: keras_2.load(kind, link, custom_objects, is_trusted)
+    # This is also the fallback for a Keras 2 file, whose custom layers may be written for the installed Keras.
     loaders[f"Keras {keras.__version__}"] = lambda: keras.saving.load_model(
         str(link), custom_objects, compile=False, safe_mode=not is_trusted
     )
@@ -83,11 +87,11 @@ def _explain_load_error(error: BaseException, path: Path, loader: str) -> str:
             f"py_srcs, and name it in custom_objects: {name}=MODULE:{name}."
         )
     if "accessible `.keras` zip file" in everything:
-        return f"{path} is not a whole Keras file: it is cut short or damaged. Save it again."
+        return f"{path} is not a complete Keras file: it is truncated or damaged. Save it again."
     return (
         f"{loader} cannot load {path}: {_brief(messages[-1])}\n"
         "It must be a whole model, as model.save(...) writes it, and not weights alone. "
-        "A file of Keras 2 needs tf-keras in the environment, and layers of your own that build on tf_keras."
+        "A Keras 2 file needs tf-keras in the environment, and any custom layers must build on tf_keras."
     )
 
 
@@ -98,16 +102,17 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _brief(message: str) -> str:
+    """Returns a message on one line of at most 400 characters, without terminal colour codes."""
     return " ".join(re.sub(r"\x1b\[\d*m", "", message).split())[:400]
 
 
 def _is_sequential(model: Any) -> bool:
-    """In either Keras."""
+    """Says whether a model is a Sequential of either Keras 2 or Keras 3."""
     return any(kind.__name__ == "Sequential" for kind in type(model).__mro__)
 
 
 def _inputs(model: Any, options: SourceOptions) -> tuple[Any, dict[str, TensorSpec]]:
-    """The structure of the model's argument, and its tensors in the order of `keras.tree.flatten`."""
+    """Returns the nested structure of a model's argument, and its input specs in `keras.tree.flatten` order."""
     try:
         structure = model.inputs[0] if _is_sequential(model) else model.input
     except (AttributeError, TypeError, ValueError):
@@ -122,43 +127,47 @@ def _inputs(model: Any, options: SourceOptions) -> tuple[Any, dict[str, TensorSp
 
 
 def _inputs_of_subclass(model: Any, options: SourceOptions) -> tuple[Any, dict[str, TensorSpec]]:
-    """A subclassed model records only the shapes it was built for, so the request says the rest."""
+    """Returns the nested structure and the input specs of a subclassed model's argument.
+
+    Such a model records the shapes that it was built for, but no names or dtypes. The inputs are named after the keys
+    of a dict, or else args_0, args_0_1 and so on. They have the model's own dtype unless `input_layer_type` gives one.
+    """
     shapes = (model.get_build_config() or {}).get("input_shape")
     if shapes is None:
-        if not options.inputs() or any(wanted.shape is None for wanted in options.inputs()):
+        if not options.inputs() or any(requested.shape is None for requested in options.inputs()):
             raise RequestError(
                 "The Keras model does not record its inputs. Give input_layer_shape, and "
                 "input_layer_type unless they are float32."
             )
-        shapes = [wanted.shape for wanted in options.inputs()]
+        shapes = [requested.shape for requested in options.inputs()]
         shapes = shapes if len(shapes) > 1 else shapes[0]
     structure = keras.tree.map_shape_structure(
         lambda shape: tf.TensorSpec([None] * len(shape[:1]) + list(shape[1:])), shapes
     )
     leaves = keras.tree.flatten_with_path(structure)
-    by_name = {wanted.name: wanted for wanted in options.inputs()}
+    by_name = {requested.name: requested for requested in options.inputs()}
     specs = {}
     for index, (keys, leaf) in enumerate(leaves):
-        named = bool(keys) and isinstance(keys[-1], str)
-        name = keys[-1] if named else "args_0" + (f"_{index}" if index else "")
-        wanted = by_name.get(name)
-        if wanted is None and not named and len(options.inputs()) == len(leaves):
-            wanted = options.inputs()[index]
-        dtype = wanted.dtype if wanted and wanted.dtype else getattr(model, "input_dtype", model.dtype)
-        # It may have been built for one size of a dimension that can vary.
-        shape = wanted.shape if wanted and wanted.shape is not None else tuple(leaf.shape)
-        aliases = (wanted.name,) if wanted and wanted.name and wanted.name != name else ()
+        has_key = bool(keys) and isinstance(keys[-1], str)
+        name = keys[-1] if has_key else "args_0" + (f"_{index}" if index else "")
+        requested = by_name.get(name)
+        if requested is None and not has_key and len(options.inputs()) == len(leaves):
+            requested = options.inputs()[index]
+        dtype = requested.dtype if requested and requested.dtype else getattr(model, "input_dtype", model.dtype)
+        # The user's shape wins, since the model records only one size of a dimension that may be dynamic.
+        shape = requested.shape if requested and requested.shape is not None else tuple(leaf.shape)
+        aliases = (requested.name,) if requested and requested.name and requested.name != name else ()
         specs[name] = TensorSpec(name, dtype, shape, aliases=aliases)
     return structure, specs
 
 
 def _export(model: Any, structure: Any, inputs: list[TensorSpec], folder: Path) -> list[str]:
-    """Writes the SavedModel, and gives the names of its outputs in the model's order."""
+    """Writes the model to `folder` as a SavedModel, and returns the names of its outputs in the model's order."""
     names: list[str] = []
 
     def serve(*tensors: Any) -> dict[str, Any]:
         result = model(keras.tree.pack_sequence_as(structure, tensors), training=False)
-        leaves = [leaf for leaf in keras.tree.flatten_with_path(result) if leaf[1] is not None]
+        leaves = [(keys, tensor) for keys, tensor in keras.tree.flatten_with_path(result) if tensor is not None]
         names[:] = [_output_name(keys) for keys, _ in leaves]
         return {name: tensor for name, (_, tensor) in zip(names, leaves, strict=True)}
 
@@ -167,7 +176,7 @@ def _export(model: Any, structure: Any, inputs: list[TensorSpec], folder: Path) 
     archive = keras.export.ExportArchive()
     try:
         traced = function.get_concrete_function()
-        # The archive finds variables by itself. Tracking finds tables too, but traces the model twice more.
+        # The archive finds variables by itself. Lookup tables need `track`, which traces the model twice more.
         if sum(tensor.dtype == tf.resource for tensor in traced.captured_inputs) > len(traced.variables):
             archive.track(model)
         archive.add_endpoint(DEFAULT_SIGNATURE, function)
@@ -175,21 +184,21 @@ def _export(model: Any, structure: Any, inputs: list[TensorSpec], folder: Path) 
         archive.write_out(str(folder), options, verbose=False)
     except Exception as error:
         for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if os.strerror(number) in str(error):  # A full disk is not the model's fault.
+            if os.strerror(number) in str(error):  # Do not report a full disk as a problem with the model.
                 raise OSError(number, os.strerror(number), tempfile.gettempdir()) from None
         raise RequestError(f"Keras cannot export the model: {_brief(str(error))}") from None
     return names
 
 
 def _output_name(keys: tuple[Any, ...]) -> str:
-    """A dict's key, or `output_<n>`, as in any SavedModel. Nested outputs join their keys."""
+    """Names an output as a SavedModel does: by its dict key, or `output_<n>`. Nested keys are joined with `_`."""
     if keys and isinstance(keys[0], str):
         return "_".join(map(str, keys))
     return "_".join(map(str, ("output", *(keys or [0]))))
 
 
 def _layer_names(model: Any, outputs: list[str]) -> dict[str, tuple[str, ...]]:
-    """For each output, the name of its layer, where that can mean no other output."""
+    """Returns the aliases of each output: the name of the layer that computes it, if that name is unambiguous."""
     layers = [model.layers[-1].name] if _is_sequential(model) else getattr(model, "output_names", None) or []
     if len(layers) != len(outputs):
         return dict.fromkeys(outputs, ())

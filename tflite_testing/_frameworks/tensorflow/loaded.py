@@ -1,6 +1,6 @@
-"""A TensorFlow graph as a Source. What only a failing test needs is imported late.
+"""Makes a runnable TensorFlow graph a Source, by adding conversion, diagnosis and shrinking.
 
-Tells when the samples never hit a table, so that a test said nothing about what it holds. Imports TensorFlow.
+The modules that only a failing test needs are imported on first use.
 """
 
 from collections.abc import Iterable
@@ -22,26 +22,8 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.layer_names import FusedLayers, layer_name
 
 
-def lookups_all_missed(source: RunnableGraph, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
-    """The lookup ops that gave their default value for every key. Those inside a loop or a branch are not seen."""
-    flat = source.flattened()
-    lookups = [node for node in flat.nodes(key) if node.op.startswith("LookupTableFind")]
-    unhit = {f"{node.name}:0": with_output_index(node.input[2]) for node in lookups}
-    asked = set()
-    for sample in samples:
-        if not unhit:
-            break
-        try:
-            values = flat.fetch(key, sample, {tensor: tensor for pair in unhit.items() for tensor in pair})
-        except InputsRejected:
-            continue
-        asked |= {found for found in unhit if values[found].size}
-        unhit = {found: default for found, default in unhit.items() if np.all(values[found] == values[default])}
-    return tuple(sorted(layer_name(found.removesuffix(":0")) for found in asked & unhit.keys()))
-
-
 class LoadedSource(RunnableGraph, protocol.Source):
-    """The base of the classes that read each format. `options` are those that it was loaded with."""
+    """The base class of the sources in each TensorFlow format. `options` are those that it was loaded with."""
 
     def __init__(self, graph_def: Any, endpoints: dict[str, Endpoint], setup: Setup, options: SourceOptions) -> None:
         super().__init__(graph_def, endpoints, setup)
@@ -57,7 +39,7 @@ class LoadedSource(RunnableGraph, protocol.Source):
         return conversion.convert(self, self._options, options, steps)
 
     def calibration_data(self, inputs: InputOptions) -> CalibrationData:
-        # A graph with ops that TensorFlow lacks cannot be run, but can be converted.
+        # A graph with ops that TensorFlow lacks can be converted, but it cannot be run.
         signatures = {key: endpoint.signature for key, endpoint in self.endpoints.items()}
         return CalibrationData(signatures, inputs, None if self.unknown_ops() else self)
 
@@ -65,8 +47,6 @@ class LoadedSource(RunnableGraph, protocol.Source):
         return source_layers(self, model)
 
     def missed_lookups(self, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
-        from tflite_testing._frameworks.tensorflow.loaded import lookups_all_missed
-
         return lookups_all_missed(self, key, samples)
 
     def graph_of(self, key: str) -> Graph:
@@ -74,12 +54,36 @@ class LoadedSource(RunnableGraph, protocol.Source):
 
         return SourceGraph(self, key)
 
-    def known_bugs(self, *where: Any) -> list[str]:
+    def known_bugs(self, *arguments: Any) -> list[str]:
         from tflite_testing._frameworks.tensorflow.bug_patterns import known_bugs_near
 
-        return known_bugs_near(self, *where)
+        return known_bugs_near(self, *arguments)
 
-    def extract(self, *what: Any) -> Any:
-        from tflite_testing._frameworks.tensorflow.shrinking.extract import candidate_of
+    def extract(self, *arguments: Any) -> Any:
+        from tflite_testing._frameworks.tensorflow.shrinking.extract import extract_candidate
 
-        return candidate_of(self, *what)
+        return extract_candidate(self, *arguments)
+
+
+def lookups_all_missed(source: RunnableGraph, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
+    """Returns the names of the table lookups that gave their default value for every key in the samples.
+
+    Such samples do not test the table's contents. Lookups inside a loop or a branch are not examined.
+    """
+    flat = source.flattened()
+    lookups = [node for node in flat.nodes(key) if node.op.startswith("LookupTableFind")]
+    # Maps each lookup's output tensor to the tensor with its default value.
+    never_hit = {f"{node.name}:0": with_output_index(node.input[2]) for node in lookups}
+    queried = set()
+    for sample in samples:
+        if not never_hit:
+            break
+        try:
+            values = flat.fetch(key, sample, {tensor: tensor for pair in never_hit.items() for tensor in pair})
+        except InputsRejected:
+            continue
+        queried |= {result for result in never_hit if values[result].size}
+        never_hit = {
+            result: default for result, default in never_hit.items() if np.all(values[result] == values[default])
+        }
+    return tuple(sorted(layer_name(result.removesuffix(":0")) for result in queried & never_hit.keys()))

@@ -1,4 +1,4 @@
-"""Converts the SavedModels of op test cases, and each distinct one only once."""
+"""Converts the SavedModels of op test cases, with a cache so that identical cases are converted only once."""
 
 import dataclasses
 import hashlib
@@ -27,7 +27,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 @dataclass(frozen=True)
 class CalibrationSamples:
-    """Two with equal `identity` give equal samples."""
+    """A representative dataset that `draw` generates. Two with an equal `identity` must give equal samples."""
 
     identity: Any = None
     draw: Callable[[], Iterable[Tensors]] = field(default=tuple, compare=False)
@@ -35,17 +35,19 @@ class CalibrationSamples:
 
 @dataclass(frozen=True)
 class CaseSettings:
-    """Everything but the SavedModel that decides a conversion's bytes."""
+    """The converter settings of a case. Together with the SavedModel, they determine the converted bytes."""
 
     quantize: str | None = None
     calibration: CalibrationSamples = CalibrationSamples()
     mlir_quantizer: bool = False
     allow_flex: bool = False
     attributes: tuple[tuple[str, Any], ...] = ()  # Further attributes of the TFLiteConverter.
-    public_api: bool = False
+    public_api: bool = False  # Convert with `from_saved_model` instead of the faster DirectConverter.
 
     def apply(self, converter: Any) -> Any:
-        ops = (INTEGER_OPS.get(str(self.quantize), BUILTIN_OPS), *([FLEX_OPS] if self.allow_flex else []))
+        """Configures a converter with these settings, and returns it."""
+        builtin_ops = INTEGER_OPS.get(str(self.quantize), BUILTIN_OPS)
+        ops = (builtin_ops, FLEX_OPS) if self.allow_flex else (builtin_ops,)
         options = ConversionOptions(quantization=self.quantize, mlir_quantizer=self.mlir_quantizer, target_ops=ops)
         configure(converter, options, self.calibration.draw)
         for name, value in self.attributes:
@@ -55,38 +57,42 @@ class CaseSettings:
 
 @dataclass(frozen=True)
 class ConvertedCase:
+    """The result of converting a case. If that failed, `model` is None and `log` summarizes the error."""
+
     model: bytes | None
     log: str = ""
 
 
-class _Started:
-    """A native conversion, which serves both quantizers."""
+class _NativeConversion:
+    """The result of the converter's C++ step, which the MLIR quantizer and the old quantizer can share."""
 
     def __init__(self, directory: Path, settings: CaseSettings) -> None:
         self._converter = converter = settings.apply(DirectConverter(directory, DEFAULT_SIGNATURE))
         graph_def = read_graph(directory)
         model = retrying_tensor_lists(converter, lambda: converter.start(graph_def))
-        # Flex only takes ops that would otherwise be custom or an error, and changes how tensor lists are lowered.
+        # Allowing Flex affects only tensor lists, and ops that would otherwise be custom ops or errors.
         has_tensor_lists = any(node.op.startswith("TensorList") for node in all_nodes(graph_def))
         self.may_use_flex = has_tensor_lists or any(code.custom for code in Flatbuffer(model).op_codes)
         self._finished: dict[bool, bytes] = {}
 
     def finish(self, mlir_quantizer: bool) -> bytes:
-        new = mlir_quantizer and self._converter.quantizes_to_integers
-        if new not in self._finished:
-            model = self._converter.finish(new)
-            self._finished[new] = bytes(merge_equal_buffers(model) if _has_equal_buffers(model) else model)
-        return self._finished[new]
+        """Returns the final model, quantized with the chosen quantizer if the settings ask for quantization."""
+        uses_mlir = mlir_quantizer and self._converter.quantizes_to_integers
+        if uses_mlir not in self._finished:
+            model = self._converter.finish(uses_mlir)
+            self._finished[uses_mlir] = bytes(merge_equal_buffers(model) if _has_equal_buffers(model) else model)
+        return self._finished[uses_mlir]
 
 
 class CaseConverter:
-    """Remembers its conversions. Keep one for a few dozen cases, not for a whole run."""
+    """Converts cases and caches every result in memory, so keep one for a few dozen cases, not for a whole run."""
 
     def __init__(self) -> None:
         self._conversions: dict[tuple[bytes, CaseSettings], ConvertedCase] = {}
-        self._started: dict[tuple[bytes, CaseSettings], _Started] = {}
+        self._native: dict[tuple[bytes, CaseSettings], _NativeConversion] = {}
 
     def convert(self, directory: Path, settings: CaseSettings) -> ConvertedCase:
+        """Converts the SavedModel in `directory`. A converter error is returned in the result, not raised."""
         if settings.quantize in INTEGER_OPS:
             settings = dataclasses.replace(settings, allow_flex=False)
         digest = _digest(directory)
@@ -97,9 +103,9 @@ class CaseConverter:
                 conversion = ConvertedCase(with_ordered_dequantize_ops(model) if by_mlir_quantizer else model)
             except (RequestError, MemoryError):
                 raise
-            except Exception as error:  # The converter raises all kinds, the bare Exception among them.
-                said = scrub(str(error).replace(str(directory), "<saved model>"))
-                conversion = ConvertedCase(None, summarize(said or type(error).__name__))
+            except Exception as error:  # The converter raises many types, including Exception itself.
+                error_text = scrub(str(error).replace(str(directory), "<saved model>"))
+                conversion = ConvertedCase(None, summarize(error_text or type(error).__name__))
             self._conversions[digest, settings] = conversion
         return self._conversions[digest, settings]
 
@@ -107,14 +113,18 @@ class CaseConverter:
         if settings.public_api:
             converter = settings.apply(tf.lite.TFLiteConverter.from_saved_model(str(directory), [DEFAULT_SIGNATURE]))
             return retrying_tensor_lists(converter, converter.convert)
-        native = dataclasses.replace(settings, mlir_quantizer=False)
-        if (digest, native) not in self._started:
-            plain = self._started.get((digest, dataclasses.replace(native, allow_flex=False)))
-            self._started[digest, native] = plain if plain and not plain.may_use_flex else _Started(directory, native)
-        return self._started[digest, native].finish(settings.mlir_quantizer)
+        shared = dataclasses.replace(settings, mlir_quantizer=False)
+        if (digest, shared) not in self._native:
+            without_flex = self._native.get((digest, dataclasses.replace(shared, allow_flex=False)))
+            if without_flex and not without_flex.may_use_flex:
+                self._native[digest, shared] = without_flex
+            else:
+                self._native[digest, shared] = _NativeConversion(directory, shared)
+        return self._native[digest, shared].finish(settings.mlir_quantizer)
 
 
 def read_graph(directory: Path) -> Any:
+    """Returns the GraphDef of the first MetaGraph of the SavedModel in `directory`."""
     return SavedModel.FromString((directory / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
 
 

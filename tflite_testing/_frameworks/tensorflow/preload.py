@@ -1,4 +1,4 @@
-"""Imported by the fork server, so that every worker forked from it has TensorFlow loaded already."""
+"""Imports TensorFlow in the fork server, so that every worker forked from it starts with TensorFlow loaded."""
 
 import contextlib
 import os
@@ -10,6 +10,6 @@ _stderr = os.dup(2)
 with open(os.devnull, "wb") as _nowhere, contextlib.suppress(ImportError):
     os.dup2(_nowhere.fileno(), 2)
     import_tensorflow()
-    import numpy.ma  # noqa: F401  NumPy would import it in each worker, for its first median.
+    import numpy.ma  # noqa: F401  Otherwise each worker would import it for its first median.
 os.dup2(_stderr, 2)
 os.close(_stderr)

@@ -1,4 +1,4 @@
-"""SavedModels, of TensorFlow 2 and of TensorFlow 1."""
+"""Loads a TensorFlow 1 or TensorFlow 2 SavedModel as a source."""
 
 import dataclasses
 import os
@@ -23,12 +23,12 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer
 
 
 class SavedModelSource(LoadedSource):
-    """The selected signatures of one MetaGraph."""
+    """The selected signatures of one MetaGraph. Unlike a GraphDef, it cannot be cut at an intermediate tensor."""
 
     is_saved_model = True
 
     def __init__(self, folder: Path, options: SourceOptions) -> None:
-        # TensorFlow reads a checkpoint's path as a glob, so the files get a path of our own.
+        # TensorFlow reads a checkpoint's path as a glob, so link the files into a folder with a safe name.
         self._scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX)
         self.folder = Path(self._scratch.name)
         for part in ("variables", "assets"):
@@ -37,7 +37,7 @@ class SavedModelSource(LoadedSource):
         self._proto = _parse(folder, self.folder / "given")
         self.meta_graph = _select_meta_graph(self._proto, options.saved_model_tag_set)
         definitions = self.meta_graph.signature_def
-        signatures = {key: _signature(key, definitions[key]) for key in _keys(self.meta_graph, options)}
+        signatures = {key: _signature(key, definitions[key]) for key in _selected_keys(self.meta_graph, options)}
         endpoints = {
             key: Endpoint(
                 signature,
@@ -65,6 +65,8 @@ class SavedModelSource(LoadedSource):
         return self.folder, list(meta_graph.meta_info_def.tags)
 
     def _require_saved_variables(self, options: SourceOptions) -> None:
+        """Raises ModelError if a signature reads a variable that the checkpoint does not restore."""
+
         def variables(nodes: list[Any]) -> set[bytes]:
             return {node.attr["shared_name"].s for node in nodes if node.op == "VarHandleOp"}
 
@@ -75,11 +77,12 @@ class SavedModelSource(LoadedSource):
             raise ModelError(
                 "convert",
                 f"The signatures of {options.name} read variables that its checkpoint does not restore, such as "
-                f"{names}, so its conversion has no weights. A Keras 3 model saved with tf.saved_model.save is like "
-                "that. Save it with model.export(FOLDER), or give its .keras file.",
+                f"{names}, so the converted model would have no weights. This happens to a Keras 3 model saved with "
+                "tf.saved_model.save. Save it with model.export(FOLDER), or give its .keras file.",
             )
 
     def _setup(self, original: Path) -> Setup:
+        """Returns the nodes that restore variables and fill tables, after checking that their files exist."""
         assets = graphs.get_asset_tensors(str(self.folder), self.meta_graph)
         for asset in assets.values():
             _require_file(original / Path(os.fsdecode(asset)).relative_to(self.folder))
@@ -97,7 +100,7 @@ class SavedModelSource(LoadedSource):
 
 
 def _with_keras_names(signatures: dict[str, Signature], keras: Signature | None) -> dict[str, Signature]:
-    """The tensors keep the names that TensorFlow's converter gives them, and have Keras's as aliases."""
+    """Returns the signatures with Keras's names added as aliases. The main names stay the converter's."""
     if keras is None:
         return signatures
     exported = signatures[DEFAULT_SIGNATURE]
@@ -117,13 +120,13 @@ def _require_file(path: Path) -> None:
 
 
 def _parse(folder: Path, link: Path) -> Any:
-    link.symlink_to(os.path.abspath(folder))  # TensorFlow takes no path that is not UTF-8.
+    link.symlink_to(os.path.abspath(folder))  # TensorFlow accepts only UTF-8 paths.
     try:
         proto = graphs.parse_saved_model(str(link))
     except (OSError, UnicodeDecodeError):
         proto = None
     if not proto or not proto.meta_graphs:
-        raise RequestError(f"The saved_model.pb in {folder} is not a SavedModel, or is cut short. Save it again.")
+        raise RequestError(f"The saved_model.pb in {folder} is not a SavedModel, or is truncated. Save it again.")
     return proto
 
 
@@ -140,7 +143,8 @@ def _select_meta_graph(proto: Any, tags: str | None) -> Any:
     )
 
 
-def _keys(meta_graph: Any, options: SourceOptions) -> list[str]:
+def _selected_keys(meta_graph: Any, options: SourceOptions) -> list[str]:
+    """Returns the keys of the signatures to convert: those that the user named, or by default all of them."""
     available = [key for key in meta_graph.signature_def if not key.startswith("__saved_model_")]
     if not available:
         raise RequestError(
@@ -150,7 +154,7 @@ def _keys(meta_graph: Any, options: SourceOptions) -> list[str]:
     keys = selection.select_keys(available, options)
     if not options.signatures and options.enable_v1_converter and DEFAULT_SIGNATURE in keys:
         return [DEFAULT_SIGNATURE]
-    # Keras exports its one function under two keys. A TFLite model gets it once.
+    # `model.export` writes one function under two keys, so convert it only once.
     if not options.signatures and keys == ["serve", DEFAULT_SIGNATURE]:
         first, second = (_wrapped_functions(meta_graph, key) for key in keys)
         if first and first == second:
@@ -159,7 +163,7 @@ def _keys(meta_graph: Any, options: SourceOptions) -> list[str]:
 
 
 def _wrapped_functions(meta_graph: Any, key: str) -> set[str]:
-    """The functions behind a signature, less the wrapper that each signature has to itself."""
+    """Returns the names of the functions that a signature calls, except for its own wrapper function."""
     outputs = [info.name for info in meta_graph.signature_def[key].outputs.values()]
     nodes = graph_walk.needed_nodes(meta_graph.graph_def, outputs)
     called = graph_walk.called_functions(meta_graph.graph_def, nodes)
@@ -176,18 +180,17 @@ def _signature(key: str, definition: Any) -> Signature:
 def _spec(key: str, name: str, info: Any) -> TensorSpec:
     if not info.name:
         raise RequestError(
-            f"{name} of the signature {key} is a sparse or ragged tensor, which a TFLite model "
-            "cannot take or give. Export it as dense tensors, or name the others in signatures."
+            f"{name} of the signature {key} is a sparse or ragged tensor, which TFLite does not support as an input "
+            "or output. Export it as dense tensors, or list only the other signatures in `signatures`."
         )
     spec = TensorSpec(name, tf.as_dtype(info.dtype).base_dtype.name, _shape(info))
-    # A model without SignatureDefs, as TensorFlow 1's converter writes it, has the tensor's name.
+    # TensorFlow 1's converter writes no SignatureDefs, so its models use the tensor's name instead.
     tensor = info.name.removesuffix(":0")
     return spec if tensor == name else dataclasses.replace(spec, aliases=(tensor,))
 
 
 def _shape(info: Any) -> tuple[int | None, ...] | None:
-    shape = tf.TensorShape(info.tensor_shape)
-    return None if shape.rank is None else tuple(shape.as_list())
+    return graph_walk.shape_tuple(tf.TensorShape(info.tensor_shape))
 
 
 def _set_shape(info: Any, node: Any, spec: TensorSpec) -> None:

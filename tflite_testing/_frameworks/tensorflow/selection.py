@@ -1,4 +1,4 @@
-"""Narrows a model's signatures to the request, and checks what the request says of them."""
+"""Applies the user's choice of signatures, inputs and outputs to a model, and checks that choice against it."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
@@ -11,6 +11,7 @@ from tflite_testing._options.table import InputRequest, SourceOptions
 
 
 def select_keys(available: Iterable[str], options: SourceOptions) -> list[str]:
+    """Returns the signature keys that the options name, or all if they name none, in sorted order."""
     keys = sorted(available)
     for key in options.signatures:
         parse_choice(key, keys, "signatures: the model has no signature")
@@ -18,16 +19,19 @@ def select_keys(available: Iterable[str], options: SourceOptions) -> list[str]:
 
 
 def narrow(signatures: Mapping[str, Signature], options: SourceOptions) -> dict[str, Signature]:
-    """Applies the request's types and shapes, and keeps the outputs that it names.
+    """Returns the signatures with the requested input shapes, and with only the requested outputs.
 
-    A signature that has none of the named outputs keeps all of its own.
+    Raises RequestError if a requested name, dtype or shape does not fit the model. A signature that has none of the
+    requested outputs keeps all of its own.
     """
     inputs = {key: dict(signature.inputs) for key, signature in signatures.items()}
     for wanted in options.inputs():
         for key, spec in _find_input(signatures.values(), wanted):
             inputs[key][spec.name] = _fit_input(inputs[key][spec.name], wanted)
-    complaint = "output_layer: the model has no output"
-    kept = [found for name in options.output_layer for found in find(name, signatures.values(), "outputs", complaint)]
+    error_prefix = "output_layer: the model has no output"
+    kept = [
+        found for name in options.output_layer for found in find(name, signatures.values(), "outputs", error_prefix)
+    ]
     return {
         key: Signature(key, inputs[key], {spec.name: spec for owner, spec in kept if owner == key} or signature.outputs)
         for key, signature in signatures.items()
@@ -35,18 +39,18 @@ def narrow(signatures: Mapping[str, Signature], options: SourceOptions) -> dict[
 
 
 def fit_inputs(signature: Signature, options: SourceOptions) -> Signature:
-    """Applies the request's types and shapes to a model's only signature, and leaves its outputs alone."""
+    """Returns a model's only signature with the requested input shapes, after checking the requested dtypes."""
     return narrow({signature.key: signature}, dataclasses.replace(options, output_layer=()))[signature.key]
 
 
 def ordered_inputs(signature: Signature, options: SourceOptions) -> list[str]:
-    """The signature's input names: first those of the request, in its order."""
+    """Returns a signature's input names: first those that the options name, in that order, and then the rest."""
     named = [spec.name for wanted in options.inputs() for _, spec in _find_input([signature], wanted)]
     return list(dict.fromkeys([*named, *signature.inputs]))
 
 
 def _fit_input(spec: TensorSpec, wanted: InputRequest) -> TensorSpec:
-    """The model's input, with the dimensions that the request fixes."""
+    """Returns an input's spec with its dynamic dimensions set to the requested sizes."""
     wanted.check_dtype(spec.name, spec.dtype)
     if wanted.shape is None:
         return spec

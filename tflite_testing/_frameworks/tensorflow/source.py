@@ -1,8 +1,6 @@
-"""A TensorFlow graph that runs in a session, as it was written. Every format is loaded as one.
+"""Runs a TensorFlow graph in a session, without graph optimizations. Every format is loaded as such a graph.
 
-Finds the random ops behind each output of a source.
-
-A form of a graph in which some inner results can be moved, to measure what their rounding does to the outputs.
+It also finds the random ops behind each output, and builds a perturbed copy of a graph that measures its sensitivity.
 """
 
 import contextlib
@@ -20,8 +18,8 @@ from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import ExpectedRange, Perturbation, Run, Runner, Traits
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.tensorflow import graph_walk
-from tflite_testing._frameworks.tensorflow.graph_walk import called_functions, node_name
-from tflite_testing._frameworks.tensorflow.preprocessing import may_have_front, read_front
+from tflite_testing._frameworks.tensorflow.graph_walk import called_functions, node_name, output_index
+from tflite_testing._frameworks.tensorflow.preprocessing import infer_input_range, may_have_preprocessing
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._tflite.layer_names import layer_name
@@ -29,105 +27,23 @@ from tflite_testing._tflite.layer_names import layer_name
 _SEED_ARGUMENTS = ("seed", "key", "counter")
 _STATE_READERS = ("ReadVariableOp", "RngReadAndSkip", "VariableV2")
 
-
-def random_nodes(source: Any, key: str) -> dict[str, list[str]]:
-    """Describes, by output, the ops that draw new random numbers in each call."""
-    traits = source.traits(key)
-    if not traits.random_ops and not (traits.stateful and any(map(_seed_positions, source.op_types(key)))):
-        return {}
-    graph_def = source.flat.graph_def
-    nodes = {node.name: node for node in graph_def.node}
-
-    def draws(node: Any) -> bool:
-        # Keras and tf.random.Generator feed a stateless op from a variable.
-        seeds = (node.input[position] for position in _seed_positions(node.op))
-        return node.op in traits.random_ops or any(other.op in _STATE_READERS for other in _ancestors(nodes, seeds))
-
-    found = {}
-    for name, tensor in source.endpoints[key].outputs.items():
-        behind = _ancestors(nodes, [tensor])
-        inner = (node for function in called_functions(graph_def, behind).values() for node in function.node_def)
-        drawing = [*filter(draws, behind), *(node for node in inner if node.op in traits.random_ops)]
-        found[name] = [f"{node.op} (layer {layer_name(node.name)})" for node in drawing]
-    return found
-
-
-def _seed_positions(op: str) -> list[int]:
-    """Returns the inputs that seed a stateless random op. Any other op has none."""
-    op_def = find_op_def(op) if op.startswith("Stateless") and not op.startswith("StatelessRandomGet") else None
-    arguments = op_def.input_arg if op_def else ()
-    return [position for position, argument in enumerate(arguments) if argument.name in _SEED_ARGUMENTS]
-
-
-def _ancestors(nodes: dict[str, Any], tensors: Iterable[str]) -> list[Any]:
-    """Returns the nodes whose values reach the tensors, in the graph's order. Control inputs carry no value."""
-    seen, pending = set[str](), list(tensors)
-    while pending:
-        if (tensor := pending.pop()) not in seen and not tensor.startswith("^"):
-            seen.add(tensor)
-            node = nodes[node_name(tensor)]
-            pending += [node.input[int(tensor.partition(":")[2] or 0)]] if node.op == "IdentityN" else node.input
-    names = set(map(node_name, seen))
-    return [node for node in nodes.values() if node.name in names]
-
-
-# These may round away a small change of their inputs, as x + 100 and tanh(10) do.
+# These ops may round away a small change of their inputs, as x + 100 and tanh(10) do, so their outputs are perturbed.
 _SUMS = ("Add", "AddV2", "BiasAdd", "Sub")
-_FLATTENING = (
+_SATURATING = (
     *("Cos", "Elu", "Erf", "Exp", "LogSoftmax", "Pow", "Rsqrt", "Selu"),
     *("Sigmoid", "Sin", "Softmax", "Softsign", "Sqrt", "Tanh"),
 )
-# Where one kernel gives 0, another gives one of the smallest floats.
+# Where one implementation of these gives 0, another gives one of the smallest floats.
 _UNDERFLOWING = ("Exp", "Sigmoid", "Softmax")
-# Below zero they are exp(x) - 1, so they err as a number near 1 does, however small they are.
-_LESS_ONE = ("Elu", "Selu")
-_LEAST, _WIDTH, _DUST = (f"rules_tflite/{name}" for name in ("least_factor", "width_of_factors", "dust"))
-
-
-def with_moving_results(graph_def: Any, fed: Collection[str]) -> tuple[Any, list[str]]:
-    """Also gives the seeds of those moves, which are pairs of int32. Feed them, and the tensors in `fed`."""
-    changed, seeds = tf.compat.v1.GraphDef(library=graph_def.library, versions=graph_def.versions), list[str]()
-    has_frames = any(node.op == "Enter" for node in graph_def.node)  # Nothing can be fed into a TensorFlow 1 loop.
-
-    def add(name: str, op: str, *inputs: str, **types: Any) -> str:
-        node = changed.node.add(name=name, op=op, input=inputs)
-        for attribute, dtype in (types or {"T": tf.float32}).items():
-            node.attr[attribute].type = dtype.as_datatype_enum
-        return name
-
-    for name, value in ((_LEAST, 1 - PERTURBATION), (_WIDTH, 2 * PERTURBATION), (_DUST, 2.0**-120)):
-        add(name, "Const", dtype=tf.float32)
-        changed.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.float32))
-    for node in graph_def.node:
-        if node.op == "Const" and f"{node.name}:0" in fed:  # That saves a copy of the weights.
-            add(node.name, "Placeholder", dtype=tf.float32)
-            continue
-        changed.node.append(node)
-        if node.op in (*_SUMS, *_FLATTENING) and node.attr["T"].type == tf.float32 and not has_frames:
-            own = f"{node.name}/_"
-            exact = changed.node[-1].name = f"{own}exact"
-            seeds.append(add(f"{own}seed", "Placeholder", dtype=tf.int32) + ":0")
-            shape = add(f"{own}shape", "Shape", exact, T=tf.float32, out_type=tf.int32)
-            drawn = add(f"{own}drawn", "StatelessRandomUniform", shape, seeds[-1], T=tf.int32, Tseed=tf.int32)
-            spread = add(f"{own}spread", "Mul", drawn, _WIDTH)
-            is_last = node.op not in (*_SUMS, *_UNDERFLOWING, *_LESS_ONE)
-            moved = add(node.name if is_last else f"{own}moved", "Mul", exact, add(f"{own}by", "AddV2", spread, _LEAST))
-            if node.op in _LESS_ONE:
-                below = add(
-                    f"{own}below", "Relu", add(f"{own}sign", "Sign", add(f"{own}negated", "Neg", node.input[0]))
-                )
-                add(node.name, "Sub", moved, add(f"{own}dust", "Mul", below, spread))
-            if node.op in _UNDERFLOWING:
-                add(node.name, "AddV2", moved, add(f"{own}dust", "Mul", drawn, _DUST))
-            if node.op in _SUMS:  # A whole number may be an index or a mask.
-                is_whole = add(f"{own}is_whole", "Equal", exact, add(f"{own}whole", "Round", exact))
-                add(node.name, "SelectV2", is_whole, exact, moved)
-    return changed, seeds
+# Below zero these compute exp(x) - 1, so their absolute error is that of a number near 1, however small the output is.
+_EXP_MINUS_ONE = ("Elu", "Selu")
+# The names of the constants that a perturbed graph gets.
+_MIN_FACTOR, _FACTOR_RANGE, _TINY = (f"rules_tflite/{name}" for name in ("min_factor", "factor_range", "tiny"))
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A signature, and the graph's tensor (`x:0`) behind each of its names."""
+    """A signature, with the graph tensor (such as `x:0`) that each of its input and output names stands for."""
 
     signature: Signature
     inputs: dict[str, str]
@@ -136,14 +52,14 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Setup:
-    """The nodes that restore variables and fill tables, in order, and the file names they need."""
+    """The nodes to run, in order, to restore variables and fill tables, and the file names to feed them."""
 
     nodes: tuple[str, ...] = ()
     feeds: dict[str, bytes] = field(default_factory=dict)
 
 
 class RunnableGraph(Runner):
-    """A graph with its signatures. The subclasses know the formats."""
+    """A TensorFlow graph with its signatures, which runs in a session. A subclass loads each format."""
 
     title = "TensorFlow"
     is_saved_model = False
@@ -153,7 +69,7 @@ class RunnableGraph(Runner):
         self.endpoints = endpoints
         self.setup = setup
         self._session: Any = None
-        self._changed = False
+        self._state_changed = False
         self._traits: dict[str, Traits] = {}
 
     def signatures(self) -> dict[str, Signature]:
@@ -169,16 +85,20 @@ class RunnableGraph(Runner):
         return {"tensorflow": tf.__version__}
 
     def random_nodes(self, key: str) -> dict[str, list[str]]:
-        return random_nodes(self, key)
+        return _random_nodes(self, key)
 
     def run(self, key: str, inputs: Tensors) -> Tensors:
         return self.fetch(key, inputs, self.endpoints[key].outputs)
 
     def fetch(self, key: str, inputs: Tensors, tensors: dict[str, str], fed: Tensors | None = None) -> Tensors:
-        """The values of any `tensors` of the graph, for a sample of the signature `key`. `fed` replace others."""
+        """Runs a sample of the signature `key`, and returns the values of any `tensors` of the graph.
+
+        `tensors` maps each name in the result to a tensor's name. `fed` overrides the values of other tensors. Raises
+        InputsRejected if TensorFlow rejects this sample, and RequestError if it would reject every sample.
+        """
         session = self.session()
         feeds = {tensor: inputs[name] for name, tensor in self.endpoints[key].inputs.items()} | (fed or {})
-        self._changed |= self.traits(key).stateful
+        self._state_changed |= self.traits(key).stateful
         try:
             values = session.run(tensors, feeds)
         except ValueError as error:
@@ -196,63 +116,69 @@ class RunnableGraph(Runner):
     def expected_ranges(self, key: str, sample: Tensors) -> dict[str, ExpectedRange]:
         inputs = {name: tensor for name, tensor in self.endpoints[key].inputs.items() if sample[name].dtype.kind == "f"}
         found = {}
-        for name in (name for name in inputs if may_have_front(self.graph_def, inputs[name])):
+        for name in (name for name in inputs if may_have_preprocessing(self.graph_def, inputs[name])):
             with contextlib.suppress(InputsRejected):
-                found[name] = read_front(self.flat, key, name, sample)
+                found[name] = infer_input_range(self.flat, key, name, sample)
         return {name: bounds for name, bounds in found.items() if bounds}
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:
-        """Also perturbs the results of the ops that could round a small change away."""
-        movable, seeds = self._movable
-        movable.reset()
+        """Returns a function that runs the model with perturbed weights and perturbed intermediate results."""
+        perturbable, seeds = self._perturbable
+        perturbable.reset()
         fed = {name: perturb(np.asarray(value)) for name, value in self._weights.items()}
         # Any random bits make a seed.
         fed |= zip(seeds, perturb(np.full((len(seeds), 2), 0.3, np.float32)).view(np.int32), strict=True)
-        return lambda key, inputs: movable.fetch(key, inputs, self.endpoints[key].outputs, fed)
+        return lambda key, inputs: perturbable.fetch(key, inputs, self.endpoints[key].outputs, fed)
 
     @functools.cached_property
-    def _movable(self) -> tuple["RunnableGraph", list[str]]:
-        graph_def, seeds = with_moving_results(self.flat.graph_def, self._weights)
+    def _perturbable(self) -> tuple["RunnableGraph", list[str]]:
+        """A copy of the graph that perturbs its intermediate results, and the names of the seeds to feed it."""
+        graph_def, seeds = _with_perturbed_results(self.flat.graph_def, self._weights)
         return RunnableGraph(graph_def, self.endpoints, self.setup) if seeds else self.flat, seeds
 
     @functools.cached_property
     def flat(self) -> "RunnableGraph":
-        """Returns a cached copy of the model with its function calls inlined."""
+        """A cached copy of the model with its function calls inlined."""
         return self.flattened()
 
     @functools.cached_property
     def _weights(self) -> Tensors:
-        """A variable that may be assigned is state, and no weight."""
+        """The float32 weights, by tensor name. In a stateful model, variables count as state and are left out."""
         flat, stateful = self.flat, any(self.traits(key).stateful for key in self.endpoints)
         kinds = ("Const",) if stateful else ("Const", "ReadVariableOp", "VariableV2")
         inputs = {tensor for endpoint in self.endpoints.values() for tensor in endpoint.inputs.values()}
         names = {f"{node.name}:0" for key in self.endpoints for node in flat.nodes(key) if node.op in kinds} - inputs
         tensors = [flat.graph.get_tensor_by_name(name) for name in sorted(names)]
-        floats = [one for one in tensors if one.dtype.base_dtype == tf.float32 and flat.graph.is_feedable(one)]
-        # An inlined constant may wait for an input of its function, and then cannot be fetched without one.
-        constants = {one.name: tf.make_ndarray(one.op.get_attr("value")) for one in floats if one.op.type == "Const"}
-        variables = {one.name: one for one in floats if one.name not in constants}
+        floats = [
+            tensor for tensor in tensors if tensor.dtype.base_dtype == tf.float32 and flat.graph.is_feedable(tensor)
+        ]
+        # An inlined constant may have a control edge from an input, so read its value instead of fetching it.
+        constants = {
+            tensor.name: tf.make_ndarray(tensor.op.get_attr("value")) for tensor in floats if tensor.op.type == "Const"
+        }
+        variables = {tensor.name: tensor for tensor in floats if tensor.name not in constants}
         with contextlib.suppress(tf.errors.OpError):
             return constants | flat.session().run(variables)
         return constants
 
     def reset(self) -> None:
-        """Returns to the state after loading. Random ops keep theirs in the session, too."""
-        if self._changed:
+        """Restores the state after loading. It discards the session, since random ops keep their state there too."""
+        if self._state_changed:
             self._session.close()
-            self._session, self._changed = None, False
+            self._session, self._state_changed = None, False
 
     def nodes(self, key: str) -> list[Any]:
-        """The NodeDefs that a signature runs, less those inside functions."""
+        """Returns the NodeDefs that the signature `key` runs, not counting those inside functions."""
         endpoint = self.endpoints[key]
         fed = set(endpoint.inputs.values())
         return graph_walk.needed_nodes(self.graph_def, endpoint.outputs.values(), fed)
 
     def op_types(self, key: str) -> set[str]:
+        """Returns the op types that the signature `key` runs, including those inside functions."""
         return graph_walk.op_types(self.graph_def, self.nodes(key))
 
     def unknown_ops(self) -> list[str]:
-        """The ops of the signatures that this TensorFlow does not have."""
+        """Returns the op types in the model's signatures that the installed TensorFlow does not have."""
         return sorted({op for key in self.endpoints for op in self.op_types(key) if not find_op_def(op)})
 
     def require_known_ops(self) -> None:
@@ -269,9 +195,9 @@ class RunnableGraph(Runner):
         return import_graph(self.graph_def)
 
     def flattened(self) -> "RunnableGraph":
-        """The same model in a session of its own, with its calls inlined, so that each tensor can be reached.
+        """Returns a copy of the model with its own session and its calls inlined, so that any tensor can be fetched.
 
-        A node from a function is named `<call>/<node>`. The result reads this source's files, which must outlive it.
+        A node from a function is named `<call>/<node>`. The copy reads this source's files, so they must outlive it.
         """
         kept = [*self.setup.nodes, *self.setup.feeds]
         for endpoint in self.endpoints.values():
@@ -282,21 +208,21 @@ class RunnableGraph(Runner):
         return RunnableGraph(graph_def, self.endpoints, self.setup)
 
     def frozen(self, key: str) -> Any:
-        """One signature as a GraphDef, with its variables' values as constants."""
+        """Returns the signature `key` as a GraphDef in which the variables are replaced by constants."""
         flat, endpoint = self.flattened(), self.endpoints[key]
         kept = [graph_walk.node_name(name) for name in [*endpoint.outputs.values(), *endpoint.inputs.values()]]
         return with_variables_frozen(flat.session(), flat.graph_def, kept)
 
     def graph_to_convert(self, key: str) -> Any:
-        """Returns the GraphDef for the converter of graphs."""
+        """Returns the signature `key` as the frozen GraphDef to give to the GraphDef converter."""
         return self.frozen(key)
 
     def write_saved_model(self) -> tuple[Path, list[str]]:
         """Writes a SavedModel with the requested outputs and input shapes, and returns its folder and tags."""
-        raise NotImplementedError  # Unless `is_saved_model`.
+        raise NotImplementedError  # Only a subclass with `is_saved_model` has this.
 
     def session(self) -> Any:
-        """The session, with variables restored and tables filled."""
+        """Returns the model's session. The first call creates it, restores the variables and fills the tables."""
         if self._session is None:
             session = new_session(self.graph)
             try:
@@ -305,14 +231,17 @@ class RunnableGraph(Runner):
             except tf.errors.OpError as error:
                 raise RequestError(
                     "TensorFlow cannot load the source model's variables and tables: "
-                    f"{describe_error(error)}\nIs one of its files missing or cut short?"
+                    f"{describe_error(error)}\nIs one of its files missing or truncated?"
                 ) from None
             self._session = session
         return self._session
 
 
 def config_without_rewrites() -> Any:
-    """Grappler's rewrites have faults of their own, which would be blamed on the conversion."""
+    """Returns a session configuration with Grappler and the other graph optimizations turned off.
+
+    Grappler has bugs of its own, which a test would wrongly attribute to the conversion.
+    """
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
@@ -322,7 +251,10 @@ def config_without_rewrites() -> Any:
 
 
 def new_session(graph: Any, one_thread: bool = False) -> Any:
-    """On one thread, sums are the same on every machine."""
+    """Creates a CPU session for a graph, with graph optimizations turned off.
+
+    With `one_thread`, sums are added in the same order on every machine.
+    """
     config = config_without_rewrites()
     config.device_count["GPU"] = 0
     if one_thread:
@@ -331,7 +263,8 @@ def new_session(graph: Any, one_thread: bool = False) -> Any:
 
 
 def import_graph(graph_def: Any) -> Any:
-    _run_calls_as_written(graph_def)
+    """Imports a GraphDef into a new tf.Graph, after turning off optimizations in the GraphDef's function calls."""
+    _disable_rewrites_in_calls(graph_def)
     graph = tf.Graph()
     try:
         with graph.as_default():
@@ -342,7 +275,7 @@ def import_graph(graph_def: Any) -> Any:
 
 
 def describe_error(error: BaseException) -> str:
-    """TensorFlow's message in one line, without the stack trace that a session adds."""
+    """Returns a TensorFlow error's message on one line, without the stack trace that a session adds."""
     native = error.__context__ if isinstance(error.__context__, tf.errors.OpError) else error
     text = re.sub(r"\{\{function_node [^}]*\}\}", "", getattr(native, "message", str(native)))
     text = re.sub(r"\[\[\{\{node ([^}]*)\}\}\]\]", r"(at \1)", text, count=1)
@@ -351,17 +284,103 @@ def describe_error(error: BaseException) -> str:
 
 
 def _is_about_the_model(error: Any) -> bool:
-    """Whether other inputs would fail as well."""
+    """Says whether a TensorFlow error would occur for any inputs, rather than only for this sample."""
     lacking = (tf.errors.FailedPreconditionError, tf.errors.NotFoundError)
     phrases = ("No OpKernel was registered", "You must feed a value")
     return isinstance(error, lacking) or any(phrase in error.message for phrase in phrases)
 
 
-def _run_calls_as_written(graph_def: Any) -> None:
-    """A function call carries the configuration it was traced under, which outranks the session's."""
+def _disable_rewrites_in_calls(graph_def: Any) -> None:
+    """Turns off graph optimizations in each function call, whose own configuration overrides the session's."""
     config = config_without_rewrites().SerializeToString()
-    for nodes in [graph_def.node, *(function.node_def for function in graph_def.library.function)]:
-        for node in nodes:
-            if node.op in graph_walk.CALL_OPS:
-                node.attr["config"].s = b""
-                node.attr["config_proto"].s = config
+    for node in graph_walk.all_nodes(graph_def):
+        if node.op in graph_walk.CALL_OPS:
+            node.attr["config"].s = b""
+            node.attr["config_proto"].s = config
+
+
+def _random_nodes(source: RunnableGraph, key: str) -> dict[str, list[str]]:
+    """Returns, for each output of a signature, descriptions of the ops that give it new random numbers in each call."""
+    traits = source.traits(key)
+    if not traits.random_ops and not (traits.stateful and any(map(_seed_positions, source.op_types(key)))):
+        return {}
+    graph_def = source.flat.graph_def
+    nodes = {node.name: node for node in graph_def.node}
+
+    def is_random(node: Any) -> bool:
+        # Keras and tf.random.Generator feed a stateless op from a variable.
+        seeds = (node.input[position] for position in _seed_positions(node.op))
+        return node.op in traits.random_ops or any(other.op in _STATE_READERS for other in _ancestors(nodes, seeds))
+
+    found = {}
+    for name, tensor in source.endpoints[key].outputs.items():
+        ancestors = _ancestors(nodes, [tensor])
+        inner = (node for function in called_functions(graph_def, ancestors).values() for node in function.node_def)
+        random = [*filter(is_random, ancestors), *(node for node in inner if node.op in traits.random_ops)]
+        found[name] = [f"{node.op} (layer {layer_name(node.name)})" for node in random]
+    return found
+
+
+def _seed_positions(op: str) -> list[int]:
+    """Returns the positions of the inputs that seed a stateless random op, or an empty list for any other op."""
+    op_def = find_op_def(op) if op.startswith("Stateless") and not op.startswith("StatelessRandomGet") else None
+    arguments = op_def.input_arg if op_def else ()
+    return [position for position, argument in enumerate(arguments) if argument.name in _SEED_ARGUMENTS]
+
+
+def _ancestors(nodes: dict[str, Any], tensors: Iterable[str]) -> list[Any]:
+    """Returns the nodes whose values the tensors depend on, in the graph's order. Control inputs do not count."""
+    seen, pending = set[str](), list(tensors)
+    while pending:
+        if (tensor := pending.pop()) not in seen and not tensor.startswith("^"):
+            seen.add(tensor)
+            node = nodes[node_name(tensor)]
+            pending += [node.input[output_index(tensor)]] if node.op == "IdentityN" else node.input
+    names = set(map(node_name, seen))
+    return [node for node in nodes.values() if node.name in names]
+
+
+def _with_perturbed_results(graph_def: Any, fed: Collection[str]) -> tuple[Any, list[str]]:
+    """Returns a copy of a graph that perturbs the outputs of the ops that could round a small change away.
+
+    Also returns the names of the copy's new seed inputs, each a pair of int32. The caller must feed those, and the
+    constants in `fed`, which become placeholders.
+    """
+    changed, seeds = tf.compat.v1.GraphDef(library=graph_def.library, versions=graph_def.versions), list[str]()
+    has_v1_loop = any(node.op == "Enter" for node in graph_def.node)  # Nothing can be fed into a TensorFlow 1 loop.
+
+    def add(name: str, op: str, *inputs: str, **types: Any) -> str:
+        node = changed.node.add(name=name, op=op, input=inputs)
+        for attribute, dtype in (types or {"T": tf.float32}).items():
+            node.attr[attribute].type = dtype.as_datatype_enum
+        return name
+
+    for name, value in ((_MIN_FACTOR, 1 - PERTURBATION), (_FACTOR_RANGE, 2 * PERTURBATION), (_TINY, 2.0**-120)):
+        add(name, "Const", dtype=tf.float32)
+        changed.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value, tf.float32))
+    for node in graph_def.node:
+        if node.op == "Const" and f"{node.name}:0" in fed:  # A placeholder saves copying the weights.
+            add(node.name, "Placeholder", dtype=tf.float32)
+            continue
+        changed.node.append(node)
+        if node.op in (*_SUMS, *_SATURATING) and node.attr["T"].type == tf.float32 and not has_v1_loop:
+            # The op is renamed, and the last of the added nodes takes its name, so that its consumers read that.
+            scope = f"{node.name}/_"
+            exact = changed.node[-1].name = f"{scope}exact"
+            seeds.append(add(f"{scope}seed", "Placeholder", dtype=tf.int32) + ":0")
+            shape = add(f"{scope}shape", "Shape", exact, T=tf.float32, out_type=tf.int32)
+            uniform = add(f"{scope}uniform", "StatelessRandomUniform", shape, seeds[-1], T=tf.int32, Tseed=tf.int32)
+            spread = add(f"{scope}spread", "Mul", uniform, _FACTOR_RANGE)
+            factor = add(f"{scope}factor", "AddV2", spread, _MIN_FACTOR)
+            is_last = node.op not in (*_SUMS, *_UNDERFLOWING, *_EXP_MINUS_ONE)
+            scaled = add(node.name if is_last else f"{scope}scaled", "Mul", exact, factor)
+            if node.op in _EXP_MINUS_ONE:
+                negated = add(f"{scope}negated", "Neg", node.input[0])
+                is_negative = add(f"{scope}is_negative", "Relu", add(f"{scope}sign", "Sign", negated))
+                add(node.name, "Sub", scaled, add(f"{scope}offset", "Mul", is_negative, spread))
+            if node.op in _UNDERFLOWING:
+                add(node.name, "AddV2", scaled, add(f"{scope}offset", "Mul", uniform, _TINY))
+            if node.op in _SUMS:  # A whole number stays exact, since it may be an index or a mask.
+                is_whole = add(f"{scope}is_whole", "Equal", exact, add(f"{scope}whole", "Round", exact))
+                add(node.name, "SelectV2", is_whole, exact, scaled)
+    return changed, seeds

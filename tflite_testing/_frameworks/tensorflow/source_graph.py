@@ -1,4 +1,4 @@
-"""A signature of the source as a graph of nodes that run eagerly. Imports TensorFlow."""
+"""Presents a signature of a TensorFlow source as a Graph whose nodes run eagerly, for diagnosis."""
 
 import functools
 import graphlib
@@ -21,6 +21,8 @@ _SESSION_VARIABLES = ("Variable", "VariableV2")
 
 
 class _Kernel:
+    """Runs one NodeDef eagerly."""
+
     def __init__(self, definition: Any, output_count: int) -> None:
         self._definition, self._output_count = definition, output_count
 
@@ -35,14 +37,17 @@ class _Kernel:
 
     @functools.cached_property
     def _attributes(self) -> tuple[Any, ...]:
-        attributes = {name: _attribute(value) for name, value in self._definition.attr.items() if name[0] != "_"}
+        attributes = {name: _eager_attribute(value) for name, value in self._definition.attr.items() if name[0] != "_"}
         if any(attribute.name == "shared_name" for attribute in find_op_def(self._definition.op).attr):
             attributes["shared_name"] = uuid.uuid4().hex  # Outside a session, resources share one namespace.
         return tuple(item for pair in attributes.items() for item in pair)
 
 
 class SourceGraph(Graph):
-    """Calls are inlined; a loop or a conditional stays one node. Those that load variables and tables come first."""
+    """One signature with its calls inlined. A loop or a conditional stays a single node.
+
+    The nodes that restore variables and fill tables come before the signature's own.
+    """
 
     title = "TensorFlow"
 
@@ -77,6 +82,7 @@ class SourceGraph(Graph):
         return np.asarray(tensor.numpy(), object) if tensor.dtype == tf.string else np.asarray(tensor)
 
     def _add_given(self, tensor: str) -> Edge:
+        """Adds a node for a tensor whose value comes from outside the graph, and returns its edge."""
         self._edges[tensor] = edge = Edge(len(self.nodes), 0)
         self.nodes.append(Node(graph_walk.node_name(tensor), "Placeholder", (), (edge,)))
         return edge
@@ -89,7 +95,7 @@ class SourceGraph(Graph):
         if definition.name in self._added or definition.op in ("NoOp", "Assign", *_SESSION_VARIABLES):
             return
         self._added.add(definition.name)
-        inputs = tuple(self._edges[graph_walk.with_output_index(name)] for name in definition.input if name[0] != "^")
+        inputs = tuple(self._edges[graph_walk.with_output_index(name)] for name in graph_walk.data_inputs(definition))
         outputs = inputs
         if definition.op not in graph_walk.ALIAS_OPS:
             results = graph_walk.spread_arguments(find_op_def(definition.op).output_arg, definition)
@@ -109,15 +115,15 @@ def _running_order(definitions: list[Any]) -> list[Any]:
     return [by_name[name] for name in graphlib.TopologicalSorter(waits_for).static_order() if name in by_name]
 
 
-def _attribute(value: Any) -> Any:
-    """An AttrValue in the form that eager execution takes."""
+def _eager_attribute(value: Any) -> Any:
+    """Converts an AttrValue to the Python value that eager execution takes."""
     kind = value.WhichOneof("value")
     if kind not in ("list", None):
-        return _plain(kind, getattr(value, kind))
-    return [_plain(field.name, item) for field, items in value.list.ListFields() for item in items]
+        return _eager_item(kind, getattr(value, kind))
+    return [_eager_item(field.name, item) for field, items in value.list.ListFields() for item in items]
 
 
-def _plain(kind: str, item: Any) -> Any:
+def _eager_item(kind: str, item: Any) -> Any:
     if kind == "shape":
         return None if item.unknown_rank else [dimension.size for dimension in item.dim]
     return item.name if kind == "func" else item

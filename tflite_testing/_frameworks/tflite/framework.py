@@ -1,4 +1,4 @@
-"""A float .tflite file as a source, whichever converter wrote it. Converting it only quantizes it."""
+"""Accepts a float .tflite file from any converter as a source. Converting such a source only quantizes it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +12,8 @@ from tflite_testing._tflite.numerics import is_rounded
 
 
 class FloatTflite(Framework):
+    """Loads .tflite files. It rejects one that is already quantized, even to float16."""
+
     def recognizes(self, model: Path | bytes) -> bool:
         if isinstance(model, bytes):
             return model[4:8] == b"TFL3"

@@ -26,26 +26,29 @@ def has_random_ops(model: Flatbuffer) -> bool:
 
 
 def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str, Signature]:
-    """Returns the part of the model's interface that the user has selected, with quantized tensors as float ones."""
+    """Returns a model's signatures, limited to the signatures, outputs and input shapes that the user selected.
+
+    Quantized inputs and outputs are described as float32, since a reference takes and returns real values.
+    """
     signatures = model.signatures()
     for key in selection.signatures:
         parse_choice(key, signatures, f"signatures: {model.name} has no signature")
     chosen = [signatures[key] for key in selection.signatures or signatures]
-    complaint = "output_layer: the model has no output named"
+    error_prefix = "output_layer: the model has no output named"
     kept = {
-        (key, spec.name) for name in selection.output_layer for key, spec in find(name, chosen, "outputs", complaint)
+        (key, spec.name) for name in selection.output_layer for key, spec in find(name, chosen, "outputs", error_prefix)
     }
     check_names(selection.input_layer, chosen, "inputs", "input_layer")
     shapes = {request.name or "": request.shape for request in selection.inputs() if request.shape is not None}
 
-    def shaped(key: str, spec: TensorSpec) -> TensorSpec:
+    def with_requested_shape(key: str, spec: TensorSpec) -> TensorSpec:
         shape = next((shapes[name] for name in (*spellings(key, spec), "") if name in shapes), spec.shape)
         return dataclasses.replace(spec, shape=shape)
 
     narrowed = (
         Signature(
             signature.key,
-            {name: _real_valued(shaped(signature.key, spec)) for name, spec in signature.inputs.items()},
+            {name: _real_valued(with_requested_shape(signature.key, spec)) for name, spec in signature.inputs.items()},
             {
                 name: _real_valued(spec)
                 for name, spec in signature.outputs.items()
@@ -62,7 +65,7 @@ def _real_valued(spec: TensorSpec) -> TensorSpec:
 
 
 class TfliteRunner(Runner):
-    """The model is loaded at its first call, so that one which cannot run can still be quantized."""
+    """Runs a TFLite model. It loads the model on first use, so that one that cannot run can still be quantized."""
 
     def __init__(self, model: Flatbuffer, selection: SourceOptions, host_custom_ops: tuple[str, ...] = ()) -> None:
         self.model, self.device = model, BuiltinKernels(DeviceOptions(host_custom_ops=host_custom_ops))
@@ -72,7 +75,7 @@ class TfliteRunner(Runner):
 
     @abc.abstractmethod
     def unrunnable(self, reason: str) -> RequestError:
-        """Returns the error for a model that the runtime cannot run on any input."""
+        """Returns the error to raise when the runtime cannot run the model on any input."""
 
     def signatures(self) -> dict[str, Signature]:
         return self._signatures
@@ -81,6 +84,7 @@ class TfliteRunner(Runner):
         return self._run_on(self.load(), key, inputs)
 
     def load(self) -> LoadedModel:
+        """Returns the loaded model, and loads it if this is the first use."""
         self._loaded = self._loaded or self._load(self.model)
         return self._loaded
 
@@ -108,16 +112,16 @@ class TfliteRunner(Runner):
     def _load(self, model: Flatbuffer) -> LoadedModel:
         try:
             return self.device.load(model)
-        except ModelError as finding:
-            raise self.unrunnable(finding.message) from None
+        except ModelError as error:
+            raise self.unrunnable(error.message) from None
 
     def _run_on(self, loaded: LoadedModel, key: str, inputs: Tensors) -> Tensors:
         stored = loaded.signatures[key]
         try:
             outputs = loaded.invoke(key, {name: as_stored(inputs[name], spec) for name, spec in stored.inputs.items()})
-        except Unrunnable as finding:
-            raise self.unrunnable(finding.message) from None
-        except ModelError as finding:
+        except Unrunnable as error:
+            raise self.unrunnable(error.message) from None
+        except ModelError as error:
             loaded.reset()
-            raise InputsRejected(str(finding)) from None
+            raise InputsRejected(str(error)) from None
         return {name: as_real(outputs[name], stored.outputs[name]) for name in self._signatures[key].outputs}

@@ -1,7 +1,4 @@
-"""A float TFLite model as a Source. It is its own float conversion, and its own reference.
-
-A signature of a TFLite model as a graph. Each op runs as a model of its own, on builtin kernels.
-"""
+"""Presents a float TFLite model as a Source, and any TFLite model's signature as a Graph for diagnosis."""
 
 from dataclasses import replace
 
@@ -23,8 +20,47 @@ from tflite_testing._tflite.layer_names import layer_of_tensor
 from tflite_testing._tflite.numerics import state_ops
 
 
+class TfliteSource(TfliteRunner, Source):
+    """A float TFLite model, which serves as both its own float conversion and its own reference.
+
+    The user's choice of signatures, outputs and shapes limits only what is tested. The file keeps its whole interface.
+    """
+
+    title = "LiteRT"
+
+    def __init__(self, model: Flatbuffer, options: SourceOptions) -> None:
+        super().__init__(model, options)
+        self._options = options
+        signatures = list(self.signatures().values())
+        every_input = [(signature.key, spec) for signature in signatures for spec in signature.inputs.values()]
+        for wanted in (request for request in options.inputs() if request.dtype):
+            for _, spec in matches(wanted.name, signatures, "inputs") if wanted.name else every_input:
+                wanted.check_dtype(spec.name, spec.dtype)
+
+    def convert(self, options: ConversionOptions) -> bytes:
+        return bytes(self.model.content)
+
+    def calibration_data(self, inputs: InputOptions) -> CalibrationData:
+        # The quantizer needs ranges for the signatures that are not tested, too.
+        whole = TfliteSource(self.model, replace(self._options, signatures=(), output_layer=()))
+        return CalibrationData(whole.signatures(), inputs, whole)
+
+    def graph_of(self, key: str) -> Graph:
+        return TfliteGraph(self.model, self.model.entries[key], self.device)
+
+    def unrunnable(self, reason: str) -> RequestError:
+        return RequestError(
+            f"The source, {self._options.name}, cannot be run on builtin kernels: {reason}\n"
+            "A TFLite source runs without host_custom_ops and delegates. If it needs those, give another reference "
+            "as well: reference_tflite_model or expected_outputs."
+        )
+
+
 class TfliteGraph(Graph):
-    """Its tensors are real values. `entry` gives the names of the inputs and outputs."""
+    """One signature of a TFLite model, in which each op runs as a separate one-op model.
+
+    Its tensors are arrays of real values, never quantized ones. `entry` gives the names of the inputs and outputs.
+    """
 
     title, has_own_names = "the reference", False
 
@@ -56,6 +92,8 @@ class TfliteGraph(Graph):
 
 
 class _Kernel:
+    """Runs one op as a model of its own. The loaded model is reused, unless it has state or has just failed."""
+
     def __init__(self, cutter: Cutter, op: Op, device: Device) -> None:
         self._inputs, self._outputs = (
             [cutter.model.tensor(op.subgraph, index).spec(str(index)) for index in side]
@@ -74,34 +112,3 @@ class _Kernel:
             raise InputsRejected(error.message) from None
         self._loaded = None if self._keeps_state else loaded
         return [as_real(outputs[spec.name], spec) for spec in self._outputs]
-
-
-class TfliteSource(TfliteRunner, Source):
-    title = "LiteRT"
-
-    def __init__(self, model: Flatbuffer, options: SourceOptions) -> None:
-        super().__init__(model, options)
-        self._options = options
-        signatures = list(self.signatures().values())
-        for wanted in (one for one in options.inputs() if one.dtype):
-            every_input = [(one.key, spec) for one in signatures for spec in one.inputs.values()]
-            for _, spec in matches(wanted.name, signatures, "inputs") if wanted.name else every_input:
-                wanted.check_dtype(spec.name, spec.dtype)
-
-    def convert(self, options: ConversionOptions) -> bytes:
-        return bytes(self.model.content)
-
-    def calibration_data(self, inputs: InputOptions) -> CalibrationData:
-        # The quantizer needs ranges for the signatures that are not tested, too.
-        whole = TfliteSource(self.model, replace(self._options, signatures=(), output_layer=()))
-        return CalibrationData(whole.signatures(), inputs, whole)
-
-    def graph_of(self, key: str) -> Graph:
-        return TfliteGraph(self.model, self.model.entries[key], self.device)
-
-    def unrunnable(self, reason: str) -> RequestError:
-        return RequestError(
-            f"The source, {self._options.name}, cannot be run on builtin kernels: {reason}\n"
-            "A TFLite source runs without host_custom_ops and delegates. If it needs those, give another reference "
-            "as well: reference_tflite_model or expected_outputs."
-        )

@@ -1,1 +1,4 @@
-"""Every use of a private TensorFlow name. Each is checked once, when it is first loaded."""
+"""Holds every use of TensorFlow's private API.
+
+Each private name is looked up through `private.py`, so a release that lacks one gives a clear error.
+"""

@@ -1,4 +1,4 @@
-"""The parts of TensorFlow's converter that its public interface does not offer."""
+"""Exposes the parts of TensorFlow's converter that its public API does not offer."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from tflite_testing._frameworks.tensorflow.private.private import private, set_p
 _private = functools.partial(private, "converting a model")
 _QUANTIZING = "calibrating and quantizing"
 
-# The converter's attribute for each of upstream's options.
+# The converter attribute for each option that TensorFlow's own op tests can set.
 OPTION_ATTRIBUTES = {
     "enable_dynamic_update_slice": "_experimental_enable_dynamic_update_slice",
     "unfold_batchmatmul": "unfold_batchmatmul",
@@ -21,19 +21,22 @@ TF_QUANTIZATION_ATTRIBUTE = "_experimental_tf_quantization_mode"
 
 
 def register_op_defs(op_defs: list[str]) -> None:
+    """Registers custom ops with the converter, given their OpDefs as text."""
     private("--custom_opdefs", "lite.python.convert.register_custom_opdefs")(op_defs)
 
 
 def saved_model_converter(folder: Path, tags: list[str], keys: list[str]) -> Any:
-    """What `from_saved_model` returns, less two of its habits.
+    """Returns a converter for the signatures `keys` of a SavedModel, as `TFLiteConverter.from_saved_model` does.
 
-    It loads the model once more, and of a model with a `serve` function it keeps only `serving_default`.
+    That function is avoided because it loads the model again. Also, if the model has a `serve` function, it silently
+    drops every signature but `serving_default`.
     """
     _record_model_type("TF_SAVED_MODEL")
     return _private("lite.python.lite.TFLiteSavedModelConverterV2")(str(folder), tags, keys)
 
 
 def graph_converter(*arguments: Any) -> Any:
+    """Returns TensorFlow 1's TFLiteConverter for a GraphDef, given the arguments of its constructor."""
     _record_model_type("TF_GRAPH_DEF")
     return tf.compat.v1.lite.TFLiteConverter(*arguments)
 
@@ -44,19 +47,21 @@ def _record_model_type(name: str) -> None:
 
 
 def keep_tensor_lists(converter: Any) -> None:
+    """Tells a converter to leave TensorList ops to Flex, instead of lowering them to builtin ops."""
     set_private("leaving tensor lists to Flex ops", converter, _experimental_lower_tensor_list_ops=False)
 
 
 def calibrate(float_model: bytes, samples: Callable[[], Iterable[Any]]) -> bytes:
-    """The float model, with the range that each tensor has on the samples."""
+    """Returns the float model annotated with the range of each tensor on the representative dataset `samples`."""
     with_intermediates = private(_QUANTIZING, "lite.python.optimize.calibrator.add_intermediate_tensors")(float_model)
     return private(_QUANTIZING, "lite.python.optimize.calibrator.Calibrator")(with_intermediates).calibrate(samples)
 
 
 def split_quantization(converter: Any, steps: Callable[[bytes, Callable[[bytes, list[str]], bytes]], bytes]) -> None:
-    """Has `steps(float_model, quantize)` take the place of the converter's calibration and quantization.
+    """Makes a converter call `steps(float_model, quantize)` instead of its own calibration and quantization.
 
-    `quantize` takes a calibrated model, and the tensors to leave in float. The converter must have no samples.
+    `quantize` takes a calibrated model and the names of the tensors to leave in float. The converter's own
+    representative dataset must be empty.
     """
     own_step = functools.partial(private(_QUANTIZING, "lite.python.lite.TFLiteConverterBase._quantize"), converter)
 
@@ -64,7 +69,7 @@ def split_quantization(converter: Any, steps: Callable[[bytes, Callable[[bytes, 
         def quantize(calibrated: bytes, left_in_float: list[str]) -> bytes:
             if not left_in_float:
                 return own_step(calibrated, input_type, output_type, *rest)
-            # The converter itself has no setting for ops to leave out; the quantizer behind it has.
+            # The converter has no setting for ops to leave in float, so call its quantizer directly.
             return private("--float_layers", "lite.python.convert.mlir_quantize")(
                 calibrated, input_data_type=input_type, output_data_type=output_type, denylisted_nodes=left_in_float
             )

@@ -1,4 +1,4 @@
-"""Fast paths through the converter, for those who convert thousands of models."""
+"""Faster versions of TensorFlow's converters, for op tests and random graphs, which convert thousands of models."""
 
 import functools
 from pathlib import Path
@@ -17,9 +17,9 @@ _GraphBase: Any = _private("lite.python.lite.TFLiteConverterBaseV1")
 
 
 class DirectConverter(_Base):
-    """TFLiteConverter in two steps, so that both quantizers start from one native conversion.
+    """A SavedModel converter that works in two steps, so that both quantizers can share one native conversion.
 
-    It leaves out what `from_saved_model` does around them: loading the model into Python twice, and usage metrics.
+    It skips the extra work of `from_saved_model`: loading the model into Python twice, and recording usage metrics.
     """
 
     def __init__(self, directory: Path, key: str) -> None:
@@ -29,13 +29,14 @@ class DirectConverter(_Base):
         set_private(_FEATURE, self, _saved_model_version=1, _saved_model_exported_names=[key])
 
     def start(self, graph_def: Any) -> bytes:
-        """Gives the model before any quantizer has seen it."""
+        """Runs the native conversion, and returns the model before calibration and quantization."""
         self._started = _convert(self, graph_def)
         return self._started[0]
 
     def finish(self, mlir_quantizer: bool) -> bytes:
+        """Returns the final model from the result of `start`, quantized with the MLIR quantizer or the old one."""
         self.experimental_new_quantizer = mlir_quantizer
-        # This switch leaves out the merging of equal buffers, which rewrites the whole model in Python.
+        # This flag skips the merging of equal buffers, which rewrites the whole model in Python.
         set_private(_FEATURE, self, _experimental_use_buffer_offset=True)
         return _optimize(self, *self._started, quant_io=mlir_quantizer)
 
@@ -51,13 +52,13 @@ class DirectConverter(_Base):
 
 
 class DirectGraphConverter(_GraphBase):
-    """The native step of the converter for a GraphDef that calls no function. It does not calibrate.
+    """Runs only the converter's native step, on a GraphDef that calls no function. It cannot calibrate.
 
-    It leaves out the inlining of functions, the merging of equal buffers, and usage metrics.
+    It skips inlining functions, merging equal buffers and recording usage metrics.
     """
 
     def __init__(self, graph_def: Any, inputs: list[Any], outputs: list[Any]) -> None:
-        """`inputs` and `outputs` are TensorSpecs with names."""
+        """Takes the graph, and a named TensorSpec for each of its inputs and outputs."""
         super().__init__(None)
         self._graph_def, self._input_tensors, self._output_tensors = graph_def, inputs, outputs
 

@@ -1,4 +1,4 @@
-"""Runs single ops and functions outside any graph."""
+"""Runs single TensorFlow ops and functions eagerly, outside any graph."""
 
 import functools
 from typing import Any
@@ -16,12 +16,15 @@ _to_tensor = _private("python.framework.constant_op.convert_to_eager_tensor")
 
 
 def execute(name: str, output_count: int, inputs: list[Any], attributes: tuple[Any, ...]) -> list[Any]:
-    """Runs an op, or a function that has been added. `attributes` are names and values in turn."""
+    """Runs one op, or a function registered with `add_function`, and returns its outputs.
+
+    `attributes` alternates names and values.
+    """
     return _execute(name, output_count, inputs, attributes, _context()) or []
 
 
 def add_function(function_def: Any) -> None:
-    """Takes the place of any other function of its name, such as an earlier model's."""
+    """Registers a FunctionDef for eager execution, replacing any of the same name, such as an earlier model's."""
     context = _context()
     context.ensure_initialized()
     remove_function(function_def.signature.name)
@@ -29,10 +32,11 @@ def add_function(function_def: Any) -> None:
 
 
 def remove_function(name: str) -> None:
+    """Unregisters the function `name`, if it is registered."""
     if _context().has_function(name):
         _context().remove_function(name)
 
 
 def eager_tensor(array: np.ndarray) -> Any:
-    """Several times faster than `tf.constant`."""
+    """Converts an array to an eager tensor, several times faster than `tf.constant` does."""
     return _to_tensor(array, _context())

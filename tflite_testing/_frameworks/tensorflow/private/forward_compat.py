@@ -1,4 +1,7 @@
-"""The mode forward-compat. TensorFlow keeps new ops back until its compatibility horizon, a date, has passed theirs."""
+"""Implements the conversion mode forward-compat.
+
+TensorFlow starts to emit a new op only when its forward compatibility horizon, a date, passes that op's date.
+"""
 
 import contextlib
 import datetime
@@ -14,7 +17,10 @@ _HORIZON = "python.compat.compat._FORWARD_COMPATIBILITY_HORIZON"
 
 
 def forward_compatibility(enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """The context in which a mode traces and converts. It never depends on today's date."""
+    """Returns a context that moves TensorFlow's compatibility horizon DAYS_AHEAD days later, if `enabled`.
+
+    The days count from the installed release's own horizon, so the result never depends on today's date.
+    """
     if not enabled:
         return contextlib.nullcontext()
     future = _private(_HORIZON) + datetime.timedelta(days=DAYS_AHEAD)
@@ -23,9 +29,9 @@ def forward_compatibility(enabled: bool) -> contextlib.AbstractContextManager[No
 
 @contextlib.contextmanager
 def watching_dates(notice: Callable[[], None]) -> Iterator[None]:
-    """Calls `notice` when `tf.compat.forward_compatible` is asked about a date that the horizon has not yet passed.
+    """Calls `notice` whenever `tf.compat.forward_compatible` is asked about a date that the horizon has not passed.
 
-    Callers hold that function under many names, so this watches the helper through which it reads every date.
+    Callers import that function under many names, so this patches the helper through which it reads every date.
     """
     compat, to_number = _private("python.compat.compat"), _private("python.compat.compat._date_to_date_number")
     own_horizon = to_number(*_private(_HORIZON).timetuple()[:3])

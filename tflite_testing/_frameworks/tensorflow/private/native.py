@@ -1,4 +1,4 @@
-"""Calls the C++ functions that TensorFlow does not offer to Python: the Flex allow list, and the versions of ops."""
+"""Calls C++ functions that TensorFlow does not expose to Python: the Flex allow list, and the op version updater."""
 
 import ctypes
 import functools
@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 # bool tflite::flex::IsAllowlistedFlexOp(const std::string&), with libstdc++ on Linux and with libc++ on macOS.
-_SYMBOLS = (
+_ALLOW_LIST_SYMBOLS = (
     "_ZN6tflite4flex19IsAllowlistedFlexOpERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
     "_ZN6tflite4flex19IsAllowlistedFlexOpERKNSt3__112basic_stringIcNS1_11char_traitsIcEENS1_9allocatorIcEEEE",
 )
-# On Apple silicon this bit marks a string whose characters lie elsewhere. libstdc++ ignores it when it reads.
+# On Apple silicon this bit marks a string whose characters are on the heap. libstdc++ ignores it when it reads.
 _CAPACITY = 1 << 63
 
-_SYMBOL = "_ZN6tflite15UpdateOpVersionEPh"  # void tflite::UpdateOpVersion(uint8_t* model)
+_OP_VERSION_SYMBOL = "_ZN6tflite15UpdateOpVersionEPh"  # void tflite::UpdateOpVersion(uint8_t* model)
 
 
 def cpp_function(symbol: str) -> Any:
-    """Returns a function of TensorFlow's C++ library by its mangled name, or None if either is missing.
+    """Returns a function of TensorFlow's C++ library by its mangled name, or None if it cannot be found.
 
-    Loading the library alone takes a tenth of the time of importing TensorFlow.
+    Loading only the library takes a tenth as long as importing TensorFlow.
     """
     package = importlib.util.find_spec("tensorflow")
     if package is None or package.origin is None:
@@ -39,10 +39,13 @@ class _StdString(ctypes.Structure):
 
 
 def outside_allow_list(flex_ops: list[str]) -> list[str] | None:
-    """Those of the custom codes that are not on the list, or None if this TensorFlow does not show its list."""
+    """Returns the Flex ops, named as in FlexErf, that are not on TensorFlow's allow list.
+
+    Returns None if the installed TensorFlow does not export its list.
+    """
     if not flex_ops:
         return []
-    is_allowed = _find_function()
+    is_allowed = _allow_list_function()
     if is_allowed is None:
         return None
     names = {op: op.removeprefix("Flex").encode() for op in flex_ops}
@@ -50,17 +53,21 @@ def outside_allow_list(flex_ops: list[str]) -> list[str] | None:
 
 
 @functools.cache
-def _find_function() -> Any:
-    # An Intel Mac has the second name too, but orders a string's fields otherwise.
-    symbols = _SYMBOLS if platform.machine() == "arm64" else _SYMBOLS[:1]
+def _allow_list_function() -> Any:
+    # An Intel Mac has the libc++ symbol too, but its std::string has a different layout.
+    symbols = _ALLOW_LIST_SYMBOLS if platform.machine() == "arm64" else _ALLOW_LIST_SYMBOLS[:1]
     if function := next(filter(None, map(cpp_function, symbols)), None):
         function.restype, function.argtypes = ctypes.c_bool, [ctypes.POINTER(_StdString)]
     return function
 
 
 def with_op_versions_raised(model: bytes) -> bytes | None:
-    """Returns None if this TensorFlow does not export that code. It trusts the model, so call it in a worker."""
-    if (update := cpp_function(_SYMBOL)) is None:
+    """Returns the model with each op's version raised to the one that TensorFlow says the op needs.
+
+    Returns None if the installed TensorFlow does not export that function. The function does not validate the model and
+    may crash, so call this in a worker.
+    """
+    if (update := cpp_function(_OP_VERSION_SYMBOL)) is None:
         return None
     update(content := ctypes.create_string_buffer(model))
     return content.raw

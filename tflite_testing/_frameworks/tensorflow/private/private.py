@@ -1,4 +1,4 @@
-"""Looks up private names, which a TensorFlow of the user's choice may lack."""
+"""Looks up TensorFlow's private names, with a clear error if the user's release lacks one."""
 
 import functools
 import pkgutil
@@ -14,7 +14,10 @@ WORKING_RELEASES = "2.19 to 2.22"
 
 @functools.cache
 def private(feature: str, name: str) -> Any:
-    """What `tensorflow.<name>` is. `feature` is what needs it, as in "converting a model"."""
+    """Returns the object `tensorflow.<name>`, or raises RequestError if this release lacks it.
+
+    `feature` tells the user what needs the name, as in "converting a model".
+    """
     try:
         return pkgutil.resolve_name(f"tensorflow.{name}")
     except (ImportError, AttributeError):
@@ -22,7 +25,10 @@ def private(feature: str, name: str) -> Any:
 
 
 def set_private(feature: str, owner: Any, **attributes: Any) -> None:
-    """Python would set an attribute that nothing reads any more, and say nothing."""
+    """Sets private attributes of a TensorFlow object, and raises RequestError if one does not exist.
+
+    A plain assignment would silently create an attribute that this release never reads.
+    """
     for name, value in attributes.items():
         if not hasattr(owner, name):
             raise _lacking(feature, f"{type(owner).__name__}.{name}")

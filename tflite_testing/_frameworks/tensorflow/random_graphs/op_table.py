@@ -1,9 +1,8 @@
-"""The kinds of op that random graphs are made of, by family, and the families that the converter may fuse.
+"""Generates a random graph from a table of ops, which are grouped by family. This runs in a worker.
 
-A row has the ops' names, the types of x (float, integer, bool), its ranks, and a function that adds one of them to `g`.
-An op that TensorFlow rejects is dropped and another is drawn, so a row need not rule out all that is invalid.
-
-Grows one random graph from a seed and its number. This runs in a worker.
+A row of the table has the ops' names, the dtypes of x that they accept (f for float, i for integer, b for bool), the
+ranks of x, and a function that adds one of the ops to `g`. An op that TensorFlow rejects is dropped and another is
+picked, so a row does not need to rule out every invalid case.
 """
 
 import functools
@@ -13,25 +12,32 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_testing._frameworks.tensorflow.random_graphs import idioms, operands
-from tflite_testing._frameworks.tensorflow.random_graphs.builder import Draw, Operand, Size
+from tflite_testing._frameworks.tensorflow.random_graphs.builder import Operand, RandomBuilder, Size
 from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import RandomGraph
-from tflite_testing._frameworks.tensorflow.random_graphs.replay import Unfit
+from tflite_testing._frameworks.tensorflow.random_graphs.replay import UnusableOp
 
-Add = Callable[[Draw, str, Operand], Operand | list[Operand]]
+Add = Callable[[RandomBuilder, str, Operand], Operand | list[Operand]]
 ANY, NO_SCALAR, MATRIX, IMAGE = range(6), range(1, 6), range(2, 6), (4,)
 _TYPES = (np.float32, np.float32, np.int32, np.int32, np.int64, np.bool_)
 _INDEX_TYPES = (np.int32, np.int64)
 
+_FEWEST_OPS, _MOST_OPS, _MOST_TRIES = 3, 9, 40
+_FUSION_CHANCE = 0.6  # The next op comes from a family that may fuse with the previous op.
+_DYNAMIC_CHANCE = 0.2  # The first input has a dynamic axis.
+_BRANCH_CHANCE = 0.15  # The next op reads any earlier tensor, instead of the latest one.
+_EXTRA_OUTPUT_CHANCE = 0.15  # An intermediate tensor is also an output. This is divided among all the tensors.
+_UNINFORMATIVE_CHANCE = 0.03  # An empty or unchanging tensor is kept, although it hides any bug before it.
 
-def _unary(g: Draw, op: str, x: Operand) -> Operand:
+
+def _unary(g: RandomBuilder, op: str, x: Operand) -> Operand:
     return g.op(op, x)
 
 
-def _binary(g: Draw, op: str, x: Operand) -> Operand:
+def _binary(g: RandomBuilder, op: str, x: Operand) -> Operand:
     return g.binary(op, x)
 
 
-def _reduce(g: Draw, op: str, x: Operand) -> Operand:
+def _reduce(g: RandomBuilder, op: str, x: Operand) -> Operand:
     return g.op(op, x, g.axes(x), keep_dims=g.chance())
 
 
@@ -130,8 +136,7 @@ _ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
         ("Transpose", "fi", MATRIX, lambda g, op, x: g.op(op, x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])),
     ],
     "broadcast": [
-        ("BroadcastTo", "fib", range(5),
-         lambda g, op, x: g.op(op, x, [g.size()] * g.chance() + [g.size() if one == 1 else one for one in x.sizes])),
+        ("BroadcastTo", "fib", range(5), operands.broadcast_to),
         ("Tile", "fib", NO_SCALAR, lambda g, op, x: g.op(op, x, [g.pick(1, 1, 2, 3) for _ in x.shape])),
         ("Fill", "fib", (0,), lambda g, op, x: g.op(op, [g.size(), g.size()], x)),
     ],
@@ -169,7 +174,7 @@ _ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
          lambda g, op, x: g.op(op, x, g.indices(x.sizes[:1], x.sizes[-1] + 1), seq_dim=x.rank - 1)),
         ("SpaceToDepth DepthToSpace", "fi", IMAGE, lambda g, op, x: g.op(op, x, block_size=2)),
         ("SpaceToBatchND", "fi", (3, 4),
-         lambda g, op, x: g.op(op, x, [2] * (x.rank - 2), [[one % 2, 0] for one in x.sizes[1:-1]])),
+         lambda g, op, x: g.op(op, x, [2] * (x.rank - 2), [[size % 2, 0] for size in x.sizes[1:-1]])),
         ("BatchToSpaceND", "fi", (3, 4),
          lambda g, op, x: g.op(op, x, [2, 1][: x.rank - 2], [[g.pick(0, 1), 0]] * (x.rank - 2))),
         ("MatrixDiag", "fi", (1, 2, 3), _unary),
@@ -196,7 +201,7 @@ _ROWS: dict[str, list[tuple[str, str, Container[int], Add]]] = {
     ],
 }
 
-# The families that the converter may merge with, or move across, one of each family.
+# For each family, the families of the ops that the converter may fuse with it or move across it.
 FUSES_WITH = {name: others.split() for name, others in {
     "arithmetic": "arithmetic arithmetic activation product convolution reshape reduction comparison",
     "binary": "arithmetic activation reduction",
@@ -222,16 +227,17 @@ FUSES_WITH = {name: others.split() for name, others in {
 }.items()}
 # fmt: on
 
-# How often a family is drawn when nothing is to be fused. Those for images are drawn in vain for any other rank.
-SHARES = dict.fromkeys(_ROWS, 2) | {
+# How often each family is picked when not aiming for a fusion. Image ops get more weight, since few ranks suit them.
+_FAMILY_WEIGHTS = dict.fromkeys(_ROWS, 2) | {
     **{"convolution": 12, "image": 6, "product": 5, "arithmetic": 5, "function": 4, "idiom": 4},
     **{"reduction": 3, "slice": 3, "logic": 1, "cast": 1, "broadcast": 1, "softmax": 1},
 }
+_FAMILIES = [family for family, weight in _FAMILY_WEIGHTS.items() for _ in range(weight)]
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A name in lower case is that of an idiom: several ops that the converter may take for one."""
+    """One op from the table. A lower-case name is an idiom: several ops that the converter may replace with one."""
 
     name: str
     family: str
@@ -240,7 +246,7 @@ class Kind:
     add: Add
 
 
-# A name that stands twice is drawn twice as often.
+# A name that appears twice in a row of the table is picked twice as often.
 KINDS = [
     Kind(name, family, types, ranks, add)
     for family, rows in _ROWS.items()
@@ -249,35 +255,30 @@ KINDS = [
 ]
 
 
-_FEWEST_OPS, _MOST_OPS, _MOST_TRIES = 3, 9, 40
-_FUSING, _DYNAMIC, _BRANCHING, _INNER_OUTPUT = 0.6, 0.2, 0.15, 0.15
-_DULL = 0.03  # A result that is empty, or the same in every sample, hides the faults before it.
-_FAMILIES = [family for family, share in SHARES.items() for _ in range(share)]
-
-
 def draw_graph(seed: int, number: int) -> RandomGraph | None:
-    """None if TensorFlow has rejected every op."""
-    g = Draw(f"{seed}/{number}")
-    tip, family, results = _first_input(g), "", list[Operand]()
-    wanted, count = g.random.randint(_FEWEST_OPS, _MOST_OPS), 0
+    """Generates the random graph with this number for a seed. Returns None if every op that it tried was unusable."""
+    g = RandomBuilder(f"{seed}/{number}")
+    latest, family, results = _first_input(g), "", list[Operand]()
+    target_op_count, op_count = g.random.randint(_FEWEST_OPS, _MOST_OPS), 0
     for _ in range(_MOST_TRIES):
-        x = g.pick(*g.tensors) if g.chance(_BRANCHING) else tip
-        fused = family and x is tip and g.chance(_FUSING)
-        nodes, tensors = len(g.nodes), list(g.tensors)
+        x = g.pick(*g.tensors) if g.chance(_BRANCH_CHANCE) else latest
+        aims_to_fuse = family and x is latest and g.chance(_FUSION_CHANCE)
+        nodes_before, tensors_before = len(g.nodes), list(g.tensors)
         try:
-            kinds = _kinds(g.pick(*FUSES_WITH[family] if fused else _FAMILIES), x.dtype.kind, x.rank)
-            kind = g.pick(*kinds)
-            made = _added(g, kind, x)
-        except Unfit:
-            g.tensors = tensors
+            families = FUSES_WITH[family] if aims_to_fuse else _FAMILIES
+            kind = g.pick(*_kinds(g.pick(*families), x.dtype.kind, x.rank))
+            added = _add_op(g, kind, x)
+        except UnusableOp:
+            g.tensors = tensors_before
             continue
-        tip, family, count = g.pick(*made), kind.family, count + len(g.nodes) - nodes
-        g.tensors += made
-        results += made
-        if count >= wanted:
+        latest, family = g.pick(*added), kind.family
+        op_count += len(g.nodes) - nodes_before
+        g.tensors += added
+        results += added
+        if op_count >= target_op_count:
             break
     read = {key for node in g.graph(results).nodes for key in node.inputs}
-    outputs = [one for one in results if one.key not in read or g.chance(_INNER_OUTPUT / len(results))]
+    outputs = [result for result in results if result.key not in read or g.chance(_EXTRA_OUTPUT_CHANCE / len(results))]
     return g.graph(outputs) if outputs else None
 
 
@@ -286,27 +287,28 @@ def _kinds(family: str, dtype: str, rank: int) -> list[Kind]:
     return [kind for kind in KINDS if kind.family == family and dtype in kind.types and rank in kind.ranks]
 
 
-def _first_input(g: Draw) -> Operand:
+def _first_input(g: RandomBuilder) -> Operand:
     shape: list[Size] = [g.size() for _ in range(g.pick(0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 5))]
     if len(shape) >= 4:
         shape[0] = g.pick(1, 1, 2)
     elif shape:
         shape[-1] = g.width()
-    if shape and g.chance(_DYNAMIC):
+    if shape and g.chance(_DYNAMIC_CHANCE):
         usual, other = g.shuffled([1, 2, 3, 4])[:2]
         shape[g.pick(0, 0, g.axis(len(shape)))] = (usual, usual, other, usual)
     return g.fed(shape, g.pick(*[np.float32] * 16, np.int32, np.int32, np.int64, np.bool_))
 
 
-def _added(g: Draw, kind: Kind, x: Operand) -> list[Operand]:
-    made = kind.add(g, kind.name, x)
-    made = made if isinstance(made, list) else [made]
-    if not all(one.varies and len({array.ndim for array in one.arrays}) == 1 for one in made):
-        raise Unfit("It does not follow the inputs, or its rank does.")
-    if not made or (any(map(_is_dull, made)) and not g.chance(_DULL)):
-        raise Unfit("It shows nothing.")
-    return made
+def _add_op(g: RandomBuilder, kind: Kind, x: Operand) -> list[Operand]:
+    """Applies one kind of op to x and returns its outputs. Raises UnusableOp if they are useless for testing."""
+    added = kind.add(g, kind.name, x)
+    outputs = added if isinstance(added, list) else [added]
+    if not all(output.varies and len({array.ndim for array in output.arrays}) == 1 for output in outputs):
+        raise UnusableOp("An output does not depend on the inputs, or its rank differs between samples.")
+    if not outputs or (any(map(_is_uninformative, outputs)) and not g.chance(_UNINFORMATIVE_CHANCE)):
+        raise UnusableOp("An output is empty, or the same in every sample.")
+    return outputs
 
 
-def _is_dull(value: Operand) -> bool:
-    return not all(one.size for one in value.arrays) or len({one.tobytes() for one in value.arrays}) == 1
+def _is_uninformative(value: Operand) -> bool:
+    return not all(array.size for array in value.arrays) or len({array.tobytes() for array in value.arrays}) == 1

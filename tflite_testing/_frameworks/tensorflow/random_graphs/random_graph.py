@@ -1,4 +1,4 @@
-"""A random graph with its samples. It is plain data, and a specimen that can be shrunk."""
+"""A random graph with its samples, as plain data that can be shrunk. This module does not import TensorFlow."""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -9,16 +9,19 @@ import numpy as np
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.tensors import Tensors, TensorSpec, format_shape
-from tflite_testing._frameworks.candidate import MOST_SETTINGS, Evaluated
+from tflite_testing._frameworks.candidate import MOST_SETTINGS, TensorValues
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate, GraphNode
 from tflite_testing._workers.worker import Worker
 
 
 @dataclass(frozen=True)
 class RandomNode(GraphNode):
-    """`attributes` are those of its definition again, as eager execution takes them: names and values in turn.
+    """A node that can also run eagerly.
 
-    `keywords` are those that were chosen, as Python would spell them.
+    Attributes:
+      attributes: The attributes in `definition`, as eager execution takes them: alternating names and values.
+      output_count: How many outputs the op has, including unused ones.
+      keywords: The attributes that were chosen explicitly, as Python keyword arguments for the graph's listing.
     """
 
     attributes: tuple[Any, ...] = ()
@@ -28,6 +31,8 @@ class RandomNode(GraphNode):
 
 @dataclass(frozen=True)
 class RandomGraph(GraphCandidate):
+    """A generated graph, with its constants and its samples."""
+
     nodes: tuple[RandomNode, ...]
 
     @property
@@ -35,10 +40,12 @@ class RandomGraph(GraphCandidate):
         return any(self.open_axes.get(key) for key in self.inputs)
 
     def identity(self) -> Hashable:
-        arrays = [*self.values.values(), *(one for values in self.inputs.values() for one in values)]
-        return self.nodes, self.outputs, self.is_dynamic, tuple((one.shape, one.tobytes()) for one in arrays)
+        """Returns a hashable value that is equal for graphs with the same nodes, constants and samples."""
+        arrays = [*self.values.values(), *(array for values in self.inputs.values() for array in values)]
+        return self.nodes, self.outputs, self.is_dynamic, tuple((array.shape, array.tobytes()) for array in arrays)
 
     def input_specs(self) -> dict[str, TensorSpec]:
+        """Returns the dtype and shape of each input, under the names x0, x1 and so on."""
         specs = {}
         for number, (key, (first, *_)) in enumerate(self.inputs.items()):
             shape = tuple(
@@ -48,10 +55,10 @@ class RandomGraph(GraphCandidate):
         return specs
 
     def listing(self) -> Iterator[str]:
-        """A line for each input and op, for a reader."""
+        """Yields the graph as readable pseudocode, with one line for each input and each op."""
         names = dict(zip(self.inputs, self.input_specs(), strict=True))
         yield from (f"{name} = {spec.describe()}" for name, spec in self.input_specs().items())
-        names |= {key: _spelled(value) for key, value in self.values.items()}
+        names |= {key: _describe_constant(value) for key, value in self.values.items()}
         for node in self.nodes:
             for key in node.results:
                 number = sum(name.startswith("t") for name in names.values())
@@ -60,39 +67,47 @@ class RandomGraph(GraphCandidate):
             yield f"{', '.join(map(names.__getitem__, node.results))} = {node.op}({arguments})"
 
     def at_fixed_shapes(self) -> "RandomGraph":
-        """With only the samples that have the first one's shapes."""
+        """Returns a copy with static input shapes, which keeps only the samples that have the first one's shapes."""
         return replace(self.with_calls(self._rows_like_the_first()), open_axes={})
 
     def with_calibration(self) -> "RandomGraph":
-        """It calibrates on its own samples, as far as they have one shape."""
+        """Returns a copy that also uses its samples for calibration, if they have the first sample's shapes."""
         rows = self._rows_like_the_first()
-        return replace(self, inputs={key: [*one, *(one[row] for row in rows)] for key, one in self.inputs.items()})
+        inputs = {key: [*values, *(values[row] for row in rows)] for key, values in self.inputs.items()}
+        return replace(self, inputs=inputs)
 
-    def evaluated(self, keys: list[str], worker: Worker) -> Evaluated | None:
-        """Only a whole graph, which costs far more than its ops one by one, knows which axes stay open."""
-        return super().evaluated(keys, worker) if self.is_dynamic else worker.call(_evaluated, self, keys)
+    def evaluated(self, keys: list[str], worker: Worker) -> TensorValues | None:
+        """Computes the tensors `keys` on every sample, or returns None if TensorFlow rejects the graph.
+
+        Running the ops eagerly is far cheaper than building a graph, but only a graph knows which axes are dynamic.
+        """
+        return super().evaluated(keys, worker) if self.is_dynamic else worker.call(_evaluate_eagerly, self, keys)
 
     def _rows_like_the_first(self) -> list[int]:
         rows = range(len(self.calls))
-        return [row for row in rows if all(one[row].shape == one[0].shape for one in self.inputs.values())]
+        return [row for row in rows if all(values[row].shape == values[0].shape for values in self.inputs.values())]
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A graph as a GraphDef, with TensorFlow's outputs. `model` is its float conversion, or None if it needs Flex."""
+    """A random graph that is ready to test: its GraphDef, TensorFlow's outputs for each call, and its float conversion.
+
+    `model` is the error if the conversion failed, and None if the graph needs Flex ops.
+    """
 
     graph_def: bytes
     answers: dict[Call, Tensors]
     model: bytes | ConversionFailed | None
 
 
-def _spelled(constant: np.ndarray) -> str:
+def _describe_constant(constant: np.ndarray) -> str:
     if constant.size <= MOST_SETTINGS:
         return " ".join(np.array2string(constant, precision=4, separator=",").split()).replace(", ", ",")
-    return f"constant{format_shape(constant.shape)}" + f" of {constant.flat[0]:g}" * (len(np.unique(constant)) == 1)
+    fill = f" of {constant.flat[0]:g}" if len(np.unique(constant)) == 1 else ""
+    return f"constant{format_shape(constant.shape)}{fill}"
 
 
-def _evaluated(graph: RandomGraph, keys: list[str]) -> Evaluated | None:
+def _evaluate_eagerly(graph: RandomGraph, keys: list[str]) -> TensorValues | None:
     from tflite_testing._frameworks.tensorflow.random_graphs.replay import replayed
 
     values = replayed(graph)

@@ -1,1 +1,1 @@
-"""Cuts a piece out of a TensorFlow source, for shrinking."""
+"""Represents a part of a TensorFlow source as a shrink candidate, and turns such a candidate back into a graph."""

@@ -1,4 +1,4 @@
-"""A piece of the source as a specimen. It is plain data: `graphs.py` turns it into TensorFlow's."""
+"""A part of a TensorFlow graph as a shrink candidate. It is plain data, which `graphs.py` turns into a GraphDef."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks.candidate import (
-    Evaluated,
     ShrinkCandidate,
+    TensorValues,
     Windows,
     data_operands,
     has_trained_attributes,
@@ -19,7 +19,7 @@ Self = TypeVar("Self", bound="GraphCandidate")
 
 @dataclass(frozen=True)
 class GraphNode:
-    """`definition` is its NodeDef, less its inputs. `results` are the keys of those outputs that anything used."""
+    """One op. `definition` is its serialized NodeDef without inputs, and `results` are the keys of its used outputs."""
 
     op: str
     definition: bytes
@@ -27,19 +27,29 @@ class GraphNode:
     results: tuple[str, ...]
 
     def name_at(self, number: int) -> str:
+        """Returns the name that the node gets as the `number`-th of a graph, such as `relu_3`."""
         return f"{self.op.lower().lstrip('_')}_{number}"
 
 
 @dataclass(frozen=True)
 class GraphCandidate(ShrinkCandidate):
-    """A tensor's key is `node:index`. `varying` are those that depend on the inputs' values, not just their shapes."""
+    """A shrink candidate made of TensorFlow ops. A tensor's key has the form `node:index`.
+
+    Attributes:
+      nodes: The ops, in execution order.
+      values: The constants.
+      outputs: The keys of the outputs.
+      open_axes: The dynamic axes of each input.
+      varying: The keys of the tensors that depend on the inputs' values, not only on their shapes.
+      library: A serialized GraphDef with no nodes, which holds the functions and the versions.
+    """
 
     nodes: tuple[GraphNode, ...]
     values: Tensors
     outputs: tuple[str, ...]
-    open_axes: dict[str, tuple[int, ...]]  # Of each input.
+    open_axes: dict[str, tuple[int, ...]]
     varying: frozenset[str]
-    rest: bytes  # A GraphDef with the functions and the versions.
+    library: bytes
 
     @property
     def op_count(self) -> int:
@@ -47,31 +57,37 @@ class GraphCandidate(ShrinkCandidate):
 
     def keeping(self, ops: Collection[int], worker: Worker) -> "GraphCandidate | None":
         nodes = [self.nodes[index] for index in sorted(ops)]
-        read, made = {key for node in nodes for key in node.inputs}, [key for node in nodes for key in node.results]
-        outputs = [key for key in made if key in self.outputs or (key not in read and key in self.varying)]
+        read = {key for node in nodes for key in node.inputs}
+        computed = [key for node in nodes for key in node.results]
+        outputs = [key for key in computed if key in self.outputs or (key not in read and key in self.varying)]
         smaller = replace(self, nodes=tuple(nodes), outputs=tuple(outputs)).pruned()
-        read, made = (
-            {key for node in smaller.nodes for key in node.inputs},
-            [key for node in smaller.nodes for key in node.results],
-        )
-        if cut := sorted(read.difference(made, self.inputs, self.values)):
-            found = self.evaluated(cut, worker)
+        still_read = {key for node in smaller.nodes for key in node.inputs}
+        still_computed = {key for node in smaller.nodes for key in node.results}
+        if missing := sorted(still_read.difference(still_computed, self.inputs, self.values)):
+            found = self.evaluated(missing, worker)
             if found is None:
                 return None
-            inputs = {key: found[key][0] for key in cut if key in self.varying}
+            inputs, constants, open_axes = {}, {}, {}
+            for key in missing:
+                values, dynamic_axes = found[key]
+                if key in self.varying:
+                    inputs[key], open_axes[key] = values, dynamic_axes
+                else:
+                    constants[key] = values[len(self.calls) - 1]
             smaller = replace(
                 smaller,
                 inputs=smaller.inputs | inputs,
-                values=smaller.values | {key: found[key][0][len(self.calls) - 1] for key in cut if key not in inputs},
-                open_axes=self.open_axes | {key: found[key][1] for key in inputs},
+                values=smaller.values | constants,
+                open_axes=self.open_axes | open_axes,
             )
         return smaller if smaller.inputs and outputs else None
 
-    def evaluated(self, keys: list[str], worker: Worker) -> Evaluated | None:
+    def evaluated(self, keys: list[str], worker: Worker) -> TensorValues | None:
+        """Computes the tensors `keys` on every sample, or returns None if TensorFlow rejects the graph."""
         return worker.call(_evaluate, self, keys)
 
     def pruned(self: Self) -> Self:
-        """Without what the outputs do not need."""
+        """Returns a copy without the nodes, inputs and constants that the outputs do not need."""
         wanted, nodes = set(self.outputs), list[GraphNode]()
         for node in reversed(self.nodes):
             if wanted.intersection(node.results):
@@ -104,12 +120,15 @@ class GraphCandidate(ShrinkCandidate):
         return data_operands((node.op, node.inputs) for node in self.nodes)
 
     def simpler(self) -> Sequence[ShrinkCandidate]:
-        fewer = [replace(self, outputs=(key,)).pruned() for key in self.outputs if len(self.outputs) > 1]
-        is_open = any(self.open_axes.get(key) for key in self.inputs) and self.shapes().keys() >= self.inputs.keys()
-        return [*(one for one in fewer if one.inputs), *[replace(self, open_axes={})] * is_open]
+        single_outputs = [replace(self, outputs=(key,)).pruned() for key in self.outputs if len(self.outputs) > 1]
+        candidates = [candidate for candidate in single_outputs if candidate.inputs]
+        is_dynamic = any(self.open_axes.get(key) for key in self.inputs)
+        if is_dynamic and self.shapes().keys() >= self.inputs.keys():  # Each input has one shape in all samples.
+            candidates.append(replace(self, open_axes={}))
+        return candidates
 
 
-def _evaluate(candidate: GraphCandidate, keys: list[str]) -> Evaluated | None:
+def _evaluate(candidate: GraphCandidate, keys: list[str]) -> TensorValues | None:
     from tflite_testing._frameworks.tensorflow.shrinking.graphs import evaluate
 
     return evaluate(candidate, keys)
