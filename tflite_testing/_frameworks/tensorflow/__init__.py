@@ -1,6 +1,14 @@
-"""TensorFlow as a source: GraphDefs, SavedModels and Keras files.
+"""Supports TensorFlow models as sources: GraphDefs, SavedModels and Keras files.
 
-`framework.py` is the row of the table, and imports no TensorFlow. Every format is loaded as a graph that runs in a
-session (`source.py`), to which `loaded.py` adds conversion, diagnosis and shrinking. Private TensorFlow names are
-used in `private/` alone.
+`framework.py` is the row in the table of frameworks. Every format is loaded as a graph that runs in a session
+(`source.py`), and `loaded.py` adds conversion, diagnosis and shrinking to that. Inputs and outputs get the names that
+TensorFlow's converter gives them, so a model that users converted themselves binds to its source too.
+
+Terms:
+  Endpoint: A signature, together with the graph tensors behind its input and output names.
+  Flat: With its function calls inlined, so that every intermediate tensor can be fetched.
+
+Invariants:
+  Importing `framework.py` does not import TensorFlow.
+  Only `private/` uses TensorFlow's private names.
 """
