@@ -1,6 +1,7 @@
-"""LiteRT's GPU accelerator on Vulkan, in float32 and in float16.
+"""Runs models on LiteRT's GPU accelerator through Vulkan, in float32 or float16.
 
-What the accelerator prints is the only proof that it ran: where it cannot, LiteRT quietly uses the CPU.
+The default driver is Mesa's lavapipe, which runs on the CPU, so no GPU is needed. LiteRT silently falls back to its
+CPU kernels where the accelerator fails, so the accelerator's log is the only proof that it ran.
 """
 
 import re
@@ -17,8 +18,8 @@ from tflite_testing._devices.remote.device import (
     Launch,
     measured_precision,
     probe_model,
-    refused_op,
     try_each,
+    unsupported_op,
 )
 from tflite_testing._devices.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
 from tflite_testing._options.table import DeviceOptions
@@ -27,19 +28,21 @@ from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.numerics import keeps_state
 
 _RUNTIME = "gpu"
-_LACKS = re.compile(r"not yet supported|Unsupported element type|unresolved custom op")
+_UNSUPPORTED_ERROR = re.compile(r"not yet supported|Unsupported element type|unresolved custom op")
 # Shaders compile in the first call at each shape, at about 0.4 seconds for an op on an idle machine.
 _COMPILING_SECONDS, _COMPILING_SECONDS_PER_OP = 30, 5
 
 _ADAPTER = r"Selected adapter: (.*?), arch="
-_REFUSALS = re.compile(
+_UNSUPPORTED_OPS = re.compile(
     r"not supported by GPU delegate:\n(.*?)^(?:No|\d+) operations will run on the GPU, and (?:all|the remaining) (\d+)",
     re.DOTALL | re.MULTILINE,
 )
-_COMPLAINT = re.compile(r"^(?:ERROR: |[EF]\d{4} [^\]]*\] )(?!Following operations)(.*)", re.MULTILINE)
+_ERROR_LINE = re.compile(r"^(?:ERROR: |[EF]\d{4} [^\]]*\] )(?!Following operations)(.*)", re.MULTILINE)
 
 
 class Gpu(AgentDevice):
+    """The GPU accelerator in float32."""
+
     name, title = "gpu", "The GPU"
     falls_back = minds_outputs = prefers_one_batch = True
     needs, proof = "ai-edge-litert and a Vulkan driver, such as Mesa's lavapipe", _ADAPTER
@@ -61,7 +64,7 @@ class Gpu(AgentDevice):
         return Launch("the GPU's runtime", command, backend, REINSTALL.format(self._folder), environment)
 
     def for_model(self, model: Flatbuffer) -> Device:
-        return self if self.hardware else self.changed(hardware=self._proven_adapter())
+        return self if self.hardware else self.changed(hardware=self._verified_adapter())
 
     def in_float32(self) -> Device:
         return Gpu(self.options).changed(hardware=self.hardware) if self.precision else self
@@ -79,20 +82,28 @@ class Gpu(AgentDevice):
 
     def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
         reasons = _logged_reasons(self.load(model).log)
-        suspects = [op for op in model.all_ops() if op.code.name in reasons]
-        kinds = [op.code.name for op in suspects]
-        found = try_each(model, (op for op in suspects if kinds.count(op.code.name) > 1), self._objection)
-        placed = {op.kernel for op in found}
-        found += [refused_op(model, op, reasons[op.code.name][0]) for op in suspects if op.code.name not in placed]
+        candidates = [op for op in model.all_ops() if op.code.name in reasons]
+        kinds = [op.code.name for op in candidates]
+        # The log names only types of op, so an op whose type occurs several times is tried alone.
+        found = try_each(model, (op for op in candidates if kinds.count(op.code.name) > 1), self._unsupported_reason)
+        located = {op.kernel for op in found}
+        found += [
+            unsupported_op(model, op, reasons[op.code.name][0]) for op in candidates if op.code.name not in located
+        ]
         return sorted(found, key=lambda op: (op.subgraph, op.index))
 
-    def _objection(self, part: Flatbuffer, op: Op) -> str | None:
+    def _unsupported_reason(self, part: Flatbuffer, op: Op) -> str | None:
+        """Loads a one-op model, and returns the accelerator's reason for not supporting the op, or None."""
         try:
             return next(iter(_logged_reasons(self.load(part).log).get(op.code.name, ())), None)
-        except (ModelError, Crash):  # It loads within the whole model, so this says nothing.
+        except (ModelError, Crash):  # The op loads as part of the whole model, so failing alone proves nothing.
             return None
 
-    def _proven_adapter(self) -> str:
+    def _verified_adapter(self) -> str:
+        """Returns the name of the Vulkan adapter, after checking that it works and uses the requested precision.
+
+        A driver may ignore the requested precision, so that is measured with a probe model, once per connection.
+        """
         measured = self.connection().measured
         if self.precision not in measured:
             advice = REINSTALL.format(self._folder) if self._is_emulated else "Leave out --gpu_driver=host."
@@ -100,41 +111,52 @@ class Gpu(AgentDevice):
                 probe = self.load(probe_model())
                 precision = measured_precision(probe)
             except (ModelError, Crash) as error:
-                raise DeviceUnavailable(f"No Vulkan driver here runs even one op: {error}. {advice}") from None
+                raise DeviceUnavailable(
+                    f"No Vulkan driver on this machine can run even a one-op model: {error}. {advice}"
+                ) from None
             if not measured.setdefault("adapter", _logged_adapter(probe.log)) or not probe.facts().delegated_ops:
                 raise DeviceUnavailable(f"LiteRT's GPU accelerator found no Vulkan driver that it can use. {advice}")
             measured[self.precision] = precision
         if (precision := measured[self.precision]) != self.precision:
             raise DeviceUnavailable(
                 f"The adapter {measured['adapter']} computes in {precision or 'float32'} when it is asked for "
-                f"{self.precision or 'float32'}, so it cannot stand for {self.name}. Leave out --gpu_driver=host."
+                f"{self.precision or 'float32'}, so it cannot be used for {self.name}. Leave out --gpu_driver=host."
             )
         return measured["adapter"]
 
 
 class GpuInFloat16(Gpu):
+    """The GPU accelerator in float16, which is the default on phones."""
+
     name, title, precision = "gpu_fp16", "The GPU in float16", "float16"
 
 
 class GpuModel(AgentModel):
-    def __init__(self, device: Gpu, model: Flatbuffer) -> None:
-        self._seen: set[tuple[object, ...]] = set()
-        self._delegated = 0  # The most, at any shape.
-        super().__init__(device, model)
-        self.called(self.log)
+    """A model on the GPU, which reads from the accelerator's log how many of its ops were delegated."""
 
-    def called(self, log: str) -> None:
-        """It decides anew after a resize. With `falls_back` turned off, every decision must leave the CPU nothing."""
-        if not self.device.falls_back and _count_left(log):
+    def __init__(self, device: Gpu, model: Flatbuffer) -> None:
+        self._compiled_shapes: set[tuple[object, ...]] = set()
+        self._delegated = 0  # The highest count at any input shape.
+        super().__init__(device, model)
+        self.inspect_log(self.log)
+
+    def inspect_log(self, log: str) -> None:
+        """Updates the count of delegated ops from the log, since the accelerator decides again after each resize.
+
+        If `falls_back` is turned off, any op that is left to the CPU raises Unsupported.
+        """
+        if not self.device.falls_back and _count_cpu_ops(log):
             lines = [f"{kind}: {reason}" for kind, reasons in _logged_reasons(log).items() for reason in reasons]
             raise Unsupported("run", "\n".join(lines))
-        if _took_any_op(log):
-            self._delegated = max(self._delegated, self._op_count() - _count_left(log), 1)
+        if _delegated_any_op(log):
+            self._delegated = max(self._delegated, self._op_count() - _count_cpu_ops(log), 1)
 
     def call_seconds(self, key: str, inputs: Tensors) -> float:
         shapes = (key, *(value.shape for value in inputs.values()))
-        compiling = 0 if shapes in self._seen else _COMPILING_SECONDS + _COMPILING_SECONDS_PER_OP * self._op_count()
-        self._seen.add(shapes)
+        compiling = (
+            0 if shapes in self._compiled_shapes else _COMPILING_SECONDS + _COMPILING_SECONDS_PER_OP * self._op_count()
+        )
+        self._compiled_shapes.add(shapes)
         return super().call_seconds(key, inputs) + compiling
 
     def facts(self) -> RunFacts:
@@ -142,26 +164,28 @@ class GpuModel(AgentModel):
 
     def explain(self, action: str, error: str, log: str) -> ModelError:
         if (index := _dynamic_tensor(log)) is not None:
-            makers = [op for op in self.model.all_ops() if index in op.outputs and index != -1]
-            which = f", such as the result of {label_with_layer(self.model, makers[0])}" if len(makers) == 1 else ""
+            producers = [op for op in self.model.all_ops() if index in op.outputs and index != -1]
+            example = (
+                f", such as the result of {label_with_layer(self.model, producers[0])}" if len(producers) == 1 else ""
+            )
             return Unsupported(
                 "run",
-                f"{self.device.title} takes no model with a tensor of dynamic size{which}. If the size follows from "
-                "the inputs' shapes alone, as after a Flatten with a dynamic batch, fix those with input_layer_shape.",
+                f"{self.device.title} does not support tensors of dynamic size{example}. If the size depends only on "
+                "the input shapes, as after a Flatten with a dynamic batch, set fixed shapes with input_layer_shape.",
             )
         if error.startswith("Unsupported dtype"):
             return Unsupported("run", f"LiteRT's CompiledModel cannot pass an input or output to the GPU: {error}.")
-        said = _logged_errors(f"{log}\nERROR: {error.rpartition('└')[2]}")
-        failure = super().explain(action, ". ".join(said[:3]), log)
-        if _LACKS.search(failure.said):
+        errors = _logged_errors(f"{log}\nERROR: {error.rpartition('└')[2]}")
+        failure = super().explain(action, ". ".join(errors[:3]), log)
+        if _UNSUPPORTED_ERROR.search(failure.said):
             return Unsupported("run", failure.message, failure.said, action)
         is_dynamic = any(None in tensor.shape for tensor in self.model.all_tensors())
         if action == "load" and is_dynamic and "failed to prepare" in failure.said:
             return Unsupported(
                 "run",
-                f"{self.device.title} takes no model that is invalid with its dynamic sizes at 1, since it is compiled "
-                f"that way first. Fix them with input_layer_shape. It says: {said[0]}.",
-                said[0],
+                f"{self.device.title} first compiles a model with every dynamic size set to 1, and this model is "
+                f"invalid at that size: {errors[0]}. Set fixed shapes with input_layer_shape.",
+                errors[0],
             )
         return failure
 
@@ -174,32 +198,34 @@ def _logged_adapter(log: str) -> str | None:
     return found[1] if found else None
 
 
-def _took_any_op(log: str) -> bool:
+def _delegated_any_op(log: str) -> bool:
     return "Initializing WebGPU-based API from graph" in log
 
 
-def _count_left(log: str) -> int:
-    """The ops that it leaves to the CPU: those that it refuses, and those that they cut off from its largest part."""
-    return sum(int(count) for _, count in _REFUSALS.findall(log))
+def _count_cpu_ops(log: str) -> int:
+    """Counts the ops left to the CPU: unsupported ops, and the ops that they cut off from the largest partition."""
+    return sum(int(count) for _, count in _UNSUPPORTED_OPS.findall(log))
 
 
 def _logged_reasons(log: str) -> dict[str, list[str]]:
-    """Returns why it refused ops, by kind of op."""
+    """Returns the accelerator's reasons for not supporting ops, by op type."""
     found = defaultdict(list)
-    for lines, _ in _REFUSALS.findall(log):
+    for lines, _ in _UNSUPPORTED_OPS.findall(log):
         for kind, reason in re.findall(r"^(?:CUSTOM )?(\S+): (.*)", lines, re.MULTILINE):
-            # After a type comes the name of a tensor, which would make each op's reason another.
+            # Drop the tensor name that follows an unsupported type, so that equal reasons compare equal.
             found[kind].append(re.sub(r"(?<=\) is not supported\.) .*", "", reason.strip()))
     return found
 
 
 def _logged_errors(log: str) -> list[str]:
-    """Its errors, without their places in LiteRT's source."""
-    said = (re.sub(r"ERROR:|\[\S+:\d+\]|\S+\.(?:cc|h):\d+", "", line).strip(" .") for line in _COMPLAINT.findall(log))
-    return list(dict.fromkeys(filter(None, said)))
+    """Returns the distinct error messages in a log, without their locations in LiteRT's source code."""
+    errors = (
+        re.sub(r"ERROR:|\[\S+:\d+\]|\S+\.(?:cc|h):\d+", "", line).strip(" .") for line in _ERROR_LINE.findall(log)
+    )
+    return list(dict.fromkeys(filter(None, errors)))
 
 
 def _dynamic_tensor(log: str) -> int | None:
-    """It is -1 where the runtime knows only that there is one."""
+    """Returns the index of the dynamic-sized tensor that the log reports, -1 if that is unknown, or None if none is."""
     found = re.search(r"tensor#(-?\d+) is a dynamic-sized tensor", log)
     return int(found[1]) if found else None

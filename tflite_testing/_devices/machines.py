@@ -1,4 +1,4 @@
-"""The devices that run LiteRT's ordinary interpreter elsewhere: on a user's machine, and on an Arm core."""
+"""The devices that run LiteRT's standard interpreter in another Python: on a user's machine, or on an Arm CPU."""
 
 import json
 import platform
@@ -20,17 +20,20 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.writing import allows_float16, with_float16_allowed
 
 _BACKEND = "tflite_testing._devices.remote.interpreter_backend"
-_SILENCE_SECONDS = (10, 60)  # The least and the most. Between them it is --run_timeout.
+_SILENCE_SECONDS = (10, 60)  # A connection that is silent for --run_timeout, clamped to this range, is lost.
 
 
 class InterpreterDevice(AgentDevice):
-    """XNNPACK computes in float16 where a model's metadata allows it and the CPU can."""
+    """A device that runs LiteRT's interpreter with XNNPACK, as an app does.
 
-    _allows_float16: bool | None = None  # For every model that it loads. None leaves each as it is.
-    _stated_precision: str | None = None
+    XNNPACK computes in float16 if the model's `reduced_precision_support` metadata allows it and the CPU supports it.
+    """
+
+    _allows_float16: bool | None = None  # Overrides the metadata of every model that is loaded, unless None.
+    _stated_precision: str | None = None  # From the user. Without it, the precision is measured.
 
     def describe_hardware(self) -> str:
-        return self.connection().hello["machine"]
+        return self.connection().machine_info["machine"]
 
     def for_model(self, model: Flatbuffer) -> Device:
         if self.hardware:
@@ -52,17 +55,19 @@ class InterpreterDevice(AgentDevice):
 
 
 class Machine(InterpreterDevice):
+    """The user's own board or container, reached by a command such as `ssh board python3`."""
+
     name, title = "machine", "The machine"
     needs = "that machine, with NumPy and ai-edge-litert or tflite-runtime"
-    runs_flex = True  # Its own runtime says whether it does.
+    runs_flex = True  # If the machine's runtime cannot, it reports that itself.
 
     def __init__(self, options: DeviceOptions, description: Path | None = None) -> None:
-        """That of --device_command, or the one that a tflite_device describes."""
+        """Configures the machine from the `description` file of a tflite_device, or else from --device_command."""
         super().__init__(options)
         self.command, self._stated_precision = options.targets.device_command, options.targets.device_precision
         if description:
             if description.suffix != ".tflite_device":
-                raise RequestError(f"devices: {description} comes from no tflite_device. Give the label of one.")
+                raise RequestError(f"devices: {description} is not a tflite_device target. Give the label of one.")
             given = json.loads(description.read_bytes())
             self.name, self.title = given["name"], f"The machine {given['name']}"
             self.command, self._stated_precision = tuple(given["command"]), given["precision"] or None
@@ -72,12 +77,18 @@ class Machine(InterpreterDevice):
             "The command must start Python 3.8 or later, with NumPy and ai-edge-litert or tflite-runtime. It must pass "
             "on further arguments and its standard input, use no terminal (as `ssh -t` does) and ask for no password."
         )
-        least, most = _SILENCE_SECONDS
-        seconds = min(max(self.options.run_timeout, least), most)
+        shortest, longest = _SILENCE_SECONDS
+        seconds = min(max(self.options.run_timeout, shortest), longest)
         return Launch(self.phrase, self.command, _BACKEND, advice, silence_seconds=seconds)
 
 
 class Arm64(InterpreterDevice):
+    """LiteRT for aarch64, under QEMU, or natively on an Arm host.
+
+    The emulated core decides which kernels run: cortex-a53 has plain NEON, cortex-a76 adds dot products and float16,
+    and neoverse-n2 adds i8mm.
+    """
+
     name, title = "arm64", "The Arm CPU"
     needs, proof = "ai-edge-litert on such a CPU", "aarch64|arm64"
 
@@ -86,11 +97,9 @@ class Arm64(InterpreterDevice):
         chosen = (self.options.targets.arm_cpu or "").strip().lower().replace("_", "-")
         self._is_native = platform.machine() in ("aarch64", "arm64")
         if self._is_native and chosen:
-            raise RequestError("--arm_cpu chooses a core to emulate, and this machine is an Arm itself. Leave it out.")
-        self._cpu, self._folder = (
-            chosen or DEFAULT_ARM_CPU,
-            runtime_folder(self.name, self.options.targets.device_runtimes),
-        )
+            raise RequestError("--arm_cpu chooses a core to emulate, but this is an Arm machine. Remove the flag.")
+        self._cpu = chosen or DEFAULT_ARM_CPU
+        self._folder = runtime_folder(self.name, self.options.targets.device_runtimes)
         self.macs_per_second = None if self._is_native else 1e8
 
     def set_up(self) -> None:

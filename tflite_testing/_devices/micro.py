@@ -1,4 +1,4 @@
-"""TFLite Micro, as a host build with its reference kernels."""
+"""Runs models on TFLite Micro, built for the host with its reference kernels."""
 
 import bisect
 import re
@@ -18,17 +18,21 @@ from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.cutting import PART
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
-# Pages that are not used are never touched. From this size on malloc gives fresh ones, which hold zeros as a static
-# array does, so a kernel that reads what it never wrote does the same in every run.
-_LEAST_ARENA_BYTES, _MOST_ARENA_BYTES, _ARENA_BYTES_PER_VALUE = 1 << 26, (1 << 31) - 1, 32
-_BOOKKEEPING = re.compile(r"\[RecordingMicroAllocator\]|Failed to get registration|Node \S+ \(number \d+\) failed")
+# A large arena costs nothing, since unused pages are never touched. From the minimum size on, malloc returns fresh
+# pages. These hold zeros, as a static array does, so a kernel that reads uninitialized memory is deterministic.
+_MIN_ARENA_BYTES, _MAX_ARENA_BYTES, _ARENA_BYTES_PER_VALUE = 1 << 26, (1 << 31) - 1, 32
+_UNINFORMATIVE_LINE = re.compile(
+    r"\[RecordingMicroAllocator\]|Failed to get registration|Node \S+ \(number \d+\) failed"
+)
 
 
 class Micro(AgentDevice):
+    """TFLite Micro, which takes every shape from the file, so each dynamic dimension is 1."""
+
     name, title = "micro", "TFLite Micro"
     needs = "the tflite-micro package"
     resizes = False
-    runs_flex = True  # It does not, but lists them with all else that it lacks.
+    runs_flex = True  # It cannot, but this way Flex ops are listed together with the other unsupported ops.
     hardware = "reference kernels, built for this host"
     macs_per_second = 7e8
 
@@ -45,70 +49,75 @@ class Micro(AgentDevice):
 
     def settings(self, model: Flatbuffer) -> dict[str, Any]:
         graph = model.root.Subgraphs(0)
-        places = {
+        positions = {
             "inputs": list(map(graph.Inputs, range(graph.InputsLength()))),
             "outputs": list(map(graph.Outputs, range(graph.OutputsLength()))),
         }
-        values = sum(one.stored_size for one in model.all_tensors())
-        arena_bytes = min(_LEAST_ARENA_BYTES + _ARENA_BYTES_PER_VALUE * values, _MOST_ARENA_BYTES)
-        return super().settings(model) | {"places": places, "arena_bytes": arena_bytes}
+        values = sum(tensor.stored_size for tensor in model.all_tensors())
+        arena_bytes = min(_MIN_ARENA_BYTES + _ARENA_BYTES_PER_VALUE * values, _MAX_ARENA_BYTES)
+        return super().settings(model) | {"positions": positions, "arena_bytes": arena_bytes}
 
     def load(self, model: Flatbuffer, keep_tensors: bool = False) -> "MicroModel":
         return MicroModel(self, model)
 
     def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
-        """Each op is called too, since some kernels look at their types only then."""
-        return try_each(model, model.all_ops(), self._objection)
+        """Returns the unsupported ops, by loading and running each alone: some kernels check types only when run."""
+        return try_each(model, model.all_ops(), self._unsupported_reason)
 
-    def _objection(self, part: Flatbuffer, op: Op) -> str | None:
+    def _unsupported_reason(self, part: Flatbuffer, op: Op) -> str | None:
+        """Loads and runs a one-op model, and returns TFLite Micro's reason for not supporting the op, or None."""
         try:
             loaded = self.load(part)
             # Ones are valid as sizes, divisors and most indices.
             specs = loaded.signatures[PART].inputs.items()
             shapes = {name: [size or 1 for size in spec.shape or ()] for name, spec in specs}
             loaded.invoke(PART, {name: np.ones(shapes[name], numpy_dtype(spec.dtype)) for name, spec in specs})
-        except _Rejection as rejection:
-            is_its_own = rejection.kernel in (op.code.name, None) or op.code.custom
-            is_for_values = rejection.action == "run" and not re.search(r"(?i)support|type", rejection.said)
-            return rejection.said if is_its_own and not is_for_values else None
-        except (ModelError, Crash):  # The made-up inputs may be the cause.
+        except _MicroError as failure:
+            is_from_op = failure.kernel in (op.code.name, None) or op.code.custom
+            is_from_values = failure.action == "run" and not re.search(r"(?i)support|type", failure.said)
+            return failure.said if is_from_op and not is_from_values else None
+        except (ModelError, Crash):  # The synthetic inputs may be the cause.
             pass
         return None
 
 
-class _Rejection(Unsupported):
-    kernel: str | None = None  # The op at which it stopped, which may only unpack another's weights.
+class _MicroError(Unsupported):
+    """An error that TFLite Micro reported while it loaded or ran a model."""
+
+    kernel: str | None = None  # The op type that failed. It may be one that only unpacks another op's weights.
 
 
 class MicroModel(AgentModel):
-    _last_call: tuple[str, Tensors] | None = None  # That succeeded.
+    """A model on TFLite Micro, which can also measure the arena that it needs."""
+
+    _last_call: tuple[str, Tensors] | None = None  # The last call that succeeded.
 
     def compute(self, key: str, inputs: Tensors) -> Tensors:
         if self.model.entries[key].subgraph:
             first = [other for other, entry in self.model.entries.items() if not entry.subgraph]
             raise Unsupported(
                 "run",
-                f"TFLite Micro knows no signatures, and runs only a model's first, not {key}. "
-                f"Convert a model for each, or test only that one, with signatures = {first}.",
+                f"TFLite Micro runs only a model's first signature, so it cannot run {key}. "
+                f"Convert a separate model for each signature, or test only the first, with signatures = {first}.",
             )
         outputs = super().compute(key, inputs)
         self._last_call = key, inputs
         return outputs
 
     def facts(self) -> RunFacts:
-        """The arena is known only once a call has succeeded."""
-        return replace(super().facts(), arena_bytes=self._last_call and self._least_arena(self._last_call))
+        """Returns the run's facts, with the smallest arena size if a call has succeeded."""
+        return replace(super().facts(), arena_bytes=self._last_call and self._smallest_arena(self._last_call))
 
     def quick_facts(self) -> RunFacts:
         return super().facts()
 
-    def _least_arena(self, call: tuple[str, Tensors]) -> int:
-        """Searches for the smallest arena in which the model loads and makes that call.
+    def _smallest_arena(self, call: tuple[str, Tensors]) -> int:
+        """Searches for the smallest arena, in bytes, in which the model can load and make the given call.
 
-        The size that TFLite Micro reports leaves out the memory that it needs only while it loads or runs an op.
+        The size that TFLite Micro reports is too small: it omits the temporary memory for loading and running ops.
         """
         reported = re.search(r"Arena allocation total (\d+) bytes", self.log)
-        ample = self._settings["arena_bytes"]
+        default_size = self._settings["arena_bytes"]
 
         def suffices(size: int, with_call: bool) -> bool:
             self._settings["arena_bytes"] = size
@@ -116,35 +125,39 @@ class MicroModel(AgentModel):
                 self._load()
                 if with_call:
                     self.compute(*call)
-            except (ModelError, Crash):  # It may crash when memory runs out.
+            except (ModelError, Crash):  # TFLite Micro may crash when the arena is too small.
                 return False
             return True
 
         try:
             # A call costs far more than loading, and seldom needs more memory.
-            loads = _least(lambda size: suffices(size, False), int(reported[1]) if reported else 1, ample)
-            return _least(lambda size: size >= loads and suffices(size, True), loads, ample)
+            size_to_load = _smallest_size(
+                lambda size: suffices(size, False), int(reported[1]) if reported else 1, default_size
+            )
+            return _smallest_size(
+                lambda size: size >= size_to_load and suffices(size, True), size_to_load, default_size
+            )
         finally:
-            self._settings["arena_bytes"] = ample
+            self._settings["arena_bytes"] = default_size
             self._load()
 
     def explain(self, action: str, error: str, log: str) -> ModelError:
-        lines = [line.strip() for line in log.splitlines() if line.strip() and not _BOOKKEEPING.match(line)]
+        lines = [line.strip() for line in log.splitlines() if line.strip() and not _UNINFORMATIVE_LINE.match(line)]
         reason = re.sub(r"\S+\.(?:cc|h):\d+ ", "", " ".join(lines[:2])) or error
         reason = re.sub(r"Didn't find op for builtin opcode.*", "it has no such op", reason)
         if re.search(r"registration from op code CUSTOM", log):
             reason = "it has no such op"
         node = re.search(r"Node (\S+) \(number (\d+)\) failed|builtin opcode '(\w+)'", log)
         where = f" at {node[1] or node[3]}" if node else ""
-        rejection = _Rejection("run", f"TFLite Micro could not {action} the model{where}: {reason}", reason, action)
-        rejection.kernel = node and (node[1] or node[3])
-        return rejection
+        failure = _MicroError("run", f"TFLite Micro could not {action} the model{where}: {reason}", reason, action)
+        failure.kernel = node and (node[1] or node[3])
+        return failure
 
 
-def _least(suffices: Callable[[int], bool], guess: int, most: int) -> int:
-    """Returns the least size up to `most` that suffices, in few tries if it is the guess or close to it."""
-    too_small, enough, step, size = 0, most, 1, guess
-    while too_small < size < enough:  # Ever longer steps away from the guess, until one passes the answer.
+def _smallest_size(suffices: Callable[[int], bool], guess: int, limit: int) -> int:
+    """Returns the smallest size up to `limit` for which `suffices` is true, in few tries if it is near `guess`."""
+    too_small, enough, step, size = 0, limit, 1, guess
+    while too_small < size < enough:  # Take growing steps away from the guess, until one passes the answer.
         if suffices(size):
             enough, size = size, size - step
         else:

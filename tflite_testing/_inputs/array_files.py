@@ -1,7 +1,4 @@
-"""Reads .npy and .npz files one sample at a time. Nothing is unpickled.
-
-Brings a user's array to the dtype that the model takes, where no value is harmed by it.
-"""
+"""Reads .npy and .npz files one sample at a time, without unpickling, and converts arrays to a model's dtypes."""
 
 import contextlib
 import errno
@@ -21,13 +18,16 @@ from tflite_testing._core.files import check_model_file
 from tflite_testing._core.tensors import dtype_name, is_inexact, numpy_dtype, string_array
 
 SUFFIXES = (".npy", ".npz")
-_BAND_BYTES = 8 << 20
-_UNNAMED_PAIRS = np.dtype("V2")  # The format has no name for bfloat16, and this is what NumPy writes.
+_BAND_BYTES = 8 << 20  # How much of a Fortran-order array is in memory at once.
+_STORED_BFLOAT16 = np.dtype("V2")  # The .npy format has no name for bfloat16, so NumPy writes this.
 
 
 @dataclass(frozen=True, slots=True)
 class StoredArray:
-    """An array's place and header. `member` is its file within an .npz."""
+    """The location and header of an array on disk.
+
+    `member` is the array's file name within an .npz, or None for an .npy. `start` is the offset of its first value.
+    """
 
     path: Path
     member: str | None
@@ -43,7 +43,8 @@ class StoredArray:
     def describe(self) -> str:
         return str(self.path) if self.member is None else f"{self.name} in {self.path}"
 
-    def require_plain(self) -> None:
+    def reject_objects(self) -> None:
+        """Raises RequestError if the array holds Python objects, which only unpickling could load."""
         if self.dtype.hasobject:
             raise RequestError(
                 f"{self.describe()} holds Python objects, which only unpickling could load. Save numbers as a numeric "
@@ -52,7 +53,7 @@ class StoredArray:
 
 
 def holds_arrays(path: Path) -> bool:
-    """Says by its content whether a file is an .npy or .npz file."""
+    """Checks whether a file is an .npy or .npz file, by its content and not by its suffix."""
     with contextlib.suppress(zipfile.BadZipFile), path.open("rb") as file:
         return file.peek().startswith(npy.MAGIC_PREFIX) or all(
             name.endswith(".npy") for name in zipfile.ZipFile(file).namelist()
@@ -61,41 +62,46 @@ def holds_arrays(path: Path) -> bool:
 
 
 def list_arrays(path: Path, flag: str) -> list[StoredArray]:
+    """Returns the header of each array in an .npy or .npz file. `flag` names the option in errors."""
     check_model_file(path, f"{flag} file")
     with _reading(path), path.open("rb") as file:
         if file.peek().startswith(npy.MAGIC_PREFIX):
             return [_read_header(file, path, None, path.stat().st_size)]
         with zipfile.ZipFile(file) as archive:
-            return [_read_header(archive.open(one), path, one.filename, one.file_size) for one in archive.infolist()]
+            return [
+                _read_header(archive.open(member), path, member.filename, member.file_size)
+                for member in archive.infolist()
+            ]
 
 
 class ArrayReader:
-    """Keeps its last file open, since a compressed member can only be read from its start."""
+    """Reads stored arrays. It keeps the last file open, since a compressed .npz can only be read from the start."""
 
     def __init__(self) -> None:
         self._array: StoredArray | None = None
         self._file: IO[bytes] | None = None
-        self._by_rows: _RowMajorCopy | None = None
+        self._row_major: _RowMajorCopy | None = None
 
     def read(self, array: StoredArray, rows: range | None = None) -> np.ndarray:
-        """Some rows of the leading axis, or with None the whole array."""
-        array.require_plain()
+        """Reads the given rows of an array's first axis, or the whole array if `rows` is None."""
+        array.reject_objects()
         with _reading(array.path):
             file = self._open(array)
             if array.column_major and rows is not None:
-                self._by_rows = self._by_rows or _RowMajorCopy(array, file)
-                return self._by_rows.read(rows)
+                self._row_major = self._row_major or _RowMajorCopy(array, file)
+                return self._row_major.read(rows)
             shape = array.shape if rows is None else (len(rows), *array.shape[1:])
-            file.seek(array.start + (rows.start if rows else 0) * math.prod(shape[1:]) * array.dtype.itemsize)
+            first_row, row_bytes = rows.start if rows else 0, math.prod(shape[1:]) * array.dtype.itemsize
+            file.seek(array.start + first_row * row_bytes)
             values = np.frombuffer(file.read(math.prod(shape) * array.dtype.itemsize), array.dtype, math.prod(shape))
             return values.reshape(shape, order="F" if array.column_major else "C")
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-        if self._by_rows is not None:
-            self._by_rows.close()
-        self._array = self._file = self._by_rows = None
+        if self._row_major is not None:
+            self._row_major.close()
+        self._array = self._file = self._row_major = None
 
     __del__ = close
 
@@ -112,26 +118,26 @@ class ArrayReader:
 
 
 class _RowMajorCopy:
-    """A temporary copy of a Fortran-order array, in which reading one row does not mean reading them all.
+    """A temporary row-major copy of a Fortran-order array, so that one row can be read without reading them all.
 
-    It is made in one pass: each band of columns that fits in memory is stored row by row.
+    The copy is made in one pass. Columns are taken in bands that fit in memory, and each band is stored row by row.
     """
 
     def __init__(self, array: StoredArray, file: IO[bytes]) -> None:
-        self._array, length, size = array, array.shape[0], array.dtype.itemsize
-        columns, width = math.prod(array.shape[1:]), max(_BAND_BYTES // max(length * size, 1), 1)
+        self._array, row_count, item_bytes = array, array.shape[0], array.dtype.itemsize
+        columns, width = math.prod(array.shape[1:]), max(_BAND_BYTES // max(row_count * item_bytes, 1), 1)
         self._bands = [range(columns)[start : start + width] for start in range(0, columns, width)]
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (`close` closes it)
         file.seek(array.start)
         for band in self._bands:
-            values = np.frombuffer(file.read(len(band) * length * size), array.dtype)
-            self._file.write(values.reshape(len(band), length).T.tobytes())
+            values = np.frombuffer(file.read(len(band) * row_count * item_bytes), array.dtype)
+            self._file.write(values.reshape(len(band), row_count).T.tobytes())
 
     def read(self, rows: range) -> np.ndarray:
-        (length, *shape), dtype = self._array.shape, self._array.dtype
+        (row_count, *shape), dtype = self._array.shape, self._array.dtype
         values = np.empty((len(rows), math.prod(shape)), dtype)
         for band in self._bands:
-            self._file.seek((band.start * length + rows.start * len(band)) * dtype.itemsize)
+            self._file.seek((band.start * row_count + rows.start * len(band)) * dtype.itemsize)
             content = self._file.read(len(rows) * len(band) * dtype.itemsize)
             values[:, band.start : band.stop] = np.frombuffer(content, dtype).reshape(len(rows), len(band))
         return np.ascontiguousarray(values.reshape((len(rows), *shape), order="F"))
@@ -142,6 +148,7 @@ class _RowMajorCopy:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turns the errors that come from reading a damaged array file into a RequestError."""
     try:
         yield
     except (RequestError, MemoryError):
@@ -150,18 +157,19 @@ def _reading(path: Path) -> Iterator[None]:
         if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
             raise
         raise RequestError(
-            f"{path} is not a whole .npy or .npz file. Save it again with numpy.save or numpy.savez."
+            f"{path} is not a valid .npy or .npz file. Save it again with numpy.save or numpy.savez."
         ) from None
 
 
 def _read_header(file: IO[bytes], path: Path, member: str | None, size: int) -> StoredArray:
+    """Reads an array's header, and checks that the array fills exactly the `size` bytes of its file."""
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, column_major, dtype = read(file)
-    dtype = numpy_dtype("bfloat16") if dtype == _UNNAMED_PAIRS else dtype
+    dtype = numpy_dtype("bfloat16") if dtype == _STORED_BFLOAT16 else dtype
     array = StoredArray(path, member, shape, dtype, column_major, file.tell())
     if not dtype.hasobject and (end := array.start + math.prod(shape) * dtype.itemsize) != size:
         file.seek(end)
-        npy.read_magic(file)  # Unless another array follows, it is damaged.
+        npy.read_magic(file)  # Raises if no further array follows, which means that the file is damaged.
         raise RequestError(
             f"{array.describe()} holds several arrays, one after another. Save each in a file of its own, or stack "
             "them along a new first axis."
@@ -170,7 +178,11 @@ def _read_header(file: IO[bytes], path: Path, member: str | None, size: int) -> 
 
 
 def fit_dtype(array: np.ndarray, dtype: str, where: str) -> np.ndarray:
-    """Floats may round, as float64 does to float32. Nothing may overflow, or lose a fraction or an imaginary part."""
+    """Converts an array to `dtype`, or raises RequestError if that would change a value by more than rounding.
+
+    Floats may round, as from float64 to float32. No value may overflow, or lose its fraction or its imaginary part.
+    `where` names the array in errors.
+    """
     given, target = dtype_name(array), numpy_dtype(dtype)
     if given == dtype == "string":
         return string_array(array.flat, array.shape)
@@ -179,13 +191,15 @@ def fit_dtype(array: np.ndarray, dtype: str, where: str) -> np.ndarray:
     if given == "bfloat16":
         array = array.astype(np.float32)
     if dtype == "string" or array.dtype.kind not in "biufc" or (array.dtype.kind == "c" and target.kind != "c"):
-        raise RequestError(f"{where}: the values are {given}, and the model has {dtype}. Save them as {dtype}.")
+        raise RequestError(f"{where}: the values are {given}, and the model expects {dtype}. Save them as {dtype}.")
     with np.errstate(invalid="ignore", over="ignore"):
-        fitted = array.astype(target)
+        converted = array.astype(target)
         if is_inexact(dtype):
-            harmed = np.isfinite(array) & ~np.isfinite(fitted)
+            changed = np.isfinite(array) & ~np.isfinite(converted)
         else:
-            harmed = (fitted.astype(array.dtype) != array) | ((fitted < 0) != (array < 0))
-    if harmed.any():
-        raise RequestError(f"{where}: {array[harmed].flat[0]} does not fit {dtype}. Give values that do.")
-    return fitted
+            changed = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
+    if changed.any():
+        raise RequestError(
+            f"{where}: {array[changed].flat[0]} does not fit {dtype}. Give values that {dtype} can represent."
+        )
+    return converted

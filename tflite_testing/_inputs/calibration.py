@@ -1,4 +1,7 @@
-"""The samples that a quantizer calibrates on. Synthetic ones are never those that a test draws."""
+"""The representative dataset for post-training quantization.
+
+Synthetic calibration samples come from a random stream of their own, so a model is never tested on them.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,8 +15,8 @@ from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.samples import Samples, guess_ranges, try_sample
 from tflite_testing._options.table import InputOptions
 
-# Ranges settle once enough values have been seen: a small input needs many samples for that, an image few.
-_MOST_SAMPLES, _FEWEST_SAMPLES = 200, 32
+# Calibrated ranges converge once enough values have been seen. That takes many small samples, or a few images.
+_MAX_SAMPLES, _MIN_SAMPLES = 200, 32
 _ENOUGH_VALUES = 2_000_000
 
 
@@ -32,7 +35,10 @@ class CalibrationData:
                 yield key, sample
 
     def require_valid_samples(self) -> None:
-        """Raises RequestError for a sample that the source rejects too, since that is not the calibrator's fault."""
+        """Runs the source on each calibration sample, and raises RequestError if it rejects one.
+
+        This tells invalid samples apart from a bug in the calibrator.
+        """
         for key, sample in self.samples():
             if runner := self._runner_of(key):
                 try:
@@ -40,18 +46,20 @@ class CalibrationData:
                 except InputsRejected as error:
                     raise RequestError(
                         f"{runner.title} rejects a calibration sample of {', '.join(sample)}: {error}\n"
-                        "Say what the model takes with input_ranges and dim_sizes, or give calibration_data."
+                        "Describe the model's inputs with input_ranges and dim_sizes, or give calibration_data."
                     ) from None
 
     def keys_with_real_samples(self) -> set[str]:
+        """Returns the keys of the signatures for which calibration_data has samples."""
         if not self.options.calibration_data:
             return set()
-        if len(self.signatures) == 1:  # Data that holds no sample is refused when it is read.
+        if len(self.signatures) == 1:  # Data without any sample raises an error when it is read.
             return set(self.signatures)
-        return set(filter(self._recorded().names, self.signatures))
+        recorded = self._recorded()
+        return {key for key in self.signatures if recorded.names(key)}
 
     def notes(self) -> Iterator[str]:
-        """Says which files of calibration_data were left out, and which images were changed."""
+        """Yields notes on which files of calibration_data were ignored, and which images were changed."""
         if self.options.calibration_data:
             yield from self._recorded().file_notes()
 
@@ -59,16 +67,17 @@ class CalibrationData:
         return Recorded(self.options.calibration_data, self.signatures.values(), "inputs", "calibration_data")
 
     def _runner_of(self, key: str) -> Runner | None:
-        """Synthetic file names must never be read or written."""
+        """Returns the runner, or None if the signature has file ops, which must never get synthetic file names."""
         return self.runner if self.runner and not self.runner.traits(key).file_ops else None
 
 
 def calibration_samples(
     signature: Signature, options: InputOptions, all_signatures: Iterable[Signature] = (), runner: Runner | None = None
 ) -> Iterator[Tensors]:
-    """Returns one signature's samples. `all_signatures` are those that the options may name.
+    """Returns the calibration samples of one signature: from calibration_data if it has any, or else synthetic.
 
-    With a `runner`, the samples get the shapes and ranges that a test's would get.
+    `all_signatures` are the signatures whose inputs the options may name. With a `runner`, the samples get the same
+    shapes and ranges as a test's samples.
     """
     signatures = list(all_signatures) or [signature]
     if all_signatures:
@@ -77,16 +86,16 @@ def calibration_samples(
         recorded = Recorded(options.calibration_data, signatures, "inputs", "calibration_data")
         if recorded.names(signature.key):
             recorded.require(signature, (), "Record every input.")
-            real = Samples(signature, options, recorded=recorded)
-            real.settle_shapes()
-            _guess_ranges(real, runner)
-            return (real.get("recorded", index) for index in range(recorded.count(signature.key)))
+            real_samples = Samples(signature, options, recorded=recorded)
+            real_samples.settle_shapes()
+            _guess_ranges(real_samples, runner)
+            return (real_samples.get("recorded", index) for index in range(recorded.count(signature.key)))
     samples = Samples(signature, options)
     samples.settle_shapes((lambda sample: try_sample(runner, signature.key, sample) is not None) if runner else None)
     _guess_ranges(samples, runner)
-    # The calibrator fails when linked inputs change size between samples, so it gets the largest alone.
+    # The calibrator fails when linked inputs change size between samples, so it gets only the largest shapes.
     shapes = max(samples.shapes, key=_count_values)
-    count = min(max(_ENOUGH_VALUES // max(_count_values(shapes), 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
+    count = min(max(_ENOUGH_VALUES // max(_count_values(shapes), 1), _MIN_SAMPLES), _MAX_SAMPLES)
     return (samples.draw("random", index, shapes, "calibration") for index in range(count))
 
 

@@ -1,7 +1,8 @@
-"""A failing sample as an .npz file, and the plan that runs it again.
+"""Saves a failing sample as an .npz file, and loads it as a schedule that repeats the failure.
 
-The failing call's inputs stand under their own names, so the file also serves as input_data. The calls before it on
-the same interpreter, and a description of them all, stand under REPLAY_PREFIX.
+The failing call's inputs are stored under their own names, so the file also works as input_data. The array named
+REPLAY_PREFIX holds JSON with the format's `version` and all the `calls` made on that interpreter. The inputs of the
+n-th earlier call are stored under REPLAY_PREFIX/n/.
 """
 
 import dataclasses
@@ -26,6 +27,7 @@ _VERSION = 1
 
 
 def save_replay(path: Path, schedule: FixedSchedule) -> None:
+    """Writes the calls and inputs of a schedule, whose last call is the failing one, to an .npz file."""
     calls = schedule.sequence
     description = {"version": _VERSION, "calls": [dataclasses.asdict(call) for call in calls]}
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
@@ -42,7 +44,7 @@ def save_replay(path: Path, schedule: FixedSchedule) -> None:
 
 
 def is_replay(path: Path) -> bool:
-    """Says whether `save_replay` wrote the file."""
+    """Checks whether a file is a failing sample that `save_replay` wrote."""
     if not path.is_file():
         return False
     try:
@@ -53,13 +55,14 @@ def is_replay(path: Path) -> bool:
 
 
 def load_replay(path: Path, signatures: Mapping[str, Signature], run: RunOptions) -> FixedSchedule:
+    """Reads a saved failing sample, and returns the schedule that makes its calls again."""
     stored = {array.name: array for array in list_arrays(path, "replay")}
     reader = ArrayReader()
     inputs: dict[Call, Tensors] = {}
     try:
         description = json.loads(str(reader.read(stored[REPLAY_PREFIX])))
         if description["version"] > _VERSION:
-            raise RequestError(f"{path} was written by a later release of rules_tflite. Upgrade to replay it.")
+            raise RequestError(f"{path} was written by a newer release of rules_tflite. Upgrade to replay it.")
         calls = [Call(**call) for call in description["calls"]]
         for position, call in enumerate(calls):
             inputs[call] = {
@@ -68,10 +71,11 @@ def load_replay(path: Path, signatures: Mapping[str, Signature], run: RunOptions
             }
     except (KeyError, TypeError, ValueError):
         raise RequestError(
-            f"{path} is not a failing sample that a test of this model saved. Give other data as input_data."
+            f"{path} is not a failing sample saved by a test of this model. To run other data, use input_data."
         ) from None
     return FixedSchedule(inputs, resolve_feedback(run.feedback, signatures))
 
 
 def _member(name: str, position: int, count: int) -> str:
+    """Returns the name under which an input of call number `position`, out of `count` calls, is stored."""
     return name if position == count - 1 else f"{REPLAY_PREFIX}/{position}/{name}"

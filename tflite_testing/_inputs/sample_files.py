@@ -1,4 +1,4 @@
-"""Sorts the files that a user gives as samples into arrays, images and other files."""
+"""Classifies the files that a user gives as samples into arrays, images and other files."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from tflite_testing._inputs.image_files import is_image
 
 @dataclass
 class SampleFiles:
-    """`roots` gives each file's folder among the user's paths. A file that was named by itself has none."""
+    """The user's files by kind. `roots` maps each file that was found in a folder to the folder that the user gave."""
 
     arrays: list[Path] = field(default_factory=list)
     images: list[Path] = field(default_factory=list)
@@ -24,9 +24,10 @@ class SampleFiles:
 
 
 def find_files(paths: Iterable[Path], flag: str) -> SampleFiles:
-    """Returns the files among and below `paths`. In a folder, 2.npz comes before 10.npz.
+    """Classifies the given files, and all files below the given folders. In a folder, 2.npz comes before 10.npz.
 
-    Bazel names each file of a folder, so files that are named are sorted by the same rules.
+    Bazel lists each file of a folder separately, so listed files are classified by the same rules as a folder's.
+    `flag` names the option in errors.
     """
     paths, found = list(paths), SampleFiles()
     named = [path for path in paths if not path.is_dir()]
@@ -43,24 +44,24 @@ def find_files(paths: Iterable[Path], flag: str) -> SampleFiles:
     if found.others and not found.arrays and not found.images:
         check_model_file(found.others[0], f"{flag} file")
         raise RequestError(
-            f"{flag}: {found.others[0]} is not a whole .npy or .npz file, nor an image. Save samples with numpy.savez."
+            f"{flag}: {found.others[0]} is not a valid .npy or .npz file, nor an image. Save samples with numpy.savez."
         )
     return found
 
 
 def _add_folder(found: SampleFiles, folder: Path, flag: str) -> None:
-    files, count = sorted(files_below(folder), key=natural_order), len(found.arrays) + len(found.images)
+    files, count_before = sorted(files_below(folder), key=natural_order), len(found.arrays) + len(found.images)
     for path in files:
         found.roots[path] = folder
         if _is_hidden(path.relative_to(folder)):
             found.others.append(path)
         elif not path.suffix and not path.exists():
-            raise RequestError(f"{flag}: the link {path} leads nowhere, so samples may be missing. Fix or remove it.")
+            raise RequestError(f"{flag}: the symlink {path} is broken, so samples may be missing. Fix or remove it.")
         elif path.suffix.lower() in SUFFIXES:
             found.arrays.append(path)
         else:
             (found.images if is_image(path) else found.others).append(path)
-    if count == len(found.arrays) + len(found.images):
+    if count_before == len(found.arrays) + len(found.images):
         others = f" It has only {first_few([path.name for path in files], 3)}." if files else ""
         raise RequestError(
             f"{flag}: the folder {folder} holds no .npy or .npz file, and no image.{others} "
@@ -73,7 +74,10 @@ def _is_hidden(relative: Path) -> bool:
 
 
 def _is_hidden_among_named(path: Path, common: Path) -> bool:
-    """Users name arrays in hidden folders such as ~/.keras, so an array is hidden only by its own name."""
+    """Checks whether a file that the user listed counts as hidden, looking only below the folder `common`.
+
+    Users keep arrays in hidden folders such as ~/.keras, so an array counts as hidden only by its own name.
+    """
     if path.suffix.lower() in SUFFIXES:
         return path.name.startswith(".")
     return _is_hidden(Path(os.path.abspath(path)).relative_to(common))
@@ -85,4 +89,5 @@ def common_folder(files: Iterable[Path]) -> Path:
 
 
 def natural_order(path: Path | str) -> list[str | int]:
+    """Returns a sort key that compares runs of digits as numbers, so that 2 comes before 10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]

@@ -1,6 +1,6 @@
-"""The samples of one signature, synthetic or recorded, each of which can be had again at any time.
+"""Provides the samples of one signature by index, and infers ranges for the float inputs that the user gave none for.
 
-Finds ranges for the float inputs of which the user has said nothing. Calibration and tests both draw from them.
+Calibration and tests both get their samples and ranges here.
 """
 
 import math
@@ -21,9 +21,16 @@ from tflite_testing._inputs.shapes import Shapes, choose_shapes
 from tflite_testing._inputs.synthetic import synthesize
 from tflite_testing._options.table import InputOptions
 
+_PIXEL_RANGE = (0.0, 255.0)
+_PCM_RANGE = (-32768.0, 32767.0)
+_PROBES = 3  # How many samples are run to measure how much the outputs vary.
+
 
 class Samples:
-    """`grids` are the converted model's quantized inputs. Set `shapes`, or call `settle_shapes`, before drawing."""
+    """The synthetic or recorded samples of one signature, any of which can be fetched again by its index.
+
+    `grids` are the converted model's quantized inputs. Set `shapes`, or call `settle_shapes`, before calling `get`.
+    """
 
     def __init__(
         self,
@@ -42,70 +49,94 @@ class Samples:
         self.ranges |= {name: images.pixel_range(self.ranges[name]) for name in self.pictures}
         self.shapes: list[Shapes] = []
         self.guesses: dict[str, Guess] = {}
-        self._given = self.ranges
+        self._initial_ranges = self.ranges
         self._options = options
         self._latest: dict[tuple[str, int, int | None], Tensors] = {}
 
     def settle_shapes(self, accepts: Callable[[Tensors], bool] | None = None) -> None:
-        """`accepts` says whether the reference takes a sample."""
+        """Chooses the input shapes to test, keeping only guessed shapes for which `accepts(sample)` is true."""
 
         def accepts_shapes(shapes: Shapes) -> bool:
-            # Zeros too, so that a shape is not blamed for a value, such as an index that is out of range.
+            # Also try zeros, so that a shape is not dropped because of a value, such as an index out of range.
             return accepts is None or any(accepts(self.draw(kind, 0, shapes)) for kind in ("random", ALL_ZERO))
 
         self.shapes = choose_shapes(self.signature, self._options, accepts_shapes)
 
     @property
-    def free_inputs(self) -> list[str]:
-        """Those whose range is open to a guess."""
-        return [name for name, given in self._given.items() if given.is_free and self.recorded is None]
+    def unconstrained_inputs(self) -> list[str]:
+        """The synthetic float inputs that have only the default range, which a guess may replace."""
+        return [
+            name for name, initial in self._initial_ranges.items() if initial.is_unconstrained and self.recorded is None
+        ]
 
     @property
-    def unscaled_pictures(self) -> list[str]:
-        return [name for name in self.pictures if self._given[name].why == images.UNSTATED]
+    def images_without_range(self) -> list[str]:
+        """The image inputs whose pixels are scaled to the default range, 0 to 1."""
+        return [name for name in self.pictures if self._initial_ranges[name].why == images.DEFAULT_REASON]
 
     @property
-    def coded_inputs(self) -> dict[str, tuple[float, float]]:
-        """Those that have the range of their codes, with that range."""
+    def quantized_ranges(self) -> dict[str, tuple[float, float]]:
+        """The range of each synthetic input that takes its range from the converted model's quantization."""
         if self.recorded is not None:
             return {}
-        return {name: (one.low, one.high) for name, one in self._given.items() if one.grid and not one.is_free}
+        return {
+            name: (initial.low, initial.high)
+            for name, initial in self._initial_ranges.items()
+            if initial.grid and not initial.is_unconstrained
+        }
 
     def take_guesses(self, guesses: dict[str, Guess]) -> None:
+        """Sets the ranges of the named inputs to the guessed ones, and discards all earlier guesses."""
         self.guesses, self._latest = guesses, {}
         self.ranges = {
-            name: one.guessed(guesses[name]) if name in guesses else one for name, one in self._given.items()
+            name: initial.with_guess(guesses[name]) if name in guesses else initial
+            for name, initial in self._initial_ranges.items()
         }
 
     def at_odds_with(self, calibrated: Mapping[str, tuple[float, float]]) -> list[str]:
-        """The free inputs for which a model was calibrated on quite another range: they share under half of either."""
+        """Returns the unconstrained inputs whose calibrated range differs a lot from the range of their samples.
+
+        Two ranges differ a lot if their overlap is less than half of the wider one.
+        """
         found = []
-        for name in (name for name in self.free_inputs if name in calibrated):
-            ours, (low, high) = self.ranges[name], calibrated[name]
-            own_low, own_high = min(ours.low, 0), max(ours.high, 0)  # A quantized range always holds zero.
-            if math.isclose(-low, high, rel_tol=2**-14):  # As in 16 bits, where it is always symmetric.
+        for name in self.unconstrained_inputs:
+            if name not in calibrated:
+                continue
+            low, high = calibrated[name]
+            if name in self.guesses and self.guesses[name].dwarfs(low, high):
+                continue  # The calibration was a mistake, so the source's range stays.
+            # A quantized range always includes zero, and a 16-bit one is also symmetric.
+            own_low, own_high = min(self.ranges[name].low, 0), max(self.ranges[name].high, 0)
+            if math.isclose(-low, high, rel_tol=2**-14):
                 own_low, own_high = min(own_low, -own_high), max(own_high, -own_low)
-            is_overruled = name in self.guesses and self.guesses[name].dwarfs(low, high)
-            if not is_overruled and 2 * (min(high, own_high) - max(low, own_low)) < max(high - low, own_high - own_low):
+            overlap = min(high, own_high) - max(low, own_low)
+            if 2 * overlap < max(high - low, own_high - own_low):
                 found.append(name)
         return found
 
     def get(self, kind: str, index: int, variant: int | None = None) -> Tensors:
-        """By default the samples take the shapes in turn; `variant` picks one."""
-        if kind == ALL_ZERO and variant is None:  # At the smallest batch, which every device takes.
+        """Returns the sample with this kind and index.
+
+        Samples cycle through `shapes`, unless `variant` gives an index into it. An input that a recorded sample lacks
+        gets its all-zero value.
+        """
+        if kind == ALL_ZERO and variant is None:  # Use the smallest batch, which every device supports.
             batches = [sum(sum(shape[:1]) for shape in shapes.values()) for shapes in self.shapes]
             variant = batches.index(min(batches))
-        # Each is used twice in a row, and a compressed file cannot step back.
+        # Cache the last sample: each is used twice in a row, and a compressed file cannot seek backwards.
         if (key := (kind, index, variant)) not in self._latest:
             shapes = self.shapes[(index if variant is None else variant) % len(self.shapes)]
             values = self.recorded.get(self.signature.key, index) if kind == "recorded" and self.recorded else {}
-            values |= {name: images.scaled(values[name], self.ranges[name]) for name in self.pictures if values}
+            values |= {name: images.scale_pixels(values[name], self.ranges[name]) for name in self.pictures if values}
             missing = {name: shape for name, shape in shapes.items() if name not in values}
             self._latest = {key: self.draw(ALL_ZERO if kind == "recorded" else kind, index, missing) | values}
         return self._latest[key]
 
     def draw(self, kind: str, index: int, shapes: Shapes, stream: str = "test") -> Tensors:
-        """Each input has a generator of its own, so that adding an input changes no other."""
+        """Generates a synthetic sample with the given shapes. Each `stream` gives different values.
+
+        Each input has its own random generator, so adding an input does not change the values of the others.
+        """
         tensors = {}
         for name, shape in shapes.items():
             identity = zlib.crc32(f"{stream}/{kind}/{self.signature.key}/{name}".encode())
@@ -114,12 +145,8 @@ class Samples:
         return tensors
 
 
-_MAGNITUDES = ((0.0, 255.0), (-32768.0, 32767.0))  # Pixels and PCM.
-_PROBES = 3
-
-
 def try_sample(runner: Runner, key: str, sample: Tensors) -> Tensors | None:
-    """Returns the outputs for a sample on fresh state, or None if it is rejected."""
+    """Resets the reference and returns its outputs for a sample, or None if it rejects the sample."""
     runner.reset()
     try:
         return runner.run(key, sample)
@@ -128,50 +155,67 @@ def try_sample(runner: Runner, key: str, sample: Tensors) -> Tensors | None:
 
 
 def guess_ranges(samples: Samples, runner: Runner) -> None:
-    """Sets the ranges that the model expects, or else ones that make its outputs vary. The shapes must be settled."""
+    """Infers ranges for the inputs that have none, and sets them on `samples`, whose shapes must be settled.
+
+    The default of -1 to 1 is a black image to a model that takes pixels. So an input gets the range that the source's
+    preprocessing implies. Failing that, if the outputs hardly vary, it gets the range of pixels or else of 16-bit
+    audio, provided that this makes them vary clearly more.
+    """
 
     def expected_ranges(kind: str) -> dict[str, Guess]:
         found = runner.expected_ranges(samples.signature.key, samples.get(kind, 0))
         return {name: Guess(*bounds) for name, bounds in found.items()}
 
-    if samples.unscaled_pictures:
-        fronts = expected_ranges("recorded")
-        stated = {name: fronts[name] for name in samples.unscaled_pictures if name in fronts}
-        samples.take_guesses({name: one for name, one in stated.items() if (*one.low, *one.high) == _MAGNITUDES[0]})
-    if not samples.free_inputs and not samples.coded_inputs:
+    if samples.images_without_range:
+        expected = expected_ranges("recorded")
+        stated = {name: expected[name] for name in samples.images_without_range if name in expected}
+        samples.take_guesses(
+            {name: guess for name, guess in stated.items() if (*guess.low, *guess.high) == _PIXEL_RANGE}
+        )
+    if not samples.unconstrained_inputs and not samples.quantized_ranges:
         return
-    fronts = expected_ranges(ALL_ZERO)
-    known = {name: guess._replace(is_stated=True) for name, guess in fronts.items()}
-    overruled = [name for name, grid in samples.coded_inputs.items() if name in known and known[name].dwarfs(*grid)]
-    known = {name: guess for name, guess in known.items() if name in (*samples.free_inputs, *overruled)}
+    expected = expected_ranges(ALL_ZERO)
+    known = {name: guess._replace(is_stated=True) for name, guess in expected.items()}
+    overruled = [
+        name
+        for name, calibrated in samples.quantized_ranges.items()
+        if name in known and known[name].dwarfs(*calibrated)
+    ]
+    known = {name: guess for name, guess in known.items() if name in (*samples.unconstrained_inputs, *overruled)}
     samples.take_guesses(known)
-    unknown = [name for name in samples.free_inputs if name not in known]
-    if not unknown or (usual := _movement(samples, runner)) >= ENOUGH_VARIATION:
+    unknown = [name for name in samples.unconstrained_inputs if name not in known]
+    if not unknown or (default_variation := _output_variation(samples, runner)) >= ENOUGH_VARIATION:
         return
-    for low, high in _MAGNITUDES:
-        why = f"from -1 to 1 the outputs move by only {usual:.2g} of their size"
+    for low, high in (_PIXEL_RANGE, _PCM_RANGE):
+        why = f"from -1 to 1 the outputs vary by only {default_variation:.2g} of their magnitude"
         samples.take_guesses(known | dict.fromkeys(unknown, Guess([low], [high], why)))
-        if _movement(samples, runner) >= max(ENOUGH_VARIATION, CLEARLY_MORE * usual):
+        if _output_variation(samples, runner) >= max(ENOUGH_VARIATION, CLEARLY_MORE * default_variation):
             return
     samples.take_guesses(known)
 
 
-def _movement(samples: Samples, runner: Runner) -> float:
-    """Of the float output that moves most: by what share its values that move at all typically do. NaN if unknown."""
+def _output_variation(samples: Samples, runner: Runner) -> float:
+    """Measures how much the outputs vary between random samples, as a fraction of their magnitude.
+
+    A float output scores the median over its elements that vary at all. An output whose shape or non-float values
+    change scores 1. The result is the highest score, or NaN if the reference rejects a sample.
+    """
     probes = (samples.draw("random", index, samples.shapes[0], "probe") for index in range(_PROBES))
-    answers = [try_sample(runner, samples.signature.key, probe) for probe in probes]
-    outputs = [one for one in answers if one is not None]
+    results = [try_sample(runner, samples.signature.key, probe) for probe in probes]
+    outputs = [result for result in results if result is not None]
     if len(outputs) < _PROBES:
         return np.nan
-    moves = []
+    variations = []
     for name, first in outputs[0].items():
-        if any(one[name].shape != first.shape for one in outputs):
-            moves.append(1.0)
+        if any(result[name].shape != first.shape for result in outputs):
+            variations.append(1.0)
         elif first.dtype.kind != "f":
-            moves += [1.0] * any(np.any(one[name] != first) for one in outputs)
+            if any(np.any(result[name] != first) for result in outputs):
+                variations.append(1.0)
         else:
-            values: np.ndarray = np.stack([one[name] for one in outputs]).astype(np.float64).reshape(_PROBES, -1)
+            values: np.ndarray = np.stack([result[name] for result in outputs]).astype(np.float64).reshape(_PROBES, -1)
             values = values[:, np.isfinite(values).all(axis=0)]
             spread, size = np.ptp(values, axis=0), np.abs(values).max(axis=0)
-            moves += [float(np.median(spread[spread > 0] / size[spread > 0]))] if spread.any() else []
-    return max(moves, default=0.0)
+            if spread.any():
+                variations.append(float(np.median(spread[spread > 0] / size[spread > 0])))
+    return max(variations, default=0.0)

@@ -1,6 +1,7 @@
-"""Which calls a model test makes, in what order, and with what inputs.
+"""Decides which calls a model test makes, in what order, and with what inputs.
 
-Which output feeds which input in a rollout.
+A call sequence is a list of calls on one new interpreter, and a round is one call of each signature. A rollout is a
+sequence of `steps` rounds, in which `feedback` may pass outputs on to the inputs of the next call.
 """
 
 import abc
@@ -21,7 +22,10 @@ from tflite_testing._options.table import InputOptions, RunOptions
 
 
 def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signature]) -> dict[Slot, Slot]:
-    """From the user's {output: input} to {input: output}. An output of the input's own signature is preferred."""
+    """Resolves the user's {output name: input name} pairs into a map from each fed input to its output.
+
+    If several signatures have an output of that name, the one in the input's own signature is used.
+    """
     check_names(pairs, signatures.values(), "outputs", "feedback (written output=input)")
     check_names(pairs.values(), signatures.values(), "inputs", "feedback (written output=input)")
     feedback: dict[Slot, Slot] = {}
@@ -35,7 +39,7 @@ def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signatur
             if source.dtype != fed.dtype:
                 raise RequestError(
                     f"feedback: the output {source.name} is {source.dtype}, and the input {fed.name} is {fed.dtype}. "
-                    "Feed an output to an input of its own type."
+                    "Feed an output to an input of the same dtype."
                 )
             if feedback.setdefault((key, fed.name), (source_key, source.name)) != (source_key, source.name):
                 raise RequestError(f"feedback: two outputs feed the input {fed.name}. Keep one.")
@@ -43,13 +47,16 @@ def resolve_feedback(pairs: Mapping[str, str], signatures: Mapping[str, Signatur
 
 
 class Schedule(abc.ABC):
-    """`feedback` maps an input to the output that feeds it, once that output exists."""
+    """The calls of a test, and their inputs.
+
+    `feedback` maps an input to the output that feeds it. Until that output exists, the input comes from a sample.
+    """
 
     feedback: dict[Slot, Slot]
-    samples: dict[str, Samples]  # By signature; empty where nothing is drawn.
+    samples: dict[str, Samples]  # By signature. Empty if the inputs are fixed.
     recorded: Recorded | None = None
     labels: Mapping[str, Labels] = {}  # By signature.
-    long_rounds = 0  # How many rounds of calls the first episode has, if more than two.
+    long_rounds = 0  # If over 2, the rounds of calls in the first sequence, which is longer for a stateful model.
 
     @abc.abstractmethod
     def sequences(self) -> Iterator[CallSequence]: ...
@@ -58,7 +65,11 @@ class Schedule(abc.ABC):
     def inputs(self, call: Call) -> Tensors: ...
 
     def fed_inputs(self, call: Call, latest: Mapping[str, Tensors]) -> Tensors:
-        """Given each signature's latest outputs in this episode. In a rollout, each side is fed its own."""
+        """Returns a call's inputs, with the fed ones replaced by earlier outputs if the call is part of a rollout.
+
+        `latest` has each signature's latest outputs in this sequence. The reference and the model are each fed their
+        own outputs, so errors build up as they would in an app.
+        """
         fed = {
             name: latest[source_key][source_name]
             for (key, name), (source_key, source_name) in self.feedback.items()
@@ -68,25 +79,25 @@ class Schedule(abc.ABC):
 
     @property
     def whole(self) -> "Schedule":
-        """The plan that these calls were chosen from, or else this one."""
+        """The full schedule that these calls were chosen from, or this schedule if it is not a selection."""
         return self
 
     def calls(self) -> Iterator[Call]:
         return itertools.chain.from_iterable(self.sequences())
 
     def up_to(self, last: Call) -> "FixedSchedule":
-        """The episode that holds a call, as far as that call."""
+        """Returns a schedule of the one call sequence that contains `last`, cut off after that call."""
         sequence = next(sequence for sequence in self.sequences() if last in sequence)
         return FixedSchedule({call: self.inputs(call) for call in sequence[: sequence.index(last) + 1]}, self.feedback)
 
     def count_samples(self) -> dict[str, int]:
-        """By kind, for the signature that has the most."""
+        """Returns the number of samples of each kind, for the signature that has the most of that kind."""
         counts = Counter((call.signature, call.kind) for call in self.calls() if not call.again)
         return {kind: max(count for (_, other), count in counts.items() if other == kind) for _, kind in counts}
 
 
 class FixedSchedule(Schedule):
-    """One episode, with its inputs in hand."""
+    """A single call sequence whose inputs are held in memory."""
 
     def __init__(self, inputs: dict[Call, Tensors], feedback: dict[Slot, Slot]) -> None:
         self.sequence = list(inputs)
@@ -102,7 +113,7 @@ class FixedSchedule(Schedule):
 
 
 class ChosenSequences(Schedule):
-    """Some of the calls of another plan."""
+    """A selection of the calls of another schedule."""
 
     def __init__(self, schedule: Schedule, sequences: Iterable[CallSequence]) -> None:
         self._schedule, self._sequences = schedule, list(sequences)
@@ -121,16 +132,21 @@ class ChosenSequences(Schedule):
 
 
 class SomeSequences(ChosenSequences):
-    """The first ordinary episodes of another plan."""
+    """The first `count` call sequences of another schedule that have random or recorded samples."""
 
     def __init__(self, schedule: Schedule, count: int) -> None:
-        super().__init__(schedule, itertools.islice((one for one in schedule.sequences() if one[0].ordinary), count))
+        super().__init__(
+            schedule, itertools.islice((sequence for sequence in schedule.sequences() if sequence[0].ordinary), count)
+        )
 
 
 class SampledSchedule(Schedule):
-    """Each sample is run on a fresh interpreter, which is then called again with the next sample, to expose state.
+    """The full schedule of a model test.
 
-    Signatures take turns on one interpreter, and take turns at being first, so training is tested with inference.
+    Each sample runs on a new interpreter. For the first `num_runs` samples, that interpreter is then called again with
+    the next sample, which exposes bugs in state and resizing.
+
+    The signatures share one interpreter and take turns at going first, so training is tested together with inference.
     """
 
     def __init__(
@@ -142,7 +158,7 @@ class SampledSchedule(Schedule):
     ) -> None:
         check_input_names(signatures.values(), options)
         self._run = run
-        self._given_shapes = bool(options.dim_sizes)
+        self._has_given_shapes = bool(options.dim_sizes)
         self.feedback = resolve_feedback(run.feedback, signatures)
         if run.input_data:
             split = run.split_batches and run.step_count == 1
@@ -169,14 +185,14 @@ class SampledSchedule(Schedule):
         return super().count_samples() | ({"recorded": max(rows)} if rows else {})
 
     def sequences(self) -> Iterator[CallSequence]:
-        # The ordinary samples come first: the other kinds are judged against what those have shown.
+        # Normal samples come first, since they set the scale against which the other kinds are compared.
         if self._run.step_count > 1:
             yield from self._rollouts()
         else:
-            yield from self._ordinary_episodes()
+            yield from self._normal_sequences()
         for kind, count in self._special_counts().items():
             for index in range(count):
-                keys = [key for key, samples in self.samples.items() if self._takes(samples, kind)]
+                keys = [key for key, samples in self.samples.items() if self._gets_kind(samples, kind)]
                 if keys:
                     yield [Call(key, kind, index) for key in keys]
 
@@ -184,34 +200,43 @@ class SampledSchedule(Schedule):
         samples = self.samples[call.signature]
         if call.step is None:
             return samples.get(call.kind, call.sample)
-        # Given shapes follow the steps, and the last one stays. Guessed ones change only from rollout to rollout.
-        variant = min(call.step, len(samples.shapes) - 1) if self._given_shapes else call.sample // self._run.step_count
+        # The user's shapes change with each step, and the last one repeats. Guessed shapes change with each rollout.
+        variant = (
+            min(call.step, len(samples.shapes) - 1) if self._has_given_shapes else call.sample // self._run.step_count
+        )
         return samples.get(call.kind, call.sample, variant)
 
-    def _ordinary(self, key: str) -> tuple[str, int]:
-        """The kind and number of a signature's ordinary samples. No shape is left untried for lack of runs."""
+    def _normal_samples(self, key: str) -> tuple[str, int]:
+        """Returns the kind ("recorded" or "random") and the number of a signature's normal samples.
+
+        Outside rollouts there is a random sample for every shape, even if that takes more than `num_runs`.
+        """
         if key in self._recorded_counts:
             return "recorded", self._recorded_counts[key]
         shapes = len(self.samples[key].shapes) if self._run.step_count == 1 else 1
         return "random", max(self._run.num_runs, shapes) * self._run.step_count
 
-    def _ordinary_episodes(self) -> Iterator[CallSequence]:
-        series = [(key, *self._ordinary(key)) for key in self.samples]
+    def _normal_sequences(self) -> Iterator[CallSequence]:
+        series = [(key, *self._normal_samples(key)) for key in self.samples]
         for index in range(max(count for _, _, count in series)):
             turn = index % len(series)
-            order = [entry for entry in series[turn:] + series[:turn] if index < entry[2]]
+            order = [(key, kind, count) for key, kind, count in series[turn:] + series[:turn] if index < count]
             sequence = [Call(key, kind, index) for key, kind, _ in order]
             if self._run.repeats and index < self._run.num_runs:
                 sequence += [
                     Call(key, kind, (index + 1) % count, fresh=False, again=True) for key, kind, count in order
                 ]
-                for depth in range(2, 0 if index else self.long_rounds):
-                    sequence += [Call(key, kind, depth % count, False, True, depth=depth) for key, kind, count in order]
+                if index == 0:
+                    sequence += [
+                        Call(key, kind, depth % count, fresh=False, again=True, depth=depth)
+                        for depth in range(2, self.long_rounds)
+                        for key, kind, count in order
+                    ]
             yield sequence
 
     def _rollouts(self) -> Iterator[CallSequence]:
         steps = self._run.step_count
-        series = [(key, *self._ordinary(key)) for key in self.samples]
+        series = [(key, *self._normal_samples(key)) for key in self.samples]
         for start in range(0, max(count for _, _, count in series), steps):
             yield [
                 Call(key, kind, start + step, fresh=step == 0, step=step)
@@ -221,11 +246,13 @@ class SampledSchedule(Schedule):
             ]
 
     def _special_counts(self) -> dict[str, int]:
+        """Returns the number of samples of each kind, other than the normal ones, that the test asks for."""
         counts = {ALL_ZERO: 1, "edge": len(EDGE_PATTERNS), "nonfinite": len(NONFINITE_VALUES)}
         return {kind: count for kind, count in counts.items() if kind == ALL_ZERO or kind in self._run.input_kinds}
 
-    def _takes(self, samples: Samples, kind: str) -> bool:
+    def _gets_kind(self, samples: Samples, kind: str) -> bool:
+        """Checks whether a signature gets the all-zero, edge or nonfinite samples that `kind` names."""
         if kind == "nonfinite":
             return any(map(takes_nonfinite, samples.ranges.values()))
-        # Real samples replace the synthetic ones, the all-zero one too: the user has said what the model will see.
+        # Real samples also replace the all-zero sample, since they show what the model will see.
         return bool(samples.ranges) and (kind == "edge" or samples.recorded is None)

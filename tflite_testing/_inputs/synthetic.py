@@ -1,4 +1,8 @@
-"""Seeded values for one input: random ones, zeros, and the hard kinds."""
+"""Generates seeded values for one input: random, all-zero, edge-case or nonfinite.
+
+Edge cases and nonfinite values are opt-in, because correct models differ on them. For example, builtin kernels clamp
+infinities.
+"""
 
 import string
 from collections.abc import Callable
@@ -20,26 +24,27 @@ _FLOAT16_MAX = 65504.0
 NONFINITE_VALUES = (1e30, -1e30, np.inf, -np.inf, np.nan)
 
 
-def _half(values: np.ndarray, random: Generator) -> np.ndarray:
+def _random_mask(values: np.ndarray, random: Generator) -> np.ndarray:
     return random.random(values.shape) < 0.5
 
 
-def _picked(choices: object, values: np.ndarray, random: Generator) -> np.ndarray:
+def _pick_from(choices: object, values: np.ndarray, random: Generator) -> np.ndarray:
     return random.choice(np.asarray(choices, values.dtype), values.shape)
 
 
 def _scaled(factor: float, change: Callable[[np.ndarray], np.ndarray] = np.asarray) -> _Pattern:
-    """Integers keep their range: they are often indices."""
-    return lambda values, given, _: change(values) * factor if is_inexact(given.spec.dtype) else values
+    """Returns a pattern that applies `change` and multiplies by `factor`. It skips integers, often used as indices."""
+    return lambda values, input_range, _: change(values) * factor if is_inexact(input_range.spec.dtype) else values
 
 
+# Each pattern turns uniform random values into one edge-case sample.
 EDGE_PATTERNS: tuple[_Pattern, ...] = (
-    lambda values, _, random: np.where(_half(values, random), 0, values),
-    lambda values, _, random: _picked(values.ravel()[:3], values, random),  # Ties.
-    lambda values, given, random: _picked([given.low, given.high], values, random),
-    lambda values, given, _: np.full_like(values, given.low),
-    lambda values, given, _: np.full_like(values, given.high),
-    _scaled(0.5, lambda values: np.round(6 * values)),  # Halves, where rounding rules part.
+    lambda values, _, random: np.where(_random_mask(values, random), 0, values),  # Zeros among other values.
+    lambda values, _, random: _pick_from(values.ravel()[:3], values, random),  # Ties.
+    lambda values, input_range, random: _pick_from([input_range.low, input_range.high], values, random),
+    lambda values, input_range, _: np.full_like(values, input_range.low),
+    lambda values, input_range, _: np.full_like(values, input_range.high),
+    _scaled(0.5, lambda values: np.round(6 * values)),  # Halves, on which rounding modes disagree.
     _scaled(_LARGE),
     _scaled(_LARGE, np.abs),
     _scaled(-_LARGE, np.abs),
@@ -47,47 +52,57 @@ EDGE_PATTERNS: tuple[_Pattern, ...] = (
 )
 
 
-def takes_nonfinite(given: InputRange) -> bool:
-    return is_inexact(given.spec.dtype) and not given.bounded and given.values is None and given.grid is None
+def takes_nonfinite(input_range: InputRange) -> bool:
+    """Checks whether an input may get NaN, inf and huge values: it is an unquantized float with no user limits."""
+    return (
+        is_inexact(input_range.spec.dtype)
+        and not input_range.bounded
+        and input_range.values is None
+        and input_range.grid is None
+    )
 
 
-def synthesize(given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
-    """The `index`-th sample of a kind. Every other random image or sound has structure."""
-    if given.values is not None:
-        return np.asarray(random.choice(given.values, shape), given.values.dtype).reshape(shape)
-    if given.spec.dtype == "string":
+def synthesize(input_range: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
+    """Generates one input's value for the `index`-th sample of a kind.
+
+    If the shape looks like an image or audio, every other random sample is a pattern instead of white noise.
+    """
+    if input_range.values is not None:
+        return np.asarray(random.choice(input_range.values, shape), input_range.values.dtype).reshape(shape)
+    if input_range.spec.dtype == "string":
         return _strings(shape, kind, random)
-    values = _reals(given, shape, kind, index, random)
-    # Other integers are more often indices.
-    if kind == "random" and given.spec.dtype.startswith(("float", "bfloat", "uint8", "int16")):
-        share = structured(shape, random) if index % 2 and values.size else None
-        if share is not None or given.by_feature:
-            low, high = given.by_feature or (given.low, given.high)
-            share = random.random(shape) if share is None else share
-            values = low * (1 - share) + high * share
-            values = values if is_inexact(given.spec.dtype) else np.rint(values)
-    if given.spec.dtype.startswith("complex"):
-        values = values + 1j * _reals(given, shape, "random" if kind == "nonfinite" else kind, index, random)
-    if given.grid is not None and given.grid.quantization is not None:
-        values = dequantize(quantize(values, given.grid), given.grid.quantization)
-    return np.asarray(values).astype(numpy_dtype(given.spec.dtype), copy=False)
+    values = _numbers(input_range, shape, kind, index, random)
+    # Integers other than uint8 and int16 are usually indices, and not images or audio.
+    if kind == "random" and input_range.spec.dtype.startswith(("float", "bfloat", "uint8", "int16")):
+        fraction = structured(shape, random) if index % 2 and values.size else None
+        if fraction is not None or input_range.by_feature:
+            low, high = input_range.by_feature or (input_range.low, input_range.high)
+            fraction = random.random(shape) if fraction is None else fraction
+            values = low * (1 - fraction) + high * fraction
+            values = values if is_inexact(input_range.spec.dtype) else np.rint(values)
+    if input_range.spec.dtype.startswith("complex"):
+        values = values + 1j * _numbers(input_range, shape, "random" if kind == "nonfinite" else kind, index, random)
+    if input_range.grid is not None and input_range.grid.quantization is not None:
+        values = dequantize(quantize(values, input_range.grid), input_range.grid.quantization)
+    return np.asarray(values).astype(numpy_dtype(input_range.spec.dtype), copy=False)
 
 
-def _reals(given: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
-    if is_inexact(given.spec.dtype):
-        values = draw_reals(random, shape, given.low, given.high)
+def _numbers(input_range: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator) -> np.ndarray:
+    """Generates real or integer values of a kind. The all-zero kind gives the value nearest to zero in the range."""
+    if is_inexact(input_range.spec.dtype):
+        values = draw_reals(random, shape, input_range.low, input_range.high)
     else:
-        dtype = np.dtype("uint8" if given.spec.dtype == "bool" else given.spec.dtype)
-        values = draw_integers(random, shape, int(given.low), int(given.high), dtype)
+        dtype = np.dtype("uint8" if input_range.spec.dtype == "bool" else input_range.spec.dtype)
+        values = draw_integers(random, shape, int(input_range.low), int(input_range.high), dtype)
     if kind == ALL_ZERO:
-        return np.full_like(values, min(max(0, given.low), given.high))
+        return np.full_like(values, min(max(0, input_range.low), input_range.high))
     if kind == "edge" and values.size:
-        values = np.asarray(EDGE_PATTERNS[index % len(EDGE_PATTERNS)](values, given, random))
-        return np.clip(values, given.low, given.high) if given.bounded else values
-    if kind == "nonfinite" and values.size and takes_nonfinite(given):
-        # One special value to a sample, in a few places: any more, and every output would be NaN.
+        values = np.asarray(EDGE_PATTERNS[index % len(EDGE_PATTERNS)](values, input_range, random))
+        return np.clip(values, input_range.low, input_range.high) if input_range.bounded else values
+    if kind == "nonfinite" and values.size and takes_nonfinite(input_range):
+        # Put one special value in only a few elements. With more, every output would be NaN.
         special = NONFINITE_VALUES[index % len(NONFINITE_VALUES)]
-        if given.spec.dtype == "float16" and np.isfinite(special):
+        if input_range.spec.dtype == "float16" and np.isfinite(special):
             special = np.sign(special) * _FLOAT16_MAX
         values.flat[random.choice(values.size, min(4, 1 + values.size // 8), replace=False)] = special
     return values

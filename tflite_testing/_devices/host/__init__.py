@@ -1,1 +1,1 @@
-"""Runs a converted model: on builtin kernels, XNNPACK or an external delegate, with Flex ops beside them."""
+"""Runs a model in this Python, on builtin kernels, XNNPACK or an external delegate, and its Flex ops on TensorFlow."""

@@ -1,11 +1,10 @@
-"""LiteRT's C interface for delegates, and a live subgraph as seen through it: its plan, nodes and tensor values.
+"""Binds LiteRT's C interface for delegates with ctypes, to reach a live subgraph's execution plan, nodes and tensors.
 
-The wheels ship no header, so `abi_guard` checks these layouts. Pointers are plain addresses. Structs that we only
-read end at the last field that we need.
+Pointers are plain addresses. Structs that we only read end at the last field that we need.
 
-Checks `c_api`'s struct layouts against a loaded runtime, on a model whose every field is known.
-
-No pointer is followed unchecked, and no function is called until the fields on both sides of it are right.
+The wheels ship no header, so `require_known_abi` checks these layouts against the loaded runtime, with a probe model
+whose every field is known. That check follows no pointer unchecked, and calls no function pointer until the fields on
+both sides of it have proved right.
 """
 
 import ctypes
@@ -28,7 +27,7 @@ CUSTOM_OP, DELEGATE_OP = 32, 51
 READ_ONLY, ARENA, DYNAMIC = 1, 2, 4  # TfLiteAllocationType
 _ALLOW_DYNAMIC_TENSORS = 1
 
-# A later runtime may read further fields from the structs that we hand it, and must find them empty.
+# Padding for the structs that we pass in. A newer runtime may read further fields, and must find them zero.
 _SPARE = ("spare", c_void_p * 16)
 
 libc = ctypes.CDLL(None)
@@ -46,6 +45,17 @@ _TYPE_NAMES = dict(
     )
 )
 HANDLE_TYPES = ("resource", "variant")
+
+# The known values of the probe model, which `require_known_abi` must find in the runtime's structs.
+_THREADS = 3
+_OP_NAME, _OP_OPTIONS = b"LayoutProbe", b"options"
+_SCALE, _ZERO_POINT = 0.25, 5
+# Each tensor's name, schema type, TfLiteType, shape, bytes, allocation type.
+_TENSORS = (
+    (b"input", schema.TensorType.INT16, 7, [2, 3], 12, ARENA),
+    (b"constant", schema.TensorType.INT8, 9, [4], 4, READ_ONLY),
+    (b"output", schema.TensorType.INT64, 4, [5, 1, 1], 40, ARENA),
+)
 
 
 class TfLiteTensor(ctypes.Structure):
@@ -130,21 +140,25 @@ class TfLiteContext(ctypes.Structure):
 
 
 def new_delegate(prepare: Callable[[int, int], int]) -> TfLiteDelegate:
-    """LiteRT calls `prepare` for each subgraph in order, and again for one whose delegates it has to redo."""
+    """Returns a TfLiteDelegate whose Prepare callback is `prepare(context, delegate)`.
+
+    LiteRT calls it for each subgraph in order, and again whenever it has to reapply a subgraph's delegates.
+    """
     return TfLiteDelegate(prepare=Callback(prepare), flags=_ALLOW_DYNAMIC_TENSORS)
 
 
 def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
-    """A TfLiteIntArray: the count, then the values."""
+    """Returns the values as a TfLiteIntArray, which is the count followed by the values."""
     return (c_int * (len(values) + 1))(len(values), *values)
 
 
 def read_int_array(address: int) -> list[int]:
+    """Returns the values of the TfLiteIntArray at an address."""
     return list((c_int * c_int.from_address(address).value).from_address(address + ctypes.sizeof(c_int)))
 
 
 def copy_to_heap(content: bytes, previous: int | None = None) -> int:
-    """Memory that LiteRT may `free`. It replaces `previous`."""
+    """Copies bytes into memory that LiteRT may `free`, and returns the address. It reallocates `previous`, if given."""
     address = libc.realloc(previous, max(len(content), 1))
     if not address:
         raise MemoryError
@@ -153,30 +167,33 @@ def copy_to_heap(content: bytes, previous: int | None = None) -> int:
 
 
 class Subgraph:
-    """Made inside a delegate's Prepare. It is valid for as long as its interpreter lives."""
+    """A live subgraph. Create it inside a delegate's Prepare. It stays valid for as long as its interpreter lives."""
 
     def __init__(self, context: int) -> None:
         self.address = context
         self._context = TfLiteContext.from_address(context)
-        # Outside Prepare the context's own pointer is a stub, but the function behind it still reads the live plan.
+        # After Prepare, LiteRT replaces this pointer with a stub. The original function still reads the live plan.
         self._get_plan = GetExecutionPlan(ctypes.cast(self._context.get_execution_plan, c_void_p).value or 0)
 
-    def schedule(self) -> list[int]:
-        """The nodes that will run. A delegate's kernels are numbered after the model's own ops."""
-        schedule = c_void_p()
-        _check(self._get_plan(self.address, schedule), "give its execution plan")
-        return read_int_array(schedule.value or 0)
+    def execution_plan(self) -> list[int]:
+        """Returns the indices of the nodes that will run. Delegate kernels are numbered after the model's own ops."""
+        plan = c_void_p()
+        _check(self._get_plan(self.address, plan), "return its execution plan")
+        return read_int_array(plan.value or 0)
 
     def node(self, index: int) -> tuple[TfLiteNode, TfLiteRegistration]:
-        """Only inside Prepare."""
+        """Returns a node and its registration. Call it only inside Prepare."""
         node, registration = c_void_p(), c_void_p()
-        _check(self._context.get_node_and_registration(self.address, index, node, registration), "give a node")
+        _check(self._context.get_node_and_registration(self.address, index, node, registration), "return a node")
         return TfLiteNode.from_address(node.value or 0), TfLiteRegistration.from_address(registration.value or 0)
 
     def replace(self, nodes: Sequence[int], kernel: TfLiteRegistration, delegate: int) -> None:
-        """Only inside Prepare. LiteRT makes one kernel for each group of the nodes that can run together."""
+        """Replaces nodes with a delegate's kernel. Call it only inside Prepare.
+
+        LiteRT creates one kernel instance for each group of nodes that can run together.
+        """
         status = self._context.replace_node_subsets(self.address, kernel, int_array(nodes), delegate)
-        _check(status, "hand nodes to a delegate")
+        _check(status, "assign nodes to a delegate")
 
     def report_error(self, message: str) -> None:
         self._context.report_error(self.address, message.replace("%", "%%").encode(errors="replace"))
@@ -186,7 +203,7 @@ class Subgraph:
         return self._context.tensors_size
 
     def tensor(self, index: int) -> TfLiteTensor:
-        """Do not keep the result: the table moves when a kernel adds a tensor."""
+        """Returns a view of a tensor's struct. Do not keep it: the tensor table moves when a kernel adds a tensor."""
         if not 0 <= index < self.tensor_count:
             raise ValueError(f"there is no tensor {index}")
         return TfLiteTensor.from_address(self._context.tensors + index * ctypes.sizeof(TfLiteTensor))
@@ -217,12 +234,12 @@ class Subgraph:
             tensor.allocation_type, tensor.data = DYNAMIC, None
 
     def resize(self, index: int, shape: Sequence[int]) -> None:
-        dims = copy_to_heap(bytes(int_array(shape)))  # LiteRT takes it over.
+        dims = copy_to_heap(bytes(int_array(shape)))  # LiteRT takes ownership.
         status = self._context.resize_tensor(self.address, ctypes.addressof(self.tensor(index)), dims)
         _check(status, f"resize tensor {index} to {list(shape)}")
 
     def write(self, index: int, value: np.ndarray) -> None:
-        """The tensor must have the value's shape already."""
+        """Copies a value into a tensor, which must already have the value's shape."""
         dtype, tensor = self.dtype(index), self.tensor(index)
         if dtype != dtype_name(value):
             raise ValueError(f"tensor {index} is {dtype}, and its value is {dtype_name(value)}")
@@ -235,7 +252,7 @@ class Subgraph:
             ctypes.memmove(tensor.data, contiguous.ctypes.data, contiguous.nbytes)
 
     def write_bytes(self, index: int, content: bytes) -> None:
-        """For strings and handles, whose memory LiteRT leaves to the writer."""
+        """Replaces the buffer of a string or handle tensor, whose memory LiteRT leaves to the writer to allocate."""
         self.make_dynamic(index)
         tensor = self.tensor(index)
         tensor.data, tensor.bytes = copy_to_heap(content, tensor.data), len(content)
@@ -246,23 +263,13 @@ def _check(status: int, action: str) -> None:
         raise RuntimeError(f"LiteRT could not {action}")
 
 
-_THREADS = 3
-_OP_NAME, _OP_OPTIONS = b"LayoutProbe", b"options"
-_SCALE, _ZERO_POINT = 0.25, 5
-# Name, the schema's type, TfLiteType, shape, bytes, allocation type.
-_TENSORS = (
-    (b"input", schema.TensorType.INT16, 7, [2, 3], 12, ARENA),
-    (b"constant", schema.TensorType.INT8, 9, [4], 4, READ_ONLY),
-    (b"output", schema.TensorType.INT64, 4, [5, 1, 1], 40, ARENA),
-)
-
-
 class AbiMismatch(RuntimeError):
-    """The runtime's structs are not the ones that we know."""
+    """The runtime's C structs do not have the layouts that this module declares."""
 
 
 @functools.cache
 def require_known_abi(interpreter_class: type) -> None:
+    """Raises AbiMismatch, naming the struct, if a runtime's C layouts differ from the ones in this module."""
     probe = _Probe()
     try:
         interpreter_class(model_content=_probe_model(), experimental_delegates=[probe], num_threads=_THREADS)
@@ -293,8 +300,10 @@ def _probe_model() -> bytes:
 
 
 class _Probe:
+    """A delegate that compares the runtime's structs with the probe model. `difference` names the first mismatch."""
+
     def __init__(self) -> None:
-        self.difference: str | None = "TfLiteDelegate"  # Until the runtime finds our Prepare.
+        self.difference: str | None = "TfLiteDelegate"  # Stays if the runtime never calls our Prepare.
         self._struct = new_delegate(self._prepare)
         self._kernel = TfLiteRegistration(init=InitCallback(self._init), builtin_code=DELEGATE_OP)
         self._params_match = False
@@ -308,22 +317,24 @@ class _Probe:
         return OK
 
     def _init(self, context: int, address: int, size: int) -> None:
-        params = _load(TfLiteDelegateParams, address)
-        self._params_match = params.delegate == ctypes.addressof(self._struct) and _lists(params.nodes_to_replace, [0])
+        params = _copy_struct(TfLiteDelegateParams, address)
+        self._params_match = params.delegate == ctypes.addressof(self._struct) and _has_int_array(
+            params.nodes_to_replace, [0]
+        )
 
     def _first_difference(self, address: int, delegate: int) -> str | None:
-        context = _load(TfLiteContext, address)
+        context = _copy_struct(TfLiteContext, address)
         if (context.tensors_size, context.recommended_num_threads) != (len(_TENSORS), _THREADS):
             return "TfLiteContext"
         if not _tensors_match(context.tensors or 0):
             return "TfLiteTensor"
-        schedule, node, registration = c_void_p(), c_void_p(), c_void_p()
-        if context.get_execution_plan(address, schedule) != OK or not _lists(schedule.value, [0]):
+        plan, node, registration = c_void_p(), c_void_p(), c_void_p()
+        if context.get_execution_plan(address, plan) != OK or not _has_int_array(plan.value, [0]):
             return "TfLiteContext"
         context.get_node_and_registration(address, 0, node, registration)
-        if not _node_matches(_load(TfLiteNode, node.value)):
+        if not _node_matches(_copy_struct(TfLiteNode, node.value)):
             return "TfLiteNode"
-        if not _registration_matches(_load(TfLiteRegistration, registration.value)):
+        if not _registration_matches(_copy_struct(TfLiteRegistration, registration.value)):
             return "TfLiteRegistration"
         context.replace_node_subsets(address, self._kernel, int_array([0]), delegate)
         return None if self._params_match else "TfLiteDelegateParams"
@@ -331,47 +342,50 @@ class _Probe:
 
 def _tensors_match(address: int) -> bool:
     for index, (name, _, tensor_type, shape, size, allocation) in enumerate(_TENSORS):
-        tensor = _load(TfLiteTensor, address + index * ctypes.sizeof(TfLiteTensor))
+        tensor = _copy_struct(TfLiteTensor, address + index * ctypes.sizeof(TfLiteTensor))
         numbers = (tensor.type, tensor.bytes, tensor.allocation_type, tensor.scale, tensor.zero_point)
         if numbers != (tensor_type, size, allocation, _SCALE, _ZERO_POINT):
             return False
-        if not (_holds(tensor.name, name) and _lists(tensor.dims, shape)):
+        if not (_has_bytes(tensor.name, name) and _has_int_array(tensor.dims, shape)):
             return False
-        if allocation == READ_ONLY and not _holds(tensor.data, bytes([1, 2, 3, 4])):
+        if allocation == READ_ONLY and not _has_bytes(tensor.data, bytes([1, 2, 3, 4])):
             return False
     return True
 
 
 def _node_matches(node: TfLiteNode) -> bool:
     return (
-        _lists(node.inputs, [1, 0])
-        and _lists(node.outputs, [2])
+        _has_int_array(node.inputs, [1, 0])
+        and _has_int_array(node.outputs, [2])
         and node.custom_initial_data_size == len(_OP_OPTIONS)
-        and _holds(node.custom_initial_data, _OP_OPTIONS)
+        and _has_bytes(node.custom_initial_data, _OP_OPTIONS)
     )
 
 
 def _registration_matches(registration: TfLiteRegistration) -> bool:
     numbers = (registration.builtin_code, registration.version)
-    return numbers == (CUSTOM_OP, 1) and _holds(registration.custom_name, _OP_NAME)
+    return numbers == (CUSTOM_OP, 1) and _has_bytes(registration.custom_name, _OP_NAME)
 
 
-def _lists(address: int | None, values: list[int]) -> bool:
-    return _holds(address, struct.pack(f"{len(values) + 1}i", len(values), *values))
+def _has_int_array(address: int | None, values: list[int]) -> bool:
+    return _has_bytes(address, struct.pack(f"{len(values) + 1}i", len(values), *values))
 
 
-def _holds(address: int | None, content: bytes) -> bool:
-    return _peek(address, len(content)) == content
+def _has_bytes(address: int | None, content: bytes) -> bool:
+    return _read_memory(address, len(content)) == content
 
 
-def _load(layout: Any, address: int | None) -> Any:
-    """A copy of the struct at an address, with zeros where the memory cannot be read."""
+def _copy_struct(layout: Any, address: int | None) -> Any:
+    """Returns a copy of the struct at an address, with zeros where the memory cannot be read."""
     size = layout.spare.offset if hasattr(layout, "spare") else ctypes.sizeof(layout)
-    return layout.from_buffer_copy(_peek(address, size).ljust(ctypes.sizeof(layout), b"\0"))
+    return layout.from_buffer_copy(_read_memory(address, size).ljust(ctypes.sizeof(layout), b"\0"))
 
 
-def _peek(address: int | None, size: int) -> bytes:
-    """Reads through a pipe, because the kernel answers a wild address with an error and not with SIGSEGV."""
+def _read_memory(address: int | None, size: int) -> bytes:
+    """Returns up to `size` bytes at an address, or no bytes if the address is invalid.
+
+    It copies through a pipe, because the kernel answers an invalid address with an error instead of SIGSEGV.
+    """
     reader, writer = os.pipe()
     try:
         written = libc.write(writer, c_void_p(address), ctypes.c_size_t(size))

@@ -1,6 +1,6 @@
-"""The devices on this machine's CPU, and the model that they load, which turns every failure into a ModelError.
+"""The devices that run on this machine's CPU: builtin kernels, XNNPACK and external delegate libraries.
 
-With `runtime_python`, each device is that of another environment's runtime.
+With `runtime_python`, the worker runs in another environment, so each device uses that environment's runtime.
 """
 
 import contextlib
@@ -16,10 +16,10 @@ from tflite_testing._core.errors import ModelError, RequestError, Unrunnable
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.interpreter import (
     COPIED_DIRECTLY,
-    Instance,
+    LiveInterpreter,
     find_backend,
-    missing_builtins,
-    unresolved_custom_op,
+    missing_builtins_message,
+    unresolved_custom_op_message,
     v1_control_flow,
 )
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts, runtime_reason
@@ -36,6 +36,8 @@ _UNRESOLVED = re.compile(r"unresolved custom op: (.+?)\.\s*(?:See instructions|N
 
 
 class HostDevice(Device):
+    """A device that uses the TFLite interpreter of the worker's own Python."""
+
     _resolver = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 
     def runtime(self) -> str:
@@ -57,16 +59,22 @@ class HostDevice(Device):
 
 
 class BuiltinKernels(HostDevice):
+    """LiteRT's own kernels, without any delegate."""
+
     name, title = BUILTIN, "Builtin kernels"
     shows_tensors = True
 
 
 class Xnnpack(HostDevice):
+    """The XNNPACK delegate, which an app gets by default."""
+
     name, title = XNNPACK, "XNNPACK"
-    _resolver = "BUILTIN"  # XNNPACK is its default delegate, which the runtime applies when it first allocates.
+    _resolver = "BUILTIN"  # With this resolver, the runtime applies XNNPACK when it first allocates tensors.
 
 
 class DelegateLibrary(HostDevice):
+    """An external delegate in a shared library. XNNPACK is off, so the remaining ops run on builtin kernels."""
+
     def __init__(self, library: Path, options: DeviceOptions | None = None) -> None:
         super().__init__(options)
         self.name, self.title = str(library), f"The delegate {library.name}"
@@ -85,12 +93,16 @@ class DelegateLibrary(HostDevice):
         except ValueError as error:
             reason = str(error).partition("\n")[2].strip() or "it gave no reason"
             raise RequestError(
-                f"The delegate {self.name} refused to start: {reason}. Check --delegate_options."
+                f"The delegate {self.name} failed to start: {reason}. Check --delegate_options."
             ) from None
 
 
 class HostModel(LoadedModel):
-    """`settings` gives the keywords of a new interpreter. With `observed`, its subgraphs can be looked into."""
+    """A model in an interpreter in this process, which turns every error of the runtime into a ModelError.
+
+    `settings` returns the keyword arguments for a new interpreter. `observed` attaches an `Observer`, which is needed
+    to count delegated ops.
+    """
 
     def __init__(self, device: Device, model: Flatbuffer, settings: Callable[[], dict], observed: bool) -> None:
         super().__init__(device, model)
@@ -99,14 +111,16 @@ class HostModel(LoadedModel):
         sides = [side for signature in self.signatures.values() for side in (signature.inputs, signature.outputs)]
         dtypes = {spec.dtype for side in sides for spec in side.values()}
         if "bfloat16" in dtypes and not importlib.util.find_spec("ml_dtypes"):
-            raise RequestError(f"The model takes or gives bfloat16. Add ml_dtypes beside {self._backend.name}.")
+            raise RequestError(
+                f"The model has a bfloat16 input or output. Install ml_dtypes alongside {self._backend.name}."
+            )
         self._observed = observed or bool(dtypes & COPIED_DIRECTLY)
         self._delegated_counts: set[int] = set()
         self._has_run = False
 
         custom_codes = {op.code.custom for op in model.all_ops() if op.code.custom}
-        if refusal := v1_control_flow(custom_codes):
-            raise Unrunnable("run", refusal)
+        if message := v1_control_flow(custom_codes):
+            raise Unrunnable("run", message)
         self._flex_ops = set(model.flex_ops())
         wanted = {name.lower() for name in device.options.host_custom_ops}
         self._custom_ops = {code for code in custom_codes - self._flex_ops if code.lower() in wanted}
@@ -114,32 +128,32 @@ class HostModel(LoadedModel):
         self.reset()
 
     def reset(self) -> None:
-        """Starts again on a new interpreter, since resetting variables leaves resources as they were."""
-        with self._findings(_LOAD):
-            self._instance = Instance(self.model, self._settings(), self._flex, self._observed)
+        """Creates a new interpreter, since resetting variables would leave resources such as tables unchanged."""
+        with self._as_model_errors(_LOAD):
+            self._interpreter = LiveInterpreter(self.model, self._settings(), self._flex, self._observed)
 
     def compute(self, key: str, inputs: Tensors) -> Tensors:
         entry = self.model.entries[key]
-        with self._findings("prepare the model"):
-            if self._instance.allocate(entry, inputs):
+        with self._as_model_errors("prepare the model"):
+            if self._interpreter.allocate(entry, inputs):
                 self._delegated_counts.add(len(self._delegated_ops()))
-        with self._findings("run the model"):
-            self._instance.run(entry, inputs)
+        with self._as_model_errors("run the model"):
+            self._interpreter.run(entry, inputs)
         self._has_run = True
         outputs = {}
         for name, spec in self.signatures[key].outputs.items():
-            with self._findings(f"give the output {name}"):
-                outputs[name] = self._instance.read(entry.subgraph, entry.outputs[name], spec.dtype)
+            with self._as_model_errors(f"give the output {name}"):
+                outputs[name] = self._interpreter.read(entry.subgraph, entry.outputs[name], spec.dtype)
         return outputs
 
     def tensor(self, subgraph: int, index: int) -> np.ndarray:
-        with self._findings(f"give tensor {index} of subgraph {subgraph}"):
-            return self._instance.read(subgraph, index, self.model.tensor(subgraph, index).dtype)
+        with self._as_model_errors(f"give tensor {index} of subgraph {subgraph}"):
+            return self._interpreter.read(subgraph, index, self.model.tensor(subgraph, index).dtype)
 
     def facts(self) -> RunFacts:
-        on_host = self._flex.activity.ran if self._flex else set()
-        # A native Flex delegate is applied before ours, and leaves it nothing to take.
-        on_native = self._flex_ops - self._flex.activity.taken if self._flex and self._has_run else set()
+        on_tensorflow = self._flex.activity.ran if self._flex else set()
+        # A native Flex delegate is applied before ours, and leaves ours no ops.
+        on_native = self._flex_ops - self._flex.activity.delegated if self._flex and self._has_run else set()
         notes = [*self._delegate_notes(), *(self._flex.notes() if self._flex else ())]
         if (threads := self.device.options.num_threads) is not None:
             notes.append(f"It ran with num_threads={threads}.")
@@ -151,37 +165,38 @@ class HostModel(LoadedModel):
             runtime=self._backend.name,
             total_ops=len(self.model.all_ops()),
             delegated_ops=max(self._delegated_counts, default=0),
-            flex_ops=tuple(sorted(on_native | {name for name in on_host if name.startswith("Flex")})),
-            host_custom_ops=tuple(sorted(name for name in on_host if not name.startswith("Flex"))),
+            flex_ops=tuple(sorted(on_native | {name for name in on_tensorflow if name.startswith("Flex")})),
+            host_custom_ops=tuple(sorted(name for name in on_tensorflow if not name.startswith("Flex"))),
             notes=tuple(notes),
         )
 
     def undelegated_ops(self) -> list[Op]:
-        with self._findings("prepare the model"):
+        with self._as_model_errors("prepare the model"):
             for entry in self.model.entries.values():
-                self._instance.allocate(entry, {})
+                self._interpreter.allocate(entry, {})
         delegated = self._delegated_ops()
         return [op for op in self.model.all_ops() if op not in delegated]
 
     def _delegated_ops(self) -> set[Op]:
-        return self._instance.observer.delegated_ops(self.model) if self._instance.observer else set()
+        return self._interpreter.observer.delegated_ops(self.model) if self._interpreter.observer else set()
 
     def _delegate_notes(self) -> list[str]:
-        # The runtime falls back to builtin kernels without a word, so only the counts can tell.
+        # The runtime silently falls back to builtin kernels, so only the counts reveal a fallback.
         counts = self._delegated_counts
         if self.device.name == BUILTIN or not counts:
             return []
         name = self.device.title
         if max(counts) == 0:
-            return [f"{name} took no op, so this run says nothing about it."]
+            return [f"{name} ran none of the model's ops, so this run does not test it."]
         if len(counts) > 1:
-            return [f"{name} took {max(counts)} ops for some inputs, and only {min(counts)} for others."]
+            return [f"{name} ran {max(counts)} ops for some inputs, and only {min(counts)} for others."]
         return []
 
     def _flex_delegate(self, names: set[str]) -> "FlexDelegate | None":
+        """Returns a delegate that runs the named ops on TensorFlow, or None if there are no such ops."""
         if not names:
             return None
-        # Another runtime stands for what ships, so there it is a finding. Here it is only a package to install.
+        # Another runtime represents the app, so a missing TensorFlow there fails the test. Here it is a usage error.
         if self.device.options.runtime_python and not has_tensorflow():
             raise Unrunnable(
                 "run",
@@ -195,7 +210,8 @@ class HostModel(LoadedModel):
         return FlexDelegate(self._custom_ops)
 
     @contextlib.contextmanager
-    def _findings(self, action: str) -> Iterator[None]:
+    def _as_model_errors(self, action: str) -> Iterator[None]:
+        """Turns the runtime's exceptions into a ModelError that says which `action` failed."""
         try:
             yield
         except (RuntimeError, ValueError, TypeError) as error:
@@ -205,8 +221,8 @@ class HostModel(LoadedModel):
         if self._flex and (failure := self._flex.take_failure()):
             return failure
         if unresolved := _UNRESOLVED.search(error):
-            return Unrunnable("run", unresolved_custom_op(self._backend, unresolved[1], self._custom_ops))
-        if action == _LOAD and (missing := missing_builtins(self._backend, self.model)):
+            return Unrunnable("run", unresolved_custom_op_message(self._backend, unresolved[1], self._custom_ops))
+        if action == _LOAD and (missing := missing_builtins_message(self._backend, self.model)):
             return Unrunnable("run", missing)
-        said = runtime_reason(error)
-        return ModelError("run", f"{self._backend.name} could not {action}: {said}", said, action.split()[0])
+        reason = runtime_reason(error)
+        return ModelError("run", f"{self._backend.name} could not {action}: {reason}", reason, action.split()[0])

@@ -1,4 +1,4 @@
-"""The TFLite runtime of this Python environment: finding it, asking which ops it lacks, and driving one interpreter."""
+"""Finds the TFLite runtime of this Python environment, reports which ops it lacks, and drives one interpreter."""
 
 import ctypes
 import functools
@@ -22,13 +22,18 @@ from tflite_testing._tflite.writing import one_code_model
 _V1_CONTROL_FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 _STANDALONE_PACKAGES = ("ai_edge_litert", "tflite_runtime")
 
-# Python's interface stores a pointer in place of a scalar string, and knows bfloat16 in some releases only.
+# These dtypes are copied through the C interface. The Python API stores a pointer in place of a scalar string, and
+# supports bfloat16 only in some releases.
 COPIED_DIRECTLY = {"string", "bfloat16"}
 
 
 @dataclass(frozen=True)
 class Backend:
-    """`module` has Interpreter, OpResolverType and load_delegate. `name` is such as "ai-edge-litert 2.4.1"."""
+    """An installed TFLite runtime.
+
+    `name` includes the version, as in "ai-edge-litert 2.4.1". `module` has Interpreter, OpResolverType and
+    load_delegate.
+    """
 
     name: str
     module: Any
@@ -36,13 +41,14 @@ class Backend:
 
 @functools.cache
 def find_backend() -> Backend:
+    """Returns the first installed runtime out of ai-edge-litert, tflite-runtime and TensorFlow."""
     for package in _STANDALONE_PACKAGES:
         if importlib.util.find_spec(package):
             name = f"{package.replace('_', '-')} {importlib.import_module(package).__version__}"
             return Backend(name, importlib.import_module(f"{package}.interpreter"))
     if not importlib.util.find_spec("tensorflow"):
         raise RequestError(
-            "The runtime's Python environment holds no TFLite runtime. "
+            "The runtime's Python environment has no TFLite runtime. "
             "Add ai-edge-litert, tflite-runtime or tensorflow to it."
         )
     from tflite_testing._frameworks.tensorflow.private.private import private, tf
@@ -51,33 +57,42 @@ def find_backend() -> Backend:
 
 
 def v1_control_flow(custom_codes: Iterable[str]) -> str | None:
+    """Returns an error message if any of the custom codes is a TensorFlow v1 control flow op, or else None."""
     names = sorted({code for code in custom_codes if code.removeprefix("Flex").removeprefix("Ref") in _V1_CONTROL_FLOW})
     if not names:
         return None
     return (
-        f"The model holds v1 control flow ({', '.join(names)}), which is unsupported: it cannot run as Flex or custom "
-        "ops. Build the graph with control flow v2 (tf.cond and tf.while_loop in a tf.function), and convert it again."
+        f"The model contains v1 control flow ({', '.join(names)}), which is unsupported: it cannot run as Flex or "
+        "custom ops. Build the graph with control flow v2 (tf.cond and tf.while_loop in a tf.function), and convert it "
+        "again."
     )
 
 
-def missing_builtins(backend: Backend, flatbuffer: Flatbuffer) -> str | None:
-    """Asks about each op apart: the runtime's own error stops at the first, and has no name for an op that is new."""
+def missing_builtins_message(backend: Backend, flatbuffer: Flatbuffer) -> str | None:
+    """Returns a message that lists the model's builtin ops that the runtime lacks, or None if it lacks none.
+
+    Each op is tried separately, since the runtime's own error stops at the first, and cannot name an op that is newer
+    than the runtime.
+    """
     lacking = []
     for code in flatbuffer.op_codes:
-        if code.custom is not None or _has(backend, code, code.version):
+        if code.custom is not None or _supports(backend, code, code.version):
             continue
-        newest = next((version for version in range(min(code.version, 64), 0, -1) if _has(backend, code, version)), 0)
-        has = f"it has versions up to {newest}" if newest else "it has no version of this op"
-        lacking.append(f"{code.name} version {code.version} ({has})")
+        newest = next(
+            (version for version in range(min(code.version, 64), 0, -1) if _supports(backend, code, version)), 0
+        )
+        supported = f"it has versions up to {newest}" if newest else "it has no version of this op"
+        lacking.append(f"{code.name} version {code.version} ({supported})")
     if not lacking:
         return None
     return (
         f"{backend.name} lacks {', '.join(lacking)}. "
-        "Use a newer runtime, or convert with an older TensorFlow or without what needs the op."
+        "Use a newer runtime, or convert with an older TensorFlow or without the layers that need those ops."
     )
 
 
-def unresolved_custom_op(backend: Backend, name: str, host_custom_ops: Iterable[str]) -> str:
+def unresolved_custom_op_message(backend: Backend, name: str, host_custom_ops: Iterable[str]) -> str:
+    """Returns the error message for a custom op that has no kernel, with the flags that would run it."""
     names = [*sorted(host_custom_ops), name]
     return (
         f"{backend.name} has no kernel for the custom op {name}. If TensorFlow has an op of that name, run it on "
@@ -86,7 +101,8 @@ def unresolved_custom_op(backend: Backend, name: str, host_custom_ops: Iterable[
     )
 
 
-def _has(backend: Backend, code: OpCode, version: int) -> bool:
+def _supports(backend: Backend, code: OpCode, version: int) -> bool:
+    """Checks whether the runtime has a version of a builtin op, by loading a model that lists only that op."""
     number = getattr(schema.BuiltinOperator, code.builtin, None)
     if number is None:
         return False
@@ -98,9 +114,9 @@ def _has(backend: Backend, code: OpCode, version: int) -> bool:
 
 
 class Observer:
-    """A delegate that takes no op. It opens every subgraph to us, where Python's interface shows the first alone.
+    """A delegate that replaces no op, but gives access to every subgraph. The Python API shows only the first.
 
-    Apply it after the Flex delegate, and before the one whose ops are to be counted.
+    Apply it after the Flex delegate, and before the delegate whose ops are to be counted.
     """
 
     def __init__(self) -> None:
@@ -113,7 +129,7 @@ class Observer:
 
     def _prepare(self, context: int, delegate: int) -> int:
         subgraph = self._subgraphs[context] = Subgraph(context)
-        self._plans_before[context] = subgraph.schedule()
+        self._plans_before[context] = subgraph.execution_plan()
         return c_api.OK
 
     @property
@@ -121,18 +137,22 @@ class Observer:
         return list(self._subgraphs.values())
 
     def delegated_ops(self, model: Flatbuffer) -> set[Op]:
-        """The model's own ops that have left the plans."""
-        gone = [
-            set(self._plans_before[subgraph.address]).difference(subgraph.schedule()) for subgraph in self.subgraphs
+        """Returns the model's ops that later delegates have removed from the execution plans."""
+        replaced = [
+            set(self._plans_before[subgraph.address]).difference(subgraph.execution_plan())
+            for subgraph in self.subgraphs
         ]
-        return {op for number, nodes in enumerate(gone) for op in model.ops(number) if op.index in nodes}
+        return {op for number, nodes in enumerate(replaced) for op in model.ops(number) if op.index in nodes}
 
 
-class Instance:
-    """Raises what the runtime raises. With `observed`, `observer` sees every subgraph."""
+class LiveInterpreter:
+    """One TFLite interpreter, addressed by subgraph and tensor index. The runtime's exceptions pass through.
+
+    With `observed`, `observer` gives access to every subgraph.
+    """
 
     def __init__(self, model: Flatbuffer, settings: dict[str, Any], flex_delegate: Any, observed: bool) -> None:
-        """`settings` are keywords of the interpreter. Their delegates get the ops that Flex leaves."""
+        """Creates the interpreter with the keyword arguments `settings`, applying the Flex delegate before theirs."""
         interpreter_class = find_backend().module.Interpreter
         self.observer = Observer() if observed else None
         if observed:
@@ -145,11 +165,14 @@ class Instance:
 
     @property
     def _native(self) -> Any:
-        # Signature runners fail on empty outputs, and the public methods beside them reach the first subgraph only.
+        # Signature runners fail on empty outputs, and the other public methods reach only the first subgraph.
         return self._interpreter._interpreter
 
     def allocate(self, entry: EntryPoint, inputs: Tensors) -> bool:
-        """Sizes the subgraph for these inputs, and says whether that changed anything. Others keep their shapes."""
+        """Resizes and allocates a subgraph for these inputs, and returns False if it was already allocated for them.
+
+        Inputs that are not given keep their shapes.
+        """
         shapes = {entry.inputs[name]: value.shape for name, value in inputs.items()}
         if self._allocated.get(entry.subgraph) == shapes:
             return False
@@ -170,7 +193,7 @@ class Instance:
             if dtype in COPIED_DIRECTLY and self.observer:
                 self.observer.subgraphs[entry.subgraph].write(entry.inputs[name], value)
             else:
-                # NumPy has two types named int64, and the runtime knows one of them.
+                # NumPy has two types named int64, and the runtime accepts only one of them.
                 native_value = value.astype(numpy_dtype(dtype), copy=False).view(numpy_dtype(dtype))
                 self._native.SetTensor(entry.inputs[name], native_value, entry.subgraph)
         self._native.Invoke(entry.subgraph)

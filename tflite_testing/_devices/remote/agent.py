@@ -1,8 +1,11 @@
-"""Serves a test on its device, over standard input and output. It needs Python 3.8 and NumPy, and writes no file.
+"""Runs on a device, and serves a worker's requests to load and call models over standard input and output.
 
-Each model lives in a child process, so that its crash or hang is told apart from a lost connection.
-While a child works, the agent shows every second that it is still there. It ends when its input does.
-A message is JSON and then raw bytes. The test's side imports the functions for them from here too.
+It needs Python 3.8 and NumPy, writes no file, and exits when its input closes. Each model runs in a child process,
+and the agent sends a heartbeat every second while a child works. So a crash, a hang and a lost connection can be told
+apart.
+
+A message is a JSON header followed by raw byte strings. The worker imports the functions that encode and decode them
+from this module too.
 """
 
 from __future__ import annotations
@@ -21,29 +24,29 @@ from typing import Any
 
 import numpy as np
 
-_MOST_LOG_BYTES = 1 << 20
+_MAX_LOG_BYTES = 1 << 20
 
-GREETING = b"\nrules_tflite agent\n"  # A login may print anything before it.
+GREETING = b"\nrules_tflite agent\n"  # Marks the start of messages, since a login shell may print text first.
 _LENGTH = struct.Struct("<Q")
 
 
 def serve(backend: Any) -> None:
-    """`backend` is a module with `runtime()`, and a class `Model` with `call`."""
-    answers = os.dup(1)
-    os.dup2(2, 1)
-    _write(answers, [GREETING])
-    _write(answers, packed({"runtime": backend.runtime(), "machine": platform.machine()}))
+    """Answers requests from standard input until it closes, running each model on the `backend` module."""
+    to_worker = os.dup(1)
+    os.dup2(2, 1)  # Stray prints must not corrupt the messages.
+    _write(to_worker, [GREETING])
+    _write(to_worker, encode_message({"runtime": backend.runtime(), "machine": platform.machine()}))
     models: dict[int, _Child] = {}
-    idle: list[_Child] = []  # Starting a runtime costs more than a small model.
+    idle: list[_Child] = []  # One child is kept for reuse: starting a runtime costs more than a small model.
     try:
         while True:
-            request, blobs = unpacked(functools.partial(_read, 0))
+            request, blobs = read_message(functools.partial(_read, 0))
             idle += [models.pop(number) for number in request["dropped"] if number in models]
             if request["model"] not in models:
-                models[request["model"]] = idle.pop() if idle else _Child(backend, answers)
-            while idle[1:]:
+                models[request["model"]] = idle.pop() if idle else _Child(backend, to_worker)
+            while len(idle) > 1:
                 idle.pop().stop()
-            _write(answers, packed(*models[request["model"]].answer(request, blobs)))
+            _write(to_worker, encode_message(*models[request["model"]].answer(request, blobs)))
     except (EOFError, BrokenPipeError):
         pass
     finally:
@@ -52,39 +55,40 @@ def serve(backend: Any) -> None:
 
 
 class _Child:
-    """Holds one model at a time. Any failure ends its process, and the test then loads the model again."""
+    """A child process that holds one model at a time. Any failure ends it, and the worker then reloads the model."""
 
-    def __init__(self, backend: Any, answers: int) -> None:
-        self._backend, self._answers = backend, answers
-        self._process = self._requests = self._replies = self._log = 0
+    def __init__(self, backend: Any, to_worker: int) -> None:
+        self._backend, self._to_worker = backend, to_worker
+        self._pid = self._requests = self._replies = self._log = 0
 
     def answer(self, request: dict[str, Any], blobs: list[bytes]) -> tuple[dict[str, Any], list[bytes]]:
-        if not self._process:
+        """Passes a request to the child, starting the child if necessary, and returns its reply."""
+        if not self._pid:
             self._start()
-        with contextlib.suppress(BrokenPipeError):  # Waiting tells how it died.
-            _write(self._requests, packed(request, blobs))
+        with contextlib.suppress(BrokenPipeError):  # `_wait` reports how the child died.
+            _write(self._requests, encode_message(request, blobs))
         reply = self._wait(request["seconds"])
         if "done" not in reply[0]:
             self.stop()
         return reply
 
     def stop(self) -> int:
-        """Gives its exit code, which for a signal is negative."""
-        if not self._process:
+        """Kills the child process, and returns its exit code, which is negative for a signal."""
+        if not self._pid:
             return 0
-        os.kill(self._process, signal.SIGKILL)  # One that is already dying keeps its own status.
-        status, self._process = os.waitpid(self._process, 0)[1], 0
+        os.kill(self._pid, signal.SIGKILL)  # A child that is already exiting keeps its own status.
+        status, self._pid = os.waitpid(self._pid, 0)[1], 0
         for descriptor in (self._requests, self._replies, self._log):
             os.close(descriptor)
         return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
     def _start(self) -> None:
         (requests, self._requests), (self._replies, replies), (self._log, log) = os.pipe(), os.pipe(), os.pipe()
-        self._process = os.fork()
-        if not self._process:
+        self._pid = os.fork()
+        if not self._pid:
             try:
-                # It keeps no end of the connection, nor of its own pipes, and so ends when the agent is killed.
-                for descriptor in (self._answers, self._requests, self._replies, self._log):
+                # Close the connection and the agent's ends of the pipes, so that the child ends if the agent is killed.
+                for descriptor in (self._to_worker, self._requests, self._replies, self._log):
                     os.close(descriptor)
                 for old, new in ((requests, 0), (log, 1), (log, 2)):
                     os.dup2(old, new)
@@ -96,41 +100,43 @@ class _Child:
         os.set_blocking(self._log, False)
 
     def _work(self, replies: int) -> None:
+        """Loads and calls models, in the child process, as the requests on standard input say."""
         model: Any = None
         while True:
-            request, blobs = unpacked(functools.partial(_read, 0))
+            request, blobs = read_message(functools.partial(_read, 0))
             try:
                 if "settings" in request:
-                    model = None  # Its memory is freed first.
+                    model = None  # Free the previous model's memory first.
                     model, outputs = self._backend.Model(blobs[0], request["settings"]), {}
                 else:
-                    outputs = model.call(request["key"], to_tensors(request["tensors"], blobs))
-                described, blobs = from_tensors(outputs)
-                reply = packed({"done": described}, blobs)
+                    outputs = model.call(request["key"], decode_tensors(request["tensors"], blobs))
+                described, blobs = encode_tensors(outputs)
+                reply = encode_message({"done": described}, blobs)
             except MemoryError:
-                reply = packed({"exit": -signal.SIGKILL})
+                reply = encode_message({"exit": -signal.SIGKILL})
             except (RuntimeError, ValueError, TypeError) as error:
-                reply = packed({"error": str(error)})
+                reply = encode_message({"error": str(error)})
             except Exception as error:
-                reply = packed({"fault": f"{type(error).__name__}: {error}"})
+                reply = encode_message({"internal_error": f"{type(error).__name__}: {error}"})
             _write(replies, reply)
 
     def _wait(self, seconds: float) -> tuple[dict[str, Any], list[bytes]]:
+        """Waits up to `seconds` for the child's reply while sending heartbeats, and adds the child's log to it."""
         log, start = bytearray(), time.monotonic()
         reply: tuple[dict[str, Any], list[bytes]] = {"hung": seconds}, []
-        beat = start + 1
+        next_heartbeat = start + 1
         while (now := time.monotonic()) < start + seconds:
-            if now >= beat:
-                _write(self._answers, packed({"working": True}))
-                beat = now + 1
-            ready = select.select([0, self._replies, self._log], [], [], min(beat, start + seconds) - now)[0]
-            if 0 in ready:  # The test sends nothing while it waits.
+            if now >= next_heartbeat:
+                _write(self._to_worker, encode_message({"working": True}))
+                next_heartbeat = now + 1
+            ready = select.select([0, self._replies, self._log], [], [], min(next_heartbeat, start + seconds) - now)[0]
+            if 0 in ready:  # The worker sends nothing while it waits, so the connection has closed.
                 raise EOFError
             with contextlib.suppress(BlockingIOError):
-                log += os.read(self._log, _MOST_LOG_BYTES)[: _MOST_LOG_BYTES - len(log)]  # All that the pipe holds.
+                log += os.read(self._log, _MAX_LOG_BYTES)[: _MAX_LOG_BYTES - len(log)]  # Always drain the pipe.
             if self._replies in ready:
                 try:
-                    reply = unpacked(functools.partial(_read, self._replies))
+                    reply = read_message(functools.partial(_read, self._replies))
                 except EOFError:
                     reply = {"exit": self.stop()}, []
                 break
@@ -154,19 +160,20 @@ def _write(descriptor: int, pieces: Sequence[bytes]) -> None:
             rest = rest[os.write(descriptor, rest) :]
 
 
-def packed(header: Mapping[str, Any], blobs: Sequence[Any] = ()) -> list[Any]:
-    """The pieces to write."""
+def encode_message(header: Mapping[str, Any], blobs: Sequence[Any] = ()) -> list[Any]:
+    """Returns the byte strings that make up a message with this JSON header and these blobs."""
     text = json.dumps({**header, "sizes": [len(blob) for blob in blobs]}).encode()
     return [_LENGTH.pack(len(text)) + text, *blobs]
 
 
-def unpacked(read: Callable[[int], bytes]) -> tuple[dict[str, Any], list[bytes]]:
-    """`read` gives exactly so many bytes, or raises."""
+def read_message(read: Callable[[int], bytes]) -> tuple[dict[str, Any], list[bytes]]:
+    """Reads one message, and returns its header and blobs. `read(n)` must return exactly n bytes, or raise."""
     header = json.loads(read(_LENGTH.unpack(read(_LENGTH.size))[0]))
     return header, [read(size) for size in header.pop("sizes")]
 
 
-def from_tensors(tensors: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], list[bytes]]:
+def encode_tensors(tensors: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], list[bytes]]:
+    """Returns the dtype and shape of each tensor, for a message's header, and each tensor's bytes."""
     described, blobs = {}, []
     for name, value in tensors.items():
         if value.dtype.kind in "OS":
@@ -178,7 +185,8 @@ def from_tensors(tensors: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], lis
     return described, blobs
 
 
-def to_tensors(described: Mapping[str, Any], blobs: Sequence[bytes]) -> dict[str, np.ndarray]:
+def decode_tensors(described: Mapping[str, Any], blobs: Sequence[bytes]) -> dict[str, np.ndarray]:
+    """Rebuilds the tensors from the descriptions and bytes that `encode_tensors` returned."""
     tensors = {}
     for number, (name, (dtype, shape)) in enumerate(described.items()):
         if dtype == "string":

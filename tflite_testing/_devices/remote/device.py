@@ -1,8 +1,8 @@
-"""What all devices with a Python of their own share: a model that lives in the agent, and the search for refused ops.
+"""The worker's side of a device that has its own Python.
 
-A runtime names only the first op that it refuses, or only their kinds, so `try_each` tries each op alone.
-
-Starts a device's Python, sends it the agent, and exchanges messages with that. It runs in a worker.
+`Connection` starts that Python, sends it the agent, and exchanges messages with the agent. `AgentDevice` and
+`AgentModel` implement the device interface on top of a connection. The functions at the end probe a device for its
+precision and its unsupported ops.
 """
 
 import abc
@@ -39,10 +39,15 @@ from tflite_testing._tflite.numerics import keeps_state
 from tflite_testing._tflite.writing import one_code_model, table
 
 _START_SECONDS = 120
-# Over ssh a command's words pass a shell, and in a container they do not, so no quoting of a program suits both.
-# An interactive Python runs a line from its input as soon as it has it, and leaves the rest of the input alone.
+_LOAD_SECONDS = 120
+_MAX_SLOWDOWN = 10  # Timeouts allow for a machine this many times slower than a device's `macs_per_second`.
+_PROBE = 300.0  # Its square overflows float16.
+_MAX_PARAMETER_BYTES = 256  # A larger constant holds weights, whose values do not affect whether an op is supported.
+
+# The program is sent on standard input, since ssh passes arguments through a shell and containers do not, so no quoting
+# suits both. An interactive Python runs a line as soon as it has read it, and leaves the rest of the input unread.
 _PYTHON_FLAGS = ("-B", "-q", "-i")
-# It must not exit in an orderly way, which would write a history file.
+# It ends with os._exit, since a normal exit would write a history file.
 _BOOTSTRAP = """
 import os, sys, traceback, types
 try:
@@ -61,25 +66,33 @@ finally:
 
 @dataclass(frozen=True)
 class Launch:
-    """`command` starts a Python, in which the module `backend` runs models. `advice` is for when it does not start."""
+    """How to start a device's Python.
+
+    `command` starts the Python, and the module `backend` runs models in it. `what` names the device in errors, and
+    `advice` is shown if it does not start.
+    """
 
     what: str
     command: tuple[str, ...]
     backend: str
     advice: str
     environment: tuple[tuple[str, str], ...] = ()
-    silence_seconds: float = 600  # The agent speaks every second.
+    silence_seconds: float = 600  # How long to wait for the agent, which sends a heartbeat every second.
 
 
 class Connection:
-    """Any trouble with it is DeviceUnavailable. `hello` is what the agent says of its machine."""
+    """A running agent. Any failure to reach it raises DeviceUnavailable.
+
+    `machine_info` has the runtime and the architecture that the agent reported when it started.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._buffer, self._seconds = launch, bytearray(), float(_START_SECONDS)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
-        self.hello: dict[str, Any] = {}
-        self.numbers, self.dropped = itertools.count(), list[int]()
-        self.measured: dict[Any, Any] = {}  # What has been found out about the machine.
+        self.machine_info: dict[str, Any] = {}
+        self.model_numbers = itertools.count()
+        self.dropped: list[int] = []  # The numbers of the models that the next request tells the agent to free.
+        self.measured: dict[Any, Any] = {}  # A cache for measurements of the machine.
         try:
             self._process = subprocess.Popen(
                 [*launch.command, *_PYTHON_FLAGS],
@@ -90,13 +103,13 @@ class Connection:
             )
         except OSError as error:
             raise DeviceUnavailable(f"{self._cannot_start()}: {error.strerror}. {launch.advice}") from None
-        self._to, self._from = self._process.stdin.fileno(), self._process.stdout.fileno()  # type: ignore[union-attr]
-        os.set_blocking(self._to, False)
-        self._write([_first_line(launch.backend)])
+        self._stdin, self._stdout = self._process.stdin.fileno(), self._process.stdout.fileno()  # type: ignore[union-attr]
+        os.set_blocking(self._stdin, False)
+        self._write([_bootstrap_line(launch.backend)])
         while agent.GREETING not in self._buffer:
             self._receive()
         self._buffer = self._buffer.partition(agent.GREETING)[2]
-        self.hello, _ = agent.unpacked(self._read)
+        self.machine_info, _ = agent.read_message(self._read)
         self._seconds = launch.silence_seconds
 
     @property
@@ -104,9 +117,10 @@ class Connection:
         return self._process.poll() is None
 
     def ask(self, request: dict[str, Any], blobs: Sequence[Any]) -> tuple[dict[str, Any], list[bytes]]:
+        """Sends a request to the agent, and returns the header and blobs of its reply, skipping heartbeats."""
         dropped = [self.dropped.pop() for _ in range(len(self.dropped))]
-        self._write(agent.packed({**request, "dropped": dropped}, blobs))
-        while "working" in (reply := agent.unpacked(self._read))[0]:
+        self._write(agent.encode_message({**request, "dropped": dropped}, blobs))
+        while "working" in (reply := agent.read_message(self._read))[0]:
             pass
         return reply
 
@@ -114,10 +128,10 @@ class Connection:
         for piece in pieces:
             rest = memoryview(piece)
             while rest:
-                if not select.select([], [self._to], [], self._seconds)[1]:
-                    raise self._lost(f"it took nothing for {self._seconds:g} seconds")
+                if not select.select([], [self._stdin], [], self._seconds)[1]:
+                    raise self._lost(f"it read no input for {self._seconds:g} seconds")
                 try:
-                    rest = rest[os.write(self._to, rest) :]
+                    rest = rest[os.write(self._stdin, rest) :]
                 except BrokenPipeError:
                     raise self._lost() from None
 
@@ -129,22 +143,23 @@ class Connection:
         return taken
 
     def _receive(self) -> None:
-        if not select.select([self._from], [], [], self._seconds)[0]:
+        if not select.select([self._stdout], [], [], self._seconds)[0]:
             raise self._lost(f"it was silent for {self._seconds:g} seconds")
-        if not (received := os.read(self._from, 1 << 20)):
+        if not (received := os.read(self._stdout, 1 << 20)):
             raise self._lost()
         self._buffer += received
 
     def _lost(self, how: str | None = None) -> DeviceUnavailable:
+        """Kills the device's process, and returns an error that says how it failed and what it last printed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0 if how else 2)  # For its last words.
+            self._process.wait(0 if how else 2)  # Let it finish writing its error.
         self._process.kill()
         self._process.wait()
         self._errors.seek(0)
         lines = [line.removeprefix(">>>").strip() for line in self._errors.read().decode(errors="replace").splitlines()]
-        said = "".join(f"\n  {line[:300]}" for line in list(filter(None, lines))[-3:])
-        how = f"{how or 'it ended'}{', after saying:' if said else '.'}{said}"
-        if self.hello:
+        last_lines = "".join(f"\n  {line[:300]}" for line in list(filter(None, lines))[-3:])
+        how = f"{how or 'it ended'}{', after printing:' if last_lines else '.'}{last_lines}"
+        if self.machine_info:
             return DeviceUnavailable(
                 f"The connection to {self._launch.what} was lost: {how}\n"
                 "This says nothing about the model. Run the test again."
@@ -159,50 +174,50 @@ _connections: dict[Launch, Connection] = {}
 
 
 def connect(launch: Launch) -> Connection:
-    """It lasts as long as the worker."""
+    """Returns an open connection for `launch`, which is reused for as long as the worker lives."""
     if launch not in _connections or not _connections[launch].is_open:
         _connections[launch] = Connection(launch)
     return _connections[launch]
 
 
 def source_of(module: str) -> str:
-    """Without importing it, which may need the device's own packages."""
+    """Returns a module's source code without importing it, since it may need packages that only the device has."""
     spec: Any = importlib.util.find_spec(module)
     return Path(spec.origin).read_text(encoding="utf-8")
 
 
-def _first_line(backend: str) -> bytes:
+def _bootstrap_line(backend: str) -> bytes:
+    """Returns one line of Python that contains the agent and the backend, and starts the agent."""
     modules = [(name, source_of(name)) for name in (agent.__name__, backend)]
     program = base64.b64encode(zlib.compress(_BOOTSTRAP.format(modules=modules, agent=agent.__name__).encode()))
     return f"import base64, zlib; exec(zlib.decompress(base64.b64decode({program!r})))\n".encode()
 
 
-_LOAD_SECONDS = 120
-_SLOWEST_MACHINE = 10  # Times slower than a device's `macs_per_second`.
-_PROBE = 300.0  # Its square is past the largest float16.
-
-_MOST_TELLING_BYTES = 256  # A larger constant holds weights, whose values decide nothing.
-
-
 class AgentDevice(Device):
+    """A device whose models run in another Python, under the agent."""
+
     on_host = runs_flex = False
-    needs: str  # What a reproducer's reader must have.
-    proof = ""  # A pattern in what its runtime prints, or in its machine's name, if another could take its place.
+    needs: str  # What someone must install to run a reproducer for this device.
+    # A regex for the runtime's log or the machine's architecture, by which a reproducer checks that it really ran on
+    # this device. It is empty if no other device could be used by mistake.
+    proof = ""
 
     @property
     def timeout(self) -> float:
-        """The agent tells a hang from a lost connection, which the worker's parent could not."""
+        """The longest possible timeout, since only the agent can tell a hang from a lost connection."""
         return LONGEST_WAIT
 
     @abc.abstractmethod
-    def launch(self) -> Launch: ...
+    def launch(self) -> Launch:
+        """Returns the command and the backend that start this device's Python."""
 
     def settings(self, model: Flatbuffer) -> dict[str, Any]:
-        """What its backend needs to know besides the model's bytes, since it cannot read the schema."""
+        """Returns what the backend must know about a model besides its bytes, since it cannot parse the schema."""
         entries = {key: vars(entry) for key, entry in model.entries.items()}
         return {"entries": entries, "threads": self.options.num_threads}
 
     def as_loaded(self, model: Flatbuffer) -> Flatbuffer:
+        """Returns the model as it is sent to the device, which a subclass may modify."""
         return model
 
     def load(self, model: Flatbuffer, keep_tensors: bool = False) -> "AgentModel":
@@ -212,46 +227,52 @@ class AgentDevice(Device):
         return connect(self.launch())
 
     def runtime(self) -> str:
-        return self.connection().hello["runtime"]
+        return self.connection().machine_info["runtime"]
 
 
 class AgentModel(LoadedModel):
-    """`log` is what the runtime printed when it last loaded the model."""
+    """A model that is loaded in the agent. `log` is what the runtime printed when it last loaded the model."""
 
     device: AgentDevice
 
     def __init__(self, device: AgentDevice, model: Flatbuffer) -> None:
         super().__init__(device, model)
         self._settings, self._connection = device.settings(model), device.connection()
-        self._number = next(self._connection.numbers)
+        self._number = next(self._connection.model_numbers)
         weakref.finalize(self, self._connection.dropped.append, self._number)
         self._is_loaded, self._keeps_state, self._macs = False, keeps_state(model), rough_macs(model)
         self._stored_size = max(_stored_size(model), 1)
         self._load()
 
     def reset(self) -> None:
-        """Loading is slow here, so a model without state stays. What a device keeps even so shows in the next call."""
-        self._is_loaded &= not self._keeps_state
+        """Marks a stateful model to be reloaded before its next call.
+
+        Loading is slow, so a stateless model stays loaded. If the device wrongly keeps state, the next call shows it.
+        """
+        if self._keeps_state:
+            self._is_loaded = False
 
     def compute(self, key: str, inputs: Tensors) -> Tensors:
         if not self._is_loaded:
             self._load()
-        described, blobs = agent.from_tensors(inputs)
+        described, blobs = agent.encode_tensors(inputs)
         reply, blobs = self._ask("run", {"key": key, "tensors": described}, blobs, self.call_seconds(key, inputs))
-        self.called(reply["log"])
-        return agent.to_tensors(reply["done"], blobs)
+        self.inspect_log(reply["log"])
+        return agent.decode_tensors(reply["done"], blobs)
 
     def call_seconds(self, key: str, inputs: Tensors) -> float:
+        """Returns the timeout for one call: --run_timeout, plus ten times the expected time on a slow device."""
         macs = self._macs * max(sum(value.size for value in inputs.values()) / self._stored_size, 1)
-        slowness = _SLOWEST_MACHINE * macs / (self.device.macs_per_second or math.inf)
-        return self.device.options.run_timeout + int(slowness)
+        extra_seconds = _MAX_SLOWDOWN * macs / (self.device.macs_per_second or math.inf)
+        return self.device.options.run_timeout + int(extra_seconds)
 
-    def called(self, log: str) -> None:
-        """Takes what the runtime printed in a call."""
+    def inspect_log(self, log: str) -> None:
+        """Lets a subclass examine what the runtime printed during a call."""
 
     def explain(self, action: str, error: str, log: str) -> ModelError:
-        said = runtime_reason(error)
-        return ModelError("run", f"{self.device.title} could not {action} the model: {said}", said, action)
+        """Returns the ModelError for a runtime's error and log. `action` is "load" or "run"."""
+        reason = runtime_reason(error)
+        return ModelError("run", f"{self.device.title} could not {action} the model: {reason}", reason, action)
 
     def _load(self) -> None:
         seconds = self.device.options.run_timeout + _LOAD_SECONDS
@@ -268,13 +289,13 @@ class AgentModel(LoadedModel):
             raise Crash(f"gave no answer in {seconds:g} seconds", timed_out=True)
         if "exit" in reply:
             raise describe_exit(reply["exit"])
-        if "fault" in reply:
-            raise DeviceUnavailable(f"The Python of {self.device.phrase} failed with {reply['fault']}.")
+        if "internal_error" in reply:
+            raise DeviceUnavailable(f"The Python of {self.device.phrase} failed with {reply['internal_error']}.")
         return reply, blobs
 
 
 def probe_model() -> Flatbuffer:
-    """It squares its input, and so shows whether a device computes in float16."""
+    """Returns a tiny model that squares its input, for `measured_precision`."""
     tensors = [table("Tensor", name=name, shape=[1, 4], type=schema.TensorType.FLOAT32) for name in "xy"]
     options = {"builtinOptionsType": schema.BuiltinOptions.MulOptions, "builtinOptions": table("MulOptions")}
     operators = [table("Operator", inputs=[0, 0], outputs=[1], **options)]
@@ -283,23 +304,29 @@ def probe_model() -> Flatbuffer:
 
 
 def measured_precision(probe: LoadedModel) -> str | None:
+    """Runs the loaded `probe_model`, and returns "float16" if its result overflows, or else None for float32."""
     square = probe.invoke(DEFAULT_SIGNATURE, {"x": np.full((1, 4), _PROBE, np.float32)})["y"]
     return None if np.allclose(square, _PROBE**2) else "float16"
 
 
 def _stored_size(model: Flatbuffer) -> int:
+    """Returns the number of input elements of the model's first signature, at the stored shapes."""
     entry = next(iter(model.entries.values()))
     return sum(model.tensor(entry.subgraph, index).stored_size for index in entry.inputs.values())
 
 
-def refused_op(model: Flatbuffer, op: Op, reason: str) -> UnsupportedOp:
+def unsupported_op(model: Flatbuffer, op: Op, reason: str) -> UnsupportedOp:
     return UnsupportedOp(op.subgraph, op.index, op.code.name, label_with_layer(model, op), reason)
 
 
 def try_each(
-    model: Flatbuffer, ops: Iterable[Op], objection: Callable[[Flatbuffer, Op], str | None]
+    model: Flatbuffer, ops: Iterable[Op], unsupported_reason: Callable[[Flatbuffer, Op], str | None]
 ) -> list[UnsupportedOp]:
-    """`objection` takes a model of one op, with what unpacks its weights, and gives the reason if it is refused."""
+    """Tries each op in a model of its own, and returns the ops that the device does not support.
+
+    This is needed because a runtime names only the first unsupported op, or only their types. `unsupported_reason`
+    gets a model of one op, plus any ops that unpack its weights, and returns why the op is unsupported, or None.
+    """
     cutters: dict[int, Cutter] = {}
     reasons: dict[Any, str | None] = {}
     found = []
@@ -307,20 +334,20 @@ def try_each(
         if op.subgraph not in cutters:
             cutters[op.subgraph] = Cutter(model, op.subgraph)
         cutter = cutters[op.subgraph]
-        if (form := _form(cutter, op)) not in reasons:
-            reasons[form] = objection(cutter.cut([op], op.outputs), op)
-        if reason := reasons[form]:
-            found.append(refused_op(model, op, reason))
+        if (support_key := _support_key(cutter, op)) not in reasons:
+            reasons[support_key] = unsupported_reason(cutter.cut([op], op.outputs), op)
+        if reason := reasons[support_key]:
+            found.append(unsupported_op(model, op, reason))
     return found
 
 
-def _form(cutter: Cutter, op: Op) -> tuple[Any, ...]:
-    """Equal for ops that any device treats alike."""
+def _support_key(cutter: Cutter, op: Op) -> tuple[Any, ...]:
+    """Returns a key that is equal for ops that any device treats alike, so that only one of them is tried."""
     model, operator = cutter.model, cutter.tables.subgraphs[op.subgraph].operators[op.index]
     options = operator.builtinOptions or operator.builtinOptions2
-    form: list[Any] = [op.code, repr(options and vars(options))]
-    for one in model.tensors_of(op, op.inputs + op.outputs):
-        data = model.data(one.buffer)
-        values = data.tobytes() if len(data) <= _MOST_TELLING_BYTES else None
-        form += [one.dtype, one.shape, one.is_quantized, one.index in cutter.weights, values]
-    return tuple(form)
+    parts: list[Any] = [op.code, repr(options and vars(options))]
+    for tensor in model.tensors_of(op, op.inputs + op.outputs):
+        data = model.data(tensor.buffer)
+        values = data.tobytes() if len(data) <= _MAX_PARAMETER_BYTES else None
+        parts += [tensor.dtype, tensor.shape, tensor.is_quantized, tensor.index in cutter.weights, values]
+    return tuple(parts)

@@ -1,4 +1,4 @@
-"""On the device: LiteRT's or tflite-runtime's interpreter, with XNNPACK as its default delegate, as in an app."""
+"""Runs a model on the interpreter of LiteRT or tflite-runtime, with XNNPACK as the default delegate, as an app does."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ def _package() -> Any:
 
 
 def runtime() -> str:
+    """Returns the name and version of the runtime."""
     with contextlib.suppress(ImportError):
-        importlib.import_module("ml_dtypes")  # It teaches NumPy the name bfloat16.
+        importlib.import_module("ml_dtypes")  # Registers bfloat16 with NumPy.
     return f"{_package().__name__.replace('_', '-')} {_package().__version__}"
 
 
@@ -34,7 +35,7 @@ class Model:
         entry, interpreter = self._entries[key], self._interpreter
         if entry["subgraph"]:
             return interpreter.get_signature_runner(key)(**inputs)
-        # Signature runners fail on empty outputs, so they serve only where nothing else reaches.
+        # Signature runners fail on empty outputs, so they are used only for subgraphs other than the first.
         shapes: Any = {entry["inputs"][name]: value.shape for name, value in inputs.items()}
         if shapes != self._shapes:
             self._shapes = None
@@ -44,8 +45,8 @@ class Model:
             interpreter.allocate_tensors()
             self._shapes = shapes
         for name, value in inputs.items():
-            is_lone_string = value.dtype == object and not value.ndim  # As an object, its pointer would be stored.
-            interpreter.set_tensor(entry["inputs"][name], np.array(value.item()) if is_lone_string else value)
+            is_scalar_string = value.dtype == object and not value.ndim  # LiteRT would store the object's pointer.
+            interpreter.set_tensor(entry["inputs"][name], np.array(value.item()) if is_scalar_string else value)
         interpreter.invoke()
         outputs = {details["index"]: details for details in interpreter.get_output_details()}
         return {name: self._read(outputs[index]) for name, index in entry["outputs"].items()}

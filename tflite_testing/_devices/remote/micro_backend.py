@@ -1,4 +1,4 @@
-"""In TFLite Micro's own Python: its interpreter, which knows tensors only by their place in the first subgraph."""
+"""Runs a model on TFLite Micro's interpreter, which addresses the first subgraph's inputs and outputs by position."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import tflite_micro
 
 
 def runtime() -> str:
+    """Returns the name and version of the runtime."""
     return f"tflite-micro {tflite_micro.__version__}"
 
 
@@ -17,11 +18,11 @@ class Model:
         self._interpreter.print_allocations()
 
     def call(self, key: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        entry, places = self._settings["entries"][key], self._settings["places"]
+        entry, positions = self._settings["entries"][key], self._settings["positions"]
         for name, index in entry["inputs"].items():
-            self._interpreter.set_input(inputs[name], places["inputs"].index(index))
+            self._interpreter.set_input(inputs[name], positions["inputs"].index(index))
         self._interpreter.invoke()
         return {
-            name: np.asarray(self._interpreter.get_output(places["outputs"].index(index)))
+            name: np.asarray(self._interpreter.get_output(positions["outputs"].index(index)))
             for name, index in entry["outputs"].items()
         }

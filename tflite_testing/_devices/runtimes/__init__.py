@@ -1,1 +1,1 @@
-"""The pinned runtimes that devices need. `./run_tests lock` writes their locks."""
+"""Installs the pinned runtimes that devices need. `./run_tests lock` writes their lock files."""

@@ -1,7 +1,9 @@
-"""Finds a runtime where Bazel has put it, or else in the user's cache, into which it is installed at first use.
+"""Finds a device's runtime in a Bazel repository, or else in the user's cache, where it is installed on first use.
 
-A runtime's folder has a conda prefix `python`, which holds the wheels, and for arm64 another, `qemu`.
-Bazel runs `install_for_bazel` on a bare Python, so this module and what it imports need only the standard library.
+Each runtime is pinned by hash, comes from conda-forge and PyPI, and needs no root. Its folder has a conda prefix
+`python`, which also holds the wheels, and for arm64 a second prefix, `qemu`.
+
+Bazel runs `install_for_bazel` on a bare Python, so this module and its imports may use only the standard library.
 """
 
 import hashlib
@@ -23,14 +25,18 @@ _HERE = Path(__file__).absolute().parent
 
 
 def runtime_folder(name: str, markers: Sequence[Path] = ()) -> Path:
-    """Returns where a runtime is, or will be. `markers` are the files by which Bazel passes its runtimes to a test."""
+    """Returns the folder in which a runtime is, or will be, installed.
+
+    `markers` are the files through which Bazel passes its runtimes to a test.
+    """
     return _from_bazel(name, markers) or cache_folder() / _identity(name)
 
 
 def set_up_runtime(name: str, markers: Sequence[Path] = ()) -> None:
+    """Installs a runtime unless it is cached or Bazel provides it. Raises RequestError if it is unavailable."""
     if _this_platform() != _PLATFORM:
         raise RequestError(
-            f"The {name} runtime exists for {_PLATFORM}, and this is {_this_platform()}. Run this test on such a "
+            f"The {name} runtime exists only for {_PLATFORM}, and this is {_this_platform()}. Run this test on such a "
             "machine, or reach real hardware with tflite_device (--device_command)."
         )
     try:
@@ -38,8 +44,9 @@ def set_up_runtime(name: str, markers: Sequence[Path] = ()) -> None:
             _install(name, runtime_folder(name))
         elif not folder.is_dir():
             raise RequestError(
-                f"The {name} runtime is out of this test's reach. It lies on the machine that runs Bazel, which remote "
-                "workers and the hermetic Linux sandbox cannot see. If it was deleted, run `bazel clean --expunge`."
+                f"The {name} runtime is not visible to this test. It is installed on the machine that runs Bazel, "
+                "where remote workers and the hermetic Linux sandbox cannot see it. If it was deleted, run "
+                "`bazel clean --expunge`."
             )
     except OSError as error:
         raise RequestError(
@@ -48,9 +55,9 @@ def set_up_runtime(name: str, markers: Sequence[Path] = ()) -> None:
 
 
 def install_for_bazel(name: str, folder: str, marker: str) -> None:
-    """Installs a runtime into a repository, and then writes the marker file that stands for it."""
+    """Installs a runtime into a Bazel repository, and then writes the marker file that tests depend on."""
     try:
-        if _this_platform() == _PLATFORM:  # Elsewhere the test says so, and the rest of the build goes on.
+        if _this_platform() == _PLATFORM:  # On other platforms only the test fails, and not the whole build.
             _install(name, Path(folder))
     except RequestError as error:
         sys.exit(str(error))
@@ -58,22 +65,23 @@ def install_for_bazel(name: str, folder: str, marker: str) -> None:
 
 
 def python_command(folder: Path, arm_cpu: str = DEFAULT_ARM_CPU) -> list[str]:
+    """Returns the command that starts the Python of the runtime in `folder`, under QEMU if the runtime has it."""
     python = [str(folder / f"python/bin/python{PYTHON_VERSION}"), "-I"]
     if not (qemu := folder / "qemu").exists():
         return python
     sysroot = qemu / "aarch64-conda-linux-gnu/sysroot"
-    # That variable names a core of the host, on which the guest's OpenBLAS would fail.
+    # OPENBLAS_CORETYPE names a core of the host, which would make the emulated OpenBLAS fail.
     flags = ["-cpu", arm_cpu, "-L", str(sysroot), "-U", "OPENBLAS_CORETYPE"]
     return [str(qemu / "bin/qemu-execve-aarch64"), *flags, *python]
 
 
 def _from_bazel(name: str, markers: Sequence[Path]) -> Path | None:
-    """Returns the runtime that lies beside its marker's real path."""
+    """Returns the runtime's folder, next to its marker's real path, or None if Bazel passed no marker for it."""
     return next((marker.resolve().parent / name for marker in markers if marker.stem == name), None)
 
 
 def _identity(name: str) -> str:
-    """Returns a name that changes with anything that is installed."""
+    """Returns the runtime's name with a hash of its lock file, so that it changes whenever a package does."""
     return f"{name}-{hashlib.sha256((_HERE / f'{name}.json').read_bytes()).hexdigest()[:12]}"
 
 

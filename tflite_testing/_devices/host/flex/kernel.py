@@ -1,6 +1,6 @@
 """Recovers a TensorFlow NodeDef from the options of a Flex op or a custom op, and runs it on TensorFlow.
 
-The node runs as a function of that one node, which unlike an eager op takes any attribute.
+Each node is wrapped in a function of its own, since a function accepts any attribute and an eager op does not.
 """
 
 import functools
@@ -21,12 +21,12 @@ from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def
 from tflite_testing._frameworks.tensorflow.source import config_without_rewrites
 from tflite_testing._tflite.flatbuffer import DTYPE_NAMES, Tensor
 
-# The node runs as the converter wrote it.
+# Graph rewrites are off, so that the node runs as the converter wrote it.
 _CALL_ATTRIBUTES = ("config_proto", config_without_rewrites().SerializeToString(), "executor_type", "")
 
-_CORRUPT = (IndexError, KeyError, TypeError, ValueError, struct.error, DecodeError)
+_PARSE_ERRORS = (IndexError, KeyError, TypeError, ValueError, struct.error, DecodeError)
 
-# By an attribute's type: the field of AttrValue, and how the converter stores the value in a custom op.
+# For each attribute type: its field in AttrValue, and how to read its value from a custom op's options.
 _OPTION_READERS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "int": ("i", lambda option: option.AsInt),
     "float": ("f", lambda option: option.AsFloat),
@@ -41,6 +41,8 @@ _QUANTIZED = {tf.int8: tf.qint8, tf.uint8: tf.quint8, tf.int16: tf.qint16, tf.ui
 
 
 class Kernel:
+    """A callable that runs one NodeDef on TensorFlow. Raises ValueError if the node is unsupported or malformed."""
+
     def __init__(self, node_def: Any, input_count: int, output_count: int) -> None:
         op = find_op(node_def.op)
         if any(argument.is_ref for argument in (*op.input_arg, *op.output_arg)):
@@ -53,7 +55,7 @@ class Kernel:
                 f"it has {input_count} inputs and {output_count} outputs, where TensorFlow's {op.name} with its "
                 f"attributes has {len(self.input_types)} and {self._output_count}."
             )
-        # A function holds its kernel's state, such as a random generator's, so stateful nodes share none.
+        # A function holds its kernel's state, such as a random generator's, so stateful nodes never share one.
         make = _Function if op.is_stateful else _shared_function
         self._function = make(node_def.SerializeToString(deterministic=True))
 
@@ -62,7 +64,7 @@ class Kernel:
 
 
 class _Function:
-    """Registered with TensorFlow for as long as this object lives."""
+    """A one-node function that stays registered with TensorFlow for as long as this object lives."""
 
     def __init__(self, serialized_node: bytes) -> None:
         self.name = f"tflite_flex_{uuid.uuid4().hex}"
@@ -83,14 +85,15 @@ def _function_def(name: str, node_def: Any) -> Any:
     for position, (output, dtype) in enumerate(spread_arguments(op.output_arg, node)):
         result = signature.output_arg.add(name=f"output_{position}", type=dtype)
         function.ret[result.name] = f"{node.name}:{output}"
-    signature.control_output.append("effect")  # Or a node without outputs would be pruned.
+    signature.control_output.append("effect")  # Otherwise a node without outputs would be pruned.
     function.control_ret["effect"] = node.name
     return function
 
 
 def find_op(name: str) -> Any:
-    if refusal := v1_control_flow([name]):
-        raise ValueError(refusal)
+    """Returns TensorFlow's OpDef of this name, or raises ValueError if the op is unknown or is v1 control flow."""
+    if message := v1_control_flow([name]):
+        raise ValueError(message)
     op = find_op_def(name)
     if op is None:
         raise ValueError(f"TensorFlow {tf.__version__} has no op named {name}, so there is no kernel to run it on.")
@@ -98,20 +101,24 @@ def find_op(name: str) -> Any:
 
 
 def flex_node_def(code: str, options: bytes) -> Any:
-    """A Flex op's options are a vector: the op's name, then its serialized NodeDef."""
+    """Returns the NodeDef of a Flex op, whose options are a flexbuffer of the op's name and serialized NodeDef."""
     try:
         vector = flexbuffers.GetRoot(options).AsVector
         name = vector[0].AsString
         stored = tf.compat.v1.NodeDef.FromString(bytes(vector[1].AsStringBytes))
-    except _CORRUPT:
+    except _PARSE_ERRORS:
         raise ValueError(f"its options do not hold a TensorFlow {code.removeprefix('Flex')} node.") from None
     # Attributes that start with an underscore tie a node to the graph that it came from.
     attributes = {key: value for key, value in stored.attr.items() if not key.startswith("_")}
-    return _completed(tf.compat.v1.NodeDef(op=name, attr=attributes))
+    return _with_defaults(tf.compat.v1.NodeDef(op=name, attr=attributes))
 
 
 def custom_node_def(code: str, options: bytes, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
-    """A custom op's options are a map of those attributes that the converter can write."""
+    """Builds a NodeDef for a custom op, whose options are a flexbuffer map of its attributes.
+
+    The converter drops lists of types, shapes and functions. Types, and the shapes of the ParseExample ops, are
+    recovered from the op's tensors. Any other attribute takes its default, or raises ValueError if it has none.
+    """
     op = find_op(code)
     node_def = tf.compat.v1.NodeDef(op=code)
     try:
@@ -120,10 +127,10 @@ def custom_node_def(code: str, options: bytes, inputs: list[Tensor], outputs: li
         for attribute in op.attr:
             if stored and attribute.name in keys:
                 _set_attribute(node_def.attr[attribute.name], attribute.type, stored[attribute.name])
-    except _CORRUPT:
+    except _PARSE_ERRORS:
         raise ValueError(f"its options are not the attributes of TensorFlow's {code}.") from None
     _restore_dropped_attributes(op, node_def, inputs, outputs)
-    return _completed(node_def)
+    return _with_defaults(node_def)
 
 
 def _set_attribute(value: Any, attribute_type: str, option: Any) -> None:
@@ -137,7 +144,8 @@ def _set_attribute(value: Any, attribute_type: str, option: Any) -> None:
         setattr(value, field, read(option))
 
 
-def _completed(node_def: Any) -> Any:
+def _with_defaults(node_def: Any) -> Any:
+    """Fills in a NodeDef's missing attributes with their defaults, or raises ValueError if one has no default."""
     for attribute in find_op(node_def.op).attr:
         if attribute.name in node_def.attr:
             continue
@@ -172,16 +180,19 @@ def _restore_dropped_attributes(op: Any, node_def: Any, inputs: list[Tensor], ou
 
 
 def _by_argument(arguments: Any, tensors: list[Tensor], lengths: dict[str, int]) -> dict[str, list[Tensor]]:
-    """Deals out a node's tensors. Lists of unknown length share what is left equally, and `lengths` learns it."""
+    """Splits a node's tensors among its op's arguments, by argument name.
+
+    Lists whose length is not in `lengths` share the remaining tensors equally, and their length is added to `lengths`.
+    """
     sized_by = [argument.number_attr or argument.type_list_attr for argument in arguments]
     unknown = [name for name in sized_by if name and name not in lengths]
-    left = len(tensors) - sum(lengths.get(name, 0) if name else 1 for name in sized_by)
-    lengths.update({name: max(left, 0) // len(unknown) for name in unknown})
-    dealt, start = {}, 0
+    remaining = len(tensors) - sum(lengths.get(name, 0) if name else 1 for name in sized_by)
+    lengths.update({name: max(remaining, 0) // len(unknown) for name in unknown})
+    by_name, start = {}, 0
     for argument, name in zip(arguments, sized_by, strict=True):
         end = start + (lengths[name] if name else 1)
-        dealt[argument.name], start = tensors[start:end], end
-    return dealt
+        by_name[argument.name], start = tensors[start:end], end
+    return by_name
 
 
 def _restore_types(node_def: Any, argument: Any, tensors: list[Tensor]) -> None:
@@ -195,6 +206,7 @@ def _restore_types(node_def: Any, argument: Any, tensors: list[Tensor]) -> None:
 
 
 def _restore_quantized_type(value: Any, allowed: Any) -> None:
+    """Changes an integer type attribute to its quantized type, if the op allows only the quantized one."""
     quantized = _QUANTIZED.get(tf.as_dtype(value.type))
     if quantized and value.type not in allowed and quantized.as_datatype_enum in allowed:
         value.type = quantized.as_datatype_enum

@@ -1,4 +1,4 @@
-"""What the Flex delegate keeps for one interpreter: its values, its resources, and its subgraphs as functions."""
+"""The Flex delegate's state for one interpreter: tensor values, resources, and subgraphs wrapped as functions."""
 
 import functools
 import itertools
@@ -22,14 +22,14 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 _HANDLE = struct.Struct("q")
 _HANDLES_BETWEEN_SWEEPS = 16
 
-# TensorFlow frees what these make at the end of a step, and an eager call has no steps.
+# TensorFlow frees these ops' resources at the end of a step. An eager call has no steps, so we free them ourselves.
 _PER_STEP_OPS = ("TensorArrayV3", "StackV2")
 
 
 class Caller:
-    """The interpreter under construction, held weakly, and its model.
+    """A weak reference to the interpreter that is being constructed, and its model.
 
-    LiteRT tells a delegate nothing of its interpreter, so this looks up the stack.
+    LiteRT tells a delegate nothing about its interpreter, so this finds the constructor's frame on the call stack.
     """
 
     def __init__(self, frame: FrameType | None) -> None:
@@ -55,30 +55,30 @@ class Caller:
 
 
 class Values:
-    """Moves values between LiteRT's tensors and TensorFlow's.
+    """Copies values between LiteRT's tensors and TensorFlow's.
 
-    A resource or a variant, such as a tensor list, has no bytes to copy. It stays here, and LiteRT's tensor holds its
-    number, which WHILE and IF copy like any other data.
+    A resource or a variant, such as a tensor list, has no bytes to copy. It stays in this object, and LiteRT's tensor
+    holds a handle number for it, which WHILE and IF copy like any other data.
     """
 
     def __init__(self, subgraphs: list[Subgraph]) -> None:
         self._subgraphs = subgraphs
         self._constants: dict[tuple[int, int, Any], Any] = {}
-        self._held: dict[bytes, Any] = {}
+        self._by_handle: dict[bytes, Any] = {}
         self._handle_numbers = itertools.count(1)
         self._sweep_at = _HANDLES_BETWEEN_SWEEPS
         self._handle_tensors: list[tuple[Subgraph, int]] | None = None
 
     def read(self, number: int, index: int, dtype: Any) -> Any:
-        """Tensor `index` of subgraph `number`, as a TensorFlow tensor."""
+        """Returns tensor `index` of subgraph `number` as a TensorFlow tensor."""
         if (constant := self._constants.get((number, index, dtype))) is not None:
             return constant
         subgraph = self._subgraphs[number]
         _check_type(subgraph, index, dtype)
         if dtype.name in HANDLE_TYPES:
-            value = self._held.get(subgraph.read_bytes(index))
+            value = self._by_handle.get(subgraph.read_bytes(index))
             if value is None:
-                raise ValueError(f"its input, tensor {index}, is a {dtype.name} that no Flex op has made.")
+                raise ValueError(f"its input, tensor {index}, is a {dtype.name} that no Flex op has created.")
             return value
         array = subgraph.read(index)
         value = eager.eager_tensor(array)
@@ -89,22 +89,22 @@ class Values:
         return value
 
     def write(self, number: int, index: int, value: Any) -> None:
-        """The tensor must be dynamic, or have the value's shape."""
+        """Writes a TensorFlow tensor to tensor `index` of subgraph `number`, which is dynamic or has that shape."""
         subgraph, dtype = self._subgraphs[number], value.dtype
         _check_type(subgraph, index, dtype)
         subgraph.resize(index, value.shape.as_list())
         if dtype.name in HANDLE_TYPES:
             handle = _HANDLE.pack(next(self._handle_numbers))
             subgraph.write_bytes(index, handle)
-            self._held[handle] = value
+            self._by_handle[handle] = value
         elif dtype.is_quantized:
             subgraph.write(index, np.asarray(tf.bitcast(value, _storage_name(dtype))))
         else:
             subgraph.write(index, np.asarray(value.numpy(), object if dtype == tf.string else None))
 
     def sweep(self) -> None:
-        """Now and then, drops the values whose numbers no tensor holds any more."""
-        if len(self._held) < self._sweep_at:
+        """Frees the resources and variants whose handles no tensor holds, once enough of them have accumulated."""
+        if len(self._by_handle) < self._sweep_at:
             return
         if self._handle_tensors is None:
             self._handle_tensors = [
@@ -118,9 +118,9 @@ class Values:
             for subgraph, index in self._handle_tensors
             if subgraph.tensor(index).allocation_type == c_api.DYNAMIC
         }
-        for handle in self._held.keys() - live:
-            del self._held[handle]
-        self._sweep_at = 2 * len(self._held) + _HANDLES_BETWEEN_SWEEPS
+        for handle in self._by_handle.keys() - live:
+            del self._by_handle[handle]
+        self._sweep_at = 2 * len(self._by_handle) + _HANDLES_BETWEEN_SWEEPS
 
 
 def _storage_name(dtype: Any) -> str:
@@ -133,19 +133,22 @@ def _check_type(subgraph: Subgraph, index: int, dtype: Any) -> None:
 
 
 class Resources:
-    """Keeps one interpreter's variables and tables apart from every other's, and from the user's own."""
+    """Keeps one interpreter's variables and tables separate from those of other interpreters and of the user."""
 
     def __init__(self) -> None:
         self._container = f"tflite-flex-{uuid.uuid4().hex}/".encode()
         self._handles: dict[object, list[Any]] = {}
 
     def isolate(self, node_def: Any) -> None:
-        """TensorFlow finds a resource by container and name, in one table for the whole process."""
+        """Moves a node's resource into this interpreter's own container.
+
+        TensorFlow looks up resources by container and name, in one table for the whole process.
+        """
         if "container" in node_def.attr:
             node_def.attr["container"].s = self._container + node_def.attr["container"].s
 
     def own(self, node: object, node_def: Any, outputs: list[Any]) -> None:
-        """Call it each time that a node has run."""
+        """Records the resources in a node's outputs, for `destroy` to free. Call it each time the node has run."""
         per_step = node_def.op in _PER_STEP_OPS
         if per_step:
             _destroy(self._handles.get(node, ()))
@@ -163,7 +166,10 @@ def _destroy(handles: Iterable[Any]) -> None:
 
 
 class SubgraphFunctions:
-    """Serves function attributes. The converter made each function a subgraph, so TensorFlow calls LiteRT back."""
+    """Implements function attributes, as in tf.data ops.
+
+    The converter turned each function into a subgraph, so TensorFlow has to call back into LiteRT to run it.
+    """
 
     def __init__(self, caller: Caller, subgraphs: list[Subgraph], values: Values) -> None:
         self._caller = caller
@@ -181,7 +187,7 @@ class SubgraphFunctions:
                 function.name = self._functions[function.name].name.decode()
 
     def take_failure(self) -> str | None:
-        """Why a subgraph failed. TensorFlow's version of it is buried in a traceback."""
+        """Returns and clears the reason why a subgraph failed, which TensorFlow's own error buries in a traceback."""
         failure, self._failure = self._failure, None
         return failure
 
@@ -216,7 +222,7 @@ class SubgraphFunctions:
         return function
 
     def _invoke(self, number: int, arguments: dict[int, Any]) -> None:
-        # No name is bound to the native interpreter: a traceback would keep it, and LiteRT counts its references.
+        # Keep the native interpreter out of locals: a traceback would keep it alive, and LiteRT counts its references.
         interpreter = self._caller.interpreter
         for index, value in arguments.items():
             interpreter._interpreter.ResizeInputTensor(index, np.array(value.shape, np.int32), False, number)
