@@ -1,4 +1,4 @@
-"""Rewrites the lock of each device's runtime, from the table here."""
+"""Regenerates the lock file of each device's runtime, from the table in this file."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ from tflite_testing._devices.runtimes.install import PYTHON_VERSION
 _FOLDER = Path("tflite_testing/_devices/runtimes")
 _PYTHON = f"python {PYTHON_VERSION}.*"
 _LITERT = ["ai-edge-litert", "ml-dtypes", "numpy"]
-# Conda's specs by prefix and platform, the wheels that the module needs, and what the install says of itself.
+# For each runtime: the title shown during its install, each conda prefix's platform and specs, and its module's wheels.
 _RUNTIMES: dict[str, dict[str, Any]] = {
     "gpu": {
         "title": "LiteRT's GPU accelerator and Mesa's lavapipe (150 MB to fetch)",
@@ -46,24 +46,24 @@ _UNUSED = ("ca-certificates", "icu", "kernel-headers_", "ld_impl_", "libsqlite",
 async def _conda_packages(platform: Any, specs: list[str]) -> dict[str, str]:
     import rattler
 
-    # LiteRT for Arm needs a newer C library than its wheel says. That one is the guest's, whatever the host has.
+    # LiteRT for Arm needs a newer glibc than its wheel declares. It uses the emulated guest's, not the host's.
     glibc = "2.34" if any(spec.startswith("sysroot") for spec in specs) else "2.28"
     machine = [
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
         for name, version in (("__glibc", glibc), ("__linux", "4.18"), ("__unix", "0"))
     ]
     records = await rattler.solve(["conda-forge"], specs, platforms=[platform, "noarch"], virtual_packages=machine)
-    needs_icu = any(one.name.normalized == "libxml2-16" for one in records)
+    needs_icu = any(record.name.normalized == "libxml2-16" for record in records)
     unused = tuple(name for name in _UNUSED if name != "icu" or not needs_icu)
     return {
-        f"{one.subdir}/{one.file_name}": (one.sha256 or b"").hex()
-        for one in sorted(records, key=lambda one: one.file_name)
-        if not one.name.normalized.startswith(unused)
+        f"{record.subdir}/{record.file_name}": (record.sha256 or b"").hex()
+        for record in sorted(records, key=lambda record: record.file_name)
+        if not record.name.normalized.startswith(unused)
     }
 
 
 def _wheels(names: list[str], machine: str) -> list[str]:
-    """At the releases of the default environment."""
+    """Returns pinned requirements with hashes for the wheels, at the versions of the default environment."""
     command = [sys.executable, "-m", "uv", "pip", "compile", "-", "-q", "--no-deps", "--generate-hashes"]
     command += ["--no-header", "--no-annotate", "-c", "private/environment/requirements.txt"]
     command += [f"--python-version={PYTHON_VERSION}", f"--python-platform={machine}-manylinux_2_28"]
@@ -77,7 +77,7 @@ def main() -> None:
         lock = {
             "title": runtime["title"],
             "module": runtime["module"],
-            "prefixes": {key: asyncio.run(_conda_packages(*one)) for key, one in runtime["prefixes"].items()},
+            "prefixes": {key: asyncio.run(_conda_packages(*prefix)) for key, prefix in runtime["prefixes"].items()},
             "wheel_platforms": [f"manylinux{tag}_{machine}" for tag in ("2014", "_2_27", "_2_28")],
             "wheels": _wheels(runtime["wheels"], machine),
         }

@@ -1,4 +1,4 @@
-"""Writes docs/device_coverage.md by running the matrix's archives on the devices. It refuses to if a case is red.
+"""Writes docs/generated/device_coverage.md by running the op test archives on the devices, unless a case fails.
 
 ./bazelw build //testing:zip_tests_archives && .dev/bin/python -m scripts.device_page bazel-bin/testing
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scripts.fault_links import fault_links
+from scripts.bug_links import bug_links
 from scripts.markdown import row, table
 from tflite_testing._devices.table import DEVICES
 from tflite_testing._optests.archive.cases import split_stem
@@ -22,58 +22,65 @@ from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.pool import Workers, job_count
 
-PAGE = Path("docs/device_coverage.md")
+PAGE = Path("docs/generated/device_coverage.md")
 _RUNS = (("gpu", "float"), ("micro", "float"), ("micro", "int8"))
 _MODES = {"float": ("",), "int8": ("", "mlir-quant")}  # The other quantizer changes only int8 cases.
-_HUNG_SECONDS = 10
-_REASONS_SHOWN, _WIDEST_REASON = 2, 110
+_TIMEOUT_SECONDS = 10
+_REASONS_SHOWN, _MAX_REASON_LENGTH = 2, 110
+_COUNT_HEADINGS = ("Passed", "Unsupported", "Failed")
+# The parts of a device's message that vary from case to case or give advice, which the page leaves out.
+_DETAILS = re.compile(
+    r".* could not \w+ the model: |, (such as|since) .*|(?<=invalid at that size): .*|\. (If|Convert|Node|Failed) .*"
+)
 
 
 @dataclass
 class Tally:
+    """The results for one op or one run. `bugs` counts known failures by their cause."""
+
     passed: int = 0
-    refused: int = 0
+    unsupported: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
-    faults: Counter[str] = field(default_factory=Counter)
+    bugs: Counter[str] = field(default_factory=Counter)
 
     def counts(self) -> list[str]:
-        return [f"{count:,}" if count else "" for count in (self.passed, self.refused, self.faults.total())]
+        return [f"{count:,}" if count else "" for count in (self.passed, self.unsupported, self.bugs.total())]
 
 
 @dataclass
 class Run:
-    """One form of the cases on one device."""
+    """The results of the float or the int8 cases on one device."""
 
     title: str
     runtime: str = ""
-    whole: Tally = field(default_factory=Tally)
+    total: Tally = field(default_factory=Tally)
     by_op: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
 
     def add(self, verdict: CaseVerdict, ops: set[str]) -> None:
         self.runtime = verdict.outcome.facts.runtime
         subjects = ops & {name for names in verdict.entry.checks.kernels or () for name in names.split("|")}
         if verdict.refusal is not None:
-            self.whole.refused += 1
-            for op, reason in _refused_ops(verdict.refusal, ops, subjects).items():
-                self.by_op[op].refused += 1
+            self.total.unsupported += 1
+            for op, reason in _unsupported_ops(verdict.refusal, ops, subjects).items():
+                self.by_op[op].unsupported += 1
                 self.by_op[op].reasons[reason] += 1
         elif verdict.known:
-            for tally in (self.whole, *(self.by_op[op] for op in subjects)):
-                tally.faults[verdict.known] += 1
+            for tally in (self.total, *(self.by_op[op] for op in subjects)):
+                tally.bugs[verdict.known] += 1
         else:
-            for tally in (self.whole, *(self.by_op[op] for op in ops)):
+            for tally in (self.total, *(self.by_op[op] for op in ops)):
                 tally.passed += 1
 
 
-def _refused_ops(refusal: str, ops: set[str], subjects: set[str]) -> dict[str, str]:
-    """A reason that names no op goes to those that the case is about."""
+def _unsupported_ops(refusal: str, ops: set[str], subjects: set[str]) -> dict[str, str]:
+    """Returns the reason for each unsupported op. A reason that names no op goes to the ops that the case tests."""
     named = {op: reason for op, _, reason in (line.partition(": ") for line in refusal.splitlines()) if op in ops}
-    reason = re.sub(r".* could not \w+ the model: |, (such as|since) .*|\. (If|Convert|Node|Failed) .*", "", refusal)
+    reason = _DETAILS.sub("", refusal)
     return named or dict.fromkeys(subjects, reason.partition("\n")[0])
 
 
 def verdicts(folder: Path, device_name: str, form: str) -> Iterator[CaseVerdict]:
-    device = DEVICES[device_name](DeviceOptions(run_timeout=_HUNG_SECONDS))
+    device = DEVICES[device_name](DeviceOptions(run_timeout=_TIMEOUT_SECONDS))
     device.set_up()
     stems = {path: path.stem.removeprefix(split_stem(path.stem)[0]).lstrip("_") for path in folder.glob("*.zip")}
     paths = sorted(path for path, mode in stems.items() if mode in _MODES[form])
@@ -82,56 +89,57 @@ def verdicts(folder: Path, device_name: str, form: str) -> Iterator[CaseVerdict]
         yield from runner.verdicts(workers.pool(job_count(None)))
 
 
-def tallied(title: str, found: Iterable[CaseVerdict]) -> tuple[Run, list[CaseVerdict]]:
-    """Also gives the red ones."""
-    run, red = Run(title), []
-    for verdict in found:
+def tally_run(title: str, results: Iterable[CaseVerdict]) -> tuple[Run, list[CaseVerdict]]:
+    """Returns the counts of a run, and the verdicts of the cases that failed unexpectedly."""
+    run, failures = Run(title), []
+    for verdict in results:
         if verdict.symptom:
-            red.append(verdict)
+            failures.append(verdict)
             continue
         with Archive(verdict.archive) as archive:
             run.add(verdict, {op.code.name for op in Flatbuffer.read(archive.read_model(verdict.entry)).all_ops()})
-    return run, red
+    return run, failures
 
 
 def page(runs: list[Run]) -> str:
     blocks = [
-        "# The op tests on devices\n\n<!-- Generated by scripts/device_page.py, which runs the cases. -->",
-        "What [each device](devices.md) runs, refuses and gets wrong of the shipped sets. A case is refused if the "
-        "device does not take\nevery one of its ops. An int8 case counts once for each quantizer.",
+        "# Op test results on devices\n\n<!-- Generated by scripts/device_page.py, which runs the cases. -->",
+        "These are the results of the shipped [op tests](../op_tests.md) on each [device](../devices.md). A case is "
+        "unsupported unless the\ndevice runs all of its ops. A case fails if it hits a known bug. An int8 case counts "
+        "once for each of the two quantizers.",
         table(
-            ["Cases", "Runtime", "Right", "Unsupported", "Wrong"],
-            [row([run.title, run.runtime, *run.whole.counts()]) for run in runs],
+            ["Cases", "Runtime", *_COUNT_HEADINGS], [row([run.title, run.runtime, *run.total.counts()]) for run in runs]
         ),
-        "Below, a right case counts for each op in it, a refused one for the ops that the device names, and a wrong "
-        "one for the ops that it\nis about. The reasons for refusing are the device's own, the commonest first.",
+        "In the tables below, a passed case counts for every op in its model. An unsupported case counts for the ops "
+        "that the device names,\nand a failed case for the ops that it tests. The last column has the most common "
+        "reasons why the op was unsupported.",
     ]
     for run in runs:
         rows = [_op_row(op, tally) for op, tally in sorted(run.by_op.items())]
         blocks += [
             f"## {run.title}",
-            f"Its faults: {fault_links(run.whole.faults)}.",
-            table(["Op", "Right", "Unsupported", "Wrong", "Faults", "Why it refuses"], rows),
+            f"Known bugs: {bug_links(run.total.bugs)}.",
+            table(["Op", *_COUNT_HEADINGS, "Known bugs", "Why unsupported"], rows),
         ]
     return "\n\n".join(blocks) + "\n"
 
 
 def _op_row(op: str, tally: Tally) -> str:
-    shown = [reason[:_WIDEST_REASON].replace("`", "'") for reason, _ in tally.reasons.most_common(_REASONS_SHOWN)]
-    return row(
-        [op, *tally.counts(), fault_links(tally.faults), "; ".join(f"`{one}`".replace("|", r"\|") for one in shown)]
-    )
+    shown = [reason[:_MAX_REASON_LENGTH].replace("`", "'") for reason, _ in tally.reasons.most_common(_REASONS_SHOWN)]
+    reasons = "; ".join(f"`{reason}`" for reason in shown).replace("|", r"\|")
+    return row([op, *tally.counts(), bug_links(tally.bugs), reasons])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("archives", type=Path, help="the folder of the whole matrix")
+    parser.add_argument("archives", type=Path, help="the folder that holds all op test archives")
     folder = parser.parse_args().archives
-    found = [tallied(f"`{device}`, {form}", verdicts(folder, device, form)) for device, form in _RUNS]
-    if red := [one for _, some in found for one in some]:
-        print(*(f"{one.entry.label} on {one.device.name}: {one.symptom}. {one.text}" for one in red), sep="\n")
+    results = [tally_run(f"`{device}`, {form}", verdicts(folder, device, form)) for device, form in _RUNS]
+    if failures := [verdict for _, failed in results for verdict in failed]:
+        for verdict in failures:
+            print(f"{verdict.entry.label} on {verdict.device.name}: {verdict.symptom}. {verdict.text}")
         return 1
-    PAGE.write_text(page([run for run, _ in found]), encoding="utf-8")
+    PAGE.write_text(page([run for run, _ in results]), encoding="utf-8")
     return 0
 
 

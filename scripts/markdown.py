@@ -1,4 +1,4 @@
-"""The tables of generated pages."""
+"""Markdown tables and heading anchors for the generated pages."""
 
 import re
 from collections.abc import Iterable
@@ -13,4 +13,5 @@ def table(headings: list[str], rows: list[str]) -> str:
 
 
 def anchor_of(heading: str) -> str:
+    """Returns the anchor that GitHub gives a heading."""
     return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")

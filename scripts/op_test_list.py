@@ -1,4 +1,4 @@
-"""Writes private/op_tests_list.bzl, since a macro cannot read the families' files: ./run_tests refresh"""
+"""Writes private/op_tests_list.bzl, since a Bazel macro cannot read the op test files. Run by `./run_tests refresh`."""
 
 from pathlib import Path
 

@@ -1,6 +1,7 @@
-"""Writes docs/coverage.md and docs/known_faults.md from the matrix's archives: ./bazelw run //testing:update_pages
+"""Writes op_coverage.md and known_bugs.md in docs/generated, from the op test archives.
 
-With --check, it only compares them. //testing:pages_test does that with the archives that the zip tests run.
+Run it with `./bazelw run //testing:update_pages`. With --check, it only checks that the pages are up to date, which
+//testing:pages_test does with the archives that the op tests run.
 """
 
 import argparse
@@ -15,9 +16,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from scripts.fault_links import NAMES_BY_CAUSE, fault_links
+from scripts.bug_links import NAMES_BY_CAUSE, bug_links
 from scripts.markdown import anchor_of, row, table
-from scripts.op_test_reach import OUT_OF_REACH
+from scripts.op_test_reach import UNCOVERED_OPS
 from tflite_testing._core.prose import counted
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, SECTIONS
 from tflite_testing._known_bugs.known_bug import KnownBug
@@ -29,15 +30,24 @@ from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, Flatbuffer
 
 _NOT_OPS = ("CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES")
 BUILTINS = sorted(name for name in BUILTIN_NAMES.values() if not name.startswith("STABLEHLO") and name not in _NOT_OPS)
+_FOLDER = "docs/generated"
 _GENERATED = "<!-- Generated from the archives by `./bazelw run //testing:update_pages`. -->"
 _KERNELS = {"none": "builtin kernels only", "xnnpack": "XNNPACK only"}
+_SYMPTOMS = {
+    "convert": "conversion failure",
+    "kernels": "unexpected ops",
+    "run": "runtime error",
+    "crash": "crash",
+    "mismatch": "wrong output",
+    "refused": "unsupported model",
+}
 _COLUMNS = {
     **{f"{kind}{bits}": f"{kind[0]}{bits}" for kind, bits in (("float", 32), ("float", 16), ("float", 64))},
     "bfloat16": "bf16",
     **{f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{"bool": "bool", "string": "str", "complex64": "c64", "complex128": "c128"},
 }
-# The operand that holds an op's data, where that is not the first. -1 is its last output.
+# The operand that holds an op's data, if that is not the first. -1 is the op's last output.
 _DATA_OPERAND = {
     **dict.fromkeys(["FILL", "ONE_HOT", "SCATTER_ND", "SELECT", "SELECT_V2", "SPARSE_TO_DENSE", "SPLIT"], -1),
     **dict.fromkeys(["TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "QUANTIZE", "READ_VARIABLE", "IF", "WHILE"], -1),
@@ -46,15 +56,15 @@ _DATA_OPERAND = {
     "HASHTABLE_LOOKUP": 2,
 }
 _WITHOUT_A_CASE = {
-    "transpose-of-unknown-rank": "Only a frozen GraphDef shows it, and the op tests convert SavedModels.",
-    "gpu-int8-stride": "The op tests run on the GPU in float alone.",
-    "micro-dequantize-channels": "The op tests have no weight-only recipe, which gives such a model.",
+    "transpose-of-unknown-rank": "It occurs only with a frozen GraphDef, and the op tests convert SavedModels.",
+    "gpu-int8-stride": "The op tests run only float models on the GPU.",
+    "micro-dequantize-channels": "It needs weight-only quantization, which the op tests do not use.",
 }
 
 
 @dataclass
 class Occurrences:
-    """The known failures of one fault. `cases` are those that fail on the host."""
+    """The known failures that one bug causes. `cases` are those that fail on the host."""
 
     first: KnownFailure
     command: str
@@ -68,13 +78,15 @@ class Occurrences:
 
 @dataclass
 class Survey:
+    """What the archives contain. `cells` has the digests of the passing models, by op and then by type."""
+
     converter: str = ""
     sets: set[str] = field(default_factory=set)
     cases: set[str] = field(default_factory=set)
     passing: set[bytes] = field(default_factory=set)
     cells: dict[str, dict[str, set[bytes]]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(set)))
-    faults: dict[str, Occurrences] = field(default_factory=dict)
-    faults_by_op: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    bugs: dict[str, Occurrences] = field(default_factory=dict)
+    causes_by_op: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def add_archive(self, path: Path) -> None:
         set_name = split_stem(path.stem)[0]
@@ -91,19 +103,23 @@ class Survey:
     def _add_case(self, set_name: str, stem: str, label: str, failures: Iterable[KnownFailure]) -> None:
         case = set_name + label.removeprefix(stem)
         self.cases.add(case)
-        for failure in sorted(failures, key=lambda one: bool(one.device)):
-            seen = self.faults.setdefault(
+        for failure in sorted(failures, key=lambda failure: bool(failure.device)):
+            occurrences = self.bugs.setdefault(
                 NAMES_BY_CAUSE[failure.reason], Occurrences(failure, _command(failure, stem, label))
             )
-            seen.sets.add(set_name)
-            seen.symptoms.update(failure.symptom.split("|"))
-            (seen.cases_on_devices if failure.device else seen.cases).add(case)
-            (seen.devices if failure.device else seen.delegates).add(failure.device or failure.delegate)
+            occurrences.sets.add(set_name)
+            occurrences.symptoms.update(failure.symptom.split("|"))
+            if failure.device:
+                occurrences.cases_on_devices.add(case)
+                occurrences.devices.add(failure.device)
+            else:
+                occurrences.cases.add(case)
+                occurrences.delegates.add(failure.delegate)
 
     def _add_model(self, entry: ListedCase, model: bytes) -> None:
         on_host = [failure for failure in entry.known_failures if not failure.device]
         for kernel in (name for names in entry.checks.kernels or () for name in names.split("|")):
-            self.faults_by_op[kernel].update(failure.reason for failure in on_host)
+            self.causes_by_op[kernel].update(failure.reason for failure in on_host)
         failing = {failure.delegate for failure in on_host}
         digest = hashlib.sha1(model).digest()
         if "*" in failing or len(failing) == 2 or digest in self.passing:
@@ -115,100 +131,109 @@ class Survey:
 
 
 def _command(failure: KnownFailure, stem: str, label: str) -> str:
+    """Returns the shell command that reproduces a known failure."""
     if failure.device:
         command = f"./bazelw test //testing:zip_tests_{failure.device} --test_arg=--noignore_known_bugs"
         return f"{command} \\\n  --test_filter={shlex.quote(label.replace(chr(39), '*'))}"
     if failure.symptom == "convert":
         flags = f"--zip_to_output={stem}.zip --known_bugs_are_errors"
-        return f"./bazelw run //testing:generate_examples -- /tmp/fault \\\n  {flags}"
+        return f"./bazelw run //testing:generate_examples -- /tmp/known_bug \\\n  {flags}"
     test = f"//testing:zip_test_{stem}{'_xnnpack' if failure.delegate == 'xnnpack' else ''}"
     key = label.removeprefix(f"{stem}_").replace("'", "*")
     return f"./bazelw test {test} --test_arg=--noignore_known_bugs \\\n  --test_filter={shlex.quote(key)}"
 
 
 def survey(paths: Iterable[Path]) -> Survey:
-    """The default mode comes first, so that a fault's command names it where it can."""
+    """Reads all archives, those of the default mode first so that a bug's command uses that mode if it can."""
     found = Survey()
     suffixes = tuple(mode.name for mode in MODES if mode.name)
     for path in sorted(paths, key=lambda path: (path.stem.endswith(suffixes), path.name)):
-        if not path.stem.endswith("_xnnpack"):  # The same cases as without it.
+        if not path.stem.endswith("_xnnpack"):  # It has the same cases as the archive without that suffix.
             found.add_archive(path)
     return found
 
 
 def coverage_page(found: Survey) -> str:
-    reached = [name for name in BUILTINS if name in found.cells]
-    if unexplained := (set(BUILTINS) - set(reached)) ^ OUT_OF_REACH.keys():
-        sys.exit(f"scripts/op_test_reach.py must list just the ops that no case reaches. See to {sorted(unexplained)}.")
-    failing = {case for fault in found.faults.values() for case in fault.cases}
+    covered = [name for name in BUILTINS if name in found.cells]
+    if wrong := (set(BUILTINS) - set(covered)) ^ UNCOVERED_OPS.keys():
+        sys.exit(f"scripts/op_test_reach.py must list exactly the ops that no case covers. Check {sorted(wrong)}.")
+    failing = {case for occurrences in found.bugs.values() for case in occurrences.cases}
     rows = []
-    for name in reached:
+    for name in covered:
         counts = [str(len(found.cells[name][dtype]) or "") for dtype in (*_COLUMNS, "other")]
-        rows.append(row([name, *counts, fault_links(found.faults_by_op[name])]))
+        rows.append(row([name, *counts, bug_links(found.causes_by_op[name])]))
     blocks = [
-        f"# Coverage of the op tests\n\n{_GENERATED}",
+        f"# Op test coverage\n\n{_GENERATED}",
+        "This page shows which builtin ops and types the shipped [op tests](../op_tests.md) cover.",
         table(
             [f"With {found.converter}", "Count"],
             [
                 row(["Sets", f"{len(found.sets):,}"]),
                 row(["Cases", f"{len(found.cases):,}"]),
-                row(["Distinct flatbuffers that run and pass", f"{len(found.passing):,}"]),
-                row(["Builtin ops in them, of those outside StableHLO", f"{len(reached)} of {len(BUILTINS)}"]),
+                row(["Distinct models that run and pass", f"{len(found.passing):,}"]),
+                row(["Builtin ops in those models, not counting StableHLO", f"{len(covered)} of {len(BUILTINS)}"]),
                 row(["Cases with a known failure", f"{len(failing):,} ({len(failing) / len(found.cases):.1%})"]),
             ],
         ),
-        "A case is a point of a set's grid. It counts once, though it runs in four modes under two delegates.\n"
-        "An int8 case gives a flatbuffer for each quantizer. A case has a known failure if it has one in any variant.",
+        "A set tests one op over a grid of parameters, and a case is one point of that grid. Each case counts once, "
+        "although it runs in four\nconversion modes, with and without XNNPACK. It counts as a known failure if it is "
+        "one in any of those runs. An int8 case gives one\nmodel for each of the two quantizers.",
         "## Builtin ops by type",
-        "Each cell counts the flatbuffers that pass under at least one delegate, and hold the op with data of that "
-        "type.\nThe last column has the [known faults](known_faults.md) that show in cases about the op.",
-        table(["Op", *_COLUMNS.values(), "other", "Faults"], rows),
-        "## Out of reach",
-        f"The codes {', '.join(_NOT_OPS)} name no op, and are not counted.",
-        table(["Op", "Why"], [row(item) for item in sorted(OUT_OF_REACH.items())]),
+        "Each cell counts the models that contain the op with data of that type, and that pass on the builtin kernels "
+        "or with XNNPACK.\nThe last column lists the [known bugs](known_bugs.md) that occur in the op's cases.",
+        table(["Op", *_COLUMNS.values(), "other", "Known bugs"], rows),
+        "## Ops that are not covered",
+        f"The op codes {', '.join(_NOT_OPS)} are not real ops, and are not counted.",
+        table(["Op", "Reason"], [row(item) for item in sorted(UNCOVERED_OPS.items())]),
     ]
     return "\n\n".join(blocks) + "\n"
 
 
-def faults_page(found: Survey) -> str:
-    if unshown := KNOWN_BUGS.keys() - found.faults.keys() ^ _WITHOUT_A_CASE.keys():
-        sys.exit(f"Each fault of the catalogue needs a known failure in testing/op_tests. See to {sorted(unshown)}.")
+def bugs_page(found: Survey) -> str:
+    if wrong := (KNOWN_BUGS.keys() - found.bugs.keys()) ^ _WITHOUT_A_CASE.keys():
+        sys.exit(
+            "Each known bug needs either a known failure in testing/op_tests, or an entry in _WITHOUT_A_CASE in "
+            f"scripts/op_test_pages.py. Check {sorted(wrong)}."
+        )
     blocks = [
-        f"# Known faults of TensorFlow and LiteRT\n\n{_GENERATED}",
-        f"These {len(KNOWN_BUGS)} faults were found by [op tests](op_matrix.md) and [random graphs](random_graphs.md). "
-        "A red model test names\nthe one whose pattern it finds. Each command fails, and shows one case. The causes "
-        "are model-labelled: they come\nfrom running the cases, not from the projects' maintainers.",
-        "\n".join(f"- [{title}](#{anchor_of(title)}): {len(faults)}" for title, faults in SECTIONS.items()),
+        f"# Known bugs in TensorFlow and LiteRT\n\n{_GENERATED}",
+        f"These {len(KNOWN_BUGS)} bugs were found by [op tests and random graphs](../op_tests.md). If a failing model "
+        "matches one of them, its\n[test names the bug](../debugging.md) and the workaround. The command under a bug "
+        "reproduces it, and so is expected to fail.\nThe causes are model-labelled: they were inferred from running "
+        "the cases, and do not come from the projects' maintainers.",
+        "\n".join(f"- [{title}](#{anchor_of(title)}): {len(bugs)}" for title, bugs in SECTIONS.items()),
     ]
-    for title, faults in SECTIONS.items():
+    for title, bugs in SECTIONS.items():
         blocks.append(f"## {title}")
-        for fault in faults:
-            blocks += [
-                f"### {_escaped(fault.title)}",
-                _escaped(fault.cause),
-                f"**Way around:** {_escaped(fault.workaround)}",
-            ]
-            blocks += _evidence(fault, found.faults.get(fault.name))
+        for bug in bugs:
+            blocks += [f"### {_escaped(bug.title)}", _escaped(bug.cause), f"**Workaround:** {_escaped(bug.workaround)}"]
+            blocks += _evidence(bug, found.bugs.get(bug.name))
     return "\n\n".join(blocks) + "\n"
 
 
 def _escaped(text: str) -> str:
-    return re.sub(r"`[^`]*`|[*<]", lambda one: one[0] if len(one[0]) > 1 else f"\\{one[0]}", text)
+    """Escapes `*` and `<` for Markdown, except inside backticks."""
+    return re.sub(r"`[^`]*`|[*<]", lambda match: match[0] if len(match[0]) > 1 else f"\\{match[0]}", text)
 
 
-def _evidence(fault: KnownBug, seen: Occurrences | None) -> list[str]:
-    start = f"`{fault.name}`: {fault.release.rstrip('.*')}"
-    if seen is None:
-        return [f"{start}. {_WITHOUT_A_CASE[fault.name]}"]
-    kernels = _KERNELS.get("".join(seen.delegates), "any kernels") if seen.delegates else ""
-    facts = [
-        start,
-        " or ".join(sorted(seen.symptoms)),
-        kernels if seen.first.cpu == "*" else f"{kernels}, on a CPU {_with_or_without(seen.first.cpu)}",
-        *(f"{'also ' * bool(kernels)}on {device}" for device in sorted(seen.devices)),
-        f"{counted(len(seen.cases | seen.cases_on_devices), 'case')} of {', '.join(sorted(seen.sets))}",
+def _evidence(bug: KnownBug, occurrences: Occurrences | None) -> list[str]:
+    """Returns the blocks that say where a bug was seen, and how to reproduce it."""
+    start = f"Name: `{bug.name}`. Seen in {bug.release.rstrip('.*')}."
+    if occurrences is None:
+        return [f"{start} No op test reproduces it. {_WITHOUT_A_CASE[bug.name]}"]
+    affected = []
+    if occurrences.delegates:
+        kernels = _KERNELS.get("".join(occurrences.delegates), "builtin kernels and XNNPACK")
+        cpu = occurrences.first.cpu
+        affected.append(kernels if cpu == "*" else f"{kernels}, on a CPU {_with_or_without(cpu)}")
+    affected += [f"the device `{device}`" for device in sorted(occurrences.devices)]
+    symptoms = " or ".join(_SYMPTOMS[symptom] for symptom in sorted(occurrences.symptoms))
+    cases = counted(len(occurrences.cases | occurrences.cases_on_devices), "case")
+    return [
+        f"{start} Symptom: {symptoms}. Affects: {'; '.join(affected)}. "
+        f"Op tests: {cases} in {', '.join(sorted(occurrences.sets))}.",
+        f"```sh\n{occurrences.command}\n```",
     ]
-    return [f"{'; '.join(filter(None, facts))}.", f"```sh\n{seen.command}\n```"]
 
 
 def _with_or_without(cpu: str) -> str:
@@ -217,23 +242,24 @@ def _with_or_without(cpu: str) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("archives", type=Path, help="the folder of the whole matrix")
-    parser.add_argument("--check", action="store_true")
+    parser.add_argument("archives", type=Path, help="the folder that holds all op test archives")
+    parser.add_argument("--check", action="store_true", help="fail if a page is stale, and write nothing")
     arguments = parser.parse_args()
-    docs = Path("" if arguments.check else os.environ.get("BUILD_WORKSPACE_DIRECTORY", "")) / "docs"
+    folder = Path("" if arguments.check else os.environ.get("BUILD_WORKSPACE_DIRECTORY", "")) / _FOLDER
     found = survey(arguments.archives.glob("*.zip"))
     stale = False
-    for path, text in ((docs / "coverage.md", coverage_page(found)), (docs / "known_faults.md", faults_page(found))):
+    for path, text in ((folder / "op_coverage.md", coverage_page(found)), (folder / "known_bugs.md", bugs_page(found))):
         if not arguments.check:
             path.write_text(text, encoding="utf-8")
         elif (written := path.read_text(encoding="utf-8")) != text:
             stale = True
             print(*difflib.unified_diff(written.splitlines(), text.splitlines(), n=0, lineterm=""), sep="\n")
             print(f"{path} is stale. Run: ./bazelw run //testing:update_pages")
-    on_devices = (docs / "device_coverage.md").read_text(encoding="utf-8")
-    for name in (name for name, seen in found.faults.items() if seen.devices and f"[{name}]" not in on_devices):
-        stale = True
-        print(f"docs/device_coverage.md lacks the fault {name}. scripts/device_page.py writes it anew.")
+    device_page = (folder / "device_coverage.md").read_text(encoding="utf-8")
+    for name, occurrences in found.bugs.items():
+        if occurrences.devices and f"[{name}]" not in device_page:
+            stale = True
+            print(f"{_FOLDER}/device_coverage.md lacks the bug {name}. Regenerate it with scripts/device_page.py.")
     return int(stale)
 
 

@@ -1,4 +1,4 @@
-"""Lists every public name, one a line, in tests/public_surface.txt: ./run_tests refresh"""
+"""Writes every public name to tests/public_surface.txt, one per line. Run by `./run_tests refresh`."""
 
 import ast
 import importlib
@@ -46,7 +46,7 @@ def _flags() -> Iterator[str]:
 
 
 def _exported_names(module: ast.Module) -> list[str]:
-    """What `__all__` lists, or else what the module itself defines without an underscore."""
+    """Returns the names in the module's `__all__`, or else those that it defines without a leading underscore."""
     names = []
     for node in module.body:
         match node:

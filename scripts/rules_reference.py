@@ -1,12 +1,12 @@
-"""Writes docs/rules.md from the macros' docstrings: ./run_tests refresh"""
+"""Writes docs/generated/rules.md from the macros' docstrings. Run by `./run_tests refresh`."""
 
 import ast
 import re
 
 from scripts.starlark_source import PUBLIC_FILES, ROOT, extension_attributes, parameters, public_macros
 
-PAGE = ROOT / "docs/rules.md"
-_HEADER = "# The rules\n\n<!-- Generated from the docstrings by `./run_tests refresh`. -->"
+PAGE = ROOT / "docs/generated/rules.md"
+_HEADER = "# Bazel rules reference\n\n<!-- Generated from the docstrings by `./run_tests refresh`. -->"
 
 
 def _cell(text: str) -> str:
@@ -21,7 +21,8 @@ def _argument_table(name: str, defaults: dict[str, str | None], section: str) ->
             continue
         if argument not in meanings:
             raise ValueError(f"The docstring of {name} does not describe {argument}.")
-        shown = f"`{default}`" if default else "" if argument.startswith("**") else "required"
+        without_default = "" if argument.startswith("**") else "required"
+        shown = f"`{default}`" if default else without_default
         rows.append(f"| `{argument}` | {shown} | {_cell(meanings[argument])} |")
     return "\n".join(rows)
 
@@ -34,7 +35,7 @@ def _macro_section(name: str, macro: ast.FunctionDef) -> list[str]:
         blocks.append(_argument_table(name, defaults, arguments))
     if "*" in defaults:
         names = list(defaults)
-        blocks.append(f"Arguments after `{names[names.index('*') - 1]}` go by keyword only.")
+        blocks.append(f"Arguments after `{names[names.index('*') - 1]}` are keyword-only.")
     if returns:
         blocks.append(f"Returns: {_cell(returns)}")
     return blocks
@@ -50,7 +51,7 @@ def render() -> str:
     blocks += [
         "## `@rules_tflite//:extensions.bzl`",
         "### `tflite.environment`",
-        "The tag of the module extension `tflite` that declares an environment, as `tflite_environment` does.",
+        "This tag of the `tflite` module extension declares an environment, as `tflite_environment` does.",
         "\n".join(["| Attribute | Meaning |", "|---|---|", *rows]),
     ]
     return "\n\n".join(blocks) + "\n"

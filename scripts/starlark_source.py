@@ -12,13 +12,13 @@ def parse(path: str) -> ast.Module:
 
 
 def constant(path: str, name: str) -> ast.expr:
-    """The expression that a file assigns to a top-level name."""
+    """Returns the expression that a Starlark file assigns to a top-level name."""
     assignments = (node for node in parse(path).body if isinstance(node, ast.Assign))
     return next(node.value for node in assignments if ast.unparse(node.targets[0]) == name)
 
 
 def public_macros(path: str) -> dict[str, ast.FunctionDef]:
-    """The functions that a file defines or re-exports, by their public names."""
+    """Returns the functions that a Starlark file defines or re-exports, by their public names."""
     loaded: dict[str, tuple[str, str]] = {}
     macros = {}
     for node in parse(path).body:
@@ -35,7 +35,7 @@ def public_macros(path: str) -> dict[str, ast.FunctionDef]:
 
 
 def parameters(macro: ast.FunctionDef) -> dict[str, str | None]:
-    """Each parameter's default as Starlark text, in order. `*` starts those that go by keyword only."""
+    """Returns each parameter's default as Starlark text, in order. The key `*` precedes the keyword-only ones."""
     signature = macro.args
     defaults: list[ast.expr | None] = [None] * (len(signature.args) - len(signature.defaults))
     named = dict(zip((argument.arg for argument in signature.args), [*defaults, *signature.defaults], strict=True))
@@ -48,7 +48,7 @@ def parameters(macro: ast.FunctionDef) -> dict[str, str | None]:
 
 
 def extension_attributes() -> dict[str, str]:
-    """The documentation of each attribute of the tag `tflite.environment`."""
+    """Returns the documentation of each attribute of the tag `tflite.environment`."""
     shared = constant("private/environment/repository.bzl", "ENVIRONMENT_ATTRIBUTES")
     assert isinstance(shared, ast.Dict)
     calls = {"name": constant("extensions.bzl", "_NAME")}

@@ -32,7 +32,7 @@ shipped_op_tests(name = "zip_tests")
 python_tool(
     name = "pages",
     srcs = [
-        "//:scripts/fault_links.py",
+        "//:scripts/bug_links.py",
         "//:scripts/markdown.py",
         "//:scripts/op_test_reach.py",
         "//tflite_testing:op_tests",
@@ -49,14 +49,14 @@ tool_test(
     ],
     data = [
         ":zip_tests_archives",
-        "//:docs/coverage.md",
-        "//:docs/device_coverage.md",
-        "//:docs/known_faults.md",
+        "//:docs/generated/device_coverage.md",
+        "//:docs/generated/known_bugs.md",
+        "//:docs/generated/op_coverage.md",
     ],
     tool = ":pages",
 )
 
-# For `bazel run`. It is a test only so that it finds the archives as pages_test does.
+# For `bazel run`. It is declared as a test only so that it finds the archives in the same way as pages_test.
 tool_test(
     name = "update_pages",
     arguments = ["testing"],

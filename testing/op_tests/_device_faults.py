@@ -1,4 +1,4 @@
-"""What the GPU and TFLite Micro get wrong. Each makes a known failure from a pattern."""
+"""Known bugs of the GPU and TFLite Micro. Each constant is a function from a pattern to a known failure."""
 
 from _faults import on_device
 

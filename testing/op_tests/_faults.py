@@ -1,4 +1,4 @@
-"""Known failures that are faults of the library's catalogue, which docs/known_faults.md shows."""
+"""Makes known failures from the library's catalogue of known bugs (docs/generated/known_bugs.md)."""
 
 import functools
 from collections.abc import Callable
@@ -9,14 +9,15 @@ from tflite_testing.op_test import KnownFailure
 
 
 def known(name: str, pattern: str, symptom: str = "mismatch", **where: str) -> KnownFailure:
+    """Returns a known failure that the named bug causes in the cases that match `pattern`."""
     return KnownFailure(pattern, symptom, KNOWN_BUGS[name].cause, runtime=KNOWN_BUGS[name].release, **where)
 
 
 def also_on_micro(name: str, pattern: str, symptom: str = "mismatch") -> KnownFailure:
-    """TFLite Micro has a copy of the builtin kernel."""
+    """Returns a known failure on TFLite Micro, which has a copy of the builtin kernel with the named bug."""
     return KnownFailure(pattern, symptom, KNOWN_BUGS[name].cause, runtime=MICRO, device="micro")
 
 
 def on_device(name: str, symptom: str = "mismatch") -> Callable[[str], KnownFailure]:
-    """Makes a known failure from a pattern, on the device that starts the fault's name."""
+    """Returns a function from a pattern to a known failure, on the device that the bug's name starts with."""
     return functools.partial(known, name, symptom=symptom, device=name.partition("-")[0])

@@ -34,7 +34,7 @@ BROADCASTS: list[tuple[list[int], list[int]]] = [
 
 
 def given(p: Parameters, name: str, default: Any = None) -> Any:
-    """A parameter that a set need not have."""
+    """Returns the parameter `name`, or `default` if the case does not have it."""
     value = getattr(p, name, None)
     return default if value is None else value
 
@@ -44,7 +44,10 @@ def through_saved_model(p: Parameters) -> bool:
 
 
 def operand(p: Parameters, shape: Sequence[int] | None = None, **draw: Any) -> Input:
-    """The first operand, by the parameters `shape`, `dtype`, `range` and `form`. `draw` holds the set's defaults."""
+    """Returns the first operand, from the parameters `shape`, `dtype`, `range` and `form`.
+
+    `draw` holds the set's default arguments for the Input.
+    """
     shape = p.shape if shape is None else shape
     if given(p, "form") == "resized":
         draw["resized"] = [shape[0] + 2, *shape[1:]]
@@ -57,13 +60,13 @@ def operand(p: Parameters, shape: Sequence[int] | None = None, **draw: Any) -> I
 
 
 def operand_pair(p: Parameters, x: dict[str, Any], y: dict[str, Any]) -> list[Input]:
-    """The operands of a broadcasting op, by the parameter `shapes`. `x` and `y` say how each is drawn."""
+    """Returns the two operands of a broadcasting op, from the parameter `shapes`. `x` and `y` are Input arguments."""
     second = Input(p.shapes[1], given(p, "dtype", tf.float32), constant=given(p, "form") == "constant_y", **y)
     return [operand(p, p.shapes[0], **x), second]
 
 
 def one_of(pool: Sequence[Any]) -> dict[str, Any]:
-    """The keywords of an Input whose elements are drawn from `pool`."""
+    """Returns the arguments for an Input whose elements are sampled from `pool`."""
     return {"values": lambda rng, shape: rng.choice(pool, shape)}
 
 
@@ -72,7 +75,10 @@ def weights(shape: Sequence[int], constant: bool = True) -> Input:
 
 
 def exact_weights(shape: Sequence[int]) -> Input:
-    """Weights that int8 holds exactly. Behind a narrow clamp, rounded ones would err by many steps of the output."""
+    """Returns constant weights that int8 represents exactly.
+
+    Before a narrow clamp, rounded weights would cause an error of many quantization steps in the output.
+    """
 
     def draw(rng: Any, _: Any) -> Any:
         levels = rng.randint(-127, 128, (math.prod(shape[:-1]), shape[-1]))
@@ -84,7 +90,7 @@ def exact_weights(shape: Sequence[int]) -> Input:
 
 
 def binary_grids(dtypes: Sequence[Any], quantize: Sequence[str] = ()) -> list[Grid]:
-    """Every kind of broadcast in the first dtype, and the main kinds in the other dtypes and forms."""
+    """Returns grids with every kind of broadcast in the first dtype, and the main kinds in other dtypes and forms."""
     main = [BROADCASTS[index] for index in (1, 3, 5, 7)]
     grids = [
         grid(shapes=BROADCASTS, dtype=dtypes[:1]),
@@ -109,7 +115,7 @@ def unary_set(
     draw: dict[str, Any] | None = None,
     **options: Any,
 ) -> None:
-    """Registers a function of each element, over every rank. A grid in `more` may give `values` for `shape`."""
+    """Registers a set for an elementwise function, over every rank. A grid in `more` may have `values` for `shape`."""
     grids = [grid(shape=SHAPES), grid(shape=[[3, 7]], form=["resized", "saved_model"]), *more]
     if dtypes:
         grids.append(grid(shape=[[], [67], [2, 3, 2, 4]], dtype=dtypes))

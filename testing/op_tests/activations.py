@@ -97,7 +97,7 @@ def sigmoid_grad(p: Parameters, y: Any, dy: Any) -> Any:
 LOGITS = (
     grid(shape=[[2], [67], [3, 11], [2, 3, 5], [1, 4, 3, 5], [2, 1, 3, 2, 3], [0, 4]], axis=[-1]),
     grid(shape=[[4, 6], [2, 3, 5], [2, 4, 3, 5]], axis=[0, -2]),
-    # Without the row's maximum taken off first, these overflow or vanish.
+    # These overflow or underflow unless the row's maximum is subtracted first.
     grid(shape=[[3, 11]], axis=[-1], range=[(995, 1000), (-1000, -995), (-60, 60)]),
     grid(shape=[[3, 7]], axis=[-1, 0], form=["resized"]),
 )

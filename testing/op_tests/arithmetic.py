@@ -39,7 +39,10 @@ def binary_set(
     x: dict[str, Any] | None = None,
     y: dict[str, Any] | None = None,
 ) -> None:
-    """`x` and `y` say how the operands are drawn. A grid may instead give `values`, a list for each operand."""
+    """Registers a set for a binary op.
+
+    `x` and `y` are the arguments for each operand's Input. A grid may instead give `values`, a list for each operand.
+    """
 
     def inputs(p: Parameters) -> list[Input]:
         if given(p, "values"):
@@ -60,7 +63,7 @@ def binary_set(
     register(lambda p, first, second: activate(p, function(first, second)))
 
 
-# A kernel that passes through float32 or int32 loses these.
+# A kernel that computes in float32 or int32 gets these values wrong.
 WIDE_INTEGERS = grid(values=[([2**53 + 1, -(2**40) - 3, 5], [3, 7, -(2**33)])], dtype=[tf.int64])
 EVERY_SIGN = [([7, -7, 7, -7, 6, -6, 0], [2, 2, -2, -2, 3, 3, -5])]
 
@@ -124,7 +127,7 @@ binary_set("minimum", tf.minimum, "MINIMUM", *binary_grids(NUMBERS, QUANTIZED), 
 
 
 def squared_difference_kernels(p: Parameters) -> Any:
-    """The kernel takes no int64, and broadcasts over four axes at most."""
+    """Returns the expected kernels. SQUARED_DIFFERENCE supports no int64, and broadcasts over at most four axes."""
     left, right = p.shapes
     if p.dtype == tf.int64 or (left != right and len(left) > 4):
         return ["SUB", "MUL|SQUARE"]

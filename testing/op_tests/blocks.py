@@ -32,7 +32,7 @@ CROPPED = table(
     varied(CROPPED[:3], dtype=[tf.int8, tf.float16]),
     table("shape block crops", ([8, 2, 1, 2, 2], [2, 2, 2], [[0, 1], [0, 0], [1, 1]])),
     inputs=lambda p: [operand(p), setting(p, p.block), setting(p, p.crops)],
-    # What the kernel does not take, the converter spells out as reshapes around a transpose.
+    # The converter rewrites the cases that the kernel does not support as reshapes around a transpose.
     kernels=lambda p: "TRANSPOSE" if p.dtype in (tf.int8, tf.float16) or len(p.block) > 2 else "BATCH_TO_SPACE_ND",
     saved_model=is_exported,
 )
@@ -61,7 +61,7 @@ PADDED = table(
     crossed(PADDED, fed=[True], quantize=["int8"]),
     varied(PADDED[:3], dtype=[tf.int32, tf.int64]),
     varied(PADDED[1:2], resized=[[1, 5, 7, 2]]),
-    # The range is lopsided so that the quantized padding, the zero point, is not the byte 0.
+    # The range is asymmetric so that the zero point, which is the quantized padding, is not 0.
     inputs=lambda p: [operand(p, range=(-2, 9)), setting(p, p.block), setting(p, p.paddings)],
     kernels="SPACE_TO_BATCH_ND",
 )

@@ -1,4 +1,4 @@
-"""Changes of type, by value and by bits."""
+"""Casts and bitcasts."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ TYPES = [tf.bool, *INTEGERS, tf.float16, tf.float32, tf.float64, tf.complex64]
 
 
 def castable(p: Parameters) -> Input:
-    """Values for which the cast is defined: integers wrap around, but a float must fit its target."""
+    """Returns an input for which the cast is defined: integers wrap around, but a float must fit the target type."""
     if p.dtype == tf.bool:
         return operand(p)
     if p.to == tf.bool:
@@ -40,11 +40,11 @@ def cast(p: Parameters, x: Any) -> Any:
 
 
 def bits(p: Parameters) -> Input:
-    # To a wider type, the last axis holds the parts of one element.
+    # In a bitcast to a wider type, the last axis holds the parts of one element.
     parts = [p.to.size // p.dtype.size] if p.to.size > p.dtype.size else []
     if p.dtype.is_floating:
         return Input(p.shape + parts, p.dtype)
-    # These bits spell normal floats, with neither NaNs nor subnormals.
+    # These bits encode normal floats, with neither NaNs nor subnormals.
     bounds = (2**24, 2**30) if p.to.is_floating else (p.dtype.min, p.dtype.max)
     return Input(p.shape + parts, p.dtype, range=bounds)
 

@@ -11,7 +11,7 @@ from tflite_testing.op_test import FOLDED, Input, Parameters, grid, op_test
 
 
 def in_turn(*values: Any) -> Any:
-    """Draws the values one a call, so that every branch is sure to be taken."""
+    """Returns a `values` function that gives the next value in each call, so that every branch is taken."""
     remaining = iter(values)
     return lambda rng, shape: next(remaining)
 
@@ -50,7 +50,7 @@ def cond(p: Parameters, condition: Any, x: Any, y: Any) -> Any:
 
 
 def repeat(count: Any, step: Any, values: list[Any], growing: bool = False) -> Any:
-    """The values after `values = step(index, *values)` has run `count` times."""
+    """Returns the values after running `values = step(index, *values)` `count` times, in a tf.while_loop."""
     shapes = [tf.TensorShape([None, *value.shape[1:]]) if growing else value.shape for value in values]
     return tf.while_loop(
         lambda index, *values: index < count,

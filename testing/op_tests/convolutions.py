@@ -1,4 +1,4 @@
-"""Convolutions. `window` is a filter's size in space, and `channels` its number of outputs."""
+"""Convolutions. `window` is a filter's spatial size, and `channels` is its number of output channels."""
 
 from typing import Any
 
@@ -20,13 +20,13 @@ from _operands import (
 from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 PADDINGS = ["SAME", "VALID"]
-# An odd and an even side: SAME pads them differently, and swapped axes show.
+# An odd and an even side: SAME pads them differently, and swapped axes are detected.
 IMAGE = [1, 7, 6, 3]
 WINDOWS = [[1, 1], [3, 3], [2, 3]]
 
 
 def stride_or_dilation(p: Parameters) -> bool:
-    """TensorFlow takes one or the other."""
+    """Returns whether the case has at most one of stride and dilation, since TensorFlow does not support both."""
     return max(p.strides) == 1 or max(p.dilations) == 1
 
 
@@ -97,7 +97,7 @@ def fused_convolution_set(name: str, activation: str, bias: bool = False) -> Non
         name,
         layers,
         variable,
-        # Behind an upper bound, the hybrid kernel's rounding of its input is large against the output.
+        # With an upper clamp, the hybrid kernel's input rounding error is large compared with the output.
         *([hybrid] if activation == "relu" else []),
         inputs=inputs,
         kernels="CONV_2D",
@@ -152,7 +152,7 @@ shared_weights_set("conv_to_depthwiseconv_with_shared_weights", depth=1, kernel=
         activation=[None, "relu", "relu6"],
         quantize=[None, *QUANTIZED],
     ),
-    # The kernel has code of its own for many pairs of depth and multiplier.
+    # The kernel has specialized code for many pairs of depth and multiplier.
     grid(
         shape=[[1, 4, 5, depth] for depth in (2, 4, 8, 12)],
         window=[[3, 3]],
@@ -175,7 +175,7 @@ def depthwiseconv(p: Parameters, x: Any, filters: Any) -> Any:
 
 
 def by_space_to_batch(p: Parameters, x: Any, filters: Any, convolution: Any) -> Any:
-    """A dilated convolution as TensorFlow spells it for devices that have none, which the converter must recognize."""
+    """Computes a dilated convolution through space_to_batch, a TensorFlow pattern that the converter must recognize."""
     return tf.nn.with_space_to_batch(
         x, p.dilations, p.padding, lambda blocks, _, padding: convolution(blocks, padding), filter_shape=filters.shape
     )

@@ -12,7 +12,7 @@ CLUSTERS = np.array([[0, 0, 4, 4], [1, 6, 5, 9], [6, 2, 9, 7]])
 
 
 def clustered_boxes(rng: np.random.RandomState, shape: list[int]) -> Any:
-    """Boxes around a few places, so that they overlap by much, by little and not at all."""
+    """Generates boxes in a few clusters, so that some overlap a lot, some a little and some not at all."""
     return CLUSTERS[rng.randint(len(CLUSTERS), size=shape[0])] + rng.uniform(-1, 1, shape)
 
 

@@ -1,6 +1,7 @@
-"""Faults that random graphs have found, each under its name in docs/known_faults.md.
+"""Bugs that random graphs have found, each under its name in docs/generated/known_bugs.md.
 
-A case has the `form` "as_written", which fails, and if the way around can be written in TensorFlow, that form too.
+Each bug has a case with the `form` "as_written", which fails. If its workaround can be written in TensorFlow, it also
+has a case with the form "workaround", which passes.
 """
 
 from collections.abc import Callable
@@ -365,6 +366,8 @@ ON_THE_GPU = {
 
 
 def register(name: str, examples: dict[str, Example], **more: list[str]) -> list[KnownFailure]:
+    """Registers the examples as the set `name`, and returns the known failure of each."""
+
     @op_test(
         name,
         grid(
@@ -376,19 +379,20 @@ def register(name: str, examples: dict[str, Example], **more: list[str]) -> list
         inputs=lambda p: examples[p.fault].inputs,
         kernels=lambda p: examples[p.fault].kernels,
         elementwise=lambda p: p.fault.endswith("loses-digits"),
-        # The old quantizer refuses these ops.
+        # The old quantizer does not support these ops.
         converter={"experimental_new_quantizer": True} if more else None,
     )
     def example(p: Any, *tensors: Any) -> Any:
         return getattr(examples[p.fault], p.form)(*tensors)
 
-    return [
-        on_device(fault, one.symptom)(pattern)
-        if examples is ON_THE_GPU
-        else known(fault, pattern, one.symptom, **one.where)
-        for fault, one in examples.items()
-        for pattern in [f"{name} fault={fault} form=as_written"]
-    ]
+    failures = []
+    for bug, case in examples.items():
+        pattern = f"{name} fault={bug} form=as_written"
+        if examples is ON_THE_GPU:
+            failures.append(on_device(bug, case.symptom)(pattern))
+        else:
+            failures.append(known(bug, pattern, case.symptom, **case.where))
+    return failures
 
 
 KNOWN_FAILURES = [

@@ -1,7 +1,7 @@
-"""Patterns that the converter folds into a layer, beside near misses that it must leave alone.
+"""Patterns that the converter folds into a layer, and similar patterns that it must not fold.
 
-Sizes are mostly equal on every axis: a rewrite along the wrong axis then keeps the shape, and only the values show it.
-Where a rewrite is optional, `kernels` accepts the model with it and without.
+Most axes have the same size. A rewrite along the wrong axis then keeps the shape, and shows only in the values.
+Where a rewrite is optional, `kernels` accepts the model both with and without it.
 """
 
 from typing import Any
@@ -70,7 +70,7 @@ def fold_after_layer(p: Parameters, x: Any, kernel: Any, bias: Any, constant: An
     kernels=lambda p: p.layer,
 )
 def fold_before_layer(p: Parameters, x: Any, kernel: Any, bias: Any, constant: Any) -> Any:
-    """An offset cannot move into the bias of a padded convolution: the padding does not get it."""
+    """Applies arithmetic before a layer. An offset cannot fold into a padded convolution, whose padding lacks it."""
     return apply_layer(p, ACTIVATIONS[p.activation](ARITHMETIC[p.op](x, constant)), kernel, bias)
 
 
@@ -94,7 +94,7 @@ def fold_batch_norm(p: Parameters, x: Any, kernel: Any, bias: Any, *statistics: 
     kernels=lambda p: p.layer,
 )
 def fold_with_second_reader(p: Parameters, x: Any, kernel: Any, bias: Any) -> Any:
-    """The layer's own result is an output too, so the next step may not change it."""
+    """Returns a layer's result and a further step on it. Fusing that step must not change the first output."""
     y = apply_layer(p, x, kernel, bias)
     return [y, tf.nn.relu(y) if p.step == "relu" else y * bias if p.step == "scale" else y + bias]
 
@@ -125,12 +125,12 @@ WINDOWED = {
     grid(
         op=list(WINDOWED), side=[6], pads=[(1, 1), (0, 1)], stride=[2], fill=[0.0], padding=["VALID"], quantize=["int8"]
     ),
-    # Mostly negative, so that a zero of padding wins a maximum.
+    # Mostly negative, so that a padding zero becomes the maximum.
     inputs=lambda p: [Input([1, p.side, p.side, 2], range=(-4, 1)), weights([3, 3, 2, 2])],
     kernels=lambda p: p.op,
 )
 def pad_into_window(p: Parameters, x: Any, filters: Any) -> Any:
-    """Only some explicit paddings equal SAME, and none does for a pool."""
+    """Pads before a convolution or pooling. Only some explicit paddings equal SAME, and none does for pooling."""
     padded = tf.pad(x, [(0, 0), p.pads, p.pads, (0, 0)], constant_values=p.fill)
     return WINDOWED[p.op](padded, filters, [1, p.stride, p.stride, 1], p.padding)
 
@@ -172,7 +172,7 @@ def product_with_itself(p: Parameters, x: Any) -> Any:
     kernels="FULLY_CONNECTED",
 )
 def reshape_around_product(p: Parameters, x: Any, kernel: Any, constant: Any) -> Any:
-    """The constant runs along the product's columns only if the reshape keeps the last axis."""
+    """Applies a constant to a reshaped matmul. It lines up with the columns only if the reshape keeps the last axis."""
     return ARITHMETIC[p.op](tf.reshape(tf.reshape(x, p.before) @ kernel, p.after), constant)
 
 

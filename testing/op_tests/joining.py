@@ -1,4 +1,4 @@
-"""Joining tensors, taking them apart, and repeating them."""
+"""Concatenating, stacking, splitting and repeating tensors."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ SMALL_INTEGERS = [tf.int8, tf.uint8, tf.int16, tf.int32]
 
 
 def along_each_axis(*shapes: list[int], extra_axes: int = 0) -> Cases:
-    """Every axis of each shape, counted in turn from the front and from the back."""
+    """Returns a case for every axis of each shape, alternating between positive and negative axis numbers."""
     ranks = [len(shape) + extra_axes for shape in shapes]
     return [
         {"shape": shape, "axis": axis - rank * ((axis + rank) % 2)}
@@ -26,7 +26,7 @@ def with_size(shape: list[int], axis: int, size: int) -> list[int]:
 
 
 def part(p: Parameters, shape: list[int], number: int) -> Input:
-    # Each part has its own range, so that a quantized join must bring them to one scale.
+    # Each part has its own range, so that the quantized op must rescale them.
     bounds = (-1.0 - number, 2.0 + 3 * number) if p.quantize else None
     return operand(p, shape, range=bounds, constant=number == p.constant_part)
 
@@ -86,7 +86,7 @@ def pack(p: Parameters, *parts: Any) -> Any:
     AXES,
     varied(AXES, quantize=["int8"]),
     varied(SOME_AXES, dtype=[*SMALL_INTEGERS, tf.float16, tf.bool], quantize=["int16x8"], dynamic=[True], used=[1]),
-    grid(shape=[[2, 3, 4]], axis=[1], resized=[[5, 3, 1]]),  # The kernel refuses an empty tensor.
+    grid(shape=[[2, 3, 4]], axis=[1], resized=[[5, 3, 1]]),  # The kernel rejects an empty tensor.
     grid(shape=[[9, 2]], axis=[0]),
     inputs=lambda p: [operand(p)],
     kernels=lambda p: "UNPACK|RESHAPE" if p.shape[p.axis] == 1 else "UNPACK",

@@ -1,4 +1,4 @@
-"""Comparisons, boolean logic and operations on bits."""
+"""Comparisons, boolean logic and bitwise ops."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from _operands import (
 from tflite_testing.op_test import Input, Parameters, grid, op_test
 
 INTEGERS = [tf.int32, tf.int16, tf.int8, tf.uint32, tf.uint16, tf.uint8]
-# Few values, so that ties tell < from <=, and neighbours that a narrower type would merge.
+# Few values, so that ties distinguish < from <=. Some are so close that a narrower type would merge them.
 POOLS: dict[Any, list[Any]] = {
     tf.float32: [-2.5, 0.0, 1.0, 1.0000001],
     tf.int32: [-3, 0, 2**30, 2**30 + 1],
@@ -34,7 +34,7 @@ POOLS: dict[Any, list[Any]] = {
 
 
 def calls(p: Parameters) -> int | None:
-    """One draw of an operand this small often makes every output equal."""
+    """Returns the number of calls. Tiny operands need several, since one sample often makes every output equal."""
     smallest = min(math.prod(shape) for shape in p.shapes)
     return 4 if smallest < 5 and not given(p, "quantize") else None
 
@@ -51,13 +51,13 @@ def pair_set(
 
 
 def often_equal(p: Parameters) -> list[Input]:
-    # Quantized operands have scales of their own, and zero is the only value that both hold exactly.
+    # Quantized operands have different scales, so zero is the only value that both represent exactly.
     x, y = ([-2, 0, 0, 1, 3], [-1, 0, 0, 0.5]) if given(p, "quantize") else [POOLS[p.dtype]] * 2
     return operand_pair(p, one_of(x), one_of(y))
 
 
 def equal_operands(p: Parameters) -> list[Input]:
-    """The quantized scalar is always zero, so that calibration finds it no range at all."""
+    """Returns operands that are often equal. A quantized scalar is always zero, so its calibrated range is empty."""
     x, y = often_equal(p)
     return [x, Input(values=0.0) if p.quantize and y.shape == [] else y]
 

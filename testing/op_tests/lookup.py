@@ -1,4 +1,4 @@
-"""Tables, hashing and text."""
+"""Lookup tables, hashing and text."""
 
 import itertools
 from typing import Any
@@ -15,7 +15,7 @@ ENTRIES: dict[str, Any] = {"words_to_numbers": (WORDS, NUMBERS, -7), "numbers_to
 
 
 def queries(p: Parameters) -> list[Input]:
-    """Every key in turn, of which the table holds only the first `size`."""
+    """Returns an input that cycles through all keys, of which the table has only the first `size`."""
     keys = ENTRIES[p.entries][0]
     dtype = tf.string if keys is WORDS else tf.int64
     return [Input(p.shape, dtype, values=lambda rng, shape: np.resize(rng.permutation(keys), shape), resized=p.resized)]
@@ -64,7 +64,7 @@ SORTED_KEYS = [-11, -2, 0, 3, 40]
     builtin=Builtin("HASHTABLE_LOOKUP"),
 )
 def hashtable_lookup(p: Parameters, wanted: Any, keys: Any, rows: Any) -> Any:
-    """The row of each key, or zeros, and whether it was there."""
+    """Returns each key's row, or zeros for a missing key, and whether each key was found."""
     places = tf.searchsorted(keys, wanted)
     hits = tf.reduce_any(tf.equal(wanted[:, None], keys), 1)
     with_zeros = tf.concat([rows, tf.zeros_like(rows[:1])], 0)
@@ -87,12 +87,12 @@ PROJECTION_TYPES = {"sparse": 1, "dense": 2}
     calls=2,
 )
 def lsh_projection(p: Parameters, seeds: Any, x: Any, weights: Any = 1.0) -> Any:
-    """A bit for each seed: the sign of the weighted sum of the fingerprints of that seed with each row."""
+    """Computes one bit per seed: the sign of the weighted sum of the fingerprints of that seed with each row."""
     (functions, width), rows = p.hashes, p.shape[0]
     seed_words = tf.repeat(tf.bitcast(tf.reshape(seeds, [-1, 1]), tf.int32), rows, 0)
     keys = tf.concat([seed_words, tf.tile(tf.reshape(x, [rows, -1]), [functions * width, 1])], 1)
-    prints = tf.cast(tf.bitcast(tf.fingerprint(keys), tf.int64), tf.float64)
-    scores = tf.reduce_sum(tf.reshape(prints, [functions, width, rows]) * tf.cast(weights, tf.float64), -1)
+    fingerprints = tf.cast(tf.bitcast(tf.fingerprint(keys), tf.int64), tf.float64)
+    scores = tf.reduce_sum(tf.reshape(fingerprints, [functions, width, rows]) * tf.cast(weights, tf.float64), -1)
     bits = tf.cast(scores > 0, tf.int32)
     if p.kind == "dense":
         return tf.reshape(bits, [-1])
@@ -121,13 +121,13 @@ def skip_gram(p: Parameters, sentence: Any) -> Any:
         for places in itertools.combinations(range(p.words), size)
         if all(later - earlier <= p.skip + 1 for earlier, later in itertools.pairwise(places))
     ]
-    # The kernel gives a gram after those that extend it.
+    # The kernel outputs an n-gram after the longer ones that start with it.
     grams.sort(key=lambda places: (*places, p.words))
     return tf.stack([tf.strings.reduce_join(tf.gather(words, places), separator=" ") for places in grams])
 
 
 def example(rng: np.random.RandomState, dtype: Any, count: int) -> bytes:
-    """A tf.train.Example whose feature "wanted" has `count` values, or is missing."""
+    """Returns a serialized tf.train.Example whose feature "wanted" has `count` values, or is missing if that is 0."""
     record = tf.train.Example()
     record.features.feature["other"].int64_list.value.append(rng.randint(9))
     if count and dtype == tf.string:

@@ -11,7 +11,7 @@ from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 
 def with_statistics(p: Parameters, channels: int) -> list[Input]:
-    """The input, then a scale, an offset, a mean and a variance for each channel."""
+    """Returns the data input, followed by a per-channel scale, offset, mean and variance."""
     constant = not p.variable_statistics
     variance = Input([channels], range=(0.05, 2), constant=constant)
     return [operand(p), *[weights([channels], constant)] * 3, variance]
@@ -53,7 +53,7 @@ def over_last_axis(p: Parameters) -> bool:
     "l2norm",
     grid(shape=[[9], [4, 5], [2, 3, 17], [2, 3, 4, 5]], axis=[-1], epsilon=[1e-12], quantize=[None, "int8"]),
     grid(shape=[[4, 5], [4, 4], [3, 3, 3], [2, 3, 4, 5]], axis=[0, 1, [0, 1], None], epsilon=[1e-12]),
-    # A norm below the floor that epsilon sets, one above it, and none.
+    # Norms on both sides of the minimum that epsilon sets.
     grid(shape=[[4, 5]], axis=[-1], epsilon=[1e-12, 1e-4], range=[(-1e-3, 1e-3), (-1e-8, 1e-8)]),
     grid(shape=[[4, 5]], axis=[-1], epsilon=[30.0]),
     grid(shape=[[4, 5]], axis=[-1], epsilon=[1e-12], form=["resized", "saved_model"]),
@@ -72,14 +72,14 @@ def l2norm(p: Parameters, x: Any) -> Any:
     kernels="L2_NORMALIZATION",
 )
 def l2norm_shared_epsilon(p: Parameters, x: Any, y: Any) -> Any:
-    """Fusing the first norm must not take away the constant that the second still uses."""
+    """Normalizes two tensors with one epsilon. Fusing the first must not remove the constant that the second uses."""
     epsilon, guard = tf.constant(p.epsilon), getattr(tf, p.guard)
     return [t * tf.math.rsqrt(guard(tf.reduce_sum(tf.square(t), -1, keepdims=True), epsilon)) for t in (x, y)]
 
 
 @op_test(
     "local_response_norm",
-    # The kernel has short cuts for a beta of 0.5 and of 1.
+    # The kernel has fast paths for a beta of 0.5 and of 1.
     pairwise(
         shape=[[1, 3, 2, 8], [2, 2, 3, 3], [1, 1, 4, 1], [1, 2, 2, 19]],
         radius=[0, 1, 2, 5],

@@ -13,7 +13,7 @@ PADDINGS = table(
     "shape paddings",
     ([5], [[2, 3]]),
     ([3, 4], [[1, 0], [2, 1]]),
-    ([1, 3, 4, 2], [[0, 0], [1, 2], [2, 0], [0, 0]]),  # Images have a kernel of their own.
+    ([1, 3, 4, 2], [[0, 0], [1, 2], [2, 0], [0, 0]]),  # Images have a specialized kernel.
     ([2, 3, 2], [[0, 1], [1, 1], [3, 0]]),
     ([2, 2, 2, 3], [[1, 0], [0, 1], [1, 1], [0, 2]]),
     ([1, 2, 2, 2, 2], [[0, 1], [1, 0], [0, 0], [1, 1], [0, 1]]),
@@ -33,7 +33,7 @@ CONSTANT_PADDINGS = (
 
 
 def padded(p: Parameters) -> list[Input]:
-    # Lopsided, so that a quantized zero is not the byte 0.
+    # An asymmetric range, so that the zero point is not 0.
     return [operand(p, range=(-3, 12) if p.quantize else None), setting(p, p.paddings)]
 
 

@@ -73,7 +73,7 @@ def l2_pool_op(p: Parameters) -> Builtin | None:
 
 @op_test(
     "l2_pool",
-    # The converter keeps the three steps apart, so the fused kernel is reached only by writing it directly.
+    # The converter does not fuse the three steps, so the fused kernel is tested only by writing it directly.
     [{**point, "builtin": builtin} for builtin in (False, True) for point in WINDOWS],
     inputs=image,
     kernels=lambda p: "L2_POOL_2D" if p.builtin else ["AVERAGE_POOL_2D", "SQRT"],

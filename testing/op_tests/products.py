@@ -73,7 +73,7 @@ def fully_connected_4bit_hybrid(p: Parameters, x: Any, y: Any, offsets: Any) -> 
 
 
 def mostly_zero(p: Parameters) -> Input:
-    """Weights whose zeros come in runs of `block` along the depth, as block-sparse kernels want them."""
+    """Returns sparse weights whose zeros come in runs of `block` along the depth, as block-sparse kernels need."""
     _, depth, columns = p.sizes
 
     def draw(rng: Any, shape: Any) -> Any:

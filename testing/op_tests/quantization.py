@@ -1,4 +1,4 @@
-"""Quantization that the graph itself asks for, as after quantization-aware training."""
+"""Fake quantization in the source graph, as after quantization-aware training."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +11,12 @@ from _operands import weights
 from tflite_testing.op_test import Builtin, Input, Parameters, grid, op_test
 
 BOUNDS = [(0.0, 6.0), (-3.0, 0.5), (-0.75, 2.0)]
-# Here zero lies halfway between two levels, and the range must move by half a step.
+# Here zero lies halfway between two levels, and the range must shift by half a step.
 SYMMETRIC = (-1.0, 1.0)
 
 
 def near_levels(p: Parameters) -> list[Input]:
-    """Values within 0.4 of a step from a level, so that no rounding is a tie. Some lie past each bound."""
+    """Returns values within 0.4 steps of a quantization level, so that rounding has no ties. Some are out of range."""
     low, high = p.bounds
     steps = 2**p.bits - 1 - p.narrow
     step = (high - low) / steps

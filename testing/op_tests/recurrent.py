@@ -1,4 +1,4 @@
-"""Recurrent networks as the converter meets them: unrolled, in a loop, or marked for fusion."""
+"""Recurrent networks in the forms that reach the converter: unrolled, in a loop, or marked for fusion."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +9,12 @@ from _device_faults import MICRO_SIZE
 
 from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
-# Takes one step's input and the state. Gives the next state, whose first part is the output.
+# Takes one step's input and the state. Returns the next state, whose first part is the output.
 Cell = Callable[[Any, list[Any]], list[Any]]
 
 
 def weights(p: Parameters, *shape: int) -> Any:
-    """Scaled so that the gates neither saturate nor stay linear."""
+    """Returns random weights, scaled so that the gates neither saturate nor stay linear."""
     return tf.constant(p.rng.uniform(-2, 2, shape) / np.sqrt(shape[0]), tf.float32)
 
 
@@ -86,12 +86,12 @@ def gru(p: Parameters, x: Any, *state: Any) -> Any:
 
 
 def lengths(p: Parameters) -> Input:
-    """They differ within a batch, and none fills every step."""
+    """Returns sequence lengths that differ within a batch, and are all shorter than the number of steps."""
     return Input([p.batch], tf.int32, range=(1, p.steps - 1), distinct=True)
 
 
 def masked_step(cell: Cell, x: Any, state: list[Any], active: Any) -> tuple[Any, list[Any]]:
-    """A sequence that has ended keeps its state, and outputs zeros."""
+    """Runs one step of the cell. A sequence that has ended keeps its state, and outputs zeros."""
     active = active[:, None]
     state = [tf.where(active, new, old) for new, old in zip(cell(x, state), state, strict=True)]
     return tf.where(active, state[0], 0.0), state
@@ -160,7 +160,7 @@ def looped(p: Parameters, x: Any, lengths: Any, *first: Any) -> Any:
     kernels="UNIDIRECTIONAL_SEQUENCE_LSTM",
 )
 def fused_lstm(p: Parameters, x: Any) -> Any:
-    """The converter replaces a function with the arguments, results and attributes that Keras 2 gives its LSTM."""
+    """Runs an LSTM as a function with Keras 2's arguments, results and attributes, which the converter fuses."""
     time_axis = 0 if p.time_major else 1
     attributes = {"api_implements": "lstm_layer", "time_major": bool(p.time_major), "go_backwards": bool(p.backwards)}
 

@@ -1,4 +1,4 @@
-"""LiteRT's own recurrent kernels, each alone in a model. Their state lasts from one call to the next."""
+"""LiteRT's recurrent kernels, each alone in a model. Their state persists from one call to the next."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from _faults import known
 
 from tflite_testing.op_test import Builtin, Input, Parameters, grid, op_test, pairwise
 
-# Takes one step's input and the state. Gives the next state, whose first part is the output.
+# Takes one step's input and the state. Returns the next state, whose first part is the output.
 Cell = Callable[[Any, list[Any]], list[Any]]
 
 # Each with its number in the schema's ActivationFunctionType.
@@ -49,7 +49,7 @@ def project(x: Any, matrix: Any) -> Any:
 
 
 def run(cell: Cell, inputs: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-    """The output of each step. The variables are left with the last state."""
+    """Returns the cell's output at each step, and stores the last state in the variables."""
     outputs, current = [], [variable.read_value() for variable in variables]
     for x in inputs:
         current = cell(x, current)
@@ -123,12 +123,12 @@ def bidirectional_rnn(p: Parameters, x: Any, *operands: Any) -> Any:
 
 
 def per_gate(p: Parameters, *shape: int) -> list[Input | None]:
-    """For the input, forget, cell and output gates. Coupled, the input gate is one less the forget gate."""
+    """Returns weights for the input, forget, cell and output gates. If coupled, the input gate is 1 - forget gate."""
     return [None if p.coupled else weights(*shape), *[weights(*shape)] * 3]
 
 
 def lstm_weights(p: Parameters) -> list[Input | None]:
-    """The 17 operands of one direction."""
+    """Returns the 17 weight and bias operands of one direction of an LSTM."""
     peepholes = per_gate(p, UNITS)[:3] if p.peephole else [None] * 3
     projection = [weights(PROJECTED, UNITS), weights(PROJECTED)] if p.projection else [None] * 2
     recurrent = per_gate(p, UNITS, PROJECTED if p.projection else UNITS)
@@ -246,7 +246,7 @@ def bidirectional_lstm(p: Parameters, x: Any, *operands: Any) -> Any:
     calls=lambda p: p.memory + 2,
 )
 def svdf(p: Parameters, x: Any, over_features: Any, over_time: Any, bias: Any, history: Any) -> Any:
-    """Each filter weighs the last few of its responses, and a unit sums `rank` filters."""
+    """Computes an SVDF: each filter weights its last few responses, and each unit sums `rank` filters."""
     older = tf.reshape(history, [p.batch, -1, p.memory])[..., 1:]
     responses = tf.concat([older, project(x, over_features)[..., None]], -1)
     with tf.control_dependencies([history.assign(tf.reshape(responses, history.shape))]):

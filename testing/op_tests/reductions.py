@@ -12,7 +12,7 @@ from _operands import NUMBERS, QUANTIZED, Grid, one_of, operand, through_saved_m
 from tflite_testing.op_test import Input, Parameters, grid, op_test, pairwise
 
 BOTH = [False, True]
-# The kernels merge neighbouring axes that are all reduced or all kept, so the pattern of the axes matters most.
+# The kernels merge adjacent axes that are all reduced or all kept, so the pattern of the axes matters most.
 LAYOUTS: list[tuple[list[int], Any]] = [
     ([37], 0),
     ([5, 7], -1),
@@ -61,7 +61,7 @@ def reduced_axes(p: Parameters) -> tuple[int, ...]:
 
 
 def terms(p: Parameters) -> dict[str, Any]:
-    """For quantized sums with no `range`: values that nearly cancel, so that each sum lies in their own range."""
+    """Returns Input arguments for quantized sums with no `range`: values that nearly cancel, so sums stay in range."""
 
     def draw(rng: Any, shape: Sequence[int]) -> Any:
         values = rng.uniform(-4, 4, shape)
@@ -72,7 +72,7 @@ def terms(p: Parameters) -> dict[str, Any]:
 
 
 def rarely(value: bool) -> Callable[[Parameters], dict[str, Any]]:
-    """Booleans among which about half of the reduced groups hold `value`."""
+    """Returns a `draw` function for booleans, such that about half of the reduced groups contain `value`."""
 
     def draw(p: Parameters) -> dict[str, Any]:
         count = math.prod(p.layout[0][index] for index in reduced_axes(p))
@@ -83,14 +83,14 @@ def rarely(value: bool) -> Callable[[Parameters], dict[str, Any]]:
 
 
 def factors(p: Parameters) -> dict[str, Any]:
-    """Values whose product neither vanishes nor overflows."""
+    """Returns Input arguments for values whose product neither underflows nor overflows."""
     if p.dtype in (tf.int32, tf.int64):
         return one_of([-2, -1, 1, 2, 3])
     return {"values": lambda rng, shape: rng.uniform(0.7, 1.4, shape) * rng.choice([-1, 1], shape)}
 
 
 QUANTIZED_LAYOUTS = grid(layout=[*MAIN_LAYOUTS, LAYOUTS[2]], keepdims=BOTH, quantize=QUANTIZED)
-# Reducing nothing gives the op's neutral value.
+# Reducing an empty axis gives the op's identity value.
 OVER_NOTHING = [([3, 0], 1)]
 
 reduction_set(
@@ -128,7 +128,7 @@ reduction_set("reduce_all", tf.reduce_all, "REDUCE_ALL", [tf.bool], NO_BOOLEANS,
 
 
 def candidates(p: Parameters) -> Input:
-    """With `ties`, the first of equal values must win."""
+    """Returns the input to search. With `ties` it has equal values, of which the op must pick the first."""
     if p.ties:
         return operand(p, values=lambda rng, shape: rng.randint(0, 2 if p.dtype == tf.bool else 3, shape))
     return operand(p, distinct=True, range=(0, 255) if p.dtype == tf.uint8 else None)

@@ -22,7 +22,7 @@ TRANSPOSES = table(
     ([2, 3, 4, 5], [0, 3, 1, 2]),
     ([2, 3, 2, 4, 3], [4, 2, 0, 3, 1]),
     ([2, 3, 2, 2, 3, 2], [5, 3, 1, 0, 2, 4]),
-    ([17, 9], [1, 0]),  # Larger than the kernel's tile, and no multiple of it.
+    ([17, 9], [1, 0]),  # Larger than the kernel's tile, and not a multiple of it.
     ([3, 1, 4, 1], [2, 3, 1, 0]),
     ([2, 2, 3, 2, 5], [0, 1, 4, 2, 3]),
 )
@@ -71,7 +71,7 @@ def squeeze_transpose(p: Parameters, x: Any) -> Any:
     return tf.transpose(tf.squeeze(x, p.axes), p.perm)
 
 
-# The kernel reverses neighbouring axes only.
+# The kernel reverses only adjacent axes.
 REVERSALS = table(
     "shape axes",
     ([9], [0]),

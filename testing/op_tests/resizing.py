@@ -10,9 +10,9 @@ from tflite_testing.op_test import Input, Parameters, grid, op_test
 SAMPLINGS = ["legacy", "align_corners", "half_pixel_centers"]
 IMAGE = [1, 4, 5, 3]
 RESIZES = (
-    # Twice the size has a kernel of its own. The rest grow, shrink, do both, or leave a side of 1.
+    # Doubling has a specialized kernel. The rest grow, shrink, do both, or leave a side of 1.
     grid(shape=[IMAGE], size=[[8, 10], [7, 9], [2, 3], [3, 11], [1, 1], [4, 7]], sampling=SAMPLINGS),
-    # At these ratios, some output pixels lie exactly between two of the input.
+    # At these ratios, some output pixels lie exactly between two input pixels.
     grid(shape=[[1, 2, 3, 1], [1, 2, 6, 1]], size=[[2, 2], [2, 4], [2, 5], [2, 11], [2, 12]], sampling=SAMPLINGS),
     grid(shape=[[2, 1, 3, 2], [3, 6, 2, 1]], size=[[3, 5]], sampling=SAMPLINGS, variable_size=[False, True]),
     grid(shape=[IMAGE], size=[[8, 10], [7, 9], [3, 2]], sampling=SAMPLINGS, quantize=QUANTIZED),
@@ -56,7 +56,7 @@ UPSAMPLING_KERNELS = {"stack": "PACK|CONCATENATION", "tile": "TILE", "ones": "MU
     kernels=lambda p: UPSAMPLING_KERNELS[p.spelling] + "|RESIZE_NEAREST_NEIGHBOR",
 )
 def nearest_upsample(p: Parameters, x: Any) -> Any:
-    """Upsampling as models spell it without a resize op."""
+    """Upsamples by repeating pixels, in one of the ways that models use instead of a resize op."""
     batch, height, width, channels = p.shape
     down, across = p.factors
     if p.spelling == "stack":

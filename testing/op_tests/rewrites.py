@@ -1,6 +1,6 @@
-"""Expressions that the converter simplifies or replaces by one op, beside near misses that it must leave alone.
+"""Expressions that the converter simplifies or replaces with one op, and similar ones that it must not change.
 
-Where a rewrite is optional, `kernels` accepts the model with it and without.
+Where a rewrite is optional, `kernels` accepts the model both with and without it.
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ NEUTRAL: dict[str, tuple[Any, float, str]] = {
     kernels=lambda p: NEUTRAL[p.op][2] + "|BROADCAST_TO|RESHAPE",
 )
 def broadcast_by_neutral_constant(p: Parameters, x: Any) -> Any:
-    """The constant's values can be dropped, but its shape cannot."""
+    """Applies an op with a neutral constant. The converter may drop the constant's values, but not its shape."""
     function, value, _ = NEUTRAL[p.op]
     return function(x, np.full(p.shapes[1], value, np.float32))
 
@@ -48,7 +48,7 @@ def broadcast_by_neutral_constant(p: Parameters, x: Any) -> Any:
     kernels="ADD|MUL|MAXIMUM|LESS",
 )
 def explicit_broadcast(p: Parameters, x: Any, y: Any) -> Any:
-    """The broadcast may go only where the op would do all of it by itself."""
+    """Broadcasts before a binary op. The converter may drop the broadcast only if the op does all of it implicitly."""
     return getattr(tf, p.op)(tf.broadcast_to(x, p.shapes[1]), y)
 
 
@@ -78,7 +78,7 @@ def clamp(p: Parameters, x: Any) -> Any:
     elementwise=True,
 )
 def leaky_relu_pattern(p: Parameters, x: Any) -> Any:
-    """max(x, slope * x) is a leaky ReLU only for a slope of at most 1."""
+    """Computes patterns like max(x, slope * x), which is a leaky ReLU only for a slope of at most 1."""
     operands = [x, x * tf.constant(p.slope)]
     return getattr(tf, p.op)(*(operands[::-1] if p.swapped else operands))
 
@@ -105,7 +105,7 @@ def hard_swish_pattern(p: Parameters, x: Any, other: Any) -> Any:
     elementwise=True,
 )
 def softmax_pattern(p: Parameters, x: Any) -> Any:
-    """Without keepdims the sum broadcasts along another axis, and this is no softmax."""
+    """Computes a softmax from basic ops, or without keepdims a lookalike whose sum broadcasts along another axis."""
     powers = tf.exp(x - tf.reduce_max(x, p.axis, keepdims=True) if p.shifted else x)
     return powers / tf.reduce_sum(powers, p.axis, keepdims=p.keepdims)
 
@@ -148,7 +148,7 @@ STEPS = {
     kernels="ADD|SUB|MUL|DIV",
 )
 def constant_chain(p: Parameters, x: Any, first: Any, second: Any) -> Any:
-    """Two constants may merge, but not across an activation."""
+    """Applies two constants in turn. The converter may merge them, but not across an activation."""
     y = STEPS[p.first](x, first)
     return STEPS[p.second](tf.nn.relu(y) if p.relu_between else y, second)
 
@@ -182,7 +182,7 @@ def negated_comparison(p: Parameters, x: Any, y: Any) -> Any:
     elementwise=True,
 )
 def cast_round_trip(p: Parameters, x: Any) -> Any:
-    """The two casts do not cancel: the narrow type loses something."""
+    """Casts to a narrower type and back. The casts lose information, so the converter must not cancel them."""
     return tf.cast(tf.cast(x, p.through), p.dtype)
 
 
@@ -193,7 +193,7 @@ def cast_round_trip(p: Parameters, x: Any) -> Any:
     kernels="ARG_MAX|ARG_MIN",
 )
 def search_after_softmax(p: Parameters, x: Any) -> Any:
-    """A softmax keeps the order only along its own axis."""
+    """Searches the result of a softmax, which preserves the order of values only along its own axis."""
     return getattr(tf, p.op)(getattr(tf.nn, p.normalizer)(x), p.axis)
 
 

@@ -1,4 +1,4 @@
-"""Random numbers, judged by their distribution."""
+"""Random numbers, which are compared by their distribution."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ def random_standard_normal(p: Parameters, shape: Any) -> Any:
         index_type=[tf.int32, tf.int64],
         variable_count=[False, True],
     ),
-    # Logits that overflow unless each row's maximum is taken off first.
+    # Logits that overflow unless each row's maximum is subtracted first.
     grid(shape=[[2, 4]], range=[(998, 1000)], index_type=[tf.int64]),
     inputs=lambda p: [Input(p.shape, range=p.range), Input(values=2000, constant=not p.variable_count)],
     kernels="MULTINOMIAL",

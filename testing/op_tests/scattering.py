@@ -10,7 +10,7 @@ from _movement import crossed, is_exported, operand, setting, table, varied
 
 from tflite_testing.op_test import Input, Parameters, op_test
 
-# `indices` is the shape of the list of places, and `depth` how many axes one place addresses.
+# `indices` is the shape of the list of indices, and `depth` is how many axes one index addresses.
 SCATTERS = table(
     "shape indices depth",
     ([9], [4], 1),
@@ -23,7 +23,7 @@ SCATTERS = table(
 
 
 def places(p: Parameters, repeated: bool) -> Input:
-    """Indices in any order. With `repeated`, the last is the first again."""
+    """Returns indices in random order. With `repeated`, the last index equals the first."""
 
     def draw(rng: np.random.RandomState, shape: list[int]) -> Any:
         addressed = p.shape[: p.depth]
@@ -120,7 +120,7 @@ HOT_AXES = table("shape axis", ([8], -1), ([3, 4], 1), ([8], 0), ([], -1), ([3, 
 def hot_inputs(p: Parameters) -> list[Input]:
     on, off = (True, False) if p.dtype == tf.bool else (9, 2) if p.dtype or p.fed else (1, 0)
     return [
-        # An index outside the depth gives a row that is all off.
+        # An index outside the depth gives a row of off values.
         Input(
             p.shape, p.index_type or tf.int32, range=(-1, p.depth) if p.shape else (0, p.depth - 1), resized=p.resized
         ),
@@ -180,7 +180,7 @@ def unsorted_segment_set(reduction: str) -> None:
         varied(UNSORTED_SEGMENTS[:2], dynamic=[True]),
         inputs=lambda p: [operand(p, nonzero=True), setting(p, p.ids), setting(p, p.segments)],
         kernels=f"UNSORTED_SEGMENT_{reduction.upper()}",
-        # The identity of max and min is the largest float, beside which any error would pass.
+        # The identity of max and min is the largest float, so a tolerance by scale would accept any error.
         elementwise=reduction != "sum",
     )
     def reduce_segments(p: Parameters, x: Any, ids: Any, segments: Any) -> Any:

@@ -14,12 +14,12 @@ DTYPES = [tf.int8, tf.int16, tf.uint32, tf.int32, tf.int64, tf.bool]
 
 
 def half_true(rng: np.random.RandomState, shape: list[int]) -> Any:
-    """Both values wherever there is room for them."""
+    """Generates booleans of which half are true, so that both values occur if there are two or more elements."""
     return (rng.permutation(int(np.prod(shape))) % 2 == rng.randint(2)).reshape(shape)
 
 
 def alternatives(p: Parameters) -> list[Input]:
-    # Quantized, the two sides have different ranges, which must be brought to one scale.
+    # When quantized, the two branches have different ranges, so they must be rescaled.
     return [
         Input(p.condition, tf.bool, values=half_true, constant=p.constant == "condition", dynamic=p.dynamic or False),
         operand(p, p.left, range=(-1, 2) if p.quantize else None),
@@ -31,7 +31,7 @@ def calls_for_both_sides(p: Parameters) -> int:
     return 6 if p.condition == [] else 1
 
 
-# The first form of the op takes a condition of the operands' shape, or one for each row, or a scalar.
+# Select (v1) takes a condition of the operands' shape, or one for each row, or a scalar.
 SAME_SHAPES = [
     {"condition": condition, "left": shape, "right": shape}
     for condition, shape in [
@@ -69,7 +69,7 @@ BROADCASTS = table(
     ([4, 1], [1, 5], [4, 5]),
     ([3], [2, 4, 3], []),
     ([3, 5], [3, 5], [3, 5]),
-    ([3], [3, 3], [3, 3]),  # By column, where the first form goes by row.
+    ([3], [3, 3], [3, 3]),  # Selects columns, whereas Select (v1) selects rows.
     ([2, 3], [], []),
     ([], [2, 3], [3]),
     ([2, 1, 3, 1], [4, 1, 2], [2, 1, 1, 2]),
@@ -132,7 +132,7 @@ def unique(p: Parameters, x: Any) -> Any:
     ),
     grid(shape=[[]], boundaries=[[-1.0, 1.0]]),
     grid(shape=[[4, 2]], resized=[[0, 2]], boundaries=[[-1.0, 1.0]]),
-    # Whole numbers, so that some lie on a boundary.
+    # Integers, so that some lie on a boundary.
     inputs=lambda p: [operand(p, values=lambda rng, shape: rng.randint(-5, 6, shape))],
     kernels="BUCKETIZE",
 )

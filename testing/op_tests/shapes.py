@@ -109,7 +109,7 @@ def shape(p: Parameters, x: Any) -> Any:
     kernels=lambda p: FOLDED if p.known else "RANK",
 )
 def rank(p: Parameters, x: Any) -> Any:
-    # The rank of a squeezed tensor depends on sizes that only the call tells.
+    # The rank of a squeezed tensor depends on sizes that are known only at run time.
     return tf.raw_ops.Rank(input=x if p.known else tf.squeeze(x))
 
 
@@ -134,7 +134,7 @@ BROADCASTS = table(
     varied(BROADCASTS[1:3], dtype=[*INTEGERS, tf.bool, tf.complex64], quantize=["int16x8"], dynamic=[True]),
     crossed(table("shape target", ([1, 3], [0, 3])), fed=[True]),
     inputs=lambda p: [operand(p), setting(p, p.target)],
-    # Up to four known axes, the converter may multiply by ones instead.
+    # With up to four axes of known size, the converter may multiply by ones instead.
     kernels=lambda p: "BROADCAST_TO" if p.fed or len(p.target) > 4 else "BROADCAST_TO|MUL",
 )
 def broadcast_to(p: Parameters, x: Any, target: Any) -> Any:

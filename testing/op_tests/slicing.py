@@ -1,4 +1,4 @@
-"""Reading and replacing a box of a tensor."""
+"""Reading and updating a slice of a tensor."""
 
 from typing import Any
 
@@ -64,7 +64,7 @@ UPDATES = table(
     crossed(UPDATES[:4], fed=[True], index_type=[tf.int64]),
     inputs=lambda p: [operand(p), operand(p, p.update), setting(p, p.start)],
     kernels="DYNAMIC_UPDATE_SLICE",
-    # TensorFlow has this op under XLA alone, so the expected value comes from a scatter.
+    # TensorFlow has this op only under XLA, so the expected value comes from a scatter.
     builtin=Builtin("DYNAMIC_UPDATE_SLICE"),
 )
 def dynamic_update_slice(p: Parameters, x: Any, update: Any, start: Any) -> Any:

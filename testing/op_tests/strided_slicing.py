@@ -50,7 +50,7 @@ def strided_slice(p: Parameters, x: Any, begin: Any, end: Any, strides: Any) -> 
     return tf.strided_slice(x, begin, end, strides, p.begin_mask, p.end_mask, shrink_axis_mask=p.shrink_mask)
 
 
-# For a vector of 4: left out, before the start, the start, inside from each side, the end, and past it.
+# For a vector of 4: omitted, before the start, at the start, inside (negative and positive), at the end, and past it.
 BOUNDS = [None, -6, -4, -1, 0, 2, 4, 5]
 
 
@@ -72,7 +72,7 @@ def strided_slice_of_vector(p: Parameters, x: Any) -> Any:
 
 
 def parse_index(text: str) -> tuple[Any, ...]:
-    """What Python makes of `x[text]`."""
+    """Returns the index tuple that Python would pass for `x[text]`."""
 
     def parse_item(item: str) -> Any:
         if ":" in item:

@@ -1,4 +1,4 @@
-"""Tensor lists, which the converter writes as one tensor with an axis more."""
+"""Tensor lists, which the converter rewrites as one tensor with an extra axis."""
 
 from typing import Any
 
@@ -107,7 +107,7 @@ def resize_list(p: Parameters, x: Any, length: Any) -> Any:
     kernels="WHILE",
 )
 def running_totals(p: Parameters, x: Any) -> Any:
-    """Fills a list whose length and element shape only the call tells."""
+    """Fills a list whose length and element shape are known only at run time."""
     length, source = tf.shape(x)[0], as_list(x)
 
     def step(index: Any, total: Any, totals: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Transposed convolutions. `output` is the result's shape; the input is what a convolution would make of it."""
+"""Transposed convolutions. `output` is the result's shape, and the input has the shape of a convolution of that."""
 
 from math import ceil
 from typing import Any
@@ -30,7 +30,7 @@ def output_shape(p: Parameters, x: Any) -> Any:
 @op_test(
     "conv2d_transpose",
     pairwise(
-        # Several output sizes come from one input size, so the kernel cannot work them out.
+        # Several output sizes come from one input size, so the kernel cannot infer them.
         output=[[1, 6, 6, 2], [1, 7, 8, 3], [2, 5, 9, 1]],
         window=[[1, 1], [2, 2], [3, 3], [4, 3], [1, 5]],
         depth=[1, 3, 8],
@@ -88,7 +88,7 @@ def conv2d_transpose(p: Parameters, x: Any, filters: Any) -> Any:
     absent="ADD",
 )
 def transpose_conv(p: Parameters, x: Any, filters: Any, offsets: Any) -> Any:
-    """The whole layer, with its bias and activation, and its quantized forms."""
+    """Computes a whole transposed convolution layer, with its bias and activation."""
     y = tf.nn.conv2d_transpose(x, filters, p.output, p.strides, p.padding)
     return activate(p, tf.nn.bias_add(y, offsets) if p.bias else y)
 

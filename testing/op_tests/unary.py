@@ -1,4 +1,4 @@
-"""Math on each element of one tensor."""
+"""Elementwise math on one tensor."""
 
 from math import inf, nan
 
@@ -11,7 +11,7 @@ from tflite_testing.op_test import FOLDED, grid
 
 POSITIVE = {"range": (0.25, 9)}
 MAGNITUDES = grid(values=[[1e-30, 1e-12, 1e-4, 1.0, 1e4, 1e12, 1e30]])
-# Halves, their neighbours, and floats too large for a detour through int32.
+# Halves, their neighbours, and floats too large to round through int32.
 ROUNDING = grid(values=[[-2.5, -1.5, -0.5, 0.0, 0.5, 1.5, 2.5, 3.0, 0.49999997, -0.99999994], [8388609.0, -3e9, 1e20]])
 SIGNS = grid(values=[[-inf, -1e30, -1e-30, 0.0, 1e-30, 1e30, inf]])
 ANGLES = grid(shape=[[41]], range=[(-100, 100)])

@@ -1,4 +1,4 @@
-"""Faults of LiteRT's builtin kernels and of XNNPACK, on floats and plain integers."""
+"""Known bugs in LiteRT's builtin kernels and in XNNPACK, on tensors that are not quantized."""
 
 import itertools
 
@@ -9,45 +9,49 @@ _VIEWS = "RESHAPE SQUEEZE EXPAND_DIMS BITCAST"
 _IN_PLACE = f"ADD SUB MUL DIV TANH SOFTMAX DYNAMIC_UPDATE_SLICE {_VIEWS}"
 
 
-def _is_overwritten(term: FileCondition) -> bool:
-    """It lies in the memory of an operand of its own, and an op works in place on a view of it."""
-    is_in_place = term.is_a(_IN_PLACE) and any(one.op for one in term.operands)
-    views = (one for one in term.readers if one.is_a(_VIEWS))
-    return is_in_place and len(term.readers) > 1 and any(one.is_a(_IN_PLACE) for view in views for one in view.readers)
+def _is_overwritten(node: FileCondition) -> bool:
+    """Returns whether the tensor is computed in place, has several consumers, and is modified in place via a view."""
+    is_in_place = node.is_a(_IN_PLACE) and any(operand.op for operand in node.operands)
+    views = (consumer for consumer in node.consumers if consumer.is_a(_VIEWS))
+    is_modified = any(consumer.is_a(_IN_PLACE) for view in views for consumer in view.consumers)
+    return is_in_place and len(node.consumers) > 1 and is_modified
 
 
-def _skips_an_id(term: FileCondition) -> bool:
-    steps = itertools.pairwise([-1, *term[1].numbers])
-    return not term[1].is_constant or any(after - before > 1 for before, after in steps)
+def _skips_an_id(node: FileCondition) -> bool:
+    steps = itertools.pairwise([-1, *node[1].numbers])
+    return not node[1].is_constant or any(after - before > 1 for before, after in steps)
 
 
 KNOWN_BUGS = [
     KnownBug(
         "overwritten-through-reshape",
-        "A tensor is overwritten while another op still needs it",
-        "Arithmetic may work in place, and a RESHAPE shares its input's memory. If a result that was computed in "
-        "place is reshaped and worked on in place again, the runtime overlooks its other readers, and they get the "
-        "new values.",
-        "Make that tensor an output of the model too, or do the second arithmetic before the reshape.",
+        "An in-place op overwrites a tensor that another op still needs",
+        "LiteRT may do arithmetic in place, and RESHAPE shares the memory of its input. If a tensor that was computed "
+        "in place is reshaped and then modified in place again, LiteRT overlooks the tensor's other consumers, which "
+        "read the modified values.",
+        "Make the overwritten tensor an output of the model too, or move the second arithmetic op to before the "
+        "reshape.",
         "",
-        lambda t: any(isinstance(one, FileCondition) and _is_overwritten(one) for one in t.operands),
+        lambda node: any(isinstance(operand, FileCondition) and _is_overwritten(operand) for operand in node.operands),
         release=RUNTIME,
     ),
     KnownBug(
         "lrn-after-large-channel",
-        "LOCAL_RESPONSE_NORMALIZATION is wrong in the channels after a large one",
-        "The kernel keeps a running sum of squares, and subtracts each as it leaves the window. A square that is "
-        "millions of times the others takes their digits with it, so after a channel of 5,000, one of 1 is 40% off.",
-        "Sum the squares by a product with a band matrix, and multiply by the power of that.",
+        "LOCAL_RESPONSE_NORMALIZATION is wrong in the channels after a very large value",
+        "The kernel keeps a running sum of squares, and subtracts each square as it leaves the window. A square that "
+        "is millions of times larger than the others destroys the precision of the sum: after a channel of 5,000, a "
+        "channel of 1 is 40% off.",
+        "Write the normalization yourself: sum the squares by a matmul with a band matrix, and multiply the input by "
+        "the required power of that sum.",
         "LOCAL_RESPONSE_NORMALIZATION",
         release=RUNTIME,
     ),
     KnownBug(
         "segment-sum-skipped-id",
         "SEGMENT_SUM fails if a segment is empty",
-        "TensorFlow gives zeros for an id that no row has. SEGMENT_SUM wants ids that start at 0 and rise by at most "
-        "1.",
-        "Use tf.math.unsorted_segment_sum.",
+        "TensorFlow returns zeros for a segment id that no row has. SEGMENT_SUM instead requires ids that start at 0 "
+        "and increase by at most 1.",
+        "Use tf.math.unsorted_segment_sum instead.",
         "SEGMENT_SUM",
         _skips_an_id,
         release=RUNTIME,
@@ -56,176 +60,179 @@ KNOWN_BUGS = [
     ),
     KnownBug(
         "reverse-separate-axes",
-        "REVERSE_V2 fails on axes that are not neighbours",
-        "The converter passes any list of axes on, and the kernel takes only a run of neighbours.",
-        "Reverse one axis after the other.",
+        "REVERSE_V2 fails on axes that are not adjacent",
+        "The converter accepts any list of axes, but the kernel supports only adjacent ones.",
+        "Reverse one axis at a time.",
         "REVERSE_V2",
-        lambda t: t[1].size > 1,
+        lambda node: node[1].size > 1,
         release=RUNTIME,
         symptoms="run",
         error="Non-contiguous",
     ),
     KnownBug(
         "reverse-no-axes",
-        "REVERSE_V2 along no axis crashes",
-        "With an empty list of axes, TensorFlow gives its input. The kernel reads the first axis of the list.",
-        "Leave the op out.",
+        "REVERSE_V2 crashes on an empty list of axes",
+        "With an empty list of axes, TensorFlow returns the input unchanged. The kernel reads the first element of the "
+        "empty list.",
+        "Remove the reverse op, which has no effect.",
         "REVERSE_V2",
-        lambda t: t[1].size == 0,
+        lambda node: node[1].size == 0,
         release=RUNTIME,
         symptoms="crash|run|mismatch",
     ),
     KnownBug(
         "division-by-zero-clamped",
-        "DIV by 0 gives a finite number",
-        "The builtin DIV clamps its result to the finite floats, so 1 / 0 gives 3.4e38 instead of inf.",
-        "Run under XNNPACK, or keep zeros out of the divisor.",
+        "DIV by 0 returns a finite number instead of inf",
+        "The builtin DIV kernel clamps its result to the range of finite floats, so 1 / 0 returns 3.4e38 instead of "
+        "inf.",
+        "Run the model with XNNPACK, or make sure that the divisor is never 0.",
         "DIV",
         release=RUNTIME,
-        values=lambda seen: seen.expected("inf", "-inf"),
+        values=lambda failure: failure.expected("inf", "-inf"),
     ),
     KnownBug(
         "floor-division-by-zero",
-        "FLOOR_DIV of floats fails on a divisor of 0",
-        "The kernel ends the whole call with an error, where TensorFlow gives inf. In a quantized model, a small "
-        "divisor that has been rounded to 0 is enough.",
-        "Keep the divisor a step away from zero.",
+        "Float FLOOR_DIV fails if a divisor is 0",
+        "The kernel fails the whole inference with an error, whereas TensorFlow returns inf. In a quantized model, "
+        "this also happens when a small divisor is rounded to 0.",
+        "Keep the divisor away from 0: in a quantized model, by at least one quantization step.",
         "FLOOR_DIV",
-        lambda t: t.dtype == "float32",
+        lambda node: node.dtype == "float32",
         release=RUNTIME,
         symptoms="run",
         error="Division by 0",
     ),
     KnownBug(
         "equal-uint8",
-        "EQUAL on plain uint8 aborts",
-        "EQUAL takes every uint8 tensor for a quantized one, and aborts the process on plain integers.",
-        "Cast to int32 first.",
+        "EQUAL aborts on uint8 tensors that are not quantized",
+        "EQUAL assumes that every uint8 tensor is quantized, and aborts the process on plain integers.",
+        "Cast the inputs to int32 before comparing them.",
         "EQUAL",
-        lambda t: t[0].dtype == "uint8" and not t[0].scale,
+        lambda node: node[0].dtype == "uint8" and not node[0].scale,
         release=RUNTIME,
         symptoms="crash",
     ),
     KnownBug(
         "mean-uint8",
-        "MEAN of plain uint8 gives zeros",
-        "MEAN takes every uint8 tensor for a quantized one, and gives zeros for plain integers.",
-        "Cast to int32 first.",
+        "MEAN returns zeros for uint8 tensors that are not quantized",
+        "MEAN assumes that every uint8 tensor is quantized, and returns zeros for plain integers.",
+        "Cast the input to int32 before taking the mean.",
         "MEAN",
-        lambda t: t.dtype == "uint8" and not t.scale,
+        lambda node: node.dtype == "uint8" and not node.scale,
         release=RUNTIME,
     ),
     KnownBug(
         "suppression-at-the-threshold",
-        "Non-maximum suppression drops a box at the threshold",
-        "LiteRT's non-maximum suppression drops a box whose overlap equals the threshold, and TensorFlow keeps it. At "
-        "a threshold of 0, LiteRT keeps only one box of any number that do not touch.",
-        "Raise the threshold by a little, such as 1e-6.",
+        "Non-maximum suppression drops a box whose overlap equals the threshold",
+        "LiteRT's non-maximum suppression drops a box whose overlap equals iou_threshold, whereas TensorFlow keeps it. "
+        "With a threshold of 0, LiteRT keeps only one box, even if no boxes touch.",
+        "Raise iou_threshold slightly, for example by 1e-6.",
         "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5",
-        lambda t: t[3].is_all(0),
+        lambda node: node[3].is_all(0),
         release=RUNTIME,
     ),
     KnownBug(
         "soft-suppression-threshold",
-        "Soft non-maximum suppression still applies its threshold",
-        "With soft_nms_sigma above 0, TensorFlow ignores iou_threshold and only lowers scores. NON_MAX_SUPPRESSION_V5 "
-        "still drops the boxes that overlap by more.",
+        "Soft non-maximum suppression still applies `iou_threshold`",
+        "If soft_nms_sigma is above 0, TensorFlow ignores iou_threshold and only lowers scores. NON_MAX_SUPPRESSION_V5 "
+        "still drops the boxes whose overlap is above the threshold.",
         "Set iou_threshold to 1.",
         "NON_MAX_SUPPRESSION_V5",
-        lambda t: not t[5].is_all(0) and not t[3].is_all(1),
+        lambda node: not node[5].is_all(0) and not node[3].is_all(1),
         release=RUNTIME,
     ),
     KnownBug(
         "slice-masked-index",
-        "STRIDED_SLICE takes element 0 of an axis that is masked and shrunk",
-        "On an axis that is both in begin_mask and in shrink_axis_mask, STRIDED_SLICE takes element 0. TensorFlow "
-        "takes element `begin`.",
-        "Clear that axis's bit in begin_mask.",
+        "STRIDED_SLICE returns element 0 of an axis that is in both `begin_mask` and `shrink_axis_mask`",
+        "On an axis that is in both begin_mask and shrink_axis_mask, STRIDED_SLICE returns element 0, whereas "
+        "TensorFlow returns the element at `begin`.",
+        "Clear the bit for that axis in begin_mask.",
         "STRIDED_SLICE",
-        lambda t: t.option("begin_mask") & t.option("shrink_axis_mask"),
+        lambda node: node.option("begin_mask") & node.option("shrink_axis_mask"),
         release=RUNTIME,
     ),
     KnownBug(
         "lstm-merged-outputs",
-        "A bidirectional LSTM with merged outputs mixes up its batch",
-        "With merged outputs and batch-major input, BIDIRECTIONAL_SEQUENCE_LSTM steps through its state by the width "
-        "of the merged output. Later sequences of a batch then use the wrong state, or memory past its end.",
-        "Use time-major input, or a batch of one.",
+        "A bidirectional LSTM with merged outputs is wrong for a batch size above 1",
+        "With merged outputs and batch-major input, BIDIRECTIONAL_SEQUENCE_LSTM indexes its state by the width of the "
+        "merged output. Later sequences in the batch then use the wrong state, or memory past the end of the state.",
+        "Use time-major input, or a batch size of 1.",
         "BIDIRECTIONAL_SEQUENCE_LSTM",
-        lambda t: t.option("merge_outputs") and not t.option("time_major"),
+        lambda node: node.option("merge_outputs") and not node.option("time_major"),
         release=RUNTIME,
     ),
     KnownBug(
         "loop-swaps-arguments",
-        "A loop that swaps its variables gives one of them twice",
-        "When a loop's body returns one of its arguments in a later position, WHILE has already overwritten that "
-        "argument with its next value: `a, b = b, a` gives b twice.",
-        "Compute something from the variable before you return it in another place.",
+        "A loop that swaps two variables returns the same value for both",
+        "If a loop's body returns one of its arguments in a later position, WHILE has already overwritten that "
+        "argument with its next value. So `a, b = b, a` returns b twice.",
+        "In the loop's body, apply an op to the variable before you return it in a different position.",
         "WHILE",
-        lambda t: t.returns_moved_arguments(),
+        lambda node: node.returns_moved_arguments(),
         release=RUNTIME,
     ),
     KnownBug(
         "loop-moves-string",
-        "A loop that moves a string to another variable fails",
-        "When a loop's body returns a string argument in another position, WHILE leaves that result without data.",
-        "Keep each string in its own place.",
+        "A loop fails if it moves a string to another loop variable",
+        "If a loop's body returns a string argument in a different position, WHILE leaves that result without data.",
+        "Return each string from the loop's body in the position in which it was passed.",
         "WHILE",
-        lambda t: t.returns_moved_arguments() and any(one.dtype == "string" for one in t.operands),
+        lambda node: node.returns_moved_arguments() and any(operand.dtype == "string" for operand in node.operands),
         release=RUNTIME,
         symptoms="run",
     ),
     KnownBug(
         "xnnpack-product-with-itself",
-        "XNNPACK gets the product of a transposed tensor with itself wrong",
-        "XNNPACK gives wrong values for a BATCH_MATMUL whose two operands are the result of one TRANSPOSE.",
-        "Transpose one of the operands with the product's own `transpose_b`, or run on builtin kernels.",
+        "XNNPACK computes a wrong matmul of a transposed tensor with itself",
+        "XNNPACK returns wrong values for a BATCH_MATMUL whose two inputs are both the output of the same TRANSPOSE.",
+        "Transpose one of the inputs with the matmul's own `transpose_b`, or run the model on the builtin kernels.",
         "BATCH_MATMUL",
-        lambda t: t[0] is t[1] and t[0].op == "TRANSPOSE",
+        lambda node: node[0] is node[1] and node[0].op == "TRANSPOSE",
         release=RUNTIME,
         only_on=XNNPACK,
     ),
     KnownBug(
         "xnnpack-empty-slice",
-        "XNNPACK gives all of x for `x[:0]`",
-        "XNNPACK reads a strided slice's end of 0 as the end of the axis, so x[:0] of a dynamic size gives all of x.",
-        "Use tf.slice with a size of 0, or fix the size of that axis.",
+        "XNNPACK returns all of x for `x[:0]`",
+        "XNNPACK treats an end of 0 in a strided slice as the end of the axis. So if the size is dynamic, `x[:0]` "
+        "returns all of x.",
+        "Use tf.slice with a size of 0, or give that axis a fixed size.",
         "STRIDED_SLICE",
-        lambda t: (
-            t[0].is_dynamic
-            and any(end == 0 and not t.option("end_mask") >> at & 1 for at, end in enumerate(t[2].numbers))
+        lambda node: (
+            node[0].is_dynamic
+            and any(end == 0 and not node.option("end_mask") >> axis & 1 for axis, end in enumerate(node[2].numbers))
         ),
         release=RUNTIME,
         only_on=XNNPACK,
     ),
     KnownBug(
         "xnnpack-exp-of-nan",
-        "XNNPACK's EXP of NaN is 0",
-        "XNNPACK's EXP turns NaN into 0.",
-        "Test for NaN before the EXP.",
+        "XNNPACK's EXP returns 0 for NaN",
+        "XNNPACK's EXP returns 0 for a NaN input, instead of propagating the NaN.",
+        "Check for NaN before the EXP.",
         "EXP",
         release=RUNTIME,
         only_on=XNNPACK,
-        values=lambda seen: seen.expected("nan"),
+        values=lambda failure: failure.expected("nan"),
     ),
     KnownBug(
         "xnnpack-exp-overflows-early",
-        "XNNPACK's EXP gives inf from 88.4",
-        "XNNPACK's EXP overflows from 88.38, where float32 holds the result up to 88.72.",
-        "Clamp its operand to 88.",
+        "XNNPACK's EXP returns inf for inputs from 88.4",
+        "XNNPACK's EXP overflows for inputs from 88.38, although the result fits in float32 for inputs up to 88.72.",
+        "Clamp the input of the EXP to at most 88.",
         "EXP Softplus",
         release=RUNTIME,
-        values=lambda seen: seen.got("inf"),
+        values=lambda failure: failure.got("inf"),
         only_on=XNNPACK,
     ),
     KnownBug(
         "xnnpack-log-of-infinity",
-        "XNNPACK's LOG of infinity is finite",
-        "Without AVX-512, XNNPACK's LOG gives 88.376 for inf.",
-        "Keep infinities from the LOG, with tf.where.",
+        "XNNPACK's LOG of inf is finite",
+        "On a CPU without AVX-512, XNNPACK's LOG returns 88.376 for inf.",
+        "Use tf.where to handle infinite inputs separately from the LOG.",
         "LOG",
         release=RUNTIME,
         only_on=XNNPACK,
-        values=lambda seen: seen.expected("inf"),
+        values=lambda failure: failure.expected("inf"),
     ),
 ]

@@ -1,7 +1,6 @@
-"""One known fault: what goes wrong, the way around it, and how to tell it.
+"""The class that describes a known bug, and the graph nodes and helpers in which its pattern is written."""
 
-A tensor together with the op that gives it, of a source graph or of a converted model. Patterns are about these.
-"""
+from __future__ import annotations
 
 import abc
 import functools
@@ -18,6 +17,9 @@ from tflite_testing._core.tensors import numpy_dtype
 from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 
+# The releases in which the bugs were seen.
+CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
+
 ADDS = "Add AddV2 BiasAdd"
 ARITHMETIC = f"{ADDS} Sub Mul RealDiv Div"
 ACTIVATIONS = "Relu Relu6 Maximum Minimum"
@@ -28,38 +30,44 @@ BINARY_KERNELS = (
     "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL LOGICAL_AND LOGICAL_OR"
 )
 
+_TINY_ERROR = 1e-6
+
 
 class Condition(abc.ABC):
-    """`op` is spelled as its graph does, such as AddV2 or ADD. `term[0]` is its first operand."""
+    """A graph node: a tensor together with the op that produces it, in a source graph or in a converted model.
+
+    `op` is spelled as in its graph, such as AddV2 or ADD. `node[0]` is the node's first operand.
+    """
 
     op: str
     dtype: str
     shape: tuple[int | None, ...]
-    scale: float = 0.0  # If it is quantized.
+    scale: float = 0.0  # 0 unless the tensor is quantized.
     zero_point: int = 0
 
     @property
     @abc.abstractmethod
-    def operands(self) -> list["Condition"]: ...
+    def operands(self) -> list[Condition]: ...
 
     @property
     @abc.abstractmethod
     def value(self) -> np.ndarray | None:
-        """If it is constant."""
+        """The tensor's value if it is constant, or else None."""
 
     @abc.abstractmethod
     def option(self, name: str) -> Any:
-        """Of the op, in snake case."""
+        """Returns an attribute of the node's op, by its snake_case name."""
 
-    def __getitem__(self, position: int) -> "Condition":
+    def __getitem__(self, position: int) -> Condition:
         return self.operands[position]
 
     def is_a(self, ops: str) -> bool:
+        """Returns whether the node's op is one of the space-separated `ops`."""
         return self.op in ops.split()
 
-    def operand(self, ops: str) -> "Condition | None":
-        """The first that one of these ops gives."""
-        return next((one for one in self.operands if one.is_a(ops)), None)
+    def operand(self, ops: str) -> Condition | None:
+        """Returns the first operand that is produced by one of the space-separated `ops`, or None."""
+        return next((operand for operand in self.operands if operand.is_a(ops)), None)
 
     @property
     def rank(self) -> int:
@@ -79,46 +87,50 @@ class Condition(abc.ABC):
 
     @property
     def numbers(self) -> list[Any]:
-        """Its values, or none if it is not constant."""
+        """The tensor's values as a flat list, which is empty if the tensor is not constant."""
         return [] if self.value is None else self.value.ravel().tolist()
 
     def is_all(self, number: float) -> bool:
+        """Returns whether the tensor is a constant whose elements are all close to `number`."""
         return self.value is not None and bool(np.allclose(self.value, number, rtol=1e-6, atol=0))
 
 
 class FileCondition(Condition):
-    def __init__(self, terms: "FileConditions", index: int, op: Op | None) -> None:
-        self._terms, self._op, self._tensor = terms, op, terms.model.tensor(terms.subgraph, index)
+    """A node of a converted model."""
+
+    def __init__(self, graph: FileConditions, index: int, op: Op | None) -> None:
+        self._graph, self._op, self._tensor = graph, op, graph.model.tensor(graph.subgraph, index)
         self.op, self.dtype, self.shape = op.code.name if op else "", self._tensor.dtype, self._tensor.shape
         if self._tensor.is_quantized and self._tensor.scales:
             self.scale, self.zero_point = self._tensor.scales[0], (*self._tensor.zero_points, 0)[0]
-        self.scale_count, self.is_output = len(self._tensor.scales), index in terms.outputs
+        self.scale_count, self.is_output = len(self._tensor.scales), index in graph.outputs
 
     @property
-    def readers(self) -> list["FileCondition"]:
-        return self._terms.results(op for op in self._terms.ops if self._tensor.index in op.inputs)
+    def consumers(self) -> list[FileCondition]:
+        """The nodes whose ops read this tensor."""
+        return self._graph.results(op for op in self._graph.ops if self._tensor.index in op.inputs)
 
     @property
     def is_sparse(self) -> bool:
-        return self.op == "DENSIFY" or self._terms.graph.Tensors(self._tensor.index).Sparsity() is not None
+        return self.op == "DENSIFY" or self._graph.table.Tensors(self._tensor.index).Sparsity() is not None
 
     def graph_returns_an_input(self) -> bool:
-        return bool(set(self._terms.inputs) & set(self._terms.outputs))
+        return bool(set(self._graph.inputs) & set(self._graph.outputs))
 
     def returns_moved_arguments(self) -> bool:
-        """Of a WHILE: whether its body returns an argument as it is, in another place."""
-        body = FileConditions(self._terms.model, self.option("body_subgraph_index"))
+        """Returns whether the body of this WHILE op returns an argument unchanged, but in a different position."""
+        body = FileConditions(self._graph.model, self.option("body_subgraph_index"))
         return any(new in body.inputs and new != old for old, new in zip(body.inputs, body.outputs, strict=False))
 
     @functools.cached_property
     def operands(self) -> list[Condition]:
-        """Less those that are left out."""
-        return [self._terms.of(index) for index in (self._op.inputs if self._op else ()) if index >= 0]
+        """The op's inputs, without the optional ones that are omitted."""
+        return [self._graph.node(index) for index in (self._op.inputs if self._op else ()) if index >= 0]
 
     @functools.cached_property
     def value(self) -> np.ndarray | None:
-        """As it is stored."""
-        data = self._terms.model.data(self._tensor.buffer)
+        """The stored data of a numeric constant, flat and not dequantized. None for any other tensor."""
+        data = self._graph.model.data(self._tensor.buffer)
         if (
             self._op
             or (self.size and not len(data))
@@ -129,99 +141,101 @@ class FileCondition(Condition):
 
     def option(self, name: str) -> Any:
         assert self._op is not None
-        table = self._terms.graph.Operators(self._op.index)
-        field = re.sub("_(.)", lambda letter: letter[1].upper(), name)
-        return getattr(schema.OperatorT.InitFromObj(table).builtinOptions, field, 0)
+        operator = self._graph.table.Operators(self._op.index)
+        camel_case = re.sub("_(.)", lambda letter: letter[1].upper(), name)
+        return getattr(schema.OperatorT.InitFromObj(operator).builtinOptions, camel_case, 0)
 
 
 class FileConditions:
-    """Those of one subgraph. A tensor has one term, so `is` tells whether two operands are the same."""
+    """The nodes of one subgraph of a converted model. Each tensor has a single node, so nodes compare with `is`."""
 
     def __init__(self, model: Flatbuffer, subgraph: int = 0) -> None:
-        self.model, self.subgraph, self.ops, self.graph = (
-            model,
-            subgraph,
-            model.ops(subgraph),
-            model.root.Subgraphs(subgraph),
-        )
-        self.inputs = list(map(self.graph.Inputs, range(self.graph.InputsLength())))
-        self.outputs = list(map(self.graph.Outputs, range(self.graph.OutputsLength())))
+        self.model, self.subgraph = model, subgraph
+        self.ops = model.ops(subgraph)
+        self.table = model.root.Subgraphs(subgraph)
+        self.inputs = list(map(self.table.Inputs, range(self.table.InputsLength())))
+        self.outputs = list(map(self.table.Outputs, range(self.table.OutputsLength())))
         self._producers = {index: op for op in self.ops for index in op.outputs}
-        self.of = functools.cache(lambda index: FileCondition(self, index, self._producers.get(index)))
+        self.node = functools.cache(lambda index: FileCondition(self, index, self._producers.get(index)))
 
     def last_results(self) -> list[FileCondition]:
-        """Of the ops that give the outputs, and of those whose result they only dequantize, reshape or transpose."""
-        found = list(map(self.of, self.outputs))
-        for term in found:
-            if term.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") and isinstance(operand := term[0], FileCondition):
-                found.append(operand)
-        return found
+        """Returns the output nodes, and the nodes before any final (de)quantize, reshape or transpose ops."""
+        nodes = list(map(self.node, self.outputs))
+        for node in nodes:  # The list grows, so a chain of such ops is followed to its start.
+            if node.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") and isinstance(operand := node[0], FileCondition):
+                nodes.append(operand)
+        return nodes
 
     def results(self, ops: Iterable[Op]) -> list[FileCondition]:
-        return [self.of(op.outputs[0]) for op in ops if op.outputs]
+        """Returns the node of each op's first output."""
+        return [self.node(op.outputs[0]) for op in ops if op.outputs]
 
 
-def constant(term: Condition) -> Condition | None:
-    """Its first operand that is one."""
-    return next((one for one in term.operands if one.is_constant), None)
+def constant_operand(node: Condition) -> Condition | None:
+    """Returns the node's first constant operand, or None if it has none."""
+    return next((operand for operand in node.operands if operand.is_constant), None)
 
 
-def varying(term: Condition) -> Condition:
-    """Its first operand that is no constant."""
-    return next((one for one in term.operands if not one.is_constant), term)
+def variable_operand(node: Condition) -> Condition:
+    """Returns the node's first non-constant operand, or the node itself if it has none."""
+    return next((operand for operand in node.operands if not operand.is_constant), node)
 
 
-def has_constant(term: Condition, *numbers: float) -> bool:
-    """An operand that is one of these numbers throughout."""
-    return any(one.is_all(number) for one in term.operands for number in numbers)
+def has_constant(node: Condition, *numbers: float) -> bool:
+    """Returns whether the node has a constant operand that is filled with one of `numbers`."""
+    return any(operand.is_all(number) for operand in node.operands for number in numbers)
 
 
-def is_widened(term: Condition) -> bool:
-    """Whether a constant operand makes the result larger than the other operand, or gives it more axes."""
-    if (fixed := constant(term)) is None:
+def is_widened(node: Condition) -> bool:
+    """Returns whether a constant operand broadcasts the node's other operand to a larger shape or a higher rank."""
+    if (constant := constant_operand(node)) is None:
         return False
-    other = varying(term)
-    pairs = zip(reversed(fixed.shape), reversed(other.shape), strict=False)
-    return fixed.rank > other.rank or any(size != 1 and theirs in (1, None) for size, theirs in pairs)
+    other = variable_operand(node)
+    sizes = zip(reversed(constant.shape), reversed(other.shape), strict=False)
+    return constant.rank > other.rank or any(size != 1 and other_size in (1, None) for size, other_size in sizes)
 
 
-def behind(term: Condition, ops: str) -> Condition:
-    """What comes before a run of these ops, whose other operands are constants."""
-    while term.is_a(ops) and sum(not one.is_constant for one in term.operands) == 1:
-        term = varying(term)
-    return term
-
-
-CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
-_LAST_DIGITS = 1e-6
+def skip_back(node: Condition, ops: str) -> Condition:
+    """Returns the node reached by walking toward the inputs past any of `ops` that has one non-constant operand."""
+    while node.is_a(ops) and sum(not operand.is_constant for operand in node.operands) == 1:
+        node = variable_operand(node)
+    return node
 
 
 @dataclass(frozen=True)
 class Sighting:
-    """A failure. Any `kind` but convert and run is a mismatch. `device` is "none" if builtin kernels share it."""
+    """An observed failure, to be matched against the known bugs.
+
+    Attributes:
+      kind: "convert" or "run". Any other value counts as a mismatch.
+      device: The device that failed, or "none" if the builtin kernels fail too.
+      error: The converter's or the runtime's error message, or the name of the signal that killed it.
+    """
 
     kind: str
     device: str
-    error: str = ""  # What the converter or the runtime said, or the name of the signal that ended it.
+    error: str = ""
     is_crash: bool = False
     findings: tuple[Finding, ...] = ()
 
-    def expected(self, *values: str) -> bool:
-        """Tells whether the reference's side of an output's worst value starts like one of these."""
-        return any(value.lower().startswith(values) for value in self._figures("worst_value", "expected"))
+    def expected(self, *prefixes: str) -> bool:
+        """Returns whether the reference's value at an output's worst element starts with a prefix, such as "nan"."""
+        return any(value.lower().startswith(prefixes) for value in self._fact_values("worst_value", "expected"))
 
-    def got(self, *values: str) -> bool:
-        """Tells the same of the model's side."""
-        return any(value.lower().startswith(values) for value in self._figures("worst_value", "actual"))
+    def got(self, *prefixes: str) -> bool:
+        """Returns whether the model's value at an output's worst element starts with a prefix, such as "inf"."""
+        return any(value.lower().startswith(prefixes) for value in self._fact_values("worst_value", "actual"))
 
-    def is_in_last_digits(self) -> bool:
-        return any(error < _LAST_DIGITS for error in self._figures("past_tolerance", "error"))
+    def is_tiny_error(self) -> bool:
+        """Returns whether an output exceeds its tolerance with an error so small that lost precision explains it."""
+        return any(error < _TINY_ERROR for error in self._fact_values("past_tolerance", "error"))
 
-    def _figures(self, fact: str, figure: str) -> list[Any]:
-        return [found[figure] for finding in self.findings if (found := finding.find(fact))]
+    def _fact_values(self, fact_name: str, key: str) -> list[Any]:
+        return [fact[key] for finding in self.findings if (fact := finding.find(fact_name))]
 
     @property
     def symptom(self) -> str:
+        """One of convert, run, crash and mismatch."""
         if self.kind == "run" and self.is_crash:
             return "crash"
         return self.kind if self.kind in ("convert", "run") else "mismatch"
@@ -229,17 +243,18 @@ class Sighting:
 
 @dataclass(frozen=True)
 class KnownBug:
-    """`ops` and `holds` are its pattern: one of those ops, of the source or of the file, for which that is true.
-    Without `ops`, any will do.
+    """A known bug: its description for users, and the pattern that recognizes it.
 
     Attributes:
-      name: That of its folder in a run of random graphs.
-      symptoms: Any of convert, run, crash and mismatch, between `|`.
-      release: The one in which it was seen. It stays known in others, until someone sees that it has gone.
-      only_on: The devices that have it, between `|`, if builtin kernels do not.
-      error: A regular expression for what the converter or the runtime says, if it fails to convert or to run.
-      values: Tells whether a mismatch has the values that show it, if only some do.
-      is_slight: It loses digits, and so may show only where a later op magnifies that.
+      name: Its identifier, which also names its folder in the output of `fuzz`.
+      ops: The source or TFLite ops that can show the bug, separated by spaces. Empty matches any op.
+      predicate: Returns whether a node of one of those ops has the bug.
+      release: The release in which the bug was seen. It is assumed in other releases too, until it is seen to be fixed.
+      symptoms: Any of convert, run, crash and mismatch, separated by `|`. Only op tests have the symptom kernels.
+      only_on: The devices that have the bug, separated by `|`. Empty means the builtin kernels.
+      error: A regular expression for the error message, if the model fails to convert or to run.
+      values: Returns whether a mismatch has the values that the bug causes, if it causes only particular ones.
+      loses_precision: The error is small, and so may show only where a later op amplifies it.
     """
 
     name: str
@@ -247,20 +262,22 @@ class KnownBug:
     cause: str
     workaround: str
     ops: str
-    holds: Callable[[Any], object] = lambda _: True
+    predicate: Callable[[Any], object] = lambda _: True
     _: KW_ONLY
     release: str
     symptoms: str = "mismatch"
     only_on: str = ""
     error: str = ""
     values: Callable[[Sighting], bool] = lambda _: True
-    is_slight: bool = False
+    loses_precision: bool = False
 
-    def could_cause(self, sighting: Sighting) -> bool:
-        is_there = sighting.device in (self.only_on or BUILTIN).split("|")
-        is_wrong_value = sighting.symptom in ("mismatch", "crash")
-        fits = self.values(sighting) if is_wrong_value else re.search(self.error, sighting.error)
-        return sighting.symptom in self.symptoms.split("|") and is_there and bool(fits)
+    def could_cause(self, failure: Sighting) -> bool:
+        """Returns whether the symptom, device, and error or values of `failure` fit this bug, whatever the graph."""
+        device_fits = failure.device in (self.only_on or BUILTIN).split("|")
+        has_message = failure.symptom in ("convert", "run")
+        details_fit = re.search(self.error, failure.error) if has_message else self.values(failure)
+        return failure.symptom in self.symptoms.split("|") and device_fits and bool(details_fit)
 
-    def is_in(self, terms: Iterable[Condition]) -> bool:
-        return any((term.is_a(self.ops) or not self.ops) and self.holds(term) for term in terms)
+    def matches_any(self, nodes: Iterable[Condition]) -> bool:
+        """Returns whether this bug's pattern matches one of `nodes`."""
+        return any((node.is_a(self.ops) or not self.ops) and self.predicate(node) for node in nodes)

@@ -1,74 +1,76 @@
-"""Faults of the converter in how it writes one op of the source, and one of TensorFlow itself."""
+"""Known bugs in how the converter lowers a single source op, and one bug in TensorFlow itself."""
 
 from tflite_testing._known_bugs.known_bug import CONVERTER, Condition, KnownBug, Sighting
 
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel"
 
 
-def _ends_past_its_axis(term: Condition) -> bool:
-    sizes = term[0].shape
-    ends = (end for at, end in enumerate(term[2].numbers) if not term.option("end_mask") >> at & 1)
-    return set(term[3].numbers) == {1} and (None in sizes or max(ends, default=0) > min(size or 0 for size in sizes))
+def _ends_past_its_axis(node: Condition) -> bool:
+    sizes = node[0].shape
+    ends = (end for axis, end in enumerate(node[2].numbers) if not node.option("end_mask") >> axis & 1)
+    return set(node[3].numbers) == {1} and (None in sizes or max(ends, default=0) > min(size or 0 for size in sizes))
 
 
-def _skips_values(term: Condition) -> bool:
-    steps = zip(term.option("strides")[1:4], term[1].shape, strict=False)
-    return term.option("padding") == "SAME" and any(stride > (window or 0) + 1 for stride, window in steps)
+def _has_negative_padding(node: Condition) -> bool:
+    steps = zip(node.option("strides")[1:4], node[1].shape, strict=False)
+    return node.option("padding") == "SAME" and any(stride > (window or 0) + 1 for stride, window in steps)
 
 
-def _is_symmetric(term: Condition) -> bool:
-    if term.op == "FakeQuantWithMinMaxArgs":
-        return term.option("min") == -term.option("max")
-    return term[1].numbers == [-one for one in term[2].numbers]
+def _is_symmetric(node: Condition) -> bool:
+    if node.op == "FakeQuantWithMinMaxArgs":
+        return node.option("min") == -node.option("max")
+    return node[1].numbers == [-bound for bound in node[2].numbers]
 
 
 KNOWN_BUGS = [
     KnownBug(
         "division-by-constant-zero",
-        "Dividing by a constant 0 gives a finite number",
-        "The converter multiplies by a constant divisor's reciprocal, which for 0 is 3.4e38 instead of inf.",
-        "Replace the zeros of the divisor, and put the infinities in with tf.where.",
+        "Dividing by a constant 0 returns a finite number instead of inf",
+        "The converter replaces division by a constant with multiplication by its reciprocal, and uses 3.4e38 instead "
+        "of inf as the reciprocal of 0.",
+        "Replace the zeros in the divisor with another value, and put inf in those elements of the result with "
+        "tf.where.",
         "RealDiv Div",
-        lambda t: 0 in t[1].numbers,
+        lambda node: 0 in node[1].numbers,
         release=CONVERTER,
     ),
     KnownBug(
         "expm1-loses-digits",
-        "`expm1` of a small number loses its digits",
-        "The converter writes expm1(x) as exp(x) - 1, which loses the digits of a small x: 1e-8 gives 0.",
-        "Take x itself where it is small, with tf.where.",
+        "`expm1` loses precision for small inputs",
+        "The converter rewrites `expm1(x)` as `exp(x) - 1`, which loses precision for a small x: 1e-8 returns 0.",
+        "Use tf.where to return x instead of expm1(x) where x is close to 0.",
         "Expm1",
         release=CONVERTER,
-        values=Sighting.is_in_last_digits,
-        is_slight=True,
+        values=Sighting.is_tiny_error,
+        loses_precision=True,
     ),
     KnownBug(
         "log1p-loses-digits",
-        "`log1p` of a small number loses its digits",
-        "The converter writes log1p(x) as log(1 + x), which loses the digits of a small x: 1e-8 gives 0.",
-        "Take x itself where it is small, with tf.where.",
+        "`log1p` loses precision for small inputs",
+        "The converter rewrites `log1p(x)` as `log(1 + x)`, which loses precision for a small x: 1e-8 returns 0.",
+        "Use tf.where to return x instead of log1p(x) where x is close to 0.",
         "Log1p",
         release=CONVERTER,
-        values=Sighting.is_in_last_digits,
-        is_slight=True,
+        values=Sighting.is_tiny_error,
+        loses_precision=True,
     ),
     KnownBug(
         "softplus-out-of-range",
         "`softplus` is wrong above 88 and below -10",
-        "The converter writes softplus(x) as log(exp(x) + 1), which overflows above 88.7. Far below zero the sum "
-        "loses its digits, and from -16.7 it gives 0.",
-        "Above 20, take x itself, and below -10 take exp(x), with tf.where.",
+        "The converter rewrites `softplus(x)` as `log(exp(x) + 1)`, which overflows above 88.7. Far below zero the "
+        "addition loses precision, and from -16.7 down the result is 0.",
+        "Use tf.where to return x instead of softplus(x) above 20, and exp(x) below -10.",
         "Softplus",
         release=CONVERTER,
-        values=lambda seen: seen.is_in_last_digits() or seen.got("inf", "88.72"),
-        is_slight=True,
+        values=lambda failure: failure.is_tiny_error() or failure.got("inf", "88.72"),
+        loses_precision=True,
     ),
     KnownBug(
         "atan2-does-not-broadcast",
-        "`atan2` of two shapes does not convert",
-        "The converter writes ATAN2 whatever the shapes, and then refuses it unless both operands have one shape. It "
-        "also drops a tile that would have made them alike.",
-        "Bring the operands to one shape with tf.broadcast_to.",
+        "`atan2` fails to convert if its inputs have different shapes",
+        "The converter emits ATAN2 for any shapes, then rejects the op unless both inputs have the same shape. It also "
+        "removes a tf.tile that would have made the shapes equal.",
+        "Broadcast both inputs to the same shape with tf.broadcast_to.",
         "Atan2",
         release=CONVERTER,
         symptoms="convert",
@@ -76,10 +78,10 @@ KNOWN_BUGS = [
     ),
     KnownBug(
         "add-n-of-dynamic-and-single-row",
-        "`add_n` of int64 tensors does not convert if an axis is dynamic in one and 1 in another",
-        "The converter writes such a sum as additions of pairs, which may broadcast. So the axis becomes dynamic in "
-        "their result, whose type then disagrees with that of the sum.",
-        "Add the terms with +.",
+        "`add_n` of int64 tensors fails to convert if an axis is dynamic in one input and 1 in another",
+        "The converter rewrites such an add_n as additions of pairs, which may broadcast. The axis therefore becomes "
+        "dynamic in their result, whose type no longer matches that of the add_n.",
+        "Add the tensors with the + operator instead of tf.add_n.",
         "AddN",
         release=CONVERTER,
         symptoms="convert",
@@ -87,10 +89,10 @@ KNOWN_BUGS = [
     ),
     KnownBug(
         "slice-past-the-end",
-        "A slice that ends past its axis fails",
-        "The converter rewrites a strided slice of stride 1 as SLICE without clamping its end, so x[2:5] of four "
+        "A slice fails if its end is past the end of the axis",
+        "The converter rewrites a strided slice of stride 1 as SLICE, without clamping its end. So `x[2:5]` on four "
         "elements fails to convert, or fails to run if the size is dynamic.",
-        "Clamp the end to the size of the axis, or leave it open.",
+        "Clamp the slice's end to the size of the axis, or omit the end, as in `x[2:]`.",
         "StridedSlice",
         _ends_past_its_axis,
         release=CONVERTER,
@@ -99,40 +101,41 @@ KNOWN_BUGS = [
     ),
     KnownBug(
         "conv3d-negative-padding",
-        "TensorFlow's own Conv3D starts one element late",
-        "TensorFlow's own CPU Conv3D pads SAME by a negative amount when a stride exceeds the window by two, and so "
+        "TensorFlow's own Conv3D is off by one element with SAME padding and a large stride",
+        "If a stride exceeds the filter size by two, TensorFlow's CPU Conv3D computes a negative SAME padding, and so "
         "starts one element late. LiteRT follows the documented rule, as TensorFlow's Conv2D does.",
-        "The converted model is right. To test it, pad with tf.pad and use VALID padding.",
+        "The converted model is correct. To make it testable, pad with tf.pad and use VALID padding.",
         "Conv3D",
-        _skips_values,
+        _has_negative_padding,
         release=CONVERTER,
     ),
     KnownBug(
         "fake-quant-narrow-range",
-        "A FakeQuant loses its `narrow_range`",
-        "A converted FakeQuant loses its narrow_range, so values below the range come out one step under its bound.",
-        "Clamp to the range before the FakeQuant.",
+        "The converter drops the `narrow_range` of a FakeQuant",
+        "A converted FakeQuant ignores narrow_range, so values below the range come out one quantization step below "
+        "its minimum.",
+        "Clamp the input to the FakeQuant's range first.",
         _FAKE_QUANT,
-        lambda t: t.option("narrow_range") and not t[0].is_constant,
+        lambda node: node.option("narrow_range") and not node[0].is_constant,
         release=CONVERTER,
     ),
     KnownBug(
         "fake-quant-zero-point",
-        "A FakeQuant with a symmetric range lies one step lower",
-        "For a FakeQuant from -1 to 1, the converter rounds the zero point the other way than TensorFlow does, so "
-        "both bounds lie one step lower.",
-        "Use a range in which zero falls on a step, such as -1 to 127/128.",
+        "A FakeQuant with a symmetric range is shifted down by one quantization step",
+        "For a FakeQuant from -1 to 1, the converter rounds the zero point in the opposite direction from TensorFlow, "
+        "so the minimum and the maximum are both one quantization step lower.",
+        "Use a range in which zero is exactly representable, such as -1 to 127/128.",
         _FAKE_QUANT,
-        lambda t: _is_symmetric(t) and not t.option("narrow_range"),
+        lambda node: _is_symmetric(node) and not node.option("narrow_range"),
         release=CONVERTER,
     ),
     KnownBug(
         "fake-quant-weights-rounded-twice",
-        "Weights of 5 to 7 bits are rounded twice",
-        "The converter rounds weights that a FakeQuant gave 5 bits once more, onto a grid of 8 bits.",
-        "Train with 4 or 8 bits.",
+        "Weights that are fake-quantized to 5, 6 or 7 bits are rounded twice",
+        "After a FakeQuant has rounded weights to 5 bits, the converter rounds them again, to 8-bit levels.",
+        "Use 4 or 8 bits in quantization-aware training.",
         _FAKE_QUANT,
-        lambda t: t[0].is_constant and 4 < t.option("num_bits") < 8,
+        lambda node: node[0].is_constant and 4 < node.option("num_bits") < 8,
         release=CONVERTER,
     ),
 ]

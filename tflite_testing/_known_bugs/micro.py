@@ -1,4 +1,4 @@
-"""Faults of TFLite Micro."""
+"""Known bugs in TFLite Micro."""
 
 from typing import Any
 
@@ -10,60 +10,66 @@ _MICRO: Any = {"release": MICRO, "only_on": "micro"}
 KNOWN_BUGS = [
     KnownBug(
         "micro-size-at-run-time",
-        "On TFLite Micro, a tensor whose size is known only at run time is cut short",
-        "Memory is planned from the shapes in the file, where a size that is known only at run time stands as 1. Such "
-        "a tensor is cut short or overruns its place, with no error, and a loop that holds one may never end.",
-        "Give every tensor a fixed size, and mask the values that do not count.",
+        "On TFLite Micro, a tensor whose size is known only at run time is truncated",
+        "TFLite Micro plans memory from the shapes stored in the model, where a dynamic size is 1. Such a tensor is "
+        "silently truncated or overruns its buffer, and a loop that contains one may never end.",
+        "Give every tensor a fixed size, and mask the unused elements.",
         "",
-        lambda t: isinstance(t, FileCondition) and t.is_dynamic and not any(one.is_dynamic for one in t.operands),
+        lambda node: (
+            isinstance(node, FileCondition)
+            and node.is_dynamic
+            and not any(operand.is_dynamic for operand in node.operands)
+        ),
         symptoms="mismatch|crash",
         **_MICRO,
     ),
     KnownBug(
         "micro-dequantize-channels",
-        "On TFLite Micro, DEQUANTIZE uses one channel's scale for all",
-        "Weights that are quantized by channel are unpacked with the first channel's scale. A layer that is left in "
-        "float can have such weights.",
-        "Quantize the whole model in int8, or convert it in float.",
+        "On TFLite Micro, DEQUANTIZE uses the first channel's scale for every channel",
+        "DEQUANTIZE applies the first channel's scale to all weights, even if they are quantized per channel. A layer "
+        "that is kept in float can have such weights.",
+        "Quantize the whole model to int8, or do not quantize it at all.",
         "DEQUANTIZE",
-        lambda t: t[0].scale_count > 1,
+        lambda node: node[0].scale_count > 1,
         **_MICRO,
     ),
     KnownBug(
         "micro-int8-space-to-batch",
-        "On TFLite Micro, SPACE_TO_BATCH_ND in int8 pads with the code 0",
-        "SPACE_TO_BATCH_ND pads an int8 tensor with the code 0 instead of its zero point.",
-        "Pad with tf.pad first.",
+        "On TFLite Micro, int8 SPACE_TO_BATCH_ND pads with the integer 0 instead of the zero point",
+        "SPACE_TO_BATCH_ND pads an int8 tensor with the integer 0. The real value 0 is the zero point, so the padding "
+        "is wrong.",
+        "Pad with tf.pad first, so that SPACE_TO_BATCH_ND needs no padding.",
         "SPACE_TO_BATCH_ND",
-        lambda t: t.zero_point and any(t[2].numbers),
+        lambda node: node.zero_point and any(node[2].numbers),
         **_MICRO,
     ),
     KnownBug(
         "micro-int8-relu6",
-        "On TFLite Micro, RELU6 in int8 does not rescale",
-        "RELU6 in int8 does not rescale, and so is wrong if its output has another scale than its input.",
-        "Put it straight after a layer, into which the converter fuses it.",
+        "On TFLite Micro, int8 RELU6 does not rescale",
+        "The int8 RELU6 kernel does not rescale its values, so it is wrong if its input and output have different "
+        "scales.",
+        "Put the ReLU6 directly after a layer that the converter can fuse it into.",
         "RELU6",
-        lambda t: t.scale != t[0].scale,
+        lambda node: node.scale != node[0].scale,
         **_MICRO,
     ),
     KnownBug(
         "micro-sparse-weights",
-        "On TFLite Micro, sparse weights are read as dense ones",
-        "FULLY_CONNECTED reads sparse weights as if they were dense, and past their end.",
-        "Convert without sparsity.",
+        "On TFLite Micro, sparse weights are read as if they were dense",
+        "FULLY_CONNECTED reads sparse weights as if they were dense, and so reads past their end.",
+        "Convert the model without the sparsity optimization.",
         "FULLY_CONNECTED",
-        lambda t: t[1].is_sparse,
+        lambda node: node[1].is_sparse,
         symptoms="mismatch|crash",
         **_MICRO,
     ),
     KnownBug(
         "micro-svdf-without-bias",
         "On TFLite Micro, SVDF without a bias crashes",
-        "SVDF without a bias crashes the process.",
-        "Give it a bias of zeros.",
+        "SVDF crashes the process if it has no bias.",
+        "Give the SVDF a bias of zeros.",
         "SVDF",
-        lambda t: len(t.operands) < 5,
+        lambda node: len(node.operands) < 5,
         symptoms="crash",
         **_MICRO,
     ),

@@ -1,4 +1,4 @@
-"""Faults of the converter that come of rewriting several ops as fewer."""
+"""Known bugs in the converter's graph rewrites, which fuse, reorder or remove ops."""
 
 from tflite_testing._known_bugs.known_bug import (
     ACTIVATIONS,
@@ -9,244 +9,271 @@ from tflite_testing._known_bugs.known_bug import (
     PRODUCTS,
     Condition,
     KnownBug,
-    behind,
-    constant,
+    constant_operand,
     has_constant,
     is_widened,
-    varying,
+    skip_back,
+    variable_operand,
 )
 
-_OF_SHAPES = "(?i)shape|dim|rank|broadcast|elements|inferred type"
+_SHAPE_ERRORS = "(?i)shape|dim|rank|broadcast|elements|inferred type"
+_FUSABLE_BOUNDS = (0, 6, 1, -1)  # The bounds of RELU, RELU6 and RELU_N1_TO_1.
 
 
-def _puts_a_constant_before_a_transpose(term: Condition) -> bool:
-    """-x + c becomes c - x. A constant of some other rank stays where it is."""
-    fixed = constant(term)
-    is_first = fixed and (term.operand("Neg") if term.is_a(ADDS) else fixed is term[0]) and fixed.rank in (0, term.rank)
-    before = behind(varying(term), f"Neg Reshape Squeeze ExpandDims {ARITHMETIC}")
+def _has_constant_left_of_transpose(node: Condition) -> bool:
+    """Returns whether the node computes `c - t` or `c / t`, for a constant c and a transposed tensor t.
+
+    `-t + c` counts, since the converter rewrites it as `c - t`. The constant must be a scalar or have the node's rank.
+    """
+    constant_is_first = False
+    if (constant := constant_operand(node)) and constant.rank in (0, node.rank):
+        constant_is_first = bool(node.operand("Neg")) if node.is_a(ADDS) else constant is node[0]
+    before = skip_back(variable_operand(node), f"Neg Reshape Squeeze ExpandDims {ARITHMETIC}")
     has_transpose = before.is_a("Transpose Einsum") or (before.is_a(PRODUCTS) and before[0].is_constant)
-    return has_transpose and bool(is_first or term.is_a("Reciprocal Inv"))
+    return has_transpose and (constant_is_first or node.is_a("Reciprocal Inv"))
 
 
-def _activated(term: Condition) -> Condition:
-    """What comes before the clamps that the converter can fuse."""
-    while term.is_a("Relu Relu6") or (
-        term.is_a(ACTIVATIONS) and has_constant(term, 0, 6, 1, -1) and not term.is_constant
+def _skip_activations(node: Condition) -> Condition:
+    """Returns the node before any ReLUs and clamps that the converter can fuse."""
+    while node.is_a("Relu Relu6") or (
+        node.is_a(ACTIVATIONS) and has_constant(node, *_FUSABLE_BOUNDS) and not node.is_constant
     ):
-        term = term[0] if len(term.operands) == 1 else varying(term)
-    return term
+        node = node[0] if len(node.operands) == 1 else variable_operand(node)
+    return node
 
 
-def _without_no_ops(term: Condition) -> Condition:
-    while not term.is_constant and term.operands and varying(term).shape == term.shape:
-        is_neutral = has_constant(term, 0 if term.is_a(f"{ADDS} Sub") else 1) and term.is_a(ARITHMETIC)
-        if not is_neutral and not term.is_a("Reshape BroadcastTo Tile"):
+def _skip_no_ops(node: Condition) -> Condition:
+    while not node.is_constant and node.operands and variable_operand(node).shape == node.shape:
+        is_neutral = has_constant(node, 0 if node.is_a(f"{ADDS} Sub") else 1) and node.is_a(ARITHMETIC)
+        if not is_neutral and not node.is_a("Reshape BroadcastTo Tile"):
             break
-        term = varying(term)
-    return term
+        node = variable_operand(node)
+    return node
 
 
-def _activates_computed_matrices(term: Condition) -> bool:
-    product = _without_no_ops(behind(_activated(term), "Reshape"))
-    if _activated(term) is term or not product.is_a(PRODUCTS) or product[1].is_constant:
+def _activates_computed_matrices(node: Condition) -> bool:
+    product = _skip_no_ops(skip_back(_skip_activations(node), "Reshape"))
+    if _skip_activations(node) is node or not product.is_a(PRODUCTS) or product[1].is_constant:
         return False
     return product.rank == 2 and (product[1].rank == 2 or product.op == "Einsum")
 
 
-def _has_another_padding(term: Condition) -> bool:
-    layer = behind(term[0], f"{ADDS} Squeeze")
-    if not layer.is_a(CONVOLUTIONS) or (spread := behind(layer[0], "ExpandDims")).op != "SpaceToBatchND":
+def _activates_added_zeros(node: Condition) -> bool:
+    addition = _skip_activations(node)
+    return addition.is_a(f"{ADDS} Sub") and addition is not node and bool(addition.operand("ZerosLike"))
+
+
+def _has_explicit_padding(node: Condition) -> bool:
+    """Returns whether this BatchToSpaceND ends a dilated convolution whose padding is neither SAME nor VALID."""
+    layer = skip_back(node[0], f"{ADDS} Squeeze")
+    if not layer.is_a(CONVOLUTIONS) or (to_batch := skip_back(layer[0], "ExpandDims")).op != "SpaceToBatchND":
         return False
-    rates, windows = spread[1].numbers, layer[1].shape[:2]
+    rates, windows = to_batch[1].numbers, layer[1].shape[:2]
     spans = [rate * ((window or 1) - 1) for rate, window in zip(rates, windows[-len(rates) :], strict=False)]
-    padding = [padded - cropped for padded, cropped in zip(spread[2].numbers, term[2].numbers, strict=False)]
+    padding = [padded - cropped for padded, cropped in zip(to_batch[2].numbers, node[2].numbers, strict=False)]
     return any(padding) and padding != [side for span in spans for side in (span // 2, span - span // 2)]
 
 
-def _l2_sum(term: Condition) -> Condition | None:
-    """The sum of squares by whose root a tensor is divided."""
-    root = term.operand("Rsqrt" if term.op == "Mul" else "Sqrt")
-    total = behind(root[0], f"Maximum {ADDS}") if root else None
+def _adds_scalar_to_transposed_convolution(node: Condition) -> bool:
+    layer = skip_back(variable_operand(node), "Mul RealDiv")
+    if layer.op != "Conv2DBackpropInput" or not (bias := constant_operand(node)):
+        return False
+    return bias.size == 1 and layer.shape[-1:] != (1,)
+
+
+def _constant_raises_rank(node: Condition) -> bool:
+    return node.rank > variable_operand(node).rank and bool(constant_operand(node))
+
+
+def _l2_sum(node: Condition) -> Condition | None:
+    """Returns the Sum node of the L2 normalization that ends at `node`, or None if none ends there."""
+    root = node.operand("Rsqrt" if node.op == "Mul" else "Sqrt")
+    total = skip_back(root[0], f"Maximum {ADDS}") if root else None
     return total if total and total.op == "Sum" and total[0].op == "Square" else None
 
 
-def _l2_epsilon(term: Condition) -> Condition | None:
-    root = term.operand("Rsqrt Sqrt")
-    return constant(root[0]) if root and _l2_sum(term) and root[0].op != "Sum" else None
+def _has_small_l2_epsilon(node: Condition) -> bool:
+    root = node.operand("Rsqrt Sqrt")
+    epsilon = constant_operand(root[0]) if root and _l2_sum(node) and root[0].op != "Sum" else None
+    return epsilon is not None and not epsilon.is_all(1e-12) and max(epsilon.numbers, default=1) < 1e-2
 
 
-def _sums_two_axes(term: Condition) -> bool:
-    operands, _, result = term.option("equation").partition("->")
+def _einsum_axes(node: Condition) -> tuple[str, str, str]:
+    """Returns the axis letters of an einsum's left operand, right operand and result."""
+    operands, _, result = node.option("equation").partition("->")
     left, _, right = operands.partition(",")
+    return left, right, result
+
+
+def _sums_two_axes(node: Condition) -> bool:
+    left, right, result = _einsum_axes(node)
     has_no_free_axis = not set(left) - set(right) or not set(right) - set(left)
     return len(set(left) & set(right) - set(result)) > 1 and has_no_free_axis
 
 
-def _needs_a_transpose(term: Condition) -> bool:
-    operands, _, result = term.option("equation").partition("->")
-    left, _, right = operands.partition(",")
-    summed = left[-1:] if term[0].op == "Transpose" else left[-2:-1]
+def _needs_a_transpose(node: Condition) -> bool:
+    left, right, result = _einsum_axes(node)
+    summed = left[-1:] if node[0].op == "Transpose" else left[-2:-1]
     return len(set(left) & set(right)) == 1 and summed in set(right) - set(result) and len(right) > 2
 
 
-def _is_times_zero(term: Condition) -> bool:
-    """Of a batch normalization, the scale counts, and of x * log(y), a y of 1 too."""
-    is_zero = term[1].is_all(0) if term.op.startswith("FusedBatchNorm") else has_constant(term, 0)
-    is_zero = is_zero or (term.op == "Xlogy" and term[1].is_all(1))
-    return is_zero and varying(term).is_dynamic
+def _is_dynamic_times_zero(node: Condition) -> bool:
+    """Returns whether the node multiplies a tensor of dynamic shape by zero.
+
+    A batch normalization with a scale of 0 counts, and so does `x * log(1)`.
+    """
+    is_zero = node[1].is_all(0) if node.op.startswith("FusedBatchNorm") else has_constant(node, 0)
+    is_zero = is_zero or (node.op == "Xlogy" and node[1].is_all(1))
+    return is_zero and variable_operand(node).is_dynamic
 
 
-def _tiles_an_open_axis(term: Condition) -> bool:
-    return any(size is None and times > 1 for size, times in zip(term[0].shape, term[1].numbers, strict=False))
+def _tiles_a_dynamic_axis(node: Condition) -> bool:
+    if node.op != "Tile":
+        return False
+    return any(size is None and times > 1 for size, times in zip(node[0].shape, node[1].numbers, strict=False))
 
 
-def _is_widening_clamp(term: Condition) -> bool:
-    is_wider = is_widened(term) or varying(term).op == "BroadcastTo"
-    return term.is_a(ACTIVATIONS) and is_wider and has_constant(term, 0, 6, 1, -1)
+def _is_widening_clamp(node: Condition) -> bool:
+    is_wider = is_widened(node) or variable_operand(node).op == "BroadcastTo"
+    return node.is_a(ACTIVATIONS) and is_wider and has_constant(node, *_FUSABLE_BOUNDS)
 
 
-def _is_uniform(term: Condition) -> bool:
-    return behind(term, "Reshape").is_a("BroadcastTo Fill") or len(set(term.numbers)) == 1
+def _is_uniform(node: Condition) -> bool:
+    return skip_back(node, "Reshape").is_a("BroadcastTo Fill") or len(set(node.numbers)) == 1
 
 
 KNOWN_BUGS = [
     KnownBug(
         "constant-minus-transpose",
-        "`c - transpose(x)` becomes `transpose(x) - c`",
-        "The converter moves a transpose behind a subtraction or a division, and puts the constant second wherever it "
-        "stood. So 1 - transpose(x) changes its sign, and 1 / transpose(x) gives transpose(x).",
-        "Subtract or divide first, and transpose the result.",
+        "`c - transpose(x)` is converted to `transpose(x) - c`",
+        "The converter moves a transpose to after a subtraction or division, and always makes the constant the second "
+        "operand. So `1 - transpose(x)` has the wrong sign, and `1 / transpose(x)` returns `transpose(x)`.",
+        "Subtract or divide first, then transpose the result.",
         "Sub RealDiv Div Xdivy Reciprocal Inv AddV2 Add",
-        _puts_a_constant_before_a_transpose,
+        _has_constant_left_of_transpose,
         release=CONVERTER,
     ),
     KnownBug(
         "activation-after-product-lost",
-        "A ReLU after a product of two computed matrices is lost",
-        "The converter fuses the activation into a FULLY_CONNECTED, and then makes that a BATCH_MATMUL, which has "
-        "none. So relu(x @ y) gives x @ y, if neither is a constant and no bias follows.",
-        "Give both matrices a leading axis of 1, and drop it after the activation.",
+        "The converter drops a ReLU after a matmul of two non-constant matrices",
+        "The converter fuses the activation into a FULLY_CONNECTED, then rewrites that op as a BATCH_MATMUL, which has "
+        "no fused activation. So `relu(x @ y)` returns `x @ y` if neither matrix is constant and no bias is added.",
+        "Add a leading axis of size 1 to both matrices, and remove it after the activation.",
         ACTIVATIONS,
         _activates_computed_matrices,
         release=CONVERTER,
     ),
     KnownBug(
         "activation-after-zeros-lost",
-        "A ReLU after adding `ZerosLike` is lost",
-        "The converter fuses the activation into the addition, learns later that it adds zeros, and then drops both.",
-        "Add a constant of zeros, or leave the addition out.",
+        "The converter drops a ReLU after adding `ZerosLike`",
+        "The converter fuses the activation into the addition. It later finds that the addition only adds zeros, and "
+        "removes the addition together with its activation.",
+        "Add a constant tensor of zeros instead of ZerosLike, or remove the addition.",
         ACTIVATIONS,
-        lambda t: (p := _activated(t)).is_a(f"{ADDS} Sub") and p is not t and p.operand("ZerosLike"),
+        _activates_added_zeros,
         release=CONVERTER,
     ),
     KnownBug(
         "dynamic-times-zero",
-        "`x * 0` of a dynamic shape has no values",
-        "The converter replaces a product with zeros by a constant, which cannot have a dynamic axis. That axis gets "
-        "the size 0 or 1, or the conversion fails. So it is with 0 / x and divide_no_nan.",
-        "Write tf.zeros_like(x).",
+        "`x * 0` has the wrong shape if x has a dynamic shape",
+        "The converter replaces a multiplication by zero with a constant, which cannot have a dynamic axis. That axis "
+        "gets size 0 or 1, or the conversion fails. The same happens to `0 / x` and divide_no_nan.",
+        "Use tf.zeros_like(x) instead.",
         "Mul MulNoNan DivNoNan Xlogy Xdivy RealDiv FusedBatchNormV3",
-        _is_times_zero,
+        _is_dynamic_times_zero,
         release=CONVERTER,
         symptoms="mismatch|convert|run|crash",
-        error=f"{_OF_SHAPES}|SmallVector",
+        error=f"{_SHAPE_ERRORS}|SmallVector",
     ),
     KnownBug(
         "dynamic-tile-dropped",
-        "A tile along a dynamic axis is dropped before arithmetic",
-        "The converter takes the tile for a broadcast, since both sizes are unknown and so look alike. tile(x, [2, "
-        "1]) + 1 of a dynamic batch then has the rows of x only once.",
-        "Do the arithmetic first and tile its result, or write the tile as tf.concat.",
+        "The converter drops a tile along a dynamic axis if arithmetic follows",
+        "The converter mistakes the tile for a broadcast, because the sizes before and after it are both unknown and "
+        "so look equal. With a dynamic batch, `tile(x, [2, 1]) + 1` then has the rows of x only once.",
+        "Do the arithmetic first and tile its result, or use tf.concat instead of tf.tile.",
         f"{ARITHMETIC} DivNoNan MulNoNan TensorScatterUpdate",
-        lambda t: any(
-            p.op == "Tile" and _tiles_an_open_axis(p) for p in (behind(one, "Transpose") for one in t.operands)
-        ),
+        lambda node: any(_tiles_a_dynamic_axis(skip_back(operand, "Transpose")) for operand in node.operands),
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
     KnownBug(
         "sum-before-broadcast",
-        "A sum over a broadcast is taken along the wrong axis",
-        "The converter moves a sum before a broadcast that adds axes, and leaves the number of the sum's axis as it "
-        "was. So the sum of broadcast_to(x[3], [4, 3]) along axis 0 adds up the three values of x.",
-        "Reshape x to the rank of the broadcast first.",
+        "A sum over a broadcast tensor reduces the wrong axis",
+        "The converter moves a sum to before a broadcast that adds axes, but does not renumber the axis of the sum. So "
+        "if x of shape [3] is broadcast to [4, 3], a sum along axis 0 adds up the three values of x.",
+        "Before broadcasting x, reshape it to the rank of the broadcast's result.",
         "Sum",
-        lambda t: (b := behind(t[0], "Squeeze")).op == "BroadcastTo" and b[0].rank < b.rank,
+        lambda node: (summed := skip_back(node[0], "Squeeze")).op == "BroadcastTo" and summed[0].rank < summed.rank,
         release=CONVERTER,
         symptoms="mismatch|convert|run",
-        error=_OF_SHAPES,
+        error=_SHAPE_ERRORS,
     ),
     KnownBug(
         "row-select-becomes-column-select",
-        "A `Select` by rows picks by columns",
-        "With a vector of conditions, Select chooses whole rows. If one side is uniform or broadcast, the converter "
-        "makes it a SELECT_V2, which broadcasts the vector along the last axis.",
-        "Use tf.where, with a condition of the shape [rows, 1].",
+        "A `Select` with a vector condition selects columns instead of rows",
+        "With a vector condition, TensorFlow's Select chooses whole rows. If one branch is a broadcast or has the same "
+        "value everywhere, the converter emits SELECT_V2, which applies the vector along the last axis.",
+        "Use tf.where, with a condition of shape [rows, 1].",
         "Select",
-        lambda t: t[0].rank == 1 < t.rank and (_is_uniform(t[1]) or _is_uniform(t[2])),
+        lambda node: node[0].rank == 1 < node.rank and (_is_uniform(node[1]) or _is_uniform(node[2])),
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
     KnownBug(
         "dilated-convolution-padding",
-        "A dilated convolution gets SAME or VALID padding, whatever it had",
-        "The converter merges space_to_batch, a convolution and batch_to_space into one dilated convolution. It does "
-        "not check that their paddings and crops are those of SAME or VALID, so a causal or explicit padding gives "
-        "another shape or other values.",
-        "Pad with tf.pad, and give `dilations` to tf.nn.conv2d with VALID padding.",
+        "A dilated convolution's explicit padding is replaced with SAME or VALID",
+        "The converter merges space_to_batch, a convolution and batch_to_space into one dilated convolution, without "
+        "checking that their paddings and crops amount to SAME or VALID. With causal or explicit padding, the result "
+        "has the wrong shape or wrong values.",
+        "Pad with tf.pad, then call tf.nn.conv2d with `dilations` and VALID padding.",
         "BatchToSpaceND",
-        _has_another_padding,
+        _has_explicit_padding,
         release=CONVERTER,
         symptoms="mismatch|convert|run",
-        error=_OF_SHAPES,
+        error=_SHAPE_ERRORS,
     ),
     KnownBug(
         "transposed-convolution-scalar-bias",
-        "A scalar added to a transposed convolution becomes a bias of one value",
-        "The converter does not repeat the scalar for each channel. The builtin kernel refuses such a bias, and "
-        "XNNPACK reads past its end.",
-        "Add a vector with one value for each channel.",
+        "A scalar added to a transposed convolution becomes a bias of the wrong size",
+        "The converter fuses the scalar as a bias of one element, instead of repeating it for each channel. The "
+        "builtin kernel rejects that bias, and XNNPACK reads past its end.",
+        "Add a vector with one value per channel instead of the scalar.",
         f"{ADDS} Sub",
-        lambda t: (
-            (p := behind(varying(t), "Mul RealDiv")).op == "Conv2DBackpropInput"
-            and (c := constant(t))
-            and c.size == 1
-            and p.shape[-1:] != (1,)
-        ),
+        _adds_scalar_to_transposed_convolution,
         release=CONVERTER,
         symptoms="mismatch|run",
         error="bias",
     ),
     KnownBug(
         "cast-bool-compared-with-zero",
-        "`cast(flags) < 0` and `cast(flags) >= 0` do not convert",
-        "The converter sees that the result is the same for any flags, and writes a ZEROS_LIKE of booleans, which it "
-        "then refuses.",
-        "Compare with 0.5 or -0.5, or use the flags themselves.",
+        "`cast(flags) < 0` and `cast(flags) >= 0` fail to convert for boolean flags",
+        "The converter sees that the result does not depend on the booleans. It emits a boolean ZEROS_LIKE, and then "
+        "rejects that op.",
+        "Compare with 0.5 or -0.5 instead of 0, or use the booleans directly.",
         "Less GreaterEqual Greater LessEqual",
-        lambda t: varying(t).op == "Cast" and varying(t)[0].dtype == "bool",
+        lambda node: variable_operand(node).op == "Cast" and variable_operand(node)[0].dtype == "bool",
         release=CONVERTER,
         symptoms="convert",
         error="zeros_like",
     ),
     KnownBug(
         "relu-drops-broadcast",
-        "`maximum(x, zeros)` loses the shape of the zeros",
-        "The converter makes a RELU of maximum(x, zeros), and drops the broadcast to the zeros' shape. So it is with "
-        "the other clamps that become one op. With a fixed shape after it, the conversion fails.",
-        "Broadcast x first, or compare with a scalar.",
+        "`maximum(x, zeros)` is not broadcast to the shape of the zeros",
+        "The converter rewrites `maximum(x, zeros)` as RELU, and drops the broadcast to the shape of the zeros. The "
+        "same happens to the other clamps that become a single op. If a fixed shape follows, the conversion fails.",
+        "Broadcast x first, or use a scalar as the bound.",
         "Maximum Minimum",
-        lambda t: any(_is_widening_clamp(one) for one in (t, varying(t))),
+        lambda node: _is_widening_clamp(node) or _is_widening_clamp(variable_operand(node)),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
-        error=_OF_SHAPES,
+        error=_SHAPE_ERRORS,
     ),
     KnownBug(
         "function-drops-broadcast",
-        "A GELU, hard swish or leaky ReLU whose constant has more axes than x does not convert",
-        "The converter makes one op of the expression without looking at the shapes of its constants, and then "
-        "refuses that op, whose result is larger than its input.",
-        "Use scalars for the constants.",
+        "A GELU, hard swish or leaky ReLU fails to convert if a constant in it has a higher rank than its input",
+        "The converter fuses the expression into one op without checking the shapes of its constants. It then rejects "
+        "that op, because the output is larger than the input.",
+        "Use scalars for the constants in the expression.",
         f"{ARITHMETIC} Pow",
         is_widened,
         release=CONVERTER,
@@ -255,89 +282,87 @@ KNOWN_BUGS = [
     ),
     KnownBug(
         "convolution-drops-axis",
-        "A constant of five axes after a convolution loses an axis",
-        "The converter folds a constant of five axes into the convolution before it, whose result has four: the model "
+        "Arithmetic with a 5-D constant after a convolution loses an axis",
+        "The converter folds the 5-D constant into the preceding convolution, whose output is 4-D. The model then "
         "fails to convert, or its output lacks an axis.",
-        "Reshape the convolution's result to five axes first.",
+        "Reshape the convolution's output to 5-D before the arithmetic.",
         ARITHMETIC,
-        lambda t: (
-            t.rank > varying(t).rank and constant(t) and behind(t, f"{ARITHMETIC} {ACTIVATIONS}").is_a(CONVOLUTIONS)
-        ),
+        lambda node: _constant_raises_rank(node) and skip_back(node, f"{ARITHMETIC} {ACTIVATIONS}").is_a(CONVOLUTIONS),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
-        error=_OF_SHAPES,
+        error=_SHAPE_ERRORS,
     ),
     KnownBug(
         "mean-drops-axes",
-        "A sum divided by a count with more axes loses those axes",
-        "The converter makes a MEAN of sum(x) / n, and drops the broadcast to the shape of n.",
-        "Divide by a scalar, and reshape afterwards.",
+        "`sum(x) / n` loses axes if the constant n has a higher rank than the sum",
+        "The converter rewrites `sum(x) / n` as MEAN, and drops the broadcast to the shape of n.",
+        "Divide by a scalar, then reshape the result.",
         "RealDiv Div Mul",
-        lambda t: is_widened(t) and varying(t).op == "Sum",
+        lambda node: is_widened(node) and variable_operand(node).op == "Sum",
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
     KnownBug(
         "product-drops-axes",
-        "A factor with more axes loses them in the matrix product after it",
-        "The converter folds a constant factor or term into the product that follows, and drops the broadcast to the "
-        "constant's shape.",
-        "Reshape x to the larger rank before you multiply it.",
+        "A matmul loses the axes that a constant adds to its input",
+        "If x is multiplied by or added to a constant of a higher rank, the converter folds the constant into the "
+        "following matmul, and drops the broadcast to the constant's shape.",
+        "Reshape x to the rank of the constant before the arithmetic.",
         PRODUCTS,
-        lambda t: (p := t.operand(ARITHMETIC)) and p.rank > varying(p).rank and constant(p) and constant(t),
+        lambda node: (scaled := node.operand(ARITHMETIC)) and _constant_raises_rank(scaled) and constant_operand(node),
         release=CONVERTER,
         symptoms="mismatch|convert|run",
-        error=_OF_SHAPES,
+        error=_SHAPE_ERRORS,
     ),
     KnownBug(
         "five-axes-refused",
-        "An op of five axes that the converter makes itself does not convert",
-        "The converter makes a PRELU of its formula, or moves a comparison before the reshapes of its operands, and "
-        "then refuses the new op for having more than four axes.",
-        "Reshape the tensors to four axes before those ops.",
+        "A PReLU pattern or a comparison on 5-D tensors fails to convert",
+        "The converter fuses the PReLU formula into PRELU, or moves a comparison to before the reshapes of its inputs. "
+        "It then rejects the op that it created, because the op has more than four dimensions.",
+        "Reshape the tensors to 4-D before the PReLU or the comparison.",
         "",
-        lambda t: t.rank > 4 or any(one.rank > 4 for one in t.operands),
+        lambda node: node.rank > 4 or any(operand.rank > 4 for operand in node.operands),
         release=CONVERTER,
         symptoms="convert",
         error="broadcastable shapes within the rank",
     ),
     KnownBug(
         "l2-norm-of-whole-tensor",
-        "The L2 norm of a whole tensor is taken row by row",
-        "The converter turns the L2 norm of a whole tensor into an L2_NORMALIZATION, which normalizes each row by "
-        "itself.",
-        "Reshape the tensor to one row before you normalize it.",
+        "L2 normalization of a whole tensor is computed row by row",
+        "The converter rewrites the L2 normalization of a whole tensor as L2_NORMALIZATION, which normalizes each row "
+        "separately.",
+        "Reshape the tensor to a single row before you normalize it.",
         "Mul RealDiv",
-        lambda t: (s := _l2_sum(t)) and s[1].size > 1,
+        lambda node: (total := _l2_sum(node)) and total[1].size > 1,
         release=CONVERTER,
     ),
     KnownBug(
         "l2-norm-without-keepdims",
-        "An L2 norm without `keepdims` gets the shape and values of one with it",
-        "The converter makes an L2_NORMALIZATION of x / sqrt(sum(x²)) even without keepdims, where the sums broadcast "
-        "along other axes than they were taken over.",
-        "Keep the dimensions, and reshape the sums to where they are meant to broadcast.",
+        "L2 normalization without `keepdims` is converted as if it had `keepdims`",
+        "The converter rewrites `x / sqrt(sum(x²))` as L2_NORMALIZATION even without keepdims. But the sums then "
+        "broadcast along other axes than the summed ones, so the shape or the values are wrong.",
+        "Sum with keepdims=True, then reshape the sums so that they broadcast along the axes that you intend.",
         "Mul RealDiv",
-        lambda t: (s := _l2_sum(t)) and (not s.option("keep_dims") or t.shape != s[0].shape),
+        lambda node: (total := _l2_sum(node)) and (not total.option("keep_dims") or node.shape != total[0].shape),
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
     KnownBug(
         "l2-norm-epsilon-dropped",
-        "The epsilon of an L2 norm is dropped",
-        "The converter drops a small epsilon of l2_normalize, and L2_NORMALIZATION uses its own of 1e-12: a vector "
-        "that is to stay short comes out with length 1.",
-        "Divide by maximum(norm(x), sqrt(epsilon)).",
+        "The converter drops the epsilon of an L2 normalization",
+        "The converter drops a small epsilon of l2_normalize, and L2_NORMALIZATION uses a fixed 1e-12 instead. A "
+        "near-zero vector, which the epsilon should keep short, comes out with length 1.",
+        "Divide x by `maximum(norm(x), sqrt(epsilon))` instead.",
         "Mul RealDiv",
-        lambda t: (e := _l2_epsilon(t)) and not e.is_all(1e-12) and max(e.numbers, default=1) < 1e-2,
+        _has_small_l2_epsilon,
         release=CONVERTER,
     ),
     KnownBug(
         "einsum-drops-transpose",
-        "An einsum with two free axes in its second operand loses a transpose",
-        "If the axis that is summed is the last but one of x, and y has two free axes, the converter drops the "
-        "transpose of x. With square matrices the values are wrong, and with others the model fails to run.",
-        "Transpose x yourself, and use tf.tensordot.",
+        "An einsum loses a transpose if its second operand has two free axes",
+        "In an einsum of x and y, the converter drops the transpose of x if the summed axis is the second to last of "
+        "x, and y has two free (not summed) axes. Square matrices give wrong values, and other shapes fail to run.",
+        "Transpose x yourself, and use tf.tensordot instead of the einsum.",
         "Einsum",
         _needs_a_transpose,
         release=CONVERTER,
@@ -346,95 +371,96 @@ KNOWN_BUGS = [
     ),
     KnownBug(
         "uniform-bias-widens-product",
-        "A uniform constant that widens a matrix product does not convert",
-        "The converter takes a constant whose values are all alike for a scalar, and makes it the bias of the "
-        "product, though it has more columns than the product does.",
-        "Add a scalar, and tile the result.",
+        "A matmul fails to convert if a wider constant of equal values is added to it",
+        "The converter treats a constant whose values are all equal as a scalar, and fuses it as the matmul's bias, "
+        "although the constant has more columns than the matmul's output.",
+        "Add a scalar instead of the constant, then tile the result.",
         f"{ADDS} Sub",
-        lambda t: is_widened(t) and behind(varying(t), "Reshape").is_a(PRODUCTS),
+        lambda node: is_widened(node) and skip_back(variable_operand(node), "Reshape").is_a(PRODUCTS),
         release=CONVERTER,
         symptoms="convert",
         error="number of elements",
     ),
     KnownBug(
         "bias-drops-axes",
-        "A constant with more axes loses them when added to a matrix product that is read twice",
-        "The converter flattens the constant, to make it the bias of the product. If another op reads the product, "
-        "the addition stays, with the flattened constant.",
-        "Add a vector, and reshape the sum.",
+        "A higher-rank constant loses its axes when added to a matmul that has a second consumer",
+        "The converter flattens the constant in order to fuse it as the matmul's bias. If another op also uses the "
+        "matmul's output, the addition is not fused, but it still gets the flattened constant.",
+        "Add the constant as a vector, then reshape the sum.",
         f"{ADDS} Sub",
-        lambda t: constant(t) and t.rank > varying(t).rank and varying(t).is_a(PRODUCTS),
+        lambda node: _constant_raises_rank(node) and variable_operand(node).is_a(PRODUCTS),
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
     KnownBug(
         "no-nan-product-loses-shape",
-        "`multiply_no_nan(x, zeros)` has the shape of the zeros",
-        "The converter replaces the product by its constant of zeros, and drops the broadcast to the shape of x. So "
-        "it is with divide_no_nan.",
-        "Write tf.zeros_like(x).",
+        "`multiply_no_nan(x, zeros)` is not broadcast to the shape of x",
+        "The converter replaces the multiplication with its constant of zeros, and drops the broadcast to the shape of "
+        "x. The same happens to divide_no_nan.",
+        "Use tf.zeros_like(x) instead.",
         "MulNoNan DivNoNan Xlogy Xdivy",
-        lambda t: has_constant(t, 0) and (c := constant(t)) and c.shape != t.shape,
+        lambda node: has_constant(node, 0) and (zeros := constant_operand(node)) and zeros.shape != node.shape,
         release=CONVERTER,
         symptoms="mismatch|convert|run",
-        error=_OF_SHAPES,
+        error=_SHAPE_ERRORS,
     ),
     KnownBug(
         "transpose-of-unknown-rank",
-        "A transpose that moves no axis of a tensor of unknown rank does not convert",
-        "The converter drops the transpose, and with it the rank of its result. If that is an output, the types "
-        "disagree.",
-        "Leave the transpose out, or name the axes that tf.squeeze is to drop.",
+        "An identity transpose of a tensor of unknown rank fails to convert",
+        "The converter removes a transpose that moves no axis, and so loses the rank of its result. If that result is "
+        "a model output, its type no longer matches the declared one.",
+        "Remove the transpose. If the unknown rank comes from tf.squeeze, you can instead give tf.squeeze explicit "
+        "axes.",
         "Transpose",
-        lambda t: t[1].numbers == sorted(t[1].numbers),
+        lambda node: node[1].numbers == sorted(node[1].numbers),
         release=CONVERTER,
         symptoms="convert",
         error="doesn't match function result type",
     ),
     KnownBug(
         "squeeze-of-dynamic-transpose",
-        "The converter crashes on squeezing a transpose of a dynamic shape",
-        "A squeeze that names no axes has a result of unknown rank if an axis is dynamic. The converter tries to move "
-        "the transpose behind it, and crashes or fails for the want of that rank.",
-        "Name the axes that tf.squeeze is to drop.",
+        "The converter crashes on a squeeze after a transpose with a dynamic shape",
+        "If an axis is dynamic, a squeeze without explicit axes has a result of unknown rank. The converter needs that "
+        "rank to move the transpose to after the squeeze, and so crashes or fails.",
+        "Give tf.squeeze explicit axes.",
         "Squeeze",
-        lambda t: not t.option("squeeze_dims") and t[0].op == "Transpose" and t[0].is_dynamic,
+        lambda node: not node.option("squeeze_dims") and node[0].op == "Transpose" and node[0].is_dynamic,
         release=CONVERTER,
         symptoms="convert",
         error="^SIG|SmallVector|doesn't match function result type",
     ),
     KnownBug(
         "constant-select-drops-broadcast",
-        "`where(True, x, y)` of dynamic shapes loses the shape of y",
-        "The converter replaces a choice by a constant condition with the side that is chosen. If both sides have a "
-        "dynamic axis, it takes them for alike, though one may have to be broadcast to the other.",
-        "Broadcast the chosen side first, with tf.broadcast_to.",
+        "`where(True, x, y)` is not broadcast to the shape of y if the shapes are dynamic",
+        "If the condition is constant, the converter replaces tf.where with the selected branch. If both branches have "
+        "a dynamic axis, it assumes that their shapes are equal, and drops any broadcast between them.",
+        "Broadcast the selected branch first, with tf.broadcast_to.",
         "SelectV2",
-        lambda t: len(set(t[0].numbers)) == 1 and t.is_dynamic,
+        lambda node: len(set(node[0].numbers)) == 1 and node.is_dynamic,
         release=CONVERTER,
         symptoms="mismatch|run",
     ),
     KnownBug(
         "concat-of-scaled-column",
         "The converter crashes on `concat([x * 2, y, y])` of single columns",
-        "The converter tries to move a product with a scalar out of a concatenation of three or more slices of size "
-        "1. It crashes if the first is such a product, and another comes twice.",
-        "Concatenate two at a time.",
+        "The converter tries to move a multiplication by a scalar out of a concatenation of three or more slices of "
+        "size 1. It crashes if the first input is such a multiplication, and another input appears twice.",
+        "Concatenate two tensors at a time.",
         "ConcatV2",
-        lambda t: t[0].is_a("Mul RealDiv") and len(set(t.operands)) < len(t.operands),
+        lambda node: node[0].is_a("Mul RealDiv") and len(set(node.operands)) < len(node.operands),
         release=CONVERTER,
         symptoms="convert",
         error="^SIG",
     ),
     KnownBug(
         "einsum-over-two-axes",
-        "An einsum that sums over two axes does not convert",
-        "The converter fails on an einsum that sums over two axes and leaves an operand no free axis.",
-        "Multiply the operands, and sum with tf.reduce_sum.",
+        "An einsum that sums over two axes fails to convert",
+        "The converter fails on an einsum that sums over two axes, if one operand is left with no free axis.",
+        "Multiply the operands elementwise, then sum with tf.reduce_sum.",
         "Einsum",
         _sums_two_axes,
         release=CONVERTER,
         symptoms="convert|run|mismatch",
-        error=_OF_SHAPES,
+        error=_SHAPE_ERRORS,
     ),
 ]

@@ -1,7 +1,12 @@
-"""Op tests: sets of small cases, their archives and their runner.
+"""Op tests: defines sets of small single-op models, writes them to zip archives, and runs those archives.
 
-A *set* tests one op over a grid of parameters, and a *case* is one point of it: a model with inputs and expected
-outputs. A *variant* is a set in one conversion mode, for one delegate. `define` and `upstream` turn the two ways to
-write a set into cases, `generate` converts those into an `archive`, and `run` runs it, without TensorFlow but for Flex
-ops. Equal sets give equal archives, byte for byte. A *known failure* must keep failing: one that passes is reported.
+A *set* tests one op over a grid of parameters. A *case* is one point of that grid: a model with inputs and expected
+outputs. A *variant* is a set in one conversion mode, for one delegate. An archive's *stem* is its file name without
+`.zip`, and a case's *label* is that stem followed by its parameters. *Upstream* is TensorFlow's `lite/testing`, whose
+authoring interface and archive format this package supports.
+
+`define` and `upstream` turn the two ways to write a set into cases. `generate` converts the cases and writes an
+`archive`. `run` runs an archive, and imports TensorFlow only for Flex and custom ops.
+
+The same sets always give byte-identical archives. A *known failure* must keep failing: if it passes, the test fails.
 """

@@ -1,4 +1,4 @@
-"""Turns a set in the style of TensorFlow's `lite/testing` into cases, with the options that such a set reads."""
+"""Turns a set written in the style of TensorFlow's `lite/testing` into cases, and defines the options it reads."""
 
 import copy
 import functools
@@ -30,9 +30,9 @@ from tflite_testing._optests.define.case import (
     rerun_calls,
     shared_converter,
     tf_ptq_attributes,
-    unwatched,
+    untracked,
 )
-from tflite_testing._optests.define.declaration import spell_point
+from tflite_testing._optests.define.declaration import format_point
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
 from tflite_testing._options.conversion import INTEGER_OPS
 from tflite_testing._options.parsing import tensor_name
@@ -45,7 +45,7 @@ _REJECTIONS = (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError, Val
 
 @dataclass(eq=False)
 class ExtraConvertOptions:
-    """Further settings of the converter. The last three are accepted, and have no effect on today's converter."""
+    """Extra converter settings. The last three are accepted for compatibility, and have no effect."""
 
     allow_custom_ops: bool = False
     inference_input_type: Any = None
@@ -55,7 +55,7 @@ class ExtraConvertOptions:
     split_tflite_lstm_inputs: bool | None = None
 
 
-def quantized_form(parameters: Mapping[str, Any]) -> str | None:
+def _quantization_of(parameters: Mapping[str, Any]) -> str | None:
     if parameters.get("fully_quantize"):
         return "int16x8" if parameters.get("quant_16x8") else "int8"
     return "dynamic" if parameters.get("dynamic_range_quantize") else None
@@ -69,24 +69,31 @@ def convert_saved_model(
     extra_convert_options: ExtraConvertOptions | None = None,
     test_params: Mapping[str, Any] | None = None,
 ) -> tuple[bytes | None, str]:
-    """The default `tflite_convert_function`."""
-    chosen, parameters = unwatched(options), test_params or {}
+    """Converts a case's SavedModel, and returns the model (None on failure) and the converter's log.
+
+    This is the default for `Options.tflite_convert_function`.
+    """
+    option_values, parameters = untracked(options), test_params or {}
     extra = extra_convert_options or ExtraConvertOptions()
-    attributes: dict[str, Any] = {"allow_custom_ops": extra.allow_custom_ops} | tf_ptq_attributes(chosen)
-    attributes |= {attribute: chosen[option] for option, attribute in OPTION_ATTRIBUTES.items()}
-    quantize, calibration = quantized_form(parameters), CalibrationSamples()
+    attributes: dict[str, Any] = {"allow_custom_ops": extra.allow_custom_ops} | tf_ptq_attributes(option_values)
+    attributes |= {attribute: option_values[option] for option, attribute in OPTION_ATTRIBUTES.items()}
+    quantize, calibration = _quantization_of(parameters), CalibrationSamples()
     if quantize in INTEGER_OPS:
         bounds = tuple(parameters.get("input_range", (-1, 1)))
         calibration = CalibrationSamples(bounds, functools.partial(_calibration_samples, input_tensors, bounds))
         attributes["inference_input_type"] = extra.inference_input_type or tf.float32
         attributes["inference_output_type"] = extra.inference_output_type or tf.float32
     settings = CaseSettings(
-        quantize, calibration, chosen["mlir_quantizer"], chosen["run_with_flex"], tuple(attributes.items())
+        quantize,
+        calibration,
+        option_values["mlir_quantizer"],
+        option_values["run_with_flex"],
+        tuple(attributes.items()),
     )
     conversion = shared_converter().convert(Path(saved_model_dir), settings)
-    if conversion.model and chosen["expected_ops_in_converted_model"]:
+    if conversion.model and option_values["expected_ops_in_converted_model"]:
         present = {code.name for code in Flatbuffer.read(conversion.model).op_codes}
-        if missing := [name for name in chosen["expected_ops_in_converted_model"] if name not in present]:
+        if missing := [name for name in option_values["expected_ops_in_converted_model"] if name not in present]:
             return None, f"{', '.join(missing)} op not found in the converted model, which has {sorted(present)}."
     return conversion.model, conversion.log
 
@@ -103,7 +110,7 @@ def _calibration_samples(input_tensors: Sequence[Any], bounds: tuple[float, ...]
 
 @dataclass(eq=False)
 class MultiGenState:
-    """What the sets of one merged archive share."""
+    """The state that the sets of one merged archive share."""
 
     archive: ZipFile | None = None
     test_name: str | None = None
@@ -114,7 +121,7 @@ class MultiGenState:
 
 @dataclass(eq=False)
 class Options:
-    """One attribute for each of the generator's flags, and those that only an op test file sets."""
+    """The generator's options: one attribute for each of its flags, followed by those that only op test files set."""
 
     output_path: str | None = None
     zip_to_output: str | None = None
@@ -143,6 +150,8 @@ class Options:
 
 @dataclass(frozen=True)
 class SetFunctions:
+    """The callbacks and the setting that a set passes to `make_zip_of_tests`."""
+
     make_graph: Callable[..., Any]
     make_test_inputs: Callable[..., Any]
     use_frozen_graph: bool
@@ -151,16 +160,17 @@ class SetFunctions:
 def cases_of(
     options: Options, grids: Sequence[Mapping[str, Sequence[Any]]], functions: SetFunctions, extra: ExtraConvertOptions
 ) -> list[Case]:
-    settings = unwatched(options)
+    """Returns a case for each point of the parameter grids that the generator's options select."""
+    settings = untracked(options)
     if settings["make_tf_ptq_tests"]:
-        twins = {"fully_quantize": [True, False], "quant_16x8": [False], "tf_ptq": [True]}
-        grids = [{**grid, **twins} for grid in grids if True in grid.get("fully_quantize", ())]
+        overrides = {"fully_quantize": [True, False], "quant_16x8": [False], "tf_ptq": [True]}
+        grids = [{**grid, **overrides} for grid in grids if True in grid.get("fully_quantize", ())]
     points = [dict(zip(grid, values, strict=True)) for grid in grids for values in itertools.product(*grid.values())]
     if settings["make_edgetpu_tests"]:
         points = [point for point in points if point.get("fully_quantize") and not point.get("quant_16x8")]
         extra.inference_input_type = extra.inference_output_type = tf.uint8
     return [
-        Case(spell_point(point), point, functools.partial(_trace, functions, point, options, extra), extra)
+        Case(format_point(point), point, functools.partial(_trace, functions, point, options, extra), extra)
         for point in points
     ]
 
@@ -188,12 +198,12 @@ def _trace(
         if call.outputs.keys() != named_outputs.keys():
             raise TypeError(f"make_test_inputs gives values for {len(call.outputs)} of the {len(outputs)} outputs")
         graph_def = write_saved_model(directory, session, named_inputs, named_outputs)
-        if functions.use_frozen_graph and unwatched(options)["save_graphdefs"]:
+        if functions.use_frozen_graph and untracked(options)["save_graphdefs"]:
             kept = [tensor.op.name for tensor in (*inputs, *outputs)]
             graph_def = tf.compat.v1.graph_util.convert_variables_to_constants(session, graph_def, kept)
     input_tensors = [(name, tensor.shape, tensor.dtype) for name, tensor in named_inputs.items()]
     # The inputs of a quantized case were chosen for upstream's rule, and may lie outside the calibrated range.
-    quantize = quantized_form(parameters)
+    quantize = _quantization_of(parameters)
     rule = "upstream" if quantize else "strict"
     return TracedCase(
         [call],
@@ -206,18 +216,21 @@ def _trace(
 
 
 def _snapshot(options: Options, extra: ExtraConvertOptions) -> list[Any]:
-    """To see whether building a case also changed how it is converted, which a reused trace would not do."""
-    values = (*unwatched(options).values(), *vars(extra).values())
+    """Returns a comparable copy of the options, to detect whether building a case modifies them.
+
+    Such a case cannot reuse its trace, because a reused trace would not repeat the modification.
+    """
+    values = (*untracked(options).values(), *vars(extra).values())
     return [copy.copy(value) if isinstance(value, list | dict) else id(value) for value in values]
 
 
 def _reset_global_state() -> None:
-    """A case must not depend on which ones its process built before it."""
+    """Resets the random seeds and Keras, so that a case does not depend on the cases built before it."""
     np.random.seed(SEED)
     random.seed(SEED)
     keras = sys.modules.get("keras")
     if keras and keras.__version__.startswith("3"):
-        keras.backend.clear_session(free_memory=False)  # It numbers its layers' names.
+        keras.backend.clear_session(free_memory=False)  # Keras numbers layer names with a global counter.
 
 
 def _by_name(tensors: Sequence[Any], values: Sequence[Any]) -> Tensors:
@@ -235,7 +248,7 @@ def _convert_case(
     options: Options,
     extra: ExtraConvertOptions,
 ) -> ConvertedCase:
-    function = unwatched(options)["tflite_convert_function"] or convert_saved_model
+    function = untracked(options)["tflite_convert_function"] or convert_saved_model
     model, log = function(
         options, directory, input_tensors, output_names, extra_convert_options=extra, test_params=parameters
     )

@@ -1,1 +1,1 @@
-"""The archive format, and the names of archives."""
+"""The format of op test archives, and how archives are named."""

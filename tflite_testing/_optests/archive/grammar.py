@@ -1,4 +1,4 @@
-"""The two text members of a case, `_tests.txt` and `.inputs`, in the grammar of TensorFlow's `lite/testing`.
+"""Reads and writes a case's text files, `_tests.txt` and `.inputs`, in the format of TensorFlow's `lite/testing`.
 
 A tensor's values are flattened and joined by commas.
 """
@@ -14,18 +14,21 @@ from tflite_testing._optests.archive.cases import ExampleCall
 from tflite_testing._options.parsing import split_list
 
 _TOKEN = re.compile(r'\s*(?:(\w+)\s*(?:(\{)|:\s*(?:"([^"]*)"|([^\s{}"]+)))|(\})|\Z)')
-_DEEPEST = 2
+_MAX_DEPTH = 2
 
 _Block = list[tuple[str, "str | _Block"]]
 
-# The fewest digits that always give the value back.
+# The fewest digits that round-trip every value.
 _FORMATS = {"float64": "%.17g,", "complex64": "%.9g%+.9gj,", "complex128": "%.17g%+.17gj,"}
 _ZERO_DECIMALS = re.compile(r"\.0*(?=\s*(,|$))")
 
 
 @dataclass
 class Invocation:
-    """One `invoke`, with the shapes that were in force. Values are still text, since the model has their types."""
+    """One `invoke` block, with the input shapes that earlier `reshape` blocks set.
+
+    Values stay as text, because only the model knows their types. `zeroed` names the inputs that `init_state` clears.
+    """
 
     shapes: dict[str, tuple[int, ...]]
     zeroed: list[str]
@@ -36,6 +39,8 @@ class Invocation:
 
 @dataclass
 class Script:
+    """A parsed `_tests.txt`: the model's file name, and the calls to make."""
+
     model: str
     invocations: list[Invocation]
 
@@ -45,7 +50,7 @@ def load_model_line(model_name: str) -> str:
 
 
 def format_calls(calls: Sequence[ExampleCall]) -> tuple[str, str]:
-    """The text of `_tests.txt` after its first line, and that of `.inputs`."""
+    """Returns the text of a case's `_tests.txt` without its first line, and the text of its `.inputs`."""
     steps, rows = [], [f"test_cases,{len(calls)}\n"]
     for call in calls:
         steps.append("reshape {\n")
@@ -68,7 +73,7 @@ def _pair(kind: str, key: str, value: str) -> str:
 
 
 def parse_script(text: str) -> Script:
-    """Reads a `_tests.txt`. Raises ValueError, which says what is wrong."""
+    """Parses the text of a `_tests.txt`. Raises ValueError if it is malformed."""
     models, invocations = [], []
     shapes: dict[str, tuple[int, ...]] = {}
     zeroed: list[str] = []
@@ -83,7 +88,9 @@ def parse_script(text: str) -> Script:
             invocations.append(_invocation(content, shapes, zeroed))
             zeroed = []
         else:
-            raise ValueError(f"{name} is none of load_model: ..., init_state: ..., reshape {{...}} and invoke {{...}}")
+            raise ValueError(
+                f"{name} is not one of load_model: ..., init_state: ..., reshape {{...}} and invoke {{...}}"
+            )
     if len(models) != 1:
         raise ValueError(f"it must have one load_model, and has {len(models)}")
     if not any(invocation.outputs for invocation in invocations):
@@ -105,7 +112,7 @@ def _pairs(block: _Block, kinds: tuple[str, ...]) -> Iterator[tuple[str, str, st
     for kind, content in block:
         fields = dict(content) if isinstance(content, list) else {}
         if kind not in kinds or fields.keys() != {"key", "value"}:
-            raise ValueError(f"it has {kind} where {' or '.join(kinds)} {{ key: ... value: ... }} belongs")
+            raise ValueError(f"expected {' or '.join(kinds)} {{ key: ... value: ... }}, but found {kind}")
         yield kind, str(fields["key"]), str(fields["value"])
 
 
@@ -118,7 +125,7 @@ def _tokens(text: str) -> Iterator[re.Match[str]]:
         position = token.end()
     rest = text[position:].lstrip()
     line = text.count("\n", 0, len(text) - len(rest)) + 1
-    raise ValueError(f"line {line} makes no sense: {rest[:40]!r}")
+    raise ValueError(f"line {line} cannot be parsed: {rest[:40]!r}")
 
 
 def _parse_block(tokens: Iterator[re.Match[str]], depth: int) -> _Block:
@@ -127,7 +134,7 @@ def _parse_block(tokens: Iterator[re.Match[str]], depth: int) -> _Block:
         name, opening, quoted, bare, closing = token.groups()
         if closing and depth:
             return block
-        if closing or (opening and depth == _DEEPEST):
+        if closing or (opening and depth == _MAX_DEPTH):
             raise ValueError(f"it has a stray {closing or opening}")
         block.append((name, _parse_block(tokens, depth + 1) if opening else bare or quoted))
     if depth:
@@ -136,21 +143,22 @@ def _parse_block(tokens: Iterator[re.Match[str]], depth: int) -> _Block:
 
 
 def format_values(array: np.ndarray) -> str:
+    """Returns the array's values as comma-separated text without loss of precision, or as hex for strings."""
     dtype = dtype_name(array)
     if dtype == "string":
         return pack_strings(array).hex()
     flat = array.ravel()
     if dtype.startswith("complex"):
         flat = np.stack([flat.real, flat.imag], axis=1).ravel()
-    one_value = _FORMATS.get(dtype, "%.9g," if is_inexact(dtype) else "%d,")
+    value_format = _FORMATS.get(dtype, "%.9g," if is_inexact(dtype) else "%d,")
     # One formatting call for the whole tensor is several times faster than one for each value.
-    return (one_value * array.size % tuple(flat.tolist()))[:-1]
+    return (value_format * array.size % tuple(flat.tolist()))[:-1]
 
 
 def parse_values(text: str, dtype: str) -> np.ndarray:
-    """A flat array of `dtype`, or of float64 for numbers that the integer or boolean `dtype` cannot hold.
+    """Parses comma-separated values into a flat array of `dtype`.
 
-    Raises ValueError for text that is not such a list.
+    The array is float64 if an integer or boolean `dtype` cannot hold the values. Raises ValueError for malformed text.
     """
     if dtype == "string":
         return unpack_strings(bytes.fromhex(text))
@@ -169,7 +177,10 @@ def parse_values(text: str, dtype: str) -> np.ndarray:
 
 
 def _parse_integers(text: str) -> list[int] | None:
-    """Never by way of a float, which would lose the last digits of a 64-bit value."""
+    """Parses comma-separated integers, or returns None if a value is not an integer.
+
+    It never goes through a float, which would lose the last digits of a 64-bit value.
+    """
     try:
         return list(map(int, _ZERO_DECIMALS.sub("", text).split(",")))
     except ValueError:

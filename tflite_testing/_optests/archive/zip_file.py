@@ -1,4 +1,7 @@
-"""Reads and writes an archive's zip file. It reads TensorFlow's archives too, and equal cases give equal bytes."""
+"""Reads and writes an archive's zip file, and also reads the archives that TensorFlow generates.
+
+Writing the same cases always gives the same bytes.
+"""
 
 import contextlib
 import html
@@ -21,21 +24,36 @@ from tflite_testing._optests.archive.cases import BuiltCase, Checks, KnownFailur
 MANIFEST = "manifest.txt"
 METADATA = "tflite_testing.json"
 FORMAT_VERSION = 1
-LARGEST_MEMBER = 256 << 20
+MAX_MEMBER_BYTES = 256 << 20
 RULES = ("strict", "elementwise", "explicit", "quantized", "distribution", "distribution_by_row", "upstream")
 
 _SCRIPT = "_tests.txt"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OSError)
 
-_LONGEST_NAME = 245
-_UNFIT_FOR_A_NAME = re.compile(r'[/\\"\x00-\x1f]')
+_MAX_NAME_BYTES = 245
+_UNSAFE_IN_FILE_NAME = re.compile(r'[/\\"\x00-\x1f]')
 _UNIX = 3
 _DEFAULT_CHECKS = vars(Checks())
+
+_REPORT = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<title>{title}</title>
+<style>
+body {{ font-family: sans-serif }} td {{ border-top: 1px solid #ccc; padding: 4px; vertical-align: top }}
+pre {{ white-space: pre-wrap }} .FAILED {{ background: #fdd }} .NOTRUN {{ color: #777 }}
+</style>
+<h1>{title}</h1>
+<table>
+<tr><th>Parameters</th><th>TensorFlow</th><th>Converter</th></tr>
+{rows}</table>
+</html>
+"""
 
 
 @dataclass(frozen=True)
 class ListedCase:
-    """A line of the manifest, with what the metadata says of it."""
+    """A case as listed in the manifest, with its checks and known failures from the metadata."""
 
     path: str
     label: str
@@ -43,18 +61,23 @@ class ListedCase:
     known_failures: tuple[KnownFailure, ...] = ()
 
     @property
-    def is_ours(self) -> bool:
+    def has_metadata(self) -> bool:
+        """Whether tflite-testing generated this case, rather than TensorFlow's generator."""
         return bool(self.checks.output_dtypes)
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The cases of an archive, and the known failures of those that failed to convert."""
+
     entries: list[ListedCase]
     converter: str  # Empty for upstream's archives.
     unconverted: dict[str, tuple[KnownFailure, ...]]  # By label.
 
 
 class Archive(contextlib.AbstractContextManager["Archive"]):
+    """An archive that is open for reading. Its methods raise RequestError if it is malformed."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         check_model_file(path, "archive")
@@ -64,7 +87,7 @@ class Archive(contextlib.AbstractContextManager["Archive"]):
             raise self.malformed(f"it cannot be read as a zip file ({error})") from None
         self._members = {posixpath.normpath(member.filename): member for member in self._zip.infolist()}
         if len(self._members) != len(self._zip.infolist()):
-            raise self.malformed("two of its members have one name")
+            raise self.malformed("two of its members have the same name")
 
     def __exit__(self, *_: object) -> None:
         self._zip.close()
@@ -87,9 +110,10 @@ class Archive(contextlib.AbstractContextManager["Archive"]):
             unconverted = {record["label"]: _known_failures(record) for record in metadata["unconverted"]}
             return Contents(entries, str(metadata["converter"]), unconverted)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise self.malformed(f"its {METADATA} makes no sense ({error!r})") from None
+            raise self.malformed(f"its {METADATA} is invalid ({error!r})") from None
 
     def read_case(self, entry: ListedCase) -> tuple[bytes, list[grammar.Invocation]]:
+        """Returns a case's model, and the calls to make with their expected outputs."""
         name = entry.path + _SCRIPT
         try:
             script = grammar.parse_script(self._text(name))
@@ -98,11 +122,14 @@ class Archive(contextlib.AbstractContextManager["Archive"]):
         return self._read(posixpath.join(posixpath.dirname(entry.path), script.model)), script.invocations
 
     def read_model(self, entry: ListedCase) -> bytes:
-        """Without parsing the case's text."""
+        """Returns a case's model, without parsing its `_tests.txt`."""
         return self._read(f"{entry.path}.bin")
 
     def _split_line(self, line: str) -> tuple[str, str]:
-        """A line is `path` or `path label`. Upstream lets its output directory, spaces and all, into both."""
+        """Splits a manifest line, `path` or `path label`, into the path and the label.
+
+        Upstream writes its output directory into both, and that directory may contain spaces.
+        """
         for end in [len(line), *(index for index, letter in enumerate(line) if letter == " ")]:
             path, label = line[:end], line[end + 1 :] or line
             if self._has(path + _SCRIPT):
@@ -117,10 +144,10 @@ class Archive(contextlib.AbstractContextManager["Archive"]):
         if not self._has(name):
             raise self.malformed(f"it has no member {name}")
         member = self._members[posixpath.normpath(name)]
-        if member.file_size > LARGEST_MEMBER:
+        if member.file_size > MAX_MEMBER_BYTES:
             raise RequestError(
                 f"{name} in {self.path} unpacks to {member.file_size >> 20} MiB, and the limit is "
-                f"{LARGEST_MEMBER >> 20} MiB. Use smaller tensors, or test a large model with `diff`."
+                f"{MAX_MEMBER_BYTES >> 20} MiB. Use smaller tensors, or test a large model with `diff`."
             )
         try:
             with self._zip.open(member) as file:
@@ -132,6 +159,7 @@ class Archive(contextlib.AbstractContextManager["Archive"]):
         return self._read(name).decode("utf-8-sig", errors="replace")
 
     def malformed(self, why: str) -> RequestError:
+        """Returns the error to raise for a malformed archive."""
         return RequestError(f"The archive {self.path} is malformed: {why}. Generate or copy it again.")
 
 
@@ -147,6 +175,8 @@ def _known_failures(record: dict[str, Any]) -> tuple[KnownFailure, ...]:
 
 
 class ArchiveWriter:
+    """Writes cases to an open zip file, and collects them for the manifest, the metadata and the HTML report."""
+
     def __init__(self, archive: zipfile.ZipFile, manifest: list[str] | None = None) -> None:
         self.archive = archive
         self.manifest = [] if manifest is None else manifest
@@ -157,8 +187,8 @@ class ArchiveWriter:
 
     def add(self, stem: str, case: BuiltCase) -> None:
         label = f"{stem}_{case.key}"
-        fits = len(label.encode()) <= _LONGEST_NAME and not _UNFIT_FOR_A_NAME.search(label)
-        path = label if fits else f"{stem}_{case.number}"
+        is_valid_name = len(label.encode()) <= _MAX_NAME_BYTES and not _UNSAFE_IN_FILE_NAME.search(label)
+        path = label if is_valid_name else f"{stem}_{case.number}"
         self._report_rows.append(_report_row(case))
         known_failures = [entry.record() for entry in case.known_failures]
         if case.graph_text is not None:
@@ -172,23 +202,26 @@ class ArchiveWriter:
         self._write(f"{path}.inputs", case.inputs_text)
         self._write(f"{path}_tests.txt", grammar.load_model_line(f"{path}.bin") + case.steps_text)
         # Upstream's runner takes a case's name from the last slash of its label, and aborts without one.
-        self.manifest.append(f"{path}\n" if fits else f"{path} /{label}\n")
+        self.manifest.append(f"{path}\n" if is_valid_name else f"{path} /{label}\n")
         record = {name: value for name, value in vars(case.checks).items() if value != _DEFAULT_CHECKS[name]}
-        self._records[path] = record | ({"known_failures": known_failures} if known_failures else {})
+        if known_failures:
+            record["known_failures"] = known_failures
+        self._records[path] = record
 
     def end_set(self, stem: str, report_name: str | None) -> None:
-        """Writes the report on the cases since the last one, if it has a name."""
+        """Writes the HTML report on the cases added since the last report, unless `report_name` is None."""
         rows, self._report_rows = self._report_rows, []
         if report_name:
             self._write(report_name, _REPORT.format(title=html.escape(stem), rows="".join(rows)))
 
     def finish(self, converter: str) -> None:
+        """Writes the manifest and the metadata."""
         self._write(MANIFEST, "".join(self.manifest))
         metadata = {"version": FORMAT_VERSION, "converter": converter, "cases": self._records}
         self._write(METADATA, json.dumps(metadata | {"unconverted": self._unconverted}) + "\n")
 
     def _write(self, name: str, content: str | bytes) -> None:
-        member = zipfile.ZipInfo(name)  # Dated 1980, whatever the clock says.
+        member = zipfile.ZipInfo(name)  # Always dated 1980, so that the bytes are reproducible.
         member.create_system = _UNIX
         member.external_attr = 0o644 << 16
         # Digits hardly shrink further at the higher levels, which take four times as long.
@@ -196,7 +229,7 @@ class ArchiveWriter:
 
 
 def check_replaceable(path: Path) -> None:
-    """Raises RequestError if a file is there that is not one of this package's archives."""
+    """Raises RequestError if `path` is a non-empty file that is not an archive written by this package."""
     if path.is_file() and path.stat().st_size:
         with contextlib.suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
             if METADATA in archive.namelist():
@@ -206,7 +239,7 @@ def check_replaceable(path: Path) -> None:
 
 @contextlib.contextmanager
 def new_archive(path: Path, converter: str) -> Iterator[ArchiveWriter]:
-    """The archive takes its name only once the block has ended without an error."""
+    """Yields a writer for a new archive, which appears at `path` only if the block ends without an error."""
     check_replaceable(path)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         writer = ArchiveWriter(archive)
@@ -215,27 +248,15 @@ def new_archive(path: Path, converter: str) -> Iterator[ArchiveWriter]:
 
 
 def _report_row(case: BuiltCase) -> str:
-    converted = "NOTRUN" if case.rejection is not None else "SUCCESS" if case.model else "FAILED"
     parameters = " ".join(f"{name}={value}" for name, value in sorted(case.parameters.items()))
-    outcomes = [("SUCCESS" if case.rejection is None else "FAILED", case.rejection), (converted, case.converter_log)]
-    cells = "".join(
-        f'<td class="{status}">{status}{f"<pre>{html.escape(writable(log))}</pre>" if log else ""}</td>'
-        for status, log in outcomes
-    )
+    if case.rejection is None:
+        traced, converted = "SUCCESS", "SUCCESS" if case.model else "FAILED"
+    else:
+        traced, converted = "FAILED", "NOTRUN"
+    cells = _report_cell(traced, case.rejection) + _report_cell(converted, case.converter_log)
     return f"<tr><td>{html.escape(writable(parameters))}</td>{cells}</tr>\n"
 
 
-_REPORT = """<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<title>{title}</title>
-<style>
-body {{ font-family: sans-serif }} td {{ border-top: 1px solid #ccc; padding: 4px; vertical-align: top }}
-pre {{ white-space: pre-wrap }} .FAILED {{ background: #fdd }} .NOTRUN {{ color: #777 }}
-</style>
-<h1>{title}</h1>
-<table>
-<tr><th>Parameters</th><th>TensorFlow</th><th>Converter</th></tr>
-{rows}</table>
-</html>
-"""
+def _report_cell(status: str, log: str | None) -> str:
+    details = f"<pre>{html.escape(writable(log))}</pre>" if log else ""
+    return f'<td class="{status}">{status}{details}</td>'

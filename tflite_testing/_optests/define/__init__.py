@@ -1,1 +1,1 @@
-"""From a set that `op_test` declares to cases that have run in TensorFlow."""
+"""Turns a set that `op_test` declares into cases, and runs them in TensorFlow to get the expected outputs."""

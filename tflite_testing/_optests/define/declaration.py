@@ -1,4 +1,4 @@
-"""What a set in the declarative form states: its parameter grids, its inputs, its kernels and its tolerance."""
+"""The parts of a set that `op_test` declares: parameter grids, inputs, expected kernels and tolerance."""
 
 import dataclasses
 import itertools
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 Grid = list[dict[str, Any]]
-Condition = Callable[["Parameters"], Any]
+PointFilter = Callable[["Parameters"], Any]
 
 FOLDED = "folded"
 QUANTIZED_FORMS = ("int8", "int16x8", "dynamic", "float16")
 
 
 class Parameters:
-    """One point of a grid, by attribute. A parameter that only another grid of the set has is None."""
+    """The parameters of one case, as attributes. A parameter that only another grid of the set has is None."""
 
     def __init__(self, values: Mapping[str, Any], seed_text: str = "") -> None:
         self.__dict__.update(values)
@@ -27,7 +27,7 @@ class Parameters:
 
     @property
     def rng(self) -> np.random.RandomState:
-        """The case's own generator. Its stream is the same in every NumPy release."""
+        """A random generator seeded for this case. It gives the same numbers in every NumPy release."""
         if self._rng is None:
             self._rng = np.random.RandomState(zlib.crc32(self._seed_text.encode()))
         return self._rng
@@ -37,8 +37,8 @@ class Parameters:
         raise AttributeError(f"no grid of the set has the parameter {name!r} (they have: {known})")
 
 
-def grid(where: Condition | None = None, **axes: Sequence[Any]) -> Grid:
-    """Every combination of the axes' values for which `where(p)` holds."""
+def grid(where: PointFilter | None = None, **axes: Sequence[Any]) -> Grid:
+    """Returns every combination of the axes' values, or only those for which `where(p)` is true."""
     for name, values in axes.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise TypeError(f"the axis {name} must be a list of at least one value, such as {name}=[{values!r}]")
@@ -46,15 +46,17 @@ def grid(where: Condition | None = None, **axes: Sequence[Any]) -> Grid:
     return [point for point in points if where is None or where(Parameters(point))]
 
 
-def pairwise(where: Condition | None = None, **axes: Sequence[Any]) -> Grid:
-    """A small part of `grid(...)` in which each two values of different axes still meet."""
+def pairwise(where: PointFilter | None = None, **axes: Sequence[Any]) -> Grid:
+    """Returns a small subset of `grid(...)` that still covers every pair of values from two different axes."""
     points = grid(where, **axes)
     if len(axes) < 3:
         return points
     positions = [{id(value): position for position, value in enumerate(values)} for values in axes.values()]
     sizes = [len(values) for values in axes.values()]
-    rows = np.array([[seen[id(v)] for seen, v in zip(positions, point.values(), strict=True)] for point in points])
-    # Each pair of values gets a number, and each point a row of the pairs that it holds.
+    rows = np.array(
+        [[by_id[id(value)] for by_id, value in zip(positions, point.values(), strict=True)] for point in points]
+    )
+    # Number each pair of values, then greedily pick the point that covers the most pairs that are still missing.
     span = max(sizes)
     pairs = np.stack(
         [
@@ -71,13 +73,14 @@ def pairwise(where: Condition | None = None, **axes: Sequence[Any]) -> Grid:
     return [points[index] for index in sorted(chosen)]
 
 
-def spell(value: Any) -> str:
-    """A value as a label has it: its repr without spaces, and without an address, which differs between runs."""
+def format_parameter(value: Any) -> str:
+    """Returns a parameter's value as written in a label: its repr, without spaces or memory addresses."""
     return re.sub(r"\s+", "", re.sub(r" at 0x[0-9a-f]+", "", repr(value)))
 
 
-def spell_point(point: Mapping[str, Any]) -> str:
-    return ",".join(f"{name}={spell(point[name])}" for name in sorted(point))
+def format_point(point: Mapping[str, Any]) -> str:
+    """Returns a case's parameters as written in its label, such as `dtype=tf.int32,shape=[2,3]`."""
+    return ",".join(f"{name}={format_parameter(point[name])}" for name in sorted(point))
 
 
 @dataclass(frozen=True)
@@ -85,16 +88,16 @@ class Input:
     """One tensor argument of a set's function.
 
     Attributes:
-      shape: Its sizes. May be left out when `values` is an array.
-      dtype: A TensorFlow or NumPy type. Default: that of `values`, with float32 and int32 for plain numbers.
-      range: The bounds of drawn values, inclusive for integers. Default: -4 to 4, or -100 to 100 for integers.
-      values: An array, or a function of (rng, shape) that draws one.
-      nonzero: Draws nothing near zero, as a divisor needs.
-      distinct: Draws no value twice, so that no result depends on how ties are broken.
-      constant: The graph holds the values, and the model has no such input.
-      dynamic: The axes whose size the graph does not know, or True for all.
-      resized: The shape in a second call. Axes in which it differs are dynamic.
-      state: For a `Builtin` only: a variable tensor that starts at zero.
+      shape: The tensor's shape. May be omitted if `values` is an array.
+      dtype: A TensorFlow or NumPy type. Default: that of `values`, with float32 and int32 for Python numbers.
+      range: The bounds of random values, inclusive for integers. Default: -4 to 4, or -100 to 100 for integers.
+      values: An array, or a function of (rng, shape) that generates one.
+      nonzero: Generate no value near zero, for example for a divisor.
+      distinct: Generate no value twice, so that no result depends on how ties are broken.
+      constant: Store the values in the graph, instead of making the tensor an input of the model.
+      dynamic: The axes whose size is unknown in the graph, or True for all axes.
+      resized: The shape in a second call. Axes in which it differs from `shape` are dynamic.
+      state: For a `Builtin` only: make it a variable tensor that starts at zero.
     """
 
     shape: Sequence[int] | None = None
@@ -112,7 +115,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Replaces the default rule with atol + rtol * |expected|. `reason` says why the op cannot be more exact."""
+    """Replaces the default tolerance with atol + rtol * |expected|. `reason` says why the op cannot be more exact."""
 
     reason: str
     _: KW_ONLY
@@ -123,7 +126,7 @@ class Tolerance:
 class Builtin:
     """A model of one builtin op, written without the converter: `Builtin("SVDF", "SVDFOptions", rank=1)`.
 
-    The options' table and its fields are named as in LiteRT's Python schema.
+    The options table and its fields are named as in LiteRT's Python schema.
     """
 
     def __init__(self, name: str, options_table: str | None = None, /, *, version: int = 1, **fields: Any) -> None:
@@ -135,7 +138,7 @@ class Builtin:
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
-    """The arguments of `op_test`. From `inputs` on, each may be a function of the parameters until `at` is called."""
+    """The arguments of `op_test`. Each field from `inputs` on may be a function of a case's parameters."""
 
     name: str
     function: Callable[..., Any]
@@ -155,7 +158,7 @@ class Declaration:
     builtin: Any = None
 
     def at(self, parameters: Parameters) -> "Declaration":
-        """This declaration with the values of one case."""
+        """Returns a copy in which each field that is a function of the parameters is replaced by its value."""
         values = {option.name: getattr(self, option.name) for option in dataclasses.fields(self)[3:]}
         return dataclasses.replace(
             self, **{name: value(parameters) for name, value in values.items() if callable(value)}

@@ -1,6 +1,6 @@
-"""Turns a set in the declarative form into cases: generates their inputs, runs them in TensorFlow and converts them.
+"""Turns a set that `op_test` declares into cases: generates their inputs, runs them in TensorFlow and converts them.
 
-For an op that the converter never emits, it writes the model of that one op itself.
+For an op that the converter never emits, this module writes the single-op model directly.
 """
 
 import functools
@@ -35,7 +35,7 @@ from tflite_testing._optests.define.case import (
     quantize_calls,
     shared_converter,
     tf_ptq_attributes,
-    unwatched,
+    untracked,
 )
 from tflite_testing._optests.define.declaration import (
     FOLDED,
@@ -44,17 +44,17 @@ from tflite_testing._optests.define.declaration import (
     Declaration,
     Input,
     Parameters,
-    spell_point,
+    format_point,
 )
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
 from tflite_testing._options.conversion import INTEGER_OPS
 from tflite_testing._tflite.flatbuffer import schema
 from tflite_testing._tflite.writing import one_code_model, signature_def, table
 
-HIGHEST_PLAIN_RANK = 4
+_MAX_LOW_RANK = 4
 _EXTRA_CALIBRATION_DRAWS = 3
 _GRAPH_SEED = 87
-# Upstream's runner knows a quantized case by these words in its label.
+# Upstream's runner recognizes a quantized case by these parameters in its label.
 _UPSTREAM_PARAMETERS = {
     "int8": {"fully_quantize": True},
     "int16x8": {"fully_quantize": True, "quant_16x8": True},
@@ -65,11 +65,12 @@ _FLOAT_RANGE = (-4.0, 4.0)
 _INTEGER_RANGE = (-100, 100)
 _PLAIN_NUMBERS = {"f": tf.float32, "i": tf.int32, "c": tf.complex64}
 
-_LEFT_OUT = -1
+_OMITTED_OPERAND = -1
 
 
 def cases_of(declaration: Declaration, options: Any) -> list[Case]:
-    settings = unwatched(options)
+    """Returns the cases of a declared set that the generator's options select."""
+    settings = untracked(options)
     return _cases(declaration, settings["make_edgetpu_tests"], settings["make_tf_ptq_tests"])
 
 
@@ -84,9 +85,10 @@ def _cases(declaration: Declaration, edgetpu_only: bool, tf_ptq_only: bool) -> l
     cases = []
     for point in points:
         labelled = {**point, **_UPSTREAM_PARAMETERS.get(point.get("quantize") or "", {})}
-        labelled |= {"tf_ptq": True} if tf_ptq_only else {}
-        trace = functools.partial(_trace, declaration, defaults | point, spell_point(point))
-        cases.append(Case(spell_point(labelled), labelled, trace))
+        if tf_ptq_only:
+            labelled["tf_ptq"] = True
+        trace = functools.partial(_trace, declaration, defaults | point, format_point(point))
+        cases.append(Case(format_point(labelled), labelled, trace))
     return cases
 
 
@@ -110,19 +112,22 @@ class _DeclaredCase:
         self.operands: dict[str, Input | None] = {f"input{i}": spec for i, spec in enumerate(self.declared.inputs)}
         specs = {name: spec for name, spec in self.operands.items() if spec is not None}
         self.fed = {name: spec for name, spec in specs.items() if not (spec.constant or spec.state)}
-        self.held = {name: draw(spec, parameters.rng) for name, spec in specs.items() if name not in self.fed}
-        self.call_count = self.declared.calls or 1 + any(spec.resized is not None for spec in self.fed.values())
+        self.stored = {name: draw(spec, parameters.rng) for name, spec in specs.items() if name not in self.fed}
+        is_resized = any(spec.resized is not None for spec in self.fed.values())
+        self.call_count = self.declared.calls or (2 if is_resized else 1)
         self.samples = self._draw_samples()
 
     def _draw_samples(self) -> list[Tensors]:
-        """The inputs of each call, and after them those that only measure ranges."""
-        calls = [*range(self.call_count), *[0] * (_EXTRA_CALIBRATION_DRAWS if self.quantize else 0)]
+        """Returns the inputs of each call, followed by extra samples that only calibrate and measure ranges."""
+        calls = list(range(self.call_count))
+        if self.quantize:
+            calls += [0] * _EXTRA_CALIBRATION_DRAWS  # At the first call's shapes.
         samples: list[Tensors] = [{} for _ in calls]
         for name, spec in self.fed.items():
-            drawn = [draw(spec, self.parameters.rng, call) for call in calls]
-            if self.quantize == "int8" and drawn[0].dtype == np.float32:
-                drawn = snap_to_int8(drawn)
-            for sample, values in zip(samples, drawn, strict=True):
+            arrays = [draw(spec, self.parameters.rng, call) for call in calls]
+            if self.quantize == "int8" and arrays[0].dtype == np.float32:
+                arrays = snap_to_int8(arrays)
+            for sample, values in zip(samples, arrays, strict=True):
                 sample[name] = values
         return samples
 
@@ -145,7 +150,7 @@ class _DeclaredCase:
                     ExampleCall(sample, {name: as_array(results[name], outputs[name].dtype) for name in outputs})
                 )
         if self.declared.saved_model:
-            self.parameters.rng.set_state(rng_state)  # The function draws the same weights again.
+            self.parameters.rng.set_state(rng_state)  # So that the function generates the same weights again.
             self._export()
         checks, calls = self._checks(calls), calls[: self.call_count]
         return TracedCase(
@@ -161,7 +166,7 @@ class _DeclaredCase:
         def argument(name: str, spec: Input | None) -> Any:
             if spec is None or name in inputs:
                 return inputs.get(name)
-            return (tf.Variable if spec.state else tf.constant)(self.held[name], dtype=dtype_of(spec), name=name)
+            return (tf.Variable if spec.state else tf.constant)(self.stored[name], dtype=dtype_of(spec), name=name)
 
         arguments = [argument(name, spec) for name, spec in self.operands.items()]
         results = tf.nest.flatten(self.declared.function(self.parameters, *arguments))
@@ -176,25 +181,25 @@ class _DeclaredCase:
 
     def _belongs(self, options: Mapping[str, Any]) -> bool:
         highest_rank = max((values.ndim for values in self.samples[0].values()), default=0)
-        if options["skip_high_dimension_inputs"] and highest_rank > HIGHEST_PLAIN_RANK:
+        if options["skip_high_dimension_inputs"] and highest_rank > _MAX_LOW_RANK:
             return False
         return options["run_with_flex"] or not self.declared.flex_only
 
     def _convert(self, calls: list[ExampleCall], options: Any, _: None) -> ConvertedCase:
         if self.declared.builtin:
-            return ConvertedCase(one_op_model(self.declared.builtin, self.operands, self.held, calls[0]))
+            return ConvertedCase(one_op_model(self.declared.builtin, self.operands, self.stored, calls[0]))
         attributes: dict[str, Any] = {"allow_custom_ops": True} if self.declared.custom_ops else {}
-        if unwatched(options)["make_edgetpu_tests"]:
+        if untracked(options)["make_edgetpu_tests"]:
             attributes |= {"inference_input_type": tf.uint8, "inference_output_type": tf.uint8}
-        attributes |= tf_ptq_attributes(unwatched(options)) | (self.declared.converter or {})
+        attributes |= tf_ptq_attributes(untracked(options)) | (self.declared.converter or {})
         calibration = CalibrationSamples()
         if self.quantize in INTEGER_OPS:
             calibration = CalibrationSamples(hashlib.sha256(pickle.dumps(self.samples)).digest(), lambda: self.samples)
         settings = CaseSettings(
             quantize=self.quantize,
             calibration=calibration,
-            mlir_quantizer=attributes.pop("experimental_new_quantizer", unwatched(options)["mlir_quantizer"]),
-            allow_flex=unwatched(options)["run_with_flex"],
+            mlir_quantizer=attributes.pop("experimental_new_quantizer", untracked(options)["mlir_quantizer"]),
+            allow_flex=untracked(options)["run_with_flex"],
             attributes=tuple((name, _frozen(value)) for name, value in attributes.items()),
             public_api=bool(self.declared.saved_model),
         )
@@ -208,8 +213,10 @@ class _DeclaredCase:
             rule = "distribution_by_row" if declared.random == "rows" else "distribution"
         elif tolerance:
             rule = "explicit"
+        elif self.quantize:
+            rule = "quantized"
         else:
-            rule = "quantized" if self.quantize else "elementwise" if declared.elementwise else "strict"
+            rule = "elementwise" if declared.elementwise else "strict"
         return Checks(
             rule=rule,
             rtol=tolerance.rtol if tolerance else 0.0,
@@ -224,7 +231,7 @@ class _DeclaredCase:
 
 
 def _initialize(session: Any) -> Any:
-    """Gives the op that fills the graph's tables, if it has any."""
+    """Initializes the graph's variables and tables, and returns the table initializer op, or None if there is none."""
     if variables := tf.compat.v1.global_variables():
         session.run([variable.initializer for variable in variables])
     if not session.graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS):
@@ -235,7 +242,7 @@ def _initialize(session: Any) -> Any:
 
 
 def _span(calls: list[ExampleCall], name: str) -> float:
-    """Zero is always in a quantized range."""
+    """Returns the width of an output's range over all calls. The range includes zero, as a quantized one does."""
     values = np.concatenate([call.outputs[name].ravel() for call in calls])
     finite = values[np.isfinite(values)] if values.dtype.kind == "f" else np.zeros(1)
     return float(finite.max(initial=0)) - float(finite.min(initial=0))
@@ -261,6 +268,7 @@ def dtype_of(spec: Input) -> Any:
 
 
 def shape_of(spec: Input, call: int = 0) -> tuple[int, ...]:
+    """Returns the input's shape in the call with that index."""
     if call and spec.resized is not None:
         return tuple(spec.resized)
     if spec.shape is None and (spec.values is None or callable(spec.values)):
@@ -269,6 +277,7 @@ def shape_of(spec: Input, call: int = 0) -> tuple[int, ...]:
 
 
 def graph_shape(spec: Input) -> list[int | None]:
+    """Returns the input's shape as the graph declares it, with None for each dynamic axis."""
     first, later = shape_of(spec), shape_of(spec, 1)
     axes = range(len(first)) if spec.dynamic is True else spec.dynamic or ()
     dynamic = {axis % len(first) for axis in axes}
@@ -276,6 +285,7 @@ def graph_shape(spec: Input) -> list[int | None]:
 
 
 def draw(spec: Input, rng: np.random.RandomState, call: int = 0) -> np.ndarray:
+    """Generates the input's values for the call with that index."""
     dtype, shape = dtype_of(spec), shape_of(spec, call)
     if spec.state:
         return np.zeros(shape, dtype.as_numpy_dtype)
@@ -306,14 +316,15 @@ def _integers(spec: Input, dtype: Any, rng: np.random.RandomState, shape: tuple[
 
 
 def _reals(spec: Input, rng: np.random.RandomState, shape: tuple[int, ...]) -> np.ndarray:
-    """Distinct values are drawn even if they are not used, or every archive's bytes would change."""
+    """Generates random floats for an input."""
     draw_all = functools.partial(draw_reals, rng, shape, *(spec.range or _FLOAT_RANGE), spec.nonzero)
+    # Generated even if unused: skipping this would shift the random stream and change every archive.
     distinct = draw_all(distinct=True)
     return distinct if spec.distinct else draw_all()
 
 
 def snap_to_int8(samples: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The samples of one input, moved onto the int8 grid that calibration on them all gives."""
+    """Rounds the samples of one input to the int8 levels that calibration on all of those samples gives."""
     low = min(float(sample.min(initial=0)) for sample in samples)
     high = max(float(sample.max(initial=0)) for sample in samples)
     if not 0 < high - low < math.inf:
@@ -323,9 +334,12 @@ def snap_to_int8(samples: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [np.asarray(np.clip(np.round(sample / step), lowest, lowest + 255) * step, np.float32) for sample in samples]
 
 
-def one_op_model(builtin: Builtin, operands: Mapping[str, Input | None], held: Tensors, call: ExampleCall) -> bytes:
-    """`held` has the values of the constants and states. `call` gives the other tensors their types and shapes."""
-    arrays = {**call.inputs, **held, **call.outputs}
+def one_op_model(builtin: Builtin, operands: Mapping[str, Input | None], stored: Tensors, call: ExampleCall) -> bytes:
+    """Builds a TFLite model that consists of one builtin op, without the converter.
+
+    `stored` has the values of the constants and state tensors. `call` gives the other tensors their types and shapes.
+    """
+    arrays = {**call.inputs, **stored, **call.outputs}
     indices = {name: index for index, name in enumerate(arrays)}
     buffers, tensors = [], []
     for name, array in arrays.items():
@@ -339,13 +353,17 @@ def one_op_model(builtin: Builtin, operands: Mapping[str, Input | None], held: T
         tensors.append(tensor)
 
     inputs, outputs = ([indices[name] for name in side] for side in (call.inputs, call.outputs))
-    operator = table("Operator", inputs=[indices.get(name, _LEFT_OUT) for name in operands], outputs=outputs)
+    operator = table("Operator", inputs=[indices.get(name, _OMITTED_OPERAND) for name in operands], outputs=outputs)
     _set_options(operator, builtin)
     number = _member(schema.BuiltinOperator, builtin.name, "builtin op")
-    fed, given = ({name: indices[name] for name in side} for side in (call.inputs, call.outputs))
+    named_inputs, named_outputs = ({name: indices[name] for name in side} for side in (call.inputs, call.outputs))
     graph: Any = {"name": "main", "tensors": tensors, "inputs": inputs, "outputs": outputs, "operators": [operator]}
     return one_code_model(
-        number, builtin.version, buffers=buffers, signature=signature_def(DEFAULT_SIGNATURE, fed, given), **graph
+        number,
+        builtin.version,
+        buffers=buffers,
+        signature=signature_def(DEFAULT_SIGNATURE, named_inputs, named_outputs),
+        **graph,
     )
 
 

@@ -1,6 +1,6 @@
-"""The sets that this process knows, the files that they come from, and who takes their cases just now.
+"""The registry of the op test sets in this process, and the loading of the files that define them.
 
-Upstream's authoring interface has no place to pass these along, so they are global.
+The registry is global, because upstream's authoring interface has no way to pass it along.
 """
 
 import contextvars
@@ -20,24 +20,39 @@ from tflite_testing._optests.archive.cases import KnownFailure
 MakeTests = Callable[[Any], Any]
 
 _PACKAGE = Path(__file__).absolute().parents[2]
+# TensorFlow's errors quote the Python stack at which an op was created.
+_STACKS = re.compile(r"Detected at node .*?^Node: |\nOriginal stack trace for .*", re.DOTALL | re.MULTILINE)
+_FIXES = (
+    (
+        r"not available with Keras 3|tf_keras|legacy_tf_layers",
+        "tf.compat.v1.nn.rnn_cell and tf.compat.v1.layers need Keras 2: install the package tf-keras.",
+    ),
+    (
+        r"(tensorflow\.lite|tflite|litert)\.testing|No module named 'tflite'",
+        "Import zip_test_utils and generate_examples_lib from tflite_testing.",
+    ),
+)
 
 
 @dataclass(frozen=True)
 class TestSet:
+    """A registered set. `family` is the name of the file that defines it, without `.py`."""
+
     name: str
     make_tests: MakeTests
-    is_declared: bool = False  # By `op_test`, and not in upstream's style.
+    is_declared: bool = False  # True if declared with `op_test`, False if written in upstream's style.
     family: str = ""
     known_failures: tuple[KnownFailure, ...] = ()
 
 
-_sets: dict[str, TestSet] = {}  # By the name of its function.
-_listeners: list[dict[str, TestSet]] = []
-# The generator's call of a set's function, while that runs. It takes the set's cases.
+_sets: dict[str, TestSet] = {}  # By function name.
+_listeners: list[dict[str, TestSet]] = []  # For each file that is being imported, the sets that it has registered.
+# The generator's call of a set's function that is in progress, if any. It collects the set's cases.
 current_call: contextvars.ContextVar[Any] = contextvars.ContextVar("current_call", default=None)
 
 
 def register(function_name: str, function: MakeTests, is_declared: bool = False) -> None:
+    """Registers `function` as a set. `function_name` has the form `make_<set>_tests`."""
     test_set = TestSet(function_name.removeprefix("make_").removesuffix("_tests"), function, is_declared)
     for listener in _listeners:
         if function_name in listener:
@@ -47,15 +62,16 @@ def register(function_name: str, function: MakeTests, is_declared: bool = False)
 
 
 def registered(function_name: str) -> TestSet | None:
+    """Returns the set that is already registered under this function name, or None."""
     return _sets.get(function_name)
 
 
 def find(function_name: str) -> TestSet | None:
-    """A set that this process has registered, or else a shipped one."""
+    """Returns the set with this function name, loading the shipped sets if it is not registered. None if unknown."""
     if function_name not in _sets:
-        own = dict(_sets)
+        earlier = dict(_sets)
         load(shipped_files())
-        _sets.update(own)
+        _sets.update(earlier)  # A user's set wins over a shipped set of the same name.
     return registered(function_name)
 
 
@@ -64,7 +80,7 @@ def known_names() -> list[str]:
 
 
 def shipped_files() -> tuple[Path, ...]:
-    """The families of our own sets. A wheel holds them inside the package, and a checkout beside it."""
+    """Returns the files that define the shipped sets. They are inside the package in a wheel, or else in testing/."""
     folder = _PACKAGE / "_op_sets"
     if not folder.is_dir():
         folder = _PACKAGE.parent / "testing" / "op_tests"
@@ -72,7 +88,7 @@ def shipped_files() -> tuple[Path, ...]:
 
 
 def load(files: Sequence[Path]) -> dict[str, TestSet]:
-    """The sets that the files register, by name."""
+    """Imports the files, and returns the sets that they register, by name."""
     sets: dict[str, TestSet] = {}
     for file in files:
         for test_set in _load_file(file.absolute()):
@@ -86,7 +102,7 @@ def load(files: Sequence[Path]) -> dict[str, TestSet]:
 @functools.cache
 def _load_file(file: Path) -> tuple[TestSet, ...]:
     if module_of(file):
-        return ()  # Another file has imported it, and its sets count as that file's.
+        return ()  # Another file has already imported this one, and so owns its sets.
     found: dict[str, TestSet] = {}
     _listeners.append(found)
     try:
@@ -102,7 +118,9 @@ def _load_file(file: Path) -> tuple[TestSet, ...]:
     for function_name, test_set in found.items():
         match = re.fullmatch(r"make_([\w.+-]+)_tests", function_name)
         if not match:
-            raise RequestError(f"{file} registers {function_name!r}. Name it make_<set>_tests, with a plain name.")
+            raise RequestError(
+                f"{file} registers {function_name!r}. Name it make_<set>_tests, using letters, digits and _.+- only."
+            )
         own_failures = tuple(failure for failure in known_failures if failure.names_set(match[1]))
         sets.append(replace(test_set, family=file.stem, known_failures=own_failures))
         _sets[function_name] = sets[-1]
@@ -113,26 +131,12 @@ def _load_file(file: Path) -> tuple[TestSet, ...]:
 
 
 def explain(error: BaseException) -> str:
-    """An exception from a user's file: where in that file it arose, what it says, and any known remedy."""
+    """Formats an exception from a user's file: where in the file it was raised, its message, and any known fix."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [
+    user_frames = [
         frame for frame in frames if not re.search(r"/(site-packages|tflite_testing)/(?!_op_sets)|^<", frame.filename)
     ]
-    places = [f"{Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in own[-2:]]
-    said = scrub(_STACKS.sub("", "".join(traceback.format_exception_only(error)))).strip()
-    remedies = [remedy for sign, remedy in _REMEDIES if re.search(sign, said)]
-    return "\n".join([*places, said, *remedies])
-
-
-# TensorFlow quotes the Python stack at which an op was made.
-_STACKS = re.compile(r"Detected at node .*?^Node: |\nOriginal stack trace for .*", re.DOTALL | re.MULTILINE)
-_REMEDIES = (
-    (
-        r"not available with Keras 3|tf_keras|legacy_tf_layers",
-        "tf.compat.v1.nn.rnn_cell and tf.compat.v1.layers need Keras 2: install the package tf-keras.",
-    ),
-    (
-        r"(tensorflow\.lite|tflite|litert)\.testing|No module named 'tflite'",
-        "Import zip_test_utils and generate_examples_lib from tflite_testing.",
-    ),
-)
+    places = [f"{Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in user_frames[-2:]]
+    message = scrub(_STACKS.sub("", "".join(traceback.format_exception_only(error)))).strip()
+    fixes = [fix for pattern, fix in _FIXES if re.search(pattern, message)]
+    return "\n".join([*places, message, *fixes])

@@ -1,6 +1,6 @@
-"""Writes a case's graph as the least SavedModel that the native converter reads.
+"""Writes a case's graph as the minimal SavedModel that the native converter can read.
 
-TensorFlow's own builder and loader cost as much as the conversion itself, and add nothing that the converter looks at.
+TensorFlow's own builder and loader cost as much as the conversion itself, and add nothing that the converter uses.
 """
 
 import re
@@ -20,7 +20,7 @@ _COUNTER = re.compile(r"_\d+(?=$|_)")
 
 
 def as_array(value: Any, dtype: Any) -> np.ndarray:
-    """`value` as a session takes it for a tensor of `dtype`."""
+    """Converts `value` to the NumPy array that a session accepts for a tensor of the TensorFlow type `dtype`."""
     if dtype == tf.string:
         strings = np.asarray(value, object)
         return string_array(strings.flat, strings.shape)
@@ -30,7 +30,7 @@ def as_array(value: Any, dtype: Any) -> np.ndarray:
 def write_saved_model(
     directory: Path, session: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], init_op: Any = None
 ) -> Any:
-    """Gives the GraphDef that it wrote. Variables are saved with the values that they have in `session`."""
+    """Writes the session's graph and current variable values as a SavedModel, and returns the GraphDef."""
     directory.mkdir()
     saved_model = SavedModel(saved_model_schema_version=1)
     meta_graph = saved_model.meta_graphs.add()
@@ -57,7 +57,7 @@ def write_saved_model(
 
 
 def _rename_tables(graph_def: Any) -> None:
-    """A table is shared under a random name, from which the converter derives its id."""
+    """Gives lookup tables deterministic shared names, since the converter derives a table's id from its name."""
     numbers: dict[bytes, int] = {}
     for node in all_nodes(graph_def):
         if "Table" in node.op and "shared_name" in node.attr and node.attr["shared_name"].s:
@@ -66,7 +66,10 @@ def _rename_tables(graph_def: Any) -> None:
 
 
 def _renumber_functions(graph_def: Any) -> None:
-    """TensorFlow numbers functions by one counter for the whole process, and their names reach the flatbuffer."""
+    """Renumbers the graph's functions from 0, so that their names in the converted model are deterministic.
+
+    TensorFlow numbers functions with one counter for the whole process.
+    """
     functions = graph_def.library.function
     if not functions:
         return

@@ -1,4 +1,4 @@
-"""Generation without workers, for a program that calls `generate_examples_lib` or a set's function itself."""
+"""Generates archives without workers, for a program that calls `generate_examples_lib` or a set's function directly."""
 
 import contextlib
 import copy
@@ -12,7 +12,7 @@ from tflite_testing._optests import failures
 from tflite_testing._optests.archive.cases import Variant, split_stem
 from tflite_testing._optests.archive.zip_file import ArchiveWriter, new_archive
 from tflite_testing._optests.define import registry
-from tflite_testing._optests.define.case import Case, unwatched
+from tflite_testing._optests.define.case import Case, untracked
 from tflite_testing._optests.generate import building
 from tflite_testing._optests.generate.building import SetCall, TaskCache
 from tflite_testing._optests.generate.tasks import Task, VariantOutcomes, check_size, converter_release
@@ -25,7 +25,7 @@ class _MergedState(MultiGenState):
 
 
 def collect(options: Options, cases: Sequence[Case], expected_rejections: int = 0) -> None:
-    """Where both ways to write a set end: in the generator's hands, or else in an archive of their own."""
+    """Passes a set's cases to the generator that is running the set, or else writes them to an archive directly."""
     if call := registry.current_call.get():
         building.collect(call, options, cases, expected_rejections)
     else:
@@ -33,6 +33,7 @@ def collect(options: Options, cases: Sequence[Case], expected_rejections: int = 
 
 
 def generate_set(options: Options) -> None:
+    """Generates the one set that `options` names, through `multi_gen_state` or else `zip_to_output`."""
     state = options.multi_gen_state
     name, switches = (state.test_name or "", {}) if state else split_stem(_archive_path(options).stem)
     test_set = registry.find(f"make_{name}_tests")
@@ -46,6 +47,7 @@ def generate_set(options: Options) -> None:
 
 
 def generate_merged(options: Options, test_sets: Sequence[str]) -> None:
+    """Generates several sets into the one archive that `options` names."""
     with new_archive(_archive_path(options), converter_release()) as writer:
         state = _MergedState(writer.archive, zip_manifest=writer.manifest, writer=writer)
         for stem in dict.fromkeys(test_sets):
@@ -61,7 +63,7 @@ def _write_cases(options: Options, cases: Sequence[Case], expected_rejections: i
     stem = Path(state.label_base_path or "").stem if state else _archive_path(options).stem
     name = (state and state.test_name) or split_stem(stem)[0]
     test_set = registry.registered(f"make_{name}_tests") or registry.TestSet(name, lambda options: None)
-    variant = Variant(name, stem, unwatched(options))
+    variant = Variant(name, stem, untracked(options))
 
     listing_call = SetCall(test_set, variant, Task((), (variant,)), TaskCache(Path()))
     building.collect(listing_call, options, cases, expected_rejections)

@@ -1,4 +1,7 @@
-"""What the generator asks of its workers, and what it makes of their answers. Only the workers import TensorFlow."""
+"""The tasks that the generator sends to its workers, and the checks on their results.
+
+Only the workers import TensorFlow.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,15 +14,16 @@ from tflite_testing._optests.archive.cases import BuiltCase, KnownFailure, Varia
 from tflite_testing._optests.define import registry
 from tflite_testing._optests.failures import CaseFailure
 
-MOST_CASES = 500
-_MOST_REJECTED = 0.8
+MAX_CASES = 500
+_MAX_REJECTED_FRACTION = 0.8
 
 
 @dataclass(frozen=True)
 class Task:
-    """Some cases of one set, or with no `keys` a request for its listing.
+    """A request to build the cases `keys` of one set, or to list the set's cases if `keys` is None.
 
-    `crashes` tells how earlier tries at one case ended. After one the converter is left out, after two all.
+    `crashes` describes the earlier attempts at a single case. After one crash the worker skips the conversion, and
+    after two it skips TensorFlow as well.
     """
 
     files: tuple[Path, ...]
@@ -36,9 +40,9 @@ class Task:
 
 @dataclass
 class Listing:
-    """The cases of one variant, and the options that its file left for the archive."""
+    """The cases of one variant. `switches` names the boolean options that were on when the set passed them in."""
 
-    numbers: dict[str, int] = field(default_factory=dict)  # By key, from 1.
+    numbers: dict[str, int] = field(default_factory=dict)  # Each case's number, from 1, by its key.
     duplicates: int = 0
     expected_rejections: int = 0
     matched: set[KnownFailure] = field(default_factory=set)
@@ -51,8 +55,10 @@ class Listing:
 
 @dataclass(frozen=True)
 class Catalog:
+    """The converter's release, and the family and known failures of each set."""
+
     converter: str
-    families: dict[str, str]  # By set.
+    families: dict[str, str]  # By set name.
     known_failures: dict[str, tuple[KnownFailure, ...]]
 
 
@@ -61,35 +67,40 @@ def converter_release() -> str:
 
 
 def read_catalog(files: tuple[Path, ...]) -> Catalog:
+    """Loads the op test files, and returns a catalog of their sets. Imports TensorFlow."""
     release = converter_release()
     sets = registry.load(files).values()
-    return Catalog(release, {one.name: one.family for one in sets}, {one.name: one.known_failures for one in sets})
+    families = {test_set.name: test_set.family for test_set in sets}
+    return Catalog(release, families, {test_set.name: test_set.known_failures for test_set in sets})
 
 
 def check_size(variant: Variant, listing: Listing) -> None:
-    if len(listing.numbers) > MOST_CASES and "no_tests_limit" not in listing.switches:
+    """Raises RequestError if the set has more than MAX_CASES cases, unless --no_tests_limit is set."""
+    if len(listing.numbers) > MAX_CASES and "no_tests_limit" not in listing.switches:
         raise RequestError(
             f"The set {variant.set_name} has too many parameter combinations: {len(listing.numbers)}, and the limit is "
-            f"{MOST_CASES}. Split it, or pass --no_tests_limit."
+            f"{MAX_CASES}. Split it, or pass --no_tests_limit."
         )
 
 
 @dataclass
 class VariantOutcomes:
-    """Of one variant of one set."""
+    """Counts how the cases of one variant converted, and collects the failures."""
 
     variant: Variant
     listing: Listing
     converter: str
     converted: int = 0
-    excused: int = 0
+    tolerated: int = 0
     _rejections: list[CaseFailure] = field(default_factory=list)
     _failures: list[CaseFailure] = field(default_factory=list)
 
     def add(self, case: BuiltCase) -> None:
         switches = self.listing.switches
         known = [
-            entry for entry in case.known_failures if entry.explains("convert") and entry.holds_for([self.converter])
+            entry
+            for entry in case.known_failures
+            if entry.explains("convert") and entry.applies_to_release([self.converter])
         ]
         if case.rejection is not None:
             self._rejections.append(self._failure(case.key, "rejected by TensorFlow", case.rejection))
@@ -97,22 +108,24 @@ class VariantOutcomes:
             self.converted += 1
             for entry in known:
                 if entry.symptom == "convert":
-                    self._failures.append(self._failure(case.key, "stale", f"{entry} converts. Narrow or remove it."))
+                    text = f"{entry} converts without an error. Narrow its pattern or remove it."
+                    self._failures.append(self._failure(case.key, "stale", text))
         elif "ignore_converter_errors" in switches or (
             (known or case.known_bug is not None) and "known_bugs_are_errors" not in switches
         ):
-            self.excused += 1
+            self.tolerated += 1
         else:
             self._failures.append(self._failure(case.key, "convert", case.converter_log))
 
     def failures(self) -> list[CaseFailure]:
+        """Returns the failures so far, plus one for the set if TensorFlow rejected an unexpected number of cases."""
         listing, rejected = self.listing, len(self._rejections)
         total, expected = len(listing.numbers), listing.expected_rejections
-        narrowed = not listing.switches.isdisjoint(["make_edgetpu_tests", "make_tf_ptq_tests"])
-        if rejected > _MOST_REJECTED * total:
-            text = f"TensorFlow rejected {rejected} of {total} cases, which is over {_MOST_REJECTED:.0%}."
-        # Upstream counts each repeated point of a grid as a rejection, and its files state that sum.
-        elif not narrowed and expected not in (rejected, rejected + listing.duplicates):
+        is_filtered = not listing.switches.isdisjoint(["make_edgetpu_tests", "make_tf_ptq_tests"])
+        if rejected > _MAX_REJECTED_FRACTION * total:
+            text = f"TensorFlow rejected {rejected} of {total} cases, which is over {_MAX_REJECTED_FRACTION:.0%}."
+        # Upstream counts each repeated point of a grid as a rejection, and its files expect that total.
+        elif not is_filtered and expected not in (rejected, rejected + listing.duplicates):
             text = f"TensorFlow rejected {rejected} of {total} cases, and expected_tf_failures is {expected}."
         else:
             return self._failures

@@ -1,1 +1,1 @@
-"""Runs archives on a device, and judges their cases."""
+"""Runs archives on a device, and decides whether each case passes."""

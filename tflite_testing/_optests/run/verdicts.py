@@ -1,4 +1,4 @@
-"""Gives each case its verdict in the light of its known failures, and totals the verdicts of a run."""
+"""Combines each case's outcome with its known failures into a verdict, and sums up the verdicts of a run."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -14,12 +14,15 @@ from tflite_testing._optests.run.running import Outcome
 from tflite_testing._options.conversion import BUILTIN
 
 _REASONS_SHOWN = 8
-_WIDEST_REASON = 200
+_MAX_REASON_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class CaseVerdict:
-    """A case is red if it has a `symptom`. `known` is the reason of a known failure that it showed."""
+    """The verdict on one case, which fails the test if it has a `symptom`.
+
+    `known` is the reason of the known failure that explains the outcome, if one does.
+    """
 
     archive: Path
     device: Device
@@ -31,47 +34,50 @@ class CaseVerdict:
 
     @property
     def refusal(self) -> str | None:
-        """The device's reasons, a line for each, if the case neither passed nor failed."""
+        """Why the device does not support the case, one reason per line. None if the case passed or failed."""
         return self.outcome.text if self.outcome.symptom == "refused" and not self.symptom else None
 
 
-def weigh(verdict: CaseVerdict, converter: str, ignore_known_bugs: bool) -> CaseVerdict:
+def apply_known_failures(verdict: CaseVerdict, converter: str, ignore_known_bugs: bool) -> CaseVerdict:
+    """Returns the final verdict: a known failure is tolerated, and a known failure that does not occur fails."""
     outcome, device, entries = verdict.outcome, verdict.device, verdict.entry.known_failures
     releases = [outcome.facts.runtime, converter]
     if device.on_host:
-        due = possible = [entry for entry in entries if entry.holds_on(device.name, releases)]
+        required = possible = [entry for entry in entries if entry.applies_on_host(device.name, releases)]
     else:
-        due = [entry for entry in entries if entry.holds_on_device(device.name, releases)]
-        possible = due + [entry for entry in entries if _may_share(device, entry, releases)]
+        required = [entry for entry in entries if entry.applies_on_device(device.name, releases)]
+        possible = required + [entry for entry in entries if _may_also_fail(device, entry, releases)]
     explaining = [entry for entry in possible if outcome.symptom and entry.explains(outcome.symptom)]
     if explaining and ignore_known_bugs:
         return replace(verdict, known=explaining[0].reason, text=outcome.text)
     if outcome.symptom in (None, "refused"):
-        if explaining or not due:
+        if explaining or not required:
             return verdict
-        how = "is refused" if outcome.symptom else "passes"
-        return replace(verdict, symptom="stale", text=f"{due[0]} {how}. Narrow or remove it.")
+        how = "matches an unsupported case" if outcome.symptom else "passes"
+        return replace(verdict, symptom="stale", text=f"{required[0]} {how}. Narrow its pattern or remove it.")
     notes = [f"This is a known failure: {entry.reason}" for entry in explaining] or [
-        f"{entry} has another symptom, {entry.symptom}." for entry in due
+        f"{entry} expects a different symptom: {entry.symptom}." for entry in required
     ]
     return replace(verdict, symptom=outcome.symptom, text="\n".join([outcome.text, *notes]))
 
 
-def _may_share(device: Device, entry: KnownFailure, releases: list[str]) -> bool:
-    """Whether a failure that is known elsewhere can show on the device. It need not."""
+def _may_also_fail(device: Device, entry: KnownFailure, releases: list[str]) -> bool:
+    """Returns whether a failure that is known on the host, or in float32, is allowed (not required) on `device`."""
     if entry.device:
-        return entry.holds_on_device((device.in_float32() or device).name, releases)
+        return entry.applies_on_device((device.in_float32() or device).name, releases)
     # The builtin kernels and XNNPACK run only where LiteRT's interpreter does.
-    return entry.holds_for(releases) and (entry.delegate == "*" or isinstance(device, InterpreterDevice))
+    return entry.applies_to_release(releases) and (entry.delegate == "*" or isinstance(device, InterpreterDevice))
 
 
 @dataclass
 class Totals:
-    device: str = ""  # Its name, unless this is the host.
+    """The counts and failures of a run on one device, or on the host."""
+
+    device: str = ""  # The device's name. Empty for the host.
     cases: int = 0
     known: int = 0
-    refused: int = 0
-    unforeseen: int = 0  # Of the refused cases, those that no known failure names.
+    unsupported: int = 0
+    unexpectedly_unsupported: int = 0  # The unsupported cases that no known failure covers.
     ran_in_another_shard: bool = False
     reasons: Counter[str] = field(default_factory=Counter)
     failures: list[CaseFailure] = field(default_factory=list)
@@ -79,7 +85,7 @@ class Totals:
     hardware: str = ""
     precisions: set[str] = field(default_factory=set)
     builtin_ops: int | None = None
-    title: str | None = None  # Of what ran other than the builtin kernels, if anything did.
+    title: str | None = None  # The title of the delegate or device. None if only the builtin kernels ran.
     device_ops: int = 0
     delegated_ops: int = 0
     on_tensorflow: set[str] = field(default_factory=set)
@@ -90,8 +96,8 @@ class Totals:
         if verdict.refusal is None:
             self.known += verdict.known is not None
         else:
-            self.refused += 1
-            self.unforeseen += verdict.known is None
+            self.unsupported += 1
+            self.unexpectedly_unsupported += verdict.known is None
             self.reasons.update(verdict.refusal.splitlines())
         self.runtime = facts.runtime
         if outcome.hardware:
@@ -111,50 +117,55 @@ class Totals:
 
     @property
     def is_vacuous(self) -> bool:
-        return self.refused == self.cases and bool(self.unforeseen) and not self.ran_in_another_shard
+        """Whether the device supported no case at all, without known failures that expect this."""
+        return self.unsupported == self.cases and bool(self.unexpectedly_unsupported) and not self.ran_in_another_shard
 
     @property
     def is_failing(self) -> bool:
         return bool(self.failures) or self.is_vacuous
 
     def summary(self, what: str, unconverted: int, show_all: bool) -> str:
+        """Returns the closing lines of a run. `what` names the archives, and `show_all` lists reasons in full."""
         what += f" on {self.device}" if self.device else ""
         if not self.cases:
             return f"SKIPPED {what}: every case is in another shard."
         failed = len(self.failures)
-        passed = self.cases - failed - self.known - self.refused
-        others = ((failed, "failed"), (self.known, "failed as known"), (self.refused, "refused"))
+        passed = self.cases - failed - self.known - self.unsupported
+        others = ((failed, "failed"), (self.known, "failed as expected"), (self.unsupported, "unsupported"))
         counts = [f"{passed} of {self.cases} cases passed", *(f"{count} {words}" for count, words in others if count)]
-        word = (
-            "FAIL" if self.is_failing else "PASS" if passed else "ONLY KNOWN FAILURES in" if self.known else "SKIPPED"
-        )
-        lines = [f"{word} {what}: {', '.join(counts)}, on {self.runtime}.", *self._places()]
+        if self.is_failing:
+            status = "FAIL"
+        elif passed:
+            status = "PASS"
+        else:
+            status = "ONLY KNOWN FAILURES in" if self.known else "SKIPPED"
+        lines = [f"{status} {what}: {', '.join(counts)}, on {self.runtime}.", *self._where_ops_ran()]
         if unconverted:
             lines.append(f"{unconverted} more cases did not convert, and so did not run. report.html has their errors.")
-        lines += self._refusals(show_all)
+        lines += self._unsupported_reasons(show_all)
         if self.is_vacuous:
             lines.append(
-                "Nothing ran, so nothing was tested. Leave this device out, or expect that with "
+                "Nothing ran, because the device supports none of the cases. Remove the device, or allow this with "
                 f'KnownFailure("<set>", "refused", "<why>", device="{self.device}").'
             )
         return "\n  ".join(lines)
 
-    def _places(self) -> list[str]:
+    def _where_ops_ran(self) -> list[str]:
         lines = [] if self.builtin_ops is None else [f"{self.builtin_ops} ops ran without a delegate."]
         if self.hardware:
             lines.append(
                 f"{self.title}: {self.hardware}. Floats are computed in {' or '.join(sorted(self.precisions))}."
             )
         elif self.title and not self.device:
-            lines.append(f"{self.title} took {self.delegated_ops} of {self.device_ops} ops.")
+            lines.append(f"{self.title}: {self.delegated_ops} of {self.device_ops} ops were delegated.")
         if self.on_tensorflow:
             lines.append(f"Flex and custom ops that ran on TensorFlow: {', '.join(sorted(self.on_tensorflow))}.")
         return lines
 
-    def _refusals(self, show_all: bool) -> list[str]:
+    def _unsupported_reasons(self, show_all: bool) -> list[str]:
         shown = self.reasons.most_common(None if show_all else _REASONS_SHOWN)
-        width = None if show_all else _WIDEST_REASON
-        lines = [f"Refused in {counted(count, 'case')}: {reason[:width]}" for reason, count in shown]
+        width = None if show_all else _MAX_REASON_LENGTH
+        lines = [f"Unsupported in {counted(count, 'case')}: {reason[:width]}" for reason, count in shown]
         if more := len(self.reasons) - len(shown):
-            lines.append(f"And for {counted(more, 'more reason')}, which --all_failures lists.")
+            lines.append(f"Pass --all_failures to list {counted(more, 'more reason')}.")
         return lines
