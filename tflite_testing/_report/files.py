@@ -1,4 +1,4 @@
-"""Writes a model test's result to files, and marks the folder of a run that has no result."""
+"""Writes a model test's report files, and marks the report folder of a run that has no verdict."""
 
 import contextlib
 import json
@@ -21,8 +21,8 @@ from tflite_testing._report.report_json import FORMAT, VERSION, report_json
 
 NO_VERDICT_FORMAT = "tflite-testing run without a verdict"
 REPORT_JSON, REPORT_HTML, NO_VERDICT = "report.json", "report.html", "no_verdict.json"
-_UNFINISHED = "It failed before it wrote a report, was killed, or is still running. See its output."
-# How each file begins, in every release.
+_UNFINISHED = "The test failed before it wrote a report, was killed, or is still running. See its output."
+# How each of our files begins, in every release. This tells our files from those of other tools.
 _BEGINNINGS = {
     REPORT_JSON: rf'\{{\s*"format": ?"{FORMAT}"',
     NO_VERDICT: rf'\{{\s*"format": ?"{NO_VERDICT_FORMAT}"',
@@ -32,9 +32,9 @@ _BEGINNINGS = {
 
 
 def withdraw_reports(report_dir: Path | None) -> None:
-    """Replaces an earlier run's reports with a mark that this run has no verdict, until `write_reports` removes it.
+    """Deletes an earlier run's reports and writes `no_verdict.json`, which stays until `write_reports` removes it.
 
-    Raises RequestError if a report would take the place of a file that this package did not write.
+    Raises RequestError if a report would overwrite a file that this package did not write.
     """
     if report_dir is None:
         return
@@ -50,7 +50,10 @@ def withdraw_reports(report_dir: Path | None) -> None:
 
 @contextlib.contextmanager
 def awaiting_verdict(report_dir: Path | None, junit_path: Path | None, samples: Iterable[Path]) -> Iterator[None]:
-    """Withdraws the earlier reports, and records the error that ends the block, without the paths of samples."""
+    """Deletes an earlier run's reports, and records any error in the `with` block as the reason for having no verdict.
+
+    The error goes to `no_verdict.json` and the JUnit file, with the paths of the `samples` hidden, and is raised again.
+    """
     try:
         withdraw_reports(report_dir)
         yield
@@ -60,7 +63,7 @@ def awaiting_verdict(report_dir: Path | None, junit_path: Path | None, samples: 
             reason = path_hider(samples, reason)(reason)
             if report_dir is not None:
                 _mark_no_verdict(report_dir, reason)
-            if junit_path is not None:  # Else Bazel would make one of the log, which names samples.
+            if junit_path is not None:  # Otherwise Bazel builds this file from the log, which names samples.
                 write_junit(junit_path, junit_xml("diff", [JunitCase("verdict", error=reason)]))
         raise
 
@@ -68,9 +71,9 @@ def awaiting_verdict(report_dir: Path | None, junit_path: Path | None, samples: 
 def write_reports(
     result: Result, report_dir: Path | None, junit_path: Path | None, request: ModelTestRequest | None = None
 ) -> None:
-    """Writes the reports, with real samples only if the request asks for them.
+    """Writes the JSON, HTML and JUnit reports. They show real samples only if the request sets report_samples.
 
-    A failing verdict stands even if they cannot be written.
+    If a file cannot be written, a passing test raises OSError. A failing test prints the error and keeps its verdict.
     """
     if report_dir is None and junit_path is None:
         return
@@ -99,12 +102,13 @@ def _mark_no_verdict(report_dir: Path, reason: str) -> None:
 def _refuse_foreign(report_dir: Path, *names: str) -> None:
     if foreign := [name for name in names if _is_foreign(report_dir / name)]:
         raise RequestError(
-            f"--report_dir is {report_dir}, which holds {' and '.join(foreign)} that tflite-testing did not write. "
-            "Name another folder."
+            f"--report_dir is {report_dir}, where the report would overwrite {' and '.join(foreign)}, which "
+            "tflite-testing did not write. Choose another folder."
         )
 
 
 def _is_foreign(path: Path) -> bool:
+    """Returns whether the path is a non-empty file that this package did not write."""
     if not path.is_file():
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
@@ -113,7 +117,7 @@ def _is_foreign(path: Path) -> bool:
 
 
 def _remove_conversion_log(report_dir: Path) -> None:
-    """Removes the log if the earlier report names it, since nothing in a converter's log says who saved it."""
+    """Deletes the converter's log if the earlier report names it. Nothing in the log itself shows that we saved it."""
     log, report = report_dir / CONVERSION_LOG, report_dir / REPORT_JSON
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         if log.stat().st_mtime <= report.stat().st_mtime:

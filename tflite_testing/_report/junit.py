@@ -1,7 +1,4 @@
-"""Writes test results as JUnit XML, which Bazel and CI services read.
-
-A model test as JUnit cases: one for each delegate, signature and output, and one for each other finding.
-"""
+"""Writes test results as JUnit XML, which Bazel and CI services read."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +6,17 @@ from xml.etree import ElementTree
 
 from tflite_testing._core.prose import writable
 from tflite_testing._core.results import OutputResult, Result, RunResult
-from tflite_testing._report.lines import accuracy_lines, other_findings
+from tflite_testing._report.lines import accuracy_lines, diagnosis_lines, other_findings
+from tflite_testing._report.phrases import about_output, split_advice
 from tflite_testing._report.wording import describe
 from tflite_testing._run.comparison import worst_value
 
 
 @dataclass(frozen=True)
 class JunitCase:
-    """One result. It passed unless `error`, `failure` or `skipped` says why not.
+    """One JUnit test case. It passed unless `error`, `failure` or `skipped` holds a message.
 
-    A failure is a finding about the model; an error is a test that could not be made.
+    A failure is a finding about the model. An error means that the test could not run.
     """
 
     name: str
@@ -29,7 +27,7 @@ class JunitCase:
     output: str = ""
 
     def outcome(self) -> tuple[str, str]:
-        """The gravest outcome, named as JUnit's element is, and its text."""
+        """Returns the case's most severe outcome (error, failure, skipped or passed) and its message."""
         for kind in ("error", "failure", "skipped"):
             text = getattr(self, kind)
             if text is not None:
@@ -38,7 +36,7 @@ class JunitCase:
 
 
 def junit_xml(suite_name: str, cases: Sequence[JunitCase]) -> bytes:
-    """A whole document of one suite. It holds no times, so equal results give equal bytes."""
+    """Returns a JUnit XML document with one test suite. It holds no times, so equal results give equal bytes."""
     kinds = [case.outcome()[0] for case in cases]
     attributes = {
         "name": writable(suite_name),
@@ -68,15 +66,18 @@ def _case_element(case: JunitCase, suite_name: str) -> ElementTree.Element:
 
 
 def model_test_cases(result: Result) -> list[JunitCase]:
-    """Some case fails if, and only if, the test does."""
+    """Returns a model test as JUnit cases: one for each output on each device, and one for each other finding.
+
+    At least one case fails if the test fails, and none fails if it passes.
+    """
     cases = [JunitCase(finding.kind, failure=describe(finding.fact)) for finding in result.findings]
     for run in result.runs:
         cases += [replace(case, classname=f"{result.name}.{run.delegate}") for case in _run_cases(run)]
     reason = result.expected_failure.reason if result.expected_failure else ""
     if result.passed:
-        return [case if case.failure is None else _excused(case, reason) for case in cases]
+        return [case if case.failure is None else _as_expected_failure(case, reason) for case in cases]
     if result.verdict == "unexpected pass":
-        cases.append(JunitCase("expected_failures", failure=f"It passes, but is expected to fail: {reason}"))
+        cases.append(JunitCase("expected_failures", failure=f"The model passes, but is expected to fail: {reason}"))
     return cases
 
 
@@ -87,17 +88,21 @@ def _run_cases(run: RunResult) -> Iterator[JunitCase]:
 
 def _output_case(output: OutputResult, run: RunResult) -> JunitCase:
     name = f"{output.signature}/{output.name}"
-    lines = [f"{output.name} {describe(output.summary)}".strip(), *map(describe, output.details)]
-    lines += accuracy_lines(output.accuracy) if output.accuracy else ()
+    lines = [about_output(output.name, describe(output.summary)), *map(describe, output.details)]
+    if output.accuracy:
+        lines += accuracy_lines(output.accuracy)
     if output.verdict == "match":
         return JunitCase(name, output="\n".join(lines))
     if output.verdict != "mismatch":
         return JunitCase(name, skipped=f"{output.verdict}: {describe(output.summary)}".removesuffix(": "))
-    lines += [describe(worst)] if (worst := worst_value(output.evidence)) else []
-    lines += map(describe, run.diagnosis.facts) if run.diagnosis else ()
-    lines += [f"Replay: {run.replay}"] if run.replay else ()
+    if worst := worst_value(output.evidence):
+        lines.insert(1, describe(worst))
+    failure, advice = split_advice("\n".join(lines))
+    lines = [failure, *(diagnosis_lines(run.diagnosis) if run.diagnosis else ()), *advice]
+    if run.replay:
+        lines.append(f"Replay: {run.replay}")
     return JunitCase(name, failure="\n".join(lines))
 
 
-def _excused(case: JunitCase, reason: str) -> JunitCase:
+def _as_expected_failure(case: JunitCase, reason: str) -> JunitCase:
     return replace(case, failure=None, skipped=f"expected failure: {reason}\n{case.failure}")

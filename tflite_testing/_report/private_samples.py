@@ -1,4 +1,4 @@
-"""Takes the user's real samples out of a result, since reports get published."""
+"""Removes the user's real samples from a result, because reports get published."""
 
 import dataclasses
 import re
@@ -20,7 +20,7 @@ _HIDDEN_FLAGS = tuple(f"--{name}=" for name in (*SAMPLE_FLAGS, "input_values"))
 def without_samples(result: Result, sample_paths: Iterable[Path]) -> Result:
     """Returns the result without the images, paths, labels and output values of real samples.
 
-    Output values go because many models, such as autoencoders and tokenizers, give their input away in them.
+    Output values are removed because in many models, such as autoencoders and tokenizers, they reveal the input.
     """
     runs = [replace(run, replay=_without_flags(run.replay)) for run in result.runs]
     if "recorded" in result.samples.counts:
@@ -40,7 +40,7 @@ def without_samples(result: Result, sample_paths: Iterable[Path]) -> Result:
 
 
 def path_hider(sample_paths: Iterable[Path], whole_text: str) -> Callable[[str], str]:
-    """Returns a function that hides those paths, and the files below them, in any part of `whole_text`."""
+    """Returns a function that hides the sample paths, and the files below them, in any piece of `whole_text`."""
     spellings = set()
     for root in sample_paths:
         for path in [root, *files_below(root)] if root.is_dir() else [root]:
@@ -71,6 +71,7 @@ def _without_values(finding: Finding) -> Finding:
 
 
 def _without_flags(command: str | None) -> str | None:
+    """Hides the values of the flags that name or hold real samples in a shell command."""
     if command is None or not any(flag in command for flag in _HIDDEN_FLAGS):
         return command
     words = (
@@ -81,6 +82,7 @@ def _without_flags(command: str | None) -> str | None:
 
 
 def _map_texts(value: Any, change: Callable[[str], Any]) -> Any:
+    """Returns a copy of a nested value in which `change` was applied to every string, except the keys of dicts."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, tuple | list):

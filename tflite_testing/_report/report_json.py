@@ -1,6 +1,6 @@
-"""Writes `report.json`. Its keys are written out here, and not taken from our records, which may change freely.
+"""Writes `report.json`. The keys are listed here, so a new field of an internal class does not change the format.
 
-docs/report.schema.json describes each key. A version may gain keys, and never loses or renames one.
+docs/report.schema.json describes each key. A version of the format may gain keys, but never loses or renames one.
 """
 
 from collections.abc import Iterable
@@ -28,6 +28,7 @@ Json = dict[str, Any]
 
 
 def report_json(result: Result) -> str:
+    """Returns the text of `report.json` for one model test."""
     model, samples = result.model_info, result.samples
     report = {
         "format": FORMAT,
@@ -45,7 +46,7 @@ def report_json(result: Result) -> str:
         "runs": list(map(_run, result.runs)),
         "shrink": result.shrink,
         "model_bytes": model.size,
-        "quantized_ends": {end: describe(grid) for end, grid in model.quantized_ends.items()},
+        "quantized_ends": {tensor: describe(quantization) for tensor, quantization in model.quantized_ends.items()},
         "caveats": _texts(result.caveats),
         "baseline_changes": _texts(result.baseline_changes),
     }
@@ -53,7 +54,7 @@ def report_json(result: Result) -> str:
 
 
 def _copied(record: Any, keys: str) -> Json:
-    """Returns the attributes that have the names of their keys."""
+    """Returns a dict of the record's attributes that `keys` names. The names are separated by spaces."""
     return {key: getattr(record, key) for key in keys.split()}
 
 

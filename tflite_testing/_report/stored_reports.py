@@ -1,4 +1,4 @@
-"""Reads stored reports, and refuses any that is malformed or contradicts itself."""
+"""Reads stored reports for the summary, and rejects any report that is malformed or contradicts itself."""
 
 import json
 import zipfile
@@ -14,7 +14,7 @@ from tflite_testing._report.report_json import FORMAT, VERSION
 STORED_NAMES = (REPORT_JSON, NO_VERDICT)
 _UNREADABLE = (ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
 
-# The fields that the summary reads. A tuple gives alternatives, and a name that ends in "?" may be absent.
+# The schemas of the fields that the summary reads. A tuple lists alternatives, and a key that ends in "?" is optional.
 _FIGURE = (float, "NaN", "Infinity", "-Infinity")
 _FINDING = {"kind": str, "message": str}
 _OUTPUT = {
@@ -41,7 +41,10 @@ _NO_VERDICT = {"format": NO_VERDICT_FORMAT, "version": VERSION, "error": str}
 
 
 def read_reports(path: Path) -> dict[str, dict[str, Any]]:
-    """Returns the report or the no-verdict mark in a file or a zip, by file name. Other tools' files are left out."""
+    """Reads a `report.json`, a `no_verdict.json` or a zip that holds them, and returns their contents by file name.
+
+    Files that other tools wrote are skipped. Raises RequestError if one of our files is damaged.
+    """
     try:
         if path.name in STORED_NAMES:
             contents = {path.name: path.read_bytes()}
@@ -64,7 +67,7 @@ def _checked(content: bytes, name: str, path: Path) -> dict[str, Any]:
     stored: dict[str, Any] = json.loads(content, parse_constant=_refuse_constant)
     if type(stored.get("version")) is int and stored["version"] > VERSION:
         raise RequestError(f"{path} is from a later release of rules_tflite. Upgrade to read it.")
-    _check_shape(stored, _REPORT if name == REPORT_JSON else _NO_VERDICT, "")
+    _validate(stored, _REPORT if name == REPORT_JSON else _NO_VERDICT, "")
     if name == REPORT_JSON and not _is_consistent(stored):
         raise ValueError(f"its verdict, {stored['verdict']}, contradicts its other fields")
     return stored
@@ -74,37 +77,41 @@ def _refuse_constant(word: str) -> NoReturn:
     raise ValueError(f"{word} is not JSON")
 
 
-def _check_shape(value: Any, shape: Any, field: str) -> None:
-    options = [option for option in (shape if isinstance(shape, tuple) else [shape]) if _is_of_kind(value, option)]
+def _validate(value: Any, schema: Any, field: str) -> None:
+    """Raises ValueError if a JSON value does not match the schema. `field` is the value's path, for the message."""
+    alternatives = schema if isinstance(schema, tuple) else (schema,)
+    options = [option for option in alternatives if _has_type(value, option)]
     if not options:
         raise ValueError(f"its field {field.lstrip('.')} cannot be {json.dumps(value):.60}")
     if isinstance(value, list):
         for index, item in enumerate(value):
-            _check_shape(item, options[0][0], f"{field}[{index}]")
+            _validate(item, options[0][0], f"{field}[{index}]")
     elif isinstance(value, dict):
         for key, inner in options[0].items():
             if (name := key.removesuffix("?")) in value:
-                _check_shape(value[name], inner, f"{field}.{name}")
+                _validate(value[name], inner, f"{field}.{name}")
             elif name == key:
                 raise ValueError(f"its field {f'{field}.{name}'.lstrip('.')} is missing")
 
 
-def _is_of_kind(value: Any, shape: Any) -> bool:
-    if shape in (int, float):
-        return type(value) in (int, shape) and abs(float(value)) < float("inf")
-    if isinstance(shape, type):
-        return type(value) is shape
-    return type(value) is type(shape) and (isinstance(shape, list | dict) or value == shape)
+def _has_type(value: Any, schema: Any) -> bool:
+    """Returns whether a value matches the schema, without looking inside lists and dicts."""
+    if schema in (int, float):
+        return type(value) in (int, schema) and abs(float(value)) < float("inf")
+    if isinstance(schema, type):
+        return type(value) is schema
+    return type(value) is type(schema) and (isinstance(schema, list | dict) or value == schema)
 
 
 def _is_consistent(report: dict[str, Any]) -> bool:
+    """Returns whether a report's verdict agrees with its findings and its outputs."""
     verdict, runs = report["verdict"], report["runs"]
     has_findings = bool(report["findings"]) or any(run["findings"] for run in runs)
     if report["passed"] != (verdict in PASSING) or (report.get("model_bytes") or 0) < 0:
         return False
     for run in runs:
         is_shown_as_pass = not (report["findings"] or run["findings"])
-        if is_shown_as_pass and (not run["outputs"] or any(map(_is_wrong, run["outputs"]))):
+        if is_shown_as_pass and (not run["outputs"] or any(map(_cannot_be_a_pass, run["outputs"]))):
             return False
     if verdict == "pass":
         return bool(runs) and not has_findings
@@ -113,7 +120,7 @@ def _is_consistent(report: dict[str, Any]) -> bool:
     return report["expected_failure"] is not None and (has_findings or verdict == "unexpected pass")
 
 
-def _is_wrong(output: dict[str, Any]) -> bool:
-    is_judged_by_sqnr = output.get("rule") == "sqnr" and output["verdict"] == "match" and not output.get("unmeasured")
-    is_known = output["verdict"] in ("match", "unchecked", "ignored")
-    return not is_known or (is_judged_by_sqnr and output["sqnr_db"] == "NaN")
+def _cannot_be_a_pass(output: dict[str, Any]) -> bool:
+    passed_by_sqnr = output.get("rule") == "sqnr" and output["verdict"] == "match" and not output.get("unmeasured")
+    has_passing_verdict = output["verdict"] in ("match", "unchecked", "ignored")
+    return not has_passing_verdict or (passed_by_sqnr and output["sqnr_db"] == "NaN")

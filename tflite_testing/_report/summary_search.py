@@ -1,6 +1,7 @@
-"""Finds the reports under some folders, and keeps a pass only if it belongs to the run that is summarized.
+"""Finds the reports that `summary` shows, and counts a pass only if it belongs to the run that is summarized.
 
-What the last `bazel test` did. Its folder of logs cannot say, since Bazel never removes the logs of earlier runs.
+Bazel never removes the logs of earlier runs, so a report in bazel-testlogs may be stale. Bazel's build events say
+which tests the last `bazel test` ran. Without them, a report's time is compared with the log of Bazel's server.
 """
 
 import functools
@@ -24,13 +25,16 @@ from tflite_testing._report.stored_reports import STORED_NAMES, read_reports
 from tflite_testing._report.summary import NOT_RUN, UNCONFIRMED, Row, rows_of
 
 _TESTING_COMMANDS = ("test", "coverage")
-_BUILT = ("SUCCESS", "TESTS_FAILED")
+_BUILT = ("SUCCESS", "TESTS_FAILED")  # The exit codes of a command that built everything.
+_RAN = ("PASSED", "FLAKY", "FAILED", "TIMEOUT")  # The statuses of a test that ran.
+_OUTPUTS, _PACKED = "test.outputs", "outputs.zip"  # Where Bazel keeps the files that a test writes.
+_USE_EVENTS = "pass --build_event_json_file=events.json to both `bazel test` and `summary`."
 _LOGGED_COMMAND = re.compile(rb"^(\d{6} [\d:.]{12}):I \d+ \[[\w.]+\.executeCommand\] \[([\w-]+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class BazelTest:
-    """`status` is Bazel's, such as PASSED or FAILED_TO_BUILD. `folders` are relative to bazel-testlogs."""
+    """A test target, with Bazel's status (such as PASSED) and its log folders relative to bazel-testlogs."""
 
     label: str
     status: str
@@ -39,55 +43,58 @@ class BazelTest:
 
 @dataclass(frozen=True)
 class BazelRun:
-    """`failure` says how the command failed, if it did in another way than by a failing test."""
+    """One `bazel test` command. `failure` is set if it failed for a reason other than a failing test."""
 
     tests: list[BazelTest]
     failure: str | None
 
 
 def read_build_events(path: Path) -> BazelRun:
-    """Reads the file that `bazel test --build_event_json_file` wrote."""
-    advice = f"Write it with `bazel test --build_event_json_file={path.name}`, and give no other command that flag."
+    """Reads which tests ran, and their statuses, from the file that `bazel test --build_event_json_file` wrote."""
+    advice = (
+        f"Write it with `bazel test --build_event_json_file={path.name}`, and do not pass that flag to other commands."
+    )
     try:
         *lines, _ = path.read_bytes().split(b"\n")  # A command that is killed may leave half a line.
         events = [json.loads(line) for line in lines if line.strip()]
         command = events[0]["started"]["command"]
         if command not in _TESTING_COMMANDS:
-            raise RequestError(f"{path} has the events of `bazel {command}`. {advice}")
-        return _run_of(events)
+            raise RequestError(f"{path} holds the events of `bazel {command}`, not of a test run. {advice}")
+        return _run_from_events(events)
     except FileNotFoundError:
-        raise RequestError(f"There is no {path}, so no test is known to have run. {advice}") from None
+        raise RequestError(f"{path} does not exist, so it is unknown which tests ran. {advice}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise RequestError(f"{path} is not a file of Bazel's build events, or is damaged. {advice}") from None
 
 
 def last_test_period(logs: Path) -> tuple[float, float] | None:
-    """Returns when the last `bazel test` began and when the next command did, if the log of Bazel's server says.
+    """Returns the start times of the last `bazel test` and of the command after it, from the log of Bazel's server.
 
-    `logs` is a folder in that server's output base. A server that was started since has no such entry.
+    `logs` is a folder in the server's output base. Returns None if the log has no test command, as after a restart.
     """
     base = next((folder.parent for folder in logs.resolve().parents if folder.name == "execroot"), None)
     if base is None or not (base / "java.log").is_symlink():
         return None
-    process = (base / "java.log").resolve().suffix  # A server's log continues in new files that end in its process id.
+    pid_suffix = (base / "java.log").resolve().suffix  # All log files of one server end in its process id.
     commands = sorted(
         (datetime.strptime(time.decode(), "%y%m%d %H:%M:%S.%f").replace(tzinfo=timezone.utc).timestamp(), name.decode())
-        for log in base.glob(f"java.log.*{process}")
+        for log in base.glob(f"java.log.*{pid_suffix}")
         for time, name in _LOGGED_COMMAND.findall(log.read_bytes())
     )
     pairs = itertools.pairwise([*commands, (math.inf, "")])
     return max(((start, end) for (start, name), (end, _) in pairs if name in _TESTING_COMMANDS), default=None)
 
 
-def _run_of(events: list[Any]) -> BazelRun:
+def _run_from_events(events: list[Any]) -> BazelRun:
     ending = next((event["finished"]["exitCode"]["name"] for event in events if "finished" in event), "INTERRUPTED")
     summaries: dict[str, Any] = {}
     for event in events:
         if "testSummary" in event["id"]:
             label, summary = event["id"]["testSummary"]["label"], event.get("testSummary", {})
-            if label not in summaries or summaries[label].get("overallStatus") == "PASSED":  # Of its configurations.
+            # A test passes only if it passes in each of its configurations.
+            if label not in summaries or summaries[label].get("overallStatus") == "PASSED":
                 summaries[label] = summary
-    if ending not in _BUILT:  # Else a test without a result was left out on purpose, as by a tag.
+    if ending not in _BUILT:  # If everything was built, a test without a result was filtered out, as by a tag.
         unbuilt = {
             event["id"]["targetCompleted"]["label"]
             for event in events
@@ -101,12 +108,14 @@ def _run_of(events: list[Any]) -> BazelRun:
         BazelTest(label, str(summary.get("overallStatus", "NO_STATUS")), _log_folders(label, summary))
         for label, summary in summaries.items()
     ]
-    said = (event["aborted"].get("description") for event in events if "aborted" in event)
-    failure = f"Bazel ended with {ending}, so tests may be missing here. {next(filter(None, said), 'See its output.')}"
+    reasons = (event["aborted"].get("description") for event in events if "aborted" in event)
+    reason = next(filter(None, reasons), "See its output.")
+    failure = f"Bazel ended with {ending}, so tests may be missing here. {reason}"
     return BazelRun(tests, None if ending in _BUILT else failure)
 
 
 def _log_folders(label: str, summary: dict[str, Any]) -> tuple[PurePosixPath, ...]:
+    """Returns a test's folders in bazel-testlogs: one for each shard and each repeated run."""
     repository, _, target = label.lstrip("@").partition("//")
     folder = PurePosixPath(f"external/{repository}" if repository else "", target.replace(":", "/").lstrip("/"))
     counts = {"shard": summary.get("shardCount", 1), "run": summary.get("runCount", 1)}
@@ -114,14 +123,9 @@ def _log_folders(label: str, summary: dict[str, Any]) -> tuple[PurePosixPath, ..
     return tuple(folder / "_".join(names) for names in itertools.product(*parts))
 
 
-_OUTPUTS, _PACKED = "test.outputs", "outputs.zip"  # Bazel's, for what a test leaves.
-_RAN = ("PASSED", "FLAKY", "FAILED", "TIMEOUT")
-_USE_EVENTS = "give both `bazel test` and `summary` the flag --build_event_json_file=events.json."
-
-
 @dataclass(frozen=True)
 class _Found:
-    """The rows of one file. `place` is its folder as shown, and `test` the folder of its Bazel test, if it has one."""
+    """The rows from one file. `place` is its folder as it is shown, and `test` is its Bazel test's folder, if any."""
 
     path: Path
     place: Path
@@ -130,7 +134,10 @@ class _Found:
 
 
 def current_rows(folders: Sequence[Path], events: Path | None) -> tuple[list[Row], list[str]]:
-    """Returns the rows, with those that did not pass first, and notes on what they leave out."""
+    """Returns the summary's rows for the reports under the folders, failures first, and notes on what is left out.
+
+    `events` is the file that `bazel test --build_event_json_file` wrote, if the user gave it.
+    """
     if events is None:
         found, notes = _confirmed_by_time(_search(folders))
     else:
@@ -139,17 +146,18 @@ def current_rows(folders: Sequence[Path], events: Path | None) -> tuple[list[Row
         found, notes = _confirmed_by_events(_search(folders, may_be_empty=run.failure is not None), run)
         if not found:
             raise RequestError(
-                f"No report under {folders[0]} is of a test in {events}. Name that run's bazel-testlogs."
+                f"No report under {folders[0]} belongs to a test in {events}. Give that run's bazel-testlogs folder."
             )
     return _sorted_rows(found), notes
 
 
 def earlier_rows(folders: Sequence[Path]) -> list[Row]:
-    """Returns the rows of a run to compare with, as its reports have them."""
+    """Returns the rows of the base run (--against), without checking whether its reports are stale."""
     return _sorted_rows(_search(folders))
 
 
 def _confirmed_by_time(found: list[_Found]) -> tuple[list[_Found], list[str]]:
+    """Marks each Bazel pass as unconfirmed unless the last `bazel test` wrote its report. Also returns notes."""
     period_of, checked = functools.cache(last_test_period), []
     for item in found:
         if item.test:
@@ -160,16 +168,18 @@ def _confirmed_by_time(found: list[_Found]) -> tuple[list[_Found], list[str]]:
     if any(row.verdict == UNCONFIRMED for item in checked for row in item.rows):
         return checked, [f"To confirm cached results, and to list the tests that did not build, {_USE_EVENTS}"]
     if any(item.test and row.passed for item in found for row in item.rows):
-        return checked, [f"A test that did not build leaves no log. To list those too, {_USE_EVENTS}"]
+        return checked, [f"A test that did not build leaves no log. To list such tests too, {_USE_EVENTS}"]
     return checked, []
 
 
 def _unconfirmed(row: Row) -> Row:
-    return replace(row, verdict=UNCONFIRMED, cause="Its log may be left from an earlier run of Bazel.")
+    return replace(row, verdict=UNCONFIRMED, cause="The report may be left over from an earlier Bazel run.")
 
 
 def _confirmed_by_events(found: list[_Found], run: BazelRun) -> tuple[list[_Found], list[str]]:
-    kept, by_folder = [item for item in found if not item.test], dict[PurePosixPath, list[_Found]]()
+    """Keeps the reports that agree with the Bazel run, and adds a row for each other problem. Also returns notes."""
+    kept = [item for item in found if not item.test]
+    by_folder: dict[PurePosixPath, list[_Found]] = {}
     for item in found:
         if item.test:
             by_folder.setdefault(PurePosixPath(item.test.relative_to(_logs_root(item))), []).append(item)
@@ -177,18 +187,19 @@ def _confirmed_by_events(found: list[_Found], run: BazelRun) -> tuple[list[_Foun
     for test in run.tests:
         own = [item for folder in test.folders for item in by_folder.pop(folder, ())]
         if test.status not in _RAN:
-            others.append(Row(test.label, verdict=NOT_RUN, cause=f"Bazel says {test.status}."))
+            others.append(Row(test.label, verdict=NOT_RUN, cause=f"Bazel reports {test.status}."))
         elif test.status == "PASSED" or any(not row.passed for item in own for row in item.rows):
             kept += own
         else:
-            others.append(Row(test.label, cause=f"Bazel says {test.status}. See its test.log."))
-    kept += [_Found(Path(), Path(), others)] if others else []
-    left_out = f"Left out: the logs of {counted(len(by_folder), 'test')} that this run of Bazel did not include."
+            others.append(Row(test.label, cause=f"Bazel reports {test.status}. See its test.log."))
+    if others:
+        kept.append(_Found(Path(), Path(), others))
+    left_out = f"Skipped the logs of {counted(len(by_folder), 'test')} that this Bazel run did not include."
     return kept, [left_out] if by_folder else []
 
 
 def _logs_root(item: _Found) -> Path:
-    """Returns the bazel-testlogs that holds a test's folder, or else the folder that the user named."""
+    """Returns the bazel-testlogs folder that holds a test's folder, or else the folder that the user named."""
     assert item.test is not None
     named = item.path.parents[len(item.place.parts)]
     roots = (folder for folder in item.test.parents if folder.name in ("testlogs", "bazel-testlogs"))
@@ -196,7 +207,7 @@ def _logs_root(item: _Found) -> Path:
 
 
 def _sorted_rows(found: list[_Found]) -> list[Row]:
-    """Rows that would look alike get their report's folder."""
+    """Returns all rows, failures first. Rows with the same model, mode and device also get their report's folder."""
     placed = [(item.place, row) for item in found for row in item.rows]
     counts = Counter(row.key for _, row in placed)
     rows = (row if counts[row.key] == 1 else replace(row, model=f"{row.model} ({place})") for place, row in placed)
@@ -207,17 +218,18 @@ def _search(folders: Sequence[Path], may_be_empty: bool = False) -> list[_Found]
     found: dict[Path, _Found] = {}
     for folder in folders:
         if not folder.is_dir() and not may_be_empty:
-            raise RequestError(f"{folder} is no folder. Name one that holds reports, such as bazel-testlogs.")
-        here = {item.path.resolve(): item for item in _in(folder.resolve())} if folder.is_dir() else {}
+            raise RequestError(f"{folder} is not a folder. Give a folder that holds reports, such as bazel-testlogs.")
+        here = {item.path.resolve(): item for item in _search_folder(folder.resolve())} if folder.is_dir() else {}
         if not here and not may_be_empty:
             raise RequestError(
-                f"There is no {REPORT_JSON} under {folder}. Run the tests first, or give diff --report_dir."
+                f"There is no {REPORT_JSON} under {folder}. Run the tests first, or run `diff` with --report_dir."
             )
         found |= here
     return list(found.values())
 
 
-def _in(folder: Path) -> Iterator[_Found]:
+def _search_folder(folder: Path) -> Iterator[_Found]:
+    """Yields the reports under a folder, and an error row for each failed Bazel test that has no failing report."""
     files = [path for path in files_below(folder) if path.is_file()]
     reports = list(_reports_among(files, folder))
     failing = [item for item in reports if not all(row.passed for row in item.rows)]
@@ -225,7 +237,7 @@ def _in(folder: Path) -> Iterator[_Found]:
     failed = {path.parent for path in files if path.name == "test.xml" and _has_failed(path)} - explained
     yield from (item for item in reports if item.test not in failed)  # A test may fail after it has written a report.
     for test in sorted(failed):
-        row = Row(_name_of(test, folder), cause=_last_words(log := test / "test.log"))
+        row = Row(_name_of(test, folder), cause=_cause_from_log(log := test / "test.log"))
         yield _Found(test / "test.xml", test.relative_to(folder), [row], test if log.exists() else None)
 
 
@@ -234,7 +246,7 @@ def _reports_among(files: list[Path], folder: Path) -> Iterator[_Found]:
         stored = read_reports(path)
         test = next((parent.parent for parent in path.parents if parent.name == _OUTPUTS), None)
         if NO_VERDICT in stored:
-            row = Row(_name_of(test or path.parent, folder), cause=f"It gave no verdict. {stored[NO_VERDICT]['error']}")
+            row = Row(_name_of(test or path.parent, folder), cause=f"No verdict. {stored[NO_VERDICT]['error']}")
             yield _Found(path, path.parent.relative_to(folder), [row], test)
         elif REPORT_JSON in stored and not path.with_name(NO_VERDICT).exists():
             yield _Found(path, path.parent.relative_to(folder), rows_of(stored[REPORT_JSON]), test)
@@ -251,6 +263,7 @@ def _has_failed(junit: Path) -> bool:
         return True
 
 
-def _last_words(log: Path) -> str:
-    said = re.findall(r"^(?:error|FAIL)\b.*", log.read_text(errors="replace") if log.is_file() else "", re.MULTILINE)
-    return f"It left no report. {said[-1] if said else 'See its test.log.'}"
+def _cause_from_log(log: Path) -> str:
+    text = log.read_text(errors="replace") if log.is_file() else ""
+    errors = re.findall(r"^(?:error|FAIL)\b.*", text, re.MULTILINE)
+    return f"The test wrote no report. {errors[-1] if errors else 'See its test.log.'}"

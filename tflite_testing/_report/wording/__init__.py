@@ -1,6 +1,7 @@
-"""Every sentence of a result. Each public function here writes the fact of the same name, from its figures.
+"""The sentences of a result. Each public function in these modules writes the `Fact` of the same name.
 
-A fact among the figures reaches the function as text. No code outside `_report` reads what these functions return.
+A writer takes the fact's figures as keyword arguments. A figure that is itself a fact arrives as finished text.
+Other packages may show the text, but never decide anything by it.
 """
 
 import inspect
@@ -19,12 +20,13 @@ WRITERS: dict[str, Callable[..., str]] = {
 
 
 def describe(statement: Statement) -> str:
+    """Returns the text of a fact. A statement that is already a string is returned unchanged."""
     if not isinstance(statement, Fact):
         return statement
-    return WRITERS[statement.name](**{name: _written(value) for name, value in statement.figures.items()})
+    return WRITERS[statement.name](**{name: _with_facts_as_text(value) for name, value in statement.figures.items()})
 
 
-def _written(figure: Any) -> Any:
+def _with_facts_as_text(figure: Any) -> Any:
     if isinstance(figure, tuple):
-        return tuple(map(_written, figure))
+        return tuple(map(_with_facts_as_text, figure))
     return describe(figure) if isinstance(figure, Fact) else figure

@@ -1,4 +1,8 @@
-"""The sentences of the audit: a wrong constant, wrong wiring, a wrong kernel, and what was left out."""
+"""The sentences of the audit: a wrong constant, a wrong graph structure, a wrong kernel, and what was not audited.
+
+The texts that start in lower case continue the name of an op, in `audit_failure`. An LSB is the scale of a quantized
+tensor: the real distance between two neighbouring quantized values.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +10,7 @@ from collections.abc import Sequence
 from tflite_testing._core.prose import first_few
 from tflite_testing._core.tensors import format_shape
 
-_WAY_OUT = "If your quantizer changes weights on purpose, set audit = False (--noaudit)."
+_HOW_TO_ACCEPT = "To accept weights that your quantizer changes on purpose, set audit = False (--noaudit)."
 
 
 def audit_failure(op: str, layer: str, fault: str) -> str:
@@ -14,28 +18,31 @@ def audit_failure(op: str, layer: str, fault: str) -> str:
 
 
 def audited_op_is_wrong(op: str, layer: str, device: str | None) -> str:
-    where = f"It goes wrong as it runs, on {device}" if device else "The fault is in the file"
+    where = f"It goes wrong as it runs on {device}" if device else "The bug is in the file, not in a kernel"
     return f"The first wrong op is {op}, from the layer {layer}. {where}."
 
 
 def wrong_float_constant(tensor: str, index: int, error: float) -> str:
-    return f"has a wrong constant: {tensor} (T#{index}, float32) is off by {error:.2g} of its size.\n{_WAY_OUT}"
+    return (
+        f"has a wrong constant: {tensor} (T#{index}, float32) differs from the float model's by {error:.2g} of its "
+        f"largest value.\n{_HOW_TO_ACCEPT}"
+    )
 
 
 def wrong_constant(
     tensor: str, index: int, dtype: str, steps: float, at: Sequence[int], stored: float, right: float
 ) -> str:
     return (
-        f"has a wrong constant: {tensor} (T#{index}, {dtype}) is {steps:,.2f} steps from the float model's, where "
-        f"rounding allows 0.5.\nAt {list(at)} it stands for {stored:.6g}, not {right:.6g}. {_WAY_OUT}"
+        f"has a wrong constant: {tensor} (T#{index}, {dtype}) differs from the float model's by {steps:,.2f} LSB "
+        f"(rounding allows 0.5).\nAt index {list(at)}: expected {right:.6g}, got {stored:.6g}.\n{_HOW_TO_ACCEPT}"
     )
 
 
 def wrong_wiring(tensor: str, index: int, error: float, in_steps: bool) -> str:
-    distance = f"is {error:.3g}{' steps' * in_steps} from" if math.isfinite(error) else "is not like"
+    amount = f" by {_distance(error, in_steps)}" if math.isfinite(error) else ""
     return (
-        f"is wired wrongly, or has a wrong unquantized constant: run in float, its result {tensor} (T#{index}) "
-        f"{distance} the float model's."
+        "has the wrong graph structure or a wrong unquantized constant. When the model runs in float, this op's "
+        f"output {tensor} (T#{index}) differs from the float model's{amount}."
     )
 
 
@@ -45,14 +52,18 @@ def wrong_kernel_shape(tensor: str, index: int, shape: tuple[int, ...], right: t
 
 def wrong_kernel(tensor: str, index: int, error: float, allowed: float, in_steps: bool, example: str) -> str:
     return (
-        f"computes wrongly: {tensor} (T#{index}) is {error:.3g}{' steps' * in_steps} from the float op's result on "
-        f"the same inputs, where rounding allows {allowed:.2g}.\n{example}"
+        f"computes a wrong result: {tensor} (T#{index}) differs by {_distance(error, in_steps)} from what the float op "
+        f"computes on the same inputs (rounding allows {allowed:.2g}).\n{example}"
     )
 
 
 def kernel_example(sample: str, at: Sequence[int], actual: str, expected: str) -> str:
-    return f"On {sample}, at {list(at)}, it gives {actual}, not {expected}."
+    return f"On {sample}, at index {list(at)}: expected {expected}, got {actual}."
 
 
 def not_audited(things: Sequence[str], reason: str) -> str:
     return f"{first_few(things, 3)}, since {reason}"
+
+
+def _distance(error: float, in_lsb: bool) -> str:
+    return f"{error:.3g} LSB" if in_lsb else f"{error:.3g}"

@@ -1,13 +1,18 @@
-"""Accuracy and labels, baselines, the bounds of expected failures, and the caveats of a verdict."""
+"""The sentences about accuracy and labels, baselines, expected failures, and the caveats of a verdict.
+
+A parameter named `figures` is an output's summary: see `outputs.py`. One named `update` says how to update the
+baseline, such as "add --update_baseline".
+"""
 
 from collections.abc import Sequence
 
-from tflite_testing._core.findings import QUALITY_FIGURES
+from tflite_testing._core.findings import LOWER_IS_BETTER, QUALITY_FIGURES
 from tflite_testing._core.prose import counted, first_few
 from tflite_testing._core.results import SHARE_METRICS, format_metric
+from tflite_testing._report.phrases import about_output, capitalized, metric_name, split_advice
 
 
-def _figure(name: str, value: float | None) -> str:
+def _format_figure(name: str, value: float | None) -> str:
     if value is None:
         return "not recorded"
     return f"{value:.2%}" if name in SHARE_METRICS else f"{value:g}"
@@ -17,23 +22,31 @@ def _figure(name: str, value: float | None) -> str:
 
 
 def low_accuracy(metric: str, model: float, reference: float, limits: Sequence[tuple[str, float]]) -> str:
-    broken = (
-        f"{name} is {format_metric(metric, limit) if name == 'min_accuracy' else f'{limit:g}'}"
-        for name, limit in limits
-    )
-    return (
-        f"has a {metric} of {format_metric(metric, model)} against the reference's "
-        f"{format_metric(metric, reference)}, where {' and '.join(broken)}"
-    )
+    broken, is_an_error = dict(limits), metric in LOWER_IS_BETTER
+    name, score = capitalized(metric_name(metric)), format_metric(metric, model)
+    shown_limits = []
+    if (drop := broken.get("max_accuracy_drop")) is not None:
+        shown_limits.append(f"limit: {_in_points(drop)}" if metric in SHARE_METRICS else f"limit: a change of {drop:g}")
+    if (worst := broken.get("min_accuracy")) is not None:
+        shown_limits.append(f"{'maximum' if is_an_error else 'minimum'}: {format_metric(metric, worst)}")
+    if drop is None:
+        return f"{name} is {score} ({shown_limits[0]}). The reference scores {format_metric(metric, reference)}"
+    change = "rose" if is_an_error else "fell"
+    return f"{name} {change} from {format_metric(metric, reference)} to {score} ({', '.join(shown_limits)})"
+
+
+def _in_points(fraction: float) -> str:
+    points = f"{100 * fraction:g}"
+    return "1 point" if points == "1" else f"{points} points"
 
 
 def reference_misses_limit(output: str, figures: str) -> str:
-    return f"Output {output} {figures}. The reference is past that limit too, so check the labels and the inputs."
+    return f"{about_output(output, figures)} The reference misses min_accuracy too, so check the labels and the inputs."
 
 
 def reference_misses_min_accuracy(metric: str, score: float) -> str:
     return (
-        f"The reference's own {metric} is {format_metric(metric, score)}, which misses min_accuracy. "
+        f"The reference itself misses min_accuracy: its {metric_name(metric)} is {format_metric(metric, score)}. "
         "Check the labels and the inputs."
     )
 
@@ -43,23 +56,23 @@ def no_accuracy(error: str) -> str:
 
 
 def folder_order(order: str) -> str:
-    return f"{order}. Of the ways to number them, that fits the reference best."
+    return f"{order}. Of the possible numberings, this one fits the reference's predictions best."
 
 
 def folders_do_not_fit(problem: str) -> str:
-    return f"The folders were taken as labels, but do not fit. {problem}"
+    return f"The folder names were used as labels, but they do not fit the model. {problem}"
 
 
 def accuracy_vacuous(problem: str) -> str:
-    return f"The test of accuracy is vacuous. {problem}"
+    return f"The accuracy check proves nothing. {problem}"
 
 
 def with_transparent_images(problem: str) -> str:
-    return f"{problem} Images have transparent areas: save them on the background that the model was trained on."
+    return f"{problem} Some images have transparent areas. Save them on the background that the model was trained on."
 
 
 def reference_score(metric: str, score: float, samples: int) -> str:
-    return f"The reference's {metric} is {format_metric(metric, score)} on {counted(samples, 'sample')}"
+    return f"The reference's {metric_name(metric)} is {format_metric(metric, score)} on {counted(samples, 'sample')}"
 
 
 def at_chance(score: str, metric: str, level: float, is_above: bool, cause: str) -> str:
@@ -72,7 +85,7 @@ def no_better_than_constant(score: str, metric: str, level: float, cause: str) -
 
 
 def too_few_for_chance(score: str, metric: str, level: float) -> str:
-    return f"{score}, which are too few to tell that from chance ({format_metric(metric, level)})."
+    return f"{score}, which is too few samples to tell this score from chance ({format_metric(metric, level)})."
 
 
 def other_labels_fit_better(score: str, cause: str) -> str:
@@ -80,14 +93,15 @@ def other_labels_fit_better(score: str, cause: str) -> str:
 
 
 def labels_unrelated(may_be_weak: bool) -> str:
-    return (
+    text = (
         "The labels and the samples look unrelated. Check that they are in the same order, that the inputs are scaled "
         "as in training (input_ranges, for images), and that the model is trained."
-    ) + (" If the model is only weak, give more samples." if may_be_weak else "")
+    )
+    return f"{text} If the model is just weak, give more samples." if may_be_weak else text
 
 
 def labels_in_other_unit() -> str:
-    return "The answers follow the labels, so check that both have the same unit and scale."
+    return "The predictions correlate with the labels, so check that both have the same unit and scale."
 
 
 def relabelling(
@@ -96,47 +110,51 @@ def relabelling(
     if shift == -1:
         cause = "The labels seem to count from 1, and the model's classes from 0. Subtract 1 from each label."
     elif shift == 1:
-        cause = "The model seems to have one more class at index 0, such as a background. Add 1 to each label."
+        cause = "The model seems to have an extra class at index 0, such as a background. Add 1 to each label."
     else:
-        listed = first_few([f"{'folder' if by_folder else 'label'} {old} is class {new}" for old, new in moves], 5)
-        fix = "Name each folder by its class's index." if by_folder else "Renumber the labels."
-        cause = f"The labels seem to be in another order than the model's classes: {listed}. {fix}"
-    return f"{cause} It would then be {format_metric(metric, score)}."
+        kind = "folder" if by_folder else "label"
+        listed = first_few([f"{kind} {old} is class {new}" for old, new in moves], 5)
+        fix = "Name each folder after the index of its class." if by_folder else "Renumber the labels."
+        cause = f"The labels seem to be in a different order from the model's classes: {listed}. {fix}"
+    return f"{cause} The reference would then score {format_metric(metric, score)}."
 
 
-# Baselines. `update` finishes the sentence "To record it, ...".
+# Baselines
 
 
 def baseline_holds(figures: str, figure: str, recorded: float, update: str | None) -> str:
-    which = "" if figure in QUALITY_FIGURES else f" of {figure}"
-    advice = f", so far below that it guards little: to raise it, {update}" if update else ""
-    return f"{figures}; its baseline{which} is {_figure(figure, recorded)}{advice}"
+    which = "" if figure in QUALITY_FIGURES else f" for {figure}"
+    text = f"{figures}. The baseline{which} is {_format_figure(figure, recorded)}"
+    return f"{text}, which is too loose to catch a regression. To tighten it, {update}" if update else text
 
 
 def below_baseline(falls: Sequence[tuple[str, float, float, float]], update: str) -> str:
-    each = (
-        f"{name} is {_figure(name, new)}, was {_figure(name, old)} (limit: {_figure(name, limit)})"
+    changes = (
+        f"{name} is {_format_figure(name, new)} "
+        f"(baseline: {_format_figure(name, old)}, limit: {_format_figure(name, limit)})"
         for name, new, old, limit in falls
     )
-    return f"fell below its baseline: {', and '.join(each)}; to accept these figures, {update}"
+    return f"fell below its baseline: {', and '.join(changes)}. To accept these figures, {update}"
 
 
 def reference_fell(output: str, figures: str, metric: str, score: float) -> str:
-    return (
-        f"Output {output} {figures}.\nThe reference itself scores {_figure(metric, score)}, so the source model or "
-        "the test data has changed. The conversion is not the cause."
+    summary, advice = split_advice(figures)
+    cause = (
+        f"The conversion is not the cause. The reference itself scores {_format_figure(metric, score)}, so the source "
+        "model or the test data has changed."
     )
+    return "\n".join([about_output(output, summary), cause, *advice])
 
 
 def baseline_unchecked(output: str, figure: str, recorded: float, cause: str, update: str) -> str:
     return (
-        f"The baseline has a {figure} of {_figure(figure, recorded)} for {output}, which this run could not check. "
-        f"{cause} To drop the figure, {update}."
+        f"This run could not check the baseline's {figure} of {_format_figure(figure, recorded)} for {output}. "
+        f"{cause} To remove that figure from the baseline, {update}."
     )
 
 
 def figure_not_measured() -> str:
-    return "The output is no longer quantized, or another rule compares it."
+    return "The output is no longer quantized, or it is compared by another rule."
 
 
 def labels_missing() -> str:
@@ -152,11 +170,11 @@ def labels_at_chance() -> str:
 
 
 def baseline_idle() -> str:
-    return "The baseline checked nothing here: no output has a figure of quality."
+    return "The baseline checked nothing in this run, because no output has an SQNR, an agreement or an accuracy."
 
 
 def baseline_of_other_name(model: str, other: str) -> str:
-    return f"The baseline has no entry for {model}, so its only one was used: {other}."
+    return f"The baseline has no entry for {model}, so its only entry was used: {other}."
 
 
 def baseline_of_other_samples(margins: dict[str, float], update: str) -> str:
@@ -172,18 +190,18 @@ def baseline_updated(path: str) -> str:
 
 
 def baseline_gains_model(other: str) -> str:
-    return f"  This model is new. The old figures are those of {other or 'the unnamed one'}, which stay."
+    return f"  This model is new to the baseline. The old figures belong to {other or 'an unnamed model'}, and stay."
 
 
 def figure_updated(test: str, output: str, figure: str, old: float | None, new: float | None) -> str:
-    return f"  {test}, {output}: {figure} was {_figure(figure, old)}, and is now {_figure(figure, new)}"
+    return f"  {test}, {output}: {figure} was {_format_figure(figure, old)}, and is now {_format_figure(figure, new)}"
 
 
 def nothing_to_record(test: str) -> str:
     return f"  {test}: no output has a figure to record"
 
 
-# Expected failures
+# Expected failures. The texts in lower case are the `excesses` of the first.
 
 
 def worse_than_expected(output: str, excesses: Sequence[str]) -> str:
@@ -191,16 +209,16 @@ def worse_than_expected(output: str, excesses: Sequence[str]) -> str:
 
 
 def past_stated_bound(figure: str, value: float, bound: float) -> str:
-    return f"{figure} is {_figure(figure, value)} (the entry's bound: {_figure(figure, bound)})"
+    return f"{figure} is {_format_figure(figure, value)} (the entry's bound: {_format_figure(figure, bound)})"
 
 
 def past_baseline_bound(figure: str, value: float) -> str:
-    return f"{figure} is {_figure(figure, value)} (the entry states no bound, so the baseline applies)"
+    return f"{figure} is {_format_figure(figure, value)} (the entry states no bound, so the baseline applies)"
 
 
 def past_near_miss(figure: str, value: float, bound: float) -> str:
-    accepted = _figure(figure, bound)
-    return f"{figure} is {_figure(figure, value)} (the entry states no bound, so it accepts only {accepted})"
+    default = _format_figure(figure, bound)
+    return f"{figure} is {_format_figure(figure, value)} (the entry states no bound, so the bound is {default})"
 
 
 def bug_beside_bounds() -> str:
@@ -211,30 +229,30 @@ def bound_not_measured(figure: str) -> str:
     return f"its {figure} could not be measured"
 
 
-# Caveats, which are clauses
+# Caveats. Each format adds the capital letter and the full stop.
 
 
 def baseline_not_updated(path: str) -> str:
-    return f"the baseline {path} was not updated, since the test fails"
+    return f"the baseline {path} was not updated, because the test fails"
 
 
 def compared_with_itself() -> str:
-    return "the model is compared with itself on builtin kernels, which says nothing about its conversion"
+    return "the model was compared with itself on builtin kernels, which says nothing about its conversion"
 
 
 def outputs_not_verified(outputs: Sequence[str]) -> str:
-    return f"not verified, since the reference stayed constant: {first_few(outputs, 8)}"
+    return f"these outputs are not verified, because they are constant in the reference: {first_few(outputs, 8)}"
 
 
 def synthetic_calibration(signatures: Sequence[str], has_accuracy: bool) -> str:
-    which = f" in {', '.join(signatures)}" if signatures else ""
+    which = f" for {', '.join(signatures)}" if signatures else ""
     unknown = "" if has_accuracy else ", so its accuracy on real data is unknown"
     return f"the model was calibrated on synthetic samples{which}{unknown}"
 
 
 def calibrated_on_test_data(shared: int, files: int) -> str:
-    where = "" if shared == files else f" ({shared:,} of {files:,} test files)"
+    how_many = "" if shared == files else f" ({shared:,} of {files:,} test files)"
     return (
-        f"the model was calibrated and tested on the same samples{where}, so it may do worse on new data: "
-        "keep calibration_data apart from input_data"
+        f"the model was calibrated and tested on the same samples{how_many}, so it may do worse on new data. "
+        "Keep calibration_data separate from input_data"
     )

@@ -1,12 +1,20 @@
-"""How an output compares with its reference. Most of these go on from the output's name."""
+"""The sentences that say how an output compares with the reference.
+
+Most writers here give an output's *summary*, which has no final full stop and does not name the output. `about_output`
+adds both. A parameter named `figures` is such a summary.
+"""
 
 from collections.abc import Sequence
 
-_REAL_SAMPLES = "Give real samples with input_data, or better ranges with input_ranges or input_values"
+from tflite_testing._core.prose import counted
+from tflite_testing._report.phrases import about_output, sample_kind_name, split_advice
+
+_GIVE_BETTER_INPUTS = "Give real samples with input_data, or better synthetic ones with input_ranges or input_values"
 
 
 def wrong_output(output: str, signature: str | None, figures: str, worst: str | None, details: Sequence[str]) -> str:
-    return "\n".join(filter(None, [f"Output {output}{_of(signature)} {figures}.", worst, *details]))
+    summary, advice = split_advice(figures)
+    return "\n".join(filter(None, [about_output(_in_signature(output, signature), summary), worst, *details, *advice]))
 
 
 def worst_value(sample: str, index: Sequence[int], expected: str, actual: str) -> str:
@@ -14,26 +22,26 @@ def worst_value(sample: str, index: Sequence[int], expected: str, actual: str) -
 
 
 def first_wrong_sample(sample: str) -> str:
-    return f"First on {sample}."
+    return f"It first fails on {sample}."
 
 
-def _of(signature: str | None) -> str:
-    return "" if signature is None else f" of {signature}"
+def _in_signature(output: str, signature: str | None) -> str:
+    return output if signature is None else f"{output} of {signature}"
 
 
 # Tolerances and exact values
 
 
 def equal() -> str:
-    return "equal in every value"
+    return "All values are equal"
 
 
 def always_empty() -> str:
-    return "is empty in every sample, as its reference is"
+    return "Empty in every sample, as in the reference"
 
 
 def ignored() -> str:
-    return "is not judged (ignore_outputs)"
+    return "Not compared (ignore_outputs)"
 
 
 def share_of_values(differing: int, compared: int) -> str:
@@ -41,42 +49,43 @@ def share_of_values(differing: int, compared: int) -> str:
 
 
 def within_tolerance(error: float, share: float, tolerance: float) -> str:
-    return f"worst error {error:.2g}, {share:.1%} of its tolerance {tolerance:.2g}"
+    return f"The worst error is {error:.2g}, which is {share:.1%} of the tolerance ({tolerance:.2g})"
 
 
 def past_tolerance(counts: str, error: float, tolerance: float, needed: float | None) -> str:
-    advice = "" if needed is None else f"; atol={needed:g} would pass"
-    return f"differs in {counts}; worst error {error:.3g} against a tolerance of {tolerance:.3g}{advice}"
+    advice = "" if needed is None else f". To accept an error this large, you would need atol={needed:g}"
+    return f"differs in {counts}. The worst error is {error:.3g} (tolerance: {tolerance:.3g}){advice}"
 
 
 def differs_in_nonfinite_values(counts: str) -> str:
-    return f"differs in {counts}; NaN and inf must match, and no tolerance would pass"
+    return f"differs in {counts}. NaN and inf must match the reference, whatever the tolerance"
 
 
 def not_exact(counts: str) -> str:
-    return f"differs in {counts}, and must be exact"
+    return f"differs in {counts}, but must match exactly"
 
 
 def mismatch_fraction(counts: str, allowed: float, holds: bool) -> str:
-    return f"{counts} differ, {'within' if holds else 'beyond'} max_mismatch_fraction {allowed:g}"
+    amount = "no more" if holds else "more"
+    return f"differs in {counts}, which is {amount} than max_mismatch_fraction ({allowed:g}) allows"
 
 
 def with_tolerated_values(figures: str, count: int) -> str:
-    return f"{figures}, but for {count:,} that differ by no more than the reference's own noise at their places"
+    return f"{figures}, except for {counted(count, 'value')} that the reference's numerical sensitivity explains"
 
 
 def drowned_in_noise(lost: int, samples: int, db: float) -> str:
     return (
-        f"could not be compared: in {lost:,} of {samples:,} samples its values are far from the "
-        f"reference's (SQNR {db:.1f} dB), but round-off moves those as far"
+        f"could not be compared. In {lost:,} of {samples:,} samples it is far from the reference (SQNR: {db:.1f} dB), "
+        "but round-off alone changes the reference by as much"
     )
 
 
 def too_sensitive(output: str, figures: str) -> str:
     return (
-        f"Output {output} {figures}.\nThe reference is chaotic or ill-conditioned on these inputs, so a wrong model "
-        "would look the same. Give real samples with input_data, test an earlier tensor with output_layer or fewer "
-        "steps, or leave the output out with ignore_outputs."
+        f"{about_output(output, figures)}\nThe reference is chaotic or ill-conditioned on these inputs, so a wrong "
+        "model would look the same. Give real samples with input_data, test an earlier tensor with output_layer, run "
+        "fewer steps, or skip this output with ignore_outputs."
     )
 
 
@@ -84,28 +93,34 @@ def too_sensitive(output: str, figures: str) -> str:
 
 
 def sqnr(db: float, minimum: float, with_offset: float | None, top_1: float | None) -> str:
-    offset = "" if with_offset is None else f" ({with_offset:.1f} dB if its offset counted)"
-    agreeing = "" if top_1 is None else f"; top-1 agrees in {top_1:.1%}"
-    return f"{db:.1f} dB against a floor of {minimum:g} dB{offset}{agreeing}"
+    text = _sqnr_and_minimum(db, minimum)
+    if with_offset is not None:
+        text += f", or {with_offset:.1f} dB if the output's constant offset counts as signal"
+    if top_1 is not None:
+        text += f". Top-1 agreement is {top_1:.1%}"
+    return text
+
+
+def _sqnr_and_minimum(db: float, minimum: float) -> str:
+    return f"SQNR is {db:.1f} dB (minimum: {minimum:g})"
 
 
 def low_sqnr(figures: str) -> str:
-    return f"has only {figures}"
+    return figures
 
 
 def low_sqnr_in_part(db: float, part: str, minimum: float, whole_db: float) -> str:
     return (
-        f"has only {db:.1f} dB {part}, against a floor of {minimum:g} dB for such a part, "
-        f"though {whole_db:.1f} dB as a whole"
+        f"SQNR is {db:.1f} dB {part} (minimum for such a part: {minimum:g}), although it is {whole_db:.1f} dB overall"
     )
 
 
 def on_calls(fresh: bool) -> str:
-    return "on fresh interpreters" if fresh else "on repeated calls"
+    return "on an interpreter's first call" if fresh else "on repeated calls"
 
 
 def on_kind(kind: str) -> str:
-    return f"on {kind} inputs"
+    return f"on {sample_kind_name(kind)} inputs"
 
 
 def on_sample(sample: str) -> str:
@@ -125,115 +140,120 @@ def at_index(index: int, axis: int) -> str:
 
 
 def in_small_slices(count: int, axis: int) -> str:
-    return f"in the {count} small slices of axis {axis}"
+    return f"in the {count} slices of axis {axis} that hold small values"
 
 
 def unmeasured(figures: str) -> str:
-    return f"its quality is unmeasured, since the synthetic samples move it too little: {figures}"
+    return f"Its quality is inconclusive, because it varies too little on synthetic samples. {figures}"
 
 
 def noisier_than_rounding(db: float, minimum: float) -> str:
-    return f"has only {db:.1f} dB against a floor of {minimum:g} dB, with more noise than its rounding explains"
+    return f"{_sqnr_and_minimum(db, minimum)}. That is more noise than rounding explains"
 
 
 def not_verified(output: str, db: float) -> str:
     return (
-        f"Output {output} is not verified: the synthetic samples vary it so little that rounding drowns it "
-        f"(SQNR {db:.1f} dB), and the graph was not compared with the float model.\n"
-        "Give real samples with input_data. Or let the audit run: it needs the source, or the float file as "
-        "reference_tflite_model."
+        f"Output {output} is not verified: it varies too little to measure SQNR ({db:.1f} dB on synthetic samples), "
+        "and the graph was not compared with the float model.\n"
+        "Give real samples with input_data. Or give the source model, or the float file as reference_tflite_model, "
+        "so that the audit can compare the graphs."
     )
 
 
 def nonfinite_difference(sample: str | None) -> str:
-    return "and its reference differ in NaN or inf" + (f" on {sample}" if sample else "")
+    where = f" on {sample}" if sample else ""
+    return f"differs from the reference in NaN or inf{where}"
 
 
 def stuck(figures: str) -> str:
-    return f"is the same for every sample while its reference varies ({figures})"
+    return f"is the same for every sample, although the reference varies. {figures}"
 
 
 def agreement(share: float, compared: int, top_k: int | None, minimum: float) -> str:
-    what = "places" if top_k is None else f"top-{top_k} sets"
-    return f"agrees in {share:.1%} of {compared:,} {what}, against a floor of {minimum:.1%}"
+    name, unit = ("Agreement with the reference", "element") if top_k is None else (f"Top-{top_k} agreement", "row")
+    return f"{name} is {share:.1%} over {counted(compared, unit)} (minimum: {minimum:.1%})"
 
 
 def agrees_only_in_background(overall: str, share: float) -> str:
-    return f"{overall}, but in only {share:.1%} of those off its background"
+    return f"{overall}, but only {share:.1%} outside the background (the most common value)"
 
 
 def top_k_and_sqnr(top_k: str, db: float, minimum: float) -> str:
-    low = f", which is under the floor of {minimum:g} dB that top_k replaces" if db < minimum else ""
-    return f"{top_k}; {db:.1f} dB{low}"
+    low = f", below the minimum of {minimum:g} dB that would apply without top_k" if db < minimum else ""
+    return f"{top_k}. SQNR is {db:.1f} dB{low}"
 
 
 def rounding_alone() -> str:
-    return (
-        "Rounding alone, with each tensor's clipping to its range, does this: "
-        "the constants, the wiring and the ops are right."
-    )
+    return "The conversion is correct. The loss comes from rounding and clipping."
 
 
 # The user's own compare function
 
 
 def compare_result(function: str, rejected: int, calls: int, said: str) -> str:
-    count = f"rejected {rejected} of" if rejected else "accepted all"
-    return f"{function} {count} {calls} calls{f': {said}' if said else ''}"
+    outcome = f"rejected {rejected} of" if rejected else "accepted all"
+    message = f": {said}" if said else ""
+    return f"The compare function {function} {outcome} {calls} calls{message}"
 
 
 def compare_rejected(outputs: Sequence[str], signature: str | None, figures: str, sample: str) -> str:
-    return f"On {', '.join(outputs)}{_of(signature)}, {figures} (first on {sample})."
+    return f"{about_output(_in_signature(', '.join(outputs), signature), figures)}\n{first_wrong_sample(sample)}"
 
 
 def compare_not_called(output: str, difference: str) -> str:
-    return f"it was not asked, since {output} {difference}"
+    return f"it could not be called, because {output} {difference}"
 
 
 def holds_nonfinite(output: str) -> str:
-    return f"{output} holds NaN or inf where its reference is finite"
+    return f"{output} holds NaN or inf where the reference is finite"
 
 
-# Comparisons that show nothing
+# Comparisons that prove nothing
 
 
 def nothing_for_compare() -> str:
     return (
-        "The test is vacuous: the compare function found nothing to compare in any sample. "
-        "Give real ones with input_data."
+        "The test proves nothing: the compare function found nothing to compare in any sample. "
+        "Give real samples with input_data."
     )
 
 
 def nothing_compared() -> str:
-    return "The test is vacuous: it compared nothing, since every output is ignored or every signature skipped."
+    return "The test proves nothing: every output is ignored or every signature is skipped, so nothing was compared."
 
 
 def constant_reference(is_empty: bool) -> str:
     return (
-        f"The test is vacuous: every output of the reference is {'empty' if is_empty else 'the same'} for every "
-        f"sample, so agreeing with it shows nothing. Is the model trained? {_REAL_SAMPLES}. "
-        "If it is meant to be constant, set allow_constant_outputs."
+        f"The test proves nothing: every output of the reference is {'empty' if is_empty else 'the same'} for every "
+        f"sample. Is the model trained? {_GIVE_BETTER_INPUTS}. "
+        "If the outputs are meant to be constant, set allow_constant_outputs."
     )
 
 
 def constant_outputs(outputs: Sequence[str]) -> str:
-    return f"Unchecked, since the reference stayed constant: {', '.join(outputs)}. {_REAL_SAMPLES}."
+    return (
+        f"These outputs were not checked, because they are constant in the reference: {', '.join(outputs)}. "
+        f"{_GIVE_BETTER_INPUTS}."
+    )
 
 
 def many_nans(output: str, share: float) -> str:
     return (
-        f"{share:.0%} of the reference's values of {output} are NaN, and check little. "
-        "Keep the inputs where the model is defined, with input_ranges."
+        f"In the reference, {share:.0%} of the values of {output} are NaN, so the comparison proves little. "
+        "Use input_ranges to keep the inputs where the model is defined."
     )
 
 
 def random_outputs(outputs: Sequence[str]) -> str:
-    return f"Judged on first calls alone, since LiteRT goes on with other random numbers: {', '.join(outputs)}."
+    return (
+        "These outputs were compared only on an interpreter's first call, because LiteRT generates other random "
+        f"numbers than the reference after that: {', '.join(outputs)}."
+    )
 
 
-# The audit
+# The audit's run in float
 
 
 def wrong_in_float(located: Sequence[str], finding: str) -> str:
-    rest = finding[:1].lower() + finding[1:]
-    return "\n".join([*located, f"This is no rounding: in float, with the float model's constants, {rest}"])
+    reason = "The model fails even in float, with the float model's constants, so rounding is not the cause."
+    return "\n".join([*located, f"{reason} {finding}"])
