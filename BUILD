@@ -2,10 +2,10 @@ exports_files(["LICENSE"])
 
 exports_files(
     [
-        "docs/coverage.md",
-        "docs/device_coverage.md",
-        "docs/known_faults.md",
-        "scripts/fault_links.py",
+        "docs/generated/device_coverage.md",
+        "docs/generated/known_bugs.md",
+        "docs/generated/op_coverage.md",
+        "scripts/bug_links.py",
         "scripts/markdown.py",
         "scripts/op_test_pages.py",
         "scripts/op_test_reach.py",

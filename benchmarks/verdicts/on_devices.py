@@ -18,7 +18,7 @@ from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
-_REFUSAL = re.compile(r"cannot run \d+ ops? of the model|takes no model with a tensor of dynamic size")
+_REFUSAL = re.compile(r"cannot run \d+ ops? of the model|does not support tensors of dynamic size")
 OUTCOMES = ("passes", "refused", "rounding", "confirmed", "false alarm")
 # Each was seen with a bare script on the device's runtime. By a pattern of the device, model, quantization and text.
 _CONFIRMED = {
@@ -76,7 +76,7 @@ def _weigh(where: str, run: dict[str, Any]) -> tuple[str, str]:
     took_nothing = not run["delegated_ops"] and all(one["kind"] == "vacuous" for one in findings)
     if took_nothing or all(_REFUSAL.search(one["message"]) for one in findings):
         return "refused", text
-    if any("Rounding alone" in note for note in run["notes"]):
+    if any("The loss comes from rounding" in note for note in run["notes"]):
         return "rounding", text
     causes = [cause for pattern, cause in _CONFIRMED.items() if re.search(pattern, f"{where} {text}", re.DOTALL)]
     return ("confirmed", causes[0]) if causes else ("false alarm", text)

@@ -47,7 +47,9 @@ class Trial:
 
 def _verdict(**keywords: Any) -> tuple[str, str]:
     result = tflite_testing.diff(num_runs_per_pass=RUNS, **keywords)
-    return "pass" if result.passed else "rounding" if "Rounding alone" in str(result) else "fault", str(result)
+    return "pass" if result.passed else "rounding" if "The loss comes from rounding" in str(result) else "fault", str(
+        result
+    )
 
 
 def _blame(fault: KnownBug, **reference: Any) -> tuple[str, str, str]:

@@ -43,7 +43,7 @@ def test_consumer_is_green_and_red_as_intended(consumer, tmp_path):
             assert on_devices.err.count("rules_tflite: installing") == 2
             logs = [on_devices.tests[label].log for label in ON_DEVICES]
             assert all("llvmpipe" in log for log in logs[:2]) and all("Arena:" in log for log in logs[2:])
-            assert "keeps 2 terms" in on_devices.tests["//:fits_devices"].log
+            assert "passes 2 of 2 checks" in on_devices.tests["//:fits_devices"].log
 
     assert run.verdicts() == dict.fromkeys(GREEN, True) | {"//:red_default": False}, run.out + run.err
     assert "mismatch" in run.tests["//:red_default"].log

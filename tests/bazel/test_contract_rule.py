@@ -39,19 +39,19 @@ def test_a_contract_from_its_first_summary_to_a_model_that_breaks_it(workspace):
     workspace.write("app/model.tflite", (MODELS / "small_conv_int8.tflite").read_bytes())
     workspace.bazel("run", "//app:contract.update").succeeded()
     assert "FULLY_CONNECTED version 4: 1" in (workspace.folder / "app/it's a summary.txt").read_text()
-    assert "keeps 12 terms" in workspace.bazel("test", "//...").succeeded().tests["//app:contract"].log
+    assert "passes 12 of 12 checks" in workspace.bazel("test", "//...").succeeded().tests["//app:contract"].log
 
     workspace.write("app/model.tflite", (MODELS / "small_conv.tflite").read_bytes())
     result = workspace.bazel("test", "//...").tests["//app:contract"]
     assert not result.passed
-    assert "breaks 3 of 12 terms" in result.log
+    assert "fails 3 of 12 checks" in result.log
     assert "bazel run //app:contract.update" in result.log
 
 
 @pytest.mark.parametrize(
     ("terms", "message"),
     [
-        ("allow_flex = True, denied_ops = []", "the contract has no terms"),
+        ("allow_flex = True, denied_ops = []", "the contract has no checks"),
         ("allowed_ops = []", "an empty list would allow no op"),
         ("max_runtime_version = 2.10", 'Write it as "2.14"'),
         ('allow_flex = "False"', "Write it as True or False"),

@@ -90,7 +90,7 @@ def test_environment_out_of_reach_is_explained(workspace, tests, tmp_path):
     shutil.copytree(workspace.folder / "bazel-bin/pad_default.runfiles", tmp_path / "runfiles")
     result = subprocess.run([tmp_path / "runfiles/__main__/pad_default"], capture_output=True, text=True)
     assert result.returncode == 2
-    assert "tflite_default_environment is out of this action's reach" in result.stderr
+    assert "tflite_default_environment is not visible to this action" in result.stderr
 
 
 def test_failed_install_is_redone(workspace, tests):

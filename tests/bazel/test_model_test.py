@@ -126,18 +126,21 @@ def test_wrong_model_is_red_with_the_outputs_name(tests):
 
 
 def test_labelled_pictures_reach_a_function_and_an_int8_file_and_then_the_summary(workspace, tests):
-    assert_red(tests["labelled_default"], "The input image is int8[?,8,8,3]", "Accuracy (top5) on 10 samples")
+    assert_red(tests["labelled_default"], "The input image is int8[?,8,8,3]", "Top-5 accuracy on 10 samples")
     rows = workspace.bazel("run", "@rules_tflite//tools:summary", "--", "bazel-testlogs").succeeded().out
     assert re.search(r"//:labelled_default \| default \| builtin kernels \| \*\*fail\*\* .* top5 ", rows), rows
     assert "| //:audited_default_xnnpack | default | xnnpack | pass |" in rows and "| broken |" in rows
 
 
 def test_labelled_arrays_are_judged_from_the_cached_reference(tests):
-    assert_red(tests["gated_default"], "Accuracy (top1) on 40 samples", "where min_accuracy is 50.00%")
+    assert_red(tests["gated_default"], "Top-1 accuracy on 40 samples", "(minimum: 50.00%)")
 
 
 def test_a_lone_file_runs_on_a_users_machine_and_that_is_never_cached(workspace, tests):
-    assert tests["alone_default_board"].passed and "The machine board: took 1 of 1" in tests["alone_default_board"].log
+    assert (
+        tests["alone_default_board"].passed
+        and "The machine board: 1 of 1 ops delegated" in tests["alone_default_board"].log
+    )
     assert workspace.bazel("test", "//:alone").succeeded().executed == {"//:alone_default_board"}
 
 
@@ -146,7 +149,7 @@ def test_printed_command_replays_the_failing_sample(workspace, tests):
     subprocess.run(fetch, shell=True, check=True, cwd=workspace.folder)
     run = workspace.bazel("run", *shlex.split(arguments))
     assert run.status == 1, run.err
-    assert ": 1 calls" in run.out
+    assert ": 1 call on" in run.out
     assert re.search(r"Worst: .*", tests["wrong_default"].log)[0] in run.out
 
 
@@ -164,7 +167,7 @@ def test_the_lines_that_tune_prints_give_the_bytes_that_it_wrote(workspace, test
         .succeeded()
         .out
     )
-    keywords = out.partition("give //:quantized these keywords:")[2]
+    keywords = out.partition("give //:quantized these attributes:")[2]
     assert "--quantization_recipe" in keywords, out
     workspace.copy_testdata("small_conv.pb", "tuned/small_conv.pb")
     workspace.write("tuned/BUILD", f'{LOAD}tflite_model_test("net", "small_conv.pb", min_sqnr_db = 30, {keywords})')
@@ -200,7 +203,7 @@ def test_untidy_model_at_an_odd_path_passes_without_tensorflow(tests):
 
 def test_the_audit_needs_no_tensorflow_in_the_test(tests):
     for name in ("audited_mlir-quant_xnnpack", "audited_file_default_xnnpack"):
-        assert tests[name].passed and "the wiring" in tests[name].log and "Not audited" not in tests[name].log
+        assert tests[name].passed and "the graph structure" in tests[name].log and "Not audited" not in tests[name].log
     assert tests["unaudited_default_xnnpack"].passed and "Audited" not in tests["unaudited_default_xnnpack"].log
 
 

@@ -71,7 +71,7 @@ def test_suites_pass_and_an_edit_regenerates_only_its_own(workspace):
     assert (
         "PASS mine.zip on board" in (workspace.folder / "bazel-testlogs/a_mine_board/shard_1_of_2/test.log").read_text()
     )
-    assert "XNNPACK took" in run.tests["//:shipped"].log and "XNNPACK" not in run.tests["//:b_mine"].log
+    assert "XNNPACK: " in run.tests["//:shipped"].log and "XNNPACK" not in run.tests["//:b_mine"].log
     assert (workspace.folder / "bazel-testlogs/b_mine/test.xml").read_text().count("<testcase ") == 3
 
     workspace.write("b.py", SET.format(name="mine", kernel="ABS"))
@@ -90,7 +90,7 @@ def test_random_graphs_are_shared_among_shards_and_red_until_their_fault_is_know
     workspace.write("graphs/known.txt", "# Reported.\r\ndelegate-*\r\n")
     assert workspace.bazel("test", "//graphs:all").status == 3
     logs = workspace.folder / "bazel-testlogs/graphs"
-    assert "PASS: no new fault" in (logs / "accepted/test.log").read_text()
+    assert "PASS: no new bugs" in (logs / "accepted/test.log").read_text()
     shards = [path.read_text() for path in logs.glob("new/shard_*/test.log")]
     assert [("16 graphs: " in log) for log in shards] == [True, True]
     assert any("NEW   delegate-mismatch" in log for log in shards)

@@ -16,7 +16,7 @@ GROUPS = {
     "calibration": [options.InputOptions],
     "samples": [options.RunOptions],
     "other_reference": [options.ModelOptions],
-    "judging": [
+    "comparison": [
         options.DeviceOptions,
         options.VerdictOptions,
         options.AccuracyOptions,
@@ -53,7 +53,7 @@ def test_the_devices_are_the_librarys():
 
 
 def test_every_keyword_has_a_row_with_its_own_value():
-    target_keywords = ast.literal_eval(constant("private/model_test.bzl", "_TARGET_KEYWORDS"))
+    target_keywords = ast.literal_eval(constant("private/model_test.bzl", "_TARGET_ATTRIBUTES"))
     assert sorted([*TABLE, *target_keywords]) == sorted(set(parameters(MACRO)) - {"name", "size", "*", "**kwargs"})
     assert [keyword for keyword, (value, _, _) in TABLE.items() if value != keyword] == []
 

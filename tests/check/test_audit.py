@@ -67,7 +67,7 @@ def assert_whole(outcome):
 def test_a_sound_conversion_is_audited_whole(lab, net, flags):
     outcome = lab.passes(net, *flags)
     assert_whole(outcome)
-    assert re.search(r"Audited: \d+ constants \(worst 0.50 steps\), the wiring, \d+ ops on", outcome.out)
+    assert re.search(r"Audited: \d+ constants \(worst error 0.50 LSB\), the graph structure, \d+ ops on", outcome.out)
 
 
 def test_a_float_model_needs_none(lab, net):
@@ -79,7 +79,7 @@ def test_a_float_model_needs_none(lab, net):
 def test_a_wrong_constant_names_its_op_and_the_way_out(lab, net, quantization, change):
     model, name = edited(lab.convert(net, f"--quantization={quantization}"), "CONV_2D", 1, change)
     outcome = lab.fails("mismatch", net, "--delegate=none", model=model, diagnose=True)
-    assert re.search(f"{name}, .* has a wrong constant: .* is [0-9.]+ steps .*\n.*audit = False", outcome.out)
+    assert re.search(f"{name}, .* has a wrong constant: .* by [0-9.]+ LSB (?s:.*)audit = False", outcome.out)
     assert outcome.report["runs"][0]["diagnosis"]["op"]["index"] == int(name.split()[0][3:])
     lab.passes(net, "--delegate=none", "--noaudit", model=model)
 
@@ -89,7 +89,9 @@ def test_a_wrong_bias_that_stays_in_float_is_found_though_it_hardly_moves_the_ou
         return lab.save(lambda x: {"y": tf.sigmoid(x @ weights(40, 30) + np.float32([bias] * 30))}, x=[1, 40])
 
     model = lab.convert(source_of(0.00101), "--quantization=dynamic")
-    assert "float32) is off by 0.0099" in lab.fails("mismatch", source_of(0.001), model=model).out
+    assert (
+        "float32) differs from the float model's by 0.0099" in lab.fails("mismatch", source_of(0.001), model=model).out
+    )
 
 
 def test_a_wrong_half_weight_is_found_too(lab, net):
@@ -101,7 +103,7 @@ def test_a_wrong_half_weight_is_found_too(lab, net):
 @pytest.mark.parametrize("quantization", ["float16", "dynamic", "int8"])
 def test_wrong_wiring_names_its_op(lab, net, quantization):
     model, name = edited(lab.convert(net, f"--quantization={quantization}"), "CONV_2D", 1, drop_activation)
-    assert re.search(f"{name}, .* is wired wrongly", lab.fails("mismatch", net, model=model).out)
+    assert re.search(f"{name}, .* has the wrong graph structure", lab.fails("mismatch", net, model=model).out)
     lab.passes(net, "--noaudit", "--min_sqnr_db=15", model=model)
 
 
@@ -126,7 +128,7 @@ def test_a_kernel_that_ignores_a_scale_is_wrong_on_each_device(lab, tf):
     source = lab.save(lambda x: {"y": tf.transpose(tf.tanh(x))}, x=[4, 9])
     model, name = edited(lab.convert(source, INT8), "TRANSPOSE", 0, widen_output)
     outcome = lab.fails("mismatch", source, "--delegate=none", model=model, diagnose=True)
-    assert re.search(f"{name}, .* computes wrongly: .* is [4-7].* steps", outcome.out)
+    assert re.search(f"{name}, .* computes a wrong result: .* by [4-7].* LSB", outcome.out)
     assert audits(outcome)[0]["wiring"] and outcome.report["runs"][0]["diagnosis"]["cause"] == "builtin kernels"
 
 
@@ -201,7 +203,7 @@ def test_two_files_with_half_weights_are_held_to_the_float_rule(lab, net):
 def test_without_a_float_form_it_says_what_it_left_out(lab, net, tmp_path):
     model = lab.convert(net, INT8)
     outcome = lab.passes(None, f"--reference_tflite_model={model}", model=model)
-    assert "Not audited: the constants and the wiring, since" in outcome.out and audits(outcome)[0]["ops"]
+    assert "Not audited: the constants and the graph structure, since" in outcome.out and audits(outcome)[0]["ops"]
 
 
 def test_every_signature_is_audited_and_a_fault_concerns_only_the_outputs_behind_it(lab, tf):
@@ -226,10 +228,12 @@ def test_a_known_wrong_constant_hides_no_wrong_wiring_of_another_output(lab, tf)
     model = Flatbuffer.read(sound)
     widths = [model.tensor(0, op.outputs[0]).shape[1] for op in model.ops(0) if op.code.name == "FULLY_CONNECTED"]
     one_fault, _ = edited(sound, "FULLY_CONNECTED", widths.index(30), rescale(1.01))
-    assert "Not audited: the wiring of serving_default/known," in lab.passes(source, known, model=one_fault).out
+    assert (
+        "Not audited: the graph structure of serving_default/known," in lab.passes(source, known, model=one_fault).out
+    )
     two_faults, name = edited(one_fault, "FULLY_CONNECTED", widths.index(32), drop_activation)
     outcome = lab.diff(source, known, model=two_faults)
-    assert outcome.status == 1 and re.search(f"{name}, .* is wired wrongly", outcome.out)
+    assert outcome.status == 1 and re.search(f"{name}, .* has the wrong graph structure", outcome.out)
 
 
 @pytest.mark.parametrize("flag", ["--audit", "--noaudit"])
@@ -239,7 +243,7 @@ def test_a_fault_does_not_make_its_own_output_unmeasured(lab, tf, flag):
 
     source, flags = source_of(1), [flag, "--input_ranges=x=-1:1"]
     for wrong in (lab.convert(source_of(-1), INT8), lab.convert(source, INT8, "--input_ranges=x=-0.05:0.05")):
-        assert "more noise than its rounding explains" in lab.fails("mismatch", source, *flags, model=wrong).out
+        assert "more noise than rounding explains" in lab.fails("mismatch", source, *flags, model=wrong).out
 
 
 def test_an_unmeasured_output_without_an_audit_does_not_pass(lab):
@@ -302,7 +306,7 @@ def test_constants_that_were_folded_differently_are_no_fault_but_other_ones_are(
     sound, wrong = (
         lab.convert(source_of(weights(40, 30) * gain, None), "--quantization=float16") for gain in (2, 2.02)
     )
-    assert "has no such constant" in lab.passes(source, model=sound).out
+    assert "different ops, and no matching constant" in lab.passes(source, model=sound).out
     lab.fails("mismatch", source, model=wrong)
 
 
@@ -327,7 +331,7 @@ def test_state_that_leaks_is_a_fault_whatever_the_decibels(lab, tf):
 def test_ruin_by_rounding_is_reported_as_that(lab, tf):
     source = lab.save(lambda x: {"y": tf.concat([x * 1000, x], 1)[:, 9:] * 2.0}, x=[1, 9])
     outcome = lab.fails("mismatch", source, INT8)
-    assert "Rounding alone" in outcome.out and audits(outcome)[0]["passed"]
+    assert "The loss comes from rounding" in outcome.out and audits(outcome)[0]["passed"]
 
 
 def test_blockwise_weights(lab, cli):

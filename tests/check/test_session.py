@@ -13,7 +13,7 @@ from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions, VerdictOptions
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._run.comparison import compare_outputs, settle_criteria
+from tflite_testing._run.comparison import compare_outputs, output_criteria
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
@@ -93,7 +93,7 @@ def test_so_is_one_that_was_killed_while_idle(session):
 def test_one_recording_can_be_judged_by_other_limits(session):
     strict = check(session, graph("Tanh"), model_of(session, "Sin"), BuiltinKernels())
     loose = VerdictOptions(limits={"atol": {"result": 0.1}})
-    criteria = settle_criteria(loose, strict.reference, strict.model, None)
+    criteria = output_criteria(loose, strict.reference, strict.model, None)
     assert not compare_outputs(strict.device_run, strict.reference, criteria, loose).findings()
     assert not strict.passed
 

@@ -8,7 +8,7 @@ import pytest
 from graph_text import one_op_graph
 
 import tflite_testing
-from tflite_testing._cli.python_diff import _shared
+from tflite_testing._cli.python_diff import _shared_session
 
 
 def diff(**keywords):
@@ -130,7 +130,7 @@ def test_a_wrong_request_raises(tanh, keywords, words):
 
 
 def test_the_second_call_is_warm_and_reads_its_files_again(tanh, model_of):
-    worker, model = _shared(False)[0].worker(), model_of("Tanh")
+    worker, model = _shared_session(False)[0].worker(), model_of("Tanh")
     assert diff(tensorflow_model=tanh, tflite_model=model).passed
     process_id = worker.call(os.getpid)
     tanh.write_text(one_op_graph("Sin"))

@@ -87,12 +87,20 @@ def test_a_ruinous_recipe_gets_a_way_out(lab, source):
     out = lab.fails(
         "mismatch", source, "--quantization_recipe=dynamic_wi4_afp32", "--min_sqnr_db=35", diagnose=True
     ).out
-    assert "without --quantization_recipe, was tried, and passes" in out and "--quantization=dynamic" in out
+    assert (
+        "(tested): a different conversion (without --quantization_recipe) passes" in out
+        and "--quantization=dynamic" in out
+    )
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(b"[{", "is no recipe"), (b"[]", "is empty"), (b'[{"regex": ".*"}]', "it lacks 'operation'"), (b"7", "JSON list")],
+    [
+        (b"[{", "is not a valid recipe"),
+        (b"[]", "is empty"),
+        (b'[{"regex": ".*"}]', "it lacks 'operation'"),
+        (b"7", "JSON list"),
+    ],
 )
 def test_a_bad_file_is_refused(refused, source, tmp_path, content, words):
     (tmp_path / "recipe.json").write_bytes(content)
@@ -102,7 +110,7 @@ def test_a_bad_file_is_refused(refused, source, tmp_path, content, words):
 def test_a_misspelt_value_is_not_passed_over(refused, source, tmp_path):
     text = json.dumps([RULE, RULE | {"operation": "*"}]).rpartition("CHANNELWISE")
     (tmp_path / "recipe.json").write_text(f"{text[0]}channelwise{text[2]}")
-    assert "supports rule 2 of" in refused(source, f"--quantization_recipe={tmp_path / 'recipe.json'}")
+    assert "supports the settings of rule 2 of" in refused(source, f"--quantization_recipe={tmp_path / 'recipe.json'}")
 
 
 def test_a_wrong_name_and_a_second_quantization_are_refused(refused, source):

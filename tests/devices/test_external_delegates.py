@@ -42,11 +42,13 @@ def test_it_runs_beside_flex_with_its_options(library, model, monkeypatch):
 def test_one_that_takes_nothing_says_so(library):
     runtime = start(convert(lambda x: {"y": x * 2.0}, spec([2])), str(library))
     runtime.invoke(KEY, {"x": floats(2)})
-    assert runtime.facts().notes == ("The delegate libNegate.so took no op, so this run says nothing about it.",)
+    assert runtime.facts().notes == (
+        "The delegate libNegate.so ran none of the model's ops, so this run does not test it.",
+    )
 
 
 def test_a_refused_option_gives_the_delegates_reason(library, model):
-    with pytest.raises(RequestError, match="refused to start: the only option is gain"):
+    with pytest.raises(RequestError, match="failed to start: the only option is gain"):
         start(model, str(library), delegate_options={"speed": "9"})
 
 
@@ -75,7 +77,7 @@ def test_run_judges_them_too(cli, library, tmp_path):
     assert cli("generate", tmp_path, "--test_sets=neg", "--conversion_modes=default", "--delegates=none").status == 0
     command = ["run", tmp_path, "--filter=neg_shape=", f"--delegate={library}"]
     sound = cli(*command, "--delegate_options=gain=1")
-    assert sound.status == 0 and re.search("The delegate libNegate.so took [1-9]", sound.out), sound.text
+    assert sound.status == 0 and re.search("The delegate libNegate.so: [1-9]", sound.out), sound.text
     assert cli(*command, "--delegate_options=gain=1.01").status == 1
     assert "Keep one" in cli(*command, "--use_xnnpack").err
 

@@ -79,19 +79,22 @@ def test_ops_left_to_the_cpu_are_listed_and_a_run_without_any_is_vacuous(lab, tf
     assert len(refused) == 1 and "(layer best" in refused[0]["label"]
     assert f"Left to the CPU: {refused[0]['label']}: Tensor type(INT64) is not supported." in outcome.out
     outcome = lab.fails("vacuous", lab.save(lambda x: {"y": tf.argmax(x, 1)}, x=[4, 8]), "--device=gpu", diagnose=True)
-    assert "took no op" in outcome.out and "Left to the CPU: Op#0 ARG_MAX" in outcome.out
+    assert "no op was delegated" in outcome.out and "Left to the CPU: Op#0 ARG_MAX" in outcome.out
 
 
 def test_a_flatten_with_a_dynamic_batch_is_refused_with_its_way_out(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(tf.reshape(x, [tf.shape(x)[0], 6]))}, x=[None, 2, 3])
     out = lab.fails("run", source, "--device=gpu", diagnose=True).out
-    assert "fix those with input_layer_shape" in out and " RESHAPE, from the layer" in out
+    assert "set fixed shapes with input_layer_shape" in out and " RESHAPE, from the layer" in out
     lab.passes(source, "--device=gpu", "--input_layer=x", "--input_layer_shape=1,2,3")
 
 
 def test_a_model_that_is_invalid_at_its_stored_shapes_is_refused_with_its_way_out(lab, tf):
     source = lab.save(lambda x: {"y": tf.nn.space_to_depth(x, 2)}, x=[1, None, None, 2])
-    assert "Fix them with input_layer_shape" in lab.fails("run", source, "--device=gpu", "--dim_sizes=x=1,4,4,2").out
+    assert (
+        "Set fixed shapes with input_layer_shape"
+        in lab.fails("run", source, "--device=gpu", "--dim_sizes=x=1,4,4,2").out
+    )
 
 
 def test_the_audit_blames_no_op_for_what_reading_its_result_does(lab, tf):
@@ -122,7 +125,7 @@ def test_a_model_that_it_cannot_load_is_a_finding_with_its_op(lab, tf):
 def test_it_resizes_to_the_shapes_that_are_asked_for(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(x)}, x=[None, 4])
     guessed, given = (lab.passes(source, "--device=gpu", *flags) for flags in ([], ["--dim_sizes=x=3,4:2,4"]))
-    assert "batch of one" in guessed.out and only_run(guessed)["calls"] < only_run(given)["calls"] == 21
+    assert "batch size of 1" in guessed.out and only_run(guessed)["calls"] < only_run(given)["calls"] == 21
 
 
 def test_compiling_shaders_is_no_hang(lab, tf):
@@ -136,7 +139,7 @@ def test_compiling_shaders_is_no_hang(lab, tf):
     [
         ("norm", 400, ["overflows is", "the result of Op#0 MUL", "1.6e+05", "65504"]),
         ("mask", 1, ["overflows is", "a constant of Op#2 MUL", "-1e+09", "65504"]),
-        ("log", 1e-5, ["vanishes is", "the result of Op#1 ADD", "6e-08"]),
+        ("log", 1e-5, ["underflows is", "the result of Op#1 ADD", "6e-08"]),
     ],
 )
 def test_what_float16_cannot_hold_is_named(lab, tf, function, values, words):
@@ -163,14 +166,14 @@ def test_a_pass_warns_of_a_near_overflow_and_a_thinned_test_finds_the_one_sample
     assert "(layer squares) reaches 22500, which is within a factor of 4" in outcome.out
     assert "only 4 of 12 samples" in outcome.out and only_run(outcome)["calls"] == 4
     samples[9] = 300
-    assert "recorded sample 9" in lab.fails("mismatch", source, recorded(lab, samples), *flags).out
+    assert "test sample 9" in lab.fails("mismatch", source, recorded(lab, samples), *flags).out
 
 
 def test_an_output_that_barely_moves_passes_in_float16_unless_more_than_rounding_is_wrong(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(x @ weights(8, 64)) * 0.1 + 10}, x=[1, 8])
-    assert "unmeasured" in lab.passes(source, "--device=gpu_fp16").out
+    assert "inconclusive" in lab.passes(source, "--device=gpu_fp16").out
     wrong, _ = edited(lab.convert(source), "FULLY_CONNECTED", 0, scale_weights(-1))
-    assert "more noise than its rounding" in lab.fails("mismatch", source, "--device=gpu_fp16", model=wrong).out
+    assert "more noise than rounding" in lab.fails("mismatch", source, "--device=gpu_fp16", model=wrong).out
 
 
 def test_without_a_driver_nothing_passes(lab, testdata, cli):

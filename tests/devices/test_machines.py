@@ -68,7 +68,7 @@ def test_a_hang_there_is_a_finding_and_no_lost_connection(lab, tf):
     data = [f"--input_data={lab.folder / 'in.npz'}", f"--expected_outputs={lab.folder / 'out.npz'}"]
     model = lab.convert(lab.save(spin, x=[1]))
     out = lab.fails("run", None, on(sys.executable), *data, "--run_timeout=1.2", model=model).out
-    assert "gave no answer in 1.2 seconds on recorded sample 1" in out
+    assert "gave no answer in 1.2 seconds on test sample 1" in out
 
 
 def test_strings_and_several_signatures_travel_past_a_login_that_talks(lab, tf):

@@ -54,7 +54,7 @@ def test_micro_keeps_state_within_an_episode_and_not_beyond(lab, tf):
 def test_micro_refuses_a_second_signature_and_another_shape(lab, tf):
     two = {key: lab.trace(lambda x: {"y": tf.tanh(x)}, x=[None, 4]) for key in ("first", "second")}
     source = lab.save_module(tf.Module(), two)
-    assert "knows no signatures" in lab.fails("run", source, "--device=micro").out
+    assert "first signature, so it cannot run" in lab.fails("run", source, "--device=micro").out
     assert (
         "cannot resize x" in lab.fails("run", source, "--device=micro", "--signatures=first", "--dim_sizes=x=2,4").out
     )
@@ -71,7 +71,10 @@ def test_a_slow_device_takes_fewer_samples_and_among_them_two_answers(lab, tf):
     )
     assert result.passed and "only 3 of 30 samples" in str(result), result
     heavy = lab.save(lambda x: {"y": tf.nn.conv2d(x, weights(3, 3, 8, 8), 1, "SAME")}, x=[1, 4, 4, 8])
-    assert "Since it is slow, it took only 1500 of 1,600" in lab.passes(heavy, "--device=micro", "--num_runs=1600").out
+    assert (
+        "ran only 1,500 of 1,600 samples, because it is slow"
+        in lab.passes(heavy, "--device=micro", "--num_runs=1600").out
+    )
 
 
 def test_arm_computes_in_float16_where_the_metadata_and_the_core_allow_it(lab, tf):
@@ -110,7 +113,7 @@ def test_another_platform_gets_a_message_and_nothing_is_fetched(lab, testdata, m
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(install, "_this_platform", lambda: "Darwin arm64")
     message = lab.refuses(None, "--device=micro", model=testdata.parent / "tests/inspect/samples/small_conv.tflite")
-    assert "exists for Linux x86_64, and this is Darwin arm64" in message and not (tmp_path / "cache").exists()
+    assert "exists only for Linux x86_64, and this is Darwin arm64" in message and not (tmp_path / "cache").exists()
 
 
 def test_weights_that_micro_unpacks_wrongly_are_not_blamed_on_their_reader(lab, tf):

@@ -74,7 +74,9 @@ def test_its_wrong_answer_is_red_and_blamed_on_it(lab, source):
 
 def test_an_op_archive_runs_on_it(cli):
     sound, wrong = (cli("run", ARCHIVE, f"--delegate={name}") for name in ("toy", "negating"))
-    assert sound.status == 0 and "3 of 3 cases passed" in sound.out and "The toy took 3 of 3 ops" in sound.out
+    assert (
+        sound.status == 0 and "3 of 3 cases passed" in sound.out and "The toy: 3 of 3 ops were delegated" in sound.out
+    )
     assert wrong.status == 1 and "0 of 3 cases passed" in wrong.out
 
 
@@ -94,7 +96,7 @@ def test_what_it_cannot_do_is_a_finding(lab, tf, source):
     assert "cannot resize a" in lab.fails("run", source, "--delegate=rigid").out
     assert "has no TANH" in lab.fails("run", lab.save(lambda x: {"y": tf.tanh(x)}, x=[4]), "--delegate=toy").out
     flex = lab.save(lambda x: {"y": tf.math.erf(x)}, x=[4])
-    assert "runs no Flex op" in lab.fails("run", flex, "--delegate=toy", "--conversion_mode=with-flex").out
+    assert "does not support Flex ops" in lab.fails("run", flex, "--delegate=toy", "--conversion_mode=with-flex").out
 
 
 def test_its_crash_is_a_finding(lab, cli, source):

@@ -59,7 +59,7 @@ def test_litert_and_numpy_are_enough_but_for_flex_and_bfloat16(tmp_path):
         assert check(worker, builtin, floats(3)).delegated_ops == 2
         with pytest.raises(ModelError, match=r"cannot run FlexErf.*Add TensorFlow"):
             check(worker, with_flex, floats(3), DeviceOptions(runtime_python=python))
-        with pytest.raises(RequestError, match="Add ml_dtypes"):
+        with pytest.raises(RequestError, match="Install ml_dtypes"):
             check(worker, lambda x: {"y": tf.cast(x, tf.bfloat16)}, floats(3))
 
 

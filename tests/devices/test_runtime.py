@@ -37,7 +37,7 @@ def test_xnnpack_that_takes_nothing_says_so():
     runtime = start(convert(lambda x: {"y": tf.cumsum(x)}, spec([3])), "xnnpack")
     runtime.invoke(KEY, {"x": floats(3)})
     assert runtime.facts().delegated_ops == 0
-    assert "XNNPACK took no op" in runtime.facts().notes[0]
+    assert "XNNPACK ran none of the model's ops" in runtime.facts().notes[0]
 
 
 def test_ops_inside_a_loop_are_counted():

@@ -16,7 +16,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer
 KEY = "serving_default"
 
 
-class InterestingnessTest:
+class Workbench:
     """Writes small models, and diagnoses one sample of them."""
 
     def __init__(self, tf, folder, session):
@@ -80,4 +80,4 @@ class InterestingnessTest:
 @pytest.fixture(scope="module")
 def bench(tf, tmp_path_factory):
     with Session() as session:
-        yield InterestingnessTest(tf, tmp_path_factory.mktemp("diagnosis"), session)
+        yield Workbench(tf, tmp_path_factory.mktemp("diagnosis"), session)

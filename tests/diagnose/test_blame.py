@@ -40,7 +40,7 @@ def boxes_and_scores(tf, x):
 
 def advised(outcome):
     lines = outcome.found["lines"]
-    (flags,) = (lines[index + 1] for index, line in enumerate(lines) if "was tried, and passes" in line)
+    (flags,) = (lines[index + 1] for index, line in enumerate(lines) if "Workaround (tested)" in line)
     return shlex.split(flags)
 
 
@@ -142,7 +142,7 @@ def test_a_clipped_input(lab, tf, red, tmp_path, flags):
     data = [f"--calibration_data={tmp_path / 'narrow.npy'}", f"--input_data={tmp_path / 'wide.npy'}"]
     outcome = red("mismatch", lab.save(lambda x: {"y": x @ weights(32, 8)}, x=[1, 32]), INT8, *flags, *data)
     assert outcome.found["quantization"] == "clipping" and "Calibrate on" not in outcome.out
-    assert re.search(r"The input x is clipped: it was calibrated on 0 to 0.99\d|1, and .* to 1[12]", outcome.out)
+    assert re.search(r"The input x is clipped: it was calibrated on 0 to 0.99\d|1, but .* to 1[12]", outcome.out)
 
 
 def test_the_rounding_of_an_int8_input_gets_no_advice_that_cannot_work(lab, tf, red, tmp_path):
@@ -172,7 +172,7 @@ def test_a_wrong_shape_from_a_delegate_is_no_round_off(lab, tf, red):
     source = lab.save(lambda x: {"y": tf.nn.leaky_relu(x + np.float32([[0.25]]))}, x=[5])
     outcome = red("mismatch", source, INT8, "--delegate=xnnpack")
     assert (outcome.found["cause"], outcome.found["op"]["kernel"]) == ("xnnpack", "ADD")
-    assert "[5], not [1,5]" in outcome.out and not re.search("round-off|Rounding", outcome.out)
+    assert "[5], not [1,5]" in outcome.out and not re.search("round-off|comes from rounding", outcome.out)
 
 
 def test_an_abort_names_its_op_and_the_way_out(lab, tf, red):
@@ -216,7 +216,7 @@ def test_an_error_after_a_wrong_shape_blames_the_earlier_op(lab, tf, red):
     wrong, name = edited(lab.convert(source), "REDUCE_MAX", 0, other_axis)
     outcome = red("run", source, "--delegate=none", model=wrong)
     assert f"The first wrong op is {name}" in outcome.out and "[5], not [3]" in outcome.out
-    assert outcome.found["lines"][-1] == "A new conversion of the source was tried, and passes."
+    assert outcome.found["lines"][-1] == "Workaround (tested): converting the source model again passes."
 
 
 def test_a_custom_op_is_named_and_with_flex_is_tried(lab, tf, red):
@@ -246,9 +246,11 @@ def test_a_failure_on_some_samples_hides_no_mismatch_and_adds_no_vacuous(lab, tf
 def test_a_reference_that_cannot_run_is_said_to_be_the_reference(lab, tf):
     source = lab.save(lambda x: {"y": tf.math.erf(x)}, x=[3])
     custom, flex = (lab.convert(source, flag) for flag in ("--allow_custom_ops", "--conversion_mode=with-flex"))
-    assert "It is the reference that fails" in lab.refuses(None, f"--reference_tflite_model={custom}", model=flex)
+    assert "The failure is in the reference model" in lab.refuses(
+        None, f"--reference_tflite_model={custom}", model=flex
+    )
     assert (
-        "It is the reference that fails"
+        "The failure is in the reference model"
         in lab.fails("run", None, f"--reference_tflite_model={custom}", model=custom).out
     )
 

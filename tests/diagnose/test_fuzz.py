@@ -56,11 +56,11 @@ def test_a_planted_fault_is_found_once_and_shrunk_to_its_op(first_run):
 def test_known_faults_are_written_too_and_the_index_keeps_its_fields(first_run):
     folder, ran, index = first_run
     known = next(one for one in index["faults"] if one["known"])
-    assert "Way around:" in (folder / known["name"] / "README.md").read_text()
+    assert "Workaround:" in (folder / known["name"] / "README.md").read_text()
     assert index["graphs"] == sum(index["outcomes"].values()) == 48 and "NEG" in index["builtin_ops"]
-    stored = json.loads((TESTS / "debug/findings_v1.json").read_text())
+    stored = json.loads((TESTS / "diagnose/findings_v1.json").read_text())
     assert stored.keys() <= index.keys() and stored["faults"][0].keys() <= known.keys()
-    assert f"They reached {len(index['builtin_ops'])} builtin ops" in ran.stdout
+    assert f"They covered {len(index['builtin_ops'])} builtin ops" in ran.stdout
 
 
 def test_one_job_finds_the_same_and_a_listed_fault_passes(first_run, planted, tmp_path):

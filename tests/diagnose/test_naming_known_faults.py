@@ -21,7 +21,7 @@ def between_layers(tf, middle):
 )
 def test_it_is_named_with_its_way_around(lab, tf, name, kind, middle):
     outcome = lab.fails(kind, lab.save(between_layers(tf, middle), x=[4, 4]), "--delegate=none", diagnose=True)
-    assert f"a known fault, {name}:" in outcome.out and "Way around: " in outcome.out
+    assert f"a known bug, {name}:" in outcome.out and "Workaround: " in outcome.out
     assert kind == "convert" or outcome.report["runs"][0]["diagnosis"]["known_fault"] == name
 
 
@@ -33,4 +33,4 @@ def test_a_pattern_far_from_the_blamed_op_is_not_named(lab, tf):
         return lab.save(call, x=[4, 4])
 
     outcome = lab.fails("mismatch", network(1), "--delegate=none", model=lab.convert(network(1.1)), diagnose=True)
-    assert "FULLY_CONNECTED" in outcome.out and "known fault" not in outcome.out
+    assert "FULLY_CONNECTED" in outcome.out and "known bug" not in outcome.out

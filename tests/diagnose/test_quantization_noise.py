@@ -58,7 +58,7 @@ def test_a_corrupt_scale_is_put_down_to_its_op(bench, tf, diff):
     sound = bench.convert(source, "--quantization=int8")
     index = planting.sites(sound, planting.CORRUPT_SCALE)[2]
     model = f"--tflite_model={bench.write(planting.plant(sound, planting.CORRUPT_SCALE, index))}"
-    for flag, words in (("--audit", "The fault is in the file"), ("--noaudit", "look at its weights")):
+    for flag, words in (("--audit", "The bug is in the file"), ("--noaudit", "look at its weights")):
         status, found = diff(source, model, flag)
         assert (status, found["op"]["index"], found["op"]["layer"]) == (1, index, "dense2")
         assert words in "".join(found["lines"])

@@ -13,7 +13,7 @@ from editing import edited, rescale, scale_weights, weights
 
 from benchmarks.shrinking import KNOWN_BUGS, write_network
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
-from tflite_testing._shrink.search import made_up_forms
+from tflite_testing._shrink.search import synthetic_variants
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 INT8 = "--quantization=int8"
@@ -23,7 +23,7 @@ INT8 = "--quantization=int8"
 def shrink(cli, tmp_path):
     def run(*flags):
         outcome = cli("shrink", *flags, "--num_runs=10", f"--output_dir={tmp_path / 'bug é'}")
-        assert outcome.status == 0 and "does not show the fault" not in outcome.out, outcome.text
+        assert outcome.status == 0 and "does not show the bug" not in outcome.out, outcome.text
         return tmp_path / "bug é"
 
     return run
@@ -84,12 +84,12 @@ def test_the_script_exits_0_once_the_fault_is_gone(tf, shrink, tmp_path):
     folder = shrink(f"--tensorflow_model={write_network(tf, KNOWN_BUGS['transposed_square'], tmp_path / 'net.pb')}")
     assert_is_tiny(folder, ["TRANSPOSE", "BATCH_MATMUL"])
     script, stands = folder / "reproduce.py", reproduce(folder)
-    assert stands.returncode == 1 and "should be" in stands.stdout
+    assert stands.returncode == 1 and "differs. Expected, with shape" in stands.stdout
     script.write_text(script.read_text().replace("'delegate': 'xnnpack'", "'delegate': 'none'"))
     assert reproduce(folder).returncode == 0
     script.write_text(script.read_text().replace("['TFLITE_BUILTINS']", "['TFLITE_BUILTINS_INT8']"))
     another_error = reproduce(folder)
-    assert another_error.returncode == 2 and "not the fault" in another_error.stdout
+    assert another_error.returncode == 2 and "not the bug" in another_error.stdout
 
 
 def test_the_command_that_a_red_test_prints(lab, cli, net, tmp_path, monkeypatch):
@@ -156,8 +156,8 @@ def test_small_integer_weights_and_real_samples_are_said_to_remain(lab, cli, tmp
 def test_the_places_of_zeros_are_not_called_made_up():
     mask = np.float32([1, 0, 0, 1])
     candidate = GraphCandidate((), {}, frozenset(), (), {"mask": mask}, (), {}, frozenset(), b"")
-    for form in made_up_forms(candidate, ["mask"]):
-        assert bool(form.own_weights()) == np.array_equal(form.values["mask"] == 0, mask == 0)
+    for form in synthetic_variants(candidate, ["mask"]):
+        assert bool(form.user_weights()) == np.array_equal(form.values["mask"] == 0, mask == 0)
 
 
 def test_only_an_earlier_reproducers_own_files_are_replaced(lab, cli, tmp_path):

@@ -103,13 +103,13 @@ def test_accuracy_decides_and_a_hard_half_is_no_excuse(lab, tune, dense):
     )
     lab.passes(dense, *flags, "--min_accuracy=0.88", model=outcome.model)
     outcome.model.unlink()
-    assert "The reference's own top1 is 90.00%" in tune(dense, *flags, "--min_accuracy=0.95").out
+    assert "misses min_accuracy: its top-1 accuracy is 90.00%" in tune(dense, *flags, "--min_accuracy=0.95").out
 
 
 def test_an_output_that_the_samples_hardly_move_wins_nothing_by_that(lab, tune, tf):
     source = lab.save(lambda x: {"y": tf.cos(x / 5) @ weights(64, 64)}, x=[1, 64])
     flags = ["--input_ranges=x=-1:1", "--delegate=xnnpack"]
-    assert "unmeasured" in lab.passes(source, *flags, "--quantization_recipe=dynamic_wi4_afp32").out
+    assert "inconclusive" in lab.passes(source, *flags, "--quantization_recipe=dynamic_wi4_afp32").out
     outcome = tune(source, *flags)
     assert "No limit was given" in outcome.out
     assert ("missed", "dynamic_wi4_afp32") in [row[1:] for row in outcome.rows] and "too little" in outcome.out
@@ -123,7 +123,7 @@ def test_wrong_requests(lab, tune, dense):
         (["--calibration_data=absent.npy"], "absent.npy"),
         (["--quantization_recipe=absent.json"], "absent.json"),
         ([f"--output_file={lab.folder}"], "is a folder"),
-        (["--inference_type=uint8", "--mean_values=0", "--std_dev_values=1"], "nothing to choose"),
+        (["--inference_type=uint8", "--mean_values=0", "--std_dev_values=1"], "tune has nothing to choose"),
     ):
         assert (outcome := tune(dense, *flags)).status == 2 and words in outcome.err, outcome.text
 

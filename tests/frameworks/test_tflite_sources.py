@@ -56,7 +56,7 @@ def test_signatures_that_are_not_tested_are_calibrated_too(lab, two_signatures):
 
 def test_integer_ops_alone_allow_no_float_op(try_convert, two_signatures):
     outcome = try_convert(two_signatures, "--target_ops=TFLITE_BUILTINS_INT8")
-    assert outcome.status == 1 and "no int8 form of SIN" in outcome.out
+    assert outcome.status == 1 and "cannot quantize SIN to int8" in outcome.out
 
 
 @pytest.mark.parametrize("quantization", ["dynamic", "float16", "int8"])

@@ -149,7 +149,7 @@ def test_a_stray_array_does_not_displace_the_images(tmp_path, given, name, shape
         save(tmp_path / f"{number}.png")
     (np.save if name.endswith("npy") else np.savez)(tmp_path / name, np.zeros(shape))
     recorded = open_recorded(*given(tmp_path))
-    assert recorded.count("main") == 3 and recorded.pictures("main") and name in notes_of(recorded)
+    assert recorded.count("main") == 3 and recorded.image_layouts("main") and name in notes_of(recorded)
 
 
 def test_a_stray_image_does_not_displace_the_arrays_and_two_sets_are_refused(tmp_path, given):

@@ -129,7 +129,7 @@ def test_wrong_files(tmp_path):
     np.savez(tmp_path / "x.npz", x=X)
     for path in (tmp_path / "x.npy", tmp_path / "x.npz"):
         whole = path.read_bytes()
-        for content, words in ((b"", "is empty"), (whole[:-40], "not a whole"), (b"1,2,3\n", "not a whole")):
+        for content, words in ((b"", "is empty"), (whole[:-40], "not a valid"), (b"1,2,3\n", "not a valid")):
             path.write_bytes(content)
             with pytest.raises(RequestError, match=words):
                 read(path, specs={"x": SPECS["x"]})
@@ -143,7 +143,7 @@ def test_linked_folders_are_read_once_and_a_dead_link_is_refused(tmp_path):
     (tmp_path / "elsewhere/back").symlink_to("../samples")
     np.testing.assert_array_equal([one["x"] for one in read(tmp_path / "samples", specs={"x": SPECS["x"]})], X)
     (tmp_path / "samples/unmounted").symlink_to("../nowhere")
-    with pytest.raises(RequestError, match="unmounted leads nowhere"):
+    with pytest.raises(RequestError, match="unmounted is broken"):
         read(tmp_path / "samples", specs={"x": SPECS["x"]})
 
 

@@ -105,13 +105,13 @@ def test_both_passes_and_the_turns_of_signatures():
         (("uint8", (1,)), {"input_ranges": {"x": (-1, 5)}}, "-1 does not fit uint8"),
         (("int32", (1,)), {"input_ranges": {"x": (0, 10**30)}}, "does not fit int32"),
         (("float16", (1,)), {"input_ranges": {"x": (0, 1e6)}}, "does not fit float16"),
-        (("int32", (1,)), {"input_ranges": {"x": (0.2, 0.8)}}, "no whole number"),
+        (("int32", (1,)), {"input_ranges": {"x": (0.2, 0.8)}}, "contains no integer"),
         (("string", (1,)), {"input_ranges": {"x": (0, 1)}}, "input_values"),
         (("int32", (1,)), {"input_values": {"x": ("1.5",)}}, "1.5 does not fit int32"),
         (("float32", (None, 3)), {"dim_sizes": {"x": ((2, 4),)}}, "does not fit the input x"),
         (("float32", (None, 3)), {"dim_sizes": {"x": ((10**12, 3),)}}, "limit for one tensor is 2 GiB"),
         (("float32", (10**5, 10**5)), {}, "limit for one tensor is 2 GiB"),
-        (("float32", None), {}, "rank of its input x"),
+        (("float32", None), {}, "input x has unknown rank"),
     ],
 )
 def test_wrong_requests(spec, options, words):

@@ -82,7 +82,7 @@ def test_a_format_that_cannot_show_a_model_says_why(cli, models):
     ("flags", "message"),
     [
         (["--format=jsn"], "Did you mean json?"),
-        (["--format=json", "--gpu_compatibility"], "part of the text format"),
+        (["--format=json", "--gpu_compatibility"], "needs the text format"),
         (["--format=mlir", "--against=other.tflite"], "--against has no mlir format"),
         (["second.tflite"], "Unexpected argument 'second.tflite'"),
     ],

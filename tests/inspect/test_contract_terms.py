@@ -41,7 +41,7 @@ def contract(cli, models):
 def test_a_term_holds(contract, model, flag):
     outcome = contract(model, flag)
     assert (outcome.status, outcome.err) == (0, "")
-    assert "keeps 1 term" in outcome.out
+    assert "passes 1 of 1 check" in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -72,17 +72,21 @@ def test_a_term_holds(contract, model, flag):
         ("float16", "--fully_quantized", "6 ops are left in float"),
         ("partly_int8", "--fully_quantized", "layer angle"),
         ("no_inputs", "--fully_quantized", "no quantized tensor"),
-        ("flex", "--min_delegated_fraction=0.51", "takes 1 of 2 ops (0.5), and the minimum is 0.51. It leaves FlexErf"),
+        (
+            "flex",
+            "--min_delegated_fraction=0.51",
+            "1 of 2 ops delegated to XNNPACK (0.5), and the minimum is 0.51. Not delegated: FlexErf",
+        ),
         ("loop", "--min_delegated_fraction=0.9", "CUMSUM: 1 op Subgraph#2 Op#0"),
         ("custom", "--min_delegated_fraction=0.1", "no kernel for the custom op Erf"),
-        ("no_inputs", "--min_delegated_fraction=0.1", "no op for XNNPACK to take"),
+        ("no_inputs", "--min_delegated_fraction=0.1", "no op to delegate to XNNPACK"),
     ],
 )
 def test_a_term_goes_red(contract, model, flag, evidence):
     outcome = contract(model, flag)
     text = " ".join(outcome.out.split())
     assert outcome.status == 1
-    assert f"BROKEN {flag[2:].partition('=')[0]}:" in text
+    assert f"FAIL {flag[2:].partition('=')[0]}:" in text
     assert evidence in text
 
 
@@ -104,8 +108,8 @@ def test_every_broken_term_is_reported_at_once(contract, tmp_path, monkeypatch):
     monkeypatch.setenv("XML_OUTPUT_FILE", str(tmp_path / "test.xml"))
     outcome = contract("flex", "--noallow_flex", "--noallow_custom_ops", "--max_size_bytes=9", "--denied_ops=ADD")
     broken = ["denied_ops", "allow_flex", "max_size_bytes"]
-    assert "breaks 3 of 4 terms" in outcome.out
-    assert re.findall(r"BROKEN +(\w+)", outcome.out) == broken
+    assert "fails 3 of 4 checks" in outcome.out
+    assert re.findall(r"FAIL +(\w+)", outcome.out) == broken
     cases = ElementTree.parse(tmp_path / "test.xml").findall(".//testcase[failure]")
     assert [case.get("name") for case in cases] == broken
 
@@ -118,8 +122,8 @@ def test_the_signatures_that_a_failure_offers_pass(contract):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ([], "has no terms"),
-        (["--allow_flex", "--allow_custom_ops", "--nofully_quantized"], "has no terms"),
+        ([], "has no checks"),
+        (["--allow_flex", "--allow_custom_ops", "--nofully_quantized"], "has no checks"),
         (["--denied_ops=CONV_2"], "no op 'CONV_2'. Did you mean CONV_2D"),
         (["--allowed_ops=ADD,FlexErff"], "Did you mean FlexErf"),
         (["--denied_ops=MyOp"], "write custom:MyOp"),

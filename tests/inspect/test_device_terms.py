@@ -99,6 +99,6 @@ def test_a_wrong_term_says_how_to_mend_it(cli, models, flag, words):
 
 def test_analyze_gives_the_accelerators_own_answer(cli, models, mixed):
     whole, part = (cli("analyze", path, "--gpu_compatibility").out for path in (models.dense, mixed))
-    assert re.search(r"GPU compatibility: The GPU \(llvmpipe.*takes 4 of 4 ops\.", whole)
+    assert re.search(r"GPU compatibility: The GPU \(llvmpipe.*runs 4 of 4 ops\.", whole)
     assert re.search(r"and leaves \d+ to the CPU.*Op#\d MATRIX_DIAG", part, re.DOTALL)
     assert "looks compatible" not in whole + part

@@ -4,7 +4,7 @@ import pytest
 from editing import weights
 
 from tflite_testing._tflite.flatbuffer import schema
-from tflite_testing._tflite.writing import one_code_model, table
+from tflite_testing._tflite.writing import single_opcode_model, table
 
 
 def nested_loops(tf, models, lab):
@@ -44,7 +44,7 @@ def fused_lstm(tf, models, lab):
     )
     graph = {"tensors": tensors, "inputs": list(range(13)), "outputs": [15], "operators": [operator]}
     path = lab.folder / "lstm.tflite"
-    path.write_bytes(one_code_model(schema.BuiltinOperator.UNIDIRECTIONAL_SEQUENCE_LSTM, 1, **graph))
+    path.write_bytes(single_opcode_model(schema.BuiltinOperator.UNIDIRECTIONAL_SEQUENCE_LSTM, 1, **graph))
     return path
 
 

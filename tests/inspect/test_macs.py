@@ -7,7 +7,7 @@ from editing import weights
 
 import tflite_testing
 from tflite_testing._tflite.flatbuffer import schema
-from tflite_testing._tflite.writing import one_code_model, table
+from tflite_testing._tflite.writing import single_opcode_model, table
 
 SQUARE = weights(6, 6)
 # The function, its inputs' shapes, and the count.
@@ -48,7 +48,7 @@ UNKNOWN = {
     "loop": (
         lambda tf, x: tf.while_loop(lambda v: v[0, 0] < 9, lambda v: [tf.abs(v @ SQUARE) + 1], [x]),
         [[1, 6]],
-        "the turns of a loop are not counted",
+        "loop iterations are not counted",
     ),
     "dynamic size": (
         lambda tf, x: tf.nn.conv2d(x, weights(3, 3, 4, 5), 1, "SAME"),
@@ -98,7 +98,7 @@ def test_a_fused_lstm_meets_each_matrix_at_each_step():
     tensors = [table("Tensor", name=f"t{index}", shape=shape) for index, shape in enumerate(shapes)]
     operator = table("Operator", inputs=[*range(9), -1, -1, -1, *range(9, 13), -1, -1, 13, 14], outputs=[15])
     graph = {"tensors": tensors, "inputs": [0], "outputs": [15], "operators": [operator]}
-    content = one_code_model(schema.BuiltinOperator.UNIDIRECTIONAL_SEQUENCE_LSTM, 1, **graph)
+    content = single_opcode_model(schema.BuiltinOperator.UNIDIRECTIONAL_SEQUENCE_LSTM, 1, **graph)
     assert tflite_testing.analyze(content)["macs"]["total"] == batch * steps * 4 * units * (features + units)
 
 

@@ -9,7 +9,7 @@ import pytest
 from tflite_testing import analyze
 from tflite_testing._inspect import runtime_versions
 from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, DTYPE_NAMES, schema
-from tflite_testing._tflite.writing import one_code_model, table
+from tflite_testing._tflite.writing import single_opcode_model, table
 
 TYPES = {name: number for number, name in DTYPE_NAMES.items()}
 
@@ -22,7 +22,7 @@ def tensor(dtype, shape, scales=0, **fields):
 def one_op(name, x, constant, y, data, **options):
     op = table("Operator", inputs=[0, 1], outputs=[2], **options)
     graph = {"tensors": [x, constant, y], "inputs": [0], "outputs": [2], "operators": [op]}
-    return one_code_model(getattr(schema.BuiltinOperator, name), 1, buffers=[data.view(np.uint8)], **graph)
+    return single_opcode_model(getattr(schema.BuiltinOperator, name), 1, buffers=[data.view(np.uint8)], **graph)
 
 
 def dense(activations, weights, scales):

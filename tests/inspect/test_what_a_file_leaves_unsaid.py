@@ -50,7 +50,7 @@ def test_an_unknown_rank_is_no_scalar(cli, models):
         [0, 1],
     ]
     assert analyze(unranked)["signatures"][0]["inputs"]["x"]["has_rank"] is False
-    assert "does not say the rank" in cli("diff", f"--tflite_model={unranked}").err
+    assert "has unknown rank" in cli("diff", f"--tflite_model={unranked}").err
     assert cli("diff", f"--tflite_model={unranked}", "--dim_sizes=x=2,3:4").status == 0
 
 

@@ -64,8 +64,8 @@ def test_a_miscalibrated_model_is_red_with_both_figures_and_the_flipped_samples(
     assert [one["row"] for one in found["flipped"]] == list(lost[:20])
     losses = np.bincount(Y, was_right * 1.0 - right)
     assert found["classes"][0]["reference"] - found["classes"][0]["model"] == losses.max()
-    assert f"top1 of {right.mean():.2%} against the reference's 90.00%" in outcome.out
-    assert f"data.npz, row {lost[0]}, labelled {Y[lost[0]]}, went from {Y[lost[0]]} to" in outcome.out
+    assert f"Top-1 accuracy fell from 90.00% to {right.mean():.2%} (limit: 2 points)" in outcome.out
+    assert f"data.npz, row {lost[0]} (label {Y[lost[0]]}): the prediction went from {Y[lost[0]]} to" in outcome.out
     assert outcome.report["runs"][0]["diagnosis"]["quantization"] == "clipping"
     assert "The samples that got worse" in (outcome.reports / "report.html").read_text()
 
@@ -80,7 +80,7 @@ def test_each_limit_holds_to_the_sample(gate):
 
 def test_there_is_an_interval_though_no_sample_flipped(gate):
     assert "(+0.00 ± 1.88 points)" in gate("float").out
-    assert "(+0, with no interval)" in gate("float", "--metric=mae", y=SCORES + 0.01).out
+    assert "(+0, with no confidence interval)" in gate("float", "--metric=mae", y=SCORES + 0.01).out
 
 
 @pytest.mark.parametrize("flags", [[], ["--max_accuracy_drop=0.01"], ["--min_accuracy=0.05"], ["--metric=top5"]])
@@ -97,7 +97,7 @@ def test_chance_is_judged_on_all_samples_though_a_device_takes_few(gate):
 
 def test_no_op_is_blamed_for_what_the_reference_lacks_too(gate):
     outcome = gate("int8", "--min_accuracy=0.99", diagnose=True)
-    assert outcome.status == 1 and "The reference is past that limit too" in outcome.out
+    assert outcome.status == 1 and "The reference misses min_accuracy too" in outcome.out
     assert outcome.report["runs"][0]["diagnosis"] is None
 
 
@@ -170,7 +170,7 @@ def test_under_a_limit_a_slow_device_takes_every_sample(gate):
         ([], {"y": Y.astype(str)}, "not a number"),
         (["--labels=truth"], {}, "no array named 'truth'. Besides the inputs it has y"),
         (["--labels=x"], {}, "which is an input"),
-        (["--labels=", "--min_accuracy=0.5"], {}, "need the true answers"),
+        (["--labels=", "--min_accuracy=0.5"], {}, "min_accuracy need labels"),
         (["--min_accuracy=95"], {}, "For 1%, give 0.01"),
         (["--max_accuracy_drop=1"], {}, "For 1%, give 0.01"),
         (["--metric=f1"], {}, "there is no metric"),
@@ -214,7 +214,7 @@ def test_pictures_are_resized_and_scaled_and_their_folders_are_labels(lab, tf, p
     flags = [f"--input_data={pictures}", f"--calibration_data={pictures}", "--quantization=int8", "--delegate=none"]
     outcome = lab.passes(source, *flags, "--input_ranges=image=-1:1", "--min_accuracy=0.9")
     assert accuracy_in(outcome)["model"] == pytest.approx(11 / 12)
-    assert "stretched to 10 by 8 (bilinear), and from black to white it was scaled to -1 to 1" in outcome.out
+    assert "resized to 10 by 8 (bilinear). Its pixel values were scaled to the range -1 to 1" in outcome.out
     expected = [float(one["expected"]) for one in outcome.report["runs"][0]["outputs"][0]["worst_values"]]
     assert -0.75 < min(expected) < -0.55 and 0.45 < max(expected) < 0.6
 
@@ -225,7 +225,7 @@ def test_pictures_take_the_scale_that_the_source_states(lab, tf, pictures):
         return lab.passes(source, f"--input_data={pictures}", "--delegate=none").out
 
     assert "0 to 255 (the model rescales it as pixels)" in means(1 / 255)
-    assert "0 to 1 (the default for pictures). To change that, give input_ranges" in means(0.9)
+    assert "0 to 1 (the default for images). To change that, give input_ranges" in means(0.9)
 
 
 def test_bad_pictures_are_a_wrong_request(lab, tf, pictures):
@@ -236,4 +236,4 @@ def test_bad_pictures_are_a_wrong_request(lab, tf, pictures):
     broken = pictures / "b_green" / "0.png"
     for content in (broken.read_bytes()[:-200], b"<html>"):
         broken.write_bytes(content)
-        assert f"{broken} is not a whole PNG or JPEG file" in lab.refuses(None, *flags, model=model)
+        assert f"{broken} is not a valid PNG or JPEG file" in lab.refuses(None, *flags, model=model)

@@ -35,9 +35,9 @@ def test_pure_tones_are_within_tensorflows_own_noise(lab, tmp_path):
     )
     source, tones = log_mel(lab), f"--input_data={tmp_path / 'tones.npz'}"
     model = lab.convert(source)
-    assert "no more than the reference's own noise" in lab.passes(source, tones, model=model).out
+    assert "the reference's numerical sensitivity explains" in lab.passes(source, tones, model=model).out
     outcome = lab.fails("mismatch", source, tones, "--atol=1e-5", model=model, diagnose=True)
-    assert "is within TensorFlow's own noise" in outcome.out
+    assert "is within TensorFlow's numerical sensitivity" in outcome.out
     lab.passes(source, tones, re.search(r"--atol=log_mel=[\d.e-]*\d", outcome.out)[0], model=model)
 
 
@@ -50,13 +50,13 @@ def test_a_real_fault_is_not_excused_as_noise(lab):
 
 def test_silence_without_a_finite_answer_is_not_judged(lab):
     source = lab.save(lambda x: {"y": x / lab.tf.reduce_sum(lab.tf.abs(x))}, x=[8])
-    assert "The all-zero sample was not judged: the reference gives no finite answer" in lab.passes(source).out
+    assert "The all-zero sample was not compared: the reference gives no finite output" in lab.passes(source).out
 
 
 def test_silence_that_tensorflow_rejects_is_not_judged(lab):
     tf = lab.tf
     source = lab.save(lambda n: {"y": 1000 // tf.reduce_sum(n) + n}, n=([8], "int32"))
-    assert "The all-zero sample was not judged: the reference rejects" in lab.passes(source).out
+    assert "The all-zero sample was not compared: the reference rejects" in lab.passes(source).out
 
 
 def test_a_seeded_sampler_is_reset_with_the_interpreter(lab):
@@ -67,14 +67,14 @@ def test_a_seeded_sampler_is_reset_with_the_interpreter(lab):
     lab.fails("mismatch", source, model=lab.convert(other_seed))
     outcome = lab.passes(source)
     assert outcome.report["kernels"]["RANDOM_UNIFORM"] == 1
-    assert "first calls alone" in outcome.out
+    assert "only on an interpreter's first call" in outcome.out
 
 
 def test_a_random_op_is_named(lab):
     lab.tf.random.set_seed(None)
     source = lab.save(lambda x: {"noisy": x + lab.tf.random.uniform(lab.tf.shape(x)), "clean": x * 2}, x=[None, 4])
     outcome = lab.fails("mismatch", source, "--delegate=none", diagnose=True)
-    assert "differs from itself" in outcome.out
+    assert "is not deterministic" in outcome.out
     assert "RandomUniform" in outcome.out
     assert 'ignore_outputs = ["noisy"]' in outcome.out
     lab.passes(source, "--ignore_outputs=noisy")

@@ -22,7 +22,7 @@ def test_a_worse_retraining_is_put_down_to_the_source_and_an_update_shows_both_f
     was, now = (run["outputs"][0]["accuracy"]["model"] for run in (old, outcome.report["runs"][0]))
     assert outcome.status == 1 and now < was - 0.1
     (finding,) = outcome.report["runs"][0]["findings"]
-    assert f"top1 is {now:.2%}, was {was:.2%}" in finding["message"] and "sqnr_db is" in finding["message"]
+    assert f"top1 is {now:.2%} (baseline: {was:.2%}" in finding["message"] and "sqnr_db is" in finding["message"]
     assert "The reference itself scores" in finding["message"] and outcome.report["runs"][0]["diagnosis"] is None
 
     updated = gate("retrained_int8", flag, "--update_baseline", "--test_label=//m:t_a", "--test_suffix=a")
@@ -69,7 +69,7 @@ def test_two_models_share_a_baseline(gate, baseline):
     for model in ("good_int8", "retrained_int8"):
         outcome = gate(model, f"--baseline={baseline}")
         accuracy = outcome.report["runs"][0]["outputs"][0]["accuracy"]["model"]
-        assert outcome.status == 0 and f"its baseline of top1 is {accuracy:.2%}" in outcome.out
+        assert outcome.status == 0 and f"The baseline for top1 is {accuracy:.2%}" in outcome.out
     third = gate("good_clipped", f"--baseline={baseline}")
     assert third.status == 2 and "has no entry for" in third.err
 

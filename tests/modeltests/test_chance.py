@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tflite_testing._check.accuracy import fit_labels
-from tflite_testing._compare.metrics import AbsoluteError, ShareInTop, UsersMetric
+from tflite_testing._compare.metrics import AbsoluteError, CustomMetric, TopKAccuracy
 from tflite_testing._report.wording import describe
 
-TOP1, TOP5, MAE = ShareInTop("y", 1, 0.5), ShareInTop("y", 5, 0.5), AbsoluteError("y")
-MARGIN = UsersMetric(lambda label, outputs: outputs["y"][label] - outputs["y"].mean(), "margin")
+TOP1, TOP5, MAE = TopKAccuracy("y", 1, 0.5), TopKAccuracy("y", 5, 0.5), AbsoluteError("y")
+MARGIN = CustomMetric(lambda label, outputs: outputs["y"][label] - outputs["y"].mean(), "margin")
 
 
 def fit(labels, answers, metric=TOP1):
@@ -82,7 +82,7 @@ def test_a_shift_by_one_is_named(shape, classes):
 def test_another_order_is_named_though_it_leaves_some_classes_in_place():
     labels, scores = classifier(600, 12, 0.9)
     as_text = np.array(sorted(range(12), key=str))
-    assert "another order than the model's classes: label 2 is class 4" in describe(
+    assert "a different order from the model's classes: label 2 is class 4" in describe(
         fit(as_text[labels], scores).problem
     )
     two_swapped = fit(np.array([1, 0, *range(2, 12)])[labels], scores)
@@ -117,7 +117,7 @@ def test_mean_absolute_error():
 
 def test_a_metric_that_cannot_be_tested_against_chance_is_trusted():
     ragged = [np.arange(1.0 + count % 5) for count in range(30)]
-    same_shape = UsersMetric(lambda label, outputs: -np.abs(np.stack([label, -outputs["y"]]).sum(0)).max(), "own")
-    without_label = UsersMetric(lambda _, outputs: outputs["y"].sum(), "own")
+    same_shape = CustomMetric(lambda label, outputs: -np.abs(np.stack([label, -outputs["y"]]).sum(0)).max(), "own")
+    without_label = CustomMetric(lambda _, outputs: outputs["y"].sum(), "own")
     assert fit(ragged, ragged, same_shape).problem is fit(ragged, ragged, without_label).problem is None
-    assert fit(ragged, ragged, UsersMetric(lambda label, outputs: 0, "own")).problem
+    assert fit(ragged, ragged, CustomMetric(lambda label, outputs: 0, "own")).problem

@@ -71,7 +71,7 @@ def test_folders_that_do_not_fit_fail_only_if_accuracy_was_asked_for(lab, classi
 def test_transparency_is_named_if_the_background_was_the_wrong_one(lab, classifier):
     data = write_images(lab.folder / "images", "abcdefghijkl", transparent=True)
     outcome = lab.fails("vacuous", None, data, "--delegate=none", "--max_accuracy_drop=0.01", model=classifier[1])
-    assert "Images have transparent areas" in " ".join(outcome.report["findings"][0]["message"].split())
+    assert "Some images have transparent areas" in " ".join(outcome.report["findings"][0]["message"].split())
 
 
 def test_each_image_is_decoded_once_by_all_processes_together(classifier, tmp_path, monkeypatch):

@@ -49,7 +49,7 @@ def test_image_enhancer(lab, seeds):
     source = enhancer(lab)
     sound = lab.convert(source)
     for seed in seeds:
-        assert "the reference's own noise" in lab.passes(source, seed, model=sound).out
+        assert "the reference's numerical sensitivity explains" in lab.passes(source, seed, model=sound).out
     truncating = lab.convert(enhancer(lab, rounding=0.0))
     lab.fails("mismatch", source, "--num_runs=4", model=truncating)
     lab.passes(source, "--num_runs=4", "--atol=1", model=truncating)
@@ -138,7 +138,8 @@ def test_instance_norms_magnify_round_off_on_silence_and_raise_no_alarm(lab, lay
         return {"styled": image}
 
     assert (
-        "the reference is unsteady" in lab.passes(lab.save(stylize, image=([1, 96, 96, 3], dtype)), "--num_runs=4").out
+        "The reference is numerically unstable"
+        in lab.passes(lab.save(stylize, image=([1, 96, 96, 3], dtype)), "--num_runs=4").out
     )
 
 

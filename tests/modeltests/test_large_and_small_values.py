@@ -72,5 +72,5 @@ def test_an_int8_softmax_whose_unlikely_classes_round_to_zero_passes(lab):
     source = lab.save(lambda x: {"p": lab.tf.nn.softmax(x @ weights(16, 6) * 2 + prior)}, x=[1, 16])
     outcome = lab.passes(source, "--conversion_mode=mlir-quant")
     assert "FULLY_CONNECTED (int8)" in outcome.out
-    assert " dB against a floor of 15 dB" in outcome.out
-    assert "quantized verdict on synthetic inputs" in outcome.out
+    assert " dB (minimum: 15)" in outcome.out
+    assert "quantized model was tested on synthetic inputs" in outcome.out

@@ -25,7 +25,7 @@ def test_nothing_of_an_earlier_run_is_left_to_speak_for_this_one(lab, models, mo
         assert (lab.cli(*green, wrong).status, set(os.listdir(folder)) - {"test.xml"}) == (2, {"no_verdict.json"})
         assert not (folder / "test.xml").exists() or "<error" in (folder / "test.xml").read_text()
     assert lab.cli(*green).status == 0
-    with pytest.raises(ValueError, match="no keyword"):
+    with pytest.raises(ValueError, match="no argument"):
         diff(report_dir=folder, no_such_keyword=1)
     assert sorted(os.listdir(folder)) == ["no_verdict.json", "test.xml"]
 
@@ -88,5 +88,5 @@ def test_arrays_may_go_by_the_names_in_an_interpreters_details(lab, tmp_path):
     np.savez(tmp_path / "in.npz", **{"serving_default_image:0": values})
     np.savez(tmp_path / "out.npz", **{"PartitionedCall:0": np.tanh(values), "PartitionedCall:1": np.sin(values)})
     data = f"--input_data={tmp_path / 'in.npz'}"
-    assert "5 recorded" in lab.passes(source, data, "--input_ranges=serving_default_image:0=-1:1").out
-    assert "5 recorded" in lab.passes(None, data, f"--expected_outputs={tmp_path / 'out.npz'}", model=model).out
+    assert "5 from test data" in lab.passes(source, data, "--input_ranges=serving_default_image:0=-1:1").out
+    assert "5 from test data" in lab.passes(None, data, f"--expected_outputs={tmp_path / 'out.npz'}", model=model).out

@@ -48,7 +48,7 @@ def test_a_range_that_is_folded_into_the_weights_is_found_by_what_moves_the_outp
     source = lab.save(lambda x: pooling_net(tf, x, KERNEL / 255), x=[1, 12, 12, 3])
     wrong = lab.save(lambda x: pooling_net(tf, x, KERNEL[::-1, ::-1] / 255), x=[1, 12, 12, 3])
     outcome = lab.passes(source, "--quantization=int8")
-    assert "0 to 255 (from -1 to 1 the outputs move by only" in drawn(outcome)
+    assert "0 to 255 (from -1 to 1 the outputs vary by only" in drawn(outcome)
     lab.fails("mismatch", source, model=lab.convert(wrong))
     assert "(input_ranges)" in drawn(lab.passes(source, "--input_ranges=x=-9:9"))
 
@@ -68,7 +68,7 @@ def test_a_quantized_input_gives_the_range(lab, tf, flags, words):
 def test_a_model_of_pixels_that_was_calibrated_on_0_to_1_is_red(lab, tf, flags):
     source = lab.save(lambda x: pooling_net(tf, x / 127.5 - 1), x=[1, 12, 12, 3])
     model = lab.convert(source, "--quantization=int8", "--input_ranges=x=0:1", *flags)
-    assert "takes x from 0 to 255, but" in lab.fails("mismatch", source, model=model).out
+    assert "expects x from 0 to 255, but" in lab.fails("mismatch", source, model=model).out
 
 
 @pytest.mark.parametrize("flags", [[], ["--inference_input_type=int16"]], ids=["float", "int16"])

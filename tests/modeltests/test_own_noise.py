@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-EXCUSED = "no more than the reference's own noise"
+EXCUSED = "the reference's numerical sensitivity explains"
 
 
 def weights(*shape, seed=0):

@@ -32,8 +32,8 @@ def any_order(inputs):
 
 def assert_blames_the_reference(outcome, *words):
     (finding,) = outcome.report["findings"]
-    assert all(word in finding["message"] for word in ("The reference differs from itself", *words)), outcome.out
-    assert "own noise" not in outcome.out and not any(run["diagnosis"] for run in outcome.report["runs"])
+    assert all(word in finding["message"] for word in ("The reference is not deterministic", *words)), outcome.out
+    assert "numerical sensitivity" not in outcome.out and not any(run["diagnosis"] for run in outcome.report["runs"])
 
 
 @pytest.fixture
@@ -112,4 +112,4 @@ def test_a_random_function_fails_even_a_quantized_file(lab, dense, function, nam
 
 def test_round_off_that_changes_from_run_to_run_passes(lab, dense, function):
     lab.passes(None, *function("any_order"), model=dense(1))
-    assert "differs from itself" not in lab.fails("mismatch", None, *function("any_order"), model=dense(1.01)).out
+    assert "is not deterministic" not in lab.fails("mismatch", None, *function("any_order"), model=dense(1.01)).out

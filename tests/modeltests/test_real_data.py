@@ -51,7 +51,7 @@ def test_other_references_need_no_tensorflow(lab, tmp_path):
             done = without_tensorflow("diff", f"--tflite_model={model}", f"--report_dir={tmp_path}", *reference)
             assert (done.returncode, done.stderr) == (status, ""), done.stdout
     np.save(tmp_path / "logits.npy", np.zeros((29, 10)))
-    assert "30 samples of serving_default, and expected_outputs 29" in lab.refuses(None, *recorded, model=sound)
+    assert "30 samples of serving_default, but expected_outputs holds 29" in lab.refuses(None, *recorded, model=sound)
 
 
 def test_one_recorded_batch_still_shows_a_constant_and_matches_stacked_samples(lab, tmp_path):
@@ -85,7 +85,7 @@ def test_a_cached_reference_serves_only_the_request_that_it_answers(lab, tmp_pat
 
 def test_top_k_judges_by_agreement(lab):
     source = classifier(lab)
-    assert "agrees in 100.0%" in lab.passes(source, "--top_k=3", model=lab.convert(classifier(lab, 2.0))).out
+    assert "Top-3 agreement is 100.0%" in lab.passes(source, "--top_k=3", model=lab.convert(classifier(lab, 2.0))).out
     lab.fails("mismatch", source, "--top_k=3", model=lab.convert(classifier(lab, -1.0)))
     assert "more scores than k" in lab.refuses(source, "--top_k=logits=10")
 
@@ -100,7 +100,7 @@ def test_the_printed_command_replays_the_failure(lab):
     assert np.load(sample)["x"].shape == (1, 32)
     again = lab.cli(*words[words.index("diff") :])
     assert again.status == 1
-    assert "1 calls" in again.out
+    assert " 1 call on" in again.out
     assert f"expected {first['outputs'][0]['worst_values'][0]['expected']}," in again.out
     lab.fails("mismatch", source, f"--input_data={sample}", model=faulty)
     lab.passes(source, f"--replay={sample}")
@@ -144,8 +144,8 @@ def test_a_stored_baseline_of_version_1_opens(lab, tmp_path, encoding):
     file.write_text((STORED / "baseline_v1.json").read_text(), encoding=encoding, newline="\r\n")
     outcome = lab.fails("mismatch", classifier(lab), "--quantization=int8", f"--baseline={file}")
     assert [len(run["findings"]) for run in outcome.report["runs"]] == [0, 1]
-    assert "its baseline is 20" in outcome.out
-    assert "was 90" in outcome.out
+    assert "The baseline is 20" in outcome.out
+    assert "(baseline: 90" in outcome.out
 
 
 def test_a_baseline_of_version_1_still_holds_its_model_and_is_updated_test_by_test(lab, testdata, tmp_path):
@@ -190,6 +190,6 @@ def test_a_baseline_far_below_the_model_gets_a_note(lab, tmp_path):
     file = tmp_path / "quality.json"
     file.write_text(json.dumps({"version": 2, "tests": {"default": {"serving_default/logits": {"sqnr_db": 16}}}}))
     flags = ["--quantization=int8", f"--baseline={file}", "--delegate=none"]
-    assert "it guards little" in lab.passes(classifier(lab), *flags).out
+    assert "too loose to catch a regression" in lab.passes(classifier(lab), *flags).out
     lab.passes(classifier(lab), *flags, "--update_baseline")
-    assert "it guards little" not in lab.passes(classifier(lab), *flags).out
+    assert "too loose to catch a regression" not in lab.passes(classifier(lab), *flags).out

@@ -24,7 +24,7 @@ def test_every_dtype_and_scalars(lab):
 def test_rejected_values_name_the_input(lab):
     source = lab.save(lambda ids, x: {"y": lab.tf.gather(TABLE, ids) * x}, ids=([1, None], "int32"), x=[4])
     message = lab.refuses(source)
-    assert "The values of ids are at fault" in message
+    assert "The values of ids are the cause" in message
     assert "input_ranges" in message
     lab.passes(source, "--input_ranges= ids:0 = 0 : 9 ,")
     assert "Did you mean ids" in lab.refuses(source, "--input_ranges=idz=0:9")
@@ -64,7 +64,7 @@ def test_count_shape_and_dtype_come_first(lab):
 
 def test_a_reference_full_of_nan_is_noted(lab):
     assert (
-        "are NaN, and check little"
+        "are NaN, so the comparison proves little"
         in lab.passes(lab.save(lambda x: {"y": lab.tf.sqrt(x)}, x=[8]), "--delegate=none").out
     )
 
@@ -94,8 +94,8 @@ def test_constant_outputs(lab):
     lab.passes(constant, "--allow_constant_outputs")
     partly = lab.save(lambda x: {"y": x * 2, "gate": tf.nn.relu(x - 5)}, x=[4])
     out = lab.passes(partly).out
-    assert "Unchecked, since the reference stayed constant: gate. Give real samples" in out
-    assert out.rstrip().endswith("Not verified, since the reference stayed constant: gate.")
+    assert "not checked, because they are constant in the reference: gate. Give real samples" in out
+    assert out.rstrip().endswith("not verified, because they are constant in the reference: gate.")
 
 
 def test_expected_failures(lab):
@@ -122,7 +122,7 @@ def test_expected_failures(lab):
         ("--input_kinds=edgy", "Did you mean edge"),
         ("--input_ranges=x=5:1", "not a range"),
         ("--input_ranges=x=0:nan", "not a finite number"),
-        ("--dim_sizes=x=1,?", "leaves a dimension open"),
+        ("--dim_sizes=x=1,?", "has a dynamic dimension"),
         ("--input_values=x=no_such_file.txt", "cannot read"),
         ("--atol=-1", "from 0 up"),
         ("--top_k=1.5", "whole number"),

@@ -34,7 +34,7 @@ def test_named_outputs_are_the_only_ones_excused(lab, heads):
     outcome = lab.diff(source, "--expected_failure=mismatch(a): why", model=model)
     assert outcome.status == 1 and "expects only mismatch(a)" in outcome.out
     stale = lab.diff(source, "--expected_failure=mismatch(a, b, c): why", model=model)
-    assert stale.status == 1 and "names c, where nothing is wrong" in stale.out
+    assert stale.status == 1 and "names outputs that pass: c." in stale.out
     assert "no output named 'd'" in lab.refuses(source, "--expected_failure=mismatch(d): why", model=model)
     assert "only a mismatch" in lab.refuses(source, "--expected_failure=run(a): why", model=model)
 
@@ -51,7 +51,7 @@ def test_the_printed_entry_names_the_outputs_and_is_accepted(lab, heads):
     model = model_with(wrong="ac")
     outcome = lab.fails("mismatch", source, "--test_suffix=default", model=model)
     entry = eval(outcome.out.partition("expected_failures = ")[2].splitlines()[0])["default"]
-    assert entry.startswith("mismatch(a, c): ") and f"{entry.partition(': ')[2]};" in outcome.out
+    assert entry.startswith("mismatch(a, c): ") and f"{entry.partition(': ')[2]}. " in outcome.out
     lab.passes(source, f"--expected_failure={entry}", model=model)
 
 
@@ -79,7 +79,7 @@ def test_top_k_leaves_the_audit_standing_and_gives_the_decibels(lab):
     assert " dB" in lab.passes(source, "--quantization=float16", "--top_k=1").out
     tripled = lab.convert(lab.save(lambda x: {"y": x @ (3 * KERNEL)}, x=[1, 8]), "--quantization=float16")
     assert "wrong constant" in lab.fails("mismatch", source, "--top_k=1", model=tripled).out
-    assert "under the floor of 35 dB" in lab.passes(source, "--top_k=1", "--noaudit", model=tripled).out
+    assert "below the minimum of 35 dB" in lab.passes(source, "--top_k=1", "--noaudit", model=tripled).out
 
 
 @pytest.mark.parametrize(

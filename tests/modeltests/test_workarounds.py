@@ -9,7 +9,7 @@ from editing import weights
 
 def advice_in(outcome):
     lines = outcome.report["runs"][0]["diagnosis"]["lines"]
-    return shlex.split(lines[-1]) if any("was tried, and passes" in line for line in lines) else None
+    return shlex.split(lines[-1]) if any("Workaround (tested)" in line for line in lines) else None
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def test_the_stored_sample_passes_without_tensorflow():
         f"sys.exit(main(['run', '--zip_file_path={SAMPLE}', '--use_xnnpack']))"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "3 of 3 cases passed" in result.stdout and re.search("XNNPACK took [1-3] of 3 ops", result.stdout)
+    assert "3 of 3 cases passed" in result.stdout and re.search("XNNPACK: [1-3] of 3 ops were delegated", result.stdout)
 
 
 @pytest.mark.parametrize(
@@ -89,11 +89,11 @@ def test_a_later_call_is_judged_too(run_with):
         ({SCRIPT: script()[:-3]}, "ends inside a block"),
         ({SCRIPT: script() + "}"}, "stray }"),
         ({SCRIPT: script() + "a {" * 5000}, "stray {"),
-        ({SCRIPT: script() + "# note"}, "line 4 makes no sense"),
+        ({SCRIPT: script() + "# note"}, "line 4 cannot be parsed"),
         ({SCRIPT: script().replace("output_shape", "ouput_shape")}, "ouput_shape"),
         ({SCRIPT: script(x="5,one")}, "are not float32"),
         ({SCRIPT: script(x="5")}, "1 values for the shape [2]"),
-        ({METADATA: "{"}, "makes no sense"),
+        ({METADATA: "{"}, "tflite_testing.json is invalid"),
         ({METADATA: json.dumps({"version": 2})}, "format version 2"),
     ],
 )

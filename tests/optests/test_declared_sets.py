@@ -28,7 +28,7 @@ def test_every_feature_passes_in_every_variant(cli, matrix):
     assert result.status == 0, result.text
     assert "PASS 112 archives: 218 of 218 cases passed" in result.out
     assert "ran on TensorFlow: FlexErf, FlexRoll, Roll." in result.out
-    assert "XNNPACK took 0 " not in result.out
+    assert "XNNPACK: " in result.out and "XNNPACK: 0 " not in result.out
 
 
 def test_only_an_archive_of_ours_is_replaced(cli, matrix, tmp_path):
@@ -97,10 +97,10 @@ def test_high_ranks_are_left_out_only_on_request(cli, tmp_path):
     [
         ("other_kernel", "The model has NEG: it has no ABS"),
         ("unfused", "it still has RELU"),
-        ("unfolded", "it was to be folded"),
+        ("unfolded", "its ops should have been constant-folded"),
         ("small_weights", "no weights are int8"),
         ("stale", "The known failure 'stale op=*' passes"),
-        ("other_symptom", "has another symptom, crash|run"),
+        ("other_symptom", "expects a different symptom: crash|run"),
         ("one_delegate", "(mismatch)"),
         ("one_mode_xnnpack", "(mismatch)"),
         ("other_release", "(mismatch)"),
@@ -114,7 +114,7 @@ def test_a_case_that_tests_something_else_or_is_wrongly_excused_is_red(cli, faul
 @pytest.mark.parametrize("archive", ["known", "known_xnnpack", "one_delegate_xnnpack", "one_mode_with-flex"])
 def test_a_known_failure_passes_unless_it_is_asked_for(cli, faulty, archive):
     result = cli("run", faulty / f"{archive}.zip")
-    assert (result.status, "1 of 2 cases passed, 1 failed as known" in result.out) == (0, True), result.text
+    assert (result.status, "1 of 2 cases passed, 1 failed as expected" in result.out) == (0, True), result.text
     result = cli("run", faulty / f"{archive}.zip", "--ignore_known_bugs=false")
     assert (result.status, "This is a known failure" in result.out) == (1, True)
 
@@ -165,4 +165,4 @@ def test_tensor_lists_with_no_builtin_form_are_left_to_flex(cli, tmp_path):
 
 def test_a_run_in_which_no_case_passed_does_not_say_pass(cli, faulty):
     outcome = cli("run", faulty / "known.zip", "--filter=COS")
-    assert outcome.status == 0 and "PASS" not in outcome.out and "1 failed as known" in outcome.out
+    assert outcome.status == 0 and "PASS" not in outcome.out and "1 failed as expected" in outcome.out

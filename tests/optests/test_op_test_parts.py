@@ -12,7 +12,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._optests.archive.cases import Checks
 from tflite_testing._optests.archive.grammar import format_values, parse_values
 from tflite_testing._optests.archive.zip_file import ListedCase
-from tflite_testing._optests.run.comparison import judge_output
+from tflite_testing._optests.run.comparison import output_difference
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing.op_test import Input, KnownFailure, grid, pairwise
 
@@ -24,7 +24,7 @@ DTYPES |= arrays.floating_dtypes(endianness="=") | arrays.complex_number_dtypes(
 
 def holds(expected, actual, label="", **checks):
     model = Flatbuffer.read(models(HERE / "format_1.zip")[0])
-    return not judge_output(
+    return not output_difference(
         "output0", np.asarray(expected), np.asarray(actual), ListedCase("", label, Checks(**checks)), model
     )
 

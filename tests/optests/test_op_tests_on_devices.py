@@ -28,8 +28,8 @@ def test_each_device_has_its_own_totals_and_takes_no_twin(cli, run):
 
 def test_a_refused_case_is_counted_with_its_reason(cli, run):
     outcome = run(cli, "dense diagonal", "--device=micro")
-    assert outcome.status == 0 and "2 of 4 cases passed, 2 refused" in outcome.out, outcome.text
-    assert "Refused in 1 case: MATRIX_DIAG: it has no such op" in outcome.out
+    assert outcome.status == 0 and "2 of 4 cases passed, 2 unsupported" in outcome.out, outcome.text
+    assert "Unsupported in 1 case: MATRIX_DIAG: it has no such op" in outcome.out
 
 
 @pytest.mark.parametrize("device", ["gpu", "micro"])
@@ -49,11 +49,11 @@ def test_a_shard_of_refused_cases_is_no_failure(cli, run, monkeypatch):
 @pytest.mark.parametrize(
     ("stem", "flag", "status", "words"),
     [
-        ("wrong_on_micro", "--device=micro", 0, "1 failed as known"),
+        ("wrong_on_micro", "--device=micro", 0, "1 failed as expected"),
         ("wrong_on_micro", "--device=gpu", 1, "mismatch on gpu"),
         ("wrong_on_micro", "--delegate=none", 1, "mismatch"),
-        ("stale_on_micro", "--device=micro", 1, "passes. Narrow or remove it"),
-        ("wrong_on_host", "--device=micro", 0, "1 of 2 cases passed, 1 failed as known"),
+        ("stale_on_micro", "--device=micro", 1, "passes. Narrow its pattern or remove it"),
+        ("wrong_on_host", "--device=micro", 0, "1 of 2 cases passed, 1 failed as expected"),
     ],
 )
 def test_a_known_failure_holds_for_its_device(cli, run, stem, flag, status, words):
@@ -73,7 +73,7 @@ def test_a_form_that_selects_nothing_is_an_error(cli, run):
 @pytest.mark.parametrize(
     ("symptom", "fields", "words"),
     [
-        ("refused", {}, "only a device refuses"),
+        ("refused", {}, "needs a device"),
         ("run", {"device": "xnnpack"}, "as `delegate`"),
         ("convert", {"device": "gpu"}, "names a device"),
     ],

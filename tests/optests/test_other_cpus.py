@@ -44,7 +44,7 @@ def test_log_passes_on_this_cpu_and_is_red_under_the_opposite_condition(cli, arc
 
 def test_log_fails_as_known_without_avx512(archive, tmp_path):
     done = run_without_avx512(archive)
-    assert (done.returncode, "1 failed as known" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert (done.returncode, "1 failed as expected" in done.stdout) == (0, True), done.stdout + done.stderr
     done = run_without_avx512(with_cpu(archive, tmp_path, "avx512f"))
     assert (done.returncode, "expected inf, got 88.376" in done.stdout) == (1, True), done.stdout + done.stderr
 

@@ -29,8 +29,9 @@ from tflite_testing._core.results import (
     Value,
 )
 from tflite_testing._report.files import write_reports
-from tflite_testing._report.html_page import error_over_limit, report_html
+from tflite_testing._report.html_page import report_html
 from tflite_testing._report.html_plots import Point, error_plot, histogram
+from tflite_testing._report.lines import error_over_limit
 from tflite_testing._report.report_json import report_json
 
 ROOT = Path(__file__).parents[2]
@@ -222,7 +223,7 @@ def test_a_real_fault_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
     assert (report["passed"], output["name"], output["verdict"]) == (False, "logits", "mismatch")
     (failure,) = ElementTree.parse(tmp_path / "test.xml").iter("failure")
     for text in (Page((tmp_path / "report.html").read_text(encoding="utf-8")).text, failure.text):
-        for fact in (output["summary"], output["worst_values"][0]["actual"], "Op#0 CONV_2D", "--replay="):
+        for fact in (*output["summary"].split(". "), output["worst_values"][0]["actual"], "Op#0 CONV_2D", "--replay="):
             assert fact in text
 
 

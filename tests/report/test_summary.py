@@ -60,7 +60,7 @@ def test_against_another_run(cli, runs):
     out = cli("summary", runs / "new", f"--against={runs / 'old'}").out
     sizes = [json.loads((runs / side / "net/report.json").read_text())["model_bytes"] for side in ("new", "old")]
     assert f"kB ({sizes[0] / sizes[1] - 1:+.1%})" in out and "**fail (new)**" in out
-    assert "| dropped | default | builtin kernels | **gone (was pass)**" in out and "1 of the other run's" in out
+    assert "| dropped | default | builtin kernels | **missing (was pass)**" in out and "1 test from the base run" in out
 
 
 def test_users_text_stays_text_in_html(cli, runs):
@@ -80,7 +80,7 @@ def test_a_report_of_version_1_and_tests_that_left_none(cli, tmp_path):
     (tmp_path / "broken/test.xml").write_text('<testsuites><testcase><error message="exit 2"/></testcase></testsuites>')
     (tmp_path / "broken/test.log").write_text("Executing\nerror: labels: no such array\n")
     out, report = cli("summary", tmp_path).out, json.loads(VERSION_1.read_text())
-    assert "| broken |  |  | **error** |  |  |  | It left no report. error: labels: no such array |" in out
+    assert "| broken |  |  | **error** |  |  |  | The test wrote no report. error: labels: no such array |" in out
     assert out.count(" (first) |") == out.count(" (second) |") == len(report["runs"]) and "sound" not in out
 
 
@@ -118,14 +118,14 @@ def test_a_command_that_ends_without_a_verdict_is_an_error(cli, runs, passing, t
     assert cli("diff", "--no_such_flag", "--report_dir", tmp_path / "flag").status == 2
     assert cli("diff", "--seed=-1", f"--report_dir={tmp_path / 'first run'}").status == 2
     assert cli("tune", f"--report_dir={tmp_path / 'tune'}").status == 2
-    with pytest.raises(ValueError, match="no keyword"):
+    with pytest.raises(ValueError, match="no argument"):
         diff(report_dir=tmp_path / "python", no_such_keyword=1)
     flags = [f"--tflite_model={model}", f"--py_srcs={tmp_path / 'killer.py'}", "--compare=killer:same"]
     command = [sys.executable, "-m", "tflite_testing", "diff", *flags, f"--report_dir={tmp_path / 'killed'}"]
     assert subprocess.run(command).returncode == -9
     out = cli("summary", tmp_path).out
     assert out.startswith("7 checks: 6 failed, 1 passed.") and out.count("**error**") == 6
-    assert "| flag |  |  | **error** |  |  |  | It gave no verdict. There is no flag --no_such_flag." in out
+    assert "| flag |  |  | **error** |  |  |  | No verdict. There is no flag --no_such_flag." in out
     assert cli("diff", f"--tflite_model={model}", "--num_runs=2", f"--report_dir={tmp_path / 'killed'}").status == 0
     assert "error" not in cli("summary", tmp_path / "killed").out
 

@@ -9,7 +9,7 @@ import pytest
 from graph_text import one_op_graph
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.test_environment import withdraw_junit
+from tflite_testing._core.test_environment import remove_old_junit
 from tflite_testing._report.junit import JunitCase, junit_xml
 
 
@@ -65,10 +65,10 @@ def test_only_a_junit_file_of_ours_is_withdrawn(tmp_path):
     for content in ("notes", '<testsuites><testsuite name="pytest" tests="0" time="1.5"/></testsuites>'):
         path.write_text(content)
         with pytest.raises(RequestError, match="did not write"):
-            withdraw_junit(path)
+            remove_old_junit(path)
         assert path.read_text() == content
     path.write_bytes(junit_xml("suite", [JunitCase("case", failure="why")]))
-    withdraw_junit(path)
+    remove_old_junit(path)
     assert not path.exists()
 
 

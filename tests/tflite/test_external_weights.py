@@ -64,7 +64,7 @@ def test_quantized_weights_are_audited(cli, lab, source, tmp_path):
 
 def test_tflite_micro_cannot_read_them(cli, inside, tmp_path):
     outcome = cli("contract", split(inside, tmp_path / "a"), "--devices=micro", "--min_delegated_fraction=0.5")
-    assert outcome.status == 1 and "breaks 1 of 2" in outcome.out, outcome.text
+    assert outcome.status == 1 and "fails 1 of 2" in outcome.out, outcome.text
     assert "cannot read weights from another file" in outcome.out
 
 
@@ -92,7 +92,7 @@ def test_links_are_followed_as_bazel_needs_and_bytes_have_no_folder(inside, tmp_
     (tmp_path / "runfiles/model.tflite").symlink_to(path)
     (tmp_path / "runfiles/weights.bin").symlink_to(tmp_path / "generated.bin")
     assert Flatbuffer.read(tmp_path / "runfiles/model.tflite").weight_files == ("weights.bin",)
-    with pytest.raises(RequestError, match="Give its path"):
+    with pytest.raises(RequestError, match="Give the model's path"):
         Flatbuffer.read(path.read_bytes())
 
 

@@ -9,7 +9,7 @@ from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.results import AuditResult
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.table import on_host_for
-from tflite_testing._inputs.schedule import FixedSchedule, SomeSequences
+from tflite_testing._inputs.schedule import FirstSequences, FixedSchedule
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._run.inconclusive import unverified_findings
@@ -126,7 +126,7 @@ class Auditor:
         reasons = dict(models.omissions)
         with omit_on_error("the ops", omissions):
             if models.ops:
-                schedule, links = SomeSequences(reference.schedule, self._sequence_count), reference.binding.links
+                schedule, links = FirstSequences(reference.schedule, self._sequence_count), reference.binding.links
                 schedules = [
                     FixedSchedule(
                         {call: schedule.inputs(call) for call in sequence if not call.depth}, schedule.feedback

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import KERNEL_LSB, MOST_DRAWS, NOISE_ALLOWANCE
+from tflite_testing._compare.thresholds import KERNEL_LSB, MAX_PERTURBED_RUNS, NOISE_ALLOWANCE
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import Crash, ModelError
@@ -202,7 +202,7 @@ class _KernelAudit:
         # A long sum in float16 is off by several LSBs, so the same kernels are audited in float32 if possible.
         self._device = device.in_float32() or device
         by_precision = {variant.precision: variant for variant in (self._device, device)}
-        self._confirming_devices = list(by_precision.values()) if device.minds_outputs else []
+        self._confirming_devices = list(by_precision.values()) if device.sensitive_to_extra_outputs else []
         self.exposed = self._device.load(models.exposed)
         self._single_ops = BuiltinKernels(device.options).load(models.single_ops)
         self._cutter = functools.cache(functools.partial(Cutter, self._model))
@@ -346,7 +346,7 @@ class _KernelAudit:
             if op.code.name in ("EQUAL", "NOT_EQUAL"):
                 allowed = np.where(self._within_one_lsb(op, inputs), np.inf, allowed)
             # A kernel may requantize its inputs. Perturbed runs measure the effect, until that explains the error.
-            for _ in range(MOST_DRAWS):
+            for _ in range(MAX_PERTURBED_RUNS):
                 if (error <= allowed).all():
                     break
                 perturbed = {

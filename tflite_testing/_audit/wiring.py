@@ -147,7 +147,7 @@ class StructureAudit:
 
         def perturbed(op: Op, position: int, tensor: Tensor) -> np.ndarray:
             if (op.subgraph, tensor) in self.constants.unpaired:
-                return read_constant(self._model, op.subgraph, tensor).shaken(random)
+                return read_constant(self._model, op.subgraph, tensor).with_rounding_noise(random)
             return self.constants.original(op, position, tensor)
 
         perturbed_check = self._session.compare(self._rewrite(perturbed), check.reference, check.device, verdict)

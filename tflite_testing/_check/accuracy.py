@@ -20,7 +20,7 @@ from tflite_testing._compare.accuracy import (
     find_relabelling,
     shuffle_test,
 )
-from tflite_testing._compare.metrics import AbsoluteError, BadLabel, Metric, Score, ShareInTop, UsersMetric
+from tflite_testing._compare.metrics import AbsoluteError, BadLabel, CustomMetric, Metric, Score, TopKAccuracy
 from tflite_testing._core.calls import Call, Slot
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact, Finding
@@ -75,7 +75,7 @@ def fit_labels(
     except RequestError:  # A user's metric may reject another sample's label, so it cannot be tested.
         return LabelFit()
     scored = Fact("reference_score", metric=metric_name, score=shown(score), samples=len(pairs))
-    relabelling = find_relabelling(pairs) if isinstance(metric, ShareInTop) and score < 1 else None
+    relabelling = find_relabelling(pairs) if isinstance(metric, TopKAccuracy) and score < 1 else None
     cause = _relabelling_fact(relabelling, class_names, metric_name) if relabelling else None
     if isinstance(metric, AbsoluteError) and (constant := better_constant(pairs)) is not None:
         # If the labels' unit is far off, shuffling hardly changes the error, but labels and answers still correlate.
@@ -104,7 +104,7 @@ def _against_uniform_guess(pairs: Sequence[Pair], metric: Metric, score: float, 
 
     For another metric than top-k, it reports chance only if every score is 0 although the labels vary.
     """
-    if isinstance(metric, ShareInTop):
+    if isinstance(metric, TopKAccuracy):
         classes = metric.count_classes(outputs)
         level = metric.k / classes if classes else 0.0
         spread = (level * (1 - level) / len(pairs)) ** 0.5
@@ -278,7 +278,7 @@ def _choose_output(
     if not slots:
         raise RequestError("labels: every output is ignored. Remove the labelled output from ignore_outputs.")
     if options.metric_function and len({key for key, _ in slots}) == 1:
-        return _Scoring(slots[0], labels[slots[0][0]], UsersMetric(options.metric_function, options.metric))
+        return _Scoring(slots[0], labels[slots[0][0]], CustomMetric(options.metric_function, options.metric))
     slots = [slot for slot in slots if labels_name in (slot[1], "/".join(slot))] or slots
     metrics = {
         slot: _built_in_metric(check, slot, labels[slot[0]], options.metric)
@@ -310,7 +310,7 @@ def _built_in_metric(check: Check, slot: Slot, labels: Labels, name: str) -> Met
         answer.shape[-1:] in ((), (1,)) and ((answer >= 0) & (answer <= 1)).all() for answer in answers
     )
     class_count = len(labels.class_names)
-    return ShareInTop(output, int(name.removeprefix("top")), 0.5 if is_probability else 0.0, class_count)
+    return TopKAccuracy(output, int(name.removeprefix("top")), 0.5 if is_probability else 0.0, class_count)
 
 
 def _fits(check: Check, metric: Metric, labels: Labels, call: Call) -> bool:
@@ -335,5 +335,5 @@ def _is_worse(value: float, limit: float | None, accuracy: Accuracy) -> bool:
     """Returns whether a metric's value is NaN or worse than `limit`. For an error metric, worse means larger."""
     if limit is None:
         return False
-    margin = round(limit - value if accuracy.is_an_error else value - limit, _DIGITS)
+    margin = round(limit - value if accuracy.is_error_metric else value - limit, _DIGITS)
     return margin < 0 or math.isnan(margin)

@@ -102,7 +102,7 @@ def _near_miss(figure: Figure) -> float:
         return figure.limit - _NEAR_MISS_DB
     if figure.name == "max_error":
         return figure.limit * 10 ** (_NEAR_MISS_DB / 20)
-    is_relative = figure.accuracy and not figure.accuracy.is_a_share
+    is_relative = figure.accuracy and not figure.accuracy.is_fraction_metric
     return round(figure.worsened(figure.limit, _NEAR_MISS_FRACTION * (abs(figure.limit) if is_relative else 1)), 6)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tflite_testing._compare.thresholds import BASELINE_MARGINS, BASELINE_SAMPLES
 from tflite_testing._core.findings import LOWER_IS_BETTER, OWN_METRIC
-from tflite_testing._core.results import SHARE_METRICS, Accuracy, OutputResult
+from tflite_testing._core.results import FRACTION_METRICS, Accuracy, OutputResult
 from tflite_testing._options.table import AccuracyOptions
 
 _DIGITS = {"sqnr_db": 2, "agreement": 4}
@@ -28,7 +28,7 @@ class Figure:
     @property
     def bound_name(self) -> str:
         """The figure's name in the bounds of `expected_failures`."""
-        return OWN_METRIC if self.accuracy and self.name not in (*SHARE_METRICS, "mae") else self.name
+        return OWN_METRIC if self.accuracy and self.name not in (*FRACTION_METRICS, "mae") else self.name
 
     def loss(self, before: float, after: float) -> float:
         """Returns how much worse `after` is than `before`. NaN is worse than any number."""
@@ -45,7 +45,7 @@ class Figure:
     def margin(self, at: float) -> float:
         """Returns how far one model's figure may differ between machines, when its value is near `at`."""
         if self.accuracy:
-            unit = 1 if self.accuracy.is_a_share else abs(at)
+            unit = 1 if self.accuracy.is_fraction_metric else abs(at)
             return unit * BASELINE_SAMPLES / self.accuracy.samples + 10**-_METRIC_DIGITS
         return BASELINE_MARGINS.get(self.name, _MAX_ERROR_MARGIN * abs(at))
 
@@ -75,7 +75,7 @@ def figures_of(output: OutputResult, limits: AccuracyOptions | None = None) -> l
 
 def _accuracy_limit(accuracy: Accuracy, limits: AccuracyOptions) -> float:
     """Returns the strictest of the user's accuracy limits, or the reference's own score if there is no limit."""
-    sign, drop = -1 if accuracy.is_an_error else 1, limits.max_accuracy_drop
+    sign, drop = -1 if accuracy.is_error_metric else 1, limits.max_accuracy_drop
     given = (limits.min_accuracy, None if drop is None else accuracy.reference - sign * drop)
     limits_given = (limit for limit in given if limit is not None)
     return max(limits_given, key=lambda limit: sign * limit, default=accuracy.reference)

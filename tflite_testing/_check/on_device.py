@@ -66,7 +66,7 @@ def _with_unsupported_ops(session: Session, check: Check) -> Check:
     may_have_unsupported = facts.delegated_ops < facts.total_ops if device.falls_back else failure is not None
     if may_have_unsupported:
         with contextlib.suppress(ModelError, Crash):  # The run has reported any failure already.
-            unsupported = session.worker_for(device).call(type(device).refusals, device, check.model)
+            unsupported = session.worker_for(device).call(type(device).list_unsupported_ops, device, check.model)
     check = replace(check, refused=tuple(unsupported))
     if device.falls_back or not unsupported:
         return check
@@ -95,7 +95,7 @@ class _Subsampler:
         self._device, self._reference, self._notes = device, reference, list[Fact]()
         self._has_state = keeps_state(model) or not reference.stateless or bool(reference.schedule.feedback)
         sequences = [
-            [call for call in sequence if reference.makes(call)] for sequence in reference.schedule.sequences()
+            [call for call in sequence if reference.includes_call(call)] for sequence in reference.schedule.sequences()
         ]
         if not self._has_state:  # A stateless model is never reloaded, so every call is already a repeated call.
             sequences = [[call for call in sequence if not call.again] for sequence in sequences]
@@ -155,7 +155,7 @@ class _Subsampler:
     def _at_fitting_shapes(self, sequences: list[CallSequence]) -> list[CallSequence]:
         """Drops the synthetic calls whose shapes do not suit the device, unless that leaves a signature untested."""
         device = self._device
-        if device.resizes and (self._has_state or not device.prefers_one_batch):
+        if device.resizes and (self._has_state or not device.prefers_batch_size_one):
             return sequences
         keep = itertools.takewhile if self._has_state else filter
         fitting = [list(keep(self._fits, sequence)) for sequence in sequences]

@@ -41,7 +41,7 @@ class Pipeline:
     locate: "LocateWrongOp | None" = None
     baseline: "BaselineGate | None" = None
     expected: ExpectedFailure | None = None
-    thins: bool = True
+    subsamples: bool = True
     _auditor: "tuple[Flatbuffer, Auditor] | None" = field(default=None, init=False, repr=False)
 
     def check(self, model: Flatbuffer, reference: Reference, device: Device) -> Check:
@@ -52,7 +52,7 @@ class Pipeline:
         return self._with_baseline_and_bounds(check)
 
     def _run_and_compare(self, model: Flatbuffer, reference: Reference, device: Device) -> Check:
-        if device.on_host or not self.thins:
+        if device.on_host or not self.subsamples:
             return self.session.compare(model, reference, device, self.rules)
         from tflite_testing._check.on_device import check_on_device
 

@@ -123,7 +123,7 @@ def read(flags: FlagValues) -> ConversionOptions:
         synthetic_calibration=flags.synthetic_calibration,
         notes=tuple(notes),
     )
-    _check_combination(options.under_mode())
+    _check_combination(options.with_mode_applied())
     return options
 
 

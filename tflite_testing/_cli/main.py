@@ -12,9 +12,9 @@ from typing import NoReturn
 
 from tflite_testing import __version__
 from tflite_testing._core import user_code
-from tflite_testing._core.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, exited
-from tflite_testing._core.prose import hanging
-from tflite_testing._core.test_environment import requested_junit_path, withdraw_junit
+from tflite_testing._core.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, sys_exit_error
+from tflite_testing._core.prose import with_hanging_indent
+from tflite_testing._core.test_environment import remove_old_junit, requested_junit_path
 from tflite_testing._options.parsing import parse_choice
 
 SUBCOMMANDS = {
@@ -41,14 +41,14 @@ def main(argv: Sequence[str]) -> int:
         try:
             status = _dispatch(list(argv))
         except ModelError as finding:
-            print(hanging(f"FAIL ({finding.kind}): {finding}"))
+            print(with_hanging_indent(f"FAIL ({finding.kind}): {finding}"))
             status = finding.exit_status
         sys.stdout.flush()
         return status
     except (RequestError, DeviceUnavailable) as error:
         return _report_usage_error(str(error))
     except SystemExit as exit:
-        return _report_usage_error(str(exited(exit)))
+        return _report_usage_error(str(sys_exit_error(exit)))
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:
@@ -108,7 +108,7 @@ def _print_to_stderr(message: str) -> None:
 
 
 def _report_usage_error(message: str) -> int:
-    _print_to_stderr(hanging(f"error: {message}"))
+    _print_to_stderr(with_hanging_indent(f"error: {message}"))
     return RequestError.exit_status
 
 
@@ -117,7 +117,7 @@ def _dispatch(argv: list[str]) -> int:
         raise RequestError(f"Name a subcommand.\n\n{_usage()}")
     name, *rest = argv
     if name in _JUNIT_SUBCOMMANDS:  # An earlier run's file must not be mistaken for this run's result.
-        withdraw_junit(requested_junit_path())
+        remove_old_junit(requested_junit_path())
     if name in (*_HELP_WORDS, "help", "--version"):
         print(f"tflite-testing {__version__}" if name == "--version" else _usage())
         return 0

@@ -28,7 +28,7 @@ from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
-from tflite_testing._core.errors import RequestError, exited
+from tflite_testing._core.errors import RequestError, sys_exit_error
 from tflite_testing._core.files import caller_path
 from tflite_testing._devices.table import flag_for
 from tflite_testing._modeltest.model_test import run_model_test
@@ -86,7 +86,7 @@ def diff(**keywords: Any) -> DiffResult:
                     result = run_model_test(request, session)
                 write_reports(result, report_dir, None, request)
         except SystemExit as exit:
-            raise ValueError(str(exited(exit))) from None
+            raise ValueError(str(sys_exit_error(exit))) from None
         except (RequestError, FileExistsError, FileNotFoundError, NotADirectoryError, PermissionError) as error:
             raise ValueError(str(error).replace(f"{scratch}/", "")) from None
     return DiffResult(result.passed, terminal.render(result).replace(f"{scratch}/", ""))

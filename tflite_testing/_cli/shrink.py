@@ -59,12 +59,12 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 def _check_folder(folder: Path, request: ModelTestRequest) -> None:
     """Raises RequestError if writing a reproducer to `folder` would overwrite the user's files or this run's inputs."""
-    from tflite_testing._modeltest.replay import is_read
+    from tflite_testing._modeltest.replay import is_test_input
     from tflite_testing._shrink.reproducer import check_replaceable, own_files
 
     check_replaceable(folder)
     earlier = own_files(folder)
     if folder.exists() and not earlier and any(folder.iterdir()):
         raise RequestError(f"--output_dir is {folder}, which holds files of yours. Name a new folder.")
-    if read := sorted(name for name in earlier if is_read(request, folder / name)):
+    if read := sorted(name for name in earlier if is_test_input(request, folder / name)):
         raise RequestError(f"--output_dir is {folder}, whose {read[0]} is an input of this command. Name a new folder.")

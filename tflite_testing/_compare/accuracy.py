@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._compare.metrics import Score, ShareInTop
-from tflite_testing._core.results import SHARE_METRICS, Accuracy, ClassLoss, FlippedSample
+from tflite_testing._compare.metrics import Score, TopKAccuracy
+from tflite_testing._core.results import FRACTION_METRICS, Accuracy, ClassLoss, FlippedSample
 
 Pair = tuple[Any, Any]  # A label and the reference's answer, as a metric's `pair` returns them.
 Scorer = Callable[[Any, Any], float]  # Scores a label against an answer. Higher is better.
@@ -104,7 +104,7 @@ class AccuracyTally:
     def _uncertainty(self) -> float | None:
         """Returns the half-width of the 95% interval for the difference between both sides' scores, if it has one."""
         # A fraction cannot change by more than 1, which gives an interval even if the samples show no variance.
-        is_bounded = self._metric in SHARE_METRICS and (not self._squared_differences or self._count == 1)
+        is_bounded = self._metric in FRACTION_METRICS and (not self._squared_differences or self._count == 1)
         if is_bounded or (self._is_right_or_wrong and self._metric != "mae"):
             return uncertainty_of_counts(self._count, self._lost, self._gained)
         total = self._model - self._reference
@@ -264,7 +264,7 @@ def find_relabelling(pairs: Sequence[Pair]) -> Relabelling | None:
     classes, relabelled = max(candidates, key=lambda candidate: _scores(candidate[1]).sum())
     if not is_clear_gain(_scores(relabelled) - _scores(pairs)):
         return None
-    chance = shuffle_test(relabelled, ShareInTop.score, 1.0)
+    chance = shuffle_test(relabelled, TopKAccuracy.score, 1.0)
     return Relabelling(classes, float(_scores(relabelled).mean())) if chance and chance.is_significant else None
 
 
@@ -293,4 +293,4 @@ def _relabelled(pairs: Sequence[Pair], classes: dict[int, int]) -> list[Pair]:
 
 
 def _scores(pairs: Sequence[Pair]) -> np.ndarray:
-    return np.array([ShareInTop.score(*pair) for pair in pairs])
+    return np.array([TopKAccuracy.score(*pair) for pair in pairs])

@@ -17,10 +17,10 @@ from tflite_testing._compare.profile import Profile, Variation
 from tflite_testing._compare.rules import Closeness, Exactness, IndexAgreement, Rule, TopK, user_tolerance
 from tflite_testing._compare.sqnr import SignalToNoise
 from tflite_testing._compare.thresholds import (
-    DROWNED_DB,
-    FLOORS_DB,
+    DEFAULT_MIN_SQNR_DB,
     MAX_LOST_SAMPLE_FRACTION,
     NEGLIGIBLE_DB,
+    NOISE_DOMINATED_DB,
     NOISE_DOMINATED_FRACTION,
     SAME_ELEMENTS_FRACTION,
 )
@@ -70,7 +70,7 @@ class ToleratedErrors:
         self._affected += 1
         self._totals += (count, values, noise, power(signal))
         db = decibels(power(signal[tolerated]), noise)
-        if db >= DROWNED_DB or decibels(power(signal), noise) >= NEGLIGIBLE_DB:
+        if db >= NOISE_DOMINATED_DB or decibels(power(signal), noise) >= NEGLIGIBLE_DB:
             return
         if count > NOISE_DOMINATED_FRACTION * values:
             self._lost[call] = db
@@ -90,7 +90,7 @@ class ToleratedErrors:
             lost, db = self._affected, decibels(signal, noise)
         else:
             return None
-        if db >= FLOORS_DB["float16"]:
+        if db >= DEFAULT_MIN_SQNR_DB["float16"]:
             return None
         return Fact("drowned_in_noise", lost=lost, samples=samples, db=db)
 
@@ -143,7 +143,7 @@ def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     numeric = inexact or is_integer(profile.dtype)
     quantized = numerics.quantization is not None and (inexact or numerics.from_floats is not None)
     if limits.top_k is not None:
-        minimum_db = limits.min_sqnr_db or FLOORS_DB.get(numerics.quantization or "", 0)
+        minimum_db = limits.min_sqnr_db or DEFAULT_MIN_SQNR_DB.get(numerics.quantization or "", 0)
         return TopK(limits.top_k, fraction, SignalToNoise(profile, numerics, minimum_db) if quantized else None)
     uses_sqnr = quantized and numeric and numerics.from_floats != "choice"
     if uses_sqnr and limits.min_sqnr_db is not None:
@@ -151,7 +151,7 @@ def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     if (inexact and limits.rtol is not None) or (numeric and limits.atol is not None):
         return Closeness("tolerance", user_tolerance(limits.rtol or 0.0, limits.atol or 0.0), fraction)
     if uses_sqnr and numerics.quantization is not None:
-        return SignalToNoise(profile, numerics, FLOORS_DB[numerics.quantization], is_default=True)
+        return SignalToNoise(profile, numerics, DEFAULT_MIN_SQNR_DB[numerics.quantization], is_default=True)
     if quantized:
         return IndexAgreement(fraction)
     if inexact and numerics.from_floats is None:

@@ -35,7 +35,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class ShareInTop:
+class TopKAccuracy:
     """Top-k accuracy: the fraction of an output's rows whose true class is among the k best on the last axis.
 
     An output with a single score has two classes, divided at `threshold`. An integer output with one value for each
@@ -157,7 +157,7 @@ class AbsoluteError:
 
 
 @dataclass(frozen=True)
-class UsersMetric:
+class CustomMetric:
     """The user's own metric: `function(label, outputs)` returns a number for one sample, and higher is better."""
 
     function: Callable[[np.ndarray, Tensors], Any]
@@ -181,7 +181,7 @@ class UsersMetric:
         return self(label, outputs).value
 
 
-Metric = ShareInTop | AbsoluteError | UsersMetric
+Metric = TopKAccuracy | AbsoluteError | CustomMetric
 
 
 def _label_values(label: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_testing._compare.thresholds import MASK_MAGNITUDE, MIN_NONZERO_VALUES, OWN_SIZE_SLACK, SMALLEST_SHARE
-from tflite_testing._compare.values import as_float, finite_magnitude, largest, ordinary_values, relative_tolerance
+from tflite_testing._compare.values import as_float, finite_magnitude, largest, relative_tolerance, without_masks
 from tflite_testing._core.calls import ALL_ZERO, Call
 from tflite_testing._core.tensors import is_inexact
 
@@ -157,7 +157,7 @@ class Profile:
         self.samples += not call.again
         self.longest_last_axis = max(self.longest_last_axis, (expected.shape or (1,))[-1])
         if self.dtype != "string":
-            values = ordinary_values(expected)
+            values = without_masks(expected)
             self._stats.add(values)
             self._variation.add(values)
             self.like_probabilities = self.like_probabilities and _sums_to_one(as_float(expected), self.dtype)
@@ -212,7 +212,7 @@ class Profile:
 
     def informative(self, expected: np.ndarray) -> np.ndarray:
         """Returns which elements count as signal: those that vary between samples, and are finite and not masks."""
-        keep = ~np.isnan(ordinary_values(expected))
+        keep = ~np.isnan(without_masks(expected))
         return keep & self._varying if self._stats.fits(keep.shape) else keep
 
     @functools.cached_property
@@ -314,7 +314,7 @@ class Profile:
 
     def _sample_scale(self, call: Call, expected: np.ndarray) -> float:
         """Returns the magnitude of one sample: in general, its largest varying element that is not a mask."""
-        magnitude = np.abs(ordinary_values(expected))
+        magnitude = np.abs(without_masks(expected))
         if not call.ordinary or not self._stats.fits(magnitude.shape):
             return largest(magnitude)
         varying, constant = largest(magnitude * self._varying), self._constant_magnitude

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART, QUANTIZED_DISAGREEMENT
+from tflite_testing._compare.thresholds import MIN_VALUES_IN_PART, QUANTIZED_DISAGREEMENT
 from tflite_testing._compare.values import absolute_error, as_float, finite_magnitude, top_k_misses
 from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact
@@ -220,7 +220,7 @@ class IndexAgreement(_Agreement):
         result = super().conclude(blank)
         # Always answering "background" would pass a sparse segmentation, so the other elements are counted separately.
         checks_foreground = (
-            result.verdict == "match" and self._allowed_fraction is None and self._foreground >= FEWEST_VALUES_IN_PART
+            result.verdict == "match" and self._allowed_fraction is None and self._foreground >= MIN_VALUES_IN_PART
         )
         if checks_foreground and self._foreground_agreeing < QUANTIZED_DISAGREEMENT * self._foreground:
             share = self._foreground_agreeing / self._foreground

@@ -11,7 +11,7 @@ from tflite_testing._compare.rules import Rule
 from tflite_testing._compare.thresholds import (
     ALL_NOISE_DB,
     EDGE_CASE_SLACK_DB,
-    FEWEST_VALUES_IN_PART,
+    MIN_VALUES_IN_PART,
     PART_SLACK_DB,
     ROUND_OFF_FRACTION,
     SHORT_AXIS,
@@ -98,7 +98,7 @@ class SignalToNoise(Rule):
         self._by_samples[Fact("at_shape", shape=expected.shape)].add(measured)
         if call.step is not None:
             self._by_samples[Fact("at_step", step=call.step)].add(measured)
-        if measured.db < ALL_NOISE_DB and measured.values >= FEWEST_VALUES_IN_PART:
+        if measured.db < ALL_NOISE_DB and measured.values >= MIN_VALUES_IN_PART:
             self._noisiest = max(
                 self._noisiest, (measured, call), key=lambda sample: sample[0].noise / max(sample[0].values, 1)
             )
@@ -132,7 +132,7 @@ class SignalToNoise(Rule):
             summary = Fact("unmeasured", figures=summary)
         elif db < self._minimum_db:
             return with_verdict(False, Fact("low_sqnr", figures=summary))
-        parts = {label: part for label, part in self._by_samples.items() if part.values >= FEWEST_VALUES_IN_PART}
+        parts = {label: part for label, part in self._by_samples.items() if part.values >= MIN_VALUES_IN_PART}
         scores = [(part.db, PART_SLACK_DB, label) for label, part in (parts | self._by_values).items()]
         for kind, part in self._by_edge_kind.items():
             scores.append((self._against_usual_signal(part), EDGE_CASE_SLACK_DB, Fact("on_kind", kind=kind)))

@@ -5,9 +5,9 @@
 # If the outputs vary by less than this fraction of their magnitude, the test shows little, so other ranges are tried.
 ENOUGH_VARIATION = 0.01
 # Another input range is used only if it makes the outputs vary this many times as much.
-CLEARLY_MORE = 10
+MIN_VARIATION_GAIN = 10
 # Leading ops count as normalization if they scale the input down by this factor or more, or centre a positive input.
-LEAST_SHRINKING = 4
+MIN_DOWNSCALING = 4
 # A calibrated range under this fraction of the range that the model's preprocessing expects is a mistake: the model
 # was calibrated on data that was preprocessed already.
 NARROWEST_CALIBRATION = 1 / 32
@@ -39,17 +39,17 @@ MASK_GAP = 100
 PERTURBATION = 2.0**-19
 # The most perturbed runs for one sample. The square root of a difference that cancels is nonzero in only one run in
 # seven, and this many runs miss such a value about once in a billion.
-MOST_DRAWS = 128
+MAX_PERTURBED_RUNS = 128
 # An error may be this many times the measured sensitivity: two correct implementations can each be off by that much,
 # in opposite directions.
 NOISE_ALLOWANCE = 2
 # On the all-zero sample, a kernel's long sum of equal values can be off by this many times the perturbation's effect.
-LONG_SUM = 64
+LONG_SUM_FACTOR = 64
 # That allowance ends at this fraction of the output's magnitude, since a wrong epsilon under a logarithm costs more.
-MOST_ZERO_SHARE = 0.05
+MAX_ALL_ZERO_SLACK = 0.05
 # Values are "noise-dominated" if their tolerated errors leave less than this SQNR. Correct conversions of a log-mel
 # spectrogram and of (x + 1e4) - 1e4 keep about 40 dB or more, chaotic models have 0 dB, and a 5% gain error has 26 dB.
-DROWNED_DB = 30.0
+NOISE_DOMINATED_DB = 30.0
 # A sample is "lost" if more than this fraction of its values are noise-dominated. A correct conversion of
 # (1 - tanh(8x)) * exp(16x) has 38%.
 NOISE_DOMINATED_FRACTION = 0.5
@@ -86,7 +86,7 @@ KERNEL_LSB = 1.01
 
 # The default minimum SQNR. Correct conversions of ResNet-18, MobileNetV2 and MiniLM lie above these, and badly degraded
 # ones near 0 dB.
-FLOORS_DB = {"float16": 35.0} | dict.fromkeys(("dynamic", "int8", "int16x8"), 15.0)
+DEFAULT_MIN_SQNR_DB = {"float16": 35.0} | dict.fromkeys(("dynamic", "int8", "int16x8"), 15.0)
 # An output with an inconclusive SQNR passes on its audit. Without an audit of the graph structure it needs this SQNR.
 # For comparison, an error of half the signal gives 6 dB.
 MIN_UNAUDITED_DB = 9.0
@@ -98,7 +98,7 @@ EDGE_CASE_SLACK_DB = 10.0
 # A single sample fails only under this SQNR, where it is all noise.
 ALL_NOISE_DB = 1.0
 # A subset with fewer values than this can be bad by chance.
-FEWEST_VALUES_IN_PART = 64
+MIN_VALUES_IN_PART = 64
 # A slice under this fraction of the largest one has lost four bits to their shared scale, so it is checked separately.
 SMALL_SHARE = 1 / 16
 # A slice under this fraction may be nothing but the round-off of a cancellation, and is not checked separately.
@@ -130,6 +130,6 @@ CASE_SHARES = {"int8": CASE_STEPS / 255, "int16x8": 0.002, "8-bit weights": 0.01
 # fraction of the output's range, or else a wrong scale would allow its own error.
 COARSEST_STEP = 1 / 16
 # With fewer values than this, a wrong random distribution cannot be told from the right one.
-FEWEST_RANDOM_VALUES = 2000
+MIN_RANDOM_VALUES = 2000
 # A correct random generator fails one check in this many.
 FALSE_ALARM_ODDS = 1e9

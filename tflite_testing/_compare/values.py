@@ -68,7 +68,7 @@ def finite_magnitude(array: np.ndarray) -> np.ndarray:
     return magnitude if np.isfinite(magnitude.max(initial=0)) else np.where(np.isfinite(magnitude), magnitude, 0)
 
 
-def ordinary_values(array: np.ndarray) -> np.ndarray:
+def without_masks(array: np.ndarray) -> np.ndarray:
     """Returns the array as floats, with NaN for infinities and masks, which say nothing about its magnitude."""
     values = as_float(array)
     if not np.isfinite(values).all():

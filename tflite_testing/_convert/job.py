@@ -7,7 +7,7 @@ from tflite_testing._convert.status import CalibratedOn, ConversionFacts
 from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, NO_REASON, first_errors, scrub
 from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._frameworks.protocol import Source
-from tflite_testing._frameworks.table import OpenSource, Stages
+from tflite_testing._frameworks.table import FloatModelCache, OpenSource
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions
@@ -31,7 +31,7 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
 
     Conversions of the same `OpenSource` share their calibration. Raises ConversionFailed or RequestError.
     """
-    framework, applied = source.framework, options.under_mode()
+    framework, applied = source.framework, options.with_mode_applied()
     notes = (*options.notes, *framework.conversion_notes(source.options, options))
     if applied.stated_ranges and not framework.has_quantizer:
         raise RequestError(
@@ -61,10 +61,10 @@ def convert(worker: Worker, source: OpenSource, options: ConversionOptions, inpu
 
 
 def _convert(
-    source: Source, requested: ConversionOptions, inputs: InputOptions, stages: Stages, by_converter: bool
+    source: Source, requested: ConversionOptions, inputs: InputOptions, stages: FloatModelCache, by_converter: bool
 ) -> tuple[bytes, ConversionFacts]:
     """Converts the loaded source inside the worker. With `by_converter`, its own converter does any quantization."""
-    options, data = requested.under_mode(), source.calibration_data(inputs)
+    options, data = requested.with_mode_applied(), source.calibration_data(inputs)
     if options.for_audit and not any(source.traits(key).rounds for key in data.signatures):
         for model in (*stages.calibrated.values(), *stages.in_float.values()):
             return model, ConversionFacts()  # The float model of an earlier conversion will do.
@@ -106,7 +106,7 @@ def _calibrated_on(model: Flatbuffer, data: CalibrationData) -> CalibratedOn:
 
 def _notes(model: Flatbuffer, options: ConversionOptions, has_unused_data: bool) -> Iterator[str]:
     """Yields a note for each requested mode or flag that did not have its full effect on the converted model."""
-    mode, applied = options.mode, options.under_mode()
+    mode, applied = options.mode, options.with_mode_applied()
     kind = applied.recipe.name if applied.recipe else applied.quantization
     if mode.allows_flex and not model.flex_ops():
         yield "with-flex changed nothing: the model needs no Flex op."

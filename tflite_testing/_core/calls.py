@@ -26,7 +26,8 @@ class Call:
 
     def describe(self) -> str:
         """Returns a phrase that identifies this call in a message, such as "random sample 3, step 2"."""
-        sample = "the all-zero sample" if self.kind == ALL_ZERO else f"{self.kind} sample {self.sample}"
+        kind = "test" if self.kind == "recorded" else self.kind
+        sample = "the all-zero sample" if self.kind == ALL_ZERO else f"{kind} sample {self.sample}"
         if self.step is not None:
             return f"{sample}, step {self.step}"
         if self.depth:

@@ -108,7 +108,7 @@ def describe_exit(exit_code: int) -> Exception:
     return Crash(killed, signal_number=number)
 
 
-def exited(exit: SystemExit) -> RequestError:
+def sys_exit_error(exit: SystemExit) -> RequestError:
     """Returns a usage error that says where the user's code called `sys.exit`. This library never calls it mid-test."""
     frame = traceback.extract_tb(exit.__traceback__)[-1]
     return RequestError(

@@ -28,6 +28,6 @@ def one_line(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def hanging(text: str) -> str:
+def with_hanging_indent(text: str) -> str:
     """Escapes a message and indents all its lines but the first, so that they cannot be mistaken for a verdict."""
     return "\n  ".join(map(writable, text.splitlines()))

@@ -8,13 +8,13 @@ from typing import Any, Literal
 from tflite_testing._core.findings import PASSING, ExpectedFailure, Fact, Finding, Statement, Verdict, WrongOp, verdict
 from tflite_testing._core.prose import first_few
 
-SHARE_METRICS = ("top1", "top5")  # The metrics that are fractions from 0 to 1.
+FRACTION_METRICS = ("top1", "top5")  # The metrics that are fractions from 0 to 1.
 _MAX_OPS_PER_LINE = 4
 
 
 def format_metric(metric: str, value: float) -> str:
     """Formats a value of an accuracy metric: as a percentage for top1 and top5, and otherwise with four digits."""
-    return f"{value:.2%}" if metric in SHARE_METRICS else f"{value:.4g}"
+    return f"{value:.2%}" if metric in FRACTION_METRICS else f"{value:.4g}"
 
 
 @dataclass(frozen=True)
@@ -64,19 +64,19 @@ class Accuracy:
     at_chance: bool = False  # The reference does no better than guessing, so the accuracy is meaningless.
 
     @property
-    def is_an_error(self) -> bool:
+    def is_error_metric(self) -> bool:
         """Whether the metric measures error, so that lower is better."""
         return self.metric == "mae"
 
     @property
-    def is_a_share(self) -> bool:
+    def is_fraction_metric(self) -> bool:
         """Whether the metric is a fraction from 0 to 1."""
-        return self.metric in SHARE_METRICS
+        return self.metric in FRACTION_METRICS
 
     @property
     def drop(self) -> float:
         """How much worse the model is than the reference. It is negative if the model is better."""
-        return self.model - self.reference if self.is_an_error else self.reference - self.model
+        return self.model - self.reference if self.is_error_metric else self.reference - self.model
 
     def show(self, value: float) -> str:
         return format_metric(self.metric, value)

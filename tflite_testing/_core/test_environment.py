@@ -19,7 +19,7 @@ def requested_junit_path() -> Path | None:
     return Path(text) if (text := os.environ.get("XML_OUTPUT_FILE")) else None
 
 
-def withdraw_junit(path: Path | None) -> None:
+def remove_old_junit(path: Path | None) -> None:
     """Removes the JUnit file of an earlier run. Raises RequestError if `path` is a file that we did not write."""
     if path is not None and path.is_file():
         _check_replaceable(path)

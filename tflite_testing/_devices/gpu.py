@@ -16,9 +16,9 @@ from tflite_testing._devices.remote.device import (
     AgentDevice,
     AgentModel,
     Launch,
+    find_unsupported_ops,
     measured_precision,
     probe_model,
-    try_each,
     unsupported_op,
 )
 from tflite_testing._devices.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
@@ -44,7 +44,7 @@ class Gpu(AgentDevice):
     """The GPU accelerator in float32."""
 
     name, title = "gpu", "The GPU"
-    falls_back = minds_outputs = prefers_one_batch = True
+    falls_back = sensitive_to_extra_outputs = prefers_batch_size_one = True
     needs, proof = "ai-edge-litert and a Vulkan driver, such as Mesa's lavapipe", _ADAPTER
 
     def __init__(self, options: DeviceOptions | None = None) -> None:
@@ -80,12 +80,14 @@ class Gpu(AgentDevice):
     def load(self, model: Flatbuffer, keep_tensors: bool = False) -> "GpuModel":
         return GpuModel(self, model)
 
-    def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
+    def list_unsupported_ops(self, model: Flatbuffer) -> list[UnsupportedOp]:
         reasons = _logged_reasons(self.load(model).log)
         candidates = [op for op in model.all_ops() if op.code.name in reasons]
         kinds = [op.code.name for op in candidates]
         # The log names only types of op, so an op whose type occurs several times is tried alone.
-        found = try_each(model, (op for op in candidates if kinds.count(op.code.name) > 1), self._unsupported_reason)
+        found = find_unsupported_ops(
+            model, (op for op in candidates if kinds.count(op.code.name) > 1), self._unsupported_reason
+        )
         located = {op.kernel for op in found}
         found += [
             unsupported_op(model, op, reasons[op.code.name][0]) for op in candidates if op.code.name not in located

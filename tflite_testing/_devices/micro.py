@@ -12,7 +12,7 @@ from tflite_testing._core.errors import Crash, ModelError, Unsupported
 from tflite_testing._core.results import UnsupportedOp
 from tflite_testing._core.tensors import Tensors, numpy_dtype
 from tflite_testing._devices.protocol import RunFacts
-from tflite_testing._devices.remote.device import AgentDevice, AgentModel, Launch, try_each
+from tflite_testing._devices.remote.device import AgentDevice, AgentModel, Launch, find_unsupported_ops
 from tflite_testing._devices.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.cutting import PART
@@ -60,9 +60,9 @@ class Micro(AgentDevice):
     def load(self, model: Flatbuffer, keep_tensors: bool = False) -> "MicroModel":
         return MicroModel(self, model)
 
-    def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
+    def list_unsupported_ops(self, model: Flatbuffer) -> list[UnsupportedOp]:
         """Returns the unsupported ops, by loading and running each alone: some kernels check types only when run."""
-        return try_each(model, model.all_ops(), self._unsupported_reason)
+        return find_unsupported_ops(model, model.all_ops(), self._unsupported_reason)
 
     def _unsupported_reason(self, part: Flatbuffer, op: Op) -> str | None:
         """Loads and runs a one-op model, and returns TFLite Micro's reason for not supporting the op, or None."""

@@ -53,8 +53,8 @@ class Device(abc.ABC):
     on_host = True  # If not, the device has its own Python, and is selected with --device.
     hardware = ""  # A description of the hardware, which `for_model` fills in.
     falls_back = False  # Whether unsupported ops run on the CPU. A run that delegates no op then shows nothing.
-    minds_outputs = False  # Whether merely making a tensor an output can make its op compute wrongly.
-    prefers_one_batch = False  # Whether to test only a batch of 1, since each shape is compiled separately.
+    sensitive_to_extra_outputs = False  # Whether merely making a tensor an output can make its op compute wrongly.
+    prefers_batch_size_one = False  # Whether to test only a batch of 1, since each shape is compiled separately.
     macs_per_second: float | None = None  # Its rough speed, if it is so slow that it gets fewer samples.
 
     def __init__(self, options: DeviceOptions | None = None) -> None:
@@ -84,14 +84,14 @@ class Device(abc.ABC):
         """Returns a device that runs the same kernels in float32, or None if that is not possible."""
         return None if self.precision else self
 
-    def refusals(self, model: Flatbuffer) -> list[UnsupportedOp]:
+    def list_unsupported_ops(self, model: Flatbuffer) -> list[UnsupportedOp]:
         """Returns all the model's ops that this device does not support.
 
         Raises ModelError if the model fails for another reason.
         """
         return []
 
-    def hosting(self, custom_ops: Iterable[str]) -> "Device":
+    def with_host_custom_ops(self, custom_ops: Iterable[str]) -> "Device":
         """Returns a copy of this device that also runs the given custom ops on TensorFlow's kernels."""
         return self.changed(options=replace(self.options, host_custom_ops=(*self.options.host_custom_ops, *custom_ops)))
 

@@ -74,7 +74,7 @@ def title_of(run: RunResult) -> str:
     return DEVICES[run.delegate].title if run.delegate in DEVICES else f"Delegate {run.delegate}"
 
 
-def side_of(device: Device) -> Cause:
+def cause_for_device(device: Device) -> Cause:
     """Returns the cause that a diagnosis reports for a bug in this device."""
     causes: dict[str, Cause] = {BUILTIN: "builtin kernels", XNNPACK: "xnnpack"}
     return causes.get(device.name, "delegate") if device.on_host else "device"

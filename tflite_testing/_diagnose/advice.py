@@ -77,7 +77,7 @@ class _WorkaroundSearch:
     def __init__(self, check: Check, converter: Converter) -> None:
         self._check, self._converter, self._deadline = check, converter, time.monotonic() + _TIME_LIMIT_SECONDS
         self._options = converter.options or ConversionOptions(quantization=quantization_of(check))
-        self._quantization = self._options.under_mode().quantization
+        self._quantization = self._options.with_mode_applied().quantization
 
     def run(self, float_layer_sets: Iterable[tuple[str, ...]]) -> tuple[tuple[str, ...], list[Fact]]:
         """Returns the float layers of the first workaround that passes, and the facts that describe the workaround."""
@@ -86,7 +86,7 @@ class _WorkaroundSearch:
             base_flags = [f"--quantization={options.quantization}"] if options.quantization else []
             if passing := self._retest(options):
                 return (), self._describe(Fact("new_conversion"), passing, base_flags)
-        for layers in float_layer_sets if options.under_mode().takes_float_layers else ():
+        for layers in float_layer_sets if options.with_mode_applied().takes_float_layers else ():
             # The user's own float layers stay. Split the names as --float_layers will be split.
             layers = tuple(dict.fromkeys(split_list(",".join((*options.float_layers, *layers)))))
             if layers != options.float_layers and (passing := self._retest(replace(options, float_layers=layers))):
@@ -114,7 +114,7 @@ class _WorkaroundSearch:
         for kind in kinds:
             yield f"--quantization={kind}", replace(self._options.without_quantization(), quantization=kind)
         has_custom_ops = any(code.custom and not code.is_flex for code in self._check.model.op_codes)
-        if has_custom_ops and not self._options.under_mode().allows_flex:
+        if has_custom_ops and not self._options.with_mode_applied().allows_flex:
             yield _WITH_FLEX, replace(self._options, target_ops=(*self._options.target_ops, FLEX_OPS))
 
     def _retest(self, options: ConversionOptions) -> Check | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tflite_testing._compare.thresholds import FLOORS_DB
+from tflite_testing._compare.thresholds import DEFAULT_MIN_SQNR_DB
 from tflite_testing._core.errors import Crash, Killed, ModelError, RequestError
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis, OutputResult
@@ -164,7 +164,7 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         name: criterion for (key, name), criterion in check.comparison.criteria.items() if key == call.signature
     }
     minimums_db = [
-        criterion.limits.min_sqnr_db or FLOORS_DB[criterion.numerics.quantization]
+        criterion.limits.min_sqnr_db or DEFAULT_MIN_SQNR_DB[criterion.numerics.quantization]
         for criterion in [criteria[output.name] for output in wrong] or criteria.values()
         if criterion.numerics.quantization
     ]

@@ -29,7 +29,7 @@ from tflite_testing._diagnose.case import (
     wrong_shape,
 )
 from tflite_testing._diagnose.distance import ROUND_OFF, UNRELATED, output_error, relative_error
-from tflite_testing._run.headroom import LARGEST_FLOAT16, holds_reals, role
+from tflite_testing._run.headroom import LARGEST_FLOAT16, has_real_values, role
 from tflite_testing._tflite.constants import Unauditable, stored_values
 from tflite_testing._tflite.cutting import Cutter
 from tflite_testing._tflite.flatbuffer import Op, Tensor
@@ -191,7 +191,7 @@ def _outside_float16(
 def _real_tensors(model: FailingGraph, ops: list[Op], known: TensorValues) -> Iterator[tuple[Op, Tensor, np.ndarray]]:
     """Yields each real-valued input and output of `ops` that is known or constant, with its op and its values."""
     for op in ops:
-        for tensor in filter(holds_reals, model.flatbuffer.tensors_of(op, op.inputs + op.outputs)):
+        for tensor in filter(has_real_values, model.flatbuffer.tensors_of(op, op.inputs + op.outputs)):
             if tensor.index in known:
                 yield op, tensor, model.as_real(tensor.index, known[tensor.index])
             elif tensor.index in model.flatbuffer.constants(op.subgraph):

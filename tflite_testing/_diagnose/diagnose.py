@@ -14,7 +14,7 @@ from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.devices import Xnnpack
-from tflite_testing._devices.table import side_of
+from tflite_testing._devices.table import cause_for_device
 from tflite_testing._diagnose.case import (
     CannotTell,
     DetailedDiagnosis,
@@ -140,7 +140,7 @@ class _MismatchSearch(TimedSearch):
 
     def _device_bug(self, builtin_outputs: Tensors) -> Diagnosis:
         """Diagnoses a delegate or device that is wrong where the builtin kernels are correct."""
-        device, cause, right_in_float32 = self.case.device, side_of(self.case.device), None
+        device, cause, right_in_float32 = self.case.device, cause_for_device(self.case.device), None
         try:
             if device.precision and (in_float32 := device.in_float32()):
                 outputs = self.call_on_device(in_float32, run_fresh)

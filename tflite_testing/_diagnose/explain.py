@@ -11,14 +11,14 @@ from operator import methodcaller
 from typing import Any
 
 from tflite_testing._compare.rules import round_up
-from tflite_testing._compare.thresholds import DROWNED_DB, NOISE_ALLOWANCE
+from tflite_testing._compare.thresholds import NOISE_ALLOWANCE, NOISE_DOMINATED_DB
 from tflite_testing._compare.values import decibels, finite_magnitude, largest, largest_error
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis, OutputResult
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact
-from tflite_testing._devices.table import side_of
+from tflite_testing._devices.table import cause_for_device
 from tflite_testing._diagnose.advice import Converter, FloatLayerSet, growing_float_layer_sets, with_advice
 from tflite_testing._diagnose.case import DetailedDiagnosis, FailingCase, FailingGraph
 from tflite_testing._diagnose.context import WORKER_CALL_ERRORS, Originals, failing_case
@@ -27,7 +27,7 @@ from tflite_testing._diagnose.run_failure import diagnose_failure
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, bugs_in
-from tflite_testing._known_bugs.known_bug import FileConditions, Sighting
+from tflite_testing._known_bugs.known_bug import ModelGraph, ObservedFailure
 from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._reference.sensitivity import Sensitivity, measure_sensitivity
 from tflite_testing._run.session import AuditFailure, Check, Session
@@ -36,7 +36,7 @@ from tflite_testing._tflite.numerics import is_rounded
 
 
 @dataclass(frozen=True)
-class Explainer:
+class CheckDiagnoser:
     """Diagnoses the failed checks of one model test: it picks the search that fits the failure, and adds advice.
 
     `converter` is None if no workaround can be tried, as when there is no source.
@@ -115,11 +115,11 @@ class Explainer:
         model, failure, source = check.model, check.device_run.failure, self.originals.source
         subgraph = found.op.subgraph if found.op else 0
         ops = [op for op in model.ops(subgraph) if op.index in ((found.op.index,) if found.op else found.suspects)]
-        device = check.device.name if found.cause == side_of(check.device) else BUILTIN
-        sighting = Sighting("mismatch", device, findings=check.comparison.findings())
+        device = check.device.name if found.cause == cause_for_device(check.device) else BUILTIN
+        sighting = ObservedFailure("mismatch", device, findings=check.comparison.findings())
         if failure:
-            sighting = Sighting("run", device, check.device_run.said, check.device_run.crashed)
-        names = bugs_in(sighting, FileConditions(model, subgraph).results(ops))
+            sighting = ObservedFailure("run", device, check.device_run.said, check.device_run.crashed)
+        names = bugs_in(sighting, ModelGraph(model, subgraph).results(ops))
         if source and (found.cause == "conversion" or (failure and ops)):
             layers = [found.op.layer] if found.op else []
             names = _known_bugs_in_source(self.session, source, sighting, model, ops, layers) + names
@@ -160,9 +160,9 @@ class Explainer:
         return {}
 
 
-def behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[Fact]:
+def known_bug_behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[Fact]:
     """Returns facts that name the known bug behind a converter's error and its workaround, if there is such a bug."""
-    sighting = Sighting("convert", BUILTIN, failure.said, failure.crashed)
+    sighting = ObservedFailure("convert", BUILTIN, failure.said, failure.crashed)
     is_worth_loading = any(bug.could_cause(sighting) for bug in KNOWN_BUGS.values())
     names = _known_bugs_in_source(session, source, sighting) if is_worth_loading else []
     return _known_bug_facts(names[0]) if names else []
@@ -217,7 +217,7 @@ def _compare_with_sensitivity(
     if not 0 < error <= NOISE_ALLOWANCE * variation < math.inf:
         return False, (*remarks, Fact("not_round_off", error=error, measured=measured))
     # No tolerance is suggested if it would be large enough to pass a wrong model too.
-    hides_signal = decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < DROWNED_DB
+    hides_signal = decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < NOISE_DOMINATED_DB
     atol = None if hides_signal else round_up(NOISE_ALLOWANCE * max(output.largest_error, variation))
     within = Fact("within_round_off", error=error, framework=framework, measured=measured, output=name, atol=atol)
     return True, (*remarks, within)

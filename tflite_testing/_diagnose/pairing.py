@@ -14,7 +14,7 @@ from tflite_testing._diagnose.case import CannotTell, FailingGraph, TensorValues
 from tflite_testing._diagnose.distance import relative_error, widened
 from tflite_testing._frameworks.protocol import Edge, Graph
 from tflite_testing._tflite.flatbuffer import Op
-from tflite_testing._tflite.layer_names import does_the_job
+from tflite_testing._tflite.layer_names import op_types_correspond
 
 _PROBE_SIZE = 256  # Comparing this many elements rules out nearly every other tensor of the same size.
 _SHORTLIST_SIZE = 4
@@ -230,7 +230,11 @@ class Pairing:
         When the converter splits a node into several ops, each op gets the node's name but has no counterpart.
         """
         named = self._named(tensor)
-        return named if any(does_the_job(self.trace.graph.nodes[edge.node].op, op.code.name) for edge in named) else []
+        return (
+            named
+            if any(op_types_correspond(self.trace.graph.nodes[edge.node].op, op.code.name) for edge in named)
+            else []
+        )
 
     def _named(self, tensor: int) -> list[Edge]:
         return [edge for edge in self._hints.get(tensor, ()) if edge in self.trace.arrays]

@@ -17,7 +17,7 @@ from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Cause, Diagnosis
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.protocol import Device
-from tflite_testing._devices.table import side_of
+from tflite_testing._devices.table import cause_for_device
 from tflite_testing._diagnose.case import (
     CannotTell,
     FailingCase,
@@ -61,7 +61,7 @@ class _RunFailureSearch(TimedSearch):
             raise CannotTell("the whole model is slow, so the timeout cannot be attributed to one op")
         failing, prefix = graph.ops[index], graph.ops[: index + 1]
         other = Xnnpack(device.options) if self.is_on_builtin else self.builtin
-        cause, device_facts = side_of(device), [Fact("fails_only_on", device=device.title, other=other.phrase)]
+        cause, device_facts = cause_for_device(device), [Fact("fails_only_on", device=device.title, other=other.phrase)]
         if self._fails(other, prefix):
             cause, device_facts = "runtime", []
         if (found := self._earlier_wrong_op(prefix, cause)) is None:

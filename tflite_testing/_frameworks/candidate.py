@@ -20,7 +20,7 @@ TensorValues = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
 Self = TypeVar("Self", bound="ShrinkCandidate")
 
 # A setting is an operand such as a shape or an axis. An integer constant with more elements than this is not one.
-MOST_SETTINGS = 8
+MAX_SETTING_SIZE = 8
 
 # The positions of each op's settings. The keys match TensorFlow and TFLite op names, in lower case without underscores.
 _SETTING_OPERANDS = {
@@ -57,7 +57,7 @@ class ShrinkCandidate(abc.ABC):
     def op_count(self) -> int: ...
 
     @abc.abstractmethod
-    def keeping(self, ops: Collection[int], worker: Worker) -> "ShrinkCandidate | None":
+    def with_only_ops(self, ops: Collection[int], worker: Worker) -> "ShrinkCandidate | None":
         """Returns a candidate with only the ops at these indices, or None if those ops cannot run by themselves.
 
         A tensor that they read from a removed op becomes an input or a constant.
@@ -113,18 +113,18 @@ class ShrinkCandidate(abc.ABC):
         inputs = {key: [values[row] for row in rows] for key, values in self.inputs.items()}
         return replace(self, calls=tuple(self.calls[row] for row in kept), inputs=inputs)
 
-    def own_weights(self) -> Tensors:
+    def user_weights(self) -> Tensors:
         """Returns the constants that still hold the user's values, except small integer and boolean ones."""
         return {
             key: values
             for key, values in self.constants().items()
-            if key not in self.synthetic and (values.dtype.kind not in "iub" or values.size > MOST_SETTINGS)
+            if key not in self.synthetic and (values.dtype.kind not in "iub" or values.size > MAX_SETTING_SIZE)
         }
 
     def possible_weights(self) -> list[str]:
         """Describes the less obvious places from which someone could work out the user's weights."""
         places = list(filter(None, [self.hidden_weights()]))
-        if self.data_operands() & (self.constants().keys() - self.synthetic - self.own_weights().keys()):
+        if self.data_operands() & (self.constants().keys() - self.synthetic - self.user_weights().keys()):
             places.append("its small integer constants")
         if self.inputs.keys() - self.synthetic - self.fed:
             places.append("its inputs, which the original model computed or looked up")

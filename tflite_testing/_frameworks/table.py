@@ -20,7 +20,7 @@ FRAMEWORKS: list[Framework] = [
 
 
 @dataclass
-class Stages:
+class FloatModelCache:
     """Caches the float model that was last given to a quantizer, for later conversions of the same source."""
 
     calibrated: dict[bytes, bytes] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class OpenSource:
         self.framework = framework_of(options.model)
         self.framework.check(options)
         self.loaded = WorkerObject(_load, (self.framework, options))
-        self.stages = WorkerObject(Stages)
+        self.stages = WorkerObject(FloatModelCache)
 
     def loaded_for(self, conversion: ConversionOptions) -> WorkerObject[Source]:
         """Returns the source to use for a conversion, which is usually the one that also runs as the reference."""

@@ -13,11 +13,11 @@ from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._devices.host.devices import DelegateLibrary
 from tflite_testing._devices.protocol import Device
-from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import Prepared, RandomGraph
+from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import PreparedGraph, RandomGraph
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.binding import bind
-from tflite_testing._reference.reference import ReferenceInHand
+from tflite_testing._reference.reference import InMemoryReference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._report.wording import describe
 from tflite_testing._run.session import Check, Session
@@ -43,7 +43,7 @@ IN_FLOAT = ConversionOptions()
 CONVERTING_SECONDS = 60  # The timeout for work that normally takes under a second.
 
 
-def prepare(session: Session, graphs: Sequence[RandomGraph]) -> list[Prepared | None]:
+def prepare(session: Session, graphs: Sequence[RandomGraph]) -> list[PreparedGraph | None]:
     """Computes TensorFlow's outputs and a float model for each graph, with one call of the converter if possible.
 
     A batch that does not convert is halved until each failing graph is alone. A graph that TensorFlow rejects
@@ -72,7 +72,7 @@ def _prepared(*arguments: Any) -> Any:
 class GraphTrial:
     """The checks of one graph. Each conversion and each check is done only once. `kernels` are the ops that ran."""
 
-    def __init__(self, session: Session, folder: Path, graph: RandomGraph, prepared: Prepared | None) -> None:
+    def __init__(self, session: Session, folder: Path, graph: RandomGraph, prepared: PreparedGraph | None) -> None:
         self._session, self._folder, self.graph, self._prepared = session, folder, graph, prepared
         self._conversions: dict[ConversionOptions, _Converted | ConversionFailed] = {}
         self._outcomes: dict[tuple[ConversionOptions, str], FailingCandidate | NoFinding] = {}
@@ -121,7 +121,9 @@ class GraphTrial:
             raise prepared.model
         source, model = source_of(self.graph, prepared.graph_def), Flatbuffer(prepared.model)
         float_model, rules = model, VerdictOptions(audit=bool(conversion.quantization))
-        pipeline = Pipeline(self._session, ReferenceRequest(source.options), rules, lambda _: float_model, thins=False)
+        pipeline = Pipeline(
+            self._session, ReferenceRequest(source.options), rules, lambda _: float_model, subsamples=False
+        )
         if conversion.quantization:
             inputs = calibration_of(self.graph, conversion, self._folder)
             model = Flatbuffer.read(self._session.convert(source, conversion, inputs).model)
@@ -131,13 +133,13 @@ class GraphTrial:
         binding = bind({DEFAULT_SIGNATURE: signature}, model.signatures())
         if not binding.runnable:
             raise ConversionFailed(describe(binding.differences[0].fact))
-        return _Converted(model, ReferenceInHand(source, self.graph.schedule(), prepared.answers, binding), pipeline)
+        return _Converted(model, InMemoryReference(source, self.graph.schedule(), prepared.answers, binding), pipeline)
 
 
 @dataclass(frozen=True)
 class _Converted:
     model: Flatbuffer
-    reference: ReferenceInHand
+    reference: InMemoryReference
     pipeline: Pipeline
 
 

@@ -19,8 +19,8 @@ from tflite_testing._frameworks.candidate import ShrinkCandidate
 from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import RandomGraph
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
 from tflite_testing._fuzz.trials import CONVERTING_SECONDS, IN_FLOAT, GraphTrial, NoFinding, prepare
-from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, bugs_in, slight_bugs_of
-from tflite_testing._known_bugs.known_bug import FileCondition, FileConditions, Sighting
+from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, bugs_in, precision_loss_bugs_of
+from tflite_testing._known_bugs.known_bug import ModelGraph, ModelNode, ObservedFailure
 from tflite_testing._options.conversion import BUILTIN, XNNPACK, ConversionOptions
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._run.session import Session
@@ -234,7 +234,7 @@ def _bug_name(session: Session, outcome: FailingCandidate, device: Device) -> st
     names in --known_faults, so the same failure must keep the same name.
     """
     failure, graph = outcome.failure, outcome.candidate
-    sighting = Sighting(failure.kind, device.name, failure.error, failure.is_crash, failure.findings)
+    sighting = ObservedFailure(failure.kind, device.name, failure.error, failure.is_crash, failure.findings)
     assert isinstance(graph, GraphCandidate)
     assert outcome.graph is not None
     # The graph passes without its last op, so a pattern must end there. A converter's error may come from any op.
@@ -242,11 +242,13 @@ def _bug_name(session: Session, outcome: FailingCandidate, device: Device) -> st
     pattern_ends = all_nodes if sighting.symptom == "convert" else source.options.output_layer
     known = session.worker().call(_known_bugs_in_source, source.loaded, sighting, pattern_ends)
     if outcome.model:
-        known += bugs_in(sighting, _suspects(outcome, FileConditions(outcome.model), len(graph.nodes)))
+        known += bugs_in(sighting, _suspects(outcome, ModelGraph(outcome.model), len(graph.nodes)))
     if not known and sighting.symptom == "mismatch" and device.name in (BUILTIN, XNNPACK):
         read = {key for node in graph.nodes for key in node.inputs}
         is_in_float = failure.kind == "wiring"  # Then a loss of precision in the last op counts too.
-        known = slight_bugs_of([node.op for node in graph.nodes if is_in_float or read.intersection(node.results)])
+        known = precision_loss_bugs_of(
+            [node.op for node in graph.nodes if is_in_float or read.intersection(node.results)]
+        )
     if known:
         return min(known, key=list(KNOWN_BUGS).index)
     if device.name == BUILTIN:
@@ -264,7 +266,7 @@ def _known_bugs_in_source(*arguments: Any) -> list[str]:
     return bugs_in_source(*arguments)
 
 
-def _suspects(outcome: FailingCandidate, conditions: FileConditions, source_op_count: int) -> list[FileCondition]:
+def _suspects(outcome: FailingCandidate, conditions: ModelGraph, source_op_count: int) -> list[ModelNode]:
     """Returns the op outputs in the converted model at which to look for a known bug's pattern."""
     if outcome.check and (audited := outcome.check.audit_failure) and audited.part == "kernel":
         return conditions.results([audited.op])
@@ -274,7 +276,7 @@ def _suspects(outcome: FailingCandidate, conditions: FileConditions, source_op_c
 
 
 def _distinguishing_words(
-    outcome: FailingCandidate, graph: GraphCandidate, sighting: Sighting, is_on_device: bool
+    outcome: FailingCandidate, graph: GraphCandidate, sighting: ObservedFailure, is_on_device: bool
 ) -> list[str]:
     """Returns the end of a new bug's name: the first words of its error with a hash of them all, or else its ops."""
     if sighting.symptom in ("convert", "run") and not sighting.is_crash:

@@ -47,7 +47,7 @@ def find_labels(recorded: Recorded, key: str, name: str | None) -> Labels | None
     files = recorded.files(key)
     if recorded.label_arrays:
         return _ArrayLabels(recorded.label_arrays, files)
-    images = [path for path, _ in files] if recorded.pictures(key) else []
+    images = [path for path, _ in files] if recorded.image_layouts(key) else []
     if readings := [labels for folders in _class_folders(images, recorded.roots) for labels in _numberings(folders)]:
         return _AmbiguousLabels(readings)
     if name is None:

@@ -33,7 +33,7 @@ class Guess(NamedTuple):
     why: str
     is_stated: bool = False  # Whether the source's own preprocessing implies the range.
 
-    def dwarfs(self, low: float, high: float) -> bool:
+    def is_far_wider_than(self, low: float, high: float) -> bool:
         """Checks whether the source expects a far wider range than the calibrated one, `low` to `high`.
 
         That means that the calibration was a mistake, as with pixels of 0 to 1 for a model that takes 0 to 255.
@@ -70,7 +70,7 @@ class InputRange:
     def with_guess(self, guess: Guess) -> "InputRange":
         """Returns a copy with the guessed bounds, and without `grid` if the guess shows it to be miscalibrated."""
         by_feature = (np.array(guess.low), np.array(guess.high)) if len(guess.low) > 1 else None
-        grid = None if self.grid and guess.dwarfs(*self.grid.real_range()) else self.grid
+        grid = None if self.grid and guess.is_far_wider_than(*self.grid.real_range()) else self.grid
         return replace(self, low=min(guess.low), high=max(guess.high), why=guess.why, by_feature=by_feature, grid=grid)
 
     def describe(self) -> str:

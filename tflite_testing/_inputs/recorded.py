@@ -138,7 +138,7 @@ class Recorded:
         """Returns the names of a signature's tensors that have samples."""
         return list(self._series[key])
 
-    def pictures(self, key: str) -> dict[str, Layout]:
+    def image_layouts(self, key: str) -> dict[str, Layout]:
         """Returns the layout of each of a signature's inputs whose samples are image files."""
         first_blocks = {name: series.blocks[0] for name, series in self._series[key].items()}
         return {name: block.layout for name, block in first_blocks.items() if isinstance(block, ImageSample)}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import CLEARLY_MORE, ENOUGH_VARIATION
+from tflite_testing._compare.thresholds import ENOUGH_VARIATION, MIN_VARIATION_GAIN
 from tflite_testing._core.calls import ALL_ZERO
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.runner import Runner
@@ -45,8 +45,8 @@ class Samples:
             name: settle_range(signature.key, spec, options, (grids or {}).get(name))
             for name, spec in signature.inputs.items()
         }
-        self.pictures = self.recorded.pictures(signature.key) if self.recorded else {}
-        self.ranges |= {name: images.pixel_range(self.ranges[name]) for name in self.pictures}
+        self.image_layouts = self.recorded.image_layouts(signature.key) if self.recorded else {}
+        self.ranges |= {name: images.pixel_range(self.ranges[name]) for name in self.image_layouts}
         self.shapes: list[Shapes] = []
         self.guesses: dict[str, Guess] = {}
         self._initial_ranges = self.ranges
@@ -72,7 +72,7 @@ class Samples:
     @property
     def images_without_range(self) -> list[str]:
         """The image inputs whose pixels are scaled to the default range, 0 to 1."""
-        return [name for name in self.pictures if self._initial_ranges[name].why == images.DEFAULT_REASON]
+        return [name for name in self.image_layouts if self._initial_ranges[name].why == images.DEFAULT_REASON]
 
     @property
     def quantized_ranges(self) -> dict[str, tuple[float, float]]:
@@ -85,7 +85,7 @@ class Samples:
             if initial.grid and not initial.is_unconstrained
         }
 
-    def take_guesses(self, guesses: dict[str, Guess]) -> None:
+    def apply_guesses(self, guesses: dict[str, Guess]) -> None:
         """Sets the ranges of the named inputs to the guessed ones, and discards all earlier guesses."""
         self.guesses, self._latest = guesses, {}
         self.ranges = {
@@ -93,7 +93,7 @@ class Samples:
             for name, initial in self._initial_ranges.items()
         }
 
-    def at_odds_with(self, calibrated: Mapping[str, tuple[float, float]]) -> list[str]:
+    def inputs_calibrated_differently(self, calibrated: Mapping[str, tuple[float, float]]) -> list[str]:
         """Returns the unconstrained inputs whose calibrated range differs a lot from the range of their samples.
 
         Two ranges differ a lot if their overlap is less than half of the wider one.
@@ -103,7 +103,7 @@ class Samples:
             if name not in calibrated:
                 continue
             low, high = calibrated[name]
-            if name in self.guesses and self.guesses[name].dwarfs(low, high):
+            if name in self.guesses and self.guesses[name].is_far_wider_than(low, high):
                 continue  # The calibration was a mistake, so the source's range stays.
             # A quantized range always includes zero, and a 16-bit one is also symmetric.
             own_low, own_high = min(self.ranges[name].low, 0), max(self.ranges[name].high, 0)
@@ -127,7 +127,9 @@ class Samples:
         if (key := (kind, index, variant)) not in self._latest:
             shapes = self.shapes[(index if variant is None else variant) % len(self.shapes)]
             values = self.recorded.get(self.signature.key, index) if kind == "recorded" and self.recorded else {}
-            values |= {name: images.scale_pixels(values[name], self.ranges[name]) for name in self.pictures if values}
+            values |= {
+                name: images.scale_pixels(values[name], self.ranges[name]) for name in self.image_layouts if values
+            }
             missing = {name: shape for name, shape in shapes.items() if name not in values}
             self._latest = {key: self.draw(ALL_ZERO if kind == "recorded" else kind, index, missing) | values}
         return self._latest[key]
@@ -169,7 +171,7 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
     if samples.images_without_range:
         expected = expected_ranges("recorded")
         stated = {name: expected[name] for name in samples.images_without_range if name in expected}
-        samples.take_guesses(
+        samples.apply_guesses(
             {name: guess for name, guess in stated.items() if (*guess.low, *guess.high) == _PIXEL_RANGE}
         )
     if not samples.unconstrained_inputs and not samples.quantized_ranges:
@@ -179,19 +181,19 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
     overruled = [
         name
         for name, calibrated in samples.quantized_ranges.items()
-        if name in known and known[name].dwarfs(*calibrated)
+        if name in known and known[name].is_far_wider_than(*calibrated)
     ]
     known = {name: guess for name, guess in known.items() if name in (*samples.unconstrained_inputs, *overruled)}
-    samples.take_guesses(known)
+    samples.apply_guesses(known)
     unknown = [name for name in samples.unconstrained_inputs if name not in known]
     if not unknown or (default_variation := _output_variation(samples, runner)) >= ENOUGH_VARIATION:
         return
     for low, high in (_PIXEL_RANGE, _PCM_RANGE):
         why = f"from -1 to 1 the outputs vary by only {default_variation:.2g} of their magnitude"
-        samples.take_guesses(known | dict.fromkeys(unknown, Guess([low], [high], why)))
-        if _output_variation(samples, runner) >= max(ENOUGH_VARIATION, CLEARLY_MORE * default_variation):
+        samples.apply_guesses(known | dict.fromkeys(unknown, Guess([low], [high], why)))
+        if _output_variation(samples, runner) >= max(ENOUGH_VARIATION, MIN_VARIATION_GAIN * default_variation):
             return
-    samples.take_guesses(known)
+    samples.apply_guesses(known)
 
 
 def _output_variation(samples: Samples, runner: Runner) -> float:

@@ -131,7 +131,7 @@ class ChosenSequences(Schedule):
         return self._schedule.inputs(call)
 
 
-class SomeSequences(ChosenSequences):
+class FirstSequences(ChosenSequences):
     """The first `count` call sequences of another schedule that have random or recorded samples."""
 
     def __init__(self, schedule: Schedule, count: int) -> None:

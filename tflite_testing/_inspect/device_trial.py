@@ -16,7 +16,7 @@ from tflite_testing._core.tensors import Tensors, TensorSpec, numpy_dtype
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.micro import Micro
 from tflite_testing._devices.protocol import Device, LoadedModel
-from tflite_testing._devices.remote.device import try_each
+from tflite_testing._devices.remote.device import find_unsupported_ops
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._workers.pool import Workers
 
@@ -148,9 +148,13 @@ def _may_be_caused_by_inputs(device: Device, error: ModelError | Crash) -> bool:
 def _unsupported_ops(device: Device, model: Flatbuffer, has_loaded: bool) -> tuple[UnsupportedOp, ...]:
     """Returns the ops that a device does not support. If the device does not list them, tries each op separately."""
     with contextlib.suppress(ModelError, Crash):
-        if (unsupported := device.refusals(model)) or (has_loaded and device.falls_back) or isinstance(device, Micro):
+        if (
+            (unsupported := device.list_unsupported_ops(model))
+            or (has_loaded and device.falls_back)
+            or isinstance(device, Micro)
+        ):
             return tuple(unsupported)
-    return tuple(try_each(model, model.all_ops(), functools.partial(_unsupported_reason, device)))
+    return tuple(find_unsupported_ops(model, model.all_ops(), functools.partial(_unsupported_reason, device)))
 
 
 def _unsupported_reason(device: Device, part: Flatbuffer, op: Op) -> str | None:
@@ -163,7 +167,8 @@ def _unsupported_reason(device: Device, part: Flatbuffer, op: Op) -> str | None:
     try:
         if device.falls_back:
             return next(
-                (rejected.reason for rejected in device.refusals(part) if rejected.kernel == op.code.name), None
+                (rejected.reason for rejected in device.list_unsupported_ops(part) if rejected.kernel == op.code.name),
+                None,
             )
         loaded = device.load(part)
         for key in loaded.signatures:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from tflite_testing._known_bugs import gpu, kernels, lowerings, micro, quantized, rewrites
-from tflite_testing._known_bugs.known_bug import Condition, KnownBug, Sighting
+from tflite_testing._known_bugs.known_bug import KnownBug, ObservedFailure, TensorNode
 
 # The order matters: if two bugs fit the same failure, the earlier one is reported.
 SECTIONS: dict[str, list[KnownBug]] = {
@@ -17,11 +17,11 @@ SECTIONS: dict[str, list[KnownBug]] = {
 KNOWN_BUGS = {bug.name: bug for bugs in SECTIONS.values() for bug in bugs}
 
 
-def bugs_in(failure: Sighting, nodes: Sequence[Condition]) -> list[str]:
+def bugs_in(failure: ObservedFailure, nodes: Sequence[TensorNode]) -> list[str]:
     """Returns the names of the known bugs that could cause `failure` and whose pattern matches one of `nodes`."""
     return [name for name, bug in KNOWN_BUGS.items() if bug.could_cause(failure) and bug.matches_any(nodes)]
 
 
-def slight_bugs_of(ops: Collection[str]) -> list[str]:
+def precision_loss_bugs_of(ops: Collection[str]) -> list[str]:
     """Returns the names of the known bugs that make one of these source ops lose a little precision."""
     return [name for name, bug in KNOWN_BUGS.items() if bug.loses_precision and set(bug.ops.split()) & set(ops)]

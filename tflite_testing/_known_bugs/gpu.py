@@ -5,9 +5,9 @@ from typing import Any
 from tflite_testing._known_bugs.known_bug import (
     BINARY_KERNELS,
     RUNTIME,
-    Condition,
-    FileCondition,
     KnownBug,
+    ModelNode,
+    TensorNode,
     constant_operand,
     skip_back,
     variable_operand,
@@ -17,17 +17,17 @@ _GPU: Any = {"release": RUNTIME, "only_on": "gpu|gpu_fp16"}
 _PADS = "PAD PADV2 MIRROR_PAD"
 
 
-def _varies_along_the_batch(node: Condition) -> bool:
+def _varies_along_the_batch(node: TensorNode) -> bool:
     constant = constant_operand(node)
     return bool(constant and constant.rank == node.rank > 0 and constant.shape[0] != 1)
 
 
-def _has_an_operand_twice(node: Condition) -> bool:
+def _has_an_operand_twice(node: TensorNode) -> bool:
     computed = [operand for operand in node.operands if not operand.is_constant]
     return len(set(computed)) < len(computed)
 
 
-def _has_non_finite_padding(node: Condition, depth: int = 4) -> bool:
+def _has_non_finite_padding(node: TensorNode, depth: int = 4) -> bool:
     """Returns whether the node, or one at most `depth` ops before it, turns padded channels into inf or NaN."""
     channels = (node.shape or (1,))[-1]
     if node.is_a("DIV RSQRT LOG POW FLOOR_DIV FLOOR_MOD") and channels not in range(0, 2**20, 4):
@@ -35,8 +35,8 @@ def _has_non_finite_padding(node: Condition, depth: int = 4) -> bool:
     return depth > 0 and any(_has_non_finite_padding(operand, depth - 1) for operand in node.operands)
 
 
-def _is_shared_add_before_convolution(node: Condition) -> bool:
-    if not isinstance(node, FileCondition) or not node.is_a("ADD") or not constant_operand(node):
+def _is_shared_add_before_convolution(node: TensorNode) -> bool:
+    if not isinstance(node, ModelNode) or not node.is_a("ADD") or not constant_operand(node):
         return False
     consumers = []
     for consumer in node.consumers:
@@ -44,14 +44,14 @@ def _is_shared_add_before_convolution(node: Condition) -> bool:
     return len(consumers) + node.is_output > 1 and any(consumer.is_a("CONV_2D") for consumer in consumers)
 
 
-def _broadcasts_integer_constant(node: Condition) -> bool:
+def _broadcasts_integer_constant(node: TensorNode) -> bool:
     constant = constant_operand(node)
     if constant is None or "float" in constant.dtype or constant.scale:
         return False
     return constant.size > 1 and constant.shape != node.shape
 
 
-def _is_scalar_or_inner_one_hot(node: Condition) -> bool:
+def _is_scalar_or_inner_one_hot(node: TensorNode) -> bool:
     one_hot = skip_back(node, "ADD MUL")
     return one_hot.op == "ONE_HOT" and (one_hot.rank == 1 or one_hot.option("axis") not in (-1, one_hot.rank - 1))
 
@@ -64,7 +64,7 @@ KNOWN_BUGS = [
         "CONCATENATION and SELECT with a repeated input.",
         "Pass one of the two inputs through an extra op that the converter does not optimize away.",
         "",
-        lambda node: isinstance(node, FileCondition) and _has_an_operand_twice(node),
+        lambda node: isinstance(node, ModelNode) and _has_an_operand_twice(node),
         symptoms="crash",
         **_GPU,
     ),
@@ -86,7 +86,7 @@ KNOWN_BUGS = [
         "written.",
         "Remove that output, or pass it through an op that the converter does not optimize away.",
         "",
-        lambda node: isinstance(node, FileCondition) and node.graph_returns_an_input(),
+        lambda node: isinstance(node, ModelNode) and node.graph_returns_an_input(),
         **_GPU,
     ),
     KnownBug(
@@ -97,7 +97,7 @@ KNOWN_BUGS = [
         "Do not return that intermediate tensor as a model output.",
         "",
         lambda node: (
-            isinstance(node, FileCondition)
+            isinstance(node, ModelNode)
             and node.is_output
             and any(consumer.is_a("ADD MUL") and constant_operand(consumer) for consumer in node.consumers)
         ),

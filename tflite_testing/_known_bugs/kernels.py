@@ -2,14 +2,14 @@
 
 import itertools
 
-from tflite_testing._known_bugs.known_bug import RUNTIME, FileCondition, KnownBug
+from tflite_testing._known_bugs.known_bug import RUNTIME, KnownBug, ModelNode
 from tflite_testing._options.conversion import XNNPACK
 
 _VIEWS = "RESHAPE SQUEEZE EXPAND_DIMS BITCAST"
 _IN_PLACE = f"ADD SUB MUL DIV TANH SOFTMAX DYNAMIC_UPDATE_SLICE {_VIEWS}"
 
 
-def _is_overwritten(node: FileCondition) -> bool:
+def _is_overwritten(node: ModelNode) -> bool:
     """Returns whether the tensor is computed in place, has several consumers, and is modified in place via a view."""
     is_in_place = node.is_a(_IN_PLACE) and any(operand.op for operand in node.operands)
     views = (consumer for consumer in node.consumers if consumer.is_a(_VIEWS))
@@ -17,7 +17,7 @@ def _is_overwritten(node: FileCondition) -> bool:
     return is_in_place and len(node.consumers) > 1 and is_modified
 
 
-def _skips_an_id(node: FileCondition) -> bool:
+def _skips_an_id(node: ModelNode) -> bool:
     steps = itertools.pairwise([-1, *node[1].numbers])
     return not node[1].is_constant or any(after - before > 1 for before, after in steps)
 
@@ -32,7 +32,7 @@ KNOWN_BUGS = [
         "Make the overwritten tensor an output of the model too, or move the second arithmetic op to before the "
         "reshape.",
         "",
-        lambda node: any(isinstance(operand, FileCondition) and _is_overwritten(operand) for operand in node.operands),
+        lambda node: any(isinstance(operand, ModelNode) and _is_overwritten(operand) for operand in node.operands),
         release=RUNTIME,
     ),
     KnownBug(

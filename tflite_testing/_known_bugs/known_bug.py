@@ -33,7 +33,7 @@ BINARY_KERNELS = (
 _TINY_ERROR = 1e-6
 
 
-class Condition(abc.ABC):
+class TensorNode(abc.ABC):
     """A graph node: a tensor together with the op that produces it, in a source graph or in a converted model.
 
     `op` is spelled as in its graph, such as AddV2 or ADD. `node[0]` is the node's first operand.
@@ -47,7 +47,7 @@ class Condition(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def operands(self) -> list[Condition]: ...
+    def operands(self) -> list[TensorNode]: ...
 
     @property
     @abc.abstractmethod
@@ -58,14 +58,14 @@ class Condition(abc.ABC):
     def option(self, name: str) -> Any:
         """Returns an attribute of the node's op, by its snake_case name."""
 
-    def __getitem__(self, position: int) -> Condition:
+    def __getitem__(self, position: int) -> TensorNode:
         return self.operands[position]
 
     def is_a(self, ops: str) -> bool:
         """Returns whether the node's op is one of the space-separated `ops`."""
         return self.op in ops.split()
 
-    def operand(self, ops: str) -> Condition | None:
+    def operand(self, ops: str) -> TensorNode | None:
         """Returns the first operand that is produced by one of the space-separated `ops`, or None."""
         return next((operand for operand in self.operands if operand.is_a(ops)), None)
 
@@ -95,10 +95,10 @@ class Condition(abc.ABC):
         return self.value is not None and bool(np.allclose(self.value, number, rtol=1e-6, atol=0))
 
 
-class FileCondition(Condition):
+class ModelNode(TensorNode):
     """A node of a converted model."""
 
-    def __init__(self, graph: FileConditions, index: int, op: Op | None) -> None:
+    def __init__(self, graph: ModelGraph, index: int, op: Op | None) -> None:
         self._graph, self._op, self._tensor = graph, op, graph.model.tensor(graph.subgraph, index)
         self.op, self.dtype, self.shape = op.code.name if op else "", self._tensor.dtype, self._tensor.shape
         if self._tensor.is_quantized and self._tensor.scales:
@@ -106,7 +106,7 @@ class FileCondition(Condition):
         self.scale_count, self.is_output = len(self._tensor.scales), index in graph.outputs
 
     @property
-    def consumers(self) -> list[FileCondition]:
+    def consumers(self) -> list[ModelNode]:
         """The nodes whose ops read this tensor."""
         return self._graph.results(op for op in self._graph.ops if self._tensor.index in op.inputs)
 
@@ -119,11 +119,11 @@ class FileCondition(Condition):
 
     def returns_moved_arguments(self) -> bool:
         """Returns whether the body of this WHILE op returns an argument unchanged, but in a different position."""
-        body = FileConditions(self._graph.model, self.option("body_subgraph_index"))
+        body = ModelGraph(self._graph.model, self.option("body_subgraph_index"))
         return any(new in body.inputs and new != old for old, new in zip(body.inputs, body.outputs, strict=False))
 
     @functools.cached_property
-    def operands(self) -> list[Condition]:
+    def operands(self) -> list[TensorNode]:
         """The op's inputs, without the optional ones that are omitted."""
         return [self._graph.node(index) for index in (self._op.inputs if self._op else ()) if index >= 0]
 
@@ -146,7 +146,7 @@ class FileCondition(Condition):
         return getattr(schema.OperatorT.InitFromObj(operator).builtinOptions, camel_case, 0)
 
 
-class FileConditions:
+class ModelGraph:
     """The nodes of one subgraph of a converted model. Each tensor has a single node, so nodes compare with `is`."""
 
     def __init__(self, model: Flatbuffer, subgraph: int = 0) -> None:
@@ -156,37 +156,37 @@ class FileConditions:
         self.inputs = list(map(self.table.Inputs, range(self.table.InputsLength())))
         self.outputs = list(map(self.table.Outputs, range(self.table.OutputsLength())))
         self._producers = {index: op for op in self.ops for index in op.outputs}
-        self.node = functools.cache(lambda index: FileCondition(self, index, self._producers.get(index)))
+        self.node = functools.cache(lambda index: ModelNode(self, index, self._producers.get(index)))
 
-    def last_results(self) -> list[FileCondition]:
+    def last_results(self) -> list[ModelNode]:
         """Returns the output nodes, and the nodes before any final (de)quantize, reshape or transpose ops."""
         nodes = list(map(self.node, self.outputs))
         for node in nodes:  # The list grows, so a chain of such ops is followed to its start.
-            if node.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") and isinstance(operand := node[0], FileCondition):
+            if node.is_a("DEQUANTIZE QUANTIZE RESHAPE TRANSPOSE") and isinstance(operand := node[0], ModelNode):
                 nodes.append(operand)
         return nodes
 
-    def results(self, ops: Iterable[Op]) -> list[FileCondition]:
+    def results(self, ops: Iterable[Op]) -> list[ModelNode]:
         """Returns the node of each op's first output."""
         return [self.node(op.outputs[0]) for op in ops if op.outputs]
 
 
-def constant_operand(node: Condition) -> Condition | None:
+def constant_operand(node: TensorNode) -> TensorNode | None:
     """Returns the node's first constant operand, or None if it has none."""
     return next((operand for operand in node.operands if operand.is_constant), None)
 
 
-def variable_operand(node: Condition) -> Condition:
+def variable_operand(node: TensorNode) -> TensorNode:
     """Returns the node's first non-constant operand, or the node itself if it has none."""
     return next((operand for operand in node.operands if not operand.is_constant), node)
 
 
-def has_constant(node: Condition, *numbers: float) -> bool:
+def has_constant(node: TensorNode, *numbers: float) -> bool:
     """Returns whether the node has a constant operand that is filled with one of `numbers`."""
     return any(operand.is_all(number) for operand in node.operands for number in numbers)
 
 
-def is_widened(node: Condition) -> bool:
+def is_widened(node: TensorNode) -> bool:
     """Returns whether a constant operand broadcasts the node's other operand to a larger shape or a higher rank."""
     if (constant := constant_operand(node)) is None:
         return False
@@ -195,7 +195,7 @@ def is_widened(node: Condition) -> bool:
     return constant.rank > other.rank or any(size != 1 and other_size in (1, None) for size, other_size in sizes)
 
 
-def skip_back(node: Condition, ops: str) -> Condition:
+def skip_back(node: TensorNode, ops: str) -> TensorNode:
     """Returns the node reached by walking toward the inputs past any of `ops` that has one non-constant operand."""
     while node.is_a(ops) and sum(not operand.is_constant for operand in node.operands) == 1:
         node = variable_operand(node)
@@ -203,7 +203,7 @@ def skip_back(node: Condition, ops: str) -> Condition:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ObservedFailure:
     """An observed failure, to be matched against the known bugs.
 
     Attributes:
@@ -268,16 +268,16 @@ class KnownBug:
     symptoms: str = "mismatch"
     only_on: str = ""
     error: str = ""
-    values: Callable[[Sighting], bool] = lambda _: True
+    values: Callable[[ObservedFailure], bool] = lambda _: True
     loses_precision: bool = False
 
-    def could_cause(self, failure: Sighting) -> bool:
+    def could_cause(self, failure: ObservedFailure) -> bool:
         """Returns whether the symptom, device, and error or values of `failure` fit this bug, whatever the graph."""
         device_fits = failure.device in (self.only_on or BUILTIN).split("|")
         has_message = failure.symptom in ("convert", "run")
         details_fit = re.search(self.error, failure.error) if has_message else self.values(failure)
         return failure.symptom in self.symptoms.split("|") and device_fits and bool(details_fit)
 
-    def matches_any(self, nodes: Iterable[Condition]) -> bool:
+    def matches_any(self, nodes: Iterable[TensorNode]) -> bool:
         """Returns whether this bug's pattern matches one of `nodes`."""
         return any((node.is_a(self.ops) or not self.ops) and self.predicate(node) for node in nodes)

@@ -1,22 +1,22 @@
 """Known bugs in how the converter lowers a single source op, and one bug in TensorFlow itself."""
 
-from tflite_testing._known_bugs.known_bug import CONVERTER, Condition, KnownBug, Sighting
+from tflite_testing._known_bugs.known_bug import CONVERTER, KnownBug, ObservedFailure, TensorNode
 
 _FAKE_QUANT = "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel"
 
 
-def _ends_past_its_axis(node: Condition) -> bool:
+def _ends_past_its_axis(node: TensorNode) -> bool:
     sizes = node[0].shape
     ends = (end for axis, end in enumerate(node[2].numbers) if not node.option("end_mask") >> axis & 1)
     return set(node[3].numbers) == {1} and (None in sizes or max(ends, default=0) > min(size or 0 for size in sizes))
 
 
-def _has_negative_padding(node: Condition) -> bool:
+def _has_negative_padding(node: TensorNode) -> bool:
     steps = zip(node.option("strides")[1:4], node[1].shape, strict=False)
     return node.option("padding") == "SAME" and any(stride > (window or 0) + 1 for stride, window in steps)
 
 
-def _is_symmetric(node: Condition) -> bool:
+def _is_symmetric(node: TensorNode) -> bool:
     if node.op == "FakeQuantWithMinMaxArgs":
         return node.option("min") == -node.option("max")
     return node[1].numbers == [-bound for bound in node[2].numbers]
@@ -41,7 +41,7 @@ KNOWN_BUGS = [
         "Use tf.where to return x instead of expm1(x) where x is close to 0.",
         "Expm1",
         release=CONVERTER,
-        values=Sighting.is_tiny_error,
+        values=ObservedFailure.is_tiny_error,
         loses_precision=True,
     ),
     KnownBug(
@@ -51,7 +51,7 @@ KNOWN_BUGS = [
         "Use tf.where to return x instead of log1p(x) where x is close to 0.",
         "Log1p",
         release=CONVERTER,
-        values=Sighting.is_tiny_error,
+        values=ObservedFailure.is_tiny_error,
         loses_precision=True,
     ),
     KnownBug(

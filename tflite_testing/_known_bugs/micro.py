@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tflite_testing._known_bugs.known_bug import MICRO, FileCondition, KnownBug
+from tflite_testing._known_bugs.known_bug import MICRO, KnownBug, ModelNode
 
 _MICRO: Any = {"release": MICRO, "only_on": "micro"}
 
@@ -16,9 +16,7 @@ KNOWN_BUGS = [
         "Give every tensor a fixed size, and mask the unused elements.",
         "",
         lambda node: (
-            isinstance(node, FileCondition)
-            and node.is_dynamic
-            and not any(operand.is_dynamic for operand in node.operands)
+            isinstance(node, ModelNode) and node.is_dynamic and not any(operand.is_dynamic for operand in node.operands)
         ),
         symptoms="mismatch|crash",
         **_MICRO,

@@ -4,24 +4,24 @@ from tflite_testing._known_bugs.known_bug import (
     BINARY_KERNELS,
     CONVERTER,
     RUNTIME,
-    Condition,
     KnownBug,
+    TensorNode,
     constant_operand,
     variable_operand,
 )
 from tflite_testing._options.conversion import BUILTIN, XNNPACK
 
 
-def _differ_in_quantization(*nodes: Condition) -> bool:
+def _differ_in_quantization(*nodes: TensorNode) -> bool:
     return len({(node.scale, node.zero_point) for node in nodes}) > 1
 
 
-def _has_a_tiny_range(node: Condition) -> bool:
+def _has_a_tiny_range(node: TensorNode) -> bool:
     coarsest = max((operand.scale for operand in node.operands), default=0)
     return 0 < node.scale * 2**12 < coarsest ** (2 if node.op == "SQUARED_DIFFERENCE" else 1)
 
 
-def _gains_axes_from_one_value(node: Condition) -> bool:
+def _gains_axes_from_one_value(node: TensorNode) -> bool:
     constant = constant_operand(node) if node.scale and node.is_a(BINARY_KERNELS) else None
     return constant is not None and constant.size == 1 and constant.rank > variable_operand(node).rank
 

@@ -7,8 +7,8 @@ from tflite_testing._known_bugs.known_bug import (
     CONVERTER,
     CONVOLUTIONS,
     PRODUCTS,
-    Condition,
     KnownBug,
+    TensorNode,
     constant_operand,
     has_constant,
     is_widened,
@@ -20,7 +20,7 @@ _SHAPE_ERRORS = "(?i)shape|dim|rank|broadcast|elements|inferred type"
 _FUSABLE_BOUNDS = (0, 6, 1, -1)  # The bounds of RELU, RELU6 and RELU_N1_TO_1.
 
 
-def _has_constant_left_of_transpose(node: Condition) -> bool:
+def _has_constant_left_of_transpose(node: TensorNode) -> bool:
     """Returns whether the node computes `c - t` or `c / t`, for a constant c and a transposed tensor t.
 
     `-t + c` counts, since the converter rewrites it as `c - t`. The constant must be a scalar or have the node's rank.
@@ -33,7 +33,7 @@ def _has_constant_left_of_transpose(node: Condition) -> bool:
     return has_transpose and (constant_is_first or node.is_a("Reciprocal Inv"))
 
 
-def _skip_activations(node: Condition) -> Condition:
+def _skip_activations(node: TensorNode) -> TensorNode:
     """Returns the node before any ReLUs and clamps that the converter can fuse."""
     while node.is_a("Relu Relu6") or (
         node.is_a(ACTIVATIONS) and has_constant(node, *_FUSABLE_BOUNDS) and not node.is_constant
@@ -42,7 +42,7 @@ def _skip_activations(node: Condition) -> Condition:
     return node
 
 
-def _skip_no_ops(node: Condition) -> Condition:
+def _skip_no_ops(node: TensorNode) -> TensorNode:
     while not node.is_constant and node.operands and variable_operand(node).shape == node.shape:
         is_neutral = has_constant(node, 0 if node.is_a(f"{ADDS} Sub") else 1) and node.is_a(ARITHMETIC)
         if not is_neutral and not node.is_a("Reshape BroadcastTo Tile"):
@@ -51,19 +51,19 @@ def _skip_no_ops(node: Condition) -> Condition:
     return node
 
 
-def _activates_computed_matrices(node: Condition) -> bool:
+def _activates_computed_matrices(node: TensorNode) -> bool:
     product = _skip_no_ops(skip_back(_skip_activations(node), "Reshape"))
     if _skip_activations(node) is node or not product.is_a(PRODUCTS) or product[1].is_constant:
         return False
     return product.rank == 2 and (product[1].rank == 2 or product.op == "Einsum")
 
 
-def _activates_added_zeros(node: Condition) -> bool:
+def _activates_added_zeros(node: TensorNode) -> bool:
     addition = _skip_activations(node)
     return addition.is_a(f"{ADDS} Sub") and addition is not node and bool(addition.operand("ZerosLike"))
 
 
-def _has_explicit_padding(node: Condition) -> bool:
+def _has_explicit_padding(node: TensorNode) -> bool:
     """Returns whether this BatchToSpaceND ends a dilated convolution whose padding is neither SAME nor VALID."""
     layer = skip_back(node[0], f"{ADDS} Squeeze")
     if not layer.is_a(CONVOLUTIONS) or (to_batch := skip_back(layer[0], "ExpandDims")).op != "SpaceToBatchND":
@@ -74,50 +74,50 @@ def _has_explicit_padding(node: Condition) -> bool:
     return any(padding) and padding != [side for span in spans for side in (span // 2, span - span // 2)]
 
 
-def _adds_scalar_to_transposed_convolution(node: Condition) -> bool:
+def _adds_scalar_to_transposed_convolution(node: TensorNode) -> bool:
     layer = skip_back(variable_operand(node), "Mul RealDiv")
     if layer.op != "Conv2DBackpropInput" or not (bias := constant_operand(node)):
         return False
     return bias.size == 1 and layer.shape[-1:] != (1,)
 
 
-def _constant_raises_rank(node: Condition) -> bool:
+def _constant_raises_rank(node: TensorNode) -> bool:
     return node.rank > variable_operand(node).rank and bool(constant_operand(node))
 
 
-def _l2_sum(node: Condition) -> Condition | None:
+def _l2_sum(node: TensorNode) -> TensorNode | None:
     """Returns the Sum node of the L2 normalization that ends at `node`, or None if none ends there."""
     root = node.operand("Rsqrt" if node.op == "Mul" else "Sqrt")
     total = skip_back(root[0], f"Maximum {ADDS}") if root else None
     return total if total and total.op == "Sum" and total[0].op == "Square" else None
 
 
-def _has_small_l2_epsilon(node: Condition) -> bool:
+def _has_small_l2_epsilon(node: TensorNode) -> bool:
     root = node.operand("Rsqrt Sqrt")
     epsilon = constant_operand(root[0]) if root and _l2_sum(node) and root[0].op != "Sum" else None
     return epsilon is not None and not epsilon.is_all(1e-12) and max(epsilon.numbers, default=1) < 1e-2
 
 
-def _einsum_axes(node: Condition) -> tuple[str, str, str]:
+def _einsum_axes(node: TensorNode) -> tuple[str, str, str]:
     """Returns the axis letters of an einsum's left operand, right operand and result."""
     operands, _, result = node.option("equation").partition("->")
     left, _, right = operands.partition(",")
     return left, right, result
 
 
-def _sums_two_axes(node: Condition) -> bool:
+def _sums_two_axes(node: TensorNode) -> bool:
     left, right, result = _einsum_axes(node)
     has_no_free_axis = not set(left) - set(right) or not set(right) - set(left)
     return len(set(left) & set(right) - set(result)) > 1 and has_no_free_axis
 
 
-def _needs_a_transpose(node: Condition) -> bool:
+def _needs_a_transpose(node: TensorNode) -> bool:
     left, right, result = _einsum_axes(node)
     summed = left[-1:] if node[0].op == "Transpose" else left[-2:-1]
     return len(set(left) & set(right)) == 1 and summed in set(right) - set(result) and len(right) > 2
 
 
-def _is_dynamic_times_zero(node: Condition) -> bool:
+def _is_dynamic_times_zero(node: TensorNode) -> bool:
     """Returns whether the node multiplies a tensor of dynamic shape by zero.
 
     A batch normalization with a scale of 0 counts, and so does `x * log(1)`.
@@ -127,18 +127,18 @@ def _is_dynamic_times_zero(node: Condition) -> bool:
     return is_zero and variable_operand(node).is_dynamic
 
 
-def _tiles_a_dynamic_axis(node: Condition) -> bool:
+def _tiles_a_dynamic_axis(node: TensorNode) -> bool:
     if node.op != "Tile":
         return False
     return any(size is None and times > 1 for size, times in zip(node[0].shape, node[1].numbers, strict=False))
 
 
-def _is_widening_clamp(node: Condition) -> bool:
+def _is_widening_clamp(node: TensorNode) -> bool:
     is_wider = is_widened(node) or variable_operand(node).op == "BroadcastTo"
     return node.is_a(ACTIVATIONS) and is_wider and has_constant(node, *_FUSABLE_BOUNDS)
 
 
-def _is_uniform(node: Condition) -> bool:
+def _is_uniform(node: TensorNode) -> bool:
     return skip_back(node, "Reshape").is_a("BroadcastTo Fill") or len(set(node.numbers)) == 1
 
 

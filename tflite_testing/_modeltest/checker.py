@@ -19,7 +19,7 @@ from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._workers.child import WorkerError
 
 if TYPE_CHECKING:
-    from tflite_testing._diagnose.explain import Explainer
+    from tflite_testing._diagnose.explain import CheckDiagnoser
 
 
 class TestedModel(NamedTuple):
@@ -69,11 +69,11 @@ class Checker:
 
         return errors_by_layer(self._session, check, self._cached_float_model)
 
-    def explainer(self, check: Check) -> "Explainer":
+    def diagnoser(self, check: Check) -> "CheckDiagnoser":
         """Returns the object that diagnoses a failed check, and that tries workarounds if there is a source."""
         from tflite_testing._diagnose.advice import Converter
         from tflite_testing._diagnose.context import Originals
-        from tflite_testing._diagnose.explain import Explainer
+        from tflite_testing._diagnose.explain import CheckDiagnoser
 
         request = self._request
 
@@ -86,7 +86,7 @@ class Checker:
         retest, in_macro = functools.partial(self._retest, check.device), bool(request.macro_label and options)
         converter = Converter(retest, options, in_macro) if self._source and self._passes_whole_test else None
         has_data = bool(request.reference.inputs.calibration_data)
-        return Explainer(self._session, Originals(self._source, float_model), converter, has_data)
+        return CheckDiagnoser(self._session, Originals(self._source, float_model), converter, has_data)
 
     def _float_model(self, model: Flatbuffer) -> Flatbuffer | str:
         """Returns the float model, or a string that says why it is unavailable. The answer is cached."""

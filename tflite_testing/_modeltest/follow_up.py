@@ -37,7 +37,7 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
         if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_failure:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
     check, diagnosis = _diagnose(check, checker, any(finding.kind == "run" for finding in unexpected))
-    diagnosis = diagnosis and checker.explainer(check).with_known_bug(check, diagnosis)
+    diagnosis = diagnosis and checker.diagnoser(check).with_known_bug(check, diagnosis)
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
 
 
@@ -47,13 +47,13 @@ def _kinds_and_outputs(findings: Iterable[Finding]) -> set[tuple[str, tuple[str,
 
 
 def _diagnose(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Check, Diagnosis | None]:
-    explainer, call = checker.explainer(check), check.audit_call or check.comparison.failing_call()
+    diagnoser, call = checker.diagnoser(check), check.audit_call or check.comparison.failing_call()
     if failed_to_run:
-        return check, explainer.failure(check)
+        return check, diagnoser.failure(check)
     if check.audit_failure:
-        return check, explainer.audit_failure(check, check.audit_failure)
+        return check, diagnoser.audit_failure(check, check.audit_failure)
     if call is None:
         return check, None
     if check.in_float:
-        return check, explainer.mismatch(check.in_float, check.reference.schedule.up_to(call))[1]
-    return explainer.mismatch(check, check.reference.schedule.up_to(call))
+        return check, diagnoser.mismatch(check.in_float, check.reference.schedule.up_to(call))[1]
+    return diagnoser.mismatch(check, check.reference.schedule.up_to(call))

@@ -195,12 +195,12 @@ class _ModelTest:
 
     def _known_bug(self, failure: ConversionFailed) -> Sequence[Statement]:
         """Returns what is known about the bug behind a conversion failure. An expected failure is not diagnosed."""
-        from tflite_testing._diagnose.explain import behind_conversion_error
+        from tflite_testing._diagnose.explain import known_bug_behind_conversion_error
 
         results, source = self._request.results, self._request.reference.source
         if not results.diagnose or results.expected_failure or source.model is None:
             return []
-        return behind_conversion_error(failure, self._session, OpenSource(source))
+        return known_bug_behind_conversion_error(failure, self._session, OpenSource(source))
 
     def _save_log(self, failure: ConversionFailed) -> Statement:
         """Saves the converter's whole log, and returns a statement of where it is."""

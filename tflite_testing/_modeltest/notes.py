@@ -73,7 +73,9 @@ def sample_notes(comparison: Comparison, reference: Reference, run: RunOptions) 
     ]
     if random := [output.blank.name for output in compared if output.numerics.random]:
         notes.append(Fact("random_outputs", outputs=random))
-    if depth := max((call.depth for call in next(schedule.sequences(), []) if reference.makes(call)), default=0):
+    if depth := max(
+        (call.depth for call in next(schedule.sequences(), []) if reference.includes_call(call)), default=0
+    ):
         notes.append(Fact("long_call_sequence", calls=depth + 1))
     notes += _miscalibrations(reference)
     synthetic = [samples for samples in schedule.samples.values() if samples.recorded is None]
@@ -101,7 +103,7 @@ def _test_data_notes(schedule: Schedule) -> Iterator[Statement]:
     if names := list(schedule.recorded.left_out):
         yield Fact("unused_arrays", names=names, has_labels=bool(schedule.labels))
     for samples in schedule.samples.values():
-        for name, layout in samples.pictures.items():
+        for name, layout in samples.image_layouts.items():
             scale, is_given = samples.ranges[name].describe(), samples.ranges[name].bounded
             yield Fact("image_scaling", name=name, layout=layout.describe(), scale=scale, is_given=is_given)
 
@@ -110,7 +112,7 @@ def _miscalibrations(reference: Reference) -> Iterator[Fact]:
     """Yields a note for each input that was calibrated on a far narrower range than the source model expects."""
     for key, samples in reference.schedule.samples.items():
         for name, (low, high) in reference.binding.links[key].calibrated_ranges.items():
-            if (guess := samples.guesses.get(name)) and guess.dwarfs(low, high):
+            if (guess := samples.guesses.get(name)) and guess.is_far_wider_than(low, high):
                 source = min(guess.low), max(guess.high)
                 yield Fact("narrow_calibration", name=name, source=source, calibrated=(low, high))
 

@@ -87,7 +87,7 @@ def sample_paths(request: ModelTestRequest) -> tuple[Path, ...]:
     return (*reference.run.input_data, *reference.inputs.calibration_data, *reference.models.expected_outputs)
 
 
-def is_read(request: ModelTestRequest, path: Path) -> bool:
+def is_test_input(request: ModelTestRequest, path: Path) -> bool:
     """Returns whether the path is one of the test's inputs, or is inside a folder that is."""
     inputs = _paths_in(dataclasses.replace(request, results=dataclasses.replace(request.results, report_dir=None)))
     return any(path.resolve().is_relative_to(given.resolve()) for given in inputs)
@@ -95,7 +95,7 @@ def is_read(request: ModelTestRequest, path: Path) -> bool:
 
 def is_earlier_sample(request: ModelTestRequest, path: Path) -> bool:
     """Returns whether the file is a failing sample that an earlier run saved, and that this run does not read."""
-    return is_replay(path) and not is_read(request, path)
+    return is_replay(path) and not is_test_input(request, path)
 
 
 def failing_sample_path(request: ModelTestRequest, name: str) -> Path:
@@ -105,7 +105,7 @@ def failing_sample_path(request: ModelTestRequest, name: str) -> Path:
     """
     if folder := request.results.report_dir:
         path = folder / name
-        if is_earlier_sample(request, path) or not (path.is_file() or is_read(request, path)):
+        if is_earlier_sample(request, path) or not (path.is_file() or is_test_input(request, path)):
             return path
     return Path(tempfile.mkdtemp(prefix="tflite_testing_replay_"), name)
 

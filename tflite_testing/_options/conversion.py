@@ -101,7 +101,7 @@ class ConversionOptions:
     @property
     def is_quantized_by_mode(self) -> bool:
         """Whether the model is quantized only because of the mode, and not because of the user's flags."""
-        return self.under_mode().quantization != self.quantization
+        return self.with_mode_applied().quantization != self.quantization
 
     @property
     def allows_flex(self) -> bool:
@@ -123,7 +123,7 @@ class ConversionOptions:
         kept = {name: getattr(self, name) for name in ("select_user_tf_ops", "custom_opdefs")}
         return ConversionOptions(target_ops=(BUILTIN_OPS, FLEX_OPS), allow_custom_ops=True, for_audit=True, **kept)
 
-    def under_mode(self) -> "ConversionOptions":
+    def with_mode_applied(self) -> "ConversionOptions":
         """Returns a copy with the mode's changes applied: Flex ops for with-flex, and int8 for mlir-quant."""
         options = self
         if self.mode.allows_flex and not self.allows_flex:

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from tflite_testing._core.errors import FINDING_KINDS, RequestError
 from tflite_testing._core.files import caller_path
 from tflite_testing._core.findings import LOWER_IS_BETTER, OWN_METRIC, QUALITY_FIGURES, Bound, ExpectedFailure
-from tflite_testing._core.results import SHARE_METRICS
+from tflite_testing._core.results import FRACTION_METRICS
 from tflite_testing._options.parsing import (
     parse_choice,
     parse_dict,
@@ -28,7 +28,7 @@ from tflite_testing._options.parsing import (
 
 EVERY_OUTPUT = "*"
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_FIGURES = (*QUALITY_FIGURES, *SHARE_METRICS, "mae", OWN_METRIC)
+_FIGURES = (*QUALITY_FIGURES, *FRACTION_METRICS, "mae", OWN_METRIC)
 _BOUND = re.compile(r"(?:^|\s)([\w-]+)\s*([<>]=?|=)\s*(\S*)")
 
 Reader = Callable[[Any, str], Any]  # Takes the flag's raw value, and the flag's name for error messages.
@@ -204,7 +204,7 @@ def _parse_bound(output: str | None, figure: str, comparison: str, number: str) 
     if number.lower().lstrip("+-") == "inf":
         return Bound(output, figure, float(number))
     value = parse_number(number.removesuffix("%"), "expected_failures") / (100 if number.endswith("%") else 1)
-    if figure in (*SHARE_METRICS, "agreement") and value > 1:
+    if figure in (*FRACTION_METRICS, "agreement") and value > 1:
         raise RequestError(f"expected_failures: {figure} ranges from 0 to 1. For 95%, give {figure}>=0.95.")
     return Bound(output, figure, value)
 

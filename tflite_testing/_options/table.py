@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import ExpectedFailure
-from tflite_testing._core.results import SHARE_METRICS
+from tflite_testing._core.results import FRACTION_METRICS
 from tflite_testing._options import notations
 from tflite_testing._options.notations import (
     INTEGER,
@@ -360,7 +360,9 @@ class Limits:
 
 def _metric(text: str, flag: str) -> str:
     name = re.sub(r"[-_ ]", "", text.lower())
-    return text.strip() if ":" in text else parse_choice(name, (*SHARE_METRICS, "mae"), f"{flag}: there is no metric")
+    return (
+        text.strip() if ":" in text else parse_choice(name, (*FRACTION_METRICS, "mae"), f"{flag}: there is no metric")
+    )
 
 
 @dataclass(frozen=True)
@@ -383,7 +385,7 @@ class AccuracyOptions:
 
     def __post_init__(self) -> None:
         drop, minimum = self.max_accuracy_drop or 0, self.min_accuracy or 0
-        if self.metric in SHARE_METRICS and (drop >= 1 or not 0 <= minimum <= 1):
+        if self.metric in FRACTION_METRICS and (drop >= 1 or not 0 <= minimum <= 1):
             name, value = ("max_accuracy_drop", drop) if drop >= 1 else ("min_accuracy", minimum)
             raise RequestError(f"{name} is {value:g}, but {self.metric} ranges from 0 to 1. For 1%, give 0.01.")
 

@@ -161,9 +161,9 @@ class _Recorder:
         guess_ranges(samples, self._timed)
         stated = {
             name: Guess([calibrated[name][0]], [calibrated[name][1]], "the model was calibrated on that range")
-            for name in samples.at_odds_with(calibrated)
+            for name in samples.inputs_calibrated_differently(calibrated)
         }
-        samples.take_guesses(samples.guesses | stated)
+        samples.apply_guesses(samples.guesses | stated)
 
     def _zero_slack(self, schedule: Schedule) -> dict[str, dict[str, float]]:
         """Returns the extra error to allow on the all-zero sample, by signature and output, and notes it."""

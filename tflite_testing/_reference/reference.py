@@ -21,7 +21,7 @@ from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._frameworks.tflite.runner import has_random_ops, selected_signatures
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
-from tflite_testing._inputs.schedule import Schedule, SomeSequences
+from tflite_testing._inputs.schedule import FirstSequences, Schedule
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.recorder import record_reference
@@ -31,7 +31,7 @@ from tflite_testing._reference.runners import FunctionRunner, ReferenceModelRunn
 from tflite_testing._reference.sensitivity import unexplained
 from tflite_testing._reference.store import StoreReader
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.numerics import keeps_state, rounds_alike, state_ops
+from tflite_testing._tflite.numerics import have_same_weight_rounding, keeps_state, state_ops
 from tflite_testing._workers.child import WorkerError, WorkerObject
 from tflite_testing._workers.worker import Worker
 
@@ -74,7 +74,7 @@ class Reference(abc.ABC):
     def for_float_model(self, sequences: int) -> "Reference":
         """Returns a copy for the model rewritten in float, limited to the first `sequences` normal call sequences."""
         links = {key: link.in_float() for key, link in self.binding.links.items()}
-        return self.narrowed(links, SomeSequences(self.schedule, sequences))
+        return self.narrowed(links, FirstSequences(self.schedule, sequences))
 
     def for_conversion(self, request: ReferenceRequest, model: Flatbuffer, schedule: Schedule) -> "Reference":
         """Returns a copy for another conversion of the same source. Its binding lists any interface differences."""
@@ -108,7 +108,7 @@ class Reference(abc.ABC):
         except (Crash, WorkerError, ModelError, RequestError):
             return wrong
 
-    def makes(self, call: Call) -> bool:
+    def includes_call(self, call: Call) -> bool:
         """Says whether the model should make this call. It skips those that the reference has no outputs for."""
         return self.expected(call, only="") is not None
 
@@ -228,7 +228,7 @@ class _StoredReference(Reference):
         self.rounds, self._zero_slack = header["rounds"], header["zero_slack"]
         self.random_outputs = [RandomOutput(**fields) for fields in header["random_outputs"]]
         other = request.models.reference_tflite_model
-        self.rounds_as_the_model = other is not None and rounds_alike(model, Flatbuffer.read(other))
+        self.rounds_as_the_model = other is not None and have_same_weight_rounding(model, Flatbuffer.read(other))
         self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
         if self.binding.runnable and self.is_for_model:
             self.schedule = interface.schedule_for(self.binding, request.inputs, request.run)
@@ -236,15 +236,17 @@ class _StoredReference(Reference):
                 samples.shapes = [
                     {name: tuple(shape) for name, shape in shapes.items()} for shapes in header["shapes"][key]
                 ]
-                samples.take_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
-                self.is_for_model &= not samples.at_odds_with(self.binding.links[key].calibrated_ranges)
+                samples.apply_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
+                self.is_for_model &= not samples.inputs_calibrated_differently(
+                    self.binding.links[key].calibrated_ranges
+                )
             self.schedule.long_rounds = header["long_rounds"]
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         return self._store.get(interface.record_key(call, self.stateless), only)
 
 
-class ReferenceInHand(Reference):
+class InMemoryReference(Reference):
     """A stateless source's outputs for each call, held in memory. The source is loaded only to measure sensitivity."""
 
     def __init__(

@@ -12,10 +12,10 @@ from tflite_testing._compare.thresholds import FINE_INTEGERS, RERUN_ERROR, RERUN
 from tflite_testing._compare.values import (
     absolute_error,
     largest,
-    ordinary_values,
     power,
     relative_tolerance,
     structure_difference,
+    without_masks,
 )
 from tflite_testing._core.calls import Call, Slot
 from tflite_testing._core.prose import first_few
@@ -68,7 +68,7 @@ class Reruns:
         """Records how the outputs of two runs of the same call differ."""
         for name in (name for name in first if name in second):
             slot, dtype = (call.signature, name), dtype_name(first[name])
-            size = largest(np.abs(ordinary_values(first[name]))) if is_inexact(dtype) or is_integer(dtype) else 0.0
+            size = largest(np.abs(without_masks(first[name]))) if is_inexact(dtype) or is_integer(dtype) else 0.0
             self._dtypes[slot] = dtype
             self._sizes[slot].append(size)
             if structure_difference(first[name], second[name]):

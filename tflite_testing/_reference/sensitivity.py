@@ -16,9 +16,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_testing._compare.thresholds import (
-    LONG_SUM,
-    MOST_DRAWS,
-    MOST_ZERO_SHARE,
+    LONG_SUM_FACTOR,
+    MAX_ALL_ZERO_SLACK,
+    MAX_PERTURBED_RUNS,
     NOISE_ALLOWANCE,
     PERTURBATION,
     RELATIVE_TOLERANCE,
@@ -93,7 +93,7 @@ def unexplained(
     own, other = sides
     error, random = absolute_error(own, other), np.random.default_rng(0)
     still_wrong, stalled_runs = wrong.copy(), 0
-    for _ in range(MOST_DRAWS):
+    for _ in range(MAX_PERTURBED_RUNS):
         before = np.count_nonzero(still_wrong)
         outputs = _last_outputs(
             rerun(runner, schedule, lambda values: _perturb_by_round_off(values, random), weights_too=True)
@@ -105,7 +105,7 @@ def unexplained(
             still_wrong &= ~is_near & (absolute_error(other, perturbed) > 0)
         remaining = np.count_nonzero(still_wrong)
         # If round-off is the cause, each run explains a good fraction of the rest, so stop early when many stay wrong.
-        stalled_runs = stalled_runs + 1 if remaining > before * (1 - 1 / MOST_DRAWS) else 0
+        stalled_runs = stalled_runs + 1 if remaining > before * (1 - 1 / MAX_PERTURBED_RUNS) else 0
         if not remaining or (stalled_runs - 1) * remaining >= _MAX_STALLED_WORK:
             break
     return still_wrong
@@ -190,15 +190,15 @@ def zero_slack(samples: Samples, runner: Runner) -> dict[str, float]:
     change = _distances(expected, run(_perturb_zeros(samples, zeros, PERTURBATION if has_floats else None)))
     sizes = {name: largest(finite_magnitude(expected[name])) for name in change}
     # An integer input changes by at least 1, which is not small, so only an output that jumps gets any slack.
-    threshold = RELATIVE_TOLERANCE if has_floats else MOST_ZERO_SHARE
+    threshold = RELATIVE_TOLERANCE if has_floats else MAX_ALL_ZERO_SLACK
     unstable = [name for name in change if change[name] > threshold * sizes[name]]
     if not has_floats:
         float_outputs = [name for name in unstable if is_inexact(dtype_name(expected[name]))]
-        return {name: MOST_ZERO_SHARE * max(sizes[name], change[name]) for name in float_outputs}
+        return {name: MAX_ALL_ZERO_SLACK * max(sizes[name], change[name]) for name in float_outputs}
     # Any bias absorbs a change this tiny. An output that still changes is computed exactly, and gets no slack.
     tiny_change = _distances(expected, run(_perturb_zeros(samples, zeros, PERTURBATION**2))) if unstable else {}
     return {
-        name: max(NOISE_ALLOWANCE * change[name], min(LONG_SUM * change[name], MOST_ZERO_SHARE * sizes[name]))
+        name: max(NOISE_ALLOWANCE * change[name], min(LONG_SUM_FACTOR * change[name], MAX_ALL_ZERO_SLACK * sizes[name]))
         for name in unstable
         if tiny_change.get(name) == 0
     }

@@ -86,7 +86,7 @@ def accuracy_headline(accuracy: Accuracy) -> str:
     change, uncertainty = accuracy.model - accuracy.reference, accuracy.uncertainty
     if uncertainty is None or not math.isfinite(uncertainty):
         difference = f"{change:+.3g}, with no confidence interval"
-    elif accuracy.is_a_share:
+    elif accuracy.is_fraction_metric:
         difference = f"{100 * change:+.2f} ± {max(100 * uncertainty, 0.01):.2f} points"
     else:
         difference = f"{change:+.3g} ± {uncertainty:.2g}"

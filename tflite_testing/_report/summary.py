@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tflite_testing._core.prose import counted, writable
-from tflite_testing._core.results import SHARE_METRICS, format_metric
+from tflite_testing._core.results import FRACTION_METRICS, format_metric
 from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._report.html import table, tag
 from tflite_testing._report.html_page import WHAT_DB_MEANS, document, verdict_badge
@@ -194,7 +194,7 @@ def _accuracy_cell(row: Row, old: Row) -> tuple[str, str]:
         return "", ""
     metric, model, reference = row.accuracy
     gain = model - old.accuracy[1] if old.accuracy and old.accuracy[0] == metric else 0
-    change = f"{100 * gain:+.2f} points" if metric in SHARE_METRICS else f"{gain:+.3g}"
+    change = f"{100 * gain:+.2f} points" if metric in FRACTION_METRICS else f"{gain:+.3g}"
     text = f"{metric} {format_metric(metric, model)}, reference {format_metric(metric, reference)}"
     return text, change if gain else ""
 

@@ -26,7 +26,7 @@ from tflite_testing._tflite.numerics import output_numerics
 from tflite_testing._workers.worker import Worker
 
 
-def settle_criteria(
+def output_criteria(
     options: VerdictOptions, reference: Reference, model: Flatbuffer, device_precision: str | None
 ) -> dict[Slot, Criteria]:
     """Returns the criteria for comparing each output: how the model computes it, its profile and the user's limits.

@@ -28,7 +28,7 @@ LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
 _Peaks = dict[tuple[int, int], float]  # Each tensor's largest magnitude, by subgraph and tensor index.
 
 
-def holds_reals(tensor: Tensor) -> bool:
+def has_real_values(tensor: Tensor) -> bool:
     """Returns whether a tensor holds real numbers: it is float32, or quantized with a single scale."""
     return tensor.dtype == "float32" or (can_pass(tensor) and tensor.spec().quantization is not None)
 
@@ -72,7 +72,7 @@ def _peaks(loaded: LoadedModel, links: dict[str, Link], schedule: FixedSchedule)
         latest[call.signature] = link.invoke(loaded.invoke, schedule.fed_inputs(call, latest))
         entry = model.entries[link.model_key]
         for index in (*entry.inputs.values(), *(output for op in model.ops(entry.subgraph) for output in op.outputs)):
-            if index >= 0 and holds_reals(tensor := model.tensor(entry.subgraph, index)):
+            if index >= 0 and has_real_values(tensor := model.tensor(entry.subgraph, index)):
                 with contextlib.suppress(ModelError):  # An op may leave an unused output unallocated.
                     peak = largest(finite_magnitude(as_real(loaded.tensor(entry.subgraph, index), tensor.spec())))
                     peaks[entry.subgraph, index] = max(peak, peaks.get((entry.subgraph, index), 0))

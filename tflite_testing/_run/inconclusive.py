@@ -18,12 +18,12 @@ from tflite_testing._core.results import OutputResult
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import on_host_for
-from tflite_testing._inputs.schedule import ChosenSequences, Schedule, SomeSequences
+from tflite_testing._inputs.schedule import ChosenSequences, FirstSequences, Schedule
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.running import DeviceRun
 from tflite_testing._tflite.constants import Unauditable, with_perturbed_weights
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.float_model import in_float, with_rounding_alone
+from tflite_testing._tflite.float_model import in_float, with_simulated_rounding
 from tflite_testing._tflite.numerics import is_rounded
 from tflite_testing._tflite.writing import pack_used
 
@@ -48,7 +48,7 @@ def confirm_inconclusive(
 
     If the rounding cannot be simulated, the outputs are returned as they are.
     """
-    reference = reference.narrowed(reference.binding.links, SomeSequences(reference.schedule, _SEQUENCES))
+    reference = reference.narrowed(reference.binding.links, FirstSequences(reference.schedule, _SEQUENCES))
     power_between = functools.partial(_power_between, reference)
     unexplained = {
         output: power_between(output, reference.expected, device_run.outputs) for output in outputs if output.unmeasured
@@ -99,7 +99,7 @@ def _simulate_quantization(model: Flatbuffer, reference: Reference, device: Devi
     reference, random = reference.for_float_model(_SEQUENCES), np.random.default_rng(0)
     exact = run(device, pack_used(in_float(model)), reference)
     for _ in range(_SIMULATIONS):
-        yield exact, run(device, pack_used(with_rounding_alone(model, random)), reference)
+        yield exact, run(device, pack_used(with_simulated_rounding(model, random)), reference)
 
 
 def _simulate_float16(

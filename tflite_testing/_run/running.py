@@ -151,7 +151,7 @@ def _steps(reference: Reference) -> Iterator[_Step]:
     for number, sequence in enumerate(reference.schedule.sequences()):
         if number:
             yield None, {}
-        yield from ((call, reference.schedule.inputs(call)) for call in sequence if reference.makes(call))
+        yield from ((call, reference.schedule.inputs(call)) for call in sequence if reference.includes_call(call))
 
 
 def _run_batch(

@@ -10,12 +10,12 @@ from tflite_testing._core.errors import ModelError
 from tflite_testing._core.findings import Fact, Finding, Statement, WrongOp, verdict
 from tflite_testing._core.results import AuditResult, DeviceResult, Diagnosis, OutputResult, RunResult, UnsupportedOp
 from tflite_testing._devices.protocol import Device
-from tflite_testing._devices.table import side_of
+from tflite_testing._devices.table import cause_for_device
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, VerdictOptions
 from tflite_testing._reference.reference import Reference
-from tflite_testing._run.comparison import Comparison, compare_outputs, settle_criteria
+from tflite_testing._run.comparison import Comparison, compare_outputs, output_criteria
 from tflite_testing._run.running import DeviceRun, run_on
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._tflite.layer_names import layer_name
@@ -53,7 +53,7 @@ class AuditFailure:
     def diagnosis(self) -> Diagnosis:
         device = self.device
         fact = Fact("audited_op_is_wrong", op=self.op.label, layer=self.layer_name, device=device and device.phrase)
-        return Diagnosis(side_of(device) if device else "conversion", (fact,), self.wrong_op())
+        return Diagnosis(cause_for_device(device) if device else "conversion", (fact,), self.wrong_op())
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Session(Workers):
         if not reference.binding.runnable:
             raise ModelError("mismatch", "The model does not take the inputs of its reference.")
         rules, device = rules or VerdictOptions(), self.ready(device, model)
-        criteria = settle_criteria(rules, reference, model, device.precision)
+        criteria = output_criteria(rules, reference, model, device.precision)
         device_run = self.run(device, model, reference)
         comparison = compare_outputs(device_run, reference, criteria, rules, self.worker())
         if device.falls_back and not device_run.failure and not device_run.facts.delegated_ops:

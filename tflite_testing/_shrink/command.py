@@ -63,7 +63,7 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
 
 def _warn_of_private_data(outcome: FailingCandidate, request: ModelTestRequest) -> None:
     candidate = outcome.candidate
-    if candidate.own_weights() or candidate.possible_weights():
+    if candidate.user_weights() or candidate.possible_weights():
         print("Some of your weights may remain in the reproducer. Its README.md says which.")
     if (sample_paths(request) or request.reference.run.replay) and candidate.inputs.keys() - candidate.synthetic:
         print("The reproducer contains your real data, or values computed from that data. Check before you share it.")
@@ -95,7 +95,7 @@ def _first_failure(request: ModelTestRequest, session: Session) -> FailedTest | 
         on_host = checker.check(model, BuiltinKernels(asked.device))
         if failure_signature_of(on_host):  # Prefer a failure that anyone can reproduce without the device.
             check = on_host
-    return failed(checker.explainer(check).originals, check=check)
+    return failed(checker.diagnoser(check).originals, check=check)
 
 
 class _Progress:

@@ -58,7 +58,7 @@ class FileCandidate(ShrinkCandidate):
     def op_count(self) -> int:
         return len(_computing_ops(self._cutter))
 
-    def keeping(self, ops: Collection[int], worker: Worker) -> "FileCandidate | None":
+    def with_only_ops(self, ops: Collection[int], worker: Worker) -> "FileCandidate | None":
         cutter, entry = self._cutter, self.model.entries[DEFAULT_SIGNATURE]
         kept = [op for index, op in enumerate(_computing_ops(cutter)) if index in ops]
         read_by_kept = {index for op in kept for index in op.inputs}
@@ -108,7 +108,9 @@ class FileCandidate(ShrinkCandidate):
         """Returns a candidate of only the ops that the named tensors depend on, or None if no such cut is possible."""
         indices, entry = tensor_indices(self.model), self.model.entries[DEFAULT_SIGNATURE]
         ops = self._cutter.between(entry.inputs.values(), [indices[key] for key in keys if key in indices])
-        return self.keeping([position for position, op in enumerate(_computing_ops(self._cutter)) if op in ops], worker)
+        return self.with_only_ops(
+            [position for position, op in enumerate(_computing_ops(self._cutter)) if op in ops], worker
+        )
 
     def constants(self) -> Tensors:
         return self._constants

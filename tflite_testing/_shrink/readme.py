@@ -118,7 +118,7 @@ def _file_rows(outcome: FailingCandidate) -> Iterator[str]:
 def _private_data(candidate: ShrinkCandidate) -> Iterator[str]:
     """Yields the paragraphs that say which of the user's weights and samples may remain in the reproducer."""
     yield "## What remains of the original model and data"
-    if weights := candidate.own_weights():
+    if weights := candidate.user_weights():
         shapes = listed_names([f"{values.dtype}{format_shape(values.shape)}" for values in weights.values()])
         yield f"**Weights of the original model remain** in these constants: {shapes}. Check that you may publish them."
     if places := candidate.possible_weights():

@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import CONSTANT_LSB, FLOORS_DB, RELATIVE_TOLERANCE
+from tflite_testing._compare.thresholds import CONSTANT_LSB, DEFAULT_MIN_SQNR_DB, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import write_bytes
@@ -243,7 +243,7 @@ def _tolerances(outcome: FailingCandidate) -> Iterator[tuple[str, float]]:
         if is_inexact(dtype_name(pairs[0][0])):
             size = max(largest(finite_magnitude(expected)) for expected, _ in pairs)
         is_quantized = check.comparison.criteria[DEFAULT_SIGNATURE, name].numerics.quantization is not None
-        default = size * (10 ** (-FLOORS_DB["int8"] / 20) if is_quantized else RELATIVE_TOLERANCE)
+        default = size * (10 ** (-DEFAULT_MIN_SQNR_DB["int8"] / 20) if is_quantized else RELATIVE_TOLERANCE)
         tolerance = error / 2 if error < np.inf and (is_quantized or error < default) else default
         yield name, float(f"{tolerance:.3g}")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tflite_testing._compare.values import finite_magnitude, largest
-from tflite_testing._frameworks.candidate import MOST_SETTINGS, ShrinkCandidate
+from tflite_testing._frameworks.candidate import MAX_SETTING_SIZE, ShrinkCandidate
 from tflite_testing._run.session import Session
 from tflite_testing._shrink.file_candidate import FileCandidate
 from tflite_testing._shrink.trial import FailingCandidate
@@ -109,7 +109,7 @@ class Shrinker:
 
         def fails(whole: ShrinkCandidate, keeps_suffix: bool, size: int) -> bool:
             start = whole.op_count - size if keeps_suffix else 0
-            return self._consider(whole.keeping(range(start, start + size), self._worker))
+            return self._consider(whole.with_only_ops(range(start, start + size), self._worker))
 
         for keeps_suffix in (False, True):
             sizes = range(1, self._current.op_count)
@@ -122,7 +122,7 @@ class Shrinker:
             start = 0
             while start < (count := self._current.op_count) and count > length:
                 kept = [index for index in range(count) if not start <= index < start + length]
-                if not self._consider(self._current.keeping(kept, self._worker)):
+                if not self._consider(self._current.with_only_ops(kept, self._worker)):
                     start += length
             length = min(length // 2, max(self._current.op_count // 2, 1))
 
@@ -144,11 +144,11 @@ class Shrinker:
 
     def _use_synthetic_values(self) -> None:
         """Replaces the user's float weights and inputs: all at once if the bug remains, and otherwise one by one."""
-        keys = [key for key, values in self._current.own_weights().items() if values.dtype.kind == "f"]
+        keys = [key for key, values in self._current.user_weights().items() if values.dtype.kind == "f"]
         keys += [key for key, values in self._current.inputs.items() if values[0].dtype.kind == "f"]
-        if not self._consider_each(made_up_forms(self._current, keys)) and len(keys) > 1:
+        if not self._consider_each(synthetic_variants(self._current, keys)) and len(keys) > 1:
             for key in keys:
-                self._consider_each(made_up_forms(self._current, [key]))
+                self._consider_each(synthetic_variants(self._current, [key]))
 
 
 class _Cut(NamedTuple):
@@ -196,13 +196,13 @@ def _apply_cut(candidate: ShrinkCandidate, cut: _Cut) -> Iterator[ShrinkCandidat
     resized = {
         key: np.where(values == cut.size, cut.stop - cut.start, values).astype(values.dtype)
         for key, values in sliced.constants().items()
-        if values.dtype.kind == "i" and values.size <= MOST_SETTINGS and cut.size in values
+        if values.dtype.kind == "i" and values.size <= MAX_SETTING_SIZE and cut.size in values
     }
     if resized:
         yield sliced.with_constants(resized)
 
 
-def made_up_forms(candidate: ShrinkCandidate, keys: list[str]) -> Iterator[ShrinkCandidate]:
+def synthetic_variants(candidate: ShrinkCandidate, keys: list[str]) -> Iterator[ShrinkCandidate]:
     """Yields copies of the candidate with synthetic values in the inputs and constants named by `keys`.
 
     The copies keep more or less of the original values, since the bug may depend on them:

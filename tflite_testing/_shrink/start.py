@@ -16,7 +16,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART
+from tflite_testing._compare.thresholds import MIN_VALUES_IN_PART
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed, Crash, RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
@@ -79,7 +79,7 @@ def initial_candidate(
     if target.is_hang:
         device = copy.copy(device)
         device.options = replace(device.options, run_timeout=min(device.options.run_timeout, HANG_SECONDS))
-    conversion = replace(failed.conversion.under_mode(), mode=DEFAULT_MODE, float_layers=(), recipe=None)
+    conversion = replace(failed.conversion.with_mode_applied(), mode=DEFAULT_MODE, float_layers=(), recipe=None)
     if check and not failed.converts:
         conversion = replace(conversion, quantization=conversion.quantization or quantization_of(check))
     verdict = _verdict_options(failed)
@@ -129,7 +129,7 @@ def _candidates_for_conversion(failed: FailedTest, session: Session) -> Iterator
     assert failed.originals.source is not None
     source = failed.originals.source.loaded
     for key, (samples, outputs) in session.worker().call(_calibration_samples, source, failed.inputs).items():
-        rows = [samples[0], *(samples if failed.conversion.under_mode().calibrates else ())]
+        rows = [samples[0], *(samples if failed.conversion.with_mode_applied().calibrates else ())]
         yield _extract(session, source, key, (Call(DEFAULT_SIGNATURE),), rows, outputs)
 
 
@@ -199,7 +199,7 @@ def _samples(check: Check, last: Call) -> FixedSchedule:
     smallest_output = min((value.size for value in (check.reference.expected(last) or {}).values()), default=1)
     count = _USUAL_SAMPLE_COUNT
     if any(criterion.numerics.quantization for criterion in check.comparison.criteria.values()):
-        count = max(count, FEWEST_VALUES_IN_PART // max(smallest_output, 1))
+        count = max(count, MIN_VALUES_IN_PART // max(smallest_output, 1))
     extra = 0 if state_ops(check.model) or check.device_run.failure else count - 1
     rows = [*itertools.islice(same_shapes, extra), *case.earlier_inputs, case.inputs]
     kinds = [*["random"] * (len(rows) - 1), "random" if last.ordinary else last.kind]

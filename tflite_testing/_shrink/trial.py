@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._check.pipeline import Pipeline
-from tflite_testing._compare.thresholds import FEWEST_VALUES_IN_PART
+from tflite_testing._compare.thresholds import MIN_VALUES_IN_PART
 from tflite_testing._compare.values import largest_error
 from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._core.files import atomic_write
@@ -56,7 +56,7 @@ class FailureSignature:
     def is_like(self, original: "FailureSignature") -> bool:
         """Returns whether this failure is of the original's kind, has no new tokens, and rests on enough values."""
         # On only a few values, any quantization can score badly by chance.
-        has_enough_values = self.compared_values >= min(original.compared_values, FEWEST_VALUES_IN_PART)
+        has_enough_values = self.compared_values >= min(original.compared_values, MIN_VALUES_IN_PART)
         return self.kind == original.kind and self.tokens <= original.tokens and has_enough_values
 
 
@@ -172,10 +172,10 @@ class InterestingnessTest:
         save_replay(replay := self.folder / "inputs.npz", candidate.schedule())
         request = replace(request, run=RunOptions(replay=replay), device=self.device.options)
         reference = open_reference(self.session.worker(), request, model, source)
-        if not all(map(reference.makes, candidate.calls)):
+        if not all(map(reference.includes_call, candidate.calls)):
             return None
         rules = replace(self.verdict, audit=self.verdict.audit and self.target.kind != "run")
-        pipeline = Pipeline(self.session, request, rules, lambda _: float_model(), thins=False)
+        pipeline = Pipeline(self.session, request, rules, lambda _: float_model(), subsamples=False)
         check = pipeline.check(model, reference, self.device)
         if (failure := failure_signature_of(check)) is None:
             return None

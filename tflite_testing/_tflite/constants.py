@@ -30,7 +30,7 @@ class Constant:
     step: np.ndarray
     end: np.ndarray
 
-    def shaken(self, random: np.random.Generator) -> np.ndarray:
+    def with_rounding_noise(self, random: np.random.Generator) -> np.ndarray:
         """Returns the values, each moved randomly up or down by half a step, which is the largest rounding error."""
         return self.values + self.step * (random.integers(2, size=self.values.shape, dtype=np.int8) - np.float32(0.5))
 

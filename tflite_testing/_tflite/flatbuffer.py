@@ -223,7 +223,7 @@ class Flatbuffer:
         origin = {"name": self.name, "weight_files": self.weight_files} if self.weight_files else None
         return Flatbuffer.read, (self.path or self.content,), origin
 
-    def as_keywords(self) -> dict[str, Any]:
+    def as_model_arguments(self) -> dict[str, Any]:
         """Returns the `model_path` or `model_content` argument for the interpreter and TensorFlow's analyzer.
 
         Both accept a path only if it is valid UTF-8.

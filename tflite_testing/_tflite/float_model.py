@@ -95,7 +95,7 @@ def _set_values(tables: Any, tensor: Any, values: np.ndarray) -> None:
     tables.buffers.append(table("Buffer", data=np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)))
 
 
-def with_rounding_alone(model: Flatbuffer, random: np.random.Generator) -> Any:
+def with_simulated_rounding(model: Flatbuffer, random: np.random.Generator) -> Any:
     """Returns the schema objects of a float copy of the model that simulates only the rounding of quantization.
 
     Each activation is rounded to a multiple of its scale, without clipping. Each constant moves randomly by half a
@@ -103,7 +103,7 @@ def with_rounding_alone(model: Flatbuffer, random: np.random.Generator) -> Any:
     """
 
     def perturbed(op: Op, _: int, tensor: Tensor) -> np.ndarray:
-        return read_constant(model, op.subgraph, tensor).shaken(random)
+        return read_constant(model, op.subgraph, tensor).with_rounding_noise(random)
 
     tables = in_float(model, perturbed)
     multiply, rounding = add_op_code(tables, "MUL"), add_op_code(tables, "ROUND")

@@ -53,7 +53,7 @@ def layers_in_name(tensor: str, layers: Mapping[str, T]) -> list[T]:
 def main_layers(fused: FusedLayers) -> dict[Op, str]:
     """Returns each op's main layer: the fused layer of the op's type, or else the one that gives its output."""
     return {
-        op: next((name for name, kind in layers.items() if does_the_job(kind, op.code.name)), next(iter(layers)))
+        op: next((name for name, kind in layers.items() if op_types_correspond(kind, op.code.name)), next(iter(layers)))
         for op, layers in fused.items()
     }
 
@@ -61,7 +61,7 @@ def main_layers(fused: FusedLayers) -> dict[Op, str]:
 def layer_of_tensor(tensor: str, kernel: str) -> str:
     """Returns the layer in a tensor's fused name that matches the op type `kernel`, or else the first layer."""
     nodes = layer_name(tensor).split(";")
-    return next((node for node in nodes if does_the_job(re.sub(r".*/|_\d+$", "", node), kernel)), nodes[0])
+    return next((node for node in nodes if op_types_correspond(re.sub(r".*/|_\d+$", "", node), kernel)), nodes[0])
 
 
 def label_with_layer(model: Flatbuffer, op: Op) -> str:
@@ -84,7 +84,7 @@ def label_with_layer(model: Flatbuffer, op: Op) -> str:
     return f"{op.label} (layer {layer})" if layer else op.label
 
 
-def does_the_job(tensorflow_op: str, kernel: str) -> bool:
+def op_types_correspond(tensorflow_op: str, kernel: str) -> bool:
     """Returns whether a TensorFlow op type corresponds to a TFLite op type, as MatMul does to FULLY_CONNECTED."""
     source_op = _SOURCE_OPS.get(kernel, kernel.removeprefix("Flex"))
     return tensorflow_op == kernel or _family(tensorflow_op) == _family(source_op)

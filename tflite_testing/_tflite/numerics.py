@@ -102,7 +102,7 @@ def keeps_state(model: Flatbuffer) -> bool:
     )
 
 
-def rounds_alike(model: Flatbuffer, other: Flatbuffer) -> bool:
+def have_same_weight_rounding(model: Flatbuffer, other: Flatbuffer) -> bool:
     """Returns whether both models compute in float, on weights that are rounded to the same types and granularity."""
 
     def weight_formats(flatbuffer: Flatbuffer) -> list[tuple[object, ...]] | None:

@@ -51,7 +51,7 @@ def signature_def(key: str, inputs: Mapping[str, int], outputs: Mapping[str, int
     return table("SignatureDef", signatureKey=key, subgraphIndex=subgraph, inputs=input_maps, outputs=output_maps)
 
 
-def one_code_model(
+def single_opcode_model(
     builtin: int,
     version: int,
     custom: str | None = None,

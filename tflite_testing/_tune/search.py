@@ -45,7 +45,7 @@ def starting_points(given: ConversionOptions) -> tuple[ConversionOptions, list[C
             "tune has nothing to choose when the flags state the quantization ranges. Leave out --mean_values, "
             "--std_dev_values and --default_ranges_*, and give --quantization=int8."
         )
-    own = replace(given.under_mode(), mode=DEFAULT_MODE) if given.mode.quantizes else given
+    own = replace(given.with_mode_applied(), mode=DEFAULT_MODE) if given.mode.quantizes else given
     plain = own.without_quantization()
     if own.calibrates and {own.input_type, own.output_type} != {"float32"}:
         kinds = [replace(own, float_layers=())]

@@ -70,7 +70,7 @@ class Tuner:
         self._recipe = request.conversion.recipe
         plain, self._kinds = starting_points(request.conversion)
         can_calibrate = asked.inputs.calibration_data or plain.synthetic_calibration
-        if not can_calibrate and not request.conversion.under_mode().calibrates:
+        if not can_calibrate and not request.conversion.with_mode_applied().calibrates:
             self._kinds = [kind for kind in self._kinds if not kind.calibrates]
             self.notes.append(_NO_CALIBRATION)
         self._facts: dict[ConversionOptions, ConversionFacts] = {}
@@ -144,7 +144,7 @@ class Tuner:
         return candidate
 
     def _float_layer_sets(self, candidate: Candidate) -> list[FloatLayerSet]:
-        return self._checker.explainer(candidate.checks[-1]).float_layer_sets(candidate.checks[-1])
+        return self._checker.diagnoser(candidate.checks[-1]).float_layer_sets(candidate.checks[-1])
 
     def _whole_test(self, winner: Candidate) -> Result:
         assert winner.model is not None
@@ -172,7 +172,9 @@ class Tuner:
         self.notes.append(
             f"On each half of the samples, min_accuracy is applied as a max_accuracy_drop of {allowed_drop:.3g}."
         )
-        limits = replace(limits, min_accuracy=None, max_accuracy_drop=None if whole.is_a_share and drop >= 1 else drop)
+        limits = replace(
+            limits, min_accuracy=None, max_accuracy_drop=None if whole.is_fraction_metric and drop >= 1 else drop
+        )
         return replace(request, verdict=replace(request.verdict, accuracy=limits))
 
 

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from tflite_testing._core.errors import Crash, ModelError, RequestError, exited
+from tflite_testing._core.errors import Crash, ModelError, RequestError, sys_exit_error
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -124,7 +124,7 @@ def serve(connection: Connection, folder: str, parent_sentinel: int) -> None:
             except (RequestError, ModelError, Crash, OSError, MemoryError) as error:
                 answer(False, MemoryError(str(error)) if isinstance(error, MemoryError) else error)
             except SystemExit as exit:
-                answer(False, exited(exit))
+                answer(False, sys_exit_error(exit))
             except Exception:
                 answer(False, WorkerError(traceback.format_exc()))
 

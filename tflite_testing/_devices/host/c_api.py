@@ -20,7 +20,7 @@ import numpy as np
 
 from tflite_testing._core.tensors import dtype_name, numpy_dtype, pack_strings, unpack_strings
 from tflite_testing._tflite.flatbuffer import schema
-from tflite_testing._tflite.writing import one_code_model, table
+from tflite_testing._tflite.writing import single_opcode_model, table
 
 OK, ERROR = 0, 1
 CUSTOM_OP, DELEGATE_OP = 32, 51
@@ -296,7 +296,7 @@ def _probe_model() -> bytes:
     ]
     op = table("Operator", inputs=[1, 0], outputs=[2], customOptions=list(_OP_OPTIONS))
     graph = {"tensors": tensors, "operators": [op], "inputs": [0], "outputs": [2]}
-    return one_code_model(CUSTOM_OP, 1, _OP_NAME.decode(), buffers=[[1, 2, 3, 4]], **graph)
+    return single_opcode_model(CUSTOM_OP, 1, _OP_NAME.decode(), buffers=[[1, 2, 3, 4]], **graph)
 
 
 class _Probe:

@@ -17,7 +17,7 @@ from tflite_testing._core.tensors import Tensors, dtype_name, numpy_dtype
 from tflite_testing._devices.host import c_api
 from tflite_testing._devices.host.c_api import Subgraph, require_known_abi
 from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op, OpCode, schema
-from tflite_testing._tflite.writing import one_code_model
+from tflite_testing._tflite.writing import single_opcode_model
 
 _V1_CONTROL_FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
 _STANDALONE_PACKAGES = ("ai_edge_litert", "tflite_runtime")
@@ -107,7 +107,7 @@ def _supports(backend: Backend, code: OpCode, version: int) -> bool:
     if number is None:
         return False
     try:
-        backend.module.Interpreter(model_content=one_code_model(number, version))
+        backend.module.Interpreter(model_content=single_opcode_model(number, version))
     except ValueError:
         return False
     return True
@@ -160,7 +160,9 @@ class LiveInterpreter:
         delegates = [*filter(None, (flex_delegate, self.observer)), *settings.pop("experimental_delegates")]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            self._interpreter = interpreter_class(**model.as_keywords(), **settings, experimental_delegates=delegates)
+            self._interpreter = interpreter_class(
+                **model.as_model_arguments(), **settings, experimental_delegates=delegates
+            )
         self._allocated: dict[int, dict[int, tuple[int, ...]]] = {}
 
     @property

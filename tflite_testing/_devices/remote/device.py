@@ -36,7 +36,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.macs import rough_macs
 from tflite_testing._tflite.numerics import keeps_state
-from tflite_testing._tflite.writing import one_code_model, table
+from tflite_testing._tflite.writing import single_opcode_model, table
 
 _START_SECONDS = 120
 _LOAD_SECONDS = 120
@@ -300,7 +300,7 @@ def probe_model() -> Flatbuffer:
     options = {"builtinOptionsType": schema.BuiltinOptions.MulOptions, "builtinOptions": table("MulOptions")}
     operators = [table("Operator", inputs=[0, 0], outputs=[1], **options)]
     graph: Any = {"tensors": tensors, "inputs": [0], "outputs": [1], "operators": operators}
-    return Flatbuffer(one_code_model(schema.BuiltinOperator.MUL, 1, **graph))
+    return Flatbuffer(single_opcode_model(schema.BuiltinOperator.MUL, 1, **graph))
 
 
 def measured_precision(probe: LoadedModel) -> str | None:
@@ -319,7 +319,7 @@ def unsupported_op(model: Flatbuffer, op: Op, reason: str) -> UnsupportedOp:
     return UnsupportedOp(op.subgraph, op.index, op.code.name, label_with_layer(model, op), reason)
 
 
-def try_each(
+def find_unsupported_ops(
     model: Flatbuffer, ops: Iterable[Op], unsupported_reason: Callable[[Flatbuffer, Op], str | None]
 ) -> list[UnsupportedOp]:
     """Tries each op in a model of its own, and returns the ops that the device does not support.

@@ -21,7 +21,7 @@ def render_mlir(worker: Worker, model: Flatbuffer) -> str:
     """
     require_tensorflow("--format=mlir")
     try:
-        text, error = worker.call(_run_analyzer, model.as_keywords(), timeout=_TIMEOUT_SECONDS)
+        text, error = worker.call(_run_analyzer, model.as_model_arguments(), timeout=_TIMEOUT_SECONDS)
     except Crash as crash:
         text, error = "", f"TensorFlow's analyzer {crash}"
     # The analyzer prints a heading whatever happens, and reports its errors only in the log.

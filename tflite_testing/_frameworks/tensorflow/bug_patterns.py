@@ -10,23 +10,23 @@ from tflite_testing._frameworks.tensorflow.graph_walk import ALIAS_OPS, node_nam
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import RunnableGraph
 from tflite_testing._known_bugs.catalogue import bugs_in
-from tflite_testing._known_bugs.known_bug import Condition, Sighting
+from tflite_testing._known_bugs.known_bug import ObservedFailure, TensorNode
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import layer_name
 
 _CONSTANT_OPS = ("Const", "ReadVariableOp", "VariableV2")
 
 
-class SourceCondition(Condition):
+class SourceNode(TensorNode):
     """A tensor of the source and the op that computes it. A shape of unknown rank counts as one dynamic axis."""
 
-    def __init__(self, conditions: "SourceConditions", tensor: Any) -> None:
+    def __init__(self, conditions: "SourceNodes", tensor: Any) -> None:
         self._conditions, self._tensor = conditions, tensor
         self.op, self.dtype = tensor.op.type, tensor.dtype.base_dtype.name
         self.shape = (None,) if tensor.shape.rank is None else tuple(tensor.shape.as_list())
 
     @functools.cached_property
-    def operands(self) -> list[Condition]:
+    def operands(self) -> list[TensorNode]:
         return [self._conditions.of(tensor.name) for tensor in self._tensor.op.inputs]
 
     @functools.cached_property
@@ -50,23 +50,21 @@ class SourceCondition(Condition):
         return bool(depth and operands) and all(operand.is_foldable(depth - 1) for operand in operands)
 
 
-class SourceConditions:
+class SourceNodes:
     """Creates and caches the Condition of each tensor of a source. The source's calls must be inlined."""
 
     def __init__(self, source: RunnableGraph) -> None:
         self._source = source
-        self._cached: Callable[[str], Condition] = functools.cache(
-            lambda name: SourceCondition(self, self._tensor(name))
-        )
+        self._cached: Callable[[str], TensorNode] = functools.cache(lambda name: SourceNode(self, self._tensor(name)))
 
-    def of(self, name: str) -> Condition:
+    def of(self, name: str) -> TensorNode:
         """Returns the Condition of the tensor `name`, looking through Identity and similar ops."""
         tensor = self._tensor(name)
         while tensor.op.type in ALIAS_OPS:
             tensor = tensor.op.inputs[tensor.value_index]
         return self._cached(tensor.name)
 
-    def results(self, nodes: Iterable[str]) -> list[Condition]:
+    def results(self, nodes: Iterable[str]) -> list[TensorNode]:
         """Returns the Condition of the first output of each named node that has outputs."""
         return [self.of(f"{name}:0") for name in nodes if self._source.graph.get_operation_by_name(name).outputs]
 
@@ -94,14 +92,14 @@ class SourceConditions:
         return self._source.graph.get_tensor_by_name(name)
 
 
-def bugs_in_source(source: Any, sighting: Sighting, node_names: Collection[str]) -> list[str]:
+def bugs_in_source(source: Any, sighting: ObservedFailure, node_names: Collection[str]) -> list[str]:
     """Returns the names of the known bugs whose pattern matches at one of the named nodes of the source."""
-    return bugs_in(sighting, SourceConditions(source.flat).results(node_names))
+    return bugs_in(sighting, SourceNodes(source.flat).results(node_names))
 
 
 def known_bugs_near(
     source: Any,
-    sighting: Sighting,
+    sighting: ObservedFailure,
     model: Flatbuffer | None = None,
     ops: Collection[Op] = (),
     layers: Collection[str] = (),

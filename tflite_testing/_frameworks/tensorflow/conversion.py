@@ -45,7 +45,7 @@ def configure(converter: Any, options: ConversionOptions, dataset: Callable[[], 
 
     `dataset` is the representative dataset, which is used only if the options call for calibration.
     """
-    options = options.under_mode()
+    options = options.with_mode_applied()
     op_sets = {*options.target_ops, *([INTEGER_OPS["int16x8"]] if options.quantization == "int16x8" else [])}
     converter.target_spec.supported_ops = {tf.lite.OpsSet(name) for name in op_sets}
     converter.target_spec.experimental_select_user_tf_ops = list(options.select_user_tf_ops)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import LEAST_SHRINKING
+from tflite_testing._compare.thresholds import MIN_DOWNSCALING
 from tflite_testing._core.runner import ExpectedRange
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks.tensorflow.graph_walk import (
@@ -61,7 +61,7 @@ def infer_input_range(flat: Any, key: str, name: str, sample: Tensors) -> Expect
     if not np.abs([low, high]).max() <= _MAX_MAGNITUDE:  # Also true for NaN.
         return None
     # Preprocessing scales an input down a lot, or centres a positive one. Anything else is ordinary arithmetic.
-    if not ((high - low).max() >= 2 * LEAST_SHRINKING or low.max() >= 0):
+    if not ((high - low).max() >= 2 * MIN_DOWNSCALING or low.max() >= 0):
         return None
     if is_image(shape) and _PIXEL_RANGE_TOPS[0] <= high.min() and high.max() <= _PIXEL_RANGE_TOPS[1]:
         return ExpectedRange([0.0], [255.0], "the model rescales it as pixels")

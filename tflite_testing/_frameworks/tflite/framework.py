@@ -36,7 +36,7 @@ class FloatTflite(Framework):
 
     def conversion_notes(self, options: SourceOptions, conversion: ConversionOptions) -> Iterator[str]:
         yield from super().conversion_notes(options, conversion)
-        if not conversion.under_mode().quantizes:
+        if not conversion.with_mode_applied().quantizes:
             yield "Nothing was converted: the source is a TFLite model, and no quantization was asked for."
         if options.signatures or options.output_layer or options.input_layer_shape:
             yield (

@@ -49,7 +49,7 @@ from tflite_testing._optests.define.declaration import (
 from tflite_testing._optests.define.saved_graph import as_array, write_saved_model
 from tflite_testing._options.conversion import INTEGER_OPS
 from tflite_testing._tflite.flatbuffer import schema
-from tflite_testing._tflite.writing import one_code_model, signature_def, table
+from tflite_testing._tflite.writing import signature_def, single_opcode_model, table
 
 _MAX_LOW_RANK = 4
 _EXTRA_CALIBRATION_DRAWS = 3
@@ -358,7 +358,7 @@ def one_op_model(builtin: Builtin, operands: Mapping[str, Input | None], stored:
     number = _member(schema.BuiltinOperator, builtin.name, "builtin op")
     named_inputs, named_outputs = ({name: indices[name] for name in side} for side in (call.inputs, call.outputs))
     graph: Any = {"name": "main", "tensors": tensors, "inputs": inputs, "outputs": outputs, "operators": [operator]}
-    return one_code_model(
+    return single_opcode_model(
         number,
         builtin.version,
         buffers=buffers,

@@ -19,7 +19,7 @@ from tflite_testing._compare.thresholds import (
     CASE_STEPS,
     COARSEST_STEP,
     FALSE_ALARM_ODDS,
-    FEWEST_RANDOM_VALUES,
+    MIN_RANDOM_VALUES,
     SMALLEST_SHARE,
 )
 from tflite_testing._compare.values import absolute_error, finite_magnitude, relative_tolerance, structure_difference
@@ -75,7 +75,7 @@ def case_difference(
     if result.verdict == "match":
         return None
     worst = worst_values(expected, actual, rule.tolerance(call, expected))[0]
-    return f"{describe(result.summary)}; at {list(worst.index)} expected {worst.expected}, got {worst.actual}"
+    return f"{describe(result.summary)}. At {list(worst.index)} expected {worst.expected}, got {worst.actual}"
 
 
 def _elementwise_tolerance(_: Call, expected: np.ndarray) -> np.ndarray:
@@ -90,8 +90,8 @@ def distribution_difference(expected: np.ndarray, actual: np.ndarray, by_row: bo
     It applies a two-sample Kolmogorov-Smirnov test, and checks that adjacent values are independent.
     """
     count = expected.shape[-1] if by_row and expected.ndim else expected.size
-    if count < FEWEST_RANDOM_VALUES:
-        return f"has {count} values per sample, but comparing distributions needs {FEWEST_RANDOM_VALUES}"
+    if count < MIN_RANDOM_VALUES:
+        return f"has {count} values per sample, but comparing distributions needs {MIN_RANDOM_VALUES}"
     if not np.isfinite(actual.astype(np.float64)).all():
         return "contains NaN or inf"
     limit = math.sqrt(math.log(2 * FALSE_ALARM_ODDS) / count)
@@ -117,7 +117,7 @@ def _neighbour_correlation(sample: np.ndarray) -> float:
     return float(centred[1:] @ centred[:-1] / (centred @ centred)) if centred.any() else 0.0
 
 
-def judge_output(
+def output_difference(
     name: str,
     expected: np.ndarray,
     actual: np.ndarray,

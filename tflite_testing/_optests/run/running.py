@@ -16,9 +16,9 @@ from tflite_testing._optests.archive.grammar import Invocation, parse_values
 from tflite_testing._optests.archive.zip_file import Archive, ListedCase
 from tflite_testing._optests.run.comparison import (
     is_stored_dequantized,
-    judge_output,
     kernel_problems,
     main_signature,
+    output_difference,
     rounding_extremes,
 )
 from tflite_testing._tflite.flatbuffer import Flatbuffer
@@ -80,7 +80,7 @@ def _run_case(entry: ListedCase, model: Flatbuffer, invocations: list[Invocation
     if problems := kernel_problems(model, entry.checks):
         return Outcome("kernels", "\n".join(problems), RunFacts(device.runtime()))
     if device.on_host:
-        return _run_calls(entry, invocations, device.hosting(entry.checks.custom_ops).load(model))
+        return _run_calls(entry, invocations, device.with_host_custom_ops(entry.checks.custom_ops).load(model))
     device, nothing_ran = device.for_model(model), RunFacts(device.runtime())
     try:
         outcome = _run_calls(entry, invocations, _load_fully_delegated(device, model))
@@ -108,7 +108,7 @@ def _load_fully_delegated(device: Device, model: Flatbuffer) -> LoadedModel:
 def _unsupported_ops(device: Device, model: Flatbuffer) -> str:
     """Returns a line with the reason for each op that the device does not support. Its error names only the first."""
     with contextlib.suppress(ModelError, Crash):
-        return "\n".join(dict.fromkeys(f"{op.kernel}: {op.reason}" for op in device.refusals(model)))
+        return "\n".join(dict.fromkeys(f"{op.kernel}: {op.reason}" for op in device.list_unsupported_ops(model)))
     return ""
 
 
@@ -186,7 +186,7 @@ def _output_problems(
         shape = invocation.output_shapes.get(name, actual.shape)
         if expected.size != math.prod(shape):
             problems.append(f"output {name} has {expected.size} expected values for the shape {format_shape(shape)}")
-        elif problem := judge_output(
+        elif problem := output_difference(
             name, expected.reshape(shape), actual, entry, loaded.model, loaded.device.precision, others
         ):
             problems.append(f"output {name} {problem}")

@@ -8,30 +8,32 @@ from collections.abc import Sequence
 
 from tflite_testing._core.findings import LOWER_IS_BETTER, QUALITY_FIGURES
 from tflite_testing._core.prose import counted, first_few
-from tflite_testing._core.results import SHARE_METRICS, format_metric
+from tflite_testing._core.results import FRACTION_METRICS, format_metric
 from tflite_testing._report.phrases import about_output, capitalized, metric_name, split_advice
 
 
 def _format_figure(name: str, value: float | None) -> str:
     if value is None:
         return "not recorded"
-    return f"{value:.2%}" if name in SHARE_METRICS else f"{value:g}"
+    return f"{value:.2%}" if name in FRACTION_METRICS else f"{value:g}"
 
 
 # Accuracy
 
 
 def low_accuracy(metric: str, model: float, reference: float, limits: Sequence[tuple[str, float]]) -> str:
-    broken, is_an_error = dict(limits), metric in LOWER_IS_BETTER
+    broken, is_error_metric = dict(limits), metric in LOWER_IS_BETTER
     name, score = capitalized(metric_name(metric)), format_metric(metric, model)
     shown_limits = []
     if (drop := broken.get("max_accuracy_drop")) is not None:
-        shown_limits.append(f"limit: {_in_points(drop)}" if metric in SHARE_METRICS else f"limit: a change of {drop:g}")
+        shown_limits.append(
+            f"limit: {_in_points(drop)}" if metric in FRACTION_METRICS else f"limit: a change of {drop:g}"
+        )
     if (worst := broken.get("min_accuracy")) is not None:
-        shown_limits.append(f"{'maximum' if is_an_error else 'minimum'}: {format_metric(metric, worst)}")
+        shown_limits.append(f"{'maximum' if is_error_metric else 'minimum'}: {format_metric(metric, worst)}")
     if drop is None:
         return f"{name} is {score} ({shown_limits[0]}). The reference scores {format_metric(metric, reference)}"
-    change = "rose" if is_an_error else "fell"
+    change = "rose" if is_error_metric else "fell"
     return f"{name} {change} from {format_metric(metric, reference)} to {score} ({', '.join(shown_limits)})"
 
 

@@ -14,7 +14,7 @@ from tflite_testing._frameworks.tensorflow.conversion import configure
 from tflite_testing._frameworks.tensorflow.converter_errors import quote, summarize
 from tflite_testing._frameworks.tensorflow.private.direct_converter import DirectGraphConverter
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import Prepared, RandomGraph
+from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import PreparedGraph, RandomGraph
 from tflite_testing._frameworks.tensorflow.random_graphs.replay import replayed
 from tflite_testing._frameworks.tensorflow.shrinking.graphs import whole_graph
 from tflite_testing._options.conversion import ConversionOptions
@@ -29,7 +29,7 @@ _GraphWithOutputs = tuple[RandomGraph, list[list[np.ndarray]]]
 _OPTIONS = ConversionOptions(allow_custom_ops=True)
 
 
-def prepared(graphs: Sequence[RandomGraph], failure: ConversionFailed | None = None) -> list[Prepared | None]:
+def prepared(graphs: Sequence[RandomGraph], failure: ConversionFailed | None = None) -> list[PreparedGraph | None]:
     """Runs and converts a batch of graphs, and returns a result for each, or None for one that TensorFlow rejects.
 
     Raises ConversionFailed if the batch does not convert. If the caller knows that already and passes the `failure`,
@@ -40,13 +40,15 @@ def prepared(graphs: Sequence[RandomGraph], failure: ConversionFailed | None = N
         if values := replayed(graph):
             valid[index] = graph, [values[key] for key in graph.outputs]
     models = iter(_convert_together(list(valid.values())) if valid and not failure else ())
-    results: list[Prepared | None] = [None] * len(graphs)
+    results: list[PreparedGraph | None] = [None] * len(graphs)
     for index, (graph, outputs) in valid.items():
         graph_def = whole_graph(graph, (output[0] for output in outputs))
         expected = {
             call: {f"y{n}": output[row] for n, output in enumerate(outputs)} for row, call in enumerate(graph.calls)
         }
-        results[index] = Prepared(graph_def.SerializeToString(deterministic=True), expected, failure or next(models))
+        results[index] = PreparedGraph(
+            graph_def.SerializeToString(deterministic=True), expected, failure or next(models)
+        )
     return results
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.tensors import Tensors, TensorSpec, format_shape
-from tflite_testing._frameworks.candidate import MOST_SETTINGS, TensorValues
+from tflite_testing._frameworks.candidate import MAX_SETTING_SIZE, TensorValues
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate, GraphNode
 from tflite_testing._workers.worker import Worker
 
@@ -89,7 +89,7 @@ class RandomGraph(GraphCandidate):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedGraph:
     """A random graph that is ready to test: its GraphDef, TensorFlow's outputs for each call, and its float conversion.
 
     `model` is the error if the conversion failed, and None if the graph needs Flex ops.
@@ -101,7 +101,7 @@ class Prepared:
 
 
 def _describe_constant(constant: np.ndarray) -> str:
-    if constant.size <= MOST_SETTINGS:
+    if constant.size <= MAX_SETTING_SIZE:
         return " ".join(np.array2string(constant, precision=4, separator=",").split()).replace(", ", ",")
     fill = f" of {constant.flat[0]:g}" if len(np.unique(constant)) == 1 else ""
     return f"constant{format_shape(constant.shape)}{fill}"

@@ -55,7 +55,7 @@ class GraphCandidate(ShrinkCandidate):
     def op_count(self) -> int:
         return len(self.nodes)
 
-    def keeping(self, ops: Collection[int], worker: Worker) -> "GraphCandidate | None":
+    def with_only_ops(self, ops: Collection[int], worker: Worker) -> "GraphCandidate | None":
         nodes = [self.nodes[index] for index in sorted(ops)]
         read = {key for node in nodes for key in node.inputs}
         computed = [key for node in nodes for key in node.results]
