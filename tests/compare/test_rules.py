@@ -17,12 +17,12 @@ from tflite_testing.detections import match_by_overlap
 INT8, CHOICE, QUANTIZED_CHOICE = Numerics("int8"), Numerics(None, "choice"), Numerics("int8", "choice")
 
 
-def compare_outputs(expected, actual, numerics=None, calls=None, **limits):
+def compare_outputs(expected, actual, numerics=None, calls=None, name="y", **limits):
     expected, actual = ([np.asarray(sample) for sample in side] for side in (expected, actual))
     calls = calls or [Call(sample=index) for index in range(len(expected))]
     profile = profile_of(dtype_name(expected[0]), lambda: zip(calls, expected, strict=True))
     comparator = OutputComparator(
-        Criteria(OutputResult("", "y", ""), numerics or Numerics(), Limits(**limits), profile)
+        Criteria(OutputResult("", name, ""), numerics or Numerics(), Limits(**limits), profile)
     )
     for triple in zip(calls, expected, actual, strict=True):
         comparator.add(*triple)
@@ -108,13 +108,6 @@ def test_nan_and_inf_must_match(numerics, limits):
             assert (verdict(expected, actual, numerics, **limits) == "match") == (wanted is got)
 
 
-def test_the_tolerance_that_is_offered_passes():
-    expected, actual = normal(5, 8), normal(5, 8) + normal(5, 8, seed=1) / 100
-    offered = compare_outputs(expected, actual).summary["needed"]
-    assert verdict(expected, actual, atol=offered) == "match"
-    assert verdict(expected, actual, atol=offered * 0.9) == "mismatch"
-
-
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64, np.complex64])
 def test_other_float_types(dtype):
     expected = (normal(6, 8) + (1j * normal(6, 8, seed=1) if dtype is np.complex64 else 0)).astype(dtype)
@@ -178,10 +171,14 @@ def test_values_from_0_to_1_are_not_thereby_probabilities():
     )
 
 
-def test_a_classifiers_top_1_agreement_stands_beside_its_decibels():
+def test_top_1_agreement_is_given_only_for_scores():
     logits = normal(20, 10)
-    result = compare_outputs(logits, changed(logits, (3, logits[3].argsort()[-2]), logits[3].max() + 0.01), INT8)
+    flipped = changed(logits, (3, logits[3].argsort()[-2]), logits[3].max() + 0.01)
+    result = compare_outputs(logits, flipped, INT8, name="class_logits")
     assert result.top_1_agreement == 0.95 and result.summary["top_1"] == 0.95
+    probabilities = [np.exp(side) / np.exp(side).sum(1, keepdims=True) for side in (logits, flipped)]
+    assert compare_outputs(*probabilities, INT8).top_1_agreement == 0.95
+    assert compare_outputs(logits, flipped, INT8, name="embedding").top_1_agreement is None
 
 
 def test_one_ruined_shape_among_many_samples_fails():

@@ -95,7 +95,7 @@ def test_constant_outputs(lab):
     partly = lab.save(lambda x: {"y": x * 2, "gate": tf.nn.relu(x - 5)}, x=[4])
     out = lab.passes(partly).out
     assert "not checked, because they are constant in the reference: gate. Give real samples" in out
-    assert out.rstrip().endswith("not verified, because they are constant in the reference: gate.")
+    assert out.rstrip().endswith("not verified, because the samples gave nothing to compare: gate.")
 
 
 def test_expected_failures(lab):

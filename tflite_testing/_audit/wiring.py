@@ -91,12 +91,11 @@ class StructureAudit:
             elif found.suspects:
                 located = [found.facts[0]]
         op = failure.wrong_op() if failure else None
-        # No tolerance is suggested, since it would apply to the quantized model and not to this run in float.
         return failure, [
             Finding(
                 finding.kind,
                 "audit",
-                Fact("wrong_in_float", located=located, finding=finding.without_tolerance()),
+                Fact("wrong_in_float", located=located, finding=finding.fact),
                 finding.outputs,
                 op=op,
             )

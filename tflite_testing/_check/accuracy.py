@@ -184,13 +184,13 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
         "low_accuracy", metric=accuracy.metric, model=accuracy.model, reference=accuracy.reference, limits=missed
     )
     if _is_worse(accuracy.reference, options.min_accuracy, accuracy):
-        fact = Fact("reference_misses_limit", output=output.name, figures=low)
+        fact = Fact("reference_misses_limit", output=output.label, figures=low)
         if _has_transparency(schedule):
             fact = Fact("with_transparent_images", problem=fact)
         return check.with_findings([Finding("mismatch", "accuracy", fact, (output.key,))])
     if check.comparison.criteria[slot].numerics.quantization:
         return check.with_findings([wrong_values("accuracy", output, low)])
-    fact = Fact("wrong_output", output=output.name, signature=None, figures=low, worst=None, details=())
+    fact = Fact("wrong_output", output=output.label, signature=None, figures=low, worst=None, details=())
     return check.with_findings([Finding("mismatch", "accuracy", fact, (output.key,))])
 
 

@@ -332,7 +332,7 @@ def _regression_finding(baseline: Baseline, output: OutputResult, fallen: list[t
     figures, (first, old, _) = Fact("below_baseline", falls=falls, update=baseline.how_to_update), fallen[0]
     if first.accuracy and first.loss(old, first.accuracy.reference) >= first.loss(old, first.value) / 2:
         score = first.accuracy.reference
-        fact = Fact("reference_fell", output=output.name, figures=figures, metric=first.name, score=score)
+        fact = Fact("reference_fell", output=output.label, figures=figures, metric=first.name, score=score)
         return Finding("mismatch", "baseline", fact, (output.key,))
     return wrong_values("baseline", output, figures)
 

@@ -57,7 +57,7 @@ def with_bounds_checked(
     findings = []
     for output in (output for output in check.comparison.outputs if output.key in covered):
         if excesses := list(_exceeded_bounds(output, check.audit, expected, limits, baseline)):
-            worse = Fact("worse_than_expected", output=output.name, excesses=excesses)
+            worse = Fact("worse_than_expected", output=output.label, excesses=excesses)
             findings.append(Finding("mismatch", "bound", worse, (output.key,)))
     return check.with_findings(findings)
 

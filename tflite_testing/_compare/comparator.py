@@ -216,7 +216,7 @@ class OutputComparator:
             if not call.again:
                 signal = power(finite_magnitude(expected) * self._profile.informative(expected))
                 noise = power(absolute_error(as_float(expected), as_float(actual)))
-                self._by_sample.add(call.sample, signal, noise, expected.size)
+                self._by_sample.add(call, signal, noise, expected.size)
                 if call.step is not None:
                     self._power_by_step[call.step] += (signal, noise)
 
@@ -258,13 +258,14 @@ class OutputComparator:
             worst_sample = self._worst[worst_sample.call.fresh] = replace(
                 worst_sample, places=self._rule.places(worst_sample.expected)
             )
+            errors = absolute_error(worst_sample.expected, worst_sample.actual)
             found = replace(
                 found,
                 worst_values=evidence.worst_values(
                     worst_sample.expected, worst_sample.actual, tolerance, worst_sample.places
                 ),
                 error_by_sample=self._by_sample.in_order(),
-                worst_samples=self._by_sample.worst(),
+                worst_samples=self._by_sample.worst(worst_sample.call, power(errors) / errors.size),
                 histogram=evidence.histogram(worst_sample.expected, worst_sample.actual),
                 error_by_step=tuple(float(np.sqrt(noise / signal) if signal else noise > 0) for signal, noise in steps),
             )

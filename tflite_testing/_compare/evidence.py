@@ -8,6 +8,7 @@ import numpy as np
 
 from tflite_testing._compare.rules import excess
 from tflite_testing._compare.values import absolute_error
+from tflite_testing._core.calls import Call
 from tflite_testing._core.results import Bin, SampleError, Value
 
 _WORST_VALUES = 8
@@ -57,13 +58,15 @@ def histogram(expected: np.ndarray, actual: np.ndarray) -> tuple[Bin, ...]:
 
 
 class SampleErrors:
-    """The RMS error of each sample, relative to the RMS of the reference over all samples. Keeps 16 bytes a sample."""
+    """The RMS error of each normal sample, relative to the RMS of the reference over all of them."""
 
     def __init__(self) -> None:
         self._indices, self._noise_powers, self._total_signal_power = array.array("q"), array.array("d"), 0.0
+        self._kinds: list[str] = []
 
-    def add(self, index: int, signal_power: float, noise_power: float, values: int) -> None:
-        self._indices.append(index)
+    def add(self, call: Call, signal_power: float, noise_power: float, values: int) -> None:
+        self._indices.append(call.sample)
+        self._kinds.append(call.kind)
         self._noise_powers.append(noise_power / values)
         self._total_signal_power += signal_power / values
 
@@ -72,13 +75,23 @@ class SampleErrors:
         if not any(self._noise_powers):
             return ()
         stretches = np.array_split(np.arange(len(self._noise_powers)), min(len(self._noise_powers), _PLOTTED_SAMPLES))
-        return tuple(self._error(max(stretch.tolist(), key=self._noise_powers.__getitem__)) for stretch in stretches)
+        return tuple(self._error_at(max(stretch.tolist(), key=self._noise_powers.__getitem__)) for stretch in stretches)
 
-    def worst(self) -> tuple[SampleError, ...]:
-        """Returns the few largest errors, worst first."""
+    def worst(self, first: Call, noise_power: float) -> tuple[SampleError, ...]:
+        """Returns the error of `first`, which the output's rule finds worst, and then the few largest other errors.
+
+        `noise_power` is the mean squared error of `first`, which need not be a normal sample.
+        """
+        if not noise_power or not self._noise_powers:
+            return ()
         positions = heapq.nlargest(_WORST_SAMPLES, range(len(self._noise_powers)), key=self._noise_powers.__getitem__)
-        return tuple(self._error(position) for position in positions if self._noise_powers[position])
+        errors = (self._error_at(position) for position in positions if self._noise_powers[position])
+        others = [error for error in errors if (error.kind, error.index) != (first.kind, first.sample)]
+        return (self._error(first.kind, first.sample, noise_power), *others[: _WORST_SAMPLES - 1])
 
-    def _error(self, position: int) -> SampleError:
+    def _error_at(self, position: int) -> SampleError:
+        return self._error(self._kinds[position], self._indices[position], self._noise_powers[position])
+
+    def _error(self, kind: str, index: int, noise_power: float) -> SampleError:
         mean_signal_power = self._total_signal_power / len(self._noise_powers)
-        return SampleError(self._indices[position], math.sqrt(self._noise_powers[position] / (mean_signal_power or 1)))
+        return SampleError(index, math.sqrt(noise_power / (mean_signal_power or 1)), kind)

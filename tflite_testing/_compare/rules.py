@@ -117,10 +117,7 @@ class Closeness(Rule):
             return with_verdict(False, Fact("differs_in_nonfinite_values", counts=counts))
         if self._differing <= (allowed := self._allowed_fraction) * self._compared:
             return with_verdict(True, Fact("mismatch_fraction", counts=counts, allowed=allowed, holds=True))
-        needed = round_up(largest)
-        return with_verdict(
-            False, Fact("past_tolerance", counts=counts, error=error, tolerance=tolerance, needed=needed)
-        )
+        return with_verdict(False, Fact("past_tolerance", counts=counts, error=error, tolerance=tolerance))
 
 
 class Exactness(Rule):

@@ -1,6 +1,7 @@
 """The rule for quantized outputs: a minimum signal-to-quantization-noise ratio (SQNR)."""
 
 import functools
+import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from tflite_testing._compare.thresholds import (
     MIN_VALUES_IN_PART,
     PART_SLACK_DB,
     ROUND_OFF_FRACTION,
+    SATURATED_SOFTMAX,
     SHORT_AXIS,
     SMALL_SHARE,
 )
@@ -22,6 +24,9 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 from tflite_testing._tflite.numerics import Numerics
+
+# Values cannot tell logits from an embedding or a regression, so top-1 agreement is shown for them only by their name.
+_NAME_OF_SCORES = re.compile("logit|score|prob", re.IGNORECASE)
 
 
 @dataclass
@@ -53,8 +58,8 @@ class SignalToNoise(Rule):
 
     Synthetic samples may hardly change an output, such as a price of 1,013 ± 1, so that even correct rounding leaves it
     under the minimum. If the output reaches the minimum with its offset counted as signal, the SQNR is inconclusive
-    (`unmeasured`), and `_run/inconclusive.py` and the audit decide. That applies only if the minimum `is_default` and
-    there is no real test data.
+    (`unmeasured`), and `_run/inconclusive.py` and the audit decide. The same goes for a saturated softmax that picks
+    the right classes. That applies only if the minimum `is_default` and there is no real test data.
     """
 
     name = "sqnr"
@@ -73,6 +78,7 @@ class SignalToNoise(Rule):
         self._noisiest = (_Power(), Call())  # Of the samples that are all noise, the one with the largest error.
         self._varying_power = 0.0  # The signal's power without its offset.
         self._rows = self._top_1_misses = 0
+        self._confidence = 0.0  # The sum of each row's largest value.
         self._failed_part: np.ndarray | None = None
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
@@ -110,6 +116,7 @@ class SignalToNoise(Rule):
             misses = top_k_misses(as_float(expected), as_float(actual), 1)
             self._rows += misses.size
             self._top_1_misses += int(misses.sum())
+            self._confidence += float(expected.max(axis=-1).sum())
         badness = self._badness(measured.db, 0)
         for label, where in self._small_parts.items():
             part = _Power(power(magnitude * where), power(error * where))
@@ -122,14 +129,19 @@ class SignalToNoise(Rule):
         if self._nonfinite is not None:
             return result.judged(False, Fact("nonfinite_difference", sample=self._nonfinite.describe()))
         whole_db, db = self._whole.db, decibels(self._varying_power, self._whole.noise)
-        top_1 = 1 - self._top_1_misses / self._rows if self._rows else None
+        has_scores = self._profile.like_probabilities or _NAME_OF_SCORES.search(blank.label)
+        top_1 = 1 - self._top_1_misses / self._rows if self._rows and has_scores else None
         with_offset = whole_db if db < self._minimum_db <= whole_db else None
         summary = Fact("sqnr", db=db, minimum=self._minimum_db, with_offset=with_offset, top_1=top_1)
         guess_db = decibels(self._whole.signal, self._varying_power)
         with_verdict = functools.partial(result.judged, sqnr_db=db, constant_guess_db=guess_db, top_1_agreement=top_1)
-        inconclusive = db < self._minimum_db <= whole_db and self._may_be_inconclusive
+        is_saturated = self._profile.like_probabilities and self._confidence > SATURATED_SOFTMAX * self._rows
+        flips_at_ties = is_saturated and (top_1 or 0) >= SATURATED_SOFTMAX and db < self._minimum_db
+        inconclusive = (with_offset is not None or flips_at_ties) and self._may_be_inconclusive
         if inconclusive:
             summary = Fact("unmeasured", figures=summary)
+            if flips_at_ties:  # Each part has the same ties.
+                return with_verdict(True, summary, unmeasured=True)
         elif db < self._minimum_db:
             return with_verdict(False, Fact("low_sqnr", figures=summary))
         parts = {label: part for label, part in self._by_samples.items() if part.values >= MIN_VALUES_IN_PART}

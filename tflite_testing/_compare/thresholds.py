@@ -95,6 +95,10 @@ MIN_UNAUDITED_DB = 9.0
 PART_SLACK_DB = 6.0
 # Edge cases and the all-zero sample may be this far under the minimum, since they are far from what a model is for.
 EDGE_CASE_SLACK_DB = 10.0
+# A softmax is saturated if its largest probability averages more than this, as a trained classifier's does on synthetic
+# inputs. Each near tie between two classes then costs several dB, so a correct int8 model can have under 7 dB. Its SQNR
+# is inconclusive if it picks the reference's class in this fraction of the samples.
+SATURATED_SOFTMAX = 0.9
 # A single sample fails only under this SQNR, where it is all noise.
 ALL_NOISE_DB = 1.0
 # A subset with fewer values than this can be bad by chance.

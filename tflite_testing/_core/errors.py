@@ -76,7 +76,7 @@ class Crash(Exception):
     @property
     def said(self) -> str:
         """The name of the signal that ended the process, or "" if there was none."""
-        return signal.Signals(self.signal_number).name if self.signal_number else ""
+        return _signal_name(self.signal_number) if self.signal_number else ""
 
 
 class Killed(MemoryError):
@@ -95,12 +95,16 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"Choose from {first_few(names, 12)}."
 
 
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
 def describe_exit(exit_code: int) -> Exception:
     """Returns the exception for a worker that ended with `exit_code`: Killed if by an outside signal, else Crash."""
     if exit_code >= 0:
         return Crash(f"ended its process with status {exit_code}")
     number = -exit_code
-    killed = f"was killed by {signal.Signals(number).name}"
+    killed = f"was killed by {_signal_name(number)}"
     if number == signal.SIGKILL:
         return Killed(f"A worker {killed}, most likely for lack of memory. {MORE_MEMORY}")
     if number in _SENT_FROM_OUTSIDE:

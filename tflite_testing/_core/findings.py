@@ -80,10 +80,6 @@ class Finding:
         facts = self.fact.walk() if isinstance(self.fact, Fact) else ()
         return next((fact for fact in facts if fact.name == name), None)
 
-    def without_tolerance(self) -> Statement:
-        """Returns this finding's fact without its suggestion of a tolerance that would make the test pass."""
-        return self.fact.changed("past_tolerance", needed=None) if isinstance(self.fact, Fact) else self.fact
-
 
 @dataclass(frozen=True)
 class WrongOp:

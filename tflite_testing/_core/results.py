@@ -104,10 +104,11 @@ class Bin:
 
 @dataclass(frozen=True)
 class SampleError:
-    """The RMS error of one normal sample, divided by the RMS of the reference over all samples."""
+    """The RMS error of one sample, divided by the RMS of the reference over all normal samples."""
 
     index: int
     error: float
+    kind: str = "random"  # As in `Call`.
     place: str | None = None  # The file and row, if the sample comes from test data.
     picture: bytes | None = field(default=None, repr=False)  # A JPEG, which only the HTML report shows.
 
@@ -154,6 +155,12 @@ class OutputResult:
     min_agreement: float | None = None
     accuracy: Accuracy | None = None
     evidence: Evidence = Evidence()
+    layer: str = ""  # The layer that computes the output, if the output's own name is only a number.
+
+    @property
+    def label(self) -> str:
+        """The output's name in messages, such as "output_0 (probs)"."""
+        return f"{self.name} ({self.layer})" if self.layer else self.name
 
     @property
     def key(self) -> str:

@@ -23,7 +23,11 @@ from tflite_testing._options.table import InputOptions
 
 _PIXEL_RANGE = (0.0, 255.0)
 _PCM_RANGE = (-32768.0, 32767.0)
-_PROBES = 3  # How many samples are run to measure how much the outputs vary.
+# These are tried if the outputs hardly vary from -1 to 1. Narrower ones come first: they help only a model that
+# saturates, as a trained classifier's softmax does, and that model's outputs would also vary on wider ones.
+_OTHER_RANGES = ((0.0, 1.0), (0.25, 0.75), (-0.25, 0.25), (0.0, 0.25), (-0.03, 0.03), _PIXEL_RANGE, _PCM_RANGE)
+# How many samples are run to measure how much the outputs vary.
+_PROBES, _PROBES_OF_PROBABILITIES = 3, 8
 
 
 class Samples:
@@ -160,8 +164,8 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
     """Infers ranges for the inputs that have none, and sets them on `samples`, whose shapes must be settled.
 
     The default of -1 to 1 is a black image to a model that takes pixels. So an input gets the range that the source's
-    preprocessing implies. Failing that, if the outputs hardly vary, it gets the range of pixels or else of 16-bit
-    audio, provided that this makes them vary clearly more.
+    preprocessing implies. Failing that, if the outputs hardly vary, it gets the first of a few other ranges that
+    makes them vary clearly more.
     """
 
     def expected_ranges(kind: str) -> dict[str, Guess]:
@@ -188,7 +192,7 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
     unknown = [name for name in samples.unconstrained_inputs if name not in known]
     if not unknown or (default_variation := _output_variation(samples, runner)) >= ENOUGH_VARIATION:
         return
-    for low, high in (_PIXEL_RANGE, _PCM_RANGE):
+    for low, high in _OTHER_RANGES:
         why = f"from -1 to 1 the outputs vary by only {default_variation:.2g} of their magnitude"
         samples.apply_guesses(known | dict.fromkeys(unknown, Guess([low], [high], why)))
         if _output_variation(samples, runner) >= max(ENOUGH_VARIATION, MIN_VARIATION_GAIN * default_variation):
@@ -199,25 +203,37 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
 def _output_variation(samples: Samples, runner: Runner) -> float:
     """Measures how much the outputs vary between random samples, as a fraction of their magnitude.
 
-    A float output scores the median over its elements that vary at all. An output whose shape or non-float values
-    change scores 1. The result is the highest score, or NaN if the reference rejects a sample.
+    The result is the highest score of any output, or NaN if the reference rejects a sample.
     """
-    probes = (samples.draw("random", index, samples.shapes[0], "probe") for index in range(_PROBES))
-    results = [try_sample(runner, samples.signature.key, probe) for probe in probes]
-    outputs = [result for result in results if result is not None]
-    if len(outputs) < _PROBES:
-        return np.nan
-    variations = []
-    for name, first in outputs[0].items():
-        if any(result[name].shape != first.shape for result in outputs):
-            variations.append(1.0)
-        elif first.dtype.kind != "f":
-            if any(np.any(result[name] != first) for result in outputs):
-                variations.append(1.0)
-        else:
-            values: np.ndarray = np.stack([result[name] for result in outputs]).astype(np.float64).reshape(_PROBES, -1)
-            values = values[:, np.isfinite(values).all(axis=0)]
-            spread, size = np.ptp(values, axis=0), np.abs(values).max(axis=0)
-            if spread.any():
-                variations.append(float(np.median(spread[spread > 0] / size[spread > 0])))
-    return max(variations, default=0.0)
+    results: list[Tensors] = []
+    for index in range(_PROBES_OF_PROBABILITIES):
+        if index == _PROBES and not any(map(_are_probabilities, results[0].values())):
+            break
+        result = try_sample(runner, samples.signature.key, samples.draw("random", index, samples.shapes[0], "probe"))
+        if result is None:
+            return np.nan
+        results.append(result)
+    return max((_variation([result[name] for result in results]) for name in results[0]), default=0.0)
+
+
+def _variation(outputs: list[np.ndarray]) -> float:
+    """Scores how much one output varies: 1 if its shape or its non-float values change, or else a typical change."""
+    first = outputs[0]
+    if any(output.shape != first.shape for output in outputs):
+        return 1.0
+    if first.dtype.kind != "f":
+        return float(any(np.any(output != first) for output in outputs))
+    values: np.ndarray = np.stack(outputs).astype(np.float64).reshape(len(outputs), -1)
+    if all(map(_are_probabilities, outputs)):
+        # A saturated softmax varies only in probabilities too small to matter, and on a rare sample.
+        return float(np.median(np.abs(values - np.median(values, axis=0)).max(axis=1)) / values.max())
+    values = values[:, np.isfinite(values).all(axis=0)]
+    spread, size = np.ptp(values, axis=0), np.abs(values).max(axis=0)
+    return float(np.median(spread[spread > 0] / size[spread > 0])) if spread.any() else 0.0
+
+
+def _are_probabilities(output: np.ndarray) -> bool:
+    """Returns whether an output looks like that of a softmax along its last axis, or of a sigmoid on one value."""
+    if output.dtype.kind != "f" or not output.size or not 0 <= output.min() <= output.max() <= 1 or not output.max():
+        return False
+    return output.shape[-1:] <= (1,) or bool(np.allclose(output.sum(axis=-1, dtype=np.float64), 1, atol=1e-2))

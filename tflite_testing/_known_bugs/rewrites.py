@@ -38,16 +38,18 @@ def _skip_activations(node: TensorNode) -> TensorNode:
     while node.is_a("Relu Relu6") or (
         node.is_a(ACTIVATIONS) and has_constant(node, *_FUSABLE_BOUNDS) and not node.is_constant
     ):
-        node = node[0] if len(node.operands) == 1 else variable_operand(node)
+        if (before := node[0] if len(node.operands) == 1 else variable_operand(node)) is node:
+            break
+        node = before
     return node
 
 
 def _skip_no_ops(node: TensorNode) -> TensorNode:
-    while not node.is_constant and node.operands and variable_operand(node).shape == node.shape:
+    while not node.is_constant and (before := variable_operand(node)) is not node and before.shape == node.shape:
         is_neutral = has_constant(node, 0 if node.is_a(f"{ADDS} Sub") else 1) and node.is_a(ARITHMETIC)
         if not is_neutral and not node.is_a("Reshape BroadcastTo Tile"):
             break
-        node = variable_operand(node)
+        node = before
     return node
 
 

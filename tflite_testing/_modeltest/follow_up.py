@@ -13,6 +13,7 @@ from tflite_testing._run.session import Check
 
 # These causes do not depend on the device, so another device with the same findings reuses the diagnosis.
 _SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
+_DEVICE_CAUSES = ("xnnpack", "delegate", "device")
 
 
 def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far: Result) -> RunResult:
@@ -39,6 +40,30 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
     check, diagnosis = _diagnose(check, checker, any(finding.kind == "run" for finding in unexpected))
     diagnosis = diagnosis and checker.diagnoser(check).with_known_bug(check, diagnosis)
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
+
+
+def is_worth_shrinking(request: ModelTestRequest, check: Check, run: RunResult) -> bool:
+    """Returns whether the check shows a bug that a small standalone model can reproduce.
+
+    Quantization loss and round-off are not bugs. A reproducer has one signature, and has neither the user's own
+    reference, compare function, labels nor baseline.
+    """
+    if check.device_run.failure or check.audit_failure or check.in_float:
+        return True
+    wrong = [output for output in run.outputs if output.verdict == "mismatch"]
+    findings = [finding for finding in run.findings if finding.phase == "compare" and finding.in_values]
+    call, cause = check.comparison.failing_call(), run.diagnosis and run.diagnosis.cause
+    if not call or any(output.rule in ("custom", "top_k") for output in wrong):
+        return False
+    if all(finding.find("within_round_off") or finding.find("stuck") for finding in findings):
+        return False
+    if len({earlier.signature for earlier in check.reference.schedule.up_to(call).sequence}) > 1 and cause == "state":
+        return False
+    if cause in _DEVICE_CAUSES:  # The builtin kernels are then the reproducer's reference.
+        return True
+    models = request.reference.models
+    has_reference = not models.reference_function and not models.expected_outputs
+    return has_reference and not check.is_rounding_loss and cause not in ("quantization", "float16", "swapped outputs")
 
 
 def _kinds_and_outputs(findings: Iterable[Finding]) -> set[tuple[str, tuple[str, ...]]]:

@@ -61,20 +61,18 @@ def run_model_test(request: ModelTestRequest, session: Session, converted: Teste
     )
     with removing_stale_samples(request):
         result = _ModelTest(request, session, follows_up=converted is None).run(result, converted)
-    return replace(result, shrink=_shrink_line(request, result) if result.verdict == "fail" else None)
+    return result if result.verdict == "fail" else replace(result, shrink=None)
 
 
-def _shrink_line(request: ModelTestRequest, result: Result) -> str | None:
-    """Returns the command that shrinks a failure, or None for a wrong interface or a vacuous test."""
-    failing_device = next(
-        (run.delegate for run in result.runs if run.replay or any(finding.kind == "run" for finding in run.findings)),
-        None,
-    )
-    if failing_device is None and not any(finding.kind == "convert" for finding in result.findings):
-        return None
+def _shrink_line(request: ModelTestRequest, device: str | None = None) -> str:
+    """Returns the command that shrinks the failure on `device`, or a failed conversion."""
     if macro := request.macro_label:
         return shlex.join(["bazel", "run", f"{macro}.shrink", "--", f"--test={request.build.test_suffix}"])
-    return request.shrink_line(failing_device)
+    return request.shrink_line(device)
+
+
+def _is_tflite(source: Path | bytes | None) -> bool:
+    return source is not None and FloatTflite().recognizes(source)
 
 
 def obtain_model(request: ModelTestRequest, session: Session) -> TestedModel:
@@ -97,7 +95,7 @@ def _is_own_reference(model: Flatbuffer, reference_request: ReferenceRequest) ->
     )
     if given is not None and given == other:
         return True
-    if source is None or not (reference_request.is_source or source == other) or not FloatTflite().recognizes(source):
+    if source is None or not (reference_request.is_source or source == other) or not _is_tflite(source):
         return False
     return model.has_bytes_of(Flatbuffer.read(source).content)
 
@@ -128,7 +126,10 @@ class _ModelTest:
         except ConversionFailed as failure:
             known_bug, log = self._known_bug(failure), self._save_log(failure)
             failed = Fact("conversion_failed", error=failure.message, known_bug=known_bug, log=log)
-            return replace(result, findings=(Finding("convert", "convert", failed),))
+            # A reproducer runs a framework's converter, and has no quantizer of ours.
+            can_shrink = not request.conversion.recipe and not _is_tflite(reference_request.source.model)
+            shrink = _shrink_line(request) if can_shrink else None
+            return replace(result, findings=(Finding("convert", "convert", failed),), shrink=shrink)
         result = replace(result, notes=facts.notes)
         mode, default = request.conversion.mode, request.build.default_mode_model
         if mode.name and default and model.has_bytes_of(default):
@@ -217,9 +218,14 @@ class _ModelTest:
         findings = tuple(dict.fromkeys([*result.findings, *filter(None, [check.comparison.vacuous])]))
         run = check.result()
         if check.comparison.findings() and self._follows_up:
-            from tflite_testing._modeltest.follow_up import follow_up  # A passing test does not need it.
+            from tflite_testing._modeltest.follow_up import (  # A passing test does not need it.
+                follow_up,
+                is_worth_shrinking,
+            )
 
             run = follow_up(self._request, check, checker, result)
+            if not result.shrink and is_worth_shrinking(self._request, check, run):
+                result = replace(result, shrink=_shrink_line(self._request, run.delegate))
         if self._request.results.report_dir:  # Only the report files show these.
             run = replace(
                 run, outputs=tuple(with_sample_sources(output, check.reference.schedule) for output in run.outputs)

@@ -120,6 +120,8 @@ def _miscalibrations(reference: Reference) -> Iterator[Fact]:
 def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
     """Returns a note that rounding alone causes the failure, if outputs fail although the whole audit passed."""
     audit, wrong = check.audit, [output for output in check.comparison.outputs if output.verdict == "mismatch"]
+    if any(finding.find("noisier_than_rounding") for finding in check.comparison.findings()):
+        return ()
     inaccurate = {
         key for finding in check.comparison.findings() if finding.phase == "accuracy" for key in finding.outputs
     }
@@ -177,10 +179,10 @@ def with_sample_sources(output: OutputResult, schedule: Schedule) -> OutputResul
 
     A synthetic sample gets a thumbnail only if the output is a mismatch.
     """
-    calls = {call.sample: call for call in schedule.calls() if _is_among_worst(call, output)}
+    calls = {(call.kind, call.sample): call for call in schedule.calls() if _is_among_worst(call, output)}
 
     def described(sample: SampleError) -> SampleError:
-        call = calls[sample.index]
+        call = calls[sample.kind, sample.index]
         if call.kind == "recorded" and schedule.recorded:
             file, row = schedule.recorded.origin(call.signature, call.sample)
             sample = replace(sample, place=file if row is None else f"{file}, row {row}")
@@ -193,5 +195,5 @@ def with_sample_sources(output: OutputResult, schedule: Schedule) -> OutputResul
 
 
 def _is_among_worst(call: Call, output: OutputResult) -> bool:
-    is_own = call.ordinary and not call.again and call.signature == output.signature
-    return is_own and any(call.sample == sample.index for sample in output.evidence.worst_samples)
+    worst = ((sample.kind, sample.index) for sample in output.evidence.worst_samples)
+    return call.signature == output.signature and (call.kind, call.sample) in worst

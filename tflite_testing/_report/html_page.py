@@ -6,6 +6,7 @@ from pathlib import PurePath
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Finding, Statement
 from tflite_testing._core.prose import counted
 from tflite_testing._core.results import (
@@ -134,10 +135,7 @@ def _diagnosis(diagnosis: Diagnosis, is_repeat: bool) -> Iterator[Element]:
         tag("p.lines", "\n".join(diagnosis_lines(diagnosis))),
     )
     if diagnosis.error_by_layer:
-        op = diagnosis.op
-        role = "noisiest op" if diagnosis.cause == "quantization" else "first wrong op"
-        marked = Point(op.index, op.error_out, f"{role}: Op#{op.index} {op.kernel}") if op else None
-        yield _layer_plot(diagnosis.error_by_layer, marked)
+        yield _layer_plot(diagnosis.error_by_layer, _marked_op(diagnosis))
     if diagnosis.noisiest_layers:
         rows = (
             (f"Op#{layer.index}", layer.kernel, tag("code", layer.layer), f"{layer.sqnr_db:.1f} dB")
@@ -146,6 +144,15 @@ def _diagnosis(diagnosis: Diagnosis, is_repeat: bool) -> Iterator[Element]:
         headings = ("Op", "Kernel", "Layer", "SQNR")
         caption = "The noisiest layers: output SQNR if only this op is quantized (lower is worse)"
         yield tag("details", tag("summary", caption), table("layers", headings, rows))
+
+
+def _marked_op(diagnosis: Diagnosis) -> Point | None:
+    """Returns the point to highlight in the plot of errors: the first in the list of noisy ops, or the wrong op."""
+    if not diagnosis.noisiest_layers:
+        op = diagnosis.op
+        return Point(op.index, op.error_out, f"first wrong op: Op#{op.index} {op.kernel}") if op else None
+    plotted = (layer for layer in diagnosis.error_by_layer if layer.index == diagnosis.noisiest_layers[0].index)
+    return next((Point(op.index, op.error, f"noisiest op: Op#{op.index} {op.kernel}") for op in plotted), None)
 
 
 def _layer_plot(layers: Sequence[LayerError], marked: Point | None = None) -> Element:
@@ -228,7 +235,7 @@ def _worst_first(outputs: Sequence[OutputResult]) -> list[OutputResult]:
 
 
 def _name(output: OutputResult, outputs: Sequence[OutputResult]) -> str:
-    return output.name if outputs[0].signature == outputs[-1].signature else f"{output.signature}/{output.name}"
+    return output.label if outputs[0].signature == outputs[-1].signature else f"{output.signature}/{output.label}"
 
 
 def _figures(output: OutputResult) -> list[Element]:
@@ -249,7 +256,7 @@ def _figures(output: OutputResult) -> list[Element]:
 
 
 def _sample(sample: SampleError) -> Element:
-    name = f"Sample {sample.index}"
+    name = capitalized(Call(kind=sample.kind, sample=sample.index).describe())
     source = sample.picture and f"data:image/jpeg;base64,{base64.b64encode(sample.picture).decode()}"
     return tag(
         "div",

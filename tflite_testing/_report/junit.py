@@ -88,7 +88,7 @@ def _run_cases(run: RunResult) -> Iterator[JunitCase]:
 
 def _output_case(output: OutputResult, run: RunResult) -> JunitCase:
     name = f"{output.signature}/{output.name}"
-    lines = [about_output(output.name, describe(output.summary)), *map(describe, output.details)]
+    lines = [about_output(output.label, describe(output.summary)), *map(describe, output.details)]
     if output.accuracy:
         lines += accuracy_lines(output.accuracy)
     if output.verdict == "match":

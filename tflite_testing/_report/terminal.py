@@ -126,7 +126,7 @@ def _lines_of_other_outputs(run: RunResult) -> Iterator[str]:
     has_several_signatures = _has_several_signatures(run.outputs)
     for output in outputs[:_MOST_OUTPUTS]:
         label = "ok" if output.verdict == "match" else output.verdict
-        name = output.key if has_several_signatures else output.name
+        name = f"{output.signature}/{output.label}" if has_several_signatures else output.label
         yield f"{label:<4} {name} {output.type}: {describe(output.summary)}"
     if len(outputs) > _MOST_OUTPUTS:
         yield f"and {counted(len(outputs) - _MOST_OUTPUTS, 'more output')} without a mismatch"

@@ -22,6 +22,7 @@ from tflite_testing._options.table import Limits, VerdictOptions
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.running import DeviceRun
 from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.layer_names import output_layer_name
 from tflite_testing._tflite.numerics import output_numerics
 from tflite_testing._workers.worker import Worker
 
@@ -47,9 +48,9 @@ def output_criteria(
             limits = _limits(options, key, spec, profile) if profile else Limits()
             if options.quantized_by_mode and numerics.quantization:
                 limits = _without_float_tolerances(limits)
-            criteria[key, name] = Criteria(
-                OutputResult(key, spec.name, spec.describe()), numerics, limits, profile, options.audit
-            )
+            stored = replace(spec, dtype=model_spec.dtype) if model_spec.quantization else spec
+            blank = OutputResult(key, spec.name, stored.describe(), layer=output_layer_name(spec))
+            criteria[key, name] = Criteria(blank, numerics, limits, profile, options.audit)
     return criteria
 
 
@@ -235,7 +236,7 @@ def wrong_values(phase: Phase, output: OutputResult, figures: Statement, signatu
     """Returns a mismatch finding for an output whose values are the cause, quoting its worst value."""
     fact = Fact(
         "wrong_output",
-        output=output.name,
+        output=output.label,
         signature=signature,
         figures=figures,
         worst=worst_value(output.evidence),

@@ -88,7 +88,7 @@ def unverified_findings(outputs: Sequence[OutputResult]) -> list[Finding]:
     Call it when the model's graph structure was not audited.
     """
     return [
-        Finding("vacuous", "audit", Fact("not_verified", output=output.name, db=output.sqnr_db), (output.key,))
+        Finding("vacuous", "audit", Fact("not_verified", output=output.label, db=output.sqnr_db), (output.key,))
         for output in outputs
         if output.unmeasured and output.verdict == "match" and (output.sqnr_db or 0) < MIN_UNAUDITED_DB
     ]

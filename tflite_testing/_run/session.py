@@ -88,6 +88,17 @@ class Check:
     def passed(self) -> bool:
         return verdict(self.findings()) == "pass"
 
+    @property
+    def is_rounding_loss(self) -> bool:
+        """Whether quantized outputs are wrong although the audit found no bug, so that rounding is the likely cause."""
+        wrong = self.comparison.wrong_outputs()
+        is_quantized = all(
+            self.comparison.criteria[output.signature, output.name].numerics.quantization for output in wrong
+        )
+        # The audit misses a wrong shape, which has no worst value.
+        has_right_shapes = all(output.evidence.worst_values for output in wrong)
+        return bool(wrong and is_quantized and has_right_shapes and self.audit and self.audit.passed)
+
     def with_outputs(self, outputs: Iterable[OutputResult]) -> "Check":
         """Returns a copy in which `outputs` replace the results of the outputs."""
         return replace(self, comparison=replace(self.comparison, outputs=tuple(outputs)))

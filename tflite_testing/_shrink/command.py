@@ -3,13 +3,13 @@
 import functools
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.prose import counted
 from tflite_testing._devices.host.devices import BuiltinKernels
-from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices
 from tflite_testing._diagnose.context import Originals
 from tflite_testing._frameworks.table import OpenSource
@@ -18,7 +18,7 @@ from tflite_testing._modeltest.model_test import obtain_model
 from tflite_testing._modeltest.replay import sample_paths
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._run.session import Session
-from tflite_testing._shrink.readme import WHERE_TO_REPORT, listed_names, op_names
+from tflite_testing._shrink.readme import NOT_A_BUG, WHERE_TO_REPORT, listed_names, op_names
 from tflite_testing._shrink.reproducer import reproduces, write_reproducer
 from tflite_testing._shrink.search import Shrinker
 from tflite_testing._shrink.start import FailedTest, initial_candidate
@@ -38,17 +38,19 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
         test, initial = initial_candidate(failed, session, Path(scratch))
         print(f"The test fails: {test.target.message.splitlines()[0]}")
-        progress = _Progress(folder, test.device)
+        is_bug = test.builtin_must_pass or not (failed.check and failed.check.is_rounding_loss)
+        write = functools.partial(write_reproducer, folder, device=test.device, is_bug=is_bug)
+        progress = _Progress(write)
         shrinker = Shrinker(test, initial, progress)
         try:
             progress(initial)
             best = shrinker.run()
         except KeyboardInterrupt:
-            write_reproducer(folder, shrinker.best, test.device, is_final=False)
+            write(shrinker.best, is_final=False)
             print(f"Stopped at {_size(shrinker.best)}. The best so far is in {folder}.")
             _warn_of_private_data(shrinker.best, request)
             raise
-    write_reproducer(folder, best, test.device, is_final=True)
+    write(best, is_final=True)
     print(f"Shrunk to {_size(best)} in {shrinker.tries} tries: {listed_names(op_names(best))}.")
     _warn_of_private_data(best, request)
     if not test.device.options.runtime_python and not reproduces(folder):
@@ -57,7 +59,7 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
             "the Flex delegate, which LiteRT's Python package lacks."
         )
     print(f"Wrote {folder}. See its README.md, and run its reproduce.py.")
-    print(WHERE_TO_REPORT)
+    print(WHERE_TO_REPORT if is_bug else NOT_A_BUG)
     return True
 
 
@@ -101,13 +103,13 @@ def _first_failure(request: ModelTestRequest, session: Session) -> FailedTest | 
 class _Progress:
     """Prints the size of the best candidate so far, and saves it in case the process is killed."""
 
-    def __init__(self, folder: Path, device: Device) -> None:
-        self._folder, self._device = folder, device
+    def __init__(self, write: Callable[..., None]) -> None:
+        self._write = write
         self._shown_size, self._shown_at = "", -_SECONDS_BETWEEN_LINES
 
     def __call__(self, outcome: FailingCandidate) -> None:
         if (size := _size(outcome)) != self._shown_size and time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_LINES:
-            write_reproducer(self._folder, outcome, self._device, is_final=False)
+            self._write(outcome, is_final=False)
             print(f"  {size}", flush=True)
             self._shown_size, self._shown_at = size, time.monotonic()
 

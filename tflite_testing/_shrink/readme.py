@@ -11,13 +11,16 @@ from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.remote.device import AgentDevice
 from tflite_testing._frameworks.candidate import ShrinkCandidate
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
-from tflite_testing._report.wording import describe
 from tflite_testing._shrink.file_candidate import FileCandidate
 from tflite_testing._shrink.trial import FailingCandidate, FailureSignature
 
 WHERE_TO_REPORT = (
     "Bugs in the converter or in LiteRT go to https://github.com/google-ai-edge/LiteRT/issues, with the reproducer "
     "attached. Bugs in another runtime or in a third-party delegate go to its maintainers."
+)
+NOT_A_BUG = (
+    "The audit found no bug in the converted model, so this is ordinary quantization loss, and there is nothing to "
+    "report. The small model shows which ops lose the signal. To keep such ops in float, run `tflite-testing tune`."
 )
 _TITLES = {
     "convert": "does not convert",
@@ -30,14 +33,19 @@ _PACKAGES = ("tensorflow", "tensorflow-cpu", "ai-edge-litert", "numpy")
 _MAX_LISTED_NAMES = 12
 
 
-def readme_text(outcome: FailingCandidate, device: Device, is_final: bool) -> str:
-    """Returns a reproducer's README in Markdown. Unless `is_final`, it says that shrinking was stopped early."""
-    paragraphs = [f"# {_title(outcome, device)}"]
+def readme_text(outcome: FailingCandidate, device: Device, is_final: bool, is_bug: bool) -> str:
+    """Returns a reproducer's README in Markdown.
+
+    Unless `is_final`, it says that shrinking was stopped early. Unless `is_bug`, it says that this is no bug report.
+    """
+    paragraphs = [f"# {_title(outcome, device)}"] if is_bug else ["# Quantization loss", NOT_A_BUG]
     if not is_final:
         paragraphs.append("Shrinking was stopped early, so a smaller model may fail too.")
     paragraphs.append("\n".join(f"    {line}" for line in _message_without_advice(outcome.failure)))
     paragraphs += [*_how_to_reproduce(outcome, device), *_private_data(outcome.candidate)]
-    return "\n\n".join([*paragraphs, "## Where to report this", WHERE_TO_REPORT]) + "\n"
+    if is_bug:
+        paragraphs += ["## Where to report this", WHERE_TO_REPORT]
+    return "\n\n".join(paragraphs) + "\n"
 
 
 def op_names(outcome: FailingCandidate) -> list[str]:
@@ -71,16 +79,15 @@ def _title(outcome: FailingCandidate, device: Device) -> str:
 
 
 def _message_without_advice(failure: FailureSignature) -> list[str]:
-    """Returns the failure's message as lines, without the tolerances and flags that only this package's users need."""
-    message = describe(failure.findings[0].without_tolerance()) if failure.findings else failure.message
-    return re.sub(r"(?<=\.)\s[^.\n]*--\w.*", "", message).splitlines()
+    """Returns the failure's message as lines, without the flags that only this package's users need."""
+    return re.sub(r"(?<=\.)\s[^.\n]*--\w.*", "", failure.message).splitlines()
 
 
 def _how_to_reproduce(outcome: FailingCandidate, device: Device) -> Iterator[str]:
     yield "## To reproduce\n\n    python reproduce.py"
     yield (
-        "The script exits with 1 if the bug reproduces, 0 if it does not, and 2 if the script cannot run the test. "
-        f"The bug was seen on {platform.machine()} {platform.system()}, with {_versions(outcome)}."
+        "The script exits with 1 if the failure reproduces, 0 if it does not, and 2 if the script cannot run the test. "
+        f"The failure was seen on {platform.machine()} {platform.system()}, with {_versions(outcome)}."
     )
     if isinstance(device, AgentDevice):
         yield (

@@ -117,7 +117,9 @@ def interrupts_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
 
 
-def write_reproducer(folder: Path, outcome: FailingCandidate, device: Device, is_final: bool) -> None:
+def write_reproducer(
+    folder: Path, outcome: FailingCandidate, device: Device, is_final: bool, is_bug: bool = True
+) -> None:
     """Writes a failing candidate's model, inputs, script and README to `folder`, replacing any earlier reproducer.
 
     `is_final` is false if shrinking has not finished.
@@ -130,7 +132,7 @@ def write_reproducer(folder: Path, outcome: FailingCandidate, device: Device, is
         "model.pb": outcome.graph,
         "model.tflite": outcome.model and outcome.model.content[:],
         "reference.tflite": outcome.reference and outcome.reference.content[:],
-        README: readme_text(outcome, device, is_final).encode(errors="replace"),
+        README: readme_text(outcome, device, is_final, is_bug).encode(errors="replace"),
         SCRIPT: _script(outcome, device).encode(),
     }
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
+from tflite_testing._core.tensors import TensorSpec
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 T = TypeVar("T")
@@ -33,6 +34,12 @@ _SOURCE_OPS = {
 def layer_name(node: str) -> str:
     """Removes from a node's name the `PartitionedCall/` prefixes that function inlining adds."""
     return _CALL_PREFIX.sub("", node)
+
+
+def output_layer_name(output: TensorSpec) -> str:
+    """Returns the name of the layer behind an output that the export called `output_<n>`, or else ""."""
+    layers = (alias for alias in output.aliases if not _OUTPUT_NAME.fullmatch(alias))
+    return next(layers, "") if re.fullmatch(r"output_\d+", output.name) else ""
 
 
 def original_names(name: str) -> Iterator[str]:

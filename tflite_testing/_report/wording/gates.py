@@ -243,7 +243,7 @@ def compared_with_itself() -> str:
 
 
 def outputs_not_verified(outputs: Sequence[str]) -> str:
-    return f"these outputs are not verified, because they are constant in the reference: {first_few(outputs, 8)}"
+    return f"these outputs are not verified, because the samples gave nothing to compare: {first_few(outputs, 8)}"
 
 
 def synthetic_calibration(signatures: Sequence[str], has_accuracy: bool) -> str:

@@ -52,9 +52,8 @@ def within_tolerance(error: float, share: float, tolerance: float) -> str:
     return f"The worst error is {error:.2g}, which is {share:.1%} of the tolerance ({tolerance:.2g})"
 
 
-def past_tolerance(counts: str, error: float, tolerance: float, needed: float | None) -> str:
-    advice = "" if needed is None else f". To accept an error this large, you would need atol={needed:g}"
-    return f"differs in {counts}. The worst error is {error:.3g} (tolerance: {tolerance:.3g}){advice}"
+def past_tolerance(counts: str, error: float, tolerance: float) -> str:
+    return f"differs in {counts}. The worst error is {error:.3g} (tolerance: {tolerance:.3g})"
 
 
 def differs_in_nonfinite_values(counts: str) -> str:
@@ -144,7 +143,7 @@ def in_small_slices(count: int, axis: int) -> str:
 
 
 def unmeasured(figures: str) -> str:
-    return f"Its quality is inconclusive, because it varies too little on synthetic samples. {figures}"
+    return f"Its quality is inconclusive, because synthetic samples give it too little signal. {figures}"
 
 
 def noisier_than_rounding(db: float, minimum: float) -> str:
