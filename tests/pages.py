@@ -1,4 +1,4 @@
-"""Reads the commands of the manual's pages, and the output that stands under them."""
+"""Reads the commands in the manual's pages, and the output shown below them."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ def blocks(page):
 
 
 def commands(blocks):
-    """Each with what it prints, if it ends a block that a text block follows."""
+    """Yields each command with its shown output: the text block that follows it, or an empty string."""
     for (language, text), (next_language, next_text) in itertools.pairwise([*blocks, ("", "")]):
         if language == "sh":
             *earlier, last = text.replace("\\\n", "").splitlines()
@@ -20,7 +20,7 @@ def commands(blocks):
 
 
 def assert_shows(output, shown):
-    """Figures differ between CPUs, and ... stands for any text."""
+    """Asserts that each shown line is in the output. `...` matches any text, and numbers may differ between CPUs."""
 
     def outline(text):
         return re.sub(r" +", " ", re.sub(r"-?\d[\d,.e+-]*", "0", text))

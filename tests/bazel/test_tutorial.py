@@ -21,5 +21,5 @@ def test_the_tutorial_ends_with_an_int8_file(shared_workspace):
             run = workspace.bazel(*shlex.split(command.replace("$PWD", str(workspace.folder)))[1:])
             assert run.status == (3 if "FAIL" in shown else 0), run.out + run.err
             assert_shows(run.out + run.err, shown)
-    shipped = analyze(workspace.folder / "bazel-bin/tutorial/tflite_movement_model.tflite")
+    shipped = analyze(workspace.folder / "bazel-bin/tutorial/tflite_motion_model.tflite")
     assert shipped["signatures"][0]["inputs"]["readings"]["dtype"] == "int8"

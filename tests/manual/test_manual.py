@@ -1,5 +1,6 @@
-"""The manual's commands run, and its links lead somewhere."""
+"""The manual's commands run, its links resolve, and the report's schema describes every field."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -11,16 +12,14 @@ from pages import assert_shows, blocks, commands
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-GUIDES = [f"docs/guides/{name}.md" for name in ("bug_report", "gpu", "microcontroller", "quantization", "red_test")]
+WITH_COMMANDS = [f"docs/{name}.md" for name in ("ci", "commands", "debugging", "devices", "quantization")]
 
 
 def examples(page):
     return [text for language, text in blocks(ROOT / page) if language == "python"]
 
 
-@pytest.mark.parametrize("page", ["README.md", *GUIDES, "docs/commands.md", "docs/tolerances.md", "docs/tuning.md"])
+@pytest.mark.parametrize("page", ["README.md", *WITH_COMMANDS])
 def test_the_commands_run_and_print_what_is_shown(page, cli, tmp_path, monkeypatch):
     (tmp_path / "testdata").symlink_to(ROOT / "testdata")
     monkeypatch.chdir(tmp_path)
@@ -44,11 +43,11 @@ def test_the_python_examples_run(page, tf, monkeypatch):
     exec(example, {})
 
 
-def test_the_guides_own_verdict_works():
+def test_the_custom_comparison_works():
     import numpy as np
 
     names = {}
-    exec(examples("docs/guides/kinds_of_model.md")[0], names)
+    exec(examples("docs/comparison.md")[0], names)
     faces = {"output_0": np.array([[0.0, 0.0, 10.0, 10.0]]), "output_1": np.array([0.9])}
     assert names["same_faces"](faces, faces | {"output_0": faces["output_0"] + 0.5})[0]
     assert not names["same_faces"](faces, faces | {"output_0": faces["output_0"] + 2})[0]
@@ -63,3 +62,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], anchor
+
+
+def test_the_schema_describes_every_field():
+    fields = []
+
+    def collect(schema):
+        fields.extend(schema.get("properties", {}).items())
+        return schema
+
+    json.loads((ROOT / "docs/report.schema.json").read_text(encoding="utf-8"), object_hook=collect)
+    assert len(fields) > 100
+    assert [name for name, field in fields if not field.get("description")] == []
