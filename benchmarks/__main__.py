@@ -1,4 +1,4 @@
-"""Prints the table of docs/performance.md, and exits 1 if a goal is missed. It needs Linux and an idle machine.
+"""Prints the ratios behind docs/benchmarks.md, and exits 1 if a goal is missed. It needs Linux and an idle machine.
 
 python -m benchmarks [--repeats=3] [GROUP ...]
 """

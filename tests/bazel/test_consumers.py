@@ -25,7 +25,7 @@ ON_DEVICES = [f"//:on_devices_{mode}_{name}" for name in ("gpu_fp16", "micro") f
 
 
 @pytest.mark.parametrize("consumer", ["workspace", "bzlmod", "bazel9"])
-def test_consumer_is_green_and_red_as_intended(consumer, tmp_path):
+def test_consumer_passes_and_failing_as_intended(consumer, tmp_path):
     folder = tmp_path / consumer
     shutil.copytree(ROOT / "e2e" / consumer, folder, ignore=shutil.ignore_patterns("bazel-*", ".venv"))
     layered_environment(folder / ".venv")

@@ -74,7 +74,7 @@ def test_model_passes(tests, name):
         ("tanh_default_absent", "The interpreter of the environment absent is not on this machine: /no/such/python"),
     ],
 )
-def test_runtime_is_red_with_the_cause(tests, name, message):
+def test_runtime_fails_with_the_cause(tests, name, message):
     assert not tests[name].passed
     assert message in tests[name].log
 

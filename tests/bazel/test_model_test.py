@@ -121,18 +121,18 @@ def assert_red(result, *phrases):
     assert "Traceback" not in result.log
 
 
-def test_wrong_model_is_red_with_the_outputs_name(tests):
+def test_wrong_model_fails_with_the_outputs_name(tests):
     assert_red(tests["wrong_default"], "mismatch", "result", "expected_failures")
 
 
-def test_labelled_pictures_reach_a_function_and_an_int8_file_and_then_the_summary(workspace, tests):
+def test_labelled_images_reach_a_function_and_an_int8_file_and_then_the_summary(workspace, tests):
     assert_red(tests["labelled_default"], "The input image is int8[?,8,8,3]", "Top-5 accuracy on 10 samples")
     rows = workspace.bazel("run", "@rules_tflite//tools:summary", "--", "bazel-testlogs").succeeded().out
     assert re.search(r"//:labelled_default \| default \| builtin kernels \| \*\*fail\*\* .* top5 ", rows), rows
     assert "| //:audited_default_xnnpack | default | xnnpack | pass |" in rows and "| broken |" in rows
 
 
-def test_labelled_arrays_are_judged_from_the_cached_reference(tests):
+def test_labelled_arrays_are_compared_from_the_cached_reference(tests):
     assert_red(tests["gated_default"], "Top-1 accuracy on 40 samples", "(minimum: 50.00%)")
 
 
@@ -176,7 +176,7 @@ def test_the_lines_that_tune_prints_give_the_bytes_that_it_wrote(workspace, test
     assert shipped.read_bytes() == (workspace.folder / "a b.tflite").read_bytes()
 
 
-def test_shrinking_a_green_macro_or_a_wrong_suffix_is_refused(workspace):
+def test_shrinking_a_passing_macro_or_a_wrong_suffix_is_refused(workspace):
     for arguments in (["//:quantized.shrink"], ["//:erf.shrink", "--", "--test=with_flex"]):
         run = workspace.bazel("run", *arguments)
         assert run.status == 2 and "nothing to shrink" in run.err, run.err
@@ -207,7 +207,7 @@ def test_the_audit_needs_no_tensorflow_in_the_test(tests):
     assert tests["unaudited_default_xnnpack"].passed and "Audited" not in tests["unaudited_default_xnnpack"].log
 
 
-def test_contract_is_green_or_red(tests):
+def test_contract_passes_or_failing(tests):
     assert tests["kept"].passed, tests["kept"].log
     assert_red(tests["broken"], "LOGISTIC")
 

@@ -81,7 +81,7 @@ def test_suites_pass_and_an_edit_regenerates_only_its_own(workspace):
     assert "0 of 1 cases passed" in run.tests["//:b_mine"].log
 
 
-def test_random_graphs_are_shared_among_shards_and_red_until_their_fault_is_known(workspace, tmp_path):
+def test_random_graphs_are_shared_among_shards_and_failing_until_their_bug_is_known(workspace, tmp_path):
     workspace.write("graphs/BUILD", RANDOM_GRAPHS)
     workspace.write(
         "graphs/libnegating.so",

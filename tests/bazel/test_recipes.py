@@ -5,7 +5,8 @@ from workspaces import LOAD, ROOT
 
 
 def test_the_stanzas_of_the_manual_load(shared_workspace):
-    pages, named = [*(ROOT / "docs/guides").glob("*.md"), ROOT / "docs/tolerances.md", ROOT / "docs/accuracy.md"], set()
+    names = ("ci", "comparison", "debugging", "devices", "other_models", "test_data")
+    pages, named = [ROOT / f"docs/{name}.md" for name in names], set()
     workspace = shared_workspace.reset()
     workspace.use_rules()
     for page in pages:

@@ -64,7 +64,7 @@ def assert_whole(outcome):
     ],
     ids=" ".join,
 )
-def test_a_sound_conversion_is_audited_whole(lab, net, flags):
+def test_a_correct_conversion_is_audited_whole(lab, net, flags):
     outcome = lab.passes(net, *flags)
     assert_whole(outcome)
     assert re.search(r"Audited: \d+ constants \(worst error 0.50 LSB\), the graph structure, \d+ ops on", outcome.out)
@@ -76,7 +76,7 @@ def test_a_float_model_needs_none(lab, net):
 
 @pytest.mark.parametrize("quantization", ["int8", "int16x8", "dynamic"])
 @pytest.mark.parametrize("change", [rescale(1.01), rescale(0.99), flip_one_byte(1)], ids=["up", "down", "code"])
-def test_a_wrong_constant_names_its_op_and_the_way_out(lab, net, quantization, change):
+def test_a_wrong_constant_names_its_op_and_the_workaround(lab, net, quantization, change):
     model, name = edited(lab.convert(net, f"--quantization={quantization}"), "CONV_2D", 1, change)
     outcome = lab.fails("mismatch", net, "--delegate=none", model=model, diagnose=True)
     assert re.search(f"{name}, .* has a wrong constant: .* by [0-9.]+ LSB (?s:.*)audit = False", outcome.out)
@@ -101,7 +101,7 @@ def test_a_wrong_half_weight_is_found_too(lab, net):
 
 
 @pytest.mark.parametrize("quantization", ["float16", "dynamic", "int8"])
-def test_wrong_wiring_names_its_op(lab, net, quantization):
+def test_wrong_graph_structure_names_its_op(lab, net, quantization):
     model, name = edited(lab.convert(net, f"--quantization={quantization}"), "CONV_2D", 1, drop_activation)
     assert re.search(f"{name}, .* has the wrong graph structure", lab.fails("mismatch", net, model=model).out)
     lab.passes(net, "--noaudit", "--min_sqnr_db=15", model=model)
@@ -114,7 +114,7 @@ def test_a_relu_that_its_range_implies_may_be_left_out(lab, net):
     assert_whole(lab.passes(net, model=edited(lab.convert(net, INT8), "CONV_2D", 1, drop)[0]))
 
 
-def test_a_tolerance_for_quantization_noise_does_not_blind_the_wiring(lab, tf):
+def test_a_tolerance_for_quantization_noise_does_not_blind_the_graph_structure(lab, tf):
     source, other = (
         lab.save(lambda x, f=f: {"y": f(x @ weights(32, 16))}, x=[1, 32]) for f in (tf.nn.gelu, tf.nn.silu)
     )
@@ -156,7 +156,7 @@ def test_a_constant_that_it_rounds_twice_for_a_clamp(lab, tf, op, sign):
     assert_whole(lab.passes(source, "--quantization=int16x8", "--experimental_new_quantizer=false"))
 
 
-def test_an_op_without_weights_that_only_one_model_has_excuses_no_constant(lab, tf):
+def test_an_op_without_weights_that_only_one_model_has_tolerates_no_constant(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(x @ weights(40, 30))}, x=[1, 40])
     other = lab.save(lambda x: {"y": tf.tanh(tf.maximum(y := x @ weights(40, 30), y))}, x=[1, 40])
     sound = lab.convert(other, INT8)
@@ -200,13 +200,13 @@ def test_two_files_with_half_weights_are_held_to_the_float_rule(lab, net):
     lab.fails("mismatch", None, f"--reference_tflite_model={half}", "--noaudit", model=wrong)
 
 
-def test_without_a_float_form_it_says_what_it_left_out(lab, net, tmp_path):
+def test_without_a_float_model_it_says_what_it_left_out(lab, net, tmp_path):
     model = lab.convert(net, INT8)
     outcome = lab.passes(None, f"--reference_tflite_model={model}", model=model)
     assert "Not audited: the constants and the graph structure, since" in outcome.out and audits(outcome)[0]["ops"]
 
 
-def test_every_signature_is_audited_and_a_fault_concerns_only_the_outputs_behind_it(lab, tf):
+def test_every_signature_is_audited_and_a_bug_concerns_only_the_outputs_behind_it(lab, tf):
     def head(seed):
         return lab.trace(lambda x: {"y": x @ weights(40, 30, seed=seed), "same": tf.tanh(x)}, x=[1, 40])
 
@@ -219,7 +219,7 @@ def test_every_signature_is_audited_and_a_fault_concerns_only_the_outputs_behind
     lab.passes(source, "--expected_failure=mismatch(second/y): known", model=model)
 
 
-def test_a_known_wrong_constant_hides_no_wrong_wiring_of_another_output(lab, tf):
+def test_a_known_wrong_constant_hides_no_wrong_graph_structure_of_another_output(lab, tf):
     def call(x):
         return {"known": x @ weights(40, 30), "other": x[:, :32] + tf.nn.relu(x @ weights(40, 32, seed=1) / 99)}
 
@@ -237,7 +237,7 @@ def test_a_known_wrong_constant_hides_no_wrong_wiring_of_another_output(lab, tf)
 
 
 @pytest.mark.parametrize("flag", ["--audit", "--noaudit"])
-def test_a_fault_does_not_make_its_own_output_unmeasured(lab, tf, flag):
+def test_a_bug_does_not_make_its_own_output_inconclusive(lab, tf, flag):
     def source_of(sign):
         return lab.save(lambda x: {"y": tf.nn.relu(x @ weights(32, 64)) @ (sign * weights(64, 40)) + 20}, x=[1, 32])
 
@@ -246,7 +246,7 @@ def test_a_fault_does_not_make_its_own_output_unmeasured(lab, tf, flag):
         assert "more noise than rounding explains" in lab.fails("mismatch", source, *flags, model=wrong).out
 
 
-def test_an_unmeasured_output_without_an_audit_does_not_pass(lab):
+def test_an_inconclusive_output_without_an_audit_does_not_pass(lab):
     source = lab.save(lambda x: {"y": x @ weights(40, 3) + 1013}, x=[1, 40])
     ranges, model = "--input_ranges=x=-1:1", lab.convert(source, INT8, "--input_ranges=x=-1:1")
     assert "y is not verified" in lab.fails("vacuous", source, ranges, "--noaudit", model=model).out
@@ -298,7 +298,7 @@ def test_a_source_with_fake_quant(lab, tf, flags):
     assert re.search("FULLY_CONNECTED, .* has a wrong constant", outcome.out)
 
 
-def test_constants_that_were_folded_differently_are_no_fault_but_other_ones_are(lab, tf):
+def test_constants_that_were_folded_differently_are_no_bug_but_other_ones_are(lab, tf):
     def source_of(kernel, gain):
         return lab.save(lambda x: {"y": tf.abs(x @ kernel) * gain if gain else tf.abs(x @ kernel)}, x=[1, 40])
 
@@ -310,7 +310,7 @@ def test_constants_that_were_folded_differently_are_no_fault_but_other_ones_are(
     lab.fails("mismatch", source, model=wrong)
 
 
-def test_state_that_leaks_is_a_fault_whatever_the_decibels(lab, tf):
+def test_state_that_leaks_is_a_bug_whatever_the_sqnr(lab, tf):
     def leaking(share):
         module = tf.Module()
         module.last = tf.Variable(tf.zeros([1, 30]))

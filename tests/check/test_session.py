@@ -90,7 +90,7 @@ def test_so_is_one_that_was_killed_while_idle(session):
     assert check(session, graph("Tanh"), model).passed
 
 
-def test_one_recording_can_be_judged_by_other_limits(session):
+def test_one_recording_can_be_compared_by_other_limits(session):
     strict = check(session, graph("Tanh"), model_of(session, "Sin"), BuiltinKernels())
     loose = VerdictOptions(limits={"atol": {"result": 0.1}})
     criteria = output_criteria(loose, strict.reference, strict.model, None)

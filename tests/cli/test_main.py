@@ -99,7 +99,7 @@ def test_a_long_temporary_folder_holds_no_socket(tmp_path):
     assert (done.returncode, list(scratch.iterdir())) == (0, []), done.stderr
 
 
-def test_a_red_quantized_test_leaves_no_copy_of_the_model(lab, tf, tmp_path):
+def test_a_failing_quantized_test_leaves_no_copy_of_the_model(lab, tf, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     source = lab.save(lambda x: {"y": tf.nn.relu(tf.pad(x, [[0, 0], [1, 1]], constant_values=-1e30) + 1)}, x=[1, 8])
     words = [*COMMAND, "diff", f"--tensorflow_model={source}", "--quantization=int8", f"--report_dir={tmp_path}/report"]

@@ -181,12 +181,12 @@ def test_top_1_agreement_is_given_only_for_scores():
     assert compare_outputs(logits, flipped, INT8, name="embedding").top_1_agreement is None
 
 
-def test_one_ruined_shape_among_many_samples_fails():
+def test_one_degraded_shape_among_many_samples_fails():
     expected = [normal(64, seed=seed) for seed in range(99)] + [normal(65)]
     assert verdict(expected, [*expected[:-1], -expected[-1] / 100], INT8) == "mismatch"
 
 
-def test_silence_in_a_quantized_model():
+def test_all_zeros_in_a_quantized_model():
     expected, calls = normal(5, 64), [*(Call(sample=index) for index in range(4)), Call(kind="silence")]
     wrong = changed(expected, 4, 5.0)
     assert verdict(expected, wrong, Numerics("float16"), calls) == "mismatch"
@@ -245,7 +245,7 @@ def test_overlapping_masks_hide_nothing():
     assert verdict(normal(20, 50) + masks, masks, INT8) == "mismatch"
 
 
-def test_an_allowed_fraction_excuses_no_nan():
+def test_an_allowed_fraction_tolerates_no_nan():
     expected = normal(4, 1000)
     assert verdict(expected, changed(expected, (1, 1), 9), max_mismatch_fraction=0.01) == "match"
     assert verdict(expected, changed(expected, (1, 1), np.nan), max_mismatch_fraction=0.01) == "mismatch"

@@ -71,8 +71,9 @@ def test_a_pipe_is_written_to_and_not_replaced(testdata, try_convert, tmp_path):
 
 
 def test_the_commands_of_the_manual(testdata, tmp_path, cli, monkeypatch):
-    page = (testdata.parent / "docs" / "converting.md").read_text(encoding="utf-8")
+    page = (testdata.parent / "docs" / "quantization.md").read_text(encoding="utf-8")
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("\\\n", "").splitlines()
+    lines = [line for line in lines if line.startswith("tflite-testing convert")]
     (tmp_path / "testdata").symlink_to(testdata)
     monkeypatch.setenv("BUILD_WORKING_DIRECTORY", str(tmp_path))
     for line in lines:

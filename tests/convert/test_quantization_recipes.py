@@ -40,7 +40,7 @@ def test_a_recipe_is_applied_and_audited(lab, source, recipe, kernel):
     assert all(run["audit"]["constants"] >= 2 and run["audit"]["wiring"] for run in outcome.report["runs"])
 
 
-def test_a_wrong_scale_in_its_model_is_red(lab, source):
+def test_a_wrong_scale_in_its_model_fails(lab, source):
     model = lab.convert(source, "--quantization_recipe=dynamic_wi8_afp32")
     assert "steps" in lab.fails("mismatch", source, model=edited(model, "FULLY_CONNECTED", 1, rescale(1.05))[0]).out
 
@@ -83,7 +83,7 @@ def test_calibration_spans_every_sample_with_any_algorithm(convert, source, tmp_
         assert bytes(convert(source, *flags).content) != bytes(model.content)
 
 
-def test_a_ruinous_recipe_gets_a_way_out(lab, source):
+def test_a_ruinous_recipe_gets_a_workaround(lab, source):
     out = lab.fails(
         "mismatch", source, "--quantization_recipe=dynamic_wi4_afp32", "--min_sqnr_db=35", diagnose=True
     ).out

@@ -108,7 +108,7 @@ def test_an_unknown_float_layer_gets_the_nearest(testdata, refused):
     )
 
 
-def test_samples_that_tensorflow_rejects_are_the_requests_fault(write_graph, refused, convert):
+def test_samples_that_tensorflow_rejects_are_the_requests_bug(write_graph, refused, convert):
     table = np.linspace(-1, 1, 12, dtype=np.float32).reshape(6, 2)
     path = write_graph(lambda v1: v1.tanh(v1.gather(table, v1.placeholder(v1.int32, [3], "ids")), "y"))
     message = refused(path, "--quantization=int8")

@@ -52,7 +52,7 @@ def test_a_refused_option_gives_the_delegates_reason(library, model):
         start(model, str(library), delegate_options={"speed": "9"})
 
 
-def test_a_file_that_is_no_delegate_is_the_requests_fault(model, tmp_path):
+def test_a_file_that_is_no_delegate_is_the_requests_bug(model, tmp_path):
     source = tmp_path / "other.c"
     source.write_text("int other;")
     for path, words in (

@@ -92,7 +92,7 @@ def source(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("edit", "status"), [(lambda tree: None, 0), (change_attribute, 1), (change_weight, 1)])
-def test_a_change_inside_or_beside_a_flex_node_is_red(cli, source, tmp_path, edit, status):
+def test_a_change_inside_or_beside_a_flex_node_fails(cli, source, tmp_path, edit, status):
     model = tmp_path / "model.tflite"
     converted = cli("convert", f"--tensorflow_model={source}", "--conversion_mode=with-flex", f"--output_file={model}")
     assert converted.status == 0, converted.text
@@ -123,7 +123,7 @@ def test_litert_samples(cli, shared_samples, sample, status, words):
     assert (outcome.status, words in outcome.out) == (status, True), outcome.text
 
 
-def test_a_reference_that_cannot_run_is_the_requests_fault(cli, tmp_path):
+def test_a_reference_that_cannot_run_is_the_requests_bug(cli, tmp_path):
     for name, settings in (("reference", {"flex": False, "allow_custom_ops": True}), ("model", {})):
         (tmp_path / name).write_bytes(convert(lambda x: {"y": tf.math.erf(x)}, spec([2]), **settings))
     outcome = cli("diff", f"--reference_tflite_model={tmp_path}/reference", f"--tflite_model={tmp_path}/model")

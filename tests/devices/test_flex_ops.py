@@ -58,7 +58,7 @@ def test_the_public_delegate_serves_anyones_interpreter(erf_model):
 
 
 def test_the_manuals_script_runs(erf_model, tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "flex.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "other_models.md").read_text()
     monkeypatch.chdir(tmp_path)
     Path("model.tflite").write_bytes(erf_model)
     script = {}

@@ -40,7 +40,7 @@ def test_a_convolutional_network_passes_on_every_device(lab, testdata, flags):
         assert runs["gpu"]["outputs"][0]["largest_error"] < 1e-5 and 35 < runs["gpu_fp16"]["outputs"][0]["sqnr_db"] < 80
 
 
-def test_a_fault_of_its_own_is_blamed_on_its_op_and_shrinks(lab, tf, cli):
+def test_a_bug_of_its_own_is_named_on_its_op_and_shrinks(lab, tf, cli):
     def model(x):
         return {"y": tf.math.cumsum(tf.tanh(x), axis=2, reverse=True, name="totals") * 3}
 
@@ -60,7 +60,7 @@ def test_a_fault_of_its_own_is_blamed_on_its_op_and_shrinks(lab, tf, cli):
     assert elsewhere.returncode == 2  # Without the device, the fault is not gone.
 
 
-def test_a_fault_in_the_file_is_not_blamed_on_it(lab, tf):
+def test_a_bug_in_the_file_is_not_named_on_it(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(tf.tanh(x @ weights(8, 8)) @ weights(8, 4))}, x=[1, 8])
     wrong, op = edited(lab.convert(source), "FULLY_CONNECTED", 1, scale_weights(1.2))
     diagnosis = only_run(lab.fails("mismatch", source, "--device=gpu_fp16", model=wrong, diagnose=True))["diagnosis"]
@@ -82,14 +82,14 @@ def test_ops_left_to_the_cpu_are_listed_and_a_run_without_any_is_vacuous(lab, tf
     assert "no op was delegated" in outcome.out and "Left to the CPU: Op#0 ARG_MAX" in outcome.out
 
 
-def test_a_flatten_with_a_dynamic_batch_is_refused_with_its_way_out(lab, tf):
+def test_a_flatten_with_a_dynamic_batch_is_refused_with_its_workaround(lab, tf):
     source = lab.save(lambda x: {"y": tf.tanh(tf.reshape(x, [tf.shape(x)[0], 6]))}, x=[None, 2, 3])
     out = lab.fails("run", source, "--device=gpu", diagnose=True).out
     assert "set fixed shapes with input_layer_shape" in out and " RESHAPE, from the layer" in out
     lab.passes(source, "--device=gpu", "--input_layer=x", "--input_layer_shape=1,2,3")
 
 
-def test_a_model_that_is_invalid_at_its_stored_shapes_is_refused_with_its_way_out(lab, tf):
+def test_a_model_that_is_invalid_at_its_stored_shapes_is_refused_with_its_workaround(lab, tf):
     source = lab.save(lambda x: {"y": tf.nn.space_to_depth(x, 2)}, x=[1, None, None, 2])
     assert (
         "Set fixed shapes with input_layer_shape"
@@ -223,7 +223,7 @@ print(model.call("serving_default", {{"x": np.ones((1, 8, 8, 4), "f")}})["y"].su
         )
 
 
-def test_the_stride_of_an_int8_convolution_of_1_by_1_is_ignored_and_float_is_the_way_around(lab, tf):
+def test_the_stride_of_an_int8_convolution_of_1_by_1_is_ignored_and_float_is_the_workaround(lab, tf):
     def shortcut(x):
         return {"y": tf.tanh(tf.nn.conv2d(x, weights(1, 1, 64, 128), 2, "VALID", name="shortcut"))}
 

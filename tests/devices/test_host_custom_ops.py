@@ -87,7 +87,7 @@ def two_ops():
         (("Erf",), r'no kernel for the custom op Erfc\..*host_custom_ops = \["Erf", "Erfc"\]'),
     ],
 )
-def test_an_unresolved_custom_op_names_the_way_out(two_ops, given, words):
+def test_an_unresolved_custom_op_names_the_workaround(two_ops, given, words):
     with pytest.raises(ModelError, match=words):
         start(two_ops, host_custom_ops=given).invoke(KEY, {"x": floats(2)})
 

@@ -40,7 +40,7 @@ def on(*command):
 
 
 @needs_sshd
-def test_green_and_red_over_ssh_and_nothing_is_left_there(lab, source, server):
+def test_passing_and_failing_over_ssh_and_nothing_is_left_there(lab, source, server):
     command, home = server
     (run,) = lab.passes(source, on(*command), "--quantization=int8").report["runs"]
     assert (run["delegate"], run["device"]["precision"], run["audit"]["ops"]) == ("machine", "float32", 4)

@@ -29,7 +29,7 @@ def test_micro_says_which_quantization_it_takes(lab, tf):
         assert "--quantization=int8" in lab.fails("run", source, "--device=micro", f"--quantization={kind}").out
 
 
-def test_a_wrong_shape_on_micro_is_blamed_on_its_op(lab, tf):
+def test_a_wrong_shape_on_micro_is_named_on_its_op(lab, tf):
     def model(x, sizes):
         return {"y": tf.reduce_sum(tf.slice(x, [0, 0], tf.stack([1, sizes[0]])), 1)}
 
@@ -38,13 +38,13 @@ def test_a_wrong_shape_on_micro_is_blamed_on_its_op(lab, tf):
     assert "TFLite Micro is at fault" in out and " SLICE, from the layer" in out
 
 
-def test_a_stored_shape_that_is_too_small_for_micro_comes_with_its_way_out(lab, tf):
+def test_a_stored_shape_that_is_too_small_for_micro_comes_with_its_workaround(lab, tf):
     source = lab.save(lambda x: {"y": tf.reduce_sum(tf.space_to_batch(x, [2], [[0, 0]]), 0)}, x=[None, 4, 2])
     assert "with input_layer_shape" in lab.fails("mismatch", source, "--device=micro").out
     lab.passes(source, "--device=micro", "--input_layer=x", "--input_layer_shape=1,4,2")
 
 
-def test_micro_keeps_state_within_an_episode_and_not_beyond(lab, tf):
+def test_micro_keeps_state_within_an_call_sequence_and_not_beyond(lab, tf):
     module = tf.Module()
     module.total = tf.Variable(tf.zeros([1, 4]))
     source = lab.save(lambda x: {"y": module.total.assign_add(x) * 2}, module, x=[1, 4])
@@ -105,7 +105,7 @@ def test_arm_computes_in_float16_where_the_metadata_and_the_core_allow_it(lab, t
         (["--device_command=ssh 'board"], "Quote its words"),
     ],
 )
-def test_a_wrong_request_says_how_to_mend_it(lab, testdata, flags, words):
+def test_a_wrong_request_says_how_to_fix_it(lab, testdata, flags, words):
     assert words in lab.refuses(None, *flags, model=testdata.parent / "tests/inspect/samples/small_conv.tflite")
 
 
@@ -116,7 +116,7 @@ def test_another_platform_gets_a_message_and_nothing_is_fetched(lab, testdata, m
     assert "exists only for Linux x86_64, and this is Darwin arm64" in message and not (tmp_path / "cache").exists()
 
 
-def test_weights_that_micro_unpacks_wrongly_are_not_blamed_on_their_reader(lab, tf):
+def test_weights_that_micro_unpacks_wrongly_are_not_named_on_their_reader(lab, tf):
     # Its DEQUANTIZE takes the first channel's scale for all.
     source = lab.save(lambda x: {"y": x @ (weights(16, 8) * np.arange(1, 9, dtype="f"))}, x=[1, 16])
     flags = ["--quantization_recipe=weight_only_wi8_afp32", "--device=micro"]

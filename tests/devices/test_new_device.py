@@ -67,7 +67,7 @@ def test_a_model_test_runs_on_it(lab, source):
     assert run["runtime"].startswith("numpy ")
 
 
-def test_its_wrong_answer_is_red_and_blamed_on_it(lab, source):
+def test_its_wrong_answer_fails_and_named_on_it(lab, source):
     (run,) = lab.fails("mismatch", source, "--delegate=negating", diagnose=True).report["runs"]
     assert run["diagnosis"]["cause"] == "delegate"
 

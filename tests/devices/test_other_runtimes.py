@@ -63,7 +63,7 @@ def test_litert_and_numpy_are_enough_but_for_flex_and_bfloat16(tmp_path):
             check(worker, lambda x: {"y": tf.cast(x, tf.bfloat16)}, floats(3))
 
 
-def test_an_environment_without_a_runtime_is_the_requests_fault(tmp_path):
+def test_an_environment_without_a_runtime_is_the_requests_bug(tmp_path):
     with Worker(python=borrowing(tmp_path, "numpy")) as worker, pytest.raises(RequestError, match="no TFLite runtime"):
         check(worker, builtin, floats(3))
 

@@ -51,7 +51,7 @@ def test_a_float_file_is_searched_like_a_source(lab, tf, red):
     assert f"The first wrong op is {name}, from the layer dense1" in outcome.out
 
 
-def test_a_scale_that_the_next_op_undoes_is_not_blamed(lab, tf, red):
+def test_a_scale_that_the_next_op_undoes_is_not_named(lab, tf, red):
     def source_of(early, late):
         return lab.save(
             lambda x: {"y": tf.nn.relu(x @ (weights(8, 8) * early)) @ (weights(8, 8, seed=1) * late)}, x=[2, 8]
@@ -61,7 +61,7 @@ def test_a_scale_that_the_next_op_undoes_is_not_blamed(lab, tf, red):
     assert (found["op"], found["suspects"]) == (None, [0, 1])
 
 
-def test_the_right_values_in_a_wrong_shape_are_blamed_on_the_op_that_shapes_them(lab, tf, red):
+def test_the_right_values_in_a_wrong_shape_are_named_on_the_op_that_shapes_them(lab, tf, red):
     def source_of(shape):
         return lab.save(lambda x: {"y": tf.reshape(tf.nn.softmax(tf.reshape(tf.sin(x), shape)), [24])}, x=[24])
 
@@ -97,7 +97,7 @@ def test_tensors_of_four_bits(lab, tf, red):
         )
 
 
-def test_one_node_of_the_source_gives_a_range_of_ops_and_its_float_form_the_op(bench, tf):
+def test_one_node_of_the_source_gives_a_range_of_ops_and_its_float_model_the_op(bench, tf):
     source = bench.saved_model(lambda x: {"y": tf.nn.softplus(x)}, (8,))
     wrong, _ = edited(sound := bench.convert(source), "ADD", 0, scale_weights(1.05))
     assert bench.diagnose(source, wrong).suspects == (0, 1, 2)
@@ -175,7 +175,7 @@ def test_a_wrong_shape_from_a_delegate_is_no_round_off(lab, tf, red):
     assert "[5], not [1,5]" in outcome.out and not re.search("round-off|comes from rounding", outcome.out)
 
 
-def test_an_abort_names_its_op_and_the_way_out(lab, tf, red):
+def test_an_abort_names_its_op_and_the_workaround(lab, tf, red):
     def call(x):
         hidden = x @ weights(8, 8)
         return {"y": tf.nn.relu(tf.add(hidden, tf.sin(x) - 50, name="never")) + hidden}

@@ -22,7 +22,7 @@ def wrong(bench, tf, right_source):
 
 
 @pytest.mark.parametrize("with_source", [True, False])
-def test_xnnpack_is_blamed_at_an_op_when_builtin_kernels_agree(bench, tf, with_source):
+def test_xnnpack_is_named_at_an_op_when_builtin_kernels_agree(bench, tf, with_source):
     source = bench.graph(lambda x: tf.exp(tf.sin(x) + 1, name="growth") * 2, (16,))
     inputs = {"x": np.float32([np.nan, *range(15)])}
     case = bench.case(source, bench.convert(source), inputs, "xnnpack")
@@ -32,12 +32,12 @@ def test_xnnpack_is_blamed_at_an_op_when_builtin_kernels_agree(bench, tf, with_s
     assert (found.cause, found.op.kernel, found.op.layer) == ("xnnpack", "EXP", "growth")
 
 
-def test_a_wrong_conversion_is_not_blamed_on_xnnpack(bench, right_source, wrong):
+def test_a_wrong_conversion_is_not_named_on_xnnpack(bench, right_source, wrong):
     found = bench.diagnose(right_source, wrong.model.path, delegate="xnnpack")
     assert (found.cause, found.op.kernel) == ("conversion", "MUL")
 
 
-def test_a_builtin_kernel_is_blamed_when_xnnpack_agrees(bench, tf):
+def test_a_builtin_kernel_is_named_when_xnnpack_agrees(bench, tf):
     source = bench.graph(lambda x: x * 2, (4,))
     found = bench.diagnose(source, bench.convert(source), {"x": np.float32([np.inf, 1, 2, 3])})
     assert (found.cause, found.op.kernel) == ("builtin kernels", "MUL")
@@ -104,7 +104,7 @@ REAL_FAULTS = {
 
 
 @pytest.mark.parametrize("kernel", REAL_FAULTS)
-def test_real_faults_are_blamed_on_the_right_side(lab, tf, kernel):
+def test_real_bugs_are_named_on_the_right_side(lab, tf, kernel):
     cause, shape, function = REAL_FAULTS[kernel]
     source = lab.save(lambda x: {"y": function(tf, x)}, x=shape)
     flags = ["--delegate=xnnpack", "--num_runs=5", *["--input_kinds=nonfinite"] * (kernel == "EXP")]

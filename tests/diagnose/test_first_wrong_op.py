@@ -52,12 +52,12 @@ def test_the_op_and_its_layer_are_named_for_each_kind_of_source(bench, sources, 
 
 @pytest.mark.parametrize("index", range(3))
 @pytest.mark.parametrize("kind", KNOWN_BUGS, ids=lambda kind: kind.name)
-def test_an_op_is_blamed_even_when_it_equals_an_earlier_step(bench, sources, kind, index):
+def test_an_op_is_named_even_when_it_equals_an_earlier_step(bench, sources, kind, index):
     path, sound = sources["graph_def"]
     assert bench.diagnose(path, bench.write(planting.plant(sound, kind, index))).op.index == index
 
 
-def test_of_two_faults_the_first_is_named(bench, sources):
+def test_of_two_bugs_the_first_is_named(bench, sources):
     path, sound = sources["graph_def"]
     twice = planting.plant(planting.plant(sound, planting.SCALED_WEIGHT, 0), planting.SCALED_WEIGHT, 1)
     found = bench.diagnose(path, bench.write(twice))
@@ -65,14 +65,14 @@ def test_of_two_faults_the_first_is_named(bench, sources):
     assert found.find("op_explains_a_part")
 
 
-def test_steps_that_the_converter_made_up_are_not_blamed(bench, tf):
+def test_steps_that_the_converter_synthetic_are_not_named(bench, tf):
     source = bench.graph(lambda x: perceptron(tf, tf.nn.softplus(x)), (4, 8))
     sound = bench.convert(source)
     assert [op.code.name for op in Flatbuffer.read(sound).ops(0)][:4] == ["EXP", "ADD", "LOG", "FULLY_CONNECTED"]
     assert bench.diagnose(source, bench.write(planting.plant(sound, planting.SCALED_WEIGHT, 3))).op.index == 3
 
 
-def test_a_fault_among_made_up_steps_names_them_all(bench, tf):
+def test_a_bug_among_synthetic_steps_names_them_all(bench, tf):
     source = bench.graph(lambda x: tf.nn.softplus(x) * 2, (4,))
     found = bench.diagnose(source, bench.convert(source), {"x": np.float32([0, 1, 200, 1000])})
     assert (found.cause, found.op, found.suspects) == ("conversion", None, (0, 1, 2))
@@ -80,7 +80,7 @@ def test_a_fault_among_made_up_steps_names_them_all(bench, tf):
     assert "Softplus" in found.find("op_errors")["last_layer"]
 
 
-def test_a_harmless_difference_before_the_fault_is_not_blamed(bench, tf):
+def test_a_harmless_difference_before_the_bug_is_not_named(bench, tf):
     def model(shift, gain):
         return lambda x: tf.nn.softmax(tf.tanh(x) + shift) * tf.constant([gain, 1, 2, 3], name="gain")
 
@@ -88,7 +88,7 @@ def test_a_harmless_difference_before_the_fault_is_not_blamed(bench, tf):
     assert found.op.kernel == "MUL"
 
 
-def test_a_fault_in_small_values_is_not_hidden_by_large_ones(bench, tf):
+def test_a_bug_in_small_values_is_not_hidden_by_large_ones(bench, tf):
     def model(gain):
         return lambda x: tf.reshape(tf.concat([x * 640, tf.sigmoid(x[:, :1]) * gain], 1), [-1])
 
@@ -106,7 +106,7 @@ def test_a_wrong_shape_is_named(bench, tf):
     assert found.find("op_has_wrong_shape").figures == {"shape": (1, 6, 4, 8), "right": (1, 6, 6, 8)}
 
 
-def test_a_fault_in_a_loop_names_the_loop(bench, tf):
+def test_a_bug_in_a_loop_names_the_loop(bench, tf):
     def model(gain):
         def body(i, x):
             return i + 1, tf.tanh(x) * gain
@@ -128,7 +128,7 @@ def test_a_wrong_table_is_named(bench, tf):
     assert found.op.kernel == "HASHTABLE_FIND"
 
 
-def test_round_off_that_an_op_amplifies_is_blamed_on_nothing(bench, tf):
+def test_round_off_that_an_op_amplifies_is_named_on_nothing(bench, tf):
     def model(offset):
         return lambda x: tf.sin((tf.tanh(x) + offset) * 1e5)
 
@@ -138,7 +138,7 @@ def test_round_off_that_an_op_amplifies_is_blamed_on_nothing(bench, tf):
     assert found.find("only_round_off")
 
 
-def test_an_activation_too_many_is_blamed_on_its_op_though_another_branch_has_one(bench, tf):
+def test_an_activation_too_many_is_named_on_its_op_though_another_branch_has_one(bench, tf):
     def model(x):
         x = tf.matmul(x, KERNELS[0], name="trunk")
         return tf.sin(tf.nn.relu(x)) + tf.cos(x)
@@ -148,7 +148,7 @@ def test_an_activation_too_many_is_blamed_on_its_op_though_another_branch_has_on
     assert (found.op.index, found.op.layer) == (0, "trunk")
 
 
-def test_a_step_that_was_never_converted_is_blamed_on_the_op_that_should_hold_it(bench, tf):
+def test_a_step_that_was_never_converted_is_named_on_the_op_that_should_hold_it(bench, tf):
     def model(activation):
         return lambda x: tf.matmul(activation(tf.matmul(x, KERNELS[0])), KERNELS[1])
 

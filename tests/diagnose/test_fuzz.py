@@ -44,7 +44,7 @@ def first_run(planted, tmp_path_factory):
     return folder, *fuzz(folder, *planted, "--jobs=2", XML_OUTPUT_FILE=str(folder.with_name("junit.xml")))
 
 
-def test_a_planted_fault_is_found_once_and_shrunk_to_its_op(first_run):
+def test_a_planted_bug_is_found_once_and_shrunk_to_its_op(first_run):
     folder, ran, index = first_run
     (new,) = (one for one in index["faults"] if not one["known"])
     assert (ran.returncode, new["name"], new["ops"]) == (1, FAULT, ["NEG"])
@@ -63,7 +63,7 @@ def test_known_faults_are_written_too_and_the_index_keeps_its_fields(first_run):
     assert f"They covered {len(index['builtin_ops'])} builtin ops" in ran.stdout
 
 
-def test_one_job_finds_the_same_and_a_listed_fault_passes(first_run, planted, tmp_path):
+def test_one_job_finds_the_same_and_a_listed_bug_passes(first_run, planted, tmp_path):
     (tmp_path / "known.txt").write_bytes(b"\xef\xbb\xbf# Ours\r\n  Delegate-Mismatch-NEG/ : a gain\r\ngone\r\n")
     ran, index = fuzz(tmp_path / "out", *planted, "--jobs=1", f"--known_faults={tmp_path / 'known.txt'}")
     assert ran.returncode == 0 and "no graph showed gone" in ran.stdout
@@ -111,7 +111,7 @@ def test_a_line_that_is_no_name_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "line", ["* {}: why", "- `{}` why", "1. {}: why", "12) {}: why", "\u2022\t{}: why", "- [x] **{}**: why"]
 )
-def test_a_list_item_accepts_only_the_fault_that_it_names(tmp_path, line):
+def test_a_list_item_accepts_only_the_bug_that_it_names(tmp_path, line):
     (tmp_path / "known.txt").write_text(line.format(FAULT), encoding="utf-8")
     known = KnownNames([tmp_path / "known.txt"])
     assert [known.reason(name) for name in (FAULT, f"{FAULT}-add", "crash-add")] == ["why", None, None]
@@ -146,7 +146,7 @@ def test_another_tools_index_is_kept(cli, tmp_path):
 def test_the_manual_counts_the_kinds_of_op_and_the_graphs_have_them(tf):
     from tflite_testing._frameworks.tensorflow.random_graphs.op_table import KINDS, draw_graph
 
-    assert f"of {len(KINDS)} kinds" in re.sub(r"\s", " ", (TESTS.parent / "docs/random_graphs.md").read_text())
+    assert f"of {len(KINDS)} kinds" in re.sub(r"\s", " ", (TESTS.parent / "docs/op_tests.md").read_text())
     graphs = [draw_graph(0, number) for number in range(400)]
     assert len({node.op for graph in graphs for node in graph.nodes}) >= 100
     assert any(one.is_dynamic for one in graphs) and any(len(one.outputs) > 1 for one in graphs)

@@ -44,7 +44,7 @@ def classes_after_an_offset(tf, x):
 
 
 @pytest.mark.parametrize("model", [boxes_beside_scores, banned_logits, classes_after_an_offset])
-def test_the_named_layers_in_float_cure_a_ruined_model(bench, tf, diff, model):
+def test_the_named_layers_in_float_fix_a_degraded_model(bench, tf, diff, model):
     source = bench.graph(lambda x: model(tf, x), SHAPE)
     status, found = diff(source, "--quantization=int8")
     assert (status, found["cause"]) == (1, "quantization")

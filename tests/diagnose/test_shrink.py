@@ -75,12 +75,12 @@ def assert_is_tiny(folder, expected_kernels):
         ("maximum_that_broadcasts", None),
     ],
 )
-def test_a_fault_in_the_middle_of_a_network(tf, shrink, tmp_path, fault, expected):
+def test_a_bug_in_the_middle_of_a_network(tf, shrink, tmp_path, fault, expected):
     folder = shrink(f"--tensorflow_model={write_network(tf, KNOWN_BUGS[fault], tmp_path / 'net.pb')}")
     assert_is_tiny(folder, expected)
 
 
-def test_the_script_exits_0_once_the_fault_is_gone(tf, shrink, tmp_path):
+def test_the_script_exits_0_once_the_bug_is_gone(tf, shrink, tmp_path):
     folder = shrink(f"--tensorflow_model={write_network(tf, KNOWN_BUGS['transposed_square'], tmp_path / 'net.pb')}")
     assert_is_tiny(folder, ["TRANSPOSE", "BATCH_MATMUL"])
     script, stands = folder / "reproduce.py", reproduce(folder)
@@ -92,7 +92,7 @@ def test_the_script_exits_0_once_the_fault_is_gone(tf, shrink, tmp_path):
     assert another_error.returncode == 2 and "not the bug" in another_error.stdout
 
 
-def test_the_command_that_a_red_test_prints(lab, cli, net, tmp_path, monkeypatch):
+def test_the_command_that_a_failing_test_prints(lab, cli, net, tmp_path, monkeypatch):
     sound = lab.convert(net)
     wrong, _ = edited(sound, "CONV_2D", 1, scale_weights(1.02))
     outcome = lab.fails("mismatch", None, f"--reference_tflite_model={sound}", model=wrong)
@@ -108,7 +108,7 @@ def test_the_command_that_a_red_test_prints(lab, cli, net, tmp_path, monkeypatch
     assert lab.passes(net).report["shrink"] is None
 
 
-def test_a_harmless_difference_does_not_take_the_faults_place(lab, tf, shrink):
+def test_a_harmless_difference_does_not_take_the_bugs_place(lab, tf, shrink):
     def source_of(early, late, gain):
         def call(x):
             hidden = tf.nn.relu(x @ (weights(8, 8) * early)) @ (weights(8, 8, seed=1) * late)
@@ -153,7 +153,7 @@ def test_small_integer_weights_and_real_samples_are_said_to_remain(lab, cli, tmp
     assert "weights may remain" in out and "your real data" in out and "No weight" not in readme(tmp_path / "out")
 
 
-def test_the_places_of_zeros_are_not_called_made_up():
+def test_the_places_of_zeros_are_not_called_synthetic():
     mask = np.float32([1, 0, 0, 1])
     candidate = GraphCandidate((), {}, frozenset(), (), {"mask": mask}, (), {}, frozenset(), b"")
     for form in synthetic_variants(candidate, ["mask"]):
@@ -185,7 +185,7 @@ def test_only_an_earlier_reproducers_own_files_are_replaced(lab, cli, tmp_path):
     assert cli(*words).status == 0 and (folder / "notes.txt").read_text() == "mine"
 
 
-def test_an_output_of_one_value_that_int8_ruins(lab, tf, shrink):
+def test_an_output_of_one_value_that_int8_degrades(lab, tf, shrink):
     source = lab.save(lambda x: {"y": tf.math.log(tf.exp(9 * tf.reduce_sum(x, 1)) + 1e-9) * tf.cos(x[:, 0])}, x=[1, 4])
     assert len(kernels(shrink(f"--tensorflow_model={source}", INT8))) <= 3
 
@@ -229,7 +229,7 @@ def test_a_crash_of_a_lone_file_needs_no_reference(lab, tf, shrink, tmp_path):
     assert files(folder) == {"model.tflite"} and kernels(folder) == ["REVERSE_V2"] and "SIGSEGV" in readme(folder)
 
 
-def test_a_table_that_the_fault_needs_is_said_to_remain(lab, tf, shrink):
+def test_a_table_that_the_bug_needs_is_said_to_remain(lab, tf, shrink):
     def converted(words):
         return lab.convert(lab.save(lambda x: {"y": tf.gather(words, tf.argmax(tf.sin(x)))}, x=[3]))
 
@@ -258,7 +258,7 @@ def test_when_stopped_it_leaves_the_best_so_far(tf, tmp_path):
     assert reproduce(tmp_path / "out").returncode == 1
 
 
-def test_a_green_request_and_a_folder_of_the_users_are_refused(cli, testdata, tmp_path):
+def test_a_passing_request_and_a_folder_of_the_users_are_refused(cli, testdata, tmp_path):
     source = f"--tensorflow_model={testdata / 'multi_add.pb'}"
     outcome = cli("shrink", source, f"--output_dir={tmp_path / 'new'}")
     assert outcome.status == 2 and "nothing to shrink" in outcome.err and not (tmp_path / "new").exists()

@@ -91,7 +91,7 @@ def test_the_final_check_has_samples_that_the_search_did_not(lab, tune, dense):
     assert outcome.status == 1 and [row[1:] for row in outcome.rows[1:3]] == [("met", "int8"), ("missed", "int8")]
 
 
-def test_accuracy_decides_and_a_hard_half_is_no_excuse(lab, tune, dense):
+def test_accuracy_decides_and_a_hard_half_is_no_tolerate(lab, tune, dense):
     x = weights(400, 64) * 5
     truth = (np.tanh(x @ weights(64, 128)) @ weights(128, 10, seed=1)).argmax(1)
     truth[:80:2] = (truth[:80:2] + 5) % 10  # The reference has 90% of all, and 80% of the search's half.

@@ -14,7 +14,7 @@ def test_a_missing_name_names_the_feature_and_the_releases(name):
         private("juggling", name)
 
 
-def test_an_attribute_that_is_gone_is_not_set_in_silence(tf):
+def test_an_attribute_that_is_gone_is_not_set_in_all_zeros(tf):
     with pytest.raises(RequestError, match="needs for juggling"):
         set_private("juggling", tf.Module(), _gone=True)
 

@@ -110,7 +110,7 @@ def test_a_drawing_on_a_transparent_background_stays_visible(tmp_path, mode, ink
     np.testing.assert_array_equal(open_recorded(path, channels=4).get("main", 0)["x"][0, ..., 3], alpha)
 
 
-def test_no_file_is_left_out_in_silence(tmp_path, given):
+def test_no_file_is_left_out_in_all_zeros(tmp_path, given):
     for name, form in (("no suffix", "JPEG"), ("scan.2024", "BMP"), ("wrong.png", "WEBP"), (".cache/a.png", "PNG")):
         save(tmp_path / name, format=form)
     save(tmp_path / "film.gif", save_all=True, append_images=[Image.fromarray(255 - GREY)])

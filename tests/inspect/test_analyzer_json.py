@@ -56,7 +56,7 @@ def test_a_model_without_inputs_or_ops(models):
     assert (report["min_runtime_version"], report["constant_bytes_by_dtype"]) == (None, {"float32": 8})
 
 
-def test_no_signature_is_made_up(models):
+def test_no_signature_is_synthetic(models):
     assert analyze(models.no_signatures)["signatures"] == []
 
 

@@ -21,7 +21,7 @@ def test_a_change_is_shown_as_a_diff_until_it_is_accepted(cli, models, summary):
     assert cli(*check).status == 0
 
 
-def test_an_update_does_not_excuse_the_other_terms(cli, models, summary):
+def test_an_update_does_not_tolerate_the_other_terms(cli, models, summary):
     assert cli("contract", models.flex, f"--summary={summary}", "--update_summary", "--noallow_flex").status == 1
 
 
@@ -40,7 +40,7 @@ def test_what_editors_and_checkouts_do_is_no_change(cli, models, summary):
     assert "is up to date" in cli("contract", models.dense, f"--summary={summary}", "--update_summary").out
 
 
-def test_an_empty_summary_is_red_and_a_missing_one_an_error(cli, models, summary):
+def test_an_empty_summary_fails_and_a_missing_one_an_error(cli, models, summary):
     summary.write_text("")
     assert cli("contract", models.dense, f"--summary={summary}").status == 1
     summary.unlink()

@@ -53,7 +53,7 @@ def answers_of(tf, path):
     return tf.lite.Interpreter(str(path)).get_signature_runner()(x=X)["scores"]
 
 
-def test_a_miscalibrated_model_is_red_with_both_figures_and_the_flipped_samples(gate, files, tf):
+def test_a_miscalibrated_model_fails_with_both_figures_and_the_flipped_samples(gate, files, tf):
     outcome = gate("clipped", "--max_accuracy_drop=0.02", "--min_sqnr_db=-50", diagnose=True)
     right, was_right = answers_of(tf, files["clipped"]).argmax(1) == Y, SCORES.argmax(1) == Y
     found, lost = accuracy_in(outcome), np.flatnonzero(was_right & ~right)
@@ -90,12 +90,12 @@ def test_a_reference_at_chance_is_vacuous(gate, flags):
     assert "look unrelated" in outcome.out and accuracy_in(outcome)["at_chance"]
 
 
-def test_chance_is_judged_on_all_samples_though_a_device_takes_few(gate):
+def test_chance_is_compared_on_all_samples_though_a_device_takes_few(gate):
     outcome = gate("int8", "--device=micro", "--device_samples=1", "--max_accuracy_drop=0.5")
     assert outcome.status == 0 and Y[0] != SCORES[0].argmax(), outcome.text
 
 
-def test_no_op_is_blamed_for_what_the_reference_lacks_too(gate):
+def test_no_op_is_named_for_what_the_reference_lacks_too(gate):
     outcome = gate("int8", "--min_accuracy=0.99", diagnose=True)
     assert outcome.status == 1 and "The reference misses min_accuracy too" in outcome.out
     assert outcome.report["runs"][0]["diagnosis"] is None
@@ -208,7 +208,7 @@ def pictures(tmp_path):
 
 
 @pytest.mark.parametrize("axes", [(1, 2), (2, 3)], ids=["channels last", "channels first"])
-def test_pictures_are_resized_and_scaled_and_their_folders_are_labels(lab, tf, pictures, axes):
+def test_images_are_resized_and_scaled_and_their_folders_are_labels(lab, tf, pictures, axes):
     shape = [None, 8, 10, 3] if axes == (1, 2) else [1, 3, 8, 10]
     source = lab.save(lambda image: {"means": tf.reduce_mean(image, axes)}, image=shape)
     flags = [f"--input_data={pictures}", f"--calibration_data={pictures}", "--quantization=int8", "--delegate=none"]
@@ -219,7 +219,7 @@ def test_pictures_are_resized_and_scaled_and_their_folders_are_labels(lab, tf, p
     assert -0.75 < min(expected) < -0.55 and 0.45 < max(expected) < 0.6
 
 
-def test_pictures_take_the_scale_that_the_source_states(lab, tf, pictures):
+def test_images_take_the_scale_that_the_source_states(lab, tf, pictures):
     def means(scale):
         source = lab.save(lambda image: {"y": tf.reduce_mean(tf.tanh(image * scale), (1, 2))}, image=[1, 8, 8, 3])
         return lab.passes(source, f"--input_data={pictures}", "--delegate=none").out
@@ -228,7 +228,7 @@ def test_pictures_take_the_scale_that_the_source_states(lab, tf, pictures):
     assert "0 to 1 (the default for images). To change that, give input_ranges" in means(0.9)
 
 
-def test_bad_pictures_are_a_wrong_request(lab, tf, pictures):
+def test_bad_images_are_a_wrong_request(lab, tf, pictures):
     source = lab.save(lambda image: {"y": tf.reduce_mean(image, (1, 3))}, image=[1, 8, 8, 3])
     flags, model = [f"--input_data={pictures}", "--delegate=none"], lab.convert(source)
     assert "No accuracy was measured" in lab.passes(None, *flags, model=model).out

@@ -28,7 +28,7 @@ def test_log_mel_front_end(lab, tmp_path):
     assert "Worst: the all-zero sample" in other_floor.out
 
 
-def test_pure_tones_are_within_tensorflows_own_noise(lab, tmp_path):
+def test_pure_tones_are_within_tensorflows_sensitivity(lab, tmp_path):
     times = np.arange(4000) / 16000
     np.savez(
         tmp_path / "tones.npz", audio=[0.5 * np.sin(2 * np.pi * pitch * times) for pitch in (220, 440, 1000, 3000)]
@@ -37,23 +37,23 @@ def test_pure_tones_are_within_tensorflows_own_noise(lab, tmp_path):
     model = lab.convert(source)
     assert "the reference's numerical sensitivity explains" in lab.passes(source, tones, model=model).out
     outcome = lab.fails("mismatch", source, tones, "--atol=1e-5", model=model, diagnose=True)
-    assert "is within TensorFlow's numerical sensitivity" in outcome.out
+    assert "is round-off: TensorFlow's own result" in outcome.out
     lab.passes(source, tones, re.search(r"--atol=log_mel=[\d.e-]*\d", outcome.out)[0], model=model)
 
 
-def test_a_real_fault_is_not_excused_as_noise(lab):
+def test_a_real_bug_is_not_tolerated_as_noise(lab):
     source, faulty = (lab.save(lambda x, k=k: {"y": lab.tf.tanh(x * k)}, x=[8]) for k in (2, 2.02))
     outcome = lab.fails("mismatch", source, "--delegate=none", model=lab.convert(faulty), diagnose=True)
     assert "is not round-off" in outcome.out
     assert "within" not in outcome.out
 
 
-def test_silence_without_a_finite_answer_is_not_judged(lab):
+def test_all_zeros_without_a_finite_answer_is_not_compared(lab):
     source = lab.save(lambda x: {"y": x / lab.tf.reduce_sum(lab.tf.abs(x))}, x=[8])
     assert "The all-zero sample was not compared: the reference gives no finite output" in lab.passes(source).out
 
 
-def test_silence_that_tensorflow_rejects_is_not_judged(lab):
+def test_all_zeros_that_tensorflow_rejects_is_not_compared(lab):
     tf = lab.tf
     source = lab.save(lambda n: {"y": 1000 // tf.reduce_sum(n) + n}, n=([8], "int32"))
     assert "The all-zero sample was not compared: the reference rejects" in lab.passes(source).out

@@ -57,7 +57,7 @@ def test_image_enhancer(lab, seeds):
     lab.fails("mismatch", source, "--max_mismatch_fraction=0", model=sound)
 
 
-def test_fake_quant_model_is_judged_as_quantized(lab, seeds):
+def test_fake_quant_model_is_compared_as_quantized(lab, seeds):
     tf = lab.tf
 
     def network(x):
@@ -126,7 +126,7 @@ def test_a_users_own_judgement(lab, tmp_path):
 
 
 @pytest.mark.parametrize(("layers", "dtype"), [(1, "float32"), (3, "float32"), (3, "uint8")])
-def test_instance_norms_magnify_round_off_on_silence_and_raise_no_alarm(lab, layers, dtype):
+def test_instance_norms_magnify_round_off_on_all_zeros_and_raise_no_alarm(lab, layers, dtype):
     tf = lab.tf
 
     def stylize(image):
@@ -143,7 +143,7 @@ def test_instance_norms_magnify_round_off_on_silence_and_raise_no_alarm(lab, lay
     )
 
 
-def test_a_wrong_comparison_with_zero_shows_on_silence(lab):
+def test_a_wrong_comparison_with_zero_shows_on_all_zeros(lab):
     source = lab.save(lambda x: {"y": lab.tf.where(x > 0, x + 1, x - 1)}, x=[8])
     faulty = lab.convert(lab.save(lambda x: {"y": lab.tf.where(x >= 0, x + 1, x - 1)}, x=[8]))
     assert "Worst: the all-zero sample" in lab.fails("mismatch", source, model=faulty).out

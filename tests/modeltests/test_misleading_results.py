@@ -37,7 +37,7 @@ def test_nothing_of_an_earlier_run_is_left_to_speak_for_this_one(lab, models, mo
     assert [path.name for path in folder.glob("*.npz")] == ["failing_sample_to_keep.npz"]
 
 
-def test_a_red_verdict_is_printed_though_the_report_folder_is_full(lab, models):
+def test_a_failing_verdict_is_printed_though_the_report_folder_is_full(lab, models):
     (lab.folder / "report").mkdir()
     for name in ("failing_sample_none.npz", "failing_sample_xnnpack.npz"):
         (lab.folder / "report" / name).symlink_to("/dev/full")

@@ -89,7 +89,7 @@ def test_a_random_tflite_reference_is_named(lab, tf, dense):
     assert_blames_the_reference(outcome, "RANDOM_UNIFORM")
 
 
-def test_a_random_file_does_not_excuse_itself_against_recorded_outputs(lab, tf):
+def test_a_random_file_does_not_tolerate_itself_against_recorded_outputs(lab, tf):
     tf.random.set_seed(None)
     random = lab.save(lambda x: {"y": tf.cond(x[0, 0] > -9, lambda: tf.nn.dropout(x, 0.5), lambda: x)}, x=[1, 32])
     np.save(samples := lab.folder / "x.npy", weights(5, 1, 32))

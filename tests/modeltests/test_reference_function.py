@@ -49,7 +49,7 @@ def against(lab, tf, request):
     return diff
 
 
-def test_it_is_green_and_red_with_a_planted_fault(against):
+def test_it_passes_and_failing_with_a_planted_bug(against):
     assert "Reference: original:right" in (outcome := against("right")).out and outcome.status == 0, outcome.text
     assert "FAIL (mismatch): Output wave differs" in against("right", change=scale_weights(1.01)).out
     assert "has shape" in (outcome := against("transposed", "--output_layer=wave")).out and outcome.status == 1

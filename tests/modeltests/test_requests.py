@@ -30,7 +30,7 @@ def test_rejected_values_name_the_input(lab):
     assert "Did you mean ids" in lab.refuses(source, "--input_ranges=idz=0:9")
 
 
-def test_a_fault_that_a_size_of_one_hides(lab):
+def test_a_bug_that_a_size_of_one_hides(lab):
     source = lab.save(lambda x: {"y": x - lab.tf.reduce_mean(x, 1, keepdims=True) / 2}, x=[1, None])
     faulty = lab.convert(lab.save(lambda x: {"y": x - lab.tf.reduce_max(x, 1, keepdims=True) / 2}, x=[1, None]))
     lab.passes(source, "--dim_sizes=x=1,1", model=faulty)

@@ -26,7 +26,7 @@ def heads(lab):
     return source, lambda **faults: lab.convert(lab.save(lambda x: outputs(x, **faults), x=[1, 8]))
 
 
-def test_named_outputs_are_the_only_ones_excused(lab, heads):
+def test_named_outputs_are_the_only_ones_tolerated(lab, heads):
     source, model_with = heads
     model = model_with(wrong="ab")
     for entry in ("mismatch(a, b): why: so", "Mismatch ( serving_default/a,b:0 ) :why", "mismatch: why (so)"):
@@ -39,7 +39,7 @@ def test_named_outputs_are_the_only_ones_excused(lab, heads):
     assert "only a mismatch" in lab.refuses(source, "--expected_failure=run(a): why", model=model)
 
 
-def test_a_missing_output_is_not_excused_with_another(lab, heads):
+def test_a_missing_output_is_not_tolerated_with_another(lab, heads):
     source, model_with = heads
     model = model_with(wrong="a", missing="c")
     assert lab.diff(source, "--expected_failure=mismatch(a): why", model=model).status == 1
@@ -74,7 +74,7 @@ def test_compare_is_asked_only_about_the_right_shape_and_dtype(lab, tf, tmp_path
         assert words in lab.fails("mismatch", source, *flags, model=model).out
 
 
-def test_top_k_leaves_the_audit_standing_and_gives_the_decibels(lab):
+def test_top_k_leaves_the_audit_standing_and_gives_the_sqnr(lab):
     source = lab.save(lambda x: {"y": x @ KERNEL}, x=[1, 8])
     assert " dB" in lab.passes(source, "--quantization=float16", "--top_k=1").out
     tripled = lab.convert(lab.save(lambda x: {"y": x @ (3 * KERNEL)}, x=[1, 8]), "--quantization=float16")

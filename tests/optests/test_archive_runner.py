@@ -70,7 +70,7 @@ def test_our_archives_are_strict_and_upstreams_get_its_rule(run_with, text, ours
     assert run_with({SCRIPT: text, METADATA: None}).status == upstream
 
 
-def test_a_later_call_is_judged_too(run_with):
+def test_a_later_call_is_compared_too(run_with):
     name = "format_1_shape=[]_tests.txt"
     head, mark, tail = members(SAMPLE)[name].rpartition(b'output {\n    key: "output0"\n    value: "')
     result = run_with({name: head + mark + b"99" + tail[tail.index(b'"') :]})

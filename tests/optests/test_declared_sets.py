@@ -106,7 +106,7 @@ def test_high_ranks_are_left_out_only_on_request(cli, tmp_path):
         ("other_release", "(mismatch)"),
     ],
 )
-def test_a_case_that_tests_something_else_or_is_wrongly_excused_is_red(cli, faulty, archive, words):
+def test_a_case_that_tests_something_else_or_is_wrongly_tolerated_fails(cli, faulty, archive, words):
     result = cli("run", faulty / f"{archive}.zip")
     assert (result.status, words in result.out) == (1, True), result.text
 
@@ -137,12 +137,12 @@ def test_a_kernel_that_crashes_costs_one_case(cli, faulty):
         (["--test_sets=known_unconvertible", "--known_bugs_are_errors"], 1, "no builtin op for Erf"),
     ],
 )
-def test_generation_fails_on_what_nothing_excuses(cli, tmp_path, flags, status, words):
+def test_generation_fails_on_what_nothing_tolerates(cli, tmp_path, flags, status, words):
     result = cli("generate", tmp_path, FAULTY, *ONE_VARIANT, *flags)
     assert (result.status, words in result.out) == (status, True), result.text
 
 
-def test_a_known_converter_failure_that_converts_is_red(cli, tmp_path):
+def test_a_known_converter_failure_that_converts_fails(cli, tmp_path):
     result = cli("generate", tmp_path, FAULTY, "--zip_to_output=known_unconvertible_with-flex.zip")
     assert (result.status, "'known_unconvertible op=erf' converts" in result.out) == (1, True)
 

@@ -33,7 +33,7 @@ def test_a_refused_case_is_counted_with_its_reason(cli, run):
 
 
 @pytest.mark.parametrize("device", ["gpu", "micro"])
-def test_a_run_in_which_the_device_takes_no_whole_case_is_red(cli, run, device):
+def test_a_run_in_which_the_device_takes_no_whole_case_fails(cli, run, device):
     outcome = run(cli, "diagonal", f"--device={device}")
     assert outcome.status == 1 and "Nothing ran" in outcome.out and "MATRIX_DIAG" in outcome.out
     foreseen = run(cli, "no_diagonal", f"--device={device}")

@@ -37,7 +37,7 @@ def with_cpu(archive, folder, cpu):
     return write_members(folder / archive.name, contents)
 
 
-def test_log_passes_on_this_cpu_and_is_red_under_the_opposite_condition(cli, archive, tmp_path):
+def test_log_passes_on_this_cpu_and_fails_under_the_opposite_condition(cli, archive, tmp_path):
     assert cli("run", archive).status == 0
     assert cli("run", with_cpu(archive, tmp_path, "AVX-512F")).status == 1
 

@@ -61,7 +61,7 @@ def run_case(cli, path, case):
 
 
 @pytest.mark.parametrize("file", registry.shipped_files(), ids=lambda file: file.stem)
-def test_a_fault_planted_in_a_flatbuffer_turns_its_family_red(cli, tmp_path, file):
+def test_a_bug_planted_in_a_flatbuffer_turns_its_family_failing(cli, tmp_path, file):
     for case in sound_cases(file):
         model = schema.ModelT.InitFromPackedBuf(case.model, 0)
         if change_a_constant(model) or change_an_opcode(model):

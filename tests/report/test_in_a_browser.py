@@ -39,7 +39,7 @@ def shown(page):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-def test_a_green_report_and_the_summary(lab, tf):
+def test_a_passing_report_and_the_summary(lab, tf):
     def model(image):
         features = tf.tanh(tf.nn.conv2d(image, weights(3, 3, 3, 4), 2, "VALID"))
         return {"scores": tf.reshape(features, [1, -1]) @ weights(100, 2)}

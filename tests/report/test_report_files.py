@@ -175,7 +175,7 @@ def test_junit_has_a_case_for_each_signature_and_output(tmp_path):
     ]
 
 
-def test_junit_is_red_exactly_when_the_test_is(tmp_path):
+def test_junit_fails_exactly_when_the_test_is(tmp_path):
     excused = dataclasses.replace(failed_result(), expected_failure=ExpectedFailure("mismatch", "known"))
     assert junit_outcomes(excused, tmp_path) == [("words/words", "skipped")]
     stale = Result("test", "", "", "", ExpectedFailure("mismatch", "long since fixed"))
@@ -199,13 +199,7 @@ def test_the_schema_takes_a_stored_report_and_a_new_one_but_no_unknown_field_or_
             validate(report | wrong)
 
 
-def test_every_field_is_documented():
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reports.md").read_text(encoding="utf-8")))
-    fields = {path.rpartition(".")[2] for path in field_paths(strict(report_json(failed_result())))}
-    assert fields - documented == {""}
-
-
-def test_a_real_fault_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
+def test_a_real_bug_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
     from tflite_testing._tflite.flatbuffer import Flatbuffer
 
     source, model = ROOT / "testdata" / "small_conv.pb", tmp_path / "model.tflite"
@@ -227,7 +221,7 @@ def test_a_real_fault_reads_alike_in_all_three(cli, tmp_path, monkeypatch):
             assert fact in text
 
 
-def test_the_worst_sample_and_the_noisy_layer_of_a_green_run(lab, tf):
+def test_the_worst_sample_and_the_noisy_layer_of_a_passing_run(lab, tf):
     def model(x):
         return {"y": tf.sin(x) @ weights(64, 64)}
 

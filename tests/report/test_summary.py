@@ -43,7 +43,7 @@ def runs(tf, tmp_path_factory):
     return lab.folder
 
 
-def test_one_table_with_the_red_first_and_its_cause(cli, runs):
+def test_one_table_with_the_failing_first_and_its_cause(cli, runs):
     headline, _, _, _, red, green = cli("summary", runs / "new").out.splitlines()
     report = json.loads((runs / "new/net/report.json").read_text())
     output = report["runs"][0]["outputs"][0]

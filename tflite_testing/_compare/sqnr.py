@@ -139,7 +139,9 @@ class SignalToNoise(Rule):
         flips_at_ties = is_saturated and (top_1 or 0) >= SATURATED_SOFTMAX and db < self._minimum_db
         inconclusive = (with_offset is not None or flips_at_ties) and self._may_be_inconclusive
         if inconclusive:
-            summary = Fact("unmeasured", figures=summary)
+            summary = (
+                Fact("saturated_softmax", figures=summary) if flips_at_ties else Fact("unmeasured", figures=summary)
+            )
             if flips_at_ties:  # Each part has the same ties.
                 return with_verdict(True, summary, unmeasured=True)
         elif db < self._minimum_db:

@@ -11,7 +11,7 @@ from operator import methodcaller
 from typing import Any
 
 from tflite_testing._compare.rules import round_up
-from tflite_testing._compare.thresholds import NOISE_ALLOWANCE, NOISE_DOMINATED_DB
+from tflite_testing._compare.thresholds import NOISE_ALLOWANCE, NOISE_DOMINATED_DB, PERTURBATION
 from tflite_testing._compare.values import decibels, finite_magnitude, largest, largest_error
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed
@@ -214,10 +214,13 @@ def _compare_with_sensitivity(
         return False, remarks
     framework = sensitivity.framework
     measured = Fact("reference_moves", framework=framework, by=variation)
-    if not 0 < error <= NOISE_ALLOWANCE * variation < math.inf:
+    size = largest(finite_magnitude(expected[name]))
+    if output.rule == "tolerance" and 0 < error <= PERTURBATION * size and error > NOISE_ALLOWANCE * variation:
+        measured = Fact("error_is_tiny", fraction=error / size)  # The user's tolerance is tighter than float32.
+    elif not 0 < error <= NOISE_ALLOWANCE * variation < math.inf:
         return False, (*remarks, Fact("not_round_off", error=error, measured=measured))
     # No tolerance is suggested if it would be large enough to pass a wrong model too.
-    hides_signal = decibels(largest(finite_magnitude(expected[name])) ** 2, error**2) < NOISE_DOMINATED_DB
+    hides_signal = decibels(size**2, error**2) < NOISE_DOMINATED_DB
     atol = None if hides_signal else round_up(NOISE_ALLOWANCE * max(output.largest_error, variation))
-    within = Fact("within_round_off", error=error, framework=framework, measured=measured, output=name, atol=atol)
+    within = Fact("within_round_off", error=error, measured=measured, output=name, atol=atol)
     return True, (*remarks, within)

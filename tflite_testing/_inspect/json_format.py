@@ -1,4 +1,4 @@
-"""The `json` format of the analyzer, as plain data. docs/analyzing.md defines each field."""
+"""The `json` format of the analyzer, as plain data. docs/formats.md lists each field."""
 
 import collections
 import os

@@ -115,7 +115,7 @@ def _output(output: OutputResult) -> Json:
 
 
 def _sample_errors(samples: Iterable[SampleError]) -> list[Json]:
-    return [_copied(sample, "index error place") for sample in samples]
+    return [_copied(sample, "index error place kind") for sample in samples]
 
 
 def _layer_errors(layers: Iterable[LayerError]) -> list[Json]:

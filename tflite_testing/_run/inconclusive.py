@@ -51,7 +51,10 @@ def confirm_inconclusive(
     reference = reference.narrowed(reference.binding.links, FirstSequences(reference.schedule, _SEQUENCES))
     power_between = functools.partial(_power_between, reference)
     unexplained = {
-        output: power_between(output, reference.expected, device_run.outputs) for output in outputs if output.unmeasured
+        output: power_between(output, reference.expected, device_run.outputs)
+        for output in outputs
+        # A saturated softmax is left to the audit: its noise comes from rare ties, which a few simulations miss.
+        if isinstance(output.summary, Fact) and output.summary.name == "unmeasured"
     }
     if device.precision:  # The device also rounds the output itself, so an error near that size is explained.
         unexplained = {

@@ -334,10 +334,14 @@ def not_round_off(error: float, measured: str) -> str:
     return f"The error of {error:.2g} is not round-off: {measured}." if error else f"{measured}."
 
 
-def within_round_off(error: float, framework: str, measured: str, output: str, atol: float | None) -> str:
+def error_is_tiny(fraction: float) -> str:
+    return f"it is only {fraction:.1g} of the output's magnitude"
+
+
+def within_round_off(error: float, measured: str, output: str, atol: float | None) -> str:
     """Says that round-off explains an error. `atol` is None if a tolerance that large would pass a wrong model too."""
     if atol is None:
         advice = "A tolerance that large would pass a wrong model too, so test an earlier tensor with output_layer."
     else:
         advice = f'To accept this round-off, add atol = {{"{output}": {atol:g}}} or --atol={output}={atol:g}.'
-    return f"The error of {error:.2g} is within {framework}'s numerical sensitivity: {measured}. {advice}"
+    return f"The error of {error:.2g} is round-off: {measured}. {advice}"

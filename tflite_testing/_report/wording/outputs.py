@@ -143,7 +143,11 @@ def in_small_slices(count: int, axis: int) -> str:
 
 
 def unmeasured(figures: str) -> str:
-    return f"Its quality is inconclusive, because synthetic samples give it too little signal. {figures}"
+    return f"Its quality is inconclusive, because it varies too little on synthetic samples. {figures}"
+
+
+def saturated_softmax(figures: str) -> str:
+    return f"Its quality is inconclusive, because synthetic samples saturate the softmax. {figures}"
 
 
 def noisier_than_rounding(db: float, minimum: float) -> str:

@@ -82,7 +82,7 @@ def test_a_term_holds(contract, model, flag):
         ("no_inputs", "--min_delegated_fraction=0.1", "no op to delegate to XNNPACK"),
     ],
 )
-def test_a_term_goes_red(contract, model, flag, evidence):
+def test_a_term_fails(contract, model, flag, evidence):
     outcome = contract(model, flag)
     text = " ".join(outcome.out.split())
     assert outcome.status == 1

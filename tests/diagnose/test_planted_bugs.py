@@ -19,7 +19,7 @@ def test_the_benchmark_counts_what_is_caught_and_located(benchmark, capfd):
     assert "| All | 2 | 2 | 2 |" in capfd.readouterr().out
 
 
-def test_the_benchmark_fails_when_faults_are_not_located(benchmark, capfd, monkeypatch):
+def test_the_benchmark_fails_when_bugs_are_not_located(benchmark, capfd, monkeypatch):
     diff = benchmark.Experiment._diff
     monkeypatch.setattr(benchmark.Experiment, "_diff", lambda *arguments: diff(*arguments, "--nodiagnose"))
     assert benchmark.main(["--models", "unet", "--seeds", "0"]) == 1

@@ -25,7 +25,7 @@ def cancelling(tf, x, gain):
 
 
 @pytest.mark.parametrize("function", [rounded, ordered, cancelling])
-def test_noise_passes_with_a_note_and_a_fault_fails(lab, tf, function):
+def test_noise_passes_with_a_note_and_a_bug_fails(lab, tf, function):
     source, wrong = (lab.save(lambda x, gain=gain: {"y": function(tf, x, gain)}, x=[1, 600]) for gain in (1.0, 1.01))
     outcome = lab.passes(source)
     assert EXCUSED in outcome.out and any(run["outputs"][0]["excused_values"] for run in outcome.report["runs"])
@@ -103,7 +103,7 @@ def test_a_chaotic_reference_does_not_pass_other_weights(lab, tf, function):
     assert "Output y could not be compared" in outcome.out
 
 
-def test_a_chaotic_model_does_not_excuse_itself_against_recorded_outputs(lab, tf, tmp_path):
+def test_a_chaotic_model_does_not_tolerate_itself_against_recorded_outputs(lab, tf, tmp_path):
     np.save(tmp_path / "x.npy", weights(10, 1, 32))
     np.save(tmp_path / "y.npy", weights(10, 1, 12, seed=3))
     model = lab.convert(lab.save(lambda x: {"y": chaotic(tf, x * 10, 1)}, x=[1, 32]))
@@ -122,7 +122,7 @@ def run(inputs):
 """
 
 
-def test_dropout_that_is_seeded_from_the_input_excuses_no_wrong_classifier(lab, tf):
+def test_dropout_that_is_seeded_from_the_input_tolerates_no_wrong_classifier(lab, tf):
     hidden, last = weights(16, 64), weights(64, 5, seed=1) * 12
     (file := lab.folder / "seeded.py").write_text(DROPOUT_FROM_INPUT.format(hidden=hidden.tolist(), last=last.tolist()))
     model = lab.convert(lab.save(lambda x: {"y": tf.nn.softmax(tf.nn.relu(x @ hidden) @ (last * 1.05))}, x=[1, 16]))

@@ -65,7 +65,7 @@ def test_a_quantized_input_gives_the_range(lab, tf, flags, words):
 
 
 @pytest.mark.parametrize("flags", [[], ["--inference_input_type=int8"]], ids=["float", "int8"])
-def test_a_model_of_pixels_that_was_calibrated_on_0_to_1_is_red(lab, tf, flags):
+def test_a_model_of_pixels_that_was_calibrated_on_0_to_1_fails(lab, tf, flags):
     source = lab.save(lambda x: pooling_net(tf, x / 127.5 - 1), x=[1, 12, 12, 3])
     model = lab.convert(source, "--quantization=int8", "--input_ranges=x=0:1", *flags)
     assert "expects x from 0 to 255, but" in lab.fails("mismatch", source, model=model).out
@@ -91,7 +91,7 @@ def test_other_shapes_have_none(shape):
     assert not is_image(shape) and not is_audio(shape)
 
 
-def test_state_is_shown_by_a_long_episode(lab, tf):
+def test_state_is_shown_by_a_long_call_sequence(lab, tf):
     def delay(taps):
         module = tf.Module()
         module.past = tf.Variable(tf.zeros([40, 4]))
@@ -112,7 +112,7 @@ def test_state_is_shown_by_a_long_episode(lab, tf):
     lab.passes(source, replay)
 
 
-def test_state_that_fills_up_ends_the_episode(lab, tf):
+def test_state_that_fills_up_ends_the_call_sequence(lab, tf):
     module = tf.Module()
     module.position = tf.Variable(0)
 

@@ -92,7 +92,7 @@ def test_a_device_term_needs_a_call_that_succeeds(cli, models, tf):
         ("--max_macs=0", "max_macs"),
     ],
 )
-def test_a_wrong_term_says_how_to_mend_it(cli, models, flag, words):
+def test_a_wrong_term_says_how_to_fix_it(cli, models, flag, words):
     outcome = cli("contract", models.dense, flag)
     assert outcome.status == 2 and words in outcome.err
 

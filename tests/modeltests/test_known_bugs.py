@@ -12,7 +12,7 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_shared_faults_are_caught_and_controls_pass(lab, shared_samples, name):
+def test_shared_bugs_are_caught_and_controls_pass(lab, shared_samples, name):
     cases = {case["name"]: case for case in json.loads((shared_samples / "faults" / "cases.json").read_text())}
     assert sorted(cases) == sorted(NAMES)
     case, source = cases[name], shared_samples / "faults" / f"{name}.pb"

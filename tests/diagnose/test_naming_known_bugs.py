@@ -19,13 +19,13 @@ def between_layers(tf, middle):
         ("atan2-does-not-broadcast", "convert", lambda tf, x: tf.atan2(x, x[0])),
     ],
 )
-def test_it_is_named_with_its_way_around(lab, tf, name, kind, middle):
+def test_it_is_named_with_its_workaround(lab, tf, name, kind, middle):
     outcome = lab.fails(kind, lab.save(between_layers(tf, middle), x=[4, 4]), "--delegate=none", diagnose=True)
     assert f"a known bug, {name}:" in outcome.out and "Workaround: " in outcome.out
     assert kind == "convert" or outcome.report["runs"][0]["diagnosis"]["known_fault"] == name
 
 
-def test_a_pattern_far_from_the_blamed_op_is_not_named(lab, tf):
+def test_a_pattern_far_from_the_named_op_is_not_named(lab, tf):
     def network(gain):
         def call(x):
             return {"y": tf.sin(tf.tanh(tf.math.l2_normalize(tf.reshape(x, [1, 16]))))[:, :4] @ (WEIGHTS * gain)}
