@@ -42,7 +42,7 @@ def test_a_recipe_is_applied_and_audited(lab, source, recipe, kernel):
 
 def test_a_wrong_scale_in_its_model_fails(lab, source):
     model = lab.convert(source, "--quantization_recipe=dynamic_wi8_afp32")
-    assert "steps" in lab.fails("mismatch", source, model=edited(model, "FULLY_CONNECTED", 1, rescale(1.05))[0]).out
+    assert "LSB" in lab.fails("mismatch", source, model=edited(model, "FULLY_CONNECTED", 1, rescale(1.05))[0]).out
 
 
 def test_a_file_and_float_layers_choose_the_ops(lab, source):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from graph_text import one_op_graph
 
+from tflite_testing._core.bazel_protocol import remove_old_junit
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.test_environment import remove_old_junit
 from tflite_testing._report.junit import JunitCase, junit_xml
 
 

@@ -18,9 +18,9 @@ from absl.flags import FlagValues
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import conversion_flags, option_flags
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._core.bazel_protocol import requested_junit_path
 from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.files import caller_path
-from tflite_testing._core.test_environment import requested_junit_path
 from tflite_testing._core.user_code import find_attribute
 from tflite_testing._options.table import Limits, ModelOptions, SourceOptions
 

@@ -14,8 +14,8 @@ from absl.flags import FlagValues
 
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
+from tflite_testing._core.bazel_protocol import bazel_shard, requested_junit_path, write_junit
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.test_environment import bazel_shard, requested_junit_path, write_junit
 from tflite_testing._options.conversion import QUANTIZATIONS, ConversionOptions
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 from tflite_testing import __version__
 from tflite_testing._core import user_code
+from tflite_testing._core.bazel_protocol import remove_old_junit, requested_junit_path
 from tflite_testing._core.errors import MORE_MEMORY, DeviceUnavailable, Killed, ModelError, RequestError, sys_exit_error
 from tflite_testing._core.prose import with_hanging_indent
-from tflite_testing._core.test_environment import remove_old_junit, requested_junit_path
 from tflite_testing._options.parsing import parse_choice
 
 SUBCOMMANDS = {

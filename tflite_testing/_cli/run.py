@@ -11,9 +11,9 @@ from absl.flags import FlagValues
 
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
+from tflite_testing._core.bazel_protocol import requested_junit_path, write_junit
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import caller_path
-from tflite_testing._core.test_environment import requested_junit_path, write_junit
 from tflite_testing._optests.failures import describe
 from tflite_testing._optests.run.runner import FORMS, CaseFilter
 from tflite_testing._options.conversion import BUILTIN, XNNPACK

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tflite_testing._check.request import ModelTestRequest
+from tflite_testing._core.bazel_protocol import write_junit
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import not_saved, write_text
 from tflite_testing._core.results import Result
 from tflite_testing._core.strict_json import dumps
-from tflite_testing._core.test_environment import write_junit
 from tflite_testing._modeltest.replay import CONVERSION_LOG, sample_paths
 from tflite_testing._report.html_page import report_html
 from tflite_testing._report.junit import JunitCase, junit_xml, model_test_cases

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tflite_testing._core.bazel_protocol import bazel_shard
 from tflite_testing._core.errors import Crash, ModelError, RequestError
-from tflite_testing._core.test_environment import bazel_shard
 from tflite_testing._devices.protocol import Device
 from tflite_testing._optests.archive.zip_file import Archive, ListedCase
 from tflite_testing._optests.run.running import Batch, run_batch
