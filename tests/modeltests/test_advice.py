@@ -51,7 +51,7 @@ def test_a_saturated_softmax_gets_a_narrower_range(lab, tf):
 def test_no_tolerance_is_offered_for_a_wrong_model(lab, dense):
     wrong, _ = edited(lab.convert(dense), "FULLY_CONNECTED", 0, scale_weights(1.5))
     out = lab.fails("mismatch", dense, model=wrong, diagnose=True).out
-    assert "atol" not in out
+    assert "atol" not in out and "the file may be stale" in out and "converting the source model again passes" in out
     assert (
         out.index("FAIL (mismatch)") < out.index("The first wrong op") < out.index("Replay:") < out.index("Shrink it")
     )
@@ -84,11 +84,21 @@ def test_shrink_is_offered_only_where_it_works(lab, cli, dense, tmp_path, monkey
     assert cli(*words[words.index("shrink") :]).status == 0
 
 
+def test_calibration_data_of_another_scale_is_named(lab, dense, tmp_path):
+    samples = np.random.default_rng(0).uniform(-1, 1, (40, 1, 16)).astype("float32")
+    np.save(tmp_path / "test.npy", samples)
+    np.save(tmp_path / "wide.npy", 100 * samples)
+    flags = [INT8, "--delegate=none", f"--input_data={tmp_path / 'test.npy'}"]
+    words = "but the test data spans only"
+    assert words in lab.fails("mismatch", dense, *flags, f"--calibration_data={tmp_path / 'wide.npy'}").out
+    assert words not in lab.fails("mismatch", dense, *flags, "--min_sqnr_db=70").out
+
+
 def test_the_page_names_one_noisiest_op_and_lists_the_worst_sample_first(lab, tf):
     source = lab.save(lambda x: {"y": tf.concat([300 * x, tf.tanh(x @ weights(8, 8)) / 9], 1)}, x=[1, 8])
     outcome = lab.fails("mismatch", source, INT8, "--delegate=none", diagnose=True)
     (run,) = outcome.report["runs"]
     noisiest, (output,) = run["diagnosis"]["noisiest_layers"][0], run["outputs"]
-    marked = re.findall(r"noisiest op: (Op#\d+ \w+)", (outcome.reports / "report.html").read_text())
+    marked = re.findall(r"noisiest op at the outputs: (Op#\d+ \w+)", (outcome.reports / "report.html").read_text())
     assert set(marked) == {f"Op#{noisiest['index']} {noisiest['kernel']}"}
     assert output["worst_sample"].startswith(f"random sample {output['worst_samples'][0]['index']}")

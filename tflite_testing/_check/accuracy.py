@@ -47,9 +47,9 @@ class LabelFit:
 
 
 def _choose_samples(count: int, first: Pair) -> list[int]:
-    """Returns the positions of a random subset of `count` samples, small enough for the test against chance.
+    """Picks, out of `count` labelled samples, those on which to test whether the reference does better than guessing.
 
-    The size of the `first` pair sets how many fit in memory.
+    Returns their positions. They are chosen at random, and are as many as fit in memory if each is as large as `first`.
     """
     size = sum(array.nbytes for part in first for array in (part.values() if isinstance(part, dict) else [part]))
     affordable = min(max(_MAX_BYTES // max(size, 1), _MIN_SAMPLES), _MAX_SAMPLES)

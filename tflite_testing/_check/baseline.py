@@ -160,9 +160,9 @@ def _locked(folder: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class GatedCheck:
-    """A check after the comparison with its baseline.
+    """The result of comparing a check with its baseline: the check with any new findings, and notes.
 
-    `meets_baseline` says, by output and figure, whether each recorded figure is still within its margin.
+    `meets_baseline` says, by output and metric (such as sqnr_db), whether the value is still close to the recorded one.
     """
 
     check: Check

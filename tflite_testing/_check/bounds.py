@@ -96,7 +96,10 @@ def _has_bug(output: OutputResult, audit: AuditResult | None) -> bool:
 
 
 def _near_miss(figure: Figure) -> float:
-    """Returns the default bound for a figure, which is a little worse than the test's own limit."""
+    """Returns the worst SQNR or accuracy that an expected_failures entry accepts if it states no number itself.
+
+    That is a little worse than what a passing test needs, so only a near miss counts as the expected failure.
+    """
     assert figure.limit is not None
     if figure.name == "sqnr_db":
         return figure.limit - _NEAR_MISS_DB

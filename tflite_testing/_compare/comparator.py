@@ -271,7 +271,7 @@ class OutputComparator:
             )
             result = replace(result, evidence=found)
         if result.verdict == "mismatch":
-            return result
+            return _quoting_worst_value(result)
         if count := self._tolerated.count:
             self.inconclusive = self._tolerated.too_many(self._samples)
             if self.inconclusive:
@@ -289,3 +289,15 @@ class OutputComparator:
         if self._variation is None or near_tie or (result.unmeasured and self._criteria.audited):
             return False
         return self._variation.measured and not self._variation.any and self._profile.varies_within_shape
+
+
+def _quoting_worst_value(result: OutputResult) -> OutputResult:
+    """Returns a mismatch whose summary gives the error of the value that the report shows as the worst."""
+    if not isinstance(result.summary, Fact) or not result.evidence.worst_values:
+        return result
+    worst = result.evidence.worst_values[0]
+    if worst.error is None or worst.tolerance is None or worst.error <= worst.tolerance:
+        return result
+    return replace(
+        result, summary=result.summary.changed("past_tolerance", error=worst.error, tolerance=worst.tolerance)
+    )

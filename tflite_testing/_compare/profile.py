@@ -150,7 +150,7 @@ class Profile:
         self._tolerances: dict[tuple[object, ...], np.ndarray] = {}
 
     def observe(self, call: Call, expected: np.ndarray) -> None:
-        """Adds a sample in the first pass, which finds each element's range."""
+        """Widens each element's known range by one call's reference output. Call it on all samples, then `measure`."""
         self.has_values |= expected.size > 0
         if not call.ordinary:
             return
@@ -169,7 +169,7 @@ class Profile:
             self._discrete_varies = bool(np.any(expected != (self._first if same_shape else self._first.flat[0])))
 
     def measure(self, call: Call, expected: np.ndarray) -> None:
-        """Adds a sample in the second pass, which finds the output's typical magnitude."""
+        """Notes the magnitude of one call's reference output. The median of those sets the tolerance."""
         if is_inexact(self.dtype) and call.kind != ALL_ZERO:
             self._sample_scales[_scale_group(call)].append(self._sample_scale(call, expected))
 
@@ -242,7 +242,10 @@ class Profile:
         return [Slices(axis, self._relative_sizes(others[axis])) for axis, size in enumerate(shape) if size > 1]
 
     def _relative_sizes(self, axes: tuple[int, ...]) -> np.ndarray:
-        """Returns `Slices.relative_size` after reducing the given axes. Constants and zero padding do not count."""
+        """Returns the size of each slice of the output as a fraction of the largest slice's size.
+
+        A slice spans the given `axes`. Constants and zero padding do not count.
+        """
         stats = self._stats
         low, high = (np.where(self._varying, bound, np.nan) for bound in (stats.low, stats.high))
         lows = np.fmin.reduce(low, axis=axes, keepdims=True).astype(np.float64)

@@ -42,7 +42,7 @@ class ConversionFacts:
         raise RequestError(
             f"{cause}, so the quantization ranges would come from random numbers, and real inputs may be clipped. "
             "No model was written. Give a representative dataset as calibration_data: a few hundred real samples. "
-            "To write the model anyway, set synthetic_calibration."
+            "To write the model anyway, set synthetic_calibration (--synthetic_calibration)."
         )
 
 

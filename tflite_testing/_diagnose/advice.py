@@ -85,7 +85,10 @@ class _WorkaroundSearch:
         if not self._converter.options:
             base_flags = [f"--quantization={options.quantization}"] if options.quantization else []
             if passing := self._retest(options):
-                return (), self._describe(Fact("new_conversion"), passing, base_flags)
+                return (), [
+                    Fact("file_is_not_from_source"),
+                    *self._describe(Fact("new_conversion"), passing, base_flags),
+                ]
         for layers in float_layer_sets if options.with_mode_applied().takes_float_layers else ():
             # The user's own float layers stay. Split the names as --float_layers will be split.
             layers = tuple(dict.fromkeys(split_list(",".join((*options.float_layers, *layers)))))
@@ -133,6 +136,8 @@ class _WorkaroundSearch:
             setting, how = "flags", [Fact("workaround_flags", flags=flags, in_macro=in_macro)]
         else:
             setting, how = None, []
+        if flags and not self._converter.options:
+            how.append(Fact("drop_own_file"))
         return [Fact("workaround_passes", what=what, sqnr_db=worst_db, in_macro=in_macro, setting=setting), *how]
 
 

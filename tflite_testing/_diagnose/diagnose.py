@@ -103,8 +103,8 @@ class _MismatchSearch(TimedSearch):
         has_old_state = bool(FailingGraph(case).stateful_ops()) and not case.call.fresh
         if not has_old_state and not self._is_correct(traced_outputs, case.expected):
             raise CannotTell(
-                "the source does not give the expected outputs when it is run op by op. "
-                "If you supplied those outputs, check them"
+                "the source model, run op by op, disagrees with the expected outputs too. "
+                "If those come from reference_function or expected_outputs, check that"
             )
         if self._is_correct(builtin_outputs, traced_outputs):
             if has_old_state:

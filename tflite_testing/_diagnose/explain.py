@@ -78,7 +78,7 @@ class CheckDiagnoser:
         if check.reference.rounds and not source and not is_rounded(check.model):
             return check, found.diagnosis.with_facts(Fact("reference_is_quantized"))
         if found.diagnosis.cause != "quantization":
-            return check, found.diagnosis
+            return check, self._with_new_conversion(check, found.diagnosis)
         layer_sets = (tuple(graph.layer(op) for op in graph.ops if op.index in ops) for ops in found.float_op_sets)
         return check, with_advice(found.diagnosis, layer_sets, check, self.converter, self.has_calibration_data)
 
@@ -104,7 +104,11 @@ class CheckDiagnoser:
         if layer and failure.layer_name.startswith(output_names):
             failure = replace(failure, layer=layer)
         found = failure.diagnosis()
-        return self._with_kernel_workaround(check, found, layer) if failure.device else found
+        return (
+            self._with_kernel_workaround(check, found, layer)
+            if failure.device
+            else self._with_new_conversion(check, found)
+        )
 
     def with_known_bug(self, check: Check, found: Diagnosis) -> Diagnosis:
         """Adds a known bug and its workaround to the diagnosis, if the ops that it names match that bug's pattern.
@@ -147,6 +151,12 @@ class CheckDiagnoser:
         """Adds a workaround for an op whose kernel fails or is wrong, such as leaving that op's layer in float."""
         layer_sets = [(layer or found.op.layer,)] if found.op else []
         return with_advice(found, layer_sets, check, self.converter, self.has_calibration_data)
+
+    def _with_new_conversion(self, check: Check, found: Diagnosis) -> Diagnosis:
+        """Tests whether converting the source again fixes a wrong file that the user converted."""
+        if found.cause != "conversion" or not self.converter or self.converter.options:
+            return found
+        return with_advice(found, [], check, self.converter, self.has_calibration_data)
 
     def _with_layer_names(self, case: FailingCase) -> FailingCase:
         return replace(case, layers=self._layer_names(case.model, case.model.entries[case.link.model_key].subgraph))

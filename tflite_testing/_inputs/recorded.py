@@ -329,8 +329,8 @@ class Recorded:
         possible = [block for block in interpretations if fits(block.shape, spec)]
         if not possible:
             raise RequestError(
-                f"{where} has shape {format_shape(shape)}, and {spec.name} is {spec.describe()}. "
-                "Save one sample, or several stacked along a new first axis."
+                f"{where} has shape {format_shape(shape)}, and {spec.name} is {spec.describe()}, so its samples do "
+                f"not fit. Each must have the shape {format_shape(spec.shape)}, and several go along a first axis."
             )
         block = possible[0]
         if block is interpretations[0] and shape and spec.shape[0] is None and shape[0] > 1:

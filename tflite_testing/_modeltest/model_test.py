@@ -23,6 +23,7 @@ from tflite_testing._modeltest.checker import Checker, TestedModel
 from tflite_testing._modeltest.notes import (
     audit_notes,
     calibration_caveats,
+    calibration_notes,
     quantized_io,
     sample_notes,
     synthetic_ranges,
@@ -232,6 +233,6 @@ class _ModelTest:
             )
             if check.passed and not any(earlier.error_by_layer for earlier in result.runs):
                 run = replace(run, error_by_layer=checker.errors_by_layer(check))
-        run = replace(run, notes=(*run.notes, *audit_notes(check, run.diagnosis)))
+        run = replace(run, notes=(*run.notes, *audit_notes(check, run.diagnosis), *calibration_notes(check)))
         versions = result.versions | ({"runtime": run.runtime} if run.runtime else {})
         return replace(result, findings=findings, runs=(*result.runs, run), versions=versions)

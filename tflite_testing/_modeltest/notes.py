@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +23,8 @@ from tflite_testing._run.session import Check
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 _NOTABLE_NAN_FRACTION = 0.1
+# A calibrated range that is this many times as wide as that of the first test samples costs three of its eight bits.
+_WIDE_CALIBRATION, _SURVEYED_SAMPLES = 8, 200
 
 
 def synthetic_ranges(schedule: Schedule) -> dict[str, str]:
@@ -115,6 +118,20 @@ def _miscalibrations(reference: Reference) -> Iterator[Fact]:
             if (guess := samples.guesses.get(name)) and guess.is_far_wider_than(low, high):
                 source = min(guess.low), max(guess.high)
                 yield Fact("narrow_calibration", name=name, source=source, calibrated=(low, high))
+
+
+def calibration_notes(check: Check) -> Iterator[Fact]:
+    """Yields a note for each input of a failing model that was calibrated on a far wider range than its test data."""
+    schedule = check.reference.schedule
+    for key, link in check.reference.binding.links.items() if check.is_rounding_loss else ():
+        for name, (low, high) in link.calibrated_ranges.items():
+            calls = (
+                call for call in schedule.calls() if (call.signature, call.kind, call.again) == (key, "recorded", False)
+            )
+            values = (schedule.inputs(call)[name] for call in itertools.islice(calls, _SURVEYED_SAMPLES))
+            ends = [float(end) for value in values if value.size for end in (value.min(), value.max())]
+            if ends and _WIDE_CALIBRATION * (max(0, *ends) - min(0, *ends)) < high - low:
+                yield Fact("wide_calibration", name=name, calibrated=(low, high), seen=(min(ends), max(ends)))
 
 
 def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:

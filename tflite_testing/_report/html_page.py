@@ -36,6 +36,7 @@ from tflite_testing._report.lines import (
     sample_counts,
 )
 from tflite_testing._report.phrases import capitalized, split_advice
+from tflite_testing._report.private_samples import HIDDEN
 from tflite_testing._report.wording import describe
 
 WHAT_DB_MEANS = (
@@ -88,7 +89,7 @@ def _header(result: Result) -> Element:
         *_findings(result.findings),
         *_advice(result.findings),
         *_notes(result.notes),
-        figure("Shrink it for a bug report", tag("pre", result.shrink)) if result.shrink else None,
+        _command("Shrink it for a bug report", result.shrink),
     )
 
 
@@ -107,8 +108,14 @@ def _run_section(run: RunResult, earlier_runs: Sequence[RunResult]) -> Element:
         *_advice(run.findings),
         _layer_plot(run.error_by_layer) if run.error_by_layer else None,
         *_evidence_sections(run.outputs),
-        figure("Replay", tag("pre", run.replay)) if run.replay else None,
+        _command("Replay", run.replay),
     )
+
+
+def _command(caption: str, command: str | None) -> Element | None:
+    if command and HIDDEN in command:
+        caption += f" (put your own paths in place of {HIDDEN}, or copy the command from the test's log)"
+    return figure(caption, tag("pre", command)) if command else None
 
 
 def _run_facts(run: RunResult) -> Iterator[str]:
@@ -142,7 +149,7 @@ def _diagnosis(diagnosis: Diagnosis, is_repeat: bool) -> Iterator[Element]:
             for layer in diagnosis.noisiest_layers[:_MOST_NOISY_LAYERS]
         )
         headings = ("Op", "Kernel", "Layer", "SQNR")
-        caption = "The noisiest layers: output SQNR if only this op is quantized (lower is worse)"
+        caption = "The noisiest layers: output SQNR on the worst sample if only this op is quantized (lower is worse)"
         yield tag("details", tag("summary", caption), table("layers", headings, rows))
 
 
@@ -152,12 +159,16 @@ def _marked_op(diagnosis: Diagnosis) -> Point | None:
         op = diagnosis.op
         return Point(op.index, op.error_out, f"first wrong op: Op#{op.index} {op.kernel}") if op else None
     plotted = (layer for layer in diagnosis.error_by_layer if layer.index == diagnosis.noisiest_layers[0].index)
-    return next((Point(op.index, op.error, f"noisiest op: Op#{op.index} {op.kernel}") for op in plotted), None)
+    return next(
+        (Point(op.index, op.error, f"noisiest op at the outputs: Op#{op.index} {op.kernel}") for op in plotted), None
+    )
 
 
 def _layer_plot(layers: Sequence[LayerError], marked: Point | None = None) -> Element:
     points = [Point(op.index, op.error, f"Op#{op.index} {op.kernel}, {op.layer}") for op in layers]
-    return figure("Relative error by layer", error_plot(points, "op", _FULL_WIDTH, marked))
+    return figure(
+        "Relative error in each layer, including what it inherits", error_plot(points, "op", _FULL_WIDTH, marked)
+    )
 
 
 def _what_ran(result: Result) -> Element:
@@ -243,7 +254,12 @@ def _figures(output: OutputResult) -> list[Element]:
     if len(evidence.error_by_sample) > 1:
         points = [Point(sample.index, sample.error, f"Sample {sample.index}") for sample in evidence.error_by_sample]
         figures.append(figure("Relative error by sample", error_plot(points, "sample", _HALF_WIDTH)))
-        figures.append(figure("The worst samples", tag("div.samples", *map(_sample, evidence.worst_samples))))
+        figures.append(
+            figure(
+                "The sample that fails most clearly, then the largest relative errors",
+                tag("div.samples", *map(_sample, evidence.worst_samples)),
+            )
+        )
     if evidence.worst_values:
         figures.append(figure("The worst values", _values_table(evidence.worst_values)))
     if any(bucket.count for bucket in evidence.histogram):

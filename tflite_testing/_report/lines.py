@@ -21,7 +21,7 @@ _MOST_FLIPPED = 5
 # The facts of a diagnosis that say what to do.
 _ADVICE_FACTS = (
     *("calibrate_on_such_samples", "check_output_order", "known_workaround", "rescale_for_float16"),
-    *("workaround_flags", "workaround_mode", "workaround_passes"),
+    *("drop_own_file", "workaround_flags", "workaround_mode", "workaround_passes"),
 )
 
 

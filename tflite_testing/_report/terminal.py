@@ -40,7 +40,7 @@ _FULL_FINDINGS = 3
 _LONGEST_REASON = 100
 _SIMILAR_FACTOR = 2  # Two devices fail in the same way only if their errors are within this factor.
 # These notes are part of a failure. The others come before it.
-_NOTES_ON_CAUSE = ("rounding_alone",)
+_NOTES_ON_CAUSE = ("rounding_alone", "wide_calibration")
 _NOTES_ON_NEXT_STEPS = ("shapes_from_file", "failing_sample_is_real")
 
 
@@ -68,7 +68,7 @@ def render(result: Result, test_suffix: str | None = None) -> str:
 
 def _header_lines(result: Result) -> Iterator[str]:
     samples, model = result.samples, result.model_info
-    yield f"Model:     {result.model} (mode {result.mode})"
+    yield f"Model:     {result.model} (conversion mode: {result.mode})"
     yield f"Reference: {result.reference}"
     if samples.counts:
         yield f"Samples:   {sample_counts(result)} (seed {samples.seed})"

@@ -106,7 +106,10 @@ def _load_fully_delegated(device: Device, model: Flatbuffer) -> LoadedModel:
 
 
 def _unsupported_ops(device: Device, model: Flatbuffer) -> str:
-    """Returns a line with the reason for each op that the device does not support. Its error names only the first."""
+    """Returns one line that names every op that the device does not support, and why.
+
+    The device's own error message names only the first.
+    """
     with contextlib.suppress(ModelError, Crash):
         return "\n".join(dict.fromkeys(f"{op.kernel}: {op.reason}" for op in device.list_unsupported_ops(model)))
     return ""

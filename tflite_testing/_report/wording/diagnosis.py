@@ -130,7 +130,7 @@ def op_has_wrong_shape(shape: _Shape, right: _Shape) -> str:
 
 
 def op_confirmed(reference: str) -> str:
-    return f"Substituting this op's output into {reference} reproduces the wrong result."
+    return f"This op alone explains the mismatch: with its output, {reference} gives the same wrong result."
 
 
 def op_outputs_in_wrong_order() -> str:
@@ -225,7 +225,7 @@ def rescale_for_float16(larger: bool) -> str:
 
 
 def noise_ranking() -> str:
-    return "The cause is quantization. Output SQNR if only this op is quantized (lower is worse):"
+    return "The cause is quantization. Output SQNR on the worst sample if only this op is quantized (lower is worse):"
 
 
 def noisy_layer(sqnr_db: float, index: int | None, kernel: str, layer: str) -> str:
@@ -263,8 +263,8 @@ def forced_scale(op: str, tensor: str, is_constant: bool, large: float, small: f
 def coarse_steps(index: int, input_name: str | None, step: float, median: float, largest: float) -> str:
     subject = f"The input {input_name}" if input_name else f"The output of Op#{index}"
     return (
-        f"{subject} is rounded to multiples of {step:.3g} (its scale). The median magnitude of its values is "
-        f"{median:.3g}, and the largest is {largest:.3g}."
+        f"{subject} is rounded to multiples of {step:.3g} (its scale). In this sample, the median magnitude of its "
+        f"values is {median:.3g}, and the largest is {largest:.3g}."
     )
 
 
@@ -285,8 +285,16 @@ def new_conversion() -> str:
     return "converting the source model again"
 
 
+def file_is_not_from_source() -> str:
+    return "A new conversion does not have this failure, so the file may be stale, edited, or from another converter."
+
+
+def drop_own_file() -> str:
+    return "To try that here, leave out the TFLite file (--tflite_model), so that the test converts the source."
+
+
 def ops_left_in_float(count: int, total: int) -> str:
-    return f"keeping {count} of {total} ops in float"
+    return f"keeping {count} of {total} ops in float (not counting QUANTIZE and DEQUANTIZE)"
 
 
 def other_conversion(without: Sequence[str], float_io: bool) -> str:
@@ -343,5 +351,5 @@ def within_round_off(error: float, measured: str, output: str, atol: float | Non
     if atol is None:
         advice = "A tolerance that large would pass a wrong model too, so test an earlier tensor with output_layer."
     else:
-        advice = f'To accept this round-off, add atol = {{"{output}": {atol:g}}} or --atol={output}={atol:g}.'
+        advice = f'To accept this round-off, add --atol={output}={atol:g}, or atol = {{"{output}": {atol:g}}} in Bazel.'
     return f"The error of {error:.2g} is round-off: {measured}. {advice}"

@@ -33,7 +33,7 @@ def _in_signature(output: str, signature: str | None) -> str:
 
 
 def equal() -> str:
-    return "All values are equal"
+    return "Matches the reference exactly"
 
 
 def always_empty() -> str:
@@ -229,7 +229,7 @@ def constant_reference(is_empty: bool) -> str:
     return (
         f"The test proves nothing: every output of the reference is {'empty' if is_empty else 'the same'} for every "
         f"sample. Is the model trained? {_GIVE_BETTER_INPUTS}. "
-        "If the outputs are meant to be constant, set allow_constant_outputs."
+        "If the outputs are meant to be constant, set allow_constant_outputs (--allow_constant_outputs)."
     )
 
 
@@ -250,7 +250,8 @@ def many_nans(output: str, share: float) -> str:
 def random_outputs(outputs: Sequence[str]) -> str:
     return (
         "These outputs were compared only on an interpreter's first call, because LiteRT generates other random "
-        f"numbers than the reference after that: {', '.join(outputs)}."
+        f"numbers than the reference after that: {', '.join(outputs)}. If the model should not be random, dropout "
+        "may still be in training mode."
     )
 
 

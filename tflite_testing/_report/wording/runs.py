@@ -54,7 +54,10 @@ def input_type_differs(name: str, model: str, reference: str) -> str:
 
 
 def input_shape_differs(name: str, model: str, reference: str) -> str:
-    return f"{input_type_differs(name, model, reference)} If the app resizes it, give that shape as input_layer_shape."
+    return (
+        f"{input_type_differs(name, model, reference)} Check that the file was converted from this model. "
+        "If the app resizes the TFLite model's input to the reference's shape, give that shape as input_layer_shape."
+    )
 
 
 def input_narrowed(name: str, reference: str, model: str) -> str:
@@ -103,12 +106,20 @@ def narrow_calibration(name: str, source: tuple[float, float], calibrated: tuple
     )
 
 
+def wide_calibration(name: str, calibrated: tuple[float, float], seen: tuple[float, float]) -> str:
+    return (
+        f"The input {name} was calibrated on {calibrated[0]:.3g} to {calibrated[1]:.3g}, but the test data spans only "
+        f"{seen[0]:.3g} to {seen[1]:.3g}, which wastes most of its quantized values. Check that calibration_data "
+        "is preprocessed like the test data."
+    )
+
+
 def long_call_sequence(calls: int) -> str:
     return f"The reference is stateful, so one interpreter was called {calls} times in a row."
 
 
 def quantized_on_synthetic_inputs() -> str:
-    return "This quantized model was tested on synthetic inputs, which show less than real ones (input_data)."
+    return "Synthetic inputs say little about a quantized model's accuracy. Give real samples as input_data."
 
 
 def edge_cases_saturate(kinds: Sequence[str]) -> str:
