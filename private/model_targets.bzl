@@ -133,10 +133,9 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
     conversions = {mode: mode_conversion(name, mode, converting, environment, common.helper) for mode in modes if not given_model}
 
     # Samples are limited to the range of a quantized input, so the reference needs a converted model to read it from.
-    typed_model = given_model or (conversions.get("", conversions.values()[0]).model if flags.conversion else None)
-    if not typed_model and flags.calibration and "mlir-quant" in conversions:
-        typed_model = conversions["mlir-quant"].model
-    shared = converting + flags.samples + flags.comparison + _baseline_arguments(baseline)
+    # The reference action learns the inputs from one model, and searches it for more. Calibration sets their ranges.
+    is_calibrated_by_mode = flags.calibration and not flags.conversion and "mlir-quant" in conversions
+    typed_model = given_model or conversions.get("mlir-quant" if is_calibrated_by_mode else "", conversions.values()[0]).model
     shared += _reference_arguments(name, flags, facts, typed_model, environment, common.helper)
     models = [given_model] if given_model else [conversion.model for conversion in conversions.values()]
     shared += _float_model_arguments(name, flags, facts, models, environment, common.helper)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_testing._core.calls import Call, CallSequence
+from tflite_testing._core.calls import SEARCHED, Call, CallSequence
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.results import UnsupportedOp, describe_unsupported
@@ -95,7 +95,8 @@ class _Subsampler:
         self._device, self._reference, self._notes = device, reference, list[Fact]()
         self._has_state = keeps_state(model) or not reference.stateless or bool(reference.schedule.feedback)
         sequences = [
-            [call for call in sequence if reference.includes_call(call)] for sequence in reference.schedule.sequences()
+            [call for call in sequence if call.kind != SEARCHED and reference.includes_call(call)]
+            for sequence in reference.schedule.sequences()
         ]
         if not self._has_state:  # A stateless model is never reloaded, so every call is already a repeated call.
             sequences = [[call for call in sequence if not call.again] for sequence in sequences]

@@ -5,6 +5,7 @@ difference cancels. So a failing value is tolerated if the reference's numerical
 limit, since a chaotic reference would otherwise pass any model.
 """
 
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import numpy as np
 
 from tflite_testing._compare import evidence
 from tflite_testing._compare.profile import Profile, Variation
-from tflite_testing._compare.rules import Closeness, Exactness, IndexAgreement, Rule, TopK, user_tolerance
+from tflite_testing._compare.rules import Closeness, Exactness, IndexAgreement, Rule, Tolerance, TopK, user_tolerance
 from tflite_testing._compare.sqnr import SignalToNoise
 from tflite_testing._compare.thresholds import (
     DEFAULT_MIN_SQNR_DB,
@@ -23,6 +24,7 @@ from tflite_testing._compare.thresholds import (
     NOISE_DOMINATED_DB,
     NOISE_DOMINATED_FRACTION,
     SAME_ELEMENTS_FRACTION,
+    SEARCHED_SLACK,
 )
 from tflite_testing._compare.values import (
     absolute_error,
@@ -34,7 +36,7 @@ from tflite_testing._compare.values import (
     relative_tolerance,
     structure_difference,
 )
-from tflite_testing._core.calls import ALL_ZERO, Call
+from tflite_testing._core.calls import ALL_ZERO, SEARCHED, Call
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Evidence, OutputResult
 from tflite_testing._core.tensors import is_inexact, is_integer
@@ -123,12 +125,21 @@ class Criteria:
     profile: Profile | None
     audited: bool = False
 
+    @functools.cached_property
+    def compares_searched(self) -> bool:
+        """Whether the output is compared on searched samples. A quantized one is left to the audit's run in float."""
+        if self.profile is None or self.numerics.quantization or self.numerics.random:
+            return False
+        return choose_rule(self.profile, self.numerics, self.limits).compares_searched
+
     @property
     def unchecked(self) -> bool:
         """Whether a match would prove nothing, because the output is ignored, or its reference is empty or constant."""
         if (profile := self.profile) is None:
             return True
-        constant = profile.samples > 1 and not profile.varies
+        constant = (
+            profile.samples > 1 and not profile.varies and not (profile.varies_on_searched and self.compares_searched)
+        )
         return (constant or not profile.has_values) and not self.limits.allow_constant_outputs
 
 
@@ -149,7 +160,7 @@ def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     if uses_sqnr and limits.min_sqnr_db is not None:
         return SignalToNoise(profile, numerics, limits.min_sqnr_db)
     if (inexact and limits.rtol is not None) or (numeric and limits.atol is not None):
-        return Closeness("tolerance", user_tolerance(limits.rtol or 0.0, limits.atol or 0.0), fraction)
+        return Closeness("tolerance", _with_room_for_searched(limits, profile), fraction)
     if uses_sqnr and numerics.quantization is not None:
         return SignalToNoise(profile, numerics, DEFAULT_MIN_SQNR_DB[numerics.quantization], is_default=True)
     if quantized:
@@ -157,6 +168,19 @@ def choose_rule(profile: Profile, numerics: Numerics, limits: Limits) -> Rule:
     if inexact and numerics.from_floats is None:
         return Closeness("float", profile.tolerance, fraction)
     return Exactness(fraction)
+
+
+def _with_room_for_searched(limits: Limits, profile: Profile) -> Tolerance:
+    """Returns the user's tolerance. It was chosen for normal samples, so on a searched one it grows with the output."""
+    stated = user_tolerance(limits.rtol or 0.0, limits.atol or 0.0)
+
+    def tolerance(call: Call, expected: np.ndarray) -> np.ndarray:
+        if call.kind != SEARCHED:
+            return stated(call, expected)
+        widened = SEARCHED_SLACK * profile.growth(expected) * stated(call, expected)
+        return np.maximum(widened, profile.tolerance(call, expected))
+
+    return tolerance
 
 
 @dataclass(frozen=True)
@@ -196,6 +220,8 @@ class OutputComparator:
         self._by_sample = evidence.SampleErrors()
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> None:
+        if call.kind == SEARCHED and not self._criteria.compares_searched:
+            return
         if structure_difference(expected, actual):
             self._malformed = self._malformed or WorstSample(np.inf, call, expected, actual)
             return
@@ -223,7 +249,11 @@ class OutputComparator:
     def _without_tolerated_errors(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
         """Returns `actual`, with the expected value in place of each error that sensitivity explains."""
         # Edge cases lie on boundaries on purpose, so sensitivity is no reason to tolerate their errors.
-        wrong = self._rule.wrong(call, expected, actual) if self._sensitivity and call.ordinary else None
+        wrong = (
+            self._rule.wrong(call, expected, actual)
+            if self._sensitivity and (call.ordinary or call.kind == SEARCHED)
+            else None
+        )
         if wrong is None or not wrong.any() or not self._sensitivity:
             return actual
         unexplained = self._sensitivity(call, actual, wrong)
@@ -231,7 +261,8 @@ class OutputComparator:
             self._sensitivity, self._unexplained = None, call
             if self._rule.name != "exact":
                 return actual
-        self._tolerated.add(call, expected, actual, wrong & ~unexplained)
+        if call.ordinary:
+            self._tolerated.add(call, expected, actual, wrong & ~unexplained)
         return np.where((wrong & ~unexplained).reshape(actual.shape), expected, actual)
 
     @property

@@ -11,10 +11,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import MASK_MAGNITUDE, MIN_NONZERO_VALUES, OWN_SIZE_SLACK, SMALLEST_SHARE
-from tflite_testing._compare.values import as_float, finite_magnitude, largest, relative_tolerance, without_masks
-from tflite_testing._core.calls import ALL_ZERO, Call
-from tflite_testing._core.tensors import is_inexact
+from tflite_testing._compare.thresholds import (
+    MASK_MAGNITUDE,
+    MIN_NONZERO_VALUES,
+    OWN_SIZE_SLACK,
+    SEARCHED_SLACK,
+    SMALLEST_SHARE,
+)
+from tflite_testing._compare.values import (
+    as_float,
+    finite_magnitude,
+    largest,
+    largest_error,
+    relative_tolerance,
+    without_masks,
+)
+from tflite_testing._core.calls import ALL_ZERO, SEARCHED, Call
+from tflite_testing._core.tensors import dtype_name, is_inexact
 
 _MAX_SHAPES = 8
 # Once an output has changed by this fraction of its magnitude, it clearly varies, and is not tracked any further.
@@ -143,7 +156,9 @@ class Profile:
         self._stats = ElementStats()
         self._variation = Variation()
         self.longest_last_axis = self.values = self.nans = 0
+        self.varies_on_searched = False  # Whether a searched sample gives a clearly different value than a normal one.
         self._first: np.ndarray | None = None
+        self._last: np.ndarray | None = None
         self._discrete_varies = False
         self._sample_scales: dict[str, array.array] = defaultdict(lambda: array.array("d"))
         self._scales: dict[str, float] = {}
@@ -152,8 +167,11 @@ class Profile:
     def observe(self, call: Call, expected: np.ndarray) -> None:
         """Widens each element's known range by one call's reference output. Call it on all samples, then `measure`."""
         self.has_values |= expected.size > 0
+        if call.kind == SEARCHED and not self.varies_on_searched:
+            self.varies_on_searched = _differ_clearly(self._last, expected)
         if not call.ordinary:
             return
+        self._last = expected
         self.samples += not call.again
         self.longest_last_axis = max(self.longest_last_axis, (expected.shape or (1,))[-1])
         if self.dtype != "string":
@@ -170,7 +188,7 @@ class Profile:
 
     def measure(self, call: Call, expected: np.ndarray) -> None:
         """Notes the magnitude of one call's reference output. The median of those sets the tolerance."""
-        if is_inexact(self.dtype) and call.kind != ALL_ZERO:
+        if is_inexact(self.dtype) and call.kind not in (ALL_ZERO, SEARCHED):
             self._sample_scales[_scale_group(call)].append(self._sample_scale(call, expected))
 
     def tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray:
@@ -198,9 +216,15 @@ class Profile:
         magnitude = finite_magnitude(expected)
         scale = max(self._scale(_scale_group(call)), self._sample_scale(call, expected))
         if not call.ordinary or not self._stats.fits(magnitude.shape):
-            return relative_tolerance(self.dtype) * np.maximum(magnitude, scale)
+            slack = SEARCHED_SLACK if call.kind == SEARCHED else 1
+            return slack * relative_tolerance(self.dtype) * np.maximum(magnitude, scale)
         allowed = relative_tolerance(self.dtype) * np.maximum(magnitude, self._own_scale(scale))
         return np.minimum(allowed, self._whole_number_limit)
+
+    def growth(self, expected: np.ndarray) -> float:
+        """Returns how many times larger a value of the output is than those of normal samples, and at least 1."""
+        usual = self._scale("ordinary")
+        return max(largest(np.abs(without_masks(expected))) / usual, 1.0) if usual else 1.0
 
     def offset(self, shape: tuple[int, ...]) -> np.ndarray:
         """Returns each element's mean over the samples, which SQNR does not count as signal.
@@ -336,8 +360,15 @@ def _sums_to_one(values: np.ndarray, dtype: str) -> bool:
     )
 
 
+def _differ_clearly(first: np.ndarray | None, second: np.ndarray) -> bool:
+    if first is None or first.shape != second.shape:
+        return False
+    margin = _CLEAR_VARIATION * largest(finite_magnitude(first)) if is_inexact(dtype_name(first)) else 0
+    return largest_error(first, second) > margin
+
+
 def _scale_group(call: Call) -> str:
-    return "ordinary" if call.ordinary or call.kind == ALL_ZERO else call.kind
+    return "ordinary" if call.ordinary or call.kind in (ALL_ZERO, SEARCHED) else call.kind
 
 
 def profile_of(dtype: str, references: Callable[[], Iterable[tuple[Call, np.ndarray]]]) -> Profile:

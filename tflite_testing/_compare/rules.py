@@ -14,7 +14,7 @@ import numpy as np
 
 from tflite_testing._compare.thresholds import MIN_VALUES_IN_PART, QUANTIZED_DISAGREEMENT
 from tflite_testing._compare.values import absolute_error, as_float, finite_magnitude, top_k_misses
-from tflite_testing._core.calls import Call
+from tflite_testing._core.calls import SEARCHED, Call
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 
@@ -29,6 +29,8 @@ class Rule(abc.ABC):
     """
 
     name: str
+    # Whether the rule holds on searched samples. Noise and rates mean little there, far from the normal ones.
+    compares_searched = False
 
     @abc.abstractmethod
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
@@ -76,6 +78,7 @@ class Closeness(Rule):
         self.name = name
         self._tolerance = tolerance
         self._allowed_fraction = max_mismatch_fraction or 0.0
+        self.compares_searched = not max_mismatch_fraction
         self._compared = self._differing = 0
         self._largest_error = 0.0
         self._latest: tuple[np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray]] | None = None
@@ -85,8 +88,9 @@ class Closeness(Rule):
         return self._tolerance(call, expected)
 
     def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray | None:
-        # The reference's sensitivity never widens a tolerance that the user has set.
-        return np.greater(*self._measure(call, expected, actual)) if self.name == "float" else None
+        # The reference's sensitivity never widens a tolerance that the user has set for normal samples.
+        is_default = self.name == "float" or call.kind == SEARCHED
+        return np.greater(*self._measure(call, expected, actual)) if is_default else None
 
     def _measure(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the errors and tolerances. Caches the last, since `add` usually gets the same arrays as `wrong`."""
@@ -127,6 +131,7 @@ class Exactness(Rule):
 
     def __init__(self, max_mismatch_fraction: float | None) -> None:
         self._allowed_fraction = max_mismatch_fraction
+        self.compares_searched = max_mismatch_fraction is None
         self._compared = self._differing = 0
 
     def wrong(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:

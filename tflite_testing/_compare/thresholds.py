@@ -17,6 +17,9 @@ NARROWEST_CALIBRATION = 1 / 32
 # The allowed error, as a fraction of the output's magnitude. Correct conversions stay under 2e-5, and a model with one
 # weight tensor that is off by 1% does not.
 RELATIVE_TOLERANCE = 1e-4
+# A searched sample's inputs may be 30 times as large as normal ones, and so may its round-off. Its tolerance is this
+# many times the usual one, which still catches an error of 1% in a rarely used weight.
+SEARCHED_SLACK = 10
 # These types cannot resolve the usual tolerance, so they get four units in the last place.
 COARSE_TOLERANCES = {"float16": 2.0**-8, "bfloat16": 2.0**-5}
 # A small element's tolerance is based on this many times its own magnitude, since it inherits some round-off from its

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 # The kinds of sample that represent normal use. Only these set an output's typical size and its quality metrics.
 ORDINARY_KINDS = ("random", "recorded")
 ALL_ZERO = "silence"  # The kind of the all-zero sample, as it is stored in reports and failing samples.
+SEARCHED = "searched"  # The kind of the samples that a search found, because they reach more of the model.
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class Call:
     """One invocation of a signature on one sample. A test consists of call sequences, each on a new interpreter."""
 
     signature: str = ""
-    kind: str = "random"  # random, recorded, ALL_ZERO, edge or nonfinite.
+    kind: str = "random"  # random, recorded, ALL_ZERO, SEARCHED, edge or nonfinite.
     sample: int = 0  # The index among the samples of that kind.
     fresh: bool = True  # The call is in the first round of its sequence.
     again: bool = False  # Another sequence has the same sample in its first round.

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.findings import PASSING, ExpectedFailure, Fact, Finding, Statement, Verdict, WrongOp, verdict
 from tflite_testing._core.prose import first_few
 
@@ -322,8 +323,11 @@ class SampleInfo:
     """A summary of the samples that the test ran."""
 
     seed: int = 0
-    counts: dict[str, int] = field(default_factory=dict)  # By kind: random, recorded, silence, edge, nonfinite.
+    counts: dict[str, int] = field(
+        default_factory=dict
+    )  # By kind: random, recorded, silence, searched, edge, nonfinite.
     ranges: dict[str, str] = field(default_factory=dict)  # By input: what was generated, and why.
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,8 @@ class Runner(abc.ABC):
         """Returns the ranges that the model implies for its float inputs, for example through its preprocessing."""
         return {}
 
-    def missed_lookups(self, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
-        """Returns the names of the table lookups that found no key in any of the samples."""
+    def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterable[np.ndarray]:
+        """Yields the weights that have at least that many rows of that shape, as far as the runner can read them."""
         return ()
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:

@@ -4,16 +4,19 @@ Synthetic calibration samples come from a random stream of their own, so a model
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Signature, Tensors
-from tflite_testing._inputs.ranges import check_input_names
+from tflite_testing._inputs.learning import learned_guesses
+from tflite_testing._inputs.ranges import Guess, check_input_names
 from tflite_testing._inputs.recorded import Recorded
-from tflite_testing._inputs.samples import Samples, guess_ranges, try_sample
+from tflite_testing._inputs.samples import Samples, choose_accepted_shapes, guess_ranges
 from tflite_testing._options.table import InputOptions
+from tflite_testing._tflite.dataflow import Dataflow
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 # Calibrated ranges converge once enough values have been seen. That takes many small samples, or a few images.
 _MAX_SAMPLES, _MIN_SAMPLES = 200, 32
@@ -28,18 +31,21 @@ class CalibrationData:
     options: InputOptions
     runner: Runner | None = None
 
-    def samples(self) -> Iterator[tuple[str, Tensors]]:
-        """Yields each sample with its signature's key."""
+    def samples(self, float_model: Flatbuffer | None = None) -> Iterator[tuple[str, Tensors]]:
+        """Yields each sample with its signature's key. Synthetic ones suit the `float_model`, as a test's do."""
+        flow = Dataflow(float_model) if float_model else None
         for key, signature in self.signatures.items():
-            for sample in calibration_samples(signature, self.options, self.signatures.values(), self._runner_of(key)):
+            learned = _learned(flow, signature) if flow else {}
+            others = self.signatures.values()
+            for sample in calibration_samples(signature, self.options, others, self._runner_of(key), learned):
                 yield key, sample
 
-    def require_valid_samples(self) -> None:
+    def require_valid_samples(self, float_model: Flatbuffer) -> None:
         """Runs the source on each calibration sample, and raises RequestError if it rejects one.
 
         This tells invalid samples apart from a bug in the calibrator.
         """
-        for key, sample in self.samples():
+        for key, sample in self.samples(float_model):
             if runner := self._runner_of(key):
                 try:
                     runner.run(key, sample)
@@ -72,12 +78,16 @@ class CalibrationData:
 
 
 def calibration_samples(
-    signature: Signature, options: InputOptions, all_signatures: Iterable[Signature] = (), runner: Runner | None = None
+    signature: Signature,
+    options: InputOptions,
+    all_signatures: Iterable[Signature] = (),
+    runner: Runner | None = None,
+    learned: Mapping[str, Guess] | None = None,
 ) -> Iterator[Tensors]:
     """Returns the calibration samples of one signature: from calibration_data if it has any, or else synthetic.
 
     `all_signatures` are the signatures whose inputs the options may name. With a `runner`, the samples get the same
-    shapes and ranges as a test's samples.
+    shapes and ranges as a test's samples. `learned` are the values that the model shows to suit its inputs.
     """
     signatures = list(all_signatures) or [signature]
     if all_signatures:
@@ -91,12 +101,24 @@ def calibration_samples(
             _guess_ranges(real_samples, runner)
             return (real_samples.get("recorded", index) for index in range(recorded.count(signature.key)))
     samples = Samples(signature, options)
-    samples.settle_shapes((lambda sample: try_sample(runner, signature.key, sample) is not None) if runner else None)
+    samples.learn(learned or {})
+    if runner:
+        choose_accepted_shapes(samples, runner)
+    else:
+        samples.settle_shapes()
     _guess_ranges(samples, runner)
     # The calibrator fails when linked inputs change size between samples, so it gets only the largest shapes.
     shapes = max(samples.shapes, key=_count_values)
     count = min(max(_ENOUGH_VALUES // max(_count_values(shapes), 1), _MIN_SAMPLES), _MAX_SAMPLES)
     return (samples.draw("random", index, shapes, "calibration") for index in range(count))
+
+
+def _learned(flow: Dataflow, signature: Signature) -> dict[str, Guess]:
+    """Returns what a fresh conversion shows about a signature's inputs. That of a GraphDef has only one signature."""
+    key = signature.key if signature.key in flow.model.entries else next(iter(flow.model.entries))
+    own = flow.model.entries[key].inputs
+    names = {name: alias for name, spec in signature.inputs.items() for alias in (*spec.aliases, name) if alias in own}
+    return learned_guesses(flow, key, names)
 
 
 def _guess_ranges(samples: Samples, runner: Runner | None) -> None:

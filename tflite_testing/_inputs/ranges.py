@@ -1,7 +1,7 @@
 """Chooses the range of each input's synthetic values, from the user's options and the input's type."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,13 +25,17 @@ _DEFAULT_REASON = "the default"
 class Guess(NamedTuple):
     """An inferred range for an input. Each bound is one number, or one for each element of the last axis.
 
-    `why` gives the reason, in words that the result shows.
+    `why` gives the reason, in words that the result shows. A `pattern` of "whole" asks for whole numbers, and "mask"
+    for masks of 0 and 1. `values` replace the bounds; a string among them is its bytes read as Latin-1.
     """
 
     low: list[float]
     high: list[float]
     why: str
     is_stated: bool = False  # Whether the source's own preprocessing implies the range.
+    pattern: str = ""
+    values: Sequence[str | int] = ()
+    calibration: Sequence[float] = ()  # The calibrated range that the bounds were derived from.
 
     def is_far_wider_than(self, low: float, high: float) -> bool:
         """Checks whether the source expects a far wider range than the calibrated one, `low` to `high`.
@@ -61,21 +65,35 @@ class InputRange:
     grid: TensorSpec | None = None
     why: str = _DEFAULT_REASON
     by_feature: tuple[np.ndarray, np.ndarray] | None = None
+    pattern: str = ""  # As in `Guess`.
+
+    @property
+    def is_default(self) -> bool:
+        """Whether neither the user nor the model has said anything about the input."""
+        return self.why == _DEFAULT_REASON
 
     @property
     def is_unconstrained(self) -> bool:
         """Whether this is a float input that has only the default range."""
-        return self.why == _DEFAULT_REASON and self.spec.dtype.startswith(("float", "bfloat"))
+        return self.is_default and self.spec.dtype.startswith(("float", "bfloat"))
 
     def with_guess(self, guess: Guess) -> "InputRange":
         """Returns a copy with the guessed bounds, and without `grid` if the guess shows it to be miscalibrated."""
+        if guess.values:
+            words = [value.encode("latin-1") if isinstance(value, str) else value for value in guess.values]
+            return replace(self, values=np.array(words, tensors.numpy_dtype(self.spec.dtype)), why=guess.why)
+        if is_integer(self.spec.dtype):  # A table may have more rows than the type has values.
+            guess = guess._replace(high=[min(*guess.high, np.iinfo(self.spec.dtype).max)])
         by_feature = (np.array(guess.low), np.array(guess.high)) if len(guess.low) > 1 else None
         grid = None if self.grid and guess.is_far_wider_than(*self.grid.real_range()) else self.grid
-        return replace(self, low=min(guess.low), high=max(guess.high), why=guess.why, by_feature=by_feature, grid=grid)
+        bounded = replace(self, low=min(guess.low), high=max(guess.high), by_feature=by_feature)
+        return replace(bounded, why=guess.why, grid=grid, pattern=guess.pattern)
 
     def describe(self) -> str:
         if self.values is not None or self.spec.dtype == "string":
-            return "random words" if self.values is None else f"one of {len(self.values):,} values (input_values)"
+            return "random words" if self.values is None else f"one of {len(self.values):,} values ({self.why})"
+        if self.pattern:
+            return f"{self.low:.0f} {'or' if self.pattern == 'mask' else 'to'} {self.high:.0f} ({self.why})"
         by_feature = ", by feature" if self.by_feature else ""
         return f"{self.low:.5g} to {self.high:.5g}{by_feature} ({self.why})"
 
@@ -95,7 +113,7 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
     if bounds is not None and texts is not None:
         raise RequestError(f"Both input_ranges and input_values name the input {spec.name}. Keep one of them.")
     if texts is not None:
-        return InputRange(spec, 0, 0, values=_typed_values(spec, texts))
+        return InputRange(spec, 0, 0, values=_typed_values(spec, texts), why="input_values")
     if bounds is not None:
         return InputRange(spec, *_checked_bounds(spec, *bounds), bounded=True, why="input_ranges")
     if spec.dtype == "bool":

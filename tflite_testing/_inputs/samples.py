@@ -3,6 +3,7 @@
 Calibration and tests both get their samples and ranges here.
 """
 
+import bisect
 import math
 import zlib
 from collections.abc import Callable, Mapping
@@ -10,10 +11,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tflite_testing._compare.thresholds import ENOUGH_VARIATION, MIN_VARIATION_GAIN
-from tflite_testing._core.calls import ALL_ZERO
+from tflite_testing._core.calls import ALL_ZERO, SEARCHED
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.runner import Runner
-from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
+from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_integer
 from tflite_testing._inputs import images
 from tflite_testing._inputs.ranges import Guess, settle_range
 from tflite_testing._inputs.recorded import Recorded
@@ -22,6 +23,7 @@ from tflite_testing._inputs.synthetic import synthesize
 from tflite_testing._options.table import InputOptions
 
 _PIXEL_RANGE = (0.0, 255.0)
+_CLIPPED_FRACTION = 0.1  # Samples are kept within a calibrated range if it lacks more than this fraction of theirs.
 _PCM_RANGE = (-32768.0, 32767.0)
 # These are tried if the outputs hardly vary from -1 to 1. Narrower ones come first: they help only a model that
 # saturates, as a trained classifier's softmax does, and that model's outputs would also vary on wider ones.
@@ -53,9 +55,20 @@ class Samples:
         self.ranges |= {name: images.pixel_range(self.ranges[name]) for name in self.image_layouts}
         self.shapes: list[Shapes] = []
         self.guesses: dict[str, Guess] = {}
+        self.learned: dict[str, Guess] = {}
+        self.searched: list[Tensors] = []
         self._initial_ranges = self.ranges
         self._options = options
         self._latest: dict[tuple[str, int, int | None], Tensors] = {}
+
+    def learn(self, guesses: Mapping[str, Guess]) -> None:
+        """Takes what the model shows about its inputs, for those that neither the user nor their type has settled."""
+        new = {name: guess for name, guess in guesses.items() if self._initial_ranges[name].is_default}
+        self.learned |= new
+        self._initial_ranges = self._initial_ranges | {
+            name: self._initial_ranges[name].with_guess(new[name]) for name in new
+        }
+        self.apply_guesses(self.guesses)
 
     def settle_shapes(self, accepts: Callable[[Tensors], bool] | None = None) -> None:
         """Chooses the input shapes to test, keeping only guessed shapes for which `accepts(sample)` is true."""
@@ -97,10 +110,15 @@ class Samples:
             for name, initial in self._initial_ranges.items()
         }
 
+    def follows_calibration(self, name: str) -> bool:
+        """Returns whether a synthetic input's range is only the default one, or comes from the model's calibration."""
+        is_stated = name in self.guesses and self.guesses[name].is_stated
+        return (name in self.unconstrained_inputs or name in self.quantized_ranges) and not is_stated
+
     def inputs_calibrated_differently(self, calibrated: Mapping[str, tuple[float, float]]) -> list[str]:
         """Returns the unconstrained inputs whose calibrated range differs a lot from the range of their samples.
 
-        Two ranges differ a lot if their overlap is less than half of the wider one.
+        That is so if their overlap is less than half of the wider range, or if the model would clip the samples.
         """
         found = []
         for name in self.unconstrained_inputs:
@@ -109,12 +127,14 @@ class Samples:
             low, high = calibrated[name]
             if name in self.guesses and self.guesses[name].is_far_wider_than(low, high):
                 continue  # The calibration was a mistake, so the source's range stays.
+            if name in self.guesses and list(self.guesses[name].calibration) == [low, high]:
+                continue
             # A quantized range always includes zero, and a 16-bit one is also symmetric.
             own_low, own_high = min(self.ranges[name].low, 0), max(self.ranges[name].high, 0)
             if math.isclose(-low, high, rel_tol=2**-14):
                 own_low, own_high = min(own_low, -own_high), max(own_high, -own_low)
             overlap = min(high, own_high) - max(low, own_low)
-            if 2 * overlap < max(high - low, own_high - own_low):
+            if 2 * overlap < high - low or overlap < (1 - _CLIPPED_FRACTION) * (own_high - own_low):
                 found.append(name)
         return found
 
@@ -124,6 +144,8 @@ class Samples:
         Samples cycle through `shapes`, unless `variant` gives an index into it. An input that a recorded sample lacks
         gets its all-zero value.
         """
+        if kind == SEARCHED:
+            return self.searched[index]
         if kind == ALL_ZERO and variant is None:  # Use the smallest batch, which every device supports.
             batches = [sum(sum(shape[:1]) for shape in shapes.values()) for shapes in self.shapes]
             variant = batches.index(min(batches))
@@ -160,6 +182,29 @@ def try_sample(runner: Runner, key: str, sample: Tensors) -> Tensors | None:
         return None
 
 
+def choose_accepted_shapes(samples: Samples, runner: Runner) -> None:
+    """Chooses sizes for dynamic dimensions that the reference accepts, and for which it computes something if any.
+
+    For example, audio that is too short for one frame is accepted, but gives an output that is empty, or the NaN or
+    zero that is the mean or sum of nothing.
+    """
+    results: dict[str, bool | None] = {}  # By sample: whether it computes something, or None if it is rejected.
+
+    def computes(inputs: Tensors) -> bool | None:
+        if (key := str([(value.shape, np.count_nonzero(value)) for value in inputs.values()])) not in results:
+            outputs = try_sample(runner, samples.signature.key, inputs)
+            results[key] = None if outputs is None else any(map(_has_content, outputs.values()))
+        return results[key]
+
+    samples.settle_shapes(lambda inputs: bool(computes(inputs)))
+    if results and not any(results.values()):
+        samples.settle_shapes(lambda inputs: computes(inputs) is not None)
+
+
+def _has_content(output: np.ndarray) -> bool:
+    return bool(np.any(np.isfinite(output) & (output != 0)) if output.dtype.kind == "f" else output.size)
+
+
 def guess_ranges(samples: Samples, runner: Runner) -> None:
     """Infers ranges for the inputs that have none, and sets them on `samples`, whose shapes must be settled.
 
@@ -172,6 +217,8 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
         found = runner.expected_ranges(samples.signature.key, samples.get(kind, 0))
         return {name: Guess(*bounds) for name, bounds in found.items()}
 
+    if samples.recorded is None:
+        samples.learn(_accepted_integers(samples, runner))
     if samples.images_without_range:
         expected = expected_ranges("recorded")
         stated = {name: expected[name] for name in samples.images_without_range if name in expected}
@@ -198,6 +245,26 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
         if _output_variation(samples, runner) >= max(ENOUGH_VARIATION, MIN_VARIATION_GAIN * default_variation):
             return
     samples.apply_guesses(known)
+
+
+def _accepted_integers(samples: Samples, runner: Runner) -> dict[str, Guess]:
+    """Finds by bisection the largest value that the reference accepts, for integer inputs whose default is too big."""
+    names = [name for name, given in samples.ranges.items() if given.is_default and is_integer(given.spec.dtype)]
+    zeros = samples.get(ALL_ZERO, 0) if names else {}
+
+    def accepts(values: Mapping[str, float]) -> bool:
+        sample = zeros | {name: np.full_like(zeros[name], value) for name, value in values.items()}
+        return try_sample(runner, samples.signature.key, sample) is not None
+
+    if not names or accepts({name: samples.ranges[name].high for name in names}):
+        return {}
+    guesses = {}
+    for name in names:
+        values = range(int(samples.ranges[name].high) + 1)
+        accepted = bisect.bisect(values, False, key=lambda value: not accepts({name: value}))
+        if 1 < accepted < len(values):
+            guesses[name] = Guess([0], [accepted - 1], "the reference rejects larger values", pattern="whole")
+    return guesses
 
 
 def _output_variation(samples: Samples, runner: Runner) -> float:

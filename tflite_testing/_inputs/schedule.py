@@ -9,7 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from tflite_testing._core.calls import ALL_ZERO, Call, CallSequence, Slot
+from tflite_testing._core.calls import ALL_ZERO, SEARCHED, Call, CallSequence, Slot
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.names import check_names, matches
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec
@@ -56,6 +56,7 @@ class Schedule(abc.ABC):
     samples: dict[str, Samples]  # By signature. Empty if the inputs are fixed.
     recorded: Recorded | None = None
     labels: Mapping[str, Labels] = {}  # By signature.
+    notable: frozenset[Call] = frozenset()  # The normal calls that reached something that no earlier one had.
     long_rounds = 0  # If over 2, the rounds of calls in the first sequence, which is longer for a stateful model.
 
     @abc.abstractmethod
@@ -81,6 +82,13 @@ class Schedule(abc.ABC):
     def whole(self) -> "Schedule":
         """The full schedule that these calls were chosen from, or this schedule if it is not a selection."""
         return self
+
+    def covering_sequences(self) -> Iterator[CallSequence]:
+        """Yields the call sequences that add coverage: the searched ones, and normal ones that reach something new."""
+        whole = self.whole
+        for sequence in whole.sequences():
+            if sequence[0].kind == SEARCHED or not whole.notable.isdisjoint(sequence):
+                yield sequence
 
     def calls(self) -> Iterator[Call]:
         return itertools.chain.from_iterable(self.sequences())
@@ -195,6 +203,8 @@ class SampledSchedule(Schedule):
                 keys = [key for key, samples in self.samples.items() if self._gets_kind(samples, kind)]
                 if keys:
                     yield [Call(key, kind, index) for key in keys]
+        for key, samples in self.samples.items():
+            yield from ([Call(key, SEARCHED, index)] for index in range(len(samples.searched)))
 
     def inputs(self, call: Call) -> Tensors:
         samples = self.samples[call.signature]

@@ -6,6 +6,7 @@ infinities.
 
 import string
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,6 +60,7 @@ def takes_nonfinite(input_range: InputRange) -> bool:
         and not input_range.bounded
         and input_range.values is None
         and input_range.grid is None
+        and not input_range.pattern
     )
 
 
@@ -71,6 +73,8 @@ def synthesize(input_range: InputRange, shape: tuple[int, ...], kind: str, index
         return np.asarray(random.choice(input_range.values, shape), input_range.values.dtype).reshape(shape)
     if input_range.spec.dtype == "string":
         return _strings(shape, kind, random)
+    if input_range.pattern:
+        return np.asarray(_ids_or_mask(input_range, shape, kind, index, random), numpy_dtype(input_range.spec.dtype))
     values = _numbers(input_range, shape, kind, index, random)
     # Integers other than uint8 and int16 are usually indices, and not images or audio.
     if kind == "random" and input_range.spec.dtype.startswith(("float", "bfloat", "uint8", "int16")):
@@ -106,6 +110,27 @@ def _numbers(input_range: InputRange, shape: tuple[int, ...], kind: str, index: 
             special = np.sign(special) * _FLOAT16_MAX
         values.flat[random.choice(values.size, min(4, 1 + values.size // 8), replace=False)] = special
     return values
+
+
+def _ids_or_mask(
+    input_range: InputRange, shape: tuple[int, ...], kind: str, index: int, random: Generator
+) -> np.ndarray:
+    """Generates indices, whatever their dtype, or a mask. In turn, a mask keeps a prefix, everything, or any part.
+
+    A mask always keeps the first position, since models do not define attention or pooling over nothing.
+    """
+    if input_range.pattern == "whole":
+        as_integers = replace(input_range, spec=replace(input_range.spec, dtype="int64"), bounded=True)
+        return _numbers(as_integers, shape, kind, index, random)
+    axis = max((axis for axis, size in enumerate(shape) if size > 1), default=None)
+    if axis is None:  # A single value is a switch.
+        return np.full(shape, kind == ALL_ZERO or index % 4 < 3)
+    if kind == ALL_ZERO or index % 3 == 1:
+        return np.ones(shape)
+    positions = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
+    if index % 3 == 0:
+        return positions <= random.integers(shape[axis], size=(*shape[:axis], 1, *shape[axis + 1 :]))
+    return (positions == 0) | (random.random(shape) < 0.6)
 
 
 def _strings(shape: tuple[int, ...], kind: str, random: Generator) -> np.ndarray:

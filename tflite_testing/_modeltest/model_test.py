@@ -25,8 +25,8 @@ from tflite_testing._modeltest.notes import (
     calibration_caveats,
     calibration_notes,
     quantized_io,
+    sample_info,
     sample_notes,
-    synthetic_ranges,
     unverified_outputs,
     with_sample_sources,
 )
@@ -167,13 +167,11 @@ class _ModelTest:
         pipeline = replace(checker.pipeline, baseline=self._baseline, expected=result.expected_failure)
         for device in self._devices:
             check = pipeline.check(model, reference, device)
-            if not result.runs:  # The samples and their notes are the same for every device.
-                schedule = reference.schedule
+            if not result.runs:  # The notes on the samples are the same for every device.
                 notes = (*result.notes, *sample_notes(check.comparison, reference, reference_request.run))
-                samples = SampleInfo(
-                    reference_request.inputs.seed, schedule.count_samples(), synthetic_ranges(schedule)
-                )
-                result = replace(result, samples=samples, notes=notes)
+                result = replace(result, notes=notes)
+            if not result.runs or check.used_searched_samples:
+                result = replace(result, samples=sample_info(reference, reference_request.inputs.seed, check))
             result = self._with_check(result, check, checker)
         on_calibration = calibration_caveats(
             facts, reference_request.inputs.calibration_data, reference.schedule, result.runs

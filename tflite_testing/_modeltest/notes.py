@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tflite_testing._convert.status import ConversionFacts
-from tflite_testing._core.calls import Call
+from tflite_testing._core.calls import SEARCHED, Call
 from tflite_testing._core.files import files_below
 from tflite_testing._core.findings import Fact, Statement
-from tflite_testing._core.results import Diagnosis, OutputResult, RunResult, SampleError
+from tflite_testing._core.results import Diagnosis, OutputResult, RunResult, SampleError, SampleInfo
 from tflite_testing._inputs.images import thumbnail
 from tflite_testing._inputs.schedule import Schedule
 from tflite_testing._inputs.synthetic import takes_nonfinite
@@ -27,7 +27,17 @@ _NOTABLE_NAN_FRACTION = 0.1
 _WIDE_CALIBRATION, _SURVEYED_SAMPLES = 8, 200
 
 
-def synthetic_ranges(schedule: Schedule) -> dict[str, str]:
+def sample_info(reference: Reference, seed: int, check: Check) -> SampleInfo:
+    """Describes a test's samples and what they reach. Searched samples count only if the check has compared them."""
+    schedule, counts = reference.schedule, reference.schedule.count_samples()
+    searched = sum(call.kind == SEARCHED and reference.includes_call(call) for call in schedule.calls())
+    if check.used_searched_samples and searched:
+        return SampleInfo(seed, counts | {SEARCHED: searched}, _synthetic_ranges(schedule), reference.searched_coverage)
+    counts.pop(SEARCHED, None)
+    return SampleInfo(seed, counts, _synthetic_ranges(schedule), reference.coverage)
+
+
+def _synthetic_ranges(schedule: Schedule) -> dict[str, str]:
     """Describes the range of the synthetic values for each input, by the input's name.
 
     If a later signature has another range for the same name, that one is keyed as signature/name.

@@ -56,7 +56,7 @@ def quantize(
     except (RequestError, ConversionFailed, OSError, MemoryError):
         raise
     except Exception as error:  # The quantizer raises many exception types.
-        data.require_valid_samples()
+        data.require_valid_samples(model)
         said = first_errors(str(error))
         alternative = "another recipe" if options.recipe else "another --quantization"
         message = f"ai-edge-quantizer failed: {said}\nTry {alternative}, or --float_layers."
@@ -118,7 +118,7 @@ def _calibrate(model: Flatbuffer, rules: Rules, data: CalibrationData) -> Any:
 
     def statistics(ops: Any, **settings: Any) -> dict[str, dict[str, Any]]:
         calibrator = quantizer_module("calibrator").Calibrator(bytes(model.content), num_threads=1, **settings)
-        for key, sample in data.samples():
+        for key, sample in data.samples(model):
             calibrator.calibrate({key: [sample]}, ops)
         return calibrator.get_model_qsvs()
 

@@ -1,4 +1,4 @@
-"""Runs a test's schedule on the reference, and writes the outputs to a store. This runs in a worker."""
+"""Chooses a test's samples, runs them on the reference, and writes the outputs to a store. This runs in a worker."""
 
 import contextlib
 import dataclasses
@@ -10,46 +10,122 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from tflite_testing._core.calls import ALL_ZERO, Call
+import numpy as np
+
+from tflite_testing._core.calls import ALL_ZERO, SEARCHED, Call
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import ExpectedRange, Runner
 from tflite_testing._core.tensors import Signature, Tensors, dtype_name, format_shape
+from tflite_testing._inputs.learning import learned_guesses, longest_period
 from tflite_testing._inputs.ranges import Guess
-from tflite_testing._inputs.samples import Samples, guess_ranges, try_sample
+from tflite_testing._inputs.samples import choose_accepted_shapes, guess_ranges, try_sample
 from tflite_testing._inputs.schedule import FixedSchedule, Schedule
 from tflite_testing._reference import interface
+from tflite_testing._reference.choices import SampleChoices, searched_key
 from tflite_testing._reference.repeatability import RandomOutput, Reruns
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._reference.search.explorer import Exploration, Found
+from tflite_testing._reference.search.tables import suspect_rows
 from tflite_testing._reference.sensitivity import is_comparable, rerun, zero_slack
 from tflite_testing._reference.store import StoreWriter, TooLarge
+from tflite_testing._tflite.dataflow import Dataflow
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.macs import rough_macs
 
 MAX_CACHED_BYTES = 256 << 20
-_LOOKUP_SAMPLES = 100  # How many samples are searched for a key that a lookup table holds.
-_LONG_ROUNDS = 64  # Rounds of calls to a stateful model: more than the memory of most streaming filters.
+# A stateful model is called at least this often in a row, which is more than the memory of most streaming filters. A
+# longer period that its graph shows is covered too, up to these numbers of calls and multiply-accumulates.
+_MIN_LONG_ROUNDS, _MAX_LONG_ROUNDS, _LONG_SEQUENCE_MACS = 64, 4096, 10**10
 _WARM_UP_SECONDS = 30  # Added to --run_timeout, since a first call may have to load the model.
 _CALLS_IN_A_ROW = 20  # How many samples are run twice without a reset, to find seeded randomness.
 
 
+def choose_samples(runner: Runner, request: ReferenceRequest, model: Flatbuffer | None) -> SampleChoices:
+    """Decides which signatures to test, and the shapes and ranges of their samples."""
+    signatures, notes = _tested_signatures(runner, request)
+    choices = SampleChoices(signatures, notes)
+    binding = interface.bind_request(request, signatures, model.signatures() if model else None)
+    if not binding.runnable:
+        return choices
+    schedule, timed = interface.schedule_for(binding, request.inputs, request.run), _TimeLimited(runner, request)
+    flow, run = Dataflow(model) if model else None, request.run
+    for key, samples in schedule.samples.items():
+        link = binding.links[key]
+        if flow and samples.recorded is None:
+            samples.learn(
+                learned_guesses(flow, link.model_key, {name: spec.name for name, spec in link.inputs.items()})
+            )
+        if samples.recorded is not None and not run.feedback and run.input_kinds == ("random",):
+            samples.settle_shapes()  # No synthetic samples will be generated.
+        else:
+            choose_accepted_shapes(samples, timed)
+        guess_ranges(samples, timed)
+        calibrated = {
+            name: Guess([low], [high], "the model was calibrated on that range", calibration=(low, high))
+            for name, (low, high) in link.calibrated_ranges.items()
+            if name in samples.inputs_calibrated_differently(link.calibrated_ranges)
+        }
+        choices.shapes[key], choices.learned[key] = samples.shapes, samples.learned
+        choices.guesses[key] = samples.guesses | calibrated
+    traits = [runner.traits(key) for key in signatures]
+    if any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits):
+        choices.long_rounds = _long_rounds(flow)
+    if flow and schedule.samples:
+        choices.suspects = suspect_rows(runner, flow)
+    return choices
+
+
 def record_reference(
-    runner: Runner, path: Path, request: ReferenceRequest, model: Mapping[str, Signature] | None, for_cache: bool
+    runner: Runner,
+    path: Path,
+    request: ReferenceRequest,
+    model: Mapping[str, Signature] | None,
+    choices: SampleChoices,
+    exploration: Exploration | None,
+    for_cache: bool,
 ) -> bool:
-    """Runs the request's samples on the reference, writes the outputs to a store at `path`, and says whether it did.
+    """Runs the chosen samples on the reference, writes the outputs to a store at `path`, and says whether it did.
 
     It returns False only `for_cache`, when the outputs are too large to be worth keeping in a build cache.
     """
     with path.open("wb") as file, contextlib.suppress(TooLarge):
         writer = StoreWriter(file, MAX_CACHED_BYTES if for_cache else math.inf)
-        _Recorder(runner, request, writer).record(model, request.identity() if for_cache else None)
+        _Recorder(runner, request, writer).record(
+            model, choices, exploration, request.identity() if for_cache else None
+        )
         runner.reset()
         return True
     return False
 
 
+def _tested_signatures(runner: Runner, request: ReferenceRequest) -> tuple[dict[str, Signature], list[str]]:
+    """Returns the signatures to test, and a note for each that is skipped: one with file ops, unless it was named."""
+    tested, notes = {}, []
+    for key, signature in runner.signatures().items():
+        file_ops = runner.traits(key).file_ops
+        if file_ops and key not in request.source.signatures:
+            notes.append(
+                f"The signature {key} was skipped, since it reads or writes files ({', '.join(file_ops)}). "
+                "To test it, name it in `signatures` and give its paths as input_values."
+            )
+        else:
+            tested[key] = signature
+    return tested, notes
+
+
+def _long_rounds(flow: Dataflow | None) -> int:
+    """Returns how many rounds of calls a stateful model gets in a row: enough for its longest period, if affordable."""
+    if flow is None:
+        return _MIN_LONG_ROUNDS
+    affordable = min(_LONG_SEQUENCE_MACS // max(rough_macs(flow.model), 1), _MAX_LONG_ROUNDS)
+    return max(min(longest_period(flow), affordable), _MIN_LONG_ROUNDS)
+
+
 class _TimeLimited(Runner):
     """Wraps a runner, and ends the worker with SIGALRM if a call hangs. It forwards only what trying samples needs."""
 
-    def __init__(self, runner: Runner, seconds: int) -> None:
-        self._runner, self._seconds = runner, seconds
+    def __init__(self, runner: Runner, request: ReferenceRequest) -> None:
+        self._runner, self._seconds = runner, math.ceil(request.device.run_timeout) + _WARM_UP_SECONDS
 
     def signatures(self) -> dict[str, Signature]:
         return self._runner.signatures()
@@ -69,11 +145,11 @@ class _TimeLimited(Runner):
 
 
 class _Recorder:
-    """Chooses the shapes and ranges of the samples, runs them, and checks that the reference is deterministic."""
+    """Runs the samples, stores the outputs, and checks that the reference is deterministic."""
 
     def __init__(self, runner: Runner, request: ReferenceRequest, writer: StoreWriter) -> None:
         self._runner = runner
-        self._timed = _TimeLimited(runner, math.ceil(request.device.run_timeout) + _WARM_UP_SECONDS)
+        self._timed = _TimeLimited(runner, request)
         self._request = request
         self._writer = writer
         self._notes: list[str] = []
@@ -81,89 +157,61 @@ class _Recorder:
         self._random_nodes = functools.cache(runner.random_nodes)
         self._reruns = Reruns(self._random_nodes)
 
-    def record(self, model: Mapping[str, Signature] | None, identity: str | None) -> None:
+    def record(
+        self,
+        model: Mapping[str, Signature] | None,
+        choices: SampleChoices,
+        exploration: Exploration | None,
+        identity: str | None,
+    ) -> None:
         """Writes the whole store. `identity` goes in its header, so a test can tell whether a cached store fits."""
-        signatures = self._tested_signatures()
+        signatures, self._notes = choices.signatures, choices.notes
         traits = [self._runner.traits(key) for key in signatures]
         stateless = not any(trait.stateful or trait.random_ops for trait in traits)
         binding = interface.bind_request(self._request, signatures, model)
-        shapes, guesses, slack, long_rounds = {}, {}, {}, 0
-        random_outputs: list[RandomOutput] = []
+        slack, random_outputs, coverage = {}, list[RandomOutput](), None
         if binding.runnable:
             schedule = interface.schedule_for(binding, self._request.inputs, self._request.run)
-            for key, samples in schedule.samples.items():
-                self._choose_shapes(key, samples)
-                self._choose_ranges(key, samples, binding.links[key].calibrated_ranges)
-                shapes[key], guesses[key] = samples.shapes, samples.guesses
-            has_state = any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits)
-            schedule.long_rounds = long_rounds = _LONG_ROUNDS if has_state else 0
+            choices.apply_to(schedule)
             self._record_calls(schedule, stateless)
             random_outputs = self._reruns.random_outputs() + self._seeded_outputs(schedule)
             slack = self._zero_slack(schedule)
-            self._note_missed_lookups(schedule, signatures)
+        if exploration:
+            accepted = {key: self._record_searched(key, found) for key, found in exploration.found.items()}
+            choices.searched = {key: len(found) for key, found in accepted.items()}
+            coverage = [exploration.coverage([]), exploration.coverage([*itertools.chain(*accepted.values())])]
         for (key, kind, reason), count in self._not_compared.items():
             what = "The all-zero sample was" if kind == ALL_ZERO else f"{count} {kind} samples were"
             where = f" in {key}" if len(signatures) > 1 else ""
             self._notes.append(f"{what} not compared{where}: the reference {reason}.")
         self._writer.finish(
             {
-                "signatures": interface.signatures_to_json(signatures),
+                "choices": choices.to_json(),
+                "coverage": coverage and list(map(dataclasses.asdict, coverage)),
                 "interface": interface.sampling_identity(binding),
                 "stateless": stateless,
                 "rounds": any(trait.rounds for trait in traits),
-                "shapes": shapes,
-                "guesses": guesses,
-                "long_rounds": long_rounds,
                 "zero_slack": slack,
                 "random_outputs": [dataclasses.asdict(output) for output in random_outputs],
-                "notes": self._notes,
                 "versions": self._runner.versions(),
                 "request": identity,
             }
         )
 
-    def _tested_signatures(self) -> dict[str, Signature]:
-        """Returns the signatures to test. One that reads or writes files is skipped unless the user named it."""
-        tested = {}
-        for key, signature in self._runner.signatures().items():
-            file_ops = self._runner.traits(key).file_ops
-            if file_ops and key not in self._request.source.signatures:
-                self._notes.append(
-                    f"The signature {key} was skipped, since it reads or writes files ({', '.join(file_ops)}). "
-                    "To test it, name it in `signatures` and give its paths as input_values."
-                )
-            else:
-                tested[key] = signature
-        return tested
+    def _record_searched(self, key: str, candidates: list[Found]) -> list[Found]:
+        """Stores the inputs and outputs of the draws that are valid inputs of the reference, and returns those draws.
 
-    def _choose_shapes(self, key: str, samples: Samples) -> None:
-        """Chooses the sizes of dynamic dimensions, preferring sizes that give non-empty outputs.
-
-        For example, audio that is too short for one frame is accepted, but gives an empty output.
+        A draw is invalid if the reference rejects it, or gives no value or NaN. Random outputs cannot be compared.
         """
-        run = self._request.run
-        if samples.recorded is not None and not run.feedback and run.input_kinds == ("random",):
-            samples.settle_shapes()  # No synthetic samples will be generated.
-            return
-        was_non_empty: list[bool] = []
-
-        def gives_values(inputs: Tensors) -> bool:
-            outputs = try_sample(self._timed, key, inputs) or {}
-            was_non_empty.append(any(output.size for output in outputs.values()))
-            return was_non_empty[-1]
-
-        samples.settle_shapes(gives_values)
-        if was_non_empty and not any(was_non_empty):
-            samples.settle_shapes(functools.partial(self._accepts, key))
-
-    def _choose_ranges(self, key: str, samples: Samples, calibrated: dict[str, tuple[float, float]]) -> None:
-        """Guesses each input's range, and uses the model's calibrated range where the guess is far from that."""
-        guess_ranges(samples, self._timed)
-        stated = {
-            name: Guess([calibrated[name][0]], [calibrated[name][1]], "the model was calibrated on that range")
-            for name in samples.inputs_calibrated_differently(calibrated)
-        }
-        samples.apply_guesses(samples.guesses | stated)
+        accepted: list[Found] = []
+        for found in () if self._reruns.differ else candidates:
+            outputs = try_sample(self._timed, key, found.inputs) or {}
+            if any(output.size for output in outputs.values()) and all(map(_is_defined, outputs.values())):
+                call = Call(key, SEARCHED, len(accepted))
+                self._writer.put(searched_key(call), found.inputs)
+                self._writer.put(interface.record_key(call, stateless=True), outputs)
+                accepted.append(found)
+        return accepted
 
     def _zero_slack(self, schedule: Schedule) -> dict[str, dict[str, float]]:
         """Returns the extra error to allow on the all-zero sample, by signature and output, and notes it."""
@@ -236,15 +284,10 @@ class _Recorder:
     def _accepts(self, key: str, inputs: Tensors) -> bool:
         return try_sample(self._timed, key, inputs) is not None
 
-    def _note_missed_lookups(self, schedule: Schedule, signatures: Mapping[str, Signature]) -> None:
-        for key in (key for key in signatures if self._runner.traits(key).lookup_ops):
-            calls = (call for call in schedule.calls() if call.signature == key)
-            ordinary = (schedule.inputs(call) for call in calls if call.ordinary and not call.again)
-            if missed := self._runner.missed_lookups(key, itertools.islice(ordinary, _LOOKUP_SAMPLES)):
-                self._notes.append(
-                    f"Every lookup in {', '.join(missed)} returned the default value, so the table's contents are "
-                    "not tested. Give real keys with input_values."
-                )
+
+def _is_defined(output: np.ndarray) -> bool:
+    """Returns whether an output has neither NaN nor an overflow. Minus infinity is a mask."""
+    return is_comparable(output) and not (output.dtype.kind == "f" and np.isposinf(output).any())
 
 
 def _explain_rejection(

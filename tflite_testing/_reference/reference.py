@@ -12,19 +12,20 @@ from pathlib import Path
 import numpy as np
 
 from tflite_testing._compare.profile import Profile, profile_of
-from tflite_testing._core.calls import ALL_ZERO, Call, Slot
+from tflite_testing._core.calls import ALL_ZERO, SEARCHED, Call, Slot
+from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.errors import Crash, ModelError, RequestError
 from tflite_testing._core.names import spellings
 from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Tensors, TensorSpec
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._frameworks.tflite.runner import has_random_ops, selected_signatures
-from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.schedule import FirstSequences, Schedule
 from tflite_testing._reference import interface
 from tflite_testing._reference.binding import Binding, Link
-from tflite_testing._reference.recorder import record_reference
+from tflite_testing._reference.choices import SampleChoices, explore_model, searched_key
+from tflite_testing._reference.recorder import choose_samples, record_reference
 from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.runners import FunctionRunner, ReferenceModelRunner
@@ -48,6 +49,8 @@ class Reference(abc.ABC):
       rounds_as_the_model: The reference is a TFLite model that is quantized in the same way as the tested one.
       notes: Sentences for the report, such as which samples were skipped.
       versions: The version of each framework that computed the outputs.
+      coverage: What the normal samples reach in the model, if that was measured.
+      searched_coverage: What they reach together with the searched samples.
     """
 
     schedule: Schedule
@@ -57,6 +60,8 @@ class Reference(abc.ABC):
         self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
         self.notes: list[str] = []
         self.versions: dict[str, str] = {}
+        self.coverage: Coverage | None = None
+        self.searched_coverage: Coverage | None = None
         self._is_recorded, self._can_measure_sensitivity = False, True
         self._zero_slack: dict[str, dict[str, float]] = {}
         self._profiles: dict[tuple[str, TensorSpec], Profile] = {}
@@ -197,13 +202,16 @@ def compute(
     model: Flatbuffer | None,
     for_cache: bool = False,
 ) -> bool:
-    """Runs the reference in the worker, writes its outputs to a store at `path`, and says whether it did.
+    """Chooses the samples, writes the reference's outputs for them to a store at `path`, and says whether it did.
 
     It returns False only `for_cache`, when the outputs are too large. Raises RequestError if the reference crashes or
     hangs.
     """
     try:
-        return worker.call(record_reference, runner, path, request, model and model.signatures(), for_cache)
+        choices = worker.call(choose_samples, runner, request, model)
+        exploration = explore_model(model, request, choices) if model else None
+        signatures = model and model.signatures()
+        return worker.call(record_reference, runner, path, request, signatures, choices, exploration, for_cache)
     except Crash as crash:
         hung = crash.signal_number == signal.SIGALRM
         what = f"did not finish in {request.device.run_timeout:g} seconds (--run_timeout)" if hung else str(crash)
@@ -220,30 +228,41 @@ class _StoredReference(Reference):
         self, request: ReferenceRequest, store: StoreReader, model: Flatbuffer, source: OpenSource | None
     ) -> None:
         self._store, header = store, store.header
-        binding = interface.bind_request(
-            request, interface.signatures_from_json(header["signatures"]), model.signatures()
-        )
+        choices = SampleChoices.from_json(header["choices"])
+        binding = interface.bind_request(request, choices.signatures, model.signatures())
         super().__init__(binding, source.loaded if source else _other_runner(request, model), source)
-        self.stateless, self.notes, self.versions = header["stateless"], header["notes"], header["versions"]
+        self.stateless, self.notes, self.versions = header["stateless"], choices.notes, header["versions"]
         self.rounds, self._zero_slack = header["rounds"], header["zero_slack"]
         self.random_outputs = [RandomOutput(**fields) for fields in header["random_outputs"]]
         other = request.models.reference_tflite_model
         self.rounds_as_the_model = other is not None and have_same_weight_rounding(model, Flatbuffer.read(other))
+        self._calibrated_ranges = {key: link.calibrated_ranges for key, link in binding.links.items()}
         self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
-        if self.binding.runnable and self.is_for_model:
-            self.schedule = interface.schedule_for(self.binding, request.inputs, request.run)
-            for key, samples in self.schedule.samples.items():
-                samples.shapes = [
-                    {name: tuple(shape) for name, shape in shapes.items()} for shapes in header["shapes"][key]
-                ]
-                samples.apply_guesses({name: Guess(*guess) for name, guess in header["guesses"][key].items()})
-                self.is_for_model &= not samples.inputs_calibrated_differently(
-                    self.binding.links[key].calibrated_ranges
-                )
-            self.schedule.long_rounds = header["long_rounds"]
+        if header["coverage"]:
+            self.coverage, self.searched_coverage = map(Coverage.from_json, header["coverage"])
+        if not self.binding.runnable or not self.is_for_model:
+            return
+        self.schedule = interface.schedule_for(self.binding, request.inputs, request.run)
+        choices.apply_to(self.schedule)
+        for key, samples in self.schedule.samples.items():
+            calls = (Call(key, SEARCHED, index) for index in range(choices.searched.get(key, 0)))
+            samples.searched = [store.get(searched_key(call)) or {} for call in calls]
+            # A build action explores one mode's conversion, which may have failed or been calibrated differently.
+            calibrated = self.binding.links[key].calibrated_ranges
+            self.is_for_model &= bool(self.coverage) and not samples.inputs_calibrated_differently(calibrated)
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
+        if call.kind == SEARCHED and not self._is_within_calibration(call):
+            return None
         return self._store.get(interface.record_key(call, self.stateless), only)
+
+    def _is_within_calibration(self, call: Call) -> bool:
+        """Returns whether the model can represent a sample. A quantizer may drop any op that its ranges make idle."""
+        inputs = self.schedule.inputs(call)
+        return all(
+            np.abs(inputs[name] - (low + high) / 2).max(initial=0) <= 0.51 * (high - low)
+            for name, (low, high) in self._calibrated_ranges[call.signature].items()
+        )
 
 
 class InMemoryReference(Reference):
@@ -304,6 +323,12 @@ class _RecordedReference(Reference):
         self.schedule = interface.schedule_for(self.binding, request.inputs, run)
         for samples in self.schedule.samples.values():
             samples.settle_shapes()
+        shapes = {key: samples.shapes for key, samples in self.schedule.samples.items()}
+        if exploration := explore_model(
+            model, dataclasses.replace(request, run=run), SampleChoices(tested, shapes=shapes)
+        ):
+            self.coverage = self.searched_coverage = exploration.coverage([])
+            self.schedule.notable = frozenset(exploration.notable)
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
         return self._outputs.get(call.signature, call.sample, only) if call.kind == "recorded" else None

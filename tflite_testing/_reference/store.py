@@ -17,7 +17,7 @@ import numpy as np
 
 from tflite_testing._core.tensors import Tensors, dtype_name, numpy_dtype, pack_strings, unpack_strings
 
-VERSION = 2
+VERSION = 3
 _OFFSET = struct.Struct("<Q")
 _parse_line = functools.lru_cache(512)(json.loads)  # A test reads each line many times.
 

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from tflite_testing._core.calls import Call
+from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.findings import Finding, Statement
 from tflite_testing._core.prose import counted
 from tflite_testing._core.results import (
@@ -24,10 +25,12 @@ from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._report.html import STYLE, Content, figure, number, table, tag
 from tflite_testing._report.html_plots import Point, error_plot, gauge, histogram
 from tflite_testing._report.lines import (
+    GOAL_NAMES,
     accuracy_headline,
     advice_lines,
     audit_lines,
     caveat_sentences,
+    coverage_line,
     device_lines,
     diagnosis_lines,
     error_over_limit,
@@ -47,6 +50,7 @@ WHAT_DB_MEANS = (
 _CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _FULL_WIDTH, _HALF_WIDTH = 880, 420
 _MOST_NOISY_LAYERS = 10
+_MOST_GAPS = 500
 _MOST_OPEN_SECTIONS = 3
 _VERDICT_CLASSES = {"match": "good", "mismatch": "bad"}
 
@@ -54,7 +58,7 @@ _VERDICT_CLASSES = {"match": "good", "mismatch": "bad"}
 def report_html(result: Result) -> str:
     """Returns the HTML page of one model test."""
     runs = (_run_section(run, result.runs[:position]) for position, run in enumerate(result.runs))
-    body = tag("body", _header(result), *runs, _what_ran(result))
+    body = tag("body", _header(result), *runs, _coverage(result.samples.coverage), _what_ran(result))
     return document(f"{result.verdict.capitalize()}: {result.name}", body)
 
 
@@ -169,6 +173,22 @@ def _layer_plot(layers: Sequence[LayerError], marked: Point | None = None) -> El
     return figure(
         "Relative error in each layer, including what it inherits", error_plot(points, "op", _FULL_WIDTH, marked)
     )
+
+
+def _coverage(coverage: Coverage | None) -> Element | None:
+    """Returns the section on what the samples did not reach, with a row for each op. Whole branches come first."""
+    if coverage is None:
+        return None
+    gaps = sorted(coverage.gaps, key=lambda gap: list(GOAL_NAMES).index(gap.kind))
+    rows = (
+        (tag("code", gap.layer), gap.op, f"{gap.missed:,} of {gap.total:,} {GOAL_NAMES[gap.kind]}")
+        for gap in gaps[:_MOST_GAPS]
+    )
+    caption = f"What was not reached, by layer ({min(len(gaps), _MOST_GAPS):,} of {len(gaps):,} rows)"
+    listed = tag("details", tag("summary", caption), table("layers", ("Layer", "Op", "Not reached"), rows))
+    note = "A bug in a part that no sample reached would go unnoticed. Most correct models have such parts."
+    parts = (listed, tag("p.note", note)) if gaps else ()
+    return tag("section", tag("h2", "Coverage"), tag("p", coverage_line(coverage)), *parts)
 
 
 def _what_ran(result: Result) -> Element:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.findings import Fact, Finding, Statement
 from tflite_testing._core.prose import counted, one_line
 from tflite_testing._core.results import (
@@ -17,6 +18,17 @@ from tflite_testing._core.results import (
 from tflite_testing._report.phrases import capitalized, metric_name, sample_kind_name, split_advice
 from tflite_testing._report.wording import describe
 
+GOAL_NAMES = {
+    "branch": "branches",
+    "comparison": "results of comparisons",
+    "choice": "choices of an argmax or top-k",
+    "clamp": "limits of clamps",
+    "row": "table rows",
+    "position": "positions in tables",
+    "key": "vocabulary entries",
+    "channel": "ReLU channels",
+}
+_UNMEASURED = {"size": "the model is too large", "run": "the builtin kernels cannot run the model"}
 _MOST_FLIPPED = 5
 # The facts of a diagnosis that say what to do.
 _ADVICE_FACTS = (
@@ -79,6 +91,18 @@ def input_ranges(result: Result) -> str:
     for name, text in result.samples.ranges.items():
         inputs_by_range.setdefault(text, []).append(name)
     return "; ".join(f"{', '.join(names)}: {text}" for text, names in inputs_by_range.items())
+
+
+def coverage_line(coverage: Coverage) -> str:
+    """Returns one line that says what the samples did not reach."""
+    if coverage.unmeasured:
+        return f"Not measured, because {_UNMEASURED[coverage.unmeasured]}."
+    if missed := coverage.missed():
+        parts = (f"{count:,} of {coverage.totals[kind]:,} {GOAL_NAMES[kind]}" for kind, count in missed.items())
+        return f"Not reached: {', '.join(parts)}."
+    if not coverage.totals:
+        return "The model has no branches, clamps or tables to reach."
+    return f"All reached: {', '.join(f'{count:,} {GOAL_NAMES[kind]}' for kind, count in coverage.totals.items())}."
 
 
 def accuracy_headline(accuracy: Accuracy) -> str:

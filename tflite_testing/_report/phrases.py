@@ -2,9 +2,15 @@
 
 import re
 
-from tflite_testing._core.calls import ALL_ZERO
+from tflite_testing._core.calls import ALL_ZERO, SEARCHED
 
-_SAMPLE_KINDS = {ALL_ZERO: "all-zero", "recorded": "from test data", "edge": "edge-case", "nonfinite": "non-finite"}
+_SAMPLE_KINDS = {
+    ALL_ZERO: "all-zero",
+    "recorded": "from test data",
+    SEARCHED: "found by search",
+    "edge": "edge-case",
+    "nonfinite": "non-finite",
+}
 _METRICS = {"top1": "top-1 accuracy", "top5": "top-5 accuracy", "mae": "mean absolute error"}
 # In a finding, each sentence that says how to accept the failure begins with these words.
 _ADVICE = re.compile(r"(?:(?<=\.) |\n)(To accept .*?)(?:\.(?=\s)|\.?$)", re.MULTILINE)

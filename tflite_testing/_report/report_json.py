@@ -6,6 +6,7 @@ docs/report.schema.json describes each key. A version of the format may gain key
 from collections.abc import Iterable
 from typing import Any
 
+from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.findings import ExpectedFailure, Fact, Finding, Statement, WrongOp
 from tflite_testing._core.results import (
     Accuracy,
@@ -39,6 +40,7 @@ def report_json(result: Result) -> str:
         "seed": samples.seed,
         "samples": samples.counts,
         "ranges": samples.ranges,
+        "coverage": samples.coverage and _coverage(samples.coverage),
         "kernels": model.kernels,
         "quantized_kernels": model.quantized_kernels,
         "findings": list(map(_finding, result.findings)),
@@ -60,6 +62,11 @@ def _copied(record: Any, keys: str) -> Json:
 
 def _texts(statements: Iterable[Statement]) -> list[str]:
     return list(map(describe, statements))
+
+
+def _coverage(coverage: Coverage) -> Json:
+    gaps = [_copied(gap, "kind op layer missed total") for gap in coverage.gaps]
+    return _copied(coverage, "totals calls unmeasured") | {"gaps": gaps}
 
 
 def _expected_failure(expected: ExpectedFailure) -> Json:

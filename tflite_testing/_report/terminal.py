@@ -22,6 +22,7 @@ from tflite_testing._report.lines import (
     advice_lines,
     audit_lines,
     caveat_sentences,
+    coverage_line,
     device_lines,
     diagnosis_lines,
     error_over_limit,
@@ -74,6 +75,8 @@ def _header_lines(result: Result) -> Iterator[str]:
         yield f"Samples:   {sample_counts(result)} (seed {samples.seed})"
     if samples.ranges:
         yield f"Inputs:    {input_ranges(result)}"
+    if samples.coverage:
+        yield f"Coverage:  {coverage_line(samples.coverage)}"
     if model.kernels:
         yield f"Kernels:   {_kernel_counts(model.kernels)}"
     if model.quantized_kernels:

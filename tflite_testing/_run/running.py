@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import methodcaller
 
-from tflite_testing._core.calls import Call
+from tflite_testing._core.calls import SEARCHED, Call
 from tflite_testing._core.errors import Crash, ModelError, Unrunnable, Unsupported
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.tensors import Tensors
@@ -57,21 +57,24 @@ class DeviceRun:
         return self.store.get(record_key(call, stateless=False))
 
 
-def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> DeviceRun:
-    """Runs the reference's calls on a device in `worker`. An error, crash or hang becomes the result's `failure`."""
-    return _Run(device, worker, model, reference).device_run()
+def run_on(device: Device, worker: Worker, model: Flatbuffer, reference: Reference, searched: bool) -> DeviceRun:
+    """Runs the reference's calls on a device in `worker`. An error, crash or hang becomes the result's `failure`.
+
+    The samples that a search has found are run only with `searched`.
+    """
+    return _Run(device, worker, model, reference, searched).device_run()
 
 
 class _Run:
     """One run in progress. It sends calls to the worker in batches, and resumes after a failure."""
 
-    def __init__(self, device: Device, worker: Worker, model: Flatbuffer, reference: Reference) -> None:
+    def __init__(self, device: Device, worker: Worker, model: Flatbuffer, reference: Reference, searched: bool) -> None:
         self._worker, self._reference, self._timeout = worker, reference, device.timeout
         self._loaded = WorkerObject(type(device).load, (device, model))
         self._latest = WorkerObject[dict[str, Tensors]](dict)  # Each signature's latest outputs, for feedback.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (its reader closes it)
         self._writer = StoreWriter(self._file, math.inf)
-        self._upcoming, self._waiting = _steps(reference), deque[_Step]()
+        self._upcoming, self._waiting = _steps(reference, searched), deque[_Step]()
         self._calls = self._failures_in_a_row = 0
         self._when = _LOADING  # What the worker is doing, for the message if that fails.
 
@@ -147,8 +150,9 @@ class _Run:
         return Finding("run", "run", Fact("run_crash", crash=str(error), hung=error.timed_out, when=self._when))
 
 
-def _steps(reference: Reference) -> Iterator[_Step]:
-    for number, sequence in enumerate(reference.schedule.sequences()):
+def _steps(reference: Reference, searched: bool) -> Iterator[_Step]:
+    sequences = (sequence for sequence in reference.schedule.sequences() if searched or sequence[0].kind != SEARCHED)
+    for number, sequence in enumerate(sequences):
         if number:
             yield None, {}
         yield from ((call, reference.schedule.inputs(call)) for call in sequence if reference.includes_call(call))

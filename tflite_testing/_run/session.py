@@ -1,11 +1,12 @@
 """The `Session`, which keeps workers alive so that many models can be checked cheaply, and the `Check` it returns."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tflite_testing._compare.comparator import Criteria
 from tflite_testing._convert.job import Conversion, convert
-from tflite_testing._core.calls import Call
+from tflite_testing._core.calls import SEARCHED, Call
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.findings import Fact, Finding, Statement, WrongOp, verdict
 from tflite_testing._core.results import AuditResult, DeviceResult, Diagnosis, OutputResult, RunResult, UnsupportedOp
@@ -89,6 +90,12 @@ class Check:
         return verdict(self.findings()) == "pass"
 
     @property
+    def used_searched_samples(self) -> bool:
+        """Whether the samples that a search found were compared, on the device or in the audit's run in float."""
+        searched = (call for call in self.reference.schedule.calls() if call.kind == SEARCHED)
+        return bool(self.audit and self.audit.wiring is not None) or any(map(self.device_run.outputs, searched))
+
+    @property
     def is_rounding_loss(self) -> bool:
         """Whether quantized outputs are wrong although the audit found no bug, so that rounding is the likely cause."""
         wrong = self.comparison.wrong_outputs()
@@ -142,6 +149,13 @@ def _figures(finding: Finding) -> Statement:
     return finding.fact["figures"] if isinstance(finding.fact, Fact) else finding.fact
 
 
+def _runs_searched(device: Device, criteria: Collection[Criteria], rules: VerdictOptions) -> bool:
+    """Returns whether a model gets the searched samples. An integer kernel may rightly fail on one."""
+    is_calibrated = any(output.numerics.calibrated for output in criteria)
+    is_compared = not rules.compare and any(output.compares_searched for output in criteria)
+    return device.on_host and is_compared and not is_calibrated
+
+
 class Session(Workers):
     """A set of long-lived workers that convert, run and compare models.
 
@@ -181,7 +195,7 @@ class Session(Workers):
             raise ModelError("mismatch", "The model does not take the inputs of its reference.")
         rules, device = rules or VerdictOptions(), self.ready(device, model)
         criteria = output_criteria(rules, reference, model, device.precision)
-        device_run = self.run(device, model, reference)
+        device_run = self.run(device, model, reference, _runs_searched(device, criteria.values(), rules))
         comparison = compare_outputs(device_run, reference, criteria, rules, self.worker())
         if device.falls_back and not device_run.failure and not device_run.facts.delegated_ops:
             idle = Finding("vacuous", "run", Fact("device_took_no_op", device=device.phrase))
@@ -196,6 +210,6 @@ class Session(Workers):
                 return check.with_findings(unverified_findings(check.comparison.outputs))
         return check
 
-    def run(self, device: Device, model: Flatbuffer, reference: Reference) -> DeviceRun:
+    def run(self, device: Device, model: Flatbuffer, reference: Reference, searched: bool = False) -> DeviceRun:
         """Runs the reference's calls on a device, and returns the model's outputs without comparing them."""
-        return run_on(device, self.worker_for(device), model, reference)
+        return run_on(device, self.worker_for(device), model, reference, searched)

@@ -95,7 +95,7 @@ class CalibratedQuantization:
         try:
             model = float_layers.quantize_others(self._calibrated(float_model), quantize)
         except (RuntimeError, ValueError) as error:
-            self.data.require_valid_samples()
+            self.data.require_valid_samples(flatbuffer)
             message = f"Calibrating and quantizing failed: {summarize(str(error))}\n{CALIBRATION_ADVICE}"
             raise ConversionFailed(message, str(error), said=quote(str(error))) from None
         # Sorting after the conversion would be too late, since the converter next stores a hash of the model.
@@ -106,11 +106,11 @@ class CalibratedQuantization:
         digest = hashlib.sha256(float_model).digest() + ascii(self.data.options).encode()
         if digest not in self.cache:
             self.cache.clear()
-            self.cache[digest] = calibrate(float_model, self._dataset)
+            self.cache[digest] = calibrate(float_model, lambda: self._dataset(Flatbuffer.read(float_model)))
         return self.cache[digest]
 
-    def _dataset(self) -> Iterator[Any]:
-        for key, sample in self.data.samples():
+    def _dataset(self, float_model: Flatbuffer) -> Iterator[Any]:
+        for key, sample in self.data.samples(float_model):
             by_position = [sample[name] for name in self.source.endpoints[key].inputs]
             yield (key, sample) if self.source.is_saved_model else by_position
 

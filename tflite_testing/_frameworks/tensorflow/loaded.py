@@ -3,23 +3,23 @@
 The modules that only a failing test needs are imported on first use.
 """
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.errors import InputsRejected
-from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks import protocol
 from tflite_testing._frameworks.protocol import Graph
 from tflite_testing._frameworks.tensorflow import conversion
-from tflite_testing._frameworks.tensorflow.graph_walk import source_layers, with_output_index
+from tflite_testing._frameworks.tensorflow.graph_walk import all_nodes, source_layers
+from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import Endpoint, RunnableGraph, Setup
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.layer_names import FusedLayers, layer_name
+from tflite_testing._tflite.layer_names import FusedLayers
 
 
 class LoadedSource(RunnableGraph, protocol.Source):
@@ -46,8 +46,22 @@ class LoadedSource(RunnableGraph, protocol.Source):
     def fused_layers(self, model: Flatbuffer) -> FusedLayers:
         return source_layers(self, model)
 
-    def missed_lookups(self, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
-        return lookups_all_missed(self, key, samples)
+    def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        def fits(shape: Any) -> bool:
+            sizes = tuple(dimension.size for dimension in shape.dim)
+            return bool(sizes) and sizes[0] >= rows and sizes[1:] == row_shape
+
+        for node in all_nodes(self.graph_def):
+            if node.op == "Const" and fits((value := node.attr["value"].tensor).tensor_shape):
+                yield tf.make_ndarray(value)
+        for node in self.graph_def.node:
+            if node.op in ("VarHandleOp", "VariableV2") and fits(node.attr["shape"].shape):
+                variable = self.graph.get_tensor_by_name(f"{node.name}:0")
+                if node.op == "VarHandleOp":
+                    with self.graph.as_default():
+                        variable = tf.raw_ops.ReadVariableOp(resource=variable, dtype=node.attr["dtype"].type)
+                with contextlib.suppress(tf.errors.OpError):  # A variable that no signature uses may have no value.
+                    yield self.session().run(variable)
 
     def graph_of(self, key: str) -> Graph:
         from tflite_testing._frameworks.tensorflow.source_graph import SourceGraph
@@ -63,27 +77,3 @@ class LoadedSource(RunnableGraph, protocol.Source):
         from tflite_testing._frameworks.tensorflow.shrinking.extract import extract_candidate
 
         return extract_candidate(self, *arguments)
-
-
-def lookups_all_missed(source: RunnableGraph, key: str, samples: Iterable[Tensors]) -> tuple[str, ...]:
-    """Returns the names of the table lookups that gave their default value for every key in the samples.
-
-    Such samples do not test the table's contents. Lookups inside a loop or a branch are not examined.
-    """
-    flat = source.flattened()
-    lookups = [node for node in flat.nodes(key) if node.op.startswith("LookupTableFind")]
-    # Maps each lookup's output tensor to the tensor with its default value.
-    never_hit = {f"{node.name}:0": with_output_index(node.input[2]) for node in lookups}
-    queried = set()
-    for sample in samples:
-        if not never_hit:
-            break
-        try:
-            values = flat.fetch(key, sample, {tensor: tensor for pair in never_hit.items() for tensor in pair})
-        except InputsRejected:
-            continue
-        queried |= {result for result in never_hit if values[result].size}
-        never_hit = {
-            result: default for result, default in never_hit.items() if np.all(values[result] == values[default])
-        }
-    return tuple(sorted(layer_name(result.removesuffix(":0")) for result in queried & never_hit.keys()))

@@ -4,6 +4,9 @@ import abc
 import dataclasses
 import functools
 import re
+from collections.abc import Iterator
+
+import numpy as np
 
 from tflite_testing._core.errors import InputsRejected, ModelError, RequestError, Unrunnable
 from tflite_testing._core.names import check_names, find, spellings
@@ -14,6 +17,7 @@ from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions, SourceOptions
 from tflite_testing._tflite.constants import with_perturbed_weights
+from tflite_testing._tflite.dataflow import LOOKUP_OPS, Dataflow
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.numerics import is_rounded, outputs_reached, state_ops
@@ -105,6 +109,13 @@ class TfliteRunner(Runner):
             name: [label_with_layer(model, op) for op in reach if (key, name) in reach[op]]
             for name in self._signatures[key].outputs
         }
+
+    def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+        flow = Dataflow(self.model)
+        for op in (op for op in self.model.all_ops() if op.code.name in LOOKUP_OPS):
+            shape = flow.operand(op, position := LOOKUP_OPS[op.code.name][0]).stored_shape
+            if shape[:1] >= (rows,) and shape[1:] == row_shape and (values := flow.constant(op, position)) is not None:
+                yield values
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:
         return functools.partial(self._run_on, self._load(with_perturbed_weights(self.model, perturb, "float32")))
