@@ -55,6 +55,7 @@ class Baseline:
         self._may_be_renamed = may_be_renamed
         self.models: dict[str, Tests] = {}
         self._plain_tests: set[str] = set()  # The first model's tests that were recorded as in version 1.
+        self._version_2_tests: set[str] = set()  # And those recorded as in version 2.
         self._read()
 
     @property
@@ -75,6 +76,10 @@ class Baseline:
         """Returns whether a test was recorded as in version 1: on other synthetic samples, with offset as signal."""
         return test in self._plain_tests and self.recorded_name == next(iter(self.models), None)
 
+    def is_of_version_2(self, test: str) -> bool:
+        """Returns whether a test was recorded as in version 2, whose synthetic samples followed the model less."""
+        return test in self._version_2_tests and self.recorded_name == next(iter(self.models), None)
+
     def update(self, tests: Tests) -> Tests:
         """Writes the tests' figures to the file, keeps every other entry, and returns the tests' previous figures."""
         path = self.path.resolve()
@@ -85,6 +90,7 @@ class Baseline:
                 self.models = {name or self.model: entry for name, entry in self.models.items()}
             if self.model == next(iter(self.models), None):
                 self._plain_tests -= set(tests)
+                self._version_2_tests -= set(tests)
             merged = self.models.get(self.model, {}) | tests
             self.models[self.model] = {test: merged[test] for test in sorted(merged) if merged[test]}
             write_text(path, json.dumps(self._stored(), indent=2) + "\n")
@@ -92,7 +98,11 @@ class Baseline:
 
     def _stored(self) -> dict[str, Any]:
         (first, tests), *others = [entry for entry in self.models.items() if entry[1]] or [(self.model, {})]
-        optional = {"plain_tests": sorted(self._plain_tests), "other_models": dict(sorted(others))}
+        optional = {
+            "plain_tests": sorted(self._plain_tests),
+            "version_2_tests": sorted(self._version_2_tests),
+            "other_models": dict(sorted(others)),
+        }
         return {"version": VERSION, "model": first, "tests": tests} | {
             key: value for key, value in optional.items() if value
         }
@@ -112,6 +122,8 @@ class Baseline:
             self.models = {name: tests for name, entry in entries.items() if (tests := _read_tests(entry))}
             plain = list(stored["tests"]) if stored["version"] == 1 else stored.get("plain_tests", [])
             self._plain_tests = {_checked(test, str) for test in _checked(plain, list)}
+            second = list(stored["tests"]) if stored["version"] == 2 else stored.get("version_2_tests", [])
+            self._version_2_tests = {_checked(test, str) for test in _checked(second, list)} - self._plain_tests
         except (ValueError, KeyError, OverflowError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise RequestError(
@@ -204,7 +216,10 @@ class BaselineGate:
         if not baseline.path.exists():
             raise RequestError(f"The baseline {baseline.path} does not exist. To write it, {baseline.how_to_update}.")
         notes = tuple(_notes(baseline, test, check))
-        has_other_samples = baseline.is_of_version_1(test) and not self._request.reference.run.input_data
+        synthetic = [samples for samples in check.reference.schedule.samples.values() if samples.recorded is None]
+        has_other_samples = (baseline.is_of_version_1(test) and synthetic) or (
+            baseline.is_of_version_2(test) and any(samples.depend_on_analysis for samples in synthetic)
+        )
         if has_other_samples:
             notes += (Fact("baseline_of_other_samples", margins=OTHER_SAMPLES_MARGINS, update=baseline.how_to_update),)
         margins = OTHER_SAMPLES_MARGINS if has_other_samples else {}

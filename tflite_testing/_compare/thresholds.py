@@ -119,7 +119,7 @@ SHORT_AXIS = 32
 QUANTIZED_DISAGREEMENT = 0.25
 # How far each figure may fall below its baseline. A scale that is off by a tenth costs about 1 dB.
 BASELINE_MARGINS = {"sqnr_db": 0.5, "agreement": 0.02}
-# The margins for a version 1 baseline, which was recorded on other synthetic samples. The change of samples alone
+# The margins for a baseline that an earlier release recorded on other synthetic samples. The change of samples alone
 # lowered 5 of the 108 SQNRs of the benchmark's correct models by more than this.
 OTHER_SAMPLES_MARGINS = {"sqnr_db": 3.0, "agreement": 0.1}
 # An accuracy may fall below its baseline by this many samples' worth: another CPU may break a near tie the other way.

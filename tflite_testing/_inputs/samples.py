@@ -87,6 +87,11 @@ class Samples:
         ]
 
     @property
+    def depend_on_analysis(self) -> bool:
+        """Whether a range comes from the model's graph, calibration or behaviour, and not from a stated range or type."""
+        return bool(self.learned) or not all(guess.is_stated for guess in self.guesses.values())
+
+    @property
     def images_without_range(self) -> list[str]:
         """The image inputs whose pixels are scaled to the default range, 0 to 1."""
         return [name for name in self.image_layouts if self._initial_ranges[name].why == images.DEFAULT_REASON]

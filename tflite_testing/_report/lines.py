@@ -102,7 +102,7 @@ def coverage_line(coverage: Coverage) -> str:
         return f"Not reached: {', '.join(parts)}."
     if not coverage.totals:
         return "The model has no branches, clamps or tables to reach."
-    return f"All reached: {', '.join(f'{count:,} {GOAL_NAMES[kind]}' for kind, count in coverage.totals.items())}."
+    return f"All reached: {', '.join(GOAL_NAMES[kind] for kind in coverage.totals)}."
 
 
 def accuracy_headline(accuracy: Accuracy) -> str:

@@ -30,7 +30,7 @@ def avoid_saturation(
     run: Callable[[Tensors], object],
     probes: int,
 ) -> None:
-    """Gives inputs the widest parts of their calibrated `ranges` on which the model saturates about as little as on any.
+    """Gives inputs the widest parts of their calibrated `ranges` that saturate the model no more than narrower ones.
 
     `run` calls the `loaded` model, which keeps its tensors. Each candidate range is measured on `probes` samples.
     """

@@ -1,0 +1,230 @@
+"""Inputs come from the model, and a search finds the bugs on paths that random samples do not take."""
+
+import json
+
+import numpy as np
+import pytest
+from editing import edited, weights
+
+ON_BUILTIN = "--delegate=none"
+INT8 = "--quantization=int8"
+IDS = ([1, 3], "int32")
+
+
+def table(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def with_row_scaled(values, row, factor=-1):
+    return values * np.where(np.arange(len(values)) == row, factor, 1).astype("float32")[:, None]
+
+
+@pytest.fixture
+def caught(lab):
+    """Checks that the conversion of `net(right)` passes, and that the one of `net(wrong)` fails on a searched sample."""
+
+    def check(net, right, wrong, *flags, **inputs):
+        source = lab.save(lambda *tensors: {"y": net(right, *tensors)}, **inputs)
+        other = lab.save(lambda *tensors: {"y": net(wrong, *tensors)}, **inputs)
+        passed = lab.passes(source, ON_BUILTIN, *flags)
+        failed = lab.fails("mismatch", source, ON_BUILTIN, model=lab.convert(other, *flags))
+        assert "searched sample" in failed.out
+        return passed, failed, source
+
+    return check
+
+
+def test_one_wrong_row_among_30000_is_found_and_replays(lab, tf, caught):
+    right = table(30_000, 4)
+
+    def net(rows, ids):
+        return tf.reduce_mean(tf.tanh(tf.gather(rows, ids + 2)), 1)
+
+    passed, failed, source = caught(net, right, with_row_scaled(right, 21_789, 1.02), ids=IDS)
+    assert passed.report["ranges"]["ids"] == "0 to 29997 (it indexes a table of 30,000 rows)"
+    assert set(np.load(failed.reports / "failing_sample.npz")["ids"].flat) == {21_787}
+    replay = f"--replay={failed.reports / 'failing_sample.npz'}"
+    assert lab.passes(source, replay).report["coverage"] is None
+
+
+def test_a_wrong_row_of_a_variable_is_found_against_the_source_and_against_a_file(lab, tf):
+    def save(rows):
+        module = tf.Module()
+        module.rows = tf.Variable(rows)
+        return lab.save(lambda ids: {"y": tf.gather(module.rows, ids) @ weights(4, 2)}, module, ids=IDS)
+
+    source, wrong = save(table(9000, 4)), lab.convert(save(with_row_scaled(table(9000, 4), 7001)))
+    lab.fails("mismatch", source, ON_BUILTIN, model=wrong)
+    lab.fails("mismatch", None, ON_BUILTIN, f"--reference_tflite_model={lab.convert(source)}", model=wrong)
+
+
+def test_rows_are_swept_if_the_reference_has_no_table_to_compare(lab, tf, tmp_path):
+    np.save(tmp_path / "rows.npy", table(300, 4))
+    (tmp_path / "own.py").write_text(
+        f"import numpy\nROWS = numpy.load({str(tmp_path / 'rows.npy')!r})\ndef look_up(x): return ROWS[x['ids']]\n"
+    )
+    flags = [f"--py_srcs={tmp_path / 'own.py'}", "--reference_function=own:look_up", ON_BUILTIN]
+    right, wrong = (
+        lab.convert(lab.save(lambda ids, rows=rows: {"y": tf.gather(rows, ids)}, ids=IDS))
+        for rows in (table(300, 4), with_row_scaled(table(300, 4), 299))
+    )
+    assert lab.passes(None, *flags, model=right).report["coverage"]["gaps"] == []
+    lab.fails("mismatch", None, *flags, model=wrong)
+
+
+def test_a_branch_for_loud_inputs(tf, caught):
+    def net(gain, x):
+        return tf.cond(tf.reduce_mean(tf.abs(x)) > 3, lambda: gain * tf.tanh(x), lambda: x @ weights(12, 12))
+
+    passed, _, _ = caught(net, 1.0, 1.1, x=[1, 12])
+    assert "All reached: results of comparisons, branches." in passed.out
+
+
+def test_a_threshold_that_has_moved_by_a_tenth(tf, caught):
+    caught(lambda level, x: tf.where(tf.reduce_sum(x, 1) > level, x[:, 0], x[:, 1] - 9), 30.0, 33.0, x=[1, 10])
+
+
+def test_a_clamp_that_was_dropped_from_a_quantized_model(tf, caught):
+    def net(clamp, x):
+        return clamp(x @ weights(48, 48)) @ weights(48, 32, seed=1)
+
+    caught(net, tf.nn.relu6, tf.nn.relu, "--quantization=dynamic", x=[1, 48])
+
+
+def test_an_expert_that_the_router_seldom_picks(tf, caught):
+    def route(gain, x):
+        chosen = tf.one_hot(tf.argmax(x @ weights(8, 3) - [0, 0, 7], 1), 3)
+        return x * tf.reduce_sum(chosen * [1, 2, gain], 1, keepdims=True)
+
+    caught(route, 3.0, 3.5, x=[1, 8])
+
+
+def test_the_last_position_of_a_table(tf, caught):
+    def net(positions, x):
+        return tf.reduce_mean(x * tf.constant(positions)[: tf.shape(x)[1]], 1)
+
+    caught(net, table(200, 4), with_row_scaled(table(200, 4), 199), x=[1, None, 4])
+
+
+def test_two_inputs_of_different_lengths(tf, caught):
+    def net(which, *pair):
+        return tf.reduce_sum(pair[0], 1) + tf.reduce_sum(pair[1], 1) / tf.cast(tf.shape(pair[which])[1], tf.float32)
+
+    caught(net, 1, 0, first=[1, None, 3], second=[1, None, 3])
+
+
+def test_a_large_integer_constant(tf, caught):
+    caught(lambda limit, counts: tf.cast(tf.minimum(counts, limit), tf.float32) / 100, 5000, 4000, counts=IDS)
+
+
+def test_a_counter_with_a_long_period(lab, tf):
+    def save(period):
+        module = tf.Module()
+        module.count = tf.Variable([0])
+
+        def step(x):
+            module.count.assign((module.count + 1) % period)
+            return {"y": x + tf.cast(module.count, tf.float32)}
+
+        return lab.save(step, module, x=[1])
+
+    assert "called 302 times in a row" in lab.passes(save(150), ON_BUILTIN).out
+
+
+def test_the_words_of_a_vocabulary(lab, tf):
+    def save(words):
+        module = tf.Module()
+        module.ids = tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer(words, tf.range(60, dtype="int64")), -1
+        )
+        return lab.save(lambda word: {"id": module.ids.lookup(word)}, module, word=([1], "string"))
+
+    words = [f"wörd{number}" for number in range(60)]
+    passed = lab.passes(save(words), ON_BUILTIN)
+    assert "vocabulary of 60 entries" in passed.report["ranges"]["word"] and passed.report["coverage"]["gaps"] == []
+    lab.fails("mismatch", save(words), ON_BUILTIN, model=lab.convert(save([*words[:57], *words[:56:-1]])))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_ids_and_masks_need_no_flag_even_in_int8(lab, tf, dtype):
+    def encode(tokens, keep):
+        x = tf.gather(table(7, 16), tf.cast(tokens, tf.int32))
+        scores = x @ weights(16, 1) + (1 - tf.cast(keep, tf.float32))[..., None] * -1e4
+        return {"y": tf.reduce_sum(tf.nn.softmax(scores, 1) * x, 1)}
+
+    source = lab.save(encode, tokens=([1, 6], dtype), keep=([1, 6], dtype))
+    assert lab.passes(source).report["ranges"] == {
+        "tokens": "0 to 6 (it indexes a table of 7 rows)",
+        "keep": "0 or 1 (the model uses it as a mask)",
+    }
+    lab.convert(source, INT8)  # Its calibration takes the same ids.
+
+
+def test_an_index_that_the_graph_does_not_show_is_found_by_what_the_reference_accepts(lab, tf):
+    source = lab.save(lambda ids: {"y": tf.gather(table(40, 4), 3 * ids)}, ids=IDS)
+    assert lab.passes(source).report["ranges"]["ids"] == "0 to 13 (the reference rejects larger values)"
+
+
+def test_audio_of_any_length(lab, tf):
+    source = lab.save(lambda x: {"y": tf.reduce_mean(tf.signal.frame(x, 2048, 512) @ weights(2048, 4), 1)}, x=[1, None])
+    assert "[1,4096]" in lab.passes(source, ON_BUILTIN).out
+
+
+def test_samples_do_not_saturate_a_model_that_was_calibrated_on_bell_shaped_data(lab, tf, tmp_path):
+    np.save(tmp_path / "real.npy", table(400, 1, 96))
+    source = lab.save(lambda x: {"y": tf.nn.relu(x @ weights(96, 48)) @ weights(48, 16, seed=1)}, x=[1, 96])
+    model = lab.convert(source, INT8, f"--calibration_data={tmp_path / 'real.npy'}")
+    assert "saturate it" in lab.passes(source, ON_BUILTIN, "--min_sqnr_db=25", model=model).report["ranges"]["x"]
+    lab.fails("mismatch", source, ON_BUILTIN, "--min_sqnr_db=25", "--input_ranges=x=-4:4", model=model)
+
+
+def test_the_users_ranges_and_data_are_not_left_and_the_gap_is_reported(lab, tf, tmp_path):
+    def save(gain):
+        return lab.save(lambda x: {"y": tf.cond(tf.reduce_max(x) > 2, lambda: gain * x, lambda: -x)}, x=[1, 4])
+
+    source, wrong = save(2.0), lab.convert(save(3.0))
+    np.save(tmp_path / "quiet.npy", table(20, 1, 4) / 9)
+    for flag in ("--input_ranges=x=-1:1", f"--input_data={tmp_path / 'quiet.npy'}"):
+        outcome = lab.passes(source, flag, ON_BUILTIN, model=wrong)
+        assert "Not reached: 1 of 2 results of comparisons, 1 of 2 branches." in outcome.out
+        assert [gap["op"].split()[1] for gap in outcome.report["coverage"]["gaps"]] == ["GREATER", "IF"]
+        assert "1 of 2 branches" in (outcome.reports / "report.html").read_text()
+    assert "searched" not in outcome.report["samples"]
+
+
+def test_the_search_is_seeded(lab, tf):
+    source = lab.save(lambda x: {"y": tf.nn.relu6(x @ weights(8, 8) - 2)}, x=[1, 8])
+    first, second = (lab.passes(source, ON_BUILTIN).report for _ in range(2))
+    assert first["samples"]["searched"] and first["runs"] == second["runs"]
+
+
+def test_a_tolerance_for_normal_samples_fails_no_large_one_and_hides_no_bug(lab, tf):
+    def save(clamp):
+        return lab.save(lambda x: {"y": clamp(x @ weights(64, 64)) @ weights(64, 8, seed=1)}, x=[1, 64])
+
+    lab.passes(save(tf.nn.relu), "--atol=2e-6")
+    lab.fails("mismatch", save(tf.nn.relu6), "--atol=1e-3", model=lab.convert(save(tf.nn.relu)))
+
+
+def test_inputs_on_which_the_model_overflows_are_not_compared(lab, tf):
+    lab.passes(lab.save(lambda x: {"y": tf.nn.softplus(8 * x), "z": tf.math.log(1 - tf.sigmoid(2 * x))}, x=[1, 16]))
+
+
+def test_a_model_that_fails_to_run_only_on_a_rare_path(lab, tf):
+    def shorten(tables, operator, tensors):
+        tensors[operator.inputs[0]].shape = [400, 4]
+
+    source = lab.save(lambda ids: {"y": tf.gather(table(500, 4), ids)}, ids=IDS)
+    outcome = lab.fails("run", source, ON_BUILTIN, model=edited(lab.convert(source), "GATHER", 0, shorten)[0])
+    assert "searched sample" in outcome.out
+
+
+def test_a_baseline_of_version_2_gets_a_wider_margin_only_where_the_samples_have_changed(lab, tf, tmp_path):
+    def passes_with_loss(source):
+        (output,) = lab.passes(source, INT8, ON_BUILTIN).report["runs"][0]["outputs"]
+        tests = {"default": {"serving_default/y": {"sqnr_db": output["sqnr_db"] + 2}}}
+        (tmp_path / "old.json").write_text(json.dumps({"version": 2, "tests": tests}))
+        return lab.diff(source, INT8, ON_BUILTIN, f"--baseline={tmp_path / 'old.json'}").status == 0
+
+    assert passes_with_loss(lab.save(lambda ids: {"y": tf.gather(table(500, 8), ids) @ weights(8, 8)}, ids=IDS))
+    assert not passes_with_loss(lab.save(lambda x: {"y": x @ weights(8, 8)}, x=[1, 8]))
