@@ -209,7 +209,7 @@ def test_narrowest_expected_failure_wins(commands):
 
 def test_modes_and_delegates_are_those_of_the_library():
     def starlark(name):
-        return ast.literal_eval(constant("private/conversion.bzl", name))
+        return ast.literal_eval(constant("private/modes.bzl", name))
 
     assert starlark("CONVERSION_MODES") == [mode.name for mode in conversion.MODES]
     assert starlark("DELEGATES") == list(conversion.DELEGATES)

@@ -15,7 +15,8 @@ from tflite_testing._core.results import Result
 from tflite_testing._core.strict_json import dumps
 from tflite_testing._modeltest.replay import CONVERSION_LOG, sample_paths
 from tflite_testing._report.html_page import report_html
-from tflite_testing._report.junit import JunitCase, junit_xml, model_test_cases
+from tflite_testing._report.junit import JunitCase, junit_xml
+from tflite_testing._report.junit_cases import model_test_cases
 from tflite_testing._report.private_samples import path_hider, without_samples
 from tflite_testing._report.report_json import FORMAT, VERSION, report_json
 
