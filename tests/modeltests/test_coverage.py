@@ -1,5 +1,6 @@
 """Inputs come from the model, and a search finds the bugs on paths that random samples do not take."""
 
+import functools
 import json
 
 import numpy as np
@@ -21,7 +22,7 @@ def with_row_scaled(values, row, factor=-1):
 
 @pytest.fixture
 def caught(lab):
-    """Checks that the conversion of `net(right)` passes, and that the one of `net(wrong)` fails on a searched sample."""
+    """Checks that the conversion of `net(right)` passes, and that of `net(wrong)` fails on a searched sample."""
 
     def check(net, right, wrong, *flags, **inputs):
         source = lab.save(lambda *tensors: {"y": net(right, *tensors)}, **inputs)
@@ -65,7 +66,7 @@ def test_rows_are_swept_if_the_reference_has_no_table_to_compare(lab, tf, tmp_pa
     )
     flags = [f"--py_srcs={tmp_path / 'own.py'}", "--reference_function=own:look_up", ON_BUILTIN]
     right, wrong = (
-        lab.convert(lab.save(lambda ids, rows=rows: {"y": tf.gather(rows, ids)}, ids=IDS))
+        lab.convert(lab.save(functools.partial(lambda rows, ids: {"y": tf.gather(rows, ids)}, rows), ids=IDS))
         for rows in (table(300, 4), with_row_scaled(table(300, 4), 299))
     )
     assert lab.passes(None, *flags, model=right).report["coverage"]["gaps"] == []
@@ -212,7 +213,8 @@ def test_inputs_on_which_the_model_overflows_are_not_compared(lab, tf):
 
 def test_a_model_that_fails_to_run_only_on_a_rare_path(lab, tf):
     def shorten(tables, operator, tensors):
-        tensors[operator.inputs[0]].shape = [400, 4]
+        rows = tensors[operator.inputs[0]]
+        rows.shape, tables.buffers[rows.buffer].data = [400, 4], table(500, 4)[:400].view("uint8").ravel()
 
     source = lab.save(lambda ids: {"y": tf.gather(table(500, 4), ids)}, ids=IDS)
     outcome = lab.fails("run", source, ON_BUILTIN, model=edited(lab.convert(source), "GATHER", 0, shorten)[0])

@@ -5,7 +5,8 @@ its `tests`, and `other_models` by name. Tests are keyed by suffix, then by sign
 models may share one file, and may update it at the same time.
 
 Versions 1 and 2 do not name their model. Version 1 counted an output's offset as signal and used other synthetic
-samples; `plain_tests` lists the tests that a partial update has left in that form.
+samples; `plain_tests` lists the tests that a partial update has left in that form. Version 2 had other
+synthetic samples wherever a range is inferred from the model, and `version_2_tests` lists its remaining tests.
 """
 
 import contextlib

@@ -88,7 +88,7 @@ class Samples:
 
     @property
     def depend_on_analysis(self) -> bool:
-        """Whether a range comes from the model's graph, calibration or behaviour, and not from a stated range or type."""
+        """Whether any range was inferred from the model's graph, calibration or outputs."""
         return bool(self.learned) or not all(guess.is_stated for guess in self.guesses.values())
 
     @property

@@ -213,7 +213,7 @@ def _narrow_ranges(probe: _Probe, schedule: Schedule) -> None:
         link = probe.links[key]
         ranges = {name: bounds for name, bounds in link.calibrated_ranges.items() if samples.follows_calibration(name)}
         if probe.is_calibrated and ranges:
-            probes = int(np.clip(_BUDGET / 4 / probe.cost(key, samples.get("random", 0)), 2, 16))
+            probes = int(np.clip(_BUDGET / 4 / probe.cost(key, samples.get("random", 0)), 2, 32))
             run = functools.partial(link.invoke, probe.loaded.invoke)
             avoid_saturation(samples, ranges, probe.loaded, probe.subgraph(key), run, probes)
             probe.start_sequence()

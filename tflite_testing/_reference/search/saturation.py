@@ -16,8 +16,12 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Tensor
 
 # Narrower samples than the last would use too few of the input's quantized values.
 _FACTORS = (0.7, 0.5, 0.35, 0.25)
-# A tensor is saturated if more than this fraction of its values, and more than this many, lie at an end of its range.
-_SATURATED_FRACTION, _CHANCE_VALUES = 0.01, 2
+# This many of a tensor's values may lie at the ends of its range by chance. Each further one adds about this fraction of
+# the tensor's variance as noise, since the tail of a bell-shaped signal overshoots by a third of a standard deviation.
+_CHANCE_VALUES, _CLIPPING_NOISE = 2, 0.2
+_ROUNDING_NOISE = 1 / 12  # In squared LSBs.
+_MAX_ROUNDING_NOISE = 0.01  # Relative to its variance. A tensor that hardly varies is noisy on any range.
+_CLEAR_GAIN = 1.5  # A narrower range must lower the estimated noise by this factor.
 # The outputs of these ops reach the ends of their range by design.
 _BOUNDED_OPS = ("L2_NORMALIZATION", "LOGISTIC", "LOG_SOFTMAX", "QUANTIZE", "SOFTMAX", "TANH")
 
@@ -30,32 +34,33 @@ def avoid_saturation(
     run: Callable[[Tensors], object],
     probes: int,
 ) -> None:
-    """Gives inputs the widest parts of their calibrated `ranges` that saturate the model no more than narrower ones.
+    """Gives inputs the part of their calibrated `ranges` on which the model has the least clipping and rounding noise.
 
     `run` calls the `loaded` model, which keeps its tensors. Each candidate range is measured on `probes` samples.
     """
     tensors, widest = list(_activations(loaded.model, subgraph)), samples.guesses
-    if not tensors:
-        return
 
-    def saturation(guesses: dict[str, Guess]) -> np.ndarray:
-        """Returns how many values of each tensor are saturated, as a multiple of the number that is acceptable."""
+    def noise(guesses: dict[str, Guess]) -> tuple[float, float]:
+        """Estimates the noise from clipping and from rounding, relative to the signal and summed over the tensors."""
         samples.apply_guesses(guesses)
-        counts = np.zeros((2, len(tensors)))
+        totals = np.zeros((4, len(tensors)))
         for index in range(probes):
             run(samples.draw("random", index, samples.shapes[index % len(samples.shapes)], "probe"))
-            counts += np.transpose([_count(tensor, loaded.tensor(subgraph, tensor.index)) for tensor in tensors])
-        return counts[0] / np.maximum(_SATURATED_FRACTION * counts[1], _CHANCE_VALUES)
+            totals += np.transpose([_sums(tensor, loaded.tensor(subgraph, tensor.index)) for tensor in tensors])
+        count, saturated, total, squares = np.maximum(totals[0], 1), *totals[1:]
+        rounding = _ROUNDING_NOISE / np.maximum(squares / count - (total / count) ** 2, 1e-9)
+        clipping = _CLIPPING_NOISE * np.maximum(saturated - _CHANCE_VALUES, 0) / count
+        return float(clipping.sum()), float(np.minimum(rounding, _MAX_ROUNDING_NOISE).sum())
 
-    candidates, measured = [widest], [saturation(widest)]
+    best, (clipping, rounding) = widest, noise(widest) if tensors else (0, 1)
+    least = (clipping + rounding) / _CLEAR_GAIN
     for guesses in _narrower(ranges):
-        if measured[-1].max() <= 1:
+        if clipping < rounding / 2:  # Narrower ranges would only add rounding noise.
             break
-        candidates.append(widest | guesses)
-        measured.append(saturation(candidates[-1]))
-    # Some tensors saturate whatever the input, as a mask does.
-    excess = (measured - np.min(measured, axis=0)).max(axis=1)
-    samples.apply_guesses(candidates[int(np.maximum(excess, 1).argmin())])
+        clipping, rounding = noise(widest | guesses)
+        if clipping + rounding < least:
+            best, least = widest | guesses, clipping + rounding
+    samples.apply_guesses(best)
 
 
 def _narrower(ranges: dict[str, tuple[float, float]]) -> Iterator[dict[str, Guess]]:
@@ -86,8 +91,12 @@ def _activations(model: Flatbuffer, subgraph: int) -> Iterator[Tensor]:
                 yield tensor
 
 
-def _count(tensor: Tensor, values: np.ndarray) -> tuple[int, int]:
-    """Counts a tensor's saturated values, and all of them. The lowest value does not count if it stands for zero."""
+def _sums(tensor: Tensor, values: np.ndarray) -> tuple[float, ...]:
+    """Returns the number of a tensor's quantized values and of its saturated ones, their sum, and their sum of squares.
+
+    The lowest value does not count as saturated if it stands for zero, as after a ReLU.
+    """
     low, high = quantized_range(tensor.dtype)
     at_low = np.count_nonzero(values == low) if tensor.zero_points[:1] != (low,) else 0
-    return int(at_low + np.count_nonzero(values == high)), values.size
+    flat = values.ravel().astype(np.float32)
+    return values.size, float(at_low + np.count_nonzero(values == high)), float(flat.sum()), float(flat @ flat)
