@@ -16,8 +16,8 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Tensor
 
 # Narrower samples than the last would use too few of the input's quantized values.
 _FACTORS = (0.7, 0.5, 0.35, 0.25)
-# This many of a tensor's values may lie at the ends of its range by chance. Each further one adds about this fraction of
-# the tensor's variance as noise, since the tail of a bell-shaped signal overshoots by a third of a standard deviation.
+# This many of a tensor's values may lie at the ends of its range by chance. The noise of the others, relative to the
+# tensor's variance, is their fraction times this factor: a bell-shaped tail overshoots by a third of its deviation.
 _CHANCE_VALUES, _CLIPPING_NOISE = 2, 0.2
 _ROUNDING_NOISE = 1 / 12  # In squared LSBs.
 _MAX_ROUNDING_NOISE = 0.01  # Relative to its variance. A tensor that hardly varies is noisy on any range.
