@@ -34,6 +34,12 @@ class ExpectedRange(NamedTuple):
     why: str
 
 
+def as_rows(shape: tuple[int, ...], rows: int, row_shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Returns a shape without any leading 1 if that has at least `rows` rows of `row_shape`, or else None."""
+    shape = shape[1:] if shape[:1] == (1,) and len(shape) > len(row_shape) + 1 else shape
+    return shape if shape[:1] >= (rows,) and shape[1:] == row_shape else None
+
+
 class Runner(abc.ABC):
     """Runs a reference inside a worker. Its tensors contain real values, never quantized ones.
 
@@ -77,7 +83,10 @@ class Runner(abc.ABC):
         return {}
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterable[np.ndarray]:
-        """Yields the weights that have at least that many rows of that shape, as far as the runner can read them."""
+        """Yields the weights that have at least that many rows of that shape, as far as the runner can read them.
+
+        A leading axis of size 1 is dropped, as `as_rows` does.
+        """
         return ()
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:

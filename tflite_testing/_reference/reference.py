@@ -27,7 +27,7 @@ from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.choices import SampleChoices, explore_model, searched_key
 from tflite_testing._reference.recorder import choose_samples, record_reference
 from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
-from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
 from tflite_testing._reference.runners import FunctionRunner, ReferenceModelRunner
 from tflite_testing._reference.sensitivity import unexplained
 from tflite_testing._reference.store import StoreReader
@@ -215,6 +215,8 @@ def compute(
     except Crash as crash:
         hung = crash.signal_number == signal.SIGALRM
         what = f"did not finish in {request.device.run_timeout:g} seconds (--run_timeout)" if hung else str(crash)
+        if request.models.reference_tflite_model is not None and not hung:
+            raise UnrunnableReference(f"The interpreter {what}.") from None
         raise RequestError(
             f"The reference itself {what}, so there is nothing to compare with. "
             "Give inputs that it can run, with input_ranges, dim_sizes or input_data."

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tflite_testing._core.runner import as_rows
 from tflite_testing._frameworks import protocol
 from tflite_testing._frameworks.protocol import Graph
 from tflite_testing._frameworks.tensorflow import conversion
@@ -47,21 +48,20 @@ class LoadedSource(RunnableGraph, protocol.Source):
         return source_layers(self, model)
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-        def fits(shape: Any) -> bool:
-            sizes = tuple(dimension.size for dimension in shape.dim)
-            return bool(sizes) and sizes[0] >= rows and sizes[1:] == row_shape
+        def fitted(shape: Any) -> tuple[int, ...] | None:
+            return as_rows(tuple(dimension.size for dimension in shape.dim), rows, row_shape)
 
         for node in all_nodes(self.graph_def):
-            if node.op == "Const" and fits((value := node.attr["value"].tensor).tensor_shape):
-                yield tf.make_ndarray(value)
+            if node.op == "Const" and (shape := fitted(node.attr["value"].tensor.tensor_shape)):
+                yield tf.make_ndarray(node.attr["value"].tensor).reshape(shape)
         for node in self.graph_def.node:
-            if node.op in ("VarHandleOp", "VariableV2") and fits(node.attr["shape"].shape):
+            if node.op in ("VarHandleOp", "VariableV2") and (shape := fitted(node.attr["shape"].shape)):
                 variable = self.graph.get_tensor_by_name(f"{node.name}:0")
                 if node.op == "VarHandleOp":
                     with self.graph.as_default():
                         variable = tf.raw_ops.ReadVariableOp(resource=variable, dtype=node.attr["dtype"].type)
                 with contextlib.suppress(tf.errors.OpError):  # A variable that no signature uses may have no value.
-                    yield self.session().run(variable)
+                    yield self.session().run(variable).reshape(shape)
 
     def graph_of(self, key: str) -> Graph:
         from tflite_testing._frameworks.tensorflow.source_graph import SourceGraph

@@ -10,7 +10,7 @@ import numpy as np
 
 from tflite_testing._core.errors import InputsRejected, ModelError, RequestError, Unrunnable
 from tflite_testing._core.names import check_names, find, spellings
-from tflite_testing._core.runner import Perturbation, Run, Runner, Traits
+from tflite_testing._core.runner import Perturbation, Run, Runner, Traits, as_rows
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, as_real, as_stored
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
@@ -112,10 +112,12 @@ class TfliteRunner(Runner):
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         flow = Dataflow(self.model)
-        for op in (op for op in self.model.all_ops() if op.code.name in LOOKUP_OPS):
-            shape = flow.operand(op, position := LOOKUP_OPS[op.code.name][0]).stored_shape
-            if shape[:1] >= (rows,) and shape[1:] == row_shape and (values := flow.constant(op, position)) is not None:
-                yield values
+        for op in self.model.all_ops():
+            if op.code.name in (*LOOKUP_OPS, "SLICE", "STRIDED_SLICE"):
+                position = LOOKUP_OPS.get(op.code.name, (0,))[0]
+                shape = as_rows(flow.operand(op, position).stored_shape, rows, row_shape)
+                if shape and (values := flow.constant(op, position)) is not None:
+                    yield values.reshape(shape)
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:
         return functools.partial(self._run_on, self._load(with_perturbed_weights(self.model, perturb, "float32")))

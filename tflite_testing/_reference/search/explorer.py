@@ -39,13 +39,14 @@ from tflite_testing._tflite.writing import pack_used
 # Costs are in multiply-accumulates (MACs). Reading and measuring one value takes as long as this many, and the Python
 # around a call and around each of its ops takes as long as these.
 _VALUE_COST, _CALL_COST, _OP_COST = 30, 4e6, 3e5
-# Measuring the test's own samples, and the search, may each cost this much: a second or so, or 8 calls of a ResNet-18.
-_BUDGET = 1.6e10
+# Measuring the test's own samples, and the search, may each cost this much: a second or so, or 6 calls of a ResNet-18.
+_BUDGET = 1.2e10
 _MIN_CALLS, _MAX_DRAWS = 3, 600
 _MAX_CALL_COST, _MAX_VALUES = 5e10, 1.5e8  # No larger call is made here, since it keeps all its tensors.
+_LONG_CALL_COST = 2e9
 _MAX_WEIGHT_BYTES = 1 << 30
-_SEARCHED_COST = 1e10  # The samples that are kept may cost this much on each device.
-_MIN_KEPT, _MAX_KEPT, _MAX_KEPT_BYTES = 4, 128, 64 << 20
+_SEARCHED_COST = 6e9  # The samples that are kept may cost this much on each device.
+_MIN_KEPT, _MAX_KEPT, _MAX_KEPT_BYTES = 3, 128, 64 << 20
 _MAX_FAILING = 3
 # The search ends after this many draws without progress: on the goals that mutation can approach, or else on any.
 _PATIENCE, _SHORT_PATIENCE = 100, 10
@@ -113,7 +114,7 @@ def explore(
     except (ModelError, Unauditable):  # The test itself will report a failure to run.
         return Exploration(unmeasured="run")
     for group in result.groups:
-        if group.kind == "row" and group.op in suspects and is_complete(rows := suspects[group.op]):
+        if group.kind in ("row", "position") and group.op in suspects and is_complete(rows := suspects[group.op]):
             result.is_reached[group.start : group.stop] |= ~np.isin(np.arange(group.stop - group.start), rows)
     for key, samples in schedule.samples.items():
         if samples.recorded is None and samples.ranges and request.run.step_count == 1:
@@ -276,7 +277,12 @@ class _Search:
             self._try(inputs, is_planned=True, must_run=True)
         hints = length_hints(self._probe.flow)
         shapes = () if self._has_given_shapes else self._draws.planned_shapes(hints)
-        planned = itertools.zip_longest(self._draws.planned_values(), map(self._draws.usual, shapes))
+        # A long input is costly. It is worth that only if a table has a suspect row, which may be a late position.
+        limit = math.inf if any(suspects.values()) else _LONG_CALL_COST
+        long_draws = (
+            inputs for inputs in map(self._draws.usual, shapes) if self._probe.cost(self._key, inputs) < limit
+        )
+        planned = itertools.zip_longest(self._draws.planned_values(), long_draws)
         for inputs in filter(None, itertools.chain.from_iterable(planned)):
             if self._runs < _MIN_CALLS or self._spent < _BUDGET:
                 self._try(inputs, is_planned=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tflite_testing._core.runner import Runner
+from tflite_testing._inputs.learning import is_table_slice
 from tflite_testing._reference.search.goals import table_rows
 from tflite_testing._tflite.dataflow import LOOKUP_OPS, Dataflow
 from tflite_testing._tflite.flatbuffer import Op
@@ -27,7 +28,7 @@ def suspect_rows(runner: Runner, flow: Dataflow) -> Suspects:
     """Compares each table that the model looks up rows in with the reference's. A row that the model lacks differs."""
     suspects: Suspects = {}
     for op in flow.model.all_ops():
-        table = flow.constant(op, LOOKUP_OPS[op.code.name][0]) if table_rows(flow, op) else None
+        table = _table(flow, op)
         if table is None or table.dtype.kind not in "fiu" or not table.size:
             continue
         if original := _original(table, runner.weights_with_rows(len(table), table.shape[1:])):
@@ -37,6 +38,17 @@ def suspect_rows(runner: Runner, flow: Dataflow) -> Suspects:
             rows = [row for row in np.argsort(-errors)[: _MAX_SUSPECTS + 1].tolist() if errors[row] > limit]
             suspects[op] = rows + ([len(weights) - 1] if len(weights) > len(table) else [])
     return suspects
+
+
+def _table(flow: Dataflow, op: Op) -> np.ndarray | None:
+    """Returns the constant from which an op looks up or slices rows, without the leading axes of size 1."""
+    if table_rows(flow, op):
+        return flow.constant(op, LOOKUP_OPS[op.code.name][0])
+    if not is_table_slice(flow, op) or (values := flow.constant(op, 0)) is None:
+        return None
+    axis = flow.result(op).shape.index(None)
+    is_by_row = values.ndim == len(flow.result(op).shape) and set(values.shape[:axis]) <= {1}
+    return values.reshape(values.shape[axis:]) if is_by_row else None
 
 
 def is_complete(rows: list[int]) -> bool:
