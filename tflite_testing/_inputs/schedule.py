@@ -64,6 +64,10 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def inputs(self, call: Call) -> Tensors: ...
 
+    def covering_sequences(self) -> Iterator[CallSequence]:
+        """Yields the call sequences that add coverage: searched ones, and test data that reaches something new."""
+        return iter(())
+
     def fed_inputs(self, call: Call, latest: Mapping[str, Tensors]) -> Tensors:
         """Returns a call's inputs, with the fed ones replaced by earlier outputs if the call is part of a rollout.
 
@@ -126,6 +130,9 @@ class ChosenSequences(Schedule):
 
     def sequences(self) -> Iterator[CallSequence]:
         return iter(self._sequences)
+
+    def covering_sequences(self) -> Iterator[CallSequence]:
+        return self.whole.covering_sequences()
 
     def inputs(self, call: Call) -> Tensors:
         return self._schedule.inputs(call)
