@@ -91,7 +91,8 @@ class Schedule(abc.ABC):
 
     def up_to(self, last: Call) -> "FixedSchedule":
         """Returns a schedule of the one call sequence that contains `last`, cut off after that call."""
-        sequence = next(sequence for sequence in self.sequences() if last in sequence)
+        sequences = itertools.chain(self.sequences(), self.covering_sequences())  # The audit runs both.
+        sequence = next(sequence for sequence in sequences if last in sequence)
         return FixedSchedule({call: self.inputs(call) for call in sequence[: sequence.index(last) + 1]}, self.feedback)
 
     def count_samples(self) -> dict[str, int]:
