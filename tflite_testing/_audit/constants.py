@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tflite_testing._audit.biases import bias_bug, harmless_bias_error, integer_bias
 from tflite_testing._audit.omissions import omission_facts
+from tflite_testing._audit.rotations import find_rotations, rotated
 from tflite_testing._compare.thresholds import CONSTANT_LSB, CONSTANT_ROUND_OFF, RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._core.findings import Fact
@@ -21,6 +23,7 @@ from tflite_testing._tflite.float_model import readers
 from tflite_testing._tflite.layer_names import layer_of_tensor, original_names
 
 _ConstantKey = tuple[int, Tensor]  # A subgraph's index, and one of its constants.
+_RESEMBLANCE = 0.25  # A wrong constant resembles another if it is off by less than this fraction of the largest value.
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,13 @@ class ConstantAudit:
         self.unpaired: dict[_ConstantKey, Op] = {}
         self._operands: dict[tuple[Op, int], _ConstantKey] = {}
         self._by_size: dict[int, dict[_ConstantKey, set[str]]] = defaultdict(dict)  # The layers that read each one.
+        self._readers: dict[_ConstantKey, set[Op]] = defaultdict(set)
+        self._with_same_weights: dict[Op, Op] = {}  # The only op of the float model that has an op's weights.
         for subgraph in range(float_model.subgraph_count):
             self._index(subgraph)
-        float_ops, model_ops = _computing_ops(float_model), _computing_ops(model)
+        self._rotations, float_rotations = find_rotations(model), find_rotations(float_model)
+        model_ops = _computing_ops(model, self._rotations.ops)
+        float_ops = _computing_ops(float_model, float_rotations.ops)
         names = [[op.code.name for op in ops] for ops in (model_ops, float_ops)]
         # Folding one constant into another removes an op. A constant may then differ and still be correct.
         self._has_same_weighted_ops = _count_weighted_ops(model, model_ops) == _count_weighted_ops(
@@ -65,6 +72,9 @@ class ConstantAudit:
         blocks = difflib.SequenceMatcher(None, names[0], names[1], autojunk=False).get_matching_blocks()
         self.counterparts = {
             model_ops[block.a + offset]: float_ops[block.b + offset] for block in blocks for offset in range(block.size)
+        }
+        self._rotation_sizes = {
+            op: size for op, size in self._rotations.sizes.items() if self.counterparts.get(op) not in float_rotations.sizes
         }
         self._read = functools.lru_cache(maxsize=4)(read_constant)
 
@@ -75,7 +85,8 @@ class ConstantAudit:
         """
         place, constant = (op.subgraph, tensor), self._read(self._model, op.subgraph, tensor)
         candidates = self._by_size[constant.values.size]
-        likely = self._operands.get((self.counterparts[op], position)) if op in self.counterparts else None
+        counterpart = self._with_same_weights.get(op) or self.counterparts.get(op)
+        likely = self._operands.get((counterpart, position)) if counterpart else None
         # Ops may be reordered, and with a coarse scale several small constants are within rounding of this one.
         # So the constants of the same layer are tried first, starting with the matching op's own operand.
         ranks = {candidate: (op.layer not in layers, candidate != likely) for candidate, layers in candidates.items()}
@@ -87,13 +98,15 @@ class ConstantAudit:
             )
             if nearest.is_rounding:
                 self._distances[place] = nearest
-                return self._values(nearest.original).reshape(constant.values.shape)
+                if constant.values.ndim > 1 and len(float_ops := self._readers[nearest.original]) == 1:
+                    self._with_same_weights.setdefault(op, *float_ops)
+                return self._original_values(op, constant, nearest.original)
             measured.append(nearest)
         # A quantizer adds a bias of zeros where there was none.
         if constant.values.any() or likely in candidates:
             if measured and self._has_same_weighted_ops:
-                self._distances[place] = nearest = min(measured, key=lambda distance: distance.steps)
-                self.failures.setdefault(place, self._failure(op, tensor, constant, nearest))
+                self._distances[place] = own = self._own_original(op, tensor, constant, likely, measured)
+                self.failures.setdefault(place, self._failure(op, tensor, constant, own))
             else:
                 self.unpaired[place] = op
         return constant.values
@@ -107,7 +120,7 @@ class ConstantAudit:
             return
         for subgraph in range(self._model.subgraph_count):
             constants, rounded = self._model.constants(subgraph), rounded_constants(self._model, subgraph)
-            for op in readers(self._model, subgraph)[1:]:
+            for op in (op for op in readers(self._model, subgraph)[1:] if op not in self._rotations.ops):
                 for tensor in (constants[index] for index in op.inputs if index in constants and index not in rounded):
                     if tensor.dtype == "float32" and (failure := self._unrounded_failure(op, tensor)):
                         self.failures.setdefault((subgraph, tensor), failure)
@@ -147,9 +160,31 @@ class ConstantAudit:
                     self._operands[op, position] = place = (subgraph, tensor)
                     size = math.prod(size or 0 for size in tensor.shape)
                     self._by_size[size].setdefault(place, set()).add(op.layer)
+                    self._readers[place].add(op)
 
     def _values(self, place: _ConstantKey) -> np.ndarray:
         return self._read(self._float_model, *place).values
+
+    def _original_values(self, op: Op, constant: Constant, place: _ConstantKey) -> np.ndarray:
+        """Returns the float model's values at `place`, shaped like `constant`, and rotated if the op's weights are."""
+        values, size = self._values(place).reshape(constant.values.shape), self._rotation_sizes.get(op)
+        return rotated(values, size) if size and values.ndim > 1 and values.shape[-1] % size == 0 else values
+
+    def _own_original(
+        self, op: Op, tensor: Tensor, constant: Constant, likely: _ConstantKey | None, measured: list[_Distance]
+    ) -> _Distance:
+        """Returns a wrong constant's distance from its own original, although another op's constant may be nearer.
+
+        `measured` starts with the constants of the op's own layer, or else with the `likely` one. The order of the ops
+        is the weakest evidence, so there a close resemblance wins.
+        """
+        candidates = self._by_size[constant.values.size]
+        if op in self._with_same_weights and likely is not None and likely in candidates:
+            return self._measure(op, tensor, constant, likely)
+        nearest = min(measured, key=lambda distance: distance.steps)
+        values = self._original_values(op, constant, nearest.original)
+        resembles = largest_error(values, constant.values) < _RESEMBLANCE * largest(finite_magnitude(values))
+        return nearest if resembles and op.layer not in candidates[measured[0].original] else measured[0]
 
     def _measure(self, op: Op, tensor: Tensor, constant: Constant, place: _ConstantKey) -> _Distance:
         """Returns the distance between a constant and the float model's constant at `place`.
@@ -158,7 +193,7 @@ class ConstantAudit:
         be right: by other values that have it, or because the op leaves no choice of scale.
         """
         other, shape = self._read(self._float_model, *place), constant.values.shape
-        original = other.values.reshape(shape)
+        original = self._original_values(op, constant, place)
         # If the other model is quantized too, the constants may differ by the rounding of both.
         step = (
             constant.step + np.broadcast_to(other.step, other.values.shape).reshape(shape)
@@ -175,7 +210,9 @@ class ConstantAudit:
         steps[gap == 0] = 0
         steps[np.isnan(steps)] = np.inf
         clipped = np.asarray((steps > CONSTANT_LSB) & (np.sign(gap) * constant.end > 0))
-        if clipped.any() and not has_forced_scale:
+        if clipped.any() and tensor == integer_bias(self._model, op):  # It shifts every value of its channel.
+            clipped &= np.abs(gap) <= harmless_bias_error(self._model, op)
+        elif clipped.any() and not has_forced_scale:
             # Too small a scale looks like clipping, so other nonzero values with that scale must confirm it.
             scales = np.broadcast_to(constant.step, shape)
             clipped &= np.isin(scales, np.unique(scales[~clipped & (constant.values != 0)]))
@@ -190,13 +227,16 @@ class ConstantAudit:
         candidates = self._by_size[values.size]
         if not candidates or not values.any() or any(other.dtype != "float32" for _, other in candidates):
             return None
-        error, size = np.inf, largest(np.abs(values))
+        errors, size = {}, largest(np.abs(values))
         for place in sorted(
             candidates, key=lambda place: op.layer not in candidates[place]
         ):  # The op's own layer first.
-            error = min(error, largest_error(np.nan_to_num(self._values(place).ravel()), values) / size)
-            if error <= RELATIVE_TOLERANCE:
+            errors[place] = largest_error(np.nan_to_num(self._values(place).ravel()), values) / size
+            if errors[place] <= RELATIVE_TOLERANCE:
                 return None
+        counterpart = self._with_same_weights.get(op)
+        own = (place for place in errors if counterpart in self._readers[place])
+        error = min(map(errors.__getitem__, own), default=min(errors.values()))
         fact = Fact("wrong_float_constant", tensor=tensor.name, index=tensor.index, error=error)
         return AuditFailure("constant", op, fact, error, tensor=tensor)
 
@@ -206,7 +246,7 @@ class ConstantAudit:
         return tensor.dtype in HALF_TYPES or any(other.scales == tensor.scales for other in others if other.scales)
 
     def _failure(self, op: Op, tensor: Tensor, constant: Constant, distance: _Distance) -> AuditFailure:
-        original, shape = self._values(distance.original), constant.values.shape
+        original, shape = self._original_values(op, constant, distance.original), constant.values.shape
         right, stored = float(original.flat[distance.at]), float(constant.values.flat[distance.at])
         fact = Fact(
             "wrong_constant",
@@ -219,11 +259,15 @@ class ConstantAudit:
             right=right,
         )
         error = abs(stored - right) / max(float(np.abs(original).max()), abs(stored))
+        if tensor == integer_bias(self._model, op):
+            fact = bias_bug(self._model, op) or fact
         return AuditFailure("constant", op, fact, error, tensor=tensor)
 
 
-def _computing_ops(model: Flatbuffer) -> list[Op]:
-    return [op for op in model.all_ops() if op.code.name not in ("QUANTIZE", "DEQUANTIZE")]
+def _computing_ops(model: Flatbuffer, rotations: set[Op]) -> list[Op]:
+    """Returns the ops of a model, without those that a quantizer inserts."""
+    conversions = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
+    return [op for op in model.all_ops() if op.code.name not in conversions and op not in rotations]
 
 
 def _count_weighted_ops(model: Flatbuffer, ops: list[Op]) -> Counter[str]:

@@ -255,7 +255,7 @@ class _KernelAudit:
         stored = rounded_constants(self._model, op.subgraph).get(index)
         if stored and stored.index != index:
             return read_constant(self._model, op.subgraph, stored).values
-        return stored_values(self._model, self._model.tensor(op.subgraph, index))
+        return stored_values(self._model, self._model.tensor(op.subgraph, index), op.subgraph)
 
     def _call(self, subgraph: int, values: list[np.ndarray]) -> list[np.ndarray]:
         """Runs and audits a called subgraph, and returns its outputs."""

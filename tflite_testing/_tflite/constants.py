@@ -1,4 +1,4 @@
-"""Reads the real values of a model's constants, whether they are stored in float, half precision or quantized."""
+"""Reads the real values of a model's constants, whether they are float, half precision, quantized or sparse."""
 
 import math
 from collections.abc import Callable
@@ -40,14 +40,14 @@ class _QuantizedAtRunTime(Tensor):
 
 
 def rounded_constants(model: Flatbuffer, subgraph: int) -> dict[int, Tensor]:
-    """Finds the quantized constants and the outputs of ops that quantize or dequantize a constant.
+    """Finds the quantized constants and the outputs of ops that quantize, dequantize or densify a constant.
 
     Returns a dict from the index of each to the tensor that stores its values.
     """
     stored = model.constants(subgraph)
     found = {index: tensor for index, tensor in stored.items() if tensor.is_quantized}
     for op in model.ops(subgraph):
-        if op.code.name == "DEQUANTIZE" and (operand := found.get(op.inputs[0]) or stored.get(op.inputs[0])):
+        if op.code.name in ("DEQUANTIZE", "DENSIFY") and (operand := found.get(op.inputs[0]) or stored.get(op.inputs[0])):
             found[op.outputs[0]] = operand
         elif op.code.name == "QUANTIZE" and (operand := stored.get(op.inputs[0])) and operand.dtype == "float32":
             result = replace(model.tensor(subgraph, op.outputs[0]), buffer=operand.buffer, shape=operand.shape)
@@ -55,10 +55,10 @@ def rounded_constants(model: Flatbuffer, subgraph: int) -> dict[int, Tensor]:
     return found
 
 
-def stored_values(model: Flatbuffer, tensor: Tensor) -> np.ndarray:
+def stored_values(model: Flatbuffer, tensor: Tensor, subgraph: int | None = None) -> np.ndarray:
     """Returns a constant's values as stored, without dequantizing them. Types narrower than 8 bits become int8.
 
-    Raises Unauditable for a sparse constant or an unsupported type.
+    A sparse constant is made dense, which needs its `subgraph`. Raises Unauditable if the constant cannot be read.
     """
     data, shape = model.data(tensor.buffer), tuple(size or 0 for size in tensor.shape)
     if bits := _PACKED_BITS.get(tensor.dtype):
@@ -70,9 +70,38 @@ def stored_values(model: Flatbuffer, tensor: Tensor) -> np.ndarray:
         raise Unauditable(f"a constant has the type {tensor.dtype}")
     else:
         values = data.view(numpy_dtype(tensor.dtype))
+    if subgraph is not None and (sparsity := model.root.Subgraphs(subgraph).Tensors(tensor.index).Sparsity()):
+        try:
+            return _dense(values, shape, schema.SparsityParametersT.InitFromObj(sparsity))
+        except (ValueError, IndexError, KeyError, TypeError, AttributeError):
+            raise Unauditable("a sparse constant's indices do not fit its values") from None
     if values.size != math.prod(shape):
-        raise Unauditable("a constant is stored sparsely")
+        raise Unauditable("a constant's data does not fit its shape")
     return values.reshape(shape)
+
+
+def _dense(values: np.ndarray, shape: tuple[int, ...], sparsity: Any) -> np.ndarray:
+    """Returns a sparse constant's values at their places in an array of zeros.
+
+    The values are the leaves of a tree. It has a level for each axis, and then for each axis within a block. A level
+    is either dense, or lists the children of each node as compressed sparse rows do.
+    """
+    count, indices = 1, dict[int, np.ndarray]()  # For each axis, the index of each node of the current level.
+    for axis, level in zip(sparsity.traversalOrder, sparsity.dimMetadata, strict=True):
+        if level.format == schema.DimensionType.DENSE:
+            children, own = np.full(count, level.denseSize), np.tile(np.arange(level.denseSize), count)
+        else:
+            children = np.diff(np.asarray(level.arraySegments.values, np.int64))
+            own = np.asarray(level.arrayIndices.values, np.int64)
+        count, indices = own.size, {other: np.repeat(index, children) for other, index in indices.items()}
+        if axis < len(shape):
+            indices[axis] = own
+        else:
+            blocked = sparsity.blockMap[axis - len(shape)]
+            indices[blocked] = indices[blocked] * level.denseSize + own
+    dense = np.zeros(shape, values.dtype)
+    dense[tuple(indices[axis] for axis in range(len(shape)))] = values[:count]
+    return dense
 
 
 def with_perturbed_weights(model: Flatbuffer, perturb: Callable[[np.ndarray], np.ndarray], *dtypes: str) -> Flatbuffer:
@@ -88,7 +117,7 @@ def with_perturbed_weights(model: Flatbuffer, perturb: Callable[[np.ndarray], np
 def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:
     """Returns the dequantized values of a constant, with their precision. Raises Unauditable if it cannot be read."""
     is_stored_in_float = isinstance(tensor, _QuantizedAtRunTime)
-    stored = stored_values(model, replace(tensor, dtype="float32") if is_stored_in_float else tensor)
+    stored = stored_values(model, replace(tensor, dtype="float32") if is_stored_in_float else tensor, subgraph)
     if tensor.dtype == "float32":
         return Constant(stored, np.zeros(()), np.zeros((), np.int8))
     if tensor.dtype in HALF_TYPES:

@@ -15,7 +15,7 @@ Values = Callable[[Op, int, Tensor], np.ndarray]
 
 
 def readers(model: Flatbuffer, subgraph: int) -> list[Op]:
-    """Returns the ops that may read constants, without those that only quantize or dequantize a constant.
+    """Returns the ops that may read constants, without those that only quantize or unpack a constant.
 
     The list starts with a placeholder OUTPUT op, whose inputs are the outputs of the subgraph.
     """
@@ -38,8 +38,9 @@ def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
             if tensor.is_quantized:
                 rewritten = graph.tensors[tensor.index]
                 rewritten.type, rewritten.quantization, rewritten.buffer = schema.TensorType.FLOAT32, None, 0
+                rewritten.sparsity = None
         for op in model.ops(subgraph):
-            if op.code.name in ("QUANTIZE", "DEQUANTIZE"):
+            if op.code.name in ("QUANTIZE", "DEQUANTIZE") or (op.code.name == "DENSIFY" and op.outputs[0] in rounded):
                 inputs, outputs = op.inputs, op.outputs
                 if outputs[0] in rounded:  # Kernels need constant weights, so this op gets dummy tensors instead.
                     inputs = (_add_constant(tables, graph, table("Tensor"), np.zeros(1, np.float32)),)

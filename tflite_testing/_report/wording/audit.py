@@ -7,7 +7,7 @@ tensor: the real distance between two neighbouring quantized values.
 import math
 from collections.abc import Sequence
 
-from tflite_testing._core.prose import first_few
+from tflite_testing._core.prose import counted, first_few
 from tflite_testing._core.tensors import format_shape
 
 _HOW_TO_ACCEPT = "To accept weights that your quantizer changes on purpose, set audit = False (--noaudit)."
@@ -35,6 +35,22 @@ def wrong_constant(
     return (
         f"has a wrong constant: {tensor} (T#{index}, {dtype}) differs from the float model's by {steps:,.2f} LSB "
         f"(rounding allows 0.5).\nAt index {list(at)}: expected {right:.6g}, got {stored:.6g}.\n{_HOW_TO_ACCEPT}"
+    )
+
+
+def bias_in_wrong_scale(tensor: str, index: int, scale: float, right: float) -> str:
+    return (
+        f"has its bias in the wrong scale: {tensor} (T#{index}) has the scale {scale:.4g}, but every kernel reads it "
+        f"with the input's scale times the weights', {right:.4g}.\nQuantize the model again. Two layers can share an "
+        "integer bias only if they have the same scales."
+    )
+
+
+def saturated_bias(tensor: str, index: int, dtype: str, count: int) -> str:
+    return (
+        f"has a saturated bias: {tensor} (T#{index}) has {counted(count, 'value')} at the limit of {dtype}. The scales "
+        "of the op's input and weights are too small to represent the bias.\nKeep this layer in float with "
+        "float_layers, or use a quantizer that widens the scale of weights that are nearly zero."
     )
 
 
