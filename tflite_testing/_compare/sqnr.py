@@ -12,6 +12,7 @@ from tflite_testing._compare.rules import Rule
 from tflite_testing._compare.thresholds import (
     ALL_NOISE_DB,
     EDGE_CASE_SLACK_DB,
+    FILLER_MAGNITUDE,
     MIN_VALUES_IN_PART,
     PART_SLACK_DB,
     ROUND_OFF_FRACTION,
@@ -19,7 +20,7 @@ from tflite_testing._compare.thresholds import (
     SHORT_AXIS,
     SMALL_SHARE,
 )
-from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power, top_k_misses
+from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power, top_k_misses, without_masks
 from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
@@ -51,6 +52,8 @@ class SignalToNoise(Rule):
     """Requires a minimum SQNR over all normal samples, and a lower one in each part of the output.
 
     The signal is how the reference varies between samples, so its offset, constant elements and masks do not count.
+    Where a mask or a filler moves from sample to sample, rounding may flip the choice between it and a value. Those
+    flips are counted separately, and must reach the same minimum against the number of such masks.
 
     A good overall figure could hide a degraded part. So these parts are checked too, with the offset counted as signal:
     each far smaller slice, each output shape, each step of a rollout, first and later calls on an interpreter, each
@@ -80,6 +83,7 @@ class SignalToNoise(Rule):
         self._rows = self._top_1_misses = 0
         self._confidence = 0.0  # The sum of each row's largest value.
         self._failed_part: np.ndarray | None = None
+        self._moving_masks = self._flipped_masks = 0
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> float:
         error = absolute_error(expected, actual)
@@ -94,6 +98,9 @@ class SignalToNoise(Rule):
         magnitude = finite_magnitude(expected)
         # A constant or a mask may be off by the relative error that the minimum allows. Only the rest counts as noise.
         error = np.where(informative, error, np.maximum(error - magnitude * 10 ** (-self._minimum_db / 20), 0))
+        flips = self._mask_flips(expected, actual, error, informative) if call.ordinary else None
+        if flips is not None:
+            error = np.where(flips, 0, error)
         magnitude = magnitude * informative
         measured = _Power(power(magnitude), power(error), error.size)
         if not call.ordinary:
@@ -118,6 +125,8 @@ class SignalToNoise(Rule):
             self._top_1_misses += int(misses.sum())
             self._confidence += float(expected.max(axis=-1).sum())
         badness = self._badness(measured.db, 0)
+        if flips is not None:
+            badness = max(badness, self._badness(decibels(flips.size, np.count_nonzero(flips)), 0))
         for label, where in self._small_parts.items():
             part = _Power(power(magnitude * where), power(error * where))
             self._by_values[label].add(part)
@@ -128,6 +137,8 @@ class SignalToNoise(Rule):
         result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._minimum_db)
         if self._nonfinite is not None:
             return result.judged(False, Fact("nonfinite_difference", sample=self._nonfinite.describe()))
+        if decibels(self._moving_masks, self._flipped_masks) < self._minimum_db:
+            return result.judged(False, Fact("misplaced_masks", wrong=self._flipped_masks, masks=self._moving_masks))
         whole_db, db = self._whole.db, decibels(self._varying_power, self._whole.noise)
         has_scores = self._profile.like_probabilities or _NAME_OF_SCORES.search(blank.label)
         top_1 = 1 - self._top_1_misses / self._rows if self._rows and has_scores else None
@@ -165,9 +176,25 @@ class SignalToNoise(Rule):
         return with_verdict(True, summary, unmeasured=inconclusive)
 
     def places(self, expected: np.ndarray) -> np.ndarray | None:
-        if self._nonfinite is not None:
+        if self._nonfinite is not None or decibels(self._moving_masks, self._flipped_masks) < self._minimum_db:
             return None
         return self._profile.informative(expected) & (True if self._failed_part is None else self._failed_part)
+
+    def _mask_flips(
+        self, expected: np.ndarray, actual: np.ndarray, error: np.ndarray, informative: np.ndarray
+    ) -> np.ndarray | None:
+        """Counts and returns the varying elements that are a mask on one side only. Returns None if there are none."""
+        may_flip = error.max() > FILLER_MAGNITUDE / 2
+        if not may_flip and informative.all():
+            return None
+        varying = self._profile.informative(np.zeros_like(expected))
+        masked = varying & ~informative & np.isfinite(as_float(expected))
+        self._moving_masks += int(np.count_nonzero(masked))
+        if not may_flip or not self._moving_masks:
+            return None
+        flips = varying & (masked != np.isnan(without_masks(actual))) & (error > FILLER_MAGNITUDE / 2)
+        self._flipped_masks += int(np.count_nonzero(flips))
+        return flips if flips.any() else None
 
     def _has_classes(self, expected: np.ndarray) -> bool:
         is_row = 0 < expected.ndim <= 2 or self._profile.like_probabilities

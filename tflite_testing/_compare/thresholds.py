@@ -31,6 +31,9 @@ MIN_NONZERO_VALUES = 6
 MASK_MAGNITUDE = 9.9e3
 # Such values count as masks only if the largest other value is this many times smaller, and is above 1 / MASK_GAP.
 MASK_GAP = 100
+# A filler, such as 9999 or 1e6 for "no match", is treated like a mask. It is one exact value, so it is recognized at
+# this smaller magnitude and gap, if it is a round number or occurs this often.
+FILLER_MAGNITUDE, FILLER_GAP, FILLER_REPEATS = 999, 10, 4
 
 # The reference's numerical sensitivity
 
@@ -81,6 +84,10 @@ CONSTANT_LSB = 0.51
 CONSTANT_ROUND_OFF = 2.0**-21
 # A kernel rounds its result, and may round once before that: to apply its multiplier, or to look a value up.
 KERNEL_LSB = 1.01
+# An activation that is the same for every sample has lost its signal if, in float, an element typically varies by this
+# fraction of the activation's range, which is four LSBs of int8, and by LOST_SIGNAL_SHARE of its own value.
+LOST_SIGNAL_RANGE = 4 / 255
+LOST_SIGNAL_SHARE = 0.1
 
 # The quality of a quantized output
 
@@ -114,6 +121,8 @@ SHORT_AXIS = 32
 # A model is no better than a guess if it disagrees in about twice this fraction, or if it agrees in less than this
 # fraction of the elements where the reference does not give its commonest answer.
 QUANTIZED_DISAGREEMENT = 0.25
+# Two rows of a top-k are the same row if their RMS difference is under this fraction of the spread between the rows.
+SAME_ROW_DISTANCE = 0.25
 # How far each figure may fall below its baseline. A scale that is off by a tenth costs about 1 dB.
 BASELINE_MARGINS = {"sqnr_db": 0.5, "agreement": 0.02}
 # The margins for a version 1 baseline, which was recorded on other synthetic samples. The change of samples alone

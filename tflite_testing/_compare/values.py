@@ -1,8 +1,11 @@
 """Elementwise arithmetic on outputs that may hold NaN, infinities, masks or 64-bit integers."""
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
-from tflite_testing._compare.thresholds import COARSE_TOLERANCES, MASK_GAP, MASK_MAGNITUDE, RELATIVE_TOLERANCE
+from tflite_testing._compare.thresholds import COARSE_TOLERANCES, FILLER_GAP, FILLER_MAGNITUDE, FILLER_REPEATS, MASK_GAP, MASK_MAGNITUDE, RELATIVE_TOLERANCE
 from tflite_testing._core.tensors import dtype_name, format_shape, is_inexact
 
 
@@ -69,19 +72,46 @@ def finite_magnitude(array: np.ndarray) -> np.ndarray:
 
 
 def without_masks(array: np.ndarray) -> np.ndarray:
-    """Returns the array as floats, with NaN for infinities and masks, which say nothing about its magnitude."""
+    """Returns the array as floats, with NaN for infinities, masks and fillers, which say nothing about its size."""
     values = as_float(array)
     if not np.isfinite(values).all():
         values = np.where(np.isfinite(values), values, np.nan)
     if values.dtype.kind == "c":
         return values
-    masked = values < -MASK_MAGNITUDE
-    if masked.any():
-        unmasked = np.where(masked, np.nan, values)
+    magnitude = np.abs(values)
+    if (top := largest(magnitude)) < FILLER_MAGNITUDE:
+        return values
+    for masked, gap in _possible_masks(values, magnitude, top):
         # These are masks only if the other values are far smaller, and yet more than round-off.
-        if 1 / MASK_GAP < largest(np.abs(unmasked)) < -float(values[masked].max()) / MASK_GAP:
-            return unmasked
-    return values
+        if masked.any() and 1 / MASK_GAP < largest(magnitude[~masked]) < float(magnitude[masked].min()) / gap:
+            return np.where(masked, np.nan, values)
+    is_all_filler = values.size > 1 and top > MASK_MAGNITUDE and _is_round(top) and np.all(values == values.flat[0])
+    return np.full_like(values, np.nan) if is_all_filler else values
+
+
+def _possible_masks(values: np.ndarray, magnitude: np.ndarray, top: float) -> Iterator[tuple[np.ndarray, float]]:
+    """Yields each set of elements that may be masks or fillers, with the gap that it needs to the other values.
+
+    Large positive values are often real, such as the peak of a spectrum, so they must look like a chosen constant.
+    """
+    negative = values < -MASK_MAGNITUDE
+    yield negative, MASK_GAP
+    highest = largest(values)
+    for filler in dict.fromkeys([highest, top]):
+        exact = magnitude == filler
+        if filler >= FILLER_MAGNITUDE and (_is_round(filler) or np.count_nonzero(exact) >= FILLER_REPEATS):
+            yield exact | negative, FILLER_GAP
+    if highest > MASK_MAGNITUDE:  # A filler may also be added to the values, as a penalty.
+        penalty, large = float(f"{highest:.0e}"), values > MASK_MAGNITUDE
+        if np.abs(values[large].astype(np.float64) - penalty).max() <= 2 * largest(magnitude[~large & ~negative]):
+            yield large | negative, MASK_GAP
+
+
+def _is_round(value: float) -> bool:
+    """Returns whether a positive value is like 1e6, 9999, 2**31 - 1 or the largest number of a float type."""
+    is_short = any(math.isclose(near, float(f"{near:.1e}"), rel_tol=1e-7) for near in (value, value + 1))
+    is_power_of_two = any(math.frexp(near)[0] == 0.5 for near in (value, value + 1))
+    return is_short or is_power_of_two or value in (float(np.finfo(np.float16).max), float(np.finfo(np.float32).max))
 
 
 def largest(magnitudes: np.ndarray) -> float:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tflite_testing._compare.comparator import Criteria, OutputComparator, SensitivityCheck, WorstSample
 from tflite_testing._compare.custom import CustomComparator
 from tflite_testing._compare.profile import Profile
+from tflite_testing._compare.rows import RowMatcher
 from tflite_testing._compare.thresholds import QUANTIZED_DISAGREEMENT
 from tflite_testing._compare.values import tolerate
 from tflite_testing._core.calls import Call, Slot
@@ -23,7 +25,7 @@ from tflite_testing._reference.reference import Reference
 from tflite_testing._run.running import DeviceRun
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.layer_names import output_layer_name
-from tflite_testing._tflite.numerics import output_numerics
+from tflite_testing._tflite.numerics import Ranking, output_numerics
 from tflite_testing._workers.worker import Worker
 
 
@@ -150,6 +152,7 @@ def compare_outputs(
         else {slot: OutputComparator(output, sensitivity_check(slot[1], output)) for slot, output in compared.items()}
     )
     customs = {key: CustomComparator(compare, verdict.compare or "") for key, _ in compared} if compare else {}
+    matchers = {} if compare else _matched_rows(device_run, reference, compared)
     for call in reference.schedule.calls():
         key, reference_outputs, model_outputs = call.signature, reference.expected(call) or {}, device_run.outputs(call)
         if model_outputs is None:
@@ -158,6 +161,8 @@ def compare_outputs(
             {name: reference_outputs[name] for name in reference_outputs if (key, name) in compared},
             reference.slack(call),
         )
+        for matcher in matchers.get(key, ()):
+            model_outputs = matcher.aligned(call, expected, model_outputs)
         actual = {name: tolerate(expected[name], model_outputs[name], slack.get(name)) for name in expected}
         if comparators:
             for name in expected:
@@ -171,6 +176,10 @@ def compare_outputs(
     outputs = [
         comparators[slot].conclude() if slot in comparators else _without_rule(criteria[slot], customs)
         for slot in criteria
+    ]
+    outputs = [
+        _with_row_counts(output, name, matchers.get(key, ()))
+        for (key, name), output in zip(criteria, outputs, strict=True)
     ]
     inconclusive = []
     for (key, name), comparator in comparators.items():
@@ -189,6 +198,39 @@ def compare_outputs(
         first_rejected=next((custom.first_failure for custom in customs.values() if custom.first_failure), None),
         other_findings=failures or tuple(inconclusive),
     )
+
+
+def _matched_rows(
+    device_run: DeviceRun, reference: Reference, criteria: dict[Slot, Criteria]
+) -> dict[str, list[RowMatcher]]:
+    """Matches the rows of the quantized outputs that come from a top-k. Returns each signature's matchers."""
+    groups: dict[tuple[str, Ranking], list[str]] = defaultdict(list)
+    for (key, name), output in criteria.items():
+        if output.numerics.ranking and output.numerics.quantization and output.limits.top_k is None:
+            groups[key, output.numerics.ranking].append(name)
+    matchers = defaultdict(list)
+    for (key, ranking), names in groups.items():
+        choices = [name for name in names if criteria[key, name].numerics.from_floats == "choice"]
+        matchers[key].append(matcher := RowMatcher(ranking, names, choices))
+        for call in (call for call in reference.schedule.calls() if call.signature == key):
+            if (expected := reference.expected(call)) and (actual := device_run.outputs(call)):
+                matcher.add(call, expected, actual)
+    return matchers
+
+
+def _with_row_counts(output: OutputResult, name: str, matchers: Sequence[RowMatcher]) -> OutputResult:
+    """Adds to a passing output's summary how many of its rows were matched with rows at other positions."""
+    for matcher in matchers:
+        if name in matcher.names and matcher.is_rounding and output.verdict == "match" and not output.unmeasured:
+            counts = Fact(
+                "with_rows_matched",
+                figures=output.summary,
+                moved=matcher.moved,
+                dropped=matcher.dropped,
+                rows=matcher.rows,
+            )
+            return replace(output, summary=counts)
+    return output
 
 
 def _without_rule(criteria: Criteria, customs: dict[str, CustomComparator]) -> OutputResult:

@@ -28,8 +28,28 @@ _DATA_MOVEMENT_OPS = (
     "STRIDED_SLICE",
     "TRANSPOSE",
 )
+_TOP_K_OPS = ("TOPK_V2", "FlexTopKV2")
+# The ops for non-maximum suppression, each with the number of batch axes before its rows.
+_SUPPRESSING_OPS = {
+    **dict.fromkeys(("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"), 0),
+    **{f"FlexNonMaxSuppression{version}": 0 for version in ("V2", "V3", "V4", "V5")},
+    **dict.fromkeys(("TFLite_Detection_PostProcess", "FlexCombinedNonMaxSuppression"), 1),
+}
 _STATE_OPS = ("ASSIGN_VARIABLE", "FlexAssignVariableOp", "FlexAssignAddVariableOp")
 _VALUE_KEEPING_OPS = (*_DATA_MOVEMENT_OPS, "CONCATENATION", "MAXIMUM", "MINIMUM", "PACK")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """An op that selects rows and sorts them by score: a top-k, or a non-maximum suppression if it `suppresses`.
+
+    `op` is its index. It gives `rows` rows, if that number is fixed, for each element of the first `batch_axes` axes.
+    """
+
+    op: int
+    rows: int | None
+    batch_axes: int = 0
+    suppresses: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,11 +62,14 @@ class Numerics:
     "rounding" (a cast is its last step) or "arithmetic" (integer ops follow a cast).
 
     `random` means that it depends on random numbers. With a seed, those match TensorFlow's in the first call only.
+
+    `ranking` is the last op before the output that sorts rows by score.
     """
 
     quantization: str | None = None
     from_floats: str | None = None
     random: bool = False
+    ranking: Ranking | None = None
 
     @property
     def calibrated(self) -> bool:
@@ -178,13 +201,24 @@ def _trace(ops: list[Op], tensors: list[Tensor], graph_inputs: set[int], called:
         operands = [traced[index] for index in inputs]
         origin = _integer_origin(op, [tensors[index] for index in inputs], operands)
         random = op.code.name in _RANDOM_STREAM_OPS or any(operand.random for operand in operands)
+        ranking = _ranking(op, tensors, operands)
         for index in op.outputs:
             half = _NATIVE_HALF if tensors[index].dtype in HALF_TYPES else None
             quantization = _coarsest([*kinds, traced[index].quantization, half])
-            traced[index] = Numerics(
-                quantization, _float_origin(op, operands) if is_inexact(tensors[index].dtype) else origin, random
-            )
+            from_floats = _float_origin(op, operands) if is_inexact(tensors[index].dtype) else origin
+            traced[index] = Numerics(quantization, from_floats, random, ranking)
     return traced
+
+
+def _ranking(op: Op, tensors: list[Tensor], operands: list[Numerics]) -> Ranking | None:
+    """Returns `Numerics.ranking` for an op's outputs."""
+    if op.code.name in _TOP_K_OPS:
+        *batch, rows = tensors[op.outputs[0]].shape or (None,)
+        return Ranking(op.index, rows, 0 if set(batch) <= {1} else len(batch))
+    if (batch_axes := _SUPPRESSING_OPS.get(op.code.name)) is not None:
+        return Ranking(op.index, None, batch_axes, suppresses=True)
+    rankings = (operand.ranking for operand in operands if operand.ranking)
+    return max(rankings, key=lambda ranking: ranking.op, default=None)
 
 
 def _integer_origin(op: Op, inputs: list[Tensor], operands: list[Numerics]) -> str | None:
@@ -216,7 +250,8 @@ def _for_output(traced: Numerics, output: Tensor, device_precision: str | None) 
         quantization = None if output.dtype in HALF_TYPES else "float16"
     if is_inexact(output.dtype) or traced.from_floats:
         quantization = _coarsest([quantization, device_precision])
-    return Numerics(quantization, "rounding" if output.is_quantized else traced.from_floats, traced.random)
+    from_floats = "rounding" if output.is_quantized else traced.from_floats
+    return replace(traced, quantization=quantization, from_floats=from_floats)
 
 
 def _own_quantization(tensor: Tensor, is_activation: bool) -> str | None:

@@ -114,6 +114,24 @@ def low_sqnr_in_part(db: float, part: str, minimum: float, whole_db: float) -> s
     )
 
 
+def misplaced_masks(wrong: int, masks: int) -> str:
+    return (
+        f"has a mask or a filler value in other places than the reference: {counted(wrong, 'place')} differ, and the "
+        f"reference masks {masks:,}"
+    )
+
+
+def with_rows_matched(figures: str, moved: int, dropped: int, rows: int) -> str:
+    return (
+        f"{figures}. The rows of its top-k were matched first: of {rows:,} rows, {moved:,} changed places and "
+        f"{dropped:,} dropped out"
+    )
+
+
+def within_kernel_rounding(figures: str) -> str:
+    return f"It differs from the builtin kernels only by rounding, since every op passes the audit. {figures}"
+
+
 def on_calls(fresh: bool) -> str:
     return "on an interpreter's first call" if fresh else "on repeated calls"
 
