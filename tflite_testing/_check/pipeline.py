@@ -72,10 +72,7 @@ class Pipeline:
         from tflite_testing._audit.auditor import Auditor
 
         if self._auditor is None or self._auditor[0] is not model:  # One auditor serves all devices.
-            in_float = self.float_model(model)
-            if isinstance(in_float, Flatbuffer) and model.has_bytes_of(in_float.content):
-                in_float = "there is no separate float model to compare them with"
-            self._auditor = model, Auditor(self.session, model, in_float, self.request)
+            self._auditor = model, Auditor(self.session, model, self.float_model(model), self.request)
         return self._auditor[1].audited(check, self.rules, self.locate)
 
     def _with_baseline_and_bounds(self, check: Check) -> Check:

@@ -49,7 +49,7 @@ def is_worth_shrinking(request: ModelTestRequest, check: Check, run: RunResult) 
     reference, compare function, labels nor baseline.
     """
     if check.device_run.failure or check.audit_failure or check.in_float:
-        return True
+        return bool(check.device_run.failure) or not check.is_rounding_loss
     wrong = [output for output in run.outputs if output.verdict == "mismatch"]
     findings = [finding for finding in run.findings if finding.phase == "compare" and finding.in_values]
     call, cause = check.comparison.failing_call(), run.diagnosis and run.diagnosis.cause

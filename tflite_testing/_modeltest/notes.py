@@ -130,8 +130,9 @@ def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
     may_be_rounding = all(output.evidence.worst_values for output in wrong) and (
         diagnosis is None or diagnosis.cause in ("quantization", "unknown")
     )
-    if audit and audit.passed and not audit.not_audited and wrong and may_be_rounding:
-        return (Fact("rounding_alone"),)
+    suspects_weights = diagnosis and diagnosis.find("noisy_weights")
+    if audit and audit.passed and audit.wiring and not audit.not_audited and wrong and may_be_rounding:
+        return () if suspects_weights else (Fact("rounding_alone"),)
     return ()
 
 

@@ -26,12 +26,12 @@ from tflite_testing._workers.worker import Worker
 
 @dataclass(frozen=True)
 class AuditFailure:
-    """A wrong op that the audit found.
+    """A wrong op that the audit found, or an op that loses its whole signal to rounding.
 
     `error` is relative to the tensor's magnitude. `call` is a call that shows the error, if it takes one.
     """
 
-    part: Literal["constant", "wiring", "kernel"]
+    part: Literal["constant", "wiring", "kernel", "signal"]
     op: Op
     fact: Fact
     error: float
@@ -39,6 +39,7 @@ class AuditFailure:
     tensor: Tensor | None = None  # The wrong constant.
     layer: str | None = None  # The layer's name, if there is a better one than the op's own.
     device: Device | None = None  # The device whose kernel is wrong.
+    float_ops: tuple[Op, ...] = ()  # The ops to leave in float to restore a lost signal.
 
     @property
     def layer_name(self) -> str:
@@ -51,6 +52,9 @@ class AuditFailure:
         return WrongOp(self.op.subgraph, self.op.index, self.op.code.name, self.layer_name, 0.0, self.error)
 
     def diagnosis(self) -> Diagnosis:
+        if self.part == "signal":
+            fact = Fact("signal_is_rounded_away", op=self.op.label, layer=self.layer_name)
+            return Diagnosis("quantization", (fact,), self.wrong_op(), quantization="rounding")
         device = self.device
         fact = Fact("audited_op_is_wrong", op=self.op.label, layer=self.layer_name, device=device and device.phrase)
         return Diagnosis(cause_for_device(device) if device else "conversion", (fact,), self.wrong_op())
@@ -62,9 +66,10 @@ class Check:
 
     On a device other than the host's CPU, `warnings` are about overflow, and `refused` lists the unsupported ops.
 
-    The audit sets the last four fields. After a failed audit, `audit_call` shows the failure. `audit_failure` is the
+    The audit sets the last five fields. After a failed audit, `audit_call` shows the failure. `audit_failure` is the
     wrong op if that is known. Otherwise `in_float` is the failed check of the model run in float, which can be
-    diagnosed like any float model.
+    diagnosed like any float model. `rounds_correctly` means that the wrong outputs come from ops that all pass the
+    audit on this device, so that no kernel is at fault.
     """
 
     model: Flatbuffer
@@ -79,6 +84,7 @@ class Check:
     audit_call: Call | None = None
     audit_failure: AuditFailure | None = None
     in_float: "Check | None" = None
+    rounds_correctly: bool = False
 
     def findings(self) -> tuple[Finding, ...]:
         vacuous = [self.comparison.vacuous] if self.comparison.vacuous else []
@@ -91,6 +97,8 @@ class Check:
     @property
     def is_rounding_loss(self) -> bool:
         """Whether quantized outputs are wrong although the audit found no bug, so that rounding is the likely cause."""
+        if self.audit_failure and self.audit_failure.part == "signal":
+            return True
         wrong = self.comparison.wrong_outputs()
         is_quantized = all(
             self.comparison.criteria[output.signature, output.name].numerics.quantization for output in wrong
