@@ -78,6 +78,8 @@ class FailingCase:
     layers: dict[int, str] = field(default_factory=dict)
     """The source's layer name for each op, by the op's index."""
     budget: Budget = Budget()
+    rounds_correctly: bool = False
+    """Whether the audit has proven that every op on the device is within its rounding."""
 
 
 @dataclass(frozen=True)

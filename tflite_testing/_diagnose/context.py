@@ -187,5 +187,6 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         min_sqnr_db=max(minimums_db, default=0.0),
         failing_elements=failing_elements,
         call=call,
+        rounds_correctly=check.rounds_correctly,
         earlier_inputs=tuple(inputs[:-1]),
     )

@@ -31,7 +31,7 @@ from tflite_testing._known_bugs.known_bug import ModelGraph, ObservedFailure
 from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._reference.sensitivity import Sensitivity, measure_sensitivity
 from tflite_testing._run.session import AuditFailure, Check, Session
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.numerics import is_rounded
 
 
@@ -104,6 +104,9 @@ class CheckDiagnoser:
         if layer and failure.layer_name.startswith(output_names):
             failure = replace(failure, layer=layer)
         found = failure.diagnosis()
+        if failure.float_ops:
+            layer_sets = [self._layers_of(check.model, failure.float_ops)]
+            return with_advice(found, layer_sets, check, self.converter, self.has_calibration_data)
         return self._with_kernel_workaround(check, found, layer) if failure.device else found
 
     def with_known_bug(self, check: Check, found: Diagnosis) -> Diagnosis:
@@ -128,6 +131,8 @@ class CheckDiagnoser:
     def float_layer_sets(self, check: Check) -> list[FloatLayerSet]:
         """Returns ever larger sets of layers that may make a failed check pass if they are left in float."""
         plain, call = replace(self, converter=None), check.comparison.failing_call()  # It tries no workarounds.
+        if check.audit_failure and check.audit_failure.float_ops:
+            return [FloatLayerSet(self._layers_of(check.model, check.audit_failure.float_ops))]
         if check.device_run.failure or check.audit_failure:
             found = plain.audit_failure(check, check.audit_failure) if check.audit_failure else plain.failure(check)
             return [FloatLayerSet((found.op.layer,))] if found.op else []
@@ -141,12 +146,20 @@ class CheckDiagnoser:
         case, source = self._with_layer_names(failing_case(check, schedule, wrong)), check.reference.source
         # A source that quantizes its own values is closer to the model than the float model is.
         originals = Originals(source) if source and check.reference.rounds and case.quantized else self.originals
+        if source:  # The audit's run in float compares with the source without its FakeQuant nodes.
+            originals = replace(originals, source=source)
         return diagnose(case, self.session, originals), FailingGraph(case)
 
     def _with_kernel_workaround(self, check: Check, found: Diagnosis, layer: str | None = None) -> Diagnosis:
         """Adds a workaround for an op whose kernel fails or is wrong, such as leaving that op's layer in float."""
         layer_sets = [(layer or found.op.layer,)] if found.op else []
         return with_advice(found, layer_sets, check, self.converter, self.has_calibration_data)
+
+    def _layers_of(self, model: Flatbuffer, ops: tuple[Op, ...]) -> tuple[str, ...]:
+        """Returns the names of the layers that the ops compute, for --float_layers."""
+        names = {subgraph: self._layer_names(model, subgraph) for subgraph in {op.subgraph for op in ops}}
+        computing = (op for op in ops if op.code.name not in ("QUANTIZE", "DEQUANTIZE"))
+        return tuple(dict.fromkeys(names[op.subgraph].get(op.index) or op.layer for op in computing))
 
     def _with_layer_names(self, case: FailingCase) -> FailingCase:
         return replace(case, layers=self._layer_names(case.model, case.model.entries[case.link.model_key].subgraph))
