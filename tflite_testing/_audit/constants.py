@@ -74,7 +74,9 @@ class ConstantAudit:
             model_ops[block.a + offset]: float_ops[block.b + offset] for block in blocks for offset in range(block.size)
         }
         self._rotation_sizes = {
-            op: size for op, size in self._rotations.sizes.items() if self.counterparts.get(op) not in float_rotations.sizes
+            op: size
+            for op, size in self._rotations.sizes.items()
+            if self.counterparts.get(op) not in float_rotations.sizes
         }
         self._read = functools.lru_cache(maxsize=4)(read_constant)
 
@@ -99,7 +101,7 @@ class ConstantAudit:
             if nearest.is_rounding:
                 self._distances[place] = nearest
                 if constant.values.ndim > 1 and len(float_ops := self._readers[nearest.original]) == 1:
-                    self._with_same_weights.setdefault(op, *float_ops)
+                    self._with_same_weights.setdefault(op, next(iter(float_ops)))
                 return self._original_values(op, constant, nearest.original)
             measured.append(nearest)
         # A quantizer adds a bias of zeros where there was none.
@@ -168,7 +170,7 @@ class ConstantAudit:
     def _original_values(self, op: Op, constant: Constant, place: _ConstantKey) -> np.ndarray:
         """Returns the float model's values at `place`, shaped like `constant`, and rotated if the op's weights are."""
         values, size = self._values(place).reshape(constant.values.shape), self._rotation_sizes.get(op)
-        return rotated(values, size) if size and values.ndim > 1 and values.shape[-1] % size == 0 else values
+        return rotated(values, size) if size and values.ndim > 1 and np.size(values, -1) % size == 0 else values
 
     def _own_original(
         self, op: Op, tensor: Tensor, constant: Constant, likely: _ConstantKey | None, measured: list[_Distance]

@@ -75,14 +75,18 @@ def subgraph_key(index: int) -> str:
     return f"Subgraph#{index}"
 
 
-def make_op_models(model: Flatbuffer) -> OpModels:
-    """Returns the helper models for auditing a model's quantized ops. Raises Unauditable if they cannot be built."""
+def make_op_models(model: Flatbuffer, every_op: bool = False) -> OpModels:
+    """Returns the helper models for auditing a model's quantized ops, or its other ops too with `every_op`.
+
+    Raises Unauditable if they cannot be built.
+    """
     stateful, ops, omissions = set(state_ops(model)), [], {}
     for subgraph in range(model.subgraph_count):
         rounded = rounded_constants(model, subgraph)
         for op in readers(model, subgraph)[1:]:
             tensors = model.tensors_of(op, op.inputs + op.outputs)
-            if op.code.name in CALLEES or not any(tensor.is_quantized or tensor.index in rounded for tensor in tensors):
+            is_quantized = any(tensor.is_quantized or tensor.index in rounded for tensor in tensors)
+            if op.code.name in CALLEES or not (is_quantized or every_op):
                 continue
             if op in stateful or any(tensor.dtype in _OPAQUE_TYPES for tensor in tensors):
                 omissions[op] = "stateful ops cannot be run alone"
@@ -106,6 +110,11 @@ def make_op_models(model: Flatbuffer) -> OpModels:
         callees,
         omissions,
     )
+
+
+def with_tensors_exposed(model: Flatbuffer, ops: list[Op]) -> Flatbuffer:
+    """Returns a copy of the model whose signatures also return the tensors of `ops`, each under its `tensor_key`."""
+    return _exposed_model(model, editable(model), ops, {})
 
 
 def _constants(model: Flatbuffer) -> list[set[int]]:
@@ -170,19 +179,26 @@ def _single_op_model(model: Flatbuffer, ops: list[Op]) -> Flatbuffer:
 
 @dataclass
 class KernelFindings:
-    """What the audit of the kernels found. `worst_steps` is the largest error of any op, in LSBs."""
+    """What the audit of the kernels found. `worst_steps` is the largest error of any op, in LSBs.
+
+    `outputs` has the model's outputs in each call, if they were asked for.
+    """
 
     audited: set[Op] = field(default_factory=set)
     worst_steps: float = 0.0
     calls: int = 0
     failures: dict[Op, AuditFailure] = field(default_factory=dict)
     omissions: dict[Op, str] = field(default_factory=dict)
+    outputs: dict[Call, Tensors] = field(default_factory=dict)
 
 
 def audit_kernels(
-    device: Device, models: OpModels, links: dict[str, Link], schedules: list[FixedSchedule]
+    device: Device, models: OpModels, links: dict[str, Link], schedules: list[FixedSchedule], keeps_outputs: bool
 ) -> KernelFindings:
-    """Runs the schedules on a device, and checks each quantized op against the float op on the same inputs."""
+    """Runs the schedules on a device, and checks each quantized op against the float op on the same inputs.
+
+    A sample that is not a normal input is skipped if the model rejects it.
+    """
     audit = _KernelAudit(device, models)
     for number, schedule in enumerate(schedules):
         if number:
@@ -190,7 +206,14 @@ def audit_kernels(
         latest: dict[str, Tensors] = {}
         for call in schedule.sequence:
             audit.call, key = call, call.signature
-            latest[key] = links[key].invoke(audit.invoke, schedule.fed_inputs(call, latest))
+            try:
+                latest[key] = links[key].invoke(audit.invoke, schedule.fed_inputs(call, latest))
+            except ModelError:
+                if call.ordinary:
+                    raise
+                break
+            if keeps_outputs:
+                audit.found.outputs[call] = latest[key]
     return audit.found
 
 
@@ -233,7 +256,8 @@ class _KernelAudit:
                 except Unauditable as why:
                     self.found.omissions[op] = str(why)
                 except ModelError:
-                    self.found.omissions[op] = "the float kernel does not run on these inputs"
+                    if self.call.ordinary:
+                        self.found.omissions[op] = "the float kernel does not run on these inputs"
 
     def _audit_callees(self, op: Op, tensors: Tensors) -> None:
         """Audits the subgraphs that a control-flow op ran, by running their copies with exposed tensors."""
@@ -325,6 +349,8 @@ class _KernelAudit:
         operands = {tensor_key(operand.index): operand for operand in self._model.tensors_of(op, op.inputs)}
         inputs = {key: as_real(tensors[key], operands[key].spec()) for key in entry.inputs}
         run = functools.partial(self._single_ops.invoke, op.position)
+        if not self.call.ordinary and not all(map(_is_finite, inputs.values())):
+            return None, steps  # A dynamic-range op cannot quantize such an input.
         for key, exact in run(inputs).items():
             tensor = self._model.tensor(op.subgraph, int(key.removeprefix("T#")))
             if tensors[key].shape != exact.shape:
@@ -340,6 +366,8 @@ class _KernelAudit:
             error = absolute_error(expected, actual)
             # Integers cannot represent NaN, so any value is accepted there.
             error = np.where(np.isnan(expected), 0, error) if tensor.is_quantized else error
+            if not self.call.ordinary and expected.dtype.kind == "f":  # Kernels differ in how they overflow.
+                error = np.where(np.isfinite(expected), error, 0)
             size = largest(finite_magnitude(expected)) if expected.dtype.kind == "f" else 0.0
             step = _lsb(op, tensor) if tensor.is_quantized else round_off * size
             allowed = np.zeros_like(error) + KERNEL_LSB * step
@@ -418,6 +446,10 @@ class _KernelAudit:
 def _lsb(op: Op, tensor: Tensor) -> float:
     """Returns the LSB to which an op resolves a tensor: its scale, or 256 times that in an interpolating int16 op."""
     return tensor.scales[0] * (2**8 if tensor.dtype == "int16" and op.code.name in _INTERPOLATING else 1)
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or bool(np.isfinite(values).all())
 
 
 def _clipped(tensor: Tensor, values: np.ndarray) -> np.ndarray:

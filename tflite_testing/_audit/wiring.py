@@ -3,21 +3,25 @@
 No rounding is left in that run, so any difference from the reference is a bug.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from tflite_testing._audit.constants import ConstantAudit
+from tflite_testing._audit.omissions import omission_facts
+from tflite_testing._audit.unrounded import FloatModelRunner, UnroundedReference
 from tflite_testing._compare.thresholds import NOISE_ALLOWANCE
 from tflite_testing._compare.values import largest_error
-from tflite_testing._core.calls import Call
+from tflite_testing._core.calls import Call, CallSequence
 from tflite_testing._core.findings import Fact, Finding, WrongOp
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._devices.table import on_host_for
-from tflite_testing._options.table import ModelOptions, VerdictOptions
-from tflite_testing._reference.reference import Reference, open_reference
+from tflite_testing._frameworks.tflite.framework import FloatTflite
+from tflite_testing._inputs.schedule import ChosenSequences
+from tflite_testing._options.table import VerdictOptions
+from tflite_testing._reference.reference import Reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._run.session import AuditFailure, Check, Session
 from tflite_testing._tflite.constants import Unauditable, read_constant
@@ -25,6 +29,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, schema
 from tflite_testing._tflite.float_model import Values, in_float
 from tflite_testing._tflite.numerics import is_fake_quantizing, is_rounded
 from tflite_testing._tflite.writing import pack_used
+from tflite_testing._workers.child import WorkerObject
 
 # The user's limits that apply to the run in float, if only the conversion mode quantizes the model. If the user's own
 # flags quantize it, these limits are meant for quantization noise, and would hide bugs.
@@ -37,28 +42,30 @@ LocateWrongOp = Callable[[Check, Flatbuffer], tuple[Diagnosis, int | None, float
 class StructureAudit:
     """Audits the graph structure of one model.
 
-    Creating it also audits the `constants`, and raises Unauditable if those cannot be read.
+    Creating it also audits the `constants`, and raises Unauditable if those cannot be read. `rewritten` is the model
+    that is run in float.
     """
 
     def __init__(self, session: Session, model: Flatbuffer, float_model: Flatbuffer, request: ReferenceRequest) -> None:
         self._session, self._model, self._given_float_model, self._request = session, model, float_model, request
         self.constants = ConstantAudit(model, float_model)
-        self._rewritten = self._rewrite(self.constants.original)
+        self.rewritten = self._rewrite(self.constants.original)
         self.constants.audit_unrounded()
-        self._float_reference: Reference | None = None
+        self._unrounded: UnroundedReference | None = None
 
-    def check(self, quantized: Check, sequences: int, verdict: VerdictOptions) -> Check:
-        """Returns the check of the model run in float, on the first `sequences` normal call sequences.
+    def check(
+        self, quantized: Check, sequences: list[CallSequence], verdict: VerdictOptions, omissions: list[Fact]
+    ) -> Check:
+        """Returns the check of the model run in float on some call sequences, and adds what it left out to `omissions`.
 
         `quantized` is the check of the model itself. Raises Unauditable if a difference would not prove a bug.
         """
         if any(is_fake_quantizing(code.name) for code in self._model.op_codes):
             raise Unauditable("the model has FakeQuant ops, which also round in float")
         reference = quantized.reference
+        links = {key: link.in_float() for key, link in reference.binding.links.items()}
         if reference.rounds or self._request.models.expected_outputs:  # Its errors would hide the model's.
-            self._float_reference = self._float_reference or self._open_float_reference(verdict.ignore_outputs)
-            reference = self._float_reference
-        reference = reference.for_float_model(sequences)
+            reference = self._unrounded_reference(quantized, sequences, omissions)
         limits = {name: values for name, values in verdict.limits.items() if name in _FLOAT_LIMITS}
         # The main check has already compared the outputs that no quantized tensor affects, under the user's limits.
         unquantized = [
@@ -68,7 +75,15 @@ class StructureAudit:
         ]
         ignored = (*verdict.ignore_outputs, *(unquantized if limits else ()))
         verdict = VerdictOptions(ignore_outputs=ignored, limits=limits if verdict.quantized_by_mode else {})
-        check = self._session.compare(self._rewritten, reference, on_host_for(quantized.device), verdict)
+
+        def run(chosen: list[CallSequence]) -> Check:
+            narrowed = reference.narrowed(links, ChosenSequences(quantized.reference.schedule, chosen))
+            return self._session.compare(self.rewritten, narrowed, on_host_for(quantized.device), verdict)
+
+        check = run(sequences)
+        if (failed := check.device_run.failed_call) and not failed.ordinary:
+            omissions += omission_facts([("the graph structure on unusual inputs", "the model rejects one in float")])
+            check = run([sequence for sequence in sequences if sequence[0].ordinary])
         if check.device_run.failure:
             said = check.device_run.said.rstrip(".")
             detail = f" ({said})" if said else ""
@@ -130,12 +145,29 @@ class StructureAudit:
             else self._given_float_model
         )
 
-    def _open_float_reference(self, ignored: tuple[str, ...]) -> Reference:
-        request = replace(self._request, models=ModelOptions(b"", self._float_model.content[:]))
-        reference = open_reference(self._session.worker(), request, self._rewritten, ignored=ignored)
-        if reference.binding.differences:
-            raise Unauditable("the float model has different inputs or outputs")
-        return reference
+    def _unrounded_reference(self, quantized: Check, sequences: list[CallSequence], omissions: list[Fact]) -> Reference:
+        """Returns the source without its rounding if that is the reference and can be run, or else the float model.
+
+        A float model that the converter made shares the converter's bugs, so comparing with that is an omission.
+        """
+        worker, source = self._session.worker(), quantized.reference.source
+        if self._unrounded is None and source is not None:
+            with contextlib.suppress(Unauditable):
+                source = source.without_rounding()
+                (of_source := UnroundedReference(source.loaded, source)).record(worker, quantized, [])
+                self._unrounded = of_source
+        if self._unrounded is None:
+            arguments = (self._float_model, self._request, quantized.reference.binding.signatures)
+            self._unrounded = UnroundedReference(WorkerObject(FloatModelRunner, arguments))
+        self._unrounded.record(worker, quantized, sequences)
+        path = self._request.source.model
+        is_converted = (
+            path and self._request.models.reference_tflite_model is None and not FloatTflite().recognizes(path)
+        )
+        if is_converted and self._unrounded.source is None:
+            reason = "the graph structure was compared with the converter's own float model, and not with the source"
+            omissions += omission_facts([("the conversion to float", reason)])
+        return self._unrounded
 
     def _is_explained_by_unpaired(self, check: Check, verdict: VerdictOptions) -> bool:
         """Returns whether the rounding of the unpaired constants explains the errors of a check in float.

@@ -56,7 +56,7 @@ class RowMatcher:
         )
 
     def add(self, call: Call, expected: Tensors, actual: Tensors) -> None:
-        """Matches the rows of one call."""
+        """Matches the rows of one call. Only normal samples count towards the totals, since edge cases produce ties."""
         if not (axes := self._row_axes(expected, actual)):
             return
         right, found = (
@@ -81,7 +81,7 @@ class RowMatcher:
         return aligned
 
     def _row_axes(self, expected: Tensors, actual: Tensors) -> dict[str, int]:
-        """Returns the axis along which each output lists the rows. An output without one, such as a count, is omitted."""
+        """Returns the axis along which each output lists the rows, omitting outputs such as a count."""
         axes, first, rows, batch = {}, self._ranking.batch_axes, self._ranking.rows, None
         for name in self.names:
             if name not in expected or structure_difference(expected[name], actual[name]):

@@ -20,7 +20,15 @@ from tflite_testing._compare.thresholds import (
     SHORT_AXIS,
     SMALL_SHARE,
 )
-from tflite_testing._compare.values import absolute_error, as_float, decibels, finite_magnitude, power, top_k_misses, without_masks
+from tflite_testing._compare.values import (
+    absolute_error,
+    as_float,
+    decibels,
+    finite_magnitude,
+    power,
+    top_k_misses,
+    without_masks,
+)
 from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
@@ -126,7 +134,7 @@ class SignalToNoise(Rule):
             self._confidence += float(expected.max(axis=-1).sum())
         badness = self._badness(measured.db, 0)
         if flips is not None:
-            badness = max(badness, self._badness(decibels(flips.size, np.count_nonzero(flips)), 0))
+            badness = max(badness, self._badness(decibels(flips.size, int(flips.sum())), 0))
         for label, where in self._small_parts.items():
             part = _Power(power(magnitude * where), power(error * where))
             self._by_values[label].add(part)

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import COARSE_TOLERANCES, FILLER_GAP, FILLER_MAGNITUDE, FILLER_REPEATS, MASK_GAP, MASK_MAGNITUDE, RELATIVE_TOLERANCE
+from tflite_testing._compare.thresholds import (
+    COARSE_TOLERANCES,
+    FILLER_GAP,
+    FILLER_MAGNITUDE,
+    FILLER_REPEATS,
+    MASK_GAP,
+    MASK_MAGNITUDE,
+    RELATIVE_TOLERANCE,
+)
 from tflite_testing._core.tensors import dtype_name, format_shape, is_inexact
 
 

@@ -109,6 +109,10 @@ class Source(Runner):
         """Returns the representative dataset for each signature of the converted model."""
         return CalibrationData(self.signatures(), inputs, self)
 
+    def without_rounding(self) -> "Source | None":
+        """Returns a copy that does not round its activations, as FakeQuant nodes do, or None if there can be none."""
+        return None
+
     def graph_of(self, key: str) -> Graph:
         """Returns the signature `key` as a graph in which diagnosis can find the first wrong op, or raises NoGraph."""
         raise NoGraph("the source does not expose its intermediate tensors")

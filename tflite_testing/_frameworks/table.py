@@ -1,5 +1,6 @@
 """Lists the supported frameworks, and opens a source model with the right one, without importing any of them."""
 
+import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -46,6 +47,12 @@ class OpenSource:
             return WorkerObject(_load, (self.framework, self.options, conversion))
         return self.loaded
 
+    def without_rounding(self) -> "OpenSource":
+        """Returns a handle to a copy that rounds no activation. Using it raises RequestError if none exists."""
+        other = copy.copy(self)
+        other.loaded = WorkerObject(_without_rounding, (self.loaded,))
+        return other
+
 
 def framework_of(model: Path | bytes | None) -> Framework:
     """Returns the framework that a model belongs to. Raises RequestError if the model is missing or unreadable."""
@@ -59,6 +66,12 @@ def framework_of(model: Path | bytes | None) -> Framework:
 def load_source(options: SourceOptions) -> Source:
     """Loads a source model in the current process, which cannot safely fork afterwards."""
     return framework_of(options.model).load(options)
+
+
+def _without_rounding(source: Source) -> Source:
+    if (unrounded := source.without_rounding()) is None:
+        raise RequestError("The source cannot be run without rounding its activations.")
+    return unrounded
 
 
 def _load(framework: Framework, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:

@@ -47,7 +47,9 @@ def rounded_constants(model: Flatbuffer, subgraph: int) -> dict[int, Tensor]:
     stored = model.constants(subgraph)
     found = {index: tensor for index, tensor in stored.items() if tensor.is_quantized}
     for op in model.ops(subgraph):
-        if op.code.name in ("DEQUANTIZE", "DENSIFY") and (operand := found.get(op.inputs[0]) or stored.get(op.inputs[0])):
+        if op.code.name in ("DEQUANTIZE", "DENSIFY") and (
+            operand := found.get(op.inputs[0]) or stored.get(op.inputs[0])
+        ):
             found[op.outputs[0]] = operand
         elif op.code.name == "QUANTIZE" and (operand := stored.get(op.inputs[0])) and operand.dtype == "float32":
             result = replace(model.tensor(subgraph, op.outputs[0]), buffer=operand.buffer, shape=operand.shape)

@@ -16,7 +16,12 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 _NATIVE_HALF = "native half"
 _FINEST_TO_COARSEST = (None, _NATIVE_HALF, "float16", "dynamic", "int16x8", "int8")
 _RANDOM_STREAM_OPS = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
-_SHAPE_OPS = ("SHAPE", "RANK")
+SHAPE_OPS = ("SHAPE", "RANK")
+# The output of these ops is in the same units as each operand, so its range must cover the largest operand.
+JOINING_OPS = (
+    *("ADD", "ADD_N", "CONCATENATION", "DYNAMIC_UPDATE_SLICE", "MAXIMUM", "MINIMUM", "PACK", "PADV2"),
+    *("SELECT", "SELECT_V2", "SUB"),
+)
 _CALLING_OPS = ("WHILE", "IF", "STABLEHLO_WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_CASE")
 _DATA_MOVEMENT_OPS = (
     "CAST",
@@ -190,7 +195,7 @@ def _trace(ops: list[Op], tensors: list[Tensor], graph_inputs: set[int], called:
     computed = graph_inputs | {index for op in ops for index in op.outputs}
     traced = [Numerics(_own_quantization(tensor, tensor.index in computed)) for tensor in tensors]
     for op in ops:
-        inputs = [] if op.code.name in _SHAPE_OPS else [index for index in op.inputs if index >= 0]
+        inputs = [] if op.code.name in SHAPE_OPS else [index for index in op.inputs if index >= 0]
         kinds = [traced[index].quantization for index in inputs]
         if op.code.name in (*_CALLING_OPS, "READ_VARIABLE"):
             kinds.append(called)

@@ -43,6 +43,12 @@ class LoadedSource(RunnableGraph, protocol.Source):
         signatures = {key: endpoint.signature for key, endpoint in self.endpoints.items()}
         return CalibrationData(signatures, inputs, None if self.unknown_ops() else self)
 
+    def without_rounding(self) -> protocol.Source | None:
+        from tflite_testing._frameworks.tensorflow.fake_quant import with_exact_activations
+
+        graph_def = with_exact_activations(self.flat)
+        return None if graph_def is None else LoadedSource(graph_def, self.endpoints, self.setup, self._options)
+
     def fused_layers(self, model: Flatbuffer) -> FusedLayers:
         return source_layers(self, model)
 

@@ -73,6 +73,26 @@ def wrong_kernel(tensor: str, index: int, error: float, allowed: float, in_steps
     )
 
 
+def lost_signal(scale: float, variation: float, is_joined: bool, stuck_op: str, steps: float) -> str:
+    why = "\nThe op joins them with far larger values, such as a mask, and those set the scale." if is_joined else ""
+    return (
+        f"loses its whole signal: its values vary by {variation:.2g}, and are rounded to multiples of {scale:.3g} (its "
+        f"scale).{why}\nThe output of {stuck_op} therefore no longer follows the input, although it varies by "
+        f"{steps:,.0f} LSB when the model runs in float."
+    )
+
+
+def signal_is_rounded_away(op: str, layer: str) -> str:
+    return f"The cause is quantization: {op}, from the layer {layer}, needs more precision than its scale gives."
+
+
+def every_op_rounds_correctly(device: str) -> str:
+    return (
+        f"The cause is quantization, and no kernel is wrong: on {device}, every op is within its rounding of the float "
+        "op. Two kinds of kernel round differently, and this model amplifies the difference."
+    )
+
+
 def kernel_example(sample: str, at: Sequence[int], actual: str, expected: str) -> str:
     return f"On {sample}, at index {list(at)}: expected {expected}, got {actual}."
 

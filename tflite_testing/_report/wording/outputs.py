@@ -116,8 +116,8 @@ def low_sqnr_in_part(db: float, part: str, minimum: float, whole_db: float) -> s
 
 def misplaced_masks(wrong: int, masks: int) -> str:
     return (
-        f"has a mask or a filler value in other places than the reference: {counted(wrong, 'place')} differ, and the "
-        f"reference masks {masks:,}"
+        f"has its masks or filler values at other elements than the reference. It differs in "
+        f"{counted(wrong, 'element')}, and the reference masks {masks:,}"
     )
 
 
@@ -128,8 +128,11 @@ def with_rows_matched(figures: str, moved: int, dropped: int, rows: int) -> str:
     )
 
 
-def within_kernel_rounding(figures: str) -> str:
-    return f"It differs from the builtin kernels only by rounding, since every op passes the audit. {figures}"
+def within_kernel_rounding(db: float | None, agreement: float | None) -> str:
+    text = "It differs from the builtin kernels by rounding alone, since every op passes the audit"
+    if db is not None:
+        return f"{text}. SQNR is {db:.1f} dB"
+    return text if agreement is None else f"{text}. Agreement is {agreement:.1%}"
 
 
 def on_calls(fresh: bool) -> str:

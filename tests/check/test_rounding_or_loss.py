@@ -1,0 +1,83 @@
+"""A lost signal fails at any SQNR, and correct rounding does not."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from editing import weights
+from on_host import compile_library
+
+INT8 = "--quantization=int8"
+
+
+def attention(tf, x, penalty):
+    scores = tf.matmul(x @ weights(8, 8), 2 * x @ weights(8, 8, seed=1), transpose_b=True)
+    return {"y": x + 0.1 * tf.nn.softmax(scores + penalty) @ x}
+
+
+def test_attention_that_is_lost_to_a_constant_mask(lab, tf):
+    def source_of(fill):
+        return lab.save(lambda x: attention(tf, x, np.triu(np.full((6, 6), fill, "float32"), 1)), x=[6, 8])
+
+    lab.passes(source_of(-12), INT8)
+    outcome = lab.fails("mismatch", source_of(-1e9), INT8, "--delegate=none", diagnose=True)
+    (run,) = outcome.report["runs"]
+    assert re.search(r"Op#\d+ ADD, .* loses its whole signal", outcome.out) and run["outputs"][0]["verdict"] == "match"
+    assert run["audit"]["passed"] and run["diagnosis"]["cause"] == "quantization" and run["diagnosis"]["float_layers"]
+    assert "shrink" not in outcome.out.lower() and "conversion is correct" not in outcome.out
+
+
+def test_attention_that_follows_only_its_mask_input(lab, tf):
+    source = lab.save(lambda x, pad: attention(tf, x, -1e4 * tf.cast(pad, "float32")), x=[6, 8], pad=([6], "int32"))
+    random = np.random.default_rng(0)
+    pad = np.int32(np.arange(6) >= random.integers(2, 7, (20, 1)))
+    np.savez(data := lab.folder / "data.npz", x=random.uniform(-1, 1, (20, 6, 8)).astype("float32"), pad=pad)
+    flags = [INT8, f"--calibration_data={data}", f"--input_data={data}", "--delegate=none"]
+    assert "loses its whole signal" in lab.fails("mismatch", source, *flags).out
+
+
+def test_a_saturated_gate_and_rare_scores_lose_nothing(lab, tf):
+    def call(x):
+        h = x @ weights(8, 8)
+        return {"y": h * tf.sigmoid(h + 12) + tf.sigmoid(h - 11)}
+
+    assert lab.passes(lab.save(call, x=[4, 8]), INT8).report["runs"][0]["audit"]["not_audited"] == []
+
+
+def test_kernels_that_each_round_correctly(lab, tf):
+    def call(x):
+        for seed in range(8):
+            x = tf.nn.silu(x @ (2 * weights(32, 32, seed=seed)))
+        rare = tf.sigmoid(x @ (weights(32, 12) / 30) - 6.24)
+        return {"y": tf.concat([tf.sigmoid(x @ weights(32, 4)), rare], 1)}
+
+    model = lab.convert(lab.save(call, x=[16, 32]), INT8)
+    itself = f"--reference_tflite_model={model}"
+    lab.fails("mismatch", None, itself, "--noaudit", model=model)
+    assert "by rounding alone" in lab.passes(None, itself, model=model).out
+    outcome = lab.fails("mismatch", None, itself, "--min_sqnr_db=60", model=model, diagnose=True)
+    assert outcome.report["runs"][1]["diagnosis"]["cause"] == "quantization" and "at fault" not in outcome.out
+
+
+def test_a_wrong_float_kernel_among_quantized_ones_is_not_rounding(lab):
+    library = compile_library(Path(__file__).parents[1] / "devices/negating_delegate.c", lab.folder / "libNegate.so")
+    source = lab.save(lambda x: {"y": -abs(x @ weights(40, 40)) @ weights(40, 30)}, x=[1, 40])
+    model = lab.convert(source, "--quantization=dynamic")
+    flags = [f"--reference_tflite_model={model}", f"--delegate={library}"]
+    lab.passes(None, *flags, model=model)
+    outcome = lab.fails("mismatch", None, *flags, "--delegate_options=gain=3", model=model, diagnose=True)
+    assert outcome.report["runs"][-1]["diagnosis"]["cause"] == "delegate"
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["sorted", "reversed"])
+def test_rows_of_a_top_k_in_separate_outputs(lab, tf, order):
+    def source_of(step):
+        def call(x):
+            scores, indices = tf.math.top_k(x @ weights(40, 400), 16)
+            return {"scores": scores, "rows": tf.gather(weights(400, 2), indices[:, ::step])}
+
+        return lab.save(call, x=[2, 40])
+
+    outcome = lab.diff(source_of(1), "--noaudit", model=lab.convert(source_of(order), "--quantization=dynamic"))
+    assert (outcome.status, "changed places" in outcome.out) == ((0, True) if order == 1 else (1, False)), outcome.text
