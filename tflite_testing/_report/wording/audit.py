@@ -7,7 +7,7 @@ tensor: the real distance between two neighbouring quantized values.
 import math
 from collections.abc import Sequence
 
-from tflite_testing._core.prose import first_few
+from tflite_testing._core.prose import counted, first_few
 from tflite_testing._core.tensors import format_shape
 
 _HOW_TO_ACCEPT = "To accept weights that your quantizer changes on purpose, set audit = False (--noaudit)."
@@ -38,6 +38,22 @@ def wrong_constant(
     )
 
 
+def bias_in_wrong_scale(tensor: str, index: int, scale: float, right: float) -> str:
+    return (
+        f"has its bias in the wrong scale: {tensor} (T#{index}) has the scale {scale:.4g}, but every kernel reads it "
+        f"with the input's scale times the weights', {right:.4g}.\nQuantize the model again. Two layers can share an "
+        "integer bias only if they have the same scales."
+    )
+
+
+def saturated_bias(tensor: str, index: int, dtype: str, count: int) -> str:
+    return (
+        f"has a saturated bias: {tensor} (T#{index}) has {counted(count, 'value')} at the limit of {dtype}. The scales "
+        "of the op's input and weights are too small to represent the bias.\nKeep this layer in float with "
+        "float_layers, or use a quantizer that widens the scale of weights that are nearly zero."
+    )
+
+
 def wrong_wiring(tensor: str, index: int, error: float, in_steps: bool) -> str:
     amount = f" by {_distance(error, in_steps)}" if math.isfinite(error) else ""
     return (
@@ -54,6 +70,26 @@ def wrong_kernel(tensor: str, index: int, error: float, allowed: float, in_steps
     return (
         f"computes a wrong result: {tensor} (T#{index}) differs by {_distance(error, in_steps)} from what the float op "
         f"computes on the same inputs (rounding allows {allowed:.2g}).\n{example}"
+    )
+
+
+def lost_signal(scale: float, variation: float, is_joined: bool, stuck_op: str, steps: float) -> str:
+    why = "\nThe op joins them with far larger values, such as a mask, and those set the scale." if is_joined else ""
+    return (
+        f"loses its whole signal: its values vary by {variation:.2g}, and are rounded to multiples of {scale:.3g} (its "
+        f"scale).{why}\nThe output of {stuck_op} therefore no longer follows the input, although it varies by "
+        f"{steps:,.0f} LSB when the model runs in float."
+    )
+
+
+def signal_is_rounded_away(op: str, layer: str) -> str:
+    return f"The cause is quantization: {op}, from the layer {layer}, needs more precision than its scale gives."
+
+
+def every_op_rounds_correctly(device: str) -> str:
+    return (
+        f"The cause is quantization, and no kernel is wrong: on {device}, every op is within its rounding of the float "
+        "op. Two kinds of kernel round differently, and this model amplifies the difference."
     )
 
 

@@ -114,6 +114,27 @@ def low_sqnr_in_part(db: float, part: str, minimum: float, whole_db: float) -> s
     )
 
 
+def misplaced_masks(wrong: int, masks: int) -> str:
+    return (
+        f"has its masks or filler values at other elements than the reference. It differs in "
+        f"{counted(wrong, 'element')}, and the reference masks {masks:,}"
+    )
+
+
+def with_rows_matched(figures: str, moved: int, dropped: int, rows: int) -> str:
+    return (
+        f"{figures}. The rows of its top-k were matched first: of {rows:,} rows, {moved:,} changed places and "
+        f"{dropped:,} dropped out"
+    )
+
+
+def within_kernel_rounding(db: float | None, agreement: float | None) -> str:
+    text = "It differs from the builtin kernels by rounding alone, since every op passes the audit"
+    if db is not None:
+        return f"{text}. SQNR is {db:.1f} dB"
+    return text if agreement is None else f"{text}. Agreement is {agreement:.1%}"
+
+
 def on_calls(fresh: bool) -> str:
     return "on an interpreter's first call" if fresh else "on repeated calls"
 
