@@ -72,6 +72,10 @@ class FailingCase:
     min_sqnr_db: float = 15.0
     """The SQNR that a quantized model's wrong outputs should have reached."""
     failing_elements: dict[str, FailingElements] = field(default_factory=dict)
+    constants_are_right: bool = False
+    """Whether the audit compared every constant with the float model's, and found no bug."""
+    ops_are_right: bool = False
+    """Whether the audit checked the kernels on this device, and found no bug."""
     call: Call = field(default_factory=Call)
     earlier_inputs: tuple[Tensors, ...] = ()
     """The inputs of the earlier calls of this signature on the same interpreter."""

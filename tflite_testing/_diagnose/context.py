@@ -175,17 +175,20 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         if worst and profile and worst.places is not None and worst.expected.shape == expected[output.name].shape:
             offset = profile.offset(worst.places.shape) if call.ordinary else 0.0
             failing_elements[output.name] = FailingElements(worst.places, offset)
+    audit = check.audit if check.audit and check.audit.passed else None
     return FailingCase(
         model=check.model,
         device=check.device,
         link=check.reference.binding.links[call.signature],
         inputs=inputs[-1],
-        expected={name: expected[name] for name in actual if name in expected},
+        expected={name: value for name, value in expected.items() if name in actual or not actual},
         actual=actual,
         wrong_outputs=tuple(output.name for output in wrong),
         quantized=bool(minimums_db),
         min_sqnr_db=max(minimums_db, default=0.0),
         failing_elements=failing_elements,
+        constants_are_right=bool(audit and audit.wiring),
+        ops_are_right=bool(audit and audit.ops),
         call=call,
         earlier_inputs=tuple(inputs[:-1]),
     )

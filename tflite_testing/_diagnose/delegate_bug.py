@@ -28,7 +28,7 @@ from tflite_testing._diagnose.case import (
     wrong_op_diagnosis,
     wrong_shape,
 )
-from tflite_testing._diagnose.distance import ROUND_OFF, UNRELATED, output_error, relative_error
+from tflite_testing._diagnose.distance import ROUND_OFF, UNRELATED, noise_ratio, output_error, relative_error, widened
 from tflite_testing._run.headroom import LARGEST_FLOAT16, has_real_values, role
 from tflite_testing._tflite.constants import Unauditable, stored_values
 from tflite_testing._tflite.cutting import Cutter
@@ -36,6 +36,8 @@ from tflite_testing._tflite.flatbuffer import Op, Tensor
 
 # If the bug needs more earlier ops than this, it is no fusion: their errors add up, and no single op is wrong.
 _MAX_FUSED_OPS = 3
+_STEPS_PER_OP = 2  # Two kernels that are each within one LSB of the exact result differ by at most this many.
+_ROUNDING_NOISE = 0.02  # The same, as a noise ratio, for a kernel that quantizes its float input to 8 bits.
 # A smaller float16 loses digits, and a GPU may flush it to 0.
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _SMALLEST_SUBNORMAL = float(np.finfo(np.float16).smallest_subnormal)
@@ -79,11 +81,16 @@ def find_delegate_bug(
         relative_error(model.as_real(tensor, wrong[tensor]), model.as_real(tensor, right[tensor])) for tensor in results
     )
     error = UNRELATED if misshapen else max(errors, default=0.0)
+    earlier = model.ancestors(op, ops[first:last])
+    chain = [*earlier, op]
+    if case.quantized and case.ops_are_right and not suspect.precision and not misshapen:
+        is_close = all(_differ_by_rounding(model, tensor, wrong[tensor], right[tensor], len(chain)) for tensor in results)
+        if is_close or len(earlier) > _MAX_FUSED_OPS:
+            fact = Fact("kernels_round_apart", device=suspect.phrase, op=op.label)
+            return Diagnosis("quantization", (fact,), quantization="rounding")
     if error <= ROUND_OFF:
         raise CannotTell(f"{op.label} differs only by round-off, which later ops amplify")
     remarks = [wrong_shape(wrong[tensor], right[tensor]) for tensor in misshapen[:1]]
-    earlier = model.ancestors(op, ops[first:last])
-    chain = [*earlier, op]
     if suspect.precision:
         inner = runner.one_by_one(first, last + 1)
         facts = _outside_float16(model, chain, inner, wrong, lambda changed: ends_wrong(last + 1, right | changed))
@@ -98,6 +105,13 @@ def find_delegate_bug(
     if others := [fused for fused in chain if fused != op]:
         remarks.append(Fact("wrong_only_with", ops=op_list(others), device=None if suspect.on_host else suspect.phrase))
     return wrong_op_diagnosis(cause, model.wrong_op(op, 0.0, error), [op], remarks)
+
+
+def _differ_by_rounding(model: FailingGraph, tensor: int, first: np.ndarray, second: np.ndarray, ops: int) -> bool:
+    """Returns whether two results of a chain of `ops` quantized ops are as close as two correct kernels' would be."""
+    if model.quantization(tensor) and largest(np.abs(widened(first) - widened(second))) <= ops * _STEPS_PER_OP:
+        return True
+    return noise_ratio(model.as_real(tensor, first), model.as_real(tensor, second)) <= _ROUNDING_NOISE
 
 
 def _changes_shape(model: FailingGraph, op: Op) -> bool:

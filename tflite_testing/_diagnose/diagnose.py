@@ -151,6 +151,8 @@ class _MismatchSearch(TimedSearch):
             found = self.call_on_device(self.case.device, find_delegate_bug, self.builtin, builtin_outputs, cause)
         except Exception as error:  # The op is unknown, but the device is still the cause.
             found = replace(self.cannot_tell(error), cause=cause)
+        if found.cause == "quantization":
+            return found
         is_float16 = found.cause == "float16"
         first = Fact("device_at_fault", device=device.title, is_float16=is_float16, right_in_float32=right_in_float32)
         return replace(found, facts=(first, *found.facts))

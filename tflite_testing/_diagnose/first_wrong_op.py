@@ -187,7 +187,8 @@ class _Search:
         # All outputs of an op have the op's name, so a name identifies a tensor only if the op has one output.
         name_matches = pairing.name_matches(op, tensor) if len(op.outputs) == 1 else []
         return (
-            self._dropped_node(op, tensor, candidates)
+            self._mistaken_operand(op, tensor, candidates)
+            or self._dropped_node(op, tensor, candidates)
             or self._experiment(op, tensor, errors)
             or self._wrong_shape(op, tensor, name_matches)
         )
@@ -201,6 +202,47 @@ class _Search:
             return None
         remark = wrong_shape(value, arrays[0])
         return _Culprit(op, tensor, counterparts[0], UNRELATED, (remark,), self._pairing.unpaired_ops_before(op))
+
+    def _mistaken_operand(self, op: Op, tensor: int, candidates: list[Edge]) -> _Culprit | None:
+        """Finds an operand of `op` that is wrong, and was paired only because it equals some other tensor.
+
+        The evidence is that `op` agrees with the reference once the operand replaces the tensor that it stands for.
+        """
+        pairing = self._pairing
+        for operand, edge in self._doubtful_pairs(op)[:_MAX_EXPERIMENTS_FOR_A_TENSOR]:
+            value = pairing.values[operand]
+            wanted = [candidate for candidate in candidates if candidate > edge]
+            recomputed = self._trace.replay(wanted, {**pairing.pins(op), edge: value}) or {}
+            errors = (relative_error(pairing.values[tensor], array) for array in recomputed.values())
+            if any(error <= ROUND_OFF for error in errors) and self._explains({edge: value}):
+                equal = self._trace.name(pairing.counterparts[operand])
+                remarks = (Fact("op_gives_another_step", reference=self._title, tensor=equal), self._confirmed)
+                return _Culprit(self._last_to_compute(operand), operand, edge, pairing.error(operand, edge), remarks)
+        return None
+
+    def _doubtful_pairs(self, op: Op) -> list[tuple[int, Edge]]:
+        """Returns paired tensors before `op`, each with an unpaired tensor of the reference that it may stand for.
+
+        A pair is doubtful if the tensor is named after that other one, or if an unrelated op gives the same values,
+        since a converter computes nothing twice. Without such a sign, it is `op` that reads the wrong tensor. The
+        likeliest come first.
+        """
+        pairing, found = self._pairing, {}
+        taken = set(pairing.counterparts.values())
+        for operand in filter(self._model.producers.__contains__, pairing.paired_inputs(op)):
+            producer, counterpart = self._last_to_compute(operand), pairing.counterparts[operand]
+            equal = {other for other, edge in pairing.counterparts.items() if edge == counterpart}
+            is_repeated = equal.isdisjoint(pairing.paired_inputs(producer)) and any(
+                self._last_to_compute(other) != producer for other in equal & self._model.producers.keys()
+            )
+            result = operand if operand in producer.outputs else producer.outputs[0]
+            for edge in pairing.candidates(producer, result) if result in pairing.values else ():
+                is_named = pairing.is_named_after(result, edge) and not pairing.is_named_after(result, counterpart)
+                if edge not in taken and (is_named or is_repeated) and pairing.error(operand, edge) > ROUND_OFF:
+                    readers = (self._trace.graph.nodes[index] for index in self._trace.readers.get(edge, ()))
+                    is_in_place = any((operand, edge) in zip(op.inputs, node.inputs, strict=False) for node in readers)
+                    found[operand, edge] = (is_named, is_in_place)
+        return sorted(found, key=found.__getitem__, reverse=True)
 
     def _dropped_node(self, op: Op, tensor: int, candidates: list[Edge]) -> _Culprit | None:
         """Finds a node of the reference that the converter dropped just before `op`, leaving no trace in the names.

@@ -47,7 +47,7 @@ def rank_quantization_noise(pairing: Pairing, case: FailingCase, seconds: float)
 class _Ranking:
     def __init__(self, pairing: Pairing, case: FailingCase) -> None:
         self._pairing, self._trace, self._model = pairing, pairing.trace, pairing.model
-        self._minimum_db = case.min_sqnr_db
+        self._minimum_db, self._is_audited = case.min_sqnr_db, case.constants_are_right
         self._simulation = Simulation(pairing, case.failing_elements)
         self._all_noise_db = self._simulation.sqnr_db(self._simulation.noises)
 
@@ -67,6 +67,8 @@ class _Ranking:
         if len(ranked) < len(simulation.noises):
             facts.append(Fact("ranking_cut_short", tried=len(ranked), total=len(simulation.noises)))
         found = self._clipping(ranked) or self._explain_worst(*ranked[0])
+        if found.quantization == "rounding":
+            found = self._scale_forced_on_output() or found
         found = replace(
             found, facts=(*facts, *found.facts), error_by_layer=by_layer, noisiest_layers=noisiest[:_REPORTED_LAYERS]
         )
@@ -104,6 +106,10 @@ class _Ranking:
             return None
         first = min((noise for db, noise in clipped if db <= worst_db + _MARGIN_DB), key=lambda noise: noise.op.index)
         values, (low, high) = self._trace.arrays[first.edge], self._model.tensors[first.tensor].spec().real_range()
+        if self._inherits_range(first):
+            seen = float(values.min()), float(values.max())
+            fact = Fact("inherited_range", op=first.op.label, layer=self._layer(first), given=(low, high), seen=seen)
+            return Diagnosis("quantization", (fact,), self._wrong_op(first), quantization="forced scale")
         fact = Fact(
             "clipped",
             op=None if self._input_name(first) else first.op.label,
@@ -113,6 +119,57 @@ class _Ranking:
             outside=float(np.mean((values < low) | (values > high))),
         )
         return Diagnosis("quantization", (fact,), self._wrong_op(first), quantization="clipping")
+
+    def _inherits_range(self, noise: Noise) -> bool:
+        """Returns whether a clipped tensor has its operand's range instead of a calibrated one, so no data can help.
+
+        That is so if the operand fits the range, and no op joins the two and so makes them share a range that fits both.
+        """
+        model, pairing = self._model, self._pairing
+        low, high = model.tensors[noise.tensor].spec().real_range()
+        quantization, sharing = model.quantization(noise.tensor), _tensors_sharing_scale(model, noise.tensor)
+        operands = [operand for operand in model.operands(noise.op) if model.quantization(operand)]
+        if not quantization or not operands or any(model.quantization(operand) != quantization for operand in operands):
+            return False
+        if any(op.code.name in _JOINING_OPS and sharing.intersection(op.outputs) for op in model.ops):
+            return False
+        edges = [pairing.counterparts.get(operand) for operand in operands]
+        slack = SMALL_SHARE * (high - low)
+        return all(
+            edge and low - slack <= self._trace.arrays[edge].min() and self._trace.arrays[edge].max() <= high + slack
+            for edge in edges
+        )
+
+    def _scale_forced_on_output(self) -> Diagnosis | None:
+        """Names an op that joins large and small values in a wrong output, if their one scale loses the small ones.
+
+        That loss may add little to the SQNR of the whole output, but no change to an earlier op can undo it.
+        """
+        model = self._model
+        for tensor in model.outputs.values():
+            if tensor in model.producers and model.producers[tensor].code.name == "DEQUANTIZE":
+                tensor = model.producers[tensor].inputs[0]
+            quantization = model.quantization(tensor)
+            forced = quantization and _find_forced_scale(self._pairing, tensor)
+            if not quantization or not forced or forced.op.code.name not in ("CONCATENATION", "PACK"):
+                continue
+            small = _values(self._pairing, forced.small_operand)
+            error = np.std(model.as_real(tensor, model.as_stored(tensor, small)) - small)
+            if small.std() and decibels(float(error / small.std())) < self._minimum_db:
+                return self._forced_scale(forced, model.wrong_op(forced.op, 0.0, float(error / small.std())), tensor)
+        return None
+
+    def _forced_scale(self, forced: "_ForcedScale", op: WrongOp, tensor: int) -> Diagnosis:
+        fact = Fact(
+            "forced_scale",
+            op=op_and_layer(op),
+            tensor=self._model.tensors[forced.large_operand].name,
+            is_constant=not self._model.is_activation(forced.large_operand),
+            large=forced.large_magnitude,
+            small=forced.small_magnitude,
+            step=self._model.tensors[tensor].scales[0],
+        )
+        return Diagnosis("quantization", (fact,), op, quantization="forced scale")
 
     def _explain_worst(self, alone_db: float, noise: Noise) -> Diagnosis:
         """Attributes the worst noise to the op's weights, to a scale that another op forces, or to coarse rounding.
@@ -127,19 +184,14 @@ class _Ranking:
         if not quantization or not is_rounding:
             own_db = decibels(noise.own_error)
             fact = Fact("noisy_weights", index=noise.op.index, sqnr_db=own_db, reference=self._trace.graph.title)
+            if self._is_audited:
+                constants = rounded_constants(self._model.flatbuffer, self._model.subgraph)
+                has_weights = not constants.keys().isdisjoint(noise.op.inputs)
+                fact = Fact("coarse_inside_op", index=noise.op.index, sqnr_db=own_db, has_weights=has_weights)
             return Diagnosis("quantization", (fact,), self._wrong_op(noise), quantization="weights")
         if forced := _find_forced_scale(self._pairing, noise.tensor):
             op = self._model.wrong_op(forced.op, noise.error_in, noise.error_out)
-            fact = Fact(
-                "forced_scale",
-                op=op_and_layer(op),
-                tensor=self._model.tensors[forced.large_operand].name,
-                is_constant=not self._model.is_activation(forced.large_operand),
-                large=forced.large_magnitude,
-                small=forced.small_magnitude,
-                step=quantization.scale,
-            )
-            return Diagnosis("quantization", (fact,), op, quantization="forced scale")
+            return self._forced_scale(forced, op, noise.tensor)
         magnitudes = np.abs(self._trace.arrays[noise.edge])
         fact = Fact(
             "coarse_steps",
@@ -193,6 +245,7 @@ class _ForcedScale:
 
     op: Op
     large_operand: int
+    small_operand: int
     large_magnitude: float
     small_magnitude: float
 
@@ -208,12 +261,12 @@ def _find_forced_scale(pairing: Pairing, tensor: int) -> _ForcedScale | None:
     for op in model.ops:
         if op.code.name in _JOINING_OPS and sharing.intersection(op.outputs):
             magnitudes = {
-                index: _magnitude(pairing, index) for index in op.inputs if index >= 0 and model.quantization(index)
+                index: largest(np.abs(_values(pairing, index))) for index in op.inputs if index >= 0 and model.quantization(index)
             }
             operand = max(magnitudes, key=magnitudes.__getitem__, default=-1)
             small = min(magnitudes.values(), default=np.inf)
             if small < SMALL_SHARE * range_limit and magnitudes[operand] > max(range_limit / 2, small / SMALL_SHARE):
-                return _ForcedScale(op, operand, magnitudes[operand], small)
+                return _ForcedScale(op, operand, min(magnitudes, key=magnitudes.__getitem__), magnitudes[operand], small)
     return None
 
 
@@ -231,13 +284,11 @@ def _tensors_sharing_scale(model: FailingGraph, tensor: int) -> set[int]:
     return found
 
 
-def _magnitude(pairing: Pairing, tensor: int) -> float:
-    """Returns a tensor's largest absolute value, from its counterpart if it has one: the model may round it to 0."""
+def _values(pairing: Pairing, tensor: int) -> np.ndarray:
+    """Returns a tensor's real values, from its counterpart if it has one: the model may round them to 0."""
     model = pairing.model
     if constant := rounded_constants(model.flatbuffer, model.subgraph).get(tensor):
-        values = read_constant(model.flatbuffer, model.subgraph, constant).values
-    elif tensor in pairing.counterparts:
-        values = pairing.trace.arrays[pairing.counterparts[tensor]]
-    else:
-        values = pairing.values[tensor]
-    return largest(np.abs(values))
+        return read_constant(model.flatbuffer, model.subgraph, constant).values
+    if tensor in pairing.counterparts:
+        return pairing.trace.arrays[pairing.counterparts[tensor]]
+    return pairing.values[tensor]

@@ -14,7 +14,7 @@ from tflite_testing._diagnose.case import CannotTell, FailingGraph, TensorValues
 from tflite_testing._diagnose.distance import relative_error, widened
 from tflite_testing._frameworks.protocol import Edge, Graph
 from tflite_testing._tflite.flatbuffer import Op
-from tflite_testing._tflite.layer_names import op_types_correspond
+from tflite_testing._tflite.layer_names import WEIGHTED_OPS, is_main_op, layer_name, op_types_correspond
 
 _PROBE_SIZE = 256  # Comparing this many elements rules out nearly every other tensor of the same size.
 _SHORTLIST_SIZE = 4
@@ -181,7 +181,20 @@ class Pairing:
 
     def layer(self, op: Op, edge: Edge) -> str:
         """Returns the op's layer name. A source's node name is preferred, since the converter may rename tensors."""
-        return self.trace.name(edge) if self.trace.graph.has_own_names else self.model.layer(op, self.trace.name(edge))
+        if not self.trace.graph.has_own_names:
+            return self.model.layer(op, self.trace.name(edge))
+        return self.trace.name(self._holder_of_weights(op, edge) if op.code.name in WEIGHTED_OPS else edge)
+
+    def _holder_of_weights(self, op: Op, edge: Edge) -> Edge:
+        """Returns the output of the node whose weights `op` holds, among the fused nodes that end in `edge`."""
+        taken, level = set(self.counterparts.values()), [edge]
+        for _ in range(_MAX_FUSED_NODES):
+            nodes = {found: self.trace.graph.nodes[found.node] for found in level}
+            if main := [found for found, node in nodes.items() if is_main_op(node.op, op.code.name)]:
+                return main[0]
+            operands = {operand for node in nodes.values() for operand in node.inputs} - taken
+            level = sorted(operand for operand in operands if operand in self.trace.arrays)
+        return edge
 
     def error(self, tensor: int, edge: Edge) -> float:
         """Returns the relative error between a tensor of the model and a tensor of the reference."""
@@ -235,6 +248,11 @@ class Pairing:
             if any(op_types_correspond(self.trace.graph.nodes[edge.node].op, op.code.name) for edge in named)
             else []
         )
+
+    def is_named_after(self, tensor: int, edge: Edge) -> bool:
+        """Returns whether a tensor has the name of a tensor of the reference, whatever the types of their ops."""
+        names = layer_name(self.model.tensors[tensor].name).split(";")
+        return edge in self._named(tensor) or self.trace.name(edge) in names
 
     def _named(self, tensor: int) -> list[Edge]:
         return [edge for edge in self._hints.get(tensor, ()) if edge in self.trace.arrays]

@@ -317,21 +317,32 @@ class Flatbuffer:
 
     @functools.cached_property
     def entries(self) -> dict[str, EntryPoint]:
-        """The entry points by signature key. A model without signatures gets "serving_default", with tensor names."""
+        """The entry points by signature key. A model without signatures gets "serving_default", with tensor names.
+
+        A signature that lists no inputs, or no outputs, gets those of its subgraph in the same way.
+        """
         if not self.has_signatures:
-            graph = self._graph(0)
-            inputs, outputs = (self._by_name(_vector(graph, side)) for side in ("Inputs", "Outputs"))
-            return {DEFAULT_SIGNATURE: EntryPoint(0, inputs, outputs)}
+            return {DEFAULT_SIGNATURE: EntryPoint(0, self._by_name(0, "Inputs"), self._by_name(0, "Outputs"))}
         entries = {}
         for index in _indices(self.root, "SignatureDefs"):
             table = self.root.SignatureDefs(index)
+            subgraph = checked_index(table.SubgraphIndex(), self.subgraph_count, "subgraph")
             inputs, outputs = (
                 {decode(item(i).Name()): item(i).TensorIndex() for i in _indices(table, side)}
+                or self._by_name(subgraph, side)
                 for item, side in ((table.Inputs, "Inputs"), (table.Outputs, "Outputs"))
             )
-            subgraph = checked_index(table.SubgraphIndex(), self.subgraph_count, "subgraph")
             entries[decode(table.SignatureKey())] = EntryPoint(subgraph, inputs, outputs)
         return entries
+
+    def incomplete_signatures(self) -> list[str]:
+        """Returns the keys of the signatures that list none of their subgraph's inputs, or none of its outputs."""
+        found = []
+        for table in map(self.root.SignatureDefs, _indices(self.root, "SignatureDefs")):
+            entry = self.entries[key := decode(table.SignatureKey())]
+            if (entry.inputs and not table.InputsLength()) or (entry.outputs and not table.OutputsLength()):
+                found.append(key)
+        return found
 
     def signatures(self) -> dict[str, Signature]:
         """Returns the specs of each signature's inputs and outputs, by signature key."""
@@ -394,9 +405,10 @@ class Flatbuffer:
             if (offset := table.Offset()) > 1 and (end := offset + table.Size()) > len(self.content):
                 raise Corrupt(f"its weights reach byte {end:,}, but it has only {len(self.content):,}")
 
-    def _by_name(self, indices: tuple[int, ...]) -> dict[str, int]:
+    def _by_name(self, subgraph: int, side: str) -> dict[str, int]:
+        """Returns a subgraph's "Inputs" or "Outputs" by the names of their tensors."""
         named: dict[str, int] = {}
-        for position, index in enumerate(indices):
-            name = tensor_name(self.tensor(0, index).name)
+        for position, index in enumerate(_vector(self._graph(subgraph), side)):
+            name = tensor_name(self.tensor(subgraph, index).name)
             named[name if name and name not in named else f"{name}#{position}"] = index
         return named

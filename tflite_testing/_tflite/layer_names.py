@@ -29,6 +29,9 @@ _SOURCE_OPS = {
     "MAX_POOL_2D": "MaxPool",
     "TRANSPOSE_CONV": "Conv2DBackpropInput",
 }
+_MATRIX_PRODUCTS = ("FULLY_CONNECTED", "BATCH_MATMUL")
+WEIGHTED_OPS = (*_MATRIX_PRODUCTS, "CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
+"""The ops into whose weights a converter folds the scales and offsets of the layers before and after them."""
 
 
 def layer_name(node: str) -> str:
@@ -60,7 +63,7 @@ def layers_in_name(tensor: str, layers: Mapping[str, T]) -> list[T]:
 def main_layers(fused: FusedLayers) -> dict[Op, str]:
     """Returns each op's main layer: the fused layer of the op's type, or else the one that gives its output."""
     return {
-        op: next((name for name, kind in layers.items() if op_types_correspond(kind, op.code.name)), next(iter(layers)))
+        op: next((name for name, kind in layers.items() if is_main_op(kind, op.code.name)), next(iter(layers)))
         for op, layers in fused.items()
     }
 
@@ -68,7 +71,10 @@ def main_layers(fused: FusedLayers) -> dict[Op, str]:
 def layer_of_tensor(tensor: str, kernel: str) -> str:
     """Returns the layer in a tensor's fused name that matches the op type `kernel`, or else the first layer."""
     nodes = layer_name(tensor).split(";")
-    return next((node for node in nodes if op_types_correspond(re.sub(r".*/|_\d+$", "", node), kernel)), nodes[0])
+    for node in nodes:
+        if any(is_main_op(kind, kernel) for kind in original_names(re.sub(r".*/|_\d+$", "", node))):
+            return node
+    return nodes[0]
 
 
 def label_with_layer(model: Flatbuffer, op: Op) -> str:
@@ -95,6 +101,12 @@ def op_types_correspond(tensorflow_op: str, kernel: str) -> bool:
     """Returns whether a TensorFlow op type corresponds to a TFLite op type, as MatMul does to FULLY_CONNECTED."""
     source_op = _SOURCE_OPS.get(kernel, kernel.removeprefix("Flex"))
     return tensorflow_op == kernel or _family(tensorflow_op) == _family(source_op)
+
+
+def is_main_op(tensorflow_op: str, kernel: str) -> bool:
+    """Returns whether a source op of this type does the main work of a fused TFLite op, and so holds its weights."""
+    is_product = kernel in _MATRIX_PRODUCTS and _family(tensorflow_op) in ("einsum", "dotgeneral")
+    return is_product or op_types_correspond(tensorflow_op, kernel)
 
 
 def _family(op: str) -> str:

@@ -21,6 +21,7 @@ from tflite_testing._devices.host.interpreter import (
     missing_builtins_message,
     unresolved_custom_op_message,
     v1_control_flow,
+    xnnpack_only_op_message,
 )
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts, runtime_reason
 from tflite_testing._frameworks.tensorflow.importing import has_tensorflow, import_tensorflow, require_tensorflow
@@ -159,6 +160,11 @@ class HostModel(LoadedModel):
             notes.append(f"It ran with num_threads={threads}.")
         if files := ", ".join(self.model.weight_files):
             notes.append(f"The weights came from {files}. An app needs LiteRT's CompiledModel to load such a model.")
+        if keys := ", ".join(self.model.incomplete_signatures()):
+            notes.append(
+                f"The signature {keys} lacks its inputs or outputs, so the test used those of its subgraph. "
+                "An app must address them by tensor index."
+            )
         if on_native:
             notes.append(f"Flex ops ran on the native Flex delegate of {self._backend.name}.")
         return RunFacts(
@@ -217,10 +223,20 @@ class HostModel(LoadedModel):
         except (RuntimeError, ValueError, TypeError) as error:
             raise self._explain(action, str(error)) from None
 
+    def _xnnpack_implements(self, custom_op: str) -> bool:
+        """Returns whether XNNPACK takes every use of a custom op in this model."""
+        try:
+            left = Xnnpack(self.device.options).load(self.model).undelegated_ops()
+        except (ModelError, RequestError):
+            return False
+        return all(op.code.custom != custom_op for op in left)
+
     def _explain(self, action: str, error: str) -> ModelError:
         if self._flex and (failure := self._flex.take_failure()):
             return failure
         if unresolved := _UNRESOLVED.search(error):
+            if self.device.name != XNNPACK and self._xnnpack_implements(unresolved[1]):
+                return Unrunnable("run", xnnpack_only_op_message(self._backend, unresolved[1]))
             return Unrunnable("run", unresolved_custom_op_message(self._backend, unresolved[1], self._custom_ops))
         if action == _LOAD and (missing := missing_builtins_message(self._backend, self.model)):
             return Unrunnable("run", missing)

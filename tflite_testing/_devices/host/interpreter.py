@@ -101,6 +101,15 @@ def unresolved_custom_op_message(backend: Backend, name: str, host_custom_ops: I
     )
 
 
+def xnnpack_only_op_message(backend: Backend, name: str) -> str:
+    """Returns the error message for a custom op that has no kernel, but that XNNPACK implements."""
+    return (
+        f"Only XNNPACK implements the custom op {name}: {backend.name} has no kernel for it. The model runs in a "
+        "default interpreter, and fails wherever XNNPACK is off. To test it on XNNPACK alone, pass --delegate=xnnpack, "
+        "with its source model or expected_outputs as the reference."
+    )
+
+
 def _supports(backend: Backend, code: OpCode, version: int) -> bool:
     """Checks whether the runtime has a version of a builtin op, by loading a model that lists only that op."""
     number = getattr(schema.BuiltinOperator, code.builtin, None)

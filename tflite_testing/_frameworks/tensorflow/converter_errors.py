@@ -1,12 +1,14 @@
 """Shortens an error of TensorFlow's converter to a few lines, with the workaround where one is known."""
 
 import re
+from collections.abc import Collection
 
 from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.prose import first_few
 
 _FLEX_WORKAROUND = "Convert in the mode with-flex (or with --target_ops=TFLITE_BUILTINS,SELECT_TF_OPS)"
 _MAX_LAYERS = 3
+_RANDOM_OP = re.compile(r"\w*(?:Random|TruncatedNormal|Multinomial|Rng)\w*")
 _CAUSES = re.compile(
     r"(?:TF Select|Custom) ops: .*|Op type not registered '\w+'|Lowering tensor list ops is failed"
     r"|Failed to functionalize Control Flow V1 ops"
@@ -24,7 +26,9 @@ def summarize(error_text: str) -> str:
     For an unrecognized error, it returns the converter's first error lines.
     """
     lines = _mixed_precision_advice(error_text)
-    if flex_ops := _ops_listed_under(error_text, "TF Select ops"):
+    flex_ops = _ops_listed_under(error_text, "TF Select ops")
+    lines += _training_mode_advice(error_text, flex_ops)
+    if flex_ops:
         lines.append(
             f"TFLite has no builtin op for {flex_ops}, as used here. {_FLEX_WORKAROUND} to run it on TensorFlow, "
             "or pass --allow_custom_ops to supply a kernel of your own."
@@ -56,15 +60,31 @@ def summarize(error_text: str) -> str:
 def _mixed_precision_advice(error_text: str) -> list[str]:
     """Returns a line of advice if the ops that did not convert use float16 or bfloat16, and else no lines."""
     types = dict(re.findall(r"(?m)^\ttf\.(\w+)\(.*-> .*?[x<](b?f16)>", error_text))
-    located = re.findall(r"""\["(\w+):", "([^"@]+).*op is neither a custom op nor a flex op""", error_text)
     if not types:
         return []
-    layers = list(dict.fromkeys(node.rpartition("/")[0] or node for op, node in located if op in types)) or list(types)
+    layers = _layers_of(error_text, types) or list(types)
     return [
         f"Layers in mixed precision compute in {'bfloat16' if 'bf16' in types.values() else 'float16'}, for which "
         f"builtin ops have no kernels: {first_few(layers, _MAX_LAYERS)}. Build the model with the float32 policy "
         "and load the same weights. To halve the file size, convert that model with --quantization=float16."
     ]
+
+
+def _training_mode_advice(error_text: str, ops: str) -> list[str]:
+    """Returns a line of advice if any of the `ops` that did not convert draws random numbers, and else no lines."""
+    if not (random_ops := _RANDOM_OP.findall(ops)):
+        return []
+    return [
+        f"The model draws random numbers in {first_few(_layers_of(error_text, random_ops) or random_ops, _MAX_LAYERS)}. "
+        "Most likely dropout, noise or augmentation is left on: call that layer with training=False, and export the "
+        "model again. Use the workaround below only if the model that you ship should be random."
+    ]
+
+
+def _layers_of(error_text: str, ops: Collection[str]) -> list[str]:
+    """Returns the layers in which the converter rejected an op of one of these types."""
+    located = re.findall(r"""\["(\w+):", "([^"@]+).*op is neither a custom op nor a flex op""", error_text)
+    return list(dict.fromkeys(node.rpartition("/")[0] or node for op, node in located if op in ops))
 
 
 def _ops_listed_under(error_text: str, heading: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tflite_testing._core.runner import Traits
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
-from tflite_testing._tflite.layer_names import FusedLayers, layer_name, layers_in_name
+from tflite_testing._tflite.layer_names import WEIGHTED_OPS, FusedLayers, is_main_op, layer_name, layers_in_name
 
 _FILE_OPS = {
     *("Save", "SaveSlices", "SaveV2", "MergeV2Checkpoints"),
@@ -34,6 +34,7 @@ _READING_OPS = {
 }
 # The converter may fuse several of these into one op, as with a batch norm before the op and another after it.
 _ELEMENTWISE = ("AddV2", "Mul")
+_MAX_FOLDED_NODES = 8
 
 
 def node_name(tensor: str) -> str:
@@ -180,10 +181,14 @@ def source_layers(source: Any, model: Flatbuffer) -> FusedLayers:
 def _fused_chain(op: Op, names: list[str], first_names: set[str], nodes: dict[str, Any]) -> list[str]:
     """Returns the first node that an op is named after, and the named nodes that follow it in a chain, last first.
 
-    The other names may belong to a layer that only shares a constant. `first_names` holds every op's first name.
+    The other names may belong to a layer that only shares a constant. `first_names` holds every op's first name. If the
+    first nodes were only folded into the weights of a later one, as a normalization's scale is, the chain starts there.
     """
-    chain = names[:1]
-    while chain and "CONV" not in op.code.name:  # A convolution's first name is the node that gives its output.
+    main = [name for name in names if op.code.name in WEIGHTED_OPS and is_main_op(nodes[name].op, op.code.name)][:1]
+    is_folded = bool(main) and names[0] in _nodes_just_before(main[0], nodes)
+    chain = main if is_folded else names[:1]
+    # Otherwise a convolution's first name is the node that gives its output.
+    while chain and (is_folded or "CONV" not in op.code.name):
         fused_types = {nodes[name].op for name in chain}.difference(_ELEMENTWISE)
         candidates = (name for name in names if name not in first_names and nodes[name].op not in fused_types)
         consumer = next((name for name in candidates if chain[0] in _outer_operands(name, nodes)), None)
@@ -191,6 +196,15 @@ def _fused_chain(op: Op, names: list[str], first_names: set[str], nodes: dict[st
             break
         chain.insert(0, consumer)
     return chain
+
+
+def _nodes_just_before(name: str, nodes: dict[str, Any]) -> set[str]:
+    """Returns the nodes upstream of a node, as far as the converter might fold them into it."""
+    found, level = set[str](), {name}
+    for _ in range(_MAX_FOLDED_NODES):
+        level = {node_name(edge) for reader in level for edge in data_inputs(nodes[reader])} & nodes.keys() - found
+        found |= level
+    return found
 
 
 def _outer_operands(name: str, nodes: dict[str, Any]) -> set[str]:

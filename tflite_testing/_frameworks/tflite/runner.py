@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import re
 
+import numpy as np
+
 from tflite_testing._core.errors import InputsRejected, ModelError, RequestError, Unrunnable
 from tflite_testing._core.names import check_names, find, spellings
 from tflite_testing._core.runner import Perturbation, Run, Runner, Traits
@@ -19,6 +21,8 @@ from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.numerics import is_rounded, outputs_reached, state_ops
 
 _RANDOM_KERNEL = re.compile(r"(Flex)?(random.*|multinomial|truncatednormal)", re.IGNORECASE)
+# How builtin kernels reject a type: with a failed check, or in words.
+_WRONG_TYPE = re.compile(r"type [=!]= |\btypes?\b[^.]*\b(unsupported|not (currently )?supported)|unsupported \w* ?type", re.I)
 
 
 def has_random_ops(model: Flatbuffer) -> bool:
@@ -57,7 +61,22 @@ def selected_signatures(model: Flatbuffer, selection: SourceOptions) -> dict[str
         )
         for signature in chosen
     )
-    return {signature.key: signature for signature in narrowed if signature.outputs}
+    if selected := {signature.key: signature for signature in narrowed if signature.outputs}:
+        return selected
+    keys = ", ".join(signature.key for signature in chosen)
+    raise RequestError(f"{model.name} has no outputs in {keys}, so there is nothing to compare.")
+
+
+def _fails_on_any_input(error: ModelError, signature: Signature, inputs: Tensors) -> bool:
+    """Returns whether other inputs would not help: a kernel rejects a type, or the only shapes cannot be prepared.
+
+    The runtime prepares a model before it is given any values.
+    """
+    if isinstance(error, Unrunnable) or (error.action in ("prepare", "run") and _WRONG_TYPE.search(error.said)):
+        return True
+    return error.action == "prepare" and all(
+        spec.shape == np.shape(inputs[name]) for name, spec in signature.inputs.items()
+    )
 
 
 def _real_valued(spec: TensorSpec) -> TensorSpec:
@@ -119,9 +138,9 @@ class TfliteRunner(Runner):
         stored = loaded.signatures[key]
         try:
             outputs = loaded.invoke(key, {name: as_stored(inputs[name], spec) for name, spec in stored.inputs.items()})
-        except Unrunnable as error:
-            raise self.unrunnable(error.message) from None
         except ModelError as error:
+            if _fails_on_any_input(error, stored, inputs):
+                raise self.unrunnable(error.message) from None
             loaded.reset()
             raise InputsRejected(str(error)) from None
         return {name: as_real(outputs[name], stored.outputs[name]) for name in self._signatures[key].outputs}

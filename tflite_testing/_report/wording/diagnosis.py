@@ -246,6 +246,31 @@ def clipped(op: str | None, layer: str, calibrated: Sequence[float], seen: Seque
     )
 
 
+def inherited_range(op: str, layer: str, given: Sequence[float], seen: Sequence[float]) -> str:
+    return (
+        f"{op}, from the layer {layer}, shares its input's scale, so its output is clipped to {given[0]:.3g} to "
+        f"{given[1]:.3g}. In this sample it ranges from {seen[0]:.3g} to {seen[1]:.3g}. The quantizer did not calibrate "
+        "that output, so more calibration data does not help."
+    )
+
+
+def coarse_inside_op(index: int, sqnr_db: float, has_weights: bool) -> str:
+    """Says that rounding inside an op is too coarse, where the audit has found its constants correct."""
+    cause = (
+        "Its constants are rounded correctly, but too coarsely for this op, as when a few outliers set the scale"
+        if has_weights
+        else "The loss comes from rounding inside the op, or in the ops just before it"
+    )
+    return f"Op#{index} has an SQNR of {sqnr_db:.1f} dB against the float op on the same inputs. {cause}."
+
+
+def kernels_round_apart(device: str, op: str) -> str:
+    return (
+        f"The cause is quantization. The kernels of {device} pass the audit, and only round differently from the "
+        f"builtin kernels, which do better on this sample. The model amplifies that difference, up to {op}."
+    )
+
+
 def noisy_weights(index: int, sqnr_db: float, reference: str) -> str:
     return (
         f"Op#{index} has an SQNR of {sqnr_db:.1f} dB against {reference} on the same inputs. Rounding its output does "
