@@ -106,7 +106,7 @@ def test_a_wrong_shape_is_named(bench, tf):
     assert found.find("op_has_wrong_shape").figures == {"shape": (1, 6, 4, 8), "right": (1, 6, 6, 8)}
 
 
-def test_a_bug_in_a_loop_names_the_loop(bench, tf):
+def test_a_bug_in_a_loop_names_the_op_in_its_body(bench, tf):
     def model(gain):
         def body(i, x):
             return i + 1, tf.tanh(x) * gain
@@ -115,8 +115,8 @@ def test_a_bug_in_a_loop_names_the_loop(bench, tf):
 
     source, wrong = (bench.saved_model(model(gain), (8,)) for gain in (2.0, 2.1))
     found = bench.diagnose(source, bench.convert(wrong))
-    assert found.op.kernel == "WHILE"
-    assert found.find("subgraph_not_compared")
+    assert found.op.kernel == "MUL"
+    assert found.find("inside_subgraph")["iteration"] == 1
 
 
 def test_a_wrong_table_is_named(bench, tf):

@@ -180,6 +180,7 @@ Cause = Literal[
     "device",
     "float16",
     "state",
+    "swapped inputs",
     "swapped outputs",
     "quantization",
     "runtime",

@@ -8,6 +8,8 @@ counterparts found so far. A *prefix* is a model made of the first ops of anothe
 Nothing here changes a verdict. A search that fails, or that runs out of time or memory, names no op and says why. A
 workaround that changes the conversion is offered only after it has been converted and has passed the test.
 
-A `WHILE` or `IF` counts as one op: the tensors in its body are not compared. If the reference has no intermediate
-tensors to show, as with recorded outputs, only a wrong delegate, leftover state or swapped outputs can be found.
+In a float model, the search follows a `WHILE` or `IF` into its subgraphs, and variables through the earlier calls
+(`lockstep.py`). For quantization noise and for a delegate, such an op counts as one. If the reference has no
+intermediate tensors to show, as with recorded outputs, only a wrong delegate, leftover state, or swapped inputs or
+outputs can be found.
 """

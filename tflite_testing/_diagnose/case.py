@@ -1,8 +1,8 @@
 """The failing sample that a diagnosis starts from, and the helpers that all of the searches share."""
 
 import contextlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,15 +13,16 @@ from tflite_testing._core.results import Cause, Diagnosis
 from tflite_testing._core.tensors import Quantization, Tensors, as_real, as_stored
 from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._diagnose.distance import noise_ratio
+from tflite_testing._frameworks.protocol import Edge
+from tflite_testing._frameworks.tflite.source import CONTROL_FLOW
 from tflite_testing._reference.binding import Link
 from tflite_testing._tflite.cutting import PART, can_pass
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
 from tflite_testing._tflite.layer_names import layer_of_tensor
 from tflite_testing._tflite.numerics import state_ops
 
 # A model that is rewritten to compute in float has a CAST in place of the other three.
 _WEIGHT_UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE", "CAST")
-_CONTROL_FLOW = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE")
 
 TensorValues = dict[int, np.ndarray]  # By the tensor's index in its subgraph.
 
@@ -58,7 +59,7 @@ class FailingElements:
 class FailingCase:
     """One sample on which a model is wrong or fails to run.
 
-    Tensors are dequantized, and have the reference's names. If the model failed to run, there are no outputs.
+    Tensors are dequantized, and have the reference's names. If the model failed to run, `actual` is empty.
     """
 
     model: Flatbuffer
@@ -77,11 +78,16 @@ class FailingCase:
     ops_are_right: bool = False
     """Whether the audit checked the kernels on this device, and found no bug."""
     call: Call = field(default_factory=Call)
-    earlier_inputs: tuple[Tensors, ...] = ()
-    """The inputs of the earlier calls of this signature on the same interpreter."""
+    earlier_calls: tuple[tuple[Link, Tensors], ...] = ()
+    """The signature and the inputs of each earlier call on the same interpreter."""
     layers: dict[int, str] = field(default_factory=dict)
     """The source's layer name for each op, by the op's index."""
     budget: Budget = Budget()
+
+    @property
+    def earlier_inputs(self) -> tuple[Tensors, ...]:
+        """The inputs of the earlier calls of this signature."""
+        return tuple(inputs for link, inputs in self.earlier_calls if link.model_key == self.link.model_key)
 
 
 @dataclass(frozen=True)
@@ -97,22 +103,21 @@ class DetailedDiagnosis:
     """Sets of op indices that may fix a quantized model if they are left in float, in the order in which to try."""
     noise_sources: tuple[tuple[set[int], float], ...] = ()
     """For each source of noise: the ops to leave in float to remove it, and the output SQNR with that noise alone."""
+    wrong_edge: Edge | None = None
+    """The counterpart of `wrong_tensor` in the reference."""
 
 
-class FailingGraph:
-    """The subgraph of the failing signature.
+class OpGraph:
+    """The ops of a subgraph in which a search looks for the wrong one.
 
     `inputs` and `outputs` map the reference's names to tensor indices, and `outputs` has only the wrong outputs. `ops`
-    leaves out the ops that only unpack weights.
+    leaves out the ops that only unpack weights. `layers` has the source's layer name for each op, by the op's index.
     """
 
-    def __init__(self, case: FailingCase) -> None:
-        self.flatbuffer, link = case.model, case.link
-        entry = self.flatbuffer.entries[link.model_key]
-        self.subgraph, self._layers = entry.subgraph, case.layers
-        self.tensors = self.flatbuffer.tensors(entry.subgraph)
-        self.inputs = {name: entry.inputs[spec.name] for name, spec in link.inputs.items()}
-        self.outputs = {name: entry.outputs[link.outputs[name].name] for name in case.wrong_outputs}
+    def __init__(self, flatbuffer: Flatbuffer, entry: EntryPoint, layers: Mapping[int, str]) -> None:
+        self.flatbuffer, self.subgraph, self._layers = flatbuffer, entry.subgraph, layers
+        self.tensors = flatbuffer.tensors(entry.subgraph)
+        self.inputs, self.outputs = entry.inputs, entry.outputs
         self.ops: list[Op] = []
         self.producers: dict[int, Op] = {}
         for op in self.flatbuffer.ops(entry.subgraph):
@@ -164,6 +169,23 @@ class FailingGraph:
         return {tensor: self.as_stored(tensor, inputs[name]) for name, tensor in self.inputs.items()}
 
 
+class FailingGraph(OpGraph):
+    """The subgraph of the failing signature."""
+
+    def __init__(self, case: FailingCase) -> None:
+        entry = entry_point(case.model, case.link)
+        wrong = {name: entry.outputs[name] for name in case.wrong_outputs}
+        super().__init__(case.model, replace(entry, outputs=wrong), case.layers)
+
+
+def entry_point(model: Flatbuffer, link: Link) -> EntryPoint:
+    """Returns the model's side of a signature, with the reference's names for its inputs and outputs."""
+    entry = model.entries[link.model_key]
+    inputs = {name: entry.inputs[spec.name] for name, spec in link.inputs.items()}
+    outputs = {name: entry.outputs[spec.name] for name, spec in link.outputs.items()}
+    return EntryPoint(entry.subgraph, inputs, outputs)
+
+
 def wrong_op_diagnosis(cause: Cause, op: WrongOp, suspects: Sequence[Op], remarks: Sequence[Fact] = ()) -> Diagnosis:
     """Returns a diagnosis that names `op` as the first wrong op, or names all the `suspects` if there are several.
 
@@ -172,9 +194,9 @@ def wrong_op_diagnosis(cause: Cause, op: WrongOp, suspects: Sequence[Op], remark
     is_group = len(suspects) > 1
     errors = Fact("op_errors", going_in=op.error_in, coming_out=op.error_out, last_layer=op.layer if is_group else None)
     if is_group:
-        among = Fact("first_wrong_op_among", count=len(suspects), ops=op_list(suspects))
+        among = Fact("first_wrong_op_among", count=len(suspects), subgraph=op.subgraph, ops=op_list(suspects))
         return Diagnosis(cause, (among, errors), suspects=tuple(suspect.index for suspect in suspects))
-    inside = [Fact("subgraph_not_compared")] if op.kernel in _CONTROL_FLOW else []
+    inside = [Fact("subgraph_not_compared")] if op.kernel in CONTROL_FLOW else []
     return Diagnosis(cause, (Fact("first_wrong_op", op=op_and_layer(op)), errors, *inside, *remarks), op)
 
 
@@ -201,6 +223,14 @@ def wrong_shape(actual: np.ndarray, expected: np.ndarray) -> Fact:
 def run_fresh(case: FailingCase, device: Device) -> Tensors:
     """Runs the failing sample on a new interpreter, and returns the model's outputs."""
     return case.link.invoke(device.load(case.model).invoke, case.inputs)
+
+
+def run_in_sequence(case: FailingCase, device: Device) -> Tensors:
+    """Runs the failing sample on a new interpreter, after the earlier calls if the model has state."""
+    loaded = device.load(case.model)
+    for link, inputs in case.earlier_calls if state_ops(case.model) else ():
+        link.invoke(loaded.invoke, inputs)
+    return case.link.invoke(loaded.invoke, case.inputs)
 
 
 def run_cut_model(loaded: LoadedModel, known: TensorValues) -> TensorValues:

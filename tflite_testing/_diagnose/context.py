@@ -1,5 +1,6 @@
 """What every search for a cause works with: the failing case, workers, a deadline, and correct models to compare."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,23 +20,29 @@ from tflite_testing._diagnose.case import (
     FailingElements,
     FailingGraph,
     TensorValues,
+    entry_point,
     unknown_cause,
 )
-from tflite_testing._diagnose.first_wrong_op import Divergence, find_divergences, find_first_wrong_op
+from tflite_testing._diagnose.control_flow import InnerSearch
+from tflite_testing._diagnose.first_wrong_op import Divergence, find_divergences
 from tflite_testing._diagnose.noise_ranking import rank_quantization_noise
 from tflite_testing._diagnose.pairing import Pairing, Trace
+from tflite_testing._diagnose.state import find_wrong_update
+from tflite_testing._diagnose.swapped_inputs import other_orders, run_in_other_orders, swapped_inputs_diagnosis
 from tflite_testing._frameworks.protocol import Graph, NoGraph, Source
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._frameworks.tflite.source import TfliteGraph
 from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._options.table import DeviceOptions
-from tflite_testing._reference.binding import bind
+from tflite_testing._reference.binding import Link, bind
 from tflite_testing._run.session import Check, Session
-from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._workers.child import WorkerError, WorkerObject
 
 # What a call to a worker may raise. A diagnosis goes on without the answer, since it must not change the verdict.
 WORKER_CALL_ERRORS = (Crash, Killed, WorkerError, ModelError, RequestError)
+
+_FRACTION_OF_TIME_FOR_ORDERS = 0.1
 
 T = TypeVar("T")
 
@@ -55,16 +62,12 @@ class TracedReference:
     """A source or a float TFLite model, with all its intermediate tensors for the failing sample. Lives in a worker."""
 
     def __init__(self, original: Source | Flatbuffer, case: FailingCase) -> None:
-        try:
-            if isinstance(original, Flatbuffer):
-                graph = _graph_of_file(original, case)
-            else:
-                graph = original.graph_of(case.link.reference.key)
-        except NoGraph as reason:
-            raise CannotTell(str(reason)) from None
+        self._original, self._case = original, case
+        self._builtin = BuiltinKernels(DeviceOptions(host_custom_ops=case.device.options.host_custom_ops))
+        graph = self._graph_of(case.link)
         if not graph.outputs.keys() >= set(case.wrong_outputs):
             raise CannotTell("the reference does not compute the wrong output from its inputs")
-        self._case, self._trace = case, Trace(graph, case.inputs, case.budget.memory_bytes // 2)
+        self._trace = Trace(graph, case.inputs, case.budget.memory_bytes // 2)
 
     def outputs(self) -> Tensors:
         return self._trace.outputs()
@@ -72,12 +75,16 @@ class TracedReference:
     def compare(self, activations: TensorValues, seconds: float) -> DetailedDiagnosis:
         """Finds the first wrong op from a float model's activations, or ranks a quantized model's ops by their noise.
 
-        Only the ranking is limited to `seconds`.
+        Only the ranking, and the search through a loop's iterations, are limited to `seconds`.
         """
         pairing = self._pairing(activations)
         if self._case.quantized:
             return rank_quantization_noise(pairing, self._case, seconds)
-        return find_first_wrong_op(pairing)
+        return self._inner_search(seconds).find_innermost_wrong_op(pairing)
+
+    def wrong_update(self, seconds: float) -> DetailedDiagnosis | None:
+        """Finds the first wrong op of a float model with variables, in any call up to the failing one."""
+        return find_wrong_update(self._case, self._graph_of, self._inner_search(seconds))
 
     def divergences(self, activations: TensorValues, failing: Op) -> list[Divergence]:
         """Returns the model's tensors upstream of the `failing` op that differ from this reference's."""
@@ -86,19 +93,21 @@ class TracedReference:
     def _pairing(self, activations: TensorValues) -> Pairing:
         return Pairing(self._trace, FailingGraph(self._case), activations)
 
+    def _inner_search(self, seconds: float) -> InnerSearch:
+        return InnerSearch(self._builtin, self._case.budget.memory_bytes // 4, time.monotonic() + seconds)
 
-def _graph_of_file(model: Flatbuffer, case: FailingCase) -> Graph:
-    """Returns the failing signature in another TFLite model, with the reference's names for inputs and outputs."""
-    signature = case.link.reference
-    binding = bind({signature.key: signature}, model.signatures(), all_outputs=False, resize=True)
-    if not binding.runnable:
-        raise CannotTell("the float model has different inputs")
-    link = binding.links[signature.key]
-    entry = model.entries[link.model_key]
-    inputs = {name: entry.inputs[spec.name] for name, spec in link.inputs.items()}
-    outputs = {name: entry.outputs[spec.name] for name, spec in link.outputs.items()}
-    device = BuiltinKernels(DeviceOptions(host_custom_ops=case.device.options.host_custom_ops))
-    return TfliteGraph(model, EntryPoint(entry.subgraph, inputs, outputs), device)
+    def _graph_of(self, link: Link) -> Graph:
+        """Returns the reference's graph of a signature, with the reference's names for inputs and outputs."""
+        original, signature = self._original, link.reference
+        if not isinstance(original, Flatbuffer):
+            try:
+                return original.graph_of(signature.key)
+            except NoGraph as reason:
+                raise CannotTell(str(reason)) from None
+        binding = bind({signature.key: signature}, original.signatures(), all_outputs=False, resize=True)
+        if not binding.runnable:
+            raise CannotTell("the float model has different inputs")
+        return TfliteGraph(original, entry_point(original, binding.links[signature.key]), self._builtin)
 
 
 class TimedSearch:
@@ -139,6 +148,17 @@ class TimedSearch:
         if self.originals.source:
             yield WorkerObject(TracedReference, (self.originals.source.loaded, self.case))
 
+    def swapped_inputs(self, is_correct: Callable[[Tensors], bool]) -> Diagnosis | None:
+        """Returns a diagnosis if the builtin kernels give correct outputs once some inputs are exchanged."""
+        if not other_orders(self.case):
+            return None
+        with contextlib.suppress(*WORKER_CALL_ERRORS):
+            seconds = self.seconds_left() * _FRACTION_OF_TIME_FOR_ORDERS
+            for order, outputs in self.call_on_device(self.builtin, run_in_other_orders, seconds):
+                if is_correct(outputs):
+                    return swapped_inputs_diagnosis(self.case, order)
+        return None
+
     def cannot_tell(self, error: Exception) -> Diagnosis:
         """Returns a diagnosis that names no op, and gives `error` as the reason why the search ended."""
         if isinstance(error, CannotTell):
@@ -153,11 +173,11 @@ class TimedSearch:
 
 def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult]) -> FailingCase:
     """Builds the failing case for the last call of `schedule`, with `wrong` as the outputs to explain."""
-    call, latest, inputs = schedule.sequence[-1], dict[str, Tensors](), []
+    call, latest, calls = schedule.sequence[-1], dict[str, Tensors](), []
     for earlier in schedule.sequence:
-        if earlier.signature == call.signature:
+        if link := check.reference.binding.links.get(earlier.signature):
             # In a rollout, the reference's own earlier outputs are fed back, not the model's.
-            inputs.append(schedule.fed_inputs(earlier, latest))
+            calls.append((link, schedule.fed_inputs(earlier, latest)))
         latest[earlier.signature] = check.reference.expected(earlier) or {}
     expected, actual = latest[call.signature], check.device_run.outputs(call) or {}
     criteria = {
@@ -180,7 +200,7 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         model=check.model,
         device=check.device,
         link=check.reference.binding.links[call.signature],
-        inputs=inputs[-1],
+        inputs=calls[-1][1],
         expected={name: value for name, value in expected.items() if name in actual or not actual},
         actual=actual,
         wrong_outputs=tuple(output.name for output in wrong),
@@ -190,5 +210,5 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         constants_are_right=bool(audit and audit.wiring),
         ops_are_right=bool(audit and audit.ops),
         call=call,
-        earlier_inputs=tuple(inputs[:-1]),
+        earlier_calls=tuple(calls[:-1]),
     )

@@ -84,7 +84,9 @@ def find_delegate_bug(
     earlier = model.ancestors(op, ops[first:last])
     chain = [*earlier, op]
     if case.quantized and case.ops_are_right and not suspect.precision and not misshapen:
-        is_close = all(_differ_by_rounding(model, tensor, wrong[tensor], right[tensor], len(chain)) for tensor in results)
+        is_close = all(
+            _differ_by_rounding(model, tensor, wrong[tensor], right[tensor], len(chain)) for tensor in results
+        )
         if is_close or len(earlier) > _MAX_FUSED_OPS:
             fact = Fact("kernels_round_apart", device=suspect.phrase, op=op.label)
             return Diagnosis("quantization", (fact,), quantization="rounding")

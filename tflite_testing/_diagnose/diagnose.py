@@ -1,9 +1,10 @@
 """Finds the cause of wrong outputs.
 
-The cheapest explanations are tried first: swapped outputs, leftover state, the delegate or device, and only then the
+The cheapest explanations are tried first: swapped outputs or inputs, state, the delegate or device, and only then the
 conversion or the quantization, which takes a comparison of intermediate tensors.
 """
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -24,18 +25,20 @@ from tflite_testing._diagnose.case import (
     op_list,
     record_activations,
     run_fresh,
+    run_in_sequence,
 )
-from tflite_testing._diagnose.context import Originals, TimedSearch, TracedReference
+from tflite_testing._diagnose.context import WORKER_CALL_ERRORS, Originals, TimedSearch, TracedReference
 from tflite_testing._diagnose.delegate_bug import find_delegate_bug
-from tflite_testing._diagnose.distance import ROUND_OFF, decibels, output_error
+from tflite_testing._diagnose.distance import MAX_CORRECT_FLOAT_ERROR, decibels, output_error
+from tflite_testing._diagnose.swapped_inputs import other_orders
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.numerics import is_rounded
+from tflite_testing._tflite.variables import has_variables
 from tflite_testing._workers.child import WorkerError, WorkerObject
 
 # Outputs count as correct only if their error is below this fraction of the failing call's.
 _CLEARLY_LESS_ERROR = 0.1
 _CLEARLY_LESS_NOISE = 0.5  # The same for a quantized model.
-_MAX_CORRECT_FLOAT_ERROR = 100 * ROUND_OFF
 _FRACTION_OF_TIME_FOR_RANKING = 0.5
 
 
@@ -58,6 +61,12 @@ class _MismatchSearch(TimedSearch):
             raise CannotTell("the values are equal on this sample")
         if swapped := self._swapped_outputs():
             return DetailedDiagnosis(swapped)
+        may_update_wrongly = has_variables(case.model) and not case.quantized
+        if (may_update_wrongly or other_orders(case)) and self._builtin_kernels_are_wrong():
+            if swapped := self.swapped_inputs(self._is_wholly_correct):
+                return DetailedDiagnosis(swapped)
+            if may_update_wrongly and (update := self._wrong_update()):
+                return self._with_kernel_checked(update)
         # A remote device loads a stateless model only once, so its interpreter may have been called before.
         is_reused = not case.call.fresh or not case.device.on_host
         if is_reused and self._is_correct(self.call_on_device(case.device, run_fresh), case.expected):
@@ -77,7 +86,25 @@ class _MismatchSearch(TimedSearch):
         if case.device.precision and not is_rounded(case.model):
             # The host is wrong too, so diagnose the float model there, without the device's reduced precision.
             self.case = replace(case, quantized=False, actual=builtin_outputs)
-        found = self._compare_with_each_reference(builtin_outputs)
+        return self._with_kernel_checked(self._compare_with_each_reference(builtin_outputs))
+
+    def _builtin_kernels_are_wrong(self) -> bool:
+        """Returns whether the builtin kernels run the failing call sequence, and end in wrong outputs too."""
+        try:
+            return not self._is_correct(self.call_on_device(self.builtin, run_in_sequence), self.case.expected)
+        except ModelError:
+            return False
+
+    def _wrong_update(self) -> DetailedDiagnosis | None:
+        for reference in self.traced_references():
+            with contextlib.suppress(*WORKER_CALL_ERRORS):
+                seconds = self.seconds_left() * _FRACTION_OF_TIME_FOR_RANKING
+                if found := self.call_on_reference(reference, TracedReference.wrong_update, seconds):
+                    return found
+        return None
+
+    def _with_kernel_checked(self, found: DetailedDiagnosis) -> DetailedDiagnosis:
+        """Attributes a wrong op to its builtin kernel instead of the conversion, if XNNPACK runs the file correctly."""
         if found.diagnosis.cause == "conversion" and self._xnnpack_is_correct():
             diagnosis = found.diagnosis.with_facts(Fact("xnnpack_agrees"))
             return DetailedDiagnosis(replace(diagnosis, cause="builtin kernels"))
@@ -162,7 +189,9 @@ class _MismatchSearch(TimedSearch):
         if not self.is_on_builtin:
             return False
         try:
-            return self._is_correct(self.call_on_device(Xnnpack(self.builtin.options), run_fresh), self.case.expected)
+            return self._is_correct(
+                self.call_on_device(Xnnpack(self.builtin.options), run_in_sequence), self.case.expected
+            )
         except (ModelError, Crash):
             return False
 
@@ -171,10 +200,21 @@ class _MismatchSearch(TimedSearch):
         case, names = self.case, self.case.wrong_outputs
         return self._is_small(self._error(outputs, expected, names), self._error(case.actual, case.expected, names))
 
+    def _is_wholly_correct(self, outputs: Tensors) -> bool:
+        """Returns whether `outputs` are correct where the failing call was wrong, and no worse elsewhere."""
+        case = self.case
+        failing_error = self._error(case.actual, case.expected, case.wrong_outputs)
+        errors = {name: self._error(outputs, case.expected, [name]) for name in case.expected}
+        return all(
+            self._is_small(error, failing_error)
+            or (name not in case.wrong_outputs and error <= self._error(case.actual, case.expected, [name]))
+            for name, error in errors.items()
+        )
+
     def _is_small(self, error: float, failing_error: float) -> bool:
         if self.case.quantized:
             return decibels(error) >= self.case.min_sqnr_db and error < _CLEARLY_LESS_NOISE * failing_error
-        return error <= _MAX_CORRECT_FLOAT_ERROR and error < _CLEARLY_LESS_ERROR * failing_error
+        return error <= MAX_CORRECT_FLOAT_ERROR and error < _CLEARLY_LESS_ERROR * failing_error
 
     def _error(self, outputs: Tensors, expected: Tensors, names: Collection[str]) -> float:
         """Returns the worst error of the named outputs: a noise ratio if they are quantized, else a relative error."""

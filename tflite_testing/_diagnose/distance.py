@@ -10,6 +10,8 @@ UNRELATED = 1.0
 """The relative error of tensors that cannot be compared, because their sizes or shapes differ."""
 ROUND_OFF = 1e-5
 """Two correct float kernels seldom differ by a larger `relative_error`."""
+MAX_CORRECT_FLOAT_ERROR = 100 * ROUND_OFF
+"""The outputs of a whole float model count as correct up to this `relative_error`."""
 BEYOND_ROUNDING = 0.3
 """A larger `noise_ratio` is not quantization noise: the tensor is wrong, or is being compared with the wrong one."""
 

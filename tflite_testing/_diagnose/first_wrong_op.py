@@ -327,7 +327,8 @@ class _Search:
         self._record_error(op, culprit.edge, culprit.error)
         found = wrong_op_diagnosis("conversion", wrong, [*culprit.other_suspects, op], culprit.remarks)
         error = largest_error(self._trace.arrays[culprit.edge].ravel(), pairing.values[culprit.tensor].ravel())
-        return DetailedDiagnosis(replace(found, error_by_layer=self._error_by_layer()), culprit.tensor, error)
+        found = replace(found, error_by_layer=self._error_by_layer())
+        return DetailedDiagnosis(found, culprit.tensor, error, wrong_edge=culprit.edge)
 
     def _record_error(self, op: Op, edge: Edge, error: float) -> None:
         self._by_layer[op.index] = LayerError(op.index, op.code.name, self._pairing.layer(op, edge), error)

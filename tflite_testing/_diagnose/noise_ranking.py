@@ -14,7 +14,7 @@ from tflite_testing._compare.thresholds import SMALL_SHARE
 from tflite_testing._compare.values import largest
 from tflite_testing._core.findings import Fact, WrongOp
 from tflite_testing._core.results import Diagnosis, LayerNoise
-from tflite_testing._diagnose.case import DetailedDiagnosis, FailingCase, FailingGraph, op_and_layer, unknown_cause
+from tflite_testing._diagnose.case import DetailedDiagnosis, FailingCase, OpGraph, op_and_layer, unknown_cause
 from tflite_testing._diagnose.distance import decibels
 from tflite_testing._diagnose.noise_simulation import CONVERSIONS, INPUT, Noise, Simulation
 from tflite_testing._diagnose.pairing import Pairing
@@ -123,7 +123,7 @@ class _Ranking:
     def _inherits_range(self, noise: Noise) -> bool:
         """Returns whether a clipped tensor has its operand's range instead of a calibrated one, so no data can help.
 
-        That is so if the operand fits the range, and no op joins the two and so makes them share a range that fits both.
+        That is so if the operand fits the range, and no op joins the two, which would give them one range for both.
         """
         model, pairing = self._model, self._pairing
         low, high = model.tensors[noise.tensor].spec().real_range()
@@ -261,16 +261,20 @@ def _find_forced_scale(pairing: Pairing, tensor: int) -> _ForcedScale | None:
     for op in model.ops:
         if op.code.name in _JOINING_OPS and sharing.intersection(op.outputs):
             magnitudes = {
-                index: largest(np.abs(_values(pairing, index))) for index in op.inputs if index >= 0 and model.quantization(index)
+                index: largest(np.abs(_values(pairing, index)))
+                for index in op.inputs
+                if index >= 0 and model.quantization(index)
             }
             operand = max(magnitudes, key=magnitudes.__getitem__, default=-1)
             small = min(magnitudes.values(), default=np.inf)
             if small < SMALL_SHARE * range_limit and magnitudes[operand] > max(range_limit / 2, small / SMALL_SHARE):
-                return _ForcedScale(op, operand, min(magnitudes, key=magnitudes.__getitem__), magnitudes[operand], small)
+                return _ForcedScale(
+                    op, operand, min(magnitudes, key=magnitudes.__getitem__), magnitudes[operand], small
+                )
     return None
 
 
-def _tensors_sharing_scale(model: FailingGraph, tensor: int) -> set[int]:
+def _tensors_sharing_scale(model: OpGraph, tensor: int) -> set[int]:
     """Returns the tensors that are connected to `tensor` through ops, and have the same scale all the way."""
     scales, found, count = model.tensors[tensor].scales, {tensor}, 0
     while count < len(found):

@@ -10,9 +10,9 @@ import numpy as np
 
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.tensors import Tensors, dtype_name
-from tflite_testing._diagnose.case import CannotTell, FailingGraph, TensorValues
+from tflite_testing._diagnose.case import CannotTell, OpGraph, TensorValues
 from tflite_testing._diagnose.distance import relative_error, widened
-from tflite_testing._frameworks.protocol import Edge, Graph
+from tflite_testing._frameworks.protocol import Edge, Graph, Node
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.layer_names import WEIGHTED_OPS, is_main_op, layer_name, op_types_correspond
 
@@ -27,20 +27,35 @@ class Trace:
     """Every tensor that the reference computes for one sample.
 
     `arrays` holds the outputs and all tensors that depend on the inputs, but no weights. `readers` gives the indices of
-    the nodes that read a tensor.
+    the nodes that read a tensor. Whatever depends on no input is taken from an `earlier` trace of the same graph.
     """
 
-    def __init__(self, graph: Graph, inputs: Tensors, max_bytes: int) -> None:
+    def __init__(self, graph: Graph, inputs: Tensors, max_bytes: int, earlier: "Trace | None" = None) -> None:
         self.graph = graph
         self.readers: dict[Edge, list[int]] = {}
         given = graph.given | {edge: inputs[name] for name, edge in graph.inputs.items()}
         self._values = {edge: graph.tensor(value) for edge, value in given.items()}
-        self.arrays = {edge: self._array(self._values[edge]) for edge in graph.inputs.values()}
-        self._record(max_bytes)
-        self.arrays.update({edge: self._array(self._values[edge]) for edge in graph.outputs.values()})
+        self.arrays = self._arrays_of(graph.inputs.values())
+        self._record(max_bytes, earlier)
+        self.arrays.update(self._arrays_of(graph.outputs.values()))
 
     def outputs(self) -> Tensors:
-        return {name: self.arrays[edge] for name, edge in self.graph.outputs.items()}
+        return {name: self.arrays[edge] for name, edge in self.graph.outputs.items() if edge in self.arrays}
+
+    def value(self, edge: Edge) -> Any:
+        """Returns a tensor as the graph's own type, in which it may be a handle."""
+        return self._values[edge]
+
+    def operands(self, node: Node, pinned: Mapping[Edge, np.ndarray]) -> list[Any]:
+        """Returns the values of a node's inputs as the graph's own type, with the `pinned` ones replaced."""
+        return [
+            self._tensor_like(edge, pinned[edge], False) if edge in pinned else self._values[edge]
+            for edge in node.inputs
+        ]
+
+    def nodes_between(self, pinned: Collection[Edge], last: Edge) -> list[Node]:
+        """Returns the nodes that compute the tensor `last` from the `pinned` tensors, in execution order."""
+        return [self.graph.nodes[index] for index in self._between(pinned, [last])[0]]
 
     def name(self, edge: Edge) -> str:
         """Returns the name of the node that produces the tensor."""
@@ -77,10 +92,17 @@ class Trace:
                     changed[edge] = self._tensor_like(edge, distortions[edge](value))
         return {edge: self._array(changed.get(edge, self._values[edge])) for edge in wanted}
 
-    def _record(self, max_bytes: int) -> None:
-        varying, size = set(self.arrays), 0
+    def _arrays_of(self, edges: Iterable[Edge]) -> dict[Edge, np.ndarray]:
+        arrays = {edge: self.graph.array(self._values[edge]) for edge in edges}
+        return {edge: np.asarray(array) for edge, array in arrays.items() if array is not None}
+
+    def _record(self, max_bytes: int, earlier: "Trace | None") -> None:
+        varying, size = set(self.graph.inputs.values()), 0
         for index, node in enumerate(self.graph.nodes):
             if node.run is None:
+                continue
+            if earlier and varying.isdisjoint(node.inputs):
+                self._values.update({edge: earlier.value(edge) for edge in node.outputs})
                 continue
             try:
                 results = node.run([self._values[edge] for edge in node.inputs])
@@ -129,7 +151,7 @@ class Pairing:
     that it accepts. A tensor that is in `counterparts` is *paired*.
     """
 
-    def __init__(self, trace: Trace, model: FailingGraph, activations: TensorValues) -> None:
+    def __init__(self, trace: Trace, model: OpGraph, activations: TensorValues) -> None:
         self.trace = trace
         self.model = model
         self.values = {tensor: model.as_real(tensor, value) for tensor, value in activations.items()}

@@ -15,6 +15,7 @@ import numpy as np
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Cause, Diagnosis
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import cause_for_device
@@ -29,6 +30,7 @@ from tflite_testing._diagnose.case import (
     wrong_op_diagnosis,
 )
 from tflite_testing._diagnose.context import Originals, TimedSearch, TracedReference
+from tflite_testing._diagnose.distance import MAX_CORRECT_FLOAT_ERROR, decibels, noise_ratio, output_error
 from tflite_testing._run.running import HANG_SECONDS, DeviceRun
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.cutting import Cutter
@@ -64,6 +66,8 @@ class _RunFailureSearch(TimedSearch):
         cause, device_facts = cause_for_device(device), [Fact("fails_only_on", device=device.title, other=other.phrase)]
         if self._fails(other, prefix):
             cause, device_facts = "runtime", []
+            if not is_hang and self.case.expected and (swapped := self.swapped_inputs(self._is_correct)):
+                return swapped.with_facts(Fact("wrong_order_fails", op=failing.label))
         if (found := self._earlier_wrong_op(prefix, cause)) is None:
             op = graph.wrong_op(failing)
             facts = (
@@ -73,6 +77,17 @@ class _RunFailureSearch(TimedSearch):
             )
             found = Diagnosis(cause, facts, op)
         return found.with_facts(*device_facts)
+
+    def _is_correct(self, outputs: Tensors) -> bool:
+        case = self.case
+        names = case.expected.keys() & outputs.keys()
+        if not case.quantized:
+            return output_error(outputs, case.expected, names) <= MAX_CORRECT_FLOAT_ERROR
+        return all(
+            outputs[name].shape == case.expected[name].shape
+            and decibels(noise_ratio(outputs[name], case.expected[name])) >= case.min_sqnr_db
+            for name in names
+        )
 
     def _timeout(self) -> float:
         return min(self.case.device.options.run_timeout, HANG_SECONDS)

@@ -25,6 +25,27 @@ def subgraph_references(options: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(options).items() if _SUBGRAPH_FIELD.search(name)} if options else {}
 
 
+def called_subgraphs(operator: Any) -> list[int]:
+    """Returns the subgraphs that an operator calls. A loop's condition is first, and so is the else branch of an IF."""
+    references = subgraph_references(operator.builtinOptions or operator.builtinOptions2)
+    names = sorted(references, key=lambda name: not name.startswith(("cond", "else")))
+    values = (references[name] for name in names)
+    return [index for value in values for index in ([value] if isinstance(value, int) else listed(value))]
+
+
+def outermost_caller(model: Flatbuffer, subgraph: int, inner: Op) -> Op | None:
+    """Returns the op of `subgraph` that runs the op `inner`, at any depth, or `inner` itself if it is there."""
+    if inner.subgraph == subgraph:
+        return inner
+    graphs = editable(model).subgraphs
+
+    def runs_it(op: Op) -> bool:
+        called = called_subgraphs(graphs[op.subgraph].operators[op.index])
+        return inner.subgraph in called or any(runs_it(other) for index in called for other in model.ops(index))
+
+    return next(filter(runs_it, model.ops(subgraph)), None)
+
+
 class Cutter:
     """Extracts ops of one subgraph as separate models. Changes to `tables`, the whole model, affect later cuts."""
 

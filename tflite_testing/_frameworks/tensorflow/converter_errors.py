@@ -74,8 +74,9 @@ def _training_mode_advice(error_text: str, ops: str) -> list[str]:
     """Returns a line of advice if any of the `ops` that did not convert draws random numbers, and else no lines."""
     if not (random_ops := _RANDOM_OP.findall(ops)):
         return []
+    layers = _layers_of(error_text, random_ops) or random_ops
     return [
-        f"The model draws random numbers in {first_few(_layers_of(error_text, random_ops) or random_ops, _MAX_LAYERS)}. "
+        f"The model draws random numbers in {first_few(layers, _MAX_LAYERS)}. "
         "Most likely dropout, noise or augmentation is left on: call that layer with training=False, and export the "
         "model again. Use the workaround below only if the model that you ship should be random."
     ]

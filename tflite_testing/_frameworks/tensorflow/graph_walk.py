@@ -3,6 +3,7 @@
 It finds which nodes a tensor depends on, what side effects they have, and which nodes each converted op computes.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -32,6 +33,7 @@ _READING_OPS = {
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "DisableCopyOnRead"),
     *("HashTable", "HashTableV2", "MutableHashTableV2", "LookupTableSizeV2"),
 }
+_WRITING_OP = re.compile(r"Assign\w*VariableOp|Resource(Scatter|StridedSliceAssign|Apply|SparseApply|CountUpTo)")
 # The converter may fuse several of these into one op, as with a batch norm before the op and another after it.
 _ELEMENTWISE = ("AddV2", "Mul")
 _MAX_FOLDED_NODES = 8
@@ -143,6 +145,24 @@ def traits_of(op_defs: Iterable[Any]) -> Traits:
         lookup_ops=tuple(sorted(_LOOKUP_OPS & set(by_name))),
         rounds=any(name.startswith(FAKE_QUANT_PREFIXES) for name in by_name),
     )
+
+
+def changed_variables(graph_def: Any, nodes: list[Any]) -> list[Any]:
+    """Returns the VarHandleOps among `nodes` whose variables the other nodes may change."""
+    by_name, changed = {node.name: node for node in nodes}, {}
+    for node in by_name.values():
+        operands = (by_name.get(_origin(tensor, by_name)) for tensor in data_inputs(node))
+        handles = [operand for operand in operands if operand and operand.op == "VarHandleOp"]
+        if handles and any(map(_WRITING_OP.match, op_types(graph_def, [node]))):
+            changed.update({handle.name: handle for handle in handles})
+    return list(changed.values())
+
+
+def _origin(tensor: str, nodes: dict[str, Any]) -> str:
+    """Returns the name of the node that a tensor comes from, through any Identity-like nodes."""
+    while (node := nodes.get(node_name(tensor))) and node.op in ALIAS_OPS:
+        tensor = node.input[output_index(tensor)]
+    return node_name(tensor)
 
 
 def source_layers(source: Any, model: Flatbuffer) -> FusedLayers:

@@ -22,7 +22,9 @@ from tflite_testing._tflite.numerics import is_rounded, outputs_reached, state_o
 
 _RANDOM_KERNEL = re.compile(r"(Flex)?(random.*|multinomial|truncatednormal)", re.IGNORECASE)
 # How builtin kernels reject a type: with a failed check, or in words.
-_WRONG_TYPE = re.compile(r"type [=!]= |\btypes?\b[^.]*\b(unsupported|not (currently )?supported)|unsupported \w* ?type", re.I)
+_WRONG_TYPE = re.compile(
+    r"type [=!]= |\btypes?\b[^.]*\b(unsupported|not (currently )?supported)|unsupported \w* ?type", re.I
+)
 
 
 def has_random_ops(model: Flatbuffer) -> bool:

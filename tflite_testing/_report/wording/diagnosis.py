@@ -63,6 +63,43 @@ def check_output_order() -> str:
     return "Check their names and order in the signature or output_layer."
 
 
+def swapped_inputs(takers: Sequence[tuple[str, str]]) -> str:
+    pairs = " and ".join(f"{name} gets the values of {other}" for name, other in takers)
+    return f"The inputs are swapped: the model is correct if {pairs}."
+
+
+def check_input_order() -> str:
+    return "Check their names and order in the signature or input_layer."
+
+
+def only_reader(op: str) -> str:
+    return f"Only {op}, reads these inputs, so exchanging its operands fixes the model too."
+
+
+def wrong_order_fails(op: str) -> str:
+    return f"With the inputs as they are named, {op} fails."
+
+
+def wrong_update_of_state(variables: Sequence[str], call: int, failing_call: int, signature: str | None) -> str:
+    """Says where a wrong op's result is kept. `signature` is the wrong call's, if the failing call has another."""
+    where = f", to the signature {signature}" if signature else ""
+    return (
+        f"The wrong result is stored in the model's state ({', '.join(variables)}). That first happens in call "
+        f"{call}{where}, and the failing sample is call {failing_call} on the same interpreter."
+    )
+
+
+def wrong_use_of_state(call: int) -> str:
+    return f"The state is correct up to call {call} on one interpreter, which is the first call with wrong outputs."
+
+
+def wrong_initial_state(variables: Sequence[str]) -> str:
+    return (
+        f"The model's state starts from other values than the reference's ({', '.join(variables)}). From the same "
+        "state, every call agrees."
+    )
+
+
 def leftover_state(in_reference_too: bool) -> str:
     evidence = (
         "Both models agree on this sample when their state is reset"
@@ -111,8 +148,9 @@ def first_wrong_op(op: str) -> str:
     return f"The first wrong op is {op}."
 
 
-def first_wrong_op_among(count: int, ops: str) -> str:
-    return f"The first wrong op is one of these {count}: {ops}."
+def first_wrong_op_among(count: int, subgraph: int, ops: str) -> str:
+    place = f" of subgraph {subgraph}" if subgraph else ""
+    return f"The first wrong op is one of these {count}{place}: {ops}."
 
 
 def op_errors(going_in: float, coming_out: float, last_layer: str | None) -> str:
@@ -122,7 +160,14 @@ def op_errors(going_in: float, coming_out: float, last_layer: str | None) -> str
 
 
 def subgraph_not_compared() -> str:
-    return "The bug is in its inputs or in the subgraph that it calls. The ops of that subgraph were not compared."
+    return "The bug is in its inputs or in a subgraph that it calls, where the search found no wrong op."
+
+
+def inside_subgraph(subgraph: int, role: str, op: str, iteration: int | None) -> str:
+    """Says which op calls a subgraph. `role` is "body", "condition", "then" or "else"."""
+    part = f'"{role}" branch' if role in ("then", "else") else role
+    when = f" It first goes wrong in iteration {iteration}." if iteration else ""
+    return f"Subgraph {subgraph} is the {part} of {op}.{when}"
 
 
 def op_has_wrong_shape(shape: _Shape, right: _Shape) -> str:
@@ -249,8 +294,8 @@ def clipped(op: str | None, layer: str, calibrated: Sequence[float], seen: Seque
 def inherited_range(op: str, layer: str, given: Sequence[float], seen: Sequence[float]) -> str:
     return (
         f"{op}, from the layer {layer}, shares its input's scale, so its output is clipped to {given[0]:.3g} to "
-        f"{given[1]:.3g}. In this sample it ranges from {seen[0]:.3g} to {seen[1]:.3g}. The quantizer did not calibrate "
-        "that output, so more calibration data does not help."
+        f"{given[1]:.3g}. In this sample it ranges from {seen[0]:.3g} to {seen[1]:.3g}. The quantizer did not "
+        "calibrate that output, so more calibration data does not help."
     )
 
 
