@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import FusedLayers, layers_in_name, main_layers
 
+VARIABLE = "variable "
+"""The prefix of a variable's name among the inputs and outputs of a graph with explicit state."""
+
 
 class NoGraph(RequestError):
     """The model cannot be run node by node. The message is a lower-case clause that says why."""
@@ -31,6 +34,20 @@ class Edge(NamedTuple):
 
     node: int
     output: int
+
+
+@dataclass(frozen=True)
+class ControlFlow:
+    """The graphs that a node calls, whose inputs and outputs are named by their positions, from "0".
+
+    `graph` builds one by its number. A loop has its condition and then its body. A conditional's first operand is the
+    number of the branch that gets the other operands, so 0 is "else". `operands` takes the values of the node's inputs,
+    and returns all its operands in order, including constants.
+    """
+
+    kind: Literal["loop", "conditional", "call"]
+    graph: Callable[[int], "Graph"]
+    operands: Callable[[list[Any]], list[Any]] = list
 
 
 @dataclass
@@ -47,6 +64,7 @@ class Node:
     outputs: tuple[Edge, ...]
     run: Callable[[list[Any]], list[Any]] | None = None
     reads_only_shapes: bool = False  # Its outputs do not depend on its inputs' values.
+    flow: ControlFlow | None = None
 
 
 class Graph:
@@ -62,6 +80,11 @@ class Graph:
     inputs: dict[str, Edge]
     outputs: dict[str, Edge]
     given: dict[Edge, Any]
+    state: dict[str, np.ndarray]  # Only with explicit state: each variable's first value, by its name as an input.
+
+    def with_explicit_state(self) -> "Graph":
+        """Returns this graph with each variable that the model changes as an input and an output, or raises NoGraph."""
+        raise NoGraph("the source does not expose its variables")
 
     def hints(self, model: Flatbuffer, subgraph: int, inputs: dict[str, int]) -> dict[int, list[Edge]]:
         """Guesses which edges of this graph each op output in a converted subgraph corresponds to, without running it.
