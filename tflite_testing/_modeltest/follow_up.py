@@ -12,7 +12,7 @@ from tflite_testing._modeltest.replay import save_failing_sample
 from tflite_testing._run.session import Check
 
 # These causes do not depend on the device, so another device with the same findings reuses the diagnosis.
-_SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped outputs")
+_SHARED_CAUSES = ("conversion", "quantization", "runtime", "swapped inputs", "swapped outputs")
 _DEVICE_CAUSES = ("xnnpack", "delegate", "device")
 
 
@@ -48,6 +48,8 @@ def is_worth_shrinking(request: ModelTestRequest, check: Check, run: RunResult) 
     Quantization loss and round-off are not bugs. A reproducer has one signature, and has neither the user's own
     reference, compare function, labels nor baseline.
     """
+    if run.diagnosis and run.diagnosis.cause == "swapped inputs":
+        return False
     if check.device_run.failure or check.audit_failure or check.in_float:
         return True
     wrong = [output for output in run.outputs if output.verdict == "mismatch"]
@@ -57,7 +59,8 @@ def is_worth_shrinking(request: ModelTestRequest, check: Check, run: RunResult) 
         return False
     if all(finding.find("within_round_off") or finding.find("stuck") for finding in findings):
         return False
-    if len({earlier.signature for earlier in check.reference.schedule.up_to(call).sequence}) > 1 and cause == "state":
+    needs_state = cause == "state" or (run.diagnosis and run.diagnosis.find("wrong_update_of_state"))
+    if len({earlier.signature for earlier in check.reference.schedule.up_to(call).sequence}) > 1 and needs_state:
         return False
     if cause in _DEVICE_CAUSES:  # The builtin kernels are then the reproducer's reference.
         return True

@@ -141,7 +141,7 @@ class _ModelTest:
         except UnrunnableReference as error:
             if not model.has_bytes_of(reference_request.models.reference_tflite_model or b""):
                 raise
-            return replace(result, findings=(Finding("run", "run", str(error)),))  # The model is its own reference.
+            return replace(result, findings=(Finding("run", "run", error.args[0]),))  # The model is its own reference.
         except ModelError as error:  # The reference is random, or saved in a way that cannot be converted.
             return replace(result, findings=(Finding(error.kind, "reference", error.message),))
         binding = reference.binding

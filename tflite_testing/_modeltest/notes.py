@@ -128,7 +128,7 @@ def audit_notes(check: Check, diagnosis: Diagnosis | None) -> tuple[Fact, ...]:
     wrong += [output for output in check.comparison.wrong_outputs() if output.key in inaccurate and output not in wrong]
     # The audit misses a wrong shape, which has no worst value, and a delegate's bug in ops that it fuses.
     may_be_rounding = all(output.evidence.worst_values for output in wrong) and (
-        diagnosis is None or diagnosis.cause in ("quantization", "unknown")
+        diagnosis is None or (diagnosis.cause in ("quantization", "unknown") and not diagnosis.known_fault)
     )
     if audit and audit.passed and not audit.not_audited and wrong and may_be_rounding:
         return (Fact("rounding_alone"),)

@@ -41,6 +41,7 @@ from tflite_testing._shrink.trial import (
     failure_signature_of,
     signature_of_conversion_error,
 )
+from tflite_testing._tflite.cutting import outermost_caller
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._workers.child import WorkerError
@@ -171,11 +172,12 @@ def _candidates_for_two_files(
         yield whole
         return
     if check.audit_failure:
-        wrong_op = check.audit_failure.op.index
+        found = check.audit_failure.diagnosis()
     else:
         found = locate_structure_error(test.session, check.in_float or check, float_model)[0]
-        wrong_op = found.op.index if found.op else max(found.suspects, default=-1)
     subgraph = check.model.entries[link.model_key].subgraph
+    caller = found.op and outermost_caller(check.model, subgraph, check.model.ops(found.op.subgraph)[found.op.index])
+    wrong_op = caller.index if caller else max(found.suspects, default=-1)
     wrong_tensors = [f"t{index}" for op in check.model.ops(subgraph) if op.index == wrong_op for index in op.outputs]
     worker = test.session.worker_for(whole.device)
     whole = whole.with_agreeing_counterparts(wrong_tensors, worker)
