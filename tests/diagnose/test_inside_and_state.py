@@ -170,7 +170,7 @@ def test_a_whole_test_names_the_op_in_a_loop_and_passes_a_correct_one(lab, tf, f
         def body(i, h):
             return i + 1, squash(h @ weights(4, 4)) * 2
 
-        return lab.save(lambda x: {"y": tf.while_loop(lambda i, _: i < 3, body, (0, x))[1]}, x=SHAPE)
+        return lab.save(lambda x: {"y": tf.while_loop(lambda i, _: i < 3, body, (0, x))[1]}, x=list(SHAPE))
 
     source = saved(tf.tanh)
     lab.passes(source, *flags)

@@ -1,12 +1,16 @@
 """Failures whose cause is easy to mistake for another."""
 
+import dataclasses
 import struct
 
 import numpy as np
 import pytest
 from editing import edited, scale_weights, weights
 
+from tflite_testing._devices.host.devices import BuiltinKernels, Xnnpack
+from tflite_testing._diagnose.case import FailingCase
 from tflite_testing._frameworks.tensorflow.converter_errors import summarize
+from tflite_testing._reference.binding import bind
 from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
 from tflite_testing._tflite.layer_names import layer_of_tensor
 
@@ -57,10 +61,10 @@ def test_a_dense_layer_is_not_named_after_the_normalization_folded_into_it(lab, 
                 8, seed=1
             )
         with tf.name_scope("dense"):
-            hidden = tf.nn.bias_add(x @ weights(8, 8), weights(8, seed=2))
+            hidden = tf.nn.bias_add(tf.matmul(x, weights(8, 8)), weights(8, seed=2))
         return {"y": tf.nn.gelu(hidden) + x}
 
-    source = lab.save(model, x=(None, None, 8))
+    source = lab.save(model, x=[None, None, 8])
     right = lab.convert(source)
     wrong, _ = edited(right, "FULLY_CONNECTED", 0, scale_weights(1.5))
     assert diagnosis_of(lab, source, model=wrong)[0]["op"]["layer"] == "dense/MatMul"
@@ -92,7 +96,7 @@ def test_swapped_inputs_are_named(lab, tf, flags):
     def model(a, b, c):
         return {"y": tf.tanh(a @ weights(8, 4)) + b @ weights(8, 4, seed=1) - c @ weights(8, 4, seed=2)}
 
-    source = lab.save(model, a=(1, 8), b=(1, 8), c=(1, 8))
+    source = lab.save(model, a=[1, 8], b=[1, 8], c=[1, 8])
     found, text = diagnosis_of(lab, source, model=edited(lab.convert(source, *flags), "TANH", 0, rotate_input_names)[0])
     assert (found["cause"], found["op"]) == ("swapped inputs", None)
     assert "wrong constant" not in text
@@ -109,13 +113,13 @@ def test_swapped_inputs_that_make_an_op_fail_are_named(lab, tf):
 
 
 def test_swapped_inputs_name_the_only_op_that_reads_them(lab, tf):
-    source, wrong = (lab.save(one, a=(8,), b=(8,)) for one in (lambda a, b: {"y": a - b}, lambda a, b: {"y": b - a}))
+    source, wrong = (lab.save(one, a=[8], b=[8]) for one in (lambda a, b: {"y": a - b}, lambda a, b: {"y": b - a}))
     found, _ = diagnosis_of(lab, source, model=lab.convert(wrong))
     assert (found["cause"], found["op"]["kernel"]) == ("swapped inputs", "SUB")
 
 
 def test_a_wrong_op_among_symmetric_inputs_is_no_swap(lab, tf):
-    source, wrong = (lab.save(lambda a, b, one=one: {"y": one(a + b)}, a=(8,), b=(8,)) for one in (tf.tanh, tf.sin))
+    source, wrong = (lab.save(lambda a, b, one=one: {"y": one(a + b)}, a=[8], b=[8]) for one in (tf.tanh, tf.sin))
     found, _ = diagnosis_of(lab, source, model=lab.convert(wrong))
     assert (found["cause"], found["op"]["kernel"]) == ("conversion", "SIN")
 
@@ -130,7 +134,7 @@ def test_a_file_that_cannot_be_prepared_is_not_put_on_its_inputs(lab, tf, batch)
     def retype(tables, operator, tensors):
         tensors[operator.outputs[0]].type = schema.TensorType.INT32
 
-    right = lab.convert(lab.save(lambda x: {"y": tf.tanh(x) * x}, x=(batch, 4)))
+    right = lab.convert(lab.save(lambda x: {"y": tf.tanh(x) * x}, x=[batch, 4]))
     text = lab.fails("run", None, model=edited(right, "TANH", 0, retype)[0]).text
     assert "TANH" in text
     assert "input_ranges" not in text
@@ -148,7 +152,7 @@ def test_an_op_that_only_xnnpack_has_is_named_as_that(lab, tf, name):
     def model(x):
         return {"y": tf.nn.conv2d_transpose(x, weights(2, 2, 3, 4), [1, 6, 6, 3], 2) + weights(3)}
 
-    source = lab.save(model, x=(1, 3, 3, 4))
+    source = lab.save(model, x=[1, 3, 3, 4])
     custom, _ = edited(lab.convert(source), "TRANSPOSE_CONV", 0, to_custom)
     text = lab.fails("run", None, model=custom).text
     assert ("Only XNNPACK" in text, "--host_custom_ops" in text) == (name != "Unheard", name == "Unheard")
@@ -163,7 +167,7 @@ def test_a_signature_without_outputs_is_tested_by_those_of_its_subgraph(lab, tf)
     def remove(tables, operator, tensors):
         tables.signatureDefs[0].outputs = tables.subgraphs[0].outputs = []
 
-    source, other = (lab.save(lambda x, one=one: {"y": one(x)}, x=(4,)) for one in (tf.tanh, tf.sin))
+    source, other = (lab.save(lambda x, one=one: {"y": one(x)}, x=[4]) for one in (tf.tanh, tf.sin))
     right = lab.convert(source)
     model, _ = edited(right, "TANH", 0, unlist)
     assert "by tensor index" in lab.passes(source, model=model).text
@@ -172,26 +176,59 @@ def test_a_signature_without_outputs_is_tested_by_those_of_its_subgraph(lab, tf)
 
 
 def test_a_sum_with_its_inputs_scale_gets_no_advice_to_calibrate(lab, tf):
-    source = lab.save(lambda x: {"y": tf.reduce_sum(x, 1)}, x=(1, 20, 8))
+    source = lab.save(lambda x: {"y": tf.reduce_sum(x, 1)}, x=[1, 20, 8])
     found, text = diagnosis_of(lab, source, "--quantization=int8", "--experimental_new_quantizer=false")
     assert (found["op"]["kernel"], found["quantization"]) == ("SUM", "forced scale")
     assert "such samples" not in text
     assert "conversion is correct" not in text
 
 
-def test_ids_that_share_a_scale_with_scores_are_named(lab, tf):
+@pytest.mark.parametrize("kernel", ["PACK", "CONCATENATION"])
+def test_ids_that_share_a_scale_with_scores_are_named(lab, tf, kernel):
     def model(x):
         scores, ids = tf.math.top_k(tf.sigmoid(x @ weights(16, 100)), 10)
-        return {"y": tf.stack([scores, tf.cast(ids, "float32")], -1)}
+        return {"y": (tf.stack if kernel == "PACK" else tf.concat)([scores, tf.cast(ids, "float32")], 0)}
 
-    found, _ = diagnosis_of(lab, lab.save(model, x=(1, 16)), "--quantization=int8")
-    assert (found["op"]["kernel"], found["quantization"]) == ("PACK", "forced scale")
+    found, _ = diagnosis_of(lab, lab.save(model, x=[1, 16]), "--quantization=int8")
+    assert (found["op"]["kernel"], found["quantization"]) == (kernel, "forced scale")
+
+
+def test_kernels_that_pass_the_audit_and_round_apart_are_not_at_fault(bench, tf):
+    def model(x):
+        for seed in range(12):
+            x = tf.nn.silu(x @ (2 * weights(64, 64, seed=seed)))
+        return x
+
+    model = Flatbuffer.read(bench.convert(bench.graph(model, (256, 64)), "--quantization=int8"))
+    signature, builtin = model.signatures()["serving_default"], BuiltinKernels()
+    link = bind({signature.key: signature}, model.signatures()).links[signature.key]
+    inputs = {"x": np.random.default_rng(0).uniform(-1, 1, (256, 64)).astype("float32")}
+    expected, actual = (link.invoke(device.load(model).invoke, inputs) for device in (builtin, Xnnpack()))
+    if np.array_equal(expected["y"], actual["y"]):
+        pytest.skip("XNNPACK rounds like the builtin kernels on this processor")
+    case = FailingCase(model, Xnnpack(), link, inputs, expected, actual, ("y",), quantized=True, min_sqnr_db=90)
+    assert bench.diagnose_case(case, None).cause == "xnnpack"
+    found = bench.diagnose_case(dataclasses.replace(case, ops_are_right=True), None)
+    assert (found.cause, found.find("device_at_fault")) == ("quantization", None)
+
+
+def test_an_op_that_the_converter_moved_a_transpose_past_explains_the_whole_error(bench, tf):
+    source = bench.graph(lambda x: 1.0 - tf.transpose(x), (4, 4))
+    found = bench.diagnose(source, bench.convert(bench.graph(lambda x: tf.transpose(tf.subtract(x, 1.0)), (4, 4))))
+    assert (found.op.kernel, found.find("op_explains_a_part")) == ("SUB", None)
+
+
+def test_random_flex_ops_get_a_note(lab, tf):
+    def model(x):
+        return {"y": x + tf.random.stateless_uniform([4], tf.cast(x[:2] * 9, "int32"))}
+
+    assert "training=False" in lab.passes(lab.save(model, x=[4]), "--conversion_mode=with-flex").text
 
 
 def test_audited_weights_are_not_called_suspect(lab, tf):
     first, second = weights(32, 32), weights(32, 32, seed=1)
     first[:, 0], second[0] = 0, 300  # The outliers multiply a zero, and only coarsen the other weights.
-    source = lab.save(lambda x: {"y": tf.tanh(x @ first) @ second}, x=(1, 32))
+    source = lab.save(lambda x: {"y": tf.tanh(x @ first) @ second}, x=[1, 32])
     found, text = diagnosis_of(lab, source, "--quantization=dynamic")
     assert found["quantization"] == "weights"
     assert "rounded correctly" in text

@@ -10,7 +10,6 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.findings import Fact
 from tflite_testing._devices.protocol import Device
 from tflite_testing._diagnose.case import DetailedDiagnosis, op_and_layer
@@ -39,8 +38,8 @@ class InnerSearch:
         suspects = (found.diagnosis.op.index,) if found.diagnosis.op else found.diagnosis.suspects
         for op in (op for op in pairing.model.ops if op.index in suspects and op.code.name in CONTROL_FLOW):
             for node in pairing.trace.nodes_between(pairing.pins(op), found.wrong_edge):
-                # A subgraph that takes a table or a tensor list, for example, cannot be run on its own.
-                with contextlib.suppress(ModelError, RequestError):
+                # No error may lose the answer so far. A subgraph that takes a table, for example, cannot run alone.
+                with contextlib.suppress(Exception):
                     if inner := self._search_inside(pairing, op, node, found):
                         return inner
         return found

@@ -296,7 +296,14 @@ class _Search:
             # A harmless difference, such as a scale that a later op undoes, leads away from the wrong outputs.
             is_nearer = output_error(after, self._actual, after) < self._mismatch
             if partial is None and is_counterpart and is_nearer and not other_suspects:
-                remark = Fact("op_explains_a_part")
+                # The converter may have moved a transpose from before the op to after it.
+                moved = (
+                    other.outputs[0]
+                    for other in self._model.ops
+                    if other.code.name == "TRANSPOSE" and other.inputs[0] == tensor
+                )
+                is_whole = any(self._explains({**pins, edge: pairing.values[index]}) for index in moved)
+                remark = self._confirmed if is_whole else Fact("op_explains_a_part")
                 partial = _Culprit(op, tensor, edge, errors[edge], (remark,))
         return partial
 

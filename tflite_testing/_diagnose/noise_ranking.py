@@ -31,6 +31,7 @@ _JOINING_OPS = (
     *("ADD", "ADD_N", "CONCATENATION", "DYNAMIC_UPDATE_SLICE", "MAXIMUM", "MINIMUM", "PACK", "PADV2"),
     *("SELECT", "SELECT_V2", "SUB"),
 )
+_STACKING_OPS = ("CONCATENATION", "PACK")
 
 _RankedNoises = list[tuple[float, Noise]]  # Each with the output SQNR under that noise alone, worst first.
 
@@ -151,7 +152,7 @@ class _Ranking:
                 tensor = model.producers[tensor].inputs[0]
             quantization = model.quantization(tensor)
             forced = quantization and _find_forced_scale(self._pairing, tensor)
-            if not quantization or not forced or forced.op.code.name not in ("CONCATENATION", "PACK"):
+            if not quantization or not forced or forced.op.code.name not in _STACKING_OPS:
                 continue
             small = _values(self._pairing, forced.small_operand)
             error = np.std(model.as_real(tensor, model.as_stored(tensor, small)) - small)
@@ -258,13 +259,17 @@ def _find_forced_scale(pairing: Pairing, tensor: int) -> _ForcedScale | None:
     model = pairing.model
     sharing = _tensors_sharing_scale(model, tensor)
     range_limit = max(map(abs, model.tensors[tensor].spec().real_range("float64")))
+    dequantized = {op.outputs[0] for op in model.ops if op.code.name == "DEQUANTIZE" and op.inputs[0] in sharing}
     for op in model.ops:
-        if op.code.name in _JOINING_OPS and sharing.intersection(op.outputs):
-            magnitudes = {
-                index: largest(np.abs(_values(pairing, index)))
+        # The quantizer gives the parts one scale even if it then leaves the op that stacks them in float.
+        is_in_float = op.code.name in _STACKING_OPS and not dequantized.isdisjoint(op.inputs)
+        if is_in_float or (op.code.name in _JOINING_OPS and sharing.intersection(op.outputs)):
+            operands = [
+                index
                 for index in op.inputs
-                if index >= 0 and model.quantization(index)
-            }
+                if index >= 0 and (index in pairing.values if is_in_float else model.quantization(index))
+            ]
+            magnitudes = {index: largest(np.abs(_values(pairing, index))) for index in operands}
             operand = max(magnitudes, key=magnitudes.__getitem__, default=-1)
             small = min(magnitudes.values(), default=np.inf)
             if small < SMALL_SHARE * range_limit and magnitudes[operand] > max(range_limit / 2, small / SMALL_SHARE):

@@ -35,7 +35,7 @@ from tflite_testing._run.running import HANG_SECONDS, DeviceRun
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.cutting import Cutter
 from tflite_testing._tflite.flatbuffer import Op
-from tflite_testing._tflite.layer_names import layer_name
+from tflite_testing._tflite.layer_names import layer_of_op
 from tflite_testing._workers.child import WorkerError
 
 _MAX_SUBSTITUTIONS = 5
@@ -150,7 +150,13 @@ class _RunFailureSearch(TimedSearch):
         ]
         if len(inner) != 1 or inner[0].code.name == failing.code.name:
             return []
-        return [Fact("failing_inner_op", op=inner[0].label, layer=layer_name(inner[0].layer))]
+        return [
+            Fact(
+                "failing_inner_op",
+                op=inner[0].label,
+                layer=layer_of_op(self.case.model, inner[0]) if inner[0].outputs else "(unnamed)",
+            )
+        ]
 
     def _fused_with(self, prefix: list[Op], cause: Cause) -> list[Fact]:
         """Returns a fact listing the earlier ops that must also run on the device for the last op to fail, if any."""

@@ -77,6 +77,13 @@ def layer_of_tensor(tensor: str, kernel: str) -> str:
     return nodes[0]
 
 
+def layer_of_op(model: Flatbuffer, op: Op) -> str:
+    """Returns the layer in the name of an op's output, without any digits that only set it apart from a constant's."""
+    name, constants = model.tensor(op.subgraph, op.outputs[0]).name, model.constants(op.subgraph)
+    stems = {constants[index].name for index in op.inputs if index in constants}
+    return layer_of_tensor(next((stem for stem in original_names(name) if stem and stem in stems), name), op.code.name)
+
+
 def label_with_layer(model: Flatbuffer, op: Op) -> str:
     """Returns an op's label with its source layer, such as "Op#4 CONV_2D (layer conv1/Conv2D)".
 

@@ -165,6 +165,11 @@ class HostModel(LoadedModel):
                 f"The signature {keys} lacks its inputs or outputs, so the test used those of its subgraph. "
                 "An app must address them by tensor index."
             )
+        if random_ops := ", ".join(sorted(name for name in self._flex_ops if "Random" in name)):
+            notes.append(
+                f"The model draws random numbers ({random_ops}). If that is not intended, a layer such as dropout is "
+                "left on: call it with training=False."
+            )
         if on_native:
             notes.append(f"Flex ops ran on the native Flex delegate of {self._backend.name}.")
         return RunFacts(

@@ -18,7 +18,7 @@ from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._tflite.alignment import counterparts
 from tflite_testing._tflite.cutting import PART, Cutter, called_subgraphs, can_pass
 from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op, listed
-from tflite_testing._tflite.layer_names import layer_of_tensor
+from tflite_testing._tflite.layer_names import layer_of_op
 from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._tflite.variables import ExplicitState
 
@@ -83,8 +83,7 @@ class TfliteGraph(Graph):
         for name, index in entry.inputs.items():
             self._add(name, "Placeholder", [], [index])
         for op in (op for op in model.ops(entry.subgraph) if cutter.results(op)):
-            name = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name)
-            node = self._add(name, op.code.name, cutter.inputs([op]), cutter.results(op))
+            node = self._add(layer_of_op(model, op), op.code.name, cutter.inputs([op]), cutter.results(op))
             node.run, node.flow = _Kernel(cutter, op, device), control_flow_of(cutter, op, device)
         for name, index in entry.outputs.items():
             if index in cutter.weights and index not in self.edges:
