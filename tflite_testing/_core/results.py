@@ -181,6 +181,7 @@ Cause = Literal[
     "device",
     "float16",
     "state",
+    "swapped inputs",
     "swapped outputs",
     "quantization",
     "runtime",

@@ -10,11 +10,11 @@ import numpy as np
 
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.tensors import Tensors, dtype_name
-from tflite_testing._diagnose.case import CannotTell, FailingGraph, TensorValues
+from tflite_testing._diagnose.case import CannotTell, OpGraph, TensorValues
 from tflite_testing._diagnose.distance import relative_error, widened
-from tflite_testing._frameworks.protocol import Edge, Graph
+from tflite_testing._frameworks.protocol import Edge, Graph, Node
 from tflite_testing._tflite.flatbuffer import Op
-from tflite_testing._tflite.layer_names import op_types_correspond
+from tflite_testing._tflite.layer_names import WEIGHTED_OPS, is_main_op, layer_name, op_types_correspond
 
 _PROBE_SIZE = 256  # Comparing this many elements rules out nearly every other tensor of the same size.
 _SHORTLIST_SIZE = 4
@@ -27,20 +27,35 @@ class Trace:
     """Every tensor that the reference computes for one sample.
 
     `arrays` holds the outputs and all tensors that depend on the inputs, but no weights. `readers` gives the indices of
-    the nodes that read a tensor.
+    the nodes that read a tensor. Whatever depends on no input is taken from an `earlier` trace of the same graph.
     """
 
-    def __init__(self, graph: Graph, inputs: Tensors, max_bytes: int) -> None:
+    def __init__(self, graph: Graph, inputs: Tensors, max_bytes: int, earlier: "Trace | None" = None) -> None:
         self.graph = graph
         self.readers: dict[Edge, list[int]] = {}
         given = graph.given | {edge: inputs[name] for name, edge in graph.inputs.items()}
         self._values = {edge: graph.tensor(value) for edge, value in given.items()}
-        self.arrays = {edge: self._array(self._values[edge]) for edge in graph.inputs.values()}
-        self._record(max_bytes)
-        self.arrays.update({edge: self._array(self._values[edge]) for edge in graph.outputs.values()})
+        self.arrays = self._arrays_of(graph.inputs.values())
+        self._record(max_bytes, earlier)
+        self.arrays.update(self._arrays_of(graph.outputs.values()))
 
     def outputs(self) -> Tensors:
-        return {name: self.arrays[edge] for name, edge in self.graph.outputs.items()}
+        return {name: self.arrays[edge] for name, edge in self.graph.outputs.items() if edge in self.arrays}
+
+    def value(self, edge: Edge) -> Any:
+        """Returns a tensor as the graph's own type, in which it may be a handle."""
+        return self._values[edge]
+
+    def operands(self, node: Node, pinned: Mapping[Edge, np.ndarray]) -> list[Any]:
+        """Returns the values of a node's inputs as the graph's own type, with the `pinned` ones replaced."""
+        return [
+            self._tensor_like(edge, pinned[edge], False) if edge in pinned else self._values[edge]
+            for edge in node.inputs
+        ]
+
+    def nodes_between(self, pinned: Collection[Edge], last: Edge) -> list[Node]:
+        """Returns the nodes that compute the tensor `last` from the `pinned` tensors, in execution order."""
+        return [self.graph.nodes[index] for index in self._between(pinned, [last])[0]]
 
     def name(self, edge: Edge) -> str:
         """Returns the name of the node that produces the tensor."""
@@ -77,10 +92,17 @@ class Trace:
                     changed[edge] = self._tensor_like(edge, distortions[edge](value))
         return {edge: self._array(changed.get(edge, self._values[edge])) for edge in wanted}
 
-    def _record(self, max_bytes: int) -> None:
-        varying, size = set(self.arrays), 0
+    def _arrays_of(self, edges: Iterable[Edge]) -> dict[Edge, np.ndarray]:
+        arrays = {edge: self.graph.array(self._values[edge]) for edge in edges}
+        return {edge: np.asarray(array) for edge, array in arrays.items() if array is not None}
+
+    def _record(self, max_bytes: int, earlier: "Trace | None") -> None:
+        varying, size = set(self.graph.inputs.values()), 0
         for index, node in enumerate(self.graph.nodes):
             if node.run is None:
+                continue
+            if earlier and varying.isdisjoint(node.inputs):
+                self._values.update({edge: earlier.value(edge) for edge in node.outputs})
                 continue
             try:
                 results = node.run([self._values[edge] for edge in node.inputs])
@@ -129,7 +151,7 @@ class Pairing:
     that it accepts. A tensor that is in `counterparts` is *paired*.
     """
 
-    def __init__(self, trace: Trace, model: FailingGraph, activations: TensorValues) -> None:
+    def __init__(self, trace: Trace, model: OpGraph, activations: TensorValues) -> None:
         self.trace = trace
         self.model = model
         self.values = {tensor: model.as_real(tensor, value) for tensor, value in activations.items()}
@@ -181,7 +203,20 @@ class Pairing:
 
     def layer(self, op: Op, edge: Edge) -> str:
         """Returns the op's layer name. A source's node name is preferred, since the converter may rename tensors."""
-        return self.trace.name(edge) if self.trace.graph.has_own_names else self.model.layer(op, self.trace.name(edge))
+        if not self.trace.graph.has_own_names:
+            return self.model.layer(op, self.trace.name(edge))
+        return self.trace.name(self._holder_of_weights(op, edge) if op.code.name in WEIGHTED_OPS else edge)
+
+    def _holder_of_weights(self, op: Op, edge: Edge) -> Edge:
+        """Returns the output of the node whose weights `op` holds, among the fused nodes that end in `edge`."""
+        taken, level = set(self.counterparts.values()), [edge]
+        for _ in range(_MAX_FUSED_NODES):
+            nodes = {found: self.trace.graph.nodes[found.node] for found in level}
+            if main := [found for found, node in nodes.items() if is_main_op(node.op, op.code.name)]:
+                return main[0]
+            operands = {operand for node in nodes.values() for operand in node.inputs} - taken
+            level = sorted(operand for operand in operands if operand in self.trace.arrays)
+        return edge
 
     def error(self, tensor: int, edge: Edge) -> float:
         """Returns the relative error between a tensor of the model and a tensor of the reference."""
@@ -235,6 +270,11 @@ class Pairing:
             if any(op_types_correspond(self.trace.graph.nodes[edge.node].op, op.code.name) for edge in named)
             else []
         )
+
+    def is_named_after(self, tensor: int, edge: Edge) -> bool:
+        """Returns whether a tensor has the name of a tensor of the reference, whatever the types of their ops."""
+        names = layer_name(self.model.tensors[tensor].name).split(";")
+        return edge in self._named(tensor) or self.trace.name(edge) in names
 
     def _named(self, tensor: int) -> list[Edge]:
         return [edge for edge in self._hints.get(tensor, ()) if edge in self.trace.arrays]
