@@ -81,3 +81,14 @@ def test_rows_of_a_top_k_in_separate_outputs(lab, tf, order):
 
     outcome = lab.diff(source_of(1), "--noaudit", model=lab.convert(source_of(order), "--quantization=dynamic"))
     assert (outcome.status, "changed places" in outcome.out) == ((0, True) if order == 1 else (1, False)), outcome.text
+
+
+def test_constant_outputs_of_a_file_against_itself(lab, tf):
+    def call(x):
+        return {"y": tf.sigmoid(tf.nn.relu(x @ weights(16, 16)) @ weights(16, 1) / 10 - 12)}
+
+    source = lab.save(call, x=[1, 16])
+    model = lab.convert(source, INT8)
+    itself = f"--reference_tflite_model={model}"
+    assert "constant in the reference" in lab.passes(None, itself, model=model).out
+    lab.fails("vacuous", None, itself, "--noaudit", model=model)

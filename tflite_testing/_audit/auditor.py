@@ -82,8 +82,9 @@ class Auditor:
         passed, losses = not findings and not structure_findings, list[AuditFailure]()
         if passed and self._rounds_correctly(check, kernels, ran_in_float=in_float is not None):
             check = replace(check, rounds_correctly=True)
-            if self._is_own_float_model and check.reference.rounds:
-                check = kernel_rounding.with_rounding_tolerated(check)
+        tests_only_kernels = bool(self._is_own_float_model and check.reference.rounds and kernels.audited)
+        if passed and tests_only_kernels:
+            check = kernel_rounding.judged_by_its_kernels(check)
         if passed and not check.comparison.wrong_outputs():  # Otherwise the diagnosis ranks all the noisy ops.
             with omit_on_error("whether an op loses its signal", omissions):
                 losses = self._find_lost_signals(check)
@@ -103,7 +104,7 @@ class Auditor:
             check = check.with_findings(self._finding(check, loss) for loss in losses)
             float_ops = tuple(op for loss in losses for op in loss.float_ops)
             return self._with_cause(check, [replace(losses[0], float_ops=float_ops)], None)
-        if in_float is None and check.passed:
+        if in_float is None and check.passed and not tests_only_kernels:
             return check.with_findings(unverified_findings(check.comparison.outputs))
         return check if result.passed else self._with_cause(check, failures, in_float)
 

@@ -7,7 +7,7 @@ the audit on the device, and if the audit's model, in which the device fuses few
 from dataclasses import replace
 
 from tflite_testing._audit.kernels import KernelFindings
-from tflite_testing._compare.values import absolute_error, power, structure_difference
+from tflite_testing._compare.values import absolute_error, largest_error, power, structure_difference
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import OutputResult
 from tflite_testing._options.table import Limits
@@ -50,13 +50,36 @@ def reproduces_wrong_outputs(check: Check, kernels: KernelFindings) -> bool:
     return True
 
 
-def with_rounding_tolerated(check: Check) -> Check:
-    """Returns the check with a pass for each mismatched output, unless the user has set a limit for it."""
+def judged_by_its_kernels(check: Check) -> Check:
+    """Returns the check of a quantized model against itself, given that its kernels have passed the audit.
+
+    Such a test is about the kernels alone. So an output may differ by rounding, unless the user has set a limit for
+    it. And constant outputs, such as those of a wake word on noise, do not make the test vacuous.
+    """
 
     def tolerated(output: OutputResult) -> OutputResult:
         limits = check.comparison.criteria[output.signature, output.name].limits
         if output.verdict != "mismatch" or replace(limits, allow_constant_outputs=None) != Limits():
             return output
+        if not (check.rounds_correctly or _is_within_one_lsb(check, output)):
+            return output
         return output.judged(True, Fact("within_kernel_rounding", db=output.sqnr_db, agreement=output.agreement))
 
-    return check.with_outputs(map(tolerated, check.comparison.outputs))
+    check = check.with_outputs(map(tolerated, check.comparison.outputs))
+    constant = check.comparison.vacuous and check.comparison.vacuous.find("constant_reference")
+    compared = [output for output in check.comparison.outputs if output.verdict != "ignored"]
+    if constant and all(_is_within_one_lsb(check, output) for output in compared):
+        return replace(check, comparison=replace(check.comparison, vacuous=None))
+    return check
+
+
+def _is_within_one_lsb(check: Check, output: OutputResult) -> bool:
+    """Returns whether no value of an output is more than one LSB from the reference's. A float must be equal."""
+    key, name = output.signature, output.name
+    quantization = check.reference.binding.links[key].outputs[name].quantization
+    allowed = 1.5 * quantization.scale if quantization else 0.0  # Errors are whole LSBs, but for round-off.
+    for call, expected in check.reference.series(key, name):
+        actual = check.device_run.outputs(call)
+        if actual and largest_error(expected, actual[name]) > allowed:
+            return False
+    return True
