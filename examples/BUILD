@@ -55,10 +55,6 @@ tflite_model_test(
     expected_failures = {
         "mlir-quant*": "mismatch(sqnr_db>=-4): int8 degrades the attention mask and the layer norms",
     },
-    input_ranges = {
-        "ids": (0, 30521),
-        "mask": (0, 1),
-    },
     tags = ["manual"],
     tensorflow_model_file = ":minilm_saved_model",
 )
@@ -71,7 +67,6 @@ tflite_model_test(
         "mlir-quant*": "mismatch(logits sqnr_db>=-14, cache_out sqnr_db>=-6): int8 degrades the layer norms, and the error builds up in the cache",
     },
     feedback = {"cache_out": "cache"},
-    input_ranges = {"token": (0, 50256)},
     num_runs = 2,
     steps = 20,
     tags = ["manual"],
