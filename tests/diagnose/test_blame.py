@@ -249,10 +249,9 @@ def test_a_reference_that_cannot_run_is_said_to_be_the_reference(lab, tf):
     assert "The failure is in the reference model" in lab.refuses(
         None, f"--reference_tflite_model={custom}", model=flex
     )
-    assert (
-        "The failure is in the reference model"
-        in lab.fails("run", None, f"--reference_tflite_model={custom}", model=custom).out
-    )
+    own = lab.fails("run", None, f"--reference_tflite_model={custom}", model=custom).out
+    assert "no kernel for the custom op Erf" in own
+    assert "The failure is in the reference model" not in own  # The tested file is the one that cannot run.
 
 
 def test_keras_3_saved_with_saved_model_save(lab, tf, cli, tmp_path):

@@ -214,7 +214,7 @@ def test_kernels_that_pass_the_audit_and_round_apart_are_not_at_fault(bench, tf)
 
 def test_an_op_that_the_converter_moved_a_transpose_past_explains_the_whole_error(bench, tf):
     source = bench.graph(lambda x: 1.0 - tf.transpose(x), (4, 4))
-    found = bench.diagnose(source, bench.convert(bench.graph(lambda x: tf.transpose(tf.subtract(x, 1.0)), (4, 4))))
+    found = bench.diagnose(source, bench.convert(bench.graph(lambda x: tf.transpose(x - 1.0), (4, 4))))
     assert (found.op.kernel, found.find("op_explains_a_part")) == ("SUB", None)
 
 

@@ -23,6 +23,7 @@ from tflite_testing._core.tensors import Tensors
 from tflite_testing._diagnose.case import DetailedDiagnosis, unknown_cause, wrong_op_diagnosis, wrong_shape
 from tflite_testing._diagnose.distance import (
     BEYOND_ROUNDING,
+    MAX_CORRECT_FLOAT_ERROR,
     ROUND_OFF,
     UNRELATED,
     noise_ratio,
@@ -290,22 +291,31 @@ class _Search:
             after = self._outputs_with({**pins, edge: pairing.values[tensor]})
             if after is None or output_error(after, before, after) < noticeable:
                 continue
-            if self._match_model_outputs(after):
+            if self._match_model_outputs(after) or (
+                edge in name_matches and self._explains_transposed(op, tensor, edge)
+            ):
                 return _Culprit(op, tensor, edge, errors[edge], (self._confirmed,), other_suspects)
             is_counterpart = errors[edge] <= _RESEMBLANCE or edge in name_matches or tensor in pairing.output_edges
             # A harmless difference, such as a scale that a later op undoes, leads away from the wrong outputs.
             is_nearer = output_error(after, self._actual, after) < self._mismatch
             if partial is None and is_counterpart and is_nearer and not other_suspects:
-                # The converter may have moved a transpose from before the op to after it.
-                moved = (
-                    other.outputs[0]
-                    for other in self._model.ops
-                    if other.code.name == "TRANSPOSE" and other.inputs[0] == tensor
-                )
-                is_whole = any(self._explains({**pins, edge: pairing.values[index]}) for index in moved)
-                remark = self._confirmed if is_whole else Fact("op_explains_a_part")
+                remark = Fact("op_explains_a_part")
                 partial = _Culprit(op, tensor, edge, errors[edge], (remark,))
         return partial
+
+    def _explains_transposed(self, op: Op, tensor: int, edge: Edge) -> bool:
+        """Returns whether an op's output explains the mismatch after a transpose, which the converter moved past it.
+
+        If the op has the right values in another order, it may be the transpose that is wrong.
+        """
+        pairing = self._pairing
+        readers = [other for other in self._model.ops if other.code.name == "TRANSPOSE" and other.inputs[0] == tensor]
+        if not readers:
+            return False
+        actual, expected = (np.sort(array, None) for array in (pairing.values[tensor], self._trace.arrays[edge]))
+        return relative_error(actual, expected) > MAX_CORRECT_FLOAT_ERROR and any(
+            self._explains({**pairing.pins(op), edge: pairing.values[other.outputs[0]]}) for other in readers
+        )
 
     def _explains(self, pins: dict[Edge, np.ndarray], keeps_shape: bool = False) -> bool:
         """Returns whether the reference, with these tensors replaced, gives the model's wrong outputs."""

@@ -35,6 +35,8 @@ def find_wrong_update(
         for key, link in {link.model_key: link for link, _ in calls}.items()
     }
     model, reference = graphs[case.link.model_key]
+    if not reference.state:  # Then it is the model's state itself that is wrong, and no one op.
+        return None
     expected = {name: reference.tensor(value) for name, value in reference.state.items()}
     lockstep = Lockstep(model.state, expected, reference, search.max_bytes)
     start_apart = _pair_leftovers(lockstep, model, reference)
