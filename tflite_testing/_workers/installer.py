@@ -69,9 +69,9 @@ def install_once(title: str, folder: Path, fill: Callable[[Installer], None]) ->
         fcntl.flock(lock, fcntl.LOCK_EX)
         if (folder / _STAMP).exists():
             return
-        print(f"rules_tflite: installing {title} into {folder}, once.", file=sys.stderr, flush=True)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
+        print(f"rules_tflite: installing {title} into {folder}, once.", file=sys.stderr, flush=True)
         try:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 fill(Installer(Path(scratch), lock.fileno()))
