@@ -1,1 +1,1 @@
-"""Measures how often a verdict is right, on sound conversions of small models and on faults planted in them."""
+"""Measures how often a verdict is right, on correct conversions of small models and on bugs planted in them."""

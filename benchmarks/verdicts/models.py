@@ -1,6 +1,5 @@
-"""Small models of ordinary kinds, with seeded weights. As a program, it exports them into a folder."""
+"""Small models of ordinary kinds, with seeded weights."""
 
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -296,22 +295,16 @@ def diffusion_step(latent: Any, time: Any) -> Any:
     return latent - 0.3 * L.Conv2D(4, 3, padding="same")(conv(latent, 32, activation="silu") + shift)
 
 
-def export(name: str, folder: Path) -> None:
-    """Biases and normalizations get values too, as after training."""
+def export(build: Callable[[], Any], path: Path) -> None:
+    """Saves a model. Its biases and normalizations get values too, as after training."""
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)
-    built, random = MODELS[name](), np.random.default_rng(0)
+    built, random = build(), np.random.default_rng(0)
     for weight in built.weights:
         if weight.name in ("bias", "beta", "gamma", "moving_mean", "moving_variance", "alpha"):
             weight.assign(weight + random.normal(0, 0.1, weight.shape).astype("float32"))
         elif weight.name == "embeddings":
             weight.assign(random.normal(0, 1, weight.shape))
     # Keras leaves the batch size open, and a loop then has no builtin form.
-    fixed = [tf.TensorSpec(built.input.shape, name="x0")] if name.endswith("_loop") else None
-    built.export(folder / name, verbose=False, input_signature=fixed)
-
-
-if __name__ == "__main__":
-    for one in MODELS:
-        if not Path(sys.argv[1], one).exists():
-            export(one, Path(sys.argv[1]))
+    fixed = [tf.TensorSpec(built.input.shape, name="x0")] if path.name.endswith("_loop") else None
+    built.export(path, verbose=False, input_signature=fixed)

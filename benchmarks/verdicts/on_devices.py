@@ -1,4 +1,4 @@
-"""Tries one model's sound conversions on devices. A red one is a false alarm, unless its cause is listed here."""
+"""Tests one model's correct conversions on devices. A failure is a false alarm, unless its cause is listed here."""
 
 import functools
 import json
@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import tflite_testing
-from benchmarks.verdicts.trials import QUANTIZATIONS, RUNS
+from benchmarks.verdicts.trials import QUANTIZATIONS, RUNS, is_degraded_by_rounding
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
-_REFUSAL = re.compile(r"cannot run \d+ ops? of the model|does not support tensors of dynamic size")
-OUTCOMES = ("passes", "refused", "rounding", "confirmed", "false alarm")
-# Each was seen with a bare script on the device's runtime. By a pattern of the device, model, quantization and text.
+_UNSUPPORTED = re.compile(r"cannot run \d+ ops? of the model|does not support tensors of dynamic size")
+OUTCOMES = ("passes", "unsupported", "rounding", "confirmed", "false alarm")
+# A standalone script reproduced each of these bugs. The keys match the model, quantization, device and message.
 _CONFIRMED = {
     r"micro .*SPACE_TO_BATCH_ND.* the shape \[1,": "TFLite Micro plans by the file, which has a batch of 1.",
     r"gpu.*REDUCE_MAX.*only if Op#\d+ ADD": "A REDUCE_MAX that is fused with an ADD gives a value that is too large.",
@@ -40,7 +40,7 @@ class DeviceTrial:
 
 
 def try_on_devices(source: Path, devices: Sequence[str]) -> list[DeviceTrial]:
-    """The models have a dynamic batch. A device whose result advises fixing it is tried that way too."""
+    """Tests each conversion with a dynamic batch size, and again with a fixed size where the result advises that."""
     trials = []
     for quantization in QUANTIZATIONS:
         runs = _runs(source, quantization, devices)
@@ -48,14 +48,14 @@ def try_on_devices(source: Path, devices: Sequence[str]) -> list[DeviceTrial]:
         fixed = _runs(source, quantization, again, **_batch_of_one(source)) if again else {}
         for device, run in (runs | {f"{name}, batch fixed": run for name, run in fixed.items()}).items():
             where = source.name, quantization or "float", device
-            trials.append(DeviceTrial(*where, *_weigh(" ".join(where), run)))
+            trials.append(DeviceTrial(*where, *_classify(" ".join(where), run)))
     return trials
 
 
 def _runs(source: Path, quantization: str | None, devices: Sequence[str], **more: Any) -> dict[str, dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        keywords = {"quantization": quantization, "num_runs_per_pass": RUNS, "report_dir": folder, **more}
-        tflite_testing.diff(tensorflow_model=source, devices=list(devices), **keywords)
+        options = {"quantization": quantization, "num_runs_per_pass": RUNS, "report_dir": folder, **more}
+        tflite_testing.diff(tensorflow_model=source, devices=list(devices), **options)
         return {run["delegate"]: run for run in json.loads(Path(folder, "report.json").read_text())["runs"]}
 
 
@@ -68,27 +68,27 @@ def _batch_of_one(source: Path) -> dict[str, str]:
     return {"input_layer": ",".join(signature.inputs), "input_layer_shape": ":".join(shapes)}
 
 
-def _weigh(where: str, run: dict[str, Any]) -> tuple[str, str]:
+def _classify(where: str, run: dict[str, Any]) -> tuple[str, str]:
     findings, diagnosis = run["findings"], run["diagnosis"] or {"lines": []}
-    text = "\n".join([*(one["message"] for one in findings), *diagnosis["lines"]])
+    text = "\n".join([*(finding["message"] for finding in findings), *diagnosis["lines"]])
     if not findings:
         return "passes", ""
-    took_nothing = not run["delegated_ops"] and all(one["kind"] == "vacuous" for one in findings)
-    if took_nothing or all(_REFUSAL.search(one["message"]) for one in findings):
-        return "refused", text
-    if any("The loss comes from rounding" in note for note in run["notes"]):
+    delegated_nothing = not run["delegated_ops"] and all(finding["kind"] == "vacuous" for finding in findings)
+    if delegated_nothing or all(_UNSUPPORTED.search(finding["message"]) for finding in findings):
+        return "unsupported", text
+    if is_degraded_by_rounding(run):
         return "rounding", text
     causes = [cause for pattern, cause in _CONFIRMED.items() if re.search(pattern, f"{where} {text}", re.DOTALL)]
     return ("confirmed", causes[0]) if causes else ("false alarm", text)
 
 
 def report_devices(trials: list[DeviceTrial], verbose: bool) -> bool:
-    for one in trials:
-        if one.outcome in (OUTCOMES[1:] if verbose else OUTCOMES[3:]):
-            print(f"{one.model}, {one.quantization}, on {one.device}: {one.outcome}. {one.detail}")
-    print("\n| | Pass | Refused by the device | Ruined by rounding | Red for a confirmed cause | False alarms |")
+    for trial in trials:
+        if trial.outcome in (OUTCOMES[1:] if verbose else OUTCOMES[3:]):
+            print(f"{trial.model}, {trial.quantization}, on {trial.device}: {trial.outcome}. {trial.detail}")
+    print("\n| | Pass | Unsupported | Degraded by rounding | Wrong on the device | False alarms |")
     print("|---" * 6 + "|")
-    for device in sorted({one.device for one in trials}):
-        counts = Counter(one.outcome for one in trials if one.device == device)
+    for device in sorted({trial.device for trial in trials}):
+        counts = Counter(trial.outcome for trial in trials if trial.device == device)
         print(f"| {device} | {' | '.join(str(counts[outcome]) for outcome in OUTCOMES)} |")
-    return all(one.outcome != "false alarm" for one in trials)
+    return all(trial.outcome != "false alarm" for trial in trials)

@@ -1,7 +1,7 @@
-"""Faults that are planted at random in a converted model.
+"""Plants bugs at random places in a converted model.
 
-Scales and zero points are those of constants. An activation's may be anything, as long as its producer and its readers
-agree: a change there gives another quantization of the same model, not a wrong one.
+Only the scales and zero points of constants are changed. An activation may have any scale, as long as its producer and
+its readers agree: a change there gives another quantization of the same model, not a wrong one.
 """
 
 import copy
@@ -24,7 +24,7 @@ _ORDERED = ("SUB", "DIV", "CONCATENATION", "PACK", "BATCH_MATMUL")
 
 
 @dataclass(frozen=True)
-class KnownBug:
+class PlantedBug:
     """`culprits` are the op and any others that read a changed constant, each as its subgraph and its index."""
 
     kind: str
@@ -34,13 +34,13 @@ class KnownBug:
 
 
 class _Editor:
-    """Each kind of fault lists the edits that one op can take."""
+    """Has a method for each kind of bug, which lists the possible edits of one op."""
 
     def __init__(self, model: Flatbuffer) -> None:
         self.model, self.edited = model, schema.ModelT.InitFromObj(model.root)
 
     def culprits(self, planted: Op) -> frozenset[tuple[int, int]]:
-        """After the edit. A float16 weight belongs to the ops that read what it is unpacked to."""
+        """Returns the ops that the edit made wrong. For a DEQUANTIZE, those include the readers of its output."""
         after, changed = Flatbuffer(pack(self.edited)), set[int]()
         for tensor in self.model.tensors_of(planted, planted.inputs):
             changed |= {tensor.index} if after.tensor(planted.subgraph, tensor.index) != tensor else set()
@@ -55,47 +55,51 @@ class _Editor:
         return self.edited.subgraphs[op.subgraph].operators[op.index]
 
     def _constants(self, op: Op) -> Iterator[Any]:
-        """Those that hold real numbers."""
+        """Yields the op's float and quantized constants."""
         for stored in self.model.tensors_of(op, op.inputs):
             data = self.edited.buffers[stored.buffer].data
             if data is not None and len(data) and (stored.is_quantized or stored.dtype.startswith("float")):
                 yield self._tensor(op, stored.index)
 
     def _change(self, tensor: Any, change: Callable[[np.ndarray, Random], None], random: Random) -> None:
-        """In a buffer of its own, since the converter lets equal constants share one."""
+        """Changes a constant in a new buffer, since the converter lets equal constants share a buffer."""
         values = self.edited.buffers[tensor.buffer].data.view(DTYPE_NAMES[tensor.type]).copy()
         change(values, random)
         tensor.buffer = len(self.edited.buffers)
         self.edited.buffers.append(table("Buffer", data=values.view(np.uint8)))
 
     def weight(self, op: Op) -> list[Edit]:
-        return [partial(self._change, one, _spoil) for one in self._constants(op) if len(one.shape) > 1]
+        return [partial(self._change, tensor, _corrupt) for tensor in self._constants(op) if len(tensor.shape) > 1]
 
     def bias(self, op: Op) -> list[Edit]:
-        return [partial(self._change, one, _spoil) for one in self._constants(op) if len(one.shape) <= 1]
+        return [partial(self._change, tensor, _corrupt) for tensor in self._constants(op) if len(tensor.shape) <= 1]
 
     def scale(self, op: Op) -> list[Edit]:
         def rescale(random: Random) -> None:
             factor = random.choice([0.9, 1.01, 1.1, 3])
-            for one in coded:  # Kernels insist that the bias's scale follows that of the weights.
-                one.quantization.scale = one.quantization.scale * factor
+            for tensor in constants:  # Kernels insist that the bias's scale follows that of the weights.
+                tensor.quantization.scale = tensor.quantization.scale * factor
 
-        coded = self._coded(op)
-        return [rescale] if coded else []
+        constants = self._quantized_constants(op)
+        return [rescale] if constants else []
 
     def zero_point(self, op: Op) -> list[Edit]:
         def shift(tensor: Any, random: Random) -> None:
             points = tensor.quantization.zeroPoint
             tensor.quantization.zeroPoint = points + random.integers(1, 6) * (-1 if points[0] > 0 else 1)
 
-        return [partial(shift, one) for one in self._coded(op) if one.type != schema.TensorType.INT32]
+        return [
+            partial(shift, tensor) for tensor in self._quantized_constants(op) if tensor.type != schema.TensorType.INT32
+        ]
 
-    def _coded(self, op: Op) -> list[Any]:
-        return [one for one in self._constants(op) if one.quantization and one.quantization.scale is not None]
+    def _quantized_constants(self, op: Op) -> list[Any]:
+        return [
+            tensor for tensor in self._constants(op) if tensor.quantization and tensor.quantization.scale is not None
+        ]
 
     def activation(self, op: Op) -> list[Edit]:
         def replace(random: Random) -> None:
-            others = [one for one in _ACTIVATIONS if one != options.fusedActivationFunction]
+            others = [other for other in _ACTIVATIONS if other != options.fusedActivationFunction]
             options.fusedActivationFunction = int(random.choice(others))
 
         options = self._operator(op).builtinOptions
@@ -114,18 +118,20 @@ class _Editor:
             inputs[position], operator.inputs = len(graph.tensors) - 1, inputs
             self._change(graph.tensors[-1], turn, random)
 
-        operator, rank = self._operator(op), max([1, *(len(one.shape) for one in self.model.tensors_of(op, op.inputs))])
+        operator = self._operator(op)
+        rank = max([1, *(len(tensor.shape) for tensor in self.model.tensors_of(op, op.inputs))])
         if op.code.name in _AXIS_OPERANDS:
             return [turn_operand]
-        has_axis = hasattr(operator.builtinOptions, "axis")
-        return [lambda random: setattr(operator.builtinOptions, "axis", int(random.integers(rank)))] * has_axis
+        if not hasattr(operator.builtinOptions, "axis"):
+            return []
+        return [lambda random: setattr(operator.builtinOptions, "axis", int(random.integers(rank)))]
 
     def swapped_operands(self, op: Op) -> list[Edit]:
         swapped = [*op.inputs[1::-1], *op.inputs[2:]]
-        return [lambda _: setattr(self._operator(op), "inputs", swapped)] * (op.code.name in _ORDERED)
+        return [lambda _: setattr(self._operator(op), "inputs", swapped)] if op.code.name in _ORDERED else []
 
     def swapped_outputs(self, op: Op) -> list[Edit]:
-        """An op's, or two of one shape and type in a signature."""
+        """Lists the swaps of an op's outputs, or of two signature outputs with the same shape and type."""
 
         def swap(first: Any, second: Any, _: Random) -> None:
             first.tensorIndex, second.tensorIndex = second.tensorIndex, first.tensorIndex
@@ -133,19 +139,22 @@ class _Editor:
         if len(op.outputs) > 1 and op.code.name != "WHILE":
             return [lambda _: setattr(self._operator(op), "outputs", [*op.outputs[1::-1], *op.outputs[2:]])]
         named = [
-            one for found in self.edited.signatureDefs if found.subgraphIndex == op.subgraph for one in found.outputs
+            output
+            for signature in self.edited.signatureDefs
+            if signature.subgraphIndex == op.subgraph
+            for output in signature.outputs
         ]
         spec = self.model.tensor(op.subgraph, op.outputs[0]).spec() if op.outputs else None
-        alike = [one for one in named if self.model.tensor(op.subgraph, one.tensorIndex).spec() == spec]
-        own = [one for one in alike if one.tensorIndex in op.outputs]
-        return [partial(swap, one, other) for one in own for other in alike if other is not one]
+        alike = [output for output in named if self.model.tensor(op.subgraph, output.tensorIndex).spec() == spec]
+        own = [output for output in alike if output.tensorIndex in op.outputs]
+        return [partial(swap, output, other) for output in own for other in alike if other is not output]
 
 
 KINDS = ("weight", "bias", "scale", "zero_point", "activation", "axis", "swapped_operands", "swapped_outputs")
 
 
-def _spoil(values: np.ndarray, random: Random) -> None:
-    """All by 1% or 10%, or one value dropped, negated or swapped with another."""
+def _corrupt(values: np.ndarray, random: Random) -> None:
+    """Shrinks all values by 1% or 10%, or zeroes one value, negates it or swaps it with another."""
     at, other = random.integers(values.size, size=2)
     limits = np.iinfo(values.dtype) if values.dtype.kind in "iu" else np.finfo(values.dtype)
     changed = values.astype(np.float64)
@@ -163,12 +172,12 @@ def _spoil(values: np.ndarray, random: Random) -> None:
     values[:] = np.clip(np.round(changed) if values.dtype.kind in "iu" else changed, limits.min, limits.max)
 
 
-def plant(content: bytes, random: Random) -> KnownBug:
-    """Each kind that the model can take is equally likely, and then each place for it."""
+def plant(content: bytes, random: Random) -> PlantedBug:
+    """Plants one bug. It picks uniformly among the kinds that fit the model, and then among that kind's places."""
     editor = _Editor(Flatbuffer.read(content))
     ops = editor.model.all_ops()
     places = {kind: [(op, edit) for op in ops for edit in getattr(editor, kind)(op)] for kind in KINDS}
     kind = str(random.choice([kind for kind in KINDS if places[kind]]))
     op, edit = places[kind][random.integers(len(places[kind]))]
     edit(random)
-    return KnownBug(kind.replace("_", " "), op.label, editor.culprits(op), pack(editor.edited))
+    return PlantedBug(kind.replace("_", " "), op.label, editor.culprits(op), pack(editor.edited))
