@@ -46,11 +46,19 @@ class Trial:
     locations: tuple[tuple[str, str], ...] = ()
 
 
+def _has_fact(figures: Any, name: str) -> bool:
+    if isinstance(figures, dict):
+        return figures.get("fact") == name or _has_fact(list(figures.values()), name)
+    return isinstance(figures, list) and any(_has_fact(inner, name) for inner in figures)
+
+
 def is_degraded_by_rounding(run: dict[str, Any]) -> bool:
     """Says whether a run in report.json has wrong values although a complete audit and the diagnosis found no bug."""
     audit, diagnosis = run["audit"], run["diagnosis"]
     wrong = [output for output in run["outputs"] if output["verdict"] == "mismatch"]
     if not (wrong and audit and audit["passed"]) or audit["not_audited"]:
+        return False
+    if _has_fact(run["findings"], "noisier_than_rounding"):
         return False
     has_right_shapes = all(output["worst_values"] for output in wrong)
     return has_right_shapes and (not diagnosis or diagnosis["cause"] in ("quantization", "unknown"))
