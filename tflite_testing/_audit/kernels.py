@@ -27,6 +27,7 @@ from tflite_testing._reference.binding import Link
 from tflite_testing._run.session import AuditFailure
 from tflite_testing._tflite.constants import Unauditable, read_constant, rounded_constants, stored_values
 from tflite_testing._tflite.cutting import PART, Cutter
+from tflite_testing._tflite.dataflow import COMPARISONS
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, listed
 from tflite_testing._tflite.float_model import in_float, readers
 from tflite_testing._tflite.numerics import state_ops
@@ -371,7 +372,7 @@ class _KernelAudit:
             size = largest(finite_magnitude(expected)) if expected.dtype.kind == "f" else 0.0
             step = _lsb(op, tensor) if tensor.is_quantized else round_off * size
             allowed = np.zeros_like(error) + KERNEL_LSB * step
-            if op.code.name in ("EQUAL", "NOT_EQUAL"):
+            if op.code.name in COMPARISONS:
                 allowed = np.where(self._within_one_lsb(op, inputs), np.inf, allowed)
             # A kernel may requantize its inputs. Perturbed runs measure the effect, until that explains the error.
             for _ in range(MAX_PERTURBED_RUNS):

@@ -215,6 +215,10 @@ class Profile:
     def _tolerance(self, call: Call, expected: np.ndarray) -> np.ndarray:
         magnitude = finite_magnitude(expected)
         scale = max(self._scale(_scale_group(call)), self._sample_scale(call, expected))
+        if call.kind == SEARCHED and self._stats.fits(magnitude.shape):
+            # A small element gets no slack beyond the usual tolerance of the largest one.
+            own = np.maximum(self._own_scale(self._scale("ordinary")) * self.growth(expected), scale / SEARCHED_SLACK)
+            return SEARCHED_SLACK * relative_tolerance(self.dtype) * np.maximum(magnitude, np.minimum(own, scale))
         if not call.ordinary or not self._stats.fits(magnitude.shape):
             slack = SEARCHED_SLACK if call.kind == SEARCHED else 1
             return slack * relative_tolerance(self.dtype) * np.maximum(magnitude, scale)

@@ -5,45 +5,52 @@ from the graph, without running it, so it works for a model from any converter.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from tflite_testing._core.tensors import is_integer, unpack_strings
-from tflite_testing._inputs.ranges import Guess
-from tflite_testing._tflite.dataflow import COMPARISONS, LOOKUP_OPS, SHAPE_OPS, Dataflow, Place, Read
+from tflite_testing._inputs.boundaries import boundaries_of
+from tflite_testing._inputs.ranges import FLOAT_RANGE, INTEGER_RANGE, Guess
+from tflite_testing._tflite.dataflow import COMPARISONS, LOOKUP_OPS, PASSING_OPS, SHAPE_OPS, Dataflow, Place, Read
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.macs import op_options
 
-# The ops that pass values on unchanged, or clamped, each with the positions of the operands that they pass on.
-_PASSING_OPS: dict[str, range] = {
-    **dict.fromkeys(("BROADCAST_TO", "CAST", "DEQUANTIZE", "EXPAND_DIMS", "GATHER", "PAD", "PADV2"), range(1)),
-    **dict.fromkeys(("QUANTIZE", "RELU", "RESHAPE", "REVERSE_V2", "SLICE", "SPLIT_V", "SQUEEZE"), range(1)),
-    **dict.fromkeys(("STRIDED_SLICE", "TILE", "TRANSPOSE", "UNPACK"), range(1)),
-    **dict.fromkeys(("CONCATENATION", "MAXIMUM", "MINIMUM", "PACK"), range(1 << 20)),
-    **dict.fromkeys(("SELECT", "SELECT_V2"), range(1, 3)),
-    "SPLIT": range(1, 2),
-}
 # A large value makes these ops run long, or take much memory.
 _SIZED_BY_ANY_OPERAND = ("FILL", "POW", "RANGE", "SCATTER_ND", "SEGMENT_SUM", "SPARSE_TO_DENSE", "WHILE")
 _SIZED_BY_LATER_OPERANDS = ("BROADCAST_TO", "ONE_HOT", "PAD", "PADV2", "RESIZE_", "TILE", "UNSORTED_SEGMENT_")
 _MASK_FILL = 1000  # A mask is multiplied by a constant of at least this magnitude, to drown the scores that it hides.
+_MAX_FLOAT_BOUNDARY = 1e6  # A larger constant stands for infinity.
 _UNKNOWN_WORDS = 0.1  # This fraction of the words in a sample is not in the vocabulary.
+
+
+class Use(NamedTuple):
+    """A read that computes with an input's values, after the integer `offset` was added to them.
+
+    `columns` are the elements of the input's last axis that get there, or None for all of them.
+    """
+
+    read: Read
+    offset: int = 0
+    columns: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
 class InputUse:
     """What a model does with one input.
 
-    `guess` says which values suit it, if the model shows that. `lookups` are the ops that it indexes, each with the
-    number that is added to it first. `numbers` are the integer constants that it is compared or computed with. With
-    `is_closed`, other values than the guessed ones are invalid, or could make the model run for very long.
+    `guess` says which values suit it, if the model shows that. `lookups` are the ops that it indexes. `numbers` are the
+    integer constants that it is compared or computed with, and `boundaries` its values at which the model changes its
+    behaviour. With `is_closed`, other values than the guessed ones may be invalid, or make the model run for very long.
     """
 
     guess: Guess | None = None
-    lookups: tuple[tuple[Op, int], ...] = ()
+    lookups: Mapping[Op, Use] = field(default_factory=dict)
     numbers: tuple[int, ...] = ()
+    boundaries: tuple[float, ...] = ()
     is_closed: bool = False
 
 
@@ -54,25 +61,40 @@ def learn_input(flow: Dataflow, place: Place, name: str) -> InputUse:
         return InputUse()
     if tensor.dtype == "string":
         return InputUse(_vocabulary(flow, flow.downstream([place])), is_closed=True)
-    uses = list(_uses(flow, place))
-    if words := _vocabulary(flow, [read for read, offset in uses if not offset]):
+    uses, is_integral = list(_uses(flow, place)), is_integer(tensor.dtype)
+    if words := _vocabulary(flow, [use.read for use in uses if not use.offset]):
         return InputUse(words, is_closed=True)
-    limits = [(read.op, offset, size) for read, offset in uses if (size := _index_limit(flow, read)) > max(offset, 0)]
-    if limits:
-        low, high = max(-offset for _, offset, _ in limits), min(size - 1 - offset for _, offset, size in limits)
-        why = f"it indexes a table of {min(size for _, _, size in limits):,} rows"
-        guess = Guess([min(max(low, 0), high)], [high], why, pattern="whole")
-        return InputUse(guess, tuple((op, offset) for op, offset, _ in limits), is_closed=True)
+    reads = flow.downstream([place], lambda read: _gives_integers(flow, read.op)) if is_integral else []
+    is_size = any(map(_is_size, reads))
+    boundaries = () if is_size else boundaries_of(flow, place, 2**31 - 2 if is_integral else _MAX_FLOAT_BOUNDARY)
+    if lookups := {use.read.op: use for use in uses if _index_limit(flow, use.read) > max(use.offset, 0)}:
+        return InputUse(_valid_ids(flow, place, list(lookups.values())), lookups, (), boundaries, is_closed=True)
     mask = Guess([0], [1], "the model uses it as a mask", pattern="mask")
-    if _is_mask(flow, [read for read, _ in uses], is_integer(tensor.dtype), name):
+    if _is_mask(flow, [use.read for use in uses], is_integral, name):
         return InputUse(mask, is_closed=True)
-    if not is_integer(tensor.dtype):
-        return InputUse()
-    reads = flow.downstream([place], lambda read: _gives_integers(flow, read.op))
     numbers = sorted({int(number) for read in reads if (number := flow.other_number(read)) and abs(number) < 2**31})
     # Such an input may also be a count, so a search may still try larger values.
-    is_factor = any(_multiplies_floats(flow, read) for read, _ in uses)
-    return InputUse(mask if is_factor else None, (), tuple(numbers), any(map(_is_size, reads)))
+    is_factor = is_integral and any(_multiplies_floats(flow, use.read) for use in uses)
+    return InputUse(mask if is_factor else None, {}, tuple(numbers), boundaries, is_size)
+
+
+def _valid_ids(flow: Dataflow, place: Place, lookups: list[Use]) -> Guess:
+    """Returns the ids that fit every table that an input indexes, by column if its columns differ in that."""
+    tensor, sizes = flow.model.tensor(*place), [_index_limit(flow, use.read) for use in lookups]
+    count = tensor.stored_shape[-1] if any(use.columns for use in lookups) else 1
+    low, high = np.zeros(count), np.full(count, np.inf)
+    for use, size in zip(lookups, sizes, strict=True):
+        columns = list(use.columns or range(count))
+        low[columns] = np.maximum(low[columns], -use.offset)
+        high[columns] = np.minimum(high[columns], size - 1 - use.offset)
+    is_id, pattern = np.isfinite(high), "whole"
+    if not is_id.all() and not is_integer(tensor.dtype):  # The model cuts off the fractions of the ids.
+        high, pattern = high + 0.99, ""
+    default = INTEGER_RANGE if pattern else FLOAT_RANGE
+    low, high = np.where(is_id, np.minimum(low, high), default[0]), np.where(is_id, high, default[1])
+    if np.ptp(low) or np.ptp(high):
+        return Guess(low.tolist(), high.tolist(), "some of its columns index tables", pattern=pattern)
+    return Guess(low[:1].tolist(), high[:1].tolist(), f"it indexes a table of {min(sizes):,} rows", pattern=pattern)
 
 
 def learned_guesses(flow: Dataflow, key: str, names: Mapping[str, str]) -> dict[str, Guess]:
@@ -123,29 +145,38 @@ def longest_period(flow: Dataflow) -> int:
     return max(periods)
 
 
-def _uses(flow: Dataflow, place: Place) -> Iterator[tuple[Read, int]]:
-    """Yields the reads that compute with a tensor's values, each with the integer that was added on the way."""
-    pending, seen = [(place, 0)], {place}
+def _uses(flow: Dataflow, place: Place) -> Iterator[Use]:
+    """Yields the reads that compute with a tensor's values."""
+    # Each tensor comes with its offset, its columns, and whether its own last axis still consists of those columns.
+    pending: list[tuple[Place, int, tuple[int, ...] | None, bool]] = [(place, 0, None, True)]
+    seen = {place}
     while pending:
-        place, offset = pending.pop(0)
+        place, offset, columns, is_aligned = pending.pop(0)
         for read in flow.reads(place):
             op, name, added = read.op, read.op.code.name, 0
             if name in SHAPE_OPS or flow.callees(op):
                 continue
             if name == "CAST" and flow.result(op).dtype == "bool":
-                yield read, offset
+                yield Use(read, offset, columns)
                 continue
-            if read.position not in _PASSING_OPS.get(name, ()):
-                yield read, offset
+            if read.position not in PASSING_OPS.get(name, ()):
+                yield Use(read, offset, columns)
                 number = flow.other_number(read) if name == "ADD" or (name, read.position) == ("SUB", 0) else None
                 if number is None or not _gives_integers(flow, op):
                     continue
                 added = int(number if name == "ADD" else -number)
-            # A negative index is wrapped by adding the table's size and selecting. The direct way comes first.
-            for result in sorted({(op.subgraph, index) for index in op.outputs} - seen):
-                if not added or not _feeds_a_select(flow, result):
-                    seen.add(result)
-                    pending.append((result, offset + added))
+            taken, shape = flow.columns_taken(read) if is_aligned else None, flow.operand(op, read.position).shape
+            for at, result in enumerate((op.subgraph, index) for index in op.outputs):
+                # A negative index is wrapped by adding the table's size and selecting. The direct way comes first.
+                if result in seen or (added and _feeds_a_select(flow, result)):
+                    continue
+                own, own_shape = columns, flow.model.tensor(*result).shape
+                stays_aligned = is_aligned and own_shape == shape and name not in ("REVERSE_V2", "TRANSPOSE")
+                if taken:
+                    own = tuple(columns[column] if columns else column for column in taken[at].tolist())
+                    stays_aligned = own_shape[-1:] == (len(own),) and (len(own) > 1 or len(own_shape) == len(shape))
+                seen.add(result)
+                pending.append((result, offset + added, own, stays_aligned))
 
 
 def _feeds_a_select(flow: Dataflow, place: Place) -> bool:
@@ -180,14 +211,19 @@ def _is_mask(flow: Dataflow, reads: list[Read], is_integral: bool, name: str) ->
         return one is not None and abs((flow.other_number(read) or 0) - one) < 0.02  # The constant may be quantized.
 
     def is_tested(read: Read) -> bool:
-        return read.op.code.name == "CAST" or (read.op.code.name in COMPARISONS and flow.other_number(read) in (0, 1))
+        """Returns whether the op tells 0 from 1, and needs no other value to give both results."""
+        name, number = read.op.code.name, flow.other_number(read)
+        if name not in COMPARISONS or "EQUAL" in (name, name.removeprefix("NOT_")):
+            return name == "CAST" or (name in COMPARISONS and number in (0, 1))
+        is_above = name.startswith("GREATER") == (read.position == 0)
+        return number == (1 if is_above == name.endswith("EQUAL") else 0)
 
-    later = (
-        use for read in filter(is_inverted, reads) for use, _ in _uses(flow, (read.op.subgraph, read.op.outputs[0]))
-    )
+    inverted = ((read.op.subgraph, read.op.outputs[0]) for read in filter(is_inverted, reads))
+    later = (use.read for place in inverted for use in _uses(flow, place))
     if any(is_scaled_to_fill(read) or (is_integral and _multiplies_floats(flow, read)) for read in later):
         return True
-    if "mask" in name.lower() and (is_integral or any(_multiplies_floats(flow, read) for read in reads)):
+    is_named = re.search("masks?(?![a-z])", name.lower())
+    if is_named and (is_integral or any(_multiplies_floats(flow, read) for read in reads)):
         return True
     return is_integral and bool(reads) and all(map(is_tested, reads))
 

@@ -17,8 +17,8 @@ from tflite_testing._inputs.patterns import is_audio, is_image
 from tflite_testing._options.parsing import parse_number
 from tflite_testing._options.table import InputOptions
 
-_FLOAT_RANGE = (-1.0, 1.0)
-_INTEGER_RANGE = (0, 100)
+FLOAT_RANGE = (-1.0, 1.0)
+INTEGER_RANGE = (0, 100)
 _DEFAULT_REASON = "the default"
 
 
@@ -83,7 +83,7 @@ class InputRange:
             words = [value.encode("latin-1") if isinstance(value, str) else value for value in guess.values]
             return replace(self, values=np.array(words, tensors.numpy_dtype(self.spec.dtype)), why=guess.why)
         if is_integer(self.spec.dtype):  # A table may have more rows than the type has values.
-            guess = guess._replace(high=[min(*guess.high, np.iinfo(self.spec.dtype).max)])
+            guess = guess._replace(high=[min(high, np.iinfo(self.spec.dtype).max) for high in guess.high])
         by_feature = (np.array(guess.low), np.array(guess.high)) if len(guess.low) > 1 else None
         grid = None if self.grid and guess.is_far_wider_than(*self.grid.real_range()) else self.grid
         bounded = replace(self, low=min(guess.low), high=max(guess.high), by_feature=by_feature)
@@ -92,9 +92,9 @@ class InputRange:
     def describe(self) -> str:
         if self.values is not None or self.spec.dtype == "string":
             return "random words" if self.values is None else f"one of {len(self.values):,} values ({self.why})"
-        if self.pattern:
-            return f"{self.low:.0f} {'or' if self.pattern == 'mask' else 'to'} {self.high:.0f} ({self.why})"
         by_feature = ", by feature" if self.by_feature else ""
+        if self.pattern:
+            return f"{self.low:.0f} {'or' if self.pattern == 'mask' else 'to'} {self.high:.0f}{by_feature} ({self.why})"
         return f"{self.low:.5g} to {self.high:.5g}{by_feature} ({self.why})"
 
 
@@ -125,11 +125,11 @@ def settle_range(key: str, spec: TensorSpec, options: InputOptions, grid: Tensor
             spec, limits.min, limits.max, why="its dtype's full range, as it looks like an image or audio"
         )
     if not is_inexact(spec.dtype):
-        return InputRange(spec, *_INTEGER_RANGE)
+        return InputRange(spec, *INTEGER_RANGE)
     if grid is None or grid.quantization is None:
-        return InputRange(spec, *_FLOAT_RANGE)
+        return InputRange(spec, *FLOAT_RANGE)
     if grid.dtype == "int16":  # An int16 range is always symmetric, so it says little about the calibration data.
-        return InputRange(spec, *_FLOAT_RANGE, grid=grid)
+        return InputRange(spec, *FLOAT_RANGE, grid=grid)
     return InputRange(spec, *grid.real_range("float64"), grid=grid, why="it is quantized to that range")
 
 

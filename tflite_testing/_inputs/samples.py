@@ -237,7 +237,8 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
     overruled = [
         name
         for name, calibrated in samples.quantized_ranges.items()
-        if name in known and known[name].is_far_wider_than(*calibrated)
+        # One quantized range spans all features, although each may use only a small part of it.
+        if name in known and (known[name].is_far_wider_than(*calibrated) or len(known[name].low) > 1)
     ]
     known = {name: guess for name, guess in known.items() if name in (*samples.unconstrained_inputs, *overruled)}
     samples.apply_guesses(known)

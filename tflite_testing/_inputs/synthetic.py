@@ -121,7 +121,9 @@ def _ids_or_mask(
     """
     if input_range.pattern == "whole":
         as_integers = replace(input_range, spec=replace(input_range.spec, dtype="int64"), bounded=True)
-        return _numbers(as_integers, shape, kind, index, random)
+        ids = _numbers(as_integers, shape, kind, index, random)
+        low, high = input_range.by_feature or (input_range.low, input_range.high)
+        return low + (ids - low) % (high - low + 1) if input_range.by_feature else ids
     axis = max((axis for axis, size in enumerate(shape) if size > 1), default=None)
     if axis is None:  # A single value is a switch.
         return np.full(shape, kind == ALL_ZERO or index % 4 < 3)

@@ -10,7 +10,7 @@ import numpy as np
 
 from tflite_testing._tflite.constants import Unauditable, read_constant, rounded_constants, stored_values
 from tflite_testing._tflite.cutting import subgraph_references
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, listed
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, listed, schema
 from tflite_testing._tflite.macs import op_options
 
 Place = tuple[int, int]  # A subgraph's index, and the index of one of its tensors.
@@ -19,6 +19,18 @@ COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_E
 # The ops that look up rows, each with the positions of its table and of its indices.
 LOOKUP_OPS = {"EMBEDDING_LOOKUP": (1, 0), "GATHER": (0, 1), "GATHER_ND": (0, 1)}
 SHAPE_OPS = ("RANK", "SHAPE")
+# The ops that pass values on unchanged, or clamped, each with the positions of the operands that they pass on.
+PASSING_OPS: dict[str, range] = {
+    **dict.fromkeys(("BROADCAST_TO", "CAST", "DEQUANTIZE", "EXPAND_DIMS", "GATHER", "PAD", "PADV2"), range(1)),
+    **dict.fromkeys(("QUANTIZE", "RELU", "RESHAPE", "REVERSE_V2", "SLICE", "SPLIT_V", "SQUEEZE"), range(1)),
+    **dict.fromkeys(("STRIDED_SLICE", "TILE", "TRANSPOSE", "UNPACK"), range(1)),
+    **dict.fromkeys(("CONCATENATION", "MAXIMUM", "MINIMUM", "PACK"), range(1 << 20)),
+    **dict.fromkeys(("SELECT", "SELECT_V2"), range(1, 3)),
+    "SPLIT": range(1, 2),
+}
+_CLAMPS = {"RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
+_FUSED_ACTIVATIONS = {value: name for name, value in vars(schema.ActivationFunctionType).items() if name in _CLAMPS}
+_FUSING_OPS = ("CONV_2D", "CONV_3D", "POOL_2D", "CONNECTED", "_CONV", "ADD", "SUB", "MUL", "DIV")  # By suffix.
 _SELECTING_CALLS = ("IF", "STABLEHLO_CASE")  # Their first operand selects the subgraph, and is not passed to it.
 
 
@@ -96,6 +108,44 @@ class Dataflow:
             if self.is_constant(op, position):
                 return stored_values(self.model, self.operand(op, position))
         return None
+
+    def clamp_of(self, op: Op) -> tuple[float, float] | None:
+        """Returns the range to which an activation, or an op's fused activation, clamps its result."""
+        if not op.code.name.endswith(_FUSING_OPS):
+            return _CLAMPS.get(op.code.name)
+        fused = getattr(op_options(self.model, op), "fusedActivationFunction", None)
+        return _CLAMPS.get(_FUSED_ACTIVATIONS.get(fused, ""))
+
+    def columns_taken(self, read: Read) -> list[np.ndarray] | None:
+        """Returns for each output the elements of the operand's last axis that it has, if the op picks fixed ones."""
+        op, name, shape = read.op, read.op.code.name, self.operand(read.op, read.position).shape
+        if not shape or not shape[-1] or read.position not in PASSING_OPS.get(name, ()):
+            return None
+        columns, options, last = np.arange(shape[-1]), op_options(self.model, op), len(shape) - 1
+        if name in ("SPLIT", "SPLIT_V", "UNPACK"):
+            axis = options.axis if name == "UNPACK" else self.constant(op, 0 if name == "SPLIT" else 2)
+            if axis is None or np.ravel(axis)[0] not in (-1, last):
+                return None
+            sizes = [1 if name == "UNPACK" else part.stored_shape[-1] for part in self.model.tensors_of(op, op.outputs)]
+            return np.split(columns, np.cumsum(sizes)[:-1])
+        if name not in ("GATHER", "SLICE", "STRIDED_SLICE"):
+            return None
+        operands = [value for at in range(1, len(op.inputs)) if (value := self.constant(op, at)) is not None]
+        if len(operands) < len(op.inputs) - 1:
+            return None
+        if name == "GATHER":
+            return [columns.take(operands[0].ravel(), mode="wrap")] if options.axis in (-1, last) else None
+        if name == "SLICE":
+            begin, size = (operand[-1] for operand in operands)
+            return [columns[begin:] if size < 0 else columns[begin : begin + size]]
+        at = len(operands[0]) - 1
+        if options.newAxisMask or options.ellipsisMask >> at & 1 or (at != last and not options.ellipsisMask):
+            return None
+        begin, end, stride = (operand[at] for operand in operands)
+        if options.shrinkAxisMask >> at & 1:
+            return [columns.take([begin], mode="wrap")]
+        begin, end = None if options.beginMask >> at & 1 else begin, None if options.endMask >> at & 1 else end
+        return [columns[begin : end : stride or 1]]
 
     def other_number(self, read: Read) -> float | None:
         """Returns the other operand of a binary op, if that is a constant with a single value."""

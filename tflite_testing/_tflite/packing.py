@@ -49,11 +49,18 @@ class ScratchFile:
     """A model in a temporary file that lasts as long as this object. Workers map the file, and so share its memory."""
 
     def __init__(self, tables: Any) -> None:
-        file = tempfile.NamedTemporaryFile(prefix="tflite_testing_", suffix=".tflite")  # noqa: SIM115
-        weakref.finalize(self, file.close)  # Also at exit, where a command skips garbage collection.
-        _write(tables, file)
-        file.flush()
-        self.content, self.path = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), Path(file.name)
+        with tempfile.NamedTemporaryFile(prefix="tflite_testing_", suffix=".tflite", delete=False) as file:
+            self.path = Path(file.name)
+            # This also runs at exit, where a command skips garbage collection.
+            weakref.finalize(self, _remove, self.path, os.getpid())
+            _write(tables, file)
+            file.flush()
+            self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker has a copy of the object, but does not own the file.
+        path.unlink(missing_ok=True)
 
 
 def pack(tables: Any) -> bytes:

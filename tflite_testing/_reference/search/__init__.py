@@ -2,7 +2,7 @@
 
 A *goal* is something that a sample can make an op do: take one branch, give true or false, hit a clamp, read a row of a
 table, or activate a channel (`goals`). A *draw* is a candidate sample (`draws`). The `explorer` runs draws on LiteRT
-alone, which is cheap, and keeps the few that reach new goals. The reference then runs those as *searched* samples.
+alone (`probe`), which is cheap, and keeps the few that reach new goals. The reference runs those as *searched* samples.
 
 The search decides only which samples a test gets, and never its verdict. It is seeded, and its budget counts
 arithmetic and not time, so the same model always gets the same samples. It never leaves the ranges, values or shapes

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +20,10 @@ _USUAL_FACTORS = (0.25, 1.001)  # A sample with magnitudes outside these factors
 _PLANNED_LENGTHS = (33, 130)
 _MAX_LENGTH = 1100  # Attention takes memory by the square of the length. Longer ones must be near a usual length.
 _UNTIED_DRAWS = 6
+# Floats are tried this near to each side of a boundary, relative to its size, and at this multiple of it.
+_NEAR, _BEYOND = 1e-3, 1.3
+_BOUNDARY_FACTORS = (1.5, 4.0)  # Whole inputs are scaled up to these multiples of their largest boundary.
+_FEW_VALUES = 64  # A larger input gets a chosen value in only half of its elements.
 _MAX_INTEGER = 1 << 20
 
 
@@ -86,10 +90,43 @@ class Draws:
             is_second = self._random.permutation(len(axes)) < self._random.integers(1, len(axes))
             yield self._with_lengths(axes, dict(zip(axes, pair[is_second.astype(int)].tolist(), strict=True)))
 
-    def with_values(self, name: str, values: Sequence[int | bytes]) -> Tensors:
-        """Returns a usual sample in which the input `name` cycles through the given values."""
+    def beside_boundaries(self) -> Iterator[Tensors]:
+        """Yields draws on the scale of each input's boundaries, and draws just below and above each of them."""
+        for name in self._floats:
+            for factor in (factor * self._boundary_factor(name) for factor in _BOUNDARY_FACTORS):
+                if factor > max(_PLANNED_FACTORS) and name not in self._limits:
+                    sample = self.usual()
+                    yield sample | {name: self._stored(name, self._scaled(name, sample[name], factor))}
+        for name in self._floats:
+            low, high = self._limits.get(name, (-math.inf, math.inf))
+            for value in np.outer(self._uses[name].boundaries, (1 - _NEAR, 1 + _NEAR, _BEYOND)).flat:
+                if value and low < value < high:
+                    spread = 1 + _NEAR / 2 * self._random.uniform(-1, 1, self._shapes[name])
+                    yield self._partly(name, self._stored(name, value * spread))
+        for name in self._integers:
+            yield from self._with_each(name, _whole_neighbours(self._uses[name].boundaries))
+
+    def beside_tables(self) -> Iterator[Tensors]:
+        """Yields draws with ids just outside each table, which a model may clamp or treat as padding or as unknown."""
+        for name, use in self._uses.items():
+            given = self._samples.ranges[name]
+            if use.lookups and given.pattern and not given.bounded:
+                ends = [int(given.low) - 1, int(given.high) + 1, 2 * int(given.high) + 2]
+                yield from self._with_each(name, dict.fromkeys([*ends, *_whole_neighbours(use.boundaries)]))
+
+    def with_values(self, name: str, values: Sequence[int | bytes], columns: Sequence[int] | None = None) -> Tensors:
+        """Returns a usual sample in which the input `name` cycles through the given values, in some or all columns."""
         sample = self.usual(max(self._samples.shapes, key=_size) if len(values) > 1 else None)
-        return sample | {name: np.resize(np.array(values, sample[name].dtype), sample[name].shape)}
+        changed, part = sample[name].copy(), (..., list(columns)) if columns else ...
+        changed[part] = np.resize(np.array(values, changed.dtype), changed[part].shape)
+        return sample | {name: changed}
+
+    def fits(self, name: str, value: int) -> bool:
+        """Returns whether an input may have an integer value, given its type and any range that the user gave."""
+        given = self._samples.ranges[name]
+        if given.bounded or not is_integer(given.spec.dtype):
+            return not given.bounded or given.low <= value <= given.high
+        return np.iinfo(given.spec.dtype).min <= value <= np.iinfo(given.spec.dtype).max
 
     def random(self) -> Tensors:
         """Returns a draw in which most inputs have a random magnitude and distribution."""
@@ -98,9 +135,8 @@ class Draws:
         for name in self._floats:
             if random.random() < 0.8:
                 values = self._reshaped_distribution(name, sample[name])
-                sample[name] = self._stored(
-                    name, self._scaled(name, values, factor if random.random() < 0.6 else self._factor())
-                )
+                own = factor if random.random() < 0.6 else self._factor(self._largest_factor(name))
+                sample[name] = self._stored(name, self._scaled(name, values, own))
         for name in self._integers:
             if random.random() < 0.6:
                 sample[name] = self._whole(name, self._random_integers(name, sample[name].shape))
@@ -129,10 +165,28 @@ class Draws:
             np.any((sample[name] < given.low) | (sample[name] > given.high)) for name, given in self._integers.items()
         )
 
-    def _factor(self) -> float:
+    def _with_each(self, name: str, values: Iterable[int]) -> Iterator[Tensors]:
+        dtype = numpy_dtype(self._samples.ranges[name].spec.dtype)
+        for value in (value for value in values if self.fits(name, value)):
+            yield self._partly(name, np.full(self._shapes[name], value, dtype))
+
+    def _partly(self, name: str, values: np.ndarray) -> Tensors:
+        """Returns a usual sample in which an input has the given values, or half of them if they are many."""
+        sample = self.usual()
+        is_given = self._random.random(values.shape) < (1 if values.size <= _FEW_VALUES else 0.5)
+        return sample | {name: np.where(is_given, values, sample[name])}
+
+    def _boundary_factor(self, name: str) -> float:
+        """Returns how many times larger than its usual values an input's largest boundary is."""
+        return max(map(abs, self._uses[name].boundaries), default=0) / float(np.max(self._radius(name)))
+
+    def _largest_factor(self, name: str) -> float:
+        return max(_MAX_FACTOR, max(_BOUNDARY_FACTORS) * self._boundary_factor(name))
+
+    def _factor(self, largest: float = _MAX_FACTOR) -> float:
         # Large values reach more than small ones, so most factors are above 1.
         low = _MIN_FACTOR if self._random.random() < 0.25 else 0.5
-        return math.exp(self._random.uniform(math.log(low), math.log(_MAX_FACTOR)))
+        return math.exp(self._random.uniform(math.log(low), math.log(largest)))
 
     def _centre(self, name: str) -> np.ndarray | float:
         """Returns the value that an input is scaled about: 0, unless that is outside its range."""
@@ -152,7 +206,7 @@ class Draws:
         return self._centre(name) + (values - self._centre(name)) * factor
 
     def _reshaped_distribution(self, name: str, values: np.ndarray) -> np.ndarray:
-        """Returns usual values, often changed: shifted, near the range's ends, mostly small, or scaled by feature."""
+        """Returns usual values, often changed: shifted, near the ends, mostly small, scaled by feature, or fading."""
         random, centre = self._random, self._centre(name)
         unit, way = (values - centre) / self._radius(name), random.integers(6)
         if way == 0:
@@ -163,12 +217,15 @@ class Draws:
             unit = unit * np.where(random.random(unit.shape) < 0.1, 1, 0.02)
         elif way == 3:
             unit = unit * random.random(unit.shape[-1:]) ** 3
+        elif way == 4:
+            unit = unit * np.logspace(0, -5, unit.size).reshape(unit.shape)
         return centre + unit * self._radius(name)
 
     def _stored(self, name: str, values: np.ndarray) -> np.ndarray:
         """Returns float values in the input's type, scaled down as far as its limits need, and rounded to its scale."""
         given: InputRange = self._floats[name]
-        values = self._scaled(name, values, min(_MAX_FACTOR / max(self._relative_magnitude(name, values), 1e-30), 1))
+        if (excess := self._relative_magnitude(name, values) / self._largest_factor(name)) > 1:
+            values = self._scaled(name, values, 1 / excess)
         if name in self._limits:  # Reflected and not clipped, which would make values equal.
             low, high = self._limits[name]
             values = (
@@ -197,6 +254,10 @@ class Draws:
             for axis in listed:
                 shapes[name][axis] = lengths[name]
         return {name: tuple(shape) for name, shape in shapes.items()}
+
+
+def _whole_neighbours(boundaries: Sequence[float]) -> list[int]:
+    return sorted({round(boundary) + step for boundary in boundaries for step in (-1, 0, 1)})
 
 
 def _length_axes(samples: Samples) -> dict[str, list[int]]:

@@ -1,6 +1,5 @@
 """Runs a test's samples and further draws on LiteRT, and keeps the draws that reach new goals. Runs in a worker."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -11,38 +10,26 @@ from typing import Literal
 
 import numpy as np
 
-from tflite_testing._compare.thresholds import RELATIVE_TOLERANCE
-from tflite_testing._compare.values import finite_magnitude, largest, largest_error
 from tflite_testing._core.calls import Call
 from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.errors import ModelError
-from tflite_testing._core.tensors import Tensors, as_real, dtype_name, is_inexact
-from tflite_testing._devices.host.devices import BuiltinKernels, Xnnpack
-from tflite_testing._devices.protocol import LoadedModel
-from tflite_testing._inputs.learning import InputUse, learn_input, length_hints, lookup_keys
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._inputs.learning import length_hints, lookup_keys
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.schedule import Schedule
 from tflite_testing._reference.binding import Link
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.draws import Draws
-from tflite_testing._reference.search.goals import GoalGroup, Goals, Reached, coverage_of
+from tflite_testing._reference.search.goals import GoalGroup, Reached, coverage_of
+from tflite_testing._reference.search.probe import CALL_COST, Probe
 from tflite_testing._reference.search.saturation import avoid_saturation
 from tflite_testing._reference.search.tables import Suspects, is_complete
 from tflite_testing._tflite.constants import Unauditable
-from tflite_testing._tflite.dataflow import Dataflow
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.float_model import in_float
-from tflite_testing._tflite.macs import rough_macs
-from tflite_testing._tflite.numerics import is_rounded, keeps_state, output_numerics
-from tflite_testing._tflite.writing import pack_used
 
-# Costs are in multiply-accumulates (MACs). Reading and measuring one value takes as long as this many, and the Python
-# around a call and around each of its ops takes as long as these.
-_VALUE_COST, _CALL_COST, _OP_COST = 30, 4e6, 3e5
-# Measuring the test's own samples, and the search, may each cost this much: a second or so, or 6 calls of a ResNet-18.
+# Measuring the test's samples, and the search, may each cost this many MACs: a second or so, or 6 calls of a ResNet-18.
 _BUDGET = 1.2e10
 _MIN_CALLS, _MAX_DRAWS = 3, 600
-_MAX_CALL_COST, _MAX_VALUES = 5e10, 1.5e8  # No larger call is made here, since it keeps all its tensors.
 _LONG_CALL_COST = 2e9
 _MAX_WEIGHT_BYTES = 1 << 30
 _SEARCHED_COST = 6e9  # The samples that are kept may cost this much on each device.
@@ -50,7 +37,8 @@ _MIN_KEPT, _MAX_KEPT, _MAX_KEPT_BYTES = 3, 128, 64 << 20
 _MAX_FAILING = 3
 # The search ends after this many draws without progress: on the goals that mutation can approach, or else on any.
 _PATIENCE, _SHORT_PATIENCE = 100, 10
-_BULK_KINDS = ("row", "key", "position", "channel")  # Reaching one goal of another kind counts for as many as 1,000.
+_BULK_KINDS = ("row", "key", "position", "channel")
+_SINGLE_GOAL = 1000  # A goal of another kind, or a suspect row, is worth this many of those.
 
 
 @dataclass(frozen=True)
@@ -102,7 +90,7 @@ def explore(
     if len(model.content) > _MAX_WEIGHT_BYTES:
         return Exploration(unmeasured="size")
     try:
-        probe = _Probe(model, links, request)
+        probe = Probe(model, links, request)
         result = Exploration(groups=probe.goals.groups, is_reached=np.zeros(probe.goals.count, bool))
         if any(
             probe.is_too_large(call.signature, schedule.inputs(call)) for call in next(schedule.sequences(), [])[:1]
@@ -123,92 +111,7 @@ def explore(
     return result
 
 
-class _Probe:
-    """The model on builtin kernels, with all its tensors kept. A model with only quantized weights runs in float."""
-
-    def __init__(self, model: Flatbuffer, links: dict[str, Link], request: ReferenceRequest) -> None:
-        numerics = (output for outputs in output_numerics(model).values() for output in outputs.values())
-        self.is_calibrated = any(output.calibrated for output in numerics)
-        if is_rounded(model) and not self.is_calibrated:
-            with contextlib.suppress(Unauditable):
-                model, links = pack_used(in_float(model)), {key: link.in_float() for key, link in links.items()}
-        self.model, self.links, self.flow, self._options = model, links, Dataflow(model), request.device
-        self.goals, self._has_state = Goals(self.flow), keeps_state(model)
-        self.loaded = BuiltinKernels(request.device).load(model, keep_tensors=True)
-        self._values = sum(tensor.stored_size for op in model.all_ops() for tensor in model.tensors_of(op, op.outputs))
-        self._macs = rough_macs(model)
-
-    def cost(self, key: str, inputs: Tensors) -> float:
-        """Estimates the cost of a call, in MACs."""
-        work = (self._macs + _VALUE_COST * self._values) * self._growth(key, inputs)
-        return work + _CALL_COST + _OP_COST * len(self.goals.groups) + len(self.model.content) * self._has_state
-
-    def is_too_large(self, key: str, inputs: Tensors) -> bool:
-        return self.cost(key, inputs) > _MAX_CALL_COST or self._values * self._growth(key, inputs) > _MAX_VALUES
-
-    def start_sequence(self) -> None:
-        if self._has_state:
-            self.loaded.reset()
-
-    def run(self, key: str, inputs: Tensors) -> tuple[Tensors, Reached]:
-        """Makes one call, and returns its outputs and what it has reached. Raises ModelError."""
-        link = self.links[key]
-        try:
-            outputs = link.invoke(self.loaded.invoke, inputs)
-        except ModelError:
-            self.loaded.reset()
-            raise
-        return outputs, self.goals.reached(self.subgraph(key), functools.lru_cache(4)(self._read))
-
-    def subgraph(self, key: str) -> int:
-        return self.model.entries[self.links[key].model_key].subgraph
-
-    def uses(self, key: str) -> dict[str, InputUse]:
-        """Returns what the model does with each input of a signature, by the reference's names."""
-        link = self.links[key]
-        indices = self.model.entries[link.model_key].inputs
-        return {name: InputUse(is_closed=True) for name in link.reference.inputs} | {
-            name: learn_input(self.flow, (self.subgraph(key), indices[spec.name]), name)
-            for name, spec in link.inputs.items()
-        }
-
-    def is_well_conditioned(self, key: str, inputs: Tensors, outputs: Tensors) -> bool:
-        """Returns whether the outputs for an extreme draw are finite, and XNNPACK gives the same ones.
-
-        Otherwise the draw is outside what the model was made for, and two correct implementations may differ on it.
-        """
-        floats = [value for value in outputs.values() if is_inexact(dtype_name(value))]
-        if not all(np.isfinite(value).all() for value in floats):
-            return False
-        if self.is_calibrated:
-            return True
-        try:
-            if self._has_state:
-                self._xnnpack.reset()
-            others = self.links[key].invoke(self._xnnpack.invoke, inputs)
-        except ModelError:
-            return False
-        return all(
-            largest_error(value, others[name])
-            <= (RELATIVE_TOLERANCE * largest(finite_magnitude(value)) if value.dtype.kind in "fc" else 0)
-            for name, value in outputs.items()
-        )
-
-    @functools.cached_property
-    def _xnnpack(self) -> LoadedModel:
-        return Xnnpack(self._options).load(self.model)
-
-    def _read(self, subgraph: int, index: int) -> np.ndarray:
-        return as_real(self.loaded.tensor(subgraph, index), self.model.tensor(subgraph, index).spec())
-
-    def _growth(self, key: str, inputs: Tensors) -> float:
-        """Returns how many times larger the inputs are than in the file, which stores 1 for a dynamic dimension."""
-        specs = self.links[key].inputs
-        stored = {name: math.prod(size or 1 for size in spec.shape or ()) for name, spec in specs.items()}
-        return max((inputs[name].size / size for name, size in stored.items()), default=1)
-
-
-def _narrow_ranges(probe: _Probe, schedule: Schedule) -> None:
+def _narrow_ranges(probe: Probe, schedule: Schedule) -> None:
     """Narrows the ranges that follow from a model's calibration, if they saturate it. The user's own ranges stay."""
     for key, samples in schedule.samples.items():
         link = probe.links[key]
@@ -220,7 +123,7 @@ def _narrow_ranges(probe: _Probe, schedule: Schedule) -> None:
             probe.start_sequence()
 
 
-def _measure(probe: _Probe, schedule: Schedule, result: Exploration) -> None:
+def _measure(probe: Probe, schedule: Schedule, result: Exploration) -> None:
     """Runs the schedule's normal samples until every goal is reached or the budget is spent, and updates `result`."""
     spent = 0.0
     for sequence in schedule.sequences():
@@ -247,7 +150,7 @@ class _Search:
 
     def __init__(
         self,
-        probe: _Probe,
+        probe: Probe,
         key: str,
         schedule: Schedule,
         request: ReferenceRequest,
@@ -256,13 +159,15 @@ class _Search:
     ) -> None:
         self._probe, self._key, self._samples, self._is_safe = probe, key, schedule.samples[key], is_safe
         self._has_given_shapes, self._uses = bool(request.inputs.dim_sizes), probe.uses(key)
+        # NumPy and JAX accept ids outside a table, so a reference function does not show whether they are valid.
+        self._rejects_invalid_ids = not request.models.reference_function
         seed = zlib.crc32(f"{request.inputs.seed}/{key}".encode())
         limits = probe.links[key].calibrated_ranges if probe.is_calibrated else {}
         self._draws, self._random = Draws(self._samples, self._uses, limits, seed), np.random.default_rng(seed)
         self._groups = probe.goals.within(probe.subgraph(key))
         self._weights = np.zeros(probe.goals.count)  # What each goal is still worth.
         for group in self._groups:
-            self._weights[group.start : group.stop] = 1 if group.kind in _BULK_KINDS else 1000
+            self._weights[group.start : group.stop] = 1 if group.kind in _BULK_KINDS else _SINGLE_GOAL
         self._weights[is_reached] = 0
         self._open = self._weights.copy()
         self._planned: list[Found] = []
@@ -273,6 +178,9 @@ class _Search:
 
     def run(self, suspects: Suspects) -> list[Found]:
         """Tries the planned draws, then random and mutated ones, and returns those to keep."""
+        for group in (group for group in self._groups if group.kind == "row"):
+            rows = [goal for row in suspects.get(group.op, ()) if (goal := group.start + row) < group.stop]
+            self._open[rows] = self._weights[rows] = _SINGLE_GOAL * (self._open[rows] > 0)
         for inputs in self._suspect_draws(suspects):
             self._try(inputs, is_planned=True, must_run=True)
         hints = length_hints(self._probe.flow)
@@ -286,12 +194,25 @@ class _Search:
         for inputs in filter(None, itertools.chain.from_iterable(planned)):
             if self._runs < _MIN_CALLS or self._spent < _BUDGET:
                 self._try(inputs, is_planned=True)
+        for inputs in self._draws.beside_tables() if self._rejects_invalid_ids else ():
+            if self._has_budget():
+                self._try(inputs, is_planned=True, must_run=True, is_unusual=True)
+        for inputs in self._draws.beside_boundaries():
+            if self._has_budget():
+                self._try(inputs, is_planned=True, is_unusual=True)
         for inputs in self._sweeps():
             self._try(inputs)
         fruitless = 0
-        while self._open.any() and fruitless < (_PATIENCE if self._nearest else _SHORT_PATIENCE) and self._has_budget():
+        while self._open.any() and fruitless < self._patience(suspects) and self._has_budget():
             fruitless = 0 if self._try(self._next_draw()) else fruitless + 1
         return [*self._chosen(), *self._failing]
+
+    def _patience(self, suspects: Suspects) -> float:
+        """Returns how many draws without progress end the search. It never gives up on a suspect row."""
+        tables = (group for group in self._groups if group.kind == "row" and suspects.get(group.op))
+        if any(self._open[group.start : group.stop].max() >= _SINGLE_GOAL for group in tables):
+            return math.inf
+        return _PATIENCE if self._nearest else _SHORT_PATIENCE
 
     def _has_budget(self) -> bool:
         return self._runs < _MAX_DRAWS and self._spent < _BUDGET and self._bytes < 4 * _MAX_KEPT_BYTES
@@ -300,13 +221,11 @@ class _Search:
         """Yields a draw that reads each suspect row, for each input that may be that table's index."""
         for op, rows in suspects.items():
             for name, use in self._uses.items():
-                given = self._samples.ranges[name]
-                offsets = dict(use.lookups)
                 # An input that is hashed into the table reads the row of its own number, at least if by a remainder.
-                offset, may_index = offsets.get(op, 0), op in offsets or (use.numbers and not use.is_closed)
-                for row in rows if may_index and given.values is None else ():
-                    if not given.bounded or given.low <= row - offset <= given.high:
-                        yield self._draws.with_values(name, [row - offset])
+                may_index, lookup = op in use.lookups or (use.numbers and not use.is_closed), use.lookups.get(op)
+                for row in rows if may_index and self._samples.ranges[name].values is None else ():
+                    if self._draws.fits(name, value := row - (lookup.offset if lookup else 0)):
+                        yield self._draws.with_values(name, [value], lookup.columns if lookup else None)
 
     def _sweeps(self) -> Iterator[Tensors]:
         """Yields draws that read the rows and keys that no sample has read yet, while that makes progress."""
@@ -319,16 +238,19 @@ class _Search:
                 if not 0 < len(wanted) < missing:
                     break
                 missing = len(wanted)
-                yield self._draws.with_values(name, wanted)
+                # In any order, since a sum over a sample would hide two neighbouring rows that have changed places.
+                shuffled, lookup = self._random.permutation(missing), self._uses[name].lookups.get(group.op)
+                yield self._draws.with_values(name, [wanted[at] for at in shuffled], lookup.columns if lookup else None)
 
     def _swept_inputs(self) -> Iterator[tuple[GoalGroup, str, dict[int, int | bytes]]]:
         """Yields each table with an input that indexes it, and that input's valid value for each row or key."""
         for group in (group for group in self._groups if self._open[group.start : group.stop].any()):
             for name, use in self._uses.items():
                 given = self._samples.ranges[name]
-                if group.kind == "row" and given.values is None and group.op in dict(use.lookups):
-                    offset = dict(use.lookups)[group.op]
-                    yield group, name, {value + offset: value for value in range(int(given.low), int(given.high) + 1)}
+                if group.kind == "row" and given.values is None and group.op in use.lookups:
+                    offset, low = use.lookups[group.op].offset, max(int(given.low), -use.lookups[group.op].offset)
+                    high = min(int(given.high), group.stop - group.start - 1 - offset)
+                    yield group, name, {value + offset: value for value in range(low, high + 1)}
                 elif group.kind == "key" and given.values is not None:
                     known, keys = set(given.values.tolist()), lookup_keys(self._probe.flow, group.op)
                     yield group, name, {at: key for at, key in enumerate(keys) if key in known}
@@ -341,12 +263,13 @@ class _Search:
         others = parents + [found.inputs for found in (*self._planned, *self._others)]
         return self._draws.mutated(*(pool[self._random.integers(len(pool))] for pool in (parents, others)))
 
-    def _try(self, inputs: Tensors, is_planned: bool = False, must_run: bool = False) -> bool:
+    def _try(self, inputs: Tensors, is_planned: bool = False, must_run: bool = False, is_unusual: bool = False) -> bool:
         """Runs a draw, keeps it if it is planned or reaches an open goal, and returns whether it made progress.
 
-        The model may fail on a draw only if the reference does too, so a few such draws are kept as well.
+        The model may fail on a draw only if the reference does too, so a few such draws are kept as well. One that
+        `is_unusual` counts as extreme, whatever its magnitude.
         """
-        probe, is_extreme = self._probe, self._draws.is_extreme(inputs)
+        probe, is_extreme = self._probe, is_unusual or self._draws.is_extreme(inputs)
         if is_planned and probe.is_too_large(self._key, inputs):
             return False
         self._runs += 1
@@ -356,19 +279,21 @@ class _Search:
             probe.start_sequence()
             outputs, reached = probe.run(self._key, inputs)
         except ModelError:
-            self._spent += _CALL_COST + len(probe.model.content)
+            self._spent += CALL_COST + len(probe.model.content)
             if must_run or (not is_extreme and not probe.is_calibrated and len(self._failing) < _MAX_FAILING):
                 self._failing.append(Found(inputs, np.empty(0, int)))
             return False
         self._spent += probe.cost(self._key, inputs)
         gain = self._open[reached.goals].sum()
+        if is_planned and len(self._failing) < _MAX_FAILING and is_extreme and probe.gave_nan(self._key, outputs):
+            self._failing.append(Found(inputs, np.empty(0, int)))
         if (gain or is_planned) and (not is_extreme or probe.is_well_conditioned(self._key, inputs, outputs)):
             (self._planned if is_planned else self._others).append(Found(inputs, reached.goals))
             self._open[reached.goals] = 0
             self._bytes += sum(value.nbytes for value in inputs.values())
         else:
             gain = 0
-        return self._came_nearer(inputs, reached) or gain >= (1000 if self._nearest else 1)
+        return self._came_nearer(inputs, reached) or gain >= (_SINGLE_GOAL if self._nearest else 1)
 
     def _came_nearer(self, inputs: Tensors, reached: Reached) -> bool:
         """Notes for which open goals a draw is the nearest so far, and returns whether it is so by a clear margin."""
@@ -393,11 +318,11 @@ class _Search:
             size += sum(value.nbytes for value in found.inputs.values())
 
         for found in self._planned:
-            if len(chosen) < _MIN_KEPT or cost < _SEARCHED_COST or weights[found.goals].sum() >= 1000:
+            if len(chosen) < _MIN_KEPT or cost < _SEARCHED_COST or weights[found.goals].sum() >= _SINGLE_GOAL:
                 take(found)
         while others and len(chosen) < _MAX_KEPT and size < _MAX_KEPT_BYTES:
             gains = [weights[found.goals].sum() for found in others]
-            if max(gains) < (1 if cost < _SEARCHED_COST else 1000):
+            if max(gains) < (1 if cost < _SEARCHED_COST else _SINGLE_GOAL):
                 break
             take(others.pop(int(np.argmax(gains))))
         return chosen

@@ -12,12 +12,10 @@ from tflite_testing._core.coverage import Coverage, Gap, GoalKind
 from tflite_testing._core.errors import ModelError
 from tflite_testing._inputs.learning import is_table_slice, lookup_keys
 from tflite_testing._tflite.dataflow import COMPARISONS, LOOKUP_OPS, SHAPE_OPS, Dataflow
-from tflite_testing._tflite.flatbuffer import Op, schema
+from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.layer_names import layer_of_tensor
 from tflite_testing._tflite.macs import op_options
 
-_CLAMPS = {"RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
-_FUSED_ACTIVATIONS = {value: name for name, value in vars(schema.ActivationFunctionType).items() if name in _CLAMPS}
 _MAX_CHOICES = 256  # More alternatives than this are a vocabulary or positions, and not experts or classes.
 # A threshold that has moved a little shows only near it. So each side of a comparison also has hidden goals for coming
 # within these fractions of the threshold.
@@ -135,7 +133,7 @@ class Goals:
             yield "clamp", 2, lambda read: _distances_from_signs(_difference(op, read))
         elif name in ("ARG_MAX", "ARG_MIN", "TOPK_V2"):
             yield from self._choices(op)
-        elif bounds := _CLAMPS.get(name) or _CLAMPS.get(self._fused_activation(op)):
+        elif bounds := flow.clamp_of(op):
             slack = result.scales[0] / 2 if result.is_quantized else 0.0
             ends = [bound for bound in bounds if np.isfinite(bound)]
             yield "clamp", len(ends), lambda read: _distances_from_ends(read(op.outputs[0]), ends, slack)
@@ -157,13 +155,6 @@ class Goals:
             return np.where(np.isin(np.arange(count), read(op.outputs[-1])), 0, np.maximum(behind, 1e-30))
 
         yield "choice", count, distances
-
-    def _fused_activation(self, op: Op) -> str:
-        if not op.code.name.endswith(
-            ("CONV_2D", "CONV_3D", "POOL_2D", "CONNECTED", "_CONV", "ADD", "SUB", "MUL", "DIV")
-        ):
-            return ""
-        return _FUSED_ACTIVATIONS.get(getattr(op_options(self._flow.model, op), "fusedActivationFunction", None), "")
 
 
 def table_rows(flow: Dataflow, op: Op) -> int:

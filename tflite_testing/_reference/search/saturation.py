@@ -22,6 +22,10 @@ _CHANCE_VALUES, _CLIPPING_NOISE = 2, 0.2
 _ROUNDING_NOISE = 1 / 12  # In squared LSBs.
 _MAX_ROUNDING_NOISE = 0.01  # Relative to its variance. A tensor that hardly varies is noisy on any range.
 _CLEAR_GAIN = 1.5  # A narrower range must lower the estimated noise by this factor.
+# A range for each feature is fitted only for a small model, which can afford this many probes, with few features.
+_MIN_PROBES_BY_FEATURE, _MAX_FEATURES = 32, 64
+_ROUNDS, _DRAWS, _BEST_FRACTION = 20, 40, 0.25
+_WIDTHS = (1.7, 1.2, 0.8)  # The half widths of the fitted ranges to try, in standard deviations.
 # The outputs of these ops reach the ends of their range by design.
 _BOUNDED_OPS = ("L2_NORMALIZATION", "LOGISTIC", "LOG_SOFTMAX", "QUANTIZE", "SOFTMAX", "TANH")
 
@@ -52,6 +56,10 @@ def avoid_saturation(
         clipping = _CLIPPING_NOISE * np.maximum(saturated - _CHANCE_VALUES, 0) / count
         return float(clipping.sum()), float(np.minimum(rounding, _MAX_ROUNDING_NOISE).sum())
 
+    def saturated_values(inputs: Tensors) -> float:
+        run(inputs)
+        return sum(_sums(tensor, loaded.tensor(subgraph, tensor.index))[1] for tensor in tensors)
+
     best, (clipping, rounding) = widest, noise(widest) if tensors else (0, 1)
     least = (clipping + rounding) / _CLEAR_GAIN
     for guesses in _narrower(ranges):
@@ -60,7 +68,52 @@ def avoid_saturation(
         clipping, rounding = noise(widest | guesses)
         if clipping + rounding < least:
             best, least = widest | guesses, clipping + rounding
+    if tensors and probes >= _MIN_PROBES_BY_FEATURE and clipping > rounding / 2:
+        samples.apply_guesses(widest)
+        for guesses in _by_feature(samples, ranges, saturated_values):
+            if (total := sum(noise(widest | guesses))) < least / _CLEAR_GAIN:
+                best, least = widest | guesses, total * _CLEAR_GAIN
     samples.apply_guesses(best)
+
+
+def _by_feature(
+    samples: Samples, ranges: dict[str, tuple[float, float]], saturated_values: Callable[[Tensors], float]
+) -> Iterator[dict[str, Guess]]:
+    """Yields ranges for each feature, since a table's columns share one calibrated range but each uses a part of it.
+
+    Each round draws a value for each feature, and fits the next round to the draws that saturate the fewest values.
+    """
+    sample, random = samples.draw("random", 0, samples.shapes[0], "probe"), np.random.default_rng(0)
+    counts = {name: (samples.signature.inputs[name].shape or (None,))[-1] or 1 for name in ranges}
+    if not 1 < sum(counts.values()) <= _MAX_FEATURES:
+        return
+    low, high = (np.repeat([bounds[side] for bounds in ranges.values()], list(counts.values())) for side in (0, 1))
+
+    def by_input(features: np.ndarray) -> dict[str, np.ndarray]:
+        return dict(zip(counts, np.split(features, np.cumsum(list(counts.values()))[:-1]), strict=True))
+
+    def inputs(features: np.ndarray) -> Tensors:
+        return sample | {
+            name: np.resize(part, sample[name].shape).astype(sample[name].dtype)
+            for name, part in by_input(features).items()
+        }
+
+    mean, deviation = (low + high) / 2, (high - low) / 3
+    for _ in range(_ROUNDS):
+        draws = np.clip(random.normal(mean, deviation, (_DRAWS, len(mean))), low, high)
+        saturated = np.array([saturated_values(inputs(features)) for features in draws])
+        best = draws[saturated <= np.quantile(saturated, _BEST_FRACTION)]
+        mean, deviation = best.mean(axis=0), (best.std(axis=0) + deviation / 3) * 0.8
+        if np.median(saturated) == 0:
+            break
+    for width in _WIDTHS:
+        lows, highs = (by_input(np.clip(mean + side * width * deviation, low, high)) for side in (-1, 1))
+        yield {name: _narrowed(lows[name].tolist(), highs[name].tolist(), ranges[name]) for name in ranges}
+
+
+def _narrowed(low: list[float], high: list[float], calibration: tuple[float, float]) -> Guess:
+    why = "the model was calibrated on {:.3g} to {:.3g}, and uniform samples that wide saturate it".format(*calibration)
+    return Guess(low, high, why, calibration=calibration)
 
 
 def _narrower(ranges: dict[str, tuple[float, float]]) -> Iterator[dict[str, Guess]]:
@@ -71,13 +124,8 @@ def _narrower(ranges: dict[str, tuple[float, float]]) -> Iterator[dict[str, Gues
             guesses = {}
             for name, (low, high) in ranges.items():
                 centre = min(max(0, low), high) if about_zero or low < 0 < high else (low + high) / 2
-                why = f"the model was calibrated on {low:.3g} to {high:.3g}, and uniform samples that wide saturate it"
-                guesses[name] = Guess(
-                    [centre + factor * (low - centre)],
-                    [centre + factor * (high - centre)],
-                    why,
-                    calibration=(low, high),
-                )
+                first, last = (centre + factor * (end - centre) for end in (low, high))
+                guesses[name] = _narrowed([first], [last], (low, high))
             yield guesses
 
 

@@ -1,0 +1,71 @@
+"""Finds the values of an input at which a model changes its behaviour, such as the 45 in `relu(celsius - 45)`.
+
+If a conversion has moved such a boundary, the model and its source differ right beside it. Boundaries also show the
+scale of real inputs, which may be far from the default range.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tflite_testing._tflite.dataflow import COMPARISONS, PASSING_OPS, Dataflow, Place, Read
+from tflite_testing._tflite.macs import op_options
+
+_MAX_BOUNDARIES = 16
+_MAX_CONSTANT_SIZE = 256  # A larger constant is a weight, and not a threshold or a scale for each feature.
+
+
+def boundaries_of(flow: Dataflow, place: Place, limit: float) -> tuple[float, ...]:
+    """Returns the boundaries of the input at `place` that are under `limit` in magnitude, or some of them if many."""
+    with np.errstate(all="ignore"):
+        found = np.unique(np.concatenate([np.empty(0), *map(np.ravel, _all_boundaries(flow, place))]))
+    found = found[np.abs(found) < limit]
+    return tuple(found[np.linspace(0, len(found) - 1, min(len(found), _MAX_BOUNDARIES)).astype(int)].tolist())
+
+
+def _all_boundaries(flow: Dataflow, start: Place) -> Iterator[np.ndarray]:
+    """Yields boundaries, by following the tensors that are the input times a constant `scale` plus an `offset`."""
+    pending, seen = [(start, np.ones(1), np.zeros(1))], {start}
+    while pending:
+        place, scale, offset = pending.pop()
+        for read in flow.reads(place):
+            op, name, constant = read.op, read.op.code.name, _other_constant(flow, read)
+            if constant is not None and len({1, constant.size, scale.size, offset.size}) > 2:
+                continue  # They apply to different axes.
+            if constant is not None and name in (*COMPARISONS, "MAXIMUM", "MINIMUM"):
+                yield (constant - offset) / scale
+            if name == "BUCKETIZE" and scale.size == offset.size == 1:
+                yield (np.asarray(op_options(flow.model, op).boundaries) - offset) / scale
+            if affine := _affine_result(read, constant, scale, offset):
+                yield from ((bound - affine[1]) / affine[0] for bound in flow.clamp_of(op) or ())
+                results = sorted({(op.subgraph, index) for index in op.outputs} - seen)
+                seen.update(results)
+                pending += [(result, *affine) for result in results]
+
+
+def _other_constant(flow: Dataflow, read: Read) -> np.ndarray | None:
+    """Returns the other operand of a binary op as a flat array, if that is a small real constant."""
+    if len(read.op.inputs) != 2 or not 0 < flow.operand(read.op, 1 - read.position).stored_size <= _MAX_CONSTANT_SIZE:
+        return None
+    values = flow.constant(read.op, 1 - read.position)
+    return values.ravel().astype(float) if values is not None and values.dtype.kind in "fiu" else None
+
+
+def _affine_result(
+    read: Read, constant: np.ndarray | None, scale: np.ndarray, offset: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the scale and offset of an op's result, given its operand's, or None if it is not affine in that."""
+    name = read.op.code.name
+    if read.position in PASSING_OPS.get(name, ()) or name in ("ABS", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1"):
+        return scale, offset
+    if name == "NEG":
+        return -scale, -offset
+    if constant is None:
+        return None
+    if name in ("ADD", "SUB"):
+        sign = -1 if (name, read.position) == ("SUB", 1) else 1
+        return sign * scale, sign * offset + (-constant if (name, read.position) == ("SUB", 0) else constant)
+    if name == "MUL" or (name, read.position) == ("DIV", 0):
+        factor = constant if name == "MUL" else 1 / constant
+        return scale * factor, offset * factor
+    return None
