@@ -230,3 +230,87 @@ def test_a_baseline_of_version_2_gets_a_wider_margin_only_where_the_samples_have
 
     assert passes_with_loss(lab.save(lambda ids: {"y": tf.gather(table(500, 8), ids) @ weights(8, 8)}, ids=IDS))
     assert not passes_with_loss(lab.save(lambda x: {"y": x @ weights(8, 8)}, x=[1, 8]))
+
+
+def test_a_threshold_far_outside_the_default_range(tf, caught):
+    def net(limit, price):
+        return tf.gather(table(4, 3), tf.reduce_sum(tf.cast(price / 100 > [0.5, limit, 20], "int32"), 1)) + price / 1e4
+
+    caught(net, 5.0, 5.05, price=[1, 1])
+
+
+def test_a_slope_that_starts_far_outside_the_default_range(tf, caught):
+    caught(lambda slope, pcm: pcm - slope * tf.nn.relu(pcm - 8000), 0.5, 0.6, pcm=[1, 100])
+
+
+def test_one_of_several_integer_codes(tf, caught):
+    def net(code, store, x):
+        return tf.cast(store == [10_115, code], "float32") @ table(2, 3) + x
+
+    caught(net, 80_331, 80_313, store=([1, 1], "int32"), x=[1, 3])
+
+
+def test_ids_outside_a_table_that_the_source_accepts(lab, tf, caught):
+    rows = table(7, 4)
+    *_, source = caught(lambda unknown, ids: tf.gather(rows, tf.where(ids < 7, ids, unknown)), 0, 1, ids=IDS)
+    unguarded = lab.convert(lab.save(lambda ids: {"y": tf.gather(rows, ids)}, ids=IDS))
+    lab.fails("run", source, ON_BUILTIN, model=unguarded)
+    lab.passes(source, ON_BUILTIN, "--input_ranges=ids=0:6", model=unguarded)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_columns_that_index_different_tables(tf, caught, dtype):
+    def net(large, row):
+        first, _, amount = tf.unstack(row, axis=1)
+        ids = tf.cast(first, "int32"), tf.cast(row[:, 1], "int32")
+        return tf.gather(table(3, 4), ids[0]) + tf.gather(large, ids[1]) + tf.cast(amount, "float32")[:, None] / 100
+
+    passed, *_ = caught(net, table(5000, 4), with_row_scaled(table(5000, 4), 4321), row=([1, 3], dtype))
+    assert "some of its columns index tables" in passed.out
+
+
+def test_a_row_that_the_type_of_the_ids_cannot_reach(lab, tf):
+    def source_of(rows):
+        return lab.save(lambda ids: {"y": tf.gather(rows, tf.cast(ids, "int32"))}, ids=([1, 5], "uint8"))
+
+    wrong = lab.convert(source_of(with_row_scaled(table(300, 4), 280)))
+    assert "Not reached: 1 of 300 table rows" in lab.passes(source_of(table(300, 4)), ON_BUILTIN, model=wrong).out
+
+
+def test_a_row_that_only_an_argmax_reaches(tf, caught):
+    rows = table(100, 2)
+    caught(lambda rows, x: tf.gather(rows, tf.argmax(x, 1)), rows, with_row_scaled(rows, 99), x=[1, 100])
+
+
+def test_a_count_and_a_masked_image_are_no_masks(lab, tf):
+    def net(count, masked_image):
+        return {"y": tf.where(count > 1, masked_image * tf.sigmoid(masked_image), 0)}
+
+    assert "as a mask" not in lab.passes(lab.save(net, count=([1, 1], "int32"), masked_image=[1, 4]), ON_BUILTIN).out
+
+
+def test_a_root_that_has_lost_its_clamp(tf, caught):
+    caught(lambda clamp, x: tf.sqrt(clamp(3 + x @ weights(8, 4))), tf.nn.relu, tf.identity, x=[4, 8])
+
+
+def test_a_rare_error_in_small_values_beside_large_ones(tf, caught):
+    def net(limit, x):
+        return tf.concat([320 + 100 * tf.tanh(x), tf.minimum(x @ table(8, 4) / 30, limit)], 1)
+
+    caught(net, 0.4, 0.6, x=[1, 8])
+
+
+def test_the_converters_softplus_fails_no_searched_sample(lab, tf):
+    source = lab.save(lambda x: {"y": tf.math.log(tf.nn.softplus(x @ table(8, 4) * 0.7) + 1e-8)}, x=[1, 8])
+    for seed in range(3):
+        lab.passes(source, ON_BUILTIN, f"--seed={seed}", model=lab.convert(source))
+
+
+def test_features_of_different_sizes_do_not_saturate_a_calibrated_model(lab, tf, tmp_path):
+    means, spreads = np.float32([120, 20, 70, 95]), np.float32([12, 4, 9, 3])
+    kernel = table(4, 32) / 2 / spreads[:, None]
+    source = lab.save(lambda x: {"y": tf.nn.relu(x @ kernel - means @ kernel) @ weights(32, 3)}, x=[1, 4])
+    np.savez(data := tmp_path / "data.npz", x=means + spreads * table(300, 1, 4))
+    model = lab.convert(source, INT8, f"--calibration_data={data}")
+    assert "by feature" in lab.passes(source, ON_BUILTIN, model=model).out
+    lab.fails("mismatch", source, ON_BUILTIN, "--input_ranges=x=0:150", model=model)

@@ -6,7 +6,7 @@ from the graph, without running it, so it works for a model from any converter.
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ _SIZED_BY_ANY_OPERAND = ("FILL", "POW", "RANGE", "SCATTER_ND", "SEGMENT_SUM", "S
 _SIZED_BY_LATER_OPERANDS = ("BROADCAST_TO", "ONE_HOT", "PAD", "PADV2", "RESIZE_", "TILE", "UNSORTED_SEGMENT_")
 _MASK_FILL = 1000  # A mask is multiplied by a constant of at least this magnitude, to drown the scores that it hides.
 _MAX_FLOAT_BOUNDARY = 1e6  # A larger constant stands for infinity.
+_KEYS, _VALUES = 1, 2  # The operands of HASHTABLE_IMPORT.
 _UNKNOWN_WORDS = 0.1  # This fraction of the words in a sample is not in the vocabulary.
 
 
@@ -254,7 +255,7 @@ def _reads_of_lengths(flow: Dataflow) -> list[Read]:
 def _vocabulary(flow: Dataflow, reads: list[Read]) -> Guess | None:
     """Returns the keys of the hash tables in which these reads look up, plus a few keys that are in none."""
     tables = {_table_id(flow, read.op) for read in reads if (read.op.code.name, read.position) == ("HASHTABLE_FIND", 1)}
-    keys = list(dict.fromkeys(key for table in sorted(tables) for key in table_keys(flow, table)))
+    keys = list(dict.fromkeys(key for table in sorted(tables) for key in _imported(flow, table)))
     if not keys:
         return None
     count = max(round(_UNKNOWN_WORDS * len(keys)), 1)
@@ -269,15 +270,23 @@ def _vocabulary(flow: Dataflow, reads: list[Read]) -> Guess | None:
 
 def lookup_keys(flow: Dataflow, find: Op) -> list[bytes | int]:
     """Returns the keys of the hash table that a HASHTABLE_FIND op reads."""
-    return table_keys(flow, _table_id(flow, find))
+    return _imported(flow, _table_id(flow, find))
 
 
-def table_keys(flow: Dataflow, table: int) -> list[bytes | int]:
-    """Returns the constant keys that the model imports into the hash table with that id."""
+def keys_of_rows(flow: Dataflow, lookup: Op, rows: Collection[int]) -> Iterator[bytes | int]:
+    """Yields the keys that a hash table turns into the given rows of the table that `lookup` reads."""
+    for find in (op for op in flow.model.all_ops() if op.code.name == "HASHTABLE_FIND"):
+        for use in (use for use in _uses(flow, (find.subgraph, find.outputs[0])) if use.read.op == lookup):
+            pairs = zip(lookup_keys(flow, find), _imported(flow, _table_id(flow, find), _VALUES), strict=False)
+            yield from (key for key, value in pairs if isinstance(value, int) and value + use.offset in rows)
+
+
+def _imported(flow: Dataflow, table: int, position: int = _KEYS) -> list[bytes | int]:
+    """Returns the constant keys or values that the model imports into the hash table with that id."""
     keys: list[bytes | int] = []
     for op in flow.model.all_ops():
-        if op.code.name == "HASHTABLE_IMPORT" and _table_id(flow, op) == table and flow.is_constant(op, 1):
-            tensor = flow.operand(op, 1)
+        if op.code.name == "HASHTABLE_IMPORT" and _table_id(flow, op) == table and flow.is_constant(op, position):
+            tensor = flow.operand(op, position)
             with contextlib.suppress(ValueError):
                 stored = flow.model.data(tensor.buffer)
                 keys += (

@@ -14,7 +14,7 @@ from tflite_testing._core.calls import Call
 from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.tensors import Tensors
-from tflite_testing._inputs.learning import length_hints, lookup_keys
+from tflite_testing._inputs.learning import keys_of_rows, length_hints, lookup_keys
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.schedule import Schedule
 from tflite_testing._reference.binding import Link
@@ -221,6 +221,9 @@ class _Search:
         """Yields a draw that reads each suspect row, for each input that may be that table's index."""
         for op, rows in suspects.items():
             for name, use in self._uses.items():
+                if rows and (words := self._samples.ranges[name].values) is not None:
+                    keys = (key for key in keys_of_rows(self._probe.flow, op, rows) if key in words.tolist())
+                    yield from (self._draws.with_values(name, [key]) for key in itertools.islice(keys, len(rows)))
                 # An input that is hashed into the table reads the row of its own number, at least if by a remainder.
                 may_index, lookup = op in use.lookups or (use.numbers and not use.is_closed), use.lookups.get(op)
                 for row in rows if may_index and self._samples.ranges[name].values is None else ():
