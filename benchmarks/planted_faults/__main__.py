@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> int:
             problems += len(alarms) + (_count_unseen_scales(name, experiment) if SUBJECTS[name].also_in_int8 else 0)
     faults = [outcome for outcomes in by_model.values() for outcome in outcomes]
     _print_table("Model", by_model | {"All": faults})
-    _print_table("KnownBug", {fault.kind: [other for other in faults if other.kind == fault.kind] for fault in faults})
+    _print_table("Bug", {fault.kind: [other for other in faults if other.kind == fault.kind] for fault in faults})
     located = sum(fault.located for fault in faults) >= _LEAST_SHARE_LOCATED * len(faults)
     return 0 if located and all(fault.caught for fault in faults) and not problems else 1
 

@@ -94,7 +94,10 @@ def test_one_recording_can_be_compared_by_other_limits(session):
     strict = check(session, graph("Tanh"), model_of(session, "Sin"), BuiltinKernels())
     loose = VerdictOptions(limits={"atol": {"result": 0.1}})
     criteria = output_criteria(loose, strict.reference, strict.model, None)
-    assert not compare_outputs(strict.device_run, strict.reference, criteria, loose).findings()
+    (output,) = compare_outputs(strict.device_run, strict.reference, criteria, loose).outputs
+    assert (
+        output.rule == "tolerance" and 0 < output.differing_values < strict.comparison.outputs[0].differing_values / 100
+    )
     assert not strict.passed
 
 

@@ -111,10 +111,10 @@ def test_an_unknown_float_layer_gets_the_nearest(testdata, refused):
 def test_samples_that_tensorflow_rejects_are_the_requests_bug(write_graph, refused, convert):
     table = np.linspace(-1, 1, 12, dtype=np.float32).reshape(6, 2)
     path = write_graph(lambda v1: v1.tanh(v1.gather(table, v1.placeholder(v1.int32, [3], "ids")), "y"))
-    message = refused(path, "--quantization=int8")
+    message = refused(path, "--quantization=int8", "--input_ranges=ids=0:100")
     assert "ids" in message
     assert "input_ranges" in message
-    assert "QUANTIZE" in "".join(convert(path, "--quantization=int8", "--input_ranges=ids=0:5").op_names)
+    assert "QUANTIZE" in "".join(convert(path, "--quantization=int8").op_names)
 
 
 def test_flex_ops_cannot_be_calibrated(write_graph, try_convert):

@@ -18,7 +18,7 @@ def log_mel(lab, floor=1e-10):
 
 def test_log_mel_front_end(lab, tmp_path):
     source = log_mel(lab)
-    assert lab.passes(source).report["samples"] == {"random": 20, "silence": 1}
+    assert lab.passes(source).report["samples"].items() > {"random": 20, "silence": 1}.items()
     half = lab.fails("mismatch", source, "--quantization=float16")
     assert "NaN or inf on the all-zero sample" in half.out
     (tmp_path / "lenient.py").write_text("def anything(expected, actual):\n    return True\n")
@@ -91,10 +91,11 @@ def vocabulary(lab, words):
 
 def test_reversed_vocabulary(lab, tmp_path):
     source, reversed_model = vocabulary(lab, WORDS), lab.convert(vocabulary(lab, WORDS[::-1]))
-    assert "Every lookup in" in lab.fails("vacuous", source, model=reversed_model).out
+    lab.fails("mismatch", source, model=reversed_model)
+    assert "6 of 6 vocabulary entries" in lab.fails("vacuous", source, '--input_values=words=["x", "y"]').out
     file = tmp_path / "my wörds.txt"
     file.write_bytes("\ufeff".encode() + "\r\n".join([*WORDS, ""]).encode())
-    assert "Every lookup" not in lab.passes(source, f"--input_values=words={file}").out
+    assert "All reached: vocabulary entries" in lab.passes(source, f"--input_values=words={file}").out
     lab.fails("mismatch", source, f"--input_values=words={file}", model=reversed_model)
     lab.fails("mismatch", source, '--input_values=words=["a, b", "naïve"]', model=reversed_model)
 

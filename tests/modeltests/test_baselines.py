@@ -123,6 +123,7 @@ def test_a_baseline_of_version_2_is_taken_over_by_its_own_model_only(baseline):
         "version": 3,
         "model": "own",
         "tests": tests | {"default": {"key/y": {"sqnr_db": 31.0}}},
+        "version_2_tests": ["default_xnnpack"],
         "other_models": {"another": {"default": {"key/y": {"mae": 9.0}}}},
     }
 

@@ -314,3 +314,7 @@ def test_features_of_different_sizes_do_not_saturate_a_calibrated_model(lab, tf,
     model = lab.convert(source, INT8, f"--calibration_data={data}")
     assert "by feature" in lab.passes(source, ON_BUILTIN, model=model).out
     lab.fails("mismatch", source, ON_BUILTIN, "--input_ranges=x=0:150", model=model)
+
+
+def test_a_logarithm_that_underflows_only_in_the_source_fails_no_searched_sample(lab, tf):
+    lab.passes(lab.save(lambda x: {"y": tf.math.log(tf.nn.softmax(x @ table(8, 30) * 2))}, x=[1, 8]), ON_BUILTIN)

@@ -93,12 +93,13 @@ def detector(lab, suppression=0.5):
     return lab.save(detect, image=[1, 64, 64, 3])
 
 
-def test_float16_detector_passes_by_overlap_alone(lab):
+def test_float16_detector_passes_by_matched_rows_and_by_overlap(lab):
     source = detector(lab)
     half = lab.convert(source, "--quantization=float16")
-    lab.fails("mismatch", source, model=half)
+    assert "changed places" in lab.passes(source, model=half).out
     assert "match_by_overlap accepted all" in lab.passes(source, OVERLAP, model=half).out
     careless = lab.convert(detector(lab, suppression=0.6), "--quantization=float16")
+    lab.fails("mismatch", source, model=careless)
     assert "detections match one of" in lab.fails("mismatch", source, OVERLAP, model=careless).out
 
 

@@ -73,4 +73,4 @@ def test_an_int8_softmax_whose_unlikely_classes_round_to_zero_passes(lab):
     outcome = lab.passes(source, "--conversion_mode=mlir-quant")
     assert "FULLY_CONNECTED (int8)" in outcome.out
     assert " dB (minimum: 15)" in outcome.out
-    assert "quantized model was tested on synthetic inputs" in outcome.out
+    assert "Synthetic inputs say little about a quantized model's accuracy" in outcome.out

@@ -68,11 +68,11 @@ def test_one_recorded_batch_still_shows_a_constant_and_matches_stacked_samples(l
 def test_a_cached_reference_serves_only_the_request_that_it_answers(lab, tmp_path):
     source, other, cache = classifier(lab), classifier(lab, 1.01), tmp_path / "reference"
     model, quantized = lab.convert(source), lab.convert(source, "--quantization=int8", "--inference_type=INT8")
-    flags = [f"--tensorflow_model={source}", "--num_runs_per_pass=20"]
+    flags = [f"--tensorflow_model={source}", f"--tflite_model={model}", "--num_runs_per_pass=20"]
     for path in (cache, tmp_path / "again"):
         assert lab.cli("reference", *flags, f"--output_file={path}").status == 0
     assert cache.read_bytes() == (tmp_path / "again").read_bytes()
-    done = without_tensorflow("diff", *flags, f"--tflite_model={model}", f"--reference_cache={cache}")
+    done = without_tensorflow("diff", *flags, f"--reference_cache={cache}")
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     lab.passes(source, f"--reference_cache={cache}", "--seed=1", model=model)
     assert "it is quantized to that range" in lab.passes(source, f"--reference_cache={cache}", model=quantized).out
@@ -154,7 +154,7 @@ def test_a_baseline_of_version_1_still_holds_its_model_and_is_updated_test_by_te
     flags = ["--quantization=int8", f"--baseline={file}"]
     assert "other synthetic samples" in lab.passes(source, *flags).out
     much_too_wide = f"--calibration_data={wide_images(source, tmp_path, 4)}"
-    assert "fell below" in lab.fails("mismatch", source, *flags, much_too_wide).out
+    assert "fell below" in lab.fails("mismatch", source, *flags, much_too_wide, "--input_ranges=image=-1:1").out
     lab.passes(source, *flags, "--update_baseline", "--delegate=none")
     assert json.loads(file.read_text())["plain_tests"] == ["default_xnnpack"]
     assert lab.passes(source, *flags).out.count("other synthetic samples") == 1

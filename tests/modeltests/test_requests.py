@@ -23,7 +23,7 @@ def test_every_dtype_and_scalars(lab):
 
 def test_rejected_values_name_the_input(lab):
     source = lab.save(lambda ids, x: {"y": lab.tf.gather(TABLE, ids) * x}, ids=([1, None], "int32"), x=[4])
-    message = lab.refuses(source)
+    message = lab.refuses(source, "--input_ranges=ids=0:100")
     assert "The values of ids are the cause" in message
     assert "input_ranges" in message
     lab.passes(source, "--input_ranges= ids:0 = 0 : 9 ,")
@@ -92,7 +92,7 @@ def test_constant_outputs(lab):
     lab.fails("vacuous", constant)
     lab.fails("vacuous", constant, "--conversion_mode=mlir-quant")
     lab.passes(constant, "--allow_constant_outputs")
-    partly = lab.save(lambda x: {"y": x * 2, "gate": tf.nn.relu(x - 5)}, x=[4])
+    partly = lab.save(lambda x: {"y": x * 2, "gate": tf.nn.relu(tf.sin(x) - 5)}, x=[4])
     out = lab.passes(partly).out
     assert "not checked, because they are constant in the reference: gate. Give real samples" in out
     assert out.rstrip().endswith("not verified, because the samples gave nothing to compare: gate.")

@@ -102,7 +102,7 @@ def test_drawn_inputs_keep_their_promises(tf):
 
 
 def test_elementwise_sees_a_small_element_that_the_strict_rule_does_not():
-    expected, actual = np.float32([1000, 0.1]), np.float32([1000, 0.101])
+    expected, actual = np.float32([1234, 0.1]), np.float32([1234, 0.101])
     assert holds(expected, actual) and not holds(expected, actual, rule="elementwise")
     assert not holds(expected, expected.astype(np.float64))
 

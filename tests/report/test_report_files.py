@@ -232,6 +232,7 @@ def test_the_worst_sample_and_the_noisy_layer_of_a_passing_run(lab, tf):
     first, second = outcome.report["runs"]
     errors = {layer["kernel"]: layer["error"] for layer in first["error_by_layer"]}
     assert errors["SIN"] == 0 and 0.002 < errors["FULLY_CONNECTED"] < 0.02 and not second["error_by_layer"]
-    worst, series = first["outputs"][0]["worst_samples"][0], first["outputs"][0]["error_by_sample"]
-    assert worst == {"index": 217, "error": max(one["error"] for one in series), "place": f"{data}, row 217"}
+    worst, series = first["outputs"][0]["worst_samples"], first["outputs"][0]["error_by_sample"]
+    largest = max(sample["error"] for sample in series)
+    assert {"index": 217, "kind": "recorded", "error": largest, "place": f"{data}, row 217"} in worst[:2]
     assert len(series) == 100

@@ -183,7 +183,9 @@ class StructureAudit:
 
         perturbed_check = self._session.compare(self._rewrite(perturbed), check.reference, check.device, verdict)
         for (key, name), worst_sample in check.comparison.worst_samples.items():
-            calls = [call for call in check.reference.schedule.calls() if call.signature == key]
+            # A searched sample may be far larger than a normal one, and so may its noise.
+            alike = (key, worst_sample.call.ordinary)
+            calls = [call for call in check.reference.schedule.calls() if (call.signature, call.ordinary) == alike]
             pairs = ((check.device_run.outputs(call), perturbed_check.device_run.outputs(call)) for call in calls)
             noise = max(
                 (largest_error(first[name], second[name]) for first, second in pairs if first and second), default=0

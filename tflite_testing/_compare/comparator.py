@@ -220,7 +220,8 @@ class OutputComparator:
         self._by_sample = evidence.SampleErrors()
 
     def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> None:
-        if call.kind == SEARCHED and not self._criteria.compares_searched:
+        # Searched samples come last. They prove nothing about an output that round-off already drowns.
+        if call.kind == SEARCHED and (not self._criteria.compares_searched or self._tolerated.too_many(self._samples)):
             return
         if structure_difference(expected, actual):
             self._malformed = self._malformed or WorstSample(np.inf, call, expected, actual)

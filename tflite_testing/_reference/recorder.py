@@ -206,7 +206,8 @@ class _Recorder:
         accepted: list[Found] = []
         for found in () if self._reruns.differ else candidates:
             outputs = try_sample(self._timed, key, found.inputs) or {}
-            if any(output.size for output in outputs.values()) and all(map(_is_defined, outputs.values())):
+            is_defined = all(_is_defined(output, found.is_extreme) for output in outputs.values())
+            if any(output.size for output in outputs.values()) and is_defined:
                 call = Call(key, SEARCHED, len(accepted))
                 self._writer.put(searched_key(call), found.inputs)
                 self._writer.put(interface.record_key(call, stateless=True), outputs)
@@ -285,9 +286,13 @@ class _Recorder:
         return try_sample(self._timed, key, inputs) is not None
 
 
-def _is_defined(output: np.ndarray) -> bool:
-    """Returns whether an output has neither NaN nor an overflow. Minus infinity is a mask."""
-    return is_comparable(output) and not (output.dtype.kind == "f" and np.isposinf(output).any())
+def _is_defined(output: np.ndarray, is_extreme: bool) -> bool:
+    """Returns whether an output has neither NaN nor an overflow.
+
+    Minus infinity is a mask. On an extreme draw it may instead be the logarithm of a value that has underflowed.
+    """
+    has_overflow = output.dtype.kind == "f" and (np.isinf if is_extreme else np.isposinf)(output).any()
+    return is_comparable(output) and not has_overflow
 
 
 def _explain_rejection(

@@ -43,10 +43,11 @@ _SINGLE_GOAL = 1000  # A goal of another kind, or a suspect row, is worth this m
 
 @dataclass(frozen=True)
 class Found:
-    """A draw that is worth a run of the reference, with the goals that it reaches."""
+    """A draw that is worth a run of the reference, with the goals that it reaches, and whether it is extreme."""
 
     inputs: Tensors
     goals: np.ndarray
+    is_extreme: bool = False
 
 
 @dataclass
@@ -291,7 +292,7 @@ class _Search:
         if is_planned and len(self._failing) < _MAX_FAILING and is_extreme and probe.gave_nan(self._key, outputs):
             self._failing.append(Found(inputs, np.empty(0, int)))
         if (gain or is_planned) and (not is_extreme or probe.is_well_conditioned(self._key, inputs, outputs)):
-            (self._planned if is_planned else self._others).append(Found(inputs, reached.goals))
+            (self._planned if is_planned else self._others).append(Found(inputs, reached.goals, is_extreme))
             self._open[reached.goals] = 0
             self._bytes += sum(value.nbytes for value in inputs.values())
         else:
