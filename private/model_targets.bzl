@@ -132,7 +132,8 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
     converting = flags.source + flags.conversion + flags.calibration
     conversions = {mode: mode_conversion(name, mode, converting, environment, common.helper) for mode in modes if not given_model}
 
-    # Samples are limited to the range of a quantized input, so the reference needs a converted model to read it from.
+    shared = converting + flags.samples + flags.comparison + _baseline_arguments(baseline)
+
     # The reference action learns the inputs from one model, and searches it for more. Calibration sets their ranges.
     is_calibrated_by_mode = flags.calibration and not flags.conversion and "mlir-quant" in conversions
     typed_model = given_model or conversions.get("mlir-quant" if is_calibrated_by_mode else "", conversions.values()[0]).model

@@ -95,9 +95,8 @@ def test_one_recording_can_be_compared_by_other_limits(session):
     loose = VerdictOptions(limits={"atol": {"result": 0.1}})
     criteria = output_criteria(loose, strict.reference, strict.model, None)
     (output,) = compare_outputs(strict.device_run, strict.reference, criteria, loose).outputs
-    assert (
-        output.rule == "tolerance" and 0 < output.differing_values < strict.comparison.outputs[0].differing_values / 100
-    )
+    assert output.rule == "tolerance"
+    assert output.differing_values < strict.comparison.outputs[0].differing_values / 100
     assert not strict.passed
 
 

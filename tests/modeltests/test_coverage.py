@@ -318,3 +318,18 @@ def test_features_of_different_sizes_do_not_saturate_a_calibrated_model(lab, tf,
 
 def test_a_logarithm_that_underflows_only_in_the_source_fails_no_searched_sample(lab, tf):
     lab.passes(lab.save(lambda x: {"y": tf.math.log(tf.nn.softmax(x @ table(8, 30) * 2))}, x=[1, 8]), ON_BUILTIN)
+
+
+def test_an_accumulator_that_only_a_steady_input_fills(lab, tf):
+    def source_of(limit):
+        module = tf.Module()
+        module.total = tf.Variable([0.0])
+        return lab.save(lambda x: {"y": module.total.assign(tf.minimum(module.total + x, limit)) + x}, module, x=[1])
+
+    lab.passes(source_of(50.0), ON_BUILTIN)
+    outcome = lab.fails("mismatch", source_of(50.0), ON_BUILTIN, model=lab.convert(source_of(40.0)), diagnose=True)
+    assert "searched sample" in outcome.out and outcome.report["runs"][0]["diagnosis"]["op"]["kernel"] == "MINIMUM"
+
+
+def test_a_threshold_on_a_product_of_large_values(tf, caught):
+    caught(lambda area, size: tf.cast(size[:, :1] * size[:, 1:] < area, "float32") + size / 1e3, 1e5, 9e4, size=[1, 2])

@@ -65,7 +65,11 @@ def learn_input(flow: Dataflow, place: Place, name: str) -> InputUse:
     uses, is_integral = list(_uses(flow, place)), is_integer(tensor.dtype)
     if words := _vocabulary(flow, [use.read for use in uses if not use.offset]):
         return InputUse(words, is_closed=True)
-    reads = flow.downstream([place], lambda read: _gives_integers(flow, read.op)) if is_integral else []
+
+    def keeps_integers(read: Read) -> bool:
+        return read.op.code.name not in SHAPE_OPS and _gives_integers(flow, read.op)
+
+    reads = flow.downstream([place], keeps_integers) if is_integral else []
     is_size = any(map(_is_size, reads))
     boundaries = () if is_size else boundaries_of(flow, place, 2**31 - 2 if is_integral else _MAX_FLOAT_BOUNDARY)
     if lookups := {use.read.op: use for use in uses if _index_limit(flow, use.read) > max(use.offset, 0)}:

@@ -57,6 +57,7 @@ class Samples:
         self.guesses: dict[str, Guess] = {}
         self.learned: dict[str, Guess] = {}
         self.searched: list[Tensors] = []
+        self.searched_rounds: list[int] = []  # How many calls in a row get each of them.
         self._initial_ranges = self.ranges
         self._options = options
         self._latest: dict[tuple[str, int, int | None], Tensors] = {}

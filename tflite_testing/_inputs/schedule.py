@@ -105,6 +105,12 @@ class Schedule(abc.ABC):
         return {kind: max(count for (_, other), count in counts.items() if other == kind) for _, kind in counts}
 
 
+def searched_calls(key: str, index: int, rounds: int) -> CallSequence:
+    """Returns the call sequence that gives a signature the same searched sample `rounds` times."""
+    later = (Call(key, SEARCHED, index, fresh=False, again=True, depth=at if at > 1 else 0) for at in range(1, rounds))
+    return [Call(key, SEARCHED, index), *later]
+
+
 class FixedSchedule(Schedule):
     """A single call sequence whose inputs are held in memory."""
 
@@ -205,7 +211,7 @@ class SampledSchedule(Schedule):
                 if keys:
                     yield [Call(key, kind, index) for key in keys]
         for key, samples in self.samples.items():
-            yield from ([Call(key, SEARCHED, index)] for index in range(len(samples.searched)))
+            yield from (searched_calls(key, index, rounds) for index, rounds in enumerate(samples.searched_rounds))
 
     def inputs(self, call: Call) -> Tensors:
         samples = self.samples[call.signature]

@@ -30,7 +30,7 @@ _WIDE_CALIBRATION, _SURVEYED_SAMPLES = 8, 200
 def sample_info(reference: Reference, seed: int, check: Check) -> SampleInfo:
     """Describes a test's samples and what they reach. Searched samples count only if the check has compared them."""
     schedule, counts = reference.schedule, reference.schedule.count_samples()
-    searched = sum(call.kind == SEARCHED and reference.includes_call(call) for call in schedule.calls())
+    searched = sum(call.kind == SEARCHED and call.fresh and reference.includes_call(call) for call in schedule.calls())
     if check.used_searched_samples and searched:
         return SampleInfo(seed, counts | {SEARCHED: searched}, _synthetic_ranges(schedule), reference.searched_coverage)
     counts.pop(SEARCHED, None)

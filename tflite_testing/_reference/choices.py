@@ -28,8 +28,8 @@ class SampleChoices:
     """Everything that was decided about a test's samples. Each dict is by signature.
 
     `learned` is what the model's graph shows about its inputs, and `guesses` are the other inferred ranges. `searched`
-    counts the samples that the search found, whose inputs are in the store. `long_rounds` and `notable` are as in
-    `Schedule`. `suspects` are needed only until the search has run.
+    has the number of calls of each sample that the search found, whose inputs are in the store. `long_rounds` and
+    `notable` are as in `Schedule`. `suspects` are needed only until the search has run.
     """
 
     signatures: dict[str, Signature]
@@ -37,7 +37,7 @@ class SampleChoices:
     shapes: dict[str, list[Shapes]] = field(default_factory=dict)
     learned: dict[str, dict[str, Guess]] = field(default_factory=dict)
     guesses: dict[str, dict[str, Guess]] = field(default_factory=dict)
-    searched: dict[str, int] = field(default_factory=dict)
+    searched: dict[str, list[int]] = field(default_factory=dict)
     long_rounds: int = 0
     notable: list[Call] = field(default_factory=list)
     suspects: Suspects = field(default_factory=dict)

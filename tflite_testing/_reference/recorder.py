@@ -7,19 +7,19 @@ import itertools
 import math
 import signal
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from tflite_testing._core.calls import ALL_ZERO, SEARCHED, Call
+from tflite_testing._core.calls import ALL_ZERO, Call, CallSequence
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import ExpectedRange, Runner
 from tflite_testing._core.tensors import Signature, Tensors, dtype_name, format_shape
 from tflite_testing._inputs.learning import learned_guesses, longest_period
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.samples import choose_accepted_shapes, guess_ranges, try_sample
-from tflite_testing._inputs.schedule import FixedSchedule, Schedule
+from tflite_testing._inputs.schedule import FixedSchedule, Schedule, searched_calls
 from tflite_testing._reference import interface
 from tflite_testing._reference.choices import SampleChoices, searched_key
 from tflite_testing._reference.repeatability import RandomOutput, Reruns
@@ -178,7 +178,7 @@ class _Recorder:
             slack = self._zero_slack(schedule)
         if exploration:
             accepted = {key: self._record_searched(key, found) for key, found in exploration.found.items()}
-            choices.searched = {key: len(found) for key, found in accepted.items()}
+            choices.searched = {key: [sample.rounds for sample in found] for key, found in accepted.items()}
             coverage = [exploration.coverage([]), exploration.coverage([*itertools.chain(*accepted.values())])]
         for (key, kind, reason), count in self._not_compared.items():
             what = "The all-zero sample was" if kind == ALL_ZERO else f"{count} {kind} samples were"
@@ -205,14 +205,24 @@ class _Recorder:
         """
         accepted: list[Found] = []
         for found in () if self._reruns.differ else candidates:
-            outputs = try_sample(self._timed, key, found.inputs) or {}
-            is_defined = all(_is_defined(output, found.is_extreme) for output in outputs.values())
-            if any(output.size for output in outputs.values()) and is_defined:
-                call = Call(key, SEARCHED, len(accepted))
-                self._writer.put(searched_key(call), found.inputs)
-                self._writer.put(interface.record_key(call, stateless=True), outputs)
-                accepted.append(found)
+            calls = searched_calls(key, len(accepted), found.rounds)
+            if recorded := list(self._while_defined(calls, found)):
+                self._writer.put(searched_key(calls[0]), found.inputs)
+                for call, outputs in recorded:
+                    self._writer.put(interface.record_key(call, stateless=False), outputs)
+                accepted.append(dataclasses.replace(found, rounds=len(recorded)))
         return accepted
+
+    def _while_defined(self, calls: CallSequence, found: Found) -> Iterator[tuple[Call, Tensors]]:
+        """Yields the calls of a searched sample with the reference's outputs, up to the first that is invalid."""
+        self._runner.reset()
+        with contextlib.suppress(InputsRejected):
+            for call in calls:
+                outputs = self._timed.run(call.signature, found.inputs)
+                is_defined = all(_is_defined(output, found.is_extreme) for output in outputs.values())
+                if not is_defined or not any(output.size for output in outputs.values()):
+                    return
+                yield call, outputs
 
     def _zero_slack(self, schedule: Schedule) -> dict[str, dict[str, float]]:
         """Returns the extra error to allow on the all-zero sample, by signature and output, and notes it."""

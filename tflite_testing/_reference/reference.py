@@ -247,7 +247,8 @@ class _StoredReference(Reference):
         self.schedule = interface.schedule_for(self.binding, request.inputs, request.run)
         choices.apply_to(self.schedule)
         for key, samples in self.schedule.samples.items():
-            calls = (Call(key, SEARCHED, index) for index in range(choices.searched.get(key, 0)))
+            samples.searched_rounds = choices.searched.get(key, [])
+            calls = (Call(key, SEARCHED, index) for index in range(len(samples.searched_rounds)))
             samples.searched = [store.get(searched_key(call)) or {} for call in calls]
             # A build action explores one mode's conversion, which may have failed or been calibrated differently.
             calibrated = self.binding.links[key].calibrated_ranges

@@ -15,6 +15,8 @@ from tflite_testing._inputs.shapes import Shapes
 
 # Floats are scaled by factors in this range. Every search tries the listed ones, the most telling first.
 _MIN_FACTOR, _MAX_FACTOR = 1e-3, 30.0
+_HUGE_FACTOR = 1e4  # A mutation that approaches a threshold may scale them this far.
+_STEADY_FACTORS, _RANDOM_STEADY_DRAWS = (0.9, -0.9, 5.0, -5.0), 8
 _PLANNED_FACTORS = (5.0, 1e-3, 25.0, 0.05, 2.0)
 _USUAL_FACTORS = (0.25, 1.001)  # A sample with magnitudes outside these factors is extreme.
 _PLANNED_LENGTHS = (33, 130)
@@ -114,6 +116,16 @@ class Draws:
                 ends = [int(given.low) - 1, int(given.high) + 1, 2 * int(given.high) + 2]
                 yield from self._with_each(name, dict.fromkeys([*ends, *_whole_neighbours(use.boundaries)]))
 
+    def steady(self) -> Iterator[Tensors]:
+        """Yields draws to hold for many calls: first with all floats near one end of a range, then random ones."""
+        for factor in _STEADY_FACTORS if self._floats else ():
+            sample = self.usual()
+            for name in self._floats:
+                unit = factor * self._random.uniform(0.8, 1.1, sample[name].shape)
+                sample[name] = self._stored(name, self._centre(name) + unit * self._radius(name))
+            yield sample
+        yield from (self.random() for _ in range(_RANDOM_STEADY_DRAWS))
+
     def with_values(self, name: str, values: Sequence[int | bytes], columns: Sequence[int] | None = None) -> Tensors:
         """Returns a usual sample in which the input `name` cycles through the given values, in some or all columns."""
         sample = self.usual(max(self._samples.shapes, key=_size) if len(values) > 1 else None)
@@ -142,7 +154,7 @@ class Draws:
                 sample[name] = self._whole(name, self._random_integers(name, sample[name].shape))
         return sample
 
-    def mutated(self, parent: Tensors, other: Tensors) -> Tensors:
+    def mutated(self, parent: Tensors, other: Tensors, may_be_huge: bool) -> Tensors:
         """Returns a draw near `parent`: rescaled, with noise added, or moved towards or away from `other`."""
         random, sample = self._random, dict(parent)
         way, strength = random.integers(3), math.exp(random.uniform(math.log(0.01), 0)) * random.choice([-1, 1])
@@ -155,8 +167,16 @@ class Draws:
             elif values.size:
                 spread = np.abs(values - self._centre(name)).mean() + (name in self._integers)
                 values = values + strength * spread * random.normal(size=values.shape)
-            sample[name] = self._stored(name, values) if name in self._floats else self._whole(name, values)
+            sample[name] = (
+                self._stored(name, values, may_be_huge) if name in self._floats else self._whole(name, values)
+            )
         return sample
+
+    def is_huge(self, sample: Tensors) -> bool:
+        """Returns whether a draw has larger floats than any that is not a mutation."""
+        return any(
+            self._relative_magnitude(name, sample[name]) > 1.01 * self._largest_factor(name) for name in self._floats
+        )
 
     def is_extreme(self, sample: Tensors) -> bool:
         """Returns whether any number in a draw is much larger or smaller than those of the random samples."""
@@ -206,9 +226,12 @@ class Draws:
         return self._centre(name) + (values - self._centre(name)) * factor
 
     def _reshaped_distribution(self, name: str, values: np.ndarray) -> np.ndarray:
-        """Returns usual values, often changed: shifted, near the ends, mostly small, scaled by feature, or fading."""
+        """Returns usual values, often changed in one way.
+
+        They are shifted, near the range's ends, mostly small, scaled by feature, fading, or in rows that nearly repeat.
+        """
         random, centre = self._random, self._centre(name)
-        unit, way = (values - centre) / self._radius(name), random.integers(6)
+        unit, way = (values - centre) / self._radius(name), random.integers(7)
         if way == 0:
             unit = 0.2 * unit + 0.8 * random.choice(np.ravel(unit) if unit.size else [0])
         elif way == 1:
@@ -219,12 +242,15 @@ class Draws:
             unit = unit * random.random(unit.shape[-1:]) ** 3
         elif way == 4:
             unit = unit * np.logspace(0, -5, unit.size).reshape(unit.shape)
+        elif way == 5 and unit.ndim > 1 and unit.size:
+            unit = 0.05 * unit + 0.95 * unit.reshape(-1, unit.shape[-1])[0]
         return centre + unit * self._radius(name)
 
-    def _stored(self, name: str, values: np.ndarray) -> np.ndarray:
+    def _stored(self, name: str, values: np.ndarray, may_be_huge: bool = False) -> np.ndarray:
         """Returns float values in the input's type, scaled down as far as its limits need, and rounded to its scale."""
         given: InputRange = self._floats[name]
-        if (excess := self._relative_magnitude(name, values) / self._largest_factor(name)) > 1:
+        largest = max(self._largest_factor(name), _HUGE_FACTOR * may_be_huge)
+        if (excess := self._relative_magnitude(name, values) / largest) > 1:
             values = self._scaled(name, values, 1 / excess)
         if name in self._limits:  # Reflected and not clipped, which would make values equal.
             low, high = self._limits[name]

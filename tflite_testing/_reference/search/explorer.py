@@ -35,6 +35,8 @@ _MAX_WEIGHT_BYTES = 1 << 30
 _SEARCHED_COST = 6e9  # The samples that are kept may cost this much on each device.
 _MIN_KEPT, _MAX_KEPT, _MAX_KEPT_BYTES = 3, 128, 64 << 20
 _MAX_FAILING = 3
+# A stateful model gets a few draws for up to this many calls in a row, since changing inputs never fill an accumulator.
+_MAX_HELD_ROUNDS, _PLANNED_HELD = 128, 2
 # The search ends after this many draws without progress: on the goals that mutation can approach, or else on any.
 _PATIENCE, _SHORT_PATIENCE = 100, 10
 _BULK_KINDS = ("row", "key", "position", "channel")
@@ -43,11 +45,15 @@ _SINGLE_GOAL = 1000  # A goal of another kind, or a suspect row, is worth this m
 
 @dataclass(frozen=True)
 class Found:
-    """A draw that is worth a run of the reference, with the goals that it reaches, and whether it is extreme."""
+    """A draw that is worth a run of the reference, with the goals that it reaches, and whether it is extreme.
+
+    A stateful model gets it in `rounds` calls in a row.
+    """
 
     inputs: Tensors
     goals: np.ndarray
     is_extreme: bool = False
+    rounds: int = 1
 
 
 @dataclass
@@ -171,6 +177,10 @@ class _Search:
             self._weights[group.start : group.stop] = 1 if group.kind in _BULK_KINDS else _SINGLE_GOAL
         self._weights[is_reached] = 0
         self._open = self._weights.copy()
+        self._is_decision = np.zeros(probe.goals.count, bool)  # The goals of comparisons and branches.
+        for group in (group for group in self._groups if group.kind in (None, "comparison", "branch")):
+            self._is_decision[group.start : group.stop] = True
+        self._held_rounds = min(schedule.long_rounds, _MAX_HELD_ROUNDS)
         self._planned: list[Found] = []
         self._failing: list[Found] = []
         self._others: list[Found] = []
@@ -201,6 +211,10 @@ class _Search:
         for inputs in self._draws.beside_boundaries():
             if self._has_budget():
                 self._try(inputs, is_planned=True, is_unusual=True)
+        for number, inputs in enumerate(self._draws.steady() if self._held_rounds > 1 else ()):
+            is_planned, cost = number < _PLANNED_HELD, self._held_rounds * self._probe.cost(self._key, inputs)
+            if self._spent + cost < _BUDGET and (is_planned or self._open.max(initial=0) >= _SINGLE_GOAL):
+                self._try(inputs, is_planned, is_unusual=True, rounds=self._held_rounds)
         for inputs in self._sweeps():
             self._try(inputs)
         fruitless = 0
@@ -263,11 +277,20 @@ class _Search:
         """Returns a random draw, or a mutation of the one that came nearest to some open goal."""
         if not self._nearest or self._random.random() < 0.4:
             return self._draws.random()
-        parents = [inputs for _, inputs in self._nearest.values()]
-        others = parents + [found.inputs for found in (*self._planned, *self._others)]
-        return self._draws.mutated(*(pool[self._random.integers(len(pool))] for pool in (parents, others)))
+        goal = list(self._nearest)[self._random.integers(len(self._nearest))]
+        others = [inputs for _, inputs in self._nearest.values()]
+        others += [found.inputs for found in (*self._planned, *self._others)]
+        other = others[self._random.integers(len(others))]
+        return self._draws.mutated(self._nearest[goal][1], other, may_be_huge=self._is_decision[goal])
 
-    def _try(self, inputs: Tensors, is_planned: bool = False, must_run: bool = False, is_unusual: bool = False) -> bool:
+    def _try(
+        self,
+        inputs: Tensors,
+        is_planned: bool = False,
+        must_run: bool = False,
+        is_unusual: bool = False,
+        rounds: int = 1,
+    ) -> bool:
         """Runs a draw, keeps it if it is planned or reaches an open goal, and returns whether it made progress.
 
         The model may fail on a draw only if the reference does too, so a few such draws are kept as well. One that
@@ -280,19 +303,20 @@ class _Search:
         try:
             if not self._is_safe():
                 raise ModelError("run", "It crashed.")
-            probe.start_sequence()
-            outputs, reached = probe.run(self._key, inputs)
+            outputs, reached = probe.run_held(self._key, inputs, rounds)
         except ModelError:
-            self._spent += CALL_COST + len(probe.model.content)
+            self._spent += rounds * CALL_COST + len(probe.model.content)
             if must_run or (not is_extreme and not probe.is_calibrated and len(self._failing) < _MAX_FAILING):
                 self._failing.append(Found(inputs, np.empty(0, int)))
             return False
-        self._spent += probe.cost(self._key, inputs)
-        gain = self._open[reached.goals].sum()
+        self._spent += rounds * probe.cost(self._key, inputs)
+        # Huge values reach any clamp. Only a decision of the model shows that it was made for them.
+        counted = reached.goals[self._is_decision[reached.goals]] if self._draws.is_huge(inputs) else reached.goals
+        gain = self._open[counted].sum()
         if is_planned and len(self._failing) < _MAX_FAILING and is_extreme and probe.gave_nan(self._key, outputs):
             self._failing.append(Found(inputs, np.empty(0, int)))
-        if (gain or is_planned) and (not is_extreme or probe.is_well_conditioned(self._key, inputs, outputs)):
-            (self._planned if is_planned else self._others).append(Found(inputs, reached.goals, is_extreme))
+        if (gain or is_planned) and (not is_extreme or probe.is_well_conditioned(self._key, inputs, outputs, rounds)):
+            (self._planned if is_planned else self._others).append(Found(inputs, reached.goals, is_extreme, rounds))
             self._open[reached.goals] = 0
             self._bytes += sum(value.nbytes for value in inputs.values())
         else:
@@ -318,7 +342,7 @@ class _Search:
             nonlocal cost, size
             chosen.append(found)
             weights[found.goals] = 0
-            cost += self._probe.cost(self._key, found.inputs)
+            cost += found.rounds * self._probe.cost(self._key, found.inputs)
             size += sum(value.nbytes for value in found.inputs.values())
 
         for found in self._planned:

@@ -69,6 +69,13 @@ class Probe:
             raise
         return outputs, self.goals.reached(self.subgraph(key), functools.lru_cache(4)(self._read))
 
+    def run_held(self, key: str, inputs: Tensors, rounds: int) -> tuple[Tensors, Reached]:
+        """Resets the state, and makes calls with the same inputs. Returns the last outputs, and what all reached."""
+        self.start_sequence()
+        calls = [self.run(key, inputs) for _ in range(rounds)]
+        outputs, last = calls[-1]
+        return outputs, last if rounds == 1 else Reached(np.unique(np.concatenate([each.goals for _, each in calls])))
+
     def subgraph(self, key: str) -> int:
         return self.model.entries[self.links[key].model_key].subgraph
 
@@ -81,7 +88,7 @@ class Probe:
             for name, spec in link.inputs.items()
         }
 
-    def is_well_conditioned(self, key: str, inputs: Tensors, outputs: Tensors) -> bool:
+    def is_well_conditioned(self, key: str, inputs: Tensors, outputs: Tensors, rounds: int) -> bool:
         """Returns whether the outputs for an extreme draw are finite, and XNNPACK gives the same ones.
 
         Otherwise the draw is outside what the model was made for, and two correct implementations may differ on it.
@@ -97,7 +104,7 @@ class Probe:
         try:
             if self._has_state:
                 self._xnnpack.reset()
-            others = self.links[key].invoke(self._xnnpack.invoke, inputs)
+            *_, others = (self.links[key].invoke(self._xnnpack.invoke, inputs) for _ in range(rounds))
         except ModelError:
             return False
         return all(
