@@ -4,20 +4,23 @@ python -m benchmarks.verdicts.build FOLDER PARTS [PART_OF_A_MODEL'S_NAME ...]
 """
 
 import contextlib
+import dataclasses
 import io
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.verdicts import elsewhere_models, models, rare_models
+from benchmarks.verdicts import elsewhere_models, held_out_rare_models, models, rare_models
 from benchmarks.verdicts.building import FalseProof, build_quantized, build_rare
 from benchmarks.verdicts.cases import MANIFEST, is_selected
+
+_HELD_OUT = {name: dataclasses.replace(model, held_out=True) for name, model in held_out_rare_models.MODELS.items()}
 
 # For each part: its models, the function that builds a model, and the file that marks a model as built.
 _PARTS: dict[str, tuple[Mapping[str, Any], Callable[[Any, Path], None], str]] = {
     "random": (models.MODELS, models.export, "saved_model.pb"),
-    "rare": (rare_models.MODELS, build_rare, MANIFEST),
+    "rare": (rare_models.MODELS | _HELD_OUT, build_rare, MANIFEST),
     "elsewhere": (elsewhere_models.MODELS, build_quantized, MANIFEST),
 }
 

@@ -53,12 +53,13 @@ class Bug:
 
 @dataclass(frozen=True)
 class RareModel:
-    """`quantization` is dynamic, float16 or None."""
+    """`quantization` is dynamic, float16 or None. The report does not name a model that is `held_out`."""
 
     function: Callable[..., Any]
     inputs: Mapping[str, Any]
     bugs: Sequence[Bug]
     quantization: str | None = None
+    held_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -234,7 +235,8 @@ def build_rare(model: RareModel, folder: Path) -> None:
             wrong = _convert(Path(scratch), model.quantization)
         (folder / f"{bug.name}.tflite").write_bytes(wrong)
         _prove_bug(model, bug, folder / SOURCE, right, wrong)
-    (folder / MANIFEST).write_text(json.dumps({"bugs": {bug.name: bug.culprit for bug in model.bugs}}))
+    culprits = {bug.name: bug.culprit for bug in model.bugs}
+    (folder / MANIFEST).write_text(json.dumps({"bugs": culprits, "held_out": model.held_out}))
 
 
 def _sqnr_db(expected: Outputs, actual: Outputs) -> float:

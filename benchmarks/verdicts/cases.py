@@ -1,6 +1,7 @@
 """Tests the built cases of the `rare` and `elsewhere` parts, and reports the held-out models apart.
 
 A case is a folder with a source, its correct file, a file for each bug, and a manifest of the bugs and their op types.
+The manifest of a `rare` case also says whether it is held out.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ class CaseTrial:
     """The test of one file. `outcome` is pass, bug, rounding or error. `named` are the op types in its diagnoses."""
 
     model: str
+    held_out: bool
     file: str
     culprit: str | None
     outcome: str
@@ -48,8 +50,11 @@ def is_selected(name: str, name_parts: Sequence[str]) -> bool:
     return not name_parts or any(part in name for part in name_parts)
 
 
-def is_held_out(name: str) -> bool:
-    return int(hashlib.sha256(name.encode()).hexdigest(), 16) % 3 == 0
+def is_held_out(folder: Path) -> bool:
+    """A hash of the name decides for a case of `elsewhere`. Any other case is held out only if its manifest says so."""
+    if folder.parent.name == "elsewhere":
+        return int(hashlib.sha256(folder.name.encode()).hexdigest(), 16) % 3 == 0
+    return bool(json.loads((folder / MANIFEST).read_text()).get("held_out"))
 
 
 def _try_file(folder: Path, file: str, culprit: str | None) -> CaseTrial:
@@ -58,7 +63,7 @@ def _try_file(folder: Path, file: str, culprit: str | None) -> CaseTrial:
     except Exception:  # A usage error or a crash catches no bug, and is a false alarm for a correct file.
         outcome, log, diagnoses = "error", traceback.format_exc(), []
     named = frozenset(diagnosis["op"]["kernel"] for diagnosis in diagnoses if diagnosis["op"])
-    return CaseTrial(folder.name, file, culprit, outcome, named, log)
+    return CaseTrial(folder.name, is_held_out(folder), file, culprit, outcome, named, log)
 
 
 def try_case(folder: Path) -> list[CaseTrial]:
@@ -94,10 +99,10 @@ def _report_row(label: str, trials: list[CaseTrial]) -> bool:
 def report_cases(trials: list[CaseTrial], show_held_out: bool) -> bool:
     """Prints the wrong verdicts and a table, and returns whether all the models together meet the goals."""
     for trial in trials:
-        if (problem := _problem(trial)) and (show_held_out or not is_held_out(trial.model)):
+        if (problem := _problem(trial)) and (show_held_out or not trial.held_out):
             print(f"{trial.model}, {trial.file}. {problem}.\n{trial.log}\n")
     print("| Models | Bugs caught | Of those, the correct file fails too | Located | False alarms |")
     print("|---" * 5 + "|")
-    _report_row("Development", [trial for trial in trials if not is_held_out(trial.model)])
-    _report_row("Held out", [trial for trial in trials if is_held_out(trial.model)])
+    _report_row("Development", [trial for trial in trials if not trial.held_out])
+    _report_row("Held out", [trial for trial in trials if trial.held_out])
     return _report_row("All", trials)

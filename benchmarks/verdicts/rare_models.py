@@ -1,9 +1,10 @@
 """Small models with bugs on rare paths. Each bug comes with calls that show it.
 
 A path is rare if values from -1 to 1, ids from 0 to 100, lengths up to 16 and the first 64 calls seldom take it.
-Some of these models are held out, so do not read this file while you work on how inputs are generated.
+These models are for development. The held-out ones are in held_out_rare_models.py.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,16 @@ from benchmarks.verdicts.building import Bug, Call, Net, RareModel, WeightEdit, 
 MODELS: dict[str, RareModel] = {}
 
 
-def rare(*bugs: Bug, quantization: str | None = None, **inputs: Any) -> Callable[[Any], None]:
+def rare_in(
+    models: dict[str, RareModel], /, *bugs: Bug, quantization: str | None = None, **inputs: Any
+) -> Callable[[Any], None]:
     def register(function: Any) -> None:
-        MODELS[function.__name__] = RareModel(function, inputs, bugs, quantization)
+        models[function.__name__] = RareModel(function, inputs, bugs, quantization)
 
     return register
+
+
+rare = functools.partial(rare_in, MODELS)
 
 
 def floats(*shape: int | None) -> Any:

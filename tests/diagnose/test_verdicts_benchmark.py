@@ -3,16 +3,34 @@ import pytest
 
 def test_a_case_with_a_false_proof_is_refused(tf, tmp_path):
     from benchmarks.verdicts.building import Bug, FalseProof, RareModel, build_rare
-    from benchmarks.verdicts.cases import MANIFEST
+    from benchmarks.verdicts.cases import MANIFEST, is_held_out
 
     def limiter(net, x):
         return tf.minimum(x, net.pick("limit", 10.0, 8.0))
 
-    def proven_by(value):
-        return RareModel(limiter, {"x": tf.TensorSpec([1])}, [Bug("limit", [{"x": [value]}], "MINIMUM")])
+    def proven_by(value, held_out=False):
+        return RareModel(
+            limiter, {"x": tf.TensorSpec([1])}, [Bug("limit", [{"x": [value]}], "MINIMUM")], None, held_out
+        )
 
     build_rare(proven_by(9), tmp_path / "case")
-    assert (tmp_path / "case" / MANIFEST).exists()
+    assert not is_held_out(tmp_path / "case")
+    build_rare(proven_by(9, held_out=True), tmp_path / "case")
+    assert is_held_out(tmp_path / "case")
     with pytest.raises(FalseProof, match=r"limit: the wrong file differs by only 0\.50%"):
         build_rare(proven_by(8.04), tmp_path / "case")
     assert not (tmp_path / "case" / MANIFEST).exists()
+
+
+def test_without_a_flag_only_cases_of_elsewhere_are_held_out(tmp_path):
+    from benchmarks.verdicts.cases import MANIFEST, is_held_out
+
+    def count_held_out(part):
+        folders = [tmp_path / part / f"model_{number}" for number in range(90)]
+        for folder in folders:
+            folder.mkdir(parents=True)
+            (folder / MANIFEST).write_text('{"bugs": {}}')
+        return sum(map(is_held_out, folders))
+
+    assert count_held_out("rare") == 0
+    assert 20 <= count_held_out("elsewhere") <= 40
