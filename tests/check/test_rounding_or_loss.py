@@ -92,3 +92,17 @@ def test_constant_outputs_of_a_file_against_itself(lab, tf):
     itself = f"--reference_tflite_model={model}"
     assert "constant in the reference" in lab.passes(None, itself, model=model).out
     lab.fails("vacuous", None, itself, "--noaudit", model=model)
+
+
+def test_an_int8_division_by_zero_on_a_sample_for_which_the_source_has_no_value(lab, tf):
+    def call(ids):
+        is_word = tf.cast(ids > 0, "float32")[..., None]
+        return {"y": tf.reduce_sum(tf.gather(weights(50, 8), ids) * is_word, 1) / tf.reduce_sum(is_word, 1)}
+
+    assert "no finite output" in lab.passes(lab.save(call, ids=([1, 12], "int32")), INT8).out
+
+
+def test_an_int8_comparison_may_round_its_operands_to_one_value(lab, tf):
+    for threshold in (0.1, 0.3, 0.6):
+        source = lab.save(lambda x, limit=threshold: {"alarm": x * x > limit, "error": x * x}, x=[2000])
+        assert all(run["audit"]["passed"] for run in lab.passes(source, INT8).report["runs"])

@@ -288,8 +288,8 @@ class _Recorder:
             return None
         if call.kind == ALL_ZERO and not all(map(is_comparable, outputs.values())):
             self._not_compared[call.signature, call.kind, "gives no finite output for it"] += 1
-            # The model still makes the call, so that its state changes as the reference's did.
-            return {}
+            # A stateful model still makes the call, so that its state changes as the reference's did.
+            return {} if self._runner.traits(call.signature).stateful else None
         return outputs
 
     def _accepts(self, key: str, inputs: Tensors) -> bool:
