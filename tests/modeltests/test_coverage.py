@@ -333,3 +333,20 @@ def test_an_accumulator_that_only_a_steady_input_fills(lab, tf):
 
 def test_a_threshold_on_a_product_of_large_values(tf, caught):
     caught(lambda area, size: tf.cast(size[:, :1] * size[:, 1:] < area, "float32") + size / 1e3, 1e5, 9e4, size=[1, 2])
+
+
+def test_one_sample_may_reach_both_sides_of_a_clamp_and_of_a_comparison(lab, tf):
+    source = lab.save(lambda x: {"y": tf.where(x > 0.2, x, tf.maximum(x, -0.3) * 2)}, x=[1, 200])
+    assert lab.passes(source, ON_BUILTIN, "--input_ranges=x=-1:1").report["coverage"]["gaps"] == []
+
+
+def test_a_wrong_sum_is_named_although_later_values_equal_others_by_chance(lab, tf):
+    def source_of(exclusive):
+        def call(ids):
+            separators = tf.cumsum(tf.cast(ids == 7, "float32"), 1, exclusive=exclusive)
+            return {"y": tf.minimum(separators, 1.0)[..., None] * table(4) + tf.gather(table(10, 4), ids)}
+
+        return lab.save(call, ids=([1, 5], "int32"))
+
+    outcome = lab.fails("mismatch", source_of(True), ON_BUILTIN, model=lab.convert(source_of(False)), diagnose=True)
+    assert outcome.report["runs"][0]["diagnosis"]["op"]["kernel"] == "CUMSUM"

@@ -138,8 +138,23 @@ class _Search:
                     reference=self._title,
                     tensor=self._trace.name(pairing.counterparts[tensor]),
                 )
-                return _Culprit(op, tensor, edge, error, (remark, self._confirmed))
+                return self._earliest(_Culprit(op, tensor, edge, error, (remark, self._confirmed)))
         return None
+
+    def _earliest(self, culprit: _Culprit) -> _Culprit:
+        """Moves the blame upstream for as long as an operand differs from its namesake, and explains the mismatch too.
+
+        Small tensors, such as counters and flags, often equal some other tensor by chance, and so seem to be right.
+        """
+        pairing = self._pairing
+        for operand in self._model.operands(culprit.op):
+            if (op := self._model.producers.get(operand)) is None or operand not in pairing.values:
+                continue
+            value, named = pairing.values[operand], pairing.name_matches(op, operand)
+            edge = max((edge for edge in named if can_be_counterparts(value, self._trace.arrays[edge])), default=None)
+            if edge and (error := pairing.error(operand, edge)) > ROUND_OFF and self._explains({edge: value}):
+                return self._earliest(_Culprit(op, operand, edge, error, (self._confirmed,)))
+        return culprit
 
     def _wrong_shapes(self) -> dict[int, Edge]:
         """Finds the first tensor that has the correct values in a wrong shape which explains the wrong outputs.

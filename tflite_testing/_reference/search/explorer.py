@@ -211,16 +211,22 @@ class _Search:
         for inputs in self._draws.beside_boundaries():
             if self._has_budget():
                 self._try(inputs, is_planned=True, is_unusual=True)
-        for number, inputs in enumerate(self._draws.steady() if self._held_rounds > 1 else ()):
-            is_planned, cost = number < _PLANNED_HELD, self._held_rounds * self._probe.cost(self._key, inputs)
-            if self._spent + cost < _BUDGET and (is_planned or self._open.max(initial=0) >= _SINGLE_GOAL):
-                self._try(inputs, is_planned, is_unusual=True, rounds=self._held_rounds)
         for inputs in self._sweeps():
             self._try(inputs)
         fruitless = 0
         while self._open.any() and fruitless < self._patience(suspects) and self._has_budget():
             fruitless = 0 if self._try(self._next_draw()) else fruitless + 1
+        if self._held_rounds > 1:
+            self._try_held()
         return [*self._chosen(), *self._failing]
+
+    def _try_held(self) -> None:
+        """Tries steady draws for many calls each. They have their own budget, since each costs as much as a search."""
+        limit = self._spent + _BUDGET / 2
+        for number, inputs in enumerate(self._draws.steady()):
+            is_planned, cost = number < _PLANNED_HELD, self._held_rounds * self._probe.cost(self._key, inputs)
+            if self._spent + cost < limit and (is_planned or self._open.max(initial=0) >= _SINGLE_GOAL):
+                self._try(inputs, is_planned, is_unusual=True, rounds=self._held_rounds)
 
     def _patience(self, suspects: Suspects) -> float:
         """Returns how many draws without progress end the search. It never gives up on a suspect row."""

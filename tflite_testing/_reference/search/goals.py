@@ -185,13 +185,13 @@ def _difference(op: Op, read: Reader) -> np.ndarray:
 def _distances_from_signs(difference: np.ndarray) -> np.ndarray:
     """Returns how far the values are from including a negative one, and from including a positive one."""
     low, high = np.fmin.reduce(difference, None, initial=np.inf), np.fmax.reduce(difference, None, initial=-np.inf)
-    return np.array([0 if low < 0 else low + 1e-30, 0 if high > 0 else 1e-30 - high])
+    return np.array([0 if low < 0 else low + 1e-30, 0 if high > 0 else 1e-30 - high], float)
 
 
 def _both_results(op: Op, read: Reader) -> np.ndarray:
     """Returns how far a comparison is from giving false somewhere, and from giving true somewhere."""
     results, nearest = read(op.outputs[0]), np.fmin.reduce(np.abs(_difference(op, read)), None, initial=np.inf) + 1e-30
-    return np.array([nearest if results.all() else 0, 0 if results.any() else nearest])
+    return np.array([nearest if results.all() else 0, 0 if results.any() else nearest], float)
 
 
 def _nearness(op: Op, read: Reader) -> np.ndarray:
