@@ -53,10 +53,10 @@ def test_kernels_that_each_round_correctly(lab, tf):
         return {"y": tf.concat([tf.sigmoid(x @ weights(32, 4)), rare], 1)}
 
     model = lab.convert(lab.save(call, x=[16, 32]), INT8)
-    itself = f"--reference_tflite_model={model}"
-    lab.fails("mismatch", None, itself, "--noaudit", model=model)
-    assert "by rounding alone" in lab.passes(None, itself, model=model).out
-    outcome = lab.fails("mismatch", None, itself, "--min_sqnr_db=60", model=model, diagnose=True)
+    flags = [f"--reference_tflite_model={model}", "--input_ranges=x=-1:1"]
+    lab.fails("mismatch", None, *flags, "--noaudit", model=model)
+    assert "by rounding alone" in lab.passes(None, *flags, model=model).out
+    outcome = lab.fails("mismatch", None, *flags, "--min_sqnr_db=60", model=model, diagnose=True)
     assert outcome.report["runs"][1]["diagnosis"]["cause"] == "quantization" and "at fault" not in outcome.out
 
 
