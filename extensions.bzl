@@ -1,6 +1,6 @@
 """Python environments, for a MODULE.bazel file. The default one needs only `bazel_dep`."""
 
-load("//private:device_runtimes.bzl", "declare_device_runtimes")
+load("//private:runtimes.bzl", "declare_runtimes")
 load("//private/environment:repository.bzl", "DEFAULT_ENVIRONMENT", "ENVIRONMENT_ATTRIBUTES", "declare_environment")
 
 def _tflite_impl(module_ctx):
@@ -19,7 +19,7 @@ def _tflite_impl(module_ctx):
             declare_environment(name = tag.name, **{key: getattr(tag, key) for key in ENVIRONMENT_ATTRIBUTES})
     if DEFAULT_ENVIRONMENT not in declared_by:
         declare_environment(name = DEFAULT_ENVIRONMENT)
-    declare_device_runtimes()
+    declare_runtimes()
 
 _NAME = attr.string(
     default = DEFAULT_ENVIRONMENT,

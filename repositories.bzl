@@ -1,6 +1,6 @@
 """Python environments, for a WORKSPACE file. Under bzlmod, see `extensions.bzl`."""
 
-load("//private:device_runtimes.bzl", "declare_device_runtimes")
+load("//private:runtimes.bzl", "declare_runtimes")
 load("//private/environment:repository.bzl", "DEFAULT_ENVIRONMENT", "declare_environment")
 
 def rules_tflite_dependencies(**kwargs):
@@ -13,7 +13,7 @@ def rules_tflite_dependencies(**kwargs):
     """
     if not native.existing_rule(DEFAULT_ENVIRONMENT):
         tflite_environment(name = DEFAULT_ENVIRONMENT, **kwargs)
-    declare_device_runtimes(native.existing_rule)
+    declare_runtimes(native.existing_rule)
 
 def tflite_environment(name, requirements = None, interpreter = None, python = None):
     """Declares a Python environment. Pass it as `"@<name>"` in the `environment` or `runtimes` of a macro.

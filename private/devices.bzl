@@ -3,7 +3,7 @@
 load(":arguments.bzl", "path_argument")
 load(":checks.bzl", "choice", "did_you_mean", "expect", "refuse", "words")
 load(":common_attributes.bzl", "common_attributes")
-load(":device_runtimes.bzl", "runtime_marker")
+load(":runtimes.bzl", "runtime_marker")
 
 # Each device's runtime. A test checks that the names match those in _devices/table.py.
 DEVICES = {"arm64": "arm64", "gpu": "gpu", "gpu_fp16": "gpu", "micro": "micro"}

@@ -47,7 +47,7 @@ _OTHER_DEVICES = [
     "_devices/machines.py",
     "_devices/micro.py",
     "_devices/remote/**",
-    "_devices/runtimes/**",
+    "_workers/runtimes/**",
     "_devices/table.py",
     "flex.py",
 ]
@@ -64,8 +64,8 @@ _THRESHOLDS = [
         srcs = glob(
             [
                 "**/*.py",
-                "_devices/runtimes/*.json",
-                "_devices/runtimes/*.txt",
+                "_workers/runtimes/*.json",
+                "_workers/runtimes/*.txt",
             ],
             exclude = unused,
         ) + (_THRESHOLDS if "_compare/**" in unused else []),

@@ -5,7 +5,7 @@ import pytest
 from editing import weights
 
 import tflite_testing
-from tflite_testing._devices.runtimes import install
+from tflite_testing._workers.runtimes import install
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.writing import allows_float16
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tflite_testing._devices.runtimes.install import python_command, runtime_folder
+from tflite_testing._workers.runtimes.install import python_command, runtime_folder
 
 
 @pytest.fixture(scope="module")

@@ -24,5 +24,5 @@ def test_a_folder_is_filled_once_and_a_failure_leaves_none(tmp_path):
 
 
 def test_bazel_can_import_the_runtimes_installer_on_a_bare_python():
-    program = "import sys; sys.path.insert(0, sys.argv[1]); import tflite_testing._devices.runtimes.install"
+    program = "import sys; sys.path.insert(0, sys.argv[1]); import tflite_testing._workers.runtimes.install"
     subprocess.run([sys.executable, "-I", "-S", "-c", program, Path(__file__).parents[2]], check=True)

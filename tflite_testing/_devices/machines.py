@@ -8,7 +8,7 @@ from pathlib import Path
 from tflite_testing._core.errors import RequestError
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.remote.device import AgentDevice, Launch, measured_precision, probe_model
-from tflite_testing._devices.runtimes.install import (
+from tflite_testing._workers.runtimes.install import (
     DEFAULT_ARM_CPU,
     REINSTALL,
     python_command,

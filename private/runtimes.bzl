@@ -4,11 +4,11 @@ As with an environment, a test's input is one marker file, which identifies the 
 """
 
 _RUNTIMES = ["gpu", "arm64", "micro"]
-_SOURCES = ["_workers/installer.py", "_devices/runtimes/install.py", "_devices/runtimes/client.txt"]
+_SOURCES = ["_workers/installer.py", "_workers/runtimes/install.py", "_workers/runtimes/client.txt"]
 _PROGRAM = """
 import sys
 sys.path.insert(0, sys.argv[1])
-from tflite_testing._devices.runtimes.install import install_for_bazel
+from tflite_testing._workers.runtimes.install import install_for_bazel
 install_for_bazel(*sys.argv[2:])
 """
 
@@ -16,7 +16,7 @@ def _runtime_impl(repository_ctx):
     name = repository_ctx.attr.runtime
 
     # Looking a label up can restart this function, so that comes before any work.
-    paths = [repository_ctx.path(Label("//tflite_testing:" + file)) for file in _SOURCES + ["_devices/runtimes/%s.json" % name]]
+    paths = [repository_ctx.path(Label("//tflite_testing:" + file)) for file in _SOURCES + ["_workers/runtimes/%s.json" % name]]
     for path in paths:
         repository_ctx.watch(path)
     repository_ctx.report_progress("Installing from conda-forge and PyPI")
@@ -36,7 +36,7 @@ def runtime_marker(name):
     """Returns the label of the marker file of a device runtime."""
     return Label("@tflite_%s_runtime//:%s.identity" % (name, name))
 
-def declare_device_runtimes(is_declared = lambda name: False):
+def declare_runtimes(is_declared = lambda name: False):
     """Declares the repository of each device runtime, unless `is_declared` is true of its name."""
     for runtime in _RUNTIMES:
         if not is_declared("tflite_%s_runtime" % runtime):

@@ -1,4 +1,4 @@
-"""Finds a device's runtime in a Bazel repository, or else in the user's cache, where it is installed on first use.
+"""Finds a runtime in a Bazel repository, or else in the user's cache, where it is installed on first use.
 
 Each runtime is pinned by hash, comes from conda-forge and PyPI, and needs no root. Its folder has a conda prefix
 `python`, which also holds the wheels, and for arm64 a second prefix, `qemu`.
@@ -17,10 +17,10 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import cache_folder
 from tflite_testing._workers.installer import Installer, InstallError, install_once
 
-PYTHON_VERSION = "3.11"
 DEFAULT_ARM_CPU = "cortex-a76"
 REINSTALL = "If its runtime is damaged, delete {} to have it installed again."
 _PLATFORM = "Linux x86_64"
+_OWN_DEVICE = "Run this test on such a machine, or reach real hardware with tflite_device (--device_command)."
 _HERE = Path(__file__).absolute().parent
 
 
@@ -32,13 +32,13 @@ def runtime_folder(name: str, markers: Sequence[Path] = ()) -> Path:
     return _from_bazel(name, markers) or cache_folder() / _identity(name)
 
 
-def set_up_runtime(name: str, markers: Sequence[Path] = ()) -> None:
-    """Installs a runtime unless it is cached or Bazel provides it. Raises RequestError if it is unavailable."""
+def set_up_runtime(name: str, markers: Sequence[Path] = (), otherwise: str = _OWN_DEVICE) -> None:
+    """Installs a runtime unless it is cached or Bazel provides it. Raises RequestError if it is unavailable.
+
+    `otherwise` says what a user on another platform can do.
+    """
     if _this_platform() != _PLATFORM:
-        raise RequestError(
-            f"The {name} runtime exists only for {_PLATFORM}, and this is {_this_platform()}. Run this test on such a "
-            "machine, or reach real hardware with tflite_device (--device_command)."
-        )
+        raise RequestError(f"The {name} runtime exists only for {_PLATFORM}, and this is {_this_platform()}. {otherwise}")
     try:
         if (folder := _from_bazel(name, markers)) is None:
             _install(name, runtime_folder(name))
@@ -50,7 +50,7 @@ def set_up_runtime(name: str, markers: Sequence[Path] = ()) -> None:
             )
     except OSError as error:
         raise RequestError(
-            f"Cannot install the {name} runtime: {error}. Set XDG_CACHE_HOME to a writable folder with 1 GB free."
+            f"Cannot install the {name} runtime: {error}. Set XDG_CACHE_HOME to a writable folder with 3 GB free."
         ) from None
 
 
@@ -66,7 +66,7 @@ def install_for_bazel(name: str, folder: str, marker: str) -> None:
 
 def python_command(folder: Path, arm_cpu: str = DEFAULT_ARM_CPU) -> list[str]:
     """Returns the command that starts the Python of the runtime in `folder`, under QEMU if the runtime has it."""
-    python = [str(folder / f"python/bin/python{PYTHON_VERSION}"), "-I"]
+    python = [str(folder / "python/bin/python3"), "-I"]
     if not (qemu := folder / "qemu").exists():
         return python
     sysroot = qemu / "aarch64-conda-linux-gnu/sysroot"
@@ -95,8 +95,8 @@ def _install(name: str, folder: Path) -> None:
     def fill(installer: Installer) -> None:
         prefixes = {folder / prefix: packages for prefix, packages in lock["prefixes"].items()}
         installer.conda((_HERE / "client.txt").read_text(), prefixes)
-        target = [f"--target={folder}/python/lib/python{PYTHON_VERSION}/site-packages", "--no-compile"]
-        target += [f"--python-version={PYTHON_VERSION}", "--only-binary=:all:"]
+        target = [f"--target={folder}/python/lib/python{lock['python']}/site-packages", "--no-compile"]
+        target += [f"--python-version={lock['python']}", "--only-binary=:all:", "--ignore-requires-python"]
         target += [f"--platform={tag}" for tag in lock["wheel_platforms"]]
         installer.pip("fetch wheels from PyPI", "\n".join(lock["wheels"]), *target)
         # This also writes the bytecode, without which an emulated Python starts four times as slowly.

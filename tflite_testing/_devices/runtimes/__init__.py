@@ -1,1 +1,0 @@
-"""Installs the pinned runtimes that devices need. `./run_tests lock` writes their lock files."""
