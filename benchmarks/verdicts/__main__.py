@@ -1,6 +1,6 @@
 """Prints how many planted bugs are caught and located, and how many correct conversions fail.
 
-python -m benchmarks.verdicts [--parts=random,rare,elsewhere] [--keep=FOLDER] [PART_OF_A_MODEL'S_NAME ...]
+python -m benchmarks.verdicts [--parts=random,rare,elsewhere] [--group=held_out] [--keep=FOLDER] [PART_OF_A_NAME ...]
 
 random:    bugs at random places in converted models.
 rare:      bugs on paths that plain random inputs seldom take.
@@ -24,7 +24,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from itertools import chain
 from pathlib import Path
 
-from benchmarks.verdicts.cases import is_selected, report_cases, try_case
+from benchmarks.verdicts.cases import GROUPS, built_models, report_cases, try_case
 from benchmarks.verdicts.on_devices import report_devices, try_on_devices
 from benchmarks.verdicts.random_report import report_detection, report_locations
 from benchmarks.verdicts.trials import try_model
@@ -37,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="Only the models whose name contains one of these.")
     parser.add_argument("--parts", default=",".join(_TITLES), help="The parts to run, separated by commas.")
+    parser.add_argument("--group", choices=GROUPS, default="all", help="Build and test only this group of models.")
     parser.add_argument("--seeds", type=int, default=10, help="Seeds for each correct conversion of `random`.")
     parser.add_argument("--bugs", "--faults", type=int, default=5, help="Bugs for each conversion of `random`.")
     parser.add_argument("--device", help="Devices, separated by commas.")
@@ -68,16 +69,13 @@ def main() -> int:
         parser.error(f"--parts takes any of {', '.join(_TITLES)}.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
-        build = [sys.executable, "-m", "benchmarks.verdicts.build", folder, ",".join(parts), *arguments.names]
-        if (built := subprocess.run(build, stderr=subprocess.PIPE, text=True)).returncode:
+        build = [sys.executable, "-m", "benchmarks.verdicts.build", folder, ",".join(parts), arguments.group]
+        if (built := subprocess.run(build + arguments.names, stderr=subprocess.PIPE, text=True)).returncode:
             print(built.stderr, file=sys.stderr)  # On success it has only the converter's logs.
             return 2
-        models = {
-            part: [path for path in sorted(folder.glob(f"{part}/*")) if is_selected(path.name, arguments.names)]
-            for part in parts
-        }
+        models = {part: built_models(folder / part, arguments.group, arguments.names) for part in parts}
         if not any(models.values()):
-            parser.error("No model has such a name.")
+            parser.error("No model has such a name in these parts and this group.")
         if arguments.build_only:
             print("Built:", ", ".join(f"{len(paths)} models of {part}" for part, paths in models.items()))
             return 0

@@ -1,6 +1,6 @@
 """Builds, in one process, the models that a folder lacks. It exits 1 if the proof of a case fails.
 
-python -m benchmarks.verdicts.build FOLDER PARTS [PART_OF_A_MODEL'S_NAME ...]
+python -m benchmarks.verdicts.build FOLDER PARTS GROUP [PART_OF_A_MODEL'S_NAME ...]
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.verdicts import elsewhere_models, held_out_rare_models, models, rare_models
 from benchmarks.verdicts.building import FalseProof, build_quantized, build_rare
-from benchmarks.verdicts.cases import MANIFEST, is_selected
+from benchmarks.verdicts.cases import MANIFEST, is_held_out_by_name, is_in_group, is_selected, mark_held_out
 
 _HELD_OUT = {name: dataclasses.replace(model, held_out=True) for name, model in held_out_rare_models.MODELS.items()}
 
@@ -25,13 +25,16 @@ _PARTS: dict[str, tuple[Mapping[str, Any], Callable[[Any, Path], None], str]] = 
 }
 
 
-def build(folder: Path, parts: Sequence[str], names: Sequence[str]) -> list[str]:
+def build(folder: Path, parts: Sequence[str], group: str, names: Sequence[str]) -> list[str]:
     """Returns a message for each case whose proof fails."""
     errors = []
     for part in parts:
         definitions, build_model, marker = _PARTS[part]
         for name, model in definitions.items():
-            if is_selected(name, names) and not (folder / part / name / marker).exists():
+            held_out = model.held_out if part == "rare" else is_held_out_by_name(part, name)
+            if (folder / part / name / marker).exists():
+                mark_held_out(folder / part / name, held_out)
+            elif is_selected(name, names) and is_in_group(group, held_out):
                 try:
                     with contextlib.redirect_stdout(io.StringIO()):
                         build_model(model, folder / part / name)
@@ -41,4 +44,4 @@ def build(folder: Path, parts: Sequence[str], names: Sequence[str]) -> list[str]
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(build(Path(sys.argv[1]), sys.argv[2].split(","), sys.argv[3:])) or 0)
+    sys.exit("\n".join(build(Path(sys.argv[1]), sys.argv[2].split(","), sys.argv[3], sys.argv[4:])) or 0)

@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks.verdicts.trials import MIN_LOCATED, run_diff
 
 SOURCE, CORRECT, MANIFEST = "source", "correct", "case.json"
+GROUPS = ("all", "development", "held_out")
 _MIN_CAUGHT = 0.95
 
 
@@ -50,11 +51,32 @@ def is_selected(name: str, name_parts: Sequence[str]) -> bool:
     return not name_parts or any(part in name for part in name_parts)
 
 
+def is_in_group(group: str, held_out: bool) -> bool:
+    return group in ("all", "held_out" if held_out else "development")
+
+
+def is_held_out_by_name(part: str, name: str) -> bool:
+    return part == "elsewhere" and int(hashlib.sha256(name.encode()).hexdigest(), 16) % 3 == 0
+
+
 def is_held_out(folder: Path) -> bool:
-    """A hash of the name decides for a case of `elsewhere`. Any other case is held out only if its manifest says so."""
-    if folder.parent.name == "elsewhere":
-        return int(hashlib.sha256(folder.name.encode()).hexdigest(), 16) % 3 == 0
+    """Says whether a built model is held out. Its name decides, or for a case of `rare` its manifest."""
+    if folder.parent.name in ("random", "elsewhere"):
+        return is_held_out_by_name(folder.parent.name, folder.name)
     return bool(json.loads((folder / MANIFEST).read_text()).get("held_out"))
+
+
+def built_models(part: Path, group: str, name_parts: Sequence[str]) -> list[Path]:
+    """Returns the selected models in a part's folder. A case without a manifest is not proven, and is left out."""
+    folders = [path for path in sorted(part.glob("*")) if part.name == "random" or (path / MANIFEST).exists()]
+    return [path for path in folders if is_selected(path.name, name_parts) and is_in_group(group, is_held_out(path))]
+
+
+def mark_held_out(folder: Path, held_out: bool) -> None:
+    """Corrects the manifest of a kept case whose model has changed its group."""
+    if is_held_out(folder) != held_out:
+        manifest = folder / MANIFEST
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"held_out": held_out}))
 
 
 def _try_file(folder: Path, file: str, culprit: str | None) -> CaseTrial:

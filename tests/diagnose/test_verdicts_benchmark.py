@@ -34,3 +34,26 @@ def test_without_a_flag_only_cases_of_elsewhere_are_held_out(tmp_path):
 
     assert count_held_out("rare") == 0
     assert 20 <= count_held_out("elsewhere") <= 40
+
+
+def test_a_group_is_built_alone_and_a_kept_case_follows_its_model(tf, tmp_path):
+    from benchmarks.verdicts.build import build
+    from benchmarks.verdicts.cases import MANIFEST, built_models
+
+    kept = tmp_path / "rare" / "sensor_thermocouple"
+    kept.mkdir(parents=True)
+    (kept / MANIFEST).write_text('{"bugs": {}, "held_out": true}')
+    assert built_models(kept.parent, "held_out", []) == [kept]
+    assert built_models(kept.parent, "development", []) == []
+
+    assert build(tmp_path, ["rare"], "held_out", ["controller_pid"]) == []
+    assert list(kept.parent.iterdir()) == [kept]
+    assert built_models(kept.parent, "held_out", []) == []
+    assert built_models(kept.parent, "development", []) == built_models(kept.parent, "all", []) == [kept]
+
+
+def test_a_third_of_the_rare_models_is_held_out(tf):
+    from benchmarks.verdicts import held_out_rare_models, rare_models
+
+    assert not held_out_rare_models.MODELS.keys() & rare_models.MODELS.keys()
+    assert 2 * len(held_out_rare_models.MODELS) >= len(rare_models.MODELS)
