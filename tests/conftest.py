@@ -9,7 +9,7 @@ import pytest
 from tflite_testing._cli.main import main
 from tflite_testing._frameworks.tensorflow.importing import import_tensorflow, prepare_environment
 
-pytest_plugins = ["conversions", "lab"]
+pytest_plugins = ["conversions", "external_lab", "lab"]
 
 ROOT = Path(__file__).absolute().parent.parent
 # The fork server imports what this process has, which spares a thousand workers doing so.

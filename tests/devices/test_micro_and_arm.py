@@ -5,9 +5,9 @@ import pytest
 from editing import weights
 
 import tflite_testing
-from tflite_testing._workers.runtimes import install
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.writing import allows_float16
+from tflite_testing._workers.runtimes import install
 
 
 def test_micro_lists_every_op_that_it_lacks_at_once(lab, tf):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from on_host import start
 
+from tflite_testing._core.binding import bind
 from tflite_testing._diagnose.case import FailingCase
 from tflite_testing._diagnose.context import Originals
 from tflite_testing._diagnose.diagnose import diagnose
 from tflite_testing._frameworks.table import OpenSource, load_source
 from tflite_testing._options.table import SourceOptions
-from tflite_testing._reference.binding import bind
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 

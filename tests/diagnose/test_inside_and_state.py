@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from editing import weights
 
+from tflite_testing._core.binding import bind
 from tflite_testing._core.calls import Call
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.case import FailingCase, run_in_sequence
@@ -13,7 +14,6 @@ from tflite_testing._diagnose.context import Originals
 from tflite_testing._diagnose.diagnose import diagnose
 from tflite_testing._frameworks.table import OpenSource, load_source
 from tflite_testing._options.table import SourceOptions
-from tflite_testing._reference.binding import bind
 from tflite_testing._tflite.cutting import outermost_caller
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 

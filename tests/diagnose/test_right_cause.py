@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from editing import edited, scale_weights, weights
 
+from tflite_testing._core.binding import bind
 from tflite_testing._devices.host.devices import BuiltinKernels, Xnnpack
 from tflite_testing._diagnose.case import FailingCase
 from tflite_testing._frameworks.tensorflow.converter_errors import summarize
-from tflite_testing._reference.binding import bind
 from tflite_testing._tflite.flatbuffer import Flatbuffer, schema
 from tflite_testing._tflite.layer_names import layer_of_tensor
 

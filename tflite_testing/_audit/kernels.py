@@ -16,6 +16,7 @@ import numpy as np
 
 from tflite_testing._compare.thresholds import KERNEL_LSB, MAX_PERTURBED_RUNS, NOISE_ALLOWANCE
 from tflite_testing._compare.values import absolute_error, finite_magnitude, largest, relative_tolerance
+from tflite_testing._core.binding import Link
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.findings import Fact
@@ -23,7 +24,6 @@ from tflite_testing._core.tensors import Tensors, as_real
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._inputs.schedule import FixedSchedule
-from tflite_testing._reference.binding import Link
 from tflite_testing._run.session import AuditFailure
 from tflite_testing._tflite.constants import Unauditable, read_constant, rounded_constants, stored_values
 from tflite_testing._tflite.cutting import PART, Cutter

@@ -16,11 +16,11 @@ import numpy as np
 from tflite_testing._audit.kernels import tensor_key, with_tensors_exposed
 from tflite_testing._compare.thresholds import LOST_SIGNAL_RANGE, LOST_SIGNAL_SHARE
 from tflite_testing._compare.values import finite_magnitude, largest
+from tflite_testing._core.binding import Link
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import Tensors, as_stored
 from tflite_testing._devices.protocol import Device, LoadedModel
-from tflite_testing._reference.binding import Link
 from tflite_testing._run.session import AuditFailure
 from tflite_testing._tflite.cutting import can_pass
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op

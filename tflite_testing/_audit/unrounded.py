@@ -6,13 +6,13 @@ A source with FakeQuant nodes, a quantized file and recorded outputs all have er
 from collections.abc import Iterable
 
 from tflite_testing._audit.omissions import audit_timeout
+from tflite_testing._core.binding import Binding, bind
 from tflite_testing._core.calls import ALL_ZERO, Call, CallSequence
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.runner import Perturbation, Run, Runner
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._inputs.schedule import ChosenSequences, FirstSequences, FixedSchedule
-from tflite_testing._reference.binding import Binding, bind
 from tflite_testing._reference.reference import Reference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.runners import ReferenceModelRunner

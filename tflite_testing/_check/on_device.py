@@ -180,9 +180,11 @@ class _Subsampler:
 
     def _dynamic_sizes(self, call: Call) -> Iterator[list[int]]:
         """Yields the call's shape for each input with a dynamic dimension, with 1 in place of each fixed dimension."""
-        for name, spec in self._reference.binding.links[call.signature].inputs.items():
+        link = self._reference.binding.links[call.signature]
+        for name, spec in link.inputs.items():
             if spec.shape and None in spec.shape:
-                sizes = zip(self._reference.schedule.inputs(call)[name].shape, spec.shape, strict=False)
+                value = link.layout_to_model("inputs", name, self._reference.schedule.inputs(call)[name])
+                sizes = zip(value.shape, spec.shape, strict=False)
                 yield [size if fixed is None else 1 for size, fixed in sizes]
 
 

@@ -17,7 +17,7 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
+from tflite_testing._cli.python_sources import source_in_memory
 from tflite_testing._core.errors import RequestError, sys_exit_error
 from tflite_testing._core.files import caller_path
 from tflite_testing._devices.table import flag_for
@@ -64,7 +65,8 @@ def diff(**keywords: Any) -> DiffResult:
     The keyword arguments are the flags of `tflite-testing diff`, with lists and dicts written as for
     `tflite_model_test`. Worker processes are kept for the next call. Some arguments also accept objects:
 
-    - `model` (or `tensorflow_model`): a Keras model, or bytes.
+    - `model` (or `tensorflow_model`): a Keras model, a `torch.export.ExportedProgram`, an `onnx.ModelProto`, bytes, or
+      a `torch.nn.Module` with `example_inputs`, which are a tensor, a tuple of arguments or a dict of keywords.
     - `tflite_model` and `reference_tflite_model`: bytes.
     - Samples, such as `input_data`: arrays, or dicts of arrays.
     - `compare` and `metric`: functions.
@@ -106,7 +108,7 @@ def _loads_user_code(given: dict[str, Any]) -> bool:
 
 
 def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
-    """Builds the test request from the keyword arguments. In-memory samples and Keras models are saved in `scratch`."""
+    """Builds the test request from the keyword arguments. In-memory samples and models are saved in `scratch`."""
     for name in (*_TFLITE_MODELS, *SAMPLE_FLAGS):
         if isinstance(given.get(name), list | tuple | str | bytes | dict) and not given[name]:
             raise RequestError(f"{name} is empty. To test without it, leave it out.")
@@ -120,9 +122,12 @@ def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
     if not isinstance(given.get("labels", ""), str):
         raise RequestError('labels is the name of an array. Give input_data={"x": ..., "y": ...} and labels="y".')
     given |= {name: list(_sample_files(given[name], scratch / name)) for name in SAMPLE_FLAGS if name in given}
-    flags = _as_flags(given)
+    example, flags = given.pop("example_inputs", None), _as_flags(given)
     if in_memory:
-        overrides["source"] = _source_in_memory(*in_memory.popitem(), option_flags.read(flags, SourceOptions), scratch)
+        options = option_flags.read(flags, SourceOptions)
+        overrides["source"] = source_in_memory(*in_memory.popitem(), example, options, scratch)
+    elif example is not None:
+        raise RequestError("example_inputs are for a torch.nn.Module. To test on your own samples, give input_data.")
     return command.read_request(flags, replay_line=_replay_line, shrink_line=_shrink_line, **overrides)
 
 
@@ -194,31 +199,8 @@ def _as_array(value: Any, keyword: str) -> np.ndarray:
         raise RequestError(
             f"{keyword} holds a {type(value).__name__}. Give an array with a row for each sample, or a dict of them."
         )
-    array = np.asarray(value)
+    array = np.asarray(value.detach() if hasattr(value, "detach") else value)
     return np.array(array.tolist()) if array.dtype == object else array  # Strings, as TensorFlow gives them.
-
-
-def _source_in_memory(keyword: str, model: Any, options: SourceOptions, scratch: Path) -> SourceOptions:
-    """Returns `options` with its model set to a source given as bytes or as a Keras model."""
-    if options.model is not None:
-        raise RequestError(f"{keyword} is in memory, and {options.name} is given too. Keep one.")
-    if _is_bytes(model):
-        return replace(options, model=bytes(model))
-    loaded = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
-    if (keras := next((module for module in loaded if isinstance(model, module.Model)), None)) is None:
-        raise RequestError(
-            f"{keyword} is a {type(model).__name__}. Give a Keras model, or the path of a GraphDef, "
-            "a SavedModel, a .keras or .h5 file, or a float .tflite."
-        )
-    if not model.built:
-        raise RequestError(f"The Keras model {model.name} has no weights yet. Build or call it first.")
-    if keras.backend.backend() != "tensorflow":
-        model.save(scratch / "model.keras")
-        return replace(options, model=scratch / "model.keras")
-    from tflite_testing._frameworks.tensorflow.keras_file import export_keras
-
-    # The model is traced in this process, where its custom layers and functions are defined.
-    return export_keras(model, options, scratch / "export")
 
 
 def _replay_line(device: str, sample: Path | None) -> str:

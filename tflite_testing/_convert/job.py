@@ -1,11 +1,12 @@
 """Runs one conversion in a worker, so that a crash in native code becomes a finding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tflite_testing._convert.status import CalibratedOn, ConversionFacts
 from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, NO_REASON, first_errors, scrub
 from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
+from tflite_testing._core.tensors import Signature
 from tflite_testing._frameworks.protocol import Source
 from tflite_testing._frameworks.table import FloatModelCache, OpenSource
 from tflite_testing._inputs.calibration import CalibrationData
@@ -83,7 +84,10 @@ def _convert(
         fused = source.fused_layers(float_model) if options.float_layers and data.runner else {}
         model, calibrates = quantizer.quantize(float_model, rules, options, data, fused)
     converted = Flatbuffer.read(model)
-    notes = tuple(_notes(converted, requested, bool(inputs.calibration_data) and not calibrates))
+    notes = (
+        *_notes(converted, requested, bool(inputs.calibration_data) and not calibrates),
+        *_fixed_sizes(converted, data),
+    )
     if not calibrates:
         return model, ConversionFacts(notes, {}, requested.synthetic_calibration)
     return model, ConversionFacts(
@@ -124,6 +128,19 @@ def _notes(model: Flatbuffer, options: ConversionOptions, has_unused_data: bool)
         yield "--float_layers has no effect here: it applies to int8 quantization with calibration, and to recipes."
     if has_unused_data and kind:
         yield f"--calibration_data has no effect: {kind} quantization does not calibrate."
+
+
+def _fixed_sizes(model: Flatbuffer, data: CalibrationData) -> Iterator[str]:
+    """Yields a note if a converter that changes the interface has fixed the dynamic sizes of the inputs."""
+
+    def is_dynamic(signatures: Iterable[Signature]) -> bool:
+        return any(None in (spec.shape or ()) for signature in signatures for spec in signature.inputs.values())
+
+    adapts = any(
+        spec.adaptation != "none" for signature in data.signatures.values() for spec in signature.inputs.values()
+    )
+    if adapts and is_dynamic(data.signatures.values()) and not is_dynamic(model.signatures().values()):
+        yield "The model does not convert with dynamic sizes, so they were fixed. input_layer_shape sets them."
 
 
 def _has_float_outputs(model: Flatbuffer) -> bool:

@@ -91,6 +91,7 @@ class WrongOp:
     layer: str
     error_in: float
     error_out: float
+    origin: str = ""  # Where the user can find the layer, such as a line of code.
 
 
 @dataclass(frozen=True)

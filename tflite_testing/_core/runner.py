@@ -24,6 +24,7 @@ class Traits:
     file_ops: tuple[str, ...] = ()
     lookup_ops: tuple[str, ...] = ()
     rounds: bool = False  # It quantizes some of its weights or results.
+    variables: tuple[str, ...] = ()  # The names of what a call updates and an output depends on, if they are known.
 
 
 class ExpectedRange(NamedTuple):
@@ -81,6 +82,14 @@ class Runner(abc.ABC):
     def expected_ranges(self, key: str, sample: Tensors) -> dict[str, ExpectedRange]:
         """Returns the ranges that the model implies for its float inputs, for example through its preprocessing."""
         return {}
+
+    def example(self, key: str) -> Tensors | None:
+        """Returns a valid sample that was saved with the model, if there is one."""
+        return None
+
+    def valid_shapes(self, key: str) -> Iterable[dict[str, tuple[int, ...]]]:
+        """Yields input shapes that keep the bounds and ties of the dynamic sizes, if the model states any."""
+        return ()
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterable[np.ndarray]:
         """Yields the weights that have at least that many rows of that shape, as far as the runner can read them.

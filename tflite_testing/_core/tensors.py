@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -23,7 +24,12 @@ class Quantization:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """Describes an input or output. `dtype` is a NumPy name or "string". A shape of None has unknown rank."""
+    """Describes an input or output. `dtype` is a NumPy name or "string". A shape of None has unknown rank.
+
+    `adaptation` is for a source whose converter changes its interface. It allows a converted model to have a narrower
+    type, and to have the channels last or, with "channels last", requires that. `position` is the tensor's place in
+    the converted model, if the user stated it.
+    """
 
     name: str
     dtype: str
@@ -32,6 +38,8 @@ class TensorSpec:
     aliases: tuple[str, ...] = ()
     quantized_dtype: str | None = None  # The stored integer type, if `dtype` describes the dequantized values.
     calibrated_range: tuple[float, float] | None = field(default=None, compare=False)  # Only for a float input.
+    adaptation: Literal["none", "allowed", "channels last"] = "none"
+    position: int | None = None
 
     def describe(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"
@@ -88,6 +96,17 @@ def is_inexact(dtype: str) -> bool:
 
 def is_integer(dtype: str) -> bool:
     return dtype.startswith(("int", "uint"))
+
+
+def moments(array: np.ndarray) -> np.ndarray:
+    """Summarizes a tensor by a few statistics in its own unit, none of which depends on the order of its elements."""
+    if not array.size or dtype_name(array) == "string":
+        return np.zeros(5)
+    values = np.nan_to_num(array.real.astype(np.float32, copy=False).ravel("K"), posinf=0, neginf=0)
+    with np.errstate(over="ignore"):
+        squares = np.einsum("i,i->", values, values, dtype=np.float64)
+    means = (part.mean(dtype=np.float64) for part in (values, np.abs(values)))
+    return np.array([*means, np.sqrt(squares / values.size), values.min(), values.max()], np.float64)
 
 
 def string_array(values: Iterable[bytes | str], shape: tuple[int, ...]) -> np.ndarray:

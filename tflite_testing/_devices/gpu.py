@@ -21,11 +21,11 @@ from tflite_testing._devices.remote.device import (
     probe_model,
     unsupported_op,
 )
-from tflite_testing._workers.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import label_with_layer
 from tflite_testing._tflite.numerics import keeps_state
+from tflite_testing._workers.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
 
 _RUNTIME = "gpu"
 _UNSUPPORTED_ERROR = re.compile(r"not yet supported|Unsupported element type|unresolved custom op")

@@ -8,6 +8,9 @@ from pathlib import Path
 from tflite_testing._core.errors import RequestError
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.remote.device import AgentDevice, Launch, measured_precision, probe_model
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.writing import allows_float16, with_float16_allowed
 from tflite_testing._workers.runtimes.install import (
     DEFAULT_ARM_CPU,
     REINSTALL,
@@ -15,9 +18,6 @@ from tflite_testing._workers.runtimes.install import (
     runtime_folder,
     set_up_runtime,
 )
-from tflite_testing._options.table import DeviceOptions
-from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.writing import allows_float16, with_float16_allowed
 
 _BACKEND = "tflite_testing._devices.remote.interpreter_backend"
 _SILENCE_SECONDS = (10, 60)  # A connection that is silent for --run_timeout, clamped to this range, is lost.

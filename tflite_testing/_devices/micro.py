@@ -13,10 +13,10 @@ from tflite_testing._core.results import UnsupportedOp
 from tflite_testing._core.tensors import Tensors, numpy_dtype
 from tflite_testing._devices.protocol import RunFacts
 from tflite_testing._devices.remote.device import AgentDevice, AgentModel, Launch, find_unsupported_ops
-from tflite_testing._workers.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.cutting import PART
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._workers.runtimes.install import REINSTALL, python_command, runtime_folder, set_up_runtime
 
 # A large arena costs nothing, since unused pages are never touched. From the minimum size on, malloc returns fresh
 # pages. These hold zeros, as a static array does, so a kernel that reads uninitialized memory is deterministic.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tflite_testing._core.binding import Link
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.findings import Fact, Statement, WrongOp
@@ -15,7 +16,6 @@ from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._diagnose.distance import noise_ratio
 from tflite_testing._frameworks.protocol import Edge
 from tflite_testing._frameworks.tflite.source import CONTROL_FLOW
-from tflite_testing._reference.binding import Link
 from tflite_testing._tflite.cutting import PART, can_pass
 from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
 from tflite_testing._tflite.layer_names import layer_of_tensor
@@ -59,7 +59,8 @@ class FailingElements:
 class FailingCase:
     """One sample on which a model is wrong or fails to run.
 
-    Tensors are dequantized, and have the reference's names. If the model failed to run, `actual` is empty.
+    Tensors are dequantized, and have the reference's names but the model's types and layouts. If the model failed to
+    run, `actual` is empty.
     """
 
     model: Flatbuffer
@@ -82,6 +83,10 @@ class FailingCase:
     """The signature and the inputs of each earlier call on the same interpreter."""
     layers: dict[int, str] = field(default_factory=dict)
     """The source's layer name for each op, by the op's index."""
+    origins: dict[int, str] = field(default_factory=dict)
+    """Where the user can find each of those layers."""
+    source_link: Link | None = None
+    """The link to the reference's own types and layouts, which `link` leaves out."""
     budget: Budget = Budget()
     rounds_correctly: bool = False
     """Whether the audit has proven that every op on the device is within its rounding."""
@@ -118,6 +123,7 @@ class OpGraph:
 
     def __init__(self, flatbuffer: Flatbuffer, entry: EntryPoint, layers: Mapping[int, str]) -> None:
         self.flatbuffer, self.subgraph, self._layers = flatbuffer, entry.subgraph, layers
+        self.origins: Mapping[int, str] = {}
         self.tensors = flatbuffer.tensors(entry.subgraph)
         self.inputs, self.outputs = entry.inputs, entry.outputs
         self.ops: list[Op] = []
@@ -137,7 +143,8 @@ class OpGraph:
         return self._layers.get(op.index) or fallback or from_tensor
 
     def wrong_op(self, op: Op, error_in: float = 0.0, error_out: float = np.inf, layer: str | None = None) -> WrongOp:
-        return WrongOp(op.subgraph, op.index, op.code.name, layer or self.layer(op), error_in, error_out)
+        layer, origin = layer or self.layer(op), self.origins.get(op.index, "")
+        return WrongOp(op.subgraph, op.index, op.code.name, layer, error_in, error_out, origin)
 
     def operands(self, op: Op) -> list[int]:
         """Returns the op's input tensors, without its weights."""
@@ -178,6 +185,7 @@ class FailingGraph(OpGraph):
         entry = entry_point(case.model, case.link)
         wrong = {name: entry.outputs[name] for name in case.wrong_outputs}
         super().__init__(case.model, replace(entry, outputs=wrong), case.layers)
+        self.origins = case.origins
 
 
 def entry_point(model: Flatbuffer, link: Link) -> EntryPoint:
@@ -194,7 +202,8 @@ def wrong_op_diagnosis(cause: Cause, op: WrongOp, suspects: Sequence[Op], remark
     `op` is the last of the suspects.
     """
     is_group = len(suspects) > 1
-    errors = Fact("op_errors", going_in=op.error_in, coming_out=op.error_out, last_layer=op.layer if is_group else None)
+    last_layer = Fact("source_layer", layer=op.layer, origin=op.origin) if is_group else None
+    errors = Fact("op_errors", going_in=op.error_in, coming_out=op.error_out, last_layer=last_layer)
     if is_group:
         among = Fact("first_wrong_op_among", count=len(suspects), subgraph=op.subgraph, ops=op_list(suspects))
         return Diagnosis(cause, (among, errors), suspects=tuple(suspect.index for suspect in suspects))
@@ -209,7 +218,9 @@ def unknown_cause(reason: Statement) -> Diagnosis:
 
 def op_and_layer(op: WrongOp) -> Fact:
     """Returns the fact that identifies an op and its layer in a sentence."""
-    return Fact("op_and_layer", subgraph=op.subgraph, index=op.index, kernel=op.kernel, layer=op.layer)
+    return Fact(
+        "op_and_layer", subgraph=op.subgraph, index=op.index, kernel=op.kernel, layer=op.layer, origin=op.origin
+    )
 
 
 def op_list(ops: Sequence[Op]) -> Fact:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tflite_testing._compare.thresholds import DEFAULT_MIN_SQNR_DB
+from tflite_testing._core.binding import Link, bind
 from tflite_testing._core.errors import Crash, Killed, ModelError, RequestError
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis, OutputResult
@@ -34,7 +37,6 @@ from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._frameworks.tflite.source import TfliteGraph
 from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._options.table import DeviceOptions
-from tflite_testing._reference.binding import Link, bind
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._workers.child import WorkerError, WorkerObject
@@ -101,11 +103,12 @@ class TracedReference:
         original, signature = self._original, link.reference
         if not isinstance(original, Flatbuffer):
             try:
-                return original.graph_of(signature.key)
+                graph = original.graph_of(signature.key)
             except NoGraph as reason:
                 raise CannotTell(str(reason)) from None
+            return graph.in_form_of(self._case.source_link or link)
         binding = bind({signature.key: signature}, original.signatures(), all_outputs=False, resize=True)
-        if not binding.runnable:
+        if not binding.runnable or binding.links[signature.key].moved:
             raise CannotTell("the float model has different inputs")
         return TfliteGraph(original, entry_point(original, binding.links[signature.key]), self._builtin)
 
@@ -177,8 +180,9 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
     for earlier in schedule.sequence:
         if link := check.reference.binding.links.get(earlier.signature):
             # In a rollout, the reference's own earlier outputs are fed back, not the model's.
-            calls.append((link, schedule.fed_inputs(earlier, latest)))
+            calls.append((link.in_model_form(), link.to_model("inputs", schedule.fed_inputs(earlier, latest))))
         latest[earlier.signature] = check.reference.expected(earlier) or {}
+    link = check.reference.binding.links[call.signature]
     expected, actual = latest[call.signature], check.device_run.outputs(call) or {}
     criteria = {
         name: criterion for (key, name), criterion in check.comparison.criteria.items() if key == call.signature
@@ -194,15 +198,19 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         profile = criteria[output.name].profile
         if worst and profile and worst.places is not None and worst.expected.shape == expected[output.name].shape:
             offset = profile.offset(worst.places.shape) if call.ordinary else 0.0
-            failing_elements[output.name] = FailingElements(worst.places, offset)
+            mask, offset = (
+                link.layout_to_model("outputs", output.name, np.asarray(part)) for part in (worst.places, offset)
+            )
+            failing_elements[output.name] = FailingElements(mask, offset)
     audit = check.audit if check.audit and check.audit.passed else None
     return FailingCase(
         model=check.model,
         device=check.device,
-        link=check.reference.binding.links[call.signature],
+        link=calls[-1][0],
+        source_link=link,
         inputs=calls[-1][1],
-        expected={name: value for name, value in expected.items() if name in actual or not actual},
-        actual=actual,
+        expected=link.to_model("outputs", {name: expected[name] for name in expected if name in actual or not actual}),
+        actual=link.to_model("outputs", actual),
         wrong_outputs=tuple(output.name for output in wrong),
         quantized=bool(minimums_db),
         min_sqnr_db=max(minimums_db, default=0.0),

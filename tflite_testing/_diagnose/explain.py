@@ -28,6 +28,7 @@ from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, bugs_in
 from tflite_testing._known_bugs.known_bug import ModelGraph, ObservedFailure
+from tflite_testing._known_bugs.litert_torch import LOST_STATE
 from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._reference.sensitivity import Sensitivity, measure_sensitivity
 from tflite_testing._run.session import AuditFailure, Check, Session
@@ -91,6 +92,22 @@ class CheckDiagnoser:
             if (found := diagnose_failure(case, check.device_run, self.session, self.originals)).cause != "unknown":
                 break
         return self._with_kernel_workaround(check, found)
+
+    def with_source_layer(self, check: Check) -> Check:
+        """Names the op of an audit's finding in the user's terms, if the source can tell where its layer is."""
+        failure, model = check.audit_failure, check.model
+        if not failure or not (origin := self._by_index("origins", model, failure.op.subgraph).get(failure.op.index)):
+            return check
+        failure = replace(failure, layer=self._layer_names(model, failure.op.subgraph)[failure.op.index], origin=origin)
+        findings = tuple(
+            replace(
+                finding, fact=finding.fact.changed("audit_failure", layer=failure.source_layer()), op=failure.wrong_op()
+            )
+            if isinstance(finding.fact, Fact) and finding.find("audit_failure")
+            else finding
+            for finding in check.comparison.other_findings
+        )
+        return replace(check, audit_failure=failure, comparison=replace(check.comparison, other_findings=findings))
 
     def audit_failure(self, check: Check, failure: AuditFailure) -> Diagnosis:
         """Turns the wrong op that the audit found into a diagnosis, with a workaround if the op's kernel is wrong."""
@@ -172,13 +189,18 @@ class CheckDiagnoser:
         return tuple(dict.fromkeys(names[op.subgraph].get(op.index) or op.layer for op in computing))
 
     def _with_layer_names(self, case: FailingCase) -> FailingCase:
-        return replace(case, layers=self._layer_names(case.model, case.model.entries[case.link.model_key].subgraph))
+        place = case.model, case.model.entries[case.link.model_key].subgraph
+        return replace(case, layers=self._layer_names(*place), origins=self._by_index("origins", *place))
 
     def _layer_names(self, model: Flatbuffer, subgraph: int) -> dict[int, str]:
         """Returns the source's layer name for each op of a subgraph, by op index, or nothing without a source."""
+        return self._by_index("layers", model, subgraph)
+
+    def _by_index(self, method: str, model: Flatbuffer, subgraph: int) -> dict[int, str]:
+        """Returns what a method of the source says about each op of a subgraph."""
         if source := self.originals.source:
             with contextlib.suppress(*WORKER_CALL_ERRORS):
-                names = self.session.worker().call(methodcaller("layers", model), source.loaded)
+                names = self.session.worker().call(methodcaller(method, model), source.loaded)
                 return {op.index: name for op, name in names.items() if op.subgraph == subgraph}
         return {}
 
@@ -189,6 +211,11 @@ def known_bug_behind_conversion_error(failure: ConversionFailed, session: Sessio
     is_worth_loading = any(bug.could_cause(sighting) for bug in KNOWN_BUGS.values())
     names = _known_bugs_in_source(session, source, sighting) if is_worth_loading else []
     return _known_bug_facts(names[0]) if names else []
+
+
+def known_bug_behind_lost_state() -> list[Fact]:
+    """Returns facts that name the known bug by which a converted model has no state, and its workaround."""
+    return _known_bug_facts(LOST_STATE)
 
 
 def locate_structure_error(

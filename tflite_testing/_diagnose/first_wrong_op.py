@@ -195,8 +195,7 @@ class _Search:
         if tensor in pairing.output_edges and (culprit := self._wrong_shape(op, tensor, candidates)):
             return culprit
         recomputed = self._trace.replay(candidates, pairing.pins(op)) or {}
-        errors = {edge: relative_error(value, counterpart) for edge, counterpart in recomputed.items()}
-        errors = dict(sorted(errors.items(), key=lambda item: item[1]))
+        errors = dict(sorted(self._errors(tensor, recomputed).items(), key=lambda item: item[1]))
         if errors and min(errors.values()) <= ROUND_OFF:
             pairing.counterparts[tensor] = next(iter(errors))
             return None
@@ -208,6 +207,12 @@ class _Search:
             or self._experiment(op, tensor, errors)
             or self._wrong_shape(op, tensor, name_matches)
         )
+
+    def _errors(self, tensor: int, recomputed: dict[Edge, np.ndarray]) -> dict[Edge, float]:
+        """Returns a tensor's relative error against each of the reference's recomputed ones."""
+        return {
+            edge: relative_error(self._pairing.value_for(tensor, edge), array) for edge, array in recomputed.items()
+        }
 
     def _wrong_shape(self, op: Op, tensor: int, counterparts: list[Edge]) -> _Culprit | None:
         """Names the op if its tensor differs from all `counterparts` in size or, for a model output, in shape."""
@@ -226,10 +231,9 @@ class _Search:
         """
         pairing = self._pairing
         for operand, edge in self._doubtful_pairs(op)[:_MAX_EXPERIMENTS_FOR_A_TENSOR]:
-            value = pairing.values[operand]
+            value = pairing.value_for(operand, edge)
             wanted = [candidate for candidate in candidates if candidate > edge]
-            recomputed = self._trace.replay(wanted, {**pairing.pins(op), edge: value}) or {}
-            errors = (relative_error(pairing.values[tensor], array) for array in recomputed.values())
+            errors = self._errors(tensor, self._trace.replay(wanted, {**pairing.pins(op), edge: value}) or {}).values()
             if any(error <= ROUND_OFF for error in errors) and self._explains({edge: value}):
                 equal = self._trace.name(pairing.counterparts[operand])
                 remarks = (Fact("op_gives_another_step", reference=self._title, tensor=equal), self._confirmed)
@@ -275,8 +279,9 @@ class _Search:
             ]
             for edge in later[:_MAX_EXPERIMENTS_FOR_A_TENSOR]:
                 wanted = [candidate for candidate in candidates if candidate > edge or op.code.name in _RESHAPES]
+                value = pairing.value_for(operand, edge)
                 recomputed = self._trace.replay(wanted, {**pairing.pins(op), edge: value}) or {}
-                errors = (relative_error(pairing.values[tensor], array) for array in recomputed.values())
+                errors = self._errors(tensor, recomputed).values()
                 if any(error <= ROUND_OFF for error in errors) and self._explains({edge: value}):
                     step = self._trace.graph.nodes[edge.node]
                     remark = Fact(
@@ -303,7 +308,7 @@ class _Search:
         noticeable = min(_SMALL_FRACTION * self._mismatch, 100 * ROUND_OFF)
         closest = list(errors)[:_MAX_EXPERIMENTS_FOR_A_TENSOR]
         for edge in dict.fromkeys([*closest, *sorted(errors.keys() & name_matches)]):
-            after = self._outputs_with({**pins, edge: pairing.values[tensor]})
+            after = self._outputs_with({**pins, edge: pairing.value_for(tensor, edge)})
             if after is None or output_error(after, before, after) < noticeable:
                 continue
             if self._match_model_outputs(after) or (
@@ -311,6 +316,9 @@ class _Search:
             ):
                 return _Culprit(op, tensor, edge, errors[edge], (self._confirmed,), other_suspects)
             is_counterpart = errors[edge] <= _RESEMBLANCE or edge in name_matches or tensor in pairing.output_edges
+            is_counterpart |= self._trace.graph.has_other_layouts and edge == min(
+                errors.keys() - pins.keys(), default=None
+            )
             # A harmless difference, such as a scale that a later op undoes, leads away from the wrong outputs.
             is_nearer = output_error(after, self._actual, after) < self._mismatch
             if partial is None and is_counterpart and is_nearer and not other_suspects:
@@ -355,10 +363,11 @@ class _Search:
     def _diagnosis_of(self, culprit: _Culprit) -> DetailedDiagnosis:
         pairing, op = self._pairing, culprit.op
         input_errors = [pairing.error(tensor, pairing.counterparts[tensor]) for tensor in pairing.paired_inputs(op)]
-        wrong = self._model.wrong_op(op, max(input_errors, default=0.0), culprit.error, pairing.layer(op, culprit.edge))
+        wrong = pairing.wrong_op(op, culprit.edge, max(input_errors, default=0.0), culprit.error)
         self._record_error(op, culprit.edge, culprit.error)
         found = wrong_op_diagnosis("conversion", wrong, [*culprit.other_suspects, op], culprit.remarks)
-        error = largest_error(self._trace.arrays[culprit.edge].ravel(), pairing.values[culprit.tensor].ravel())
+        value = pairing.value_for(culprit.tensor, culprit.edge)
+        error = largest_error(self._trace.arrays[culprit.edge].ravel(), value.ravel())
         found = replace(found, error_by_layer=self._error_by_layer())
         return DetailedDiagnosis(found, culprit.tensor, error, wrong_edge=culprit.edge)
 
@@ -393,7 +402,9 @@ def find_divergences(pairing: Pairing, failing: Op, quantized: bool) -> list[Div
         value, name_matches = pairing.values[tensor], pairing.name_matches(op, tensor)
         distance = noise_ratio if quantized and value.dtype.kind == "f" else relative_error
         limit = BEYOND_ROUNDING if distance is noise_ratio else ROUND_OFF
-        equal = [edge for edge in pairing.nearest(tensor) if distance(value, arrays[edge]) <= limit]
+        equal = [
+            edge for edge in pairing.nearest(tensor) if distance(pairing.value_for(tensor, edge), arrays[edge]) <= limit
+        ]
         if len(op.outputs) > 1 and len(name_matches) == len(op.outputs):
             name_matches = [sorted(name_matches)[op.outputs.index(tensor)]]
         edge = max(name_matches, default=None)
@@ -401,7 +412,7 @@ def find_divergences(pairing: Pairing, failing: Op, quantized: bool) -> list[Div
             is_misshapen = arrays[edge].shape != value.shape
             error = UNRELATED if is_misshapen else relative_error(value, arrays[edge])
             remarks = [wrong_shape(value, arrays[edge])] if is_misshapen else []
-            wrong = model.wrong_op(op, 0.0, error, pairing.layer(op, edge))
+            wrong = pairing.wrong_op(op, edge, 0.0, error)
             found.append(Divergence([*pairing.unpaired_ops_before(op), op], tensor, arrays[edge], wrong, remarks))
         if equal:
             pairing.counterparts[tensor] = equal[0]

@@ -6,13 +6,13 @@ There is no search: this costs one call of the quantized model and one of the fl
 import contextlib
 from dataclasses import replace
 
+from tflite_testing._core.binding import bind
 from tflite_testing._core.results import LayerError
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.case import FailingCase, FailingGraph, record_activations
 from tflite_testing._diagnose.context import WORKER_CALL_ERRORS, failing_case
 from tflite_testing._diagnose.distance import noise_ratio
 from tflite_testing._diagnose.noise_simulation import CONVERSIONS
-from tflite_testing._reference.binding import bind
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.alignment import counterparts
 from tflite_testing._tflite.flatbuffer import Flatbuffer

@@ -210,7 +210,8 @@ class _Ranking:
     def _wrong_op(self, noise: Noise) -> WrongOp | None:
         if noise.op.index == INPUT:
             return None
-        return self._model.wrong_op(noise.op, noise.error_in, noise.error_out, self._layer(noise))
+        wrong = self._pairing.wrong_op(noise.op, noise.edge, noise.error_in, noise.error_out)
+        return replace(wrong, layer=self._layer(noise))
 
     def _float_op_sets(self, ranked: _RankedNoises, found: Diagnosis) -> tuple[tuple[int, ...], ...]:
         """Returns up to three sets of op indices that may pass the test if they are left in float, smallest first.

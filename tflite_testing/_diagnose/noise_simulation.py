@@ -92,15 +92,16 @@ class Simulation:
 
     def _measure(self, op: Op, tensor: int) -> Noise | None:
         """Pairs an op's output, and returns the op's noise. Returns None if there is no counterpart or no noise."""
-        pairing, value, clean = self._pairing, self._pairing.values[tensor], self._trace.arrays
+        pairing, clean = self._pairing, self._trace.arrays
         paired = self._find_counterpart(op, tensor)
         if paired is None:
             return None  # Its noise counts with the next op that has a counterpart.
         edge, recomputed = paired
-        input_errors = [
-            noise_ratio(pairing.values[operand], clean[pairing.counterparts[operand]])
-            for operand in pairing.paired_inputs(op)
-        ]
+        value, operands = (
+            pairing.value_for(tensor, edge),
+            {operand: pairing.counterparts[operand] for operand in pairing.paired_inputs(op)},
+        )
+        input_errors = [noise_ratio(pairing.value_for(*pair), clean[pair[1]]) for pair in operands.items()]
         error_out, own_error = noise_ratio(value, clean[edge]), noise_ratio(value, recomputed)
         pairing.counterparts[tensor] = edge
         if op.code.name not in CONVERSIONS:
@@ -121,7 +122,7 @@ class Simulation:
         candidates = list(dict.fromkeys([*pairing.candidates(op, tensor), *pairing.nearest(tensor)[:1]]))
         recomputed = self._trace.replay(candidates, pairing.pins(op)) or {}
         errors = {
-            edge: noise_ratio(pairing.values[tensor], self._rounded(tensor, array))
+            edge: noise_ratio(pairing.value_for(tensor, edge), self._rounded(tensor, array))
             for edge, array in recomputed.items()
             if array.size == pairing.values[tensor].size
         }
@@ -180,7 +181,7 @@ class OutputQuality:
     def __init__(self, pairing: Pairing, failing_elements: Mapping[str, FailingElements]) -> None:
         self._trace = pairing.trace
         actual = {
-            edge: pairing.values[tensor]
+            edge: pairing.value_for(tensor, edge)
             for tensor, edge in pairing.counterparts.items()
             if pairing.values[tensor].dtype.kind == "f"
         }

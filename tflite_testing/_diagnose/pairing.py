@@ -3,13 +3,17 @@
 The converter fuses, splits and renames ops, so names are only hints. Values and the graph's structure decide.
 """
 
+import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tflite_testing._core.errors import InputsRejected
-from tflite_testing._core.tensors import Tensors, dtype_name
+from tflite_testing._core.findings import WrongOp
+from tflite_testing._core.tensors import Tensors, dtype_name, moments
 from tflite_testing._diagnose.case import CannotTell, OpGraph, TensorValues
 from tflite_testing._diagnose.distance import relative_error, widened
 from tflite_testing._frameworks.protocol import Edge, Graph, Node
@@ -19,6 +23,9 @@ from tflite_testing._tflite.layer_names import WEIGHTED_OPS, is_main_op, layer_n
 _PROBE_SIZE = 256  # Comparing this many elements rules out nearly every other tensor of the same size.
 _SHORTLIST_SIZE = 4
 _MAX_FUSED_NODES = 10
+_ALIKE_IN_ANY_LAYOUT = 16  # Enough for all the reshapes and transposes of one tensor.
+_MAX_PERMUTED_AXES = 5
+_CLEARLY_NEARER = 0.5
 
 Distortion = Callable[[np.ndarray], np.ndarray]
 
@@ -117,7 +124,9 @@ class Trace:
             for edge, result in zip(node.outputs, results, strict=True):
                 if (array := self.graph.array(result)) is not None:
                     self.arrays[edge] = array
-                    size += array.nbytes
+                    # A reshaped tensor may share the memory of its operand.
+                    operands = (self.arrays[operand] for operand in node.inputs if operand in self.arrays)
+                    size += 0 if any(np.may_share_memory(array, operand) for operand in operands) else array.nbytes
             if size > max_bytes:
                 raise CannotTell("the model's intermediate tensors exceed the search's memory limit")
 
@@ -163,6 +172,7 @@ class Pairing:
         self._probed: dict[int, np.ndarray] = {}
         for edge, array in sorted(trace.arrays.items()):
             self._by_size.setdefault(array.size, []).append(edge)
+        self._orders: dict[tuple[int, Edge], tuple[int, ...]] = {}
         self._hints = trace.graph.hints(model.flatbuffer, model.subgraph, model.inputs)
 
     def results(self) -> list[tuple[Op, int]]:
@@ -178,7 +188,43 @@ class Pairing:
         earlier = [
             tensor for tensor in self.counterparts if tensor not in producers or producers[tensor].index < op.index
         ]
-        return {self.counterparts[tensor]: self.values[tensor] for tensor in (*earlier, *self.paired_inputs(op))}
+        pairs = {self.counterparts[tensor]: tensor for tensor in (*earlier, *self.paired_inputs(op))}
+        return {edge: self.value_for(tensor, edge) for edge, tensor in pairs.items()}
+
+    def value_for(self, tensor: int, edge: Edge) -> np.ndarray:
+        """Returns a tensor of the model with its axes in the order of a tensor of the reference, as far as it can."""
+        value = self.values[tensor]
+        if not self.trace.graph.has_other_layouts or value.size != self.trace.arrays[edge].size:
+            return value
+        if (tensor, edge) not in self._orders:
+            self._orders[tensor, edge] = self._best_order(tensor, edge)
+        order = self._orders[tensor, edge]
+        return value if order == tuple(range(len(order))) else value.squeeze().transpose(order)
+
+    def _best_order(self, tensor: int, edge: Edge) -> tuple[int, ...]:
+        """Returns the order of a tensor's long axes in which it is nearest to an edge.
+
+        The values of a wrong tensor cannot tell, so the likeliest order wins unless another is clearly nearer.
+        """
+        value, target = self.values[tensor].squeeze(), self.trace.arrays[edge]
+        same = tuple(range(value.ndim))
+        if (
+            self.output_edges.get(tensor) == edge
+            or tensor not in self.model.producers
+            or value.ndim > _MAX_PERMUTED_AXES
+        ):
+            return same
+        operands = self.paired_inputs(self.model.producers[tensor])
+        inherited = [self._orders.get((operand, self.counterparts[operand]), ()) for operand in operands]
+        channels_first = [(*same[:batch], *same[-1:], *same[batch:-1]) for batch in range(min(value.ndim, 2))]
+        orders = dict.fromkeys([*inherited, same, *channels_first, *itertools.permutations(same)])
+        shape = target.squeeze().shape
+        fitting = [order for order in orders if len(order) == value.ndim and value.transpose(order).shape == shape]
+        orders = dict.fromkeys([*fitting, same, *channels_first])  # The reference may have merged some axes.
+        probe = _probe(target)
+        distances = {order: _distances(_probe(value.transpose(order)), probe) for order in orders}
+        likeliest, best = next(iter(orders)), min(orders, key=distances.__getitem__)
+        return best if distances[best] < _CLEARLY_NEARER * distances[likeliest] else likeliest
 
     def paired_inputs(self, op: Op) -> list[int]:
         """Returns the nearest paired tensors upstream of `op`."""
@@ -203,9 +249,21 @@ class Pairing:
 
     def layer(self, op: Op, edge: Edge) -> str:
         """Returns the op's layer name. A source's node name is preferred, since the converter may rename tensors."""
-        if not self.trace.graph.has_own_names:
-            return self.model.layer(op, self.trace.name(edge))
-        return self.trace.name(self._holder_of_weights(op, edge) if op.code.name in WEIGHTED_OPS else edge)
+        return (
+            self._node_of(op, edge).name
+            if self.trace.graph.has_own_names
+            else self.model.layer(op, self.trace.name(edge))
+        )
+
+    def wrong_op(self, op: Op, edge: Edge, error_in: float, error_out: float) -> WrongOp:
+        """Describes an op as wrong, in terms of the node that gives `edge` or that holds the op's weights."""
+        wrong = self.model.wrong_op(op, error_in, error_out, self.layer(op, edge))
+        return replace(wrong, origin=self._node_of(op, edge).origin) if self.trace.graph.has_own_names else wrong
+
+    def _node_of(self, op: Op, edge: Edge) -> Node:
+        return self.trace.graph.nodes[
+            (self._holder_of_weights(op, edge) if op.code.name in WEIGHTED_OPS else edge).node
+        ]
 
     def _holder_of_weights(self, op: Op, edge: Edge) -> Edge:
         """Returns the output of the node whose weights `op` holds, among the fused nodes that end in `edge`."""
@@ -220,7 +278,7 @@ class Pairing:
 
     def error(self, tensor: int, edge: Edge) -> float:
         """Returns the relative error between a tensor of the model and a tensor of the reference."""
-        return relative_error(self.values[tensor], self.trace.arrays[edge])
+        return relative_error(self.value_for(tensor, edge), self.trace.arrays[edge])
 
     def nearest(self, tensor: int) -> list[Edge]:
         """Returns the reference's tensors that match `tensor` by name, and the few that are closest to it in value.
@@ -233,10 +291,16 @@ class Pairing:
         edges = self._by_size.get(value.size, [])
         if not edges:
             return []
+        summarize = moments if self.trace.graph.has_other_layouts else _probe
         if value.size not in self._probed:
-            self._probed[value.size] = np.stack([_probe(self.trace.arrays[edge]) for edge in edges])
-        probed, probe = self._probed[value.size], _probe(value)
-        distances = np.sum(np.abs(probed - probe) / (np.abs(probed) + np.abs(probe) + 1e-30), axis=1)
+            self._probed[value.size] = np.stack([summarize(self.trace.arrays[edge]) for edge in edges])
+        if summarize is _probe:
+            distances = _distances(self._probed[value.size], _probe(value))
+        else:
+            alike = np.abs(self._probed[value.size] - moments(value)).sum(axis=1).argsort(kind="stable")
+            edges = [edges[index] for index in sorted(alike[:_ALIKE_IN_ANY_LAYOUT])]
+            pairs = [(_probe(self.value_for(tensor, edge)), _probe(self.trace.arrays[edge])) for edge in edges]
+            distances = _distances(*np.transpose(pairs, (1, 0, 2)))
         taken = set(self.counterparts.values())
         order = np.lexsort((np.array([edge in taken for edge in edges]), distances))
         return self._compatible(tensor, [*self._named(tensor), *(edges[index] for index in order[:_SHORTLIST_SIZE])])
@@ -295,11 +359,18 @@ def _kind(array: np.ndarray) -> str:
     return next((kind for kind in ("float", "complex", "int") if kind in name), name)
 
 
+def _distances(probes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return np.sum(np.abs(probes - others) / (np.abs(probes) + np.abs(others) + 1e-30), axis=-1)
+
+
+@functools.lru_cache(256)
+def _probed_positions(size: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(size, size=_PROBE_SIZE) if size > _PROBE_SIZE else np.arange(size)
+
+
 def _probe(array: np.ndarray) -> np.ndarray:
     """Returns a sample of the elements as finite floats, taken at the same positions in every array of this size."""
-    values = array.ravel()
-    if array.size > _PROBE_SIZE:
-        values = values[np.random.default_rng(0).integers(array.size, size=_PROBE_SIZE)]
+    values = array.flat[_probed_positions(array.size)]
     if dtype_name(array) == "string":
         values = np.array([hash(value) for value in values])
     return np.clip(np.nan_to_num(widened(values).real), -1e100, 1e100)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from tflite_testing._core.binding import Link
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._diagnose.case import DetailedDiagnosis, FailingCase, entry_point
@@ -16,7 +17,6 @@ from tflite_testing._diagnose.lockstep import Lockstep
 from tflite_testing._diagnose.pairing import can_be_counterparts
 from tflite_testing._frameworks.protocol import VARIABLE, Graph
 from tflite_testing._frameworks.tflite.source import TfliteGraph
-from tflite_testing._reference.binding import Link
 
 
 def find_wrong_update(

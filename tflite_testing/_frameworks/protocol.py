@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tflite_testing._core.binding import Link
 from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.runner import Runner
@@ -65,6 +66,7 @@ class Node:
     run: Callable[[list[Any]], list[Any]] | None = None
     reads_only_shapes: bool = False  # Its outputs do not depend on its inputs' values.
     flow: ControlFlow | None = None
+    origin: str = ""  # Where the user can find it, such as a line of code.
 
 
 class Graph:
@@ -76,11 +78,16 @@ class Graph:
 
     title: str  # What messages call the graph, in the middle of a sentence.
     has_own_names = True  # The node names come from the user's model, not from a converter.
+    has_other_layouts = False  # A converted model may hold one of its tensors with the axes in another order.
     nodes: list[Node]
     inputs: dict[str, Edge]
     outputs: dict[str, Edge]
     given: dict[Edge, Any]
     state: dict[str, np.ndarray]  # Only with explicit state: each variable's first value, by its name as an input.
+
+    def in_form_of(self, link: Link) -> "Graph":
+        """Returns this graph with the types and layouts that a converted model has for its inputs and outputs."""
+        return self
 
     def with_explicit_state(self) -> "Graph":
         """Returns this graph with each variable that the model changes as an input and an output, or raises NoGraph."""
@@ -113,7 +120,7 @@ class Source(Runner):
 
     @abc.abstractmethod
     def convert(self, options: ConversionOptions) -> bytes:
-        """Converts the model to TFLite without quantization, keeping the names in its signatures.
+        """Converts the model to TFLite without quantization, with an interface that `bind` pairs with its signatures.
 
         Raises ConversionFailed if the converter fails.
         """
@@ -150,6 +157,10 @@ class Source(Runner):
     def layers(self, model: Flatbuffer) -> dict[Op, str]:
         """Maps each op of a converted model to the one source layer that messages should name for it."""
         return main_layers(self.fused_layers(model))
+
+    def origins(self, model: Flatbuffer) -> dict[Op, str]:
+        """Maps ops of a converted model to where the user can find their layers, such as a line of code."""
+        return {}
 
     def known_bugs(self, *arguments: Any) -> list[str]:
         """Returns the names of the known converter bugs whose pattern occurs in the source near a failure.

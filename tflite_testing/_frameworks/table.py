@@ -9,6 +9,7 @@ from tflite_testing._core.files import check_model_file
 from tflite_testing._frameworks.protocol import Framework, Source
 from tflite_testing._frameworks.tensorflow.framework import TensorFlow
 from tflite_testing._frameworks.tflite.framework import FloatTflite
+from tflite_testing._frameworks.torch.framework import PyTorch
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import SourceOptions
 from tflite_testing._workers.child import WorkerObject
@@ -16,6 +17,7 @@ from tflite_testing._workers.child import WorkerObject
 # The first row that recognizes a model loads it. A GraphDef has no magic number, so TensorFlow is last and accepts all.
 FRAMEWORKS: list[Framework] = [
     FloatTflite(),
+    PyTorch(),
     TensorFlow(),
 ]
 

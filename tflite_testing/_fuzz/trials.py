@@ -9,6 +9,7 @@ from typing import Any, Literal
 from tflite_testing._check.pipeline import Pipeline
 from tflite_testing._compare.thresholds import PERTURBATION
 from tflite_testing._compare.values import structure_difference
+from tflite_testing._core.binding import bind
 from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
 from tflite_testing._devices.host.devices import DelegateLibrary
@@ -16,7 +17,6 @@ from tflite_testing._devices.protocol import Device
 from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import PreparedGraph, RandomGraph
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import VerdictOptions
-from tflite_testing._reference.binding import bind
 from tflite_testing._reference.reference import InMemoryReference
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._report.wording import describe

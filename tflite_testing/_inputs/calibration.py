@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from tflite_testing._core.binding import Link, bind
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Signature, Tensors
@@ -35,10 +36,18 @@ class CalibrationData:
         """Yields each sample with its signature's key. Synthetic ones suit the `float_model`, as a test's do."""
         flow = Dataflow(float_model) if float_model else None
         for key, signature in self.signatures.items():
-            learned = _learned(flow, signature) if flow else {}
-            others = self.signatures.values()
+            link = _adapting_link(signature, float_model)
+            signature = link.reference if link else signature
+            learned = _learned(flow, signature, link) if flow else {}
+            others = (self.signatures | {key: signature}).values()
             for sample in calibration_samples(signature, self.options, others, self._runner_of(key), learned):
                 yield key, sample
+
+    def model_samples(self, float_model: Flatbuffer) -> Iterator[tuple[str, Tensors]]:
+        """Yields the same samples with the names, types and layouts that the `float_model` has."""
+        links = {key: _adapting_link(signature, float_model) for key, signature in self.signatures.items()}
+        for key, sample in self.samples(float_model):
+            yield (link.model_key, link.stored_inputs(sample)) if (link := links[key]) else (key, sample)
 
     def require_valid_samples(self, float_model: Flatbuffer) -> None:
         """Runs the source on each calibration sample, and raises RequestError if it rejects one.
@@ -113,8 +122,17 @@ def calibration_samples(
     return (samples.draw("random", index, shapes, "calibration") for index in range(count))
 
 
-def _learned(flow: Dataflow, signature: Signature) -> dict[str, Guess]:
+def _adapting_link(signature: Signature, float_model: Flatbuffer | None) -> Link | None:
+    """Returns a signature's link to its conversion, if the converter may have changed its interface."""
+    if float_model is None or all(spec.adaptation == "none" for spec in signature.inputs.values()):
+        return None
+    return bind({signature.key: signature}, float_model.signatures(), all_outputs=False).links[signature.key]
+
+
+def _learned(flow: Dataflow, signature: Signature, link: Link | None) -> dict[str, Guess]:
     """Returns what a fresh conversion shows about a signature's inputs. That of a GraphDef has only one signature."""
+    if link:
+        return learned_guesses(flow, link.model_key, {name: spec.name for name, spec in link.inputs.items()})
     key = signature.key if signature.key in flow.model.entries else next(iter(flow.model.entries))
     own = flow.model.entries[key].inputs
     names = {name: alias for name, spec in signature.inputs.items() for alias in (*spec.aliases, name) if alias in own}

@@ -34,7 +34,7 @@ class Guess(NamedTuple):
     why: str
     is_stated: bool = False  # Whether the source's own preprocessing implies the range.
     pattern: str = ""
-    values: Sequence[str | int] = ()
+    values: Sequence[str | float] = ()
     calibration: Sequence[float] = ()  # The calibrated range that the bounds were derived from.
 
     def is_far_wider_than(self, low: float, high: float) -> bool:

@@ -6,7 +6,7 @@ Calibration and tests both get their samples and ranges here.
 import bisect
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_integer
 from tflite_testing._inputs import images
+from tflite_testing._inputs.examples import guesses_from_example
 from tflite_testing._inputs.ranges import Guess, settle_range
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.shapes import Shapes, choose_shapes
@@ -71,14 +72,14 @@ class Samples:
         }
         self.apply_guesses(self.guesses)
 
-    def settle_shapes(self, accepts: Callable[[Tensors], bool] | None = None) -> None:
-        """Chooses the input shapes to test, keeping only guessed shapes for which `accepts(sample)` is true."""
+    def settle_shapes(self, accepts: Callable[[Tensors], bool] | None = None, valid: Iterable[Shapes] = ()) -> None:
+        """Chooses the input shapes to test: `valid` or guessed ones, for which `accepts(sample)` is true."""
 
         def accepts_shapes(shapes: Shapes) -> bool:
             # Also try zeros, so that a shape is not dropped because of a value, such as an index out of range.
             return accepts is None or any(accepts(self.draw(kind, 0, shapes)) for kind in ("random", ALL_ZERO))
 
-        self.shapes = choose_shapes(self.signature, self._options, accepts_shapes)
+        self.shapes = choose_shapes(self.signature, self._options, accepts_shapes, valid)
 
     @property
     def unconstrained_inputs(self) -> list[str]:
@@ -202,9 +203,10 @@ def choose_accepted_shapes(samples: Samples, runner: Runner) -> None:
             results[key] = None if outputs is None else any(map(_has_content, outputs.values()))
         return results[key]
 
-    samples.settle_shapes(lambda inputs: bool(computes(inputs)))
+    valid = list(runner.valid_shapes(samples.signature.key))
+    samples.settle_shapes(lambda inputs: bool(computes(inputs)), valid)
     if results and not any(results.values()):
-        samples.settle_shapes(lambda inputs: computes(inputs) is not None)
+        samples.settle_shapes(lambda inputs: computes(inputs) is not None, valid)
 
 
 def _has_content(output: np.ndarray) -> bool:
@@ -215,16 +217,20 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
     """Infers ranges for the inputs that have none, and sets them on `samples`, whose shapes must be settled.
 
     The default of -1 to 1 is a black image to a model that takes pixels. So an input gets the range that the source's
-    preprocessing implies. Failing that, if the outputs hardly vary, it gets the first of a few other ranges that
-    makes them vary clearly more.
+    preprocessing implies, or else that of the source's example. If the outputs then hardly vary, it gets the first of a
+    few other ranges that makes them vary clearly more.
     """
 
     def expected_ranges(kind: str) -> dict[str, Guess]:
         found = runner.expected_ranges(samples.signature.key, samples.get(kind, 0))
         return {name: Guess(*bounds) for name, bounds in found.items()}
 
+    example = runner.example(samples.signature.key) if samples.recorded is None else None
+    from_example = guesses_from_example(example or {})
     if samples.recorded is None:
-        samples.learn(_accepted_integers(samples, runner))
+        samples.learn({name: guess for name, guess in from_example.items() if guess.pattern == "mask" or guess.values})
+        samples.learn(_accepted_integers(samples, runner, example))
+        samples.learn({name: guess for name, guess in from_example.items() if guess.pattern})
     if samples.images_without_range:
         expected = expected_ranges("recorded")
         stated = {name: expected[name] for name in samples.images_without_range if name in expected}
@@ -242,25 +248,27 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
         if name in known and (known[name].is_far_wider_than(*calibrated) or len(known[name].low) > 1)
     ]
     known = {name: guess for name, guess in known.items() if name in (*samples.unconstrained_inputs, *overruled)}
-    samples.apply_guesses(known)
     unknown = [name for name in samples.unconstrained_inputs if name not in known]
+    known = {name: from_example[name] for name in unknown if name in from_example} | known
+    samples.apply_guesses(known)
+    usual = "on the example's range" if from_example.keys() & unknown else "from -1 to 1"
     if not unknown or (default_variation := _output_variation(samples, runner)) >= ENOUGH_VARIATION:
         return
     for low, high in _OTHER_RANGES:
-        why = f"from -1 to 1 the outputs vary by only {default_variation:.2g} of their magnitude"
+        why = f"{usual} the outputs vary by only {default_variation:.2g} of their magnitude"
         samples.apply_guesses(known | dict.fromkeys(unknown, Guess([low], [high], why)))
         if _output_variation(samples, runner) >= max(ENOUGH_VARIATION, MIN_VARIATION_GAIN * default_variation):
             return
     samples.apply_guesses(known)
 
 
-def _accepted_integers(samples: Samples, runner: Runner) -> dict[str, Guess]:
+def _accepted_integers(samples: Samples, runner: Runner, example: Tensors | None) -> dict[str, Guess]:
     """Finds by bisection the largest value that the reference accepts, for integer inputs whose default is too big."""
     names = [name for name, given in samples.ranges.items() if given.is_default and is_integer(given.spec.dtype)]
-    zeros = samples.get(ALL_ZERO, 0) if names else {}
+    valid = (example or samples.get(ALL_ZERO, 0)) if names else {}
 
     def accepts(values: Mapping[str, float]) -> bool:
-        sample = zeros | {name: np.full_like(zeros[name], value) for name, value in values.items()}
+        sample = valid | {name: np.full_like(valid[name], value) for name, value in values.items()}
         return try_sample(runner, samples.signature.key, sample) is not None
 
     if not names or accepts({name: samples.ranges[name].high for name in names}):

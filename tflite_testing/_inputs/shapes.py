@@ -4,7 +4,7 @@ Several sizes are used, since a size of 1 hides many bugs.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.names import look_up
@@ -35,11 +35,15 @@ def fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
 
 
 def choose_shapes(
-    signature: Signature, options: InputOptions, accepts: Callable[[Shapes], bool] | None = None
+    signature: Signature,
+    options: InputOptions,
+    accepts: Callable[[Shapes], bool] | None = None,
+    valid: Iterable[Shapes] = (),
 ) -> list[Shapes]:
     """Returns the sets of input shapes to test a signature with, from dim_sizes or else by guessing.
 
-    `accepts` says whether the reference can run a set of shapes. It is called only for guessed shapes.
+    `accepts` says whether the reference can run a set of shapes. It is called only for guessed shapes. The `valid`
+    shapes, which the model states, are tried first.
     """
     given = _given_shapes(signature, options)
     dynamic_inputs = [spec for name, spec in signature.inputs.items() if name not in given and _is_dynamic(spec)]
@@ -48,16 +52,18 @@ def choose_shapes(
         return [_check_sizes(signature, _complete_shapes(signature, given, index)) for index in range(count)]
     groups = [[_fill_dynamic_sizes(signature, first, later) for first, later in sizes] for sizes in _SIZES]
     _check_sizes(signature, groups[0][0])
+    stated = [shapes for shapes in valid if all(fits(shapes[name], spec) for name, spec in signature.inputs.items())]
     accepted: list[Shapes] = []
-    for position, candidates in enumerate(groups):
+    for candidates in (stated, *groups):
         for shapes in candidates:
-            affordable = position == 0 or max(map(math.prod, shapes.values())) <= _MAX_GUESSED_ELEMENTS
+            is_usual = candidates is groups[0] or shapes in stated[:1]
+            affordable = is_usual or max(map(math.prod, shapes.values())) <= _MAX_GUESSED_ELEMENTS
             if shapes not in accepted and affordable and (accepts is None or accepts(shapes)):
                 accepted.append(shapes)
         if len(accepted) >= _ENOUGH_SIZES:
             break
     # If the reference accepts none, keep the first, so that running it reports the reference's own error.
-    return [_check_sizes(signature, shapes) for shapes in accepted or groups[0][:1]]
+    return [_check_sizes(signature, shapes) for shapes in accepted or stated[:1] or groups[0][:1]]
 
 
 def _is_dynamic(spec: TensorSpec) -> bool:

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Sequence
 
-from tflite_testing._known_bugs import gpu, kernels, lowerings, micro, quantized, rewrites
+from tflite_testing._known_bugs import gpu, kernels, litert_torch, lowerings, micro, quantized, rewrites
 from tflite_testing._known_bugs.known_bug import KnownBug, ObservedFailure, TensorNode
 
 # The order matters: if two bugs fit the same failure, the earlier one is reported.
 SECTIONS: dict[str, list[KnownBug]] = {
     "Converter: graph rewrites": rewrites.KNOWN_BUGS,
     "Converter: single ops": lowerings.KNOWN_BUGS,
+    "litert-torch": litert_torch.KNOWN_BUGS,
     "Builtin kernels and XNNPACK": kernels.KNOWN_BUGS,
     "Quantized models": quantized.KNOWN_BUGS,
     "GPU": gpu.KNOWN_BUGS,

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from tflite_testing._check.pipeline import Pipeline
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._convert.status import ConversionFacts
+from tflite_testing._core.binding import bind
 from tflite_testing._core.errors import ConversionFailed, Crash, DeviceUnavailable, Killed, ModelError, RequestError
 from tflite_testing._core.results import Diagnosis, LayerError
 from tflite_testing._devices.protocol import Device
@@ -100,10 +102,18 @@ class Checker:
         if self._source is None:
             return "there is neither a source model nor a float TFLite model"
         unconvertible = "the source does not convert without quantization"
+        links = self._reference.binding.links.values()
+        channels_last = tuple(sorted(name for link in links for name in link.channels_last))
         if built and is_quantized:  # The build converts to float only if a model is quantized.
-            return Flatbuffer.read(built) if built.stat().st_size else unconvertible
+            if not built.stat().st_size:
+                return unconvertible
+            binding = bind(
+                self._reference.binding.signatures, (found := Flatbuffer.read(built)).signatures(), False, True
+            )
+            if not channels_last or [link.moved for link in binding.links.values()] == [link.moved for link in links]:
+                return found
         try:
-            options = self._request.conversion.in_float()
+            options = replace(self._request.conversion.in_float(), channels_last=channels_last)
             return Flatbuffer.read(self._session.convert(self._source, options, reference_request.inputs).model)
         except (ConversionFailed, RequestError):
             return unconvertible

@@ -12,6 +12,7 @@ from tflite_testing import __version__
 from tflite_testing._check.bounds import with_full_names
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._convert.status import ConversionFacts, read_status
+from tflite_testing._core.binding import missing_signature
 from tflite_testing._core.errors import ConversionFailed, ModelError
 from tflite_testing._core.files import not_saved, write_text
 from tflite_testing._core.findings import Fact, Finding, Statement
@@ -20,6 +21,7 @@ from tflite_testing._devices.table import find_devices
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._frameworks.tflite.framework import FloatTflite
 from tflite_testing._modeltest.checker import Checker, TestedModel
+from tflite_testing._modeltest.layouts import require_settled_layouts
 from tflite_testing._modeltest.notes import (
     audit_notes,
     calibration_caveats,
@@ -33,12 +35,11 @@ from tflite_testing._modeltest.notes import (
 from tflite_testing._modeltest.replay import conversion_log_path, removing_stale_samples
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import ResultOptions, TargetOptions
-from tflite_testing._reference.binding import missing_signature
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference, model_name
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.numerics import count_kernels
+from tflite_testing._tflite.numerics import count_kernels, keeps_state
 
 if TYPE_CHECKING:
     from tflite_testing._check.baseline import BaselineGate
@@ -162,11 +163,18 @@ class _ModelTest:
             notes = tuple(note for note in result.notes if note != binding.renaming)
             findings = (*result.findings, *(missing_signature(key, model.entries) for key in missing))
             return replace(result, notes=notes, findings=tuple(dict.fromkeys(findings)))
+        if reference.variables and not keeps_state(model):  # Outputs may take longer to show it than any test runs.
+            from tflite_testing._diagnose.explain import known_bug_behind_lost_state
+
+            lost = Fact("state_is_lost", variables=reference.variables, known_bug=known_bug_behind_lost_state())
+            return replace(result, findings=(*result.findings, Finding("mismatch", "bind", lost)))
         result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
         checker = Checker(request, self._session, reference, source, self._passes_whole_test)
         pipeline = replace(checker.pipeline, baseline=self._baseline, expected=result.expected_failure)
         for device in self._devices:
             check = pipeline.check(model, reference, device)
+            if not result.runs and not check.passed and not request.converts:
+                require_settled_layouts(self._session, check)
             if not result.runs:  # The notes on the samples are the same for every device.
                 notes = (*result.notes, *sample_notes(check.comparison, reference, reference_request.run))
                 result = replace(result, notes=notes)

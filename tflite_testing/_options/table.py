@@ -70,12 +70,13 @@ class SourceOptions:
     """The source model, as a path or as bytes, and which part of it to test. The defaults come from the model."""
 
     model: Path | bytes | None = PATH.option(
-        "The source model: a SavedModel, a .keras or .h5 file, a binary or text GraphDef, or a float .tflite file for "
-        "post-training quantization.",
+        "The source model: a .pt2 file from torch.export.save, an .onnx file, a SavedModel, a .keras or .h5 file, a "
+        "binary or text GraphDef, or a float .tflite file for post-training quantization.",
         also=("tensorflow_model", "graph_def_file", "saved_model_dir", "keras_model_file"),
     )
     input_layer: tuple[str, ...] = notations.TENSOR_NAMES.option(
-        "The names of the inputs, such as a,b. In a GraphDef, these can be any tensors. Default: the model's inputs.",
+        "The names of the inputs, such as a,b. In a GraphDef, these can be any tensors. For PyTorch and ONNX, a "
+        "list of all inputs gives their order in the TFLite model. Default: the model's inputs.",
         also=("input_arrays",),
     )
     input_layer_type: tuple[str, ...] = notations.TYPES.option(
@@ -110,6 +111,18 @@ class SourceOptions:
     allow_unsafe_keras: bool = SWITCH.option(
         "Load a Keras file even if that runs Python code stored in it, such as a Lambda layer."
     )
+    allow_unsafe_torch: bool = SWITCH.option(
+        "Load a .pt2 file even if that could run code stored in it, such as a pickled object."
+    )
+    channels_last: tuple[str, ...] = notations.TENSOR_NAMES.option(
+        "The inputs and outputs of a PyTorch or ONNX model that have their channels last (NHWC) in the TFLite model. "
+        "A conversion gives them that layout. Default: inferred from the shapes."
+    )
+    framework_python: Path | None = PATH.option(
+        "The Python that has PyTorch and litert-torch, or ONNX Runtime and onnx2tf. Default: this one if it has them, "
+        "or else a pinned runtime, which is installed at first use."
+    )
+    framework_runtimes: tuple[Path, ...] = PATHS.option(PRIVATE)  # Each marks a runtime that Bazel has installed.
     keras_names: "Signature | None" = None  # The signature of the Keras model from which `model` was exported.
 
     def __post_init__(self) -> None:

@@ -187,6 +187,7 @@ def _name_matchers(entry: str) -> Iterator[Callable[[str], bool]]:
     yield lambda node: node == layer
     yield lambda node: fnmatch.fnmatchcase(node, entry)
     yield lambda node: scope in f"/{node}/"
+    yield lambda node: node.startswith(f"{entry}.")  # A PyTorch module inside another.
     # Keras traces the layer `dense` in the scope `dense_1`.
     yield lambda node: f"{scope[:-1]}_1/" in f"/{node}/"
     # Quantizing adds a digit to a name that it needs for two tensors.

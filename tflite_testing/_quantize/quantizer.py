@@ -118,7 +118,7 @@ def _calibrate(model: Flatbuffer, rules: Rules, data: CalibrationData) -> Any:
 
     def statistics(ops: Any, **settings: Any) -> dict[str, dict[str, Any]]:
         calibrator = quantizer_module("calibrator").Calibrator(bytes(model.content), num_threads=1, **settings)
-        for key, sample in data.samples(model):
+        for key, sample in data.model_samples(model):
             calibrator.calibrate({key: [sample]}, ops)
         return calibrator.get_model_qsvs()
 

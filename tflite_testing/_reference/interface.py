@@ -8,12 +8,12 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from tflite_testing._core.binding import Binding, bind
 from tflite_testing._core.calls import Call
 from tflite_testing._core.tensors import Quantization, Signature, TensorSpec
 from tflite_testing._inputs.replay import load_replay
 from tflite_testing._inputs.schedule import SampledSchedule, Schedule
 from tflite_testing._options.table import InputOptions, RunOptions
-from tflite_testing._reference.binding import Binding, bind
 from tflite_testing._reference.request import ReferenceRequest
 
 

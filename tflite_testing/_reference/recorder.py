@@ -7,7 +7,7 @@ import itertools
 import math
 import signal
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from tflite_testing._inputs.learning import learned_guesses, longest_period
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.samples import choose_accepted_shapes, guess_ranges, try_sample
 from tflite_testing._inputs.schedule import FixedSchedule, Schedule, searched_calls
+from tflite_testing._inputs.shapes import Shapes
 from tflite_testing._reference import interface
 from tflite_testing._reference.choices import SampleChoices, searched_key
 from tflite_testing._reference.repeatability import RandomOutput, Reruns
@@ -133,6 +134,12 @@ class _TimeLimited(Runner):
     def expected_ranges(self, key: str, sample: Tensors) -> dict[str, ExpectedRange]:
         return self._runner.expected_ranges(key, sample)
 
+    def example(self, key: str) -> Tensors | None:
+        return self._runner.example(key)
+
+    def valid_shapes(self, key: str) -> Iterable[Shapes]:
+        return self._runner.valid_shapes(key)
+
     def reset(self) -> None:
         self._runner.reset()
 
@@ -191,6 +198,7 @@ class _Recorder:
                 "interface": interface.sampling_identity(binding),
                 "stateless": stateless,
                 "rounds": any(trait.rounds for trait in traits),
+                "variables": [name for trait in traits for name in trait.variables],
                 "zero_slack": slack,
                 "random_outputs": [dataclasses.asdict(output) for output in random_outputs],
                 "versions": self._runner.versions(),

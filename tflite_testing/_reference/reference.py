@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tflite_testing._compare.profile import Profile, profile_of
+from tflite_testing._core.binding import Binding, Link
 from tflite_testing._core.calls import ALL_ZERO, SEARCHED, Call, Slot
 from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.errors import Crash, ModelError, RequestError
@@ -23,7 +24,6 @@ from tflite_testing._frameworks.tflite.runner import has_random_ops, selected_si
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.schedule import FirstSequences, Schedule
 from tflite_testing._reference import interface
-from tflite_testing._reference.binding import Binding, Link
 from tflite_testing._reference.choices import SampleChoices, explore_model, searched_key
 from tflite_testing._reference.recorder import choose_samples, record_reference
 from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
@@ -45,6 +45,7 @@ class Reference(abc.ABC):
       schedule: The calls of the test. It is set only if the binding is runnable.
       source: The source model, if that is the reference.
       stateless: The reference's outputs do not depend on earlier calls.
+      variables: The names of the state that its outputs depend on, if the source tells them.
       rounds: The reference itself quantizes some of its weights or results.
       rounds_as_the_model: The reference is a TFLite model that is quantized in the same way as the tested one.
       notes: Sentences for the report, such as which samples were skipped.
@@ -58,6 +59,7 @@ class Reference(abc.ABC):
     def __init__(self, binding: Binding, runner: WorkerObject[Runner], source: OpenSource | None = None) -> None:
         self.binding, self._runner, self.source = binding, runner, source
         self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
+        self.variables: list[str] = []
         self.notes: list[str] = []
         self.versions: dict[str, str] = {}
         self.coverage: Coverage | None = None
@@ -234,7 +236,7 @@ class _StoredReference(Reference):
         binding = interface.bind_request(request, choices.signatures, model.signatures())
         super().__init__(binding, source.loaded if source else _other_runner(request, model), source)
         self.stateless, self.notes, self.versions = header["stateless"], choices.notes, header["versions"]
-        self.rounds, self._zero_slack = header["rounds"], header["zero_slack"]
+        self.rounds, self.variables, self._zero_slack = header["rounds"], header["variables"], header["zero_slack"]
         self.random_outputs = [RandomOutput(**fields) for fields in header["random_outputs"]]
         other = request.models.reference_tflite_model
         self.rounds_as_the_model = other is not None and have_same_weight_rounding(model, Flatbuffer.read(other))

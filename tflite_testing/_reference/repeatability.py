@@ -124,6 +124,9 @@ def explain_randomness(outputs: Sequence[RandomOutput], request: ReferenceReques
             "each call, not once at import."
         )
     else:
-        lines.append("Most likely it was saved in training mode, with dropout on: export it with training=False.")
+        lines.append(
+            "Most likely it was saved in training mode, with dropout on: export it with training=False in Keras, "
+            "or after model.eval() in PyTorch."
+        )
     ignoring = f"ignore_outputs = {json.dumps(names, ensure_ascii=False)}"
     return "\n".join([*lines, f"If the randomness is intended, test the other outputs with {ignoring}."])

@@ -68,7 +68,7 @@ class ReferenceRequest:
         named = [self.source.model, *self.source.py_srcs, *self.run.input_data, self.run.replay]
         files = [path for path in named if isinstance(path, Path)]
         settings = (
-            dataclasses.replace(self.source, model=None, py_srcs=()),
+            dataclasses.replace(self.source, model=None, py_srcs=(), framework_python=None, framework_runtimes=()),
             dataclasses.replace(self.inputs, calibration_data=()),
             dataclasses.replace(self.run, input_data=(), labels=None, replay=None),
             self.run.labels,

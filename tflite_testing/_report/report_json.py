@@ -86,7 +86,7 @@ def _finding(finding: Finding) -> Json:
 
 
 def _op(op: WrongOp | None) -> Json | None:
-    return _copied(op, "subgraph index kernel layer error_in error_out") if op else None
+    return _copied(op, "subgraph index kernel layer origin error_in error_out") if op else None
 
 
 def _run(run: RunResult) -> Json:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tflite_testing._compare.thresholds import FLOAT16_HEADROOM
 from tflite_testing._compare.values import finite_magnitude, largest
+from tflite_testing._core.binding import Link
 from tflite_testing._core.calls import CallSequence
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.findings import Fact
@@ -14,7 +15,6 @@ from tflite_testing._core.tensors import Tensors, as_real
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device, LoadedModel
 from tflite_testing._inputs.schedule import FixedSchedule
-from tflite_testing._reference.binding import Link
 from tflite_testing._reference.reference import Reference
 from tflite_testing._run.session import Session
 from tflite_testing._tflite.cutting import can_pass

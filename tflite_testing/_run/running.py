@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import methodcaller
 
+from tflite_testing._core.binding import Link
 from tflite_testing._core.calls import SEARCHED, Call
 from tflite_testing._core.errors import Crash, ModelError, Unrunnable, Unsupported
 from tflite_testing._core.findings import Fact, Finding
@@ -14,7 +15,6 @@ from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device, LoadedModel, RunFacts
 from tflite_testing._inputs.schedule import FixedSchedule, Schedule
 from tflite_testing._options.table import LONGEST_WAIT
-from tflite_testing._reference.binding import Link
 from tflite_testing._reference.interface import record_key
 from tflite_testing._reference.reference import Reference
 from tflite_testing._reference.store import StoreReader, StoreWriter

@@ -39,6 +39,7 @@ class AuditFailure:
     call: Call | None = None
     tensor: Tensor | None = None  # The wrong constant.
     layer: str | None = None  # The layer's name, if there is a better one than the op's own.
+    origin: str = ""  # Where the user can find that layer.
     device: Device | None = None  # The device whose kernel is wrong.
     float_ops: tuple[Op, ...] = ()  # The ops to leave in float to restore a lost signal.
 
@@ -47,17 +48,22 @@ class AuditFailure:
         return self.layer or layer_name(self.op.layer)
 
     def statement(self) -> Fact:
-        return Fact("audit_failure", op=self.op.label, layer=self.layer_name, fault=self.fact)
+        return Fact("audit_failure", op=self.op.label, layer=self.source_layer(), fault=self.fact)
+
+    def source_layer(self) -> Fact:
+        return Fact("source_layer", layer=self.layer_name, origin=self.origin)
 
     def wrong_op(self) -> WrongOp:
-        return WrongOp(self.op.subgraph, self.op.index, self.op.code.name, self.layer_name, 0.0, self.error)
+        return WrongOp(
+            self.op.subgraph, self.op.index, self.op.code.name, self.layer_name, 0.0, self.error, self.origin
+        )
 
     def diagnosis(self) -> Diagnosis:
         if self.part == "signal":
             fact = Fact("signal_is_rounded_away", op=self.op.label, layer=self.layer_name)
             return Diagnosis("quantization", (fact,), self.wrong_op(), quantization="rounding")
-        device = self.device
-        fact = Fact("audited_op_is_wrong", op=self.op.label, layer=self.layer_name, device=device and device.phrase)
+        device, layer = self.device, self.source_layer()
+        fact = Fact("audited_op_is_wrong", op=self.op.label, layer=layer, device=device and device.phrase)
         return Diagnosis(cause_for_device(device) if device else "conversion", (fact,), self.wrong_op())
 
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tflite_testing._compare.values import finite_magnitude, largest
+from tflite_testing._core.binding import Link, bind
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.protocol import Device
 from tflite_testing._diagnose.distance import BEYOND_ROUNDING, ROUND_OFF, noise_ratio
 from tflite_testing._frameworks.candidate import ShrinkCandidate, Windows, data_operands, has_trained_attributes
 from tflite_testing._inputs.schedule import FixedSchedule
-from tflite_testing._reference.binding import Link, bind
 from tflite_testing._shrink.file_tensors import (
     is_editable,
     piece,
@@ -287,7 +287,7 @@ def file_candidate(
         partners = {f"t{index}": f"r{other_index}" for index, other_index in pairs.items()}
         renamed_reference = _renamed(reference, other_entry.subgraph, "r", other_inputs, other_outputs)
     samples = {
-        f"t{index}": [schedule.inputs(call)[name] for call in schedule.sequence]
+        f"t{index}": [link.to_model("inputs", schedule.inputs(call))[name] for call in schedule.sequence]
         for name, index in zip(link.inputs, inputs, strict=True)
     }
     return FileCandidate(

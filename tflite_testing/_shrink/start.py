@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from tflite_testing._compare.thresholds import MIN_VALUES_IN_PART
+from tflite_testing._core.binding import Link
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed, Crash, RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
@@ -30,7 +31,6 @@ from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._options.conversion import BUILTIN, DEFAULT_MODE, ConversionOptions
 from tflite_testing._options.notations import EVERY_OUTPUT
 from tflite_testing._options.table import InputOptions, Limits, VerdictOptions
-from tflite_testing._reference.binding import Link
 from tflite_testing._run.running import HANG_SECONDS
 from tflite_testing._run.session import Check, Session
 from tflite_testing._shrink.file_candidate import file_candidate

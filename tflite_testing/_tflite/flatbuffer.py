@@ -16,6 +16,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
 from tflite_testing._options.parsing import tensor_name
+from tflite_testing._tflite.module_names import module_of_tensor
 from tflite_testing._tflite.packing import ScratchFile, inline_weights, schema, unpack
 
 BUILTIN_NAMES = {value: name for name, value in vars(schema.BuiltinOperator).items() if not name.startswith("_")}
@@ -56,7 +57,7 @@ class Op:
     code: OpCode
     inputs: tuple[int, ...]  # Tensor indices. -1 is an omitted optional input.
     outputs: tuple[int, ...]
-    layer: str  # The output's name up to the first semicolon. A fused op's output lists all its source ops.
+    layer: str  # A PyTorch module's path, or else the first of the fused layers that the output is named after.
 
     @property
     def position(self) -> str:
@@ -393,7 +394,7 @@ class Flatbuffer:
         for tensor in (tensor for tensor in (*inputs, *outputs) if tensor != -1):
             checked_index(tensor, tensor_count, "tensor")
         name = next((decode(graph.Tensors(tensor).Name()) for tensor in outputs if tensor != -1), "")
-        return Op(subgraph, index, code, inputs, outputs, name.partition(";")[0])
+        return Op(subgraph, index, code, inputs, outputs, module_of_tensor(name, code.name) or name.partition(";")[0])
 
     def check(self) -> None:
         """Reads every op and signature and checks the buffers' bounds, so that a corrupt file raises an error early."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from tflite_testing._core.tensors import TensorSpec
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.module_names import module_of_tensor
 
 T = TypeVar("T")
 
@@ -30,7 +31,11 @@ _SOURCE_OPS = {
     "TRANSPOSE_CONV": "Conv2DBackpropInput",
 }
 _MATRIX_PRODUCTS = ("FULLY_CONNECTED", "BATCH_MATMUL")
-WEIGHTED_OPS = (*_MATRIX_PRODUCTS, "CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
+_CONVOLUTIONS = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
+# The families of other source ops that hold the weights of those.
+_OTHER_PRODUCTS = ("einsum", "dotgeneral", "addmm", "mm", "bmm", "gemm", "matmul")
+_OTHER_CONVOLUTIONS = ("convolution", "conv", "convtranspose")
+WEIGHTED_OPS = (*_MATRIX_PRODUCTS, *_CONVOLUTIONS)
 """The ops into whose weights a converter folds the scales and offsets of the layers before and after them."""
 
 
@@ -42,7 +47,7 @@ def layer_name(node: str) -> str:
 def output_layer_name(output: TensorSpec) -> str:
     """Returns the name of the layer behind an output that the export called `output_<n>`, or else ""."""
     layers = (alias for alias in output.aliases if not _OUTPUT_NAME.fullmatch(alias))
-    return next(layers, "") if re.fullmatch(r"output_\d+", output.name) else ""
+    return next(layers, "") if re.fullmatch(r"output_\d+", output.name) and output.adaptation == "none" else ""
 
 
 def original_names(name: str) -> Iterator[str]:
@@ -70,6 +75,8 @@ def main_layers(fused: FusedLayers) -> dict[Op, str]:
 
 def layer_of_tensor(tensor: str, kernel: str) -> str:
     """Returns the layer in a tensor's fused name that matches the op type `kernel`, or else the first layer."""
+    if module := module_of_tensor(tensor, kernel):
+        return module
     nodes = layer_name(tensor).split(";")
     for node in nodes:
         if any(is_main_op(kind, kernel) for kind in original_names(re.sub(r".*/|_\d+$", "", node))):
@@ -80,6 +87,8 @@ def layer_of_tensor(tensor: str, kernel: str) -> str:
 def layer_of_op(model: Flatbuffer, op: Op) -> str:
     """Returns the layer in the name of an op's output, without any digits that only set it apart from a constant's."""
     name, constants = model.tensor(op.subgraph, op.outputs[0]).name, model.constants(op.subgraph)
+    if module := module_of_tensor(name, op.code.name):
+        return module
     stems = {constants[index].name for index in op.inputs if index in constants}
     return layer_of_tensor(next((stem for stem in original_names(name) if stem and stem in stems), name), op.code.name)
 
@@ -110,10 +119,10 @@ def op_types_correspond(tensorflow_op: str, kernel: str) -> bool:
     return tensorflow_op == kernel or _family(tensorflow_op) == _family(source_op)
 
 
-def is_main_op(tensorflow_op: str, kernel: str) -> bool:
+def is_main_op(source_op: str, kernel: str) -> bool:
     """Returns whether a source op of this type does the main work of a fused TFLite op, and so holds its weights."""
-    is_product = kernel in _MATRIX_PRODUCTS and _family(tensorflow_op) in ("einsum", "dotgeneral")
-    return is_product or op_types_correspond(tensorflow_op, kernel)
+    others = _OTHER_PRODUCTS if kernel in _MATRIX_PRODUCTS else _OTHER_CONVOLUTIONS if kernel in _CONVOLUTIONS else ()
+    return _family(source_op) in others or op_types_correspond(source_op, kernel)
 
 
 def _family(op: str) -> str:

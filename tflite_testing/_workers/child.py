@@ -87,7 +87,9 @@ def start(connection: Connection, folder: str, shared: Path, python: Path | None
     for descriptor in (connection.fileno(), parent_sentinel):
         os.set_inheritable(descriptor, True)
     call = f"serve(Connection({connection.fileno()}), {folder!a}, {parent_sentinel})"
-    program = f"import sys; sys.path.insert(0, {folder!a}); from {__name__} import Connection, serve; {call}"
+    # This same Python must find what it finds here, which may include PYTHONPATH and the user's own packages.
+    path = ascii([folder, *filter(None, sys.path)]) if python == Path(sys.executable) else f"[{folder!a}, *sys.path]"
+    program = f"import sys; sys.path[:] = {path}; from {__name__} import Connection, serve; {call}"
     os.execv(python.absolute(), [str(python.absolute()), "-I", "-B", "-c", program])
 
 

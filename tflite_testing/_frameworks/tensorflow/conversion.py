@@ -14,7 +14,7 @@ from flatbuffers import flexbuffers
 
 from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE
 from tflite_testing._core.errors import ConversionFailed, RequestError
-from tflite_testing._frameworks.tensorflow import selection
+from tflite_testing._frameworks import selection
 from tflite_testing._frameworks.tensorflow.converter_errors import quote, summarize
 from tflite_testing._frameworks.tensorflow.graph_walk import FAKE_QUANT_PREFIXES, needed_nodes, node_name, source_layers
 from tflite_testing._frameworks.tensorflow.private.converter import (

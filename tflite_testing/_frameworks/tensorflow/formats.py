@@ -1,8 +1,6 @@
 """Detects the format of a TensorFlow model from its content, without importing TensorFlow."""
 
-import contextlib
 import enum
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +34,6 @@ def identify(path: Path | bytes | None) -> tuple[Format, Any]:
     check_model_file(path, _ROLE)
     with path.open("rb") as file:
         head = file.read(8)
-    if framework := _other_framework(path, head):
-        raise RequestError(
-            f"{path} is a model of {framework}, not of TensorFlow. Convert it with that framework's tools, give the "
-            "result as --tflite_model (tflite_model_file in a BUILD file), and the original as a reference_function."
-        )
     if head.startswith(b"PK\x03\x04"):
         return Format.KERAS, path
     if head.startswith(b"\x89HDF"):
@@ -51,19 +44,6 @@ def identify(path: Path | bytes | None) -> tuple[Format, Any]:
     if path.name in _SAVED_MODEL_FILES and not head.startswith(b"\x0a"):
         return _identify_folder(path.parent), path.parent
     return Format.GRAPH_DEF, path
-
-
-def _other_framework(path: Path, head: bytes) -> str | None:
-    """Returns "ONNX" or "PyTorch" if the file is a model of that framework. `head` is its first bytes."""
-    # An ONNX file starts with its IR version. A SavedModel has 1 there, and a GraphDef does not start with a number.
-    if head[:1] == b"\x08" and head[1:2] >= b"\x03":
-        return "ONNX"
-    is_pickle = head[:1] == b"\x80" and head[2:4] == b"\x8a\x0a"  # PyTorch's older format pickles a magic number first.
-    if is_pickle or path.suffix.lower() in (".pt", ".pt2", ".pth", ".ptl"):
-        return "PyTorch"
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return "PyTorch" if any(name.endswith("/data.pkl") for name in archive.namelist()) else None
-    return None
 
 
 def _identify_folder(folder: Path) -> Format:

@@ -9,7 +9,7 @@ from google.protobuf import message, text_format
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
-from tflite_testing._frameworks.tensorflow import selection
+from tflite_testing._frameworks import selection
 from tflite_testing._frameworks.tensorflow.graph_walk import (
     needed_nodes,
     node_name,

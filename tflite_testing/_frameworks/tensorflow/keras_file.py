@@ -14,7 +14,8 @@ from tflite_testing._core import user_code
 from tflite_testing._core.converter_log import SCRATCH_PREFIX
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
-from tflite_testing._frameworks.tensorflow import keras_2, selection
+from tflite_testing._frameworks import selection
+from tflite_testing._frameworks.tensorflow import keras_2
 from tflite_testing._frameworks.tensorflow.formats import Format
 from tflite_testing._frameworks.tensorflow.saved_model import SavedModelSource
 from tflite_testing._options.table import SourceOptions

@@ -10,7 +10,8 @@ from tflite_testing._core.converter_log import SCRATCH_PREFIX
 from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.files import check_model_file
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
-from tflite_testing._frameworks.tensorflow import graph_walk, selection
+from tflite_testing._frameworks import selection
+from tflite_testing._frameworks.tensorflow import graph_walk
 from tflite_testing._frameworks.tensorflow.loaded import LoadedSource
 from tflite_testing._frameworks.tensorflow.private import graphs
 from tflite_testing._frameworks.tensorflow.private.private import tf

@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from tflite_testing._core.binding import Link
 from tflite_testing._core.calls import Call
 from tflite_testing._core.coverage import Coverage
 from tflite_testing._core.errors import ModelError
@@ -17,7 +18,6 @@ from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.learning import keys_of_rows, length_hints, lookup_keys
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.schedule import Schedule
-from tflite_testing._reference.binding import Link
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.draws import Draws
 from tflite_testing._reference.search.goals import GoalGroup, Reached, coverage_of

@@ -9,12 +9,12 @@ import numpy as np
 
 from tflite_testing._compare.thresholds import RELATIVE_TOLERANCE
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error
+from tflite_testing._core.binding import Link
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.tensors import Tensors, as_real, dtype_name, is_inexact
 from tflite_testing._devices.host.devices import BuiltinKernels, Xnnpack
 from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._inputs.learning import InputUse, learn_input
-from tflite_testing._reference.binding import Link
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.goals import Goals, Reached
 from tflite_testing._tflite.constants import Unauditable

@@ -14,12 +14,12 @@ _HOW_TO_ACCEPT = "To accept weights that your quantizer changes on purpose, set 
 
 
 def audit_failure(op: str, layer: str, fault: str) -> str:
-    return f"{op}, from the layer {layer}, {fault}"
+    return f"{op}, from {layer}, {fault}"
 
 
 def audited_op_is_wrong(op: str, layer: str, device: str | None) -> str:
     where = f"It goes wrong as it runs on {device}" if device else "The bug is in the file, not in a kernel"
-    return f"The first wrong op is {op}, from the layer {layer}. {where}."
+    return f"The first wrong op is {op}, from {layer}. {where}."
 
 
 def wrong_float_constant(tensor: str, index: int, error: float) -> str:

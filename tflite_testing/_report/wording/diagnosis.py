@@ -10,9 +10,13 @@ _MAX_LISTED_OPS = 6
 _Shape = tuple[int, ...]
 
 
-def op_and_layer(subgraph: int, index: int, kernel: str, layer: str) -> str:
+def op_and_layer(subgraph: int, index: int, kernel: str, layer: str, origin: str) -> str:
     place = f" of subgraph {subgraph}" if subgraph else ""
-    return f"Op#{index} {kernel}{place}, from the layer {layer}"
+    return f"Op#{index} {kernel}{place}, from {source_layer(layer, origin)}"
+
+
+def source_layer(layer: str, origin: str) -> str:
+    return f"{layer} ({origin})" if origin else f"the layer {layer}"
 
 
 def op_list(ops: Sequence[tuple[int, str]]) -> str:
@@ -155,7 +159,7 @@ def first_wrong_op_among(count: int, subgraph: int, ops: str) -> str:
 
 def op_errors(going_in: float, coming_out: float, last_layer: str | None) -> str:
     """States the error before and after one op, or before and after a group of ops that ends in `last_layer`."""
-    start = "Its" if last_layer is None else f"They end in the layer {last_layer}. Their"
+    start = "Its" if last_layer is None else f"They end in {last_layer}. Their"
     return f"{start} relative error is {going_in:.2g} at the input and {coming_out:.2g} at the output."
 
 

@@ -86,6 +86,25 @@ def tensor_paired(reference: str, model: str) -> str:
     return f"The names differ, so {reference} was paired with {model} in the TFLite model."
 
 
+def interface_adapted(changes: Sequence[str]) -> str:
+    return f"In the TFLite model, {first_few(changes, 8)}."
+
+
+def tensor_adapted(name: str, model: str, dtype: str | None, is_channels_last: bool) -> str:
+    forms = [form for form in (dtype, is_channels_last and "channels last") if form]
+    if model == name:
+        return f"{name} is {' and '.join(forms)}"
+    return f"{name} is {model} ({', '.join(forms)})" if forms else f"{name} is {model}"
+
+
+def state_is_lost(variables: Sequence[str], known_bug: Sequence[str]) -> str:
+    lost = (
+        f"The source updates {first_few(variables, 6)} in each call, and its outputs depend on that. The TFLite model "
+        "has no state, so every call starts again from the first values, and only the first call can be right."
+    )
+    return "\n".join([lost, *known_bug])
+
+
 # Samples
 
 

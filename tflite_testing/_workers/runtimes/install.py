@@ -32,13 +32,25 @@ def runtime_folder(name: str, markers: Sequence[Path] = ()) -> Path:
     return _from_bazel(name, markers) or cache_folder() / _identity(name)
 
 
+def is_supported() -> bool:
+    """Says whether the runtimes exist for this platform."""
+    return _this_platform() == _PLATFORM
+
+
+def can_provide(name: str, markers: Sequence[Path] = ()) -> bool:
+    """Says whether Bazel passed a runtime, or it may be installed. Bazel's tools lack a framework's lock file."""
+    return _from_bazel(name, markers) is not None or (_HERE / f"{name}.json").exists()
+
+
 def set_up_runtime(name: str, markers: Sequence[Path] = (), otherwise: str = _OWN_DEVICE) -> None:
     """Installs a runtime unless it is cached or Bazel provides it. Raises RequestError if it is unavailable.
 
     `otherwise` says what a user on another platform can do.
     """
-    if _this_platform() != _PLATFORM:
-        raise RequestError(f"The {name} runtime exists only for {_PLATFORM}, and this is {_this_platform()}. {otherwise}")
+    if not is_supported():
+        raise RequestError(
+            f"The {name} runtime exists only for {_PLATFORM}, and this is {_this_platform()}. {otherwise}"
+        )
     try:
         if (folder := _from_bazel(name, markers)) is None:
             _install(name, runtime_folder(name))
@@ -57,7 +69,7 @@ def set_up_runtime(name: str, markers: Sequence[Path] = (), otherwise: str = _OW
 def install_for_bazel(name: str, folder: str, marker: str) -> None:
     """Installs a runtime into a Bazel repository, and then writes the marker file that tests depend on."""
     try:
-        if _this_platform() == _PLATFORM:  # On other platforms only the test fails, and not the whole build.
+        if is_supported():  # On other platforms only the test fails, and not the whole build.
             _install(name, Path(folder))
     except RequestError as error:
         sys.exit(str(error))

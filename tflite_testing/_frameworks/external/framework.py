@@ -1,0 +1,62 @@
+"""Finds or installs the Python in which an external framework runs, and loads a source there."""
+
+import abc
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from tflite_testing._core.errors import RequestError
+from tflite_testing._frameworks.external.program import Toolchain
+from tflite_testing._frameworks.protocol import Framework, Source
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import SourceOptions
+from tflite_testing._workers.runtimes import install
+
+
+class ExternalFramework(Framework):
+    """A framework whose models are loaded as a `Program`, in a Python that has its packages."""
+
+    tools: Toolchain
+
+    @abc.abstractmethod
+    def check_file(self, path: Path, options: SourceOptions) -> None:
+        """Raises RequestError for an unusable file, without the framework, so that nothing is installed for it."""
+
+    def check(self, options: SourceOptions) -> None:
+        if not isinstance(options.model, Path):
+            raise RequestError(
+                f"Give the {self.tools.title} model as the path of a {self.tools.suffix} file, not as bytes."
+            )
+        self.check_file(options.model, options)
+        if options.framework_python is None and not self._is_importable(options):
+            otherwise = f"Run `pip install {self.tools.requirements}`, here or in the Python of --framework_python."
+            if not install.can_provide(self.tools.runtime, options.framework_runtimes):
+                raise RequestError(
+                    f"This environment lacks {self.tools.requirements}. Add that to its requirements, or give the "
+                    f"model file a name that ends in {self.tools.suffix}, so that the rules fetch a runtime for it."
+                )
+            install.set_up_runtime(self.tools.runtime, options.framework_runtimes, otherwise)
+
+    def load(self, options: SourceOptions, conversion: ConversionOptions | None = None) -> Source:
+        from tflite_testing._frameworks.external.source import ExternalSource
+
+        return ExternalSource(self.tools, self.python(options), options)
+
+    def python(self, options: SourceOptions) -> Path:
+        """Returns the Python that runs the framework: the user's choice, this one, or that of the pinned runtime."""
+        if options.framework_python:
+            return options.framework_python
+        if self._is_importable(options):
+            return Path(sys.executable)
+        return Path(install.python_command(install.runtime_folder(self.tools.runtime, options.framework_runtimes))[0])
+
+    def conversion_notes(self, options: SourceOptions, conversion: ConversionOptions) -> Iterator[str]:
+        yield from super().conversion_notes(options, conversion)
+        if conversion.allows_flex:
+            yield f"SELECT_TF_OPS has no effect: a {self.tools.title} source gets no Flex ops."
+
+    def _is_importable(self, options: SourceOptions) -> bool:
+        """Says whether this Python has the framework. It may lack the converter only if no runtime is to be had."""
+        has_runtime = install.is_supported() and install.can_provide(self.tools.runtime, options.framework_runtimes)
+        return all(map(importlib.util.find_spec, self.tools.modules if has_runtime else self.tools.modules[:-1]))

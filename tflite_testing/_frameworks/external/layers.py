@@ -1,0 +1,111 @@
+"""Finds the nodes of a source that each op of a converted model computes, by comparing their values on one sample.
+
+Tensor names cannot tell: litert-torch lists every module that shares a constant with an op, and onnx2tf renames most.
+"""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from tflite_testing._core.binding import Link
+from tflite_testing._core.errors import InputsRejected, ModelError
+from tflite_testing._core.tensors import Tensors, as_real, moments
+from tflite_testing._devices.host.devices import BuiltinKernels
+from tflite_testing._frameworks.protocol import Edge, Graph, Node
+from tflite_testing._options.table import DeviceOptions
+from tflite_testing._tflite.alignment import counterparts
+from tflite_testing._tflite.cutting import can_pass
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.layer_names import is_main_op
+
+OpSources = dict[Op, list[Node]]
+"""For each op, the nodes that it computes. The one that does its main work is first."""
+
+_Linked = tuple[Flatbuffer, Link]
+_Summary = tuple[int, np.ndarray]  # A tensor's size and its moments.
+
+_ROUND_OFF = 1e-4  # Of the largest moment.
+_MAX_FUSED_NODES = 30
+
+
+def trace_ops(tested: _Linked, fresh: _Linked, graph: Graph, sample: Tensors) -> OpSources:
+    """Returns the nodes of the `tested` model's ops. Values come from `fresh`, a float conversion of the source."""
+    entries = [model.entries[link.model_key] for model, link in (tested, fresh)]
+    try:
+        found = _Matching(fresh, graph, sample).sources()
+    except (ModelError, InputsRejected):
+        return {}
+    inputs = {
+        entries[0].inputs[spec.name]: entries[1].inputs[fresh[1].inputs[name].name]
+        for name, spec in tested[1].inputs.items()
+        if name in fresh[1].inputs
+    }
+    pairs = counterparts((tested[0], fresh[0]), (entries[0].subgraph, entries[1].subgraph), inputs)
+    by_result = {index: nodes for op, nodes in found.items() for index in op.outputs}
+    ops = (op for op in tested[0].ops(entries[0].subgraph) if op.outputs)
+    return {op: nodes for op in ops if (nodes := by_result.get(pairs.get(op.outputs[0], -1)))}
+
+
+class _Matching:
+    """Matches the tensors of a float model with those of its source, whatever their layouts."""
+
+    def __init__(self, linked: _Linked, graph: Graph, sample: Tensors) -> None:
+        model, link = linked
+        self._graph, self._ops = graph, model.ops(model.entries[link.model_key].subgraph)
+        by_size: dict[int, list[tuple[Edge, np.ndarray]]] = {}
+        for edge, (size, values) in _summaries_of_graph(graph, sample):
+            by_size.setdefault(size, []).append((edge, values))
+        self._equal: dict[Op, list[Edge]] = {}
+        for op, (size, values) in _summaries_of_model(model, link, sample):
+            limit = _ROUND_OFF * np.abs(values).max()
+            if edges := [edge for edge, other in by_size.get(size, ()) if np.abs(other - values).max() <= limit]:
+                self._equal.setdefault(op, edges)
+        self._matched = set(itertools.chain(*self._equal.values(), graph.inputs.values()))
+
+    def sources(self) -> OpSources:
+        """Returns each op's nodes. An op without an equal tensor is a part of what its first reader computes."""
+        fused: dict[int, list[Node]] = {}  # By tensor.
+        found: OpSources = {}
+        for op in reversed(self._ops):
+            own = self._fused_into(op) if op in self._equal else None
+            if nodes := own or next((fused[index] for index in op.outputs if index in fused), None):
+                fused |= dict.fromkeys(op.inputs, nodes)
+                found[op] = sorted(nodes, key=lambda node: not is_main_op(node.op, op.code.name))
+        return found
+
+    def _fused_into(self, op: Op) -> list[Node]:
+        """Returns the node that gives an op's values, and the nodes before it that no other op matches."""
+        edges, nodes = self._equal[op], self._graph.nodes
+        pending = [next((edge for edge in edges if is_main_op(nodes[edge.node].op, op.code.name)), edges[0])]
+        for edge in pending:
+            earlier = (other for other in nodes[edge.node].inputs if other not in self._matched)
+            pending += [other for other in earlier if other not in pending][: _MAX_FUSED_NODES - len(pending)]
+        return [nodes[edge.node] for edge in pending]
+
+
+def _summaries_of_graph(graph: Graph, sample: Tensors) -> Iterator[tuple[Edge, _Summary]]:
+    """Runs a graph, and yields a summary of each tensor. It keeps a tensor only until its last reader has run."""
+    values = graph.given | {edge: sample[name] for name, edge in graph.inputs.items()}
+    readers = Counter(edge for node in graph.nodes for edge in node.inputs)
+    for node in (node for node in graph.nodes if node.run):
+        assert node.run is not None
+        for edge, result in zip(node.outputs, node.run([values[edge] for edge in node.inputs]), strict=True):
+            values[edge] = result
+            yield edge, (result.size, moments(result))
+        readers.subtract(node.inputs)
+        for edge in {*node.inputs, *node.outputs}:
+            if not readers[edge]:
+                del values[edge]
+
+
+def _summaries_of_model(model: Flatbuffer, link: Link, sample: Tensors) -> Iterator[tuple[Op, _Summary]]:
+    loaded = BuiltinKernels(DeviceOptions()).load(model, keep_tensors=True)
+    link.invoke(loaded.invoke, sample)
+    for op in model.ops(model.entries[link.model_key].subgraph):
+        for tensor in filter(can_pass, model.tensors_of(op, op.outputs)):
+            with contextlib.suppress(ModelError):  # An op need not fill an output that nothing reads.
+                values = as_real(loaded.tensor(op.subgraph, tensor.index), tensor.spec())
+                yield op, (values.size, moments(values))
