@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from tflite_testing._audit import kernel_rounding, lost_signal
-from tflite_testing._audit.biases import bias_bug, integer_bias
+from tflite_testing._audit.biases import bias_bug
 from tflite_testing._audit.kernels import KernelFindings, OpModels, audit_kernels, make_op_models
 from tflite_testing._audit.omissions import audit_timeout, omission_facts, omit_on_error
 from tflite_testing._audit.sampling import AuditSamples, fixed_schedules, samples_of_one_shape
@@ -19,7 +19,7 @@ from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._run.inconclusive import unverified_findings
 from tflite_testing._run.session import AuditFailure, Check, Session
-from tflite_testing._tflite.constants import Unauditable
+from tflite_testing._tflite.constants import Unauditable, integer_bias
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.numerics import outputs_reached
 

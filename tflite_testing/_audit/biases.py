@@ -8,22 +8,8 @@ import numpy as np
 
 from tflite_testing._compare.thresholds import CONSTANT_LSB
 from tflite_testing._core.findings import Fact
-from tflite_testing._tflite.constants import stored_values
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
-
-# The positions of the activation, the weights and the bias among an op's inputs.
-_POSITIONS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)) | {
-    "TRANSPOSE_CONV": (2, 1, 3)
-}
-
-
-def integer_bias(model: Flatbuffer, op: Op) -> Tensor | None:
-    """Returns the constant bias of an op that computes in integers, or None if it has no such bias."""
-    if op.code.name not in _POSITIONS or len(op.inputs) <= (position := _POSITIONS[op.code.name][2]):
-        return None
-    bias = model.constants(op.subgraph).get(op.inputs[position])
-    tensors = model.tensors_of(op, [*(op.inputs[position] for position in _POSITIONS[op.code.name]), *op.outputs])
-    return bias if bias and bias.dtype in ("int32", "int64") and all(tensor.scales for tensor in tensors) else None
+from tflite_testing._tflite.constants import BIAS_OPERANDS, integer_bias, stored_values
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
 
 def harmless_bias_error(model: Flatbuffer, op: Op) -> float:
@@ -35,17 +21,23 @@ def bias_bug(model: Flatbuffer, op: Op) -> Fact | None:
     """Returns a fact if the op's integer bias is in another scale than a kernel assumes, or is saturated."""
     if (bias := integer_bias(model, op)) is None:
         return None
-    activation, weights, _ = (model.tensor(op.subgraph, op.inputs[position]) for position in _POSITIONS[op.code.name])
+    activation, weights, _ = (
+        model.tensor(op.subgraph, op.inputs[position]) for position in BIAS_OPERANDS[op.code.name]
+    )
     stored = stored_values(model, bias, op.subgraph).ravel().astype(np.float64)
     if not {len(bias.scales), len(weights.scales)} <= {1, stored.size}:
         return None
     if saturated := np.count_nonzero(np.abs(stored) >= np.iinfo(bias.dtype).max):
-        return Fact("saturated_bias", tensor=bias.name, index=bias.index, dtype=bias.dtype, count=int(saturated))
+        return Fact("saturated_bias", tensor=bias.short_name, index=bias.index, dtype=bias.dtype, count=int(saturated))
     stated = np.broadcast_to(bias.scales, stored.shape)
     assumed = np.broadcast_to(activation.scales[0] * np.array(weights.scales), stored.shape)
     errors = np.abs(stored * (assumed - stated))
     if errors[at := errors.argmax()] <= harmless_bias_error(model, op):
         return None
     return Fact(
-        "bias_in_wrong_scale", tensor=bias.name, index=bias.index, scale=float(stated[at]), right=float(assumed[at])
+        "bias_in_wrong_scale",
+        tensor=bias.short_name,
+        index=bias.index,
+        scale=float(stated[at]),
+        right=float(assumed[at]),
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._audit.biases import bias_bug, harmless_bias_error, integer_bias
+from tflite_testing._audit.biases import bias_bug, harmless_bias_error
 from tflite_testing._audit.omissions import omission_facts
 from tflite_testing._audit.rotations import find_rotations, rotated
 from tflite_testing._compare.thresholds import CONSTANT_LSB, CONSTANT_ROUND_OFF, RELATIVE_TOLERANCE
@@ -17,7 +17,7 @@ from tflite_testing._compare.values import finite_magnitude, largest, largest_er
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import is_inexact, quantized_range
 from tflite_testing._run.session import AuditFailure
-from tflite_testing._tflite.constants import HALF_TYPES, Constant, read_constant, rounded_constants
+from tflite_testing._tflite.constants import HALF_TYPES, Constant, integer_bias, read_constant, rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._tflite.float_model import readers
 from tflite_testing._tflite.layer_names import layer_of_tensor, original_names
@@ -239,7 +239,7 @@ class ConstantAudit:
         counterpart = self._with_same_weights.get(op)
         own = (place for place in errors if counterpart in self._readers[place])
         error = min(map(errors.__getitem__, own), default=min(errors.values()))
-        fact = Fact("wrong_float_constant", tensor=tensor.name, index=tensor.index, error=error)
+        fact = Fact("wrong_float_constant", tensor=tensor.short_name, index=tensor.index, error=error)
         return AuditFailure("constant", op, fact, error, tensor=tensor)
 
     def _has_forced_scale(self, op: Op, tensor: Tensor) -> bool:
@@ -252,7 +252,7 @@ class ConstantAudit:
         right, stored = float(original.flat[distance.at]), float(constant.values.flat[distance.at])
         fact = Fact(
             "wrong_constant",
-            tensor=tensor.name,
+            tensor=tensor.short_name,
             index=tensor.index,
             dtype=tensor.dtype,
             steps=distance.steps,

@@ -357,7 +357,7 @@ class _KernelAudit:
             if tensors[key].shape != exact.shape:
                 fact = Fact(
                     "wrong_kernel_shape",
-                    tensor=tensor.name,
+                    tensor=tensor.short_name,
                     index=tensor.index,
                     shape=tensors[key].shape,
                     right=exact.shape,
@@ -431,7 +431,7 @@ class _KernelAudit:
         sample, indices = self.call.describe(), [int(index) for index in at]
         fact = Fact(
             "wrong_kernel",
-            tensor=tensor.name,
+            tensor=tensor.short_name,
             index=tensor.index,
             error=float(error[at] / unit),
             allowed=float(allowed[at] / unit),

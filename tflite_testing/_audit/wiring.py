@@ -202,6 +202,6 @@ class StructureAudit:
         tensor = self._model.tensor(op.subgraph, result if result in op.outputs else op.outputs[0])
         distance = error / tensor.scales[0] if tensor.is_quantized else error
         fact = Fact(
-            "wrong_wiring", tensor=tensor.name, index=tensor.index, error=distance, in_steps=tensor.is_quantized
+            "wrong_wiring", tensor=tensor.short_name, index=tensor.index, error=distance, in_steps=tensor.is_quantized
         )
         return AuditFailure("wiring", op, fact, wrong.error_out, call)

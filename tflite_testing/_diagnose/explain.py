@@ -93,21 +93,23 @@ class CheckDiagnoser:
                 break
         return self._with_kernel_workaround(check, found)
 
-    def with_source_layer(self, check: Check) -> Check:
-        """Names the op of an audit's finding in the user's terms, if the source can tell where its layer is."""
-        failure, model = check.audit_failure, check.model
-        if not failure or not (origin := self._by_index("origins", model, failure.op.subgraph).get(failure.op.index)):
+    def with_source_layers(self, check: Check) -> Check:
+        """Names the ops of the audit's findings in the user's terms, if the source can tell where their layers are."""
+        failure, findings = check.audit_failure, list(check.comparison.other_findings)
+        if not failure or not (origins := self._by_index("origins", check.model, failure.op.subgraph)):
             return check
-        failure = replace(failure, layer=self._layer_names(model, failure.op.subgraph)[failure.op.index], origin=origin)
-        findings = tuple(
-            replace(
-                finding, fact=finding.fact.changed("audit_failure", layer=failure.source_layer()), op=failure.wrong_op()
-            )
-            if isinstance(finding.fact, Fact) and finding.find("audit_failure")
-            else finding
-            for finding in check.comparison.other_findings
+        layers = self._layer_names(check.model, failure.op.subgraph)
+        for position, finding in enumerate(findings):
+            op = finding.op
+            if op and op.subgraph == failure.op.subgraph and op.index in origins and isinstance(finding.fact, Fact):
+                op = replace(op, layer=layers[op.index], origin=origins[op.index])
+                fact = finding.fact.changed("source_layer", layer=op.layer, origin=op.origin)
+                findings[position] = replace(finding, fact=fact, op=op)
+        if failure.op.index in origins:
+            failure = replace(failure, layer=layers[failure.op.index], origin=origins[failure.op.index])
+        return replace(
+            check, audit_failure=failure, comparison=replace(check.comparison, other_findings=tuple(findings))
         )
-        return replace(check, audit_failure=failure, comparison=replace(check.comparison, other_findings=findings))
 
     def audit_failure(self, check: Check, failure: AuditFailure) -> Diagnosis:
         """Turns the wrong op that the audit found into a diagnosis, with a workaround if the op's kernel is wrong."""

@@ -160,7 +160,7 @@ class _Ranking:
         fact = Fact(
             "forced_scale",
             op=op_and_layer(op),
-            tensor=self._model.tensors[forced.large_operand].name,
+            tensor=self._model.tensors[forced.large_operand].short_name,
             is_constant=not self._model.is_activation(forced.large_operand),
             large=forced.large_magnitude,
             small=forced.small_magnitude,

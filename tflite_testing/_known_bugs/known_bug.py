@@ -15,6 +15,7 @@ import numpy as np
 from tflite_testing._core.findings import Finding
 from tflite_testing._core.tensors import numpy_dtype
 from tflite_testing._options.conversion import BUILTIN
+from tflite_testing._tflite.constants import block_scales, stored_values
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 
 # The releases in which the bugs were seen.
@@ -113,6 +114,12 @@ class ModelNode(TensorNode):
     @property
     def is_sparse(self) -> bool:
         return self.op == "DENSIFY" or self._graph.table.Tensors(self._tensor.index).Sparsity() is not None
+
+    @property
+    def block_scales(self) -> np.ndarray:
+        """The scales of a constant that is quantized in blocks. It is empty for any other tensor."""
+        tensor = block_scales(self._graph.model, self._graph.subgraph, self._tensor)
+        return stored_values(self._graph.model, tensor) if tensor else np.empty(0)
 
     def graph_returns_an_input(self) -> bool:
         return bool(set(self._graph.inputs) & set(self._graph.outputs))

@@ -11,6 +11,13 @@ from tflite_testing._known_bugs.known_bug import (
 )
 from tflite_testing._options.conversion import BUILTIN, XNNPACK
 
+_QUANTIZER = "ai-edge-quantizer 0.10.*"
+
+
+def _has_a_saturated_bias(node: TensorNode) -> bool:
+    bias = node[-1]
+    return bias.dtype == "int32" and bool(bias.scale) and any(abs(value) >= 2**31 - 1 for value in bias.numbers)
+
 
 def _differ_in_quantization(*nodes: TensorNode) -> bool:
     return len({(node.scale, node.zero_point) for node in nodes}) > 1
@@ -226,5 +233,28 @@ KNOWN_BUGS = [
         lambda node: node[0].dtype == "float32",
         release=CONVERTER,
         symptoms="kernels",
+    ),
+    KnownBug(
+        "quantizer-saturates-bias",
+        "ai-edge-quantizer saturates the bias of a channel whose weights are nearly zero",
+        "A bias has the scale of the input times that of the weights. Where a batch norm has left a channel's weights "
+        "nearly zero, the bias does not fit in int32, and ai-edge-quantizer clips it. timm's ResNet-18 has seven.",
+        "Quantize with `tflite-testing convert`, which widens the scale of those weights.",
+        "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV",
+        _has_a_saturated_bias,
+        release=_QUANTIZER,
+    ),
+    KnownBug(
+        "quantizer-zero-block-scale",
+        "ai-edge-quantizer gives a nearly empty block of weights the scale 0",
+        "The scale of a block is a float16, which underflows if all its weights are below about 2e-7. XNNPACK then "
+        "refuses the model.",
+        "Quantize with `tflite-testing convert`, which gives such a block zeros and a usable scale.",
+        "FULLY_CONNECTED EMBEDDING_LOOKUP",
+        lambda node: any((operand.block_scales == 0).any() for operand in node.operands),
+        release=_QUANTIZER,
+        symptoms="mismatch|run",
+        only_on=f"{BUILTIN}|{XNNPACK}",
+        error="unsupported scale value",
     ),
 ]

@@ -78,7 +78,7 @@ def _diagnose(check: Check, checker: Checker, failed_to_run: bool) -> tuple[Chec
     diagnoser, call = checker.diagnoser(check), check.audit_call or check.comparison.failing_call()
     if failed_to_run:
         return check, diagnoser.failure(check)
-    if (check := diagnoser.with_source_layer(check)).audit_failure:
+    if (check := diagnoser.with_source_layers(check)).audit_failure:
         return check, diagnoser.audit_failure(check, check.audit_failure)
     if call is None:
         return check, None

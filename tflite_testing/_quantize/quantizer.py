@@ -1,6 +1,8 @@
 """Quantizes a float TFLite model with ai-edge-quantizer, inside a worker."""
 
 import contextlib
+import copy
+import functools
 import io
 import re
 from collections.abc import Callable, Iterator
@@ -15,6 +17,7 @@ from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import INTEGER_OPS, ConversionOptions
 from tflite_testing._quantize.float_layers import FloatLayers, computes_in_float, drop_unused_op_codes
 from tflite_testing._quantize.recipes import NO_QUANTIZE, Rules, interface_rules, quantizer_module, recipe_manager
+from tflite_testing._quantize.repairs import wider_weight_ranges, with_positive_block_scales
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 from tflite_testing._tflite.layer_names import FusedLayers
 from tflite_testing._tflite.macs import op_options
@@ -52,7 +55,10 @@ def quantize(
         with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars would put timings into the build log.
             quantizer = quantizer_module("quantizer").Quantizer(bytes(model.content), rules)
             ranges = _calibrate(model, rules, data) if quantizer.need_calibration else None
-            result = quantizer.quantize(ranges, enable_progress_bar=False, enable_progress_report=False)
+            run = functools.partial(quantizer.quantize, enable_progress_bar=False, enable_progress_report=False)
+            quantized = bytes(run(copy.deepcopy(ranges)).quantized_model)
+            if ranges and (wider := wider_weight_ranges(model, Flatbuffer.read(quantized))):
+                quantized = bytes(run(ranges | wider).quantized_model)
     except (RequestError, ConversionFailed, OSError, MemoryError):
         raise
     except Exception as error:  # The quantizer raises many exception types.
@@ -61,7 +67,7 @@ def quantize(
         alternative = "another recipe" if options.recipe else "another --quantization"
         message = f"ai-edge-quantizer failed: {said}\nTry {alternative}, or --float_layers."
         raise ConversionFailed(message, f"{type(error).__name__}: {error}", said=said) from None
-    quantized = bytes(result.quantized_model)
+    quantized = with_positive_block_scales(quantized)
     float_layers.require_in_float(quantized)
     if options.calibrates:
         _require_integers(Flatbuffer.read(quantized), options)

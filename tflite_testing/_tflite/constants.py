@@ -8,10 +8,14 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._core.tensors import numpy_dtype, quantized_range
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Tensor, schema
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, schema
 
 HALF_TYPES = ("float16", "bfloat16")
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
+# The positions of the activation, the weights and the bias among an op's inputs.
+BIAS_OPERANDS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)) | {
+    "TRANSPOSE_CONV": (2, 1, 3)
+}
 
 
 class Unauditable(Exception):
@@ -55,6 +59,25 @@ def rounded_constants(model: Flatbuffer, subgraph: int) -> dict[int, Tensor]:
             result = replace(model.tensor(subgraph, op.outputs[0]), buffer=operand.buffer, shape=operand.shape)
             found[op.outputs[0]] = _QuantizedAtRunTime(**vars(result))
     return found
+
+
+def integer_bias(model: Flatbuffer, op: Op) -> Tensor | None:
+    """Returns the constant bias of an op that computes in integers, or None if it has no such bias."""
+    if op.code.name not in BIAS_OPERANDS or len(op.inputs) <= (position := BIAS_OPERANDS[op.code.name][2]):
+        return None
+    bias = model.constants(op.subgraph).get(op.inputs[position])
+    tensors = model.tensors_of(op, [*(op.inputs[position] for position in BIAS_OPERANDS[op.code.name]), *op.outputs])
+    return bias if bias and bias.dtype in ("int32", "int64") and all(tensor.scales for tensor in tensors) else None
+
+
+def block_scales(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Tensor | None:
+    """Returns the tensor with the scales of a constant that is quantized in blocks, or None for any other tensor."""
+    if not tensor.has_scale_tensor:
+        return None
+    table = model.root.Subgraphs(subgraph).Tensors(tensor.index).Quantization()
+    parameters = schema.QuantizationParametersT.InitFromObj(table)
+    is_blockwise = parameters.detailsType == schema.QuantizationDetails.BlockwiseQuantization
+    return model.tensor(subgraph, parameters.details.scales) if is_blockwise else None
 
 
 def stored_values(model: Flatbuffer, tensor: Tensor, subgraph: int | None = None) -> np.ndarray:

@@ -86,6 +86,11 @@ class Tensor:
     external_buffer: int = 0  # The id of its buffer, if its values are in another file.
 
     @property
+    def short_name(self) -> str:
+        """Its name for messages. One from litert-torch has hundreds of characters, and says nothing more."""
+        return "the tensor" if module_of_tensor(self.name) else self.name
+
+    @property
     def is_quantized(self) -> bool:
         return (any(self.scales) or self.has_scale_tensor) and is_integer(self.dtype)
 

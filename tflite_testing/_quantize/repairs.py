@@ -1,0 +1,55 @@
+"""Repairs two bugs of ai-edge-quantizer with weights that are nearly zero, as many trained models have."""
+
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._core.tensors import quantized_range
+from tflite_testing._tflite.constants import BIAS_OPERANDS, block_scales, integer_bias, stored_values
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.writing import editable, pack
+
+_LARGEST_BIAS = 2.0**30  # The rest of int32 is for the sum of products.
+
+
+def wider_weight_ranges(float_model: Flatbuffer, quantized: Flatbuffer) -> dict[str, dict[str, Any]]:
+    """Returns ranges, by the name of the weights, with which every bias of the quantized model would fit.
+
+    A bias has the scale of the input times that of the weights. If that is tiny, the quantizer saturates the bias.
+    """
+    ranges = {}
+    for op in quantized.all_ops():
+        bias = integer_bias(quantized, op)
+        if not bias or bias.dtype != "int32":
+            continue
+        if np.abs(stored_values(quantized, bias, op.subgraph).astype(np.float64)).max(initial=0) <= _LARGEST_BIAS:
+            continue
+        activation, weights, _ = (quantized.tensor(op.subgraph, op.inputs[at]) for at in BIAS_OPERANDS[op.code.name])
+        originals = {tensor.name: tensor for tensor in float_model.constants(op.subgraph).values()}
+        if not {weights.name, bias.name} <= originals.keys():
+            continue  # The audit reports the bias.
+        needed = np.abs(stored_values(float_model, originals[bias.name], op.subgraph)).ravel()
+        needed = needed / (activation.scales[0] * _LARGEST_BIAS)
+        scales = np.maximum(weights.scales, needed if len(weights.scales) > 1 else needed.max())
+        shape = [1] * len(weights.stored_shape)
+        shape[-1 if op.code.name == "DEPTHWISE_CONV_2D" else 0] = len(scales)
+        bounds = (scales * quantized_range(weights.dtype)[1]).astype(np.float32).reshape(shape)
+        ranges[weights.name] = {"min": -bounds, "max": bounds}
+    return ranges
+
+
+def with_positive_block_scales(quantized: bytes) -> bytes:
+    """Gives each block of weights whose scale has underflowed to 0, which XNNPACK refuses, zeros and a usable scale."""
+    model, tables = Flatbuffer.read(quantized), None
+    for subgraph in range(model.root.SubgraphsLength()):
+        for weights in model.constants(subgraph).values():
+            if not (tensor := block_scales(model, subgraph, weights)):
+                continue
+            scales = stored_values(model, tensor).ravel()
+            if (is_empty := scales == 0).any():
+                tables = tables or editable(model)
+                blocks = model.data(weights.buffer).reshape(scales.size, -1)
+                tables.buffers[weights.buffer].data = np.where(is_empty[:, None], np.uint8(0), blocks).ravel()
+                usable = np.where(is_empty, np.finfo(np.float16).smallest_normal, scales).astype(scales.dtype)
+                tables.buffers[tensor.buffer].data = usable.view(np.uint8)
+    return pack(tables) if tables else quantized
