@@ -43,7 +43,7 @@ def save(module, *args, path="model.pt2", dynamic_shapes=None, **kwargs):
 
 def convert(module, *args, path="model.tflite", **kwargs):
     import litert_torch
-    litert_torch.convert(module.eval(), args, kwargs).export(path)
+    litert_torch.convert(module.eval(), args, kwargs).export(os.path.abspath(path))  # It keeps its first folder.
 """
 
 

@@ -202,3 +202,12 @@ def test_a_script_that_has_run_tensorflow_needs_no_main_guard_and_is_left_as_it_
     )
     assert done.stdout.decode().splitlines() == ["started 27000000.0", "True True"], done.stderr
     assert not list(temporary.iterdir())
+
+
+def test_a_relative_path_follows_the_working_directory(lab, tf, monkeypatch):
+    source = lab.save(lambda x: {"y": tf.tanh(x)}, x=[1, 8])
+    for name, function in (("right", tf.tanh), ("wrong", tf.sin)):
+        (lab.folder / name).mkdir()
+        lab.convert(lab.save(lambda x, f=function: {"y": f(x)}, x=[1, 8])).rename(lab.folder / name / "model.tflite")
+        monkeypatch.chdir(lab.folder / name)
+        assert diff(model=source, tflite_model="model.tflite", diagnose=False).passed == (name == "right")

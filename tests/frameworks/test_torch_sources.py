@@ -1,5 +1,22 @@
 """A .pt2 file as the source, with the real PyTorch and litert-torch."""
 
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+from editing import edited, scale_weights
+from external_lab import TORCH_PRELUDE, runtime_python
+
+from tflite_testing._frameworks.table import load_source
+from tflite_testing._inputs.examples import guesses_from_example
+from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._options.table import SourceOptions
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.module_names import module_of_tensor
+
 CONV_NET = """
 class Net(nn.Module):
     def __init__(self):
@@ -27,3 +44,284 @@ def test_a_wrong_weight_is_named_by_its_module_and_line(torch_lab):
     assert "image is args_0" in torch_lab.passes("model.pt2").out
     tested = torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite")
     assert f"CONV_2D, from blocks.1.0 ({line_of(torch_lab, 'each block')})" in tested.out
+
+
+def test_a_bug_of_the_converter_is_named_each_time_that_it_occurs(torch_lab):
+    torch_lab.run("""
+        def forward(self, x):
+            x = F.interpolate(self.first(x), scale_factor=0.5)  # The first one.
+            return F.interpolate(self.second(x), scale_factor=0.5)
+        save(Call(forward, first=nn.Conv2d(3, 8, 1), second=nn.Conv2d(8, 8, 1)), torch.randn(1, 3, 16, 16))
+    """)
+    op = torch_lab.fails("mismatch", "model.pt2").diagnosis["op"]
+    assert (op["kernel"], op["origin"]) == ("RESIZE_NEAREST_NEIGHBOR", line_of(torch_lab, "The first one"))
+
+
+def test_a_quantized_file_with_a_wrong_weight_is_named_by_its_module(torch_lab):
+    torch_lab.run(CONV_NET + "net.blocks[1][0].weight.data *= 1.05\nconvert(net, x)")
+    theirs = torch_lab.convert("model.tflite", ConversionOptions(quantization="int8"))
+    tested = torch_lab.fails("mismatch", "model.pt2", tflite_model=theirs)
+    assert f"CONV_2D, from blocks.1.0 ({line_of(torch_lab, 'each block')}), has a wrong constant" in tested.out
+    assert "torch.nn.modules" not in tested.out
+
+
+def test_against_a_float_file_a_module_is_named_without_its_classes(torch_lab):
+    torch_lab.run(CONV_NET + "convert(net, x, path='right.tflite')\nnet.head.weight.data *= 1.01\nconvert(net, x)")
+    wrong, _ = edited(torch_lab.folder / "right.tflite", "CONV_2D", 1, scale_weights(1.01))
+    tested = torch_lab.fails("mismatch", None, tflite_model=wrong, reference_tflite_model="right.tflite")
+    assert tested.diagnosis["op"]["layer"] == "1.0" and "torch.nn.modules" not in tested.out
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "module"),
+    [
+        ("app.Net/app.Block_0/torch.nn.modules.conv.Conv2d_conv_1;2", "CONV_2D", "0.conv_1"),
+        ("a.Net/t.LayerNorm_LayerNorm;;a.Net/a.Conv2d_BN_stem/t.Linear_query;", "FULLY_CONNECTED", "stem.query"),
+        ("a.Net/t.LayerNorm_LayerNorm;;a.Net/t.Linear_query;", "ADD", "LayerNorm"),
+        ("__main__.Net;3", "ADD", "Net"),
+        ("model/dense.1/MatMul;model/dense.1/BiasAdd", "FULLY_CONNECTED", None),
+        ("layer.0;layer.1", "ADD", None),
+    ],
+)
+def test_a_modules_path_in_a_tensors_name(name, kernel, module):
+    assert module_of_tensor(name, kernel) == module
+
+
+# The interface
+
+
+def test_nested_arguments_and_results_of_the_users_own_classes(torch_lab):
+    torch_lab.run("""
+        import dataclasses
+
+        @dataclasses.dataclass
+        class Result:
+            scores: torch.Tensor
+            best: torch.Tensor
+
+        torch.export.register_dataclass(Result, serialized_type_name="only.here.Result")
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table = nn.Embedding(7, 6)
+
+            def forward(self, ids, pair, doubles, *, shift, unused=None):
+                scores = self.table(ids) * (2 if doubles else 1) + pair[0] - pair[1] * shift
+                return Result(scores, scores.argmax(-1))
+
+        x = torch.randn(1, 5, 6)
+        save(Net(), torch.zeros(1, 5, dtype=torch.long), (x, x + 1), True, shift=x * 2, unused=None)
+    """)
+    tested = torch_lab.passes("model.pt2")
+    assert "ids is args_0 (int32), pair_0 is args_1_0, pair_1 is args_1_1, best is int32" in tested.out
+    assert "ids: 0 to 6" in tested.out
+    assert [output["name"] for output in tested.report["runs"][0]["outputs"]] == ["scores", "best"]
+    torch_lab.passes("model.pt2", quantization="int8", output_layer=["scores"])
+
+
+TWO_INPUTS = """
+class Net(nn.Module):
+    def forward(self, left, right):
+        return left - 2 * right.exp()
+
+x = torch.randn(1, 6)
+save(Net(), right=x, left=x + 1)
+"""
+
+
+def test_input_layer_gives_the_order_of_a_files_arguments(torch_lab):
+    torch_lab.run(TWO_INPUTS + "convert(Net(), x, x + 1)")
+    assert torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").diagnosis["cause"] == "swapped inputs"
+    tested = torch_lab.passes("model.pt2", tflite_model="model.tflite", input_layer=["left", "right"])
+    assert "right is args_1, left is args_0" in tested.out
+
+
+def test_inputs_that_nothing_tells_apart_are_a_usage_error(torch_lab):
+    torch_lab.run(TWO_INPUTS + "convert(Call(lambda _, a, b: Net()(a, b)), a=x, b=x + 1)")
+    assert "--input_layer=right,left" in torch_lab.refuses("model.pt2", tflite_model="model.tflite")
+    torch_lab.passes("model.pt2", tflite_model="model.tflite", input_layer=["left", "right"])
+
+
+CHANNELS_LAST = """
+import litert_torch
+convert(litert_torch.to_channel_last_io(net, args=[0], outputs=[0]), x.permute(0, 2, 3, 1))
+"""
+
+
+def test_a_file_with_its_channels_last(torch_lab):
+    torch_lab.run(CONV_NET + CHANNELS_LAST)
+    tested = torch_lab.passes("model.pt2", tflite_model="model.tflite")
+    assert "image is args_0 (channels last), output_0 is channels last" in tested.out
+    in_int8 = torch_lab.convert("model.tflite", ConversionOptions(quantization="int8"))
+    audit = torch_lab.passes("model.pt2", tflite_model=in_int8).report["runs"][0]["audit"]
+    assert audit["wiring"] and audit["constants"] == 6
+    wrong, _ = edited(torch_lab.folder / "model.tflite", "CONV_2D", 1, scale_weights(1.01))
+    assert torch_lab.fails("mismatch", "model.pt2", tflite_model=wrong).diagnosis["op"]["layer"] == "blocks.1.0"
+
+
+def test_a_shape_that_hides_the_layout_is_settled_by_the_user(torch_lab):
+    torch_lab.run("net, x = nn.Conv2d(4, 4, 1), torch.randn(1, 4, 4, 4)\nsave(net, x)" + CHANNELS_LAST)
+    assert "--channels_last=input,output_0" in torch_lab.refuses("model.pt2", tflite_model="model.tflite")
+    torch_lab.passes("model.pt2", tflite_model="model.tflite", channels_last=["input", "output_0"])
+    wrong, _ = edited(torch_lab.folder / "model.tflite", "CONV_2D", 0, scale_weights(1.01))
+    torch_lab.fails("mismatch", "model.pt2", tflite_model=wrong, channels_last=["input", "output_0"])
+    assert "Did you mean input" in torch_lab.refuses("model.pt2", channels_last=["inptu"])
+
+
+def test_a_conversion_puts_the_named_channels_last(torch_lab):
+    torch_lab.run(CONV_NET)
+    (signature,) = Flatbuffer.read(torch_lab.convert("model.pt2", channels_last=("image",))).signatures().values()
+    assert (signature.inputs["args_0"].shape, signature.outputs["output_0"].shape) == ((1, 9, 10, 3), (1, 4, 5, 6))
+    torch_lab.passes("model.pt2", channels_last=["image", "output_0"], quantization="int8")
+
+
+DYNAMIC = """
+half = torch.export.Dim("half", min=3, max=20)
+save(net, torch.randn(2, 10, 4), dynamic_shapes=[{0: torch.export.Dim("batch", max=5), 1: 2 * half}])
+"""
+
+
+def test_dynamic_sizes_keep_their_bounds_and_ties(torch_lab):
+    torch_lab.run("net = nn.Tanh()" + DYNAMIC)
+    shapes = [shapes["input"] for shapes in load_source(SourceOptions(torch_lab.folder / "model.pt2")).valid_shapes("")]
+    assert shapes == [(2, 10, 4), (1, 6, 4), (3, 14, 4), (5, 40, 4)]
+    assert "[2,10,4] [1,6,4] [3,14,4] [5,40,4]" in torch_lab.passes("model.pt2").out
+
+
+def test_dynamic_sizes_that_do_not_convert_are_fixed_with_a_note(torch_lab):
+    torch_lab.run("net = nn.Linear(4, 3)" + DYNAMIC)
+    tested = torch_lab.passes("model.pt2")
+    assert "does not convert with dynamic sizes" in tested.out and "tested as float32[2,10,4]" in tested.out
+    assert "float32[1,8,4]" not in torch_lab.passes("model.pt2", input_layer_shape="1,8,4").out
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        (np.linspace(0, 255, 1000), ([0], [255], "")),
+        (np.random.default_rng(0).normal(size=10_000), ([-1.72], [1.74], "")),
+        (np.array([1, 1, 1, 0.0]), ([0], [1], "mask")),
+        (np.ones(8, "int64"), ([0], [1], "mask")),
+        (np.array([3, 9, 5]), ([0], [9], "whole")),
+        (np.zeros(8), None),
+        (np.ones(8), None),
+        (np.array([0.3, 0.4]), None),
+    ],
+)
+def test_what_an_example_shows(example, expected):
+    guess = guesses_from_example({"x": example}).get("x")
+    assert (guess and (guess.low, guess.high, guess.pattern)) == expected
+
+
+def test_the_example_leads_to_a_bug_that_the_default_range_misses(torch_lab):
+    torch_lab.run("""
+        def net(limit):
+            return Call(lambda _, x: (x / 1e4).sin() * torch.sigmoid((x - limit) / 100))
+        x = torch.rand(1, 64) * 2e4
+        save(net(1e4), x)
+        convert(net(1.1e4), x)
+    """)
+    assert "like the model's example" in torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out
+
+
+# State and randomness
+
+BUFFERS = """
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1))
+        self.register_buffer("scale", torch.full([1], 2.0))
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.calls += 1
+        return {}
+
+save(Net(), torch.randn(1, 8))
+"""
+
+
+def test_a_lost_buffer_fails_although_no_output_shows_it_yet(torch_lab):
+    torch_lab.run(BUFFERS.format("torch.where(self.calls > 1e6, -x, x * self.scale)"))
+    out = torch_lab.fails("mismatch", "model.pt2").out
+    assert "updates calls in each call" in out and "buffer-update-dropped" in out and "scale" not in out
+
+
+def test_a_buffer_that_no_output_reads_is_no_state(torch_lab):
+    torch_lab.run(BUFFERS.format("x * self.scale"))
+    torch_lab.passes("model.pt2")
+
+
+def test_a_source_with_state_starts_again_after_a_reset(torch_lab):
+    torch_lab.run(BUFFERS.format("x * self.calls"))
+    source, x = load_source(SourceOptions(torch_lab.folder / "model.pt2")), {"x": np.ones((1, 8), "float32")}
+    first = [source.run("", x)["output_0"][0, 0] for _ in range(3)]
+    source.reset()
+    assert [*first, source.run("", x)["output_0"][0, 0]] == [1, 2, 3, 1]
+
+
+def test_state_as_an_argument_is_tested_with_feedback(torch_lab):
+    torch_lab.run("""
+        class Net(nn.Module):
+            def forward(self, x, past):
+                return {"y": x + past.sum(), "new_past": past / 2 + x}
+        save(Net(), torch.randn(1, 8), torch.zeros(1, 8))
+    """)
+    torch_lab.passes("model.pt2", feedback={"new_past": "past"})
+
+
+def test_dropout_that_was_left_on_is_named(torch_lab):
+    torch_lab.run("""
+        net, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout()), torch.randn(1, 8)
+        torch.export.save(torch.export.export(net.train(), (x,)), "model.pt2")
+        convert(net, x)
+    """)
+    out = torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out
+    assert "dropout (in 1)" in out and "model.eval()" in out
+
+
+# Errors of the converter, and other Pythons
+
+
+def test_a_converters_error_is_short_and_has_no_path(torch_lab, monkeypatch):
+    torch_lab.run("""
+        def forward(_, x):
+            return torch.special.zeta(x, x)  # The zeta function.
+        save(Call(forward), torch.randn(3, 3))
+    """)
+    monkeypatch.chdir("/")
+    tested = torch_lab.fails("convert", torch_lab.folder / "model.pt2")
+    (finding,) = tested.report["findings"]
+    assert line_of(torch_lab, "The zeta function") in finding["message"] and len(finding["message"]) < 400
+    (log,) = torch_lab.folder.glob("report_*/*.log")
+    assert str(torch_lab.folder) not in log.read_text() and "/site-packages" not in log.read_text()
+
+
+def test_a_python_without_pytorch_gets_the_command_that_installs_it(torch_lab):
+    torch_lab.run(CONV_NET)
+    assert "-m pip install litert-torch" in torch_lab.refuses("model.pt2", framework_python=sys.executable)
+    assert "not an executable" in torch_lab.refuses("model.pt2", framework_python="missing")
+    assert "cannot run a PyTorch model" in torch_lab.refuses("model.pt2", framework_python=shutil.which("false"))
+
+
+def test_a_module_and_a_program_in_the_users_own_python(torch_lab):
+    (torch_lab.folder / "test_mine.py").write_text(
+        TORCH_PRELUDE
+        + textwrap.dedent("""
+        import tflite_testing
+        net, x = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval(), torch.randn(1, 8)
+        result = tflite_testing.diff(model=net, example_inputs=(x,), input_data=torch.randn(9, 1, 8))
+        assert result, result
+        halving = Call(lambda _, x: F.interpolate(x, scale_factor=0.5))
+        result = tflite_testing.diff(model=torch.export.export(halving, (torch.randn(1, 2, 8, 8),)))
+        assert not result and "RESIZE_NEAREST_NEIGHBOR" in str(result), result
+        try:
+            tflite_testing.diff(model=net)
+        except ValueError as error:
+            print(error)
+        """)
+    )
+    done = subprocess.run([runtime_python("torch"), "-B", "test_mine.py"], capture_output=True, text=True)
+    assert done.returncode == 0 and "example_inputs=" in done.stdout, done.stdout + done.stderr

@@ -17,6 +17,7 @@ _NOISE = (
     (r"(?m)^\d{4}-\d\d-\d\d [\d:.]+: ", ""),
     (rf"/[^\n'\":]*?/{SCRATCH_PREFIX}\w+", "<scratch>"),
     (r"/[^\n'\":]*?/(site|dist)-packages/", ""),
+    (r'(?<=")/[^"\n]*/(?=[^"/\n]+\.py")|(?<=\s)/\S*/(?=[^/\s]+\.py\b)', ""),  # Where the model was written.
     (r" in binary running on \S+?\. ", ". "),
     (r"\b0x[0-9a-f]{9,}\b", "0x..."),
 )

@@ -36,6 +36,7 @@ from tflite_testing._tflite.flatbuffer import Op
 
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 _MAX_EXPERIMENTS_FOR_A_TENSOR = 6
+_ENOUGH_VALUES = 8  # Tensors with this many distinct values do not agree by chance.
 _RESEMBLANCE = 0.1  # Tensors within this relative error are counterparts, whatever their names.
 _SMALL_FRACTION = 0.1  # This fraction of the outputs' error is negligible.
 
@@ -321,10 +322,37 @@ class _Search:
             )
             # A harmless difference, such as a scale that a later op undoes, leads away from the wrong outputs.
             is_nearer = output_error(after, self._actual, after) < self._mismatch
-            if partial is None and is_counterpart and is_nearer and not other_suspects:
+            may_be_one_of_several = partial is None and not other_suspects
+            if may_be_one_of_several and ((is_counterpart and is_nearer) or self._agrees_after(op, tensor, edge)):
                 remark = Fact("op_explains_a_part")
                 partial = _Culprit(op, tensor, edge, errors[edge], (remark,))
         return partial
+
+    def _agrees_after(self, op: Op, tensor: int, edge: Edge) -> bool:
+        """Returns whether the ops after a wrong one agree with the reference again, once `tensor` replaces `edge`.
+
+        That shows which tensor the op stands for, even if a second bug further on hides its share of the mismatch.
+        """
+        pairing, reached, later = self._pairing, {tensor}, list[int]()
+        for reader, result in pairing.results():
+            if len(later) < _MAX_EXPERIMENTS_FOR_A_TENSOR and reached.intersection(reader.inputs):
+                reached.add(result)
+                later.append(result)
+        value = pairing.value_for(tensor, edge)
+        recomputed = self._trace.replay(pairing.following([edge]), {**pairing.pins(op), edge: value}) or {}
+        for result in later:
+            values = pairing.values[result]
+            # A rearranged tensor would agree wherever it was put, and so may one with few distinct values.
+            if (
+                len(np.unique(values.flat[: _ENOUGH_VALUES**2])) < _ENOUGH_VALUES
+                or np.isin(values.flat[:_ENOUGH_VALUES], value).all()
+            ):
+                continue
+            alike = {other: array for other, array in recomputed.items() if can_be_counterparts(values, array)}
+            errors = self._errors(result, alike)
+            if any(errors[other] <= ROUND_OFF < pairing.error(result, other) for other in alike):
+                return True
+        return False
 
     def _explains_transposed(self, op: Op, tensor: int, edge: Edge) -> bool:
         """Returns whether an op's output explains the mismatch after a transpose, which the converter moved past it.

@@ -39,5 +39,5 @@ def _guess(value: np.ndarray) -> Guess | None:
     # Uniform values on this range have the example's mean and variance. Its own extremes would give far more.
     mean, reach = values.mean(), np.sqrt(3) * values.std()
     low, high = max(mean - reach, values.min()), min(mean + reach, values.max())
-    digits = 1 - int(np.floor(np.log10(high - low)))
+    digits = 2 - int(np.floor(np.log10(high - low)))
     return Guess([round(float(low), digits) + 0.0], [round(float(high), digits)], _REASON)

@@ -1,6 +1,7 @@
 """The code that runs inside a worker: it executes calls from its parent, and keeps objects between them."""
 
 import faulthandler
+import io
 import multiprocessing
 import multiprocessing.util
 import os
@@ -115,10 +116,10 @@ def serve(connection: Connection, folder: str, parent_sentinel: int) -> None:
         os.dup2(log.fileno(), 2)
         sys.stdout = sys.stderr = log
         while True:
-            request = connection.recv_bytes()
+            request = io.BytesIO(connection.recv_bytes())
             try:
-                directory, function, arguments = pickle.loads(request)
-                os.chdir(directory)
+                os.chdir(pickle.load(request))  # First, since unpickling a model opens its file.
+                function, arguments = pickle.load(request)
                 result = function(*(_resolve(argument, held) for argument in arguments))
                 for value in result if isinstance(result, Generator) else [result]:
                     answer(True, value)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import io
 import multiprocessing.util
 import os
 import shutil
@@ -10,6 +11,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -78,10 +80,11 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             self._start()
         assert self._folder is not None
         self._log_start, self._answers_due = (self._folder / LOG_NAME).stat().st_size, answers
+        request = io.BytesIO()
+        for part in (os.getcwd(), (function, [self._without_held_arguments(argument) for argument in arguments])):
+            ForkingPickler(request).dump(part)
         with contextlib.suppress(ConnectionError):  # `result` reports how the child died.
-            self._connection.send(
-                (os.getcwd(), function, [self._without_held_arguments(argument) for argument in arguments])
-            )
+            self._connection.send_bytes(request.getbuffer())
 
     def result(self, timeout: float, waited: float = 0) -> Any:
         """Returns the next result of the submitted call, waiting at most `timeout - waited` seconds for it."""

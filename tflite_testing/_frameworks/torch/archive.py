@@ -65,8 +65,9 @@ class Format(enum.Enum):
     EXPORTED = ""
     STATE_DICT = (
         "holds only weights, such as a state_dict, and no graph. Build the model, load the weights, and export it:\n"
-        "  model.load_state_dict({load})"
+        "  model.load_state_dict(torch.load({path}))"
     )
+    SAFETENSORS = STATE_DICT.replace("torch.load", "safetensors.torch.load_file")
     MODULE = (
         "is a pickled module, which has no graph and runs code when loaded. Export it where its class is defined:\n"
         "  model = torch.load({path}, weights_only=False)"
@@ -91,7 +92,7 @@ def format_of(model: Path | bytes) -> Format | None:
         if head[:1] == b"\x80" and head[2:4] == b"\x8a\x0a":  # Before PyTorch 1.6, a pickle of a magic number.
             return _format_of_pickle(head)
         if head[6:10] == b'\0\0{"':  # A safetensors file starts with the length of its JSON header.
-            return Format.STATE_DICT
+            return Format.SAFETENSORS
         with contextlib.suppress(zipfile.BadZipFile, zlib.error), zipfile.ZipFile(file) as archive:
             parts = _parts(archive)
             if "archive_format" in parts or _PROGRAMS[1] in parts:
@@ -113,8 +114,7 @@ class Archive:
     def __init__(self, path: Path, allows_code: bool) -> None:
         self._path, kind = path, format_of(path)
         if kind and kind is not Format.EXPORTED:
-            load = "safetensors.torch.load_file" if path.suffix == ".safetensors" else "torch.load"
-            reason = kind.value.format(path=repr(str(path)), load=f"{load}({str(path)!r})")
+            reason = kind.value.format(path=repr(str(path)))
             raise RequestError(f"{path} {reason}\n  {EXPORT}\nThen give model.pt2 as the model.")
         try:
             with zipfile.ZipFile(path) as archive:

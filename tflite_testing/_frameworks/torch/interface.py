@@ -95,6 +95,7 @@ class Interface:
         graph, names = module.graph, self._converted_names(wanted or self.signature)
         graph.set_codegen(fx.graph.CodeGen())
         placeholders = [node for node in graph.nodes if node.op == "placeholder"]
+        first_op = placeholders[-1].next if placeholders else None
         for node, argument in zip(placeholders, self._arguments, strict=True):
             if argument.name not in self._inputs:
                 for user in list(node.users):
@@ -105,7 +106,7 @@ class Interface:
                 continue
             node.target = names[argument.name]
             if argument.name in channels_last:
-                with graph.inserting_before(next(other for other in graph.nodes if other.op != "placeholder")):
+                with graph.inserting_before(first_op):
                     moved = graph.call_function(torch.ops.aten.movedim.int, (node, -1, 1))
                     dense = graph.call_function(torch.ops.aten.contiguous.default, (moved,))
                 node.replace_all_uses_with(dense, lambda user, moved=moved: user is not moved)
