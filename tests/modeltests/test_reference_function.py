@@ -1,8 +1,5 @@
 """A Python function as the reference."""
 
-import zipfile
-
-import numpy as np
 import pytest
 from editing import edited, scale_weights, weights
 
@@ -74,11 +71,3 @@ def test_a_lone_output_needs_no_name_and_the_source_may_be_converted(against):
 def test_a_wrong_function_is_a_wrong_request(against, function, words):
     outcome = against(function)
     assert outcome.status == 2 and words in outcome.err, outcome.text
-
-
-def test_a_file_of_another_framework_is_recognized(lab):
-    (onnx := lab.folder / "exported.bin").write_bytes(b"\x08\x07\x12\x07pytorch" + np.arange(9).tobytes())
-    with zipfile.ZipFile(torch := lab.folder / "weights.bin", "w") as archive:
-        archive.writestr("weights/data.pkl", b"")
-    for path, framework in ((onnx, "ONNX"), (torch, "PyTorch")):
-        assert f"a model of {framework}" in (said := lab.refuses(path)) and "reference_function" in said

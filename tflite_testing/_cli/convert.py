@@ -2,7 +2,7 @@
 
 usage: tflite-testing convert --model=MODEL --output_file=model.tflite [FLAGS]
 
-MODEL is a binary or text GraphDef, a SavedModel, a .keras or .h5 file, or a float .tflite.
+MODEL is a .pt2 or .onnx file, a SavedModel, a .keras or .h5 file, a binary or text GraphDef, or a float .tflite.
 The flags of tflite_convert work too.
 """
 
