@@ -46,6 +46,29 @@ def convert(module, *args, path="model.tflite", **kwargs):
     litert_torch.convert(module.eval(), args, kwargs).export(os.path.abspath(path))  # It keeps its first folder.
 """
 
+ONNX_PRELUDE = """
+import contextlib, io, os, shutil
+import numpy as np, onnx, onnx.parser
+
+def random(**shapes):
+    generator = np.random.default_rng(0)
+    scales = {name: np.prod(shape[1:]) ** -0.5 for name, shape in shapes.items()}
+    return {name: (generator.normal(size=shape) * scales[name]).astype("f") for name, shape in shapes.items()}
+
+def parse(graph, weights={}, opset=17):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1]> main {graph}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return model
+
+def save(graph, weights={}, path="model.onnx", opset=17):
+    onnx.save(parse(graph, weights, opset), path)
+
+def convert(path="model.onnx", **options):
+    import onnx2tf  # It writes model_float32.tflite and the like, and rewrites the file that it is given.
+    os.makedirs("copy", exist_ok=True)
+    onnx2tf.convert(shutil.copy(path, "copy"), output_folder_path=".", not_use_onnxsim=True, **options)
+"""
+
 
 @dataclass
 class Tested:
@@ -124,4 +147,4 @@ def torch_lab(torch_worker, tmp_path, monkeypatch):
 @pytest.fixture
 def onnx_lab(onnx_worker, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return ExternalLab(onnx_worker, tmp_path, "import numpy as np, onnx, onnx.parser\n")
+    return ExternalLab(onnx_worker, tmp_path, ONNX_PRELUDE)
