@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
+from tflite_testing._frameworks.onnx.framework import Onnx
 from tflite_testing._frameworks.protocol import Framework, Source
 from tflite_testing._frameworks.tensorflow.framework import TensorFlow
 from tflite_testing._frameworks.tflite.framework import FloatTflite
@@ -18,6 +19,7 @@ from tflite_testing._workers.child import WorkerObject
 FRAMEWORKS: list[Framework] = [
     FloatTflite(),
     PyTorch(),
+    Onnx(),
     TensorFlow(),
 ]
 
