@@ -33,7 +33,7 @@ def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     """Returns the initializers and the tensors of Constant nodes, at any depth, by the names that nodes read."""
     found = {tensor.name: tensor for inner in all_graphs(graph) for tensor in inner.initializer}
     for node in (node for node in all_nodes(graph.node) if node.op_type == "Constant"):
-        found |= {node.output[0]: attribute.t for attribute in node.attribute if attribute.HasField("t")}
+        found.update((node.output[0], attribute.t) for attribute in node.attribute if attribute.HasField("t"))
     return found
 
 

@@ -84,7 +84,7 @@ class OnnxProgram(Program):
             self._session = Session(self.model)
 
     def convert(self, wanted: Signature, channels_last: Collection[str] | None) -> bytes:
-        return conversion.convert(self.model, wanted, channels_last or None)
+        return conversion.convert(self.model, wanted, channels_last)
 
     def steps(self) -> Steps:
         return self._step_runner.steps
@@ -97,10 +97,7 @@ class OnnxProgram(Program):
         graph = self.model.graph
         scales = [name for node in graphs.all_nodes(graph.node) if node.op_type in _RESIZES for name in node.input[1:]]
         shapes = {name for node in graph.node if node.op_type == "Shape" for name in node.output}
-        sizing = {
-            *scales,
-            *(name for node in graphs.Producers(graph).needed_for(scales, shapes) for name in node.input),
-        }
+        sizing = set(scales).union(*(node.input for node in graphs.Producers(graph).needed_for(scales, shapes)))
         return {
             name: onnx.numpy_helper.to_array(tensor)
             for name, tensor in graphs.constants(graph).items()

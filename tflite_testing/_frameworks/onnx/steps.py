@@ -43,8 +43,8 @@ class StepRunner:
                 (constants[self.values[name]],) = self.run(self.values[name].step, [])
             except InputsRejected as error:
                 raise RequestError(f"ONNX Runtime cannot compute {name} on its own ({error})") from None
-        ends = ({name: self.values[name] for name in side} for side in (inputs, outputs))
-        self.steps = Steps(self._steps, *ends, constants)
+        starts, ends = ({name: self.values[name] for name in side} for side in (inputs, outputs))
+        self.steps = Steps(self._steps, starts, ends, constants)
 
     def run(self, index: int, operands: list[np.ndarray]) -> list[np.ndarray]:
         names, results = self._ends[index]
