@@ -110,7 +110,7 @@ class Checker:
             binding = bind(
                 self._reference.binding.signatures, (found := Flatbuffer.read(built)).signatures(), False, True
             )
-            if not channels_last or [link.moved for link in binding.links.values()] == [link.moved for link in links]:
+            if [link.moved for link in binding.links.values()] == [link.moved for link in links]:
                 return found
         try:
             options = replace(self._request.conversion.in_float(), channels_last=channels_last)

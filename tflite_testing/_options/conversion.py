@@ -86,7 +86,7 @@ class ConversionOptions:
     allow_custom_ops: bool = False
     custom_opdefs: tuple[str, ...] = ()
     synthetic_calibration: bool = False  # Allows writing a model that was calibrated on synthetic samples.
-    channels_last: tuple[str, ...] = ()  # The inputs and outputs to give that layout, in place of the source's options.
+    channels_last: tuple[str, ...] | None = None  # Exactly these get that layout, whatever the source's options say.
     for_audit: bool = False  # Converts so that FakeQuant nodes do not round activations.
     notes: tuple[str, ...] = ()  # Notes about flags that have no effect.
 

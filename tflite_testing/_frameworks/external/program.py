@@ -117,11 +117,11 @@ class Program(abc.ABC):
         """Restores the state that the model had right after loading."""
 
     @abc.abstractmethod
-    def convert(self, wanted: Signature, channels_last: Collection[str]) -> bytes:
+    def convert(self, wanted: Signature, channels_last: Collection[str] | None) -> bytes:
         """Converts the model to float TFLite, or raises ConversionFailed.
 
-        `wanted` is the signature with any sizes that the user fixed, and with only the outputs to keep. The inputs and
-        outputs in `channels_last` must get that layout.
+        `wanted` is the signature with any sizes that the user fixed, and with only the outputs to keep. Exactly the
+        inputs and outputs in `channels_last` get that layout. None leaves it to a converter without `keeps_layouts`.
         """
 
     @abc.abstractmethod

@@ -45,7 +45,7 @@ class ExternalSource(Source):
         except Crash as crash:
             raise RequestError(f"{self.title} {crash} while loading {options.name}. Export the model again.") from None
         self._signature = _tested_signature(self._description.signature, options)
-        self._converted: dict[frozenset[str], bytes] = {}
+        self._converted: dict[frozenset[str] | None, bytes] = {}
         self._op_sources: tuple[Flatbuffer, OpSources] | None = None
         self._needs_reset = False
 
@@ -92,16 +92,24 @@ class ExternalSource(Source):
         return lambda key, inputs: self._run(other, inputs)
 
     def convert(self, options: ConversionOptions) -> bytes:
-        stated = (spec.name for spec in _specs(self._signature) if spec.adaptation == "channels last")
-        channels_last = frozenset(options.channels_last or stated)
+        stated = frozenset(spec.name for spec in _specs(self._signature) if spec.adaptation == "channels last")
+        wanted = stated if options.channels_last is None else frozenset(options.channels_last)
+        if not stated and not self._tools.keeps_layouts:  # The converter's own choice is the likeliest to be wanted.
+            model = self._converted_with(None)
+            link = self._link(Flatbuffer.read(model))
+            if options.channels_last is None or link is None or link.channels_last == wanted:
+                return model
+        return self._converted_with(wanted)
+
+    def _converted_with(self, channels_last: frozenset[str] | None) -> bytes:
         if channels_last not in self._converted:
             self._require_modules(self._tools.modules[-1:])
             self.reset()
             model = self.call(methodcaller("convert", self._signature, channels_last))
             link = self._link(Flatbuffer.read(model))
-            if link and self._tools.keeps_layouts and (moved := link.channels_last - channels_last):
+            if link and channels_last is not None and (moved := link.channels_last - channels_last):
                 raise ConversionFailed(f"The converter moved the channels of {', '.join(sorted(moved))} unasked.")
-            self._converted = {channels_last: model}
+            self._converted = {key: old for key, old in self._converted.items() if key is None} | {channels_last: model}
         return self._converted[channels_last]
 
     def graph_of(self, key: str) -> Graph:

@@ -129,7 +129,8 @@ class TorchProgram(Program):
             for name, first in self._first_state.items():
                 self._tensors[name].copy_(first)
 
-    def convert(self, wanted: Signature, channels_last: Collection[str]) -> bytes:
+    def convert(self, wanted: Signature, channels_last: Collection[str] | None) -> bytes:
+        assert channels_last is not None
         os.environ["LITERT_TORCH_SHOW_PROGRESS"] = "n"
         os.environ["TF_CPP_MIN_LOG_LEVEL"] = "1"
         import litert_torch
