@@ -140,6 +140,8 @@ class ConstantAudit:
         other = self.counterparts.get(failure.op)
         if other is None or not failure.op.layer.startswith(other.layer) or not other.outputs:
             return failure
+        if self._float_model.is_from_onnx2tf:
+            return replace(failure, layer=other.layer)
         name = self._float_model.tensor(other.subgraph, other.outputs[0]).name
         # The converter appends digits too, where an op and its constant come from one node.
         constants = self._float_model.constants(other.subgraph)

@@ -18,7 +18,7 @@ from tflite_testing._frameworks.protocol import Edge
 from tflite_testing._frameworks.tflite.source import CONTROL_FLOW
 from tflite_testing._tflite.cutting import PART, can_pass
 from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op
-from tflite_testing._tflite.layer_names import layer_of_tensor
+from tflite_testing._tflite.layer_names import layer_of_result
 from tflite_testing._tflite.numerics import state_ops
 
 # A model that is rewritten to compute in float has a CAST in place of the other three.
@@ -139,8 +139,7 @@ class OpGraph:
 
     def layer(self, op: Op, fallback: str | None = None) -> str:
         """Returns the op's layer name in the source, or else `fallback`, or else a name from its output tensor."""
-        from_tensor = layer_of_tensor(self.tensors[op.outputs[0]].name, op.code.name) if op.outputs else "(unnamed)"
-        return self._layers.get(op.index) or fallback or from_tensor
+        return self._layers.get(op.index) or fallback or layer_of_result(self.flatbuffer, op) or "(unnamed)"
 
     def wrong_op(self, op: Op, error_in: float = 0.0, error_out: float = np.inf, layer: str | None = None) -> WrongOp:
         layer, origin = layer or self.layer(op), self.origins.get(op.index, "")

@@ -12,7 +12,7 @@ import numpy as np
 from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._options.parsing import tensor_name
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, decode, schema
-from tflite_testing._tflite.layer_names import FusedLayers, layer_name, layer_of_tensor, main_layers, original_names
+from tflite_testing._tflite.layer_names import FusedLayers, layer_name, layer_of_result, main_layers, original_names
 from tflite_testing._tflite.writing import add_op_code, editable, pack
 
 
@@ -93,7 +93,9 @@ class FloatLayers:
         }
         # Prefer the source's `fused` layers: a tensor's name also lists layers that only share a constant with it.
         self._nodes = {op: layer_name(name).split(";") for op, name in self._first_output_names.items()}
-        self._main_nodes = {op: layer_of_tensor(name, op.code.name) for op, name in self._first_output_names.items()}
+        self._main_nodes = {op: layer_of_result(model, op) for op in self._first_output_names}
+        if model.is_from_onnx2tf:
+            self._nodes = {op: [name] for op, name in self._main_nodes.items()}
         self._nodes |= {op: list(nodes) for op, nodes in fused.items()}
         self._main_nodes |= main_layers(fused)
         self._ops = {entry: self._find(entry) for entry in entries}

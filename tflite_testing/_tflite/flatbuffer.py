@@ -16,6 +16,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
 from tflite_testing._options.parsing import tensor_name
+from tflite_testing._tflite import onnx_names
 from tflite_testing._tflite.module_names import module_of_tensor
 from tflite_testing._tflite.packing import ScratchFile, inline_weights, schema, unpack
 
@@ -57,7 +58,7 @@ class Op:
     code: OpCode
     inputs: tuple[int, ...]  # Tensor indices. -1 is an omitted optional input.
     outputs: tuple[int, ...]
-    layer: str  # A PyTorch module's path, or else the first of the fused layers that the output is named after.
+    layer: str  # A PyTorch module, an ONNX node, or else the first of the fused layers in the output's name.
 
     @property
     def position(self) -> str:
@@ -260,6 +261,10 @@ class Flatbuffer:
         return len(_indices(self.root, "Subgraphs"))
 
     @functools.cached_property
+    def is_from_onnx2tf(self) -> bool:
+        return (self.root.Description() or b"").startswith(onnx_names.DESCRIPTION)
+
+    @functools.cached_property
     def op_codes(self) -> list[OpCode]:
         codes = []
         for index in _indices(self.root, "OperatorCodes"):
@@ -399,6 +404,9 @@ class Flatbuffer:
         for tensor in (tensor for tensor in (*inputs, *outputs) if tensor != -1):
             checked_index(tensor, tensor_count, "tensor")
         name = next((decode(graph.Tensors(tensor).Name()) for tensor in outputs if tensor != -1), "")
+        if self.is_from_onnx2tf:
+            weights = (decode(graph.Tensors(tensor).Name()) for tensor in inputs[1:] if tensor != -1)
+            return Op(subgraph, index, code, inputs, outputs, onnx_names.node_of_op(code.name, name, weights))
         return Op(subgraph, index, code, inputs, outputs, module_of_tensor(name, code.name) or name.partition(";")[0])
 
     def check(self) -> None:

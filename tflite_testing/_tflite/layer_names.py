@@ -84,11 +84,18 @@ def layer_of_tensor(tensor: str, kernel: str) -> str:
     return nodes[0]
 
 
+def layer_of_result(model: Flatbuffer, op: Op) -> str:
+    """Returns the layer that the file's own names give for an op, or "" if the op has no output."""
+    if model.is_from_onnx2tf or not op.outputs:
+        return op.layer
+    return layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name)
+
+
 def layer_of_op(model: Flatbuffer, op: Op) -> str:
     """Returns the layer in the name of an op's output, without any digits that only set it apart from a constant's."""
     name, constants = model.tensor(op.subgraph, op.outputs[0]).name, model.constants(op.subgraph)
-    if module := module_of_tensor(name, op.code.name):
-        return module
+    if model.is_from_onnx2tf or module_of_tensor(name, op.code.name):
+        return op.layer
     stems = {constants[index].name for index in op.inputs if index in constants}
     return layer_of_tensor(next((stem for stem in original_names(name) if stem and stem in stems), name), op.code.name)
 
@@ -99,7 +106,7 @@ def label_with_layer(model: Flatbuffer, op: Op) -> str:
     The converter names a model output after the call that returns it, which loses the layer. The label of such an op
     names the output instead.
     """
-    layer = layer_of_tensor(model.tensor(op.subgraph, op.outputs[0]).name, op.code.name) if op.outputs else ""
+    layer = layer_of_result(model, op)
     entries = (entry for entry in model.entries.values() if entry.subgraph == op.subgraph)
     casts = (
         other

@@ -13,7 +13,7 @@ from tflite_testing._core.errors import ModelError
 from tflite_testing._inputs.learning import is_table_slice, lookup_keys
 from tflite_testing._tflite.dataflow import COMPARISONS, LOOKUP_OPS, SHAPE_OPS, Dataflow
 from tflite_testing._tflite.flatbuffer import Op
-from tflite_testing._tflite.layer_names import layer_of_tensor
+from tflite_testing._tflite.layer_names import layer_of_result
 from tflite_testing._tflite.macs import op_options
 
 _MAX_CHOICES = 256  # More alternatives than this are a vocabulary or positions, and not experts or classes.
@@ -66,7 +66,7 @@ class Goals:
         for op in model.all_ops():
             if op.outputs and op.subgraph not in conditions:
                 for kind, count, measure in self._goals_of(op, op in varying):
-                    layer = layer_of_tensor(flow.result(op).name, op.code.name)
+                    layer = layer_of_result(model, op)
                     self.groups.append(group := GoalGroup(kind, op, layer, self.count, self.count + count))
                     self._by_subgraph.setdefault(op.subgraph, []).append((group, measure))
                     self.count += count
