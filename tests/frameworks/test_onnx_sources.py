@@ -135,7 +135,8 @@ def test_a_wrong_weight_after_a_branch(onnx_lab):
             a = Gemm(x, w1)
             b = If(flag) <then_branch = yes () => (float[1,8] t) { t = Add(a, x) },
                           else_branch = no () => (float[1,8] e) { e = Mul(a, x) }>
-            [last] y = Gemm(b, w2)
+            c = Sub(b, a)
+            [last] y = Gemm(c, w2)
         }""", random(w1=(8, 8), w2=(8, 8)))
     ''')
     model = onnx_lab.convert("model.onnx")
@@ -197,7 +198,10 @@ def test_values_that_are_not_tensors(onnx_lab):
 
 def test_dynamic_sizes_keep_their_ties(onnx_lab):
     onnx_lab.run("""
-        save('(float[n,k] a, float[m,k] b, float["n + m",k] c) => (float[?,k] y) { d = Concat<axis=0>(a, b) y = Sub(d, c) }')
+        inputs = "float[n,k] a, float[m,k] b, float[?,k] c"
+        model = parse(f"({inputs}) => (float[?,k] y) {{ d = Concat<axis=0>(a, b) y = Sub(d, c) }}")
+        model.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "n + m"
+        onnx.save(model, "model.onnx")
     """)
     first, *_ = load_source(SourceOptions(onnx_lab.folder / "model.onnx")).valid_shapes("")
     assert first == {"a": (2, 7), "b": (5, 7), "c": (7, 7)}
@@ -210,7 +214,8 @@ def test_dynamic_sizes_of_an_image(onnx_lab):
     onnx_lab.run(CONV_NET.replace("[1,3,9,10]", "[n,3,h,w]").replace("[1,4,5,6]", "[n,4,?,?]"))
     assert shapes_of(onnx_lab.convert("model.onnx"))["image"] == (None, None, None, 3)
     onnx_lab.passes("model.onnx")
-    assert "float32[1,4,3,4]" in onnx_lab.passes("model.onnx", input_layer_shape="1,3,7,8").out
+    assert shapes_of(onnx_lab.convert("model.onnx", input_layer_shape="1,3,7,8"))["image"] == (1, 7, 8, 3)
+    onnx_lab.passes("model.onnx", input_layer_shape="1,3,7,8")
 
 
 def test_a_random_op_is_named(onnx_lab):

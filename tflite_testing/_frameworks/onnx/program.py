@@ -57,31 +57,30 @@ def _why_not_loaded(path: Path, model: onnx.ModelProto, said: str) -> str:
 
 
 class OnnxProgram(Program):
-    """An ONNX model as `read_model` returns it, whose outputs are all tensors."""
+    """An ONNX model as `read_model` returns it, whose outputs are all tensors.
+
+    A reset does not restart its random numbers. LiteRT never draws the same ones, so they must show as random.
+    """
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model, self._session = model, Session(model)
         self._outputs = [value.name for value in model.graph.output]
-        self._random_nodes = effects.random_nodes(model.graph)
 
     def describe(self) -> Description:
         graph, versions = self.model.graph, {"onnxruntime": onnxruntime.__version__}
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions["onnx2tf"] = importlib.metadata.version("onnx2tf")
+        random_nodes = effects.random_nodes(graph)
         return Description(
             interface.signature_of(graph, self._session.output_shapes()),
             versions,
-            effects.traits(graph, self._random_nodes),
+            effects.traits(graph, random_nodes),
             shapes=interface.tied_shapes(graph),
-            random_nodes=self._random_nodes,
+            random_nodes=random_nodes,
         )
 
     def run(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._outputs, self._session.run(inputs, self._outputs), strict=True))
-
-    def reset(self) -> None:
-        if self._random_nodes:  # A random op is seeded when it is loaded.
-            self._session = Session(self.model)
 
     def convert(self, wanted: Signature, channels_last: Collection[str] | None) -> bytes:
         return conversion.convert(self.model, wanted, channels_last)
