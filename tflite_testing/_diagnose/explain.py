@@ -144,10 +144,15 @@ class CheckDiagnoser:
         device = check.device.name if found.cause == cause_for_device(check.device) else BUILTIN
         sighting = ObservedFailure("mismatch", device, findings=check.comparison.findings())
         if failure:
-            sighting = ObservedFailure("run", device, check.device_run.said, check.device_run.crashed)
+            said = check.device_run.said or (found.op.kernel if found.op else "")
+            sighting = ObservedFailure("run", device, said, check.device_run.crashed)
+        if source:
+            sighting = replace(sighting, converter=source.framework.converter())
         names = bugs_in(sighting, ModelGraph(model, subgraph).results(ops))
-        if source and (found.cause == "conversion" or (failure and ops)):
-            layers = [found.op.layer] if found.op else []
+        is_from_converter = found.cause == "conversion" and not found.find("file_is_not_from_source")
+        if source and (is_from_converter or (failure and ops)):
+            last = found.find("source_layer")  # Of several suspects.
+            layers = [found.op.layer] if found.op else [last["layer"]] if last else []
             names = _known_bugs_in_source(self.session, source, sighting, model, ops, layers) + names
         return replace(found.with_facts(*_known_bug_facts(names[0])), known_fault=names[0]) if names else found
 
@@ -209,7 +214,9 @@ class CheckDiagnoser:
 
 def known_bug_behind_conversion_error(failure: ConversionFailed, session: Session, source: OpenSource) -> list[Fact]:
     """Returns facts that name the known bug behind a converter's error and its workaround, if there is such a bug."""
-    sighting = ObservedFailure("convert", BUILTIN, failure.said, failure.crashed)
+    sighting = ObservedFailure(
+        "convert", BUILTIN, failure.said, failure.crashed, converter=source.framework.converter()
+    )
     is_worth_loading = any(bug.could_cause(sighting) for bug in KNOWN_BUGS.values())
     names = _known_bugs_in_source(session, source, sighting) if is_worth_loading else []
     return _known_bug_facts(names[0]) if names else []

@@ -189,6 +189,10 @@ class Framework(abc.ABC):
     def recognizes(self, model: Path | bytes) -> bool:
         """Says whether a model belongs to this framework, going by its content. A path may be a folder."""
 
+    def converter(self) -> str:
+        """Returns the package whose known bugs a model of this framework may have, besides those of the runtimes."""
+        return "tensorflow"
+
     def check(self, options: SourceOptions) -> None:  # noqa: B027
         """Raises RequestError for an unusable model file, and installs any package that loading the file needs.
 

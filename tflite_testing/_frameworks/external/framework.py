@@ -19,6 +19,9 @@ class ExternalFramework(Framework):
 
     tools: Toolchain
 
+    def converter(self) -> str:
+        return self.tools.converter
+
     @abc.abstractmethod
     def check_file(self, path: Path, options: SourceOptions) -> None:
         """Raises RequestError for an unusable file, without the framework, so that nothing is installed for it."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from tflite_testing._core.runner import Traits, as_rows
 from tflite_testing._core.tensors import Signature, Tensors
+from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._options.table import SourceOptions
 
 Shapes = dict[str, tuple[int, ...]]
@@ -37,6 +38,11 @@ class Toolchain:
     requirements: str
     opener: str
     keeps_layouts: bool = False
+
+    @property
+    def converter(self) -> str:
+        """The converter's package."""
+        return self.modules[-1].replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,10 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def run_step(self, index: int, operands: list[np.ndarray]) -> list[np.ndarray]:
         """Runs one of the steps. Raises InputsRejected if it fails."""
+
+    def saved_nodes(self) -> list[SavedNode]:
+        """Returns the model's ops as its file has them, in which the patterns of known bugs are looked for."""
+        return []
 
     @abc.abstractmethod
     def weights(self) -> Tensors:

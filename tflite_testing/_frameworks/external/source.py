@@ -5,7 +5,7 @@ import functools
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -120,6 +120,17 @@ class ExternalSource(Source):
 
     def origins(self, model: Flatbuffer) -> dict[Op, str]:
         return {op: nodes[0].origin for op, nodes in self._traced(model).items()}
+
+    def known_bugs(self, *arguments: Any) -> list[str]:
+        return self._known_bugs(*arguments)
+
+    def _known_bugs(
+        self, failure: Any, model: Flatbuffer | None = None, ops: Collection[Op] = (), layers: Collection[str] = ()
+    ) -> list[str]:
+        from tflite_testing._frameworks.external.bug_patterns import known_bugs_near, program_nodes
+
+        traced = self._traced(model) if model and ops else {}
+        return known_bugs_near(program_nodes(self.call(methodcaller("saved_nodes"))), failure, ops, layers, traced)
 
     def _run(self, program: WorkerObject[Program], inputs: Tensors) -> Tensors:
         traits, own = self._description.traits, self._description.signature

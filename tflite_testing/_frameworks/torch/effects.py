@@ -30,12 +30,12 @@ def updated_tensors(exported: ExportedProgram, functional: Callable[[], Exported
             if any(map(_writes, _ops_inside(exported, node))):
                 return list(updates(functional()))
             continue
-        for argument, value in zip(schema.arguments, _arguments(node).values(), strict=True):
+        for argument, value in zip(schema.arguments, arguments_of(node).values(), strict=True):
             if argument.alias_info and isinstance(value, fx.Node) and value in views:
                 if argument.alias_info.is_write:
                     return list(updates(functional()))
                 views.add(node)
-        if "batch_norm" in schema.name and _arguments(node).get("training"):  # Its schema hides what it writes.
+        if "batch_norm" in schema.name and arguments_of(node).get("training"):  # Its schema hides what it writes.
             return list(updates(functional()))
     return []
 
@@ -85,7 +85,7 @@ def module_path(node: fx.Node) -> str:
     return path.removeprefix("L['self']").removeprefix(".")
 
 
-def _arguments(node: fx.Node) -> dict[str, Any]:
+def arguments_of(node: fx.Node) -> dict[str, Any]:
     """Returns all arguments of an op by name, with their defaults."""
     return {
         argument.name: node.args[index]
@@ -102,7 +102,7 @@ def _writes(node: fx.Node) -> bool:
 def _is_random(node: fx.Node) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    return all(value for name, value in _arguments(node).items() if name in _SWITCHES and value is not None)
+    return all(value for name, value in arguments_of(node).items() if name in _SWITCHES and value is not None)
 
 
 def _ops_inside(exported: ExportedProgram, node: fx.Node) -> Iterator[fx.Node]:

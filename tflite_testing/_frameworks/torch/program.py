@@ -23,9 +23,11 @@ from tflite_testing._core.converter_log import SCRATCH_PREFIX, first_errors
 from tflite_testing._core.errors import ConversionFailed, InputsRejected, RequestError
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.external.program import Description, Program, Steps
+from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import effects
 from tflite_testing._frameworks.torch.archive import EXPORT, Archive
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
+from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 from tflite_testing._frameworks.torch.steps import StepRunner, origin_of_trace
 from tflite_testing._options.table import SourceOptions
 
@@ -136,6 +138,10 @@ class TorchProgram(Program):
         import litert_torch
 
         module = self.interface.flat_module(self.exported.module(), wanted, channels_last)
+        # litert-torch overwrites the infinities in the tensors that it is given, which are also the reference's.
+        floats = (tensor for tensor in self._tensors.values() if torch.is_tensor(tensor) and tensor.is_floating_point())
+        if copies := {id(tensor): copy.deepcopy(tensor) for tensor in floats if tensor.isinf().any()}:
+            module = _with_tensors(module, copies).eval()
         arguments, dynamic = self.interface.arguments(wanted, channels_last)
         # Few ops convert with dynamic sizes. The file then gets the example's, which the result says.
         for sizes in [dynamic, None] if dynamic else [None]:
@@ -150,6 +156,9 @@ class TorchProgram(Program):
 
     def run_step(self, index: int, operands: list[np.ndarray]) -> list[np.ndarray]:
         return self._step_runner.run(index, operands)
+
+    def saved_nodes(self) -> list[SavedNode]:
+        return saved_nodes(self.exported)
 
     def weights(self) -> Tensors:
         tensors = {name: self._first_state.get(name, tensor) for name, tensor in self._tensors.items()}
