@@ -20,6 +20,7 @@ from scripts.bug_links import NAMES_BY_CAUSE, bug_links
 from scripts.markdown import anchor_of, row, table
 from scripts.op_test_reach import UNCOVERED_OPS
 from tflite_testing._core.prose import counted
+from tflite_testing._known_bugs import litert_torch
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, SECTIONS
 from tflite_testing._known_bugs.known_bug import KnownBug
 from tflite_testing._optests.archive.cases import KnownFailure, split_stem
@@ -62,6 +63,7 @@ _WITHOUT_A_CASE = {
     "quantizer-saturates-bias": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
     "quantizer-zero-block-scale": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
 }
+_IN_TORCH_SCRIPT = {bug.name for bug in litert_torch.KNOWN_BUGS}  # Each has an example in testing/torch_bugs.py.
 
 
 @dataclass
@@ -192,13 +194,13 @@ def coverage_page(found: Survey) -> str:
 
 
 def bugs_page(found: Survey) -> str:
-    if wrong := (KNOWN_BUGS.keys() - found.bugs.keys()) ^ _WITHOUT_A_CASE.keys():
+    if wrong := (KNOWN_BUGS.keys() - found.bugs.keys() - _IN_TORCH_SCRIPT) ^ _WITHOUT_A_CASE.keys():
         sys.exit(
             "Each known bug needs either a known failure in testing/op_tests, or an entry in _WITHOUT_A_CASE in "
             f"scripts/op_test_pages.py. Check {sorted(wrong)}."
         )
     blocks = [
-        f"# Known bugs in TensorFlow and LiteRT\n\n{_GENERATED}",
+        f"# Known bugs in the converters and LiteRT\n\n{_GENERATED}",
         f"These {len(KNOWN_BUGS)} bugs were found by [op tests and random graphs](../op_tests.md). If a failing model "
         "matches one of them, its\n[test names the bug](../debugging.md) and the workaround. The command under a bug "
         "reproduces it, and so is expected to fail.\nThe causes are model-labelled: they were inferred from running "
@@ -221,6 +223,9 @@ def _escaped(text: str) -> str:
 def _evidence(bug: KnownBug, occurrences: Occurrences | None) -> list[str]:
     """Returns the blocks that say where a bug was seen, and how to reproduce it."""
     start = f"Name: `{bug.name}`. Seen in {bug.release.rstrip('.*')}."
+    if bug.name in _IN_TORCH_SCRIPT:
+        symptoms = " or ".join(_SYMPTOMS[symptom] for symptom in bug.symptoms.split("|"))
+        return [f"{start} Symptom: {symptoms}.", f"```sh\npython testing/torch_bugs.py {bug.name}\n```"]
     if occurrences is None:
         return [f"{start} No op test reproduces it. {_WITHOUT_A_CASE[bug.name]}"]
     affected = []

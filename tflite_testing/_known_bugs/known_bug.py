@@ -20,6 +20,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 
 # The releases in which the bugs were seen.
 CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
+_EXTERNAL_CONVERTERS = ("litert-torch", "onnx2tf")
 
 ADDS = "Add AddV2 BiasAdd"
 ARITHMETIC = f"{ADDS} Sub Mul RealDiv Div"
@@ -45,6 +46,7 @@ class TensorNode(abc.ABC):
     shape: tuple[int | None, ...]
     scale: float = 0.0  # 0 unless the tensor is quantized.
     zero_point: int = 0
+    is_external: bool = False  # It is in a PyTorch or ONNX source, whose nodes only their converters' patterns read.
 
     @property
     @abc.abstractmethod
@@ -216,7 +218,8 @@ class ObservedFailure:
     Attributes:
       kind: "convert" or "run". Any other value counts as a mismatch.
       device: The device that failed, or "none" if the builtin kernels fail too.
-      error: The converter's or the runtime's error message, or the name of the signal that killed it.
+      error: The converter's or the runtime's error message, the signal that killed it, or the op that it lacks.
+      converter: The package that converts the model's source.
     """
 
     kind: str
@@ -224,6 +227,7 @@ class ObservedFailure:
     error: str = ""
     is_crash: bool = False
     findings: tuple[Finding, ...] = ()
+    converter: str = "tensorflow"
 
     def expected(self, *prefixes: str) -> bool:
         """Returns whether the reference's value at an output's worst element starts with a prefix, such as "nan"."""
@@ -278,8 +282,16 @@ class KnownBug:
     values: Callable[[ObservedFailure], bool] = lambda _: True
     loses_precision: bool = False
 
+    @property
+    def converter(self) -> str | None:
+        """The converter that has the bug, or None if a runtime has it, and so a model from any converter."""
+        package = self.release.split()[0]
+        return package if package in ("tensorflow", *_EXTERNAL_CONVERTERS) else None
+
     def could_cause(self, failure: ObservedFailure) -> bool:
-        """Returns whether the symptom, device, and error or values of `failure` fit this bug, whatever the graph."""
+        """Returns whether the converter, symptom, device, and error or values of `failure` fit this bug."""
+        if self.converter not in (None, failure.converter):
+            return False
         device_fits = failure.device in (self.only_on or BUILTIN).split("|")
         has_message = failure.symptom in ("convert", "run")
         details_fit = re.search(self.error, failure.error) if has_message else self.values(failure)
@@ -287,4 +299,5 @@ class KnownBug:
 
     def matches_any(self, nodes: Iterable[TensorNode]) -> bool:
         """Returns whether this bug's pattern matches one of `nodes`."""
-        return any((node.is_a(self.ops) or not self.ops) and self.predicate(node) for node in nodes)
+        readable = (node for node in nodes if node.is_external == (self.converter in _EXTERNAL_CONVERTERS))
+        return any((node.is_a(self.ops) or not self.ops) and self.predicate(node) for node in readable)
