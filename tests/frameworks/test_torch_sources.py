@@ -7,7 +7,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from editing import edited, scale_weights
+from editing import edited, rescale, scale_weights
 from external_lab import TORCH_PRELUDE, runtime_python
 
 from tflite_testing._frameworks.table import load_source
@@ -203,7 +203,7 @@ def test_dynamic_sizes_that_do_not_convert_are_fixed_with_a_note(torch_lab):
         (np.random.default_rng(0).normal(size=10_000), ([-1.72], [1.74], "")),
         (np.array([1, 1, 1, 0.0]), ([0], [1], "mask")),
         (np.ones(8, "int64"), ([0], [1], "mask")),
-        (np.array([3, 9, 5]), ([0], [9], "whole")),
+        (np.array([3, 9, 5]), ([1], [9], "whole")),
         (np.zeros(8), None),
         (np.ones(8), None),
         (np.array([0.3, 0.4]), None),
@@ -280,6 +280,34 @@ def test_dropout_that_was_left_on_is_named(torch_lab):
     """)
     out = torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out
     assert "dropout (in 1)" in out and "model.eval()" in out
+
+
+# Models that PyTorch has quantized
+
+PT2E = """
+import litert_torch
+from litert_torch.quantize import pt2e_quantizer, quant_config
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+config = pt2e_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+quantizer = pt2e_quantizer.PT2EQuantizer().set_global(config)
+prepared = prepare_pt2e(torch.export.export(net.eval(), (x,)).module(), quantizer)
+for _ in range(20):
+    prepared(torch.rand_like(x))
+rounded = convert_pt2e(prepared, fold_quantize=False)
+torch.export.save(torch.export.export(rounded, (x,)), "rounded.pt2")
+converted = litert_torch.convert(rounded, (x,), quant_config=quant_config.QuantConfig(pt2e_quantizer=quantizer))
+converted.export(os.path.abspath("model.tflite"))
+"""
+
+
+def test_a_file_from_pytorchs_own_quantizer_is_audited(torch_lab):
+    torch_lab.run(CONV_NET + PT2E)
+    wrong, op = edited(torch_lab.folder / "model.tflite", "CONV_2D", 1, rescale(1.03))
+    for source in ("model.pt2", "rounded.pt2"):
+        audit = torch_lab.passes(source, tflite_model="model.tflite").report["runs"][0]["audit"]
+        assert (audit["constants"], audit["wiring"], audit["not_audited"]) == (6, True, [])
+        assert f"{op}, from" in torch_lab.fails("mismatch", source, tflite_model=wrong).out
 
 
 # Errors of the converter, and other Pythons

@@ -30,7 +30,7 @@ def _guess(value: np.ndarray) -> Guess | None:
         return Guess([0], [1], _REASON, pattern="mask")
     if is_integer(dtype):
         low, high = values.min(), values.max()
-        return Guess([min(low, 0)], [max(high, 0)], _REASON, pattern="whole") if low < high else None
+        return Guess([min(low, 1)], [max(high, 0)], _REASON, pattern="whole") if low < high else None
     if len(distinct) == 2 and min(distinct) <= _HIDDEN and max(distinct) == 0:
         return Guess([0], [0], _REASON, values=[0, 0, 0, min(distinct)])
     values = values[np.isfinite(values)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tflite_testing._core.errors import RequestError
 from tflite_testing._core.runner import Traits, as_rows
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.external.saved_node import SavedNode
@@ -130,6 +131,10 @@ class Program(abc.ABC):
         inputs and outputs in `channels_last` get that layout. None leaves it to a converter without `keeps_layouts`.
         """
 
+    def without_rounding(self) -> "Program":
+        """Returns a copy that rounds no activation, and converts to a float model. Raises RequestError if it cannot."""
+        raise RequestError("The source cannot be run without rounding its activations.")
+
     @abc.abstractmethod
     def steps(self) -> Steps:
         """Returns the model as steps, for diagnosis. Raises RequestError, with a lower-case clause, if it cannot."""
@@ -169,6 +174,10 @@ def run(program: Program, inputs: Tensors) -> Tensors:
 
 def run_step(program: Program, index: int, operands: list[np.ndarray]) -> list[np.ndarray]:
     return program.run_step(index, operands)
+
+
+def without_rounding(program: Program) -> Program:
+    return program.without_rounding()
 
 
 def float_weights(program: Program) -> Tensors:

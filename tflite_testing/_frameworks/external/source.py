@@ -1,5 +1,6 @@
 """Presents a program in another Python as a Source."""
 
+import contextlib
 import dataclasses
 import functools
 import multiprocessing.util
@@ -35,10 +36,10 @@ from tflite_testing._workers.worker import Worker
 class ExternalSource(Source):
     """A source whose program lives in a worker of its own, in the framework's Python."""
 
-    def __init__(self, tools: Toolchain, python: Path, options: SourceOptions) -> None:
+    def __init__(self, tools: Toolchain, python: Path, options: SourceOptions, program: WorkerObject[Program] | None = None) -> None:
         self.title, self._tools, self._python = tools.title, tools, python
         self._worker = _worker_of(python, os.getpid())
-        self.program = WorkerObject(remote.open_program, (tools.opener, options))
+        self.program = program or WorkerObject(remote.open_program, (tools.opener, options))
         self._require_modules(tools.modules[:-1])
         try:
             self._description: Description = self.call(methodcaller("describe"))
@@ -91,7 +92,12 @@ class ExternalSource(Source):
         other = WorkerObject(remote.with_weights, (self.program, weights))
         return lambda key, inputs: self._run(other, inputs)
 
+    def without_rounding(self) -> "ExternalSource | None":
+        return self._unrounded if self._description.traits.rounds else self
+
     def convert(self, options: ConversionOptions) -> bytes:
+        if options.for_audit and self._description.traits.rounds and self._unrounded:
+            return self._unrounded.convert(options)
         stated = frozenset(spec.name for spec in _specs(self._signature) if spec.adaptation == "channels last")
         wanted = stated if options.channels_last is None else frozenset(options.channels_last)
         if not stated and not self._tools.keeps_layouts:  # The converter's own choice is the likeliest to be wanted.
@@ -139,6 +145,13 @@ class ExternalSource(Source):
         return _with_types(outputs, self._signature.outputs)
 
     @functools.cached_property
+    def _unrounded(self) -> "ExternalSource | None":
+        program = WorkerObject(remote.without_rounding, (self.program,))
+        with contextlib.suppress(RequestError):
+            return ExternalSource(self._tools, self._python, self._options, program)
+        return None
+
+    @functools.cached_property
     def _steps(self) -> Steps:
         try:
             return self.call(methodcaller("steps"))
@@ -162,6 +175,8 @@ class ExternalSource(Source):
         """Pairs values on a fresh conversion where there is one, since those of `model` may be rounded or wrong."""
         if (link := self._link(model)) is None:
             return {}
+        if self._description.traits.rounds and self._unrounded:
+            return self._unrounded._trace(model)  # noqa: SLF001
         try:
             fresh = Flatbuffer.read(self.convert(ConversionOptions(channels_last=tuple(link.channels_last))))
         except (ConversionFailed, RequestError, Crash):

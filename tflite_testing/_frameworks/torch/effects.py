@@ -65,7 +65,9 @@ def random_nodes(exported: ExportedProgram, outputs: dict[str, fx.Node]) -> dict
 
 def traits(exported: ExportedProgram, state: Collection[str], random: dict[str, list[str]]) -> Traits:
     random_ops = {text.partition(" ")[0] for texts in random.values() for text in texts}
-    rounds = any("quantize" in str(node.target) for node in exported.graph.nodes if node.op == "call_function")
+    ops = (node for node in exported.graph.nodes if node.op == "call_function" and "quantize" in str(node.target))
+    inputs = set(exported.graph_signature.user_inputs)
+    rounds = any(other.name in inputs for other in ancestors(ops))  # Rounded weights alone are just other weights.
     return Traits(stateful=bool(state), random_ops=tuple(sorted(random_ops)), rounds=rounds, variables=tuple(state))
 
 

@@ -25,6 +25,7 @@ from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.external.program import Description, Program, Steps
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import effects
+from tflite_testing._frameworks.torch import unrounded
 from tflite_testing._frameworks.torch.archive import EXPORT, Archive
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
 from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
@@ -100,7 +101,8 @@ def _why_not_loaded(path: Path, archive: Archive, error: Exception) -> str:
 class TorchProgram(Program):
     """An exported program, as a module that takes and returns only tensors."""
 
-    def __init__(self, exported: torch.export.ExportedProgram) -> None:
+    def __init__(self, exported: torch.export.ExportedProgram, folds_weights: bool = False) -> None:
+        self._folds_weights = folds_weights
         self.exported, self.interface = exported, Interface(exported)
         self._module = self.interface.flat_module(exported.module())
         self._tensors = {**exported.state_dict, **exported.constants}
@@ -142,6 +144,8 @@ class TorchProgram(Program):
         floats = (tensor for tensor in self._tensors.values() if torch.is_tensor(tensor) and tensor.is_floating_point())
         if copies := {id(tensor): copy.deepcopy(tensor) for tensor in floats if tensor.isinf().any()}:
             module = _with_tensors(module, copies).eval()
+        if self._folds_weights:
+            unrounded.fold_weights(module)
         arguments, dynamic = self.interface.arguments(wanted, channels_last)
         # Few ops convert with dynamic sizes. The file then gets the example's, which the result says.
         for sizes in [dynamic, None] if dynamic else [None]:
@@ -150,6 +154,12 @@ class TorchProgram(Program):
             except Exception as error:
                 failure = error
         raise _conversion_failure(failure)
+
+    def without_rounding(self) -> Program:
+        self.reset()
+        if (exported := unrounded.with_exact_activations(self.exported)) is None:
+            return super().without_rounding()
+        return TorchProgram(exported, folds_weights=True)
 
     def steps(self) -> Steps:
         return self._step_runner.steps
