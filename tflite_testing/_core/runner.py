@@ -27,6 +27,19 @@ class Traits:
     variables: tuple[str, ...] = ()  # The names of what a call updates and an output depends on, if they are known.
 
 
+@dataclass(frozen=True)
+class SpecialValues:
+    """The constants at which a signature changes its behaviour. A test tries those that its conversion has lost.
+
+    `thresholds` are the numbers that it compares anything with, or clamps it to: ints if that is an integer, and floats
+    otherwise. `vocabulary` has the key and the value of each entry of its hash tables, and each word that it compares
+    a string with, with the value None.
+    """
+
+    thresholds: tuple[float, ...] = ()
+    vocabulary: tuple[tuple[bytes | int, object], ...] = ()
+
+
 class ExpectedRange(NamedTuple):
     """The range of values that a model expects in an input. Each bound has one number, or one for each channel."""
 
@@ -90,6 +103,10 @@ class Runner(abc.ABC):
     def valid_shapes(self, key: str) -> Iterable[dict[str, tuple[int, ...]]]:
         """Yields input shapes that keep the bounds and ties of the dynamic sizes, if the model states any."""
         return ()
+
+    def special_values(self, key: str) -> SpecialValues:
+        """Returns the thresholds and words of the signature `key`, as far as the runner can read them."""
+        return SpecialValues()
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterable[np.ndarray]:
         """Yields the weights that have at least that many rows of that shape, as far as the runner can read them.

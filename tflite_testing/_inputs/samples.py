@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from tflite_testing._compare.thresholds import ENOUGH_VARIATION, MIN_VARIATION_GAIN
-from tflite_testing._core.calls import ALL_ZERO, SEARCHED
+from tflite_testing._core.calls import ALL_ZERO
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.runner import Runner
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_integer
@@ -57,8 +57,7 @@ class Samples:
         self.shapes: list[Shapes] = []
         self.guesses: dict[str, Guess] = {}
         self.learned: dict[str, Guess] = {}
-        self.searched: list[Tensors] = []
-        self.searched_rounds: list[int] = []  # How many calls in a row get each of them.
+        self.searched: list[list[Tensors]] = []  # For each searched sample, the inputs of each of its calls.
         self._initial_ranges = self.ranges
         self._options = options
         self._latest: dict[tuple[str, int, int | None], Tensors] = {}
@@ -151,8 +150,6 @@ class Samples:
         Samples cycle through `shapes`, unless `variant` gives an index into it. An input that a recorded sample lacks
         gets its all-zero value.
         """
-        if kind == SEARCHED:
-            return self.searched[index]
         if kind == ALL_ZERO and variant is None:  # Use the smallest batch, which every device supports.
             batches = [sum(sum(shape[:1]) for shape in shapes.values()) for shapes in self.shapes]
             variant = batches.index(min(batches))

@@ -106,7 +106,7 @@ class Schedule(abc.ABC):
 
 
 def searched_calls(key: str, index: int, rounds: int) -> CallSequence:
-    """Returns the call sequence that gives a signature the same searched sample `rounds` times."""
+    """Returns the call sequence of a searched sample that has `rounds` calls."""
     later = (Call(key, SEARCHED, index, fresh=False, again=True, depth=at if at > 1 else 0) for at in range(1, rounds))
     return [Call(key, SEARCHED, index), *later]
 
@@ -211,10 +211,12 @@ class SampledSchedule(Schedule):
                 if keys:
                     yield [Call(key, kind, index) for key in keys]
         for key, samples in self.samples.items():
-            yield from (searched_calls(key, index, rounds) for index, rounds in enumerate(samples.searched_rounds))
+            yield from (searched_calls(key, index, len(calls)) for index, calls in enumerate(samples.searched))
 
     def inputs(self, call: Call) -> Tensors:
         samples = self.samples[call.signature]
+        if call.kind == SEARCHED:
+            return samples.searched[call.sample][call.depth or call.again]
         if call.step is None:
             return samples.get(call.kind, call.sample)
         # The user's shapes change with each step, and the last one repeats. Guessed shapes change with each rollout.

@@ -24,7 +24,7 @@ from tflite_testing._frameworks.tflite.runner import has_random_ops, selected_si
 from tflite_testing._inputs.recorded import Recorded
 from tflite_testing._inputs.schedule import FirstSequences, Schedule
 from tflite_testing._reference import interface
-from tflite_testing._reference.choices import SampleChoices, explore_model, searched_key
+from tflite_testing._reference.choices import SampleChoices, explore_model
 from tflite_testing._reference.recorder import choose_samples, record_reference
 from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
 from tflite_testing._reference.request import ReferenceRequest, UnrunnableReference
@@ -240,7 +240,7 @@ class _StoredReference(Reference):
         self.random_outputs = [RandomOutput(**fields) for fields in header["random_outputs"]]
         other = request.models.reference_tflite_model
         self.rounds_as_the_model = other is not None and have_same_weight_rounding(model, Flatbuffer.read(other))
-        self._calibrated_ranges = {key: link.calibrated_ranges for key, link in binding.links.items()}
+        self._beyond_calibration: set[tuple[str, int]] = set()  # The searched samples that the model cannot represent.
         self.is_for_model = interface.sampling_identity(self.binding) == header["interface"]
         if header["coverage"]:
             self.coverage, self.searched_coverage = map(Coverage.from_json, header["coverage"])
@@ -249,25 +249,27 @@ class _StoredReference(Reference):
         self.schedule = interface.schedule_for(self.binding, request.inputs, request.run)
         choices.apply_to(self.schedule)
         for key, samples in self.schedule.samples.items():
-            samples.searched_rounds = choices.searched.get(key, [])
-            calls = (Call(key, SEARCHED, index) for index in range(len(samples.searched_rounds)))
-            samples.searched = [store.get(searched_key(call)) or {} for call in calls]
+            samples.searched = choices.searched_inputs(key, store)
             # A build action explores one mode's conversion, which may have failed or been calibrated differently.
             calibrated = self.binding.links[key].calibrated_ranges
             self.is_for_model &= bool(self.coverage) and not samples.inputs_calibrated_differently(calibrated)
+            self._beyond_calibration |= {
+                (key, index) for index, calls in enumerate(samples.searched) if not _are_within(calls, calibrated)
+            }
 
     def expected(self, call: Call, only: str | None = None) -> Tensors | None:
-        if call.kind == SEARCHED and not self._is_within_calibration(call):
+        if call.kind == SEARCHED and (call.signature, call.sample) in self._beyond_calibration:
             return None
         return self._store.get(interface.record_key(call, self.stateless), only)
 
-    def _is_within_calibration(self, call: Call) -> bool:
-        """Returns whether the model can represent a sample. A quantizer may drop any op that its ranges make idle."""
-        inputs = self.schedule.inputs(call)
-        return all(
-            np.abs(inputs[name] - (low + high) / 2).max(initial=0) <= 0.51 * (high - low)
-            for name, (low, high) in self._calibrated_ranges[call.signature].items()
-        )
+
+def _are_within(calls: list[Tensors], calibrated: Mapping[str, tuple[float, float]]) -> bool:
+    """Returns whether the model can represent these inputs. A quantizer may drop any op that its ranges make idle."""
+    return all(
+        np.abs(inputs[name] - (low + high) / 2).max(initial=0) <= 0.51 * (high - low)
+        for inputs in calls
+        for name, (low, high) in calibrated.items()
+    )
 
 
 class InMemoryReference(Reference):

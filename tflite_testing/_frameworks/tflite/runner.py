@@ -10,10 +10,11 @@ import numpy as np
 
 from tflite_testing._core.errors import InputsRejected, ModelError, RequestError, Unrunnable
 from tflite_testing._core.names import check_names, find, spellings
-from tflite_testing._core.runner import Perturbation, Run, Runner, Traits, as_rows
+from tflite_testing._core.runner import Perturbation, Run, Runner, SpecialValues, Traits, as_rows
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, as_real, as_stored
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import LoadedModel
+from tflite_testing._inputs.learning import special_values
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions, SourceOptions
 from tflite_testing._tflite.constants import with_perturbed_weights
@@ -128,6 +129,9 @@ class TfliteRunner(Runner):
             name: [label_with_layer(model, op) for op in reach if (key, name) in reach[op]]
             for name in self._signatures[key].outputs
         }
+
+    def special_values(self, key: str) -> SpecialValues:
+        return special_values(Dataflow(self.model))
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         flow = Dataflow(self.model)
