@@ -4,13 +4,16 @@ If a conversion has moved such a boundary, the model and its source differ right
 scale of real inputs, which may be far from the default range.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tflite_testing._core.tensors import is_integer
 from tflite_testing._tflite.dataflow import COMPARISONS, PASSING_OPS, Dataflow, Place, Read
+from tflite_testing._tflite.flatbuffer import listed
 from tflite_testing._tflite.macs import op_options
 
+_THRESHOLD_OPS = (*COMPARISONS, "MAXIMUM", "MINIMUM")
 _MAX_BOUNDARIES = 16
 _MAX_CONSTANT_SIZE = 256  # A larger constant is a weight, and not a threshold or a scale for each feature.
 
@@ -18,26 +21,64 @@ _MAX_CONSTANT_SIZE = 256  # A larger constant is a weight, and not a threshold o
 def boundaries_of(flow: Dataflow, place: Place, limit: float) -> tuple[float, ...]:
     """Returns the boundaries of the input at `place` that are under `limit` in magnitude, or some of them if many."""
     with np.errstate(all="ignore"):
-        found = np.unique(np.concatenate([np.empty(0), *map(np.ravel, _all_boundaries(flow, place))]))
-    found = found[np.abs(found) < limit]
-    return tuple(found[np.linspace(0, len(found) - 1, min(len(found), _MAX_BOUNDARIES)).astype(int)].tolist())
+        found = _joined(values for values, _ in _all_boundaries(flow, place))
+    return _some(found[np.abs(found) < limit])
 
 
-def _all_boundaries(flow: Dataflow, start: Place) -> Iterator[np.ndarray]:
-    """Yields boundaries, by following the tensors that are the input times a constant `scale` plus an `offset`."""
+def exact_values_of(flow: Dataflow, place: Place, limit: float) -> tuple[float, ...]:
+    """Returns the whole numbers under `limit` with which an input is compared, without being scaled first."""
+    with np.errstate(all="ignore"):
+        found = _joined(values for values, is_exact in _all_boundaries(flow, place) if is_exact)
+    return _some(found[(np.abs(found) < limit) & (found == np.rint(found))] + 0.0)
+
+
+def thresholds_of(flow: Dataflow) -> tuple[float, ...]:
+    """Returns the constants that a model compares with, clamps to or adds before a ReLU. Those of integers are ints."""
+    found: list[float] = []
+    for op in (op for op in flow.model.all_ops() if op.outputs):
+        name, bounds = op.code.name, flow.clamp_of(op) or ()
+        found += [float(bound) for bound in bounds]
+        if name == "BUCKETIZE":
+            found += listed(op_options(flow.model, op).boundaries)
+        is_offset = name in ("ADD", "SUB") and bool(bounds)
+        for position in (0, 1) if is_offset or name in _THRESHOLD_OPS else ():
+            constant = _other_constant(flow, Read(op, position))
+            if constant is not None and (constant.size == 1 or not is_offset):
+                operand = flow.operand(op, position)
+                is_whole = is_integer(operand.dtype) and not operand.is_quantized
+                found += [int(value) if is_whole else value for value in constant.tolist()]
+    return tuple(dict.fromkeys(found))
+
+
+def _joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+    return np.unique(np.concatenate([np.empty(0), *map(np.ravel, parts)]))
+
+
+def _some(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(values[np.linspace(0, len(values) - 1, min(len(values), _MAX_BOUNDARIES)).astype(int)].tolist())
+
+
+def _all_boundaries(flow: Dataflow, start: Place) -> Iterator[tuple[np.ndarray, bool]]:
+    """Yields boundaries, by following the tensors that are the input times a constant `scale` plus an `offset`.
+
+    Each comes with whether it is that of a comparison, and is free of round-off.
+    """
     pending, seen = [(start, np.ones(1), np.zeros(1))], {start}
     while pending:
         place, scale, offset = pending.pop()
+        is_exact = bool(np.all(np.abs(scale) == 1) and np.all(offset == np.rint(offset)))
         for read in flow.reads(place):
             op, name, constant = read.op, read.op.code.name, _other_constant(flow, read)
             if constant is not None and len({1, constant.size, scale.size, offset.size}) > 2:
                 continue  # They apply to different axes.
-            if constant is not None and name in (*COMPARISONS, "MAXIMUM", "MINIMUM"):
-                yield (constant - offset) / scale
+            if constant is not None and name in _THRESHOLD_OPS:
+                yield (constant - offset) / scale, is_exact and name in COMPARISONS
+            elif name in COMPARISONS and is_exact:  # With another computed value, which it ties with at any number.
+                yield np.ones(1), True
             if name == "BUCKETIZE" and scale.size == offset.size == 1:
-                yield (np.asarray(op_options(flow.model, op).boundaries) - offset) / scale
+                yield (np.asarray(op_options(flow.model, op).boundaries) - offset) / scale, is_exact
             if affine := _affine_result(read, constant, scale, offset):
-                yield from ((bound - affine[1]) / affine[0] for bound in flow.clamp_of(op) or ())
+                yield from (((bound - affine[1]) / affine[0], False) for bound in flow.clamp_of(op) or ())
                 results = sorted({(op.subgraph, index) for index in op.outputs} - seen)
                 seen.update(results)
                 pending += [(result, *affine) for result in results]

@@ -5,17 +5,28 @@ from the graph, without running it, so it works for a model from any converter.
 """
 
 import contextlib
+import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from tflite_testing._core.runner import SpecialValues
 from tflite_testing._core.tensors import is_integer, unpack_strings
-from tflite_testing._inputs.boundaries import boundaries_of
+from tflite_testing._inputs.boundaries import boundaries_of, exact_values_of, thresholds_of
 from tflite_testing._inputs.ranges import FLOAT_RANGE, INTEGER_RANGE, Guess
-from tflite_testing._tflite.dataflow import COMPARISONS, LOOKUP_OPS, PASSING_OPS, SHAPE_OPS, Dataflow, Place, Read
+from tflite_testing._tflite.dataflow import (
+    COMPARISONS,
+    EQUALITIES,
+    LOOKUP_OPS,
+    PASSING_OPS,
+    SHAPE_OPS,
+    Dataflow,
+    Place,
+    Read,
+)
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.macs import op_options
 
@@ -24,6 +35,7 @@ _SIZED_BY_ANY_OPERAND = ("FILL", "POW", "RANGE", "SCATTER_ND", "SEGMENT_SUM", "S
 _SIZED_BY_LATER_OPERANDS = ("BROADCAST_TO", "ONE_HOT", "PAD", "PADV2", "RESIZE_", "TILE", "UNSORTED_SEGMENT_")
 _MASK_FILL = 1000  # A mask is multiplied by a constant of at least this magnitude, to drown the scores that it hides.
 _MAX_FLOAT_BOUNDARY = 1e6  # A larger constant stands for infinity.
+_MIN_WINDOW = 32  # Every search has inputs that are longer than a shorter one.
 _KEYS, _VALUES = 1, 2  # The operands of HASHTABLE_IMPORT.
 _UNKNOWN_WORDS = 0.1  # This fraction of the words in a sample is not in the vocabulary.
 
@@ -46,6 +58,7 @@ class InputUse:
     `guess` says which values suit it, if the model shows that. `lookups` are the ops that it indexes. `numbers` are the
     integer constants that it is compared or computed with, and `boundaries` its values at which the model changes its
     behaviour. With `is_closed`, other values than the guessed ones may be invalid, or make the model run for very long.
+    `exact_values` are the boundaries of a float input that it can equal without any round-off.
     """
 
     guess: Guess | None = None
@@ -53,6 +66,7 @@ class InputUse:
     numbers: tuple[int, ...] = ()
     boundaries: tuple[float, ...] = ()
     is_closed: bool = False
+    exact_values: tuple[float, ...] = ()
 
 
 def learn_input(flow: Dataflow, place: Place, name: str) -> InputUse:
@@ -80,7 +94,8 @@ def learn_input(flow: Dataflow, place: Place, name: str) -> InputUse:
     numbers = sorted({int(number) for read in reads if (number := flow.other_number(read)) and abs(number) < 2**31})
     # Such an input may also be a count, so a search may still try larger values.
     is_factor = is_integral and any(_multiplies_floats(flow, use.read) for use in uses)
-    return InputUse(mask if is_factor else None, {}, tuple(numbers), boundaries, is_size)
+    exact = () if is_integral else exact_values_of(flow, place, _MAX_FLOAT_BOUNDARY)
+    return InputUse(mask if is_factor else None, {}, tuple(numbers), boundaries, is_size, exact)
 
 
 def _valid_ids(flow: Dataflow, place: Place, lookups: list[Use]) -> Guess:
@@ -112,19 +127,43 @@ def learned_guesses(flow: Dataflow, key: str, names: Mapping[str, str]) -> dict[
     return {name: use.guess for name, use in uses.items() if use.guess}
 
 
-def length_hints(flow: Dataflow) -> list[int]:
-    """Returns the lengths at which a model may change its behaviour: its tables of positions, and its thresholds."""
-    lengths = set()
+def length_hints(flow: Dataflow, thresholds: Iterable[float] = ()) -> list[int]:
+    """Returns the lengths at which a model may change its behaviour: its tables of positions, windows and thresholds.
+
+    A length may also be compared with any of the given `thresholds`.
+    """
+    lengths, numbers = set(), list(thresholds)
     for read in _reads_of_lengths(flow):
         op, name = read.op, read.op.code.name
         if name in (*COMPARISONS, "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM"):
-            if (number := flow.other_number(read)) and 1 < number < 2**20:
-                lengths |= {int(number), int(number) + 1, 2 * int(number) + 1}
+            numbers.append(flow.other_number(read) or 0)
         elif size := _index_limit(flow, read):
             lengths |= {size, size - 2}  # Some models count their positions from 2.
         elif is_table_slice(flow, op):
             lengths |= set(flow.operand(op, 0).stored_shape[:-1] or flow.operand(op, 0).stored_shape)
-    return sorted(lengths)
+    for number in (int(number) for number in numbers if 1 < number < 2**20):
+        lengths |= {number - 1, number, number + 1, 2 * number + 1}
+    return sorted(lengths | {2 * window + 1 for window in _windows(flow) if _MIN_WINDOW <= window < 2**20})
+
+
+def has_costly_lengths(flow: Dataflow) -> bool:
+    """Returns whether a long input may cost far more than its size suggests, as in attention or in a loop."""
+    model = flow.model
+    inputs = (
+        model.tensor(entry.subgraph, index) for entry in model.entries.values() for index in entry.inputs.values()
+    )
+    dynamic_axes = max((tensor.shape.count(None) for tensor in inputs), default=0)
+    is_quadratic = any(tensor.shape.count(None) > dynamic_axes for tensor in model.all_tensors())
+    return is_quadratic or dynamic_axes > 2 or any(flow.callees(op) or op.code.custom for op in model.all_ops())
+
+
+def _windows(flow: Dataflow) -> Iterator[int]:
+    """Yields the constant bounds and paddings of the ops that slice or pad a tensor of varying length."""
+    for op in flow.model.all_ops():
+        if op.code.name in ("PAD", "PADV2", "SLICE", "STRIDED_SLICE") and None in (shape := flow.operand(op, 0).shape):
+            for values in (flow.constant(op, position) for position in range(1, len(op.inputs))):
+                if values is not None and values.dtype.kind == "i" and values.shape[:1] == (len(shape),):
+                    yield from np.abs(values[[size is None for size in shape]]).ravel().tolist()
 
 
 def is_table_slice(flow: Dataflow, op: Op) -> bool:
@@ -133,21 +172,22 @@ def is_table_slice(flow: Dataflow, op: Op) -> bool:
     return is_slice and flow.is_constant(op, 0) and None in flow.result(op).shape
 
 
-def longest_period(flow: Dataflow) -> int:
+def longest_period(flow: Dataflow, thresholds: Iterable[float] = ()) -> int:
     """Returns after how many calls a model's state has shown all that it does, as far as the graph tells, or 0.
 
-    That is twice the largest number that its state is compared with, or the length of its longest buffer.
+    That is twice the largest number that its state is compared with, or the length of its longest buffer. The state
+    may also be compared with any of the `thresholds`.
     """
-    periods = [0]
+    periods, numbers = [0], list(thresholds)
     for read in flow.downstream(flow.results_of("READ_VARIABLE"), lambda read: read.op.code.name not in SHAPE_OPS):
         op, name = read.op, read.op.code.name
         if name in (*COMPARISONS, "FLOOR_MOD", "MINIMUM") and (number := flow.other_number(read)):
-            periods.append(2 * int(number) + 2 if 0 < number < 2**20 and number == round(number) else 0)
+            numbers.append(number)
         elif name == "CONCATENATION":
             axis = op_options(flow.model, op).axis
             sizes = [flow.operand(op, position).stored_shape[axis:][:1] for position in range(len(op.inputs))]
             periods.append(sum(map(sum, sizes)) // max(min(map(sum, sizes)), 1) + 2)
-    return max(periods)
+    return max(periods + [2 * int(number) + 2 for number in numbers if 0 < number < 2**20 and number == round(number)])
 
 
 def _uses(flow: Dataflow, place: Place) -> Iterator[Use]:
@@ -218,7 +258,7 @@ def _is_mask(flow: Dataflow, reads: list[Read], is_integral: bool, name: str) ->
     def is_tested(read: Read) -> bool:
         """Returns whether the op tells 0 from 1, and needs no other value to give both results."""
         name, number = read.op.code.name, flow.other_number(read)
-        if name not in COMPARISONS or "EQUAL" in (name, name.removeprefix("NOT_")):
+        if name not in COMPARISONS or name in EQUALITIES:
             return name == "CAST" or (name in COMPARISONS and number in (0, 1))
         is_above = name.startswith("GREATER") == (read.position == 0)
         return number == (1 if is_above == name.endswith("EQUAL") else 0)
@@ -252,8 +292,10 @@ def _is_size(read: Read) -> bool:
 
 
 def _reads_of_lengths(flow: Dataflow) -> list[Read]:
-    """Returns the reads of the integers that are computed from the shapes of tensors."""
-    return flow.downstream(flow.results_of("SHAPE"), lambda read: _gives_integers(flow, read.op))
+    """Returns the reads of the whole numbers that are computed from the shapes of tensors."""
+    return flow.downstream(
+        flow.results_of("SHAPE"), lambda read: _gives_integers(flow, read.op) or read.op.code.name == "CAST"
+    )
 
 
 def _vocabulary(flow: Dataflow, reads: list[Read]) -> Guess | None:
@@ -270,6 +312,13 @@ def _vocabulary(flow: Dataflow, reads: list[Read]) -> Guess | None:
         numbers = [int(key) for key in keys if not isinstance(key, bytes)]
         values = [*numbers, *[min(set(range(len(numbers) + 1)).difference(numbers))] * count]
     return Guess([0], [0], f"the model's vocabulary of {len(keys):,} entries", values=values)
+
+
+def special_values(flow: Dataflow) -> SpecialValues:
+    """Returns the thresholds of a model, and the entries of its hash tables."""
+    tables = sorted({_table_id(flow, op) for op in flow.model.all_ops() if op.code.name == "HASHTABLE_IMPORT"})
+    entries = (zip(_imported(flow, table), _imported(flow, table, _VALUES), strict=False) for table in tables)
+    return SpecialValues(thresholds_of(flow), tuple(itertools.chain(*entries)))
 
 
 def lookup_keys(flow: Dataflow, find: Op) -> list[bytes | int]:

@@ -8,14 +8,17 @@ from typing import Any
 
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import Crash
-from tflite_testing._core.tensors import Signature
+from tflite_testing._core.runner import SpecialValues
+from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._inputs.ranges import Guess
 from tflite_testing._inputs.schedule import Schedule
 from tflite_testing._inputs.shapes import Shapes
 from tflite_testing._reference import interface
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.explorer import Exploration, explore
+from tflite_testing._reference.search.sequences import Phase, inputs_by_call
 from tflite_testing._reference.search.tables import Suspects
+from tflite_testing._reference.store import StoreReader
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.worker import Worker
 
@@ -28,8 +31,8 @@ class SampleChoices:
     """Everything that was decided about a test's samples. Each dict is by signature.
 
     `learned` is what the model's graph shows about its inputs, and `guesses` are the other inferred ranges. `searched`
-    has the number of calls of each sample that the search found, whose inputs are in the store. `long_rounds` and
-    `notable` are as in `Schedule`. `suspects` are needed only until the search has run.
+    has the rounds in each phase of each sample that the search found, whose inputs are in the store. `long_rounds` and
+    `notable` are as in `Schedule`. `suspects` and `lost` are needed only until the search has run.
     """
 
     signatures: dict[str, Signature]
@@ -37,10 +40,11 @@ class SampleChoices:
     shapes: dict[str, list[Shapes]] = field(default_factory=dict)
     learned: dict[str, dict[str, Guess]] = field(default_factory=dict)
     guesses: dict[str, dict[str, Guess]] = field(default_factory=dict)
-    searched: dict[str, list[int]] = field(default_factory=dict)
+    searched: dict[str, list[list[int]]] = field(default_factory=dict)
     long_rounds: int = 0
     notable: list[Call] = field(default_factory=list)
     suspects: Suspects = field(default_factory=dict)
+    lost: dict[str, SpecialValues] = field(default_factory=dict)
 
     def apply_to(self, schedule: Schedule) -> None:
         """Gives a new schedule these shapes, ranges and rounds, but not yet the searched samples."""
@@ -50,9 +54,18 @@ class SampleChoices:
             samples.apply_guesses(self.guesses.get(key, {}))
         schedule.long_rounds, schedule.notable = self.long_rounds, frozenset(self.notable)
 
+    def searched_inputs(self, key: str, store: StoreReader) -> list[list[Tensors]]:
+        """Returns the inputs of each call of each searched sample of a signature."""
+        return [
+            inputs_by_call(
+                [Phase(store.get(searched_key(key, index, at)) or {}, count) for at, count in enumerate(rounds)]
+            )
+            for index, rounds in enumerate(self.searched.get(key, []))
+        ]
+
     def to_json(self) -> dict[str, Any]:
         signatures, notable = interface.signatures_to_json(self.signatures), list(map(vars, self.notable))
-        return vars(self) | {"signatures": signatures, "notable": notable, "suspects": {}}
+        return vars(self) | {"signatures": signatures, "notable": notable, "suspects": {}, "lost": {}}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "SampleChoices":
@@ -66,9 +79,9 @@ class SampleChoices:
         return choices
 
 
-def searched_key(call: Call) -> str:
-    """Returns the key of a searched sample's inputs in a store."""
-    return f"inputs of {interface.record_key(call, stateless=True)}"
+def searched_key(key: str, sample: int, phase: int) -> str:
+    """Returns the key in a store of the inputs of one phase of a searched sample of the signature `key`."""
+    return f"inputs of {key}/{sample}/{phase}"
 
 
 def explore_model(model: Flatbuffer, request: ReferenceRequest, choices: SampleChoices) -> Exploration | None:
@@ -111,4 +124,4 @@ def _explore(
             file.write(b".")
             return next(numbers) not in crashed
 
-        return explore(model, binding.links, schedule, request, choices.suspects, is_safe)
+        return explore(model, binding.links, schedule, request, choices.suspects, choices.lost, is_safe)

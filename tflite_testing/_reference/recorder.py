@@ -25,7 +25,10 @@ from tflite_testing._reference import interface
 from tflite_testing._reference.choices import SampleChoices, searched_key
 from tflite_testing._reference.repeatability import RandomOutput, Reruns
 from tflite_testing._reference.request import ReferenceRequest
-from tflite_testing._reference.search.explorer import Exploration, Found
+from tflite_testing._reference.search.explorer import Exploration
+from tflite_testing._reference.search.lost import lost_values
+from tflite_testing._reference.search.search import Found
+from tflite_testing._reference.search.sequences import Phase, inputs_by_call
 from tflite_testing._reference.search.tables import suspect_rows
 from tflite_testing._reference.sensitivity import is_comparable, rerun, zero_slack
 from tflite_testing._reference.store import StoreWriter, TooLarge
@@ -68,9 +71,13 @@ def choose_samples(runner: Runner, request: ReferenceRequest, model: Flatbuffer 
         }
         choices.shapes[key], choices.learned[key] = samples.shapes, samples.learned
         choices.guesses[key] = samples.guesses | calibrated
+        if flow and samples.recorded is None:
+            choices.lost[key] = lost_values(runner.special_values(key), flow)
     traits = [runner.traits(key) for key in signatures]
     if any(trait.stateful for trait in traits) and not any(trait.random_ops for trait in traits):
-        choices.long_rounds = _long_rounds(flow)
+        choices.long_rounds = _long_rounds(
+            flow, [number for lost in choices.lost.values() for number in lost.thresholds]
+        )
     if flow and schedule.samples:
         choices.suspects = suspect_rows(runner, flow)
     return choices
@@ -114,12 +121,12 @@ def _tested_signatures(runner: Runner, request: ReferenceRequest) -> tuple[dict[
     return tested, notes
 
 
-def _long_rounds(flow: Dataflow | None) -> int:
+def _long_rounds(flow: Dataflow | None, lost_thresholds: list[float]) -> int:
     """Returns how many rounds of calls a stateful model gets in a row: enough for its longest period, if affordable."""
     if flow is None:
         return _MIN_LONG_ROUNDS
     affordable = min(_LONG_SEQUENCE_MACS // max(rough_macs(flow.model), 1), _MAX_LONG_ROUNDS)
-    return max(min(longest_period(flow), affordable), _MIN_LONG_ROUNDS)
+    return max(min(longest_period(flow, lost_thresholds), affordable), _MIN_LONG_ROUNDS)
 
 
 class _TimeLimited(Runner):
@@ -185,7 +192,9 @@ class _Recorder:
             slack = self._zero_slack(schedule)
         if exploration:
             accepted = {key: self._record_searched(key, found) for key, found in exploration.found.items()}
-            choices.searched = {key: [sample.rounds for sample in found] for key, found in accepted.items()}
+            choices.searched = {
+                key: [[phase.rounds for phase in sample.phases] for sample in found] for key, found in accepted.items()
+            }
             coverage = [exploration.coverage([]), exploration.coverage([*itertools.chain(*accepted.values())])]
         for (key, kind, reason), count in self._not_compared.items():
             what = "The all-zero sample was" if kind == ALL_ZERO else f"{count} {kind} samples were"
@@ -213,20 +222,25 @@ class _Recorder:
         """
         accepted: list[Found] = []
         for found in () if self._reruns.differ else candidates:
-            calls = searched_calls(key, len(accepted), found.rounds)
-            if recorded := list(self._while_defined(calls, found)):
-                self._writer.put(searched_key(calls[0]), found.inputs)
-                for call, outputs in recorded:
-                    self._writer.put(interface.record_key(call, stateless=False), outputs)
-                accepted.append(dataclasses.replace(found, rounds=len(recorded)))
+            calls = searched_calls(key, len(accepted), len(inputs_by_call(found.phases)))
+            recorded, phases, start = list(self._while_defined(calls, found)), list[Phase](), 0
+            for call, outputs in recorded:
+                self._writer.put(interface.record_key(call, stateless=False), outputs)
+            for inputs, rounds in found.phases:
+                if start < len(recorded):
+                    self._writer.put(searched_key(key, len(accepted), len(phases)), inputs)
+                    phases.append(Phase(inputs, min(rounds, len(recorded) - start)))
+                start += rounds
+            if phases:
+                accepted.append(dataclasses.replace(found, phases=tuple(phases)))
         return accepted
 
     def _while_defined(self, calls: CallSequence, found: Found) -> Iterator[tuple[Call, Tensors]]:
         """Yields the calls of a searched sample with the reference's outputs, up to the first that is invalid."""
         self._runner.reset()
         with contextlib.suppress(InputsRejected):
-            for call in calls:
-                outputs = self._timed.run(call.signature, found.inputs)
+            for call, inputs in zip(calls, inputs_by_call(found.phases), strict=True):
+                outputs = self._timed.run(call.signature, inputs)
                 is_defined = all(_is_defined(output, found.is_extreme) for output in outputs.values())
                 if not is_defined or not any(output.size for output in outputs.values()):
                     return

@@ -15,7 +15,8 @@ from tflite_testing._tflite.macs import op_options
 
 Place = tuple[int, int]  # A subgraph's index, and the index of one of its tensors.
 
-COMPARISONS = ("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL")
+EQUALITIES = ("EQUAL", "NOT_EQUAL")
+COMPARISONS = (*EQUALITIES, "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")
 # The ops that look up rows, each with the positions of its table and of its indices.
 LOOKUP_OPS = {"EMBEDDING_LOOKUP": (1, 0), "GATHER": (0, 1), "GATHER_ND": (0, 1)}
 SHAPE_OPS = ("RANK", "SHAPE")

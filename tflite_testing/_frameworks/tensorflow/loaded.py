@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.runner import as_rows
+from tflite_testing._core.runner import SpecialValues, as_rows
 from tflite_testing._frameworks import protocol
 from tflite_testing._frameworks.protocol import Graph
 from tflite_testing._frameworks.tensorflow import conversion
 from tflite_testing._frameworks.tensorflow.graph_walk import all_nodes, source_layers
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import Endpoint, RunnableGraph, Setup
+from tflite_testing._frameworks.tensorflow.special_values import special_values
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
@@ -52,6 +53,9 @@ class LoadedSource(RunnableGraph, protocol.Source):
 
     def fused_layers(self, model: Flatbuffer) -> FusedLayers:
         return source_layers(self, model)
+
+    def special_values(self, key: str) -> SpecialValues:
+        return special_values(self, key)
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterator[np.ndarray]:
         def fitted(shape: Any) -> tuple[int, ...] | None:

@@ -7,33 +7,26 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tflite_testing._core.tensors import Tensors, dequantize, is_integer, numpy_dtype, quantize
+from tflite_testing._core.tensors import Tensors, is_integer, numpy_dtype
 from tflite_testing._inputs.learning import InputUse
-from tflite_testing._inputs.ranges import InputRange
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._inputs.shapes import Shapes
+from tflite_testing._reference.search.domains import BOUNDARY_FACTORS, MAX_FACTOR, MIN_FACTOR, Domain
 
-# Floats are scaled by factors in this range. Every search tries the listed ones, the most telling first.
-_MIN_FACTOR, _MAX_FACTOR = 1e-3, 30.0
-_HUGE_FACTOR = 1e4  # A mutation that approaches a threshold may scale them this far.
-_STEADY_FACTORS, _RANDOM_STEADY_DRAWS = (0.9, -0.9, 5.0, -5.0), 8
-_PLANNED_FACTORS = (5.0, 1e-3, 25.0, 0.05, 2.0)
-_USUAL_FACTORS = (0.25, 1.001)  # A sample with magnitudes outside these factors is extreme.
-_PLANNED_LENGTHS = (33, 130)
-_MAX_LENGTH = 1100  # Attention takes memory by the square of the length. Longer ones must be near a usual length.
-_UNTIED_DRAWS = 6
+# Every search scales floats by these factors, the most telling first, and tries integers up to these.
+_PLANNED_FACTORS, _PLANNED_INTEGERS = (5.0, 1e-3, 25.0, 0.05, 2.0), (100_000, 2000, -100)
+_PLANNED_LENGTHS, _MAX_HINTS, _UNTIED_DRAWS = (33, 130), 12, 6
 # Floats are tried this near to each side of a boundary, relative to its size, and at this multiple of it.
-_NEAR, _BEYOND = 1e-3, 1.3
-_BOUNDARY_FACTORS = (1.5, 4.0)  # Whole inputs are scaled up to these multiples of their largest boundary.
+NEAR, _BEYOND = 1e-3, 1.3
 _FEW_VALUES = 64  # A larger input gets a chosen value in only half of its elements.
-_MAX_INTEGER = 1 << 20
+_MAX_WORD_DRAWS = 32
 
 
 class Draws:
     """Generates candidate samples for one signature.
 
     `uses` says what the model does with each input. `limits` are ranges that float inputs must not leave, besides
-    those that the user gave. No two floats of a draw are equal, since correct kernels break ties differently.
+    those that the user gave. Floats are equal only in `on_boundaries`, since correct kernels break ties differently.
     """
 
     def __init__(
@@ -41,22 +34,16 @@ class Draws:
     ) -> None:
         self._samples, self._uses, self._random = samples, uses, np.random.default_rng(seed)
         self._numbers = itertools.count()
-        ranges = {name: given for name, given in samples.ranges.items() if given.values is None and not given.pattern}
-        self._floats = {name: given for name, given in ranges.items() if given.spec.dtype in ("float32", "float64")}
-        self._limits = dict(limits) | {
-            name: (given.low, given.high) for name, given in self._floats.items() if given.bounded or given.grid
-        }
-        self._integers = {
-            name: given
+        self.domains = {
+            name: Domain(given, uses[name], limits.get(name))
             for name, given in samples.ranges.items()
-            if is_integer(given.spec.dtype) and given.values is None and not given.bounded and not uses[name].is_closed
+            if Domain.exists(given, uses[name])
+        }
+        self._floats = {name: domain for name, domain in self.domains.items() if domain.is_float}
+        self._integers = {
+            name: domain for name, domain in self.domains.items() if not domain.is_float and not domain.limits
         }
         self._shapes = min(samples.shapes, key=lambda shapes: (not _has_several(shapes, samples), _size(shapes)))
-
-    @property
-    def can_steer(self) -> bool:
-        """Whether any input has a wide choice of values, so that mutating a draw can bring it nearer to a goal."""
-        return bool(self._floats or self._integers)
 
     def usual(self, shapes: Shapes | None = None) -> Tensors:
         """Returns a new sample like the test's random ones."""
@@ -64,49 +51,70 @@ class Draws:
 
     def planned_values(self) -> Iterator[Tensors]:
         """Yields a draw for each of a few magnitudes. A bug may have removed the very op that would ask for one."""
-        for factor, integer in itertools.zip_longest(_PLANNED_FACTORS, (100_000, 2000)):
+        for factor, integer in itertools.zip_longest(_PLANNED_FACTORS, _PLANNED_INTEGERS):
             sample = self.usual()
-            floats = [name for name in self._floats if factor < 1 or name not in self._limits]
-            integers = list(self._integers) if integer else []
-            sample |= {name: self._stored(name, self._scaled(name, sample[name], factor)) for name in floats}
-            sample |= {
-                name: self._whole(name, self._random.uniform(0, integer, sample[name].shape)) for name in integers
+            changed = {
+                name: domain.stored(domain.scaled(sample[name], factor))
+                for name, domain in self._floats.items()
+                if factor < 1 or not domain.limits
             }
-            if floats or integers:
-                yield sample
+            changed |= {
+                name: domain.stored(integer * self._random.random(sample[name].shape))
+                for name, domain in self._integers.items()
+                if integer
+            }
+            if changed:
+                yield sample | changed
 
-    def planned_shapes(self, hints: Sequence[int]) -> Iterator[Shapes]:
-        """Yields longer shapes, among them the lengths in `hints`, and shapes in which the inputs' lengths differ."""
+    def planned_shapes(self, hints: Sequence[int], longest: int) -> Iterator[Shapes]:
+        """Yields other lengths up to about `longest`, first those in `hints`, and inputs whose lengths differ."""
         axes = _length_axes(self._samples)
         if not axes:
             return
-        usual = max(shapes[name][axis] for shapes in self._samples.shapes for name in axes for axis in axes[name])
+        usual = {shapes[name][axis] for shapes in self._samples.shapes for name in axes for axis in axes[name]}
         is_batch = all(listed == [0] for listed in axes.values())
-        lengths = [*sorted(hints, reverse=True)[:4], *_PLANNED_LENGTHS[: 1 if is_batch else None]]
-        for length in dict.fromkeys([*lengths, *([] if is_batch else [3 * usual])]):
-            if usual < length <= max(_MAX_LENGTH, 4 * usual):
+        others = _PLANNED_LENGTHS[:1] if is_batch else (*_PLANNED_LENGTHS, 3 * max(usual))
+        hints = [hint for hint in sorted(hints, reverse=True) if 0 < hint <= max(longest, 4 * max(usual))]
+        for length in dict.fromkeys([*hints[:4], *others, *hints[4:_MAX_HINTS]]):
+            if length not in usual and (length in hints or length > max(usual)):
                 yield self._with_lengths(axes, dict.fromkeys(axes, length))
         for _ in range(_UNTIED_DRAWS if len(axes) > 1 else 0):
             # Neither length is 1, which would broadcast.
-            pair = self._random.choice(np.arange(2, 10), 2, replace=False) * max(usual // 16, 1)
+            pair = self._random.choice(np.arange(2, 10), 2, replace=False) * max(max(usual) // 16, 1)
             is_second = self._random.permutation(len(axes)) < self._random.integers(1, len(axes))
             yield self._with_lengths(axes, dict(zip(axes, pair[is_second.astype(int)].tolist(), strict=True)))
 
     def beside_boundaries(self) -> Iterator[Tensors]:
         """Yields draws on the scale of each input's boundaries, and draws just below and above each of them."""
-        for name in self._floats:
-            for factor in (factor * self._boundary_factor(name) for factor in _BOUNDARY_FACTORS):
-                if factor > max(_PLANNED_FACTORS) and name not in self._limits:
+        for name, domain in self._floats.items():
+            for factor in (factor * domain.boundary_factor for factor in BOUNDARY_FACTORS):
+                if factor > max(_PLANNED_FACTORS) and not domain.limits:
                     sample = self.usual()
-                    yield sample | {name: self._stored(name, self._scaled(name, sample[name], factor))}
-        for name in self._floats:
-            low, high = self._limits.get(name, (-math.inf, math.inf))
-            for value in np.outer(self._uses[name].boundaries, (1 - _NEAR, 1 + _NEAR, _BEYOND)).flat:
-                if value and low < value < high:
-                    spread = 1 + _NEAR / 2 * self._random.uniform(-1, 1, self._shapes[name])
-                    yield self._partly(name, self._stored(name, value * spread))
-        for name in self._integers:
-            yield from self._with_each(name, _whole_neighbours(self._uses[name].boundaries))
+                    yield sample | {name: domain.stored(domain.scaled(sample[name], factor))}
+        for name, domain in self._floats.items():
+            for value in np.outer(domain.use.boundaries, (1 - NEAR, 1 + NEAR, _BEYOND)).flat:
+                if value and domain.allows(value):
+                    spread = 1 + NEAR / 2 * self._random.uniform(-1, 1, self._shapes[name])
+                    yield self._partly(name, domain.stored(value * spread), self.usual())
+        for name, domain in self.domains.items():
+            if not domain.is_float and domain.use.boundaries:
+                values = [*_whole_neighbours(domain.use.boundaries), round(2 * max(domain.use.boundaries, key=abs))]
+                yield from self._with_each(name, filter(domain.allows, values))
+
+    def on_boundaries(self) -> Iterator[Tensors]:
+        """Yields draws in which a float input has exactly a value that it is compared with, such as a marker of -999.
+
+        All their floats are whole numbers, so that round-off cannot explain a difference.
+        """
+        floats = {name: domain for name, domain in self._floats.items() if not domain.given.grid}
+        for name, domain in floats.items():
+            for value, fraction in itertools.product(filter(domain.allows, domain.use.exact_values), (1, 0.5, 0.5)):
+                sample = self.usual()
+                for other in floats:
+                    whole = np.asarray(np.rint(sample[other]) + 0.0, sample[other].dtype)  # Without any -0.
+                    if all(map(floats[other].allows, (whole.min(initial=np.inf), whole.max(initial=-np.inf)))):
+                        sample[other] = whole
+                yield self._partly(name, np.full_like(sample[name], value), sample, fraction)
 
     def beside_tables(self) -> Iterator[Tensors]:
         """Yields draws with ids just outside each table, which a model may clamp or treat as padding or as unknown."""
@@ -114,17 +122,53 @@ class Draws:
             given = self._samples.ranges[name]
             if use.lookups and given.pattern and not given.bounded:
                 ends = [int(given.low) - 1, int(given.high) + 1, 2 * int(given.high) + 2]
-                yield from self._with_each(name, dict.fromkeys([*ends, *_whole_neighbours(use.boundaries)]))
+                values = dict.fromkeys([*ends, *_whole_neighbours(use.boundaries)])
+                yield from self._with_each(name, (value for value in values if not given.low <= value <= given.high))
 
-    def steady(self) -> Iterator[Tensors]:
-        """Yields draws to hold for many calls: first with all floats near one end of a range, then random ones."""
-        for factor in _STEADY_FACTORS if self._floats else ():
+    def steady(self, factor: float) -> Tensors:
+        """Returns a draw with all floats near `factor` times one end of their range, as far as their limits allow."""
+        sample = self.usual()
+        for name, domain in self._floats.items():
+            own = np.clip(factor, -0.9, 0.9) if domain.limits else factor
+            unit = own * self._random.uniform(0.8, 1.1, sample[name].shape)
+            sample[name] = domain.stored(domain.centre + unit * domain.radius, may_be_huge=True)
+        return sample
+
+    def on_scale(self, factor: float) -> Iterator[Tensors]:
+        """Yields draws with floats of about `factor` times the usual size: of both signs, positive, and negative."""
+        floats = {name: domain for name, domain in self._floats.items() if factor <= 1 or not domain.limits}
+        if floats:
             sample = self.usual()
-            for name in self._floats:
-                unit = factor * self._random.uniform(0.8, 1.1, sample[name].shape)
-                sample[name] = self._stored(name, self._centre(name) + unit * self._radius(name))
-            yield sample
-        yield from (self.random() for _ in range(_RANDOM_STEADY_DRAWS))
+            yield sample | {
+                name: domain.stored(domain.scaled(sample[name], factor), may_be_huge=True)
+                for name, domain in floats.items()
+            }
+            yield from map(self.steady, (factor, -factor))
+
+    def with_peak(self, position: int, count: int) -> Iterator[Tensors]:
+        """Yields draws whose argmax or argmin over `count` values is at `position`, for each way to split an input."""
+        for name, domain in self._floats.items():
+            shape = self._shapes[name]
+            for stride in sorted({math.prod(shape[axis:]) for axis in range(1, len(shape) + 1)}):
+                for height in (0.9, 5.0, -0.9) if math.prod(shape) % (stride * count) == 0 else ():
+                    sample = self.usual()
+                    is_peak = (np.arange(math.prod(shape)) // stride % count == position).reshape(shape)
+                    values = domain.scaled(sample[name], 0.1) + is_peak * height * domain.radius
+                    yield sample | {name: domain.stored(values)}
+
+    def with_words(self, words: Sequence[bytes | int]) -> Iterator[Tensors]:
+        """Yields draws with the given words, for each input that takes such words and whose values are not given."""
+        for name, given in self._samples.ranges.items():
+            if given.values is not None and name not in self._samples.learned:
+                continue
+            if given.spec.dtype == "string":
+                own: list[bytes | int] = [word for word in words if isinstance(word, bytes)]
+            else:
+                is_key = is_integer(given.spec.dtype) and (given.values is not None or name in self.domains)
+                own = [word for word in words if is_key and isinstance(word, int) and self.fits(name, word)]
+            size = 1 if len(own) <= _MAX_WORD_DRAWS else max(math.prod(self._shapes[name]), 1)
+            for start in range(0, len(own), size)[:_MAX_WORD_DRAWS]:
+                yield self.with_values(name, own[start : start + size])
 
     def with_values(self, name: str, values: Sequence[int | bytes], columns: Sequence[int] | None = None) -> Tensors:
         """Returns a usual sample in which the input `name` cycles through the given values, in some or all columns."""
@@ -144,94 +188,49 @@ class Draws:
         """Returns a draw in which most inputs have a random magnitude and distribution."""
         sample, random = self.usual(), self._random
         factor = self._factor()
-        for name in self._floats:
+        for name, domain in self._floats.items():
             if random.random() < 0.8:
-                values = self._reshaped_distribution(name, sample[name])
-                own = factor if random.random() < 0.6 else self._factor(self._largest_factor(name))
-                sample[name] = self._stored(name, self._scaled(name, values, own))
-        for name in self._integers:
+                values = self._reshaped_distribution(domain, sample[name])
+                own = factor if random.random() < 0.6 else self._factor(domain.largest_factor)
+                sample[name] = domain.stored(domain.scaled(values, own))
+        for name, domain in self._integers.items():
             if random.random() < 0.6:
-                sample[name] = self._whole(name, self._random_integers(name, sample[name].shape))
-        return sample
-
-    def mutated(self, parent: Tensors, other: Tensors, may_be_huge: bool) -> Tensors:
-        """Returns a draw near `parent`: rescaled, with noise added, or moved towards or away from `other`."""
-        random, sample = self._random, dict(parent)
-        way, strength = random.integers(3), math.exp(random.uniform(math.log(0.01), 0)) * random.choice([-1, 1])
-        for name in (*self._floats, *self._integers):
-            values = parent[name].astype(np.float64)
-            if way == 0:
-                values = self._scaled(name, values, math.exp(strength))
-            elif way == 1 and other[name].shape == values.shape and other is not parent:
-                values = values + strength * (other[name] - values)
-            elif values.size:
-                spread = np.abs(values - self._centre(name)).mean() + (name in self._integers)
-                values = values + strength * spread * random.normal(size=values.shape)
-            sample[name] = (
-                self._stored(name, values, may_be_huge) if name in self._floats else self._whole(name, values)
-            )
+                sample[name] = domain.stored(self._random_integers(name, sample[name].shape))
         return sample
 
     def is_huge(self, sample: Tensors) -> bool:
-        """Returns whether a draw has larger floats than any that is not a mutation."""
-        return any(
-            self._relative_magnitude(name, sample[name]) > 1.01 * self._largest_factor(name) for name in self._floats
-        )
+        """Returns whether a draw has larger floats than any that a search tries without a reason."""
+        return any(domain.is_huge(sample[name]) for name, domain in self.domains.items())
 
     def is_extreme(self, sample: Tensors) -> bool:
         """Returns whether any number in a draw is much larger or smaller than those of the random samples."""
-        magnitudes = (self._relative_magnitude(name, sample[name]) for name in self._floats if sample[name].size > 0)
-        return any(not _USUAL_FACTORS[0] <= factor <= _USUAL_FACTORS[1] for factor in magnitudes) or any(
-            np.any((sample[name] < given.low) | (sample[name] > given.high)) for name, given in self._integers.items()
-        )
+        return any(domain.is_extreme(sample[name]) for name, domain in self.domains.items())
 
     def _with_each(self, name: str, values: Iterable[int]) -> Iterator[Tensors]:
-        dtype = numpy_dtype(self._samples.ranges[name].spec.dtype)
+        """Yields for each value a draw that is filled with it, and one that has it among usual values."""
+        dtype, size = numpy_dtype(self._samples.ranges[name].spec.dtype), math.prod(self._shapes[name])
         for value in (value for value in values if self.fits(name, value)):
-            yield self._partly(name, np.full(self._shapes[name], value, dtype))
+            for fraction in (1, 0.4) if 1 < size <= _FEW_VALUES else (1,):
+                yield self._partly(name, np.full(self._shapes[name], value, dtype), self.usual(), fraction)
 
-    def _partly(self, name: str, values: np.ndarray) -> Tensors:
-        """Returns a usual sample in which an input has the given values, or half of them if they are many."""
-        sample = self.usual()
-        is_given = self._random.random(values.shape) < (1 if values.size <= _FEW_VALUES else 0.5)
+    def _partly(self, name: str, values: np.ndarray, sample: Tensors, fraction: float = 1) -> Tensors:
+        """Returns the sample with a `fraction` of an input replaced by `values`, or at most half if they are many."""
+        count = math.ceil(values.size * (fraction if values.size <= _FEW_VALUES else min(fraction, 0.5)))
+        is_given = self._random.permutation(values.size).reshape(values.shape) < count
         return sample | {name: np.where(is_given, values, sample[name])}
 
-    def _boundary_factor(self, name: str) -> float:
-        """Returns how many times larger than its usual values an input's largest boundary is."""
-        return max(map(abs, self._uses[name].boundaries), default=0) / float(np.max(self._radius(name)))
-
-    def _largest_factor(self, name: str) -> float:
-        return max(_MAX_FACTOR, max(_BOUNDARY_FACTORS) * self._boundary_factor(name))
-
-    def _factor(self, largest: float = _MAX_FACTOR) -> float:
+    def _factor(self, largest: float = MAX_FACTOR) -> float:
         # Large values reach more than small ones, so most factors are above 1.
-        low = _MIN_FACTOR if self._random.random() < 0.25 else 0.5
+        low = MIN_FACTOR if self._random.random() < 0.25 else 0.5
         return math.exp(self._random.uniform(math.log(low), math.log(largest)))
 
-    def _centre(self, name: str) -> np.ndarray | float:
-        """Returns the value that an input is scaled about: 0, unless that is outside its range."""
-        given = self._samples.ranges[name]
-        low, high = given.by_feature or (given.low, given.high)
-        return np.where((low <= 0) & (high >= 0), 0, np.add(low, high) / 2)
-
-    def _radius(self, name: str) -> np.ndarray | float:
-        given = self._samples.ranges[name]
-        low, high = given.by_feature or (given.low, given.high)
-        return np.maximum(np.maximum(high - self._centre(name), self._centre(name) - low), 1e-30)
-
-    def _relative_magnitude(self, name: str, values: np.ndarray) -> float:
-        return float(np.max(np.abs(values - self._centre(name)) / self._radius(name), initial=0))
-
-    def _scaled(self, name: str, values: np.ndarray, factor: float) -> np.ndarray:
-        return self._centre(name) + (values - self._centre(name)) * factor
-
-    def _reshaped_distribution(self, name: str, values: np.ndarray) -> np.ndarray:
+    def _reshaped_distribution(self, domain: Domain, values: np.ndarray) -> np.ndarray:
         """Returns usual values, often changed in one way.
 
         They are shifted, near the range's ends, mostly small, scaled by feature, fading, or in rows that nearly repeat.
         """
-        random, centre = self._random, self._centre(name)
-        unit, way = (values - centre) / self._radius(name), random.integers(7)
+        random, centre = self._random, domain.centre
+        unit, way = (values - centre) / domain.radius, random.integers(7)
         if way == 0:
             unit = 0.2 * unit + 0.8 * random.choice(np.ravel(unit) if unit.size else [0])
         elif way == 1:
@@ -244,22 +243,7 @@ class Draws:
             unit = unit * np.logspace(0, -5, unit.size).reshape(unit.shape)
         elif way == 5 and unit.ndim > 1 and unit.size:
             unit = 0.05 * unit + 0.95 * unit.reshape(-1, unit.shape[-1])[0]
-        return centre + unit * self._radius(name)
-
-    def _stored(self, name: str, values: np.ndarray, may_be_huge: bool = False) -> np.ndarray:
-        """Returns float values in the input's type, scaled down as far as its limits need, and rounded to its scale."""
-        given: InputRange = self._floats[name]
-        largest = max(self._largest_factor(name), _HUGE_FACTOR * may_be_huge)
-        if (excess := self._relative_magnitude(name, values) / largest) > 1:
-            values = self._scaled(name, values, 1 / excess)
-        if name in self._limits:  # Reflected and not clipped, which would make values equal.
-            low, high = self._limits[name]
-            values = (
-                high - np.abs((values - low) % (2 * (high - low)) - (high - low)) if high > low else values * 0 + low
-            )
-        if given.grid and given.grid.quantization:
-            values = dequantize(quantize(np.asarray(values), given.grid), given.grid.quantization)
-        return np.asarray(values, numpy_dtype(given.spec.dtype))
+        return centre + unit * domain.radius
 
     def _random_integers(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """Returns integers beside the model's own constants, or else up to a random power of two."""
@@ -268,11 +252,6 @@ class Draws:
             return random.choice(numbers, shape) * random.integers(1, 3) + random.integers(-1, 2, shape)
         limit = 2.0 ** random.integers(1, 21)
         return random.uniform(-limit if random.random() < 0.2 else 0, limit, shape)
-
-    def _whole(self, name: str, values: np.ndarray) -> np.ndarray:
-        limits = np.iinfo(self._integers[name].spec.dtype)
-        largest = max([_MAX_INTEGER, *(2 * abs(number) + 1 for number in self._uses[name].numbers)])
-        return np.asarray(np.clip(np.rint(values), max(limits.min, -largest), min(limits.max, largest)), limits.dtype)
 
     def _with_lengths(self, axes: Mapping[str, list[int]], lengths: Mapping[str, int]) -> Shapes:
         shapes = {name: list(shape) for name, shape in min(self._samples.shapes, key=_size).items()}

@@ -2,59 +2,84 @@
 
 import contextlib
 import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, cast, get_args
 
 import numpy as np
 
 from tflite_testing._core.coverage import Coverage, Gap, GoalKind
 from tflite_testing._core.errors import ModelError
 from tflite_testing._inputs.learning import is_table_slice, lookup_keys
-from tflite_testing._tflite.dataflow import COMPARISONS, LOOKUP_OPS, SHAPE_OPS, Dataflow
+from tflite_testing._reference.search import measures
+from tflite_testing._reference.search.influence import Gates, Trace, is_numeric_comparison
+from tflite_testing._tflite.dataflow import COMPARISONS, EQUALITIES, LOOKUP_OPS, SHAPE_OPS, Dataflow
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.layer_names import layer_of_result
 from tflite_testing._tflite.macs import op_options
 
 _MAX_CHOICES = 256  # More alternatives than this are a vocabulary or positions, and not experts or classes.
-# A threshold that has moved a little shows only near it. So each side of a comparison also has hidden goals for coming
-# within these fractions of the threshold.
-_NEARNESS = np.array([1 / 4, 1 / 16, 1 / 64])
+_MAX_LANES = 32  # More columns than this are channels, and not features that each mean something else.
 
-Reader = Callable[[int], np.ndarray]
-"""Returns the real values of a tensor of an op's subgraph after a call, by the tensor's index."""
-
-Measure = Callable[[Reader], np.ndarray]
+Measure = Callable[[Trace], np.ndarray]
 """Returns the indices of the op's goals that a call reached or, as floats, its distance from each: 0 if reached."""
+
+Unreported = Literal["suspect", "ungated", "detail"]
+"""The kinds of goal that only guide the search: to read a row that differs from the reference's, to give a result of a
+comparison even if that is not used, and to reach a threshold in one column or at a certain distance."""
+
+_Goal = tuple[GoalKind | Unreported, int, Measure]  # The kind, the number and the measure of a group.
 
 
 @dataclass(frozen=True)
 class GoalGroup:
-    """The goals of one kind in one op, which have the numbers from `start` up to `stop`. Hidden ones have no kind."""
+    """The goals of one kind in one op, which have the numbers from `start` up to `stop`."""
 
-    kind: GoalKind | None
+    kind: GoalKind | Unreported
     op: Op
     layer: str
     start: int
     stop: int
 
+    @property
+    def is_reported(self) -> bool:
+        return self.kind not in get_args(Unreported)
+
+    @property
+    def is_decision(self) -> bool:
+        """Whether reaching the goals shows that the model was made for an input. Any huge one reaches a clamp."""
+        return self.kind == "suspect" or self.op.code.name in (*COMPARISONS, "IF")
+
 
 @dataclass
 class Reached:
-    """The numbers of the goals that one call has reached, and its distance from some of the others."""
+    """The numbers of the goals that some calls have reached, and their distance from some of the others.
 
-    goals: np.ndarray
+    `calls` has for each of those the number of the call that came nearest.
+    """
+
+    goals: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     distances: dict[int, float] = field(default_factory=dict)
+    calls: dict[int, int] = field(default_factory=dict)
+
+    def add(self, call: int, other: "Reached") -> None:
+        self.goals = np.union1d(self.goals, other.goals)
+        nearer = {goal: far for goal, far in other.distances.items() if far < self.distances.get(goal, np.inf)}
+        self.distances |= nearer
+        self.calls |= dict.fromkeys(nearer, call)
 
 
 class Goals:
-    """All the goals of a model, numbered from 0 up to `count`."""
+    """All the goals of a model, numbered from 0 up to `count`. `suspects` are rows that need a sample, by lookup."""
 
-    def __init__(self, flow: Dataflow) -> None:
-        self._flow, model = flow, flow.model
+    def __init__(self, flow: Dataflow, suspects: Mapping[Op, Sequence[int]]) -> None:
+        self._flow, self._suspects, model = flow, suspects, flow.model
         self.groups: list[GoalGroup] = []
         self.count = 0
         self._by_subgraph: dict[int, list[tuple[GoalGroup, Measure]]] = {}
+        self._gates = functools.cache(functools.partial(Gates, flow))
         self._calls = {op: called for op in model.all_ops() if (called := flow.callees(op))}
         sources = [(entry.subgraph, index) for entry in model.entries.values() for index in entry.inputs.values()]
         reads = flow.downstream(
@@ -80,13 +105,20 @@ class Goals:
             }
         return [group for group in self.groups if group.op.subgraph in found]
 
-    def reached(self, subgraph: int, read: Callable[[int, int], np.ndarray]) -> Reached:
-        """Returns what the last call of a subgraph has reached. `read` takes a subgraph and a tensor's index."""
+    def reached(self, subgraph: int, read: Callable[[int, int], np.ndarray], wanted: np.ndarray) -> Reached:
+        """Returns what the last call of a subgraph has reached, in the groups that have a goal in the mask `wanted`.
+
+        `read` takes a subgraph and a tensor's index.
+        """
         goals, distances = [np.empty(0, int)], dict[int, float]()
         for executed in self._executed(subgraph, read):
+            trace = Trace(self._flow, functools.partial(read, executed), self._gates(executed))
             for group, measure in self._by_subgraph.get(executed, ()):
-                with contextlib.suppress(ModelError), np.errstate(all="ignore"):  # Not every tensor can be read.
-                    found = measure(functools.partial(read, executed))
+                if not wanted[group.start : group.stop].any():
+                    continue
+                # Not every tensor can be read, or has the shape that the file states.
+                with contextlib.suppress(ModelError, ValueError), np.errstate(all="ignore"):
+                    found = measure(trace)
                     if found.dtype.kind == "f":
                         distances |= {
                             group.start + at: far for at, far in enumerate(found.tolist()) if 0 < far < np.inf
@@ -106,55 +138,89 @@ class Goals:
                         found += [index for index in taken if index not in found]
         return found
 
-    def _goals_of(self, op: Op, varies: bool) -> Iterator[tuple[GoalKind | None, int, Measure]]:
-        """Yields the kind, the number and the measure of each group of an op's goals.
+    def _goals_of(self, op: Op, varies: bool) -> Iterator[_Goal]:
+        """Yields an op's goals.
 
         Unless the op `varies` with the values of the inputs or the state, it can only have goals that lengths reach.
         """
         flow, name, result = self._flow, op.code.name, self._flow.result(op)
         if name == "IF":
-            yield "branch", 2, lambda read: np.array([int(not read(op.inputs[0]).all())])
+            yield "branch", 2, lambda trace: np.array([int(not trace.read(op.inputs[0]).all())])
         elif is_table_slice(flow, op):
             shape = flow.operand(op, 0).stored_shape
             axis = result.shape.index(None)
             if len(shape) == len(result.shape):
-                yield "position", shape[axis], lambda read: np.arange(read(op.outputs[0]).shape[axis])
+                yield "position", shape[axis], lambda trace: np.arange(trace.read(op.outputs[0]).shape[axis])
         elif rows := table_rows(flow, op):
-            yield "row", rows, lambda read: np.unique(read(op.inputs[LOOKUP_OPS[name][1]]))
+            yield "row", rows, functools.partial(measures.rows_read, op, LOOKUP_OPS[name][1])
+            if suspects := [row for row in self._suspects.get(op, ()) if row < rows]:
+                yield (
+                    "suspect",
+                    len(suspects),
+                    functools.partial(measures.given_rows, op, LOOKUP_OPS[name][1], suspects),
+                )
         if not varies:
             return
         if name == "HASHTABLE_FIND" and (keys := {key: at for at, key in enumerate(lookup_keys(flow, op))}):
-            yield "key", len(keys), lambda read: np.array([keys.get(key, -1) for key in read(op.inputs[1]).flat], int)
-        elif name in COMPARISONS and flow.operand(op, 0).dtype not in ("string", "bool"):
-            yield "comparison", 2, functools.partial(_both_results, op)
-            if flow.operand(op, 0).dtype == "float32" and "EQUAL" not in (name, name.removeprefix("NOT_")):
-                yield None, 2 * len(_NEARNESS), functools.partial(_nearness, op)
+            yield "key", len(keys), functools.partial(_keys_read, op, keys)
+        elif is_numeric_comparison(flow, op):
+            yield from self._comparison_goals(op)
         elif name in ("MAXIMUM", "MINIMUM"):
-            yield "clamp", 2, lambda read: _distances_from_signs(_difference(op, read))
+            yield "clamp", 2, functools.partial(measures.sides, op, 1)
+            yield from self._threshold_goals(op, measures.sides, measures.FAR)
         elif name in ("ARG_MAX", "ARG_MIN", "TOPK_V2"):
             yield from self._choices(op)
         elif bounds := flow.clamp_of(op):
             slack = result.scales[0] / 2 if result.is_quantized else 0.0
             ends = [bound for bound in bounds if np.isfinite(bound)]
-            yield "clamp", len(ends), lambda read: _distances_from_ends(read(op.outputs[0]), ends, slack)
+            yield "clamp", len(ends), functools.partial(measures.ends, op, ends, slack)
             if bounds[0] == 0 and (channels := (result.shape or (None,))[-1]):
-                yield "channel", channels, lambda read: _active_channels(read(op.outputs[0]), channels)
+                yield "channel", channels, functools.partial(measures.active_channels, op, channels)
 
-    def _choices(self, op: Op) -> Iterator[tuple[GoalKind, int, Measure]]:
+    def _comparison_goals(self, op: Op) -> Iterator[_Goal]:
+        """Yields the goals of both results of a comparison, and those of the values around its threshold."""
+        flow, is_float = self._flow, self._flow.operand(op, 0).dtype == "float32"
+        is_order = op.code.name not in EQUALITIES
+        goals: list[_Goal] = [
+            ("comparison", 2, functools.partial(measures.results, op, 1)),
+            *self._threshold_goals(op, measures.results, measures.NEAR + measures.FAR if is_order and is_float else ()),
+        ]
+        if is_order and not flow.operand(op, 0).is_quantized:
+            lanes = self._constant_lanes(op)
+            goals.append(("detail", len(measures.STEPS) * lanes, functools.partial(measures.steps, op, lanes)))
+        yield from goals
+        # A result that closes two gates seems to be hidden by each of them. So merely reaching these is a goal too.
+        for kind, count, measure in goals if op.outputs[0] in self._gates(op.subgraph).gated else ():
+            yield "ungated" if kind == "comparison" else kind, count, functools.partial(_ignoring_gates, measure)
+
+    def _threshold_goals(
+        self, op: Op, both_sides: Callable[..., np.ndarray], bands: tuple[measures.Band, ...]
+    ) -> Iterator[_Goal]:
+        """Yields the goals of `both_sides` for each column, and of the `bands` around each threshold other than 0."""
+        flow, lanes = self._flow, self._constant_lanes(op)
+        columns = lanes if lanes > 1 else (flow.result(op).shape or (1,))[-1] or 1
+        if 1 < columns <= _MAX_LANES:
+            yield "detail", 2 * columns, functools.partial(both_sides, op, columns)
+        constants = (flow.constant(op, position) for position in (0, 1))
+        if bands and all(constant is None or constant.any() for constant in constants):
+            yield "detail", len(bands) * lanes, functools.partial(measures.bands, op, bands, lanes)
+
+    def _constant_lanes(self, op: Op) -> int:
+        """Returns how many thresholds a binary op has for the last axes of its other operand, if few, or else 1."""
+        shape = self._flow.result(op).shape
+        for own in (self._flow.operand(op, at).stored_shape for at in (0, 1) if self._flow.is_constant(op, at)):
+            own = tuple(np.trim_zeros(np.subtract(own, 1), "f") + 1)
+            if own and shape[-len(own) :] == own and math.prod(own) <= _MAX_LANES:
+                return int(math.prod(own))
+        return 1
+
+    def _choices(self, op: Op) -> Iterator[_Goal]:
         """Yields the goals of an argmax or a top-k that other ops act on, as a router's choice of an expert."""
         flow, shape = self._flow, self._flow.operand(op, 0).shape
         axis = np.array(-1) if op.code.name == "TOPK_V2" else flow.constant(op, 1)
         count = shape[int(axis.flat[0])] if axis is not None and shape else None
-        if axis is None or not count or count > _MAX_CHOICES or not any(flow.reads((op.subgraph, op.outputs[-1]))):
-            return
-
-        def distances(read: Reader) -> np.ndarray:
-            scores = np.moveaxis(read(op.inputs[0]).astype(float), int(axis.flat[0]), -1).reshape(-1, count)
-            scores = -scores if op.code.name == "ARG_MIN" else scores
-            behind = (scores.max(axis=1, keepdims=True) - scores).min(axis=0, initial=np.inf)
-            return np.where(np.isin(np.arange(count), read(op.outputs[-1])), 0, np.maximum(behind, 1e-30))
-
-        yield "choice", count, distances
+        if axis is not None and count and count <= _MAX_CHOICES and any(flow.reads((op.subgraph, op.outputs[-1]))):
+            yield "choice", count, functools.partial(measures.choices, op, int(axis.flat[0]), count)
 
 
 def table_rows(flow: Dataflow, op: Op) -> int:
@@ -171,42 +237,17 @@ def coverage_of(groups: list[GoalGroup], is_reached: np.ndarray, calls: int) -> 
     """Sums up which goals were reached, by kind and by op."""
     totals, gaps = Counter[GoalKind](), []
     for group in groups:
-        if group.kind:
-            totals[group.kind] += (total := group.stop - group.start)
+        if group.is_reported:
+            kind = cast(GoalKind, group.kind)
+            totals[kind] += (total := group.stop - group.start)
             if missed := total - int(is_reached[group.start : group.stop].sum()):
-                gaps.append(Gap(group.kind, group.op.label, group.layer, missed, total))
+                gaps.append(Gap(kind, group.op.label, group.layer, missed, total))
     return Coverage(dict(totals), tuple(gaps), calls)
 
 
-def _difference(op: Op, read: Reader) -> np.ndarray:
-    return np.subtract(read(op.inputs[0]), read(op.inputs[1]), dtype=float)
+def _keys_read(op: Op, keys: Mapping[bytes | int, int], trace: Trace) -> np.ndarray:
+    return np.array([keys.get(key, -1) for key in trace.read(op.inputs[1]).flat], int)
 
 
-def _distances_from_signs(difference: np.ndarray) -> np.ndarray:
-    """Returns how far the values are from including a negative one, and from including a positive one."""
-    low, high = np.fmin.reduce(difference, None, initial=np.inf), np.fmax.reduce(difference, None, initial=-np.inf)
-    return np.array([0 if low < 0 else low + 1e-30, 0 if high > 0 else 1e-30 - high], float)
-
-
-def _both_results(op: Op, read: Reader) -> np.ndarray:
-    """Returns how far a comparison is from giving false somewhere, and from giving true somewhere."""
-    results, nearest = read(op.outputs[0]), np.fmin.reduce(np.abs(_difference(op, read)), None, initial=np.inf) + 1e-30
-    return np.array([nearest if results.all() else 0, 0 if results.any() else nearest], float)
-
-
-def _nearness(op: Op, read: Reader) -> np.ndarray:
-    """Returns how far a comparison is from each of its hidden goals: first those below its threshold, then above."""
-    size = np.maximum(np.abs(read(op.inputs[0])), np.abs(read(op.inputs[1])))
-    relative = _difference(op, read) / size
-    nearest = [np.fmin.reduce(side[side > 0], initial=np.inf) for side in (-relative.ravel(), relative.ravel())]
-    return np.maximum(np.subtract.outer(nearest, _NEARNESS), 0).ravel()
-
-
-def _distances_from_ends(values: np.ndarray, ends: list[float], slack: float) -> np.ndarray:
-    """Returns how far the values are from the lower end of a clamp, and from the upper one if there is one."""
-    distances = [values.min(initial=np.inf) - ends[0], *(end - values.max(initial=-np.inf) for end in ends[1:])]
-    return np.maximum(np.array(distances, float) - slack, 0)
-
-
-def _active_channels(values: np.ndarray, channels: int) -> np.ndarray:
-    return np.flatnonzero(values.reshape(-1, channels).max(axis=0, initial=0) > 0)
+def _ignoring_gates(measure: Measure, trace: Trace) -> np.ndarray:
+    return measure(trace.ungated)

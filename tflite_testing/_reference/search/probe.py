@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._inputs.learning import InputUse, learn_input
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.goals import Goals, Reached
+from tflite_testing._reference.search.sequences import Phases, inputs_by_call
+from tflite_testing._reference.search.tables import Suspects
 from tflite_testing._tflite.constants import Unauditable
 from tflite_testing._tflite.dataflow import Dataflow, Read
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
@@ -28,21 +31,39 @@ from tflite_testing._tflite.writing import pack_used
 # Costs are in multiply-accumulates (MACs). Reading and measuring one value takes as long as this many, and the Python
 # around a call and around each of its ops takes as long as these.
 _VALUE_COST, CALL_COST, _OP_COST = 30, 4e6, 3e5
+# Measuring the test's samples, and the search, may each cost this much: a second or so, or 6 calls of a ResNet-18.
+BUDGET, MIN_CALLS = 1.2e10, 3
 _MAX_CALL_COST, _MAX_VALUES = 5e10, 1.5e8  # No larger call is made here, since it keeps all its tensors.
+_CACHED_TENSORS = 32
 _CANCELLED = 1e-3  # Below this, 1 + x keeps too few of the digits of x for the float tolerance.
+_TIE_BREAKING_OPS = ("NON_MAX_SUPPRESSION", "TOPK_V2")  # By prefix.
+
+
+@dataclass
+class Run:
+    """The outputs of some calls, what they reached, and whether any of them lost its precision in a sum."""
+
+    outputs: list[Tensors] = field(default_factory=list)
+    reached: Reached = field(default_factory=Reached)
+    has_cancelled: bool = False
 
 
 class Probe:
     """The model on builtin kernels, with all its tensors kept. A model with only quantized weights runs in float."""
 
-    def __init__(self, model: Flatbuffer, links: dict[str, Link], request: ReferenceRequest) -> None:
+    def __init__(
+        self, model: Flatbuffer, links: dict[str, Link], request: ReferenceRequest, suspects: Suspects
+    ) -> None:
         numerics = (output for outputs in output_numerics(model).values() for output in outputs.values())
         self.is_calibrated = any(output.calibrated for output in numerics)
         if is_rounded(model) and not self.is_calibrated:
             with contextlib.suppress(Unauditable):
                 model, links = pack_used(in_float(model)), {key: link.in_float() for key, link in links.items()}
         self.model, self.links, self.flow, self._options = model, links, Dataflow(model), request.device
-        self.goals, self._has_state = Goals(self.flow), keeps_state(model)
+        self.suspects = suspects
+        self.goals, self._has_state = Goals(self.flow, suspects), keeps_state(model)
+        self.may_break_ties = any(code.custom or code.name.startswith(_TIE_BREAKING_OPS) for code in model.op_codes)
+        self._logs_of_one_plus = list(_logs_of_one_plus(self.flow))
         self.loaded = BuiltinKernels(request.device).load(model, keep_tensors=True)
         self._values = sum(tensor.stored_size for op in model.all_ops() for tensor in model.tensors_of(op, op.outputs))
         self._macs = rough_macs(model)
@@ -59,22 +80,31 @@ class Probe:
         if self._has_state:
             self.loaded.reset()
 
-    def run(self, key: str, inputs: Tensors) -> tuple[Tensors, Reached]:
-        """Makes one call, and returns its outputs and what it has reached. Raises ModelError."""
+    def run(self, key: str, inputs: Tensors, wanted: np.ndarray) -> tuple[Tensors, Reached]:
+        """Makes one call, and returns its outputs and which of the `wanted` goals it reached. Raises ModelError."""
         link = self.links[key]
         try:
             outputs = link.invoke(self.loaded.invoke, inputs)
         except ModelError:
             self.loaded.reset()
             raise
-        return outputs, self.goals.reached(self.subgraph(key), functools.lru_cache(4)(self._read))
+        return outputs, self.goals.reached(self.subgraph(key), functools.lru_cache(_CACHED_TENSORS)(self._read), wanted)
 
-    def run_held(self, key: str, inputs: Tensors, rounds: int) -> tuple[Tensors, Reached]:
-        """Resets the state, and makes calls with the same inputs. Returns the last outputs, and what all reached."""
+    def run_phases(self, key: str, phases: Phases, wanted: np.ndarray) -> Run:
+        """Resets the state, and makes the calls of a draw, up to any that gives NaN. Raises ModelError."""
         self.start_sequence()
-        calls = [self.run(key, inputs) for _ in range(rounds)]
-        outputs, last = calls[-1]
-        return outputs, last if rounds == 1 else Reached(np.unique(np.concatenate([each.goals for _, each in calls])))
+        wanted = wanted.copy()
+        run, logs = Run(), [op for op in self._logs_of_one_plus if op.subgraph == self.subgraph(key)]
+        for call, inputs in enumerate(inputs_by_call(phases)):
+            outputs, reached = self.run(key, inputs, wanted)
+            run.outputs.append(outputs)
+            wanted[reached.goals] = False
+            run.reached.add(call, reached)
+            sums = (self._read(op.subgraph, op.inputs[0]) for op in logs)
+            run.has_cancelled = run.has_cancelled or any(np.any(np.abs(values - 1) < _CANCELLED) for values in sums)
+            if _has_nan(outputs):
+                break
+        return run
 
     def subgraph(self, key: str) -> int:
         return self.model.entries[self.links[key].model_key].subgraph
@@ -88,34 +118,33 @@ class Probe:
             for name, spec in link.inputs.items()
         }
 
-    def is_well_conditioned(self, key: str, inputs: Tensors, outputs: Tensors, rounds: int) -> bool:
+    def is_well_conditioned(self, key: str, phases: Phases, run: Run) -> bool:
         """Returns whether the outputs for an extreme draw are finite, and XNNPACK gives the same ones.
 
         Otherwise the draw is outside what the model was made for, and two correct implementations may differ on it.
         """
-        floats = [value for value in outputs.values() if is_inexact(dtype_name(value))]
+        floats = (value for outputs in run.outputs for value in outputs.values() if is_inexact(dtype_name(value)))
         if not all(np.isfinite(value).all() for value in floats):
             return False
-        if self.is_calibrated:
-            return True
-        sums = (self._read(op.subgraph, op.inputs[0]) for op in self._logs_of_one_plus(self.subgraph(key)))
-        if any(np.any(np.abs(values - 1) < _CANCELLED) for values in sums):
-            return False
+        if self.is_calibrated or run.has_cancelled:
+            return self.is_calibrated
         try:
             if self._has_state:
                 self._xnnpack.reset()
-            *_, others = (self.links[key].invoke(self._xnnpack.invoke, inputs) for _ in range(rounds))
+            others = [self.links[key].invoke(self._xnnpack.invoke, inputs) for inputs in inputs_by_call(phases)]
         except ModelError:
             return False
-        return all(
-            largest_error(value, others[name])
-            <= (RELATIVE_TOLERANCE * largest(finite_magnitude(value)) if value.dtype.kind in "fc" else 0)
-            for name, value in outputs.items()
-        )
+        for name, first in run.outputs[0].items():
+            values = [outputs[name] for outputs in run.outputs]
+            scale = max(largest(finite_magnitude(value)) for value in values) if first.dtype.kind in "fc" else 0
+            errors = (largest_error(value, other[name]) for value, other in zip(values, others, strict=True))
+            if not all(error <= RELATIVE_TOLERANCE * scale for error in errors):
+                return False
+        return True
 
     def gave_nan(self, key: str, outputs: Tensors) -> bool:
         """Returns whether the last call gave NaN although nothing overflowed, as when a root has lost its clamp."""
-        if not any(value.dtype.kind == "f" and np.isnan(value).any() for value in outputs.values()):
+        if not _has_nan(outputs):
             return False
         for op in self.model.ops(subgraph := self.subgraph(key)):
             for tensor in (tensor for tensor in self.model.tensors_of(op, op.outputs) if tensor.dtype == "float32"):
@@ -123,13 +152,6 @@ class Probe:
                     if np.isinf(self._read(subgraph, tensor.index)).any():
                         return False
         return True
-
-    def _logs_of_one_plus(self, subgraph: int) -> Iterator[Op]:
-        """Yields each LOG of 1 + x. Converters write softplus and log1p that way, which is imprecise for a tiny x."""
-        for op in self.model.ops(subgraph):
-            if op.code.name == "ADD" and 1 in (self.flow.other_number(Read(op, position)) for position in (0, 1)):
-                reads = self.flow.reads((subgraph, op.outputs[0]))
-                yield from (read.op for read in reads if (read.op.code.name, read.op.subgraph) == ("LOG", subgraph))
 
     @functools.cached_property
     def _xnnpack(self) -> LoadedModel:
@@ -143,3 +165,15 @@ class Probe:
         specs = self.links[key].inputs
         stored = {name: math.prod(size or 1 for size in spec.shape or ()) for name, spec in specs.items()}
         return max((inputs[name].size / size for name, size in stored.items()), default=1)
+
+
+def _has_nan(outputs: Tensors) -> bool:
+    return any(value.dtype.kind == "f" and np.isnan(value).any() for value in outputs.values())
+
+
+def _logs_of_one_plus(flow: Dataflow) -> Iterator[Op]:
+    """Yields each LOG of 1 + x. Converters write softplus and log1p that way, which is imprecise for a tiny x."""
+    for op in (op for op in flow.model.all_ops() if op.code.name == "ADD"):
+        logs = [read.op for read in flow.reads((op.subgraph, op.outputs[0])) if read.op.code.name == "LOG"]
+        if logs and 1 in (flow.other_number(Read(op, position)) for position in (0, 1)):
+            yield from logs
