@@ -266,6 +266,7 @@ class KnownBug:
       error: A regular expression for the error message, if the model fails to convert or to run.
       values: Returns whether a mismatch has the values that the bug causes, if it causes only particular ones.
       loses_precision: The error is small, and so may show only where a later op amplifies it.
+      starts_in: The TFLite ops that can be the first wrong one, separated by spaces. Empty matches any op.
     """
 
     name: str
@@ -281,6 +282,7 @@ class KnownBug:
     error: str = ""
     values: Callable[[ObservedFailure], bool] = lambda _: True
     loses_precision: bool = False
+    starts_in: str = ""
 
     @property
     def converter(self) -> str | None:
@@ -296,6 +298,10 @@ class KnownBug:
         has_message = failure.symptom in ("convert", "run")
         details_fit = re.search(self.error, failure.error) if has_message else self.values(failure)
         return failure.symptom in self.symptoms.split("|") and device_fits and bool(details_fit)
+
+    def could_start_in(self, ops: Iterable[Op]) -> bool:
+        """Returns whether this bug can make one of `ops` the first wrong op of a model."""
+        return not self.starts_in or any(op.code.name in self.starts_in.split() for op in ops)
 
     def matches_any(self, nodes: Iterable[TensorNode]) -> bool:
         """Returns whether this bug's pattern matches one of `nodes`."""

@@ -358,6 +358,7 @@ KNOWN_BUGS = [
         "Mul RealDiv",
         _has_small_l2_epsilon,
         release=CONVERTER,
+        starts_in="L2_NORMALIZATION",
     ),
     KnownBug(
         "einsum-drops-transpose",

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._frameworks.tensorflow.graph_walk import ALIAS_OPS, node_name, source_layers
+from tflite_testing._frameworks.tensorflow.inlining import with_bodies_copied
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import RunnableGraph
-from tflite_testing._known_bugs.catalogue import bugs_in
+from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, bugs_in
 from tflite_testing._known_bugs.known_bug import ObservedFailure, TensorNode
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
-from tflite_testing._tflite.layer_names import layer_name
+from tflite_testing._tflite.layer_names import layer_name, layers_in_name
 
 _CONSTANT_OPS = ("Const", "ReadVariableOp", "VariableV2")
 
@@ -107,14 +108,33 @@ def known_bugs_near(
     """Returns the names of the known bugs whose pattern matches the source at or next to the given ops and layers.
 
     It first tries the nodes that `ops` were converted from and those of `layers`. It then tries their neighbours, which
-    the converter may have dropped. Without `model` or `ops`, it tries every node.
+    the converter may have dropped. Without `model` or `ops`, it tries every node. That includes the nodes inside loops
+    and conditionals.
     """
-    nodes = [node for key in source.endpoints for node in source.flat.nodes(key)]
+    graph, nodes = source.flat, [node for key in source.endpoints for node in source.flat.nodes(key)]
+    own_names = {node.name: node.name for node in nodes}
+    signatures = {entry.subgraph for entry in model.entries.values()} if model else ()
+    is_inside = any(op.subgraph not in signatures for op in ops)
+    if (is_inside or not ops) and graph.graph_def.library.function:
+        graph_def, inner_names = with_bodies_copied(graph.graph_def, list({node.name: node for node in nodes}.values()))
+        graph = RunnableGraph(graph_def, graph.endpoints, graph.setup)
+        own_names = inner_names if is_inside else own_names | inner_names
+        nodes = [node for node in graph_def.node if node.name in own_names]
+    tensors = SourceNodes(graph)
     if not model or not ops:
-        return bugs_in_source(source, sighting, [node.name for node in nodes])
-    layers_by_op = source_layers(source, model)
-    layers = {*layers, *(name for op in ops for name in layers_by_op.get(op, ()))}
-    suspects = {node.name for node in nodes if layer_name(node.name) in layers}
+        return bugs_in(sighting, tensors.results(own_names))
+    if is_inside:
+        known = {layer: layer for layer in map(layer_name, own_names.values())}
+        names = (model.tensor(op.subgraph, index).name for op in ops for index in op.outputs)
+        layers = {*layers, *(layer for name in names for layer in layers_in_name(name, known))}
+    else:
+        layers_by_op = source_layers(source, model)
+        layers = {*layers, *(name for op in ops for name in layers_by_op.get(op, ()))}
+    suspects = {name for name, own in own_names.items() if layer_name(own) in layers}
     before = {node_name(edge) for node in nodes if node.name in suspects for edge in node.input}
     after = {node.name for node in nodes if suspects.intersection(map(node_name, node.input))}
-    return bugs_in_source(source, sighting, suspects) or bugs_in_source(source, sighting, before | after)
+
+    def bugs_at(names: Iterable[str]) -> list[str]:
+        return [name for name in bugs_in(sighting, tensors.results(names)) if KNOWN_BUGS[name].could_start_in(ops)]
+
+    return bugs_at(suspects) or bugs_at(before | after)

@@ -291,9 +291,15 @@ def _is_about_the_model(error: Any) -> bool:
 
 
 def _disable_rewrites_in_calls(graph_def: Any) -> None:
-    """Turns off graph optimizations in each function call, whose own configuration overrides the session's."""
-    config = config_without_rewrites().SerializeToString()
-    for node in graph_walk.all_nodes(graph_def):
+    """Turns off graph optimizations in each function call, whose own configuration overrides the session's.
+
+    That includes XLA, unless an op needs it. The converter ignores jit_compile, under which an invalid id is clamped.
+    """
+    config, nodes = config_without_rewrites().SerializeToString(), list(graph_walk.all_nodes(graph_def))
+    if not any(node.op.startswith("Xla") for node in nodes):
+        for owner in (*nodes, *graph_def.library.function):
+            owner.attr.pop("_XlaMustCompile", None)
+    for node in nodes:
         if node.op in graph_walk.CALL_OPS:
             node.attr["config"].s = b""
             node.attr["config_proto"].s = config
