@@ -208,7 +208,7 @@ def test_kernels_that_pass_the_audit_and_round_apart_are_not_at_fault(bench, tf)
         pytest.skip("XNNPACK rounds like the builtin kernels on this processor")
     case = FailingCase(model, Xnnpack(), link, inputs, expected, actual, ("y",), quantized=True, min_sqnr_db=90)
     assert bench.diagnose_case(case, None).cause == "xnnpack"
-    found = bench.diagnose_case(dataclasses.replace(case, ops_are_right=True), None)
+    found = bench.diagnose_case(dataclasses.replace(case, kernel_audit="passed"), None)
     assert (found.cause, found.find("device_at_fault")) == ("quantization", None)
 
 

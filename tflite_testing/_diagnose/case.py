@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tflite_testing._tflite.numerics import state_ops
 # A model that is rewritten to compute in float has a CAST in place of the other three.
 _WEIGHT_UNPACKERS = ("DEQUANTIZE", "DENSIFY", "QUANTIZE", "CAST")
 
+KernelAudit = Literal["none", "passed", "complete"]
 TensorValues = dict[int, np.ndarray]  # By the tensor's index in its subgraph.
 
 
@@ -76,8 +78,8 @@ class FailingCase:
     failing_elements: dict[str, FailingElements] = field(default_factory=dict)
     constants_are_right: bool = False
     """Whether the audit compared every constant with the float model's, and found no bug."""
-    ops_are_right: bool = False
-    """Whether the audit checked the kernels on this device, and found no bug."""
+    kernel_audit: KernelAudit = "none"
+    """Whether the kernels on this device have passed an audit, and whether that covered every op and this failure."""
     call: Call = field(default_factory=Call)
     earlier_calls: tuple[tuple[Link, Tensors], ...] = ()
     """The signature and the inputs of each earlier call on the same interpreter."""
@@ -88,8 +90,6 @@ class FailingCase:
     source_link: Link | None = None
     """The link to the reference's own types and layouts, which `link` leaves out."""
     budget: Budget = Budget()
-    rounds_correctly: bool = False
-    """Whether the audit has proven that every op on the device is within its rounding."""
 
     @property
     def earlier_inputs(self) -> tuple[Tensors, ...]:

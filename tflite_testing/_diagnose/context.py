@@ -216,8 +216,7 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         min_sqnr_db=max(minimums_db, default=0.0),
         failing_elements=failing_elements,
         constants_are_right=bool(audit and audit.wiring),
-        ops_are_right=bool(audit and audit.ops),
+        kernel_audit="complete" if check.rounds_correctly else "passed" if audit and audit.ops else "none",
         call=call,
-        rounds_correctly=check.rounds_correctly,
         earlier_calls=tuple(calls[:-1]),
     )

@@ -83,7 +83,7 @@ def find_delegate_bug(
     error = UNRELATED if misshapen else max(errors, default=0.0)
     earlier = model.ancestors(op, ops[first:last])
     chain = [*earlier, op]
-    if case.quantized and case.ops_are_right and not suspect.precision and not misshapen:
+    if case.quantized and case.kernel_audit != "none" and not suspect.precision and not misshapen:
         is_close = all(
             _differ_by_rounding(model, tensor, wrong[tensor], right[tensor], len(chain)) for tensor in results
         )

@@ -82,7 +82,7 @@ class _MismatchSearch(TimedSearch):
                 f"the search reads intermediate tensors from the builtin kernels, which cannot run the model ({error})"
             ) from None
         if not self.is_on_builtin and self._is_correct(builtin_outputs, case.expected):
-            if case.rounds_correctly:
+            if case.kernel_audit == "complete":
                 apart = Fact("every_op_rounds_correctly", device=case.device.phrase)
                 return DetailedDiagnosis(Diagnosis("quantization", (apart,), quantization="rounding"))
             return DetailedDiagnosis(self._device_bug(builtin_outputs))

@@ -149,8 +149,8 @@ class CheckDiagnoser:
         if source:
             sighting = replace(sighting, converter=source.framework.converter())
         names = bugs_in(sighting, ModelGraph(model, subgraph).results(ops))
-        is_from_converter = found.cause == "conversion" and not found.find("file_is_not_from_source")
-        if source and (is_from_converter or (failure and ops)):
+        is_the_converters = not found.find("file_is_not_from_source")  # Otherwise a new conversion lacks the bug.
+        if source and is_the_converters and (found.cause == "conversion" or (failure and ops)):
             last = found.find("source_layer")  # Of several suspects.
             layers = [found.op.layer] if found.op else [last["layer"]] if last else []
             names = _known_bugs_in_source(self.session, source, sighting, model, ops, layers) + names
