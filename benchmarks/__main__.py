@@ -63,6 +63,15 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
             ("memory", "The same in memory", AT_MOST, 1.5),
         ],
     ),
+    "search": (
+        model_tests.search,
+        [
+            ("resnet18", "A passing `diff` of ResNet-18 over the same without coverage and search: CPU", AT_MOST, 1.5),
+            ("minilm", "The same for MiniLM", AT_MOST, 1.5),
+            *((f"depth_{depth}", f"The same for {depth} gated layers", AT_MOST, 2) for depth in model_tests.DEPTHS),
+            ("growth", "With the search, 400 gated layers over 100: CPU", AT_MOST, 4),
+        ],
+    ),
     "devices": (
         devices.resnet_on_each,
         [

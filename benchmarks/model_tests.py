@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.generation import GENERATE, ROOT, SETS_FILE, measure
 
 TOOL = (sys.executable, "-m", "tflite_testing")
+_WITHOUT_SEARCH = (sys.executable, "-m", "benchmarks.without_search")
 IMPORT_TENSORFLOW = (sys.executable, "-c", "import tensorflow")
 _WRITE_CHAIN = """
 import sys, numpy as np, tensorflow as tf
@@ -24,6 +25,19 @@ with graph.as_default():
     tf.identity(y, "y")
 open(sys.argv[1], "wb").write(graph.as_graph_def().SerializeToString())
 """
+# Each layer has a comparison, a select, a clamp and channels, and so many goals.
+_WRITE_GATED_LAYERS = """
+import sys, numpy as np, tensorflow as tf
+graph, random = tf.Graph(), np.random.default_rng(0)
+with graph.as_default():
+    y = tf.compat.v1.placeholder(tf.float32, [1, 32], "x")
+    for _ in range(int(sys.argv[2])):
+        hidden = tf.nn.relu6(y @ random.normal(0, 0.2, (32, 32)).astype("f"))
+        y += tf.where(hidden > 3, 0.0, hidden) @ random.normal(0, 0.005, (32, 32)).astype("f")
+    tf.identity(y, "y")
+open(sys.argv[1], "wb").write(graph.as_graph_def().SerializeToString())
+"""
+DEPTHS = (25, 100, 400)
 
 
 def simple_diff_test(work: Path) -> dict[str, float]:
@@ -76,6 +90,24 @@ def audit(work: Path) -> dict[str, float]:
     command = [*TOOL, "diff", f"--tensorflow_model={example_source(work)}", "--quantization=int8", "--num_runs=20"]
     plain = [*command, "--noaudit"]
     return {"cpu": measure(command).cpu / measure(plain).cpu, "memory": _cost(command)[1] / _cost(plain)[1]}
+
+
+def search(work: Path) -> dict[str, float]:
+    """Passing tests with coverage and the search over the same without, and how the former grow with the depth."""
+    sources = {name: example_source(work, name) for name in ("resnet18", "minilm")}
+    sources |= {f"depth_{depth}": work / f"gated_{depth}.pb" for depth in DEPTHS}
+    seconds, ratios = {}, {}
+    for name, source in sources.items():
+        if not source.exists():
+            _run(sys.executable, "-c", _WRITE_GATED_LAYERS, source, name.removeprefix("depth_"))
+        if not (model := work / f"{name}.tflite").exists():
+            _run(*TOOL, "convert", f"--tensorflow_model={source}", f"--output_file={model}")
+        diff = ["diff", f"--tensorflow_model={source}", f"--tflite_model={model}", "--num_runs=20"]
+        seconds[name], plain = (
+            measure([*tool, *diff], environment={"OPENBLAS_NUM_THREADS": "1"}).cpu for tool in (TOOL, _WITHOUT_SEARCH)
+        )
+        ratios[name] = seconds[name] / plain
+    return ratios | {"growth": seconds[f"depth_{DEPTHS[-1]}"] / seconds[f"depth_{DEPTHS[-2]}"]}
 
 
 def ten_times_the_samples(work: Path) -> dict[str, float]:

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -350,3 +352,228 @@ def test_a_wrong_sum_is_named_although_later_values_equal_others_by_chance(lab, 
 
     outcome = lab.fails("mismatch", source_of(True), ON_BUILTIN, model=lab.convert(source_of(False)), diagnose=True)
     assert outcome.report["runs"][0]["diagnosis"]["op"]["kernel"] == "CUMSUM"
+
+
+@pytest.fixture
+def stateful(lab, tf):
+    """Saves a model of `step(setting, x, state)`, which returns the output and the new state."""
+
+    def save(step, setting):
+        module = tf.Module()
+        module.state = tf.Variable([0.0])
+
+        def call(x):
+            y, state = step(setting, x, module.state.read_value())
+            module.state.assign(state)
+            return {"y": y * np.linspace(1, 2, 1024, dtype="float32")}  # Many wrong values spare a test its reruns.
+
+        return lab.save(call, module, x=[1])
+
+    return save
+
+
+@pytest.fixture
+def caught_in_sequence(lab, stateful):
+    def check(step, right, wrong):
+        source = stateful(step, right)
+        lab.passes(source, ON_BUILTIN)
+        failed = lab.fails("mismatch", source, ON_BUILTIN, model=lab.convert(stateful(step, wrong)))
+        return failed, source
+
+    return check
+
+
+def test_a_row_counts_only_if_no_select_hides_it(lab, tf, caught):
+    def net(rows, x):
+        return tf.where(tf.reduce_max(x, 1, keepdims=True) > 2, tf.gather(rows, tf.argmax(x, 1)), x[:, :2])
+
+    rows = with_row_scaled(table(400, 2), 399)
+    *_, source = caught(net, table(400, 2), rows, x=[1, 400])
+    wrong = lab.convert(lab.save(lambda x: {"y": net(rows, x)}, x=[1, 400]))
+    np.save(quiet := lab.folder / "quiet.npy", np.eye(400, dtype="float32")[[0, 1, 399], None])
+    assert "1 of 400 table rows" in lab.passes(source, ON_BUILTIN, f"--input_data={quiet}", model=wrong).out
+
+
+def test_the_channels_of_an_expert_that_is_computed_but_not_chosen_are_not_reached(lab, tf):
+    def net(x):
+        return {"y": x + tf.nn.relu(x @ weights(8, 8)) * tf.cast(x[:, :1] > 2, "float32")}
+
+    source = lab.save(net, x=[1, 8])
+    assert "8 of 8 ReLU channels" in lab.passes(source, ON_BUILTIN, "--input_ranges=x=-1:1").out
+    assert "Not reached" not in lab.passes(source, ON_BUILTIN).out
+
+
+def test_a_path_that_needs_four_conditions_at_once(tf, caught):
+    def net(gain, x):
+        first, second, third = tf.unstack(x @ table(6, 3), axis=1)
+        return tf.where(((first > 9) & (second < -7) & (third > 4) & (third < 4.5))[:, None], gain * x, x)
+
+    caught(net, 2.0, 3.0, x=[1, 6])
+
+
+def test_a_threshold_that_has_moved_by_a_hundredth_behind_its_own_two_gates(tf, caught):
+    def net(level, x):
+        is_loud = tf.reduce_sum(x * x, 1, keepdims=True) > level
+        return x + tf.where(is_loud, x, 0.0) * tf.cast(is_loud, "float32")
+
+    caught(net, 99.0, 100.0, x=[1, 6])
+
+
+def test_one_of_several_thresholds_in_a_constant(tf, caught):
+    caught(lambda last, x: x + tf.cast(x @ table(6, 3) > [1, 2, last], "float32") @ table(3, 6), 9.0, 9.2, x=[1, 6])
+
+
+def test_a_float_that_marks_a_missing_value(tf, caught):
+    caught(lambda median, x: tf.where(x == -999, [1, 2, median], x) @ weights(3, 2), 3.0, 4.0, x=[1, 3])
+
+
+def test_greater_in_place_of_greater_or_equal(tf, caught):
+    caught(lambda compare, age: tf.where(compare(age, 65.0), age, -age), tf.greater_equal, tf.greater, age=[1, 2])
+    caught(lambda compare, a, b: tf.where(compare(a * -1, b), a, 9 * a), tf.greater_equal, tf.greater, a=[4], b=[4])
+
+
+def test_no_sample_is_exactly_on_a_threshold_that_round_off_decides(lab, tf):
+    lab.passes(lab.save(lambda x: {"y": tf.where(x / 49 >= 1, x, -x)}, x=[1, 4]))
+
+
+def test_a_count_that_is_off_by_one(tf, caught):
+    def net(limit, x):
+        return x + tf.cast(tf.reduce_sum(tf.cast(x > 3, "float32"), 1, keepdims=True) > limit, "float32")
+
+    caught(net, 12.0, 13.0, x=[1, 40])
+
+
+def test_two_ids_in_a_row(tf, caught):
+    def net(gain, ids):
+        has_pair = tf.reduce_any((ids[:, :-1] == 700) & (ids[:, 1:] == 901), 1, keepdims=True)
+        return tf.reduce_mean(tf.gather(table(2000, 4), ids), 1) * tf.where(has_pair, gain, 1.0)
+
+    caught(net, 2.0, 3.0, ids=([1, 6], "int32"))
+
+
+def test_a_row_that_a_hash_of_two_inputs_selects(tf, caught):
+    def net(rows, user, item):
+        return tf.gather(rows, (user * 131 + item * 7 + 5) % 20_011)
+
+    rows, one = table(20_011, 2), ([1], "int32")
+    caught(net, rows, with_row_scaled(rows, 19_544), user=one, item=one)
+
+
+def test_negative_integers(tf, caught):
+    caught(lambda clamp, n: tf.cast(clamp(n), "float32"), lambda n: tf.maximum(n, 0), tf.identity, n=IDS)
+
+
+def test_a_clamp_that_only_the_source_has(tf, caught):
+    def net(clamp, x):
+        return clamp(x @ weights(8, 8)) @ weights(8, 4)
+
+    caught(net, lambda hidden: tf.minimum(hidden, 400.0), tf.identity, x=[1, 8])
+
+
+def test_a_branch_that_only_the_reference_has(lab, tf, caught):
+    def net(has_branch, x):
+        return tf.cond(tf.reduce_mean(x / 100) > 2.5, lambda: x / 2, lambda: x * 3) if has_branch else x * 3
+
+    *_, source = caught(net, True, False, x=[1, 8])
+    wrong = lab.convert(lab.save(lambda x: {"y": net(False, x)}, x=[1, 8]))
+    lab.fails("mismatch", None, ON_BUILTIN, f"--reference_tflite_model={lab.convert(source)}", model=wrong)
+    lab.passes(source, ON_BUILTIN, "--input_ranges=x=-200:200", model=wrong)
+
+
+def test_a_threshold_that_the_converter_rightly_drops_fails_no_sample(lab, tf):
+    def net(x):
+        hidden = tf.maximum(x @ weights(8, 8) + 0.1, 0.0)
+        return {"y": tf.nn.softmax(hidden @ weights(8, 4) * tf.minimum(tf.constant(2.5), 3.5)), "z": tf.sin(hidden)}
+
+    assert lab.passes(lab.save(net, x=[1, 8])).report["samples"]["searched"] > 20
+
+
+def test_a_length_that_only_the_source_treats_differently(tf, caught):
+    def net(has_limit, x):
+        total = tf.reduce_sum(x * x, 1)
+        return tf.where(tf.shape(x)[1] == 600, total / 2, total) if has_limit else total
+
+    caught(net, True, False, x=[1, None, 2])
+
+
+def test_a_long_window(tf, caught):
+    caught(lambda window, x: tf.reduce_sum(tf.square(x[:, -window:]), 1), 2000, 1900, x=[1, None, 2])
+
+
+def test_a_word_that_the_file_lacks_or_maps_wrongly(lab, tf):
+    def save(ids):
+        module, words = tf.Module(), [f"word{number}" for number in range(len(ids))]
+        module.ids = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(words, ids), -1)
+        return lab.save(lambda word: {"id": module.ids.lookup(word)}, module, word=([1], "string"))
+
+    ids = np.arange(5000)
+    lab.passes(source := save(ids), ON_BUILTIN)
+    for wrong in (ids[:-1], np.where(ids == 3000, 0, ids)):
+        lab.fails("mismatch", source, ON_BUILTIN, model=lab.convert(save(wrong)))
+
+
+def test_a_word_that_the_source_compares_with(tf, caught):
+    caught(lambda word, country, x: tf.where(country == word, x, -x), "US", "us", country=([2], "string"), x=[2])
+
+
+def test_a_count_of_quiet_calls(tf, caught_in_sequence):
+    def step(limit, x, quiet):
+        quiet = (quiet + 1) * tf.cast(tf.abs(x) < 0.003, "float32")
+        return x + tf.cast(quiet < limit, "float32"), quiet
+
+    caught_in_sequence(step, 12.0, 8.0)
+
+
+def test_the_second_threshold_of_a_latch_is_found_and_replays(lab, tf, caught_in_sequence):
+    def step(release, x, is_on):
+        is_on = tf.where(is_on > 0.5, tf.cast(x > release, "float32"), tf.cast(x > 10, "float32"))
+        return x / 10 + is_on, is_on
+
+    failed, source = caught_in_sequence(step, 4.0, 4.2)
+    lab.passes(source, ON_BUILTIN, f"--replay={failed.reports / 'failing_sample.npz'}")
+
+
+def test_the_state_after_a_reset(tf, caught_in_sequence):
+    def step(start, x, alarms):
+        return x / 10 + alarms, tf.where((x < -20) & (alarms > 10), start, alarms + tf.cast(x > 10, "float32"))
+
+    caught_in_sequence(step, 0.0, 1.0)
+
+
+def test_a_period_that_only_the_source_has(tf, caught_in_sequence):
+    def step(has_warm_up, x, calls):
+        y = x + calls / 1000
+        return tf.where(calls > 150, y / 2, y) if has_warm_up else y, calls + 1
+
+    caught_in_sequence(step, True, False)
+
+
+def test_a_calibrated_model_skips_a_cached_sequence_as_a_whole(lab, tf, stateful):
+    source = stateful(lambda rate, x, mean: (x + mean, mean + rate * (x - mean)), 0.5)
+    flags = [f"--tensorflow_model={source}", f"--tflite_model={lab.convert(source)}", "--num_runs_per_pass=20"]
+    assert lab.cli("reference", *flags, f"--output_file={lab.folder / 'reference'}").status == 0
+    lab.passes(source, ON_BUILTIN, f"--reference_cache={lab.folder / 'reference'}", model=lab.convert(source, INT8))
+
+
+def test_searched_samples_are_cached_with_the_reference_and_need_no_tensorflow(lab, tf):
+    def source_of(gain):
+        return lab.save(lambda x: {"y": tf.where(tf.reduce_sum(x, 1) > 40, gain, 1.0) * x}, x=[1, 4])
+
+    source, cache = source_of(2.0), lab.folder / "reference"
+    flags = [f"--tensorflow_model={source}", "--num_runs_per_pass=20"]
+    right, wrong = (f"--tflite_model={lab.convert(each)}" for each in (source, source_of(3.0)))
+    assert lab.cli("reference", *flags, right, f"--output_file={cache}").status == 0
+    # Neither TensorFlow nor a new search can run.
+    program = (
+        "import sys; sys.modules['tensorflow'] = None; from tflite_testing._reference import reference; "
+        "reference.explore_model = None; from tflite_testing._cli.main import run_program; run_program()"
+    )
+    command = [sys.executable, "-c", program, "diff", *flags, f"--reference_cache={cache}", "--nodiagnose"]
+    passed, failed = (subprocess.run([*command, model], capture_output=True, text=True) for model in (right, wrong))
+    assert (passed.returncode, passed.stderr) == (0, "") and "found by search" in passed.stdout
+    assert failed.returncode == 1 and "searched sample" in failed.stdout
+
+
+def test_a_source_that_is_compiled_with_xla_gets_no_invalid_ids(lab, tf):
+    look_up = tf.function(lambda ids: tf.gather(table(7, 4), ids), jit_compile=True, autograph=False)
+    lab.passes(lab.save(lambda ids: {"y": look_up(ids)}, ids=IDS))

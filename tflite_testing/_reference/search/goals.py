@@ -49,7 +49,7 @@ class GoalGroup:
 
     @property
     def is_decision(self) -> bool:
-        """Whether reaching the goals shows that the model was made for an input. Any huge one reaches a clamp."""
+        """Whether reaching the goals shows that the model was made for an input, however large that is."""
         return self.kind == "suspect" or self.op.code.name in (*COMPARISONS, "IF")
 
 

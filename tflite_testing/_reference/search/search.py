@@ -32,7 +32,7 @@ _MAX_FAILING = 3
 # Sequences of calls have their own budget. One phase may cost a tenth of it, and has between these numbers of rounds.
 _SEQUENCE_BUDGET, _MIN_ROUNDS, _MAX_ROUNDS = 2 * BUDGET, 64, 512
 # The search ends after this many draws without progress: on the goals that mutation can approach, or else on any.
-_PATIENCE, _SHORT_PATIENCE = 150, 10
+_PATIENCE, _SHORT_PATIENCE = 150, 30
 _BULK_KINDS = ("row", "key", "position", "channel")
 _SINGLE_GOAL = 1000  # A goal of another kind is worth this many of those.
 # The model does not show which inputs reach a threshold that it has lost. So all these scales are tried.
@@ -89,8 +89,8 @@ class Search:
         self._is_main = self._by_goal(lambda group: group.kind != "detail") > 0
         # A report needs all of its goals for each sample. The others are measured only while they are open.
         self._is_counted = self._by_goal(lambda group: group.is_reported) * self._weights > 0
-        mutator = Mutator(self._draws.domains, self._random)
-        self._steering = Steering(mutator, self._sequences, self._is_main, self._is_decision, self._random)
+        self._mutator = Mutator(self._draws.domains, self._random)
+        self._steering = Steering(self._mutator, self._sequences, self._is_main, self._is_decision, self._random)
         self._planned: list[Found] = []
         self._failing: list[Found] = []
         self._others: list[Found] = []
@@ -147,6 +147,9 @@ class Search:
     def _step(self) -> None:
         if self._steering.has_goals and self._random.random() < 0.55:
             self._steering.approach(self._known(), self._try)
+        elif self._telling and self._random.random() < 0.4:  # Behind a rare decision there is more to reach.
+            parent = self._telling[self._random.integers(len(self._telling))]
+            self._try(self._sequences.single(self._mutator.mutated(parent, self._draws.random(), may_be_huge=False)))
         else:
             self._try(self._sequences.single(self._draws.random()))
 
@@ -272,18 +275,18 @@ class Search:
         self._spent += self._cost(phases)
         if keep and is_extreme and len(self._failing) < _MAX_FAILING and probe.gave_nan(self._key, run.outputs[-1]):
             self._failing.append(Found(phases, np.empty(0, int)))
-        new = run.reached.goals[self._open[run.reached.goals] > 0]
-        if any(self._draws.is_huge(phase.inputs) for phase in drawn):
-            new = new[self._is_decision[new]]
+        goals, is_huge = run.reached.goals, any(self._draws.is_huge(phase.inputs) for phase in drawn)
+        goals = goals[self._steering.may_need_huge(goals)] if is_huge else goals
+        new = goals[self._open[goals] > 0]
         if (new.size or keep) and (not is_extreme or probe.is_well_conditioned(self._key, phases, run)):
             if self._open[new].sum() >= (_SINGLE_GOAL if self._steering.has_goals else 1):
                 self._fruitless = 0
             if (decisions := new[self._is_decision[new]]).size:
                 (self._telling if self._is_main[decisions].any() else self._detailed).append(drawn[-1].inputs)
-            (self._planned if keep else self._others).append(Found(phases, run.reached.goals, is_extreme))
-            self._open[run.reached.goals] = 0
+            (self._planned if keep else self._others).append(Found(phases, goals, is_extreme))
+            self._open[goals] = 0
             self._bytes += _bytes(phases)
-        if self._draws.domains and self._steering.note(phases, run.reached, self._open):
+        if self._draws.domains and self._steering.note(phases, run.reached, self._open, is_huge):
             self._fruitless = 0
         return run.reached
 
