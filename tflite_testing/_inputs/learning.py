@@ -153,8 +153,11 @@ def has_costly_lengths(flow: Dataflow) -> bool:
         model.tensor(entry.subgraph, index) for entry in model.entries.values() for index in entry.inputs.values()
     )
     dynamic_axes = max((tensor.shape.count(None) for tensor in inputs), default=0)
-    is_quadratic = any(tensor.shape.count(None) > dynamic_axes for tensor in model.all_tensors())
-    return is_quadratic or dynamic_axes > 2 or any(flow.callees(op) or op.code.custom for op in model.all_ops())
+    is_quadratic = any(
+        not tensor.has_rank or tensor.shape.count(None) > dynamic_axes or tensor.shape[1:].count(None) > 1
+        for tensor in model.all_tensors()
+    )
+    return is_quadratic or any(flow.callees(op) or op.code.custom for op in model.all_ops())
 
 
 def _windows(flow: Dataflow) -> Iterator[int]:

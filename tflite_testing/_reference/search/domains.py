@@ -13,6 +13,7 @@ HUGE_FACTOR = 1e5  # Only a threshold is a reason to scale them this far.
 BOUNDARY_FACTORS = (1.5, 4.0)  # Whole inputs are scaled up to these multiples of their largest boundary.
 _USUAL_FACTORS = (0.25, 1.001)  # A sample with magnitudes outside these factors is extreme.
 _MAX_INTEGER = 1 << 20
+_MAX_EXACT = 1 << 53  # Integers are changed as floats, which hold no larger ones exactly.
 
 
 class Domain:
@@ -33,7 +34,7 @@ class Domain:
     @staticmethod
     def exists(given: InputRange, use: InputUse) -> bool:
         """Returns whether an input has a wide choice of values, unlike a mask, a size or one with listed values."""
-        if given.values is not None:
+        if given.values is not None or (is_integer(given.spec.dtype) and max(-given.low, given.high) > _MAX_EXACT):
             return False
         if is_integer(given.spec.dtype):
             return not use.is_closed or given.bounded or given.pattern == "whole"
@@ -77,8 +78,8 @@ class Domain:
         return values
 
     def _integers(self, values: np.ndarray) -> np.ndarray:
-        if self.limits:  # The largest integers have no float, and would overflow.
-            return np.clip(np.clip(np.rint(values), *self.given.by_feature or self.limits), -(2.0**53), 2.0**53)
+        if self.limits:
+            return np.clip(np.rint(values), *self.given.by_feature or self.limits)
         largest = max([_MAX_INTEGER, *(2 * abs(number) + 1 for number in (*self.use.numbers, *self.use.boundaries))])
         limits = np.iinfo(self.given.spec.dtype if is_integer(self.given.spec.dtype) else "int32")
         return np.rint(np.clip(values, max(limits.min, -largest), min(limits.max, largest)))

@@ -61,7 +61,7 @@ class Draws:
             changed |= {
                 name: domain.stored(integer * self._random.random(sample[name].shape))
                 for name, domain in self._integers.items()
-                if integer
+                if integer and self.fits(name, min(integer, 0))
             }
             if changed:
                 yield sample | changed
@@ -95,7 +95,7 @@ class Draws:
             for value in np.outer(domain.use.boundaries, (1 - NEAR, 1 + NEAR, _BEYOND)).flat:
                 if value and domain.allows(value):
                     spread = 1 + NEAR / 2 * self._random.uniform(-1, 1, self._shapes[name])
-                    yield self._partly(name, domain.stored(value * spread), self.usual())
+                    yield self._partly(name, domain.stored(value * spread))
         for name, domain in self.domains.items():
             if not domain.is_float and domain.use.boundaries:
                 values = [*_whole_neighbours(domain.use.boundaries), round(2 * max(domain.use.boundaries, key=abs))]
@@ -104,17 +104,20 @@ class Draws:
     def on_boundaries(self) -> Iterator[Tensors]:
         """Yields draws in which a float input has exactly a value that it is compared with, such as a marker of -999.
 
-        All their floats are whole numbers, so that round-off cannot explain a difference.
+        All their floats are whole numbers, so that round-off cannot explain a difference. Each half of the input gets
+        the value in turn, since a normalization magnifies the round-off of a constant input.
         """
         floats = {name: domain for name, domain in self._floats.items() if not domain.given.grid}
         for name, domain in floats.items():
-            for value, fraction in itertools.product(filter(domain.allows, domain.use.exact_values), (1, 0.5, 0.5)):
-                sample = self.usual()
-                for other in floats:
-                    whole = np.asarray(np.rint(sample[other]) + 0.0, sample[other].dtype)  # Without any -0.
-                    if all(map(floats[other].allows, (whole.min(initial=np.inf), whole.max(initial=-np.inf)))):
-                        sample[other] = whole
-                yield self._partly(name, np.full_like(sample[name], value), sample, fraction)
+            for value in filter(domain.allows, domain.use.exact_values):
+                halves = self._random.permutation(math.prod(self._shapes[name])).reshape(self._shapes[name]) % 2
+                for half in np.unique(halves):
+                    sample = self.usual()
+                    for other in floats:
+                        whole = np.asarray(np.rint(sample[other]) + 0.0, sample[other].dtype)  # Without any -0.
+                        if all(map(floats[other].allows, (whole.min(initial=np.inf), whole.max(initial=-np.inf)))):
+                            sample[other] = whole
+                    yield sample | {name: np.where(halves == half, value, sample[name])}
 
     def beside_tables(self) -> Iterator[Tensors]:
         """Yields draws with ids just outside each table, which a model may clamp or treat as padding or as unknown."""
@@ -211,10 +214,11 @@ class Draws:
         dtype, size = numpy_dtype(self._samples.ranges[name].spec.dtype), math.prod(self._shapes[name])
         for value in (value for value in values if self.fits(name, value)):
             for fraction in (1, 0.4) if 1 < size <= _FEW_VALUES else (1,):
-                yield self._partly(name, np.full(self._shapes[name], value, dtype), self.usual(), fraction)
+                yield self._partly(name, np.full(self._shapes[name], value, dtype), fraction)
 
-    def _partly(self, name: str, values: np.ndarray, sample: Tensors, fraction: float = 1) -> Tensors:
-        """Returns the sample with a `fraction` of an input replaced by `values`, or at most half if they are many."""
+    def _partly(self, name: str, values: np.ndarray, fraction: float = 1) -> Tensors:
+        """Returns a usual sample with a `fraction` of an input from `values`, or at most half if they are many."""
+        sample = self.usual()
         count = math.ceil(values.size * (fraction if values.size <= _FEW_VALUES else min(fraction, 0.5)))
         is_given = self._random.permutation(values.size).reshape(values.shape) < count
         return sample | {name: np.where(is_given, values, sample[name])}

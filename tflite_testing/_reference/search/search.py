@@ -35,7 +35,9 @@ _SEQUENCE_BUDGET, _MIN_ROUNDS, _MAX_ROUNDS = 2 * BUDGET, 64, 512
 _PATIENCE, _SHORT_PATIENCE = 150, 30
 _BULK_KINDS = ("row", "key", "position", "channel")
 _SINGLE_GOAL = 1000  # A goal of another kind is worth this many of those.
-# The model does not show which inputs reach a threshold that it has lost. So all these scales are tried.
+# The model does not show which inputs reach a threshold that it has lost. So all these scales are tried, on a budget
+# that is this many times larger.
+_EFFORT_IF_LOST = 4
 _SCALES, _HUGE_SCALES = (1, 10, 0.1, 0.01), (100, 1e3, 1e4, 1e5)
 
 
@@ -96,17 +98,18 @@ class Search:
         self._others: list[Found] = []
         self._telling: list[Tensors] = []  # The draws that were the first to reach a result or a branch.
         self._detailed: list[Tensors] = []  # Those that were the first to reach any other goal of a decision.
-        self._budget, self._spent, self._runs, self._fruitless, self._bytes = BUDGET, 0.0, 0, 0, 0
+        self._effort = _EFFORT_IF_LOST if lost.thresholds else 1
+        self._budget, self._spent, self._runs, self._fruitless, self._bytes = self._effort * BUDGET, 0.0, 0, 0, 0
 
     def run(self) -> list[Found]:
         """Tries the planned draws, then random and mutated ones, then sequences, and returns those to keep."""
         draws, single = self._draws, self._sequences.single
         for inputs in self._suspect_draws():
             self._try(single(inputs), _Keep.EVEN_IF_IT_FAILS)
+        self._try_each(draws.with_words([word for word, _ in self._lost.vocabulary]), _Keep.IF_IT_RUNS)
         for inputs in filter(None, itertools.chain(*itertools.zip_longest(draws.planned_values(), self._lengths()))):
             if self._runs < MIN_CALLS or self._spent < BUDGET:
                 self._try(single(inputs), _Keep.IF_IT_RUNS)
-        self._try_each(draws.with_words([word for word, _ in self._lost.vocabulary]), _Keep.IF_IT_RUNS)
         # NumPy and JAX accept ids outside a table, so a reference function does not show whether they are valid.
         if not self._request.models.reference_function:
             self._try_each(draws.beside_tables(), _Keep.EVEN_IF_IT_FAILS)
@@ -303,8 +306,8 @@ class Search:
             size += _bytes(found.phases)
 
         for found in self._planned:
-            is_affordable = len(chosen) < _MIN_KEPT or cost < _SEARCHED_COST + _SEQUENCE_BUDGET / 2 * _is_long(found)
-            if is_affordable or weights[found.goals].sum() >= _SINGLE_GOAL:
+            limit = self._effort * _SEARCHED_COST + (_SEQUENCE_BUDGET / 2 if _is_long(found) else 0)
+            if len(chosen) < _MIN_KEPT or cost < limit or weights[found.goals].sum() >= _SINGLE_GOAL:
                 take(found)
         most = max(_MAX_KEPT, len(chosen) + _MAX_KEPT // 2)
         while others and len(chosen) < most and size < _MAX_KEPT_BYTES:
