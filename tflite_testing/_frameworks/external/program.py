@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from tflite_testing._core.runner import Traits, as_rows
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._options.table import SourceOptions
+
+if TYPE_CHECKING:
+    from tflite_testing._frameworks.external.piece import Piece
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -146,6 +149,10 @@ class Program(abc.ABC):
     def saved_nodes(self) -> list[SavedNode]:
         """Returns the model's ops as its file has them, in which the patterns of known bugs are looked for."""
         return []
+
+    def piece(self) -> "Piece":
+        """Returns the model as ops that `shrink` can edit. Raises RequestError if it cannot."""
+        raise RequestError("the model cannot be split into ops")
 
     @abc.abstractmethod
     def weights(self) -> Tensors:

@@ -138,6 +138,13 @@ class ExternalSource(Source):
         traced = self._traced(model) if model and ops else {}
         return known_bugs_near(program_nodes(self.call(methodcaller("saved_nodes"))), failure, ops, layers, traced)
 
+    def extract(self, *arguments: Any) -> Any:
+        from tflite_testing._frameworks.external.candidate import program_candidate
+
+        self.reset()
+        piece, own = self.call(methodcaller("piece")), self._description.signature
+        return program_candidate(piece, self._tools, self._python, _call_in, own, *arguments[1:])
+
     def _run(self, program: WorkerObject[Program], inputs: Tensors) -> Tensors:
         traits, own = self._description.traits, self._description.signature
         self._needs_reset |= traits.stateful or bool(traits.random_ops)
@@ -208,6 +215,11 @@ def _worker_of(python: Path, process: int) -> Worker:
     worker = Worker(python=python)
     multiprocessing.util.Finalize(None, worker.close, exitpriority=0)
     return worker
+
+
+def _call_in(python: Path, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function in the worker that the sources of this process have in a framework's Python."""
+    return _worker_of(python, os.getpid()).call(function, *arguments)
 
 
 def _tested_signature(own: Signature, options: SourceOptions) -> Signature:

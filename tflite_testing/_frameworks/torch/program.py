@@ -22,6 +22,7 @@ from tflite_testing._core import user_code
 from tflite_testing._core.converter_log import SCRATCH_PREFIX, first_errors
 from tflite_testing._core.errors import ConversionFailed, InputsRejected, RequestError
 from tflite_testing._core.tensors import Signature, Tensors
+from tflite_testing._frameworks.external.piece import Piece
 from tflite_testing._frameworks.external.program import Description, Program, Steps
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import effects
@@ -29,12 +30,13 @@ from tflite_testing._frameworks.torch import unrounded
 from tflite_testing._frameworks.torch.archive import EXPORT, Archive
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
 from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
+from tflite_testing._frameworks.torch.pieces import whole_piece
 from tflite_testing._frameworks.torch.steps import StepRunner, origin_of_trace
 from tflite_testing._options.table import SourceOptions
 
 _OWN_NAMESPACES = {"aten", "higher_order", "prims"}
 # The modules that define the ops of other namespaces.
-_OP_MODULES = {
+OP_MODULES = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "torchao": "torchao.quantization",
     "torchvision": "torchvision",
@@ -51,10 +53,10 @@ def load(options: SourceOptions) -> "TorchProgram":
     torch.set_num_threads(1)  # Sums then have the same order on every machine.
     archive = Archive(options.model, options.allow_unsafe_torch)
     if others := archive.op_namespaces() - _OWN_NAMESPACES:
-        for module in filter(None, map(_OP_MODULES.get, sorted(others))):
+        for module in filter(None, map(OP_MODULES.get, sorted(others))):
             with contextlib.suppress(ImportError):
                 importlib.import_module(module)
-        if others - _OP_MODULES.keys():
+        if others - OP_MODULES.keys():
             user_code.import_py_srcs(options.py_srcs)
     os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", None)
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "0" if options.allow_unsafe_torch else "1"
@@ -169,6 +171,9 @@ class TorchProgram(Program):
 
     def saved_nodes(self) -> list[SavedNode]:
         return saved_nodes(self.exported)
+
+    def piece(self) -> Piece:
+        return whole_piece(self.exported, self.interface)
 
     def weights(self) -> Tensors:
         tensors = {name: self._first_state.get(name, tensor) for name, tensor in self._tensors.items()}
