@@ -3,7 +3,7 @@
 usage: tflite-testing shrink [THE FLAGS OF A FAILING diff] --output_dir=FOLDER
 
 It writes a reproducer: the reduced model with synthetic weights, a README for a bug report, and a script that needs
-only TensorFlow and LiteRT. If interrupted, it leaves the smallest reproducer found so far.
+only the source's framework, its converter and LiteRT. If interrupted, it leaves the smallest reproducer so far.
 Exit status: 0 a reproducer is written, 1 the source was saved without its weights, 2 usage error or nothing fails.
 """
 
@@ -34,6 +34,8 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
+    from tflite_testing._frameworks.table import framework_of
+    from tflite_testing._frameworks.tensorflow.framework import TensorFlow
     from tflite_testing._run.session import Session
     from tflite_testing._shrink.command import shrink_test
 
@@ -46,7 +48,9 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_dir.strip())
     _check_folder(folder, request)
     # A converter crash kills its worker, and the replacement should not have to import TensorFlow again.
-    with Session(share_tensorflow=request.reference.source.model is not None, echo_logs=flags.verbose) as session:
+    source = request.reference.source.model
+    is_tensorflow = source is not None and isinstance(framework_of(source), TensorFlow)
+    with Session(share_tensorflow=is_tensorflow, echo_logs=flags.verbose) as session:
         if shrink_test(request, session, folder):
             return 0
     if request.build.test_suffix:

@@ -4,7 +4,7 @@ import abc
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ Windows = Mapping[str, tuple[slice, ...]]
 TensorValues = dict[str, tuple[list[np.ndarray], tuple[int, ...]]]
 """For each tensor, its value in every sample and its dynamic axes."""
 Self = TypeVar("Self", bound="ShrinkCandidate")
+Part = TypeVar("Part", bound="SourceCandidate[Any]")
 
 # A setting is an operand such as a shape or an axis. An integer constant with more elements than this is not one.
 MAX_SETTING_SIZE = 8
@@ -87,6 +88,15 @@ class ShrinkCandidate(abc.ABC):
         """Returns candidates with the same values that are simpler in another way, such as having fewer outputs."""
         return ()
 
+    def resized(self, old: int, new: int) -> "ShrinkCandidate | None":
+        """Returns a copy with a new size in each setting that has the old, such as a reshape's, or None if none has."""
+        resized = {
+            key: np.where(values == old, new, values).astype(values.dtype)
+            for key, values in self.constants().items()
+            if values.dtype.kind == "i" and values.size <= MAX_SETTING_SIZE and old in values
+        }
+        return self.with_constants(resized) if resized else None
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each constant, and of each input whose shape is the same in all samples."""
         inputs = {
@@ -135,6 +145,113 @@ class ShrinkCandidate(abc.ABC):
             key: [value[windows[key]] for value in values] if key in windows else values
             for key, values in self.inputs.items()
         }
+
+
+class SourceNode(Protocol):
+    """One op of a source, with the keys of its operands and of its used outputs.
+
+    An op without results writes to its first operand, which is a constant that keeps its value between calls.
+    """
+
+    @property
+    def op(self) -> str: ...
+
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def results(self) -> tuple[str, ...]: ...
+
+
+Node = TypeVar("Node", bound=SourceNode)
+
+
+@dataclass(frozen=True)
+class SourceCandidate(ShrinkCandidate, Generic[Node]):
+    """A shrink candidate made of a source's ops, which is converted for each try.
+
+    Attributes:
+      nodes: The ops, in execution order.
+      values: The constants.
+      outputs: The keys of the outputs.
+      open_axes: The dynamic axes of each input.
+      varying: The keys of the tensors that depend on the inputs' values, not only on their shapes.
+    """
+
+    nodes: tuple[Node, ...]
+    values: Tensors
+    outputs: tuple[str, ...]
+    open_axes: dict[str, tuple[int, ...]]
+    varying: frozenset[str]
+
+    @property
+    def op_count(self) -> int:
+        return len(self.nodes)
+
+    def with_only_ops(self: Part, ops: Collection[int], worker: Worker) -> Part | None:
+        nodes = [self.nodes[index] for index in sorted(ops)]
+        read = {key for node in nodes for key in node.inputs}
+        computed = [key for node in nodes for key in node.results]
+        outputs = [key for key in computed if key in self.outputs or (key not in read and key in self.varying)]
+        smaller = replace(self, nodes=tuple(nodes), outputs=tuple(outputs)).pruned()
+        still_read = {key for node in smaller.nodes for key in node.inputs}
+        still_computed = {key for node in smaller.nodes for key in node.results}
+        if missing := sorted(still_read.difference(still_computed, self.inputs, self.values)):
+            found = self.evaluated(missing, worker)
+            if found is None:
+                return None
+            inputs, constants, open_axes = {}, {}, {}
+            for key in missing:
+                values, dynamic_axes = found[key]
+                if key in self.varying:
+                    inputs[key], open_axes[key] = values, dynamic_axes
+                else:
+                    constants[key] = values[len(self.calls) - 1]
+            smaller = replace(
+                smaller,
+                inputs=smaller.inputs | inputs,
+                values=smaller.values | constants,
+                open_axes=self.open_axes | open_axes,
+            )
+        return smaller if smaller.inputs and outputs else None
+
+    @abc.abstractmethod
+    def evaluated(self, keys: list[str], worker: Worker) -> TensorValues | None:
+        """Computes the tensors `keys` on every sample, or returns None if the framework rejects the model."""
+
+    def pruned(self: Part) -> Part:
+        """Returns a copy without the nodes, inputs and constants that the outputs do not need."""
+        wanted, size = set(self.outputs), -1
+        while size < (size := len(wanted)):  # A write that is needed may need more ops before it.
+            nodes = []
+            for node in reversed(self.nodes):
+                if wanted.intersection(node.results or node.inputs[:1]):
+                    wanted.update(node.inputs)
+                    nodes.append(node)
+        return replace(
+            self,
+            nodes=tuple(reversed(nodes)),
+            inputs={key: values for key, values in self.inputs.items() if key in wanted},
+            values={key: values for key, values in self.values.items() if key in wanted},
+        )
+
+    def constants(self) -> Tensors:
+        return self.values
+
+    def with_constants(self, values: Tensors) -> ShrinkCandidate:
+        return replace(self, values=self.values | values)
+
+    def sliced(self, windows: Windows) -> ShrinkCandidate:
+        values = {key: self.values[key][window] for key, window in windows.items() if key in self.values}
+        return replace(self, inputs=self._sliced_inputs(windows), values=self.values | values)
+
+    def simpler(self) -> Sequence[ShrinkCandidate]:
+        single_outputs = [replace(self, outputs=(key,)).pruned() for key in self.outputs if len(self.outputs) > 1]
+        candidates = [candidate for candidate in single_outputs if candidate.inputs]
+        is_dynamic = any(self.open_axes.get(key) for key in self.inputs)
+        if is_dynamic and self.shapes().keys() >= self.inputs.keys():  # Each input has one shape in all samples.
+            candidates.append(replace(self, open_axes={}))
+        return candidates
 
 
 def data_operands(ops: Iterable[tuple[str, Iterable[str]]]) -> set[str]:

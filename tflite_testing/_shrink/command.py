@@ -12,19 +12,22 @@ from tflite_testing._core.prose import counted
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.table import find_devices
 from tflite_testing._diagnose.context import Originals
+from tflite_testing._frameworks.external.candidate import ProgramCandidate
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._modeltest.checker import Checker
 from tflite_testing._modeltest.model_test import obtain_model
 from tflite_testing._modeltest.replay import sample_paths
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._run.session import Session
-from tflite_testing._shrink.readme import NOT_A_BUG, WHERE_TO_REPORT, listed_names, op_names
+from tflite_testing._shrink.readme import NOT_A_BUG, listed_names, op_names, where_to_report
 from tflite_testing._shrink.reproducer import reproduces, write_reproducer
 from tflite_testing._shrink.search import Shrinker
 from tflite_testing._shrink.start import FailedTest, initial_candidate
 from tflite_testing._shrink.trial import FailingCandidate, failure_signature_of
 
 _SECONDS_BETWEEN_LINES = 1.0
+_NEEDS_FLEX = "the model needs the Flex delegate, which LiteRT's Python package lacks"
+_OTHER_RELEASE = "the converter's Python has another release of LiteRT than the one in README.md"
 
 
 def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bool:
@@ -53,13 +56,12 @@ def shrink_test(request: ModelTestRequest, session: Session, folder: Path) -> bo
     write(best, is_final=True)
     print(f"Shrunk to {_size(best)} in {shrinker.tries} tries: {listed_names(op_names(best))}.")
     _warn_of_private_data(best, request)
-    if not test.device.options.runtime_python and not reproduces(folder):
-        print(
-            "Note: reproduce.py does not show the bug on this machine. That happens, for example, if the model needs "
-            "the Flex delegate, which LiteRT's Python package lacks."
-        )
-    print(f"Wrote {folder}. See its README.md, and run its reproduce.py.")
-    print(WHERE_TO_REPORT if is_bug else NOT_A_BUG)
+    python = best.candidate.python if isinstance(best.candidate, ProgramCandidate) else None
+    if not test.device.options.runtime_python and not reproduces(folder, python):
+        example = _OTHER_RELEASE if python else _NEEDS_FLEX
+        print(f"Note: reproduce.py does not show the bug on this machine. That happens, for example, if {example}.")
+    print(f"Wrote {folder}. See its README.md, and run its reproduce.py{f' with {python}' if python else ''}.")
+    print(where_to_report(best) if is_bug else NOT_A_BUG)
     return True
 
 

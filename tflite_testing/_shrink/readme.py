@@ -9,15 +9,21 @@ from tflite_testing._core.prose import counted, first_few
 from tflite_testing._core.tensors import dtype_name, format_shape
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.remote.device import AgentDevice
-from tflite_testing._frameworks.candidate import ShrinkCandidate
+from tflite_testing._frameworks.candidate import ShrinkCandidate, SourceCandidate
+from tflite_testing._frameworks.external.candidate import ProgramCandidate
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
 from tflite_testing._shrink.file_candidate import FileCandidate
 from tflite_testing._shrink.trial import FailingCandidate, FailureSignature
+from tflite_testing._tflite.numerics import state_ops
 
-WHERE_TO_REPORT = (
+_WHERE_TO_REPORT = (
     "Bugs in the converter or in LiteRT go to https://github.com/google-ai-edge/LiteRT/issues, with the reproducer "
     "attached. Bugs in another runtime or in a third-party delegate go to its maintainers."
 )
+_TRACKERS = {  # By the converter's module.
+    "litert_torch": "https://github.com/google-ai-edge/litert-torch/issues",
+    "onnx2tf": "https://github.com/PINTO0309/onnx2tf/issues",
+}
 NOT_A_BUG = (
     "The audit found no bug in the converted model, so this is ordinary quantization loss, and there is nothing to "
     "report. The small model shows which ops lose the signal. To keep such ops in float, run `tflite-testing tune`."
@@ -28,6 +34,10 @@ _TITLES = {
     "state": "keeps state between calls",
     "constant": "has a wrong constant",
     "kernel": "computes a wrong result",
+}
+_SOURCE_FILES = {
+    "model.onnx": "The model above. Its result in ONNX Runtime is the expected one",
+    "constants.npz": "The larger constants of the model above",
 }
 _PACKAGES = ("tensorflow", "tensorflow-cpu", "ai-edge-litert", "numpy")
 _MAX_LISTED_NAMES = 12
@@ -42,17 +52,27 @@ def readme_text(outcome: FailingCandidate, device: Device, is_final: bool, is_bu
     if not is_final:
         paragraphs.append("Shrinking was stopped early, so a smaller model may fail too.")
     paragraphs.append("\n".join(f"    {line}" for line in _message_without_advice(outcome.failure)))
+    if outcome.written:
+        paragraphs += ["## The model", f"```\n{outcome.written.listing.strip()}\n```"]
     paragraphs += [*_how_to_reproduce(outcome, device), *_private_data(outcome.candidate)]
     if is_bug:
-        paragraphs += ["## Where to report this", WHERE_TO_REPORT]
+        paragraphs += ["## Where to report this", where_to_report(outcome)]
     return "\n\n".join(paragraphs) + "\n"
 
 
+def where_to_report(outcome: FailingCandidate) -> str:
+    """Returns the sentences that name the tracker for a bug."""
+    if not isinstance(outcome.candidate, ProgramCandidate):
+        return _WHERE_TO_REPORT
+    converter = outcome.candidate.tools.modules[-1]
+    return f"Bugs in {converter.replace('_', '-')} go to {_TRACKERS[converter]}, with the reproducer attached."
+
+
 def op_names(outcome: FailingCandidate) -> list[str]:
-    """Returns the names of the converted model's ops, or of the source's ops if the source does not convert."""
-    if outcome.model:
+    """Returns the names of the converted model's ops, or the source's if it is PyTorch or ONNX or does not convert."""
+    if outcome.model and not outcome.written:
         return [op.code.name for op in outcome.model.ops(0)]
-    assert isinstance(outcome.candidate, GraphCandidate)
+    assert isinstance(outcome.candidate, SourceCandidate)
     return [node.op for node in outcome.candidate.nodes]
 
 
@@ -63,6 +83,9 @@ def listed_names(names: list[str]) -> str:
 
 def _title(outcome: FailingCandidate, device: Device) -> str:
     names = op_names(outcome)
+    has_state = isinstance(outcome.candidate, ProgramCandidate) and outcome.candidate.has_state
+    if has_state and outcome.failure.kind == "outputs" and outcome.model and not state_ops(outcome.model):
+        return "The update of a buffer is lost"
     # If the model differs from a reference file, the file is wrong and not a kernel, so the device does not matter.
     is_wrong_file = isinstance(outcome.candidate, FileCandidate) and outcome.candidate.reference
     words = [
@@ -73,7 +96,9 @@ def _title(outcome: FailingCandidate, device: Device) -> str:
     ]
     if outcome.conversion and outcome.conversion.quantization:
         words.append(f"in {outcome.conversion.quantization}")
-    if outcome.model is not None and not is_wrong_file:
+    if outcome.written and outcome.model:
+        words.append("after conversion")
+    elif outcome.model is not None and not is_wrong_file:
         words.append(f"on {device.phrase}")
     return " ".join(words)
 
@@ -105,9 +130,11 @@ def _file_rows(outcome: FailingCandidate) -> Iterator[str]:
     if isinstance(candidate, GraphCandidate):
         ops = listed_names([node.op for node in candidate.nodes])
         yield f"| `model.pb` | A GraphDef of {ops}. Its result in TensorFlow is the expected one |"
+    for name in outcome.written.files if outcome.written else ():
+        yield f"| `{name}` | {_SOURCE_FILES[name]} |"
     if outcome.model:
-        what = "The converted model" if outcome.graph else "The model"
-        yield f"| `model.tflite` | {what}: {listed_names(op_names(outcome))} |"
+        what = "The converted model" if isinstance(candidate, SourceCandidate) else "The model"
+        yield f"| `model.tflite` | {what}: {listed_names([op.code.name for op in outcome.model.ops(0)])} |"
     if outcome.reference:
         ops = listed_names([op.code.name for op in outcome.reference.ops(0)])
         yield f"| `reference.tflite` | The reference model: {ops}. Its result on builtin kernels is the expected one |"
@@ -150,6 +177,8 @@ def _versions(outcome: FailingCandidate) -> str:
     versions = {
         package.name: package.version for name in _PACKAGES for package in importlib.metadata.distributions(name=name)
     }
+    if outcome.written:
+        versions = dict(outcome.written.versions)
     if outcome.check and (runtime := outcome.check.device_run.facts.runtime):
         name, version = runtime.split(" ", 1)
         versions[name] = version

@@ -1,4 +1,4 @@
-"""Writes a reproducer: a folder that shows a bug to someone who has only TensorFlow and LiteRT.
+"""Writes a reproducer: a folder that shows a bug to someone who has only the source's framework and LiteRT.
 
 The last line of its README is a Markdown comment with a checksum of each file. A later run uses the checksums to tell
 our files from those that the user has added or edited, and replaces only ours.
@@ -7,6 +7,7 @@ A delegate library is not copied: the script refers to it by its path.
 """
 
 import contextlib
+import os
 import pprint
 import re
 import signal
@@ -31,6 +32,7 @@ from tflite_testing._devices.remote.device import AgentDevice, source_of
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
 from tflite_testing._inputs.replay import save_replay
 from tflite_testing._options.conversion import BUILTIN, INTEGER_OPS, ConversionOptions
+from tflite_testing._shrink.conversion_script import conversion_script
 from tflite_testing._shrink.file_candidate import FileCandidate
 from tflite_testing._shrink.file_tensors import real_values
 from tflite_testing._shrink.readme import readme_text
@@ -42,6 +44,8 @@ README, SCRIPT = "README.md", "reproduce.py"
 FILE_NAMES = (
     SCRIPT,
     "model.pb",
+    "model.onnx",
+    "constants.npz",
     "model.tflite",
     "reference.tflite",
     "inputs.npz",
@@ -134,6 +138,7 @@ def write_reproducer(
         "reference.tflite": outcome.reference and outcome.reference.content[:],
         README: readme_text(outcome, device, is_final, is_bug).encode(errors="replace"),
         SCRIPT: _script(outcome, device).encode(),
+        **(outcome.written.files if outcome.written else {}),
     }
     with tempfile.TemporaryDirectory(prefix="tflite_testing_") as scratch:
         save_replay(Path(scratch, "inputs.npz"), outcome.candidate.schedule())
@@ -144,13 +149,21 @@ def write_reproducer(
         replace_reproducer(folder, {name: content for name, content in files.items() if content})
 
 
-def reproduces(folder: Path) -> bool:
-    """Runs the script of the reproducer in `folder`, and returns whether it shows the bug."""
-    return subprocess.run([sys.executable, folder / SCRIPT], capture_output=True).returncode == 1
+def reproduces(folder: Path, python: Path | None = None) -> bool:
+    """Runs the script of the reproducer in `folder`, by default with this Python, and says whether it shows the bug."""
+    environment = dict(os.environ)
+    if python not in (None, Path(sys.executable)):  # Our own packages must not take the place of that Python's.
+        environment = {name: value for name, value in environment.items() if not name.startswith("PYTHON")}
+    command = [python or sys.executable, "-B", folder / SCRIPT]
+    return subprocess.run(command, capture_output=True, env=environment).returncode == 1
 
 
 def _script(outcome: FailingCandidate, device: Device) -> str:
     """Returns the text of reproduce.py, with this candidate's settings filled in."""
+    timeout = device.options.run_timeout + (0 if outcome.failure.is_hang else _CONVERSION_SECONDS)
+    if outcome.written:  # The converter needs that time even if the model then hangs.
+        timeout = device.options.run_timeout + _CONVERSION_SECONDS
+        return conversion_script(outcome, device, dict(_tolerances(outcome)), timeout)
     candidate, options = outcome.candidate, outcome.conversion or ConversionOptions()
     target_ops = set(options.target_ops)
     if options.quantization == "int16x8":
@@ -167,7 +180,7 @@ def _script(outcome: FailingCandidate, device: Device) -> str:
         "device": _device_settings(device, outcome) if isinstance(device, AgentDevice) else None,
         "delegate_options": device.options.delegate_options,
         "num_threads": device.options.num_threads,
-        "timeout": device.options.run_timeout + (0 if outcome.failure.is_hang else _CONVERSION_SECONDS),
+        "timeout": timeout,
         "tolerances": dict(_tolerances(outcome)),
         "constant": _wrong_constant(outcome),
         "is_failure": outcome.failure.kind in ("convert", "run"),

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tflite_testing._compare.values import finite_magnitude, largest
-from tflite_testing._frameworks.candidate import MAX_SETTING_SIZE, ShrinkCandidate
+from tflite_testing._frameworks.candidate import ShrinkCandidate
 from tflite_testing._run.session import Session
 from tflite_testing._shrink.file_candidate import FileCandidate
 from tflite_testing._shrink.trial import FailingCandidate
@@ -179,10 +179,7 @@ def _cuts(shapes: dict[str, tuple[int, ...]]) -> Iterator[_Cut]:
 
 
 def _apply_cut(candidate: ShrinkCandidate, cut: _Cut) -> Iterator[ShrinkCandidate]:
-    """Yields the sliced candidate, and then a copy with the new size in any small integer constant that had the old.
-
-    Such a constant may be a shape, such as that of a reshape.
-    """
+    """Yields the sliced candidate, and then a copy with the new size in any setting that had the old."""
     shapes = candidate.shapes()
     windows = {
         key: tuple(
@@ -193,13 +190,8 @@ def _apply_cut(candidate: ShrinkCandidate, cut: _Cut) -> Iterator[ShrinkCandidat
     }
     sliced = candidate.sliced(windows)
     yield sliced
-    resized = {
-        key: np.where(values == cut.size, cut.stop - cut.start, values).astype(values.dtype)
-        for key, values in sliced.constants().items()
-        if values.dtype.kind == "i" and values.size <= MAX_SETTING_SIZE and cut.size in values
-    }
-    if resized:
-        yield sliced.with_constants(resized)
+    if resized := sliced.resized(cut.size, cut.stop - cut.start):
+        yield resized
 
 
 def synthetic_variants(candidate: ShrinkCandidate, keys: list[str]) -> Iterator[ShrinkCandidate]:

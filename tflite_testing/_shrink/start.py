@@ -2,11 +2,13 @@
 
 These are tried in order, and the first that fails in the same way is shrunk:
 
-1. The source, which is converted again for each try.
+1. The source, which is converted again for each try. A conversion of a PyTorch or ONNX model takes seconds, so the ops
+   that a diagnosis names come before the whole model. It is tested in float, since its converter does not quantize.
 2. The converted file, together with the float model as its reference.
 3. The converted file alone. That is enough if it fails to run, or if a delegate or an integer kernel is wrong.
 """
 
+import contextlib
 import copy
 import itertools
 from collections import defaultdict
@@ -23,9 +25,11 @@ from tflite_testing._core.errors import ConversionFailed, Crash, RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._diagnose.advice import quantization_of
-from tflite_testing._diagnose.context import Originals, failing_case
-from tflite_testing._diagnose.explain import locate_structure_error
+from tflite_testing._diagnose.context import WORKER_CALL_ERRORS, Originals, failing_case
+from tflite_testing._diagnose.explain import CheckDiagnoser, locate_structure_error
 from tflite_testing._frameworks.candidate import ShrinkCandidate
+from tflite_testing._frameworks.external.candidate import ProgramCandidate
+from tflite_testing._frameworks.external.framework import ExternalFramework
 from tflite_testing._frameworks.protocol import Source
 from tflite_testing._inputs.schedule import FixedSchedule
 from tflite_testing._options.conversion import BUILTIN, DEFAULT_MODE, ConversionOptions
@@ -65,6 +69,10 @@ class FailedTest:
     check: Check | None = None
     conversion_error: ConversionFailed | None = None
 
+    @property
+    def has_external_source(self) -> bool:
+        return bool(self.originals.source and isinstance(self.originals.source.framework, ExternalFramework))
+
 
 def initial_candidate(
     failed: FailedTest, session: Session, folder: Path
@@ -87,18 +95,27 @@ def initial_candidate(
     test = InterestingnessTest(
         session, folder, device, conversion, verdict, target, _passes_on_builtin(failed, session)
     )
-    # A candidate has fewer samples than the test, so the initial one sets how many values later ones must keep.
-    lenient = replace(test, target=replace(target, compared_values=0))
+    in_float = _in_float(test)
     candidates = _candidates_for_check(failed, check, test) if check else _candidates_for_conversion(failed, session)
-    for candidate in candidates:
-        if candidate and (outcome := lenient.try_candidate(candidate)):
-            return replace(test, target=replace(target, compared_values=outcome.failure.compared_values)), outcome
+    for candidate in filter(None, candidates):
+        own = in_float if isinstance(candidate, ProgramCandidate) else test
+        # A candidate has fewer samples than the test, so the initial one sets how many values later ones must keep.
+        if outcome := replace(own, target=replace(own.target, compared_values=0)).try_candidate(candidate):
+            return replace(own, target=replace(own.target, compared_values=outcome.failure.compared_values)), outcome
     raise RequestError(
         "This failure cannot be shrunk, because it does not reproduce in a standalone copy of the model. That happens "
         "if only your own comparison rule, a baseline or expected_outputs detects it, if it needs several signatures "
-        "or many samples, if TensorFlow cannot run the source, or if the converter fails on the SavedModel but not on "
-        "its frozen graph."
+        "or many samples, if the framework cannot run the source, if ai-edge-quantizer raises an error, or if the "
+        "converter fails on the whole file but not on its ops."
     )
+
+
+def _in_float(test: InterestingnessTest) -> InterestingnessTest:
+    """Returns the test for a conversion without quantization, where a wrong graph structure shows in the outputs."""
+    target = test.target
+    if target.kind == "wiring" and test.conversion.quantizes:
+        target = replace(target, kind="outputs")
+    return replace(test, conversion=test.conversion.without_quantization(), target=target)
 
 
 def _verdict_options(failed: FailedTest) -> VerdictOptions:
@@ -128,10 +145,11 @@ def _passes_on_builtin(failed: FailedTest, session: Session) -> bool:
 def _candidates_for_conversion(failed: FailedTest, session: Session) -> Iterator[ShrinkCandidate | None]:
     """Yields a candidate for each signature of a source that does not convert. It runs its first calibration sample."""
     assert failed.originals.source is not None
-    source = failed.originals.source.loaded
+    source, calibrates = failed.originals.source.loaded, failed.conversion.with_mode_applied().calibrates
     for key, (samples, outputs) in session.worker().call(_calibration_samples, source, failed.inputs).items():
-        rows = [samples[0], *(samples if failed.conversion.with_mode_applied().calibrates else ())]
-        yield _extract(session, source, key, (Call(DEFAULT_SIGNATURE),), rows, outputs)
+        rows = [samples[0], *(samples if calibrates and not failed.has_external_source else ())]
+        whole = _extract(session, source, key, (Call(DEFAULT_SIGNATURE),), rows, outputs)
+        yield from _parts_first(whole, failed, session)
 
 
 def _candidates_for_check(
@@ -147,16 +165,65 @@ def _candidates_for_check(
         outputs = {
             name: spec for name, spec in link.outputs.items() if f"{last.signature}/{name}" in wrong or not wrong
         }
-        if source and check.reference.source and test.target.kind != "state":
+        if source and _may_be_in_source(failed, check, test):
             rows = [samples.inputs(call) for call in samples.sequence]
-            if test.conversion.calibrates:
+            if test.conversion.calibrates and not failed.has_external_source:
                 rows += session.worker().call(_calibration_samples, source.loaded, failed.inputs)[last.signature][0]
-            yield _extract(session, source.loaded, last.signature, tuple(samples.sequence), rows, list(outputs))
+            whole = _extract(session, source.loaded, last.signature, tuple(samples.sequence), rows, list(outputs))
+            yield from _parts_first(whole, failed, session)
         builtin, link = BuiltinKernels(test.device.options), replace(link, outputs=outputs)
         is_own_reference = test.builtin_must_pass or test.target.kind in ("kernel", "state")
         if not is_own_reference and (float_model := failed.originals.float_model()):
             yield from _candidates_for_two_files(check, float_model, link, samples, test)
         yield file_candidate(check.model, None, link, samples, builtin)
+
+
+def _may_be_in_source(failed: FailedTest, check: Check, test: InterestingnessTest) -> bool:
+    """Returns whether converting a piece of the source is the way to show a failure.
+
+    Someone who fixes a kernel or a quantizer has no use for PyTorch or ONNX, and a file shrinks much faster.
+    """
+    if not check.reference.source or test.target.kind == "state":
+        return False
+    is_in_file = test.builtin_must_pass or test.target.kind in ("constant", "kernel") or check.is_rounding_loss
+    return not failed.has_external_source or (check.device.on_host and not is_in_file)
+
+
+def _parts_first(
+    whole: ShrinkCandidate | None, failed: FailedTest, session: Session
+) -> Iterator[ShrinkCandidate | None]:
+    """Yields the likely parts of a PyTorch or ONNX model and then all of it, with fixed sizes and then dynamic ones."""
+    if not isinstance(whole, ProgramCandidate):
+        yield whole
+        return
+    check, error = failed.check, failed.conversion_error
+    said = error.log if error else check.device_run.said if check else ""
+    layers, origin = _diagnosed_layers(failed, check, session) if check else (set(), "")
+    specs = check.model.signatures().values() if check else ()
+    is_dynamic = any(None in (spec.shape or ()) for signature in specs for spec in signature.inputs.values())
+    for ops in [*whole.likely_parts(layers, origin, said), None]:
+        with contextlib.suppress(*WORKER_CALL_ERRORS):
+            part = whole if ops is None else whole.with_only_ops(ops, session.worker())
+            yield part and replace(part, open_axes={})
+            if part and (is_dynamic or error) and any(map(part.open_axes.get, part.inputs)):
+                yield part
+
+
+def _diagnosed_layers(failed: FailedTest, check: Check, session: Session) -> tuple[set[str], str]:
+    """Returns the layers that a diagnosis suspects, and the line of code if it names one."""
+    assert failed.originals.source is not None
+    diagnoser, call = CheckDiagnoser(session, failed.originals), check.audit_call or check.comparison.failing_call()
+    if check.device_run.failure or call is None:
+        found = diagnoser.failure(check) if check.device_run.failure else None
+    else:
+        found = diagnoser.mismatch(check.in_float or check, check.reference.schedule.up_to(call))[1]
+    if found and found.op:
+        return {found.op.layer}, found.op.origin
+    with contextlib.suppress(*WORKER_CALL_ERRORS):
+        if found and found.suspects:
+            layers = session.worker().call(methodcaller("layers", check.model), failed.originals.source.loaded)
+            return {layer for op, layer in layers.items() if op.index in found.suspects}, ""
+    return set(), ""
 
 
 def _candidates_for_two_files(
@@ -188,22 +255,24 @@ def _candidates_for_two_files(
 def _samples(check: Check, last: Call) -> FixedSchedule:
     """Returns the initial candidate's calls, which end with the failing call and any before it on its interpreter.
 
-    For a stateless model that runs, other samples of the same shapes come first.
+    For a stateless model that runs, other samples of the same shapes come first. All have the reference's layouts.
     """
     schedule = check.reference.schedule
     case = failing_case(check, schedule.up_to(last), [])
+    link = check.reference.binding.links[last.signature]
+    *earlier, failing = (link.from_model("inputs", inputs) for inputs in (*case.earlier_inputs, case.inputs))
     other_samples = (
         schedule.inputs(call)
         for call in schedule.calls()
         if call.signature == last.signature and call.ordinary and call.fresh and call != last
     )
-    same_shapes = (sample for sample in other_samples if _shapes(sample) == _shapes(case.inputs))
+    same_shapes = (sample for sample in other_samples if _shapes(sample) == _shapes(failing))
     smallest_output = min((value.size for value in (check.reference.expected(last) or {}).values()), default=1)
     count = _USUAL_SAMPLE_COUNT
     if any(criterion.numerics.quantization for criterion in check.comparison.criteria.values()):
         count = max(count, MIN_VALUES_IN_PART // max(smallest_output, 1))
     extra = 0 if state_ops(check.model) or check.device_run.failure else count - 1
-    rows = [*itertools.islice(same_shapes, extra), *case.earlier_inputs, case.inputs]
+    rows = [*itertools.islice(same_shapes, extra), *earlier, failing]
     kinds = [*["random"] * (len(rows) - 1), "random" if last.ordinary else last.kind]
     return FixedSchedule({Call(DEFAULT_SIGNATURE, kinds[number], number): row for number, row in enumerate(rows)}, {})
 

@@ -1,9 +1,10 @@
 """Failure signatures, and the interestingness test that says whether a candidate fails like the original model."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from tflite_testing._core.tensors import Tensors, quantized_range
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
 from tflite_testing._frameworks.candidate import ShrinkCandidate
+from tflite_testing._frameworks.external.candidate import ProgramCandidate
+from tflite_testing._frameworks.external.piece import Written
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
 from tflite_testing._inputs.replay import save_replay
@@ -105,6 +108,7 @@ class FailingCandidate:
     model: Flatbuffer | None = None  # None if the graph does not convert.
     reference: Flatbuffer | None = None  # In place of a graph: the model that is correct on builtin kernels.
     check: Check | None = None
+    written: Written | None = None  # If the candidate is a piece of a PyTorch or ONNX source.
 
 
 @dataclass(frozen=True)
@@ -121,10 +125,13 @@ class InterestingnessTest:
     verdict: VerdictOptions
     target: FailureSignature
     builtin_must_pass: bool = False
+    _rejected: set[bytes] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def try_candidate(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
         """Returns the candidate with its failure if it fails like `target`, and otherwise None."""
         try:
+            if isinstance(candidate, ProgramCandidate):
+                return self._try_program(candidate)
             outcome = self._try_graph(candidate) if isinstance(candidate, GraphCandidate) else self._try_file(candidate)
         except (RequestError, ModelError, Crash, WorkerError):  # The candidate is not a valid model.
             return None
@@ -133,12 +140,37 @@ class InterestingnessTest:
     def _try_graph(self, candidate: GraphCandidate) -> FailingCandidate | None:
         if (graph := self.session.worker().call(_runnable_graph, candidate)) is None:
             return None
-        conversion, source = _with_stated_ranges(self.conversion, candidate), source_of(candidate, graph)
+        conversion = _with_stated_ranges(self.conversion, candidate)
+        found = self._try_source(candidate, source_of(candidate, graph), conversion)
+        return found and replace(found, graph=graph)
+
+    def _try_program(self, candidate: ProgramCandidate) -> FailingCandidate | None:
+        """Tests a piece of a PyTorch or ONNX model. A conversion takes seconds, so no rejected piece is tried twice."""
+        path = self.folder / f"candidate{candidate.tools.suffix}"
+        if (written := candidate.write(path, self.session.worker())) is None:
+            return None
+        arrays = (value.tobytes() for values in candidate.inputs.values() for value in values)
+        identity = hashlib.sha256(b"".join([written.code.encode(), written.listing.encode(), *arrays]))
+        for values in candidate.values.values():
+            identity.update(values.tobytes())
+        if identity.digest() in self._rejected:
+            return None
+        source = OpenSource(SourceOptions(path, framework_python=candidate.python))
+        found = self._try_source(candidate, source, self.conversion)
+        if found and found.failure.is_like(self.target):
+            return replace(found, written=written)
+        self._rejected.add(identity.digest())
+        return None
+
+    def _try_source(
+        self, candidate: ShrinkCandidate, source: OpenSource, conversion: ConversionOptions
+    ) -> FailingCandidate | None:
+        """Converts the source that was built from a candidate, checks the result, and returns any failure."""
         inputs = calibration_of(candidate, conversion, self.folder)
         try:
             model = Flatbuffer.read(self.session.convert(source, conversion, inputs).model)
         except ConversionFailed as failure:
-            return FailingCandidate(candidate, signature_of_conversion_error(failure), conversion, graph)
+            return FailingCandidate(candidate, signature_of_conversion_error(failure), conversion)
         if self.target.kind == "convert":
             return None
 
@@ -146,7 +178,7 @@ class InterestingnessTest:
             return Flatbuffer.read(self.session.convert(source, conversion.in_float(), inputs).model)
 
         found = self._run_pipeline(candidate, model, ReferenceRequest(source.options), source, float_model)
-        return found and replace(found, conversion=conversion, graph=graph)
+        return found and replace(found, conversion=conversion)
 
     def _try_file(self, candidate: Any) -> FailingCandidate | None:
         model, reference = candidate.model, candidate.reference or candidate.model
