@@ -40,7 +40,7 @@ def convert(source: onnx.ModelProto, wanted: Signature, channels_last: Collectio
         path = Path(scratch, "model.onnx")
         try:
             with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(io.StringIO()):
-                kept = _write_copy(source, wanted, channels_last, path)
+                kept = write_copy(source, wanted, channels_last, path)
                 _converter()(
                     str(path),
                     output_folder_path=scratch,
@@ -91,7 +91,7 @@ def _converter() -> Callable[..., Any]:
     return convert_file
 
 
-def _write_copy(
+def write_copy(
     source: onnx.ModelProto, wanted: Signature, channels_last: Collection[str] | None, path: Path
 ) -> list[str]:
     """Writes the model that onnx2tf is to convert, and returns the inputs whose layout it must keep."""

@@ -13,9 +13,11 @@ import onnxruntime
 
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.tensors import Signature, Tensors
+from tflite_testing._frameworks.external.piece import Piece
 from tflite_testing._frameworks.external.program import Description, Program, Steps
 from tflite_testing._frameworks.onnx import conversion, effects, graphs, interface
 from tflite_testing._frameworks.onnx.loading import read_model
+from tflite_testing._frameworks.onnx.pieces import whole_piece
 from tflite_testing._frameworks.onnx.runtime import Session
 from tflite_testing._frameworks.onnx.steps import StepRunner
 from tflite_testing._options.table import SourceOptions
@@ -90,6 +92,9 @@ class OnnxProgram(Program):
 
     def run_step(self, index: int, operands: list[np.ndarray]) -> list[np.ndarray]:
         return self._step_runner.run(index, operands)
+
+    def piece(self) -> Piece:
+        return whole_piece(self.model)
 
     def weights(self) -> Tensors:
         """Returns the constant arrays. Scalars and the scales of a resize are left out, since they may set sizes."""
