@@ -113,8 +113,7 @@ def test_the_code_of_a_whole_model_computes_what_the_model_does(torch_lab):
 
         def forward(m, x, ids, gain):
             x = m.norm(x).masked_fill(x > 0.9, -torch.inf).softmax(-1) * gain + m.table(ids).half().float()
-            with torch.no_grad():
-                x[:, 1:3] += torch.arange(x.shape[0] * 2).view(-1, 2, 1)
+            x[:, 1:3] += torch.arange(x.shape[0] * 2).view(-1, 2, 1)
             first, second = x.chunk(2, -1)
             m.total += first.sum((0, 1))
             y = torch.cond(x.sum() > 0, lambda a: a.max(1)[0].sin(), lambda a: a.mean(1), (second,))

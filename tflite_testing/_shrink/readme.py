@@ -134,7 +134,7 @@ def _file_rows(outcome: FailingCandidate) -> Iterator[str]:
         yield f"| `{name}` | {_SOURCE_FILES[name]} |"
     if outcome.model:
         what = "The converted model" if isinstance(candidate, SourceCandidate) else "The model"
-        yield f"| `model.tflite` | {what}: {listed_names([op.code.name for op in outcome.model.ops(0)])} |"
+        yield f"| `model.tflite` | {what}: {listed_names([op.code.name for op in outcome.model.ops(0)]) or 'no ops'} |"
     if outcome.reference:
         ops = listed_names([op.code.name for op in outcome.reference.ops(0)])
         yield f"| `reference.tflite` | The reference model: {ops}. Its result on builtin kernels is the expected one |"

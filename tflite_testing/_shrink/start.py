@@ -198,10 +198,10 @@ def _parts_first(
         return
     check, error = failed.check, failed.conversion_error
     said = error.log if error else check.device_run.said if check else ""
-    layers, origin = _diagnosed_layers(failed, check, session) if check else (set(), "")
+    layer, origin = _diagnosed_layer(failed, check, session) if check else ("", "")
     specs = check.model.signatures().values() if check else ()
     is_dynamic = any(None in (spec.shape or ()) for signature in specs for spec in signature.inputs.values())
-    for ops in [*whole.likely_parts(layers, origin, said), None]:
+    for ops in [*whole.likely_parts(layer, origin, said), None]:
         with contextlib.suppress(*WORKER_CALL_ERRORS):
             part = whole if ops is None else whole.with_only_ops(ops, session.worker())
             yield part and replace(part, open_axes={})
@@ -209,8 +209,8 @@ def _parts_first(
                 yield part
 
 
-def _diagnosed_layers(failed: FailedTest, check: Check, session: Session) -> tuple[set[str], str]:
-    """Returns the layers that a diagnosis suspects, and the line of code if it names one."""
+def _diagnosed_layer(failed: FailedTest, check: Check, session: Session) -> tuple[str, str]:
+    """Returns the layer that a diagnosis names and its origin, or empty strings."""
     assert failed.originals.source is not None
     diagnoser, call = CheckDiagnoser(session, failed.originals), check.audit_call or check.comparison.failing_call()
     if check.device_run.failure or call is None:
@@ -218,12 +218,9 @@ def _diagnosed_layers(failed: FailedTest, check: Check, session: Session) -> tup
     else:
         found = diagnoser.mismatch(check.in_float or check, check.reference.schedule.up_to(call))[1]
     if found and found.op:
-        return {found.op.layer}, found.op.origin
-    with contextlib.suppress(*WORKER_CALL_ERRORS):
-        if found and found.suspects:
-            layers = session.worker().call(methodcaller("layers", check.model), failed.originals.source.loaded)
-            return {layer for op, layer in layers.items() if op.index in found.suspects}, ""
-    return set(), ""
+        return found.op.layer, found.op.origin
+    last_suspect = found and found.find("source_layer")
+    return (last_suspect["layer"], last_suspect["origin"]) if last_suspect else ("", "")
 
 
 def _candidates_for_two_files(

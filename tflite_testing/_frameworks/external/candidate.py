@@ -8,7 +8,7 @@ from typing import Any
 
 from tflite_testing._core.calls import Call
 from tflite_testing._core.tensors import Signature, Tensors, numpy_dtype
-from tflite_testing._frameworks.candidate import ShrinkCandidate, SourceCandidate, TensorValues, data_operands
+from tflite_testing._frameworks.candidate import ShrinkCandidate, SourceCandidate, TensorValues
 from tflite_testing._frameworks.external.piece import Piece, PieceOp, Written, run_piece, write_piece
 from tflite_testing._frameworks.external.program import Toolchain
 from tflite_testing._workers.worker import Worker
@@ -61,16 +61,18 @@ class ProgramCandidate(SourceCandidate[PieceOp]):
         return " and ".join(sorted({node.hidden for node in self.nodes} - {""})) or None
 
     def data_operands(self) -> set[str]:
-        return data_operands((node.op, node.inputs) for node in self.nodes)
+        return {key for node in self.nodes for key in node.inputs if key not in node.settings}
 
-    def likely_parts(self, layers: Collection[str], origin: str, error: str) -> Iterator[Sequence[int]]:
+    def likely_parts(self, layer: str, origin: str, error: str) -> Iterator[Sequence[int]]:
         """Yields the indices of small sets of ops that probably contain the bug, which saves converting all the rest.
 
-        A diagnosis names `layers` and perhaps an `origin`, and `error` is what a converter or a runtime said. With no
+        A diagnosis may name a `layer` and an `origin`, and `error` is what a converter or a runtime said. With no
         other lead, the suspect is a write to the state.
         """
         nodes = dict(enumerate(self.nodes))
-        named = [index for index, node in nodes.items() if node.layer in layers and origin in ("", node.origin)]
+        named = [
+            index for index, node in nodes.items() if layer and node.layer == layer and origin in ("", node.origin)
+        ]
         words = set(re.findall(r"\w+", error.lower()))
         words |= {part for word in words for part in word.split("_")}
         mentioned = [index for index, node in nodes.items() if node.op.lower() in words]

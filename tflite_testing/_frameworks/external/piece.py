@@ -18,10 +18,11 @@ class PieceOp:
       definition: All that the framework needs to build it again, in built-in types and without the user's names.
       inputs: The keys of its operands.
       results: The keys of those outputs that are used. An op without any writes to its first operand, a constant.
-      sizes: The numbers in its settings that may have to change with the shapes of its operands.
+      sizes: The numbers in its definition that may have to change with the shapes of its operands.
       hidden: Where the definition may hold trained values, as a phrase, or "".
       layer: Its name in a diagnosis.
       origin: Its place in a diagnosis.
+      settings: The keys of the operands that are shapes or axes, and not data.
     """
 
     op: str
@@ -32,6 +33,7 @@ class PieceOp:
     hidden: str = ""
     layer: str = ""
     origin: str = ""
+    settings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def write(piece: Piece, samples: list[Tensors], path: Path) -> Written:
 def _defined(piece: Piece, code: str) -> dict[str, Any]:
     """Runs code that was written for a piece, and returns the names that it defines."""
     names = {"__name__": "reproducer", "CONSTANTS": _stored_constants(piece)}
-    exec(compile(code, "<reproducer>", "exec"), names)
+    exec(compile(code, "<Model>", "exec"), names)
     return names
 
 

@@ -87,7 +87,8 @@ class _Reader:
         if op_name(node) not in _READS_SHAPES and self._varying.intersection(inputs):
             self._varying.update(results)
         layer, origin = effects.module_path(node) or saved_name(node), node.meta.get("stack_trace") or ""
-        self._ops.append(PieceOp(op_name(node), code, inputs, results, sizes, hidden, layer, origin_of_trace(origin)))
+        place, numbers = (layer, origin_of_trace(origin)), tuple(key for key in inputs if key.startswith(NUMBER))
+        self._ops.append(PieceOp(op_name(node), code, inputs, results, sizes, hidden, *place, numbers))
 
     def _read(self, *nodes: fx.Node) -> None:
         for buffer in (node for node in nodes if node in self._unread):

@@ -123,6 +123,8 @@ class _Call:
             if name.endswith("_aa"):
                 options.append("antialias=True")
             yield f"F.interpolate({first}, {', '.join(options)})"
+        elif name.startswith(("fft_", "linalg_", "special_")):
+            yield self.spelled(f"torch.{name.replace('_', '.', 1)}")
         if not name.startswith("_"):
             owners = [(torch, "torch"), (functional, "F"), (torch.Tensor, first)]
             for owner, prefix in owners[int(getattr(torch, name, None) is getattr(functional, name, ...)) :]:
