@@ -7,6 +7,8 @@ from editing import edited, rescale, scale_weights
 from external_lab import runtime_python
 from shrinking import file_names, kernels, shrink
 
+from tflite_testing._options.conversion import ConversionOptions
+
 NET = """
 class SecretNet(nn.Module):
     def __init__(self):
@@ -57,6 +59,7 @@ def test_the_script_exits_0_once_the_bug_is_gone_and_2_for_another_error(torch_l
         assert subprocess.run([runtime_python("torch"), "-I", script], capture_output=True).returncode == status
 
 
+@pytest.mark.slow
 def test_an_op_that_does_not_convert(torch_lab):
     _, readme, _ = shrunk(torch_lab, "x = torch.lgamma(x + 1)", quantization="int8")
     assert readme.startswith("# lgamma does not convert\n") and forward_lines(readme) == ["t0 = torch.lgamma(x0)"]
@@ -78,7 +81,8 @@ def test_an_op_that_does_not_convert(torch_lab):
     ids=["sort", "scatter_add", "error_that_names_no_op", "masked_row"],
 )
 def test_other_real_bugs(torch_lab, bug, title, line):
-    _, readme, _ = shrunk(torch_lab, bug)
+    _, readme, out = shrunk(torch_lab, bug)
+    assert title == "does not convert" or out.splitlines()[2].startswith("  1 op and"), "It starts from that op."
     (only,) = forward_lines(readme)
     assert title in readme.splitlines()[0] and line in only
 
@@ -94,8 +98,6 @@ def test_a_lost_update_of_a_buffer(torch_lab):
     ("quantization", "edit"), [(None, scale_weights(1.05)), ("int8", rescale(1.05))], ids=["float", "int8"]
 )
 def test_a_wrong_file_with_channels_last_and_int64_shrinks_as_a_file(torch_lab, quantization, edit):
-    from tflite_testing._options.conversion import ConversionOptions
-
     torch_lab.run(TWO_INPUTS)
     options = ConversionOptions(quantization=quantization, channels_last=("args_0", "output_0"))
     wrong, _ = edited(torch_lab.convert("model.pt2", options), "CONV_2D", 1, edit)
@@ -128,11 +130,10 @@ def test_the_code_of_a_whole_model_computes_what_the_model_does(torch_lab):
         piece = dataclasses.replace(piece, inputs=dict(zip(("x0", "x1"), piece.inputs.values())))
         samples = [{name: value[:size] for name, value in loaded.describe().example.items()} for size in (3, 2)]
         listing = editor.write(piece, samples, Path("again.pt2")).listing
-        assert "F.embedding(" in listing or "torch.embedding(" in listing, listing
+        assert "torch.embedding(" in listing and "higher_order.cond(" in listing, listing
         assert "[:, 0::2]" in listing and "Dim.AUTO" in listing and "table" not in listing, listing
         assert "the numbers in its code" in {op.hidden for op in piece.ops}
         for sample, actual in zip(samples, editor.run(piece, samples)):
             for expected, value in zip(loaded.run(sample).values(), actual.values(), strict=True):
                 np.testing.assert_array_equal(value, expected)
-        open("/tmp/shrink_w/listing", "w").write(listing)
     """)

@@ -2,14 +2,15 @@
 
 Terms:
 
-- A *candidate* is a piece of a model together with its samples. A `GraphCandidate` is a piece of a TensorFlow source,
-  and is converted for each try. A `FileCandidate` is a piece of a TFLite file, with the same piece of the reference
-  file if there is one.
+- A *candidate* is a piece of a model together with its samples. A `SourceCandidate` is a piece of a source, and is
+  converted for each try: a `GraphCandidate` for TensorFlow, and a `ProgramCandidate` for PyTorch and ONNX. A
+  `FileCandidate` is a piece of a TFLite file, with the same piece of the reference file if there is one.
 - A *failure signature* says how a candidate fails: the kind of failure, and the words of its error or its wrong op.
 - The *interestingness test* runs a candidate through a model test's pipeline. The candidate is *interesting* if it
   fails with a failure signature like the original's.
 - A *pass* proposes simpler candidates of one sort: fewer calls, fewer ops, smaller shapes or synthetic values.
-- A *reproducer* is the folder that is written at the end. It shows the bug with only TensorFlow and LiteRT installed.
+- A *reproducer* is the folder that is written at the end. It shows the bug with only the source's framework, its
+  converter and LiteRT installed.
 
 Invariants:
 

@@ -79,7 +79,7 @@ def _first_failure(request: ModelTestRequest, session: Session) -> FailedTest | 
     A difference in the model's interface cannot be shrunk, and neither can a vacuous test.
     """
     asked = request.reference
-    # A recipe needs ai-edge-quantizer, and a reproducer has only TensorFlow and LiteRT.
+    # A recipe needs ai-edge-quantizer, which a reproducer does not use.
     converts = request.converts and not request.conversion.recipe
     failed = functools.partial(
         FailedTest, conversion=request.conversion, inputs=asked.inputs, verdict=request.verdict, converts=converts

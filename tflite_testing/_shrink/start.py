@@ -197,7 +197,9 @@ def _parts_first(
         yield whole
         return
     check, error = failed.check, failed.conversion_error
-    said = error.log if error else check.device_run.said if check else ""
+    said = error.log if error else ""
+    if check and check.device_run.failure and (failure := failure_signature_of(check)):
+        said = " ".join(failure.tokens)
     layer, origin = _diagnosed_layer(failed, check, session) if check else ("", "")
     specs = check.model.signatures().values() if check else ()
     is_dynamic = any(None in (spec.shape or ()) for signature in specs for spec in signature.inputs.values())

@@ -39,7 +39,7 @@ from tflite_testing._tflite.writing import pack
 from tflite_testing._workers.child import WorkerError
 
 # The parts of an error that change as a model shrinks: MLIR's types, a candidate's node names, and numbers.
-_CHANGING_PARTS = re.compile(r"tensor<[^>]*>|\b(?:\w+_\d+\w*|[xytr]\d+|\d\w*)\b")
+_CHANGING_PARTS = re.compile(r"tensor<[^>]*>|\b(?:\w+_\d+\w*|[xytr]\d+\w*|\d\w*)\b")
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class InterestingnessTest:
             return None
         source = OpenSource(SourceOptions(path, framework_python=candidate.python))
         found = self._try_source(candidate, source, self.conversion)
-        if found and found.failure.is_like(self.target):
+        if found and found.failure.is_like(self.target) and not _has_only_empty_outputs(found):
             return replace(found, written=written)
         self._rejected.add(identity.digest())
         return None
@@ -247,6 +247,12 @@ class InterestingnessTest:
         if failure is None or (self.builtin_must_pass and fails(BuiltinKernels(self.device.options))):
             return None
         return FailingCandidate(candidate, failure, model=model)
+
+
+def _has_only_empty_outputs(found: FailingCandidate) -> bool:
+    """Returns whether a cut has left no value to compute. Converters have other bugs on such models."""
+    expected = found.check and found.check.reference.expected(found.candidate.calls[-1])
+    return bool(expected) and not any(value.size for value in (expected or {}).values())
 
 
 def source_of(candidate: GraphCandidate, graph: bytes) -> OpenSource:

@@ -73,9 +73,8 @@ class ProgramCandidate(SourceCandidate[PieceOp]):
         named = [
             index for index, node in nodes.items() if layer and node.layer == layer and origin in ("", node.origin)
         ]
-        words = set(re.findall(r"\w+", error.lower()))
-        words |= {part for word in words for part in word.split("_")}
-        mentioned = [index for index, node in nodes.items() if node.op.lower() in words]
+        words = set(re.findall(r"[^\W_]+", error.lower()))
+        mentioned = [index for index, node in nodes.items() if node.op.lower().partition("_")[0] in words]
         # A converter stops at the first op that it cannot convert, and the longer a name, the less it occurs by chance.
         first_of_type = {nodes[index].op: index for index in reversed(mentioned)}
         if not named:
