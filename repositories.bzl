@@ -4,9 +4,9 @@ load("//private:runtimes.bzl", "declare_runtimes")
 load("//private/environment:repository.bzl", "DEFAULT_ENVIRONMENT", "declare_environment")
 
 def rules_tflite_dependencies(**kwargs):
-    """Declares the default environment, with the pinned TensorFlow and LiteRT, and the runtimes of the devices.
+    """Declares the default environment, with the pinned TensorFlow and LiteRT, and the runtimes.
 
-    Each is installed when a target first needs it.
+    The runtimes are those of the devices, PyTorch and ONNX. Each repository is installed when a target first needs it.
 
     Args:
       **kwargs: Any attribute of `tflite_environment` except `name`, to make your own environment the default.

@@ -4,6 +4,7 @@ A macro builds a list of arguments. Each is a string, or the result of a `*_argu
 filled in at analysis time and everything is quoted, so neither make nor a shell ever expands a user's text.
 """
 
+load(":frameworks.bzl", "FRAMEWORKS", "SAVED_MODEL_NAMES", "frameworks_of_files", "has_suffix")
 load(":shell.bzl", "quote")
 
 ARGUMENT_ATTRIBUTES = {
@@ -18,6 +19,24 @@ Use a filegroup(srcs = glob(["%s/**"])) instead."""
 def path_argument(prefix, label):
     """Returns one argument: `prefix`, then the path of the target's single file, folder or SavedModel."""
     return joined_argument([prefix, native.package_relative_label(label)])
+
+def source_argument(prefix, label, framework):
+    """Returns `path_argument` for a source model of `framework`, whose target may have other files, such as weights."""
+    return struct(parts = [prefix, native.package_relative_label(label)], each = "source", framework = framework)
+
+def input_argument(label):
+    """Returns an argument that expands to no word, and makes the target's files inputs."""
+    return struct(parts = [native.package_relative_label(label)], each = "none")
+
+def optional_path_argument(prefix, label, local_if):
+    """Returns `each_path_argument` for a target that may have no file, and whose files exist only on this machine.
+
+    Args:
+      prefix: The text before each path.
+      label: The target.
+      local_if: A config_setting that matches if it has files. A genrule then does not run remotely.
+    """
+    return struct(parts = [prefix, label], each = "optional", local_if = local_if)
 
 def each_path_argument(prefix, label):
     """Returns an argument that expands to `prefix` and a path, once for each file of the target."""
@@ -45,14 +64,14 @@ def encode_arguments(arguments):
     for argument in arguments:
         typed = joined_argument([argument]) if type(argument) == "string" else argument
         parts = [part if type(part) == "string" else indices.setdefault(part, len(indices)) for part in typed.parts]
-        encoded.append(json.encode({"each": typed.each, "parts": parts}))
+        encoded.append(json.encode({"each": typed.each, "framework": getattr(typed, "framework", None), "parts": parts}))
     return {"argument_targets": indices.keys(), "arguments": encoded}
 
 def _one_path(target, path_of):
     files = target[DefaultInfo].files.to_list()
     if len(files) == 1 and not files[0].basename.startswith("saved_model.pb"):
         return path_of(files[0])
-    graphs = [path_of(file) for file in files if file.basename in ("saved_model.pb", "saved_model.pbtxt")]
+    graphs = [path_of(file) for file in files if file.basename in SAVED_MODEL_NAMES]
     folders = {graph.rpartition("/")[0] or ".": None for graph in graphs}.keys()
     if len(folders) != 1:
         fail("%s must be one file, one folder or one SavedModel, but has %d files with %d saved_model.pb among them." % (
@@ -61,6 +80,28 @@ def _one_path(target, path_of):
             len(graphs),
         ))
     return folders[0]
+
+def _source_path(target, framework, path_of):
+    """Returns the path of a target's source model, after checking that the macro has assumed the right framework."""
+    files = target[DefaultInfo].files.to_list()
+    found = frameworks_of_files([file.basename for file in files])
+    if found and framework not in found:
+        fail("model_file: %s has a %s file, which the macro could not tell from its label. Set framework = %r." % (
+            target.label,
+            FRAMEWORKS[found[0]]["suffix"],
+            found[0],
+        ))
+    if framework not in FRAMEWORKS:
+        return _one_path(target, path_of)
+    models = [file for file in files if len(files) == 1 or has_suffix(file.basename, framework)]
+    if len(models) != 1:
+        fail("model_file: %s has %d files, and %d of them end in %s. Name the model's own file, and give any weights as data." % (
+            target.label,
+            len(files),
+            len(models),
+            FRAMEWORKS[framework]["suffix"],
+        ))
+    return path_of(models[0])
 
 def _natural_order(file):
     """Returns a sort key for a file: its path, with each run of digits padded to the same width."""
@@ -75,11 +116,15 @@ def _natural_order(file):
 def _words(argument, targets, path_of):
     if not argument["each"]:
         return ["".join([part if type(part) == "string" else _one_path(targets[part], path_of) for part in argument["parts"]])]
+    if argument["each"] == "none":
+        return []
     prefix, index = argument["parts"]
+    if argument["each"] == "source":
+        return [prefix + _source_path(targets[index], argument["framework"], path_of)]
     files = targets[index][DefaultInfo].files.to_list()
     if argument["each"] == "array":
         files = sorted(files, key = _natural_order)
-    if not files:
+    if not files and argument["each"] != "optional":
         fail("%s, given for %s, has no files. Check its srcs." % (targets[index].label, prefix.strip("-=")))
     return [prefix + path_of(file) for file in files]
 

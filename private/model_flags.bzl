@@ -9,6 +9,7 @@ load(":checks.bzl", "choice", "expect", "refuse", "whole_number", "words")
 load(":conversion.bzl", "inference_flags")
 load(":shell_words.bzl", "shell_arguments")
 load(":source_files.bzl", "files_label")
+load(":source_model.bzl", "source_arguments")
 
 _SEQUENCES = ["list", "tuple"]
 _NUMBERS = ["int", "float"]
@@ -75,10 +76,12 @@ def _count(argument, value):
 def _truth(argument, value):
     return str(expect(argument, value, ["bool"], 'True or {"output": True}')).lower()
 
-def _model(flag):
+def _model(argument, value, macro):
+    return [path_argument("--%s=" % argument, files_label(argument, value, "%s_%s" % (macro.name, argument), macro.helper))] if value else []
+
+def _source(framework, data, environment):
     def write(argument, value, macro):
-        label = files_label(argument, value, "%s_%s" % (macro.name, argument), macro.helper) if value else None
-        return [path_argument("--%s=" % flag, label)] if label else []
+        return source_arguments(argument, value, framework, data, environment, "%s_%s" % (macro.name, argument), macro.helper) if value else []
 
     return write
 
@@ -185,6 +188,7 @@ write = struct(
     number_by_output = _by_output(_number),
     ranges = _by_name('{"ids": (0, 30521)}', _range),
     shell_words = lambda argument, value, _macro: shell_arguments(argument, value or []),
+    source = _source,
     switch = _switch,
     switch_off = _switch_off,
     text = _text,

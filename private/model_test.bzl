@@ -3,13 +3,14 @@
 load(":checks.bzl", "refuse")
 load(":common_attributes.bzl", "common_attributes")
 load(":devices.bzl", "parse_devices")
+load(":frameworks.bzl", "source_framework")
 load(":model_flags.bzl", "flags_by_group", "write")
 load(":model_targets.bzl", "declare_model_targets")
 load(":modes.bzl", "parse_delegates", "parse_modes")
 load(":source_files.bzl", "files_label")
 
 # The attributes that decide which targets are declared. Every other one is in the table of options below, and becomes a flag.
-_TARGET_ATTRIBUTES = ["tags", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
+_TARGET_ATTRIBUTES = ["tags", "framework", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
 
 def _check_models(model_file, tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data):
     if reference_function and (reference_tflite_model or expected_outputs):
@@ -23,9 +24,9 @@ def _check_models(model_file, tensorflow_model_file, tflite_model_file, referenc
     if not model_file and not tensorflow_model_file and not tflite_model_file:
         refuse("model_file", "it is missing. Set it to the source model, or set tflite_model_file to test a converted one.")
 
-def _modes(conversion_modes, tflite_model_file):
+def _modes(conversion_modes, tflite_model_file, framework):
     if not tflite_model_file:
-        return parse_modes(conversion_modes)
+        return parse_modes(conversion_modes, framework)
     if conversion_modes != None and parse_modes(conversion_modes) != [""]:
         refuse("conversion_modes", "with tflite_model_file nothing is converted. Remove one of the two.")
     return [""]
@@ -44,6 +45,7 @@ def tflite_model_test(
         size = "large",
         *,
         model_file = None,
+        framework = None,
         conversion_modes = None,
         delegates = None,
         devices = None,
@@ -53,6 +55,7 @@ def tflite_model_test(
         expected_outputs = None,
         reference_function = None,
         signatures = None,
+        channels_last = None,
         input_ranges = None,
         dim_sizes = None,
         input_kinds = None,
@@ -80,6 +83,7 @@ def tflite_model_test(
         py_srcs = None,
         custom_objects = None,
         allow_unsafe_keras = False,
+        allow_unsafe_torch = False,
         host_custom_ops = None,
         num_threads = None,
         environment = None,
@@ -104,7 +108,8 @@ def tflite_model_test(
     Args:
       name: The name of the test suite.
       tensorflow_model_file: An alias of `model_file`, for compatibility with TensorFlow's macro.
-      input_layer: The names of the inputs. Default: the model's inputs.
+      input_layer: The names of the inputs. For PyTorch and ONNX, a list of all inputs gives their order in the TFLite
+        model. Default: the model's inputs.
       input_layer_type: The type of each input, such as `float`, `int32` or `DT_STRING`. Default: read from the model.
       input_layer_shape: The shape of each input, as `"1,8,8,3:1,4"`, `["1,8,8,3", "1,4"]` or lists of sizes. `None`,
         `-1` or `?` is a dynamic dimension, and an empty shape is a scalar. Default: read from the model.
@@ -119,10 +124,16 @@ def tflite_model_test(
       tags: Tags for the tests. Execution tags, such as `no-remote`, apply to every target. `manual` excludes all the
         targets from `//...`.
       size: The size of the tests.
-      model_file: The source model: a binary or text GraphDef, a `.keras` or `.h5` file, a SavedModel (as a filegroup,
-        a rule's directory output or a folder in this package), or a float `.tflite` to quantize.
+      model_file: The source model: a `.pt2` file from `torch.export.save`, an `.onnx` file, a binary or text GraphDef,
+        a `.keras` or `.h5` file, a SavedModel (as a filegroup, a rule's directory output or a folder in this package),
+        or a float `.tflite` to quantize. For an ONNX model's external weights, give a filegroup of all the files, or
+        list the weights in `data`. A source file `<model>.data` or `<model>_data` in this package needs neither.
+      framework: The source model's framework: `pytorch`, `onnx` or `tensorflow`. It decides the modes, and which
+        runtime is fetched. Default: inferred from the suffix of `model_file`, or of its files if it is a rule declared
+        earlier in this package, and otherwise `tensorflow`.
       conversion_modes: The modes to convert in: any of `""` (or `default`), `with-flex`, `forward-compat` and
-        `mlir-quant`, which quantizes to int8. Default: all four.
+        `mlir-quant`, which quantizes to int8. PyTorch and ONNX have only `default` and `mlir-quant`. Default: all the
+        framework's modes.
       delegates: The delegates to test: any of `""` (or `none`), for the builtin kernels, and `xnnpack`. Default: both.
       devices: Devices to test on as well: any of `gpu`, `gpu_fp16`, `arm64` and `micro`, and labels of
         `tflite_device` targets. Default: none.
@@ -137,8 +148,10 @@ def tflite_model_test(
       reference_tflite_model: A TFLite model to compare with, instead of the source model.
       expected_outputs: Saved outputs for `input_data` to compare with, instead of the source model.
       reference_function: A Python function to compare with, as `"module:function"` from `py_srcs`. It takes a dict of
-        input arrays and returns a dict of output arrays. Use it for a model from PyTorch, JAX or ONNX.
+        input arrays and returns a dict of output arrays. Use it for a model from another framework, such as JAX.
       signatures: The signature keys to test. Default: all.
+      channels_last: The inputs and outputs of a PyTorch or ONNX model that have their channels last (NHWC) in the
+        TFLite model. A conversion gives them that layout. Default: inferred from the shapes.
       input_ranges: The range of each input's synthetic values, such as `{"ids": (0, 30521)}`. Integer ranges include
         both ends.
       dim_sizes: The full shapes to test for inputs with dynamic dimensions, such as `{"ids": ["1,7", "2,16"]}`. The
@@ -184,30 +197,36 @@ def tflite_model_test(
       py_srcs: The Python files that define `custom_objects`, `reference_function`, `compare` and `metric`.
       custom_objects: The custom layers and functions that a Keras file needs, as `{"Name": "module:attribute"}`.
       allow_unsafe_keras: Load a Keras file even if that runs code stored in it, such as a `Lambda` layer.
+      allow_unsafe_torch: Load a `.pt2` file even if that could run code stored in it, such as a pickled object.
       host_custom_ops: Custom ops to run with the TensorFlow kernel of the same name.
       num_threads: The number of interpreter threads. Default: 1.
-      environment: The `tflite_environment` that converts the model and runs the reference, such as `"@tf2_19"`.
+      environment: The `tflite_environment` that converts the model and runs the reference, such as `"@tf2_19"`. If
+        it lacks the packages for a PyTorch or ONNX model, a pinned runtime provides them.
       runtimes: Other runtimes to test on, as `{"suffix": environment}`. Each test, except those on `devices`, is
         repeated with that environment's LiteRT or TensorFlow.
       **kwargs: Common rule attributes, such as `visibility`, `testonly` and `target_compatible_with`, apply to every
-        target. `timeout`, `flaky`, `env`, `env_inherit`, `args` and `data` apply to the tests. `shard_count` has no
-        effect.
+        target. `timeout`, `flaky`, `env`, `env_inherit`, `args` and `data` apply to the tests, and an ONNX model's
+        conversions get `data` too. `shard_count` has no effect.
     """
 
     if tensorflow_model_file == model_file:
         tensorflow_model_file = None  # So that the flag is passed once.
+    framework = source_framework(model_file or tensorflow_model_file, framework)
+    write_source = write.source(framework, kwargs.get("data"), environment)
 
     # A test checks that this table matches the library's. The group says which tools get a flag: see `declare_model_targets`.
     options = {
-        "model_file": (model_file, "source", write.model("model")),
-        "tensorflow_model_file": (tensorflow_model_file, "source", write.model("model")),
+        "model_file": (model_file, "source", write_source),
+        "tensorflow_model_file": (tensorflow_model_file, "source", write_source),
         "input_layer": (input_layer, "source", write.joined_names),
         "input_layer_type": (input_layer_type, "source", write.input_types(input_layer)),
         "input_layer_shape": (input_layer_shape, "source", write.input_shapes(input_layer)),
         "output_layer": (output_layer, "source", write.joined_names),
         "signatures": (signatures, "source", write.names),
+        "channels_last": (channels_last, "source", write.joined_names),
         "custom_objects": (custom_objects, "source", write.by_name('{"Name": "module:attribute"}')),
         "allow_unsafe_keras": (allow_unsafe_keras, "source", write.switch),
+        "allow_unsafe_torch": (allow_unsafe_torch, "source", write.switch),
         "py_srcs": (py_srcs, "source", write.files),
         "input_ranges": (input_ranges, "source", write.ranges),
         "dim_sizes": (dim_sizes, "source", write.whole_shapes),
@@ -223,7 +242,7 @@ def tflite_model_test(
         "steps": (steps, "samples", write.integer(1)),
         "input_data": (input_data, "samples", write.arrays),
         "labels": (labels, "samples", write.text),
-        "reference_tflite_model": (reference_tflite_model, "other_reference", write.model("reference_tflite_model")),
+        "reference_tflite_model": (reference_tflite_model, "other_reference", write.model),
         "expected_outputs": (expected_outputs, "other_reference", write.arrays),
         "reference_function": (reference_function, "other_reference", write.function),
         "host_custom_ops": (host_custom_ops, "comparison", write.names),
@@ -252,7 +271,7 @@ def tflite_model_test(
             has_source = bool(model_file or tensorflow_model_file),
         ),
         given_model = files_label("tflite_model_file", tflite_model_file, name + "_tflite_model_file", common.helper) if tflite_model_file else None,
-        modes = _modes(conversion_modes, tflite_model_file),
+        modes = _modes(conversion_modes, tflite_model_file, framework),
         delegates = parse_delegates(delegates),
         devices = parse_devices(devices),
         runtimes = runtimes or {},

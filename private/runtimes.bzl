@@ -1,9 +1,9 @@
-"""The repositories that hold the devices' runtimes. Bazel fetches one only when a target needs it.
+"""The repositories that hold the runtimes of devices and frameworks. Bazel fetches one only when a target needs it.
 
 As with an environment, a test's input is one marker file, which identifies the runtime and contains no path.
 """
 
-_RUNTIMES = ["gpu", "arm64", "micro"]
+_RUNTIMES = ["gpu", "arm64", "micro", "torch", "onnx"]
 _SOURCES = ["_workers/installer.py", "_workers/runtimes/install.py", "_workers/runtimes/client.txt"]
 _PROGRAM = """
 import sys
@@ -33,11 +33,11 @@ def _runtime_impl(repository_ctx):
 _runtime = repository_rule(implementation = _runtime_impl, attrs = {"runtime": attr.string(mandatory = True)})
 
 def runtime_marker(name):
-    """Returns the label of the marker file of a device runtime."""
+    """Returns the label of the marker file of a runtime."""
     return Label("@tflite_%s_runtime//:%s.identity" % (name, name))
 
 def declare_runtimes(is_declared = lambda name: False):
-    """Declares the repository of each device runtime, unless `is_declared` is true of its name."""
+    """Declares the repository of each runtime, unless `is_declared` is true of its name."""
     for runtime in _RUNTIMES:
         if not is_declared("tflite_%s_runtime" % runtime):
             _runtime(name = "tflite_%s_runtime" % runtime, runtime = runtime)

@@ -1,6 +1,7 @@
 """Turns the ways in which users name models and data into labels."""
 
 load(":checks.bzl", "expect")
+load(":frameworks.bzl", "SAVED_MODEL_NAMES")
 
 def _name_in_this_package(label):
     resolved = native.package_relative_label(label)
@@ -32,7 +33,7 @@ def files_label(argument, value, group_name, helper):
     if name == None or native.existing_rule(name):
         return value
     parent, _, basename = name.rpartition("/")
-    if basename not in ("saved_model.pb", "saved_model.pbtxt"):
+    if basename not in SAVED_MODEL_NAMES:
         # With a colon it may be a rule that is declared further down, which a folder of that name must not replace.
         files = [file for file in _files_under(name) if file != name] if value == name else []
     elif parent:
@@ -43,6 +44,11 @@ def files_label(argument, value, group_name, helper):
         return value
     native.filegroup(name = group_name, srcs = files, **helper)
     return ":" + group_name
+
+def files_beside(label, endings):
+    """Returns the labels of this package's source files whose names are that of `label` and one of the glob `endings`."""
+    name = _name_in_this_package(label)
+    return [":" + file for file in native.glob([name + ending for ending in endings], allow_empty = True)] if name else []
 
 def is_missing_source_file(label):
     """Returns whether `label` names a file of this package that has not been written yet."""

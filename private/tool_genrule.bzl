@@ -40,5 +40,5 @@ def tool_genrule(name, tool, arguments, outs, output_arguments, srcs = [], messa
         cmd = (folder if None in output_arguments.values() else "") +
               '. $(location :%s) && $(location %s) "$$@" %s' % (script, tool, " ".join(outputs)),
         message = message,
-        **(kwargs | {"exec_properties": genrule_properties(tool) | (kwargs.get("exec_properties") or {})})
+        **(kwargs | {"exec_properties": genrule_properties(tool, arguments) | (kwargs.get("exec_properties") or {})})
     )

@@ -1,6 +1,8 @@
 """The tools, declared in //tools for the default environment and in each environment's repository for that one."""
 
 load(":checks.bzl", "expect")
+load(":framework_runtime.bzl", "framework_python")
+load(":frameworks.bzl", "FRAMEWORKS")
 load(":python_tool.bzl", "python_tool")
 
 # Each tool's entry point and its part of the library, so that an edit reruns only the actions it can affect.
@@ -28,10 +30,22 @@ def declare_tools(prefix = "", environment = None):
             environment = environment,
             visibility = ["//visibility:public"],
         )
+    for framework in FRAMEWORKS:
+        framework_python(
+            name = "%s%s_python" % (prefix, framework),
+            environment = environment,
+            runtime = environment_label(framework + "_runtime", environment),
+            tags = ["manual"],  # So that `//...` fetches no runtime.
+            visibility = ["//visibility:public"],
+        )
+
+def environment_label(name, environment = None):
+    """Returns the label of a target in the repository of the `environment` that a user gave, or of the default one."""
+    if environment == None:
+        return Label("@tflite_default_environment//:" + name)
+    expect("environment", environment, ["string", "Label"], '"@<the name of a tflite_environment>"')
+    return native.package_relative_label(environment).same_package_label(name)
 
 def tool_label(name, environment = None):
     """Returns the label of a tool, built for the `environment` that a user gave or for the default one."""
-    if environment == None:
-        return Label("//tools:" + name)
-    expect("environment", environment, ["string", "Label"], '"@<the name of a tflite_environment>"')
-    return native.package_relative_label(environment).same_package_label("tools/" + name)
+    return Label("//tools:" + name) if environment == None else environment_label("tools/" + name, environment)

@@ -47,9 +47,16 @@ _OTHER_DEVICES = [
     "_devices/machines.py",
     "_devices/micro.py",
     "_devices/remote/**",
-    "_workers/runtimes/**",
     "_devices/table.py",
+    "_workers/runtimes/*.json",
+    "_workers/runtimes/*.txt",
     "flex.py",
+]
+
+# Without its lock file, a tool cannot download a framework's runtime. The rules give it the runtime's repository.
+_FRAMEWORK_LOCKS = [
+    "_workers/runtimes/onnx.json",
+    "_workers/runtimes/torch.json",
 ]
 
 # Conversions need these too, since some thresholds choose the calibration samples.
@@ -67,7 +74,7 @@ _THRESHOLDS = [
                 "_workers/runtimes/*.json",
                 "_workers/runtimes/*.txt",
             ],
-            exclude = unused,
+            exclude = unused + _FRAMEWORK_LOCKS,
         ) + (_THRESHOLDS if "_compare/**" in unused else []),
     )
     for name, unused in {

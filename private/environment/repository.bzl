@@ -7,7 +7,7 @@ started by the script `start_python`, which launchers find next to the marker's 
 
 load("//private:shell.bzl", "quote")
 load(":install.bzl", "execute", "find_python", "install")
-load(":requirements.bzl", "read_requirements")
+load(":requirements.bzl", "pinned_names", "read_requirements")
 
 DEFAULT_ENVIRONMENT = "tflite_default_environment"
 
@@ -24,6 +24,7 @@ load({targets_bzl}, "environment_targets")
 environment_targets(
     name = {name},
     marker = {marker},
+    packages = {packages},
     interpreter = {interpreter},
     interpreter_target = {interpreter_target},
 )
@@ -37,7 +38,7 @@ exit 2
 """
 
 def _describe(repository_ctx, interpreter, watch):
-    """Writes the marker and `start_python` for an interpreter on this machine."""
+    """Writes the marker and `start_python` for an interpreter on this machine, and returns its packages' names."""
     command = [interpreter, "-I", repository_ctx.attr._identity, "describe"]
     description = json.decode(execute(repository_ctx, "use the interpreter %s" % interpreter, command))
     repository_ctx.file("identity.json", json.encode_indent(description["identity"]) + "\n", executable = False)
@@ -50,12 +51,14 @@ def _describe(repository_ctx, interpreter, watch):
             repository_ctx.watch(place)
             if place.is_dir:
                 place.readdir(watch = "yes")
+    return sorted(description["identity"]["packages"])
 
-def _write_build_file(repository_ctx, marker, interpreter = None, interpreter_target = None):
+def _write_build_file(repository_ctx, marker, packages, interpreter = None, interpreter_target = None):
     repository_ctx.file("BUILD", _BUILD.format(
         targets_bzl = repr(str(Label(":targets.bzl"))),
         name = repr(repository_ctx.attr.apparent_name),
         marker = repr(marker),
+        packages = repr(packages),
         interpreter = repr(interpreter),
         interpreter_target = repr(interpreter_target and str(interpreter_target)),
     ), executable = False, legacy_utf8 = False)
@@ -66,7 +69,7 @@ def _environment_impl(repository_ctx):
     if requirements and (interpreter or attributes.interpreter_target):
         lock, _ = read_requirements(repository_ctx, repository_ctx.path(requirements))
         repository_ctx.file("requirements.txt", lock, executable = False, legacy_utf8 = False)
-        _write_build_file(repository_ctx, "requirements.txt", interpreter or None, attributes.interpreter_target)
+        _write_build_file(repository_ctx, "requirements.txt", pinned_names(lock), interpreter or None, attributes.interpreter_target)
         return
 
     # Looking a label up can restart this function, so that comes before any work.
@@ -74,10 +77,10 @@ def _environment_impl(repository_ctx):
     if attributes.apparent_name == DEFAULT_ENVIRONMENT:
         interpreter = repository_ctx.getenv("RULES_TFLITE_INTERPRETER") or interpreter
     if interpreter:
-        _describe(repository_ctx, find_python(repository_ctx, interpreter), watch = True)
+        packages = _describe(repository_ctx, find_python(repository_ctx, interpreter), watch = True)
     else:
-        _describe(repository_ctx, install(repository_ctx), watch = False)
-    _write_build_file(repository_ctx, "identity.json")
+        packages = _describe(repository_ctx, install(repository_ctx), watch = False)
+    _write_build_file(repository_ctx, "identity.json", packages)
 
 _environment = repository_rule(
     implementation = _environment_impl,

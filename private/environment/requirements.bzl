@@ -74,3 +74,8 @@ def read_requirements(repository_ctx, path, anchor = False):
             seen[str(included), is_constraint] = None
             pending += _lines(repository_ctx, included, is_constraint)
     return ["".join([text + "\n" for text in found[kind]]) for kind in (False, True)]
+
+def pinned_names(requirements):
+    """Returns the normalized names of the packages that a text from `read_requirements` pins with `==`."""
+    names = [line.partition("==")[0].partition("[")[0] for line in requirements.splitlines() if "==" in line]
+    return [name.strip().lower().replace("_", "-").replace(".", "-") for name in names]

@@ -1,6 +1,9 @@
-"""The targets of an environment's repository: its Python, and every tool built for it."""
+"""The targets of an environment's repository: its Python, its frameworks' runtimes, and every tool built for it."""
 
+load("//private:framework_runtime.bzl", "framework_runtime")
+load("//private:frameworks.bzl", "FRAMEWORKS")
 load("//private:placement.bzl", "LOCAL_ONLY", "ON_THIS_MACHINE", "PlacementInfo")
+load("//private:runtimes.bzl", "runtime_marker")
 load("//private:shell.bzl", "merged_runfiles", "quote", "runfile", "write_launcher")
 load("//private:tools.bzl", "declare_tools")
 
@@ -53,12 +56,21 @@ _environment_python = rule(
 
 _switch = rule(implementation = lambda _ctx: [], build_setting = config.bool())
 
-def environment_targets(name, marker, interpreter, interpreter_target):
+def _constant_setting(name, matches):
+    _switch(name = name + "_switch", build_setting_default = matches)
+    native.config_setting(name = name, flag_values = {":%s_switch" % name: "true"}, visibility = ["//visibility:public"])
+
+def _has_packages(packages, wanted):
+    """Returns whether `packages` has each of `wanted`, or a variant such as onnxruntime-gpu or litert-torch-nightly."""
+    return all([any([(package + "-").startswith(name + "-") for package in packages]) for name in wanted])
+
+def environment_targets(name, marker, packages, interpreter, interpreter_target):
     """Declares `name`, an executable that is the environment's Python, and the tools under `tools/`.
 
     Args:
       name: The repository's apparent name, so that `@name` is the label of its Python.
       marker: The file that holds the environment's identity.
+      packages: The normalized names of its packages. A framework that is among them needs no runtime.
       interpreter: The interpreter's path, if the environment is an existing interpreter with a lock file.
       interpreter_target: The interpreter's label, as an alternative to `interpreter`.
     """
@@ -69,6 +81,14 @@ def environment_targets(name, marker, interpreter, interpreter_target):
         interpreter_target = interpreter_target,
         visibility = ["//visibility:public"],
     )
-    _switch(name = "is_on_this_machine", build_setting_default = not (interpreter or interpreter_target))
-    native.config_setting(name = ON_THIS_MACHINE, flag_values = {":is_on_this_machine": "true"}, visibility = ["//visibility:public"])
+    _constant_setting(ON_THIS_MACHINE, not (interpreter or interpreter_target))
+    for framework, facts in FRAMEWORKS.items():
+        needs_runtime = not _has_packages(packages, facts["packages"])
+        _constant_setting("needs_%s_runtime" % framework, needs_runtime)
+        framework_runtime(
+            name = framework + "_runtime",
+            marker = runtime_marker(facts["runtime"]) if needs_runtime else None,
+            tags = ["manual"],
+            visibility = ["//visibility:public"],
+        )
     declare_tools(prefix = "tools/", environment = ":" + name)

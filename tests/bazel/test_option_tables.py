@@ -27,7 +27,7 @@ GROUPS = {
 # Flags for a terminal, and those that the rules set from the keywords that choose targets.
 COMMAND_ONLY = {
     *("delegate", "delegate_options", "diagnose", "replay", "report_dir", "run_timeout", "saved_model_tag_set"),
-    *("enable_v1_converter", "report_samples"),
+    *("enable_v1_converter", "report_samples", "framework_python"),
     *("baseline", "expected_failure", "runtime_python", "tflite_model", "update_baseline"),
 }
 
@@ -39,7 +39,8 @@ def starlark_table():
     for keyword, row in zip(table.keys, table.values, strict=True):
         value, group, writer = row.elts
         named = [node.value for node in ast.walk(writer) if isinstance(node, ast.Constant) and node.value in FLAGS]
-        rows[keyword.value] = (value.id, group.value, named[0] if named else keyword.value)
+        flag = "model" if ast.unparse(writer) == "write_source" else named[0] if named else keyword.value
+        rows[keyword.value] = (value.id, group.value, flag)
     return rows
 
 
