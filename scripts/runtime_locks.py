@@ -22,7 +22,7 @@ _UNUSED_WHEELS = re.compile(r"nvidia-.*|cuda-.*|triton|opencv-python|pytest|plug
 
 @dataclass(frozen=True)
 class _Runtime:
-    """`title` is shown during the install, which ends by importing `modules`.
+    """`title` is shown during the install, which ends by importing `modules`. Only those get bytecode.
 
     `conda` has the specs of the prefix with Python, and `tools` those of any other prefix. A device's `wheels` are all
     that it gets, at the versions of the default environment. A framework's come with their requirements.
@@ -62,7 +62,7 @@ _RUNTIMES = {
     # PyPI's PyTorch is a CUDA build of several GB, and conda-forge has one for the CPU.
     "torch": _Runtime(
         "PyTorch 2.13 for the CPU and litert-torch 0.10 (450 MB to fetch, 2 GB on disk)",
-        "litert_torch",
+        "litert_torch, networkx, scipy.cluster, torch._export.serde.serialize, torch._functorch.aot_autograd",
         # The exporter of language models does not import with later releases of transformers.
         ["litert-torch==0.10.0", "transformers==5.20.2", "torch==2.13.0"],
         ["pytorch ==2.13.0 cpu_generic*"],
@@ -70,7 +70,7 @@ _RUNTIMES = {
     ),
     "onnx": _Runtime(
         "ONNX Runtime 1.26 and onnx2tf 2.6 (200 MB to fetch, 0.7 GB on disk)",
-        "onnxruntime, onnx2tf",
+        "onnxruntime, onnx.inliner, onnxsim, onnx2tf.onnx2tf, onnx2tf.tflite_builder",
         ["onnx2tf==2.6.9"],
         ["libstdcxx"],
         is_framework=True,
