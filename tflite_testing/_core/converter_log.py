@@ -18,6 +18,9 @@ _NOISE = (
     (rf"/[^\n'\":]*?/{SCRATCH_PREFIX}\w+", "<scratch>"),
     (r"/[^\n'\":]*?/(site|dist)-packages/", ""),
     (r'(?<=")/[^"\n]*/(?=[^"/\n]+\.py")|(?<=\s)/\S*/(?=[^/\s]+\.py\b)', ""),  # Where the model was written.
+    # A .pt2 file has the stack traces of the machine that exported it. Only a quoted path can have a space.
+    (r"""(?<=["'])(/|[A-Za-z]:\\)([^\n'"]*[/\\])?(?=[^\n'"/\\]+\.py\b)""", ""),
+    (r"(?<![^\s(\[=])/(\S*/)?(?=[^\s/]+\.py\b)", ""),
     (r" in binary running on \S+?\. ", ". "),
     (r"\b0x[0-9a-f]{9,}\b", "0x..."),
 )
