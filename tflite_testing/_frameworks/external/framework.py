@@ -36,8 +36,9 @@ class ExternalFramework(Framework):
             otherwise = f"Run `pip install {self.tools.requirements}`, here or in the Python of --framework_python."
             if not install.can_provide(self.tools.runtime, options.framework_runtimes):
                 raise RequestError(
-                    f"This environment lacks {self.tools.requirements}. Add that to its requirements, or give the "
-                    f"model file a name that ends in {self.tools.suffix}, so that the rules fetch a runtime for it."
+                    f"{options.model} is a model from {self.tools.title}, and this environment lacks "
+                    f'{self.tools.requirements}. In a BUILD file, set framework = "{self.tools.title.lower()}", so '
+                    "that the rules fetch a runtime. With `bazel run`, give --framework_python."
                 )
             install.set_up_runtime(self.tools.runtime, options.framework_runtimes, otherwise)
 
