@@ -10,7 +10,7 @@ TENSORFLOW = "tensorflow"
 
 # The frameworks that need a runtime, unless the environment has the `packages`. A test checks this against the library.
 FRAMEWORKS = {
-    "onnx": {"packages": ["onnxruntime", "onnx2tf"], "runtime": "onnx", "suffix": ".onnx", "title": "ONNX"},
+    "onnx": {"packages": ["onnx", "onnxruntime", "onnx2tf"], "runtime": "onnx", "suffix": ".onnx", "title": "ONNX"},
     "pytorch": {"packages": ["torch", "litert-torch"], "runtime": "torch", "suffix": ".pt2", "title": "PyTorch"},
 }
 SAVED_MODEL_NAMES = ["saved_model.pb", "saved_model.pbtxt"]

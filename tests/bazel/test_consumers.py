@@ -6,6 +6,8 @@ import pytest
 from offline_modules import offline_options
 from workspaces import ROOT, Workspace, layered_environment, python_for_older_litert
 
+from tflite_testing._workers.runtimes.install import install_for_bazel, runtime_folder
+
 GREEN = [
     "//:green_default",
     "//:green_default_xnnpack",
@@ -22,6 +24,17 @@ GREEN = [
 ]
 
 ON_DEVICES = [f"//:on_devices_{mode}_{name}" for name in ("gpu_fp16", "micro") for mode in ("default", "mlir-quant")]
+OF_FRAMEWORKS = ["//frameworks:encoder_default_xnnpack", "//frameworks:detector_default_xnnpack"]
+
+
+def lend_runtime(name, folder):
+    """Returns a bazelrc line that uses the cached runtime, since test_external_sources.py has Bazel install one."""
+    folder.mkdir()
+    install_for_bazel(name, runtime_folder(name), folder / f"{name}.identity")
+    (folder / name).symlink_to(runtime_folder(name))
+    (folder / "BUILD").write_text(f'exports_files(["{name}.identity"])')
+    (folder / "REPO.bazel").touch()
+    return f"common --override_repository=rules_tflite~~tflite~tflite_{name}_runtime={folder}"
 
 
 @pytest.mark.parametrize("consumer", ["workspace", "bzlmod", "bazel9"])
@@ -44,6 +57,9 @@ def test_consumer_passes_and_failing_as_intended(consumer, tmp_path):
             logs = [on_devices.tests[label].log for label in ON_DEVICES]
             assert all("llvmpipe" in log for log in logs[:2]) and all("Arena:" in log for log in logs[2:])
             assert "passes 2 of 2 checks" in on_devices.tests["//:fits_devices"].log
+            workspace.rc_lines += [lend_runtime(name, tmp_path / name) for name in ("torch", "onnx")]
+            of_frameworks = workspace.bazel("test", *OF_FRAMEWORKS).succeeded()
+            assert len(of_frameworks.tests) == 2 and "installing" not in of_frameworks.err
 
     assert run.verdicts() == dict.fromkeys(GREEN, True) | {"//:red_default": False}, run.out + run.err
     assert "mismatch" in run.tests["//:red_default"].log

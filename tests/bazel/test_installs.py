@@ -82,7 +82,8 @@ def test_every_subcommand_works_from_the_wheel(clone, tmp_path):
     assert "ADD" in tflite_testing("analyze", "model.tflite")
     tflite_testing("contract", "model.tflite", "--allowed_ops=ADD")
     assert "Wrote tuned.tflite" in tflite_testing("tune", f"--tensorflow_model={ROOT / 'testdata/small_conv.pb'}")
-    assert list(python.parents[1].glob("lib/*/site-packages/tflite_testing/_workers/add_ons.txt"))
+    for lock in ("add_ons.txt", "runtimes/torch.json", "runtimes/onnx.json"):
+        assert list(python.parents[1].glob(f"lib/*/site-packages/tflite_testing/_workers/{lock}"))
     tflite_testing("generate", "out", "--zip_to_output=logical_not.zip")
     tflite_testing("run", "--zip_file_path=out/logical_not.zip")
 
@@ -118,3 +119,18 @@ def test_the_readmes_command_works_after_an_unlocked_install_on_the_newest_pytho
 def test_every_locked_package_has_a_wheel_for_the_newest_python(newest_python, lock, tmp_path):
     uv = [sys.executable, "-m", "uv", "pip", "install", "--dry-run", "--no-deps", "--only-binary=:all:"]
     output_of(*uv, f"--python={newest_python}", "--target=none", "-r", ROOT / lock, cwd=tmp_path)
+
+
+def test_the_package_resolves_together_with_litert_torch(tmp_path):
+    (tmp_path / "more.in").write_text("litert-torch>=0.10\n")
+    uv = [
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "compile",
+        "--python-version=3.11",
+        "--python-platform=x86_64-manylinux_2_28",
+    ]
+    pins = output_of(*uv, ROOT / "pyproject.toml", "more.in", cwd=tmp_path)
+    assert {"litert-torch", "ai-edge-litert", "tensorflow-cpu", "torch"} <= set(re.findall(r"(?m)^(.*)==", pins))

@@ -16,6 +16,10 @@ ENTRY_POINTS = {
 }
 
 
+# Every tool starts with these, or imports them by name.
+SHARED = ["_cli.main", "_frameworks.tensorflow.preload", "_frameworks.onnx.program", "_frameworks.torch.program"]
+
+
 def imported_files(modules):
     """The library's files that these modules import, at any depth and in any function."""
     found = set()
@@ -34,8 +38,7 @@ def imported_files(modules):
 def test_part_holds_all_that_it_imports(part):
     query = [sys.executable, ROOT / "bazelw", "query", f"labels(srcs, //tflite_testing:{part})"]
     held = {label[2:].replace(":", "/") for label in subprocess.check_output(query, cwd=ROOT, text=True).split()}
-    needed = imported_files(
-        [f"tflite_testing.{module}" for module in ["_cli.main", "_frameworks.tensorflow.preload", *ENTRY_POINTS[part]]]
-    )
+    needed = imported_files([f"tflite_testing.{module}" for module in [*SHARED, *ENTRY_POINTS[part]]])
     assert len(needed) > 10
     assert needed - held == set()
+    assert not {"onnx.json", "torch.json"} & {path.rpartition("/")[2] for path in held}, "An action could download."

@@ -26,6 +26,12 @@ WRONG = [
     ('devices = ["gpu"], conversion_modes = ["flex"]', 'devices: they run only the modes "default" and "mlir-quant"'),
     ('devices = [":board", "//other:board"]', 'devices: two of them are named "board"'),
     ('devices = ["gpu"], runtimes = {"gpu": "@old"}', "would give two tests one name"),
+    ('framework = "pytroch"', 'framework: there is no "pytroch". Did you mean "pytorch"?'),
+    (
+        'framework = "onnx", conversion_modes = ["flex"]',
+        '"with-flex" is a mode of TensorFlow\'s converter. The modes for ONNX',
+    ),
+    ('framework = "torch", conversion_modes = "default,forward-compat"', 'PyTorch are "default" and "mlir-quant"'),
     ("num_runs = 0", "num_runs: 0 is not an integer of at least 1"),
     ('num_runs = "20"', 'num_runs: "20" is not an integer'),
     ('input_layer = "a,b", input_layer_shape = "1,2"', "input_layer_shape: it has 1 entries, and input_layer has 2"),
@@ -90,6 +96,7 @@ tflite_model_test(
     min_sqnr_db = -3, top_k = 5, max_mismatch_fraction = 0.5, allow_constant_outputs = {"y": True},
     ignore_outputs = ["z"], compare = "m:f", py_srcs = ["a.txt"], custom_objects = {"N": "m:N"},
     allow_unsafe_keras = True, host_custom_ops = ["Roll"], num_threads = 2, baseline = "a.txt",
+    allow_unsafe_torch = True, channels_last = ["x", "y"],
     tags = ["no-remote", "team"], timeout = "short", visibility = ["//visibility:public"],
 )
 tflite_model_test(name = "hidden", tensorflow_model_file = select({"//conditions:default": "a.txt"}), tags = ["manual"])
@@ -175,7 +182,7 @@ def test_every_keyword_reaches_the_test(commands):
         *("--feedback=y=x", "--steps=3", "--rtol=0", "--atol=y=1e-07", "--min_sqnr_db=-3", "--top_k=5"),
         *("--max_mismatch_fraction=0.5", "--allow_constant_outputs=y=true", "--ignore_outputs=z", "--compare=m:f"),
         *("--py_srcs=right/all/a.txt", "--custom_objects=N=m:N", "--allow_unsafe_keras", "--host_custom_ops=Roll"),
-        *("--baseline=right/all/a.txt", "--num_runs_per_pass=20"),
+        *("--baseline=right/all/a.txt", "--num_runs_per_pass=20", "--allow_unsafe_torch", "--channels_last=x,y"),
     }
 
 

@@ -7,6 +7,8 @@ import pytest
 from scripts.starlark_source import constant, parameters, public_macros
 from tflite_testing._cli.option_flags import options_of
 from tflite_testing._devices.table import DEVICES
+from tflite_testing._frameworks.external.framework import ExternalFramework
+from tflite_testing._frameworks.table import FRAMEWORKS
 from tflite_testing._options import table as options
 
 MACRO = public_macros("tflite_rules.bzl")["tflite_model_test"]
@@ -51,6 +53,20 @@ TABLE = starlark_table()
 def test_the_devices_are_the_librarys():
     in_starlark = ast.literal_eval(constant("private/devices.bzl", "DEVICES"))
     assert set(in_starlark) == {name for name, device in DEVICES.items() if not device.on_host}
+
+
+def test_the_frameworks_with_runtimes_are_the_librarys():
+    in_starlark = ast.literal_eval(constant("private/frameworks.bzl", "FRAMEWORKS"))
+    toolchains = [framework.tools for framework in FRAMEWORKS if isinstance(framework, ExternalFramework)]
+    assert in_starlark == {
+        tools.title.lower(): {
+            "packages": [module.replace("_", "-") for module in tools.modules],
+            "runtime": tools.runtime,
+            "suffix": tools.suffix,
+            "title": tools.title,
+        }
+        for tools in toolchains
+    }
 
 
 def test_every_keyword_has_a_row_with_its_own_value():

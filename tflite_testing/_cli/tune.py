@@ -22,11 +22,13 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.output_files import check_model_output
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.files import write_bytes
+from tflite_testing._frameworks.external.framework import ExternalFramework
+from tflite_testing._frameworks.table import framework_of
 from tflite_testing._options.table import InputOptions, SourceOptions
 
 _RECIPE_FLAG = "--quantization_recipe="
 _MAX_INPUT_VALUES_LENGTH = 1000
-_NOT_MACRO_ATTRIBUTES = ("saved_model_tag_set", "enable_v1_converter", "keras_names")
+_NOT_MACRO_ATTRIBUTES = ("saved_model_tag_set", "enable_v1_converter", "keras_names", "framework_python")
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -90,7 +92,7 @@ def _build_file_lines(request: ModelTestRequest, converter_flags: list[str]) -> 
         attributes = {name: value for name, value in attributes.items() if name not in _NOT_MACRO_ATTRIBUTES}
         if shapes := reference.source.input_layer_shape:
             attributes["input_layer_shape"] = ":".join(shapes)
-        attributes = {"model_file": attributes.pop("model"), **attributes}
+        attributes = {"model_file": attributes.pop("model"), **_framework_attribute(reference.source), **attributes}
     attributes |= {"conversion_modes": ["default" if mode.quantizes else mode.label], "extra_conversion_flags": words}
     if request.conversion.synthetic_calibration:
         attributes["synthetic_calibration"] = True
@@ -99,3 +101,11 @@ def _build_file_lines(request: ModelTestRequest, converter_flags: list[str]) -> 
         text = "True" if value is True else json.dumps(value, ensure_ascii=False, default=str)
         is_too_long = name == "input_values" and len(text) > _MAX_INPUT_VALUES_LENGTH
         yield f"    # And {name}, as given here." if is_too_long else f"    {name} = {text},"
+
+
+def _framework_attribute(source: SourceOptions) -> dict[str, str]:
+    """Returns the attribute `framework`, if a macro could not infer it from the model's name."""
+    framework = framework_of(source.model)
+    if isinstance(framework, ExternalFramework) and not source.name.lower().endswith(framework.tools.suffix):
+        return {"framework": framework.tools.title.lower()}
+    return {}
