@@ -64,7 +64,8 @@ _RUNTIMES = {
         "PyTorch 2.13 for the CPU and litert-torch 0.10 (450 MB to fetch, 2 GB on disk)",
         "litert_torch, networkx, scipy.cluster, torch._export.serde.serialize, torch._functorch.aot_autograd",
         # The exporter of language models does not import with later releases of transformers.
-        ["litert-torch==0.10.0", "transformers==5.20.2", "torch==2.13.0"],
+        # PyTorch's op database imports expecttest.
+        ["litert-torch==0.10.0", "transformers==5.20.2", "torch==2.13.0", "expecttest==0.3.0"],
         ["pytorch ==2.13.0 cpu_generic*"],
         is_framework=True,
     ),
