@@ -2,12 +2,14 @@
 
 usage: tflite-testing convert --model=MODEL --output_file=model.tflite [FLAGS]
 
-MODEL is a .pt2 or .onnx file, a SavedModel, a .keras or .h5 file, a binary or text GraphDef, or a float .tflite.
+MODEL is a .pt2 or .onnx file, a binary or text GraphDef, a SavedModel, a .keras or .h5 file, or a float .tflite.
 The flags of tflite_convert work too.
 """
 
 import contextlib
 import shutil
+from dataclasses import replace
+from operator import methodcaller
 from pathlib import Path
 
 from absl.flags import FlagValues
@@ -17,8 +19,10 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.output_files import check_log_output, check_model_output, write_log
 from tflite_testing._convert import status
 from tflite_testing._convert.job import Conversion, convert
-from tflite_testing._core.errors import ConversionFailed, RequestError
+from tflite_testing._core.binding import bind
+from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._core.files import atomic_write, caller_path, write_bytes
+from tflite_testing._frameworks.external.framework import ExternalFramework
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import PRIVATE, InputOptions, SourceOptions
@@ -99,16 +103,23 @@ def _float_model(flags: FlagValues) -> bytes:
 
     If one of the converted models is a float model already, it is reused.
     """
-    with contextlib.suppress(ConversionFailed, RequestError):  # The tests report what is wrong.
+    with contextlib.suppress(Crash, ModelError, RequestError):  # The tests report what is wrong.
         models = [path for path in map(Path, flags.float_form_of) if path.stat().st_size]
         float_models = [path for path in models if not is_rounded(Flatbuffer.read(path))]
         if len(float_models) < len(models):
-            return (
-                float_models[0].read_bytes()
-                if float_models
-                else _convert(flags, conversion_flags.read(flags).in_float()).model
-            )
+            return float_models[0].read_bytes() if float_models else _convert_like(flags, Flatbuffer.read(models[0]))
     return b""
+
+
+def _convert_like(flags: FlagValues, quantized: Flatbuffer) -> bytes:
+    """Converts the source in float, with the layouts that a quantized model has for its inputs and outputs."""
+    source, options = OpenSource(option_flags.read(flags, SourceOptions)), conversion_flags.read(flags).in_float()
+    with Worker(echo_logs=flags.verbose) as worker:
+        if isinstance(source.framework, ExternalFramework):
+            signatures = worker.call(methodcaller("signatures"), source.loaded)
+            links = bind(signatures, quantized.signatures(), all_outputs=False, resize=True).links.values()
+            options = replace(options, channels_last=tuple(name for link in links for name in link.channels_last))
+        return convert(worker, source, options, option_flags.read(flags, InputOptions)).model
 
 
 def _convert(flags: FlagValues, options: ConversionOptions) -> Conversion:
