@@ -43,7 +43,9 @@ def plant(source: Path, kind: str, seed: int, target: Path) -> str | None:
 def _edits(node: onnx.NodeProto, weights: dict[str, onnx.TensorProto], kind: str) -> Iterator[Edit]:
     attributes = {attribute.name: attribute for attribute in node.attribute}
     if kind == "weight":
-        yield from (functools.partial(_scale, weights[name], 1.01) for name in node.input[:2] if _rank(weights, name) > 1)
+        yield from (
+            functools.partial(_scale, weights[name], 1.01) for name in node.input[:2] if _rank(weights, name) > 1
+        )
     elif kind == "bias" and node.op_type in ("Conv", "Gemm", "Add", "LayerNormalization"):
         operands = node.input if node.op_type == "Add" else node.input[2:]
         yield from (functools.partial(_scale, weights[name], 0) for name in operands if _rank(weights, name) == 1)
@@ -79,5 +81,7 @@ def _outputs(model: onnx.ModelProto) -> np.ndarray:
     for value in session.get_inputs():
         shape = [size if isinstance(size, int) else _DYNAMIC_SIZE for size in value.shape]
         is_float = value.type == "tensor(float)"
-        sample[value.name] = generator.uniform(-1, 1, shape).astype("f") if is_float else generator.integers(2, size=shape)
+        sample[value.name] = (
+            generator.uniform(-1, 1, shape).astype("f") if is_float else generator.integers(2, size=shape)
+        )
     return np.concatenate([output.ravel() for output in session.run(None, sample)])

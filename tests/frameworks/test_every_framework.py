@@ -31,7 +31,8 @@ def write_torch(lab):
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.first, self.squash, self.second, self.last = nn.Linear(64, 64, False), nn.Tanh(), nn.Linear(64, 32, False), nn.Tanh()
+                self.first, self.squash = nn.Linear(64, 64, False), nn.Tanh()
+                self.second, self.last = nn.Linear(64, 32, False), nn.Tanh()
 
             def forward(self, x):
                 return {"y": self.last(self.second(self.squash(self.first(x))))}

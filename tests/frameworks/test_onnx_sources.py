@@ -259,7 +259,8 @@ def test_the_input_of_a_recurrent_node_gets_its_channels_last_if_asked(onnx_lab)
         graph = "(float[5,2,3] x) => (float[5,1,2,4] y) { y = GRU<hidden_size=4>(x, w, r) }"
         save(graph, random(w=(1, 12, 3), r=(1, 12, 4)))
     """)
-    assert shapes_of(model := onnx_lab.convert("model.onnx", channels_last=("x",)))["x"] == (5, 3, 2)
+    model = onnx_lab.convert("model.onnx", channels_last=("x",))
+    assert shapes_of(model)["x"] == (5, 3, 2)
     onnx_lab.passes("model.onnx", tflite_model=model)
 
 
@@ -355,7 +356,9 @@ def test_an_unusable_file_is_refused_without_onnx(tmp_path, content, expected):
     ],
 )
 def test_a_model_that_does_not_load(onnx_lab, change, expected):
-    onnx_lab.run(f"{DENSE}content = None\n{change}\nopen('model.onnx', 'wb').write(content or model.SerializeToString())")
+    onnx_lab.run(
+        f"{DENSE}content = None\n{change}\nopen('model.onnx', 'wb').write(content or model.SerializeToString())"
+    )
     message = onnx_lab.refuses("model.onnx")
     assert expected in message and ".cc:" not in message and len(message) < 500
 

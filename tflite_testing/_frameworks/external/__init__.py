@@ -9,5 +9,5 @@ Terms:
 Invariants:
   The framework's Python only loads, runs and converts the source. Quantization and every run of a TFLite model use our
   own LiteRT, so that Python may have any other release of it.
-  A program imports only `_core`, `_options`, `program.py`, `piece.py` and `saved_node.py`, which need nothing but NumPy.
+  A program imports only `_core`, `_options`, `program.py`, `piece.py` and `saved_node.py`, which need only NumPy.
 """

@@ -36,8 +36,10 @@ from tflite_testing._workers.worker import Worker
 class ExternalSource(Source):
     """A source whose program lives in a worker of its own, in the framework's Python."""
 
-    def __init__(self, tools: Toolchain, python: Path, options: SourceOptions, program: WorkerObject[Program] | None = None) -> None:
-        self.title, self._tools, self._python = tools.title, tools, python
+    def __init__(
+        self, tools: Toolchain, python: Path, options: SourceOptions, program: WorkerObject[Program] | None = None
+    ) -> None:
+        self.title, self._tools, self._python, self._options = tools.title, tools, python, options
         self._worker = _worker_of(python, os.getpid())
         self.program = program or WorkerObject(remote.open_program, (tools.opener, options))
         self._require_modules(tools.modules[:-1])

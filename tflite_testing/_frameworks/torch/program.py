@@ -25,12 +25,11 @@ from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.external.piece import Piece
 from tflite_testing._frameworks.external.program import Description, Program, Steps
 from tflite_testing._frameworks.external.saved_node import SavedNode
-from tflite_testing._frameworks.torch import effects
-from tflite_testing._frameworks.torch import unrounded
+from tflite_testing._frameworks.torch import effects, unrounded
 from tflite_testing._frameworks.torch.archive import EXPORT, Archive
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
-from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 from tflite_testing._frameworks.torch.pieces import whole_piece
+from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 from tflite_testing._frameworks.torch.steps import StepRunner, origin_of_trace
 from tflite_testing._options.table import SourceOptions
 
