@@ -67,7 +67,9 @@ tflite_model_test(
     baseline = "apart.json",
 )
 tflite_model_test("no_weights", "apart.onnx", {ONE_TEST})
-tflite_model_test("named", "retrained.bin", framework = "onnx", tflite_model_file = ":tflite_net_model", delegates = [""])
+tflite_model_test(
+    "named", "retrained.bin", framework = "onnx", tflite_model_file = ":tflite_net_model", delegates = [""]
+)
 tflite_model_test("unnamed", "retrained.bin", {ONE_TEST})
 """
 # Nothing here is built.
