@@ -60,6 +60,8 @@ _WITHOUT_A_CASE = {
     "transpose-of-unknown-rank": "It occurs only with a frozen GraphDef, and the op tests convert SavedModels.",
     "gpu-int8-stride": "The op tests run only float models on the GPU.",
     "micro-dequantize-channels": "It needs weight-only quantization, which the op tests do not use.",
+    "onnx2tf-scales-on-wrong-axis": "To see it, convert any ONNX convolution with `onnx2tf -odrqt`.",
+    "onnx2tf-float16-activations": "To see it, convert any ONNX convolution with `onnx2tf`.",
     "quantizer-saturates-bias": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
     "quantizer-zero-block-scale": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
 }

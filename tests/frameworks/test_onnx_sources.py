@@ -294,6 +294,43 @@ convert(output_integer_quantized_tflite=True, custom_input_op_name_np_data_path=
     assert f"{SECOND}, has a wrong constant" in onnx_lab.fails("mismatch", "model.onnx", tflite_model=wrong).out
 
 
+@pytest.mark.parametrize(
+    ("name", "bug", "quantization"),
+    [
+        ("dynamic_range_quant", "onnx2tf-scales-on-wrong-axis", "dynamic"),
+        ("float16", "onnx2tf-float16-activations", "float16"),
+    ],
+)
+def test_a_known_bug_of_onnx2tf_is_named_and_its_workaround_passes(onnx_lab, name, bug, quantization):
+    onnx_lab.run(CONV_NET + "convert(output_dynamic_range_quantized_tflite=True)")
+    for source in ("model.onnx", "model_float32.tflite"):
+        tested = onnx_lab.fails("run", source, tflite_model=f"model_{name}.tflite", delegate="none")
+        assert tested.diagnosis["known_fault"] == bug, tested.out
+    onnx_lab.passes("model_float32.tflite", quantization=quantization)
+
+
+def test_a_float16_file_of_onnx2tf_is_audited_on_xnnpack(onnx_lab):
+    onnx_lab.run(f"""{CONV_NET}
+convert()
+save(net, weights | {{'w2': weights['w2'] * 1.01}}, 'heavier.onnx')
+convert('heavier.onnx')
+""")
+    for source in ("model.onnx", "model_float32.tflite"):
+        right = onnx_lab.passes(source, tflite_model="model_float16.tflite", delegate="xnnpack")
+        audit = right.report["runs"][0]["audit"]
+        assert audit["wiring"] and audit["constants"] >= 5
+    wrong = onnx_lab.fails("mismatch", "model.onnx", tflite_model="heavier_float16.tflite", delegate="xnnpack")
+    assert f"{SECOND}, has a wrong constant" in wrong.out
+
+
+def test_a_source_in_float16_is_not_taken_for_a_quantized_model(onnx_lab):
+    onnx_lab.run("""
+        weights = {name: value.astype("e") for name, value in random(w=(4, 3, 3, 3)).items()}
+        save("(float16[1,3,9,10] x) => (float16[1,4,7,8] y) { y = Conv(x, w) }", weights)
+    """)
+    assert not any(run["audit"] for run in onnx_lab.passes("model.onnx").report["runs"])
+
+
 def test_a_model_that_quantizes_its_own_values(onnx_lab):
     onnx_lab.run('''
         graph = """(float[1,3,9,10] x) => (float[1,8,7,8] y) {

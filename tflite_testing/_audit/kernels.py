@@ -91,6 +91,8 @@ def make_op_models(model: Flatbuffer, every_op: bool = False) -> OpModels:
                 continue
             if op in stateful or any(tensor.dtype in _OPAQUE_TYPES for tensor in tensors):
                 omissions[op] = "stateful ops cannot be run alone"
+            elif model.is_narrowed_to_half:
+                omissions[op] = "the rounding of a kernel that computes in float16 has no fixed bound"
             elif op.code.custom:
                 omissions[op] = "a custom op has no float version to compare with"
             elif any(

@@ -112,7 +112,8 @@ class Link:
 
     def _cast(self, side: Side, name: str, value: np.ndarray, wanted: TensorSpec) -> np.ndarray:
         is_alike = any({tensors.dtype_name(value), wanted.dtype} <= alike for alike in _ALIKE_TYPES)
-        may_change = is_alike and getattr(self.reference, side)[name].adaptation != "none"
+        own, model = getattr(self.reference, side)[name], getattr(self, side).get(name)
+        may_change = is_alike and (own.adaptation != "none" or (model and model.is_narrowed))
         return value.astype(tensors.numpy_dtype(wanted.dtype), copy=False) if may_change else value
 
     def invoke(self, run: Callable[[str, Tensors], Tensors], inputs: Tensors) -> Tensors:
@@ -297,7 +298,7 @@ def _fits(reference: TensorSpec, model: TensorSpec) -> bool:
 
 def _may_change_type(reference: TensorSpec, model: TensorSpec) -> bool:
     is_alike = any({reference.dtype, model.dtype} <= alike for alike in _ALIKE_TYPES)
-    return reference.adaptation != "none" and is_alike and model.quantization is None
+    return (reference.adaptation != "none" or model.is_narrowed) and is_alike and model.quantization is None
 
 
 def _has_channels_last(reference: TensorSpec, model: TensorSpec) -> bool:
@@ -349,7 +350,9 @@ def _narrowed(spec: TensorSpec, model: TensorSpec, binding: Binding) -> TensorSp
 
 def _as_float(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     return {
-        name: dataclasses.replace(spec, dtype="float32", quantization=None) if spec.quantization else spec
+        name: dataclasses.replace(spec, dtype="float32", quantization=None)
+        if spec.quantization or spec.is_narrowed
+        else spec
         for name, spec in specs.items()
     }
 

@@ -28,7 +28,8 @@ class TensorSpec:
 
     `adaptation` is for a source whose converter changes its interface. It allows a converted model to have a narrower
     type, and to have the channels last or, with "channels last", requires that. `position` is the tensor's place in
-    the converted model, if the user stated it.
+    the converted model, if the user stated it. `is_narrowed` marks a converted model's float16 tensor that stands for
+    a float32 one, as a quantized tensor does.
     """
 
     name: str
@@ -40,6 +41,7 @@ class TensorSpec:
     calibrated_range: tuple[float, float] | None = field(default=None, compare=False)  # Only for a float input.
     adaptation: Literal["none", "allowed", "channels last"] = "none"
     position: int | None = None
+    is_narrowed: bool = False
 
     def describe(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"

@@ -146,7 +146,9 @@ class CheckDiagnoser:
         if failure:
             said = check.device_run.said or (found.op.kernel if found.op else "")
             sighting = ObservedFailure("run", device, said, check.device_run.crashed)
-        if source:
+        if model.is_from_onnx2tf:
+            sighting = replace(sighting, converter="onnx2tf")
+        elif source:
             sighting = replace(sighting, converter=source.framework.converter())
         names = bugs_in(sighting, ModelGraph(model, subgraph).results(ops))
         is_the_converters = not found.find("file_is_not_from_source")  # Otherwise a new conversion lacks the bug.

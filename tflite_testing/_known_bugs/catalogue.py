@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from tflite_testing._known_bugs import gpu, kernels, litert_torch, lowerings, micro, quantized, rewrites
+from tflite_testing._known_bugs import gpu, kernels, litert_torch, lowerings, micro, onnx2tf, quantized, rewrites
 from tflite_testing._known_bugs.known_bug import KnownBug, ObservedFailure, TensorNode
 
 # The order matters: if two bugs fit the same failure, the earlier one is reported.
@@ -10,6 +10,7 @@ SECTIONS: dict[str, list[KnownBug]] = {
     "Converter: graph rewrites": rewrites.KNOWN_BUGS,
     "Converter: single ops": lowerings.KNOWN_BUGS,
     "litert-torch": litert_torch.KNOWN_BUGS,
+    "onnx2tf": onnx2tf.KNOWN_BUGS,
     "Builtin kernels and XNNPACK": kernels.KNOWN_BUGS,
     "Quantized models": quantized.KNOWN_BUGS,
     "GPU": gpu.KNOWN_BUGS,

@@ -20,7 +20,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 
 # The releases in which the bugs were seen.
 CONVERTER, RUNTIME, MICRO = "tensorflow 2.22.*", "ai-edge-litert 2.4.*", "tflite-micro 0.dev20261023*"
-_EXTERNAL_CONVERTERS = ("litert-torch", "onnx2tf")
+_CONVERTERS = ("tensorflow", "litert-torch", "onnx2tf")
 
 ADDS = "Add AddV2 BiasAdd"
 ARITHMETIC = f"{ADDS} Sub Mul RealDiv Div"
@@ -46,7 +46,7 @@ class TensorNode(abc.ABC):
     shape: tuple[int | None, ...]
     scale: float = 0.0  # 0 unless the tensor is quantized.
     zero_point: int = 0
-    is_external: bool = False  # It is in a PyTorch or ONNX source, whose nodes only their converters' patterns read.
+    is_external: bool = False  # It is in a PyTorch source, whose nodes only the patterns of litert-torch read.
 
     @property
     @abc.abstractmethod
@@ -288,7 +288,7 @@ class KnownBug:
     def converter(self) -> str | None:
         """The converter that has the bug, or None if a runtime has it, and so a model from any converter."""
         package = self.release.split()[0]
-        return package if package in ("tensorflow", *_EXTERNAL_CONVERTERS) else None
+        return package if package in _CONVERTERS else None
 
     def could_cause(self, failure: ObservedFailure) -> bool:
         """Returns whether the converter, symptom, device, and error or values of `failure` fit this bug."""
@@ -305,5 +305,5 @@ class KnownBug:
 
     def matches_any(self, nodes: Iterable[TensorNode]) -> bool:
         """Returns whether this bug's pattern matches one of `nodes`."""
-        readable = (node for node in nodes if node.is_external == (self.converter in _EXTERNAL_CONVERTERS))
+        readable = (node for node in nodes if node.is_external == (self.converter == "litert-torch"))
         return any((node.is_a(self.ops) or not self.ops) and self.predicate(node) for node in readable)

@@ -43,13 +43,18 @@ class _QuantizedAtRunTime(Tensor):
     """The output of a QUANTIZE op on a float32 constant. Its buffer is that of the float32 constant."""
 
 
+def is_rounded_tensor(model: Flatbuffer, tensor: Tensor) -> bool:
+    """Returns whether the tensor is float32 in the float model, and has a coarser type here."""
+    return tensor.is_quantized or (tensor.dtype == "float16" and model.is_narrowed_to_half)
+
+
 def rounded_constants(model: Flatbuffer, subgraph: int) -> dict[int, Tensor]:
     """Finds the quantized constants and the outputs of ops that quantize, dequantize or densify a constant.
 
     Returns a dict from the index of each to the tensor that stores its values.
     """
     stored = model.constants(subgraph)
-    found = {index: tensor for index, tensor in stored.items() if tensor.is_quantized}
+    found = {index: tensor for index, tensor in stored.items() if is_rounded_tensor(model, tensor)}
     for op in model.ops(subgraph):
         if op.code.name in ("DEQUANTIZE", "DENSIFY") and (
             operand := found.get(op.inputs[0]) or stored.get(op.inputs[0])

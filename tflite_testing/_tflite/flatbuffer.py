@@ -265,6 +265,12 @@ class Flatbuffer:
         return (self.root.Description() or b"").startswith(onnx_names.DESCRIPTION)
 
     @functools.cached_property
+    def is_narrowed_to_half(self) -> bool:
+        """Whether it is a float16 file of onnx2tf, in which the activations and the interface are float16 too."""
+        dtypes = {tensor.dtype for tensor in self.all_tensors()} if self.is_from_onnx2tf else set()
+        return "float16" in dtypes and "float32" not in dtypes
+
+    @functools.cached_property
     def op_codes(self) -> list[OpCode]:
         codes = []
         for index in _indices(self.root, "OperatorCodes"):
@@ -364,7 +370,12 @@ class Flatbuffer:
             # An interpreter's details list a tensor under its own name, as in serving_default_x:0.
             aliases = {name: tuple({tensor_name(tensor.name)} - {"", *tensors}) for name, tensor in tensors.items()}
             return {
-                name: replace(tensor.spec(name), aliases=aliases[name], calibrated_range=ranges.get(tensor.index))
+                name: replace(
+                    tensor.spec(name),
+                    aliases=aliases[name],
+                    calibrated_range=ranges.get(tensor.index),
+                    is_narrowed=tensor.dtype == "float16" and self.is_narrowed_to_half,
+                )
                 for name, tensor in tensors.items()
             }
 

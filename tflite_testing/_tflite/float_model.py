@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._tflite.constants import read_constant, rounded_constants
+from tflite_testing._tflite.constants import is_rounded_tensor, read_constant, rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, OpCode, Tensor, schema
 from tflite_testing._tflite.writing import add_op_code, editable, table
 
@@ -35,7 +35,7 @@ def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
     for subgraph, graph in enumerate(tables.subgraphs):
         rounded = rounded_constants(model, subgraph)
         for tensor in model.tensors(subgraph):
-            if tensor.is_quantized:
+            if is_rounded_tensor(model, tensor):
                 rewritten = graph.tensors[tensor.index]
                 rewritten.type, rewritten.quantization, rewritten.buffer = schema.TensorType.FLOAT32, None, 0
                 rewritten.sparsity = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tflite_testing._core.calls import Slot
 from tflite_testing._core.tensors import is_inexact
-from tflite_testing._tflite.constants import HALF_TYPES, rounded_constants
+from tflite_testing._tflite.constants import HALF_TYPES, is_rounded_tensor, rounded_constants
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 
 _NATIVE_HALF = "native half"
@@ -92,6 +92,7 @@ def output_numerics(
     nothing else, so its quantization is ignored.
     """
     tensors = [model.tensors(subgraph) for subgraph in range(model.subgraph_count)]
+    device_precision = device_precision or ("float16" if model.is_narrowed_to_half else None)
     entry_graphs = {entry.subgraph for entry in model.entries.values()}
     # Subgraph calls and variables are not traced exactly. They get the coarsest precision that any of them may have.
     called = _coarsest(
@@ -156,7 +157,7 @@ def is_fake_quantizing(kernel: str) -> bool:
 def is_rounded(model: Flatbuffer) -> bool:
     """Returns whether the model is quantized in any way: it has a quantized tensor or half-precision weights."""
     return any(code.name == "DEQUANTIZE" for code in model.op_codes) or any(
-        tensor.is_quantized for tensor in model.all_tensors()
+        is_rounded_tensor(model, tensor) for tensor in model.all_tensors()
     )
 
 
