@@ -56,6 +56,13 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
             ("memory", "The same in memory", AT_MOST, 1.5),
         ],
     ),
+    "torch": (
+        model_tests.torch_resnet,
+        [
+            ("wall", "`diff` of ResNet-18 as a `.pt2`, 20 runs, over a bare script: wall time", AT_MOST, 1.2),
+            ("memory", "The same in memory", AT_MOST, 1.5),
+        ],
+    ),
     "audit": (
         model_tests.audit,
         [

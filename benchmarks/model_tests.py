@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.generation import GENERATE, ROOT, SETS_FILE, measure
+from benchmarks.source_trials import runtime_python
 
 TOOL = (sys.executable, "-m", "tflite_testing")
 _WITHOUT_SEARCH = (sys.executable, "-m", "benchmarks.without_search")
@@ -36,6 +37,15 @@ with graph.as_default():
         y += tf.where(hidden > 3, 0.0, hidden) @ random.normal(0, 0.005, (32, 32)).astype("f")
     tf.identity(y, "y")
 open(sys.argv[1], "wb").write(graph.as_graph_def().SerializeToString())
+"""
+# Its weights are random, since the pinned runtime has no timm.
+_WRITE_TORCH_RESNET = """
+import sys, torch, transformers
+torch.manual_seed(0)
+config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+parts = transformers.ResNetModel(config)
+layers = parts.embedder, *parts.encoder.stages, parts.pooler, torch.nn.Flatten(), torch.nn.Linear(512, 1000)
+torch.export.save(torch.export.export(torch.nn.Sequential(*layers).eval(), (torch.randn(1, 3, 224, 224),)), sys.argv[1])
 """
 DEPTHS = (25, 100, 400)
 
@@ -82,6 +92,16 @@ def resnet(work: Path) -> dict[str, float]:
         _run(*TOOL, "convert", f"--tensorflow_model={source}", f"--output_file={model}")
     ours = _cost([*TOOL, "diff", f"--tensorflow_model={source}", f"--tflite_model={model}", "--num_runs=20"])
     bare = _cost([sys.executable, "-m", "benchmarks.bare_diff", source, model, 20])
+    return {"wall": ours[0] / bare[0], "memory": ours[1] / bare[1]}
+
+
+def torch_resnet(work: Path) -> dict[str, float]:
+    """A .pt2 file of ResNet-18, with its conversion."""
+    source, python = work / "resnet18.pt2", runtime_python("torch")
+    if not source.exists():
+        _run(python, "-c", _WRITE_TORCH_RESNET, source)
+    ours = _cost([*TOOL, "diff", f"--model={source}", "--num_runs=20"])
+    bare = _cost([python, ROOT / "benchmarks/torch_sources/bare_diff.py", source, 20])
     return {"wall": ours[0] / bare[0], "memory": ours[1] / bare[1]}
 
 
