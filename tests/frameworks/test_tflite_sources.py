@@ -69,6 +69,16 @@ def test_a_loop_is_quantized(lab, tf, quantization):
     assert lab.passes(float_file, f"--quantization={quantization}").report["quantized_kernels"]
 
 
+def test_an_output_that_other_ops_read_is_quantized(lab, tf):
+    def model(x):
+        features = tf.tanh(tf.matmul(x, weights(16, 8)))
+        joined = tf.concat([features, x], 1)
+        return {"features": features, "scores": tf.matmul(features, weights(8, 4)), "joined": joined}
+
+    report = lab.passes(lab.convert(lab.save(model, x=[1, 16])), "--quantization=int8").report
+    assert report["quantized_kernels"]["FULLY_CONNECTED (int8)"] == 2 and "CAST" not in report["kernels"]
+
+
 def test_a_model_with_state_is_quantized(lab, tf):
     module = tf.Module()
     module.total = tf.Variable(tf.zeros([1, 32]))

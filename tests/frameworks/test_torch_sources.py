@@ -202,7 +202,7 @@ def test_dynamic_sizes_that_do_not_convert_are_fixed_with_a_note(torch_lab):
         (np.linspace(0, 255, 1000), ([0], [255], "")),
         (np.random.default_rng(0).normal(size=10_000), ([-1.72], [1.74], "")),
         (np.array([1, 1, 1, 0.0]), ([0], [1], "mask")),
-        (np.ones(8, "int64"), ([0], [1], "mask")),
+        (np.ones(8, "int64"), None),
         (np.array([3, 9, 5]), ([1], [9], "whole")),
         (np.zeros(8), None),
         (np.ones(8), None),
@@ -212,6 +212,54 @@ def test_dynamic_sizes_that_do_not_convert_are_fixed_with_a_note(torch_lab):
 def test_what_an_example_shows(example, expected):
     guess = guesses_from_example({"x": example}).get("x")
     assert (guess and (guess.low, guess.high, guess.pattern)) == expected
+
+
+def test_an_example_of_ones_is_a_mask_only_by_its_name():
+    guesses = guesses_from_example(dict.fromkeys(("attention_mask", "input_ids"), np.ones(8, "int64")))
+    assert {name: guess.pattern for name, guess in guesses.items()} == {"attention_mask": "mask"}
+
+
+def test_ids_that_do_not_fit_the_files_int32_fail_unless_the_user_rules_them_out(torch_lab):
+    torch_lab.run("""
+        net = Call(lambda self, user: self.table(user % 50), table=nn.Embedding(50, 4))
+        save(net, torch.randint(10**11, 10**12, (1, 8)))
+    """)
+    assert "in args_0, which the converter narrowed to int32" in torch_lab.fails("mismatch", "model.pt2").out
+    assert "its converter narrowed the input" in torch_lab.refuses("model.pt2", input_data=np.full((2, 1, 8), 10**11))
+    torch_lab.passes("model.pt2", input_ranges={"args_0": (0, 10**6)})
+
+
+def test_another_id_is_no_sign_of_round_off(torch_lab):
+    torch_lab.run("save(nn.Embedding(50, 4), torch.randint(50, (1, 8)))")
+    assert "unstable" not in torch_lab.passes("model.pt2").out
+
+
+def test_keys_with_punctuation(torch_lab):
+    torch_lab.run("""
+        class Net(nn.Module):
+            def forward(self, batch):
+                return {"p3/8": batch["left-eye"].sin(), "p4.16": batch["left-eye"] + batch["right-eye"]}
+        net, batch = Net(), {"left-eye": torch.randn(2, 4)}
+        batch["right-eye"], size = torch.randn(2, 4), torch.export.Dim("size", max=8)
+        save(net, batch, dynamic_shapes=(dict.fromkeys(batch, {0: size}),))
+        convert(net, batch)
+    """)
+    assert "p3_8 is p3/8" in torch_lab.passes("model.pt2", tflite_model="model.tflite").out
+
+
+def test_one_of_a_files_signatures(torch_lab):
+    torch_lab.run("""
+        import litert_torch
+        encoder, decoder, x = nn.Linear(4, 3).eval(), nn.Linear(3, 4).eval(), torch.randn(1, 4)
+        save(encoder, x)
+        both = litert_torch.signature("encode", encoder, (x,)).signature("decode", decoder, (encoder(x).detach(),))
+        both.convert().export(os.path.abspath("both.tflite"))
+    """)
+    assert "name them in signatures" in torch_lab.fails("mismatch", "model.pt2", tflite_model="both.tflite").out
+    quantized = torch_lab.convert("both.tflite", ConversionOptions(quantization="int8"))
+    for model in ("both.tflite", quantized):
+        torch_lab.passes("model.pt2", tflite_model=model, signatures=["encode"])
+    assert "has one signature" in torch_lab.refuses("model.pt2", signatures=["encode", "decode"])
 
 
 def test_the_example_leads_to_a_bug_that_the_default_range_misses(torch_lab):
@@ -252,6 +300,75 @@ def test_a_lost_buffer_fails_although_no_output_shows_it_yet(torch_lab):
 def test_a_buffer_that_no_output_reads_is_no_state(torch_lab):
     torch_lab.run(BUFFERS.format("x * self.scale"))
     torch_lab.passes("model.pt2")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_state"),
+    [
+        ("self.kept[:, :4] = x", False),
+        ("self.kept.copy_(x.repeat(1, 2))", False),
+        ("self.kept[:, :4] += x", True),
+        ("self.kept[:, :4] = self.kept[:, 4:].clone(); self.kept[:, 4:] = x", True),
+    ],
+)
+def test_a_buffer_that_is_overwritten_before_it_is_read_is_no_state(torch_lab, line, is_state):
+    torch_lab.run(f"""
+        def forward(self, x):
+            {line}
+            return self.kept.sin()
+        (net := Call(forward)).register_buffer("kept", torch.zeros(1, 8))
+        save(net, torch.randn(1, 4))
+    """)
+    assert load_source(SourceOptions(torch_lab.folder / "model.pt2")).traits("").variables == ("kept",) * is_state
+    if "= x" in line and not is_state:
+        torch_lab.passes("model.pt2")
+
+
+@pytest.mark.parametrize(
+    ("line", "is_lost"),
+    [
+        ("cache.copy_(x.tanh() + cache); return cache.sum()", True),
+        ("cache[:, 1] = x[:, 0]; return cache.sin()", True),
+        ("cache[:, 1] = x[:, 0]; return cache.sin(), cache", False),
+        ("cache = cache.clone(); cache[:, 1] = x[:, 0]; return cache.sin()", False),
+        ("cache[:, :2] -= 1; cache += x; return cache.sin()", False),
+    ],
+)
+def test_a_cache_that_is_filled_in_place_must_be_returned(torch_lab, line, is_lost):
+    torch_lab.run(f"""
+        class Net(nn.Module):
+            def forward(self, x, cache):
+                {line}
+        save(Net(), torch.randn(1, 4), torch.randn(1, 4))
+    """)
+    traits = load_source(SourceOptions(torch_lab.folder / "model.pt2")).traits("")
+    assert traits.variables == ("its argument cache",) * is_lost
+    if "copy_" in line:
+        assert "updates its argument cache" in torch_lab.fails("mismatch", "model.pt2").out
+
+
+def test_a_batch_norm_in_training_mode_is_named(torch_lab):
+    torch_lab.run("""
+        net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+        torch.export.save(torch.export.export(net, (torch.randn(1, 3, 6, 7),)), "model.pt2")
+    """)
+    assert "the batch norm 1 uses the statistics of each batch" in torch_lab.refuses("model.pt2")
+
+
+def test_a_block_without_gradients_that_pytorch_cannot_load(torch_lab):
+    torch_lab.run("""
+        def forward(self, x):
+            y = x + self.past
+            with torch.no_grad():
+                self.past[:, 1:] = y[:, :-1]
+            return y
+        (net := Call(forward)).register_buffer("past", torch.zeros(1, 4))
+        save(net, torch.randn(1, 4))
+        with torch.no_grad():
+            save(net, torch.randn(1, 4), path="advised.pt2")
+    """)
+    assert "Export the whole model without gradients" in torch_lab.refuses("model.pt2")
+    assert "updates past" in torch_lab.fails("mismatch", "advised.pt2").out
 
 
 def test_a_source_with_state_starts_again_after_a_reset(torch_lab):
@@ -313,6 +430,30 @@ def test_a_file_from_pytorchs_own_quantizer_is_audited(torch_lab):
 # Errors of the converter, and other Pythons
 
 
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "self.causal",
+        "(1 - seen[:, None].float()) * torch.finfo(torch.float32).min",
+        pytest.param("torch.zeros(1, 1, 4).masked_fill(~seen[:, None], -1e9)", marks=pytest.mark.slow),
+    ],
+)
+def test_int8_leaves_a_mask_in_float(torch_lab, mask):
+    torch_lab.run(f"""
+        def attend(self, x, seen):
+            seen = seen | (torch.arange(4) == 0)
+            return self.out((self.query(x) @ x.mT + {mask}).softmax(-1) @ x)
+        net = Call(attend, query=nn.Linear(8, 8), out=nn.Linear(8, 4))
+        net.register_buffer("causal", nn.Transformer.generate_square_subsequent_mask(4))
+        save(net, torch.randn(1, 4, 8), torch.tensor([[True, True, False, True]]))
+    """)
+    kernels = torch_lab.passes("model.pt2", quantization="int8").report["quantized_kernels"]
+    assert "FULLY_CONNECTED (int8)" in kernels and "SOFTMAX (int8)" not in kernels
+    if "causal" in mask:
+        tested = torch_lab.fails("run", "model.pt2", quantization_recipe="static_wi8_ai8", delegate="none")
+        assert tested.diagnosis["known_fault"] == "quantizer-rounds-mask"
+
+
 def test_a_converters_error_is_short_and_has_no_path(torch_lab, monkeypatch):
     torch_lab.run("""
         def forward(_, x):
@@ -345,11 +486,22 @@ def test_a_module_and_a_program_in_the_users_own_python(torch_lab):
         halving = Call(lambda _, x: F.interpolate(x, scale_factor=0.5))
         result = tflite_testing.diff(model=torch.export.export(halving, (torch.randn(1, 2, 8, 8),)))
         assert not result and "RESIZE_NEAREST_NEIGHBOR" in str(result), result
-        try:
-            tflite_testing.diff(model=net)
-        except ValueError as error:
-            print(error)
+        import collections
+        Pair = collections.namedtuple("Pair", "first second")
+        result = tflite_testing.diff(model=Call(lambda _, x: Pair(x.sin(), x.cos())), example_inputs=x)
+        assert result and "second" in str(result), result
+        def smooth(self, x):
+            self.level = 0.9 * self.level + x
+            return self.level
+        smoother = Call(smooth, level=torch.zeros(1, 8))
+        for keywords in ({"model": net}, {"model": smoother, "example_inputs": x}):
+            try:
+                tflite_testing.diff(**keywords)
+            except ValueError as error:
+                print(error)
+        assert not smoother.level.any()
         """)
     )
     done = subprocess.run([runtime_python("torch"), "-B", "test_mine.py"], capture_output=True, text=True)
     assert done.returncode == 0 and "example_inputs=" in done.stdout, done.stdout + done.stderr
+    assert "It keeps state in self.level," in done.stdout

@@ -28,7 +28,7 @@ from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._cli import diff as command
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
-from tflite_testing._cli.python_sources import source_in_memory
+from tflite_testing._cli.python_sources import refuse_example, source_in_memory
 from tflite_testing._core.errors import RequestError, sys_exit_error
 from tflite_testing._core.files import caller_path
 from tflite_testing._devices.table import flag_for
@@ -126,8 +126,8 @@ def _read_request(given: dict[str, Any], scratch: Path) -> ModelTestRequest:
     if in_memory:
         options = option_flags.read(flags, SourceOptions)
         overrides["source"] = source_in_memory(*in_memory.popitem(), example, options, scratch)
-    elif example is not None:
-        raise RequestError("example_inputs are for a torch.nn.Module. To test on your own samples, give input_data.")
+    else:
+        refuse_example(example)
     return command.read_request(flags, replay_line=_replay_line, shrink_line=_shrink_line, **overrides)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from tflite_testing._core import tensors
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact, Finding, Statement
-from tflite_testing._core.names import Side
+from tflite_testing._core.names import Side, as_identifier
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_inexact
 
 # Keras numbers unnamed inputs in order of creation, and uses a different prefix once the model has been saved.
@@ -246,8 +246,10 @@ def _pair(signature: Signature, converted: Signature, side: Side, binding: Bindi
         aliases = [alias for alias in spec.aliases if spec.position is None or not _POSITIONAL_NAME.fullmatch(alias)]
         # Without a signature, a tensor still carries the signature's key in its name.
         spellings = [other for alias in (name, *aliases) for other in (alias, f"{converted.key}_{alias}")]
-        free = _unpaired(model, pairs)
-        if name not in pairs and (found := next((other for other in spellings if other in free), None)):
+        known = {other: other for other in _unpaired(model, pairs)}
+        if spec.adaptation != "none":  # A converter may keep the punctuation in a key that our name for it lacks.
+            known = {as_identifier(other): other for other in known} | known
+        if name not in pairs and (found := next((known[other] for other in spellings if other in known), None)):
             pairs[name] = model[found]
     unpaired, free = [name for name in reference if name not in pairs], _unpaired(model, pairs)
     numbered = [_KERAS_DEFAULT_NAME.fullmatch(name) for name in (*unpaired, *free)]

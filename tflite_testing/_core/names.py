@@ -1,5 +1,6 @@
 """Finds the inputs or outputs that a user refers to by `name`, by an alias, or by `signature/name`."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, TypeVar
 
@@ -44,3 +45,8 @@ def check_names(names: Iterable[str], signatures: Collection[Signature], side: S
     """Raises RequestError if any of `names` matches no input or output. `where` names the option in the message."""
     for name in names:
         find(name, signatures, side, f"{where}: the model has no {side[:-1]} named")
+
+
+def as_identifier(name: str) -> str:
+    """Replaces the punctuation in a name with underscores."""
+    return re.sub(r"\W", "_", name)

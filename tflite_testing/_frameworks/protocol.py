@@ -5,22 +5,27 @@ Conversion, the reference, the audit, diagnosis and tuning use a framework only 
 
 import abc
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from tflite_testing._core.binding import Link
+from tflite_testing._core.calls import Call
 from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.runner import Runner
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import FusedLayers, layers_in_name, main_layers
+
+if TYPE_CHECKING:
+    from tflite_testing._known_bugs.known_bug import ObservedFailure
 
 VARIABLE = "variable "
 """The prefix of a variable's name among the inputs and outputs of a graph with explicit state."""
@@ -162,18 +167,21 @@ class Source(Runner):
         """Maps ops of a converted model to where the user can find their layers, such as a line of code."""
         return {}
 
-    def known_bugs(self, *arguments: Any) -> list[str]:
+    def known_bugs(
+        self,
+        failure: "ObservedFailure",
+        model: Flatbuffer | None = None,
+        ops: Collection[Op] = (),
+        layers: Collection[str] = (),
+    ) -> list[str]:
         """Returns the names of the known converter bugs whose pattern occurs in the source near a failure.
 
-        The arguments are those of TensorFlow's `known_bugs_near`, after the source.
+        `ops` are the failing ops of `model`, and `layers` their layers. Without them, the whole source is searched.
         """
         return []
 
-    def extract(self, *arguments: Any) -> Any:
-        """Returns one signature as a ShrinkCandidate, or None if the converted file must be shrunk instead.
-
-        The arguments are those of TensorFlow's `extract_candidate`, after the source.
-        """
+    def extract(self, key: str, calls: tuple[Call, ...], samples: list[Tensors], outputs: Collection[str]) -> Any:
+        """Returns what computes `outputs` as a ShrinkCandidate, or None if the TFLite file must be shrunk instead."""
         return None
 
 

@@ -199,7 +199,8 @@ def fit_dtype(array: np.ndarray, dtype: str, where: str) -> np.ndarray:
         else:
             changed = (converted.astype(array.dtype) != array) | ((converted < 0) != (array < 0))
     if changed.any():
-        raise RequestError(
-            f"{where}: {array[changed].flat[0]} does not fit {dtype}. Give values that {dtype} can represent."
-        )
+        advice = f"Give values that {dtype} can represent."
+        if (given, dtype) == ("int64", "int32"):
+            advice += " If the source takes int64, its converter narrowed the input, and the model cannot take these."
+        raise RequestError(f"{where}: {array[changed].flat[0]} does not fit {dtype}. {advice}")
     return converted

@@ -16,17 +16,18 @@ _HIDDEN = -1e4  # An additive mask hides a position with this or less.
 
 def guesses_from_example(example: Tensors) -> dict[str, Guess]:
     """Returns a range for each input whose example shows one."""
-    guesses = {name: _guess(value) for name, value in example.items() if value.size}
+    guesses = {name: _guess(name, value) for name, value in example.items() if value.size}
     return {name: guess for name, guess in guesses.items() if guess}
 
 
-def _guess(value: np.ndarray) -> Guess | None:
+def _guess(name: str, value: np.ndarray) -> Guess | None:
     dtype = dtype_name(value)
     if not is_integer(dtype) and "float" not in dtype:
         return None
     values = value.astype(np.float64)
     distinct = set(np.unique(values)[:3].tolist())
-    if value.size >= _MIN_VALUES and (distinct == {0, 1} or (distinct == {1} and is_integer(dtype))):
+    is_full_mask = distinct == {1} and "mask" in name.lower()  # Ones are also the usual dummy for ids.
+    if value.size >= _MIN_VALUES and (distinct == {0, 1} or is_full_mask):
         return Guess([0], [1], _REASON, pattern="mask")
     if is_integer(dtype):
         low, high = values.min(), values.max()

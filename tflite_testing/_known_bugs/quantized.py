@@ -12,6 +12,7 @@ from tflite_testing._known_bugs.known_bug import (
 from tflite_testing._options.conversion import BUILTIN, XNNPACK
 
 _QUANTIZER = "ai-edge-quantizer 0.10.*"
+_MASK_SCALE = 1e30
 
 
 def _has_a_saturated_bias(node: TensorNode) -> bool:
@@ -155,6 +156,19 @@ KNOWN_BUGS = [
         release=CONVERTER,
         symptoms="convert",
         error="same element type",
+    ),
+    KnownBug(
+        "quantizer-rounds-mask",
+        "An attention mask of -inf or the lowest float is quantized",
+        "ai-edge-quantizer gives a tensor that holds the mask a huge or infinite scale, or ignores those values in "
+        "calibration. The kernel then aborts, or the mask is lost.",
+        "Quantize with `tflite-testing convert --quantization=int8`, which keeps the ops from a constant mask to its "
+        "softmax in float. If the mask is an input, list those ops in --float_layers.",
+        "",
+        lambda node: any(tensor.scale > _MASK_SCALE for tensor in (node, *node.operands)),
+        release=_QUANTIZER,
+        symptoms="crash|run|mismatch",
+        only_on=f"{BUILTIN}|{XNNPACK}",
     ),
     KnownBug(
         "int8-result-without-range",

@@ -168,6 +168,12 @@ class _ModelTest:
 
             lost = Fact("state_is_lost", variables=reference.variables, known_bug=known_bug_behind_lost_state())
             return replace(result, findings=(*result.findings, Finding("mismatch", "bind", lost)))
+        if reference.too_large_examples:
+            unfit = [
+                Fact("example_does_not_fit", name=name, value=value)
+                for name, value in reference.too_large_examples.items()
+            ]
+            return replace(result, findings=(*result.findings, *(Finding("mismatch", "bind", fact) for fact in unfit)))
         result = replace(result, expected_failure=with_full_names(result.expected_failure, binding.signatures.values()))
         checker = Checker(request, self._session, reference, source, self._passes_whole_test)
         pipeline = replace(checker.pipeline, baseline=self._baseline, expected=result.expected_failure)

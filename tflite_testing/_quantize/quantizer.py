@@ -11,17 +11,27 @@ from typing import Any
 
 import numpy as np
 
+from tflite_testing._compare.thresholds import MASK_MAGNITUDE
 from tflite_testing._core.converter_log import CALIBRATING, CALIBRATION_ADVICE, first_errors
 from tflite_testing._core.errors import ConversionFailed, RequestError
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import INTEGER_OPS, ConversionOptions
 from tflite_testing._quantize.float_layers import FloatLayers, computes_in_float, drop_unused_op_codes
 from tflite_testing._quantize.recipes import NO_QUANTIZE, Rules, interface_rules, quantizer_module, recipe_manager
-from tflite_testing._quantize.repairs import wider_weight_ranges, with_positive_block_scales
+from tflite_testing._quantize.repairs import (
+    wider_weight_ranges,
+    with_positive_block_scales,
+    with_separate_outputs,
+    without_separators,
+)
+from tflite_testing._tflite.dataflow import PASSING_OPS, Dataflow
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 from tflite_testing._tflite.layer_names import FusedLayers
 from tflite_testing._tflite.macs import op_options
 from tflite_testing._tflite.writing import add_op_code, editable, pack, signature_def, table
+
+_CARRYING_OPS = (*PASSING_OPS, "ADD", "SUB", "MUL")
+_MASKED_OPS = ("SOFTMAX", "LOG_SOFTMAX", "REDUCE_MAX")
 
 
 def with_signatures(float_model: bytes) -> bytes:
@@ -42,7 +52,7 @@ def quantize(
     # A later rule wins.
     rules = [*rules, *_float_rules(float_layers.tensor_names()), *interface_rules(options)]
     if options.calibrates:
-        rules += _float_rules(_tensors_in_control_flow(model))
+        rules += _float_rules([*_tensors_in_control_flow(model), *_masked_tensors(model)])
     manager = recipe_manager(rules)
 
     def quantizes(operation: str, name: str) -> bool:
@@ -51,6 +61,8 @@ def quantize(
     model = _with_embedding_lookups(
         model, lambda name: quantizes("EMBEDDING_LOOKUP", name) and not quantizes("GATHER", name)
     )
+    if manager.need_calibration() and not quantizes("OUTPUT", ""):
+        model = with_separate_outputs(model)
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars would put timings into the build log.
             quantizer = quantizer_module("quantizer").Quantizer(bytes(model.content), rules)
@@ -67,7 +79,7 @@ def quantize(
         alternative = "another recipe" if options.recipe else "another --quantization"
         message = f"ai-edge-quantizer failed: {said}\nTry {alternative}, or --float_layers."
         raise ConversionFailed(message, f"{type(error).__name__}: {error}", said=said) from None
-    quantized = with_positive_block_scales(quantized)
+    quantized = without_separators(with_positive_block_scales(quantized))
     float_layers.require_in_float(quantized)
     if options.calibrates:
         _require_integers(Flatbuffer.read(quantized), options)
@@ -93,6 +105,23 @@ def _tensors_in_control_flow(model: Flatbuffer) -> list[str]:
     options = (vars(op_options(model, op)) for op in model.all_ops() if op.code.name in ("WHILE", "IF", "CALL_ONCE"))
     subgraphs = {index for fields in options for name, index in fields.items() if name.endswith("SubgraphIndex")}
     return [tensor.name for subgraph in sorted(subgraphs) for tensor in model.tensors(subgraph) if tensor.name]
+
+
+def _masked_tensors(model: Flatbuffer) -> list[str]:
+    """Returns the names of the tensors from a mask such as -1e9 or -inf up to the softmax or maximum that it is for.
+
+    A scale that covers the mask rounds all other values to one step, or is infinite.
+    """
+    flow, names = Dataflow(model), set[str]()
+    for op in (op for op in model.all_ops() if op.code.name in _CARRYING_OPS):
+        constants = (flow.constant(op, position) for position in range(len(op.inputs)))
+        floats = (values for values in constants if values is not None and values.dtype.kind == "f")
+        if any(np.abs(values).max(initial=0) >= MASK_MAGNITUDE for values in floats):
+            reads = flow.downstream([(op.subgraph, op.outputs[0])], lambda read: read.op.code.name in _CARRYING_OPS)
+            ops = [op, *(read.op for read in reads)]
+            if any(later.code.name in _MASKED_OPS for later in ops):
+                names.update(tensor.name for later in ops for tensor in model.tensors_of(later, later.outputs))
+    return sorted(names - {""})
 
 
 def _require_integers(model: Flatbuffer, options: ConversionOptions) -> None:

@@ -1,15 +1,18 @@
-"""Repairs two bugs of ai-edge-quantizer with weights that are nearly zero, as many trained models have."""
+"""Works around the bugs of ai-edge-quantizer with weights that are nearly zero, and with outputs that an op reads."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
 from tflite_testing._core.tensors import quantized_range
+from tflite_testing._quantize.float_layers import drop_unused_op_codes
 from tflite_testing._tflite.constants import BIAS_OPERANDS, block_scales, integer_bias, stored_values
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.writing import editable, pack
+from tflite_testing._tflite.writing import add_op_code, editable, pack, table
 
 _LARGEST_BIAS = 2.0**30  # The rest of int32 is for the sum of products.
+_SEPARATE = ";rules_tflite_output"  # Ends the name of a tensor that `with_separate_outputs` adds.
 
 
 def wider_weight_ranges(float_model: Flatbuffer, quantized: Flatbuffer) -> dict[str, dict[str, Any]]:
@@ -53,3 +56,50 @@ def with_positive_block_scales(quantized: bytes) -> bytes:
                 usable = np.where(is_empty, np.finfo(np.float16).smallest_normal, scales).astype(scales.dtype)
                 tables.buffers[tensor.buffer].data = usable.view(np.uint8)
     return pack(tables) if tables else quantized
+
+
+def with_separate_outputs(model: Flatbuffer) -> Flatbuffer:
+    """Puts a CAST that changes nothing before each float output that an op also reads.
+
+    To return such a tensor in float, the quantizer dequantizes it for its quantized readers too, or else not at all.
+    """
+    tables = editable(model)
+    shared = [
+        (subgraph, tensor)
+        for subgraph in sorted({entry.subgraph for entry in model.entries.values()})
+        for tensor in model.tensors(subgraph)
+        if tensor.dtype == "float32"
+        and tensor.index in tables.subgraphs[subgraph].outputs
+        and any(tensor.index in op.inputs for op in model.ops(subgraph))
+    ]
+    for subgraph, tensor in shared:
+        graph, cast = tables.subgraphs[subgraph], add_op_code(tables, "CAST")
+        graph.tensors.append(output := copy.copy(graph.tensors[tensor.index]))
+        output.name, output.buffer = tensor.name + _SEPARATE, 0
+        graph.operators.append(
+            table("Operator", opcodeIndex=cast, inputs=[tensor.index], outputs=[len(graph.tensors) - 1])
+        )
+        _replace_output(tables, subgraph, tensor.index, len(graph.tensors) - 1)
+    return Flatbuffer.read(pack(tables)) if shared else model
+
+
+def without_separators(quantized: bytes) -> bytes:
+    """Removes the ops that `with_separate_outputs` added."""
+    model = Flatbuffer.read(quantized)
+    casts = (op for op in model.all_ops() if op.code.name == "CAST")
+    if not (added := [op for op in casts if model.tensor(op.subgraph, op.outputs[0]).name.endswith(_SEPARATE)]):
+        return quantized
+    tables = editable(model)
+    for op in reversed(added):
+        _replace_output(tables, op.subgraph, op.outputs[0], op.inputs[0])
+        del tables.subgraphs[op.subgraph].operators[op.index]
+    drop_unused_op_codes(tables)
+    return pack(tables)
+
+
+def _replace_output(tables: Any, subgraph: int, old: int, new: int) -> None:
+    graph = tables.subgraphs[subgraph]
+    graph.outputs = [new if index == old else index for index in graph.outputs]
+    for signature in (signature for signature in tables.signatureDefs if signature.subgraphIndex == subgraph):
+        for output in (output for output in signature.outputs if output.tensorIndex == old):
+            output.tensorIndex = new

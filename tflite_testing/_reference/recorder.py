@@ -183,13 +183,13 @@ class _Recorder:
         traits = [self._runner.traits(key) for key in signatures]
         stateless = not any(trait.stateful or trait.random_ops for trait in traits)
         binding = interface.bind_request(self._request, signatures, model)
-        slack, random_outputs, coverage = {}, list[RandomOutput](), None
+        slack, too_large, random_outputs, coverage = {}, {}, list[RandomOutput](), None
         if binding.runnable:
             schedule = interface.schedule_for(binding, self._request.inputs, self._request.run)
             choices.apply_to(schedule)
             self._record_calls(schedule, stateless)
             random_outputs = self._reruns.random_outputs() + self._seeded_outputs(schedule)
-            slack = self._zero_slack(schedule)
+            slack, too_large = self._zero_slack(schedule), self._too_large_examples(schedule)
         if exploration:
             accepted = {key: self._record_searched(key, found) for key, found in exploration.found.items()}
             choices.searched = {
@@ -209,6 +209,7 @@ class _Recorder:
                 "rounds": any(trait.rounds for trait in traits),
                 "variables": [name for trait in traits for name in trait.variables],
                 "zero_slack": slack,
+                "too_large_examples": too_large,
                 "random_outputs": [dataclasses.asdict(output) for output in random_outputs],
                 "versions": self._runner.versions(),
                 "request": identity,
@@ -245,6 +246,20 @@ class _Recorder:
                 if not is_defined or not any(output.size for output in outputs.values()):
                     return
                 yield call, outputs
+
+    def _too_large_examples(self, schedule: Schedule) -> dict[str, int]:
+        """Returns a value of each input's example that does not fit int32, where the converter narrowed it to that.
+
+        The user's own data or range says what an input takes, and then the example does not count.
+        """
+        found = {}
+        for key, samples in schedule.samples.items():
+            example = self._runner.example(key) if samples.recorded is None else None
+            for name, given in samples.ranges.items():
+                is_open = given.spec.dtype == "int32" and not given.bounded and given.values is None
+                if example and is_open and (unfit := example[name][example[name] != example[name].astype("i4")]).size:
+                    found[name] = int(unfit[0])
+        return found
 
     def _zero_slack(self, schedule: Schedule) -> dict[str, dict[str, float]]:
         """Returns the extra error to allow on the all-zero sample, by signature and output, and notes it."""

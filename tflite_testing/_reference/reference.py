@@ -46,6 +46,7 @@ class Reference(abc.ABC):
       source: The source model, if that is the reference.
       stateless: The reference's outputs do not depend on earlier calls.
       variables: The names of the state that its outputs depend on, if the source tells them.
+      too_large_examples: By input, a value of the source's own example that the model's int32 cannot hold.
       rounds: The reference itself quantizes some of its weights or results.
       rounds_as_the_model: The reference is a TFLite model that is quantized in the same way as the tested one.
       notes: Sentences for the report, such as which samples were skipped.
@@ -60,6 +61,7 @@ class Reference(abc.ABC):
         self.binding, self._runner, self.source = binding, runner, source
         self.stateless, self.rounds, self.rounds_as_the_model = True, False, False
         self.variables: list[str] = []
+        self.too_large_examples: dict[str, int] = {}
         self.notes: list[str] = []
         self.versions: dict[str, str] = {}
         self.coverage: Coverage | None = None
@@ -237,6 +239,7 @@ class _StoredReference(Reference):
         super().__init__(binding, source.loaded if source else _other_runner(request, model), source)
         self.stateless, self.notes, self.versions = header["stateless"], choices.notes, header["versions"]
         self.rounds, self.variables, self._zero_slack = header["rounds"], header["variables"], header["zero_slack"]
+        self.too_large_examples = header["too_large_examples"]
         self.random_outputs = [RandomOutput(**fields) for fields in header["random_outputs"]]
         other = request.models.reference_tflite_model
         self.rounds_as_the_model = other is not None and have_same_weight_rounding(model, Flatbuffer.read(other))

@@ -35,6 +35,7 @@ from tflite_testing._core.calls import ALL_ZERO, Call
 from tflite_testing._core.errors import InputsRejected
 from tflite_testing._core.runner import Perturbation, Runner
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact, is_integer
+from tflite_testing._inputs.ranges import InputRange
 from tflite_testing._inputs.samples import Samples
 from tflite_testing._inputs.schedule import FixedSchedule
 
@@ -213,10 +214,16 @@ def _perturb_zeros(samples: Samples, zeros: Tensors, fraction: float | None) -> 
         if fraction is not None and given.values is None and given.spec.dtype.startswith("float"):
             noise = random.uniform(-fraction, fraction, value.shape) * max(abs(given.low), abs(given.high))
             perturbed[name] = np.asarray(np.clip(value + noise, given.low, given.high), value.dtype)
-        elif fraction is None and given.values is None and is_integer(given.spec.dtype):
+        elif fraction is None and given.values is None and is_integer(given.spec.dtype) and not _holds_ids(given):
             steps = (random.random(value.shape) < 0.5) & (value < given.high)
             perturbed[name] = np.asarray(value + steps, value.dtype)
     return perturbed
+
+
+def _holds_ids(given: InputRange) -> bool:
+    """Says whether the next integer is no nearer than any other, as for wide integers whose range the model sets."""
+    is_learned = not given.is_default and not given.bounded
+    return is_learned and given.pattern != "mask" and given.spec.dtype in ("int32", "int64")
 
 
 def _distances(first: Tensors, second: Tensors | None) -> dict[str, float]:

@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable, Collection, Iterable
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tflite_testing._core.binding import Link, bind
+from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed, Crash, RequestError
 from tflite_testing._core.names import find
 from tflite_testing._core.runner import Perturbation, Run, Traits
@@ -31,6 +32,9 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import FusedLayers
 from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.worker import Worker
+
+if TYPE_CHECKING:
+    from tflite_testing._known_bugs.known_bug import ObservedFailure
 
 
 class ExternalSource(Source):
@@ -129,23 +133,24 @@ class ExternalSource(Source):
     def origins(self, model: Flatbuffer) -> dict[Op, str]:
         return {op: nodes[0].origin for op, nodes in self._traced(model).items()}
 
-    def known_bugs(self, *arguments: Any) -> list[str]:
-        return self._known_bugs(*arguments)
-
-    def _known_bugs(
-        self, failure: Any, model: Flatbuffer | None = None, ops: Collection[Op] = (), layers: Collection[str] = ()
+    def known_bugs(
+        self,
+        failure: "ObservedFailure",
+        model: Flatbuffer | None = None,
+        ops: Collection[Op] = (),
+        layers: Collection[str] = (),
     ) -> list[str]:
         from tflite_testing._frameworks.external.bug_patterns import known_bugs_near, program_nodes
 
         traced = self._traced(model) if model and ops else {}
         return known_bugs_near(program_nodes(self.call(methodcaller("saved_nodes"))), failure, ops, layers, traced)
 
-    def extract(self, *arguments: Any) -> Any:
+    def extract(self, key: str, calls: tuple[Call, ...], samples: list[Tensors], outputs: Collection[str]) -> Any:
         from tflite_testing._frameworks.external.candidate import program_candidate
 
         self.reset()
         piece, own = self.call(methodcaller("piece")), self._description.signature
-        return program_candidate(piece, self._tools, self._python, _call_in, own, *arguments[1:])
+        return program_candidate(piece, self._tools, self._python, _call_in, own, calls, samples, outputs)
 
     def _run(self, program: WorkerObject[Program], inputs: Tensors) -> Tensors:
         traits, own = self._description.traits, self._description.signature
@@ -227,9 +232,12 @@ def _call_in(python: Path, function: Callable[..., Any], *arguments: Any) -> Any
 def _tested_signature(own: Signature, options: SourceOptions) -> Signature:
     """Returns a model's signature as the user narrowed it, with what the converter may change marked.
 
-    No converter keeps float64, so that counts as float32, and gets its tolerance.
+    No converter keeps float64, so that counts as float32, and gets its tolerance. The model's only signature takes the
+    key that the user names, which picks it among those of a TFLite file.
     """
-    selection.select_keys([own.key], options)
+    if len(options.signatures) > 1:
+        raise RequestError("signatures: this kind of source has one signature. Name one, and test each on its own.")
+    own = dataclasses.replace(own, key=next(iter(options.signatures), own.key))
     signature = selection.narrow({own.key: own}, options)[own.key]
     channels_last = {spec.name for name in options.channels_last for spec in _named(name, signature)}
     orders = selection.ordered_inputs(own, options), list(signature.outputs)

@@ -4,12 +4,14 @@ The modules that only a failing test needs are imported on first use.
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tflite_testing._core.calls import Call
 from tflite_testing._core.runner import SpecialValues, as_rows
+from tflite_testing._core.tensors import Tensors
 from tflite_testing._frameworks import protocol
 from tflite_testing._frameworks.protocol import Graph
 from tflite_testing._frameworks.tensorflow import conversion
@@ -20,8 +22,11 @@ from tflite_testing._frameworks.tensorflow.special_values import special_values
 from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import FusedLayers
+
+if TYPE_CHECKING:
+    from tflite_testing._known_bugs.known_bug import ObservedFailure
 
 
 class LoadedSource(RunnableGraph, protocol.Source):
@@ -78,12 +83,18 @@ class LoadedSource(RunnableGraph, protocol.Source):
 
         return SourceGraph(self, key)
 
-    def known_bugs(self, *arguments: Any) -> list[str]:
+    def known_bugs(
+        self,
+        failure: "ObservedFailure",
+        model: Flatbuffer | None = None,
+        ops: Collection[Op] = (),
+        layers: Collection[str] = (),
+    ) -> list[str]:
         from tflite_testing._frameworks.tensorflow.bug_patterns import known_bugs_near
 
-        return known_bugs_near(self, *arguments)
+        return known_bugs_near(self, failure, model, ops, layers)
 
-    def extract(self, *arguments: Any) -> Any:
+    def extract(self, key: str, calls: tuple[Call, ...], samples: list[Tensors], outputs: Collection[str]) -> Any:
         from tflite_testing._frameworks.tensorflow.shrinking.extract import extract_candidate
 
-        return extract_candidate(self, *arguments)
+        return extract_candidate(self, key, calls, samples, outputs)

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import as_identifier
 from tflite_testing._core.prose import one_line
 
 EXPORT = 'torch.export.save(torch.export.export(model.eval(), (example_input,)), "model.pt2")'
@@ -43,20 +44,8 @@ _CONTROL_FLOW = re.compile(
 # What a size expression or a guard may call or read. SymPy's own names start with a capital letter.
 _FUNCTIONS = re.compile(r"[A-Z]\w*|floor|ceiling|min|max|abs|int|float|round|sym_\w+")
 _ATTRIBUTES = ("size", "stride", "storage_offset", "item", "floor", "ceil", "trunc")
-_OTHER_SYNTAX = (
-    *(
-        ast.Expression,
-        ast.BinOp,
-        ast.BoolOp,
-        ast.UnaryOp,
-        ast.Compare,
-        ast.IfExp,
-        ast.Subscript,
-        ast.Tuple,
-        ast.keyword,
-    ),
-    *(ast.operator, ast.boolop, ast.unaryop, ast.cmpop, ast.Load),
-)
+_EXPRESSIONS = (ast.Expression, ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Tuple)
+_OTHER_SYNTAX = (*_EXPRESSIONS, ast.keyword, ast.operator, ast.boolop, ast.unaryop, ast.cmpop, ast.Load)
 
 
 class Format(enum.Enum):
@@ -187,7 +176,7 @@ def _use_builtin_containers(program: dict[str, Any]) -> None:
         if isinstance(keys, list) and keys and isinstance(keys[0], list):  # A dataclass lists its empty fields too.
             keys = keys[0]
         if isinstance(keys, list) and len(keys) == len(children):
-            names = [key if isinstance(key, int) else re.sub(r"\W", "_", str(key)) for key in keys]
+            names = [key if isinstance(key, int) else as_identifier(str(key)) for key in keys]
             return {"type": "builtins.dict", "context": json.dumps(names), "children_spec": children}
         return {"type": "builtins.tuple", "context": "null", "children_spec": children}
 
@@ -195,6 +184,8 @@ def _use_builtin_containers(program: dict[str, Any]) -> None:
         for side in ("in_spec", "out_spec") if call["signature"] else ():
             version, spec = json.loads(call["signature"][side])
             call["signature"][side] = json.dumps([version, builtin(spec)])
+    for index, guard in enumerate(guards := program.get("guards_code") or []):  # They name the keys of arguments.
+        guards[index] = re.sub(r"\['([^']*)'\]", lambda key: f"['{as_identifier(key[1])}']", guard)
 
 
 def _texts(data: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -1,7 +1,6 @@
 """The inputs and outputs of an exported program: their names, types, sizes and examples."""
 
 import math
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from tflite_testing._core.errors import RequestError
+from tflite_testing._core.names import as_identifier
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, Tensors, TensorSpec, numpy_dtype
 from tflite_testing._frameworks.external.program import Shapes
 
@@ -202,4 +202,4 @@ def _named_leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
         yield prefix, tree
         return
     for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        yield from _named_leaves(child, re.sub(r"\W", "_", f"{prefix}_{key}" if prefix else str(key)))
+        yield from _named_leaves(child, as_identifier(f"{prefix}_{key}" if prefix else str(key)))

@@ -61,19 +61,19 @@ def load(options: SourceOptions) -> "TorchProgram":
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "0" if options.allow_unsafe_torch else "1"
     with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX) as scratch:
         try:
-            return TorchProgram(_load_copy(archive, Path(scratch, "model.pt2")))
+            return TorchProgram(_load_copy(archive, Path(scratch, "model.pt2"), options.allow_unsafe_torch))
         except RequestError:
             raise
         except Exception as error:  # PyTorch raises many exception types.
             raise RequestError(_why_not_loaded(options.model, archive, error)) from None
 
 
-def _load_copy(archive: Archive, path: Path) -> torch.export.ExportedProgram:
+def _load_copy(archive: Archive, path: Path, allows_code: bool) -> torch.export.ExportedProgram:
     """Loads the archive, without its example inputs if those are more than tensors in plain containers."""
 
     def is_plain(example: Any) -> bool:
         with contextlib.suppress(Exception):
-            return torch.load(example, weights_only=False) is not None
+            return torch.load(example, weights_only=not allows_code) is not None
         return False
 
     archive.write_copy(path, keeps_example=is_plain)
@@ -96,6 +96,11 @@ def _why_not_loaded(path: Path, archive: Archive, error: Exception) -> str:
             f"PyTorch cannot load {path}, which has ops of {', '.join(unknown)}: {said}\n"
             "Give the file that defines them as py_srcs, or a Python that has their package as --framework_python."
         )
+    if "set_grad_enabled" in said:
+        return (
+            f"PyTorch {own} cannot load {path}, which has a torch.no_grad() block that only updates a buffer: {said}\n"
+            f"Export the whole model without gradients:\n  with torch.no_grad():\n      {EXPORT}"
+        )
     return f"PyTorch {own} cannot load {path}: {said}\nExport it again, with the model on the CPU:\n  {EXPORT}"
 
 
@@ -107,14 +112,17 @@ class TorchProgram(Program):
         self.exported, self.interface = exported, Interface(exported)
         self._module = self.interface.flat_module(exported.module())
         self._tensors = {**exported.state_dict, **exported.constants}
+        effects.require_eval_mode(exported)
+        self._first_state: dict[str, torch.Tensor] = {}
         updated = effects.updated_tensors(exported, lambda: self._step_runner.functional)
         self._first_state = {name: self._tensors[name].detach().clone() for name in updated}
         self.reset()
 
     def describe(self) -> Description:
-        interface, state = self.interface, self._step_runner.steps.state if self._first_state else {}
-        random_nodes = effects.random_nodes(self.exported, interface.output_nodes(self.exported))
-        traits = effects.traits(self.exported, state, random_nodes)
+        interface, outputs = self.interface, self.interface.output_nodes(self.exported)
+        has_state = bool(self._first_state and self._step_runner.steps.state)
+        traits = effects.traits(self.exported, outputs, has_state, self._step_runner.carried if has_state else ())
+        random_nodes = effects.random_nodes(self.exported, outputs)
         versions = {"torch": str(torch.__version__)}
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions["litert-torch"] = importlib.metadata.version("litert-torch")
@@ -189,8 +197,7 @@ class TorchProgram(Program):
 
     @functools.cached_property
     def _step_runner(self) -> StepRunner:
-        if hasattr(self, "_first_state"):
-            self.reset()
+        self.reset()
         return StepRunner(self.exported, self.interface)
 
 
@@ -210,4 +217,6 @@ def _conversion_failure(error: Exception) -> ConversionFailed:
     said = first_errors(reason)
     op, origin = re.search(r"target=(?:torch\.ops\.)?([\w.]+)", place), origin_of_trace(place)
     where = f" at {op[1]}" if op else ""
-    return ConversionFailed(f"litert-torch failed{where}{f' ({origin})' if origin else ''}: {said}", text, said=said)
+    where += f" ({origin})" if origin else ""
+    advice = "\nExport model.float() instead, with float32 inputs." if "BFloat16" in said else ""
+    return ConversionFailed(f"litert-torch failed{where}: {said}{advice}", text, said=said)

@@ -28,7 +28,10 @@ _INSIDE_PYTORCH = re.compile(r"(^|[\\/])torch[\\/]|^<")
 
 
 class StepRunner:
-    """The steps of a program. `nodes` has each step's node in `functional`, the program as core ops."""
+    """The steps of a program. `nodes` has each step's node in `functional`, the program as core ops.
+
+    `carried` are the buffers through which one call affects the outputs of the next.
+    """
 
     def __init__(self, exported: ExportedProgram, interface: Interface) -> None:
         try:
@@ -47,6 +50,7 @@ class StepRunner:
         while new := {name: stored[name] for name in updates.keys() - state.keys() if stored[name] in needed}:
             state |= new
             needed |= effects.ancestors(updates[name] for name in new)
+        self.carried = [name for name in sorted(state) if not effects.is_scratch(state[name], updates[name])]
         tensors = {**functional.state_dict, **functional.constants}
         self._constants = {node: tensors[name] for name, node in stored.items() if name not in state}
         fed = [node for node in placeholders if node not in stored.values() and torch.is_tensor(node.meta.get("val"))]
@@ -89,7 +93,7 @@ class StepRunner:
         if node.target is operator.getitem:
             self._values[node] = Value(self._values[operands[0]].step, node.args[1])
             return
-        op, result = node.target.__name__.partition(".")[0], node.meta.get("val")
+        op, result = effects.op_name(node), node.meta.get("val")
         step = Step(
             effects.module_path(node) or saved_name(node),
             op,

@@ -105,6 +105,13 @@ def state_is_lost(variables: Sequence[str], known_bug: Sequence[str]) -> str:
     return "\n".join([lost, *known_bug])
 
 
+def example_does_not_fit(name: str, value: int) -> str:
+    return (
+        f"The source's example has {value} in {name}, which the converter narrowed to int32. So the TFLite model "
+        "cannot take such values. Reduce them before the model. If they cannot occur, give the range in input_ranges."
+    )
+
+
 # Samples
 
 
