@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._frameworks.table import OpenSource
+from tflite_testing._frameworks.table import OpenSource, load_source
 from tflite_testing._options.table import SourceOptions
 
 EXPORT = "torch.export.save(torch.export.export(model.eval(), (example_input,))"
@@ -125,6 +125,18 @@ def test_text_that_pytorch_would_run_is_refused(torch_lab, change, words):
     with pytest.raises(RequestError, match="could run code") as refusal:
         OpenSource(SourceOptions(rewritten(torch_lab.folder / "model.pt2", {"model.json": change})))
     assert words in str(refusal.value)
+
+
+def test_quotes_in_an_argument_do_not_reach_the_guards(torch_lab):
+    torch_lab.run("""
+        class Net(nn.Module):
+            def forward(self, batch, mode):
+                return next(iter(batch.values())).sin()
+        save(Net(), {'the "x"': torch.randn(4)}, "plain", path="key.pt2")
+        save(Net(), {"x": torch.randn(4)}, "it's", path="string.pt2")
+    """)
+    assert load_source(SourceOptions(torch_lab.folder / "key.pt2")).example("") is None
+    assert "could run code" in torch_lab.refuses("string.pt2")
 
 
 def test_the_guards_of_an_ordinary_model_are_kept(torch_lab):

@@ -31,8 +31,10 @@ _OTHER_PARTS = re.compile(
 )
 _EXAMPLE = re.compile(r"data/sample_inputs/.*|serialized_example_inputs\.pt")
 _FREE_TEXT = ("metadata", "as_string", "as_strings", "torch_version", "treespec_namedtuple_fields")
+# Under the first two keys any word can be a name. Under the others, a string argument is pasted into a guard.
+_WITHOUT_FREE_TEXT = ("config", "tensor_values", "inputs", "value")
 _IDENTIFIERS = ("name", "as_name", "forward_arg_names", "user_input_name")
-_PLAIN_TEXT = re.compile(r"[^'\"\\(){}\r\n]*")
+PLAIN_TEXT = re.compile(r"[^'\"\\(){}\r\n]*")
 _OPERATOR = re.compile(
     r"torch\.ops\.(?!_|load_library|import_module)\w+\.\w+(\.\w+)?|torch\.sym_\w+|(_operator|math)\.\w+"
 )
@@ -184,8 +186,6 @@ def _use_builtin_containers(program: dict[str, Any]) -> None:
         for side in ("in_spec", "out_spec") if call["signature"] else ():
             version, spec = json.loads(call["signature"][side])
             call["signature"][side] = json.dumps([version, builtin(spec)])
-    for index, guard in enumerate(guards := program.get("guards_code") or []):  # They name the keys of arguments.
-        guards[index] = re.sub(r"\['([^']*)'\]", lambda key: f"['{as_identifier(key[1])}']", guard)
 
 
 def _texts(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
@@ -200,7 +200,7 @@ def _texts(data: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield ("expr_str" if key == "range_constraints" else ""), name
             if name == "use_pickle":
                 yield name, str(bool(value))
-            elif name not in _FREE_TEXT or key in ("config", "tensor_values"):  # There, any word can be a name.
+            elif name not in _FREE_TEXT or key in _WITHOUT_FREE_TEXT:
                 yield from _texts(value, name)
 
 
@@ -221,7 +221,7 @@ def _code_in(data: Any) -> Iterator[str]:
             if not _is_arithmetic(text):
                 yield f"the expression {text[:80]!r}"
         elif key not in ("in_spec", "out_spec"):  # Those have been rewritten.
-            allowed = r"\w*" if key in _IDENTIFIERS else _PLAIN_TEXT
+            allowed = r"\w*" if key in _IDENTIFIERS else PLAIN_TEXT
             if not re.fullmatch(allowed, text):
                 yield f"the name {text[:80]!r}"
 
@@ -246,6 +246,9 @@ def _is_arithmetic(text: str) -> bool:
         return isinstance(node, _OTHER_SYNTAX)
 
     try:
-        return "#" not in text and "\n" not in text and all(map(is_safe, ast.walk(ast.parse(text, mode="eval"))))
+        tree = ast.parse(text, mode="eval")
+        keys = [node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)]
+        plain = {key for key in keys if isinstance(key, ast.Constant) and PLAIN_TEXT.fullmatch(str(key.value))}
+        return "#" not in text and "\n" not in text and all(is_safe(node) or node in plain for node in ast.walk(tree))
     except SyntaxError:
         return False

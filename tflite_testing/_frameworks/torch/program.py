@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from tflite_testing._core import user_code
 from tflite_testing._core.converter_log import SCRATCH_PREFIX, first_errors
@@ -26,7 +27,7 @@ from tflite_testing._frameworks.external.piece import Piece
 from tflite_testing._frameworks.external.program import Description, Program, Steps
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import effects, unrounded
-from tflite_testing._frameworks.torch.archive import EXPORT, Archive
+from tflite_testing._frameworks.torch.archive import EXPORT, PLAIN_TEXT, Archive
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
 from tflite_testing._frameworks.torch.pieces import whole_piece
 from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
@@ -73,7 +74,9 @@ def _load_copy(archive: Archive, path: Path, allows_code: bool) -> torch.export.
 
     def is_plain(example: Any) -> bool:
         with contextlib.suppress(Exception):
-            return torch.load(example, weights_only=not allows_code) is not None
+            leaves, _ = pytree.tree_flatten_with_path(torch.load(example, weights_only=not allows_code))
+            keys = (str(getattr(step, "key", "")) for path, _ in leaves for step in path)
+            return all(map(PLAIN_TEXT.fullmatch, keys))  # PyTorch pastes them into its guards.
         return False
 
     archive.write_copy(path, keeps_example=is_plain)
