@@ -29,7 +29,7 @@ GROUPS = {
 # Flags for a terminal, and those that the rules set from the keywords that choose targets.
 COMMAND_ONLY = {
     *("delegate", "delegate_options", "diagnose", "replay", "report_dir", "run_timeout", "saved_model_tag_set"),
-    *("enable_v1_converter", "report_samples", "framework_python"),
+    *("enable_v1_converter", "report_samples", "framework_python", "framework_runtimes"),
     *("baseline", "expected_failure", "runtime_python", "tflite_model", "update_baseline"),
 }
 

@@ -77,7 +77,7 @@ def test_a_bug_among_synthetic_steps_names_them_all(bench, tf):
     found = bench.diagnose(source, bench.convert(source), {"x": np.float32([0, 1, 200, 1000])})
     assert (found.cause, found.op, found.suspects) == ("conversion", None, (0, 1, 2))
     assert found.find("op_list")["ops"] == ((0, "EXP"), (1, "ADD"), (2, "LOG"))
-    assert "Softplus" in found.find("op_errors")["last_layer"]
+    assert found.find("source_layer")["layer"] == "Softplus"
 
 
 def test_a_harmless_difference_before_the_bug_is_not_named(bench, tf):

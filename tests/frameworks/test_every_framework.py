@@ -48,7 +48,7 @@ def write_onnx(lab):
     lab.onnx().run("""
         model = onnx.parser.parse_model(
             '<ir_version: 8, opset_import: ["": 17]> net (float[1, 64] x) => (float[1, 32] y)'
-            "{[first] a = MatMul(x, w_first) [squash] b = Tanh(a) [second] c = MatMul(b, w_second) [last] y = Tanh(c)}"
+            "{[first] a = Gemm(x, w_first) [squash] b = Tanh(a) [second] c = Gemm(b, w_second) [last] y = Tanh(c)}"
         )
         for name, w in np.load("weights.npz").items():
             model.graph.initializer.append(onnx.numpy_helper.from_array(w, f"w_{name}"))

@@ -206,7 +206,7 @@ def test_dynamic_sizes_keep_their_ties(onnx_lab):
     first, *_ = load_source(SourceOptions(onnx_lab.folder / "model.onnx")).valid_shapes("")
     assert first == {"a": (2, 7), "b": (5, 7), "c": (7, 7)}
     onnx_lab.passes("model.onnx")
-    model = onnx_lab.convert("model.onnx", input_layer=("a", "b"), input_layer_shape="2,3:4,-1")
+    model = onnx_lab.convert("model.onnx", input_layer=("a", "b"), input_layer_shape=("2,3:4,-1",))
     assert shapes_of(model) == {"a": (2, 3), "b": (4, 3), "c": (6, 3), "y": (6, 3)}
 
 
@@ -214,7 +214,7 @@ def test_dynamic_sizes_of_an_image(onnx_lab):
     onnx_lab.run(CONV_NET.replace("[1,3,9,10]", "[n,3,h,w]").replace("[1,4,5,6]", "[n,4,?,?]"))
     assert shapes_of(onnx_lab.convert("model.onnx"))["image"] == (None, None, None, 3)
     onnx_lab.passes("model.onnx")
-    assert shapes_of(onnx_lab.convert("model.onnx", input_layer_shape="1,3,7,8"))["image"] == (1, 7, 8, 3)
+    assert shapes_of(onnx_lab.convert("model.onnx", input_layer_shape=("1,3,7,8",)))["image"] == (1, 7, 8, 3)
     onnx_lab.passes("model.onnx", input_layer_shape="1,3,7,8")
 
 
@@ -277,6 +277,12 @@ def test_a_quantization_passes_its_audit(onnx_lab, keywords):
     onnx_lab.run(CONV_NET)
     report = onnx_lab.passes("model.onnx", **keywords).report
     assert report["quantized_kernels"] and all(run["audit"]["constants"] for run in report["runs"])
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int16x8"])
+def test_a_matrix_product_with_weights_is_quantized(onnx_lab, quantization):
+    onnx_lab.run(DENSE + "onnx.save(model, 'model.onnx')")
+    assert "BATCH_MATMUL (int" in onnx_lab.passes("model.onnx", quantization=quantization).out
 
 
 @pytest.mark.parametrize("kept", [None, ["image"]])

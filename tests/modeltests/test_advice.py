@@ -61,7 +61,7 @@ def test_the_tolerance_that_is_offered_for_round_off_passes(lab, tf):
     source = lab.save(lambda x: {"y": tf.reduce_sum((x + 100) @ weights(64, 8), 1)}, x=[4, 64])
     outcome = lab.fails("mismatch", source, "--atol=1e-9", diagnose=True)
     assert outcome.report["shrink"] is None
-    lab.passes(source, re.search(r"--atol=y=[\d.e-]*\d", outcome.out)[0])
+    lab.passes(source, re.findall(r"--atol=y=[\d.e-]*\d", outcome.out)[-1])  # A later device's is larger.
 
 
 def test_quantization_loss_is_not_offered_or_written_as_a_bug_report(lab, tf, cli, tmp_path):

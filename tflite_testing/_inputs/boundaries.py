@@ -15,6 +15,7 @@ from tflite_testing._tflite.macs import op_options
 
 _THRESHOLD_OPS = (*COMPARISONS, "MAXIMUM", "MINIMUM")
 _MAX_BOUNDARIES = 16
+_INEXACT = 1 + 1e-9  # A scale that no boundary is exact with.
 _MAX_CONSTANT_SIZE = 256  # A larger constant is a weight, and not a threshold or a scale for each feature.
 
 
@@ -101,8 +102,8 @@ def _affine_result(
         return scale, offset
     if name == "NEG":
         return -scale, -offset
-    if constant is None:
-        return None
+    if constant is None:  # A computed divisor is often a correction near 1, so the boundaries after it show the scale.
+        return (scale * _INEXACT, offset) if (name, read.position) == ("DIV", 0) else None
     if name in ("ADD", "SUB"):
         sign = -1 if (name, read.position) == ("SUB", 1) else 1
         return sign * scale, sign * offset + (-constant if (name, read.position) == ("SUB", 0) else constant)

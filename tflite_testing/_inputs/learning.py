@@ -35,6 +35,7 @@ _SIZED_BY_ANY_OPERAND = ("FILL", "POW", "RANGE", "SCATTER_ND", "SEGMENT_SUM", "S
 _SIZED_BY_LATER_OPERANDS = ("BROADCAST_TO", "ONE_HOT", "PAD", "PADV2", "RESIZE_", "TILE", "UNSORTED_SEGMENT_")
 _MASK_FILL = 1000  # A mask is multiplied by a constant of at least this magnitude, to drown the scores that it hides.
 _MAX_FLOAT_BOUNDARY = 1e6  # A larger constant stands for infinity.
+_MAX_SIZE_BOUNDARY = 1100  # A larger size may take too long.
 _MIN_WINDOW = 32  # Every search has inputs that are longer than a shorter one.
 _KEYS, _VALUES = 1, 2  # The operands of HASHTABLE_IMPORT.
 _UNKNOWN_WORDS = 0.1  # This fraction of the words in a sample is not in the vocabulary.
@@ -85,7 +86,8 @@ def learn_input(flow: Dataflow, place: Place, name: str) -> InputUse:
 
     reads = flow.downstream([place], keeps_integers) if is_integral else []
     is_size = any(map(_is_size, reads))
-    boundaries = () if is_size else boundaries_of(flow, place, 2**31 - 2 if is_integral else _MAX_FLOAT_BOUNDARY)
+    largest = _MAX_SIZE_BOUNDARY if is_size else 2**31 - 2 if is_integral else _MAX_FLOAT_BOUNDARY
+    boundaries = boundaries_of(flow, place, largest)
     if lookups := {use.read.op: use for use in uses if _index_limit(flow, use.read) > max(use.offset, 0)}:
         return InputUse(_valid_ids(flow, place, list(lookups.values())), lookups, (), boundaries, is_closed=True)
     mask = Guess([0], [1], "the model uses it as a mask", pattern="mask")
@@ -107,6 +109,9 @@ def _valid_ids(flow: Dataflow, place: Place, lookups: list[Use]) -> Guess:
         columns = list(use.columns or range(count))
         low[columns] = np.maximum(low[columns], -use.offset)
         high[columns] = np.minimum(high[columns], size - 1 - use.offset)
+    if count == 1 and low[0] > high[0]:  # Each table serves another range of ids, as in an adaptive embedding.
+        ends = [end - use.offset for use, size in zip(lookups, sizes, strict=True) for end in (0, size - 1)]
+        low[0], high[0], sizes = min(ends), max(ends), [max(ends) - min(ends) + 1]
     is_id, pattern = np.isfinite(high), "whole"
     if not is_id.all() and not is_integer(tensor.dtype):  # The model cuts off the fractions of the ids.
         high, pattern = high + 0.99, ""

@@ -39,7 +39,11 @@ def rules_for(options: ConversionOptions) -> Rules:
     assert options.quantization is not None
     if options.quantization == "float16":
         return [_FLOAT16_RULE]
-    return _named_rules(_RECIPE_BY_QUANTIZATION[options.quantization])
+    rules = _named_rules(_RECIPE_BY_QUANTIZATION[options.quantization])
+    if options.calibrates:  # The integer kernel of BATCH_MATMUL returns zeros if its weights have a scale per channel.
+        rules = [*rules, product := copy.deepcopy(rules[0]) | {"operation": "BATCH_MATMUL"}]
+        product["op_config"]["weight_tensor_config"]["granularity"] = "TENSORWISE"
+    return rules
 
 
 def interface_rules(options: ConversionOptions) -> Rules:

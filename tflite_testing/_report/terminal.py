@@ -187,9 +187,15 @@ def _fail_alike(run: RunResult, other: RunResult) -> bool:
     return len(run.outputs) == len(other.outputs) and all(
         _is_similar(error_over_limit(first), error_over_limit(second))
         and _is_similar(first.differing_values, second.differing_values)
+        and _offered_tolerance(first) <= _offered_tolerance(second)
         for first, second in zip(run.outputs, other.outputs, strict=True)
         if first.verdict == "mismatch"
     )
+
+
+def _offered_tolerance(output: OutputResult) -> float:
+    offers = (fact for fact in output.details if isinstance(fact, Fact) and fact.name == "within_round_off")
+    return max((fact["atol"] or 0 for fact in offers), default=0)
 
 
 def _outline(finding: Finding) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tflite_testing._frameworks.external.layers import OpSources
-from tflite_testing._frameworks.external.saved_node import Operand, SavedNode
+from tflite_testing._frameworks.external.saved_node import SavedNode, SavedOperand
 from tflite_testing._known_bugs.catalogue import bugs_in
 from tflite_testing._known_bugs.known_bug import ObservedFailure, TensorNode
 from tflite_testing._tflite.flatbuffer import Op
@@ -45,7 +45,7 @@ class ProgramNode(TensorNode):
     def _resolved(self, argument: Any) -> Any:
         if isinstance(argument, list):
             return list(map(self._resolved, argument))
-        return self.graph[argument.name] if isinstance(argument, Operand) else argument
+        return self.graph[argument.name] if isinstance(argument, SavedOperand) else argument
 
 
 def program_nodes(saved: Iterable[SavedNode]) -> list[ProgramNode]:

@@ -9,7 +9,7 @@ import numpy as np
 from tflite_testing._core.binding import Link
 from tflite_testing._core.names import Side
 from tflite_testing._core.tensors import Signature, numpy_dtype
-from tflite_testing._frameworks.external.program import Step, Steps, Value
+from tflite_testing._frameworks.external.program import Step, StepOutput, Steps
 from tflite_testing._frameworks.protocol import VARIABLE, Edge, Graph, Node
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
@@ -24,16 +24,16 @@ class ExternalGraph(Graph):
     def __init__(self, title: str, steps: Steps, run_step: RunStep, own: Signature, link: Link | None = None) -> None:
         self.title, self._steps, self._run_step, self._own, self._link = title, steps, run_step, own, link
         self.nodes, self.inputs, self.outputs = [], {}, {}
-        self._edges: dict[Value, Edge] = {}
+        self._edges: dict[StepOutput, Edge] = {}
         for name, value in steps.inputs.items():
             (self.inputs[name],) = self._add(Step(name, "Input"), ())
             self._edges[value] = self._adapted(self.inputs[name], "inputs", name)
         given = steps.constants | dict(steps.state.values())
         for index, step in enumerate(steps.steps):
-            if Value(index) not in self._edges:
-                run = None if Value(index) in given else _StepRunner(step, functools.partial(run_step, index))
+            if StepOutput(index) not in self._edges:
+                run = None if StepOutput(index) in given else _StepRunner(step, functools.partial(run_step, index))
                 edges = self._add(step, tuple(self._edges[value] for value in step.inputs), run)
-                self._edges |= {Value(index, edge.output): edge for edge in edges}
+                self._edges |= {StepOutput(index, edge.output): edge for edge in edges}
         self.given = {self._edges[value]: array for value, array in given.items()}
         self.outputs = {name: self._adapted(self._edges[steps.outputs[name]], "outputs", name) for name in own.outputs}
 

@@ -68,7 +68,7 @@ class Description:
     random_nodes: dict[str, list[str]] = field(default_factory=dict)
 
 
-class Value(NamedTuple):
+class StepOutput(NamedTuple):
     """One output of one step."""
 
     step: int
@@ -90,7 +90,7 @@ class Step:
 
     layer: str
     op: str
-    inputs: tuple[Value, ...] = ()
+    inputs: tuple[StepOutput, ...] = ()
     origin: str = ""
     outputs: int = 1
     only_reshapes: bool = False
@@ -106,11 +106,11 @@ class Steps:
     """
 
     steps: list[Step]
-    inputs: dict[str, Value]
-    outputs: dict[str, Value]
-    constants: dict[Value, np.ndarray] = field(default_factory=dict)
-    state: dict[str, tuple[Value, np.ndarray]] = field(default_factory=dict)
-    updates: dict[str, Value] = field(default_factory=dict)
+    inputs: dict[str, StepOutput]
+    outputs: dict[str, StepOutput]
+    constants: dict[StepOutput, np.ndarray] = field(default_factory=dict)
+    state: dict[str, tuple[StepOutput, np.ndarray]] = field(default_factory=dict)
+    updates: dict[str, StepOutput] = field(default_factory=dict)
 
 
 class Program(abc.ABC):

@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Operand:
+class SavedOperand:
     """An argument that is the result of another node."""
 
     name: str
@@ -19,7 +19,7 @@ class SavedNode:
 
     Attributes:
       layer, origin: As in the steps that the op consists of.
-      arguments: All of the op's arguments by name, with their defaults. Each is plain data, an Operand or a list.
+      arguments: All of the op's arguments by name, with their defaults. Each is plain data, an SavedOperand or a list.
       is_constant: It depends on no input, state or random number.
       value: The value of a constant, unless that is large.
       is_strided: It is a stored tensor whose elements are not in row-major order in memory.

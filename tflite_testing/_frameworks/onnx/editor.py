@@ -12,7 +12,7 @@ from tflite_testing._frameworks.onnx import graphs
 from tflite_testing._frameworks.onnx.conversion import write_copy
 from tflite_testing._frameworks.onnx.interface import set_sizes, signature_of, sizes_of
 from tflite_testing._frameworks.onnx.pieces import rename
-from tflite_testing._frameworks.onnx.runtime import Session
+from tflite_testing._frameworks.onnx.runtime import OnnxSession
 
 _MAX_LISTED_VALUES = 16
 _CODE = """
@@ -44,7 +44,7 @@ def convert():
 
 
 def run(piece: Piece, samples: list[Tensors]) -> list[Tensors]:
-    session, names = Session(_model(piece, samples[0])), list(piece.outputs)
+    session, names = OnnxSession(_model(piece, samples[0])), list(piece.outputs)
     return [dict(zip(names, session.run(sample, names), strict=True)) for sample in samples]
 
 
@@ -57,7 +57,7 @@ def write(piece: Piece, samples: list[Tensors], path: Path) -> Written:
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     for value in (value for value in model.graph.output if sizes_of(value) is None):
         set_sizes(value, [None] * results[value.name].ndim)
-    kept = write_copy(model, signature_of(model.graph, Session(model).output_shapes()), None, path)
+    kept = write_copy(model, signature_of(model.graph, OnnxSession(model).output_shapes()), None, path)
     given = path.read_bytes()
     path.write_bytes(model.SerializeToString())
     versions = installed_versions("onnx", "onnxruntime", "onnx2tf")

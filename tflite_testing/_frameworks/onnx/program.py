@@ -18,8 +18,8 @@ from tflite_testing._frameworks.external.program import Description, Program, St
 from tflite_testing._frameworks.onnx import conversion, effects, graphs, interface
 from tflite_testing._frameworks.onnx.loading import read_model
 from tflite_testing._frameworks.onnx.pieces import whole_piece
-from tflite_testing._frameworks.onnx.runtime import Session
-from tflite_testing._frameworks.onnx.steps import StepRunner
+from tflite_testing._frameworks.onnx.runtime import OnnxSession
+from tflite_testing._frameworks.onnx.steps import OnnxStepRunner
 from tflite_testing._options.table import SourceOptions
 
 _RESIZES = ("Resize", "Upsample")
@@ -65,7 +65,7 @@ class OnnxProgram(Program):
     """
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        self.model, self._session = model, Session(model)
+        self.model, self._session = model, OnnxSession(model)
         self._outputs = [value.name for value in model.graph.output]
 
     def describe(self) -> Description:
@@ -117,5 +117,5 @@ class OnnxProgram(Program):
         return OnnxProgram(model)
 
     @functools.cached_property
-    def _step_runner(self) -> StepRunner:
-        return StepRunner(self.model)
+    def _step_runner(self) -> OnnxStepRunner:
+        return OnnxStepRunner(self.model)

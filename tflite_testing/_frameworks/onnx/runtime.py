@@ -19,7 +19,7 @@ _NOISE = re.compile(
 )
 
 
-class Session:
+class OnnxSession:
     """A loaded model. The constructor raises InputsRejected, with ONNX Runtime's reason, if it cannot be loaded."""
 
     def __init__(self, model: onnx.ModelProto) -> None:

@@ -11,24 +11,24 @@ import onnx
 
 from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._core.tensors import dtype_name
-from tflite_testing._frameworks.external.program import Step, Steps, Value
+from tflite_testing._frameworks.external.program import Step, StepOutput, Steps
 from tflite_testing._frameworks.onnx import graphs
 from tflite_testing._frameworks.onnx.interface import dtype_of
-from tflite_testing._frameworks.onnx.runtime import Session
+from tflite_testing._frameworks.onnx.runtime import OnnxSession
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _READS_SHAPES = ("Shape", "Size")
 
 
-class StepRunner:
+class OnnxStepRunner:
     """The steps of a model. `values` has the step and output that give each tensor, by the tensor's name."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self._producers = model, graphs.Producers(model.graph)
         self._steps: list[Step] = []
         self._ends: list[tuple[list[str], list[str]]] = []  # The tensors that each step takes and gives.
-        self._sessions: dict[tuple[int, tuple[str, ...]], Session] = {}
-        self.values: dict[str, Value] = {}
+        self._sessions: dict[tuple[int, tuple[str, ...]], OnnxSession] = {}
+        self.values: dict[str, StepOutput] = {}
         inputs, outputs = ([value.name for value in side] for side in (model.graph.input, model.graph.output))
         for name in inputs:
             self._add(Step(name, "Input"), [], [name])
@@ -50,7 +50,7 @@ class StepRunner:
         names, results = self._ends[index]
         key = index, tuple(map(dtype_name, operands))
         if key not in self._sessions:
-            self._sessions[key] = Session(self._model_of(dict(zip(names, operands, strict=True)), results))
+            self._sessions[key] = OnnxSession(self._model_of(dict(zip(names, operands, strict=True)), results))
         return self._sessions[key].run(dict(zip(names, operands, strict=True)), results)
 
     def _visit(self, node: onnx.NodeProto, results: list[str]) -> None:
@@ -70,7 +70,7 @@ class StepRunner:
             self._add(step, operands, results)
 
     def _add(self, step: Step, operands: list[str], results: list[str]) -> None:
-        self.values |= {name: Value(len(self._steps), position) for position, name in enumerate(results)}
+        self.values |= {name: StepOutput(len(self._steps), position) for position, name in enumerate(results)}
         self._steps.append(step)
         self._ends.append((operands, results))
 

@@ -18,7 +18,7 @@ from tflite_testing._tflite.layer_names import layer_name, layers_in_name
 _CONSTANT_OPS = ("Const", "ReadVariableOp", "VariableV2")
 
 
-class SourceNode(TensorNode):
+class GraphDefNode(TensorNode):
     """A tensor of the source and the op that computes it. A shape of unknown rank counts as one dynamic axis."""
 
     def __init__(self, conditions: "SourceNodes", tensor: Any) -> None:
@@ -56,7 +56,7 @@ class SourceNodes:
 
     def __init__(self, source: RunnableGraph) -> None:
         self._source = source
-        self._cached: Callable[[str], TensorNode] = functools.cache(lambda name: SourceNode(self, self._tensor(name)))
+        self._cached: Callable[[str], TensorNode] = functools.cache(lambda name: GraphDefNode(self, self._tensor(name)))
 
     def of(self, name: str) -> TensorNode:
         """Returns the Condition of the tensor `name`, looking through Identity and similar ops."""

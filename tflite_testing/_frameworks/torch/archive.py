@@ -50,7 +50,7 @@ _EXPRESSIONS = (ast.Expression, ast.BinOp, ast.BoolOp, ast.UnaryOp, ast.Compare,
 _OTHER_SYNTAX = (*_EXPRESSIONS, ast.keyword, ast.operator, ast.boolop, ast.unaryop, ast.cmpop, ast.Load)
 
 
-class Format(enum.Enum):
+class TorchFormat(enum.Enum):
     """A file format of PyTorch. The value says what it lacks, and ends in the code that gives a `model` to export."""
 
     EXPORTED = ""
@@ -73,29 +73,29 @@ class Format(enum.Enum):
     )
 
 
-def format_of(model: Path | bytes) -> Format | None:
+def format_of(model: Path | bytes) -> TorchFormat | None:
     """Returns the format of a PyTorch file or folder, or None if it belongs to another framework."""
     if isinstance(model, Path) and model.is_dir():
         has_weights = any(model.glob("*.safetensors")) or any(model.glob("pytorch_model*.bin"))
-        return Format.CHECKPOINT if has_weights and not (model / "saved_model.pb").exists() else None
+        return TorchFormat.CHECKPOINT if has_weights and not (model / "saved_model.pb").exists() else None
     with io.BytesIO(model) if isinstance(model, bytes) else model.open("rb") as file:
         head = file.read(1 << 16)
         if head[:1] == b"\x80" and head[2:4] == b"\x8a\x0a":  # Before PyTorch 1.6, a pickle of a magic number.
             return _format_of_pickle(head)
         if head[6:10] == b'\0\0{"':  # A safetensors file starts with the length of its JSON header.
-            return Format.SAFETENSORS
+            return TorchFormat.SAFETENSORS
         with contextlib.suppress(zipfile.BadZipFile, zlib.error), zipfile.ZipFile(file) as archive:
             parts = _parts(archive)
             if "archive_format" in parts or _PROGRAMS[1] in parts:
-                return Format.EXPORTED
+                return TorchFormat.EXPORTED
             if "constants.pkl" in parts:
-                return Format.TORCHSCRIPT
+                return TorchFormat.TORCHSCRIPT
             return _format_of_pickle(archive.read(parts["data.pkl"])) if "data.pkl" in parts else None
     is_named_so = isinstance(model, Path) and model.suffix.lower() in (".pt2", ".pt", ".pth", ".ptl")
-    return Format.EXPORTED if is_named_so else None  # It is damaged, as reading it will say.
+    return TorchFormat.EXPORTED if is_named_so else None  # It is damaged, as reading it will say.
 
 
-class Archive:
+class ProgramArchive:
     """A .pt2 file. The constructor raises RequestError if it is something else, or if it would run code unasked.
 
     `program` is its graph as JSON data, with the user's own containers of inputs and outputs replaced by dicts and
@@ -104,7 +104,7 @@ class Archive:
 
     def __init__(self, path: Path, allows_code: bool) -> None:
         self._path, kind = path, format_of(path)
-        if kind and kind is not Format.EXPORTED:
+        if kind and kind is not TorchFormat.EXPORTED:
             reason = kind.value.format(path=repr(str(path)))
             raise RequestError(f"{path} {reason}\n  {EXPORT}\nThen give model.pt2 as the model.")
         try:
@@ -157,8 +157,8 @@ def _parts(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return {entry.filename.split("/", 1)[-1]: entry for entry in archive.infolist()}
 
 
-def _format_of_pickle(content: bytes) -> Format:
-    return Format.MODULE if b"_forward_hooks" in content else Format.STATE_DICT
+def _format_of_pickle(content: bytes) -> TorchFormat:
+    return TorchFormat.MODULE if b"_forward_hooks" in content else TorchFormat.STATE_DICT
 
 
 def _use_builtin_containers(program: dict[str, Any]) -> None:

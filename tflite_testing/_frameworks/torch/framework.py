@@ -25,4 +25,4 @@ class PyTorch(ExternalFramework):
         return archive.format_of(model) is not None
 
     def check_file(self, path: Path, options: SourceOptions) -> None:
-        archive.Archive(path, options.allow_unsafe_torch)
+        archive.ProgramArchive(path, options.allow_unsafe_torch)

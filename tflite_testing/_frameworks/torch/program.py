@@ -27,7 +27,7 @@ from tflite_testing._frameworks.external.piece import Piece
 from tflite_testing._frameworks.external.program import Description, Program, Steps
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import effects, unrounded
-from tflite_testing._frameworks.torch.archive import EXPORT, PLAIN_TEXT, Archive
+from tflite_testing._frameworks.torch.archive import EXPORT, PLAIN_TEXT, ProgramArchive
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
 from tflite_testing._frameworks.torch.pieces import whole_piece
 from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
@@ -51,7 +51,7 @@ def load(options: SourceOptions) -> "TorchProgram":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)  # PyTorch's warnings have times and paths, and litert-torch's are false here.
     torch.set_num_threads(1)  # Sums then have the same order on every machine.
-    archive = Archive(options.model, options.allow_unsafe_torch)
+    archive = ProgramArchive(options.model, options.allow_unsafe_torch)
     if others := archive.op_namespaces() - _OWN_NAMESPACES:
         for module in filter(None, map(OP_MODULES.get, sorted(others))):
             with contextlib.suppress(ImportError):
@@ -69,7 +69,7 @@ def load(options: SourceOptions) -> "TorchProgram":
             raise RequestError(_why_not_loaded(options.model, archive, error)) from None
 
 
-def _load_copy(archive: Archive, path: Path, allows_code: bool) -> torch.export.ExportedProgram:
+def _load_copy(archive: ProgramArchive, path: Path, allows_code: bool) -> torch.export.ExportedProgram:
     """Loads the archive, without its example inputs if those are more than tensors in plain containers."""
 
     def is_plain(example: Any) -> bool:
@@ -83,7 +83,7 @@ def _load_copy(archive: Archive, path: Path, allows_code: bool) -> torch.export.
     return torch.export.load(path)
 
 
-def _why_not_loaded(path: Path, archive: Archive, error: Exception) -> str:
+def _why_not_loaded(path: Path, archive: ProgramArchive, error: Exception) -> str:
     def release(version: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", version)[:2]]
 

@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from tflite_testing._frameworks.external.saved_node import Operand, SavedNode
+from tflite_testing._frameworks.external.saved_node import SavedNode, SavedOperand
 from tflite_testing._frameworks.torch import effects
 from tflite_testing._frameworks.torch.interface import to_array
 from tflite_testing._frameworks.torch.steps import origin_of_trace
@@ -69,7 +69,7 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
 
 def _plain(argument: Any, prefix: str) -> Any:
     if isinstance(argument, fx.Node):
-        return Operand(prefix + argument.name)
+        return SavedOperand(prefix + argument.name)
     if isinstance(argument, tuple | list):
         return [_plain(item, prefix) for item in argument]
     is_plain = argument is None or isinstance(argument, bool | int | float | complex | str)

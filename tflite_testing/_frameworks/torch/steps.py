@@ -17,7 +17,7 @@ from torch.export.graph_signature import InputKind
 
 from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.errors import InputsRejected, RequestError
-from tflite_testing._frameworks.external.program import Step, Steps, Value
+from tflite_testing._frameworks.external.program import Step, StepOutput, Steps
 from tflite_testing._frameworks.torch import effects
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
 
@@ -40,7 +40,7 @@ class StepRunner:
             raise RequestError(f"PyTorch cannot split the model into its ops ({first_errors(str(error))})") from None
         self.nodes: list[fx.Node] = []
         self._steps: list[Step] = []
-        self._values: dict[fx.Node, Value] = {}
+        self._values: dict[fx.Node, StepOutput] = {}
         self._constants: dict[fx.Node, Any] = {}
         outputs, updates = interface.output_nodes(functional), effects.updates(functional)
         placeholders = [node for node in functional.graph.nodes if node.op == "placeholder"]
@@ -91,7 +91,7 @@ class StepRunner:
         if node.op != "call_function" or not operands:
             return
         if node.target is operator.getitem:
-            self._values[node] = Value(self._values[operands[0]].step, node.args[1])
+            self._values[node] = StepOutput(self._values[operands[0]].step, node.args[1])
             return
         op, result = effects.op_name(node), node.meta.get("val")
         step = Step(
@@ -105,8 +105,8 @@ class StepRunner:
         )
         self._add(node, step)
 
-    def _add(self, node: fx.Node, step: Step) -> Value:
-        self._values[node] = Value(len(self.nodes))
+    def _add(self, node: fx.Node, step: Step) -> StepOutput:
+        self._values[node] = StepOutput(len(self.nodes))
         self.nodes.append(node)
         self._steps.append(step)
         return self._values[node]

@@ -14,7 +14,7 @@ from tflite_testing._inputs.shapes import Shapes
 from tflite_testing._reference.search.domains import BOUNDARY_FACTORS, MAX_FACTOR, MIN_FACTOR, Domain
 
 # Every search scales floats by these factors, the most telling first, and tries integers up to these.
-_PLANNED_FACTORS, _PLANNED_INTEGERS = (5.0, 1e-3, 25.0, 0.05, 2.0), (100_000, 2000, -100)
+_PLANNED_FACTORS, _PLANNED_INTEGERS = (5.0, 1e-3, 25.0, 0.05, 2.0), (100_000, 2000, -100, -100_000)
 _PLANNED_LENGTHS, _MAX_HINTS, _UNTIED_DRAWS = (33, 130), 12, 6
 # Floats are tried this near to each side of a boundary, relative to its size, and at this multiple of it.
 NEAR, _BEYOND = 1e-3, 1.3
@@ -96,6 +96,9 @@ class Draws:
                 if value and domain.allows(value):
                     spread = 1 + NEAR / 2 * self._random.uniform(-1, 1, self._shapes[name])
                     yield self._partly(name, domain.stored(value * spread))
+        for name, use in self._uses.items():
+            if use.is_closed and not use.lookups and name not in self.domains:  # A size, such as a loop's length.
+                yield from self._with_each(name, (size for size in _whole_neighbours(use.boundaries) if size > 0))
         for name, domain in self.domains.items():
             if not domain.is_float and domain.use.boundaries:
                 values = [*_whole_neighbours(domain.use.boundaries), round(2 * max(domain.use.boundaries, key=abs))]
@@ -172,6 +175,14 @@ class Draws:
             size = 1 if len(own) <= _MAX_WORD_DRAWS else max(math.prod(self._shapes[name]), 1)
             for start in range(0, len(own), size)[:_MAX_WORD_DRAWS]:
                 yield self.with_values(name, own[start : start + size])
+
+    def with_value_once(self, name: str, value: int, columns: Sequence[int] | None = None) -> Iterator[Tensors]:
+        """Yields a usual sample with the value in one element, if it has several. Equal elements may cancel out."""
+        sample = self.usual()
+        if sample[name].size > 1:
+            changed = sample[name].copy()
+            changed[(0,) * (changed.ndim - 1) + (columns[0] if columns else 0,)] = value
+            yield sample | {name: changed}
 
     def with_values(self, name: str, values: Sequence[int | bytes], columns: Sequence[int] | None = None) -> Tensors:
         """Returns a usual sample in which the input `name` cycles through the given values, in some or all columns."""

@@ -19,7 +19,7 @@ from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.goals import GoalGroup, coverage_of
 from tflite_testing._reference.search.probe import BUDGET, MIN_CALLS, Probe
 from tflite_testing._reference.search.saturation import avoid_saturation
-from tflite_testing._reference.search.search import Found, Search
+from tflite_testing._reference.search.search import Found, InputSearch
 from tflite_testing._reference.search.tables import Suspects, is_complete
 from tflite_testing._tflite.constants import Unauditable
 from tflite_testing._tflite.flatbuffer import Flatbuffer
@@ -64,7 +64,7 @@ def explore(
 ) -> Exploration:
     """Measures what the schedule's samples reach in the model, and searches for more if they are synthetic.
 
-    `lost`, which is by signature, and `is_safe` are as in `Search`.
+    `lost`, which is by signature, and `is_safe` are as in `InputSearch`.
     """
     if len(model.content) > _MAX_WEIGHT_BYTES:
         return Exploration(unmeasured="size")
@@ -85,7 +85,9 @@ def explore(
             result.is_reached[group.start : group.stop] |= ~np.isin(np.arange(group.stop - group.start), rows)
     for key, samples in schedule.samples.items():
         if samples.recorded is None and samples.ranges and request.run.step_count == 1:
-            search = Search(probe, key, schedule, request, result.is_reached, lost.get(key, SpecialValues()), is_safe)
+            search = InputSearch(
+                probe, key, schedule, request, result.is_reached, lost.get(key, SpecialValues()), is_safe
+            )
             result.found[key] = search.run()
     return result
 

@@ -14,7 +14,7 @@ from tflite_testing._core.coverage import Coverage, Gap, GoalKind
 from tflite_testing._core.errors import ModelError
 from tflite_testing._inputs.learning import is_table_slice, lookup_keys
 from tflite_testing._reference.search import measures
-from tflite_testing._reference.search.influence import Gates, Trace, is_numeric_comparison
+from tflite_testing._reference.search.influence import CallTrace, Gates, is_numeric_comparison
 from tflite_testing._tflite.dataflow import COMPARISONS, EQUALITIES, LOOKUP_OPS, SHAPE_OPS, Dataflow
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.layer_names import layer_of_result
@@ -23,7 +23,7 @@ from tflite_testing._tflite.macs import op_options
 _MAX_CHOICES = 256  # More alternatives than this are a vocabulary or positions, and not experts or classes.
 _MAX_LANES = 32  # More columns than this are channels, and not features that each mean something else.
 
-Measure = Callable[[Trace], np.ndarray]
+Measure = Callable[[CallTrace], np.ndarray]
 """Returns the indices of the op's goals that a call reached or, as floats, its distance from each: 0 if reached."""
 
 Unreported = Literal["suspect", "ungated", "detail"]
@@ -112,7 +112,7 @@ class Goals:
         """
         goals, distances = [np.empty(0, int)], dict[int, float]()
         for executed in self._executed(subgraph, read):
-            trace = Trace(self._flow, functools.partial(read, executed), self._gates(executed))
+            trace = CallTrace(self._flow, functools.partial(read, executed), self._gates(executed))
             for group, measure in self._by_subgraph.get(executed, ()):
                 if not wanted[group.start : group.stop].any():
                     continue
@@ -245,9 +245,9 @@ def coverage_of(groups: list[GoalGroup], is_reached: np.ndarray, calls: int) -> 
     return Coverage(dict(totals), tuple(gaps), calls)
 
 
-def _keys_read(op: Op, keys: Mapping[bytes | int, int], trace: Trace) -> np.ndarray:
+def _keys_read(op: Op, keys: Mapping[bytes | int, int], trace: CallTrace) -> np.ndarray:
     return np.array([keys.get(key, -1) for key in trace.read(op.inputs[1]).flat], int)
 
 
-def _ignoring_gates(measure: Measure, trace: Trace) -> np.ndarray:
+def _ignoring_gates(measure: Measure, trace: CallTrace) -> np.ndarray:
     return measure(trace.ungated)

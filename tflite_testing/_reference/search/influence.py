@@ -67,7 +67,7 @@ class Gates:
         return is_gate and self.flow.operand(op, 0).stored_size <= _MAX_GATE_SIZE
 
 
-class Trace:
+class CallTrace:
     """The values of one subgraph after a call. Without `gates`, every value counts as influencing an output."""
 
     def __init__(self, flow: Dataflow, read: Reader, gates: Gates | None) -> None:
@@ -75,8 +75,8 @@ class Trace:
         self._margins: dict[int, np.ndarray] = {}
 
     @functools.cached_property
-    def ungated(self) -> "Trace":
-        trace = Trace(self.flow, self.read, None)
+    def ungated(self) -> "CallTrace":
+        trace = CallTrace(self.flow, self.read, None)
         trace._margins = self._margins
         return trace
 

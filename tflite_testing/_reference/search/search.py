@@ -38,7 +38,7 @@ _SINGLE_GOAL = 1000  # A goal of another kind is worth this many of those.
 # The model does not show which inputs reach a threshold that it has lost. So all these scales are tried, on a budget
 # that is this many times larger.
 _EFFORT_IF_LOST = 4
-_SCALES, _HUGE_SCALES = (1, 10, 0.1, 0.01), (100, 1e3, 1e4, 1e5)
+_SCALES = (1, 10, 0.1, 0.01, 100, 1e3, 1e4, 1e5)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class _Keep(enum.IntEnum):
     EVEN_IF_IT_FAILS = 2  # The model may fail on a draw only if the reference does too.
 
 
-class Search:
+class InputSearch:
     """The search for one signature. `is_reached` says which goals need no further sample.
 
     `lost` are the reference's special values that the model lacks. `is_safe` is called before each draw is run, and
@@ -196,9 +196,8 @@ class Search:
             yield from (each for each in map(self._draws.usual, small) if self._probe.cost(self._key, each) < limit)
 
     def _on_every_scale(self) -> Iterator[Tensors]:
-        """Yields draws of many magnitudes if the model has lost a threshold, and huge ones if that is a float."""
-        is_float = any(isinstance(threshold, float) for threshold in self._lost.thresholds)
-        for factor in (*_SCALES, *(_HUGE_SCALES if is_float else ())) if self._lost.thresholds else ():
+        """Yields draws of many magnitudes if the model has lost a threshold. An integer may be a float's bucket."""
+        for factor in _SCALES if self._lost.thresholds else ():
             yield from self._draws.on_scale(factor)
 
     def _peaks(self) -> Iterator[Tensors]:
@@ -221,6 +220,7 @@ class Search:
                 for row in rows if may_index and self._samples.ranges[name].values is None else ():
                     if self._draws.fits(name, value := row - (lookup.offset if lookup else 0)):
                         yield self._draws.with_values(name, [value], lookup.columns if lookup else None)
+                        yield from self._draws.with_value_once(name, value, lookup.columns if lookup else None)
 
     def _sweeps(self) -> Iterator[Tensors]:
         """Yields draws that read the rows and keys that no sample has read yet, while that makes progress."""

@@ -10,6 +10,7 @@ from tflite_testing._reference.search.draws import Draws
 
 _USUAL_ROUNDS = 2  # Usual calls end each sequence, since a wrong state shows only in later outputs.
 _LONG_ROUNDS, _MAX_PHASES, _MAX_HELD_DRAWS, _MAX_VISITS = 64, 4, 6, 24
+_MAX_PULSED_DRAWS = 3
 _QUIET, _USUAL, _LOUD = 1e-3, 0.9, 5.0
 
 
@@ -43,7 +44,8 @@ class Sequences:
         """Yields long steady signals, since changing ones never fill an accumulator or count up a streak.
 
         Among them are the `telling` draws, which each made the model decide something new, and signals that add up to
-        the given `thresholds`.
+        the given `thresholds`. A telling draw is also repeated as a pulse, for a model that counts edges, and then
+        stays away, so that timers run out.
         """
         steady, rounds = self._draws.steady, min(self.longest, _LONG_ROUNDS)
         for factor in (_USUAL, -_USUAL):
@@ -51,6 +53,9 @@ class Sequences:
         yield Phase(steady(_LOUD), rounds // 8), Phase(steady(_QUIET), self.longest), *self._end
         for inputs in telling[:_MAX_HELD_DRAWS]:
             yield *self._end, Phase(inputs, rounds), *self._end
+        for inputs in telling[:_MAX_PULSED_DRAWS]:
+            pause = self._end[0].inputs
+            yield *[Phase(inputs), Phase(pause)] * (rounds // 4), Phase(pause, rounds), *self._end
         largest = max([_LOUD, *(abs(threshold) / 8 for threshold in thresholds)])
         for factor in (largest, -largest):
             yield Phase(steady(factor), rounds), Phase(steady(-factor), rounds // 4), *self._end

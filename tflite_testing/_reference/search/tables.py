@@ -60,7 +60,7 @@ def _original(table: np.ndarray, candidates: Iterable[np.ndarray]) -> tuple[np.n
     """Returns the candidate that the table was made from, with any factor that the converter folded into it."""
     rows = np.linspace(0, len(table) - 1, min(len(table), _PROBED_ROWS)).astype(int)
     best, least = None, _SAME_TABLE_ERROR
-    for weights in candidates:
+    for weights in (weights for weights in candidates if weights.dtype.kind not in "OSU"):
         ours, theirs = (side[rows].reshape(len(rows), -1).astype(np.float64) for side in (table, weights))
         with np.errstate(all="ignore"):
             factors = (ours * theirs).sum(axis=1) / np.square(theirs).sum(axis=1)
