@@ -4,7 +4,7 @@ As with an environment, a test's input is one marker file, which identifies the 
 """
 
 _RUNTIMES = ["gpu", "arm64", "micro", "torch", "onnx"]
-_SOURCES = ["_workers/installer.py", "_workers/runtimes/install.py", "_workers/runtimes/client.txt"]
+_SOURCES = ["_workers/installer.py", "_workers/runtimes/install.py", "_workers/runtimes/client.txt", "_workers/runtimes/instruction_counter.s"]
 _PROGRAM = """
 import sys
 sys.path.insert(0, sys.argv[1])

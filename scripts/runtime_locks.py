@@ -51,7 +51,10 @@ _RUNTIMES = {
         _LITERT,
         ["libstdcxx"],
         machine="aarch64",
-        tools={"qemu": ["qemu-execve-aarch64 ==10.2.2", "sysroot_linux-aarch64 ==2.34"]},
+        tools={
+            "qemu": ["qemu-execve-aarch64 ==10.2.2", "sysroot_linux-aarch64 ==2.34"],
+            "binutils": ["binutils_impl_linux-64 ==2.46.1"],  # To assemble the instruction counter.
+        },
     ),
     "micro": _Runtime(
         "TFLite Micro (70 MB to fetch)",
@@ -93,6 +96,8 @@ async def _conda_packages(machine: str, specs: list[str]) -> dict[str, str]:
     records = await rattler.solve(["conda-forge"], specs, platforms=platforms, virtual_packages=system)
     needs_icu = any(record.name.normalized == "libxml2-16" for record in records)
     unused = tuple(name for name in _UNUSED if name != "icu" or not needs_icu)
+    if specs[0].startswith("binutils"):  # It needs its linker, and links against no library.
+        unused = (*(name for name in unused if name != "ld_impl_"), "sysroot_")
     return {
         f"{record.subdir}/{record.file_name}": (record.sha256 or b"").hex()
         for record in sorted(records, key=lambda record: record.file_name)

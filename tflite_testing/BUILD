@@ -43,12 +43,14 @@ _REFERENCE = [
 
 # A source that is a TFLite file runs on the host, so every tool has that device.
 _OTHER_DEVICES = [
+    "_devices/cost.py",
     "_devices/gpu.py",
     "_devices/machines.py",
     "_devices/micro.py",
     "_devices/remote/**",
     "_devices/table.py",
     "_workers/runtimes/*.json",
+    "_workers/runtimes/*.s",
     "_workers/runtimes/*.txt",
     "flex.py",
 ]
@@ -72,6 +74,7 @@ _THRESHOLDS = [
             [
                 "**/*.py",
                 "_workers/runtimes/*.json",
+                "_workers/runtimes/*.s",
                 "_workers/runtimes/*.txt",
             ],
             exclude = unused + _FRAMEWORK_LOCKS,

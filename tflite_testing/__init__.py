@@ -5,9 +5,20 @@ underscore are private, and may change in any release.
 """
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 __version__ = "0.1.0"
+
+
+def dataset_metric(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks a `metric` that scores all samples at once, such as mAP.
+
+    It is called as `function(labels, outputs)`, with a list of every sample's label and a list of every sample's dict
+    of outputs. It returns one number, which is higher for a better model.
+    """
+    function.scores_whole_dataset = True  # type: ignore[attr-defined]
+    return function
 
 
 def __getattr__(name: str) -> Any:

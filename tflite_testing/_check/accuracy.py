@@ -20,11 +20,12 @@ from tflite_testing._compare.accuracy import (
     find_relabelling,
     shuffle_test,
 )
+from tflite_testing._compare.dataset_metric import DatasetMetric
 from tflite_testing._compare.metrics import AbsoluteError, BadLabel, CustomMetric, Metric, Score, TopKAccuracy
 from tflite_testing._core.calls import Call, Slot
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact, Finding
-from tflite_testing._core.results import Accuracy
+from tflite_testing._core.results import Accuracy, Gate
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._inputs.image_files import ON_BLACK, ON_WHITE
 from tflite_testing._inputs.labels import Labels
@@ -99,6 +100,21 @@ def fit_labels(
     return LabelFit()
 
 
+def _fit_labels_to_dataset(metric: DatasetMetric, labels: Sequence[np.ndarray], outputs: Sequence[Tensors]) -> LabelFit:
+    """Does the same as `fit_labels` for a metric that scores all samples at once."""
+    if (scores := metric.shuffled_scores(labels, outputs)) is None or scores.is_significant:
+        return LabelFit()
+    labels_vary = any(not np.array_equal(label, labels[0]) for label in labels)
+    if not scores.labels_matter and (scores.score or not labels_vary):
+        return LabelFit()
+    name, level = metric.name, scores.level
+    scored = Fact("reference_score", metric=name, score=scores.score, samples=len(labels))
+    if scores.labels_matter and scores.is_best:
+        return LabelFit(note=Fact("too_few_for_chance", score=scored, metric=name, level=level))
+    cause = Fact("metric_is_reversed") if scores.is_worst else Fact("labels_unrelated", may_be_weak=scores.score > level)
+    return LabelFit(Fact("at_chance", score=scored, metric=name, level=level, is_above=False, cause=cause))
+
+
 def _against_uniform_guess(pairs: Sequence[Pair], metric: Metric, score: float, outputs: Tensors) -> Chance | None:
     """Compares the score with a uniform guess, for when shuffling changes nothing, as in a test set of one class.
 
@@ -137,11 +153,19 @@ class _Scoring:
 
     slot: Slot
     labels: Labels
-    metric: Metric
+    metric: Metric | DatasetMetric
     fit: LabelFit = LabelFit()
     notes: tuple[Fact, ...] = ()
 
+    def total(self, answers: Iterable[tuple[int, Tensors]]) -> float:
+        """Returns one score for the outputs of many samples, each given with the sample's index."""
+        if not isinstance(self.metric, DatasetMetric):
+            return sum(self.score(sample, outputs).value for sample, outputs in answers)
+        by_sample = dict(answers)
+        return self.metric(list(map(self.labels.get, by_sample)), list(by_sample.values()))
+
     def score(self, sample: int, outputs: Tensors) -> Score:
+        assert not isinstance(self.metric, DatasetMetric)
         try:
             return self.metric(self.labels.get(sample), outputs)
         except BadLabel as error:
@@ -178,7 +202,10 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
     check = check.with_outputs(
         replace(result, accuracy=accuracy) if result is output else result for result in check.comparison.outputs
     )
-    if accuracy is None or not (missed := _missed_limits(accuracy, options)):
+    if accuracy is None:
+        return check
+    check = replace(check, gates=(*check.gates, *_gates(accuracy, options, output.key)))
+    if not (missed := _missed_limits(accuracy, options)):
         return check
     low = Fact(
         "low_accuracy", metric=accuracy.metric, model=accuracy.model, reference=accuracy.reference, limits=missed
@@ -197,14 +224,20 @@ def with_accuracy(check: Check, options: AccuracyOptions, labels_name: str | Non
 def _measure(check: Check, scoring: _Scoring, metric_name: str) -> Accuracy | None:
     """Scores the reference and the model on the labelled samples. Returns None if there is nothing to compare."""
     reference, (key, name), tally = check.reference, scoring.slot, AccuracyTally(metric_name)
+    whole_dataset = []
     for call in _labelled_calls(reference.schedule.calls(), key):
         if expected := reference.expected(call):
             actual = check.device_run.outputs(call) or {}
             if name in expected and actual[name].shape != expected[name].shape:
                 return None  # The wrong shape is a finding already.
-            tally.add(call.sample, scoring.score(call.sample, expected), scoring.score(call.sample, actual))
+            if isinstance(scoring.metric, DatasetMetric):
+                whole_dataset.append((scoring.labels.get(call.sample), expected, actual))
+            else:
+                tally.add(call.sample, scoring.score(call.sample, expected), scoring.score(call.sample, actual))
     assert reference.schedule.recorded is not None
     accuracy = tally.conclude(functools.partial(reference.schedule.recorded.origin, key), scoring.labels.class_names)
+    if whole_dataset and isinstance(scoring.metric, DatasetMetric):
+        accuracy = scoring.metric.accuracy(*zip(*whole_dataset, strict=True))
     return accuracy and replace(accuracy, at_chance=scoring.fit.problem is not None)
 
 
@@ -226,7 +259,7 @@ def _best_scoring(check: Check, options: AccuracyOptions, labels_name: str | Non
         try:
             scoring = _choose_output(check, options, labels_name, labels, first_calls)
             answers = ((call, reference.expected(call)) for call in _labelled_calls(schedule.calls(), scoring.slot[0]))
-            total = sum(scoring.score(call.sample, outputs).value for call, outputs in answers if outputs)
+            total = scoring.total((call.sample, outputs) for call, outputs in answers if outputs)
             totals.append((-total if options.metric == "mae" else total, scoring))
         except RequestError as error:
             errors.append(error)
@@ -246,6 +279,9 @@ def _test_against_chance(check: Check, scoring: _Scoring, metric_name: str) -> L
     calls = [call for call in _labelled_calls(schedule.calls(), scoring.slot[0]) if reference.expected(call)]
     if not calls:
         return LabelFit()
+    if isinstance(scoring.metric, DatasetMetric):
+        outputs = [reference.expected(call) or {} for call in calls]
+        return _fit_labels_to_dataset(scoring.metric, [labels.get(call.sample) for call in calls], outputs)
     first = reference.expected(calls[0]) or {}
     chosen = _choose_samples(len(calls), scoring.metric.pair(labels.get(calls[0].sample), first))
     pairs = [scoring.metric.pair(labels.get(calls[at].sample), reference.expected(calls[at]) or {}) for at in chosen]
@@ -278,7 +314,8 @@ def _choose_output(
     if not slots:
         raise RequestError("labels: every output is ignored. Remove the labelled output from ignore_outputs.")
     if options.metric_function and len({key for key, _ in slots}) == 1:
-        return _Scoring(slots[0], labels[slots[0][0]], CustomMetric(options.metric_function, options.metric))
+        kind = DatasetMetric if options.scores_whole_dataset else CustomMetric
+        return _Scoring(slots[0], labels[slots[0][0]], kind(options.metric_function, options.metric))
     slots = [slot for slot in slots if labels_name in (slot[1], "/".join(slot))] or slots
     metrics = {
         slot: _built_in_metric(check, slot, labels[slot[0]], options.metric)
@@ -319,6 +356,15 @@ def _fits(check: Check, metric: Metric, labels: Labels, call: Call) -> bool:
     except (BadLabel, RequestError, ValueError):
         return False
     return True
+
+
+def _gates(accuracy: Accuracy, options: AccuracyOptions, output: str) -> Iterator[Gate]:
+    if options.min_accuracy is not None:
+        name = f"min_accuracy ({accuracy.metric})"
+        yield Gate(name, output, accuracy.model, options.min_accuracy, is_maximum=accuracy.is_error_metric)
+    if options.max_accuracy_drop is not None:
+        name = f"max_accuracy_drop ({accuracy.metric})"
+        yield Gate(name, output, round(accuracy.drop, _DIGITS), options.max_accuracy_drop, is_maximum=True)
 
 
 def _missed_limits(accuracy: Accuracy, options: AccuracyOptions) -> list[tuple[str, float]]:

@@ -2,7 +2,7 @@
 
 A baseline is a checked-in JSON record of quality and accuracy. It has a `version`, the name of the first `model` and
 its `tests`, and `other_models` by name. Tests are keyed by suffix, then by signature/output, then by figure. Several
-models may share one file, and may update it at the same time.
+models may share one file, and may update it at the same time. `cost.py` describes the entries for instructions.
 
 Versions 1 and 2 do not name their model. Version 1 counted an output's offset as signal and used other synthetic
 samples; `plain_tests` lists the tests that a partial update has left in that form. Version 2 had other
@@ -21,17 +21,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tflite_testing._check.cost import INSTRUCTIONS, costs_to_record, is_cost, with_costs_compared
 from tflite_testing._check.figures import Figure, figures_of
 from tflite_testing._check.request import ModelTestRequest
 from tflite_testing._compare.thresholds import BASELINE_MARGINS, OTHER_SAMPLES_MARGINS
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import write_text
-from tflite_testing._core.findings import Fact, Finding
+from tflite_testing._core.findings import LOWER_IS_BETTER, Fact, Finding
 from tflite_testing._core.prose import first_few
-from tflite_testing._core.results import OutputResult, Result
+from tflite_testing._core.results import Gate, OutputResult, Result
 from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._run.comparison import wrong_values
-from tflite_testing._run.session import Check
+from tflite_testing._run.session import Check, Session
 
 VERSION = 3
 _UNNAMED = ""  # Versions 1 and 2 do not say which model they are for.
@@ -68,10 +69,18 @@ class Baseline:
             return _UNNAMED
         return next(iter(self.models)) if len(self.models) == 1 and self._may_be_renamed else None
 
-    def figures(self, test: str) -> Figures:
-        """Returns the model's recorded figures for one test, which are empty if there are none."""
+    def entries(self, test: str) -> Figures:
+        """Returns all that is recorded for one test of the model, which may be nothing."""
         name = self.recorded_name
         return {} if name is None else self.models[name].get(test, {})
+
+    def figures(self, test: str) -> Figures:
+        """Returns the recorded figures of one test's outputs."""
+        return {key: figures for key, figures in self.entries(test).items() if not is_cost(figures)}
+
+    def costs(self, test: str) -> Figures:
+        """Returns the recorded instructions of one test's signatures."""
+        return {key: figures for key, figures in self.entries(test).items() if is_cost(figures)}
 
     def is_of_version_1(self, test: str) -> bool:
         """Returns whether a test was recorded as in version 1: on other synthetic samples, with offset as signal."""
@@ -86,7 +95,7 @@ class Baseline:
         path = self.path.resolve()
         with _locked(path.parent):
             self._read()  # Another process may have written since.
-            before = {test: self.figures(test) for test in tests}
+            before = {test: self.entries(test) for test in tests}
             if self.recorded_name == _UNNAMED and _has_same_figures(before, tests):
                 self.models = {name or self.model: entry for name, entry in self.models.items()}
             if self.model == next(iter(self.models), None):
@@ -135,7 +144,7 @@ class Baseline:
 def _read_tests(tests: Any) -> Tests:
     return {
         test: {
-            output: {name: float(_checked(value, int, float)) for name, value in _checked(figures, dict).items()}
+            output: {name: _checked(value, int, float) for name, value in _checked(figures, dict).items()}
             for output, figures in _checked(outputs, dict).items()
         }
         for test, outputs in _checked(tests, dict).items()
@@ -144,7 +153,7 @@ def _read_tests(tests: Any) -> Tests:
 
 def _checked(value: Any, *types: type) -> Any:
     """Returns a JSON value if it has one of the types and is finite. Raises ValueError otherwise."""
-    if type(value) not in types or (isinstance(value, float) and not math.isfinite(value)):
+    if type(value) not in types or (isinstance(value, int | float) and not math.isfinite(value)):
         wanted = {dict: "an object", list: "a list", str: "a string", int: "a version number", float: "a finite number"}
         raise ValueError(f"expected {wanted[types[-1]]}, but found {json.dumps(value)[:40]}")
     return value
@@ -199,7 +208,7 @@ class BaselineGate:
             how_to_update = f"run `bazel run {macro}.update`" if macro else "add --update_baseline"
             self._baseline = Baseline(path, _model_name(request, path), not macro, how_to_update)
 
-    def apply(self, check: Check) -> GatedCheck:
+    def apply(self, check: Check, session: Session) -> GatedCheck:
         """Adds a finding for each figure that is worse than its baseline. During an update, only collects figures.
 
         Raises RequestError if the baseline file is missing, or lacks a figure.
@@ -210,9 +219,8 @@ class BaselineGate:
         device = "" if check.device.name == BUILTIN else f"_{Path(check.device.name).stem}"
         test = self._request.build.test_suffix or f"{self._request.conversion.mode.label}{device}"
         if self._request.results.update_baseline:
-            figures = self._to_record[test] = {
-                output.key: found for output in outputs if (found := _recordable_figures(output))
-            }
+            figures = {output.key: found for output in outputs if (found := _recordable_figures(output))}
+            self._to_record[test] = figures | costs_to_record(session, check)
             return GatedCheck(check, meets_baseline={(key, name): True for key in figures for name in figures[key]})
         if not baseline.path.exists():
             raise RequestError(f"The baseline {baseline.path} does not exist. To write it, {baseline.how_to_update}.")
@@ -224,6 +232,7 @@ class BaselineGate:
         if has_other_samples:
             notes += (Fact("baseline_of_other_samples", margins=OTHER_SAMPLES_MARGINS, update=baseline.how_to_update),)
         margins = OTHER_SAMPLES_MARGINS if has_other_samples else {}
+        check = with_costs_compared(session, check, baseline.costs(test), baseline.how_to_update)
         return replace(_compare_with_baseline(baseline, test, check, margins), notes=notes)
 
     def record(self, result: Result) -> Result:
@@ -274,7 +283,7 @@ def _model_name(request: ModelTestRequest, baseline: Path) -> str:
 
 
 def _notes(baseline: Baseline, test: str, check: Check) -> Iterator[Fact]:
-    if not baseline.figures(test) and not any(map(_recordable_figures, check.comparison.outputs)):
+    if not baseline.entries(test) and not any(map(_recordable_figures, check.comparison.outputs)):
         yield Fact("baseline_idle")
     elif baseline.recorded_name and baseline.recorded_name != baseline.model:
         yield Fact("baseline_of_other_name", model=baseline.model, other=baseline.recorded_name)
@@ -304,16 +313,19 @@ def _compare_with_baseline(baseline: Baseline, test: str, check: Check, margins:
     """
     recorded = baseline.figures(test)
     outputs, findings, meets_baseline = list[OutputResult](), list[Finding](), dict[tuple[str, str], bool]()
-    wrong = {output.key for output in check.comparison.wrong_outputs()}
+    wrong, gates = {output.key for output in check.comparison.wrong_outputs()}, list(check.gates)
     for output in check.comparison.outputs:
         key, fallen = output.key, list[tuple[Figure, float, float]]()
         for figure in figures_of(_with_offset_as_signal(output) if baseline.is_of_version_1(test) else output):
             if (old := recorded.get(key, {}).get(figure.name)) is None:
                 if _is_recordable(figure) and key not in wrong:
                     raise _missing_figure(baseline, test, key, figure)
-            elif figure.loss(old, figure.rounded()) > (margin := margins.get(figure.name, figure.margin(old))):
+                continue
+            limit = figure.worsened(old, margin := margins.get(figure.name, figure.margin(old)))
+            gates.append(Gate(f"baseline {figure.name}", key, figure.rounded(), limit, figure.name in LOWER_IS_BETTER))
+            if figure.loss(old, figure.rounded()) > margin:
                 meets_baseline[key, figure.name] = False
-                fallen.append((figure, old, figure.worsened(old, margin)))
+                fallen.append((figure, old, limit))
             elif _is_recordable(figure):
                 meets_baseline[key, figure.name] = True
                 output = replace(output, summary=_passing_summary(baseline, output, figure, old))
@@ -321,7 +333,8 @@ def _compare_with_baseline(baseline: Baseline, test: str, check: Check, margins:
             findings.append(_regression_finding(baseline, output, fallen))
         outputs.append(output)
     findings += _unchecked_figures(baseline, recorded, meets_baseline, check)
-    return GatedCheck(check.with_outputs(outputs).with_findings(findings), meets_baseline=meets_baseline)
+    check = replace(check, gates=tuple(gates)).with_outputs(outputs).with_findings(findings)
+    return GatedCheck(check, meets_baseline=meets_baseline)
 
 
 def _missing_figure(baseline: Baseline, test: str, key: str, figure: Figure) -> RequestError:
@@ -385,5 +398,5 @@ def _changes(test: str, before: Figures, after: Figures) -> Iterator[Fact]:
         yield Fact("nothing_to_record", test=test)
     for key in after | before:
         old, new = before.get(key, {}), after.get(key, {})
-        for name in new | old:
+        for name in [INSTRUCTIONS] if is_cost(new | old) else new | old:
             yield Fact("figure_updated", test=test, output=key, figure=name, old=old.get(name), new=new.get(name))

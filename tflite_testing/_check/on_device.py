@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tflite_testing._check.cost import with_instructions
 from tflite_testing._core.calls import SEARCHED, Call, CallSequence
 from tflite_testing._core.errors import Crash, ModelError
 from tflite_testing._core.findings import Fact, Finding
@@ -44,7 +45,7 @@ def check_on_device(
     device, notes, warnings = session.ready(device, model), list[Fact](), list[Fact]()
     if not isinstance(reference.schedule, FixedSchedule):
         subsampler = _Subsampler(device, model, reference, not shapes_are_given)
-        if rules.accuracy.has_limits and not device.options.targets.device_samples:
+        if (rules.accuracy.has_limits or rules.accuracy.scores_whole_dataset) and not device.options.targets.device_samples:
             subsampler.count = len(subsampler.candidates)  # A few samples would meet or miss the limit by chance.
         nearest_to_overflow: list[CallSequence] = []
         if device.precision:
@@ -53,6 +54,8 @@ def check_on_device(
         reference, notes = subsampler.chosen(nearest_to_overflow)
     check = session.compare(model, reference, device, rules)
     check = _with_unsupported_ops(session, replace(check, notes=tuple(notes), warnings=tuple(warnings)))
+    if device.counts_instructions:
+        check = with_instructions(session, check)
     is_dynamic = any(None in tensor.shape for tensor in model.all_tensors())
     if is_dynamic and not device.resizes and not check.refused and not check.passed:
         return replace(check, notes=(*check.notes, Fact("shapes_from_file", device=device.title)))

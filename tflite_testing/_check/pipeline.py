@@ -79,7 +79,7 @@ class Pipeline:
         """Adds the findings of the baseline, and of the bounds of an expected failure."""
         meets_baseline = {}
         if self.baseline:
-            gated = self.baseline.apply(check)
+            gated = self.baseline.apply(check, self.session)
             check, meets_baseline = replace(gated.check, notes=(*gated.check.notes, *gated.notes)), gated.meets_baseline
         if self.expected:
             from tflite_testing._check.bounds import with_bounds_checked

@@ -8,7 +8,7 @@ from pathlib import Path
 from absl.flags import FlagValues
 
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._core.errors import RequestError
+from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.files import caller_path
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._workers.pool import Workers
@@ -23,6 +23,10 @@ def define_flags(flags: FlagValues) -> None:
         "gpu_compatibility",
         "Also run the model on LiteRT's GPU accelerator, and list the unsupported ops. Text format only.",
     )
+    flag_tools.boolean(
+        flags, "instructions", "Also count the instructions, heap and costliest ops of a call, on an emulated Arm CPU."
+    )
+    flag_tools.string(flags, "arm_cpu", "The core that --instructions emulates, by its QEMU name. Default: cortex-a76.")
     flag_tools.string(flags, "against", "Show only what has changed since this earlier model. Text or json format.")
 
 
@@ -44,8 +48,15 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         )
     if against and format_name == "mlir":
         raise RequestError("--against has no mlir format. Use --format=text or --format=json.")
+    if flags.instructions and (against or format_name == "mlir"):
+        raise RequestError("--instructions needs the text or json format and a single model. Remove --against or mlir.")
+    if flags.arm_cpu and not flags.instructions:
+        raise RequestError("--arm_cpu applies only to --instructions. Add that flag.")
     with Workers(echo_logs=flags.verbose) as workers:
-        print(_render_analysis(path, against, format_name, workers).rstrip("\n"), flush=True)
+        if flags.instructions:
+            print(_render_with_cost(path, format_name, workers, flags.arm_cpu), flush=True)
+        else:
+            print(_render_analysis(path, against, format_name, workers).rstrip("\n"), flush=True)
         if flags.gpu_compatibility:
             print(f"\n{_gpu_compatibility(path, workers)}")
     return 0
@@ -64,6 +75,22 @@ def _render_analysis(path: Path, against: Path | None, format_name: str, workers
     if format_name == "json":
         return dumps(json_format.describe(model, workers))
     return render_mlir(workers.worker(), model) if format_name == "mlir" else text_format.render(model, workers)
+
+
+def _render_with_cost(path: Path, format_name: str, workers: Workers, arm_cpu: str | None) -> str:
+    from tflite_testing._core.strict_json import dumps
+    from tflite_testing._inspect import costs, json_format, text_format
+    from tflite_testing._inspect.model import InspectedModel
+    from tflite_testing._options.table import DeviceOptions, TargetOptions
+
+    model = InspectedModel.read(path)
+    meter = costs.CostMeter(model, workers, DeviceOptions(targets=TargetOptions(arm_cpu=arm_cpu)))
+    try:
+        if format_name == "json":
+            return dumps(json_format.describe(model, workers) | {"cost": costs.describe_cost(meter)})
+        return f"{text_format.render(model, workers)}\n\n{costs.render_cost(meter)}"
+    except costs.CannotMeasure as reason:
+        raise ModelError("run", f"The instructions cannot be counted. {reason}") from None
 
 
 def _gpu_compatibility(path: Path, workers: Workers) -> str:

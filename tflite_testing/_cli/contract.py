@@ -16,10 +16,11 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import option_flags
 from tflite_testing._cli.analyze import model_argument
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.files import write_bytes
+from tflite_testing._core.files import caller_path, write_bytes
 from tflite_testing._inspect.contract import Contract
 from tflite_testing._options.conversion import BUILTIN, XNNPACK
 from tflite_testing._options.table import PRIVATE, DeviceOptions, TargetOptions
+from tflite_testing._report.contract_report import write_contract_report
 from tflite_testing._report.junit import JunitCase, junit_xml
 from tflite_testing._workers.pool import Workers
 
@@ -48,6 +49,7 @@ def define_flags(flags: FlagValues) -> None:
     with flag_tools.section(flags, flag_tools.OTHER_NAMES):
         flag_tools.repeated(flags, "device", "The same as --devices.")
     flag_tools.boolean(flags, "update_summary", "Rewrite the --summary file from the model, then run the checks.")
+    flag_tools.string(flags, "report_dir", "The folder in which to write contract.json, which `summary` reads.")
     flag_tools.string(flags, "test_label", PRIVATE)
 
 
@@ -55,9 +57,12 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._inspect import checks, summary
     from tflite_testing._inspect.model import InspectedModel
 
+    label = flags.test_label or Path("".join(arguments[:1])).name or "contract"
+    report_dir = flag_tools.path(flags, "report_dir") or os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR")
+    if report_dir:  # An earlier run's report must not be mistaken for this run's.
+        write_contract_report(Path(report_dir), label, None, [])
     path = model_argument(arguments, "contract")
-    options = _device_options(flags)
-    contract = _read_contract(flags, options)
+    contract, options = read_contract(flags)
     model = InspectedModel.read(path)
 
     with Workers(echo_logs=flags.verbose) as workers:
@@ -73,6 +78,9 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     if "summary" in results and not results["summary"].passed:
         command = f"bazel run {flags.test_label}.update" if flags.test_label else "run this with --update_summary"
         print(f"\nIf the change is intended, update the summary: {command}")
+    if report_dir:
+        reported = [{"name": name, "limit": _limit(contract, name), **vars(result)} for name, result in results.items()]
+        write_contract_report(Path(report_dir), label, model.size, reported)
     if junit_path := os.environ.get("XML_OUTPUT_FILE"):
         cases = [
             JunitCase(name, failure=None if result.passed else "\n".join((result.headline, *result.details)))
@@ -80,6 +88,18 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         ]
         write_bytes(Path(junit_path), junit_xml(flags.test_label or "contract", cases))
     return 0 if all(result.passed for result in results.values()) else 1
+
+
+def on_usage_error(error: RequestError, given: dict[str, str]) -> int:
+    """Raises a flag error, after withdrawing any earlier run's report from --report_dir."""
+    if (folder := given.get("--report_dir")) and not folder.startswith("--"):
+        write_contract_report(caller_path(folder), given.get("--test_label", "contract"), None, [])
+    raise error
+
+
+def _limit(contract: Contract, name: str) -> float | None:
+    limit = getattr(contract, name)
+    return limit if type(limit) in (int, float) else None
 
 
 def _device_options(flags: FlagValues) -> DeviceOptions:
@@ -91,9 +111,11 @@ def _device_options(flags: FlagValues) -> DeviceOptions:
     return DeviceOptions(run_timeout=given.pop("run_timeout"), targets=TargetOptions(devices=names, **given))
 
 
-def _read_contract(flags: FlagValues, options: DeviceOptions) -> Contract:
+def read_contract(flags: FlagValues) -> tuple[Contract, DeviceOptions]:
+    """Returns the contract that the parsed flags describe, and the options of its devices."""
     from tflite_testing._devices.table import find_devices
 
+    options = _device_options(flags)
     device_names = tuple(device.name for device in find_devices(options, defaults=()))
     contract = option_flags.read(flags, Contract, devices=device_names)
     # An empty value may come from an unset shell variable, and must not silently turn a check off.
@@ -109,4 +131,4 @@ def _read_contract(flags: FlagValues, options: DeviceOptions) -> Contract:
             "The contract has no checks. Set at least one limit, such as "
             "--allow_flex=false, --max_size_bytes=5000000 or --summary=FILE. --help lists them all."
         )
-    return contract
+    return contract, options

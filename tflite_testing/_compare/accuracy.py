@@ -148,10 +148,13 @@ def uncertainty_of_values(count: int, total: float, squares: float, largest: flo
     """
     if count < 2 or not squares:
         return None
-    freedom = count - 1
-    student = _STUDENT_T[freedom - 1] if freedom <= len(_STUDENT_T) else _Z + 2.372 / freedom + 3.3 / freedom**2
     variance = (squares + 2 * largest * largest - total * total / (count + 2)) / (count + 1)
-    return student * math.sqrt(variance / count)
+    return student_t(count - 1) * math.sqrt(variance / count)
+
+
+def student_t(freedom: int) -> float:
+    """Returns the half-width of Student's 95% interval, in standard errors, for these degrees of freedom."""
+    return _STUDENT_T[freedom - 1] if freedom <= len(_STUDENT_T) else _Z + 2.372 / freedom + 3.3 / freedom**2
 
 
 @dataclass(frozen=True)

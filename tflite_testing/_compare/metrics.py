@@ -165,14 +165,8 @@ class CustomMetric:
     perfect: ClassVar[None] = None
 
     def __call__(self, label: np.ndarray, outputs: Tensors) -> Score:
-        try:
-            value = self.function(label.copy(), {name: array.copy() for name, array in outputs.items()})
-        except Exception as error:
-            raise RequestError(f"metric: {self.name} raised {type(error).__name__}: {error}") from None
-        is_one_value = isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf"
-        if not (is_one_value or isinstance(value, numbers.Real)):
-            raise RequestError(f"metric: {self.name} returned {value!r:.80}. Return one number for the sample.")
-        return Score(float(np.asarray(value).item()))
+        copies = {name: array.copy() for name, array in outputs.items()}
+        return Score(call_metric(self.function, self.name, "the sample", label.copy(), copies))
 
     def pair(self, label: np.ndarray, outputs: Tensors) -> tuple[np.ndarray, Tensors]:
         return label, outputs
@@ -182,6 +176,18 @@ class CustomMetric:
 
 
 Metric = TopKAccuracy | AbsoluteError | CustomMetric
+
+
+def call_metric(function: Callable[..., Any], name: str, scored: str, *arguments: Any) -> float:
+    """Calls a user's metric, and raises RequestError unless it returns one number. `scored` says for what."""
+    try:
+        value = function(*arguments)
+    except Exception as error:
+        raise RequestError(f"metric: {name} raised {type(error).__name__}: {error}") from None
+    is_one_value = isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf"
+    if not (is_one_value or isinstance(value, numbers.Real)):
+        raise RequestError(f"metric: {name} returned {value!r:.80}. Return one number for {scored}.")
+    return float(np.asarray(value).item())
 
 
 def _label_values(label: np.ndarray) -> np.ndarray:

@@ -68,7 +68,7 @@ Statement = Fact | str  # A string comes from an error, another program or the u
 class Finding:
     """One reason why a test fails."""
 
-    kind: str  # convert, run, mismatch or vacuous.
+    kind: str  # convert, run, mismatch, vacuous or cost.
     phase: Phase  # The step of the test that found it.
     fact: Statement
     outputs: tuple[str, ...] = ()  # The affected outputs, as signature/name.

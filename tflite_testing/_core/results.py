@@ -48,7 +48,7 @@ class ClassLoss:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """The mean of a metric over the labelled samples, for the model and for the reference.
+    """A metric over the labelled samples, for the model and for the reference.
 
     `uncertainty` is the 95% margin of error of their difference, or None if the samples do not allow an estimate.
     """
@@ -63,6 +63,7 @@ class Accuracy:
     classes: tuple[ClassLoss, ...] = ()
     flipped: tuple[FlippedSample, ...] = ()
     at_chance: bool = False  # The reference does no better than guessing, so the accuracy is meaningless.
+    whole_dataset: bool = False  # The metric scores all samples at once, so none is `lost` or `gained`.
 
     @property
     def is_error_metric(self) -> bool:
@@ -277,6 +278,17 @@ def describe_unsupported(ops: Iterable[UnsupportedOp]) -> list[str]:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """A limit on accuracy or from a baseline, with the value that was measured for an output or a signature."""
+
+    name: str
+    subject: str
+    value: float
+    limit: float
+    is_maximum: bool
+
+
+@dataclass(frozen=True)
 class DeviceResult:
     """Details of a device other than the host's CPU. `precision` is measured, unless the user stated it."""
 
@@ -286,6 +298,7 @@ class DeviceResult:
     arena_bytes: int | None = None
     refused: tuple[UnsupportedOp, ...] = ()
     warnings: tuple[Statement, ...] = ()
+    instructions: int | None = None  # For one call of the costliest signature.
 
 
 @dataclass(frozen=True)
@@ -307,6 +320,7 @@ class RunResult:
     audit: AuditResult | None = None
     device: DeviceResult | None = None
     error_by_layer: tuple[LayerError, ...] = ()  # For a quantized model that passed, relative to its float model.
+    gates: tuple[Gate, ...] = ()
 
 
 @dataclass(frozen=True)

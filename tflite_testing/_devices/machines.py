@@ -3,11 +3,13 @@
 import json
 import platform
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._devices.protocol import Device
-from tflite_testing._devices.remote.device import AgentDevice, Launch, measured_precision, probe_model
+from tflite_testing._core.tensors import Tensors
+from tflite_testing._devices.protocol import Device, RunFacts
+from tflite_testing._devices.remote.device import AgentDevice, AgentModel, Launch, measured_precision, probe_model
 from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.writing import allows_float16, with_float16_allowed
@@ -20,6 +22,7 @@ from tflite_testing._workers.runtimes.install import (
 )
 
 _BACKEND = "tflite_testing._devices.remote.interpreter_backend"
+_COUNTING_BACKEND = "tflite_testing._devices.remote.counting_backend"
 _SILENCE_SECONDS = (10, 60)  # A connection that is silent for --run_timeout, clamped to this range, is lost.
 
 
@@ -98,7 +101,7 @@ class Arm64(InterpreterDevice):
         self._is_native = platform.machine() in ("aarch64", "arm64")
         if self._is_native and chosen:
             raise RequestError("--arm_cpu chooses a core to emulate, but this is an Arm machine. Remove the flag.")
-        self._cpu = chosen or DEFAULT_ARM_CPU
+        self.cpu, self.counts_instructions = chosen or DEFAULT_ARM_CPU, not self._is_native
         self._folder = runtime_folder(self.name, self.options.targets.device_runtimes)
         self.macs_per_second = None if self._is_native else 1e8
 
@@ -107,12 +110,42 @@ class Arm64(InterpreterDevice):
             set_up_runtime(self.name, self.options.targets.device_runtimes)
 
     def launch(self) -> Launch:
-        command = [sys.executable] if self._is_native else python_command(self._folder, self._cpu)
         advice = REINSTALL.format(self._folder)
-        if self._cpu != DEFAULT_ARM_CPU:
+        if self._is_native:
+            return Launch(self.phrase, (sys.executable,), _BACKEND, advice)
+        if self.cpu != DEFAULT_ARM_CPU:
             advice = "Give --arm_cpu a 64-bit core, such as cortex-a53, cortex-a55, cortex-a76 or neoverse-n2."
-        return Launch(self.phrase, tuple(command), _BACKEND, advice)
+        command = tuple(python_command(self._folder, self.cpu))
+        return Launch(self.phrase, command, _BACKEND, advice, wrapper=_COUNTING_BACKEND)
+
+    def load(self, model: Flatbuffer, keep_tensors: bool = False) -> AgentModel:
+        counts = self.counts_instructions and (self.options.num_threads or 1) == 1
+        return (_CountedModel if counts else AgentModel)(self, self.as_loaded(model))
 
     def describe_hardware(self) -> str:
         machine = super().describe_hardware()
-        return machine if self._is_native else f"{machine}, a {self._cpu} under QEMU"
+        return machine if self._is_native else f"{machine}, a {self.cpu} under QEMU"
+
+
+class _CountedModel(AgentModel):
+    """A model that keeps the instructions of each signature's first warm call at the shapes of its very first call."""
+
+    def __init__(self, device: AgentDevice, model: Flatbuffer) -> None:
+        self._first_shapes: dict[str, list[tuple[int, ...]]] = {}
+        self._instructions: dict[str, int] = {}
+        super().__init__(device, model)
+
+    def _load(self) -> None:
+        self._last_shapes: dict[str, list[tuple[int, ...]]] = {}
+        super()._load()
+
+    def compute(self, key: str, inputs: Tensors) -> Tensors:
+        outputs, shapes = super().compute(key, inputs), [inputs[name].shape for name in sorted(inputs)]
+        is_warm = self._first_shapes.setdefault(key, shapes) == shapes == self._last_shapes.get(key)
+        if is_warm and (count := self.measured["instructions"]) is not None:
+            self._instructions.setdefault(key, count)
+        self._last_shapes[key] = shapes
+        return outputs
+
+    def facts(self) -> RunFacts:
+        return replace(super().facts(), instructions=self._instructions)

@@ -4,7 +4,7 @@ import abc
 import copy
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -27,6 +27,7 @@ class RunFacts:
 
     Counts cover all subgraphs. `delegated_ops` counts the ops delegated to the device itself, and never Flex ops.
     `flex_ops` and `host_custom_ops` hold the custom codes that ran. `notes` are complete sentences for the result.
+    `instructions` has the count of a warm call by signature key, on a device that `counts_instructions`.
     """
 
     runtime: str = ""
@@ -36,6 +37,7 @@ class RunFacts:
     host_custom_ops: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     arena_bytes: int | None = None
+    instructions: dict[str, int] = field(default_factory=dict)
 
 
 class Device(abc.ABC):
@@ -55,6 +57,7 @@ class Device(abc.ABC):
     falls_back = False  # Whether unsupported ops run on the CPU. A run that delegates no op then shows nothing.
     sensitive_to_extra_outputs = False  # Whether merely making a tensor an output can make its op compute wrongly.
     prefers_batch_size_one = False  # Whether to test only a batch of 1, since each shape is compiled separately.
+    counts_instructions = False  # Whether it is an emulator that counts them. See `cost.py`.
     macs_per_second: float | None = None  # Its rough speed, if it is so slow that it gets fewer samples.
 
     def __init__(self, options: DeviceOptions | None = None) -> None:

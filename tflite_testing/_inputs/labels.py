@@ -1,4 +1,4 @@
-"""Finds the ground-truth label of each recorded sample, in an array or in the name of an image's folder."""
+"""Finds the ground-truth label of each recorded sample, in an array or in the name of its file's folder."""
 
 import abc
 import bisect
@@ -47,14 +47,15 @@ def find_labels(recorded: Recorded, key: str, name: str | None) -> Labels | None
     files = recorded.files(key)
     if recorded.label_arrays:
         return _ArrayLabels(recorded.label_arrays, files)
-    images = [path for path, _ in files] if recorded.image_layouts(key) else []
+    images = [path for path, _ in files] if recorded.has_file_samples(key) else []
     if readings := [labels for folders in _class_folders(images, recorded.roots) for labels in _numberings(folders)]:
         return _AmbiguousLabels(readings)
     if name is None:
         return None
     if images:
+        kind = "image" if recorded.image_layouts(key) else "WAV file"
         raise RequestError(
-            f"labels: every image is in {images[0].parent}. Put the images of each class in a separate folder."
+            f"labels: every {kind} is in {images[0].parent}. Put the {kind}s of each class in a separate folder."
         )
     others = f" Besides the inputs it has {', '.join(recorded.left_out)}." if recorded.left_out else ""
     raise RequestError(f"labels: input_data has no array named {name!r}.{others} Save the labels under that name.")

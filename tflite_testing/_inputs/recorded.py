@@ -1,4 +1,4 @@
-"""Reads the user's own samples: matches each array or image to a tensor, and works out how many samples it holds."""
+"""Reads the user's own samples: matches each array, image or clip to a tensor, and counts the samples in it."""
 
 import bisect
 import math
@@ -15,6 +15,7 @@ from tflite_testing._core.names import Side, check_names, matches
 from tflite_testing._core.prose import counted, first_few
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, dequantize, format_shape
 from tflite_testing._inputs.array_files import ArrayReader, StoredArray, fit_dtype, list_arrays
+from tflite_testing._inputs.audio import AudioSample, Waveform, clip_notes, read_clips
 from tflite_testing._inputs.images import ImageReader, ImageSample, Layout
 from tflite_testing._inputs.sample_files import find_files
 from tflite_testing._inputs.shapes import check_size, fits
@@ -60,22 +61,25 @@ class _Block:
         return values if self.rows_per_call > 1 else values.reshape(self.shape)
 
 
+_AnyBlock = _Block | ImageSample | AudioSample
+
+
 @dataclass
 class _Series:
     """All the samples of one tensor, across files. `starts` has the index of each block's first sample."""
 
     spec: TensorSpec
-    blocks: list[_Block | ImageSample] = field(default_factory=list)
+    blocks: list[_AnyBlock] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     count: int = 0
     reader: ArrayReader = field(default_factory=ArrayReader)
 
-    def add(self, block: _Block | ImageSample) -> None:
+    def add(self, block: _AnyBlock) -> None:
         self.blocks.append(block)
         self.starts.append(self.count)
         self.count += block.count
 
-    def locate(self, index: int) -> tuple[_Block | ImageSample, int]:
+    def locate(self, index: int) -> tuple[_AnyBlock, int]:
         """Returns the block that holds a sample, and the sample's index within that block."""
         position = bisect.bisect_right(self.starts, index) - 1
         return self.blocks[position], index - self.starts[position]
@@ -84,6 +88,8 @@ class _Series:
         block, index = self.locate(index)
         if isinstance(block, ImageSample):
             return image_reader.pixels(block)
+        if isinstance(block, AudioSample):
+            return block.read()
         values = block.read(self.reader, index)
         if self.spec.quantization is not None and values.dtype.name == self.spec.quantized_dtype:
             return dequantize(values, self.spec.quantization)  # The user saved quantized values.
@@ -91,7 +97,7 @@ class _Series:
 
 
 class Recorded:
-    """The arrays and images in the user's files, matched to the inputs or the outputs of a model's signatures.
+    """The arrays, images and audio clips in the user's files, matched to the inputs or the outputs of a model's signatures.
 
     Images are returned as pixels from 0 to 255, which `Samples` scales. `left_out` names the arrays that match no
     tensor, and `note` says how an ambiguous array was read. `roots` maps each file to the folder that the user gave
@@ -131,6 +137,7 @@ class Recorded:
             self._series[key][spec.name] = series = _Series(spec)
             for path in images:
                 series.add(ImageSample(path, layout))
+        self._add_clips(files.clips)
         if not any(series.count for by_name in self._series.values() for series in by_name.values()):
             raise RequestError(f"{flag} holds no sample. Save at least one, keyed by the model's names.")
 
@@ -143,6 +150,10 @@ class Recorded:
         first_blocks = {name: series.blocks[0] for name, series in self._series[key].items()}
         return {name: block.layout for name, block in first_blocks.items() if isinstance(block, ImageSample)}
 
+    def has_file_samples(self, key: str) -> bool:
+        """Returns whether a signature's samples are images or WAV files, whose folders can be their labels."""
+        return any(not isinstance(series.blocks[0], _Block) for series in self._series[key].values())
+
     def image_changes(self) -> dict[str, list[Path]]:
         """Returns each change that decoding makes to the images, with the files that it affects."""
         changed: dict[str, dict[Path, None]] = {}
@@ -153,13 +164,16 @@ class Recorded:
         return {change: list(paths) for change, paths in changed.items()}
 
     def file_notes(self) -> Iterator[str]:
-        """Yields notes on which files were ignored, and which images were changed by more than resizing."""
+        """Yields notes on which files were ignored, which images were more than resized, and how clips were read."""
         if unused := self._unused_files:
             # Hidden files come last, so that they do not crowd out the ones that the user knows about.
             names = sorted(map(self._short_name, unused), key=lambda name: "/." in f"/{name}")
             yield f"Not used as samples of {self._flag}: {first_few(names, 8)}."
         for change, paths in self.image_changes().items():
             yield f"{change}: {counted(len(paths), 'image')} of {self._flag}, such as {self._short_name(paths[0])}."
+        for series in (series for by_name in self._series.values() for series in by_name.values()):
+            if clips := [block for block in series.blocks if isinstance(block, AudioSample)]:
+                yield from clip_notes(clips, self._flag)
 
     def files(self, key: str) -> list[tuple[Path, int]]:
         """Returns each file that a signature's samples come from, with the number of samples in it."""
@@ -215,9 +229,9 @@ class Recorded:
         }
 
     def _longest_series(self, key: str) -> _Series:
-        """Returns the series of a signature that has the most samples, preferring images in a tie."""
+        """Returns the series of a signature that has the most samples, preferring images and clips in a tie."""
         return max(
-            self._series[key].values(), key=lambda series: (series.count, isinstance(series.blocks[0], ImageSample))
+            self._series[key].values(), key=lambda series: (series.count, not isinstance(series.blocks[0], _Block))
         )
 
     def _short_name(self, path: Path) -> str:
@@ -239,6 +253,30 @@ class Recorded:
                 return found, images
             self._unused_files += images
         return [match for arrays in by_file for match in self._match_arrays(arrays)], []
+
+    def _add_clips(self, paths: list[Path]) -> None:
+        """Gives the WAV files to each signature's waveform input, unless other files have its samples."""
+        is_used = False
+        for signature in self._signatures if paths and self._side == "inputs" else ():
+            by_name = self._series[signature.key]
+            free = (spec for spec in signature.inputs.values() if spec.name not in by_name)
+            waveforms = [waveform for spec in free if (waveform := Waveform.of(spec))]
+            if len(waveforms) > 1:
+                names = ", ".join(waveform.spec.name for waveform in waveforms)
+                raise RequestError(
+                    f"{self._flag}: {paths[0]} is a WAV file, and each of {names} could take it. "
+                    "Give arrays for the inputs that are not the audio."
+                )
+            for waveform in waveforms:
+                by_name[waveform.spec.name], is_used = _Series(waveform.spec), True
+                for clip in read_clips(paths, waveform, self._flag):
+                    by_name[waveform.spec.name].add(clip)
+        if paths and not any(self._series.values()):
+            raise RequestError(
+                f"{self._flag}: {paths[0]} is a WAV file, and none of the model's {self._side} takes a waveform, such "
+                "as float32[1,16000]. If the model takes a spectrogram, compute that and save it as an array."
+            )
+        self._unused_files += [] if is_used else paths
 
     def _arrays_in(self, path: Path, labels: str | None) -> list[StoredArray]:
         """Returns the arrays of one file, except for those with labels, which it adds to `label_arrays`."""

@@ -1,4 +1,4 @@
-"""Classifies the files that a user gives as samples into arrays, images and other files."""
+"""Classifies the files that a user gives as samples into arrays, images, WAV files and other files."""
 
 import os
 import re
@@ -10,6 +10,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file, files_below
 from tflite_testing._core.prose import first_few
 from tflite_testing._inputs.array_files import SUFFIXES, holds_arrays
+from tflite_testing._inputs.audio import is_wav
 from tflite_testing._inputs.image_files import is_image
 
 
@@ -19,8 +20,18 @@ class SampleFiles:
 
     arrays: list[Path] = field(default_factory=list)
     images: list[Path] = field(default_factory=list)
+    clips: list[Path] = field(default_factory=list)
     others: list[Path] = field(default_factory=list)
     roots: dict[Path, Path] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        """The number of files that may hold samples."""
+        return len(self.arrays) + len(self.images) + len(self.clips)
+
+    def add_by_kind(self, path: Path) -> None:
+        """Adds a file that holds no arrays."""
+        (self.clips if is_wav(path) else self.images if is_image(path) else self.others).append(path)
 
 
 def find_files(paths: Iterable[Path], flag: str) -> SampleFiles:
@@ -40,17 +51,18 @@ def find_files(paths: Iterable[Path], flag: str) -> SampleFiles:
         elif path.suffix.lower() in SUFFIXES or not path.exists() or holds_arrays(path):
             found.arrays.append(path)
         else:
-            (found.images if is_image(path) else found.others).append(path)
-    if found.others and not found.arrays and not found.images:
+            found.add_by_kind(path)
+    if found.others and not found.count:
         check_model_file(found.others[0], f"{flag} file")
         raise RequestError(
-            f"{flag}: {found.others[0]} is not a valid .npy or .npz file, nor an image. Save samples with numpy.savez."
+            f"{flag}: {found.others[0]} is not a valid .npy or .npz file, nor an image or a WAV file. "
+            "Save samples with numpy.savez."
         )
     return found
 
 
 def _add_folder(found: SampleFiles, folder: Path, flag: str) -> None:
-    files, count_before = sorted(files_below(folder), key=natural_order), len(found.arrays) + len(found.images)
+    files, count_before = sorted(files_below(folder), key=natural_order), found.count
     for path in files:
         found.roots[path] = folder
         if _is_hidden(path.relative_to(folder)):
@@ -60,11 +72,11 @@ def _add_folder(found: SampleFiles, folder: Path, flag: str) -> None:
         elif path.suffix.lower() in SUFFIXES:
             found.arrays.append(path)
         else:
-            (found.images if is_image(path) else found.others).append(path)
-    if count_before == len(found.arrays) + len(found.images):
+            found.add_by_kind(path)
+    if count_before == found.count:
         others = f" It has only {first_few([path.name for path in files], 3)}." if files else ""
         raise RequestError(
-            f"{flag}: the folder {folder} holds no .npy or .npz file, and no image.{others} "
+            f"{flag}: the folder {folder} holds no .npy or .npz file, and no image or WAV file.{others} "
             "Save samples with numpy.savez."
         )
 

@@ -20,6 +20,7 @@ from tflite_testing._frameworks.tensorflow.importing import (
     install_advice,
 )
 from tflite_testing._inspect.contract import SIDES, CheckResult, Contract, ExpectedSignature, ExpectedTensor
+from tflite_testing._inspect.costs import CostMeter, machines_to_time, max_heap_bytes, max_instructions, max_latency_ms
 from tflite_testing._inspect.device_trial import describe_failure, invoke_with_synthetic_inputs, prepare_device, try_on
 from tflite_testing._inspect.macs import count_macs, describe_call, format_cost, heaviest_lines, unknown_lines
 from tflite_testing._inspect.model import InspectedModel, bytes_by_kind, format_size
@@ -43,6 +44,8 @@ def check(
     model: InspectedModel, contract: Contract, workers: Workers, options: DeviceOptions
 ) -> dict[str, CheckResult]:
     """Runs every check that the contract sets, and returns the results by check name."""
+    if contract.max_latency_ms:
+        machines_to_time(options)  # Reports a usage error before any slow check.
     contract = _with_exact_op_names(contract, model, workers.worker())
     file_checks = (allowed_ops, denied_ops, allow_flex, allow_custom_ops, max_size_bytes, fully_quantized)
     checks: dict[str, Callable[..., CheckResult]] = {
@@ -50,8 +53,11 @@ def check(
     }
     for function in (min_delegated_fraction, max_macs, max_op_versions, max_runtime_version, summary):
         checks[function.__name__] = functools.partial(function, workers=workers)
-    for device_check in (devices, max_arena_bytes):
+    for device_check in (devices, max_arena_bytes, max_latency_ms):
         checks[device_check.__name__] = functools.partial(device_check, workers=workers, options=options)
+    meter = CostMeter(model, workers, options)
+    checks["max_instructions"] = lambda _, limit: max_instructions(meter, limit)
+    checks["max_heap_bytes"] = lambda _, limit: max_heap_bytes(meter, limit)
     return {name: checks[name](model, getattr(contract, name)) for name in contract.given()}
 
 
@@ -197,9 +203,9 @@ def max_size_bytes(model: InspectedModel, limit: int) -> CheckResult:
     outside = f" ({model.size - len(model.content):,} in external buffers)" if model.external_buffers else ""
     headline = f"the model has {model.size:,} bytes{outside}, and the limit is {limit:,}"
     if model.size <= limit:
-        return CheckResult(True, headline)
+        return CheckResult(True, headline, value=model.size)
     kinds = (f"{kind.replace('_', ' ')} {format_size(size)}" for kind, size in bytes_by_kind(model).items() if size)
-    return CheckResult(False, headline, (", ".join(kinds), *_largest_constants(model)))
+    return CheckResult(False, headline, (", ".join(kinds), *_largest_constants(model)), model.size)
 
 
 def _largest_constants(model: InspectedModel) -> list[str]:
@@ -224,7 +230,7 @@ def max_macs(model: InspectedModel, limit: int, workers: Workers) -> CheckResult
     details = [f"Cannot count {line}" for line in unknown_lines(model, cost)]
     if cost.at_least > limit:
         details += heaviest_lines(model, cost)
-    return CheckResult(cost.total is not None and cost.total <= limit, headline, tuple(details))
+    return CheckResult(cost.total is not None and cost.total <= limit, headline, tuple(details), cost.total)
 
 
 def fully_quantized(model: InspectedModel, _: bool) -> CheckResult:
@@ -266,8 +272,8 @@ def min_delegated_fraction(model: InspectedModel, minimum: float, workers: Worke
         f"({math.floor(fraction * 1000) / 1000:g}), and the minimum is {minimum:g}"
     )
     if fraction >= minimum:
-        return CheckResult(True, headline)
-    return CheckResult(False, f"{headline}. Not delegated:", _op_lines(undelegated, _op_name))
+        return CheckResult(True, headline, value=fraction)
+    return CheckResult(False, f"{headline}. Not delegated:", _op_lines(undelegated, _op_name), fraction)
 
 
 def devices(model: InspectedModel, _: tuple[str, ...], workers: Workers, options: DeviceOptions) -> CheckResult:
@@ -285,7 +291,8 @@ def devices(model: InspectedModel, _: tuple[str, ...], workers: Workers, options
             False, f"no call succeeded on {names}, so it is unknown whether the model runs", tuple(details)
         )
     headline = f"not every op runs on {names}" if failing else f"every op runs on {names}"
-    return CheckResult(not failing, headline, tuple(details))
+    on_cpu = [trial.total - trial.delegated for trial in trials if trial.device.falls_back and trial.delegated is not None]
+    return CheckResult(not failing, headline, tuple(details), max(on_cpu, default=None))
 
 
 def max_arena_bytes(model: InspectedModel, limit: int, workers: Workers, options: DeviceOptions) -> CheckResult:
@@ -298,7 +305,7 @@ def max_arena_bytes(model: InspectedModel, limit: int, workers: Workers, options
     inputs = [spec for signature in model.signatures().values() for spec in signature.inputs.values()]
     if any(None in (spec.shape or ()) for spec in inputs):
         needs += ", with dynamic dimensions as 1"
-    return CheckResult(arena <= limit, f"{needs}, and the limit is {limit:,}")
+    return CheckResult(arena <= limit, f"{needs}, and the limit is {limit:,}", value=arena)
 
 
 def _arena_bytes(micro: Micro, model: Flatbuffer) -> int | CheckResult:

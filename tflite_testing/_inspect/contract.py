@@ -4,6 +4,7 @@ The checks are independent, and one that is left out is not run. `--help` import
 """
 
 import ast
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -115,6 +116,12 @@ def _size(size: int, flag: str) -> int:
     return size
 
 
+def _milliseconds(text: str, flag: str) -> float:
+    if not 0 < (milliseconds := parse_number(text.strip().lower().removesuffix("ms").strip(), flag)) < math.inf:
+        raise RequestError(f"{flag}: {text} is not a time above 0. Write it in milliseconds, as 12.5.")
+    return milliseconds
+
+
 def _fraction(text: str, flag: str) -> float:
     fraction = parse_number(text.strip().removesuffix("%"), flag) / (100 if text.strip().endswith("%") else 1)
     if not 0 < fraction <= 1:
@@ -149,6 +156,15 @@ class Contract:
     devices: tuple[str, ...] = NAMES.option("Devices that must run every op: gpu, gpu_fp16, arm64 or micro.")
     max_arena_bytes: int | None = Notation("integer", _size).option("The maximum tensor arena size on TFLite Micro.")
     max_macs: int | None = integer(1).option("The maximum number of multiply-accumulates (MACs) in one call.")
+    max_instructions: int | None = integer(1).option(
+        "The maximum number of instructions in one call, on the emulated Arm CPU."
+    )
+    max_heap_bytes: int | None = Notation("integer", _size).option(
+        "The maximum heap that the loaded model holds after a call, on the emulated Arm CPU."
+    )
+    max_latency_ms: float | None = Notation("text", _milliseconds).option(
+        "The maximum median time of one call on your own machine (--device_command), in milliseconds."
+    )
     summary: Path | None = PATH.option("A checked-in text summary that the model must match. See --update_summary.")
 
     def given(self) -> list[str]:
@@ -159,8 +175,13 @@ class Contract:
 
 @dataclass(frozen=True)
 class CheckResult:
-    """The result of one check. `headline` says what was found, whether the check passed or not."""
+    """The result of one check. `headline` says what was found, whether the check passed or not.
+
+    `value` is the number that the check measured, if it measures one. For `devices`, that is the most ops that any
+    device leaves to the CPU.
+    """
 
     passed: bool
     headline: str
     details: tuple[str, ...] = ()
+    value: float | None = None

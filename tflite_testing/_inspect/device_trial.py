@@ -207,15 +207,15 @@ def _load_and_call(device: Device, model: Flatbuffer, key: str) -> None:
     invoke_with_synthetic_inputs(device.load(model), key)
 
 
-def invoke_with_synthetic_inputs(loaded: LoadedModel, key: str) -> None:
-    """Calls a signature with different synthetic inputs until a call succeeds. Raises the first error if none does."""
+def invoke_with_synthetic_inputs(loaded: LoadedModel, key: str) -> Tensors:
+    """Tries synthetic inputs on a signature, and returns the first that work. Raises the first error if none do."""
     failures: list[Exception] = []
     for inputs in _synthetic_inputs(loaded.signatures[key].inputs, loaded.device.resizes):
         try:
             if failures:
                 loaded.reset()
             loaded.invoke(key, inputs)
-            return
+            return inputs
         except (ModelError, Crash) as failure:
             failures.append(failure)
             if isinstance(failure, Crash) and failure.timed_out:

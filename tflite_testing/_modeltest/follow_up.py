@@ -1,4 +1,4 @@
-"""Follows up on a failing check: saves the failing sample, and diagnoses the cause."""
+"""Follows up on a failing check: saves the failing sample, diagnoses the cause, and saves an overlay of its errors."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,6 +8,7 @@ from tflite_testing._core.files import not_saved
 from tflite_testing._core.findings import Fact, Finding
 from tflite_testing._core.results import Diagnosis, Result, RunResult
 from tflite_testing._modeltest.checker import Checker
+from tflite_testing._modeltest.overlay import save_overlay
 from tflite_testing._modeltest.replay import save_failing_sample
 from tflite_testing._run.session import Check
 
@@ -39,6 +40,10 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
     check, diagnosis = _diagnose(check, checker, any(finding.kind == "run" for finding in unexpected))
     diagnosis = diagnosis and checker.diagnoser(check).with_known_bug(check, diagnosis)
+    if request.results.report_dir and diagnosis and not check.device_run.failure:
+        errors = diagnosis.error_by_layer or (checker.errors_by_layer(check) if check.audit_failure else ())
+        if note := save_overlay(request, check, errors, diagnosis.op):
+            check = replace(check, notes=(*check.notes, note))
     return replace(check.result(), diagnosis=diagnosis, replay=replay)
 
 

@@ -32,6 +32,7 @@ from tflite_testing._modeltest.notes import (
     unverified_outputs,
     with_sample_sources,
 )
+from tflite_testing._modeltest.overlay import remove_old_overlays
 from tflite_testing._modeltest.replay import conversion_log_path, removing_stale_samples
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import ResultOptions, TargetOptions
@@ -61,6 +62,7 @@ def run_model_test(request: ModelTestRequest, session: Session, converted: Teste
         versions={"rules_tflite": __version__, "numpy": np.__version__},
         samples=SampleInfo(request.reference.inputs.seed),
     )
+    remove_old_overlays(request)
     with removing_stale_samples(request):
         result = _ModelTest(request, session, follows_up=converted is None).run(result, converted)
     return result if result.verdict == "fail" else replace(result, shrink=None)

@@ -193,12 +193,12 @@ class RunOptions:
     """Which samples a model test runs, and in what call sequences."""
 
     input_data: tuple[Path, ...] = PATHS.option(
-        "Test data to run instead of synthetic samples: .npz and .npy files keyed by input name, image files, or "
-        "folders of either."
+        "Test data to run instead of synthetic samples: .npz and .npy files keyed by input name, images, WAV files, "
+        "or folders of them."
     )
     labels: str | None = Notation("text", lambda text, _: tensor_name(text) or None).option(
         "The name of the array in --input_data that contains the ground-truth labels, for measuring accuracy. Images "
-        "are labelled by their folder names."
+        "and WAV files are labelled by their folder names."
     )
     num_runs: int = INTEGER.option(
         "The number of random samples. Each runs twice: on a new interpreter, and on one that has been called before. "
@@ -405,6 +405,11 @@ class AccuracyOptions:
     @property
     def has_limits(self) -> bool:
         return self.max_accuracy_drop is not None or self.min_accuracy is not None
+
+    @property
+    def scores_whole_dataset(self) -> bool:
+        """Whether the user's metric is marked with `tflite_testing.dataset_metric`."""
+        return getattr(self.metric_function, "scores_whole_dataset", False)
 
     @property
     def is_asked(self) -> bool:

@@ -114,10 +114,11 @@ def accuracy_headline(accuracy: Accuracy) -> str:
         difference = f"{100 * change:+.2f} ± {max(100 * uncertainty, 0.01):.2f} points"
     else:
         difference = f"{change:+.3g} ± {uncertainty:.2g}"
+    changes = f" {counted(accuracy.lost, 'sample')} got worse, and {accuracy.gained:,} got better."
     return (
         f"{capitalized(metric_name(accuracy.metric))} on {counted(accuracy.samples, 'sample')} is "
         f"{accuracy.show(accuracy.model)}, against {accuracy.show(accuracy.reference)} for the reference "
-        f"({difference}). {counted(accuracy.lost, 'sample')} got worse, and {accuracy.gained:,} got better."
+        f"({difference}).{'' if accuracy.whole_dataset else changes}"
     )
 
 
@@ -152,12 +153,14 @@ def audit_lines(audit: AuditResult | None) -> list[str]:
 
 
 def device_lines(run: RunResult) -> list[str]:
-    """Returns lines on a device's hardware, arena, unsupported ops and warnings. The host's CPU has none."""
+    """Returns lines on a device's hardware, cost, unsupported ops and warnings. The host's CPU has none."""
     if (device := run.device) is None:
         return []
     lines = [f"On {device.hardware}, with floats in {device.precision}."] if device.hardware else []
     if device.arena_bytes is not None:
         lines.append(f"Arena: {device.arena_bytes:,} bytes, with this host's 64-bit pointers.")
+    if device.instructions is not None:
+        lines.append(f"Instructions: {device.instructions:,} for one call.")
     if on_cpu := run.total_ops - run.delegated_ops:
         lines += [f"Left to the CPU: {line}" for line in describe_unsupported(device.refused)]
         if device.refused and on_cpu > len(device.refused):

@@ -100,6 +100,7 @@ def _run(run: RunResult) -> Json:
         "audit": run.audit and _audit(run.audit),
         "device": run.device and _device(run.device),
         "error_by_layer": _layer_errors(run.error_by_layer),
+        "gates": [_copied(gate, "name subject value limit is_maximum") for gate in run.gates],
     }
 
 
@@ -135,6 +136,7 @@ def _accuracy(accuracy: Accuracy) -> Json:
         "classes": [_copied(loss, "label samples reference model") for loss in accuracy.classes],
         "flipped": [_copied(flip, "file row label reference model") for flip in accuracy.flipped],
         "at_chance": accuracy.at_chance,
+        "whole_dataset": accuracy.whole_dataset,
     }
 
 
@@ -156,7 +158,7 @@ def _audit(audit: AuditResult) -> Json:
 
 def _device(device: DeviceResult) -> Json:
     return {
-        **_copied(device, "title hardware precision arena_bytes"),
+        **_copied(device, "title hardware precision arena_bytes instructions"),
         "refused": [_copied(op, "subgraph index kernel label reason") for op in device.refused],
         "warnings": _texts(device.warnings),
     }

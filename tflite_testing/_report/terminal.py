@@ -10,6 +10,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from tflite_testing._core.errors import FINDING_KINDS
 from tflite_testing._core.findings import Bound, ExpectedFailure, Fact, Finding, Statement
 from tflite_testing._core.prose import counted, one_line
 from tflite_testing._core.results import OutputResult, Result, RunResult
@@ -42,7 +43,7 @@ _LONGEST_REASON = 100
 _SIMILAR_FACTOR = 2  # Two devices fail in the same way only if their errors are within this factor.
 # These notes are part of a failure. The others come before it.
 _NOTES_ON_CAUSE = ("rounding_alone", "wide_calibration")
-_NOTES_ON_NEXT_STEPS = ("shapes_from_file", "failing_sample_is_real")
+_NOTES_ON_NEXT_STEPS = ("shapes_from_file", "failing_sample_is_real", "overlay_saved")
 
 
 def render(result: Result, test_suffix: str | None = None) -> str:
@@ -240,7 +241,8 @@ def _verdict_line(result: Result) -> str:
 def _entry_to_paste(result: Result, test_suffix: str) -> Iterator[str]:
     """Yields the line with the expected_failures entry that accepts the failure, if a single entry can."""
     findings = result.all_findings()
-    if result.verdict == "fail" and len({finding.kind for finding in findings}) == 1:
+    kinds = {finding.kind for finding in findings}
+    if result.verdict == "fail" and len(kinds) == 1 and kinds <= set(FINDING_KINDS):
         from tflite_testing._check.bounds import bounds_to_accept  # Imported late to keep a passing test fast.
 
         first = next(finding for finding in findings if finding.phase != "bound")

@@ -9,7 +9,7 @@ from tflite_testing._convert.job import Conversion, convert
 from tflite_testing._core.calls import SEARCHED, Call
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.findings import Fact, Finding, Statement, WrongOp, verdict
-from tflite_testing._core.results import AuditResult, DeviceResult, Diagnosis, OutputResult, RunResult, UnsupportedOp
+from tflite_testing._core.results import AuditResult, DeviceResult, Diagnosis, Gate, OutputResult, RunResult, UnsupportedOp
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import cause_for_device
 from tflite_testing._frameworks.table import OpenSource
@@ -87,6 +87,7 @@ class Check:
     notes: tuple[Statement, ...] = ()
     warnings: tuple[Statement, ...] = ()
     refused: tuple[UnsupportedOp, ...] = ()
+    gates: tuple[Gate, ...] = ()
     audit: AuditResult | None = None
     audit_call: Call | None = None
     audit_failure: AuditFailure | None = None
@@ -143,6 +144,7 @@ class Check:
         device, facts = self.device, self.device_run.facts
         precision = device.precision or "float32"
         about = DeviceResult(device.title, device.hardware, precision, facts.arena_bytes, self.refused, self.warnings)
+        about = replace(about, instructions=max(facts.instructions.values(), default=None))
         return RunResult(
             device.name,
             runtime=facts.runtime,
@@ -156,6 +158,7 @@ class Check:
             notes=(*facts.notes, *self.notes),
             audit=self.audit,
             device=None if device.on_host else about,
+            gates=self.gates,
         )
 
 

@@ -108,10 +108,13 @@ class _Child:
                 if "settings" in request:
                     model = None  # Free the previous model's memory first.
                     model, outputs = self._backend.Model(blobs[0], request["settings"]), {}
+                elif "repeat" in request:
+                    model.repeat(request["key"], request["repeat"])
+                    outputs = {}
                 else:
                     outputs = model.call(request["key"], decode_tensors(request["tensors"], blobs))
                 described, blobs = encode_tensors(outputs)
-                reply = encode_message({"done": described}, blobs)
+                reply = encode_message({"done": described, "measured": getattr(model, "measured", {})}, blobs)
             except MemoryError:
                 reply = encode_message({"exit": -signal.SIGKILL})
             except (RuntimeError, ValueError, TypeError) as error:

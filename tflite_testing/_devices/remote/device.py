@@ -69,7 +69,7 @@ class Launch:
     """How to start a device's Python.
 
     `command` starts the Python, and the module `backend` runs models in it. `what` names the device in errors, and
-    `advice` is shown if it does not start.
+    `advice` is shown if it does not start. `wrapper` is a backend that imports that one, and runs in its place.
     """
 
     what: str
@@ -78,6 +78,7 @@ class Launch:
     advice: str
     environment: tuple[tuple[str, str], ...] = ()
     silence_seconds: float = 600  # How long to wait for the agent, which sends a heartbeat every second.
+    wrapper: str | None = None
 
 
 class Connection:
@@ -105,7 +106,7 @@ class Connection:
             raise DeviceUnavailable(f"{self._cannot_start()}: {error.strerror}. {launch.advice}") from None
         self._stdin, self._stdout = self._process.stdin.fileno(), self._process.stdout.fileno()  # type: ignore[union-attr]
         os.set_blocking(self._stdin, False)
-        self._write([_bootstrap_line(launch.backend)])
+        self._write([_bootstrap_line(launch)])
         while agent.GREETING not in self._buffer:
             self._receive()
         self._buffer = self._buffer.partition(agent.GREETING)[2]
@@ -186,9 +187,9 @@ def source_of(module: str) -> str:
     return Path(spec.origin).read_text(encoding="utf-8")
 
 
-def _bootstrap_line(backend: str) -> bytes:
+def _bootstrap_line(launch: Launch) -> bytes:
     """Returns one line of Python that contains the agent and the backend, and starts the agent."""
-    modules = [(name, source_of(name)) for name in (agent.__name__, backend)]
+    modules = [(name, source_of(name)) for name in (agent.__name__, launch.backend, launch.wrapper) if name]
     program = base64.b64encode(zlib.compress(_BOOTSTRAP.format(modules=modules, agent=agent.__name__).encode()))
     return f"import base64, zlib; exec(zlib.decompress(base64.b64decode({program!r})))\n".encode()
 
@@ -231,9 +232,13 @@ class AgentDevice(Device):
 
 
 class AgentModel(LoadedModel):
-    """A model that is loaded in the agent. `log` is what the runtime printed when it last loaded the model."""
+    """A model that is loaded in the agent. `log` is what the runtime printed when it last loaded the model.
+
+    `measured` has the backend's figures after the last request, if it measures any.
+    """
 
     device: AgentDevice
+    measured: dict[str, Any]
 
     def __init__(self, device: AgentDevice, model: Flatbuffer) -> None:
         super().__init__(device, model)
@@ -259,6 +264,16 @@ class AgentModel(LoadedModel):
         reply, blobs = self._ask("run", {"key": key, "tensors": described}, blobs, self.call_seconds(key, inputs))
         self.inspect_log(reply["log"])
         return agent.decode_tensors(reply["done"], blobs)
+
+    def repeat(
+        self, key: str, inputs: Tensors, settings: dict[str, Any] | None = None, calls: int = 1
+    ) -> dict[str, Any]:
+        """Has the backend repeat and measure a signature's last call, which had these inputs, and returns the figures.
+
+        The timeout allows for that many `calls`.
+        """
+        self._ask("run", {"key": key, "repeat": settings or {}}, [], calls * self.call_seconds(key, inputs))
+        return self.measured
 
     def call_seconds(self, key: str, inputs: Tensors) -> float:
         """Returns the timeout for one call: --run_timeout, plus ten times the expected time on a slow device."""
@@ -291,6 +306,7 @@ class AgentModel(LoadedModel):
             raise describe_exit(reply["exit"])
         if "internal_error" in reply:
             raise DeviceUnavailable(f"The Python of {self.device.phrase} failed with {reply['internal_error']}.")
+        self.measured = reply["measured"]
         return reply, blobs
 
 

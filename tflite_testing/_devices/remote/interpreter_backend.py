@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import time
 from typing import Any
 
 import numpy as np
@@ -47,9 +49,30 @@ class Model:
         for name, value in inputs.items():
             is_scalar_string = value.dtype == object and not value.ndim  # LiteRT would store the object's pointer.
             interpreter.set_tensor(entry["inputs"][name], np.array(value.item()) if is_scalar_string else value)
-        interpreter.invoke()
+        self.invoke(0)
         outputs = {details["index"]: details for details in interpreter.get_output_details()}
         return {name: self._read(outputs[index]) for name, index in entry["outputs"].items()}
+
+    def invoke(self, subgraph: int) -> None:
+        self._interpreter.invoke()
+
+    def bare_call(self, subgraph: int) -> Any:
+        """Returns a native function that runs a subgraph on its current inputs, and copies no tensor."""
+        invoke = self._interpreter._interpreter.Invoke  # noqa: SLF001 (the public method runs only the first subgraph)
+        return functools.partial(invoke, subgraph) if subgraph else invoke
+
+    def repeat(self, key: str, settings: dict[str, Any]) -> None:
+        """Calls a signature many times on the inputs of its last call, and keeps each call's time in `measured`."""
+        call, seconds = self.bare_call(self._entries[key]["subgraph"]), []
+        for _ in range(settings["warm_up_calls"]):
+            call()
+        while len(seconds) < settings["max_calls"]:
+            start = time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+            if len(seconds) >= settings["min_calls"] and sum(seconds) >= settings["seconds"]:
+                break
+        self.measured = {"seconds": seconds}
 
     def _read(self, details: dict[str, Any]) -> np.ndarray:
         if 0 in details["shape"]:

@@ -15,6 +15,8 @@ from tflite_testing._report.phrases import about_output, capitalized, metric_nam
 def _format_figure(name: str, value: float | None) -> str:
     if value is None:
         return "not recorded"
+    if name == "instructions":
+        return f"{value:,.0f}"
     return f"{value:.2%}" if name in FRACTION_METRICS else f"{value:g}"
 
 
@@ -102,6 +104,10 @@ def labels_unrelated(may_be_weak: bool) -> str:
     return f"{text} If the model is just weak, give more samples." if may_be_weak else text
 
 
+def metric_is_reversed() -> str:
+    return "Shuffled labels score higher. A metric must be higher for a better model, so return 1 minus an error rate."
+
+
 def labels_in_other_unit() -> str:
     return "The predictions correlate with the labels, so check that both have the same unit and scale."
 
@@ -185,6 +191,34 @@ def baseline_of_other_samples(margins: dict[str, float], update: str) -> str:
         f"SQNR may therefore fall by {margins['sqnr_db']:g} dB before the test fails. "
         f"To restore the usual limits, {update}."
     )
+
+
+def cost_rose(
+    signature: str, count: int, old: int, limit: int, ops: Sequence[tuple[str, int, int | None]], update: str
+) -> str:
+    lines = [
+        f"One call of {signature} takes {count:,} instructions, which is {count / max(old, 1) - 1:.1%} more than its "
+        f"baseline (baseline: {old:,}, limit: {limit:,}). To accept this cost, {update}."
+    ]
+    for label, new, before in ops:
+        change = f"is new, and takes {new:,}" if before is None else f"rose from {before:,} to {new:,}"
+        lines.append(f"{label} {change} instructions.")
+    return "\n".join(lines if ops else [*lines, "No single op accounts for that."])
+
+
+def cost_fell(signature: str, count: int, old: int, update: str) -> str:
+    return (
+        f"One call of {signature} takes {count:,} instructions. The baseline is {old:,}, which is too loose to catch a "
+        f"regression. To tighten it, {update}."
+    )
+
+
+def cost_not_recorded(signature: str, update: str) -> str:
+    return f"The baseline has no instruction count for {signature} on this core. To record and check it, {update}."
+
+
+def cost_not_checked(entries: Sequence[str]) -> str:
+    return f"This run did not count these instructions of the baseline: {first_few(entries, 4)}."
 
 
 def baseline_updated(path: str) -> str:

@@ -18,6 +18,10 @@ def conversion_failed(error: str, known_bug: Sequence[str], log: str) -> str:
     return "\n".join([error, *known_bug, log])
 
 
+def overlay_saved(command: str, in_test_outputs: bool) -> str:
+    return f"To see each op's error on the graph, run this{' in the test outputs' if in_test_outputs else ''}: {command}"
+
+
 def log_saved(path: str, in_test_outputs: bool) -> str:
     where = ", among the test's outputs in bazel-testlogs" if in_test_outputs else ""
     return f"The whole log is in {path}{where}"

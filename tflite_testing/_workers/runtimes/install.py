@@ -1,7 +1,7 @@
 """Finds a runtime in a Bazel repository, or else in the user's cache, where it is installed on first use.
 
 Each runtime is pinned by hash, comes from conda-forge and PyPI, and needs no root. Its folder has a conda prefix
-`python`, which also holds the wheels, and for arm64 a second prefix, `qemu`.
+`python`, which also holds the wheels. That of arm64 also has `qemu`, and `binutils` to build QEMU's instruction counter.
 
 Bazel runs `install_for_bazel` on a bare Python, so this module and its imports may use only the standard library.
 """
@@ -22,6 +22,7 @@ REINSTALL = "If its runtime is damaged, delete {} to have it installed again."
 _PLATFORM = "Linux x86_64"
 _OWN_DEVICE = "Run this test on such a machine, or reach real hardware with tflite_device (--device_command)."
 _HERE = Path(__file__).absolute().parent
+_COUNTER_SOURCE, _COUNTER = _HERE / "instruction_counter.s", "instruction_counter.so"
 
 
 def runtime_folder(name: str, markers: Sequence[Path] = ()) -> Path:
@@ -84,6 +85,7 @@ def python_command(folder: Path, arm_cpu: str = DEFAULT_ARM_CPU) -> list[str]:
     sysroot = qemu / "aarch64-conda-linux-gnu/sysroot"
     # OPENBLAS_CORETYPE names a core of the host, which would make the emulated OpenBLAS fail.
     flags = ["-cpu", arm_cpu, "-L", str(sysroot), "-U", "OPENBLAS_CORETYPE"]
+    flags += ["-plugin", f"file={str(folder / _COUNTER).replace(',', ',,')}"]  # A single comma would end the path.
     return [str(qemu / "bin/qemu-execve-aarch64"), *flags, *python]
 
 
@@ -93,8 +95,9 @@ def _from_bazel(name: str, markers: Sequence[Path]) -> Path | None:
 
 
 def _identity(name: str) -> str:
-    """Returns the runtime's name with a hash of its lock file, so that it changes whenever a package does."""
-    return f"{name}-{hashlib.sha256((_HERE / f'{name}.json').read_bytes()).hexdigest()[:12]}"
+    """Returns the runtime's name with a hash of all that it is made from, so that it changes whenever a package does."""
+    sources = [_HERE / f"{name}.json", *([_COUNTER_SOURCE] if name == "arm64" else [])]
+    return f"{name}-{hashlib.sha256(b''.join(path.read_bytes() for path in sources)).hexdigest()[:12]}"
 
 
 def _this_platform() -> str:
@@ -111,6 +114,10 @@ def _install(name: str, folder: Path) -> None:
         target += [f"--python-version={lock['python']}", "--only-binary=:all:", "--ignore-requires-python"]
         target += [f"--platform={tag}" for tag in lock["wheel_platforms"]]
         installer.pip("fetch wheels from PyPI", "\n".join(lock["wheels"]), *target)
+        if "binutils" in lock["prefixes"]:
+            tool, built = f"{folder}/binutils/bin/x86_64-conda-linux-gnu-", folder / _COUNTER
+            installer.run("assemble the instruction counter", f"{tool}as", str(_COUNTER_SOURCE), "-o", f"{built}.o")
+            installer.run("link the instruction counter", f"{tool}ld", "-shared", f"{built}.o", "-o", str(built))
         # This also writes the bytecode, without which an emulated Python starts four times as slowly.
         program = f"import json, select, signal, {lock['module']}"
         installer.run("start its Python", *python_command(folder), "-c", program)
