@@ -128,6 +128,19 @@ def _words(argument, targets, path_of):
         fail("%s, given for %s, has no files. Check its srcs." % (targets[index].label, prefix.strip("-=")))
     return [prefix + path_of(file) for file in files]
 
+def argument_words(ctx, path_of):
+    """Returns the words of the arguments of a rule that has `ARGUMENT_ATTRIBUTES`. See `argument_lines`."""
+    return [word for argument in ctx.attr.arguments for word in _words(json.decode(argument), ctx.attr.argument_targets, path_of)]
+
+def files_by_flag(ctx):
+    """Returns a tuple for each target in a rule's arguments: the name of its flag, its label and its files."""
+    found = []
+    for parts in [json.decode(argument)["parts"] for argument in ctx.attr.arguments]:
+        flag = parts[0].lstrip("-").partition("=")[0] if type(parts[0]) == "string" else ""
+        targets = [ctx.attr.argument_targets[part] for part in parts if type(part) == "int"]
+        found += [(flag, target.label, target[DefaultInfo].files.to_list()) for target in targets]
+    return found
+
 def argument_lines(ctx, path_of):
     """Returns shell lines that set "$@" to the rule's arguments, followed by the script's own.
 
@@ -138,8 +151,7 @@ def argument_lines(ctx, path_of):
     Returns:
       A list of lines.
     """
-    targets = ctx.attr.argument_targets
-    words = [word for argument in ctx.attr.arguments for word in _words(json.decode(argument), targets, path_of)]
+    targets, words = ctx.attr.argument_targets, argument_words(ctx, path_of)
 
     # Bazel misses edits inside a source folder, which would leave a stale cached pass. Analysis cannot tell a folder
     # from a file, so the script checks when it runs.

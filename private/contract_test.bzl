@@ -3,7 +3,8 @@
 load(":arguments.bzl", "ARGUMENT_ATTRIBUTES", "argument_lines", "encode_arguments", "path_argument")
 load(":checks.bzl", "expect", "refuse", "whole_number", "words")
 load(":common_attributes.bzl", "common_attributes")
-load(":devices.bzl", "on_devices", "parse_devices", "runtime_argument")
+load(":devices.bzl", "DEVICES", "on_devices", "parse_devices", "runtime_argument")
+load(":release.bzl", "add_contract", "declare_gate")
 load(":shell.bzl", "merged_runfiles", "quote", "runfile", "write_launcher")
 load(":tool_test.bzl", "tool_test")
 load(":tools.bzl", "tool_label")
@@ -59,6 +60,9 @@ def _signatures(check, value):
 def _fraction(check, value):
     return [expect(check, value, ["float", "int", "string"], "0.9")]
 
+def _milliseconds(check, value):
+    return [expect(check, value, ["float", "int"], "12.5")]
+
 # For each check, a function that returns the values of its flag. It returns none if the check is turned off.
 _FLAG_VALUES = {
     "allow_custom_ops": _flag_if_false,
@@ -68,6 +72,9 @@ _FLAG_VALUES = {
     "expected_signatures": _signatures,
     "fully_quantized": _flag_if_true,
     "max_arena_bytes": _size,
+    "max_heap_bytes": _size,
+    "max_instructions": _size,
+    "max_latency_ms": _milliseconds,
     "max_macs": _size,
     "max_op_versions": _op_versions,
     "max_runtime_version": _release,
@@ -96,10 +103,14 @@ def tflite_contract_test(
         devices = None,
         max_arena_bytes = None,
         max_macs = None,
+        max_instructions = None,
+        max_heap_bytes = None,
+        max_latency_ms = None,
         **kwargs):
     """Checks a TFLite model against limits on its ops, size, cost, signatures and devices. Set at least one limit.
 
-    Declares the test `<name>`. With `summary`, it also declares `<name>.update`, which writes that file.
+    Declares the test `<name>`. With `summary`, it also declares `<name>.update`, which writes that file. If `model`
+    is the file to ship of a `tflite_model_test` in this package, that test's release builds only if the contract passes.
 
     Args:
       name: The test's name.
@@ -123,6 +134,9 @@ def tflite_contract_test(
         `tflite_device` targets.
       max_arena_bytes: The maximum tensor arena size on TFLite Micro.
       max_macs: The maximum number of multiply-accumulates (MACs) in one call.
+      max_instructions: The maximum number of instructions in one call, on the emulated Arm CPU.
+      max_heap_bytes: The maximum heap that the loaded model holds after a call, on the emulated Arm CPU.
+      max_latency_ms: The maximum median time of one call, in milliseconds, on each `tflite_device` in `devices`.
       **kwargs: Common test attributes, such as `visibility` and `timeout`.
     """
     checks = {
@@ -133,6 +147,9 @@ def tflite_contract_test(
         "expected_signatures": expected_signatures,
         "fully_quantized": fully_quantized,
         "max_arena_bytes": max_arena_bytes,
+        "max_heap_bytes": max_heap_bytes,
+        "max_instructions": max_instructions,
+        "max_latency_ms": max_latency_ms,
         "max_macs": max_macs,
         "max_op_versions": max_op_versions,
         "max_runtime_version": max_runtime_version,
@@ -151,6 +168,11 @@ def tflite_contract_test(
     if max_arena_bytes != None:
         flags.append(runtime_argument("micro"))
         used_devices += parse_devices("micro")
+    if max_instructions != None or max_heap_bytes != None:
+        flags.append(runtime_argument("arm64"))
+        used_devices += parse_devices("arm64")
+    if max_latency_ms != None and all([device.name in DEVICES for device in used_devices]):
+        refuse("max_latency_ms", "it needs real hardware. Add a tflite_device to devices, or limit max_instructions instead.")
     if not flags and summary == None:
         refuse(name, "the contract has no checks. Set at least one limit, such as allow_flex = False.")
 
@@ -167,3 +189,4 @@ def tflite_contract_test(
         )
     label = "--test_label=//%s:%s" % (native.package_name(), name)
     tool_test(name = name, tool = tool, arguments = [model_path, label] + flags, **on_devices(common.test, used_devices))
+    add_contract(model, declare_gate(name, tool, [label] + flags, used_devices, common, summary), common.helper)

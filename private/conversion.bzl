@@ -29,7 +29,7 @@ def mode_conversion(name, mode, arguments, environment, helper):
       helper: Common attributes.
 
     Returns:
-      A struct of labels: `model`, `status` and `log`.
+      A struct of labels: `model`, `status`, `log`, and `shipped` for the copy.
     """
     stem = "%s_%s_conversion" % (name, mode or "default")
     files = struct(model = stem + ".fb", status = stem + ".status", log = stem + ".log")
@@ -53,4 +53,4 @@ def mode_conversion(name, mode, arguments, environment, helper):
         **helper
     )
     offer_as_tflite(shipped, helper)
-    return files
+    return struct(model = files.model, status = files.status, log = files.log, shipped = shipped)

@@ -1,10 +1,11 @@
-"""The targets of one `tflite_model_test`: conversions, the reference, the tests and their suite."""
+"""The targets of one `tflite_model_test`: conversions, the reference, the tests, their suite and the release."""
 
 load(":arguments.bzl", "path_argument")
 load(":checks.bzl", "expect", "refuse")
 load(":conversion.bzl", "mode_conversion")
 load(":devices.bzl", "device_modes", "on_devices")
 load(":expected_failures.bzl", "expected_failure_by_suffix")
+load(":release.bzl", "declare_contracts_on", "declare_gate", "declare_release")
 load(":source_files.bzl", "is_missing_source_file")
 load(":tool_genrule.bzl", "tool_genrule")
 load(":tool_test.bzl", "baseline_update", "shrink_tests", "tool_program", "tool_test")
@@ -108,7 +109,7 @@ def _program_attributes(common):
     """Returns the attributes for a `bazel run` target that runs the tests' commands."""
     return common.helper | {key: common.test[key] for key in ("args", "data", "env") if key in common.test} | {"testonly": True}
 
-def declare_model_targets(name, flags, facts, given_model, modes, delegates, devices, runtimes, expected_failures, baseline, environment, common):
+def declare_model_targets(name, flags, facts, given_model, modes, delegates, devices, runtimes, expected_failures, baseline, contracts, environment, common):
     """Declares every target of a `tflite_model_test`.
 
     Args:
@@ -124,6 +125,7 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
       runtimes: Environments by test suffix.
       expected_failures: Expected failures by test suffix or glob.
       baseline: A label or None.
+      contracts: The labels of contracts that the release needs, besides those on its file in this package.
       environment: A label or None.
       common: From `common_attributes`.
     """
@@ -141,7 +143,8 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
     models = [given_model] if given_model else [conversion.model for conversion in conversions.values()]
     shared += _float_model_arguments(name, flags, facts, models, environment, common.helper)
 
-    tests = []
+    tests, gates = [], []
+    released_mode = "" if "" in modes else modes[0]
     for suffix, variant in variants.items():
         test = "%s_%s" % (name, suffix)
         arguments = shared + _model_arguments(variant.mode, conversions, given_model) + variant.arguments + [
@@ -152,16 +155,34 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
             arguments.append("--expected_failure=" + expected[suffix])
         tool_test(name = test, tool = tool_label("diff_test", environment), arguments = arguments, **on_devices(common.test, variant.devices))
         tests.append(":" + test)
+        if variant.mode == released_mode:
+            gates.append(declare_gate(test, tool_label("diff_test", environment), arguments, variant.devices, common))
     native.test_suite(name = name, tests = tests, **common.suite)
     if baseline != None:
         baseline_update(name = name + ".update", tests = tests, baseline_path = _baseline_path(baseline), **_program_attributes(common))
+
+    conversion = conversions.get(released_mode)
+    all_contracts = declare_contracts_on(name, given_model or conversion.shipped, contracts, common.helper)
+    declare_release(
+        name = name,
+        tool = tool_label("release", environment),
+        model = given_model or conversion.model,
+        status = conversion and conversion.status,
+        gates = gates,
+        contracts = all_contracts,
+        arguments = converting + flags.samples + flags.other_reference + _baseline_arguments(baseline),
+        helper = common.helper,
+    )
 
     if not given_model:
         where = ["--delegate=" + ",".join([delegate or "none" for delegate in delegates])] + [word for device in devices for word in device.arguments]
         tool_program(
             name = name + ".tune",
             tool = tool_label("tune", environment),
-            arguments = converting + flags.samples + flags.comparison + flags.other_reference + where + ["--test_label=" + _display_label(name)],
+            arguments = converting + flags.samples + flags.comparison + flags.other_reference + where + [
+                path_argument("--contracts_file=", all_contracts),
+                "--test_label=" + _display_label(name),
+            ],
             **_program_attributes(common)
         )
 

@@ -1,6 +1,6 @@
 """`tflite_model_test`: its attributes, their documentation, and the flags that they become."""
 
-load(":checks.bzl", "refuse")
+load(":checks.bzl", "expect", "refuse")
 load(":common_attributes.bzl", "common_attributes")
 load(":devices.bzl", "parse_devices")
 load(":frameworks.bzl", "source_framework")
@@ -10,7 +10,7 @@ load(":modes.bzl", "parse_delegates", "parse_modes")
 load(":source_files.bzl", "files_label")
 
 # The attributes that decide which targets are declared. Every other one is in the table of options below, and becomes a flag.
-_TARGET_ATTRIBUTES = ["tags", "framework", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "environment", "runtimes"]
+_TARGET_ATTRIBUTES = ["tags", "framework", "conversion_modes", "delegates", "devices", "expected_failures", "tflite_model_file", "baseline", "contracts", "environment", "runtimes"]
 
 def _check_models(model_file, tensorflow_model_file, tflite_model_file, reference_tflite_model, expected_outputs, reference_function, input_data):
     if reference_function and (reference_tflite_model or expected_outputs):
@@ -80,6 +80,7 @@ def tflite_model_test(
         max_accuracy_drop = None,
         min_accuracy = None,
         baseline = None,
+        contracts = [],
         py_srcs = None,
         custom_objects = None,
         allow_unsafe_keras = False,
@@ -98,8 +99,9 @@ def tflite_model_test(
     | `<name>_<mode>_<device>` | With `devices`: a test on each device, in the modes `default` and `mlir-quant` |
     | `tflite_<name>[_<mode>]_model` | The model to ship: a `manual` genrule that copies the tested model to a `.fb` file of the same name. It fails if the conversion failed, or if the model needs `synthetic_calibration` |
     | `tflite_<name>[_<mode>]_model.tflite` | The same file, with the usual extension |
+    | `<name>.release` | `bazel build` it to get a folder with the model and its sign-off. It builds only if the model's tests and contracts pass. The model is that of the `default` mode, or else of the first one |
     | `<name>.shrink` | `bazel run` it to reduce the first failing test, or the one named by `--test=SUFFIX`, to a minimal reproducer |
-    | `<name>.tune` | `bazel run` it to find the smallest quantized model that meets the limits. Not declared with `tflite_model_file` |
+    | `<name>.tune` | `bazel run` it to find the smallest quantized model that meets the limits and passes the contracts. Not declared with `tflite_model_file` |
     | `<name>.update` | With `baseline`: `bazel run` it to record the current quality |
 
     Other targets that start with `<name>_` are private. If the model does not convert in one mode, only that mode's
@@ -159,8 +161,8 @@ def tflite_model_test(
       input_kinds: The kinds of synthetic samples: `random`, which always runs, `edge` for edge cases such as zeros and
         ties, and `nonfinite` for NaN and infinities. Default: `random`.
       seed: The random seed for synthetic samples. Default: 0.
-      input_data: Real test data, used instead of random samples. One label or a list, of `.npz`, `.npy` or image
-        files, or of folders or filegroups of them. Within a folder or filegroup, `2.npz` comes before `10.npz`, and
+      input_data: Real test data, used instead of random samples. One label or a list, of `.npz`, `.npy`, image or
+        WAV files, or of folders or filegroups of them. Within a folder or filegroup, `2.npz` comes before `10.npz`, and
         a note lists any files that are skipped.
       calibration_data: The representative dataset for post-training quantization, in the same formats as
         `input_data`. Without it, the tests calibrate on synthetic samples, and an int8 or int16x8 model to ship does
@@ -186,14 +188,16 @@ def tflite_model_test(
       audit: Check that a quantized model's constants, graph structure and ops match the float model to within
         rounding. Turn it off for a quantizer that changes weights on purpose.
       labels: The name of the array in `input_data` that holds the ground-truth labels, as class indices or one-hot
-        vectors. Images are labelled by their folders.
+        vectors. Images and WAV files are labelled by their folders.
       metric: The accuracy metric: `top1` (the default), `top5`, `mae`, or your own as `"module:function"` from
-        `py_srcs`.
+        `py_srcs`. One that is marked with `tflite_testing.dataset_metric`, such as mAP, gets all samples at once.
       max_accuracy_drop: How much worse the model's metric may be than the reference's. For `top1`, `0.01` is one
         percentage point.
       min_accuracy: The worst acceptable value of the metric, such as `0.95`.
-      baseline: A checked-in file that records the model's quality and accuracy. The test fails if they fall below it.
-        `bazel run :<name>.update` writes it.
+      baseline: A checked-in file that records the model's quality, its accuracy and, on `arm64`, its instructions. The
+        test fails if they get worse. `bazel run :<name>.update` writes it.
+      contracts: Contracts from other packages that `<name>.release` and `<name>.tune` must pass. Those in this package
+        whose `model` is the file to ship always count.
       py_srcs: The Python files that define `custom_objects`, `reference_function`, `compare` and `metric`.
       custom_objects: The custom layers and functions that a Keras file needs, as `{"Name": "module:attribute"}`.
       allow_unsafe_keras: Load a Keras file even if that runs code stored in it, such as a `Lambda` layer.
@@ -277,6 +281,7 @@ def tflite_model_test(
         runtimes = runtimes or {},
         expected_failures = expected_failures or {},
         baseline = baseline,
+        contracts = expect("contracts", contracts or [], ["list", "tuple"], '["//app:contract"]'),
         environment = environment,
         common = common,
     )

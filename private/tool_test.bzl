@@ -18,22 +18,33 @@ def _runnable(ctx, lines, targets, inherited_environment = []):
         RunEnvironmentInfo(environment, inherited_environment),
     ]
 
-def _tool_command_impl(ctx):
+def command_lines(ctx):
+    """Returns the lines of a launcher that runs the tool of a rule with `COMMAND_ATTRIBUTES`.
+
+    Args:
+      ctx: The rule's context.
+
+    Returns:
+      A list of lines.
+    """
+
     # With TEST_SRCDIR set, a tool looks for a path in the runfiles first, and otherwise in the caller's folder.
     lines = ['cd "$runfiles"/%s || exit' % quote(ctx.workspace_name), 'export TEST_SRCDIR="${TEST_SRCDIR:-$runfiles}"']
     lines += argument_lines(ctx, lambda file: file.short_path)
 
     # `<name>.shrink` gives the same arguments to another tool.
     lines.append("tool=%s" % runfile(ctx, ctx.executable.tool))
-    lines.append('exec "${RULES_TFLITE_OTHER_TOOL:-$tool}" "$@"')
-    targets = [ctx.attr.tool] + ctx.attr.argument_targets
-    return _runnable(ctx, lines, targets, ctx.attr.env_inherit) + [testing.ExecutionInfo(requirements_of(targets))]
+    return lines + ['exec "${RULES_TFLITE_OTHER_TOOL:-$tool}" "$@"']
 
-_COMMAND_ATTRIBUTES = ARGUMENT_ATTRIBUTES | _RUN_ATTRIBUTES | {
+def _tool_command_impl(ctx):
+    targets = [ctx.attr.tool] + ctx.attr.argument_targets
+    return _runnable(ctx, command_lines(ctx), targets, ctx.attr.env_inherit) + [testing.ExecutionInfo(requirements_of(targets))]
+
+COMMAND_ATTRIBUTES = ARGUMENT_ATTRIBUTES | _RUN_ATTRIBUTES | {
     "tool": attr.label(executable = True, cfg = "target", mandatory = True),
 }
-_tool_test = rule(implementation = _tool_command_impl, test = True, attrs = _COMMAND_ATTRIBUTES)
-_tool_program = rule(implementation = _tool_command_impl, executable = True, attrs = _COMMAND_ATTRIBUTES)
+_tool_test = rule(implementation = _tool_command_impl, test = True, attrs = COMMAND_ATTRIBUTES)
+_tool_program = rule(implementation = _tool_command_impl, executable = True, attrs = COMMAND_ATTRIBUTES)
 
 def tool_program(name, tool, arguments, **kwargs):
     """Declares a `bazel run` target that runs `tool` with `arguments`, as `tool_test` does for a test."""

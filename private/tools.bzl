@@ -14,9 +14,10 @@ _TOOLS = {
     "fuzz": ("//tools:fuzz.py", "model_tests"),
     "generate": ("//tools:generate.py", "op_tests"),
     "reference": ("//tools:reference.py", "reference"),
+    "release": ("//tools:release.py", "sign_off"),
     "shrink": ("//tools:shrink.py", "model_tests"),
     "summary": ("//tools:summary.py", "model_tests"),
-    "tune": ("//tools:tune.py", "model_tests"),
+    "tune": ("//tools:tune.py", "sign_off"),
     "zip_test": ("//tools:zip_test.py", "op_tests"),
 }
 

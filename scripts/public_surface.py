@@ -15,7 +15,7 @@ LIST = ROOT / "tests/public_surface.txt"
 
 # The tools, and one example of each way in which a macro names its targets.
 _TARGETS = """
-    //tools:all - //tools:reference - //tools:generate + //testing:generate_examples
+    //tools:all - //tools:reference - //tools:release - //tools:generate + //testing:generate_examples
     + //testing:simple_diff_test + tests(//testing:simple_diff_test)
     + filter(':tflite_simple_diff_test.*_model(.fb)?$', //testing:*)
     + filter(':zip_test_add(_(with-flex|forward-compat|mlir-quant))?(_xnnpack)?$', //testing:all)

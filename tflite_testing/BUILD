@@ -16,15 +16,21 @@ _MODEL_TESTS = [
     "_cli/python_*.py",
     "_cli/shrink.py",
     "_cli/summary.py",
-    "_cli/tune.py",
     "_diagnose/**",
     "_frameworks/tensorflow/random_graphs/**",
     "_fuzz/**",
     "_modeltest/**",
     "_run/**",
     "_shrink/**",
-    "_tune/**",
     "detections.py",
+]
+
+# These run both model tests and contracts.
+_SIGN_OFF = [
+    "_cli/release.py",
+    "_cli/tune.py",
+    "_release/**",
+    "_tune/**",
 ]
 
 _OP_TESTS = [
@@ -77,7 +83,7 @@ _THRESHOLDS = [
                 "_workers/runtimes/*.s",
                 "_workers/runtimes/*.txt",
             ],
-            exclude = unused + _FRAMEWORK_LOCKS,
+            exclude = unused + _FRAMEWORK_LOCKS + ([] if name == "sign_off" else _SIGN_OFF),
         ) + (_THRESHOLDS if "_compare/**" in unused else []),
     )
     for name, unused in {
@@ -89,5 +95,6 @@ _THRESHOLDS = [
         "model_tests": _INSPECTING + _OP_TESTS,
         "op_tests": _INSPECTING + _MODEL_TESTS + _REFERENCE,
         "reference": _INSPECTING + _MODEL_TESTS + _OP_TESTS + _OTHER_DEVICES + ["_report/**"],
+        "sign_off": _OP_TESTS,
     }.items()
 ]

@@ -111,7 +111,9 @@ def _fit_labels_to_dataset(metric: DatasetMetric, labels: Sequence[np.ndarray], 
     scored = Fact("reference_score", metric=name, score=scores.score, samples=len(labels))
     if scores.labels_matter and scores.is_best:
         return LabelFit(note=Fact("too_few_for_chance", score=scored, metric=name, level=level))
-    cause = Fact("metric_is_reversed") if scores.is_worst else Fact("labels_unrelated", may_be_weak=scores.score > level)
+    cause = (
+        Fact("metric_is_reversed") if scores.is_worst else Fact("labels_unrelated", may_be_weak=scores.score > level)
+    )
     return LabelFit(Fact("at_chance", score=scored, metric=name, level=level, is_above=False, cause=cause))
 
 

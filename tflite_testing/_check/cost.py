@@ -14,6 +14,7 @@ from tflite_testing._core.results import Gate
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.cost import count_call, count_ops
 from tflite_testing._devices.machines import Arm64
+from tflite_testing._reference.reference import Reference
 from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Op
 from tflite_testing._tflite.layer_names import label_with_layer, layer_of_result
@@ -39,7 +40,7 @@ def with_instructions(session: Session, check: Check) -> Check:
     if run.failure:
         return check
     counts = dict(run.facts.instructions)
-    for key, inputs in _first_inputs(check).items():
+    for key, inputs in first_inputs(check.reference).items():
         if key not in counts:
             with contextlib.suppress(ModelError, Crash):  # A stateful model may refuse a repeated call.
                 worker = session.worker_for(device)
@@ -87,9 +88,9 @@ def _entry_key(check: Check, key: str) -> str:
     return f"cost of {key} on {check.device.cpu}"
 
 
-def _first_inputs(check: Check) -> dict[str, Tensors]:
+def first_inputs(reference: Reference) -> dict[str, Tensors]:
     """Returns the inputs of each signature's first call, as the model takes them, by the model's signature key."""
-    reference, found = check.reference, {}
+    found: dict[str, Tensors] = {}
     for call in reference.schedule.calls():
         if reference.includes_call(call) and (link := reference.binding.links[call.signature]).model_key not in found:
             found[link.model_key] = link.stored_inputs(reference.schedule.inputs(call))
@@ -99,7 +100,7 @@ def _first_inputs(check: Check) -> dict[str, Tensors]:
 
 
 def _count_ops(session: Session, check: Check, key: str) -> dict[Op, int]:
-    device, inputs = check.device, _first_inputs(check)[key]
+    device, inputs = check.device, first_inputs(check.reference)[key]
     return session.worker_for(device).call(count_ops, device, check.model, key, inputs, timeout=device.timeout)
 
 

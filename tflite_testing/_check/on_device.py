@@ -45,7 +45,9 @@ def check_on_device(
     device, notes, warnings = session.ready(device, model), list[Fact](), list[Fact]()
     if not isinstance(reference.schedule, FixedSchedule):
         subsampler = _Subsampler(device, model, reference, not shapes_are_given)
-        if (rules.accuracy.has_limits or rules.accuracy.scores_whole_dataset) and not device.options.targets.device_samples:
+        if (
+            rules.accuracy.has_limits or rules.accuracy.scores_whole_dataset
+        ) and not device.options.targets.device_samples:
             subsampler.count = len(subsampler.candidates)  # A few samples would meet or miss the limit by chance.
         nearest_to_overflow: list[CallSequence] = []
         if device.precision:

@@ -7,6 +7,7 @@ Exit status: 0 all checks pass, 1 a check fails, 2 usage error.
 
 import copy
 import dataclasses
+import hashlib
 import os
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     label = flags.test_label or Path("".join(arguments[:1])).name or "contract"
     report_dir = flag_tools.path(flags, "report_dir") or os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR")
     if report_dir:  # An earlier run's report must not be mistaken for this run's.
-        write_contract_report(Path(report_dir), label, None, [])
+        write_contract_report(Path(report_dir), label)
     path = model_argument(arguments, "contract")
     contract, options = read_contract(flags)
     model = InspectedModel.read(path)
@@ -80,7 +81,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         print(f"\nIf the change is intended, update the summary: {command}")
     if report_dir:
         reported = [{"name": name, "limit": _limit(contract, name), **vars(result)} for name, result in results.items()]
-        write_contract_report(Path(report_dir), label, model.size, reported)
+        write_contract_report(Path(report_dir), label, reported, model.size, hashlib.sha256(model.content).hexdigest())
     if junit_path := os.environ.get("XML_OUTPUT_FILE"):
         cases = [
             JunitCase(name, failure=None if result.passed else "\n".join((result.headline, *result.details)))
@@ -93,7 +94,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 def on_usage_error(error: RequestError, given: dict[str, str]) -> int:
     """Raises a flag error, after withdrawing any earlier run's report from --report_dir."""
     if (folder := given.get("--report_dir")) and not folder.startswith("--"):
-        write_contract_report(caller_path(folder), given.get("--test_label", "contract"), None, [])
+        write_contract_report(caller_path(folder), given.get("--test_label", "contract"))
     raise error
 
 

@@ -20,16 +20,16 @@ from tflite_testing._options.parsing import parse_choice
 SUBCOMMANDS = {
     "diff": "Compare a TFLite model with its source model.",
     "shrink": "Reduce a failing diff to a minimal reproducer for a bug report.",
-    "tune": "Find the smallest quantized model that meets your limits.",
+    "tune": "Find the smallest or cheapest quantized model that meets your limits.",
     "fuzz": "Find bugs in the converter, a runtime or a delegate with random graphs.",
-    "summary": "Summarize many model test reports in one table, for a pull request.",
+    "summary": "Summarize many model tests and contracts in one table, for a pull request.",
     "convert": "Convert a TensorFlow model to TFLite.",
     "analyze": "Show what is inside a TFLite model.",
-    "contract": "Check a TFLite model against limits on its ops, size and signatures.",
+    "contract": "Check a TFLite model against limits on its ops, size, cost and signatures.",
     "generate": "Write archives of op tests.",
     "run": "Run an archive of op tests.",
 }
-_PRIVATE_SUBCOMMANDS = ("reference",)
+_PRIVATE_SUBCOMMANDS = ("reference", "release")
 _JUNIT_SUBCOMMANDS = ("diff", "fuzz", "contract", "run")
 _HELP_WORDS = ("-h", "--help", "-help", "--helpfull")
 _INTERRUPTED = 130

@@ -1,4 +1,4 @@
-"""Prints one table of all the model tests that have reports under some folders, such as bazel-testlogs.
+"""Prints one table of the model tests and contracts that have reports under some folders, such as bazel-testlogs.
 
 usage: tflite-testing summary FOLDER... [FLAGS]
 

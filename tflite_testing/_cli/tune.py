@@ -3,28 +3,36 @@
 usage: tflite-testing tune --model=SOURCE [THE FLAGS OF diff] --output_file=model.tflite
 
 It tries kinds of quantization, with and without layers kept in float, on half of the samples, and validates the best
-candidate on the other half. The model must meet the limits on every device that you name.
+candidate on the other half. The model must meet the limits on every device that you name, and pass any
+--contract. With --minimize=instructions, it finds the model with the fewest instructions instead.
 Exit status: 0 a model is written, 1 nothing meets the limits, 2 usage error.
 """
 
+import functools
 import json
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl.flags import FlagValues
 
 from tflite_testing._check.request import ModelTestRequest
-from tflite_testing._cli import conversion_flags, diff
+from tflite_testing._cli import contract, conversion_flags, diff
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.output_files import check_model_output
-from tflite_testing._core.errors import ModelError
+from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.files import write_bytes
 from tflite_testing._frameworks.external.framework import ExternalFramework
 from tflite_testing._frameworks.table import framework_of
-from tflite_testing._options.table import InputOptions, SourceOptions
+from tflite_testing._inspect.contract import Contract
+from tflite_testing._options.parsing import parse_choice
+from tflite_testing._options.table import PRIVATE, DeviceOptions, InputOptions, SourceOptions
+
+if TYPE_CHECKING:
+    from tflite_testing._workers.pool import Workers
 
 _RECIPE_FLAG = "--quantization_recipe="
 _MAX_INPUT_VALUES_LENGTH = 1000
@@ -34,6 +42,13 @@ _NOT_MACRO_ATTRIBUTES = ("saved_model_tag_set", "enable_v1_converter", "keras_na
 def define_flags(flags: FlagValues) -> None:
     diff.define_flags(flags)
     flag_tools.string(flags, "output_file", "Where to write the chosen model.", "tuned.tflite")
+    flag_tools.string(flags, "minimize", "What to minimize: size, or instructions on the emulated Arm CPU.", "size")
+    flag_tools.repeated(
+        flags,
+        "contract",
+        'Checks that the model must pass, as the flags of `contract`: "--fully_quantized --max_macs=9".',
+    )
+    flag_tools.string(flags, "contracts_file", PRIVATE)  # A JSON list of the contracts on a test, each a list of flags.
 
 
 on_usage_error = diff.on_usage_error
@@ -44,7 +59,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     from tflite_testing._report.lines import caveat_sentences
     from tflite_testing._run.session import Session
     from tflite_testing._tune.search import quantization_flags
-    from tflite_testing._tune.tuner import Table, Tuner, title
+    from tflite_testing._tune.tuner import Goal, Table, Tuner, title
 
     withdraw_reports(flag_tools.path(flags, "report_dir"))
     flag_tools.refuse_arguments(arguments)
@@ -52,15 +67,22 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), flags.output_file.strip())
     check_model_output(flags, output)
     output.parent.mkdir(parents=True, exist_ok=True)  # Reports a bad folder before the long search.
+    minimized = parse_choice(flags.minimize.strip().lower(), ("size", "instructions"), "--minimize: there is no goal")
+    contracts = _read_contracts(flags)
     with Session(share_tensorflow=True, echo_logs=flags.verbose) as session:
-        tuner = Tuner(request, session, Table().show)
+        forbids_float = any(checks.fully_quantized for checks, _ in contracts)
+        goal = Goal(
+            minimized == "instructions", functools.partial(_contract_problem, contracts, session), forbids_float
+        )
+        tuner = Tuner(request, session, goal, Table(goal).show)
         print(*(f"Note: {note}\n" for note in tuner.notes), sep="", end="")
         tuned = tuner.tune()
-    if (best := tuned.candidate) is None or best.model is None:
-        print("\nFAIL: no quantized version of the model runs. Nothing was written.")
+    if (best := tuned.candidate) is None:
+        lack = "both runs and passes the contract" if contracts else "runs"
+        print(f"\nFAIL: no quantized version of the model {lack}. Nothing was written.")
         return ModelError.exit_status
     if tuned.test:
-        write_bytes(output, bytes(best.model.content))
+        write_bytes(output, best.open().content)
         write_reports(tuned.test, request.results.report_dir, None, request)
         caveats = caveat_sentences(tuned.test)
         print(f"\nPASS: {title(best)} meets the limits. Wrote {output} ({best.size:,} bytes).{caveats}")
@@ -69,6 +91,36 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     words = [*conversion_flags.other_than_quantization(flags, best.options), *quantization_flags(best.options)]
     print(*_build_file_lines(request, words), sep="\n")
     return 0 if tuned.test else ModelError.exit_status
+
+
+def _read_contracts(flags: FlagValues) -> list[tuple[Contract, DeviceOptions]]:
+    """Returns the contracts that a candidate must pass. They leave out a summary, which only one model can match."""
+    try:
+        word_lists = list(map(shlex.split, flags.contract))
+    except ValueError as error:
+        raise RequestError(f"--contract: {error}. Quote its words as for a shell.") from None
+    if path := flag_tools.path(flags, "contracts_file"):
+        word_lists += json.loads(path.read_bytes())
+    contracts = []
+    for words in word_lists:
+        contract.define_flags(contract_flags := flag_tools.new_flags())
+        flag_tools.refuse_arguments(flag_tools.parse(contract_flags, words))
+        checks, options = contract.read_contract(contract_flags)
+        contracts.append((replace(checks, summary=None), options))
+    return contracts
+
+
+def _contract_problem(
+    contracts: Sequence[tuple[Contract, DeviceOptions]], workers: "Workers", path: Path
+) -> str | None:
+    from tflite_testing._inspect.checks import check
+    from tflite_testing._inspect.model import InspectedModel
+
+    for checks, options in contracts:
+        for name, result in check(InspectedModel.read(path), checks, workers, options).items():
+            if not result.passed:
+                return f"The contract's {name} fails: {result.headline.rstrip(':')}."
+    return None
 
 
 def _build_file_lines(request: ModelTestRequest, converter_flags: list[str]) -> Iterator[str]:

@@ -331,6 +331,7 @@ class ModelInfo:
     kernels: dict[str, int] = field(default_factory=dict)  # How often each op occurs.
     quantized_kernels: dict[str, int] = field(default_factory=dict)  # Keys look like "CONV_2D (int8)".
     quantized_ends: dict[str, Statement] = field(default_factory=dict)  # "input x" -> type, scale and zero point.
+    sha256: str | None = None
 
 
 @dataclass(frozen=True)

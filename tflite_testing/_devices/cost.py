@@ -1,7 +1,7 @@
 """Measures what a call of a model costs: instructions and heap on the emulated Arm CPU, and latency on a real machine.
 
 A count is that of a *warm* call, which follows another at the same shapes, with XNNPACK on one thread. The first call
-also prepares kernels, and idle threads spin. Call these functions in the device's worker.
+also prepares kernels, and idle threads spin. Call any function that takes a model in the device's worker.
 """
 
 import contextlib
@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflite_testing._core.errors import Crash, ModelError
+from tflite_testing._core.errors import Crash, ModelError, RequestError
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors, numpy_dtype
 from tflite_testing._devices.machines import Arm64, Machine
 from tflite_testing._devices.remote.device import AgentModel, probe_model
+from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.cutting import PART, Cutter
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 
@@ -37,6 +38,15 @@ class Latency:
     low: float
     high: float
     calls: int
+
+
+def counting_device(options: DeviceOptions) -> Arm64:
+    """Returns the emulated Arm CPU. Raises RequestError on an Arm machine, which runs LiteRT natively."""
+    if not (device := Arm64(options)).counts_instructions:
+        raise RequestError(
+            "Instructions and heap are measured under QEMU, on Linux x86-64. Run this on such a machine."
+        )
+    return device
 
 
 def load_to_count(device: Arm64, model: Flatbuffer) -> AgentModel:

@@ -161,7 +161,9 @@ def _read_header(path: Path, waveform: Waveform, flag: str) -> AudioSample:
         raise RequestError(f"{flag}: {path} is compressed, or has an unusual sample format. Save it as 16-bit PCM.")
     available = path.stat().st_size - start
     if size > available and size not in _UNKNOWN_SIZES:
-        raise RequestError(f"{flag}: {path} is cut short, by {counted(size - available, 'byte')}. Replace or remove it.")
+        raise RequestError(
+            f"{flag}: {path} is cut short, by {counted(size - available, 'byte')}. Replace or remove it."
+        )
     if not (rate and channels and (frames := min(size, available) // (channels * bits // 8))):
         raise RequestError(f"{flag}: {path} holds no audio. Replace or remove it.")
     return AudioSample(path, waveform, rate, channels, encoding == _FLOAT, bits // 8, frames, start)

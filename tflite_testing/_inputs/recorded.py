@@ -255,17 +255,24 @@ class Recorded:
         return [match for arrays in by_file for match in self._match_arrays(arrays)], []
 
     def _add_clips(self, paths: list[Path]) -> None:
-        """Gives the WAV files to each signature's waveform input, unless other files have its samples."""
+        """Gives the WAV files to each signature's waveform input.
+
+        That is its largest input, since a state or an embedding has the same kind of shape. If other files have samples
+        for an input that is as large, the WAV files are strays.
+        """
         is_used = False
         for signature in self._signatures if paths and self._side == "inputs" else ():
             by_name = self._series[signature.key]
             free = (spec for spec in signature.inputs.values() if spec.name not in by_name)
             waveforms = [waveform for spec in free if (waveform := Waveform.of(spec))]
+            given = max((_size(series.spec) for series in by_name.values()), default=0)
+            largest = max((_size(waveform.spec) for waveform in waveforms), default=0)
+            waveforms = [waveform for waveform in waveforms if given < _size(waveform.spec) == largest]
             if len(waveforms) > 1:
                 names = ", ".join(waveform.spec.name for waveform in waveforms)
                 raise RequestError(
                     f"{self._flag}: {paths[0]} is a WAV file, and each of {names} could take it. "
-                    "Give arrays for the inputs that are not the audio."
+                    "Save the samples as arrays."
                 )
             for waveform in waveforms:
                 by_name[waveform.spec.name], is_used = _Series(waveform.spec), True
@@ -410,6 +417,12 @@ def _interpretations(array: StoredArray) -> list[_Block]:
     shape = array.shape
     stacks = [_Block(array, shape[0], shape[1:]), _Block(array, shape[0], (1, *shape[1:]))] if shape else []
     return [_Block(array, None, shape), *stacks, _Block(array, None, (1, *shape))]
+
+
+def _size(spec: TensorSpec) -> float:
+    """Returns the number of values in one sample of a tensor, which is infinite if more than its batch is dynamic."""
+    shape = spec.shape or ()
+    return math.prod(size or math.inf for size in (shape[1:] if len(shape) > 1 else shape))
 
 
 def _count_samples(array: StoredArray, spec: TensorSpec) -> int:

@@ -291,7 +291,9 @@ def devices(model: InspectedModel, _: tuple[str, ...], workers: Workers, options
             False, f"no call succeeded on {names}, so it is unknown whether the model runs", tuple(details)
         )
     headline = f"not every op runs on {names}" if failing else f"every op runs on {names}"
-    on_cpu = [trial.total - trial.delegated for trial in trials if trial.device.falls_back and trial.delegated is not None]
+    on_cpu = [
+        trial.total - trial.delegated for trial in trials if trial.device.falls_back and trial.delegated is not None
+    ]
     return CheckResult(not failing, headline, tuple(details), max(on_cpu, default=None))
 
 

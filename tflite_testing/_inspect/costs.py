@@ -6,7 +6,15 @@ from typing import Any
 
 from tflite_testing._core.errors import Crash, ModelError, RequestError
 from tflite_testing._core.prose import counted, first_few, one_line
-from tflite_testing._devices.cost import CallCost, Latency, cost_of_next_call, count_ops, load_to_count, time_next_calls
+from tflite_testing._devices.cost import (
+    CallCost,
+    Latency,
+    cost_of_next_call,
+    count_ops,
+    counting_device,
+    load_to_count,
+    time_next_calls,
+)
 from tflite_testing._devices.machines import Arm64, Machine
 from tflite_testing._devices.table import find_devices
 from tflite_testing._inspect.contract import CheckResult
@@ -75,9 +83,7 @@ class CostMeter:
 
     @functools.cached_property
     def _device(self) -> Any:
-        if not (device := Arm64(self._options)).counts_instructions:
-            raise RequestError("Instructions and heap are measured under QEMU, on Linux x86-64. Run this there.")
-        return prepare_device(device, self.model, self._workers)
+        return prepare_device(counting_device(self._options), self.model, self._workers)
 
 
 def _require_fixed_shapes(model: Flatbuffer) -> None:

@@ -1,5 +1,6 @@
 """A model test from end to end: get the model and its reference, check it on each device, and reach a verdict."""
 
+import hashlib
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
@@ -138,7 +139,9 @@ class _ModelTest:
         mode, default = request.conversion.mode, request.build.default_mode_model
         if mode.name and default and model.has_bytes_of(default):
             result = replace(result, notes=(*result.notes, Fact("mode_changed_nothing", mode=mode.label)))
-        result = replace(result, model_info=ModelInfo(len(model.content), *count_kernels(model), quantized_io(model)))
+        digest = None if model.weight_files else hashlib.sha256(model.content).hexdigest()
+        about = ModelInfo(len(model.content), *count_kernels(model), quantized_io(model), digest)
+        result = replace(result, model_info=about)
         try:
             ignored, cache = request.verdict.ignore_outputs, request.build.reference_cache
             reference = open_reference(self._session.worker(), reference_request, model, source, ignored, cache)

@@ -1,6 +1,7 @@
-"""Writes `contract.json`, the result of a contract, for the summary and the sign-off. docs/formats.md lists its fields."""
+"""Writes `contract.json`, a contract's result for the summary and the sign-off. docs/formats.md lists its fields."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ CONTRACT_FORMAT, CONTRACT_VERSION = "tflite-testing contract", 1
 _BEGINNING = re.compile(rf'\{{\s*"format": ?"{CONTRACT_FORMAT}"'.encode())
 
 
-def write_contract_report(folder: Path, name: str, model_bytes: int | None, checks: list[dict[str, Any]]) -> None:
+def write_contract_report(
+    folder: Path, name: str, checks: Sequence[dict[str, Any]] = (), size: int | None = None, sha256: str | None = None
+) -> None:
     """Writes a contract's report. One without checks has not passed, and stands for a run that did not finish.
 
     Raises RequestError instead of overwriting a file that this package did not write.
@@ -29,7 +32,8 @@ def write_contract_report(folder: Path, name: str, model_bytes: int | None, chec
         "version": CONTRACT_VERSION,
         "passed": bool(checks) and all(check["passed"] for check in checks),
         "name": name,
-        "model_bytes": model_bytes,
+        "model_bytes": size,
+        "model_sha256": sha256,
         "checks": checks,
     }
     write_text(path, dumps(plain(report)) + "\n")

@@ -59,8 +59,11 @@ td code { overflow-wrap: anywhere; }
 .outputs td:last-child { width: 52%; min-width: 220px; }
 .outputs svg { max-width: none; margin-top: 2px; }
 body.wide { max-width: 1400px; }
-.summary td:nth-child(n + 2):nth-child(-n + 6) { white-space: nowrap; }
+.summary td:nth-child(n + 2):not(:nth-child(7), :last-child) { white-space: nowrap; }
 .summary td:first-child, .summary td:last-child { min-width: min(26vw, 340px); }
+.gates { table-layout: fixed; min-width: 720px; }
+.gates th:first-child { width: 26%; }
+.gates th:last-child { width: 38%; }
 .layers td { padding-block: 3px; }
 .numbers th, .numbers td { padding: 2px 0 2px 10px; text-align: right; white-space: nowrap; font-size: 12px; }
 .numbers th:first-child, .numbers td:first-child { padding-left: 0; text-align: left; }

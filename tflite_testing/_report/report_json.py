@@ -48,6 +48,7 @@ def report_json(result: Result) -> str:
         "runs": list(map(_run, result.runs)),
         "shrink": result.shrink,
         "model_bytes": model.size,
+        "model_sha256": model.sha256,
         "quantized_ends": {tensor: describe(quantization) for tensor, quantization in model.quantized_ends.items()},
         "caveats": _texts(result.caveats),
         "baseline_changes": _texts(result.baseline_changes),

@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import PASSING
+from tflite_testing._report.contract_report import CONTRACT_FORMAT, CONTRACT_JSON, CONTRACT_VERSION
 from tflite_testing._report.files import NO_VERDICT, NO_VERDICT_FORMAT, REPORT_JSON
 from tflite_testing._report.report_json import FORMAT, VERSION
 
-STORED_NAMES = (REPORT_JSON, NO_VERDICT)
+STORED_NAMES = (REPORT_JSON, NO_VERDICT, CONTRACT_JSON)
 _UNREADABLE = (ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
 
 # The schemas of the fields that the summary reads. A tuple lists alternatives, and a key that ends in "?" is optional.
@@ -24,6 +25,15 @@ _OUTPUT = {
     "accuracy?": (None, {"metric": str, "model": _FIGURE, "reference": _FIGURE}),
 }
 _DIAGNOSIS = {"cause": str, "op": (None, {"index": int, "kernel": str, "layer": str}), "quantization?": (None, str)}
+_RUN = {
+    "delegate": str,
+    "outputs": [_OUTPUT],
+    "findings": [_FINDING],
+    "diagnosis": (None, _DIAGNOSIS),
+    "total_ops?": int,
+    "delegated_ops?": int,
+    "device?": (None, {"arena_bytes?": (None, int), "instructions?": (None, int)}),
+}
 _REPORT = {
     "format": FORMAT,
     "version": VERSION,
@@ -35,13 +45,22 @@ _REPORT = {
     "caveats?": [str],
     "expected_failure": (None, _FINDING),
     "findings": [_FINDING],
-    "runs": [{"delegate": str, "outputs": [_OUTPUT], "findings": [_FINDING], "diagnosis": (None, _DIAGNOSIS)}],
+    "runs": [_RUN],
 }
 _NO_VERDICT = {"format": NO_VERDICT_FORMAT, "version": VERSION, "error": str}
+_CONTRACT = {
+    "format": CONTRACT_FORMAT,
+    "version": CONTRACT_VERSION,
+    "passed": bool,
+    "name": str,
+    "model_bytes": (None, int),
+    "checks": [{"name": str, "passed": bool, "headline": str, "value": (None, float)}],
+}
+_SCHEMAS: dict[str, Any] = {REPORT_JSON: _REPORT, NO_VERDICT: _NO_VERDICT, CONTRACT_JSON: _CONTRACT}
 
 
 def read_reports(path: Path) -> dict[str, dict[str, Any]]:
-    """Reads a `report.json`, a `no_verdict.json` or a zip that holds them, and returns their contents by file name.
+    """Reads one of the STORED_NAMES, or a zip that holds them, and returns their contents by file name.
 
     Files that other tools wrote are skipped. Raises RequestError if one of our files is damaged.
     """
@@ -60,16 +79,21 @@ def read_reports(path: Path) -> dict[str, dict[str, Any]]:
 def _is_ours(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    return value.get("format") in (FORMAT, NO_VERDICT_FORMAT) or {"verdict", "reference", "runs"} <= value.keys()
+    return (
+        value.get("format") in (FORMAT, NO_VERDICT_FORMAT, CONTRACT_FORMAT)
+        or {"verdict", "reference", "runs"} <= value.keys()
+    )
 
 
 def _checked(content: bytes, name: str, path: Path) -> dict[str, Any]:
     stored: dict[str, Any] = json.loads(content, parse_constant=_refuse_constant)
-    if type(stored.get("version")) is int and stored["version"] > VERSION:
+    if type(stored.get("version")) is int and stored["version"] > _SCHEMAS[name]["version"]:
         raise RequestError(f"{path} is from a later release of rules_tflite. Upgrade to read it.")
-    _validate(stored, _REPORT if name == REPORT_JSON else _NO_VERDICT, "")
+    _validate(stored, _SCHEMAS[name], "")
     if name == REPORT_JSON and not _is_consistent(stored):
         raise ValueError(f"its verdict, {stored['verdict']}, contradicts its other fields")
+    if name == CONTRACT_JSON and stored["passed"] != ({check["passed"] for check in stored["checks"]} == {True}):
+        raise ValueError("its verdict contradicts its checks")
     return stored
 
 

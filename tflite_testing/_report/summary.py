@@ -1,23 +1,34 @@
-"""Shows many model tests as one table, in Markdown or HTML, with a row for each device in each report."""
+"""Shows many tests as one table, in Markdown or HTML, with a row for each contract and each device of a model test."""
 
 import math
 import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tflite_testing._core.prose import counted, writable
 from tflite_testing._core.results import FRACTION_METRICS, format_metric
+from tflite_testing._devices.table import DEVICES
 from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._report.html import table, tag
 from tflite_testing._report.html_page import WHAT_DB_MEANS, document, verdict_badge
 
 NOT_RUN, UNCONFIRMED = "not run", "unconfirmed"
-_HEADINGS = ("Model", "Mode", "Device", "Verdict", "Size", "SQNR (dB)", "Accuracy", "Cause")
+_HEADINGS = ("Model", "Mode", "Device", "Verdict", "Size", "SQNR (dB)", "Accuracy")
+# The columns that appear only if a row has such a figure, each with the contract's check that measures it.
+_ARENA, _INSTRUCTIONS, _HEAP, _LATENCY, _ON_CPU = "Arena", "Instructions", "Heap", "Latency", "Ops on the CPU"
+_COST_CHECKS = {
+    _ARENA: "max_arena_bytes",
+    _INSTRUCTIONS: "max_instructions",
+    _HEAP: "max_heap_bytes",
+    _LATENCY: "max_latency_ms",
+    _ON_CPU: "devices",
+}
 _VERDICT = _HEADINGS.index("Verdict")
-_LONGEST_CAUSE = 300
+_LONGEST_CAUSE, _LONGEST_CELL = 300, 1000
+_COMMENT_BYTES = 65_536  # GitHub allows that many characters in a comment, and none is smaller than a byte.
 _MISSING = "missing"
 _HEADLINE_WORDS = {
     "fail": "failed",
@@ -39,7 +50,7 @@ class Row:
     """One model in one mode on one device.
 
     `verdict` is a report's verdict, "error", NOT_RUN or UNCONFIRMED. `db` is the lowest SQNR of the outputs.
-    `accuracy` holds the metric's name, the model's score and the reference's score.
+    `accuracy` holds the metric's name, the model's score and the reference's score. `costs` are by column.
     """
 
     model: str
@@ -52,6 +63,7 @@ class Row:
     accuracy: tuple[str, float, float] | None = None
     cause: str = ""
     caveats: tuple[str, ...] = ()
+    costs: dict[str, float] = field(default_factory=dict)
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -74,6 +86,29 @@ def rows_of(report: dict[str, Any]) -> list[Row]:
     return [_row_of_run(common, report, run) for run in report["runs"]] or [replace(common, cause=_cause(report, {}))]
 
 
+def row_of_contract(report: dict[str, Any]) -> Row:
+    """Returns the row for a validated `contract.json`."""
+    row, checks = Row(report["name"], "contract", size=report["model_bytes"]), report["checks"]
+    if not checks:
+        return replace(row, cause="The contract was not checked. See its output.")
+    values = {check["name"]: check["value"] for check in checks}
+    return replace(
+        row,
+        verdict="pass" if report["passed"] else "fail",
+        cause=" ".join(f"{check['name']}: {check['headline'].rstrip(':')}." for check in checks if not check["passed"]),
+        costs={column: values[name] for column, name in _COST_CHECKS.items() if values.get(name) is not None},
+    )
+
+
+def _costs_of_run(run: dict[str, Any]) -> dict[str, float]:
+    device, name = run.get("device") or {}, run["delegate"]
+    costs = {_ARENA: device.get("arena_bytes"), _INSTRUCTIONS: device.get("instructions")}
+    falls_back = DEVICES[name].falls_back if name in DEVICES else not device  # Otherwise it is a delegate library.
+    if falls_back and run.get("total_ops"):
+        costs[_ON_CPU] = run["total_ops"] - run.get("delegated_ops", 0)
+    return {column: value for column, value in costs.items() if value is not None}
+
+
 def _row_of_run(common: Row, report: dict[str, Any], run: dict[str, Any]) -> Row:
     outputs = run["outputs"]
     measured = (output for output in outputs if output["sqnr_db"] is not None and not output.get("unmeasured"))
@@ -87,6 +122,7 @@ def _row_of_run(common: Row, report: dict[str, Any], run: dict[str, Any]) -> Row
         is_inconclusive=any(output.get("unmeasured") for output in outputs),
         accuracy=accuracy and (accuracy["metric"], float(accuracy["model"]), float(accuracy["reference"])),
         cause="" if passed else _cause(report, run),
+        costs=_costs_of_run(run),
     )
 
 
@@ -113,6 +149,7 @@ class Overview:
     """The summary, ready to format. Each cell is its text and its change from the base run. `notes` go below."""
 
     headline: str
+    headings: tuple[str, ...]
     rows: list[tuple[Row, list[tuple[str, str]]]]
     notes: Sequence[str]
 
@@ -120,9 +157,12 @@ class Overview:
 def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None, notes: Sequence[str] = ()) -> Overview:
     """Builds the summary's headline and cells. If the `earlier` rows of a base run are given, cells show changes."""
     base = {row.key: row for row in earlier or ()}
-    shown = [(row, _cells(row, base.pop(row.key, None), has_base=earlier is not None)) for row in rows]
+    columns = [column for column in _COST_CHECKS if any(column in row.costs for row in (*rows, *base.values()))]
+    shown = [(row, _cells(row, base.pop(row.key, None), earlier is not None, columns)) for row in rows]
     missing = [Row(*key, verdict=_MISSING) for key in base]
-    shown += [(row, _cells(row, base[row.key], has_base=True)) for row in missing]
+    shown += [(row, _cells(row, base[row.key], True, columns)) for row in missing]
+    # Failures stay first, and passes that changed come before the others, which a long table loses first.
+    shown.sort(key=lambda entry: (entry[0].passed, entry[0].passed and not any(change for _, change in entry[1])))
     counts = Counter(row.verdict if row.verdict in _HEADLINE_WORDS else "fail" for row in rows)
     parts = [f"{counts[verdict]} {words}" for verdict, words in _HEADLINE_WORDS.items() if counts[verdict]]
     headline = f"{counted(len(rows), 'check')}: {', '.join(parts)}."
@@ -130,19 +170,35 @@ def summarize(rows: Sequence[Row], earlier: Sequence[Row] | None, notes: Sequenc
         headline += (
             f" {counted(len(missing), 'test')} from the base run {'is' if len(missing) == 1 else 'are'} missing."
         )
-    return Overview(headline, shown, notes)
+    return Overview(headline, (*_HEADINGS, *columns, "Cause"), shown, notes)
 
 
 def as_markdown(summary: Overview) -> str:
-    """Formats the summary as GitHub Markdown, with names escaped so that they create no markup or links."""
-    lines = [_HEADINGS, ("---",) * len(_HEADINGS)]
-    for row, cells in summary.rows:
+    """Formats the summary as GitHub Markdown, with names escaped so that they create no markup or links.
+
+    It fits in one comment, and says how many rows it left out at the end for that.
+    """
+    lines = [summary.headline, "", _table_line(summary.headings), _table_line(["---"] * len(summary.headings))]
+    notes = [f"\n{_escaped(note)}" for note in summary.notes]
+    room = _COMMENT_BYTES - len("\n".join([*lines, *notes, _left_out(summary.rows)]).encode()) - _LONGEST_CAUSE
+    for position, (row, cells) in enumerate(summary.rows):
         texts = [_escaped(f"{text} ({change})" if change else text) for text, change in cells]
         if not row.passed:
             texts[_VERDICT] = f"**{texts[_VERDICT]}**"
-        lines.append(tuple(texts))
-    notes = (f"\n{_escaped(note)}" for note in summary.notes)
-    return "\n".join([summary.headline, "", *(f"| {' | '.join(line)} |" for line in lines), *notes])
+        if (room := room - len(_table_line(texts).encode()) - 1) < 0:
+            return "\n".join([*lines, _left_out(summary.rows[position:]), *notes])
+        lines.append(_table_line(texts))
+    return "\n".join([*lines, *notes])
+
+
+def _table_line(texts: Sequence[str]) -> str:
+    return f"| {' | '.join(texts)} |"
+
+
+def _left_out(rows: Sequence[tuple[Row, Any]]) -> str:
+    failing = sum(not row.passed for row, _ in rows)
+    which = f"**{failing:,} of them did not pass.**" if failing else "They all passed."
+    return f"\nLeft out to fit in a comment: {counted(len(rows), 'row')}. {which} `--format=html` shows every row."
 
 
 def as_html(summary: Overview) -> str:
@@ -161,11 +217,11 @@ def as_html(summary: Overview) -> str:
         notes.append(tag("p.note", WHAT_DB_MEANS))
     header = tag("header", tag("h1", "Model tests"), tag("p.quiet", summary.headline))
     return document(
-        summary.headline, tag("body.wide", header, tag("section", table("summary", _HEADINGS, rows), *notes))
+        summary.headline, tag("body.wide", header, tag("section", table("summary", summary.headings, rows), *notes))
     )
 
 
-def _cells(row: Row, old: Row | None, has_base: bool) -> list[tuple[str, str]]:
+def _cells(row: Row, old: Row | None, has_base: bool, cost_columns: Sequence[str]) -> list[tuple[str, str]]:
     """Returns the text of each cell in a row, with its change from `old`, the same row in the base run."""
     verdict_change = ""
     if old is None and has_base:
@@ -185,6 +241,7 @@ def _cells(row: Row, old: Row | None, has_base: bool) -> list[tuple[str, str]]:
         (size, growth),
         (db, f"{gain:+.1f}" if math.isfinite(gain) and round(gain, 1) else ""),
         _accuracy_cell(row, old),
+        *(_cost_cell(column, row.costs.get(column), old.costs.get(column)) for column in cost_columns),
         (" ".join([textwrap.shorten(row.cause, _LONGEST_CAUSE, placeholder=" ..."), *caveats]).strip(), ""),
     ]
 
@@ -199,12 +256,22 @@ def _accuracy_cell(row: Row, old: Row) -> tuple[str, str]:
     return text, change if gain else ""
 
 
-def _format_size(size: int) -> str:
+def _cost_cell(column: str, value: float | None, old: float | None) -> tuple[str, str]:
+    if value is None:
+        return "", "" if old is None else f"was {_cost_cell(column, old, None)[0]}"
+    if column == _ON_CPU:
+        return f"{value:,.0f}", f"{value - old:+,.0f}" if old is not None and old != value else ""
+    text = {_INSTRUCTIONS: f"{value:,.0f}", _LATENCY: f"{value:.3g} ms"}.get(column) or _format_size(value)
+    return text, f"{value / old - 1:+.1%}" if old and round(value / old - 1, 3) else ""
+
+
+def _format_size(size: float) -> str:
     return f"{size / 1e6:,.2f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
 def _escaped(text: str) -> str:
-    return " ".join(map(_escaped_word, writable(text).split()))
+    shortened = text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]} ..."
+    return " ".join(map(_escaped_word, writable(shortened).split()))
 
 
 def _escaped_word(word: str) -> str:

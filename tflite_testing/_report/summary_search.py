@@ -20,9 +20,10 @@ from xml.etree import ElementTree
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import files_below
 from tflite_testing._core.prose import counted
+from tflite_testing._report.contract_report import CONTRACT_JSON
 from tflite_testing._report.files import NO_VERDICT, REPORT_JSON
 from tflite_testing._report.stored_reports import STORED_NAMES, read_reports
-from tflite_testing._report.summary import NOT_RUN, UNCONFIRMED, Row, rows_of
+from tflite_testing._report.summary import NOT_RUN, UNCONFIRMED, Row, row_of_contract, rows_of
 
 _TESTING_COMMANDS = ("test", "coverage")
 _BUILT = ("SUCCESS", "TESTS_FAILED")  # The exit codes of a command that built everything.
@@ -250,6 +251,11 @@ def _reports_among(files: list[Path], folder: Path) -> Iterator[_Found]:
             yield _Found(path, path.parent.relative_to(folder), [row], test)
         elif REPORT_JSON in stored and not path.with_name(NO_VERDICT).exists():
             yield _Found(path, path.parent.relative_to(folder), rows_of(stored[REPORT_JSON]), test)
+        if CONTRACT_JSON in stored:
+            row = row_of_contract(stored[CONTRACT_JSON])
+            if test and row.verdict == "error":
+                row = replace(row, cause=_cause_from_log(test / "test.log"))
+            yield _Found(path, path.parent.relative_to(folder), [row], test)
 
 
 def _name_of(place: Path, folder: Path) -> str:

@@ -9,7 +9,15 @@ from tflite_testing._convert.job import Conversion, convert
 from tflite_testing._core.calls import SEARCHED, Call
 from tflite_testing._core.errors import ModelError
 from tflite_testing._core.findings import Fact, Finding, Statement, WrongOp, verdict
-from tflite_testing._core.results import AuditResult, DeviceResult, Diagnosis, Gate, OutputResult, RunResult, UnsupportedOp
+from tflite_testing._core.results import (
+    AuditResult,
+    DeviceResult,
+    Diagnosis,
+    Gate,
+    OutputResult,
+    RunResult,
+    UnsupportedOp,
+)
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import cause_for_device
 from tflite_testing._frameworks.table import OpenSource

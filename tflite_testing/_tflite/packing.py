@@ -49,11 +49,15 @@ class ScratchFile:
     """A model in a temporary file that lasts as long as this object. Workers map the file, and so share its memory."""
 
     def __init__(self, tables: Any) -> None:
+        """Writes a model that is given as the schema's objects, or as bytes."""
         with tempfile.NamedTemporaryFile(prefix="tflite_testing_", suffix=".tflite", delete=False) as file:
             self.path = Path(file.name)
             # This also runs at exit, where a command skips garbage collection.
             weakref.finalize(self, _remove, self.path, os.getpid())
-            _write(tables, file)
+            if isinstance(tables, bytes):
+                file.write(tables)
+            else:
+                _write(tables, file)
             file.flush()
             self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 

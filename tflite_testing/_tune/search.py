@@ -1,27 +1,19 @@
 """The candidates that `tune` tries, and the order in which it tries them.
 
-Each kind of quantization is run, from the smallest file up, until one meets the limits. Each smaller kind that failed
-is then retried with more and more of its noisiest layers left in float, for as long as it could still be the smallest.
+Each kind of quantization is run, from the cheapest up, until one meets the limits. Each cheaper kind that failed is
+then retried with more and more of its noisiest layers left in float, for as long as it could still be the cheapest.
 """
 
 import bisect
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.findings import Statement
-from tflite_testing._core.results import Accuracy, OutputResult
 from tflite_testing._diagnose.advice import FloatLayerSet
 from tflite_testing._options.conversion import DEFAULT_MODE, QUANTIZATIONS, ConversionOptions, Recipe
-from tflite_testing._report.wording import describe
-from tflite_testing._run.session import Check
-from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tflite.macs import stored_macs
-from tflite_testing._tflite.numerics import is_rounded
+from tflite_testing._tune.candidate import Candidate
 
 # The recipes that TensorFlow's converter has no equivalent of. None calibrates, or changes weights beyond rounding.
 _RECIPES = (
@@ -59,83 +51,17 @@ def starting_points(given: ConversionOptions) -> tuple[ConversionOptions, list[C
 
 def quantization_flags(options: ConversionOptions) -> list[str]:
     """Returns the command-line flags that select this quantization and its float layers."""
+    if not options.quantizes:
+        return []
     kind = (
         f"--quantization_recipe={options.recipe.name}" if options.recipe else f"--quantization={options.quantization}"
     )
     return [kind, *(f"--float_layers={layer}" for layer in options.float_layers)]
 
 
-def first_line(statement: Statement) -> str:
-    """Returns the first line of a fact's message."""
-    return describe(statement).splitlines()[0]
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One conversion of the source, with its check on each device up to the first device on which it fails.
-
-    `error` describes a failure that no check shows, such as that of the conversion, in which case there is no `model`.
-    """
-
-    options: ConversionOptions
-    model: Flatbuffer | None = None
-    checks: tuple[Check, ...] = ()
-    error: str = ""
-
-    @property
-    def size(self) -> int:
-        return len(self.model.content) if self.model else 0
-
-    @cached_property
-    def outputs(self) -> list[OutputResult]:
-        return [output for check in self.checks for output in check.comparison.outputs]
-
-    @property
-    def sqnr_db(self) -> float | None:
-        """The lowest SQNR of any output on any device."""
-        return min((output.sqnr_db for output in self.outputs if output.sqnr_db is not None), default=None)
-
-    @property
-    def accuracy(self) -> Accuracy | None:
-        """The accuracy with the largest drop from the reference's, of any output on any device."""
-        accuracies = (output.accuracy for output in self.outputs if output.accuracy)
-        return max(accuracies, key=lambda accuracy: accuracy.drop, default=None)
-
-    @property
-    def problem(self) -> str | None:
-        """One line that says why the candidate misses the limits, or None if it meets them."""
-        if self.error:
-            return self.error
-        check = self.checks[-1]
-        if findings := (*check.reference.binding.differences, *check.comparison.findings()):
-            return f"{check.device.title}: {first_line(findings[0].fact)}"
-        if check.comparison.vacuous:
-            return first_line(check.comparison.vacuous.fact)
-        # A model test passes such an output as correctly converted, but its quality is unknown.
-        if inconclusive := [output.name for output in self.outputs if output.unmeasured]:
-            return f"Output {inconclusive[0]} varies too little to measure its SQNR. Give real samples as input_data."
-        return None
-
-    @property
-    def integer_mac_fraction(self) -> float | None:
-        """The fraction of multiply-accumulates, at the stored shapes, that are in ops with quantized inputs.
-
-        A weight-only model dequantizes its weights first, so it has none.
-        """
-        if (model := self.model) is None:
-            return None
-        integer = total = 0
-        for op in model.all_ops():
-            macs = stored_macs(model, op)
-            total += macs
-            if any(tensor.is_quantized for tensor in model.tensors_of(op, op.inputs)):
-                integer += macs
-        return integer / total if total else None
-
-
 @dataclass
 class Search:
-    """Searches for the smallest candidate that meets the limits.
+    """Searches for the cheapest candidate that meets the limits.
 
     `convert` makes a candidate, `check` runs it, and `float_layer_sets` gives ever larger sets of layers to leave in
     float for a candidate that failed.
@@ -150,33 +76,33 @@ class Search:
     _continuations: dict[ConversionOptions, Callable[[], object]] = field(default_factory=dict)
 
     def winners(self, kinds: list[ConversionOptions]) -> Iterator[Candidate]:
-        """Yields the smallest candidate that meets the limits, and the next smallest each time the caller asks."""
-        waiting, failing = sorted(map(self.convert, kinds), key=lambda candidate: candidate.size), list[Candidate]()
+        """Yields the cheapest candidate that meets the limits, and the next cheapest each time the caller asks."""
+        waiting, failing = sorted(map(self.convert, kinds), key=lambda candidate: candidate.cost), list[Candidate]()
         while waiting or failing or self._passing:
-            while waiting and waiting[0].size < self._size_to_beat():
+            while waiting and waiting[0].cost < self._cost_to_beat():
                 candidate = self._check_if_new(waiting.pop(0))
-                if candidate and candidate.problem and candidate.checks:
+                if candidate and candidate.problem and candidate.was_run:
                     failing.append(candidate)
-            while failing and failing[0].size < self._size_to_beat():
+            while failing and failing[0].cost < self._cost_to_beat():
                 self._try_float_layers(failing.pop(0), _MAX_DIAGNOSES_PER_KIND)
             if self._passing:
-                self._passing.sort(key=lambda candidate: candidate.size)
+                self._passing.sort(key=lambda candidate: candidate.cost)
                 winner = self._passing.pop(0)
                 yield winner
                 if try_more_layers := self._continuations.get(winner.options):
                     try_more_layers()
 
-    def _size_to_beat(self) -> float:
-        return min((candidate.size for candidate in self._passing), default=math.inf)
+    def _cost_to_beat(self) -> float:
+        return min((candidate.cost for candidate in self._passing), default=math.inf)
 
     def _check_if_new(self, candidate: Candidate) -> Candidate | None:
-        """Checks a candidate and records the result. Returns None if nothing is quantized, or its bytes were tried."""
-        if candidate.model is None:
+        """Checks a candidate and records the result. Returns None if it was left in float, or was already tried."""
+        if candidate.file is None:
             return self.check(candidate)
-        if _digest(candidate) in self._passed_by_digest or not is_rounded(candidate.model):
+        if candidate.digest in self._passed_by_digest or (candidate.options.quantizes and not candidate.is_quantized):
             return None
         candidate = self.check(candidate)
-        self._passed_by_digest[_digest(candidate)] = not candidate.problem
+        self._passed_by_digest[candidate.digest] = not candidate.problem
         if not candidate.problem:
             self._passing.append(candidate)
         return candidate
@@ -185,7 +111,7 @@ class Search:
         """Retries a failed candidate with layers in float. If only one set is suggested and fails, diagnoses again."""
         layer_sets = self.float_layer_sets(start) if diagnoses_left and start.options.takes_float_layers else []
         latest = self._search_layer_sets(start, layer_sets, too_few=0)
-        if len(layer_sets) == 1 and latest and latest.problem and latest.checks:
+        if len(layer_sets) == 1 and latest and latest.problem and latest.was_run:
             self._try_float_layers(latest, diagnoses_left - 1)
 
     def _search_layer_sets(self, start: Candidate, layer_sets: list[FloatLayerSet], too_few: int) -> Candidate | None:
@@ -202,15 +128,15 @@ class Search:
             nonlocal latest
             layers = tuple(dict.fromkeys((*start.options.float_layers, *layer_sets[count - 1].layers)))
             candidate = self.convert(replace(start.options, float_layers=layers))
-            if candidate.model is None or candidate.size >= self._size_to_beat():
+            if candidate.file is None or candidate.cost >= self._cost_to_beat():
                 return True
             latest = self._check_if_new(candidate) or latest
             self._continuations[candidate.options] = functools.partial(
                 self._search_layer_sets, start, layer_sets, count
             )
-            return self._passed_by_digest.get(_digest(candidate), True)
+            return self._passed_by_digest.get(candidate.digest, True)
 
-        affordable = sum(start.size + layer_set.added_bytes < self._size_to_beat() for layer_set in layer_sets)
+        affordable = sum(start.least_cost_with(layer_set) < self._cost_to_beat() for layer_set in layer_sets)
         # If the largest set that could still win fails, the smaller sets fail too.
         if too_few < affordable < len(layer_sets) and not is_enough(affordable):
             return latest
@@ -222,8 +148,3 @@ class Search:
                 break
             too_few = count
         return latest
-
-
-def _digest(candidate: Candidate) -> bytes:
-    assert candidate.model is not None
-    return hashlib.sha256(candidate.model.content).digest()

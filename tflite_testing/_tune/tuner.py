@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from tflite_testing._check.cost import first_inputs
 from tflite_testing._check.request import ModelTestRequest
-from tflite_testing._convert.status import ConversionFacts
-from tflite_testing._core.errors import ConversionFailed, ModelError, RequestError
+from tflite_testing._core.errors import ConversionFailed, Crash, ModelError, RequestError
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.prose import counted
 from tflite_testing._core.results import Result
+from tflite_testing._devices.cost import count_call, counting_device
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import find_devices, on_host_for
 from tflite_testing._diagnose.advice import FloatLayerSet
@@ -22,9 +24,10 @@ from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import BuildOptions, ResultOptions
 from tflite_testing._reference.reference import open_reference
 from tflite_testing._report.wording import describe
-from tflite_testing._run.session import Session
+from tflite_testing._run.session import Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer
-from tflite_testing._tune.search import Candidate, Search, first_line, starting_points
+from tflite_testing._tune.candidate import Candidate, first_line, problem_of
+from tflite_testing._tune.search import Search, starting_points
 
 Stage = Literal["float", "search", "held out", "whole test"]
 _NO_LIMIT = (
@@ -37,6 +40,19 @@ _NO_CALIBRATION = (
 )
 _ROW = "{:>13} {:>9} {:>12} {:>9} {:>9}  {:<7} {}"
 _HEADINGS = ("Bytes", "vs. float", "Integer MACs", "SQNR (dB)", "Accuracy", "Limits", "Conversion")
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What `tune` minimizes, and the contracts that its result must pass.
+
+    `contract_problem` returns one line on why a model file fails a contract, or None. With `forbids_float`, a contract
+    allows no float op, so no layer is left in float.
+    """
+
+    counts_instructions: bool
+    contract_problem: Callable[[Path], str | None]
+    forbids_float: bool
 
 
 @dataclass(frozen=True)
@@ -56,14 +72,18 @@ class Tuner:
     `show` is called with each candidate once it is checked. `notes` tell the user how the options were interpreted.
     """
 
-    def __init__(self, request: ModelTestRequest, session: Session, show: Callable[[Stage, Candidate], None]) -> None:
+    def __init__(
+        self, request: ModelTestRequest, session: Session, goal: Goal, show: Callable[[Stage, Candidate], None]
+    ) -> None:
         asked = request.reference
         if asked.source.model is None or asked.models.tflite_model is not None:
             raise RequestError("tune converts the source itself. Give --model, and no --tflite_model.")
         if asked.run.replay:
             raise RequestError("One sample is too few to tune on. Leave out --replay.")
         self._session, self._show, self._devices = session, show, find_devices(asked.device)
-        self._source, self._tried = OpenSource(asked.source), list[Candidate]()
+        self._source, self._goal = OpenSource(asked.source), goal
+        self._counter = counting_device(asked.device) if goal.counts_instructions else None
+        self._best: Candidate | None = None
         verdict = request.verdict
         has_limits = any(verdict.limits.values()) or verdict.accuracy.has_limits or verdict.compare
         self.notes = [] if has_limits else [_NO_LIMIT]
@@ -73,7 +93,9 @@ class Tuner:
         if not can_calibrate and not request.conversion.with_mode_applied().calibrates:
             self._kinds = [kind for kind in self._kinds if not kind.calibrates]
             self.notes.append(_NO_CALIBRATION)
-        self._facts: dict[ConversionOptions, ConversionFacts] = {}
+        # A float model is never the smallest, but it may take the fewest instructions.
+        if goal.counts_instructions and {self._kinds[0].input_type, self._kinds[0].output_type} == {"float32"}:
+            self._kinds.append(plain)
         self._request = request = replace(
             request,
             conversion=plain,
@@ -81,10 +103,9 @@ class Tuner:
             results=ResultOptions(request.results.report_dir, request.results.report_samples, diagnose=False),
             build=BuildOptions(),
         )
-        model = self._model(plain)
-        self._in_float = Candidate(plain, model)
-        if self._kinds[0].input_type != "float32":  # The samples must stay within the range of the integer inputs.
-            model = self._model(self._kinds[0])
+        self._in_float = self._converted(plain)
+        # The samples must stay within the range of any integer inputs.
+        model = (self._in_float if self._kinds[0].input_type == "float32" else self._converted(self._kinds[0])).open()
         self._reference = open_reference(session.worker(), asked, model, self._source, request.verdict.ignore_outputs)
         if differences := self._reference.binding.differences:
             raise ModelError("mismatch", "\n".join(describe(difference.fact) for difference in differences))
@@ -92,10 +113,9 @@ class Tuner:
         self._checker = Checker(self._request_for_half(model), session, self._reference, self._source)
 
     def tune(self) -> Tuned:
-        """Returns the smallest candidate that also passes on the held-out samples and in the whole test."""
-        self._show(
-            "float", in_float := self._checked(self._in_float, self._search_samples, [on_host_for(self._devices[0])])
-        )
+        """Returns the cheapest candidate that also passes on the held-out samples and in the whole test."""
+        in_float = self._checked(self._in_float, self._search_samples, [on_host_for(self._devices[0])])
+        self._show("float", replace(in_float, instructions=self._convert(in_float.options).instructions))
         _require_fitting_labels(in_float)
         for winner in Search(self._convert, self._try, self._float_layer_sets).winners(self._kinds):
             self._show("held out", validated := self._checked(winner, self._held_out_samples, self._devices))
@@ -104,51 +124,82 @@ class Tuner:
             test = self._whole_test(winner)
             if test.passed:
                 return Tuned(validated, test)
-            self._show("whole test", replace(winner, checks=(), error=first_line(test.all_findings()[0].fact)))
-        ran = (tried for tried in self._tried if tried.checks and not tried.checks[-1].device_run.failure)
-        return Tuned(max(ran, key=_quality, default=None))
+            self._show("whole test", replace(winner, problem=first_line(test.all_findings()[0].fact)))
+        return Tuned(self._best)
 
-    def _model(self, options: ConversionOptions) -> Flatbuffer:
+    def _converted(self, options: ConversionOptions) -> Candidate:
         conversion = self._session.convert(self._source, options, self._request.reference.inputs)
         conversion.facts.require_shippable()
-        self._facts[options] = conversion.facts
-        return Flatbuffer.read(conversion.model)
+        return Candidate.of(options, conversion)
 
     def _convert(self, options: ConversionOptions) -> Candidate:
+        """Returns the candidate for these options, with its cost."""
+        if options == self._in_float.options:
+            self._in_float = self._with_cost(self._in_float)
+            return self._in_float
         try:
-            return Candidate(options, self._model(options))
+            candidate = self._converted(options)
         except (ConversionFailed, RequestError) as error:
             # A usage error in the user's own options ends the run. One in options that the search added, such as a
             # recipe when the quantizer is not installed, only rules out that candidate.
             if isinstance(error, RequestError) and options in self._kinds and options.recipe in (None, self._recipe):
                 raise
-            return Candidate(options, error=str(error).splitlines()[0])
+            return Candidate(options, problem=str(error).splitlines()[0])
+        return self._with_cost(candidate)
+
+    def _with_cost(self, candidate: Candidate) -> Candidate:
+        """Counts the instructions of the costliest signature on its first sample, if the search minimizes those."""
+        if self._counter is None or candidate.file is None or candidate.instructions is not None:
+            return candidate
+        model = candidate.open()
+        reference = self._reference.for_conversion(self._request.reference, model, self._search_samples)
+        if differences := reference.binding.differences:
+            return Candidate(candidate.options, problem=first_line(differences[0].fact))
+        try:
+            device, calls = self._session.ready(self._counter, model), first_inputs(reference).items()
+            worker = self._session.worker_for(device)
+            costs = [worker.call(count_call, device, model, *call, timeout=device.timeout) for call in calls]
+        except (ModelError, Crash) as error:
+            return Candidate(candidate.options, problem=f"Its instructions cannot be counted: {first_line(str(error))}")
+        return replace(candidate, instructions=max(cost.instructions for cost in costs))
 
     def _try(self, candidate: Candidate) -> Candidate:
-        self._tried.append(self._checked(candidate, self._search_samples, self._devices))
-        self._show("search", self._tried[-1])
-        return self._tried[-1]
-
-    def _checked(self, candidate: Candidate, schedule: Schedule, devices: list[Device]) -> Candidate:
-        """Returns the candidate with its checks on the samples of `schedule`, up to the first device that fails."""
-        if (model := candidate.model) is None:
-            return candidate
-        reference = self._reference.for_conversion(self._request.reference, model, schedule)
-        if differences := reference.binding.differences:
-            return replace(candidate, error=first_line(differences[0].fact))
-        candidate = replace(candidate, checks=())
-        for device in devices:
-            candidate = replace(candidate, checks=(*candidate.checks, self._checker.check(model, device, reference)))
-            if candidate.problem:
-                break
+        if candidate.file and (problem := self._goal.contract_problem(candidate.file.path)):
+            candidate = replace(candidate, problem=problem)
+        elif candidate.file:
+            candidate = self._checked(candidate, self._search_samples, self._devices)
+        if candidate.was_run and not candidate.failed_to_run:
+            self._best = max(filter(None, (self._best, candidate)), key=_quality)
+        self._show("search", candidate)
         return candidate
 
+    def _checked(self, candidate: Candidate, schedule: Schedule, devices: list[Device]) -> Candidate:
+        """Returns the candidate with its figures on the samples of `schedule`."""
+        checks = self._checks(candidate, schedule, devices)
+        return replace(candidate, problem=checks) if isinstance(checks, str) else candidate.with_checks(checks)
+
+    def _checks(self, candidate: Candidate, schedule: Schedule, devices: list[Device]) -> list[Check] | str:
+        """Returns the checks up to the first device that fails, or else a line on why the model's interface differs."""
+        model, checks = candidate.open(), []
+        reference = self._reference.for_conversion(self._request.reference, model, schedule)
+        if differences := reference.binding.differences:
+            return first_line(differences[0].fact)
+        for device in devices:
+            checks.append(self._checker.check(model, device, reference))
+            if problem_of(checks[-1]):
+                break
+        return checks
+
     def _float_layer_sets(self, candidate: Candidate) -> list[FloatLayerSet]:
-        return self._checker.diagnoser(candidate.checks[-1]).float_layer_sets(candidate.checks[-1])
+        """Diagnoses a candidate that failed. It runs again, since its checks were not kept."""
+        if self._goal.forbids_float:
+            return []
+        checks = self._checks(candidate, self._search_samples, self._devices)
+        return [] if isinstance(checks, str) else self._checker.diagnoser(checks[-1]).float_layer_sets(checks[-1])
 
     def _whole_test(self, winner: Candidate) -> Result:
-        assert winner.model is not None
-        converted = TestedModel(winner.model, self._source, self._facts[winner.options])
+        assert winner.facts is not None
+        converted = TestedModel(winner.open(), self._source, winner.facts)
         return run_model_test(replace(self._request, conversion=winner.options), self._session, converted)
 
     def _request_for_half(self, model: Flatbuffer) -> ModelTestRequest:
@@ -160,7 +211,7 @@ class Tuner:
         if limits.min_accuracy is None:
             return request
         checker = Checker(request, self._session, self._reference, self._source)
-        checked = Candidate(request.conversion, model, (checker.check(model, on_host_for(self._devices[0])),))
+        checked = Candidate(request.conversion).with_checks([checker.check(model, on_host_for(self._devices[0]))])
         _require_fitting_labels(checked)
         if (whole := checked.accuracy) is None:
             return request
@@ -180,7 +231,7 @@ class Tuner:
 
 def _require_fitting_labels(candidate: Candidate) -> None:
     """Ends the search if the reference scores at chance, since no other quantization can change that."""
-    if candidate.accuracy and candidate.accuracy.at_chance and (vacuous := candidate.checks[-1].comparison.vacuous):
+    if candidate.accuracy and candidate.accuracy.at_chance and (vacuous := candidate.vacuous):
         raise ModelError(vacuous.kind, describe(vacuous.fact))
 
 
@@ -215,15 +266,17 @@ def title(candidate: Candidate) -> str:
 class Table:
     """Prints a row for each candidate while the search runs."""
 
-    def __init__(self) -> None:
-        self._float_size = 0
+    def __init__(self, goal: Goal) -> None:
+        self._float_size, self._goal = 0, goal
 
     def show(self, stage: Stage, candidate: Candidate) -> None:
+        samples = counted(candidate.samples, "sample")
         if stage == "float":
             self._float_size = candidate.size
-            print(f"Searching on {_samples(candidate)}.\n\n{_ROW.format(*_HEADINGS)}")
+            print(f"Searching on {samples}.\n\n{self._line('Instructions', *_HEADINGS)}")
         elif stage == "held out":
-            print(f"\nValidating the smallest passing model on {_samples(candidate)} that the search did not use:")
+            best = "cheapest" if self._goal.counts_instructions else "smallest"
+            print(f"\nValidating the {best} passing model on {samples} that the search did not use:")
         if stage == "whole test":
             print(f"That model fails the full model test. {candidate.problem}\n", flush=True)
         elif stage == "held out" and candidate.problem:
@@ -233,9 +286,10 @@ class Table:
 
     def _row(self, candidate: Candidate) -> str:
         fraction, db, accuracy = candidate.integer_mac_fraction, candidate.sqnr_db, candidate.accuracy
-        row = _ROW.format(
-            f"{candidate.size:,}" if candidate.model else "",
-            f"{candidate.size / self._float_size:.0%}" if candidate.model else "",
+        row = self._line(
+            "" if candidate.instructions is None else f"{candidate.instructions:,}",
+            f"{candidate.size:,}" if candidate.file else "",
+            f"{candidate.size / self._float_size:.0%}" if candidate.file else "",
             "" if fraction is None else f"{fraction:.0%}",
             "" if db is None else f"{db:.1f}",
             accuracy.show(accuracy.model) if accuracy else "",
@@ -244,7 +298,5 @@ class Table:
         )
         return f"{row}\n{'':>14}{candidate.problem}" if candidate.problem else row
 
-
-def _samples(candidate: Candidate) -> str:
-    counts = candidate.checks[0].reference.schedule.count_samples() if candidate.checks else {}
-    return counted(counts.get("recorded") or counts.get("random", 0), "sample")
+    def _line(self, instructions: str, *cells: str) -> str:
+        return (f"{instructions:>15}" if self._goal.counts_instructions else "") + _ROW.format(*cells)

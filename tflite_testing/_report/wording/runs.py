@@ -19,7 +19,9 @@ def conversion_failed(error: str, known_bug: Sequence[str], log: str) -> str:
 
 
 def overlay_saved(command: str, in_test_outputs: bool) -> str:
-    return f"To see each op's error on the graph, run this{' in the test outputs' if in_test_outputs else ''}: {command}"
+    return (
+        f"To see each op's error on the graph, run this{' in the test outputs' if in_test_outputs else ''}: {command}"
+    )
 
 
 def log_saved(path: str, in_test_outputs: bool) -> str:

@@ -1,0 +1,6 @@
+"""The action of `<name>.release`."""
+
+from tflite_testing._cli.main import run_program
+
+if __name__ == "__main__":
+    run_program("release")
