@@ -12,7 +12,7 @@ from pages import assert_shows, blocks, commands
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-WITH_COMMANDS = [f"docs/{name}.md" for name in ("ci", "commands", "debugging", "devices", "quantization")]
+WITH_COMMANDS = [f"docs/{name}.md" for name in ("ci", "commands", "cost", "debugging", "devices", "quantization")]
 
 
 def examples(page):

@@ -83,7 +83,7 @@ class DatasetMetric:
         group_of, differences = np.random.default_rng(0).permutation(len(labels)) % groups, []
         with contextlib.suppress(RequestError):  # A metric may reject a subset, as when it lacks a class.
             for group in range(groups):
-                kept = np.flatnonzero(group_of != group)
+                kept = np.flatnonzero(group_of != group).tolist()
                 truth, before, after = ([side[index] for index in kept] for side in (labels, expected, actual))
                 differences.append(self(truth, after) - self(truth, before))
             if 0 < (spread := float(np.std(differences))) < math.inf:

@@ -97,7 +97,7 @@ class _Series:
 
 
 class Recorded:
-    """The arrays, images and audio clips in the user's files, matched to the inputs or the outputs of a model's signatures.
+    """The arrays, images and clips in the user's files, matched to the inputs or outputs of a model's signatures.
 
     Images are returned as pixels from 0 to 255, which `Samples` scales. `left_out` names the arrays that match no
     tensor, and `note` says how an ambiguous array was read. `roots` maps each file to the folder that the user gave

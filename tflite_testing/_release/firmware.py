@@ -63,10 +63,11 @@ def _first_key(model: Flatbuffer) -> str:
 
 
 def _random_values(spec: TensorSpec, random: np.random.Generator) -> np.ndarray:
-    """Returns values from the input's whole quantized or calibrated range. Plain integers, often indices, are 0 or 1."""
+    """Returns values from the input's quantized or calibrated range. Plain integers, often indices, are 0 or 1."""
     shape = [size or 1 for size in spec.shape or ()]
     if is_inexact(spec.dtype):
-        values = random.uniform(*(spec.calibrated_range or (-1, 1)), shape)
+        low, high = spec.calibrated_range or (-1, 1)
+        values = random.uniform(low, high, shape)
     else:
         values = random.integers(*(quantized_range(spec.dtype) if spec.quantization else (0, 1)), shape, endpoint=True)
     return np.asarray(values).astype(numpy_dtype(spec.dtype))
@@ -85,7 +86,7 @@ def firmware_files(stem: str, model: Flatbuffer, sha256: str, golden: GoldenSamp
         "",
         "// Inputs and outputs are numbered as in the interpreter's input(i) and output(i).",
         "// A quantized value is round(real / SCALE) + ZERO_POINT.",
-        "// A new interpreter that gets the golden inputs must give the golden outputs, to within its kernels' rounding.",
+        "// A new interpreter must turn the golden inputs into the golden outputs, to within its kernels' rounding.",
     ]
     rows = (model.content[start : start + _BYTES_PER_LINE] for start in range(0, len(model.content), _BYTES_PER_LINE))
     definitions = [

@@ -1,11 +1,12 @@
 """Shows a sign-off as one self-contained HTML page."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element
 
 from tflite_testing._core.prose import counted
 from tflite_testing._release.sign_off import Json
-from tflite_testing._report.html import table, tag
+from tflite_testing._report.html import Content, table, tag
 from tflite_testing._report.html_page import document, verdict_badge
 
 
@@ -61,7 +62,7 @@ def _gate_tables(gates: list[Json]) -> list[Element]:
 
 
 def _tests_table(tests: list[Json]) -> Element:
-    rows = (
+    rows: Iterable[Sequence[Content]] = (
         (
             tag("code", test["name"]),
             tag("span", test["runtime"], tag("small", test["hardware"])),

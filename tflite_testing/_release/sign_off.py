@@ -34,8 +34,8 @@ def sha256_of(path: Path) -> str:
 def describe_input(flag: str, label: str, paths: Sequence[str]) -> Json:
     """Returns the entry for one target of source or data files.
 
-    Several files get the hash of what `sha256sum` prints for them, in the order of their paths from their common folder.
-    So the sign-off names no sample.
+    Several files get the hash of what `sha256sum` prints for them, in the order of their paths from their common
+    folder. So the sign-off names no sample.
     """
     files = [file for path in map(Path, paths) for file in (files_below(path) if path.is_dir() else [path])]
     if len(files) == 1:

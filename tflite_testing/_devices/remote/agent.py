@@ -102,6 +102,7 @@ class _Child:
     def _work(self, replies: int) -> None:
         """Loads and calls models, in the child process, as the requests on standard input say."""
         model: Any = None
+        outputs: dict[str, np.ndarray]
         while True:
             request, blobs = read_message(functools.partial(_read, 0))
             try:

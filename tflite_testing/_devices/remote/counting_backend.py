@@ -64,7 +64,7 @@ class _Meter:
     def _between_marks(self, function: Callable[[], Any]) -> int:
         try:
             # No bytecode runs between the marks, since Python's own instructions change as it optimizes a function.
-            list(map(operator.call, (self._mark, function, self._mark)))  # type: ignore[attr-defined,unused-ignore]
+            list(map(operator.call, (self._mark, function, self._mark)))  # type: ignore[arg-type]
         finally:
             marks = os.read(self._counts, 16)
         start, end = struct.unpack("QQ", marks)

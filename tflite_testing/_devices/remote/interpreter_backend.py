@@ -63,7 +63,8 @@ class Model:
 
     def repeat(self, key: str, settings: dict[str, Any]) -> None:
         """Calls a signature many times on the inputs of its last call, and keeps each call's time in `measured`."""
-        call, seconds = self.bare_call(self._entries[key]["subgraph"]), []
+        call = self.bare_call(self._entries[key]["subgraph"])
+        seconds: list[float] = []
         for _ in range(settings["warm_up_calls"]):
             call()
         while len(seconds) < settings["max_calls"]:

@@ -1,7 +1,7 @@
 """Finds a runtime in a Bazel repository, or else in the user's cache, where it is installed on first use.
 
 Each runtime is pinned by hash, comes from conda-forge and PyPI, and needs no root. Its folder has a conda prefix
-`python`, which also holds the wheels. That of arm64 also has `qemu`, and `binutils` to build QEMU's instruction counter.
+`python`, which also holds the wheels. For arm64 it also has `qemu`, and `binutils` to build the instruction counter.
 
 Bazel runs `install_for_bazel` on a bare Python, so this module and its imports may use only the standard library.
 """
@@ -95,7 +95,7 @@ def _from_bazel(name: str, markers: Sequence[Path]) -> Path | None:
 
 
 def _identity(name: str) -> str:
-    """Returns the runtime's name with a hash of all that it is made from, so that it changes whenever a package does."""
+    """Returns the runtime's name with a hash of its sources, so that it changes whenever a package does."""
     sources = [_HERE / f"{name}.json", *([_COUNTER_SOURCE] if name == "arm64" else [])]
     return f"{name}-{hashlib.sha256(b''.join(path.read_bytes() for path in sources)).hexdigest()[:12]}"
 
