@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import devices, fuzzing, generation, many_checks, model_tests, shrinking, tuning
+from benchmarks import counting, devices, fuzzing, generation, many_checks, model_tests, shrinking, tuning
 
 AT_LEAST, AT_MOST = "at least", "at most"
 # Flat means no more than this much growth.
@@ -77,6 +77,14 @@ GROUPS: dict[str, tuple[Callable[[Path], dict[str, float]], list[Row]]] = {
         [
             (name, f"A test of ResNet-18 on `{name}` over a bare script with the same calls: wall time", AT_MOST, 1.5)
             for name in devices.NAMES
+        ],
+    ),
+    "counting": (
+        counting.mobilenet_v2,
+        [
+            ("spread", "Ten instruction counts of MobileNetV2, four under load: their spread in percent", AT_MOST, 0.5),
+            ("named", "Whether its baseline fails on an added convolution of 3%, and names only that", AT_LEAST, 1),
+            ("wall", "Counting it over a bare script with one call on `arm64`: wall time", AT_MOST, 3),
         ],
     ),
     "shrink": (

@@ -1,13 +1,17 @@
 """`tune`."""
 
 import ast
+import gc
 import json
 import re
 import shlex
+import weakref
 
 import numpy as np
 import pytest
 from editing import weights
+
+from tflite_testing._tune.candidate import Candidate
 
 
 @pytest.fixture
@@ -147,3 +151,38 @@ def test_a_small_noisy_layer_goes_to_float_before_a_large_noisier_one(lab, tune,
     limit = report["outputs"][0]["sqnr_db"] + 0.7
     outcome = tune(source, *flags, "--inference_output_type=int8", f"--min_sqnr_db={limit}")
     assert "--float_layers=small" in outcome.flags and outcome.model.stat().st_size < large.nbytes / 3, outcome.out
+
+
+def test_it_offers_nothing_that_a_contract_forbids(lab, tune, tf):
+    def masked(x):
+        scores = tf.tanh(x @ weights(64, 64)) @ weights(64, 16, seed=1)
+        shares = tf.nn.softmax(tf.add(3 * scores, np.float32([0] * 12 + [-10_000] * 4), name="mask"))
+        return {"y": tf.tanh(shares @ weights(16, 64, seed=2))}
+
+    source, flags = lab.save(masked, x=[1, 64]), ("--quantization=int8", "--inference_type=int8", "--delegate=none")
+    forbidden = tune(source, *flags, "--contract=--fully_quantized")
+    assert forbidden.status == 1 and "in float" not in forbidden.out
+    assert "in float meets the limits" in tune(source, *flags, "--contract=--allow_flex=false").out
+
+
+def test_the_winner_passes_the_contract(lab, tune, dense):
+    outcome = tune(dense, "--min_sqnr_db=10", "--delegate=none", "--contract=--fully_quantized --max_size_bytes=99999")
+    assert "The contract's fully_quantized fails" in outcome.out and outcome.flags == ["--quantization=int8"]
+    assert lab.cli("contract", outcome.model, "--fully_quantized").status == 0
+    outcome.model.unlink()
+    for wrong in ("--contract=--fully", "--contract='", "--contract=", "--minimize=latency"):
+        assert tune(dense, wrong).status == 2
+
+
+def test_no_earlier_candidate_stays_in_memory(tune, dense, monkeypatch):
+    opened, alive, open_model = weakref.WeakSet(), [], Candidate.open
+
+    def watched(candidate):
+        gc.collect()
+        alive.append(len(opened))
+        opened.add(model := open_model(candidate))
+        return model
+
+    monkeypatch.setattr(Candidate, "open", watched)
+    assert len(tune(dense, "--min_sqnr_db=60", "--delegate=none").rows) > 8
+    assert max(alive) <= 2  # The float model, and the one that the audit saw last.

@@ -2,10 +2,12 @@
 
 import html.parser
 import json
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from lab import Lab
 
 from tflite_testing import diff
 from tflite_testing._cli.main import main
+from tflite_testing._report.summary import Row, as_markdown, summarize
 
 HOSTILE = "<b>a|b</b> [x](y) `z` _w_\nnext"
 VERSION_1 = Path(__file__).with_name("samples") / "report_v1.json"
@@ -189,3 +192,57 @@ def test_github_links_nothing_in_a_name(cli, passing, tmp_path):
     words = ["@name", "#12", "gh-12", "a/b#1", "net_0a1b2c3d", "https://a.example", "www.a.example", ":tada:"]
     out = summary_of(cli, tmp_path, passing | {"name": " ".join([*words, "@a|`b", "//m:net_v2"])}).out
     assert f"| {' '.join(f'`{word}`' for word in words)} `` @a\\|`b `` //m:net_v2 |" in out
+
+
+def test_contracts_have_rows_with_their_costs_and_changes(cli, tmp_path):
+    models = Path(__file__).parents[1] / "inspect/samples"
+    flags = ["--test_label=fits", "--max_arena_bytes=99999", "--max_size_bytes=5000"]
+    for side, model in (("old", "small_conv_int8"), ("new", "small_conv")):
+        cli("contract", models / f"{model}.tflite", *flags, f"--report_dir={tmp_path / side / 'fits'}")
+    shutil.copytree(tmp_path / "old/fits", tmp_path / "new/broken")
+    assert cli("contract", "absent.tflite", "--fully_quantized", f"--report_dir={tmp_path / 'new/broken'}").status == 2
+    headline, _, headings, _, broken, fits = cli(
+        "summary", tmp_path / "new", f"--against={tmp_path / 'old'}"
+    ).out.splitlines()
+    assert headline == "2 checks: 2 failed." and headings.endswith("| Accuracy | Arena | Cause |")
+    assert broken.startswith("| absent.tflite | contract |  | **error (new)** |")
+    assert re.match(
+        r"\| fits \| contract \|  \| \*\*fail \(was pass\)\*\* \| .* \(\+.*%\) \|  \|  \| .* kB \(\+.*%\) \| max_size_bytes: ",
+        fits,
+    )
+
+
+def test_a_contract_report_of_version_1_opens_unless_it_contradicts_itself(cli, tmp_path):
+    report = json.loads(VERSION_1.with_name("contract_v1.json").read_text())
+    (path := tmp_path / "contract.json").write_text(json.dumps(report))
+    assert "| Arena | Instructions | Heap | Cause |" in cli("summary", tmp_path).out
+    for damage in ({"checks": []}, {"checks": [report["checks"][0] | {"passed": False}]}, {"name": 1}):
+        path.write_text(json.dumps(report | damage))
+        assert "contract.json is damaged" in cli("summary", tmp_path).err
+    path.write_text("{}")
+    assert "did not write" in cli("contract", "m.tflite", f"--report_dir={tmp_path}").err and path.read_text() == "{}"
+
+
+def test_instructions_and_ops_on_the_cpu_show_their_change(cli, passing, tmp_path):
+    for side, instructions, delegated in (("old", 1000, 9), ("new", 1030, 7)):
+        run = passing["runs"][0] | {"total_ops": 9, "delegated_ops": delegated}
+        runs = [run | {"delegate": "arm64", "device": {"instructions": instructions}}, run | {"delegate": "gpu"}]
+        (tmp_path / side).mkdir()
+        summary_of(cli, tmp_path / side, passing | {"runs": runs})
+    *_, on_arm, on_gpu = cli("summary", tmp_path / "new", f"--against={tmp_path / 'old'}").out.splitlines()
+    assert on_arm.endswith("| 1,030 (+3.0%) |  |  |") and on_gpu.endswith("|  | 2 (+2) |  |")
+
+
+@pytest.mark.parametrize("failures", [3, 900])
+def test_it_fits_in_a_comment_with_failures_and_changes_first(failures):
+    earlier = [Row(f"//模型:{'é' * 60}_{number}", verdict="pass", size=1000) for number in range(2000)]
+    rows = [Row(f"failing_{number}" + "*" * 9999 * (number == 0), cause="why " * 99) for number in range(failures)]
+    rows += [*earlier[1:-1], replace(earlier[-1], size=2000)]
+    text = as_markdown(summarize(rows, earlier, ["A note."]))
+    assert 64_000 < len(text.encode()) < 65_536 and text.endswith("A note.")
+    shown, left_out = text.count("\n|") - 2, re.search(r"comment: ([\d,]+) rows\. (.*?\.)", text)
+    assert shown + int(left_out[1].replace(",", "")) == 2000 + failures
+    if failures == 3:
+        assert "missing" in text.splitlines()[7] and "+100.0%" in text.splitlines()[8] and "all passed" in left_out[2]
+    else:
+        assert left_out[2] == f"**{901 - shown} of them did not pass."
