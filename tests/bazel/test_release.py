@@ -11,6 +11,7 @@ from pages import blocks
 from workspaces import LOAD, ONE_TEST, ROOT, conda_program
 
 MODEL = (ROOT / "tests/inspect/samples/small_conv.tflite").read_bytes()
+INT8 = 'inference_type = "int8", synthetic_calibration = True'
 
 
 @pytest.fixture(scope="module")
@@ -81,10 +82,10 @@ tflite_contract_test("small", "net.tflite", max_instructions = 99999, max_heap_b
     ("attributes", "words"),
     [
         ('inference_type = "int8"', "No calibration_data was given"),
-        ('args = ["--min_sqnr_db=\'200\'"], inference_type = "int8", synthetic_calibration = True', "minimum: 200"),
+        ("args = [\"--min_sqnr_db='200'\"], " + INT8, "minimum: 200"),
         ('args = ["--no_such_flag"]', "net_default ended without a verdict"),
         (
-            'args = ["--tflite_model=$(location net.tflite)"], data = ["net.tflite"], inference_type = "int8", synthetic_calibration = True',
+            'args = ["--tflite_model=$(location net.tflite)"], data = ["net.tflite"], ' + INT8,
             "checked another file",
         ),
     ],

@@ -4,11 +4,8 @@ import json
 import re
 import sys
 
-import numpy as np
 import pytest
 from editing import weights
-
-from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 ARM = "--device=arm64"
 
@@ -99,15 +96,18 @@ def test_latency_is_measured_on_the_users_machine_only(lab, tf):
         assert outcome.status == 2 and words in outcome.err and not outcome.checks
 
 
-def test_tune_for_instructions_may_choose_another_model_than_for_size(lab, tf):
-    # Quantizing and dequantizing this much data costs more than the small product saves.
+def test_tune_for_instructions_chooses_another_model_than_for_size(lab, tf):
+    def tuned(*flags):
+        model = lab.folder / "tuned.tflite"
+        outcome = lab.cli("tune", f"--model={source}", "--delegate=xnnpack", f"--output_file={model}", *flags)
+        assert outcome.status == 0, outcome.text
+        outcome.size = model.stat().st_size
+        return outcome
+
+    # Quantizing the input at run time costs more than so small a product saves.
     source = lab.save(lambda x: {"y": x @ weights(64, 32)}, x=[1, 64])
-    np.save(data := lab.folder / "x.npy", weights(20, 64) * 4)
-    flags = [f"--model={source}", f"--input_data={data}", "--min_sqnr_db=25", "--delegate=xnnpack"]
-    outcome = lab.cli("tune", *flags, "--minimize=instructions", f"--output_file={lab.folder / 'fast.tflite'}")
-    rows = re.findall(r"^ +([\d,]+) +([\d,]+) .* (met|missed) ", outcome.out, re.MULTILINE)
-    counts = [int(count.replace(",", "")) for count, _, _ in rows]
-    assert outcome.status == 0 and counts[-1] == min(counts[:1] + counts[-1:]), outcome.text
-    assert counts[1:-1] == sorted(counts[1:-1]) and rows[-1][2] == "met"
-    assert len(Flatbuffer.read(lab.folder / "fast.tflite").content) == int(rows[-1][1].replace(",", ""))
-    print(outcome.out)
+    small, fast = tuned("--min_sqnr_db=25"), tuned("--min_sqnr_db=90", "--minimize= Instructions")
+    assert "PASS: float meets" in fast.out and "extra_conversion_flags = []" in fast.out and small.size < fast.size
+    rows = re.findall(r"^ +([\d,]+) +[\d,]+ .* (?:met|missed) ", fast.out, re.MULTILINE)
+    in_float, *tried, winner = (int(count.replace(",", "")) for count in rows)
+    assert tried and max(tried) <= winner == in_float

@@ -69,12 +69,12 @@ def test_a_metric_that_is_reversed_or_has_unrelated_labels_proves_nothing(lab, s
 
 
 def test_the_interval_holds_the_true_difference_in_most_datasets():
-    metric, random = DatasetMetric(lambda _, outputs: np.mean([sample["y"] for sample in outputs]), "mean"), []
+    metric, holds = DatasetMetric(lambda _, outputs: np.mean([sample["y"] for sample in outputs]), "mean"), []
     for seed in range(100):
         before, noise = np.random.default_rng(seed).normal(size=(2, 40, 1))
         accuracy = metric.accuracy(before, [{"y": y} for y in before], [{"y": y} for y in before + noise - 0.3])
-        random.append(abs(accuracy.drop - 0.3) <= accuracy.uncertainty)
-    assert 88 <= sum(random) < 100
+        holds.append(abs(accuracy.drop - 0.3) <= accuracy.uncertainty)
+    assert 88 <= sum(holds) < 100
 
 
 @pytest.fixture
@@ -107,6 +107,7 @@ def test_the_example_with_pycocotools(lab, tf, example):
     np.savez(data := lab.folder / "data.npz", x=x, truth=np.dstack([boxes, boxes[..., 0] // 50]))
     flags = [f"--input_data={data}", "--labels=truth", "--delegate=none", "--atol=100"]
     flags += example("coco_map", "mean_average_precision")
-    assert accuracy_of(lab.passes(source := lab.save(detector, x=[1, 8]), *flags))["model"] == pytest.approx(1)
+    source = lab.save(detector, x=[1, 8])
+    assert accuracy_of(lab.passes(source, *flags))["model"] == pytest.approx(1)
     wrong, _ = edited(lab.convert(source), "FULLY_CONNECTED", 0, scale_weights(1.05))
     assert accuracy_of(lab.fails("mismatch", source, *flags, model=wrong))["model"] < 0.9

@@ -63,7 +63,8 @@ def test_the_compiled_golden_sample_is_what_the_compiled_model_computes(lab, tf,
         return array(f"golden_{name}", tensor["dtype"], constants[f"{name.upper()}_SIZE"]).reshape(tensor["shape"])
 
     assert library.ops_added() == library.op_count() == 2
-    assert (content := array("model", "uint8", constants["MODEL_BYTES"]).tobytes()) == model.content[:]
+    content = array("model", "uint8", constants["MODEL_BYTES"]).tobytes()
+    assert content == model.content[:]
     (interpreter := Interpreter(model_content=content)).allocate_tensors()
     for position, tensor in enumerate(interpreter.get_input_details()):
         interpreter.set_tensor(tensor["index"], golden_values(f"input_{position}", tensor))

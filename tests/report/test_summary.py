@@ -206,10 +206,9 @@ def test_contracts_have_rows_with_their_costs_and_changes(cli, tmp_path):
     ).out.splitlines()
     assert headline == "2 checks: 2 failed." and headings.endswith("| Accuracy | Arena | Cause |")
     assert broken.startswith("| absent.tflite | contract |  | **error (new)** |")
-    assert re.match(
-        r"\| fits \| contract \|  \| \*\*fail \(was pass\)\*\* \| .* \(\+.*%\) \|  \|  \| .* kB \(\+.*%\) \| max_size_bytes: ",
-        fits,
-    )
+    *_, verdict, size, _, _, arena, cause, _ = map(str.strip, fits.split("|"))
+    assert (verdict, size) == ("**fail (was pass)**", "7.5 kB (+94.5%)") and cause.startswith("max_size_bytes: the")
+    assert re.fullmatch(r"[\d.]+ kB \([+-][\d.]+%\)", arena)
 
 
 def test_a_contract_report_of_version_1_opens_unless_it_contradicts_itself(cli, tmp_path):
