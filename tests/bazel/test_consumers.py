@@ -1,5 +1,6 @@
 """The workspaces under e2e/, each copied out of the checkout and run as its user would."""
 
+import json
 import shutil
 
 import pytest
@@ -51,6 +52,9 @@ def test_consumer_passes_and_failing_as_intended(consumer, tmp_path):
             workspace.rc_lines += offline_options(tmp_path / "modules", (folder / ".bazelversion").read_text().strip())
         run = workspace.bazel("test", "--keep_going", "--test_output=errors", "//...", "//:red")
         assert "_runtime" not in run.err and not list(tmp_path.glob("*.bazel/output/external/*tflite_*_runtime"))
+        workspace.bazel("build", "//models/graphs:made_by_genrule.release").succeeded()
+        sign_off = folder / "bazel-bin/models/graphs/made_by_genrule.release/sign_off.json"
+        assert json.loads(sign_off.read_text())["contracts"] == ["//models/graphs:contract"]
         if consumer == "bzlmod":
             on_devices = workspace.bazel("test", *ON_DEVICES, "//:fits_devices").succeeded()
             assert on_devices.err.count("rules_tflite: installing") == 2

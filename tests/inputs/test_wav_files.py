@@ -37,6 +37,7 @@ def read(folder, shape=(1, 1600), dtype="float32", **others):
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
 def test_pcm_of_every_width_is_from_minus_1_to_1(tmp_path, width):
     write_pcm(tmp_path / "é.WAV", TONE, width=width)
+    (tmp_path / "plot.png").touch()
     np.testing.assert_allclose(read(tmp_path).get("key", 0)["audio"], [TONE], atol=2.0 ** (-8 * width) + 1e-7)
 
 

@@ -4,13 +4,16 @@ Its argument is a JSON file that private/release.bzl writes.
 """
 
 import json
+import sys
 from pathlib import Path
+from typing import Any
 
 from absl.flags import FlagValues
 
 from tflite_testing._convert.status import read_status
-from tflite_testing._core.errors import RequestError
+from tflite_testing._core.errors import ModelError, RequestError
 from tflite_testing._core.files import write_bytes
+from tflite_testing._core.prose import with_hanging_indent
 from tflite_testing._core.strict_json import dumps
 from tflite_testing._devices.micro import Micro
 from tflite_testing._inspect.device_trial import prepare_device
@@ -28,7 +31,15 @@ def define_flags(flags: FlagValues) -> None:
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
-    plan = json.loads(Path(arguments[0]).read_bytes())
+    try:
+        _release(json.loads(Path(arguments[0]).read_bytes()))
+    except ModelError as error:  # Bazel keeps an action's two streams apart, and this must follow the gates' output.
+        print(with_hanging_indent(f"FAIL: {error}"), file=sys.stderr)
+        return error.exit_status
+    return 0
+
+
+def _release(plan: dict[str, Any]) -> None:
     path, output = Path(plan["model"]), Path(plan["output"])
     if plan["status"]:
         read_status(Path(plan["status"])).require_shippable()
@@ -49,4 +60,3 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     files |= {"sign_off.json": f"{dumps(signed)}\n".encode(), "sign_off.html": sign_off_html(signed).encode()}
     for name, content in files.items():
         write_bytes(output.with_name(name), content)
-    return 0

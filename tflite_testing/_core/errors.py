@@ -24,7 +24,7 @@ class InputsRejected(RequestError):
 
 
 class ModelError(Exception):
-    """Something is wrong with the model. `kind` is one of FINDING_KINDS, or "release".
+    """Something is wrong with the model. `kind` is one of FINDING_KINDS.
 
     `said` is the original error text of the converter or the runtime. `action` is "load" or "run" if a runtime failed
     at that step. Code that classifies errors reads those two fields, never the message.

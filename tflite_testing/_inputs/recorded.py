@@ -129,6 +129,8 @@ class Recorded:
             raise RequestError(f"labels names {labels}, which is an input. Save the labels under another name.")
         files = find_files(paths, flag)
         self.roots, self._unused_files, self._image_reader = files.roots, files.others, ImageReader(flag)
+        if files.clips and not self._image_inputs([]):  # Such as a plot beside the recordings.
+            self._unused_files, files.images = [*files.others, *files.images], []
         found, images = self._match(files.arrays, files.images, labels)
         self._rows_per_call = 1 if batches == "rows" else self._choose_rows_per_call(found, batches == "split")
         for array, key, spec in found:

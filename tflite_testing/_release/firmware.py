@@ -55,7 +55,7 @@ def run_golden_sample(micro: Micro, model: Flatbuffer) -> GoldenSample:
         loaded = micro.load(model)
         return GoldenSample(inputs, loaded.invoke(key, inputs), loaded.facts().arena_bytes or 0)
     except (ModelError, Crash) as error:
-        raise ModelError("release", f"There is no golden sample. {describe_failure(micro, error, 'ran')}") from None
+        raise ModelError("run", f"There is no golden sample. {describe_failure(micro, error, 'ran')}") from None
 
 
 def _first_key(model: Flatbuffer) -> str:

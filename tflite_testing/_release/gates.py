@@ -1,6 +1,7 @@
 """Runs the tests and contracts of a release, and returns their reports if they all pass on the file that ships."""
 
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,12 +37,12 @@ def run_gates(tests: Sequence[str], contracts: Sequence[str], model: Path, sha25
     reports = [*passed.tests, *passed.contracts]
     if failed := [report["name"] for report in reports if not report["passed"]]:
         raise ModelError(
-            "release",
+            "mismatch",
             f"Nothing was released, because {len(failed)} of {counted(len(reports), 'gate')} failed. "
             f"For the reports, run: bazel test {' '.join(failed)}",
         )
     if not any(run["outputs"] for report in passed.tests for run in report["runs"]):
-        raise ModelError("release", "Nothing was released, because no test compared an output of the model.")
+        raise ModelError("vacuous", "Nothing was released, because no test compared an output of the model.")
     if other := next((report["name"] for report in reports if report["model_sha256"] != sha256), None):
         raise RequestError(f"{other} checked another file than the one to release. Remove that file from its args.")
     return passed
@@ -55,7 +56,7 @@ def _run(command: list[str], report_name: str) -> Report:
         path = Path(folder, report_name)
         report = read_reports(path)[report_name] if path.is_file() else None
     if process.returncode:
-        print(process.stdout, flush=True)
+        print(process.stdout, file=sys.stderr)
     if report is None or process.returncode != (0 if report["passed"] else ModelError.exit_status):
         test = Path(command[0]).name.removesuffix("_gate")
         raise RequestError(f"Nothing was released, because {test} ended without a verdict, for the reason above.")

@@ -5,6 +5,7 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from tflite_testing._core.prose import counted
+from tflite_testing._core.results import format_metric
 from tflite_testing._release.sign_off import Json
 from tflite_testing._report.html import Content, table, tag
 from tflite_testing._report.html_page import document, verdict_badge
@@ -66,11 +67,20 @@ def _tests_table(tests: list[Json]) -> Element:
         (
             tag("code", test["name"]),
             tag("span", test["runtime"], tag("small", test["hardware"])),
+            _accuracy(test["accuracy"]),
             *(_number(test[figure]) for figure in ("calls", "arena_bytes", "instructions")),
         )
         for test in tests
     )
-    return table("layers", ("Test", "Runtime", "Calls", "Arena (bytes)", "Instructions"), rows)
+    return table("layers", ("Test", "Runtime", "Accuracy", "Calls", "Arena (bytes)", "Instructions"), rows)
+
+
+def _accuracy(accuracy: Json | None) -> Content:
+    if accuracy is None:
+        return None
+    model, reference = (format_metric(accuracy["metric"], float(accuracy[side])) for side in ("model", "reference"))
+    against = f"reference {reference}, on {counted(accuracy['samples'], 'sample')}"
+    return tag("span", f"{accuracy['metric']} {model}", tag("small", against))
 
 
 def _hashes_table(sign_off: Json) -> Element:

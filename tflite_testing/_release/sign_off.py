@@ -74,12 +74,14 @@ def sign_off(name: str, files: dict[str, bytes], inputs: Iterable[Json], passed:
 
 def _test(report: Report, run: Json) -> Json:
     device = run.get("device") or {}
+    accuracy = next((output["accuracy"] for output in run.get("outputs", ()) if output["accuracy"]), None)
     return {
         "name": report["name"],
         "verdict": report["verdict"],
         "runtime": run.get("runtime"),
         "hardware": device.get("hardware"),
         "calls": run.get("calls", 0),
+        "accuracy": accuracy and {key: accuracy[key] for key in ("metric", "samples", "model", "reference")},
         "arena_bytes": device.get("arena_bytes"),
         "instructions": device.get("instructions"),
     }
