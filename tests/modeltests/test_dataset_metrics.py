@@ -93,7 +93,10 @@ def example(lab, monkeypatch):
 def test_the_examples_with_scikit_learn(lab, spotter, example):
     wrong = lab.fails("mismatch", *spotter, *example("wake_word", "correct_rejections"), model=lab.wrong)
     assert accuracy_of(wrong)["reference"] == pytest.approx(np.mean(lab.scores[lab.truth == 0] < 0.8))
-    assert 0.2 < accuracy_of(lab.passes(*spotter, *example("wake_word", "recall_at_1_percent")))["model"] < 1
+    others = np.sort(lab.scores[lab.truth == 0])[::-1]
+    recall = np.mean(lab.scores[lab.truth == 1] > others[len(others) // 100])
+    measured = accuracy_of(lab.passes(*spotter, *example("wake_word", "recall_at_1_percent")))
+    assert measured["model"] == pytest.approx(recall)
 
 
 @pytest.mark.slow
