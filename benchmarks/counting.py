@@ -20,7 +20,7 @@ whole = keras.applications.MobileNetV2((size, size, 3), weights=None, classifier
 for weight in whole.weights:  # Without this, the signal of an untrained network fades to zero.
     if weight.name == "moving_variance":
         weight.assign(weight * 0.1)
-middle = whole.get_layer("block_7_depthwise_relu").output
+middle = whole.get_layer("block_10_depthwise_relu").output
 image = keras.Input((size, size, 3), batch_size=1)
 features = keras.Model(whole.input, middle)(image)
 if has_extra:
