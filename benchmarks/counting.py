@@ -20,11 +20,11 @@ whole = keras.applications.MobileNetV2((size, size, 3), weights=None, classifier
 for weight in whole.weights:  # Without this, the signal of an untrained network fades to zero.
     if weight.name == "moving_variance":
         weight.assign(weight * 0.1)
-middle = whole.get_layer("block_10_depthwise_relu").output
+middle = whole.get_layer("block_2_add").output
 image = keras.Input((size, size, 3), batch_size=1)
 features = keras.Model(whole.input, middle)(image)
 if has_extra:
-    features = keras.layers.Conv2D(384, 1, groups=3, activation="relu", name="added")(features)
+    features = keras.layers.Conv2D(24, (1, 5), padding="same", activation="relu", name="added")(features)
 model = keras.Model(image, keras.Model(middle, whole.output)(features))
 open(path, "wb").write(tf.lite.TFLiteConverter.from_keras_model(model).convert())
 """
@@ -44,7 +44,7 @@ def _count(model: Path, work: Path) -> int:
 def mobilenet_v2(work: Path) -> dict[str, float]:
     """Times the full-size model. The other figures use images of 96 pixels, which cost a fifth as much."""
     (device := Arm64()).set_up()
-    model, small, larger = _mobilenet(work, 224), _mobilenet(work, 96), _mobilenet(work, 96, "extra")
+    model, small = _mobilenet(work, 224), _mobilenet(work, 96)
     command = list(device.launch().command)
     del command[command.index("-plugin") : command.index("-plugin") + 2]
     plain = measure([*command, ROOT / "benchmarks/bare_device.py", "arm64", model, 1]).wall
@@ -56,14 +56,15 @@ def mobilenet_v2(work: Path) -> dict[str, float]:
             counts += [_count(small, work) for _ in range(_RUNS_UNDER_LOAD)]
         finally:
             load.kill()
+    spread = 100 * (max(counts) / min(counts) - 1)
+    return {"spread": spread, "named": float(_names_added_convolution(work)), "wall": counting / plain}
 
-    test = [*TOOL, "diff", "--device=arm64", "--num_runs=2", f"--baseline={work / 'cost.json'}"]
-    measure([*test, f"--tflite_model={small}", "--update_baseline"])
-    out = subprocess.run([*test, f"--tflite_model={larger}"], cwd=ROOT, capture_output=True, text=True).stdout
+
+def _names_added_convolution(work: Path) -> bool:
+    test = [*map(str, TOOL), "diff", "--device=arm64", "--num_runs=2", f"--baseline={work / 'cost.json'}"]
+    measure([*test, f"--tflite_model={_mobilenet(work, 96)}", "--update_baseline"])
+    test.append(f"--tflite_model={_mobilenet(work, 96, 'extra')}")
+    out = subprocess.run(test, cwd=ROOT, capture_output=True, text=True).stdout
     print(out, file=sys.stderr)
     named = re.findall(r"Op#\d+ \w+ \(layer (.*)\) (?:is new|rose)", out)
-    return {
-        "spread": 100 * (max(counts) / min(counts) - 1),
-        "named": float("FAIL: cost." in out and len(named) == 1 and "added" in named[0]),
-        "wall": counting / plain,
-    }
+    return "FAIL: cost." in out and len(named) == 1 and "added" in named[0]
