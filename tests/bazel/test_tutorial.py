@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import subprocess
 
 import numpy as np
 from pages import assert_shows, blocks, commands
@@ -33,7 +32,6 @@ def test_the_tutorial_ends_with_a_release_and_a_summary_that_a_worse_model_loses
     assert {"min_sqnr_db", "max_accuracy_drop (top1)", "audit", "max_arena_bytes"} < {
         gate["name"] for gate in signed["gates"]
     }
-    subprocess.run(["cp", "-rL", folder, "/tmp/so_release"])  # TEMPORARY
 
     # Calibration data in another unit makes a worse model.
     data = workspace.folder / "tutorial/train.npz"

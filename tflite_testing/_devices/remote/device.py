@@ -268,7 +268,7 @@ class AgentModel(LoadedModel):
     def repeat(
         self, key: str, inputs: Tensors, settings: dict[str, Any] | None = None, calls: int = 1
     ) -> dict[str, Any]:
-        """Has the backend repeat and measure a signature's last call, which had these inputs, and returns the figures.
+        """Repeats a signature's last call, which had these inputs, and returns the figures that the backend measured.
 
         The timeout allows for that many `calls`.
         """
