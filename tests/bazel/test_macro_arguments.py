@@ -244,7 +244,11 @@ def test_devices_add_tests_of_two_modes_and_only_those_need_a_runtime(workspace)
     test = 'tflite_model_test("t", "m.pb", delegates = [""], devices = " GPU-FP16, :board")'
     workspace.write("devices/BUILD", f"{LOAD}{board}\n{test}")
     on_gpu, on_board = ({f"t_default_{name}", f"t_mlir-quant_{name}"} for name in ("gpu_fp16", "board"))
-    assert query("attr(argument_targets, tflite_gpu_runtime, //devices:all)") == {*on_gpu, "t.tune"}
+    assert query("attr(argument_targets, tflite_gpu_runtime, //devices:all)") == {
+        *on_gpu,
+        "t.tune",
+        "t_default_gpu_fp16_gate",
+    }
     assert "t.tune" in query("attr(tags, manual, //devices:all)")
     assert query("attr(tags, 'external.*no-cache.*no-remote', //devices:all)") == on_board
     assert len(query("tests(//devices:t)")) == 8
