@@ -84,7 +84,8 @@ class DatasetMetric:
         with contextlib.suppress(RequestError):  # A metric may reject a subset, as when it lacks a class.
             for group in range(groups):
                 kept = np.flatnonzero(group_of != group).tolist()
-                truth, before, after = ([side[index] for index in kept] for side in (labels, expected, actual))
+                truth = [labels[index] for index in kept]
+                before, after = ([side[index] for index in kept] for side in (expected, actual))
                 differences.append(self(truth, after) - self(truth, before))
             if 0 < (spread := float(np.std(differences))) < math.inf:
                 return student_t(groups - 1) * math.sqrt(groups - 1) * spread

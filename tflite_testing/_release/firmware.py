@@ -67,7 +67,7 @@ def _random_values(spec: TensorSpec, random: np.random.Generator) -> np.ndarray:
     shape = [size or 1 for size in spec.shape or ()]
     if is_inexact(spec.dtype):
         low, high = spec.calibrated_range or (-1, 1)
-        values = random.uniform(low, high, shape)
+        values: np.ndarray = random.uniform(low, high, shape)
     else:
         values = random.integers(*(quantized_range(spec.dtype) if spec.quantization else (0, 1)), shape, endpoint=True)
     return np.asarray(values).astype(numpy_dtype(spec.dtype))
