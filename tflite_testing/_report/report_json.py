@@ -48,6 +48,7 @@ def report_json(result: Result) -> str:
         "runs": list(map(_run, result.runs)),
         "shrink": result.shrink,
         "model_bytes": model.size,
+        "model_sha256": model.sha256,
         "quantized_ends": {tensor: describe(quantization) for tensor, quantization in model.quantized_ends.items()},
         "caveats": _texts(result.caveats),
         "baseline_changes": _texts(result.baseline_changes),
@@ -100,6 +101,7 @@ def _run(run: RunResult) -> Json:
         "audit": run.audit and _audit(run.audit),
         "device": run.device and _device(run.device),
         "error_by_layer": _layer_errors(run.error_by_layer),
+        "gates": [_copied(gate, "name subject value limit is_maximum") for gate in run.gates],
     }
 
 
@@ -135,6 +137,7 @@ def _accuracy(accuracy: Accuracy) -> Json:
         "classes": [_copied(loss, "label samples reference model") for loss in accuracy.classes],
         "flipped": [_copied(flip, "file row label reference model") for flip in accuracy.flipped],
         "at_chance": accuracy.at_chance,
+        "whole_dataset": accuracy.whole_dataset,
     }
 
 
@@ -156,7 +159,7 @@ def _audit(audit: AuditResult) -> Json:
 
 def _device(device: DeviceResult) -> Json:
     return {
-        **_copied(device, "title hardware precision arena_bytes"),
+        **_copied(device, "title hardware precision arena_bytes instructions"),
         "refused": [_copied(op, "subgraph index kernel label reason") for op in device.refused],
         "warnings": _texts(device.warnings),
     }
