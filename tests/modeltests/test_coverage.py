@@ -540,6 +540,77 @@ def test_the_state_after_a_reset(tf, caught_in_sequence):
     caught_in_sequence(step, 0.0, 1.0)
 
 
+def test_a_count_of_pulses(tf, caught_in_sequence):
+    def step(least, x, state):
+        is_high, was_high = tf.cast(x > 11.5, "float32"), state % 2
+        pulses = (state - was_high) / 2 + is_high * (1 - was_high)
+        return x / 100 + tf.cast(pulses >= least, "float32") * pulses, 2 * pulses + is_high
+
+    caught_in_sequence(step, 6.0, 8.0)
+
+
+def test_a_timer_that_a_rare_input_starts(tf, caught_in_sequence):
+    def step(calls, x, left):
+        return x + tf.cast(left > 0.5, "float32"), tf.where(x > 7, calls, tf.nn.relu(left - 1))
+
+    caught_in_sequence(step, 30.0, 20.0)
+
+
+def test_a_wrong_row_that_cancels_out_with_itself(tf, caught):
+    def pairs(rows, ids):
+        return tf.square(tf.reduce_sum(tf.gather(rows, ids), 1))
+
+    caught(pairs, table(5000, 4), with_row_scaled(table(5000, 4), 3377), ids=IDS)
+
+
+def test_tables_that_each_serve_a_range_of_ids(lab, tf):
+    def net(ids):
+        low, high = tf.gather(table(20, 4), tf.minimum(ids, 19)), tf.gather(table(300, 4), tf.maximum(ids - 20, 0))
+        return {"y": tf.where(ids[..., None] < 20, low, high)}
+
+    assert lab.passes(lab.save(net, ids=IDS), ON_BUILTIN).report["ranges"]["ids"].startswith("0 to 319")
+
+
+def test_a_table_with_as_many_rows_as_there_are_words(lab, tf):
+    def net(word):
+        row = tf.argmax(tf.cast(word[:, None] == tf.constant(["", "cup", "pint"]), "int32"), 1)
+        return {"y": tf.gather(table(3), row)}
+
+    lab.passes(lab.save(net, word=([4], "string")), ON_BUILTIN, "--input_values=word=cup,pint,quart")
+
+
+def test_thresholds_behind_a_computed_divisor(tf, caught):
+    def net(slopes, x, damp):
+        return tf.reduce_sum(tf.nn.relu(x / (1 + 0.1 * tf.abs(damp)) - [0, 9, 125, 225]) * slopes, 1)
+
+    caught(net, [1, 2, 3, 4.0], [1, 2, 3, 5.0], x=[1, 1], damp=[1, 1])
+
+
+def test_the_last_bucket_of_a_logarithm(tf, caught):
+    def net(last, x):
+        return x % 1 + tf.cast(tf.minimum(tf.cast(tf.math.log(tf.abs(x) + 1), "int32"), last), "float32") * 1000
+
+    caught(net, 11, 8, x=[1])
+
+
+def test_a_late_iteration_of_a_loop(tf, caught):
+    def net(rows, count, x):
+        def step(index, total):
+            return index + 1, total + x * tf.gather(rows, index)
+
+        return tf.while_loop(lambda index, _: index < tf.minimum(count[0], 168), step, (0, x))[1]
+
+    caught(net, table(168, 2), with_row_scaled(table(168, 2), 150), count=([1], "int32"), x=[2])
+
+
+def test_the_lowest_values_of_an_integer_type(tf, caught):
+    def net(takes_magnitude, pcm):
+        x = tf.cast(pcm, "float32") / 32_768
+        return x * tf.where((tf.abs(x) if takes_magnitude else x) > 0.999, 1.15, 1.0)
+
+    caught(net, True, False, pcm=([1, 16], "int16"))
+
+
 def test_a_period_that_only_the_source_has(tf, caught_in_sequence):
     def step(has_warm_up, x, calls):
         y = x + calls / 1000
