@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from absl.flags import FlagValues
 
 from tflite_testing._cli import flags as flag_tools
+from tflite_testing._cli import framework_flags
+from tflite_testing._optests import failures
 from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._core.files import caller_path
 from tflite_testing._core.prose import counted, first_few
@@ -44,7 +46,15 @@ _SWITCHES = {
 }
 
 
+# The flags that apply to PyTorch's op database too.
+_SHARED_SWITCHES = ("known_bugs_are_errors", "ignore_converter_errors")
+_TENSORFLOW_FLAGS = ("conversion_modes", "op_test_files", "zip_to_output", *sorted(_SWITCHES.keys() - _SHARED_SWITCHES))
+
+
 def define_flags(flags: FlagValues) -> None:
+    framework_flags.define(flags, "Whose ops to test: tensorflow, or torch for those of PyTorch's op database.")
+    flag_tools.boolean(flags, "resume", "With --framework=torch, skip the ops whose archives are in DIR already.")
+    flag_tools.string(flags, "shard", PRIVATE, "0/1")
     flag_tools.repeated(
         flags,
         "test_sets",
@@ -80,6 +90,8 @@ def define_flags(flags: FlagValues) -> None:
 def run(flags: FlagValues, arguments: list[str]) -> int:
     flag_tools.refuse_arguments(arguments[1:])
     directory = caller_path(arguments[0] if arguments else DEFAULT_DIRECTORY) / flags.subfolder
+    if framework_flags.is_torch(flags, _TENSORFLOW_FLAGS, ["resume"]):
+        return _generate_from_torch(flags, directory)
     if flags.zip_to_output and (flags.conversion_modes or flags.delegates):
         raise RequestError(
             "--zip_to_output writes one archive, whose name gives its mode. Leave it out, and name the sets with "
@@ -88,7 +100,6 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     modes_and_delegates = [(mode, delegate) for mode in _modes(flags) for delegate in _delegates(flags)]
 
     from tflite_testing._core.errors import Crash
-    from tflite_testing._optests import failures
     from tflite_testing._optests.define import registry
     from tflite_testing._optests.generate import generation, tasks
     from tflite_testing._workers import pool
@@ -113,11 +124,34 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         merged = bool(flags.zip_to_output and flags.test_sets)
         order = generation.Order(files, sets, merged, flags.reuse, bool(flags.zip_to_output or flags.exact_sets))
         summary = generation.generate(order, catalog, workers, _Progress(flags.quiet))
+    return _report(flags, summary, _notes(flags, catalog, summary), directory, time.monotonic() - started)
+
+
+def _generate_from_torch(flags: FlagValues, directory: Path) -> int:
+    from tflite_testing._optests.torch_ops import generation
+    from tflite_testing._workers import pool
+
+    shard, shards = map(int, flags.shard.split("/"))
+    order = generation.Order(
+        directory,
+        delegates=_delegates(flags),
+        ops=flag_tools.names(flags, "test_sets"),
+        switches=frozenset(name for name in _SHARED_SWITCHES if flags[name].value),
+        shard=(shard, shards),
+        resume=flags.resume,
+        python=framework_flags.torch_python(flags),
+    )
+    started = time.monotonic()
+    with pool.Workers(echo_logs=flags.verbose) as workers:
+        summary = generation.generate(order, workers.pool(pool.job_count(flags.jobs)), _Progress(flags.quiet))
+    return _report(flags, summary, [], directory, time.monotonic() - started)
+
+
+def _report(flags: FlagValues, summary: "Summary", notes: list[str], directory: Path, seconds: float) -> int:
+    """Prints the failures and the totals, and returns the exit status."""
     print(failures.describe(summary.failures, flags.all_failures), end="")
     if summary.failures or not flags.quiet:
-        print(
-            "\n".join([*_notes(flags, catalog, summary), _summary_line(summary, directory, time.monotonic() - started)])
-        )
+        print("\n".join([*notes, _summary_line(summary, directory, seconds)]))
     return 1 if summary.failures else 0
 
 

@@ -11,7 +11,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 MAX_MEMBER_BYTES = 256 << 20
 RULES = ("strict", "elementwise", "explicit", "quantized", "distribution", "distribution_by_row", "upstream")
 
+_TENSORFLOW = "TensorFlow"
 _SCRIPT = "_tests.txt"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OSError)
 
@@ -45,7 +46,7 @@ pre {{ white-space: pre-wrap }} .FAILED {{ background: #fdd }} .NOTRUN {{ color:
 </style>
 <h1>{title}</h1>
 <table>
-<tr><th>Parameters</th><th>TensorFlow</th><th>Converter</th></tr>
+<tr><th>Parameters</th><th>{framework}</th><th>Converter</th></tr>
 {rows}</table>
 </html>
 """
@@ -73,6 +74,7 @@ class Contents:
     entries: list[ListedCase]
     converter: str  # Empty for upstream's archives.
     unconverted: dict[str, tuple[KnownFailure, ...]]  # By label.
+    reasons: dict[str, str] = field(default_factory=dict)  # From PyTorch only: why each case without a model has none.
 
 
 class Archive(contextlib.AbstractContextManager["Archive"]):
@@ -94,9 +96,12 @@ class Archive(contextlib.AbstractContextManager["Archive"]):
 
     def contents(self) -> Contents:
         lines = [line for line in self._text(MANIFEST).replace("\r", "").split("\n") if line.strip()]
-        if not lines:
+        contents = self._contents([self._split_line(line.strip()) for line in lines])
+        if not contents.entries and not contents.reasons:
             raise RequestError(f"The archive {self.path} is empty: its {MANIFEST} lists no case. Generate it again.")
-        listed = [self._split_line(line.strip()) for line in lines]
+        return contents
+
+    def _contents(self, listed: list[tuple[str, str]]) -> Contents:
         if not self._has(METADATA):
             return Contents([ListedCase(path, label, Checks(rule="upstream")) for path, label in listed], "", {})
         try:
@@ -108,7 +113,7 @@ class Archive(contextlib.AbstractContextManager["Archive"]):
                 )
             entries = [_entry(path, label, metadata["cases"].get(path, {})) for path, label in listed]
             unconverted = {record["label"]: _known_failures(record) for record in metadata["unconverted"]}
-            return Contents(entries, str(metadata["converter"]), unconverted)
+            return Contents(entries, str(metadata["converter"]), unconverted, dict(metadata.get("reasons", {})))
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise self.malformed(f"its {METADATA} is invalid ({error!r})") from None
 
@@ -177,13 +182,14 @@ def _known_failures(record: dict[str, Any]) -> tuple[KnownFailure, ...]:
 class ArchiveWriter:
     """Writes cases to an open zip file, and collects them for the manifest, the metadata and the HTML report."""
 
-    def __init__(self, archive: zipfile.ZipFile, manifest: list[str] | None = None) -> None:
-        self.archive = archive
+    def __init__(self, archive: zipfile.ZipFile, manifest: list[str] | None = None, framework: str = _TENSORFLOW) -> None:
+        self.archive, self._framework = archive, framework
         self.manifest = [] if manifest is None else manifest
         self.has_failures = False
         self._records: dict[str, Any] = {}
         self._unconverted: list[dict[str, Any]] = []
         self._report_rows: list[str] = []
+        self._reasons: dict[str, str] = {}
 
     def add(self, stem: str, case: BuiltCase) -> None:
         label = f"{stem}_{case.key}"
@@ -195,6 +201,7 @@ class ArchiveWriter:
             self._write(f"{path}.pbtxt", case.graph_text)
         if case.model is None:
             self.has_failures = True
+            self._reasons[label] = case.rejection or case.converter_log
             if case.rejection is None:
                 self._unconverted.append({"label": label, "known_failures": known_failures})
             return
@@ -212,12 +219,14 @@ class ArchiveWriter:
         """Writes the HTML report on the cases added since the last report, unless `report_name` is None."""
         rows, self._report_rows = self._report_rows, []
         if report_name:
-            self._write(report_name, _REPORT.format(title=html.escape(stem), rows="".join(rows)))
+            self._write(report_name, _REPORT.format(title=html.escape(stem), framework=self._framework, rows="".join(rows)))
 
     def finish(self, converter: str) -> None:
         """Writes the manifest and the metadata."""
         self._write(MANIFEST, "".join(self.manifest))
         metadata = {"version": FORMAT_VERSION, "converter": converter, "cases": self._records}
+        if self._framework != _TENSORFLOW:
+            metadata["reasons"] = self._reasons
         self._write(METADATA, json.dumps(metadata | {"unconverted": self._unconverted}) + "\n")
 
     def _write(self, name: str, content: str | bytes) -> None:
@@ -238,11 +247,11 @@ def check_replaceable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def new_archive(path: Path, converter: str) -> Iterator[ArchiveWriter]:
+def new_archive(path: Path, converter: str, framework: str = _TENSORFLOW) -> Iterator[ArchiveWriter]:
     """Yields a writer for a new archive, which appears at `path` only if the block ends without an error."""
     check_replaceable(path)
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        writer = ArchiveWriter(archive)
+        writer = ArchiveWriter(archive, framework=framework)
         yield writer
         writer.finish(converter)
 

@@ -96,7 +96,7 @@ class ArchiveRunner:
         return any(verdict.refusal is None for verdict in unsharded.verdicts(workers))
 
     def _batches(self) -> Iterator[Batch]:
-        positions, selection = itertools.count(), self.case_filter
+        positions, selection, example = itertools.count(), self.case_filter, None
         for path, device in self.archives.items():
             with Archive(path) as archive:
                 contents = archive.contents()
@@ -105,6 +105,7 @@ class ArchiveRunner:
                     entry for entry in selected if not selection.forms or form_of(archive, entry) in selection.forms
                 ]
             self._converters[path] = contents.converter
+            example = contents.entries[0].label if contents.entries else example
             self.unconverted += sum(map(selection.matches, contents.unconverted))
             entries = [entry for entry in selected if selection.in_shard(next(positions))]
             # A known failure may crash its worker or corrupt its memory, so those cases run last, one per batch.
@@ -112,8 +113,10 @@ class ArchiveRunner:
             for start in range(0, len(ordinary), _CASES_PER_BATCH):
                 yield Batch(path, tuple(ordinary[start : start + _CASES_PER_BATCH]), device)
             yield from (Batch(path, (entry,), device) for entry in entries if _may_fail(entry, device))
+        if example is None:
+            raise RequestError("No case has a model, so nothing can run. An archive's report.html says why.")
         if not next(positions):
-            raise selection.no_match_error(contents.entries[0].label)
+            raise selection.no_match_error(example)
 
 
 def _may_fail(entry: ListedCase, device: Device) -> bool:

@@ -1,0 +1,45 @@
+"""A sample of PyTorch's op database, as the plain data that leaves the framework's Python."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tflite_testing._core.errors import ConversionFailed
+
+# The most samples of each type that an op is tested on. An op gets complex64 only if it takes none of the others.
+SAMPLES_PER_TYPE = {"float32": 8, "int32": 2, "int64": 1, "int16": 1, "int8": 1, "uint8": 1, "bool": 1, "complex64": 4}
+
+
+@dataclass(frozen=True)
+class Values:
+    """The inputs of one call, and PyTorch's outputs for them."""
+
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class OpSample:
+    """One call of an op. It has either a `model`, or the reason why it is `left_out`.
+
+    Attributes:
+      number: Its position among the database's samples for this op and type.
+      call: The arguments, in a few words.
+      rounded: For a float32 sample, the same call with each input rounded to 256 levels, as in int8.
+    """
+
+    op: str
+    dtype: str
+    number: int
+    call: str = ""
+    left_out: str | None = None
+    values: Values | None = None
+    rounded: Values | None = None
+    model: bytes | ConversionFailed | None = None
+
+
+def call_by_name(module: str, function: str, *arguments: Any) -> Any:
+    """Calls a function of a module that imports PyTorch, which the process that asks for the call must not import."""
+    return getattr(importlib.import_module(module), function)(*arguments)
