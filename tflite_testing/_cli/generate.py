@@ -14,11 +14,11 @@ from absl.flags import FlagValues
 
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli import framework_flags
-from tflite_testing._optests import failures
 from tflite_testing._core.errors import RequestError, nearest
 from tflite_testing._core.files import caller_path
 from tflite_testing._core.prose import counted, first_few
 from tflite_testing._frameworks.tensorflow.importing import require_tensorflow
+from tflite_testing._optests import failures
 from tflite_testing._optests.archive.cases import MODE_SWITCHES, Variant, archive_stem, split_stem
 from tflite_testing._options.conversion import DEFAULT_MODE, DELEGATES, MODES, XNNPACK, Mode, parse_mode
 from tflite_testing._options.parsing import parse_choice
@@ -48,7 +48,7 @@ _SWITCHES = {
 
 # The flags that apply to PyTorch's op database too.
 _SHARED_SWITCHES = ("known_bugs_are_errors", "ignore_converter_errors")
-_TENSORFLOW_FLAGS = ("conversion_modes", "op_test_files", "zip_to_output", *sorted(_SWITCHES.keys() - _SHARED_SWITCHES))
+_TENSORFLOW_FLAGS = ("conversion_modes", "op_test_files", *sorted(_SWITCHES.keys() - _SHARED_SWITCHES))
 
 
 def define_flags(flags: FlagValues) -> None:
@@ -131,6 +131,8 @@ def _generate_from_torch(flags: FlagValues, directory: Path) -> int:
     from tflite_testing._optests.torch_ops import generation
     from tflite_testing._workers import pool
 
+    if flags.zip_to_output and (flags.delegates or flags.resume or not flags.zip_to_output.endswith(".zip")):
+        raise RequestError("--zip_to_output names one .zip file for all the ops. Leave out --delegates and --resume.")
     shard, shards = map(int, flags.shard.split("/"))
     order = generation.Order(
         directory,
@@ -139,6 +141,7 @@ def _generate_from_torch(flags: FlagValues, directory: Path) -> int:
         switches=frozenset(name for name in _SHARED_SWITCHES if flags[name].value),
         shard=(shard, shards),
         resume=flags.resume,
+        merged=flags.zip_to_output,
         python=framework_flags.torch_python(flags),
     )
     started = time.monotonic()

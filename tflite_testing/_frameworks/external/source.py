@@ -145,7 +145,7 @@ class ExternalSource(Source):
 
         self.reset()
         piece, own = self.call(methodcaller("piece")), self._description.signature
-        return program_candidate(piece, self._tools, self._python, _call_in, own, *arguments[1:])
+        return program_candidate(piece, self._tools, self._python, call_in, own, *arguments[1:])
 
     def _run(self, program: WorkerObject[Program], inputs: Tensors) -> Tensors:
         traits, own = self._description.traits, self._description.signature
@@ -219,7 +219,7 @@ def _worker_of(python: Path, process: int) -> Worker:
     return worker
 
 
-def _call_in(python: Path, function: Callable[..., Any], *arguments: Any) -> Any:
+def call_in(python: Path, function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls a function in the worker that the sources of this process have in a framework's Python."""
     return _worker_of(python, os.getpid()).call(function, *arguments)
 

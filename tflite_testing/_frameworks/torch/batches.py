@@ -1,11 +1,12 @@
 """Converts many small functions at once, each to a model of its own. This runs in the framework's Python.
 
-Most of a small conversion is the fixed cost of tracing it five times. So the functions are traced as one module, by
+Most of a small conversion is the fixed cost of tracing it several times. So the functions are traced as one module, by
 the ordinary `litert_torch.convert`, which is stopped before it lowers the graph. Each function's part of that graph is
 then lowered and converted alone, so an error belongs to one function. The converter's C++ passes run in a forked
 child, where a crash or a hang costs neither the other functions nor this process's imports.
 
-This depends on private names of litert-torch. A test checks that the models equal those of single conversions.
+This depends on private names of PyTorch, JAX and litert-torch. A test checks that the models equal those of single
+conversions.
 """
 
 import contextlib
@@ -14,7 +15,10 @@ import gc
 import logging
 import multiprocessing
 import os
+import pkgutil
+import re
 import signal
+import typing
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,10 +33,17 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 from torch.utils import _pytree as pytree
 
 from tflite_testing._core.converter_log import first_errors
-from tflite_testing._core.errors import ConversionFailed, Crash, InputsRejected, describe_exit
+from tflite_testing._core.errors import ConversionFailed, Crash, InputsRejected, RequestError, describe_exit
 from tflite_testing._frameworks.torch import effects
 
 _PASSES_SECONDS = 60  # They normally take milliseconds.
+# Each conversion calls these again and again, for the same results.
+_CACHED_FUNCTIONS = (
+    "torch.export.exported_program._collect_all_valid_cia_ops",
+    "torch.export.decomp_utils._collect_all_valid_cia_ops",
+    "jax._src.interpreters.mlir.make_ir_context",
+    "litert_torch.backend.jax_bridge._wrap._stablehlo_to_vhlo",
+)
 
 Converted = bytes | ConversionFailed | InputsRejected
 """A model, the converter's error, or the reason why `torch.export` rejects the function."""
@@ -47,28 +58,16 @@ class Function:
     output_count: int
 
 
-class Functions(torch.nn.Module):
-    """Calls each function on its share of the inputs. `failed` has the positions of those that raised an error."""
+def as_module(functions: Sequence[Function]) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
+    """Returns a module that calls each function on its share of the inputs, and an example of those inputs."""
 
-    def __init__(self, functions: Sequence[Function]) -> None:
-        super().__init__()
-        self.functions, self.failed = lambda: functions, lambda found=[]: found  # Export copies plain containers.
-        self.eval()
+    class Model(torch.nn.Module):
+        def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            given = iter(inputs)
+            return tuple(output for each in functions for output in each.call(*[next(given) for _ in each.inputs]))
 
-    def example(self) -> tuple[torch.Tensor, ...]:
-        return tuple(tensor.clone() for function in self.functions() for tensor in function.inputs)
-
-    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        given, outputs, errors = iter(inputs), list[torch.Tensor](), []
-        for position, function in enumerate(self.functions()):
-            try:
-                outputs += function.call(*[next(given) for _ in function.inputs])
-            except Exception as error:
-                self.failed().append(position)
-                errors.append(error)
-        if errors:
-            raise errors[0]
-        return tuple(outputs)
+    Model.__module__, Model.__qualname__ = "model", "Model"  # Tensors are named after the class.
+    return Model().eval(), tuple(tensor.clone() for function in functions for tensor in function.inputs)
 
 
 @functools.cache
@@ -76,9 +75,8 @@ def prepare_process() -> None:
     """Imports the converter and silences it, and keeps the garbage collector from scanning the imports again."""
     os.environ.update(LITERT_TORCH_SHOW_PROGRESS="n", TF_CPP_MIN_LOG_LEVEL="2")
     warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    torch.fx.config.do_not_emit_stack_traces = True
     import litert_torch  # noqa: F401
 
     gc.freeze()
@@ -88,9 +86,28 @@ def prepare_process() -> None:
 def convert_each(functions: Sequence[Function]) -> list[Converted]:
     """Returns the outcome of converting each function. A model has the inputs args_0... and outputs output_0..."""
     prepare_process()
-    lowered = [_lowered(part) if isinstance(part, ExportedProgram) else part for part in _traced(functions)]
+    with contextlib.ExitStack() as stack:
+        for name, replacement in _shortcuts().items():
+            stack.enter_context(mock.patch(name, replacement))
+        lowered = [_lowered(part) if isinstance(part, ExportedProgram) else part for part in _traced(functions)]
     models = _finished([job for job in lowered if callable(job)])
     return [next(models) if callable(job) else job for job in lowered]
+
+
+@functools.cache
+def _shortcuts() -> dict[str, Any]:
+    """Returns faster equivalents of things in the converter's packages, by name."""
+    try:
+        cached = {name: functools.lru_cache(4096)(pkgutil.resolve_name(name)) for name in _CACHED_FUNCTIONS}
+    except (ImportError, AttributeError) as error:
+        raise RequestError(
+            f"Converting in batches needs other releases of PyTorch and litert-torch ({error}). Use the pinned ones."
+        ) from None
+    return cached | {
+        "torch._ops.Callable": typing.Callable,  # It is subscripted for each op, and only this one caches that.
+        "torch.fx._lazy_graph_module._use_lazy_graph_module_flag": True,
+        "torch.fx.config.do_not_emit_stack_traces": True,
+    }
 
 
 class _Traced(BaseException):
@@ -106,27 +123,22 @@ def _traced(functions: Sequence[Function]) -> list[Any]:
 
     if not functions:
         return []
-    module = Functions(functions)
     try:
         with mock.patch("litert_torch.backend.inline_consts.inline_consts", stop):
-            litert_torch.convert(module, module.example())
-        raise AssertionError("litert-torch lowered the program without inlining its constants")
+            litert_torch.convert(*as_module(functions))
     except _Traced as traced:
         return list(_parts(traced.args[0], functions))
     except Exception as error:
         if len(functions) == 1:
             return [_export_error(functions[0]) or _failure(error)]
-    if failed := set(module.failed()):  # Each is tried alone, since an error may spoil the tracing after it.
-        others = iter(_traced([function for position, function in enumerate(functions) if position not in failed]))
-        return [_traced([each])[0] if position in failed else next(others) for position, each in enumerate(functions)]
-    half = len(functions) // 2
-    return _traced(functions[:half]) + _traced(functions[half:])
+    else:
+        raise AssertionError("litert-torch lowered the program without inlining its constants")
+    return [_traced([function])[0] for function in functions]
 
 
 def _export_error(function: Function) -> InputsRejected | None:
-    module = Functions([function])
     try:
-        torch.export.export(module, module.example())
+        torch.export.export(*as_module([function]))
     except Exception as error:
         return InputsRejected(_failure(error).said)
     return None
@@ -135,7 +147,8 @@ def _export_error(function: Function) -> InputsRejected | None:
 def _parts(whole: ExportedProgram, functions: Sequence[Function]) -> Iterator[ExportedProgram]:
     """Splits the program of all the functions into one for each."""
     nodes, signature = list(whole.graph.nodes), whole.graph_signature
-    order, specs = {node: index for index, node in enumerate(nodes)}, dict(zip(nodes, signature.input_specs, strict=False))
+    order = {node: index for index, node in enumerate(nodes)}
+    specs = dict(zip(nodes, signature.input_specs, strict=False))
     fed = (node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT)
     results = zip(signature.output_specs, nodes[-1].args[0], strict=True)
     returned = (node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT)
@@ -240,5 +253,7 @@ def _run_jobs(jobs: list[Callable[[], bytes]], sender: Connection) -> None:
 
 
 def _failure(error: Exception) -> ConversionFailed:
-    said = first_errors(f"{type(error).__name__}: {error}".partition("While executing ")[0])
+    """Shortens an error to its first lines, without the names of nodes, which depend on the rest of the batch."""
+    text = f"{type(error).__name__}: {error}".partition("While executing ")[0]
+    said = first_errors(re.sub(r"(?<=error: )loc\(.*?\): ", "", text))
     return ConversionFailed(f"litert-torch failed: {said}", said=said)

@@ -7,7 +7,7 @@ import importlib.metadata
 import itertools
 import random
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tflite_testing._core.errors import InputsRejected, RequestError
+from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import batches
 from tflite_testing._frameworks.torch.interface import to_array, to_tensor
 from tflite_testing._frameworks.torch.op_sample import SAMPLES_PER_TYPE, OpSample, Values
+from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 
 _MAX_VALUES = 50_000
 _CANDIDATES_OF_OTHER_TYPES = 12  # Building a sample takes time, and an op's options are tested in float32.
@@ -49,30 +51,36 @@ def catalog() -> tuple[str, list[str]]:
     return f"litert-torch {importlib.metadata.version('litert-torch')} with torch {torch_release}", names
 
 
-def converted_samples(ops: Sequence[str]) -> list[OpSample]:
-    """Returns the chosen samples of the ops, each with its model or the reason why it has none."""
-    chosen = [pair for op in ops for pair in chosen_samples(op)]
-    models = iter(batches.convert_each([function for _, function in chosen if function]))
-    samples = []
-    for sample, function in chosen:
-        model = next(models) if function else None
+def converted_samples(op: str, only: Collection[int] | None = None) -> list[OpSample]:
+    """Returns an op's chosen samples. Each gets its model or the reason why it has none, or `only` those positions."""
+    chosen = list(chosen_samples(op))
+    samples = [sample for sample, _ in chosen]
+    wanted = {place: each for place, (_, each) in enumerate(chosen) if each and (only is None or place in only)}
+    for place, model in zip(wanted, batches.convert_each(list(wanted.values())), strict=True):
         if isinstance(model, InputsRejected):
-            samples.append(replace(sample, left_out=f"torch.export fails: {model}"))
+            samples[place] = replace(samples[place], left_out=f"torch.export fails: {model}")
         else:
-            samples.append(replace(sample, model=model))
+            samples[place] = replace(samples[place], model=model)
     return samples
 
 
-def chosen_samples(op: str, dtypes: Collection[str] = ()) -> Iterator[tuple[OpSample, batches.Function | None]]:
+def nodes_of_samples(op: str, wanted: Collection[tuple[str, int]]) -> dict[tuple[str, int], list[SavedNode]]:
+    """Returns what the patterns of known bugs see of some samples, by their type and number."""
+    return {
+        key: saved_nodes(torch.export.export(*batches.as_module([function])))
+        for sample, function in chosen_samples(op)
+        if function and (key := (sample.dtype, sample.number)) in wanted
+    }
+
+
+def chosen_samples(op: str) -> Iterator[tuple[OpSample, batches.Function | None]]:
     """Yields the samples to test, and for a type that has none, the first that is left out, without a function."""
     entry = database()[op]
     taken = [name for name in SAMPLES_PER_TYPE if getattr(torch, name) in entry.supported_dtypes("cpu")]
     if not taken:
         yield OpSample(op, "float32", 0, left_out="It takes none of the tested types on a CPU."), None
     for dtype in [name for name in taken if name != "complex64"] or taken:
-        if dtypes and dtype not in dtypes:
-            continue
-        usable, left_out = [], [OpSample(op, dtype, 0, left_out="The database has no sample for a CPU.")]
+        usable, left_out = [], []
         for number, given in _candidates(entry, dtype):
             sample = OpSample(op, dtype, number, _described(given))
             try:
@@ -81,7 +89,8 @@ def chosen_samples(op: str, dtypes: Collection[str] = ()) -> Iterator[tuple[OpSa
                 left_out.append(replace(sample, left_out=str(reason)))
             if len(usable) == SAMPLES_PER_TYPE[dtype]:
                 break
-        yield from sorted(usable, key=lambda pair: pair[0].number) or [(left_out[:2][-1], None)]
+        left_out.append(OpSample(op, dtype, 0, left_out="The database has no sample for a CPU."))
+        yield from sorted(usable, key=lambda pair: pair[0].number) or [(left_out[0], None)]
 
 
 def _candidates(entry: Any, dtype: str) -> list[tuple[int, Any]]:

@@ -182,7 +182,9 @@ def _known_failures(record: dict[str, Any]) -> tuple[KnownFailure, ...]:
 class ArchiveWriter:
     """Writes cases to an open zip file, and collects them for the manifest, the metadata and the HTML report."""
 
-    def __init__(self, archive: zipfile.ZipFile, manifest: list[str] | None = None, framework: str = _TENSORFLOW) -> None:
+    def __init__(
+        self, archive: zipfile.ZipFile, manifest: list[str] | None = None, framework: str = _TENSORFLOW
+    ) -> None:
         self.archive, self._framework = archive, framework
         self.manifest = [] if manifest is None else manifest
         self.has_failures = False
@@ -219,7 +221,9 @@ class ArchiveWriter:
         """Writes the HTML report on the cases added since the last report, unless `report_name` is None."""
         rows, self._report_rows = self._report_rows, []
         if report_name:
-            self._write(report_name, _REPORT.format(title=html.escape(stem), framework=self._framework, rows="".join(rows)))
+            self._write(
+                report_name, _REPORT.format(title=html.escape(stem), framework=self._framework, rows="".join(rows))
+            )
 
     def finish(self, converter: str) -> None:
         """Writes the manifest and the metadata."""

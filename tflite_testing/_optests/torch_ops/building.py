@@ -1,9 +1,8 @@
-"""Builds the cases of some ops. This runs in a job, which calls PyTorch and the quantizer in workers of its own."""
+"""Builds the cases of one op. This runs in a job, which calls PyTorch and the quantizer in workers of its own."""
 
 import functools
-import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -12,24 +11,22 @@ import numpy as np
 
 from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
-from tflite_testing._frameworks.torch.op_sample import call_by_name
-from tflite_testing._frameworks.external.source import _worker_of
-from tflite_testing._frameworks.torch.op_sample import OpSample, Values
+from tflite_testing._frameworks.external.source import call_in
+from tflite_testing._frameworks.torch.op_sample import OpSample, Values, call_by_name
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import BuiltCase, Checks, ExampleCall
 from tflite_testing._optests.torch_ops.known_failures import case_key
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._quantize.float_layers import computes_in_float
 from tflite_testing._quantize.quantizer import quantize
-from tflite_testing._quantize.recipes import rules_for
-from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._quantize.recipes import quantizer_module, rules_for
+from tflite_testing._tflite.flatbuffer import BUILTIN_NAMES, Flatbuffer
 from tflite_testing._workers.worker import Worker
 
 QUANTIZED = "quantized"  # The type of a float32 sample whose model is quantized to int8.
-QUANTIZED_SAMPLES = 2
 
 _DATABASE = "tflite_testing._frameworks.torch.op_database"
-_SECONDS_PER_GROUP = 1800
+_QUANTIZING_SECONDS = 60
 _ONLY_MOVE = (
     "RESHAPE TRANSPOSE SLICE STRIDED_SLICE PAD PADV2 MIRROR_PAD SPLIT SPLIT_V UNPACK BROADCAST_TO TILE GATHER GATHER_ND"
 )
@@ -37,29 +34,33 @@ _ONLY_MOVE = (
 
 def in_database(python: Path, function: str, *arguments: Any) -> Any:
     """Calls a function of `op_database` in PyTorch's Python."""
-    worker = _worker_of(python, os.getpid())
-    return worker.call(call_by_name, _DATABASE, function, *arguments, timeout=_SECONDS_PER_GROUP)
+    return call_in(python, call_by_name, _DATABASE, function, *arguments)
 
 
-def build(python: Path, ops: Sequence[str]) -> dict[str, list[BuiltCase]]:
-    """Returns the cases of each op, without their known failures."""
-    cases: dict[str, list[BuiltCase]] = {}
-    for op, group in itertools.groupby(_samples(python, ops), lambda sample: sample.op):
-        samples = list(group)
-        quantized = itertools.islice(filter(None, map(_quantized_case, samples)), QUANTIZED_SAMPLES)
-        cases[op] = [*(_case(sample, sample.dtype, sample.values) for sample in samples), *quantized]
+def build(python: Path, op: str) -> list[BuiltCase]:
+    """Returns the cases of an op, without their known failures."""
+    samples = _samples(python, op)
+    cases = [_case(sample, sample.dtype, sample.values) for sample in samples]
+    for parity in (1, 0):  # One sample whose weights are constants, and one whose tensors are all inputs.
+        quantized = (_quantized_case(sample) for sample in samples if sample.number % 2 == parity)
+        if case := next(filter(None, quantized), None):
+            cases.append(case)
     return cases
 
 
-def _samples(python: Path, ops: Sequence[str]) -> list[OpSample]:
-    """Returns the ops' converted samples. Should PyTorch itself crash, the ops are halved until one is alone."""
+def _samples(python: Path, op: str) -> list[OpSample]:
+    """Returns an op's converted samples. Should the converter take PyTorch's process down, each is tried alone."""
     try:
-        return in_database(python, "converted_samples", ops)
-    except Crash as crash:
-        if half := len(ops) // 2:
-            return _samples(python, ops[:half]) + _samples(python, ops[half:])
-        failure = ConversionFailed(f"PyTorch or the converter {crash}.", crashed=True, said=crash.said)
-        return [OpSample(ops[0], "float32", 0, model=failure)]
+        return in_database(python, "converted_samples", op)
+    except Crash:
+        samples = in_database(python, "converted_samples", op, ())
+    for place in (place for place, sample in enumerate(samples) if sample.left_out is None):
+        try:
+            samples[place] = in_database(python, "converted_samples", op, [place])[place]
+        except Crash as crash:
+            failure = ConversionFailed(f"The converter {crash}.", crashed=True, said=crash.said)
+            samples[place] = replace(samples[place], model=failure)
+    return samples
 
 
 def _case(sample: OpSample, kind: str, values: Values | None) -> BuiltCase:
@@ -85,17 +86,17 @@ def _quantized_case(sample: OpSample) -> BuiltCase | None:
     turns every op into int8.
     """
     values = sample.rounded
-    if not values or not isinstance(sample.model, bytes) or not all(map(_can_calibrate, values.inputs + values.outputs)):
+    if not (values and isinstance(sample.model, bytes) and all(map(_can_calibrate, values.inputs + values.outputs))):
         return None
     kernels = [op.code.name for op in Flatbuffer.read(sample.model).all_ops()]
-    if not kernels or sum(kernel not in _ONLY_MOVE.split() for kernel in kernels) > 1 or "STABLEHLO" in str(kernels):
+    if not kernels or sum(kernel not in _ONLY_MOVE.split() for kernel in kernels) > 1:
         return None
+    inputs = _named("args", values.inputs)
     try:
-        model = _quantizer(os.getpid()).call(_in_int8, sample.model, _named("args", values.inputs), timeout=300)
-    except ConversionFailed as failure:
-        return _case(replace(sample, model=ConversionFailed(f"ai-edge-quantizer failed: {failure.said}")), QUANTIZED, None)
-    except Crash as crash:
-        return _case(replace(sample, model=ConversionFailed(f"ai-edge-quantizer {crash}.")), QUANTIZED, None)
+        model = _quantizer(os.getpid()).call(_in_int8, sample.model, inputs, timeout=_QUANTIZING_SECONDS)
+    except (ConversionFailed, Crash) as error:
+        reason = f"failed: {error.said}" if isinstance(error, ConversionFailed) else f"{error}."
+        return _case(replace(sample, model=ConversionFailed(f"ai-edge-quantizer {reason}")), QUANTIZED, None)
     if model is None:
         return None
     case = _case(replace(sample, model=model), QUANTIZED, values)
@@ -129,7 +130,10 @@ class _OneSample:
 
 def _in_int8(float_model: bytes, inputs: Tensors) -> bytes | None:
     """Quantizes a model, or returns None if an op stays in float."""
-    options, data = ConversionOptions(quantization="int8"), _OneSample(inputs)
-    content, _ = quantize(Flatbuffer.read(float_model), rules_for(options), options, cast(Any, data), {})
+    model, options = Flatbuffer.read(float_model), ConversionOptions(quantization="int8")
+    supported = {BUILTIN_NAMES[code] for code in quantizer_module("utils.tfl_flatbuffer_utils").TFL_OP_CODE_TO_NAME}
+    if any(op.code.name not in supported for op in model.all_ops()):
+        return None
+    content, _ = quantize(model, rules_for(options), options, cast(Any, _OneSample(inputs)), {})
     model = Flatbuffer.read(content)
     return None if any(computes_in_float(model, op) for op in model.all_ops()) else content

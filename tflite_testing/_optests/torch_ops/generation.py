@@ -1,14 +1,15 @@
-"""Writes one archive for each op and delegate: hands groups of ops to the jobs, and adds the known failures."""
+"""Writes one archive for each op and delegate: hands the ops to the jobs, and adds the known failures."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 from tflite_testing._core.errors import Crash, RequestError, nearest
 from tflite_testing._optests.archive.cases import BuiltCase, KnownFailure, Variant, archive_stem
-from tflite_testing._optests.archive.zip_file import check_replaceable, new_archive
+from tflite_testing._optests.archive.zip_file import ArchiveWriter, check_replaceable, new_archive
 from tflite_testing._optests.failures import CaseFailure
 from tflite_testing._optests.generate.generation import Summary
 from tflite_testing._optests.generate.tasks import Listing, VariantOutcomes
@@ -19,8 +20,7 @@ from tflite_testing._options.table import LONGEST_WAIT
 from tflite_testing._workers import pool
 from tflite_testing._workers.worker import Worker
 
-# About 100 samples, over which the fixed cost of a conversion is small. More would cost more when tracing fails.
-_OPS_PER_GROUP = 10
+_FRAMEWORK = "PyTorch"
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Order:
       switches: Those of known_bugs_are_errors and ignore_converter_errors that are on.
       shard: Which of how many equal parts of the ops to write.
       resume: Skip the ops whose archives exist.
+      merged: The name of a single archive for all the ops, in place of one for each op and delegate.
     """
 
     directory: Path
@@ -41,8 +42,11 @@ class Order:
     switches: frozenset[str] = frozenset()
     shard: tuple[int, int] = (0, 1)
     resume: bool = False
+    merged: str | None = None
 
     def paths(self, op: str) -> list[Path]:
+        if self.merged:
+            return [self.directory / self.merged]
         return [self.directory / f"{archive_stem(PREFIX + op, DEFAULT_MODE, each)}.zip" for each in self.delegates]
 
 
@@ -56,43 +60,55 @@ def generate(order: Order, jobs: Sequence[Worker], progress: Callable[[str, int,
     for path in (path for op in ops for path in order.paths(op)):
         check_replaceable(path)
     ops = [op for op in ops if not (order.resume and all(path.exists() for path in order.paths(op)))]
-    size = min(_OPS_PER_GROUP, -(-len(ops) // len(jobs)) or 1)
-    groups = (ops[start : start + size] for start in range(0, len(ops), size))
     known, summary = known_failures.by_case(known_failures.read()), Summary()
-    for group, built in pool.run_in_order(jobs, building.build, groups, _raise_on_crash, LONGEST_WAIT, order.python):
-        for op, cases in built.items():
-            write_op(order, op, cases, known.get(op, {}), converter, summary)
-        progress(group[-1], ops.index(group[-1]) + 1, len(ops))
+    results = pool.run_in_order(jobs, building.build, ops, _raise_on_crash, LONGEST_WAIT, order.python)
+    with contextlib.ExitStack() as stack:
+        writers: dict[Path, ArchiveWriter] = {}
+        for done, (op, built) in enumerate(results, 1):
+            cases = [replace(case, known_failures=tuple(known.get(op, {}).get(case.key, ()))) for case in built]
+            for path in order.paths(op):
+                if path not in writers:
+                    writers[path] = stack.enter_context(new_archive(path, converter, _FRAMEWORK))
+                stem = PREFIX + op if order.merged else path.stem
+                for case in cases:
+                    writers[path].add(stem, case)
+                writers[path].end_set(stem, f"report_{stem}.html" if order.merged else "report.html")
+                _count(Variant(PREFIX + op, stem, {}), cases, order.switches, converter, summary)
+            summary.archives.update(order.paths(op))
+            summary.failures += _unmatched(op, cases, known.get(op, {}), converter)
+            if not order.merged:  # An interrupted run keeps the finished ops.
+                stack.close()
+                writers.clear()
+            progress(op, done, len(ops))
     return summary
 
 
-def write_op(
-    order: Order, op: str, cases: list[BuiltCase], known: dict[str, list[KnownFailure]], converter: str, summary: Summary
-) -> None:
-    """Writes an op's archives, and adds its cases and failures to `summary`. `known` is by a case's key."""
-    cases = [replace(case, known_failures=tuple(known.get(case.key, ()))) for case in cases]
-    tested = [case for case in cases if case.rejection is None]
-    for path in order.paths(op):
-        outcomes = VariantOutcomes(Variant(PREFIX + op, path.stem, {}), Listing(switches=set(order.switches)), converter)
-        with new_archive(path, converter, framework="PyTorch") as writer:
-            for case in cases:
-                writer.add(path.stem, case)
-            writer.end_set(path.stem, "report.html")
-        for case in tested:
-            outcomes.add(case)
-        summary.archives.add(path)
-        summary.cases += outcomes.converted
-        summary.excused += outcomes.tolerated
-        summary.failures += outcomes.failures()
+def _count(variant: Variant, cases: list[BuiltCase], switches: Iterable[str], converter: str, summary: Summary) -> None:
+    """Adds the cases of one archive, and their unexpected conversion results, to `summary`."""
+    outcomes = VariantOutcomes(variant, Listing(switches=set(switches)), converter)
+    for case in (case for case in cases if case.rejection is None):
+        outcomes.add(case)
+    summary.cases += outcomes.converted
+    summary.excused += outcomes.tolerated
+    summary.failures += outcomes.failures()
     summary.digests.update(hashlib.sha1(case.model).digest() for case in cases if case.model)
-    for key in known.keys() - {case.key for case in tested}:
+
+
+def _unmatched(
+    op: str, cases: list[BuiltCase], known: dict[str, list[KnownFailure]], converter: str
+) -> Iterator[CaseFailure]:
+    """Yields a failure for each of an op's known failures, which are by case key, whose case does not exist."""
+    name = PREFIX + op
+    for key in sorted(known.keys() - {case.key for case in cases if case.rejection is None}):
         if (entry := known[key][0]).applies_to_release([converter]):
             text = f"{entry} matches no case. Correct or remove it."
-            summary.failures.append(CaseFailure(PREFIX + op, PREFIX + op, key, "stale", text, f"{PREFIX}{op}_{key}"))
+            yield CaseFailure(name, name, key, "stale", text, f"{name}_{key}")
 
 
 def _chosen(wanted: Iterable[str], names: list[str]) -> list[str]:
-    chosen = {name if name in names else name.removeprefix(PREFIX) for name in wanted}
+    by_lower_case = {name.lower(): name for name in names}
+    plain = (name.removeprefix(PREFIX) if name not in names else name for name in wanted)
+    chosen = {name if name in names else by_lower_case.get(name.lower(), name) for name in plain}
     for name in sorted(chosen.difference(names)):
         longer = [other for other in names if f".{name}." in f".{other}."]
         hint = f"Did you mean {' or '.join(longer[:8])}?" if longer else nearest(name, names)
@@ -100,5 +116,5 @@ def _chosen(wanted: Iterable[str], names: list[str]) -> list[str]:
     return sorted(chosen) or names
 
 
-def _raise_on_crash(ops: Sequence[str], crash: Crash) -> NoReturn:
-    raise RuntimeError(f"A job {crash}. That should not happen, since a job runs native code only in its workers.")
+def _raise_on_crash(op: str, crash: Crash) -> NoReturn:
+    raise RequestError(f"PyTorch {crash} while it ran the samples of {op}. Leave that op out with --test_sets.")

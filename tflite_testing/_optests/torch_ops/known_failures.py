@@ -34,7 +34,9 @@ def read(path: Path = PATH) -> Iterator[FailedSample]:
             op, how, *terms = line.split()
             symptom, _, delegate = how.partition("@")
             for kind, numbers in (term.split("=") for term in terms):
-                yield from (FailedSample(reason, op, symptom, delegate or "*", kind, int(n)) for n in numbers.split(","))
+                yield from (
+                    FailedSample(reason, op, symptom, delegate or "*", kind, int(n)) for n in numbers.split(",")
+                )
 
 
 def text_of(samples: Iterable[FailedSample]) -> str:
