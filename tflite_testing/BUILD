@@ -71,6 +71,7 @@ _THRESHOLDS = [
         srcs = glob(
             [
                 "**/*.py",
+                "_optests/torch_ops/*.txt",
                 "_workers/runtimes/*.json",
                 "_workers/runtimes/*.txt",
             ],

@@ -34,18 +34,12 @@ def is_torch(flags: FlagValues, tensorflow_only: Iterable[str] = (), torch_only:
     return chosen
 
 
-def torch_options(flags: FlagValues) -> SourceOptions:
-    """Returns source options without a model, which say where PyTorch is. Installs the pinned runtime if needed."""
+def torch_python(flags: FlagValues) -> Path:
+    """Returns the Python that has PyTorch. Installs the pinned runtime if it is needed."""
     from tflite_testing._frameworks.torch.framework import PyTorch
 
     python = caller_path(flags.framework_python) if flags.framework_python else None
-    runtimes = tuple(flag_tools.paths(flags, "framework_runtimes"))
-    options = SourceOptions(framework_python=python, framework_runtimes=runtimes)
-    PyTorch().set_up(options)
-    return options
-
-
-def torch_python(flags: FlagValues) -> Path:
-    from tflite_testing._frameworks.torch.framework import PyTorch
-
-    return PyTorch().python(torch_options(flags))
+    options = SourceOptions(
+        framework_python=python, framework_runtimes=tuple(flag_tools.paths(flags, "framework_runtimes"))
+    )
+    return PyTorch().checked_python(options)

@@ -1,6 +1,6 @@
 """Converts and checks random graphs, shrinks each failure, and writes one reproducer for each distinct bug.
 
-usage: tflite-testing fuzz [--graphs=N] [--seed=N] [--quantization=KIND] [--device=NAME] [--output_dir=FOLDER]
+usage: tflite-testing fuzz [--framework=torch] [--graphs=N] [--seed=N] [--quantization=KIND] [--device=NAME] [FLAGS]
 
 Exit status: 0 every bug found is known, 1 a bug is new or no graph could be checked, 2 usage error.
 """
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from absl.flags import FlagValues
 
 from tflite_testing._cli import flags as flag_tools
-from tflite_testing._cli import option_flags
+from tflite_testing._cli import framework_flags, option_flags
 from tflite_testing._core.bazel_protocol import bazel_shard, requested_junit_path, write_junit
 from tflite_testing._core.errors import RequestError
 from tflite_testing._options.conversion import QUANTIZATIONS, ConversionOptions
@@ -32,6 +32,7 @@ _VACUOUS = "No graph could be checked, so this run is inconclusive. Increase --g
 
 
 def define_flags(flags: FlagValues) -> None:
+    framework_flags.define(flags, "Whose converter to test: tensorflow, or torch for litert-torch.")
     flag_tools.integer(flags, "graphs", "The number of random graphs to generate.", 1000)
     flag_tools.integer(flags, "seed", "The random seed. The same seed gives the same graphs.", 0)
     flag_tools.string(
@@ -79,6 +80,7 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
 
 def _request(flags: FlagValues) -> "FuzzRequest":
     from tflite_testing._devices.table import find_devices
+    from tflite_testing._fuzz.generators import TensorFlowGraphs, TorchModules
     from tflite_testing._fuzz.worker import FuzzRequest
 
     if not 1 <= flags.graphs <= MAX_GRAPHS:
@@ -90,7 +92,10 @@ def _request(flags: FlagValues) -> "FuzzRequest":
     options = option_flags.read(flags, DeviceOptions)
     options = options if flags["run_timeout"].present else replace(options, run_timeout=_RUN_TIMEOUT_SECONDS)
     conversion = ConversionOptions(quantization=None if kind == "none" else kind)
-    return FuzzRequest(flags.graphs, flags.seed, conversion, tuple(find_devices(options)), flags.verbose)
+    devices = tuple(find_devices(options))
+    is_torch = framework_flags.is_torch(flags)
+    generator = TorchModules(framework_flags.torch_python(flags)) if is_torch else TensorFlowGraphs()
+    return FuzzRequest(generator, flags.graphs, flags.seed, conversion, devices, flags.verbose)
 
 
 def _output_folder(flags: FlagValues) -> Path:

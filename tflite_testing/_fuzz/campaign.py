@@ -59,6 +59,7 @@ def summary(index: FindingsIndex) -> Iterator[str]:
     """Yields the lines that end a run: how many graphs had each outcome, which ops ran, and the bugs found."""
     graphs = counted(index.counts.total(), "graph")
     counts = ", ".join(f"{index.counts[name]:,} {words}" for name, words in OUTCOMES.items() if index.counts[name])
+    counts = counts.format(framework=index.framework)
     yield f"\n{graphs}: {counts}." if counts else f"\n{graphs}."
     if index.kernels:
         yield textwrap.fill(

@@ -29,7 +29,7 @@ OUTCOMES = {
     "sound": "passed",
     "failed": "failed",
     "flex": "need Flex",
-    "rejected": "rejected by TensorFlow",
+    "rejected": "rejected by {framework}",
     "ill_conditioned": "ill-conditioned",
     "refused": "unsupported by the device",
     "unconfirmed": "failed but did not reproduce",
@@ -110,6 +110,7 @@ class FindingsIndex:
     def __init__(self, request: FuzzRequest, folder: Path, known_names: KnownNames) -> None:
         """Removes an earlier run's reproducers from `folder`, but keeps any files that the user has added."""
         self._request, self.folder, self._known_names = request, folder, known_names
+        self.framework = request.generator.title
         self.findings: dict[str, FoundBug] = {}
         self.counts: Counter[str] = Counter()
         self.kernels: set[str] = set()
@@ -171,8 +172,10 @@ class FindingsIndex:
         """Writes a bug's reproducer, with the bug's status and the graph's listing added to the README."""
         files = dict(bug.example.files or {})
         heading, _, rest = files[README].decode().partition("\n\n")
-        graph = "\n".join(["The graph, in `tf.raw_ops`:\n", *(f"    {line}" for line in bug.example.listing)])
-        files[README] = "\n\n".join([heading, *self._status_paragraphs(bug), graph, "The failure:", rest]).encode()
+        paragraphs = [heading, *self._status_paragraphs(bug)]
+        if "model.pb" in files:  # The README of a PyTorch module has its code already.
+            paragraphs += ["The graph, in `tf.raw_ops`:", "\n".join(f"    {line}" for line in bug.example.listing)]
+        files[README] = "\n\n".join([*paragraphs, "The failure:", rest]).encode()
         with contextlib.suppress(RequestError):  # The user has edited the reproducer during this run, so leave it.
             replace_reproducer(folder, files)
 
@@ -202,6 +205,7 @@ class FindingsIndex:
         ]
         return {
             "version": _VERSION,
+            "framework": self._request.generator.name,
             "seed": self._request.seed,
             "quantization": self._request.conversion.quantization,
             "devices": [device.name for device in self._request.devices],

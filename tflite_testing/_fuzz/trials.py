@@ -1,20 +1,19 @@
 """Checks one random graph as a model test would, reusing the outputs and the float model from its batch."""
 
-import contextlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from tflite_testing._check.pipeline import Pipeline
 from tflite_testing._compare.thresholds import PERTURBATION
 from tflite_testing._compare.values import structure_difference
 from tflite_testing._core.binding import bind
-from tflite_testing._core.errors import ConversionFailed, Crash
-from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Signature, TensorSpec
+from tflite_testing._core.errors import ConversionFailed
+from tflite_testing._core.tensors import DEFAULT_SIGNATURE
 from tflite_testing._devices.host.devices import DelegateLibrary
 from tflite_testing._devices.protocol import Device
-from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import PreparedGraph, RandomGraph
+from tflite_testing._frameworks.random_candidate import PreparedGraph, RandomCandidate
+from tflite_testing._fuzz.generators import Generator
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import VerdictOptions
 from tflite_testing._reference.reference import InMemoryReference
@@ -26,7 +25,6 @@ from tflite_testing._shrink.trial import (
     calibration_of,
     failure_signature_of,
     signature_of_conversion_error,
-    source_of,
 )
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.numerics import is_rounded
@@ -34,46 +32,27 @@ from tflite_testing._tflite.numerics import is_rounded
 # The outcomes of a graph that shows no bug, as findings.json spells them:
 #   sound            It passed.
 #   flex             An op has no builtin kernel for its types.
-#   rejected         TensorFlow does not run the graph.
-#   ill_conditioned  The error is within TensorFlow's numerical sensitivity, or too small to matter.
+#   rejected         The framework does not run or export the graph.
+#   ill_conditioned  The error is within the source's numerical sensitivity, or too small to matter.
 #   refused          The device does not support one of the ops, or none of them was delegated.
 #   unconfirmed      It failed, but the failure did not reproduce when the graph was converted and run alone.
 NoFinding = Literal["sound", "flex", "rejected", "ill_conditioned", "refused", "unconfirmed"]
 IN_FLOAT = ConversionOptions()
-CONVERTING_SECONDS = 60  # The timeout for work that normally takes under a second.
-
-
-def prepare(session: Session, graphs: Sequence[RandomGraph]) -> list[PreparedGraph | None]:
-    """Computes TensorFlow's outputs and a float model for each graph, with one call of the converter if possible.
-
-    A batch that does not convert is halved until each failing graph is alone. A graph that TensorFlow rejects
-    gets None.
-    """
-    try:
-        return session.worker().call(_prepared, graphs, timeout=CONVERTING_SECONDS)
-    except (ConversionFailed, Crash) as error:
-        if half := len(graphs) // 2:
-            return [*prepare(session, graphs[:half]), *prepare(session, graphs[half:])]
-        if isinstance(error, ConversionFailed):
-            failure = error
-        else:
-            failure = ConversionFailed(f"The converter {error}.", crashed=True, said=error.said)
-    with contextlib.suppress(Crash):  # This call does not convert, so a crash is TensorFlow's own.
-        return session.worker().call(_prepared, graphs, failure, timeout=CONVERTING_SECONDS)
-    return [None]
-
-
-def _prepared(*arguments: Any) -> Any:
-    from tflite_testing._frameworks.tensorflow.random_graphs.batches import prepared
-
-    return prepared(*arguments)
 
 
 class GraphTrial:
     """The checks of one graph. Each conversion and each check is done only once. `kernels` are the ops that ran."""
 
-    def __init__(self, session: Session, folder: Path, graph: RandomGraph, prepared: PreparedGraph | None) -> None:
-        self._session, self._folder, self.graph, self._prepared = session, folder, graph, prepared
+    def __init__(
+        self,
+        session: Session,
+        folder: Path,
+        generator: Generator,
+        graph: RandomCandidate,
+        prepared: PreparedGraph | None,
+    ) -> None:
+        self._session, self._folder, self._generator = session, folder, generator
+        self.graph, self._prepared = graph, prepared
         self._conversions: dict[ConversionOptions, _Converted | ConversionFailed] = {}
         self._outcomes: dict[tuple[ConversionOptions, str], FailingCandidate | NoFinding] = {}
         self.kernels: set[str] = set()
@@ -119,7 +98,7 @@ class GraphTrial:
         assert prepared is not None
         if isinstance(prepared.model, ConversionFailed):
             raise prepared.model
-        source, model = source_of(self.graph, prepared.graph_def), Flatbuffer(prepared.model)
+        source, model = self._generator.source(self.graph, prepared, self._folder), Flatbuffer(prepared.model)
         float_model, rules = model, VerdictOptions(audit=bool(conversion.quantization))
         pipeline = Pipeline(
             self._session, ReferenceRequest(source.options), rules, lambda _: float_model, subsamples=False
@@ -127,9 +106,7 @@ class GraphTrial:
         if conversion.quantization:
             inputs = calibration_of(self.graph, conversion, self._folder)
             model = Flatbuffer.read(self._session.convert(source, conversion, inputs).model)
-        answers = prepared.answers[self.graph.calls[0]]
-        outputs = {name: TensorSpec(name, value.dtype.name, None) for name, value in answers.items()}
-        signature = Signature(DEFAULT_SIGNATURE, self.graph.input_specs(), outputs)
+        signature = self._generator.signature(self.graph, prepared.answers[self.graph.calls[0]])
         binding = bind({DEFAULT_SIGNATURE: signature}, model.signatures())
         if not binding.runnable:
             raise ConversionFailed(describe(binding.differences[0].fact))

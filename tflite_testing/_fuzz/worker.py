@@ -9,16 +9,15 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from tflite_testing._core.errors import Crash, RequestError
 from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._devices.protocol import Device
 from tflite_testing._devices.table import DEVICES
 from tflite_testing._frameworks.candidate import ShrinkCandidate
-from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import RandomGraph
-from tflite_testing._frameworks.tensorflow.shrinking.graph_candidate import GraphCandidate
-from tflite_testing._fuzz.trials import CONVERTING_SECONDS, IN_FLOAT, GraphTrial, NoFinding, prepare
+from tflite_testing._frameworks.random_candidate import RandomCandidate
+from tflite_testing._fuzz.generators import Generator, TensorFlowGraphs
+from tflite_testing._fuzz.trials import IN_FLOAT, GraphTrial, NoFinding
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, bugs_in, precision_loss_bugs_of
 from tflite_testing._known_bugs.known_bug import ModelGraph, ModelNode, ObservedFailure
 from tflite_testing._options.conversion import BUILTIN, XNNPACK, ConversionOptions
@@ -27,7 +26,7 @@ from tflite_testing._run.session import Session
 from tflite_testing._shrink.readme import op_names
 from tflite_testing._shrink.reproducer import write_reproducer
 from tflite_testing._shrink.search import Shrinker
-from tflite_testing._shrink.trial import FailingCandidate, FailureSignature, InterestingnessTest, source_of
+from tflite_testing._shrink.trial import FailingCandidate, FailureSignature, InterestingnessTest
 
 # TensorFlow caches a kernel for each op that it has run, so the session's workers are replaced after this many batches.
 _BATCHES_PER_SESSION = 50
@@ -42,6 +41,7 @@ _WRAPPERS = ("QUANTIZE", "DEQUANTIZE")
 class FuzzRequest:
     """The options of a run of `fuzz`. `graphs` is the number of graphs to check."""
 
+    generator: Generator
     graphs: int
     seed: int
     conversion: ConversionOptions
@@ -89,7 +89,10 @@ class FuzzWorker:
     def __init__(self, request: FuzzRequest) -> None:
         os.environ.update(TF_NUM_INTRAOP_THREADS="1", TF_NUM_INTEROP_THREADS="1")
         self._request, self._folder = request, Path(tempfile.mkdtemp())
-        self._session = Session(share_tensorflow=True, echo_logs=request.verbose)
+        self._generator = request.generator
+        self._session = Session(
+            share_tensorflow=isinstance(self._generator, TensorFlowGraphs), echo_logs=request.verbose
+        )
         self._smallest_op_counts: dict[str, int] = {}
         self._batches = 0
 
@@ -102,8 +105,9 @@ class FuzzWorker:
             self._smallest_op_counts[name] = min(count, self._smallest_op_counts.get(name, count))
         graphs = {number: self._adapted(graph) for number, graph in self._generate(batch.numbers) if graph}
         result = BatchResult(Counter(rejected=len(batch.numbers) - len(graphs)))
-        for (number, graph), prepared in zip(graphs.items(), prepare(self._session, [*graphs.values()]), strict=True):
-            trial = GraphTrial(self._session, self._folder, graph, prepared)
+        all_prepared = self._generator.prepare(self._session, [*graphs.values()])
+        for (number, graph), prepared in zip(graphs.items(), all_prepared, strict=True):
+            trial = GraphTrial(self._session, self._folder, self._generator, graph, prepared)
             if isinstance(outcome := self._check_graph(number, trial), GraphFailure):
                 result.failures.append(outcome)
             else:
@@ -111,18 +115,16 @@ class FuzzWorker:
             result.kernels |= trial.kernels
         return result
 
-    def _generate(self, numbers: range) -> Iterator[tuple[int, RandomGraph | None]]:
-        """Yields each number with its graph. A graph that crashes TensorFlow is left out, and so counts as rejected."""
+    def _generate(self, numbers: range) -> Iterator[tuple[int, RandomCandidate | None]]:
+        """Yields each number with its graph. A graph that crashes its framework is left out, and counts as rejected."""
         try:
-            seed = self._request.seed
-            graphs = self._session.worker().call(_generate_graphs, seed, numbers, timeout=CONVERTING_SECONDS)
-            yield from zip(numbers, graphs, strict=True)
+            yield from zip(numbers, self._generator.draw(self._session, self._request.seed, numbers), strict=True)
         except Crash:
             if len(numbers) > 1:
                 for number in numbers:
                     yield from self._generate(range(number, number + 1))
 
-    def _adapted(self, graph: RandomGraph) -> RandomGraph:
+    def _adapted(self, graph: RandomCandidate) -> RandomCandidate:
         """Returns the graph with static shapes if a device needs them, and with calibration samples if needed."""
         graph = graph if all(device.resizes for device in self._request.devices) else graph.at_fixed_shapes()
         return graph.with_calibration() if self._request.conversion.calibrates else graph
@@ -143,7 +145,9 @@ class FuzzWorker:
             assert test.last_failing is not None
             test, outcome = self._simplest_failure(test.last_failing, test.conversion, test.device)
         try:
-            failure = GraphFailure(number, _bug_name(self._session, outcome, test.device), outcome.candidate.op_count)
+            failure = GraphFailure(
+                number, _bug_name(self._session, self._generator, outcome, test.device), outcome.candidate.op_count
+            )
         except RequestError:  # TensorFlow ran the ops one by one, but rejects them as a graph.
             return "rejected"
         if failure.op_count >= self._smallest_op_counts.get(failure.name, failure.op_count + 1):
@@ -167,7 +171,7 @@ class FuzzWorker:
         """
         setups = itertools.product((IN_FLOAT, conversion), (BuiltinKernels(device.options), device))
         return next(
-            (_QuickTest(self._session, self._folder, kernels, options), outcome)
+            (_QuickTest(self._session, self._folder, self._generator, kernels, options), outcome)
             for options, kernels in setups
             if isinstance(outcome := trial.check(options, kernels), FailingCandidate)
         )
@@ -175,14 +179,14 @@ class FuzzWorker:
     def _confirm(self, test: "_QuickTest", example: FailingCandidate, name: str) -> FailingCandidate | None:
         """Tests the example again without shortcuts, and returns the failure if it still gets the same bug name.
 
-        This uses the ordinary converter, a TensorFlow session, and a new worker that no earlier graph has corrupted.
+        This uses the ordinary converter, the whole source, and a new worker that no earlier graph has corrupted.
         """
         self._session.worker_for(test.device).close()
         full_test = InterestingnessTest(
             self._session, self._folder, test.device, test.conversion, VerdictOptions(), example.failure
         )
         outcome = full_test.try_candidate(example.candidate)
-        return outcome if outcome and _bug_name(self._session, outcome, test.device) == name else None
+        return outcome if outcome and _bug_name(self._session, self._generator, outcome, test.device) == name else None
 
     def _with_reproducer(self, failure: GraphFailure, outcome: FailingCandidate, device: Device) -> GraphFailure:
         candidate = outcome.candidate
@@ -191,7 +195,7 @@ class FuzzWorker:
         with tempfile.TemporaryDirectory() as folder:
             write_reproducer(Path(folder), replace(outcome, candidate=graph), device, is_final=True)
             files = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
-        assert isinstance(graph, RandomGraph)
+        assert isinstance(graph, RandomCandidate)
         ops, listing = tuple(op_names(outcome)), tuple(graph.listing())
         return replace(failure, ops=ops, message=outcome.failure.message, listing=listing, files=files)
 
@@ -202,6 +206,7 @@ class _QuickTest:
 
     session: Session
     folder: Path
+    generator: Generator
     device: Device
     conversion: ConversionOptions
     target: FailureSignature | None = None
@@ -209,10 +214,12 @@ class _QuickTest:
     _uninteresting: set[Hashable] = field(default_factory=set)
 
     def try_candidate(self, candidate: ShrinkCandidate) -> FailingCandidate | None:
-        assert isinstance(candidate, RandomGraph)
+        assert isinstance(candidate, RandomCandidate)
         if (key := candidate.identity()) in self._uninteresting:
             return None
-        trial = GraphTrial(self.session, self.folder, candidate, *prepare(self.session, [candidate]))
+        trial = GraphTrial(
+            self.session, self.folder, self.generator, candidate, *self.generator.prepare(self.session, [candidate])
+        )
         outcome = trial.check(self.conversion, self.device)
         if isinstance(outcome, FailingCandidate) and outcome.failure.is_like(self.target or outcome.failure):
             self.last_failing = trial
@@ -221,26 +228,18 @@ class _QuickTest:
         return None
 
 
-def _generate_graphs(seed: int, numbers: range) -> Any:
-    from tflite_testing._frameworks.tensorflow.random_graphs.op_table import draw_graph
-
-    return [draw_graph(seed, number) for number in numbers]
-
-
-def _bug_name(session: Session, outcome: FailingCandidate, device: Device) -> str:
+def _bug_name(session: Session, generator: Generator, outcome: FailingCandidate, device: Device) -> str:
     """Returns the name of the known bug that a shrunk graph matches, or else builds a name such as gpu-mismatch-add.
 
     A new name says where and how the graph fails, and ends with words of its error or with its ops. Users list these
     names in --known_faults, so the same failure must keep the same name.
     """
     failure, graph = outcome.failure, outcome.candidate
-    sighting = ObservedFailure(failure.kind, device.name, failure.error, failure.is_crash, failure.findings)
-    assert isinstance(graph, GraphCandidate)
-    assert outcome.graph is not None
-    # The graph passes without its last op, so a pattern must end there. A converter's error may come from any op.
-    source, all_nodes = source_of(graph, outcome.graph), [node.name_at(n) for n, node in enumerate(graph.nodes)]
-    pattern_ends = all_nodes if sighting.symptom == "convert" else source.options.output_layer
-    known = session.worker().call(_known_bugs_in_source, source.loaded, sighting, pattern_ends)
+    sighting = ObservedFailure(
+        failure.kind, device.name, failure.error, failure.is_crash, failure.findings, generator.converter
+    )
+    assert isinstance(graph, RandomCandidate)
+    known = generator.known_bugs(session, outcome, sighting)
     if outcome.model:
         known += bugs_in(sighting, _suspects(outcome, ModelGraph(outcome.model), len(graph.nodes)))
     if not known and sighting.symptom == "mismatch" and device.name in (BUILTIN, XNNPACK):
@@ -260,12 +259,6 @@ def _bug_name(session: Session, outcome: FailingCandidate, device: Device) -> st
     return re.sub(r"[^\w]+", "-", " ".join(words).strip().lower())
 
 
-def _known_bugs_in_source(*arguments: Any) -> list[str]:
-    from tflite_testing._frameworks.tensorflow.bug_patterns import bugs_in_source
-
-    return bugs_in_source(*arguments)
-
-
 def _suspects(outcome: FailingCandidate, conditions: ModelGraph, source_op_count: int) -> list[ModelNode]:
     """Returns the op outputs in the converted model at which to look for a known bug's pattern."""
     if outcome.check and (audited := outcome.check.audit_failure) and audited.part == "kernel":
@@ -276,7 +269,7 @@ def _suspects(outcome: FailingCandidate, conditions: ModelGraph, source_op_count
 
 
 def _distinguishing_words(
-    outcome: FailingCandidate, graph: GraphCandidate, sighting: ObservedFailure, is_on_device: bool
+    outcome: FailingCandidate, graph: RandomCandidate, sighting: ObservedFailure, is_on_device: bool
 ) -> list[str]:
     """Returns the end of a new bug's name: the first words of its error with a hash of them all, or else its ops."""
     if sighting.symptom in ("convert", "run") and not sighting.is_crash:

@@ -12,6 +12,7 @@ from tflite_testing._frameworks.protocol import Framework, Source
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import SourceOptions
 from tflite_testing._workers.runtimes import install
+from tflite_testing._workers.worker import Worker
 
 
 class ExternalFramework(Framework):
@@ -32,15 +33,24 @@ class ExternalFramework(Framework):
                 f"Give the {self.tools.title} model as the path of a {self.tools.suffix} file, not as bytes."
             )
         self.check_file(options.model, options)
-        self.set_up(options)
+        self._set_up(options, f"{options.model} is a model from {self.tools.title}")
 
-    def set_up(self, options: SourceOptions) -> None:
+    def checked_python(self, options: SourceOptions) -> Path:
+        """Returns a Python that has the framework and its converter, for a command that has no model file."""
+        from tflite_testing._frameworks.external.source import require_modules
+
+        self._set_up(options, f"This command needs {self.tools.title}")
+        with Worker(python=self.python(options)) as worker:
+            require_modules(self.tools, self.python(options), worker, self.tools.modules)
+        return self.python(options)
+
+    def _set_up(self, options: SourceOptions, need: str) -> None:
         """Installs the pinned runtime, unless another Python is to be used."""
         if options.framework_python is None and not self._is_importable(options):
             otherwise = f"Run `pip install {self.tools.requirements}`, here or in the Python of --framework_python."
             if not install.can_provide(self.tools.runtime, options.framework_runtimes):
                 raise RequestError(
-                    f"{options.model} is a model from {self.tools.title}, and this environment lacks "
+                    f"{need}, and this environment lacks "
                     f'{self.tools.requirements}. In a BUILD file, set framework = "{self.tools.title.lower()}", so '
                     "that the rules fetch a runtime. With `bazel run`, give --framework_python."
                 )

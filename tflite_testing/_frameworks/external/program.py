@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -168,6 +168,11 @@ class Program(abc.ABC):
 
 def missing_modules(names: Collection[str]) -> list[str]:
     return [name for name in names if not importlib.util.find_spec(name)]
+
+
+def call_by_name(module: str, function: str, *arguments: Any) -> Any:
+    """Calls a function of a module that imports its framework, which the caller's own process must not import."""
+    return getattr(importlib.import_module(module), function)(*arguments)
 
 
 def open_program(module: str, options: SourceOptions) -> Program:

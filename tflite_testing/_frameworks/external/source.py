@@ -195,20 +195,24 @@ class ExternalSource(Source):
         return trace_ops((model, link), (fresh, fresh_link), self.graph_of(link.reference.key), sample)
 
     def _require_modules(self, modules: tuple[str, ...]) -> None:
-        python = self._python
-        try:
-            missing = self._worker.call(remote.missing_modules, modules)
-        except Crash:
-            last_line = self._worker.log().strip().rpartition("\n")[2]
-            raise RequestError(
-                f"{python} cannot run a {self.title} model: {last_line or 'it ended at once'}. "
-                f"Give --framework_python a Python 3.10 or later that has {self._tools.requirements}."
-            ) from None
-        if missing:
-            raise RequestError(
-                f"The Python that runs {self.title} lacks {', '.join(missing)}. "
-                f"Run: {python} -m pip install {self._tools.requirements}"
-            )
+        require_modules(self._tools, self._python, self._worker, modules)
+
+
+def require_modules(tools: Toolchain, python: Path, worker: Worker, modules: tuple[str, ...]) -> None:
+    """Raises RequestError unless `python`, in which `worker` runs, has the modules."""
+    try:
+        missing = worker.call(remote.missing_modules, modules)
+    except Crash:
+        last_line = worker.log().strip().rpartition("\n")[2]
+        raise RequestError(
+            f"{python} cannot run a {tools.title} model: {last_line or 'it ended at once'}. "
+            f"Give --framework_python a Python 3.10 or later that has {tools.requirements}."
+        ) from None
+    if missing:
+        raise RequestError(
+            f"The Python that runs {tools.title} lacks {', '.join(missing)}. "
+            f"Run: {python} -m pip install {tools.requirements}"
+        )
 
 
 @functools.cache

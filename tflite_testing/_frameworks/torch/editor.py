@@ -38,8 +38,12 @@ def convert():
 """
 
 
+def module_of(piece: Piece) -> torch.nn.Module:
+    return _defined(piece, _module_code(piece))["Model"]()
+
+
 def run(piece: Piece, samples: list[Tensors]) -> list[Tensors]:
-    model, rows = _defined(piece, _module_code(piece))["Model"](), []
+    model, rows = module_of(piece), []
     for sample in samples:
         outputs = model(*map(to_tensor, sample.values()))
         values = outputs if isinstance(outputs, tuple) else [outputs]
@@ -95,7 +99,7 @@ def _module_code(piece: Piece) -> str:
     lines.append(f"return {', '.join(names[key] for key in piece.outputs.values())}")
     methods = [_method("__init__(self)", ["super().__init__()", *buffers])] if buffers else []
     methods.append(_method(f"forward({', '.join(['self', *piece.inputs])})", lines))
-    functions = "".join(op.definition[1] for op in piece.ops)
+    functions = "".join(dict.fromkeys(op.definition[1] for op in piece.ops))
     code = f"{functions}class Model(torch.nn.Module):\n" + "\n".join(methods)
     imports = [line for start, line in _IMPORTS.items() if re.search(rf"\b{re.escape(start)}", code)]
     return "\n".join([*dict.fromkeys(imports), "", "", code])

@@ -1,8 +1,6 @@
 """A sample of PyTorch's op database, as the plain data that leaves the framework's Python."""
 
-import importlib
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -38,8 +36,3 @@ class OpSample:
     values: Values | None = None
     rounded: Values | None = None
     model: bytes | ConversionFailed | None = None
-
-
-def call_by_name(module: str, function: str, *arguments: Any) -> Any:
-    """Calls a function of a module that imports PyTorch, which the process that asks for the call must not import."""
-    return getattr(importlib.import_module(module), function)(*arguments)

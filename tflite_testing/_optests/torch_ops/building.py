@@ -11,8 +11,9 @@ import numpy as np
 
 from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
+from tflite_testing._frameworks.external.program import call_by_name
 from tflite_testing._frameworks.external.source import call_in
-from tflite_testing._frameworks.torch.op_sample import OpSample, Values, call_by_name
+from tflite_testing._frameworks.torch.op_sample import OpSample, Values
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import BuiltCase, Checks, ExampleCall
 from tflite_testing._optests.torch_ops.known_failures import case_key

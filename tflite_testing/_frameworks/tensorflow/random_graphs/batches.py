@@ -10,11 +10,12 @@ import numpy as np
 
 from tflite_testing._core.errors import ConversionFailed
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE
+from tflite_testing._frameworks.random_candidate import PreparedGraph
 from tflite_testing._frameworks.tensorflow.conversion import configure
 from tflite_testing._frameworks.tensorflow.converter_errors import quote, summarize
 from tflite_testing._frameworks.tensorflow.private.direct_converter import DirectGraphConverter
 from tflite_testing._frameworks.tensorflow.private.private import tf
-from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import PreparedGraph, RandomGraph
+from tflite_testing._frameworks.tensorflow.random_graphs.random_graph import RandomGraph
 from tflite_testing._frameworks.tensorflow.random_graphs.replay import replayed
 from tflite_testing._frameworks.tensorflow.shrinking.graphs import whole_graph
 from tflite_testing._options.conversion import ConversionOptions
@@ -47,7 +48,7 @@ def prepared(graphs: Sequence[RandomGraph], failure: ConversionFailed | None = N
             call: {f"y{n}": output[row] for n, output in enumerate(outputs)} for row, call in enumerate(graph.calls)
         }
         results[index] = PreparedGraph(
-            graph_def.SerializeToString(deterministic=True), expected, failure or next(models)
+            expected, failure or next(models), graph_def.SerializeToString(deterministic=True)
         )
     return results
 
