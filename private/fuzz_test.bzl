@@ -5,11 +5,12 @@ load(":checks.bzl", "choice", "expect", "refuse", "whole_number")
 load(":common_attributes.bzl", "common_attributes")
 load(":devices.bzl", "on_devices", "parse_devices")
 load(":modes.bzl", "parse_delegates")
+load(":source_model.bzl", "runtime_arguments")
 load(":tool_test.bzl", "tool_test")
 load(":tools.bzl", "tool_label")
 
 _QUANTIZATIONS = ["dynamic", "float16", "int8", "int16x8"]
-_ATTRIBUTES = ["graphs", "seed", "quantization", "delegates", "delegate_library", "devices", "known_faults", "environment", "runtime"]
+_ATTRIBUTES = ["graphs", "seed", "framework", "quantization", "delegates", "delegate_library", "devices", "known_faults", "environment", "runtime"]
 
 def _file_argument(attribute, flag, label):
     return [] if label == None else [path_argument(flag, expect(attribute, label, ["string", "Label"], '":a_label"'))]
@@ -19,6 +20,7 @@ def tflite_fuzz_test(
         graphs = 1000,
         seed = 0,
         *,
+        framework = None,
         quantization = None,
         delegates = None,
         delegate_library = None,
@@ -38,6 +40,7 @@ def tflite_fuzz_test(
       name: The test's name.
       graphs: The number of random graphs to generate.
       seed: The random seed. The same seed gives the same graphs.
+      framework: Whose converter to test: `tensorflow`, or `pytorch` for litert-torch. Default: `tensorflow`.
       quantization: The post-training quantization to apply: `dynamic`, `float16`, `int8` or `int16x8`. Default: none.
       delegates: The delegates to test: any of `""` (or `none`), for the builtin kernels, and `xnnpack`. Default: both,
         unless `delegate_library` or `devices` is set.
@@ -52,6 +55,9 @@ def tflite_fuzz_test(
     """
     common = common_attributes(tags, kwargs | {"size": size}, _ATTRIBUTES)
     arguments = ["--graphs=%d" % whole_number("graphs", graphs, 1), "--seed=%d" % whole_number("seed", seed, 0)]
+    if framework != None:
+        framework = choice("framework", framework, ["pytorch", "tensorflow"], {"tf": "tensorflow", "torch": "pytorch"})
+        arguments += ["--framework=" + framework] + runtime_arguments(framework, environment)
     if quantization != None:
         arguments.append("--quantization=" + choice("quantization", quantization, _QUANTIZATIONS))
     if delegates != None:

@@ -6,6 +6,7 @@ load(":common_attributes.bzl", "common_attributes")
 load(":devices.bzl", "device_modes", "on_devices", "parse_devices")
 load(":modes.bzl", "CONVERSION_MODES", "DELEGATES", "parse_delegates", "parse_modes")
 load(":op_tests_list.bzl", "SETS_BY_FAMILY")
+load(":source_model.bzl", "runtime_arguments")
 load(":tool_genrule.bzl", "tool_genrule")
 load(":tool_test.bzl", "tool_test")
 load(":tools.bzl", "tool_label")
@@ -190,3 +191,34 @@ def shipped_op_tests(name):
             attributes = common.test | {"shard_count": _SHARDS_ON_A_DEVICE, "tags": ["manual"], "timeout": "eternal"},
             arguments = ["--forms=" + forms, "--run_timeout=10"],  # Some loops never end on TFLite Micro.
         )
+
+def torch_op_tests(name, shards, quick_ops):
+    """Declares the tests of PyTorch's op database. All are manual, so that `//...` fetches no runtime.
+
+    The ops are known only when the database is read, so each shard has one archive with every n-th op.
+
+    Args:
+      name: The suite of the tests `<name>_<shard>[_xnnpack]`. `<name>_archives` has their files.
+      shards: The number of archives.
+      quick_ops: The ops of the suite `<name>_quick`.
+    """
+    common = common_attributes(["manual"], {"size": "medium", "visibility": ["//visibility:public"]})
+    parts = {"%s_%d" % (name, shard): "--shard=%d/%d" % (shard, shards) for shard in range(shards)}
+    quick = name + "_few"
+    for part, selection in (parts | {quick: "--test_sets=" + ",".join(quick_ops)}).items():
+        tool_genrule(
+            name = part + "_archive",
+            tool = tool_label("generate"),
+            arguments = ["--framework=torch", selection, "--zip_to_output=%s.zip" % part, "--quiet", "--jobs=1"] +
+                        runtime_arguments("pytorch"),
+            outs = [part + ".zip"],
+            output_arguments = {"": None},
+            message = "Generating op tests",
+            **common.helper
+        )
+        for delegate in DELEGATES:
+            archive_test(archive_stem(part, delegate), part + ".zip", delegate, **common.test)
+    for suite, stems in {name: parts.keys(), name + "_quick": [quick]}.items():
+        tests = [archive_stem(stem, delegate) for stem in stems for delegate in DELEGATES]
+        native.test_suite(name = suite, tests = tests, **common.suite)
+    native.filegroup(name = name + "_archives", srcs = [part + ".zip" for part in parts], **common.helper)

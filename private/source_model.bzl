@@ -30,10 +30,14 @@ def source_arguments(argument, model, framework, data, environment, group_name, 
         if data:
             native.filegroup(name = group_name + "_data", srcs = data, **helper)
             arguments.append(input_argument(":%s_data" % group_name))
-    if framework in FRAMEWORKS:
-        arguments.append(optional_path_argument(
-            "--framework_runtimes=",
-            environment_label(framework + "_runtime", environment),
-            local_if = environment_label("needs_%s_runtime" % framework, environment),
-        ))
-    return arguments
+    return arguments + runtime_arguments(framework, environment)
+
+def runtime_arguments(framework, environment = None):
+    """Returns the arguments that give a tool the pinned runtime of a framework, if it needs one."""
+    if framework not in FRAMEWORKS:
+        return []
+    return [optional_path_argument(
+        "--framework_runtimes=",
+        environment_label(framework + "_runtime", environment),
+        local_if = environment_label("needs_%s_runtime" % framework, environment),
+    )]

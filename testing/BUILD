@@ -1,5 +1,5 @@
 load("//:tflite_rules.bzl", "tflite_fuzz_test", "tflite_model_test")
-load("//private:op_tests.bzl", "shipped_op_tests")
+load("//private:op_tests.bzl", "shipped_op_tests", "torch_op_tests")
 load("//private:python_tool.bzl", "python_tool")
 load("//private:tool_test.bzl", "tool_test")
 
@@ -28,6 +28,26 @@ tflite_fuzz_test(
 )
 
 shipped_op_tests(name = "zip_tests")
+
+torch_op_tests(
+    name = "torch_op_tests",
+    # Between them, these have every outcome and every type.
+    quick_ops = [
+        "add",
+        "bernoulli",
+        "cumsum",
+        "eq",
+        "nn.functional.conv2d",
+        "nn.functional.interpolate.nearest",
+        "nn.functional.layer_norm",
+        "nn.functional.linear",
+        "nn.functional.max_pool2d",
+        "scatter_add",
+        "softmax",
+        "topk",
+    ],
+    shards = 16,
+)
 
 python_tool(
     name = "pages",

@@ -104,7 +104,8 @@ def moving(g: ModuleBuilder, x: Operand) -> None:
 
 def padding(g: ModuleBuilder, x: Operand) -> None:
     sizes = [g.pick(0, 1, 1, 2) for _ in range(g.pick(2, 4, 4, 6))]
-    g.add(f"F.pad($, {sizes}{g.pick('', '', ', value=-1.5', ', mode=%r' % g.pick('reflect', 'replicate'))})", x)
+    option = g.pick("", "", "", ", value=-1.5", ", mode='reflect'", ", mode='replicate'")
+    g.add(f"F.pad($, {sizes}{option})", x)
 
 
 def in_place(g: ModuleBuilder, x: Operand) -> None:
