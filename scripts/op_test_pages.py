@@ -61,9 +61,11 @@ _WITHOUT_A_CASE = {
     "gpu-int8-stride": "The op tests run only float models on the GPU.",
     "micro-dequantize-channels": "It needs weight-only quantization, which the op tests do not use.",
     "quantizer-saturates-bias": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
+    "quantizer-matmul-per-channel": "It is in ai-edge-quantizer, and only PyTorch's op tests of `matmul` show it.",
     "quantizer-zero-block-scale": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
 }
-_IN_TORCH_SCRIPT = {bug.name for bug in litert_torch.KNOWN_BUGS}  # Each has an example in testing/torch_bugs.py.
+# Each of these has an example in testing/torch_bugs.py.
+_IN_TORCH_SCRIPT = {bug.name for bug in (*litert_torch.KNOWN_BUGS, *litert_torch.IN_KERNELS)}
 
 
 @dataclass

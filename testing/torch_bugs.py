@@ -1,4 +1,4 @@
-"""Reproduces the known bugs of litert-torch, with nothing but PyTorch, litert-torch and LiteRT.
+"""Reproduces the known bugs of litert-torch and some of LiteRT, with nothing but PyTorch, litert-torch and LiteRT.
 
     python testing/torch_bugs.py [NAME ...]
 
@@ -24,6 +24,7 @@ class Example(NamedTuple):
     inputs: list[torch.Tensor]
     as_written: Callable[..., Any]
     workaround: Callable[..., Any]
+    needs_xnnpack: bool = False
 
 
 class Call(nn.Module):
@@ -61,6 +62,23 @@ def attention_with_zero_rows(x: torch.Tensor, mask: torch.Tensor) -> torch.Tenso
     return F.scaled_dot_product_attention(x, x, x, mask | ~seen) * seen
 
 
+def pool(x: torch.Tensor) -> torch.Tensor:
+    """Stands for any op that litert-torch computes with the channels last."""
+    return F.max_pool2d(x, 2)
+
+
+def pool_with_indices(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    positions = torch.arange(x.shape[2] * x.shape[3], dtype=torch.float32).reshape(x.shape[2:])
+    is_largest = x == F.interpolate(pool(x), scale_factor=2)
+    return pool(x), (-pool(torch.where(is_largest, -positions, -1e9))).long()
+
+
+IMAGE, MATRIX, LARGE = normal(1, 4, 8, 8), normal(3, 4), torch.tensor([123456789, 16777217, 50001], dtype=torch.int32)
+ROWS, CHANNELS = torch.tensor([1, 2]), torch.tensor([[0], [3]])
+DEPTHWISE, KERNEL = normal(2, 1, 3, seed=1), normal(2, 3, 4, 4, seed=1)
+HALVING = F.interpolate(torch.eye(5)[None], scale_factor=0.5, mode="linear")[0].contiguous()
+MINUS_INFINITY, MEAN, VARIANCE = torch.tensor(-torch.inf), normal(4), normal(4).abs()
+
 # Its workaround has another interface, so it is compared over two calls, and is not among the EXAMPLES.
 LOST_STATE = Example([normal(3)], RunningSum(), lambda x, total: ((total + x) * 2, total + x))
 
@@ -74,6 +92,104 @@ EXAMPLES = {
         [normal(1, 2, 4, 8), torch.ones(4, 4, dtype=torch.bool).tril(-1)],
         lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask),
         attention_with_zero_rows,
+    ),
+    "torch-operands-swapped-after-transpose": Example(
+        [IMAGE],
+        lambda x: (1 - pool(x), 2 / pool(x.exp())),
+        lambda x: (-pool(x) + 1, 2 * pool(x.exp()).pow(-1)),
+    ),
+    "torch-repeat-takes-other-axes": Example(
+        [IMAGE], lambda x: pool(x).repeat(1, 2, 1, 1), lambda x: torch.cat([pool(x)] * 2, 1)
+    ),
+    "torch-transpose-of-broadcast-dropped": Example(
+        [normal(1, 4, 4)], lambda x: x.expand(3, 4, 4).transpose(1, 2), lambda x: x.transpose(1, 2).expand(3, 4, 4)
+    ),
+    "torch-topk-takes-other-axis": Example(
+        [IMAGE], lambda x: tuple(pool(x).topk(2)), lambda x: tuple(pool(x).topk(2, dim=3))
+    ),
+    "torch-index-moves-axes": Example(
+        [IMAGE], lambda x: pool(x)[:, CHANNELS, ROWS], lambda x: pool(x).flatten(1, 2)[:, CHANNELS * 4 + ROWS]
+    ),
+    "torch-cdist-takes-other-axes": Example(
+        [IMAGE],
+        lambda x: torch.cdist(pool(x), pool(-x)),
+        lambda x: torch.cdist(pool(x).flatten(0, 1), pool(-x).flatten(0, 1)).unflatten(0, x.shape[:2]),
+    ),
+    "torch-transposed-convolution-becomes-resize": Example(
+        [normal(1, 2, 4)],
+        lambda x: F.conv_transpose1d(x, DEPTHWISE, stride=2, padding=1, groups=2),
+        lambda x: F.conv_transpose1d(x, DEPTHWISE, stride=2, groups=2)[..., 1:-1],
+    ),
+    "torch-output-padding-is-zero": Example(
+        [normal(1, 2, 4, 4)],
+        lambda x: F.conv_transpose2d(x, KERNEL, stride=2, padding=1, output_padding=1),
+        lambda x: F.conv_transpose2d(x, KERNEL, stride=2)[..., 1:, 1:],
+    ),
+    "torch-pool-indices-are-zero": Example(
+        [IMAGE], lambda x: F.max_pool2d(x, 2, return_indices=True), pool_with_indices
+    ),
+    "torch-bilinear-ignores-scale": Example(
+        [normal(1, 2, 5, 5)],
+        lambda x: F.interpolate(x, scale_factor=0.5, mode="bilinear"),
+        lambda x: HALVING.T @ x @ HALVING,
+    ),
+    "torch-average-pool-edge-divisor": Example(
+        [normal(1, 2, 5, 5, 5)],
+        lambda x: F.avg_pool3d(x, 2, ceil_mode=True),
+        lambda x: F.avg_pool3d(x, 2, ceil_mode=True, count_include_pad=False),
+    ),
+    "torch-infinite-constant-clamped": Example(
+        [MATRIX], lambda x: torch.where(x > 0, x, MINUS_INFINITY), lambda x: x.masked_fill(x <= 0, -torch.inf)
+    ),
+    "torch-truncation-in-float": Example(
+        [LARGE], lambda x: torch.fmod(x, 10), lambda x: torch.where(x < 0, -(-x % 10), x % 10)
+    ),
+    "torch-64-bits-narrowed": Example(
+        [LARGE], lambda x: x.long() * x.long() % 1000, lambda x: (x.long() % 1000) * (x.long() % 1000) % 1000
+    ),
+    "torch-sum-ignores-dtype": Example(
+        [MATRIX.abs() * 5], lambda x: x.sum(1, dtype=torch.int64), lambda x: x.to(torch.int64).sum(1)
+    ),
+    "torch-empty-dims-reduce-nothing": Example([MATRIX], lambda x: x.mean([]), lambda x: x.mean()),
+    "torch-as-strided-ignores-layout": Example(
+        [MATRIX], lambda x: x.t().as_strided((2, 2), (1, 2)), lambda x: x.as_strided((2, 2), (1, 2))
+    ),
+    "torch-arange-rounds-its-bounds": Example(
+        [normal(1)],
+        lambda x: x + torch.arange(0, 4.5, dtype=torch.int32),
+        lambda x: x + torch.arange(0, 4.5).int(),
+    ),
+    "torch-expm1-loses-small-values": Example(
+        [MATRIX * 1e-6], torch.expm1, lambda x: torch.where(x.abs() < 0.01, x + x * x / 2, x.expm1())
+    ),
+    "torch-log1p-loses-small-values": Example(
+        [MATRIX * 1e-6], torch.log1p, lambda x: torch.where(x.abs() < 0.01, x - x * x / 2, x.log1p())
+    ),
+    "torch-batch-norm-statistics-shape": Example(
+        [MATRIX],
+        lambda x: torch.native_batch_norm(x, None, None, MEAN, VARIANCE, False, 0.1, 1e-5)[:2],
+        lambda x: (F.batch_norm(x, MEAN, VARIANCE), x[0, :0]),
+    ),
+    "arithmetic-clamps-infinity": Example(
+        [MATRIX],
+        lambda x: x.masked_fill(x < 0, -torch.inf) + x,
+        lambda x: (x + x).masked_fill(x < 0, -torch.inf),
+    ),
+    "maximum-skips-nan": Example(
+        [MATRIX],
+        lambda x: x.sqrt().amax(1),
+        lambda x: torch.where(x.sqrt().isnan().any(1), torch.nan, x.sqrt().amax(1)),
+    ),
+    "xnnpack-rsqrt-of-zero": Example(
+        [MATRIX],
+        lambda x: x.relu().rsqrt(),
+        lambda x: torch.where(x.relu() == 0, torch.inf, x.relu().rsqrt()),
+        needs_xnnpack=True,
+    ),
+    "rfft-of-one-value": Example(
+        [normal(3, 1)],
+        lambda x: torch.view_as_real(torch.fft.rfft(x)),
+        lambda x: F.pad(x[..., None], (0, 1)),
     ),
     "torch-strided-constant-replaced": Example([normal(2, 16)], transposed_layers(False), transposed_layers(True)),
     "torch-sort-does-not-load": Example(
@@ -91,13 +207,15 @@ def arrays(results: Any) -> list[np.ndarray]:
     return [result.detach().numpy() for result in (results if isinstance(results, tuple | list) else [results])]
 
 
-def converted(function: Callable[..., Any], inputs: list[torch.Tensor]) -> Callable[..., list[np.ndarray]]:
-    """Converts a function, and returns one that runs the result on LiteRT's builtin kernels."""
+def converted(
+    function: Callable[..., Any], inputs: list[torch.Tensor], with_xnnpack: bool = False
+) -> Callable[..., list[np.ndarray]]:
+    """Converts a function, and returns one that runs the result on LiteRT's builtin kernels, or with XNNPACK."""
     import litert_torch
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     model = litert_torch.convert(Call(function).eval(), tuple(value.clone() for value in inputs)).model_content()
-    kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    kernels = OpResolverType.AUTO if with_xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     runner = Interpreter(model_content=bytes(model), experimental_op_resolver_type=kernels).get_signature_runner()
 
     def run(*values: Any) -> list[np.ndarray]:
@@ -112,7 +230,8 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> str | No
     for wanted, got in zip(expected, actual, strict=True):
         if wanted.shape != got.shape:
             return f"PyTorch gives the shape {wanted.shape}, and LiteRT {got.shape}"
-        if (wrong := ~np.isclose(got, wanted, rtol=1e-3, atol=1e-5, equal_nan=True)).any():
+        tolerance = 1e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if wanted.dtype.kind == "f" else 0
+        if (wrong := ~np.isclose(got, wanted, rtol=0, atol=tolerance, equal_nan=True)).any():
             return f"PyTorch gives {wanted[wrong][:4]} where LiteRT gives {got[wrong][:4]}"
     return None
 
@@ -121,7 +240,7 @@ def failure_of(function: Callable[..., Any], example: Example) -> str | None:
     """Returns how the conversion of a function differs from the example as written, or None if it does not."""
     expected = arrays(example.as_written(*(value.clone() for value in example.inputs)))
     try:
-        return difference(expected, converted(function, example.inputs)(*example.inputs))
+        return difference(expected, converted(function, example.inputs, example.needs_xnnpack)(*example.inputs))
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
 

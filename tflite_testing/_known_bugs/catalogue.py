@@ -10,7 +10,7 @@ SECTIONS: dict[str, list[KnownBug]] = {
     "Converter: graph rewrites": rewrites.KNOWN_BUGS,
     "Converter: single ops": lowerings.KNOWN_BUGS,
     "litert-torch": litert_torch.KNOWN_BUGS,
-    "Builtin kernels and XNNPACK": kernels.KNOWN_BUGS,
+    "Builtin kernels and XNNPACK": [*kernels.KNOWN_BUGS, *litert_torch.IN_KERNELS],
     "Quantized models": quantized.KNOWN_BUGS,
     "GPU": gpu.KNOWN_BUGS,
     "TFLite Micro": micro.KNOWN_BUGS,

@@ -245,6 +245,16 @@ KNOWN_BUGS = [
         release=_QUANTIZER,
     ),
     KnownBug(
+        "quantizer-matmul-per-channel",
+        "int8 BATCH_MATMUL with a constant returns zeros",
+        "ai-edge-quantizer gives the constant a scale for each channel. With int8 activations the kernel reads only a "
+        "single scale, and finds 0.",
+        "Keep that layer in float with `float_layers`, or use dynamic-range quantization.",
+        "BATCH_MATMUL",
+        lambda node: node.dtype == "int8" and any(operand.scale_count > 1 for operand in node.operands),
+        release=_QUANTIZER,
+    ),
+    KnownBug(
         "quantizer-zero-block-scale",
         "ai-edge-quantizer gives a nearly empty block of weights the scale 0",
         "The scale of a block is a float16, which underflows if all its weights are below about 2e-7. XNNPACK then "

@@ -255,5 +255,5 @@ def _run_jobs(jobs: list[Callable[[], bytes]], sender: Connection) -> None:
 def _failure(error: Exception) -> ConversionFailed:
     """Shortens an error to its first lines, without the names of nodes, which depend on the rest of the batch."""
     text = f"{type(error).__name__}: {error}".partition("While executing ")[0]
-    said = first_errors(re.sub(r"(?<=error: )loc\(.*?\): ", "", text))
+    said = first_errors(re.sub(r'(?<=error: )(loc|"model\.Model;")\(.*?\): ', "", text))
     return ConversionFailed(f"litert-torch failed: {said}", said=said)

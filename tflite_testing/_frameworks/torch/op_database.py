@@ -26,6 +26,8 @@ from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 _MAX_VALUES = 50_000
 _CANDIDATES_OF_OTHER_TYPES = 12  # Building a sample takes time, and an op's options are tested in float32.
 _MAY_GROW = ("resize_", "resize_as_")  # The new elements are uninitialized.
+_ROUNDED_ZERO = 1e-7  # What float32 gives for a result that is exactly 0, such as sin(pi).
+_JUMP = 0.01  # Of an output's magnitude.
 _NARROWED = {"int64": "int32", "float64": "float32"}
 
 
@@ -116,6 +118,8 @@ def _with_values(sample: OpSample, entry: Any, given: Any) -> tuple[OpSample, ba
     """
     if entry.has_nondeterministic_output or entry.name in _MAY_GROW:
         raise _LeftOut("Its result is uninitialized or unspecified by definition.")
+    if entry.name == "topk" and given.input.unique().numel() < given.input.numel():
+        raise _LeftOut("It has equal values, whose order is unspecified.")
     leaves, tree = pytree.tree_flatten((given.input, given.args, given.kwargs))
     places = [index for index, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
     tensors = [_copied(leaves[index]) for index in places]
@@ -141,7 +145,24 @@ def _with_values(sample: OpSample, entry: Any, given: Any) -> tuple[OpSample, ba
             rounded = Values(levelled[:count], _outputs(call, list(map(to_tensor, levelled))))
     inputs = [_narrowed(array.copy()) for array in arrays[:count]]
     function = batches.Function(call, tuple(tensors[:count]), len(outputs))
-    return replace(sample, values=Values(inputs, outputs), rounded=rounded), function
+    noise = _noise(call, arrays, outputs[0]) if [output.dtype for output in outputs] == [np.float32] else 0.0
+    return replace(sample, values=Values(inputs, outputs), rounded=rounded, noise=noise), function
+
+
+def _noise(call: Any, arrays: list[np.ndarray], output: np.ndarray) -> float:
+    """Returns how far an output moves with the last bit of the first operand, unless it jumps, as `floor` does."""
+    is_finite = np.isfinite(output)
+    magnitude = float(np.abs(output[is_finite]).max(initial=0))
+    if 0 < magnitude < _ROUNDED_ZERO:
+        return _ROUNDED_ZERO
+    if not arrays or arrays[0].dtype != np.float32:
+        return 0.0
+    try:
+        (moved,) = _outputs(call, list(map(to_tensor, [np.nextafter(arrays[0], np.float32(np.inf)), *arrays[1:]])))
+    except _LeftOut:
+        return 0.0
+    change = float(np.abs(moved[is_finite] - output[is_finite]).max(initial=0)) if moved.shape == output.shape else 0.0
+    return change if change < _JUMP * magnitude else 0.0
 
 
 def _outputs(call: Any, inputs: list[torch.Tensor]) -> list[np.ndarray]:

@@ -26,6 +26,7 @@ class OpSample:
       number: Its position among the database's samples for this op and type.
       call: The arguments, in a few words.
       rounded: For a float32 sample, the same call with each input rounded to 256 levels, as in int8.
+      noise: For a single float output, how much of it is only rounding: an error that is no bug.
     """
 
     op: str
@@ -35,4 +36,5 @@ class OpSample:
     left_out: str | None = None
     values: Values | None = None
     rounded: Values | None = None
+    noise: float = 0.0
     model: bytes | ConversionFailed | None = None

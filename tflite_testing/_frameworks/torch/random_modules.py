@@ -22,10 +22,8 @@ from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 
 _MAX_ATTEMPTS = 60
 _ACTIVATIONS = (
-    *(
-        f"F.{name}($)"
-        for name in ["relu", "relu6", "gelu", "silu", "hardswish", "hardsigmoid", "elu", "leaky_relu", "softplus"]
-    ),
+    *(f"F.{name}($)" for name in ["relu", "relu6", "gelu", "silu", "elu", "leaky_relu", "softplus"]),
+    *("F.hardswish($)", "F.hardsigmoid($)"),
     *(f"torch.{name}($)" for name in ["tanh", "sigmoid", "abs", "neg", "square", "sin"]),
     *("F.gelu($, approximate='tanh')", "torch.clamp($, -1, 1)", "torch.clamp($, min=0.5)", "F.hardtanh($, 0.0, 1.0)"),
 )

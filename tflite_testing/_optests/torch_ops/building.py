@@ -9,6 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from tflite_testing._compare.thresholds import RELATIVE_TOLERANCE
+from tflite_testing._compare.values import finite_magnitude, largest
 from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._frameworks.external.program import call_by_name
@@ -73,6 +75,8 @@ def _case(sample: OpSample, kind: str, values: Values | None) -> BuiltCase:
         call = ExampleCall(_named("args", values.inputs), _named("output", values.outputs))
         case.model, (case.steps_text, case.inputs_text) = sample.model, grammar.format_calls([call])
         case.checks = Checks(output_dtypes={name: array.dtype.name for name, array in call.outputs.items()})
+        if sample.noise and sample.noise > RELATIVE_TOLERANCE * largest(finite_magnitude(values.outputs[0])):
+            case.checks = replace(case.checks, rule="explicit", atol=sample.noise)
     return case
 
 
@@ -103,7 +107,7 @@ def _quantized_case(sample: OpSample) -> BuiltCase | None:
     case = _case(replace(sample, model=model), QUANTIZED, values)
     outputs = _named("output", values.outputs)
     spans = {name: float(array.max(initial=0)) - float(array.min(initial=0)) for name, array in outputs.items()}
-    case.checks = replace(case.checks, rule="quantized", quantize="int8", spans=spans)
+    case.checks = replace(case.checks, rule="quantized", atol=0.0, quantize="int8", spans=spans)
     return case
 
 
