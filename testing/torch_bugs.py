@@ -77,7 +77,7 @@ IMAGE, MATRIX, LARGE = normal(1, 4, 8, 8), normal(3, 4), torch.tensor([123456789
 ROWS, CHANNELS = torch.tensor([1, 2]), torch.tensor([[0], [3]])
 DEPTHWISE, KERNEL = normal(2, 1, 3, seed=1), normal(2, 3, 4, 4, seed=1)
 HALVING = F.interpolate(torch.eye(5)[None], scale_factor=0.5, mode="linear")[0].contiguous()
-MINUS_INFINITY, MEAN, VARIANCE = torch.tensor(-torch.inf), normal(4), normal(4).abs()
+MEAN, VARIANCE = normal(4), normal(4).abs()
 
 # Its workaround has another interface, so it is compared over two calls, and is not among the EXAMPLES.
 LOST_STATE = Example([normal(3)], RunningSum(), lambda x, total: ((total + x) * 2, total + x))
@@ -94,15 +94,18 @@ EXAMPLES = {
         attention_with_zero_rows,
     ),
     "torch-operands-swapped-after-transpose": Example(
-        [IMAGE],
-        lambda x: (1 - pool(x), 2 / pool(x.exp())),
-        lambda x: (-pool(x) + 1, 2 * pool(x.exp()).pow(-1)),
+        [MATRIX, MATRIX.exp()],
+        lambda x, y: (1 - x.t(), 2 / y.t()),
+        lambda x, y: (-x.t() + 1, 2 * y.t().pow(-1)),
     ),
     "torch-repeat-takes-other-axes": Example(
         [IMAGE], lambda x: pool(x).repeat(1, 2, 1, 1), lambda x: torch.cat([pool(x)] * 2, 1)
     ),
     "torch-transpose-of-broadcast-dropped": Example(
         [normal(1, 4, 4)], lambda x: x.expand(3, 4, 4).transpose(1, 2), lambda x: x.transpose(1, 2).expand(3, 4, 4)
+    ),
+    "torch-sum-of-broadcast-takes-other-axis": Example(
+        [normal(2, 2)], lambda x: x.expand(3, 2, 2).sum(0), lambda x: x[None].expand(3, 2, 2).sum(0)
     ),
     "torch-topk-takes-other-axis": Example(
         [IMAGE], lambda x: tuple(pool(x).topk(2)), lambda x: tuple(pool(x).topk(2, dim=3))
@@ -139,7 +142,7 @@ EXAMPLES = {
         lambda x: F.avg_pool3d(x, 2, ceil_mode=True, count_include_pad=False),
     ),
     "torch-infinite-constant-clamped": Example(
-        [MATRIX], lambda x: torch.where(x > 0, x, MINUS_INFINITY), lambda x: x.masked_fill(x <= 0, -torch.inf)
+        [MATRIX], lambda x: torch.where(x > 0, x, torch.tensor(-torch.inf)), lambda x: x.masked_fill(x <= 0, -torch.inf)
     ),
     "torch-truncation-in-float": Example(
         [LARGE], lambda x: torch.fmod(x, 10), lambda x: torch.where(x < 0, -(-x % 10), x % 10)
@@ -186,11 +189,7 @@ EXAMPLES = {
         lambda x: torch.where(x.relu() == 0, torch.inf, x.relu().rsqrt()),
         needs_xnnpack=True,
     ),
-    "rfft-of-one-value": Example(
-        [normal(3, 1)],
-        lambda x: torch.view_as_real(torch.fft.rfft(x)),
-        lambda x: F.pad(x[..., None], (0, 1)),
-    ),
+    "rfft-of-one-value": Example([normal(3, 1)], torch.fft.rfft, torch.clone),
     "torch-strided-constant-replaced": Example([normal(2, 16)], transposed_layers(False), transposed_layers(True)),
     "torch-sort-does-not-load": Example(
         [normal(3, 5)], lambda x: x.sort(1).values, lambda x: x.gather(1, x.topk(5, 1, largest=False).indices)
@@ -230,7 +229,7 @@ def difference(expected: list[np.ndarray], actual: list[np.ndarray]) -> str | No
     for wanted, got in zip(expected, actual, strict=True):
         if wanted.shape != got.shape:
             return f"PyTorch gives the shape {wanted.shape}, and LiteRT {got.shape}"
-        tolerance = 1e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if wanted.dtype.kind == "f" else 0
+        tolerance = 1e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if wanted.dtype.kind in "fc" else 0
         if (wrong := ~np.isclose(got, wanted, rtol=0, atol=tolerance, equal_nan=True)).any():
             return f"PyTorch gives {wanted[wrong][:4]} where LiteRT gives {got[wrong][:4]}"
     return None
@@ -246,7 +245,7 @@ def failure_of(function: Callable[..., Any], example: Example) -> str | None:
 
 
 def failures_of_lost_state() -> tuple[str | None, str | None]:
-    (x,), module, explicit = LOST_STATE
+    (x,), module, explicit, _ = LOST_STATE
     as_written, workaround = converted(module, [x]), converted(explicit, [x, x])
     module(x), as_written(x)
     expected, (_, total) = arrays(module(x)), workaround(x, torch.zeros(3))

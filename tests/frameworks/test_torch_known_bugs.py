@@ -12,7 +12,7 @@ from tflite_testing._known_bugs.known_bug import ObservedFailure
 
 SCRIPT = Path(__file__).parents[2] / "testing/torch_bugs.py"
 BUGS = f"import runpy\nbugs = runpy.run_path({str(SCRIPT)!r})\n"
-NAMES = [bug.name for bug in litert_torch.KNOWN_BUGS if bug.name != litert_torch.LOST_STATE]
+NAMES = [bug.name for bug in (*litert_torch.KNOWN_BUGS, *litert_torch.IN_KERNELS) if bug.name != litert_torch.LOST_STATE]
 
 DEEP_INSIDE = """
 class Net(nn.Module):
@@ -43,16 +43,17 @@ def test_an_example_is_named_and_its_workaround_passes(torch_lab, name):
 example = bugs["EXAMPLES"][{name!r}]
 save(bugs["Call"](example.as_written), *example.inputs)
 save(bugs["Call"](example.workaround), *example.inputs, path="workaround.pt2")
-torch.testing.assert_close(example.workaround(*example.inputs), example.as_written(*example.inputs), equal_nan=True)
+results = [bugs["arrays"](function(*example.inputs)) for function in (example.as_written, example.workaround)]
+assert not bugs["difference"](*results)
 """)
-    tested = torch_lab.fails(KNOWN_BUGS[name].symptoms, "model.pt2")
+    tested = torch_lab.fails(KNOWN_BUGS[name].symptoms.partition("|")[0], "model.pt2")
     assert f"a known bug, {name}:" in tested.out and KNOWN_BUGS[name].workaround[:30] in tested.out, tested.out
     torch_lab.passes("workaround.pt2")
 
 
 def test_a_lost_buffer_is_named_and_explicit_state_passes(torch_lab):
     torch_lab.run(f"""{BUGS}
-(x,), module, explicit = bugs["LOST_STATE"]
+(x,), module, explicit, _ = bugs["LOST_STATE"]
 save(module, x)
 save(Call(lambda _, x, total: explicit(x, total)), x=x, total=torch.zeros(3), path="workaround.pt2")
 """)
@@ -60,10 +61,26 @@ save(Call(lambda _, x, total: explicit(x, total)), x=x, total=torch.zeros(3), pa
     torch_lab.passes("workaround.pt2", feedback={"output_1": "total"}, steps=4)
 
 
-@pytest.mark.parametrize("middle", ["nn.Upsample(scale_factor=0.5)", "lambda x: F.interpolate(x, (13, 13))"])
-def test_a_bug_deep_inside_is_named(torch_lab, middle):
+@pytest.mark.parametrize(
+    ("middle", "name"),
+    [
+        ("nn.Upsample(scale_factor=0.5)", "torch-nearest-takes-other-pixels"),
+        ("lambda x: F.interpolate(x, (13, 13))", "torch-nearest-takes-other-pixels"),
+        ("lambda x: (1 - x.transpose(2, 3)).flatten(2).unflatten(2, (4, 16))", "torch-operands-swapped-after-transpose"),
+        ("nn.ConvTranspose2d(4, 4, 4, stride=2, padding=1, output_padding=1)", "torch-output-padding-is-zero"),
+        ("nn.Upsample(scale_factor=1.3, mode='bilinear')", "torch-bilinear-ignores-scale"),
+    ],
+)
+def test_a_bug_deep_inside_is_named(torch_lab, middle, name):
     torch_lab.run(f"{DEEP_INSIDE}save(Net({middle}), x)")
-    assert torch_lab.fails("mismatch", "model.pt2").diagnosis["known_fault"] == "torch-nearest-takes-other-pixels"
+    tested = torch_lab.fails("mismatch", "model.pt2")
+    assert tested.diagnosis["known_fault"] == name and KNOWN_BUGS[name].workaround[:30] in tested.out, tested.out
+
+
+def test_a_product_with_a_constant_is_named_in_int8_and_passes_with_dynamic_range(torch_lab):
+    torch_lab.run("save(Call(lambda self, x: x @ self.w, w=nn.Parameter(torch.randn(2, 8, 6))), torch.randn(2, 5, 8))")
+    assert "quantizer-matmul-per-channel" in torch_lab.diff("model.pt2", quantization="int8").out
+    torch_lab.passes("model.pt2", quantization="dynamic")
 
 
 def test_a_wrong_weight_beside_a_pattern_is_not_a_known_bug(torch_lab):
@@ -89,6 +106,8 @@ def test_patterns_leave_correct_uses_alone(torch_lab):
         """
         def correct(self, x):
             y = F.interpolate(x, scale_factor=3)[..., :4, :4]
+            y = F.interpolate(F.max_pool2d(y, 2), scale_factor=2, mode="bilinear")
+            y = (y - 1).topk(4, dim=3)[0].transpose(2, 3) / 2
             y = F.scaled_dot_product_attention(y, y, y, torch.ones(4, 4, dtype=torch.bool).tril())
             return F.scaled_dot_product_attention(y, y, y, is_causal=True) @ self.only_one
 

@@ -20,9 +20,9 @@ _IMAGE_OPS = (
     "upsample_bilinear2d upsample_nearest2d pad"
 )
 _KEEP_LAYOUT = (
-    "add sub rsub mul div neg abs exp log sqrt rsqrt reciprocal pow sin cos tanh sigmoid relu relu6 gelu silu elu prelu "
-    "hardtanh hardswish hardsigmoid leaky_relu softplus clamp maximum minimum where masked_fill softmax log_softmax "
-    "batch_norm group_norm mean sum amax cumsum flip slice cat chunk split getitem clone contiguous dropout to"
+    "add sub rsub mul div neg abs exp log sqrt rsqrt reciprocal pow sin cos tanh sigmoid relu relu6 gelu silu elu "
+    "prelu hardtanh hardswish hardsigmoid leaky_relu softplus clamp maximum minimum where masked_fill softmax "
+    "log_softmax batch_norm group_norm mean sum amax cumsum flip slice cat chunk split getitem clone contiguous dropout to"
 )
 _TRANSPOSES = "permute transpose swapaxes movedim t mT numpy_T"
 _REPEATS = "expand expand_as broadcast_to repeat tile"
@@ -200,6 +200,15 @@ KNOWN_BUGS = [
         error="broadcastable from input shape",
     ),
     KnownBug(
+        "torch-sum-of-broadcast-takes-other-axis",
+        "A `sum` or `mean` after `expand` or `repeat` runs along another axis",
+        "The converter moves the sum before BROADCAST_TO, and keeps its axes even if the broadcast adds axes in front.",
+        "Add those axes first, as in `x[None].expand(...)`, or use `torch.stack` or `torch.cat`.",
+        "sum mean",
+        lambda node: _comes_from(node[0], _REPEATS),
+        release=RELEASE,
+    ),
+    KnownBug(
         "torch-topk-takes-other-axis",
         "`topk` along the last axis, after a convolution or a pooling, runs along the channels",
         "litert-torch keeps the image with its channels last. It translates `dim` only if that is not the default, -1.",
@@ -278,7 +287,7 @@ KNOWN_BUGS = [
     KnownBug(
         "torch-infinite-constant-clamped",
         "An infinity in a constant tensor becomes 3.4e38",
-        "litert-torch clamps every stored tensor to the finite floats. A softmax over only such values is then uniform.",
+        "litert-torch clamps every stored tensor to the finite floats. A softmax of only such values is uniform.",
         "Write the infinity as a Python number, as in `x.masked_fill(mask, -torch.inf)`.",
         "",
         _has_an_infinite_constant,
@@ -297,7 +306,7 @@ KNOWN_BUGS = [
     KnownBug(
         "torch-64-bits-narrowed",
         "int64 arithmetic overflows at 2^31, and float64 has only the precision of float32",
-        "litert-torch narrows every 64-bit tensor to 32 bits. It warns about inputs and outputs, but not about the rest.",
+        "litert-torch narrows every 64-bit tensor to 32 bits. It warns only about inputs and outputs.",
         "Keep each result below 2^31, as in `(a % m) * (b % m) % m` for `a * b % m`.",
         "add sub mul pow sum prod cumsum",
         lambda node: node.dtype in ("int64", "float64") and not node.is_constant,

@@ -1,13 +1,15 @@
 """Reads and writes the list of the samples that are known to fail with the pinned litert-torch.
 
-A line that starts with "## " gives a reason. Each line under it has an op, a symptom that may end in "@" and the only
-delegate that shows it, and then terms such as `float32=0,3`, which are the numbers of that type's samples.
+A line that starts with "## " gives a reason: an error, or the name of a known bug. Each line under it has an op, a
+symptom that may end in "@" and the only delegate that shows it, and then terms such as `float32=0,3`, which are the
+numbers of that type's samples.
 """
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tflite_testing._known_bugs.catalogue import KNOWN_BUGS
 from tflite_testing._optests.archive.cases import KnownFailure
 
 PATH = Path(__file__).with_suffix(".txt")
@@ -57,7 +59,8 @@ def by_case(samples: Iterable[FailedSample]) -> dict[str, dict[str, list[KnownFa
     found: dict[str, dict[str, list[KnownFailure]]] = {}
     for reason, op, symptom, delegate, kind, number in samples:
         pattern = f"{PREFIX}{op} sample={number} type={kind}"
-        failure = KnownFailure(pattern, symptom, reason, delegate=delegate, runtime=RELEASES)
+        cause = KNOWN_BUGS[reason].cause if reason in KNOWN_BUGS else reason
+        failure = KnownFailure(pattern, symptom, cause, delegate=delegate, runtime=RELEASES)
         found.setdefault(op, {}).setdefault(case_key(kind, number), []).append(failure)
     return found
 
