@@ -27,8 +27,6 @@ from tflite_testing._frameworks.external.bug_patterns import program_nodes
 from tflite_testing._frameworks.torch.framework import PyTorch
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS, bugs_in
 from tflite_testing._known_bugs.known_bug import ModelGraph, ObservedFailure
-from tflite_testing._options.conversion import BUILTIN, XNNPACK
-from tflite_testing._options.table import DeviceOptions, SourceOptions
 from tflite_testing._optests.archive.grammar import parse_values
 from tflite_testing._optests.archive.zip_file import Archive
 from tflite_testing._optests.run.runner import ArchiveRunner, CaseFilter
@@ -36,6 +34,8 @@ from tflite_testing._optests.run.verdicts import CaseVerdict
 from tflite_testing._optests.torch_ops import known_failures
 from tflite_testing._optests.torch_ops.building import QUANTIZED, in_database
 from tflite_testing._optests.torch_ops.known_failures import PREFIX, FailedSample
+from tflite_testing._options.conversion import BUILTIN, XNNPACK
+from tflite_testing._options.table import DeviceOptions, SourceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._workers.pool import Workers, job_count
 
@@ -154,7 +154,9 @@ def _failures(sample: _Sample, pair: list[CaseVerdict], source: list[Any]) -> It
 
 def _worst_element(device: Device, model: Flatbuffer, call: Any) -> dict[str, Any]:
     specs = model.signatures()[DEFAULT_SIGNATURE].inputs
-    inputs = {name: parse_values(text, specs[name].dtype).reshape(call.shapes[name]) for name, text in call.inputs.items()}
+    inputs = {
+        name: parse_values(text, specs[name].dtype).reshape(call.shapes[name]) for name, text in call.inputs.items()
+    }
     elements = []
     for name, actual in device.load(model).invoke(DEFAULT_SIGNATURE, inputs).items():
         expected = parse_values(call.outputs[name], actual.dtype.name)
@@ -183,7 +185,13 @@ def page(found: Survey) -> str:
         table(
             ["Outcome", "Samples", "Ops with such a sample"],
             [
-                row([words, f"{totals[symptom]:,}", str(len({op for (op, *_), s in found.outcomes.items() if s == symptom}))])
+                row(
+                    [
+                        words,
+                        f"{totals[symptom]:,}",
+                        str(len({op for (op, *_), s in found.outcomes.items() if s == symptom})),
+                    ]
+                )
                 for symptom, words in OUTCOMES.items()
             ],
         ),

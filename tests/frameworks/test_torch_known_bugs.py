@@ -12,7 +12,9 @@ from tflite_testing._known_bugs.known_bug import ObservedFailure
 
 SCRIPT = Path(__file__).parents[2] / "testing/torch_bugs.py"
 BUGS = f"import runpy\nbugs = runpy.run_path({str(SCRIPT)!r})\n"
-NAMES = [bug.name for bug in (*litert_torch.KNOWN_BUGS, *litert_torch.IN_KERNELS) if bug.name != litert_torch.LOST_STATE]
+NAMES = [
+    bug.name for bug in (*litert_torch.KNOWN_BUGS, *litert_torch.IN_KERNELS) if bug.name != litert_torch.LOST_STATE
+]
 
 DEEP_INSIDE = """
 class Net(nn.Module):
@@ -66,7 +68,10 @@ save(Call(lambda _, x, total: explicit(x, total)), x=x, total=torch.zeros(3), pa
     [
         ("nn.Upsample(scale_factor=0.5)", "torch-nearest-takes-other-pixels"),
         ("lambda x: F.interpolate(x, (13, 13))", "torch-nearest-takes-other-pixels"),
-        ("lambda x: (1 - x.transpose(2, 3)).flatten(2).unflatten(2, (4, 16))", "torch-operands-swapped-after-transpose"),
+        (
+            "lambda x: (1 - x.transpose(2, 3)).flatten(2).unflatten(2, (4, 16))",
+            "torch-operands-swapped-after-transpose",
+        ),
         ("nn.ConvTranspose2d(4, 4, 4, stride=2, padding=1, output_padding=1)", "torch-output-padding-is-zero"),
         ("nn.Upsample(scale_factor=1.3, mode='bilinear')", "torch-bilinear-ignores-scale"),
     ],

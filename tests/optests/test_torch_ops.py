@@ -34,7 +34,9 @@ def contents(path):
 
 
 def test_an_op_has_cases_of_every_type_and_its_bugs_are_known(jobs, cli, tmp_path):
-    assert not generate(jobs, tmp_path, "Add", f"torch.{NEAREST}", "bernoulli", "empty", delegates=["", "xnnpack"]).failures
+    assert not generate(
+        jobs, tmp_path, "Add", f"torch.{NEAREST}", "bernoulli", "empty", delegates=["", "xnnpack"]
+    ).failures
     added = contents(tmp_path / "torch.add.zip")
     types = {label.rpartition("=")[2] for label in [*(entry.label for entry in added.entries), *added.unconverted]}
     assert types == {"float32", "int32", "int64", "int16", "int8", "uint8", "bool", "quantized"}
@@ -43,7 +45,9 @@ def test_an_op_has_cases_of_every_type_and_its_bugs_are_known(jobs, cli, tmp_pat
         assert not left_out.entries and all(word in reason for reason in left_out.reasons.values())
     assert cli("run", tmp_path).status == 0
     strict = cli("run", tmp_path, "--noignore_known_bugs")
-    assert strict.status == 1 and f"FAIL torch.{NEAREST} (mismatch)" in strict.out and "half_pixel_centers" in strict.out
+    assert (
+        strict.status == 1 and f"FAIL torch.{NEAREST} (mismatch)" in strict.out and "half_pixel_centers" in strict.out
+    )
     assert "No case has a model" in cli("run", tmp_path / "torch.empty.zip").text
 
 

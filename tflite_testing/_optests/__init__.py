@@ -6,7 +6,8 @@ outputs. A *variant* is a set in one conversion mode, for one delegate. An archi
 authoring interface and archive format this package supports.
 
 `define` and `upstream` turn the two ways to write a set into cases. `generate` converts the cases and writes an
-`archive`. `run` runs an archive, and imports TensorFlow only for Flex and custom ops.
+`archive`. `run` runs an archive, and imports TensorFlow only for Flex and custom ops. `torch_ops` writes archives
+from PyTorch's op database.
 
 The same sets always give byte-identical archives. A *known failure* must keep failing: if it passes, the test fails.
 """

@@ -1,0 +1,36 @@
+"""`fuzz --framework=torch`."""
+
+import subprocess
+
+import pytest
+from external_lab import runtime_python
+from test_fuzz import fuzz
+
+from tflite_testing._frameworks.external.program import call_by_name
+
+
+def draw(worker, seed, numbers):
+    drawn = worker.call(call_by_name, "tflite_testing._frameworks.torch.random_modules", "draw", seed, numbers)
+    return [piece.ops for piece, _ in drawn]
+
+
+def test_a_seed_gives_the_same_modules_and_they_have_the_idioms(torch_worker):
+    modules = draw(torch_worker, 0, range(300))
+    assert modules[7:9] == draw(torch_worker, 0, range(7, 9)) != draw(torch_worker, 1, range(7, 9))
+    idioms = {"permute", "unflatten", "relu_", "change_view", "scaled_dot_product_attention", "layer_norm", "conv2d"}
+    assert idioms <= {op.op for ops in modules for op in ops}
+
+
+@pytest.mark.slow
+def test_a_known_bug_is_found_shrunk_and_named(tmp_path):
+    ran, index = fuzz(tmp_path, "--framework=torch", "--graphs=16", "--jobs=1")
+    assert (ran.returncode, index["framework"], index["graphs"]) == (0, "torch", 16), ran.stdout
+    bug = next(bug for bug in index["faults"] if bug["name"] == "torch-repeat-takes-other-axes")
+    assert bug["known"] and bug["ops"] == ["avg_pool2d", "tile"]
+    script = tmp_path / bug["name"] / "reproduce.py"
+    assert subprocess.run([runtime_python("torch"), "-I", script], capture_output=True).returncode == 1
+
+
+def test_quantized_modules_are_checked(tmp_path):
+    ran, index = fuzz(tmp_path, "--framework=torch", "--graphs=3", "--jobs=1", "--quantization=int8")
+    assert ran.returncode == 0 and index["outcomes"]["sound"] and "QUANTIZE" in index["builtin_ops"], ran.stdout
