@@ -44,7 +44,8 @@ for op in OPS:
     samples, cpu = timed(op_database.converted_samples, op)
     ours = [sample.model if isinstance(sample.model, bytes) else None for sample in samples]
     pairs = list(zip(single, ours))
-    RESULTS.append((cpu, plain_cpu, len(pairs), sum(bool(a) == bool(b) for a, b in pairs), sum(a == b for a, b in pairs)))
+    same_outcome, same_bytes = sum(bool(a) == bool(b) for a, b in pairs), sum(a == b for a, b in pairs)
+    RESULTS.append((cpu, plain_cpu, len(pairs), same_outcome, same_bytes))
 """
 
 
@@ -57,9 +58,7 @@ def main() -> None:
     ops = in_database(python, "catalog")[1][arguments.every // 2 :: arguments.every]
     run = f"exec({_COMPARISON!r}, names := {{'OPS': {ops!r}, 'RESULTS': []}}) or names['RESULTS']"
     cpu, plain_cpu, samples, same_outcome, same_bytes = map(sum, zip(*call_in(python, eval, run, {}), strict=True))
-    print(
-        f"{samples} samples of {len(ops)} ops: {cpu:.1f} s over the plain loop's {plain_cpu:.1f} s is {cpu / plain_cpu:.2f}."
-    )
+    print(f"{samples} samples of {len(ops)} ops: {cpu:.1f} s, {cpu / plain_cpu:.2f} of the plain loop's CPU.")
     print(f"{same_outcome} convert on both sides or on neither, and {same_bytes} have no difference in any byte.")
     if arguments.cores:
         if len(os.sched_getaffinity(0)) < 2:

@@ -128,7 +128,7 @@ def _short(error: str) -> str:
 
 
 def _failures(sample: _Sample, pair: list[CaseVerdict], source: list[Any]) -> Iterator[FailedSample]:
-    """Yields a sample's failure on the builtin kernels and with XNNPACK. Its reason is empty if it needs a bug's name."""
+    """Yields a sample's failures without and with XNNPACK. An unexplained wrong value or crash has no reason."""
     op, kind, number = sample
     is_shared = pair[0].outcome.symptom == pair[1].outcome.symptom
     for verdict in pair[:1] if is_shared else pair:
@@ -198,8 +198,8 @@ def page(found: Survey) -> str:
         "An op that is right here can be wrong with other options, or next to another op. See the "
         "[known bugs](known_bugs.md#litert-torch),\nand test your model.",
         "## Ops",
-        "An op has PyTorch's name for it, and a variant of it follows after a dot. An op that takes only complex numbers "
-        "is under float32.\nThe last column has the known bugs, and the most frequent other errors, those in float32 first.",
+        "An op has PyTorch's name, and any variant after a dot. An op that takes only complex numbers "
+        "is under float32.\nThe last column has the known bugs, and the most frequent errors, those in float32 first.",
         table(
             ["Op", *_COLUMNS, "Why"],
             [

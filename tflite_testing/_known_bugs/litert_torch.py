@@ -22,7 +22,8 @@ _IMAGE_OPS = (
 _KEEP_LAYOUT = (
     "add sub rsub mul div neg abs exp log sqrt rsqrt reciprocal pow sin cos tanh sigmoid relu relu6 gelu silu elu "
     "prelu hardtanh hardswish hardsigmoid leaky_relu softplus clamp maximum minimum where masked_fill softmax "
-    "log_softmax batch_norm group_norm mean sum amax cumsum flip slice cat chunk split getitem clone contiguous dropout to"
+    "log_softmax batch_norm group_norm mean sum amax cumsum flip slice cat chunk split getitem clone "
+    "contiguous dropout to"
 )
 _TRANSPOSES = "permute transpose swapaxes movedim t mT numpy_T"
 _REPEATS = "expand expand_as broadcast_to repeat tile"
