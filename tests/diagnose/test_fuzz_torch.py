@@ -2,7 +2,6 @@
 
 import subprocess
 
-import pytest
 from external_lab import runtime_python
 from test_fuzz import fuzz
 
@@ -21,12 +20,11 @@ def test_a_seed_gives_the_same_modules_and_they_have_the_idioms(torch_worker):
     assert idioms <= {op.op for ops in modules for op in ops}
 
 
-@pytest.mark.slow
 def test_a_known_bug_is_found_shrunk_and_named(tmp_path):
-    ran, index = fuzz(tmp_path, "--framework=torch", "--graphs=16", "--jobs=1")
-    assert (ran.returncode, index["framework"], index["graphs"]) == (0, "torch", 16), ran.stdout
-    bug = next(bug for bug in index["faults"] if bug["name"] == "torch-repeat-takes-other-axes")
-    assert bug["known"] and bug["ops"] == ["avg_pool2d", "tile"]
+    ran, index = fuzz(tmp_path, "--framework=torch", "--seed=3432", "--graphs=1", "--jobs=1")
+    assert (ran.returncode, index["framework"], index["graphs"]) == (0, "torch", 1), ran.stdout
+    (bug,) = index["faults"]
+    assert (bug["name"], bug["known"], bug["ops"]) == ("torch-operands-swapped-after-transpose", True, ["conv2d", "rsub"])
     script = tmp_path / bug["name"] / "reproduce.py"
     assert subprocess.run([runtime_python("torch"), "-I", script], capture_output=True).returncode == 1
 

@@ -30,15 +30,15 @@ _REPEATS = "expand expand_as broadcast_to repeat tile"
 _SMALL = 0.01
 
 
-def _comes_from(node: Any, ops: str) -> bool:
+def _comes_from(node: Any, ops: str, or_a_constant: bool = False) -> bool:
     """Says whether a tensor is the result of one of `ops`, or follows from one by ops that keep its layout."""
     pending = [node]
     for each in pending:  # The list grows.
         if each.is_a(ops):
             return True
         if each.is_a(_KEEP_LAYOUT):
-            earlier = (operand for operand in each.operands if operand.rank == node.rank and not operand.is_constant)
-            pending += [operand for operand in earlier if operand not in pending]
+            earlier = (operand for operand in each.operands if or_a_constant or not operand.is_constant)
+            pending += [operand for operand in earlier if operand.rank == node.rank and operand not in pending]
     return False
 
 
@@ -206,7 +206,7 @@ KNOWN_BUGS = [
         "The converter moves the sum before BROADCAST_TO, and keeps its axes even if the broadcast adds axes in front.",
         "Add those axes first, as in `x[None].expand(...)`, or use `torch.stack` or `torch.cat`.",
         "sum mean",
-        lambda node: _comes_from(node[0], _REPEATS),
+        lambda node: _comes_from(node[0], _REPEATS, or_a_constant=True),
         release=RELEASE,
     ),
     KnownBug(
