@@ -140,6 +140,9 @@ class _MismatchSearch(TimedSearch):
             if has_old_state:
                 return DetailedDiagnosis(self._leftover_state(in_reference_too=True))
             raise CannotTell("the difference did not reproduce when the sample was run again")
+        graph = FailingGraph(case)
+        if not case.quantized and graph.producers.keys().isdisjoint(graph.outputs.values()):
+            return DetailedDiagnosis(Diagnosis("conversion", (Fact("no_op_computes", outputs=list(graph.outputs)),)))
         device = case.device if case.device.shows_tensors else self.builtin
         activations = self.call_on_device(device, record_activations)
         seconds = self.seconds_left() * _FRACTION_OF_TIME_FOR_RANKING

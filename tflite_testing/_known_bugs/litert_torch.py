@@ -310,7 +310,7 @@ KNOWN_BUGS = [
         "litert-torch narrows every 64-bit tensor to 32 bits. It warns only about inputs and outputs.",
         "Keep each result below 2^31, as in `(a % m) * (b % m) % m` for `a * b % m`.",
         "add sub mul pow sum prod cumsum",
-        lambda node: node.dtype in ("int64", "float64") and not node.is_constant,
+        lambda node: node.dtype in ("int64", "float64") and not node.is_constant and node[0].dtype != "float32",
         release=RELEASE,
     ),
     KnownBug(

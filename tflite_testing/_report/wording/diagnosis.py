@@ -117,6 +117,10 @@ def stateful_ops(ops: str) -> str:
     return f"These ops keep state between calls: {ops}."
 
 
+def no_op_computes(outputs: Sequence[str]) -> str:
+    return f"No op computes {', '.join(outputs)}: the converter has put a constant or an input in its place."
+
+
 def xnnpack_agrees() -> str:
     return "XNNPACK agrees with the reference, so the conversion is correct and the builtin kernel is at fault."
 
