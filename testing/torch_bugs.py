@@ -186,8 +186,8 @@ EXAMPLES = {
     ),
     "maximum-skips-nan": Example(
         [MATRIX],
-        lambda x: x.sqrt().amax(1),
-        lambda x: torch.where(x.sqrt().isnan().any(1), torch.nan, x.sqrt().amax(1)),
+        lambda x: x.masked_fill(x < -1, torch.nan).amax(1),
+        lambda x: torch.where((x < -1).any(1), torch.nan, x.amax(1)),
     ),
     "xnnpack-rsqrt-of-zero": Example(
         [MATRIX],

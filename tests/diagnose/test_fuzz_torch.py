@@ -24,7 +24,11 @@ def test_a_known_bug_is_found_shrunk_and_named(tmp_path):
     ran, index = fuzz(tmp_path, "--framework=torch", "--seed=3432", "--graphs=1", "--jobs=1")
     assert (ran.returncode, index["framework"], index["graphs"]) == (0, "torch", 1), ran.stdout
     (bug,) = index["faults"]
-    assert (bug["name"], bug["known"], bug["ops"]) == ("torch-operands-swapped-after-transpose", True, ["conv2d", "rsub"])
+    assert (bug["name"], bug["known"], bug["ops"]) == (
+        "torch-operands-swapped-after-transpose",
+        True,
+        ["conv2d", "rsub"],
+    )
     script = tmp_path / bug["name"] / "reproduce.py"
     assert subprocess.run([runtime_python("torch"), "-I", script], capture_output=True).returncode == 1
 

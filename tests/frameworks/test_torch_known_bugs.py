@@ -15,6 +15,7 @@ BUGS = f"import runpy\nbugs = runpy.run_path({str(SCRIPT)!r})\n"
 NAMES = [
     bug.name for bug in (*litert_torch.KNOWN_BUGS, *litert_torch.IN_KERNELS) if bug.name != litert_torch.LOST_STATE
 ]
+UNDIAGNOSED = "torch-as-strided-ignores-layout"  # A diagnosis passes arrays from op to op, and so loses their strides.
 
 DEEP_INSIDE = """
 class Net(nn.Module):
@@ -39,7 +40,13 @@ def nodes_of(lab, code):
     return program_nodes(pickle.loads((lab.folder / "nodes.pickle").read_bytes()))
 
 
-@pytest.mark.parametrize("name", NAMES)
+def test_the_pattern_of_as_strided_matches_its_example(torch_lab):
+    example = f'example = bugs["EXAMPLES"][{UNDIAGNOSED!r}]'
+    nodes = nodes_of(torch_lab, f'{BUGS}{example}\nsave(bugs["Call"](example.as_written), *example.inputs)')
+    assert bugs_in(ObservedFailure("mismatch", "none", converter="litert-torch"), nodes) == [UNDIAGNOSED]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != UNDIAGNOSED])
 def test_an_example_is_named_and_its_workaround_passes(torch_lab, name):
     torch_lab.run(f"""{BUGS}
 example = bugs["EXAMPLES"][{name!r}]

@@ -430,7 +430,7 @@ IN_KERNELS = [
         "maximum-skips-nan",
         "A maximum or a minimum skips NaN",
         "PyTorch returns NaN, or its index, if any element is NaN. LiteRT's kernels mostly ignore that element.",
-        "Test for NaN yourself: `torch.where(x.isnan().any(dim), torch.nan, x.amax(dim))`.",
+        "Put the NaN back with `torch.where(has_nan.any(dim), torch.nan, x.amax(dim))`.",
         "REDUCE_MAX REDUCE_MIN MAXIMUM MINIMUM ARG_MAX ARG_MIN",
         lambda node: node[0].dtype == "float32",
         release=RUNTIME,
