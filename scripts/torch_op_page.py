@@ -145,7 +145,10 @@ def _failures(sample: _Sample, pair: list[CaseVerdict], source: list[Any]) -> It
                 worst=_worst_element(verdict.device, model, call) if is_mismatch else {},
             )
             graph = ModelGraph(model)
-            names = bugs_in(failure, source) + bugs_in(failure, graph.results(graph.ops))
+            in_source, in_model = bugs_in(failure, source), bugs_in(failure, graph.results(graph.ops))
+            # A NaN that was given, and is expected, was lost by a kernel.
+            is_lost_nan = failure.expected("nan") and any("nan" in values for values in call.inputs.values())
+            names = in_model + in_source if is_lost_nan else in_source + in_model
             names += bugs_in(replace(failure, device=BUILTIN), graph.results(graph.ops))
             other = _short(verdict.outcome.text) if symptom == "run" else _BUGS_BY_OP.get(op, "")
             delegate = "*" if is_shared else verdict.device.name
