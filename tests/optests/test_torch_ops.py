@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from external_lab import runtime_python
 
+from tflite_testing._core.errors import RequestError
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS
 from tflite_testing._optests.archive.zip_file import Archive
 from tflite_testing._optests.torch_ops import generation, known_failures
@@ -76,7 +77,7 @@ def test_shards_merging_and_resuming_give_the_same_cases(jobs, tmp_path):
 
 
 def test_an_unknown_op_gets_a_suggestion(jobs, tmp_path):
-    with pytest.raises(ValueError, match=r"Did you mean nn\.functional\.max_pool2d"):
+    with pytest.raises(RequestError, match=r"Did you mean nn\.functional\.max_pool2d"):
         generate(jobs, tmp_path, "max_pool2d")
 
 

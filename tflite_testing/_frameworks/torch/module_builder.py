@@ -73,7 +73,7 @@ class ModuleBuilder:
     def partner(self, x: Operand) -> Operand:
         """Returns a second operand for `x`: an earlier result of its shape, or a tensor that broadcasts to it."""
         alike = [other for other in self.results if other.shape == x.shape and other.key != x.key]
-        if alike and self.pick(True, False):
+        if alike and self.random.choice((True, False)):
             return self.pick(*alike)
         shape = [self.pick(size, 1) for size in x.shape[self.pick(0, 0, 1, x.rank) :]]
         return self.pick(self.weight, self.weight, self.input)(*shape)

@@ -92,7 +92,9 @@ def chosen_samples(op: str) -> Iterator[tuple[OpSample, batches.Function | None]
             if len(usable) == SAMPLES_PER_TYPE[dtype]:
                 break
         left_out.append(OpSample(op, dtype, 0, left_out="The database has no sample for a CPU."))
-        yield from sorted(usable, key=lambda pair: pair[0].number) or [(left_out[0], None)]
+        yield from sorted(usable, key=lambda pair: pair[0].number)
+        if not usable:
+            yield left_out[0], None
 
 
 def _candidates(entry: Any, dtype: str) -> list[tuple[int, Any]]:
