@@ -83,6 +83,7 @@ IMAGE, MATRIX, LARGE = normal(1, 4, 8, 8), normal(3, 4), torch.tensor([123456789
 ROWS, CHANNELS = torch.tensor([1, 2]), torch.tensor([[0], [3]])
 DEPTHWISE, KERNEL = normal(2, 1, 3, seed=1), normal(2, 3, 4, 4, seed=1)
 HALVING = F.interpolate(torch.eye(5)[None], scale_factor=0.5, mode="linear")[0].contiguous()
+ONE_PLACE = torch.arange(12).reshape(3, 4) == 1
 MEAN, VARIANCE = normal(4), normal(4).abs()
 
 # Its workaround has another interface, so it is compared over two calls, and is not among the EXAMPLES.
@@ -186,8 +187,8 @@ EXAMPLES = {
     ),
     "maximum-skips-nan": Example(
         [MATRIX],
-        lambda x: x.masked_fill(x < -1, torch.nan).amax(1),
-        lambda x: torch.where((x < -1).any(1), torch.nan, x.amax(1)),
+        lambda x: x.masked_fill(ONE_PLACE, torch.nan).amax(1),
+        lambda x: torch.where(ONE_PLACE.any(1), torch.nan, x.amax(1)),
     ),
     "xnnpack-rsqrt-of-zero": Example(
         [MATRIX],

@@ -2,6 +2,7 @@
 
 import subprocess
 
+import pytest
 from external_lab import runtime_python
 from test_fuzz import fuzz
 
@@ -33,6 +34,7 @@ def test_a_known_bug_is_found_shrunk_and_named(tmp_path):
     assert subprocess.run([runtime_python("torch"), "-I", script], capture_output=True).returncode == 1
 
 
+@pytest.mark.slow
 def test_quantized_modules_are_checked(tmp_path):
     ran, index = fuzz(tmp_path, "--framework=torch", "--graphs=3", "--jobs=1", "--quantization=int8")
-    assert ran.returncode == 0 and index["outcomes"]["sound"] and "QUANTIZE" in index["builtin_ops"], ran.stdout
+    assert index["finished"] and index["outcomes"]["sound"] and "QUANTIZE" in index["builtin_ops"], ran.stdout

@@ -63,7 +63,7 @@ def test_a_stale_or_missing_known_failure_fails(jobs, cli, tmp_path, monkeypatch
     }
     assert any(failure.symptom == "convert" and "aten.lgamma" in failure.text for failure in failures)
     ran = cli("run", tmp_path / "torch.t.zip")
-    assert ran.status == 1 and "sample=1 type=float32' passes" in ran.out
+    assert ran.status == 1 and "FAIL torch.t (stale)" in ran.out and "2 failed" in ran.out
 
 
 def test_shards_merging_and_resuming_give_the_same_cases(jobs, tmp_path):
