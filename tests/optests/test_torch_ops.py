@@ -25,7 +25,7 @@ def jobs():
 
 
 def generate(jobs, folder, *ops, **options):
-    order = generation.Order(folder, runtime_python("torch"), ops, **options)
+    order = generation.TorchOrder(folder, runtime_python("torch"), ops, **options)
     return generation.generate(order, jobs, lambda *_: None)
 
 

@@ -134,7 +134,7 @@ def _generate_from_torch(flags: FlagValues, directory: Path) -> int:
     if flags.zip_to_output and (flags.delegates or flags.resume or not flags.zip_to_output.endswith(".zip")):
         raise RequestError("--zip_to_output names one .zip file for all the ops. Leave out --delegates and --resume.")
     shard, shards = map(int, flags.shard.split("/"))
-    order = generation.Order(
+    order = generation.TorchOrder(
         directory,
         delegates=_delegates(flags),
         ops=flag_tools.names(flags, "test_sets"),

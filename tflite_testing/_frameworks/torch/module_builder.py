@@ -24,7 +24,7 @@ class Misfit(Exception):
     """An op does not take its operands, or its result is too large to go on with."""
 
 
-class Operand(NamedTuple):
+class ModuleTensor(NamedTuple):
     """A tensor of the module, with its value in the first sample."""
 
     key: str
@@ -45,40 +45,40 @@ class ModuleBuilder:
     def __init__(self, seed: int, number: int) -> None:
         self.random, self._numbers = random.Random(f"{seed} {number}"), np.random.default_rng([seed, number])
         self.ops: list[PieceOp] = []
-        self.results: list[Operand] = []
+        self.results: list[ModuleTensor] = []
         self._inputs: dict[str, list[np.ndarray]] = {}
         self._constants: Tensors = {}
 
     def pick(self, *choices: T) -> T:
         return self.random.choice(choices)
 
-    def axis(self, x: Operand) -> int:
+    def axis(self, x: ModuleTensor) -> int:
         """Returns one of a tensor's axes, counted from either end."""
         return self.random.randrange(-x.rank, x.rank) if x.rank else 0
 
-    def input(self, *shape: int) -> Operand:
+    def input(self, *shape: int) -> ModuleTensor:
         key = f"input {len(self._inputs)}"
         self._inputs[key] = [self._normal(shape) for _ in range(_SAMPLES)]
-        return Operand(key, to_tensor(self._inputs[key][0]))
+        return ModuleTensor(key, to_tensor(self._inputs[key][0]))
 
-    def constant(self, values: Any) -> Operand:
+    def constant(self, values: Any) -> ModuleTensor:
         key = f"constant {len(self._constants)}"
         self._constants[key] = np.asarray(values)
-        return Operand(key, to_tensor(self._constants[key]))
+        return ModuleTensor(key, to_tensor(self._constants[key]))
 
-    def weight(self, *shape: int, is_positive: bool = False) -> Operand:
+    def weight(self, *shape: int, is_positive: bool = False) -> ModuleTensor:
         values = self._normal(shape) / np.float32(np.prod(shape[1:]) ** 0.5)
         return self.constant(np.abs(values) + np.float32(0.5) if is_positive else values)
 
-    def partner(self, x: Operand) -> Operand:
+    def partner(self, x: ModuleTensor) -> ModuleTensor:
         """Returns a second operand for `x`: an earlier result of its shape, or a tensor that broadcasts to it."""
         alike = [other for other in self.results if other.shape == x.shape and other.key != x.key]
-        if alike and self.random.choice((True, False)):
+        if len(alike) > 0 and self.pick(True, False):
             return self.pick(*alike)
         shape = [self.pick(size, 1) for size in x.shape[self.pick(0, 0, 1, x.rank) :]]
         return self.pick(self.weight, self.weight, self.input)(*shape)
 
-    def add(self, code: str, *operands: Operand, name: str = "", functions: str = "") -> Operand:
+    def add(self, code: str, *operands: ModuleTensor, name: str = "", functions: str = "") -> ModuleTensor:
         """Adds an op whose code has a `$` for each operand, and may call `functions`. Raises Misfit if it cannot.
 
         The op is named after the first function that it calls, unless it has a `name`.
@@ -94,13 +94,13 @@ class ModuleBuilder:
             raise Misfit from error
         if not (0 < value.numel() <= _MAX_VALUES and value.ndim <= _MAX_RANK and value.abs().max() < _MAX_MAGNITUDE):
             raise Misfit
-        result, keys = Operand(f"op {len(self.ops)}", value), tuple(operand.key for operand in operands)
+        result, keys = ModuleTensor(f"op {len(self.ops)}", value), tuple(operand.key for operand in operands)
         self.ops.append(PieceOp(name or re.findall(r"(\w+)\(", code)[0], (template, functions), keys, (result.key,)))
         if value.dtype == torch.float32:
             self.results.append(result)
         return result
 
-    def piece(self, outputs: Sequence[Operand]) -> tuple[Piece, dict[str, list[np.ndarray]]]:
+    def piece(self, outputs: Sequence[ModuleTensor]) -> tuple[Piece, dict[str, list[np.ndarray]]]:
         """Returns all that was added, and each input's samples by its key."""
         piece = Piece(
             "tflite_testing._frameworks.torch.editor",

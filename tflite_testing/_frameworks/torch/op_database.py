@@ -20,7 +20,7 @@ from tflite_testing._core.errors import InputsRejected, RequestError
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import batches
 from tflite_testing._frameworks.torch.interface import to_array, to_tensor
-from tflite_testing._frameworks.torch.op_sample import SAMPLES_PER_TYPE, OpSample, Values
+from tflite_testing._frameworks.torch.op_sample import SAMPLES_PER_TYPE, OpSample, SampleValues
 from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 
 _MAX_VALUES = 50_000
@@ -144,11 +144,11 @@ def _with_values(sample: OpSample, entry: Any, given: Any) -> tuple[OpSample, ba
     if sample.dtype == "float32" and all(np.isfinite(array).all() for array in arrays):
         levelled = [*map(_on_256_levels, arrays[:count]), *arrays[count:]]
         with contextlib.suppress(_LeftOut):
-            rounded = Values(levelled[:count], _outputs(call, list(map(to_tensor, levelled))))
+            rounded = SampleValues(levelled[:count], _outputs(call, list(map(to_tensor, levelled))))
     inputs = [_narrowed(array.copy()) for array in arrays[:count]]
     function = batches.Function(call, tuple(tensors[:count]), len(outputs))
     noise = _noise(call, arrays, outputs[0]) if [output.dtype for output in outputs] == [np.float32] else 0.0
-    return replace(sample, values=Values(inputs, outputs), rounded=rounded, noise=noise), function
+    return replace(sample, values=SampleValues(inputs, outputs), rounded=rounded, noise=noise), function
 
 
 def _noise(call: Any, arrays: list[np.ndarray], output: np.ndarray) -> float:

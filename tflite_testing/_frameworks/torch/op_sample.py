@@ -11,7 +11,7 @@ SAMPLES_PER_TYPE = {"float32": 8, "int32": 2, "int64": 1, "int16": 1, "int8": 1,
 
 
 @dataclass(frozen=True)
-class Values:
+class SampleValues:
     """The inputs of one call, and PyTorch's outputs for them."""
 
     inputs: list[np.ndarray]
@@ -34,7 +34,7 @@ class OpSample:
     number: int
     call: str = ""
     left_out: str | None = None
-    values: Values | None = None
-    rounded: Values | None = None
+    values: SampleValues | None = None
+    rounded: SampleValues | None = None
     noise: float = 0.0
     model: bytes | ConversionFailed | None = None

@@ -17,7 +17,7 @@ from tflite_testing._frameworks.external.piece import Piece, run_piece
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._frameworks.torch import batches, editor
 from tflite_testing._frameworks.torch.interface import to_tensor
-from tflite_testing._frameworks.torch.module_builder import Misfit, ModuleBuilder, Operand
+from tflite_testing._frameworks.torch.module_builder import Misfit, ModuleBuilder, ModuleTensor
 from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
 
 _MAX_ATTEMPTS = 60
@@ -36,20 +36,20 @@ _CHANGE_A_VIEW = """def change_view(x, view, change):
 """
 
 
-def activation(g: ModuleBuilder, x: Operand) -> None:
+def activation(g: ModuleBuilder, x: ModuleTensor) -> None:
     g.add(g.pick(*_ACTIVATIONS), x)
 
 
-def arithmetic(g: ModuleBuilder, x: Operand) -> None:
+def arithmetic(g: ModuleBuilder, x: ModuleTensor) -> None:
     name = g.pick("add", "sub", "mul", "add", "mul", "maximum", "minimum")
     g.add(f"torch.{name}($, $)", *g.random.sample([x, g.partner(x)], 2))
 
 
-def scaling(g: ModuleBuilder, x: Operand) -> None:
+def scaling(g: ModuleBuilder, x: ModuleTensor) -> None:
     g.add(f"torch.{g.pick('add', 'sub', 'mul', 'div', 'rsub')}($, {g.pick(0.5, -1, 2, 3.0, 6, -0.25)})", x)
 
 
-def selection(g: ModuleBuilder, x: Operand) -> None:
+def selection(g: ModuleBuilder, x: ModuleTensor) -> None:
     other = g.partner(x)
     if g.pick(True, False):
         g.add("torch.where($ > 0, $, $)", x, x, other)
@@ -57,16 +57,16 @@ def selection(g: ModuleBuilder, x: Operand) -> None:
         g.add(f"$.masked_fill($ < 0, {g.pick(0.0, -1.0, 2.5)})", x, other)
 
 
-def reduction(g: ModuleBuilder, x: Operand) -> None:
+def reduction(g: ModuleBuilder, x: ModuleTensor) -> None:
     axes = g.pick(g.axis(x), g.axis(x), (-2, -1), (1, -1))
     g.add(f"$.{g.pick('mean', 'mean', 'sum', 'amax', 'amin', 'logsumexp')}({axes}, keepdim={g.pick(True, False)})", x)
 
 
-def along_axis(g: ModuleBuilder, x: Operand) -> None:
+def along_axis(g: ModuleBuilder, x: ModuleTensor) -> None:
     g.add(f"$.{g.pick('softmax', 'softmax', 'log_softmax', 'cumsum', 'flip')}({g.axis(x)})", x)
 
 
-def layout(g: ModuleBuilder, x: Operand) -> None:
+def layout(g: ModuleBuilder, x: ModuleTensor) -> None:
     order = tuple(g.random.sample(range(x.rank), x.rank))
     usual = [f"$.permute({order})", f"$.transpose({g.axis(x)}, {g.axis(x)})"]
     of_images = [
@@ -76,7 +76,7 @@ def layout(g: ModuleBuilder, x: Operand) -> None:
     g.add(g.pick(*usual, *(of_images if x.rank == 4 else ())), x)
 
 
-def view(g: ModuleBuilder, x: Operand) -> None:
+def view(g: ModuleBuilder, x: ModuleTensor) -> None:
     axis = g.axis(x)
     code = g.pick(
         *(f"$.flatten({axis})", "$.flatten(0, 1)", f"$.unflatten({axis}, (2, -1))", f"$.unflatten({axis}, (-1, 2))"),
@@ -86,27 +86,27 @@ def view(g: ModuleBuilder, x: Operand) -> None:
     g.add(code, x)
 
 
-def slicing(g: ModuleBuilder, x: Operand) -> None:
+def slicing(g: ModuleBuilder, x: ModuleTensor) -> None:
     g.add(f"$[{_index(g, x)}]", x, name="slice")
 
 
-def joining(g: ModuleBuilder, x: Operand) -> None:
+def joining(g: ModuleBuilder, x: ModuleTensor) -> None:
     other = g.pick(*(other for other in g.results if other.shape == x.shape), g.weight(*x.shape))
     g.add(f"torch.{g.pick('cat', 'cat', 'stack')}([$, $], {g.axis(x)})", *g.random.sample([x, other], 2))
 
 
-def moving(g: ModuleBuilder, x: Operand) -> None:
+def moving(g: ModuleBuilder, x: ModuleTensor) -> None:
     axis = g.axis(x)
     g.add(g.pick(f"$.roll({g.pick(1, -2)}, {axis})", f"$.repeat_interleave(2, {axis})", "$.tile(2, 1)", "$.tril()"), x)
 
 
-def padding(g: ModuleBuilder, x: Operand) -> None:
+def padding(g: ModuleBuilder, x: ModuleTensor) -> None:
     sizes = [g.pick(0, 1, 1, 2) for _ in range(g.pick(2, 4, 4, 6))]
     option = g.pick("", "", "", ", value=-1.5", ", mode='reflect'", ", mode='replicate'")
     g.add(f"F.pad($, {sizes}{option})", x)
 
 
-def in_place(g: ModuleBuilder, x: Operand) -> None:
+def in_place(g: ModuleBuilder, x: ModuleTensor) -> None:
     """Changes a tensor that other ops may have read or viewed, or may read later."""
     if g.pick(True, False):
         g.add(g.pick("$.relu_()", "$.mul_(0.5)", "$.clamp_(-1, 1)", "$.sigmoid_()"), x)
@@ -114,13 +114,13 @@ def in_place(g: ModuleBuilder, x: Operand) -> None:
         g.add(f"$.{g.pick('add_', 'mul_', 'sub_')}($)", x, g.weight(*x.shape[-1:]))
 
 
-def assignment(g: ModuleBuilder, x: Operand) -> None:
+def assignment(g: ModuleBuilder, x: ModuleTensor) -> None:
     part = g.pick(f"t[{_index(g, x)}]", f"t[{_index(g, x)}]", f"t.select({g.axis(x)}, 0)", "t.transpose(0, -1)[1:]")
     change = g.pick("zero_()", "fill_(1.5)", "add_(1)", "neg_()", "relu_()", "copy_(t.flip(0))")
     g.add(f"change_view($, lambda t: {part}, lambda t: t.{change})", x, functions=_CHANGE_A_VIEW)
 
 
-def convolution(g: ModuleBuilder, x: Operand) -> None:
+def convolution(g: ModuleBuilder, x: ModuleTensor) -> None:
     x = _with_rank(g, x, g.pick(4, 4, 4, 3))
     axes, channels, size = x.rank - 2, x.shape[1], g.pick(1, 2, 3, 3)
     groups = g.pick(1, 1, channels, 2 - channels % 2)
@@ -137,7 +137,7 @@ def convolution(g: ModuleBuilder, x: Operand) -> None:
         g.add(f"F.{name}($, $, {options})", x, weight)
 
 
-def pooling(g: ModuleBuilder, x: Operand) -> None:
+def pooling(g: ModuleBuilder, x: ModuleTensor) -> None:
     size = g.pick(2, 3)
     window = f"{size}, {g.pick(1, 2)}, {g.pick(0, size // 2)}, ceil_mode={g.pick(False, False, True)}"
     code = g.pick(
@@ -148,13 +148,13 @@ def pooling(g: ModuleBuilder, x: Operand) -> None:
     g.add(code, _with_rank(g, x, 4))
 
 
-def resizing(g: ModuleBuilder, x: Operand) -> None:
+def resizing(g: ModuleBuilder, x: ModuleTensor) -> None:
     size = g.pick("scale_factor=2", "scale_factor=2", "scale_factor=1.5", "size=(4, 6)")
     mode = g.pick("", ", mode='bilinear'", ", mode='bilinear', align_corners=True")
     g.add(f"F.interpolate($, {size}{mode})", _with_rank(g, x, 4))
 
 
-def product(g: ModuleBuilder, x: Operand) -> None:
+def product(g: ModuleBuilder, x: ModuleTensor) -> None:
     x, width = x if x.rank else _with_rank(g, x, 2), g.pick(1, 3, 4, 8)
     kind = g.pick("linear", "linear", "with bias", "with bias", "matmul", "einsum")
     if kind == "with bias":
@@ -167,7 +167,7 @@ def product(g: ModuleBuilder, x: Operand) -> None:
         g.add(f"torch.einsum('...ij,...kj->...{g.pick('ik', 'ki')}', $, $)", x, g.input(*x.shape))
 
 
-def attention(g: ModuleBuilder, x: Operand) -> None:
+def attention(g: ModuleBuilder, x: ModuleTensor) -> None:
     query = _with_rank(g, x, g.pick(3, 4, 4))
     key, value = (g.pick(query, g.input(*query.shape)) for _ in range(2))
     length = query.shape[-2]
@@ -184,7 +184,7 @@ def attention(g: ModuleBuilder, x: Operand) -> None:
         g.add("torch.matmul($, $)", g.add(f"{hidden}.softmax(-1)", scores, mask, name="softmax"), value)
 
 
-def norm(g: ModuleBuilder, x: Operand) -> None:
+def norm(g: ModuleBuilder, x: ModuleTensor) -> None:
     x = x if x.rank > 2 else _with_rank(g, x, 3)
     channels, kind = x.shape[1], g.pick("layer", "group", "batch", "batch", "instance", "rms", "written out", "unit")
     if kind == "layer":
@@ -206,19 +206,19 @@ def norm(g: ModuleBuilder, x: Operand) -> None:
         g.add(f"F.normalize($, dim={g.axis(x)})", x)
 
 
-_WEIGHTS: dict[Callable[[ModuleBuilder, Operand], None], int] = {
+_WEIGHTS: dict[Callable[[ModuleBuilder, ModuleTensor], None], int] = {
     **{activation: 4, arithmetic: 4, scaling: 3, selection: 1, reduction: 3, along_axis: 2},
     **{layout: 5, view: 4, slicing: 2, joining: 2, moving: 1, padding: 3, in_place: 2, assignment: 2},
     **{convolution: 5, pooling: 3, resizing: 1, product: 3, attention: 2, norm: 3},
 }
 
 
-def _index(g: ModuleBuilder, x: Operand) -> str:
+def _index(g: ModuleBuilder, x: ModuleTensor) -> str:
     slices = [g.pick(":", ":", "1:", ":-1", "::2", "1::2", ":1") for _ in range(g.random.randint(1, x.rank or 1))]
     return ", ".join(["...", *slices] if g.pick(True, False) else slices)
 
 
-def _with_rank(g: ModuleBuilder, x: Operand, rank: int) -> Operand:
+def _with_rank(g: ModuleBuilder, x: ModuleTensor, rank: int) -> ModuleTensor:
     while x.rank != rank:
         x = g.add("$.unsqueeze(0)" if x.rank < rank else "$.flatten(0, 1)", x)
     return x

@@ -15,7 +15,7 @@ from tflite_testing._core.errors import ConversionFailed, Crash
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Tensors
 from tflite_testing._frameworks.external.program import call_by_name
 from tflite_testing._frameworks.external.source import call_in
-from tflite_testing._frameworks.torch.op_sample import OpSample, Values
+from tflite_testing._frameworks.torch.op_sample import OpSample, SampleValues
 from tflite_testing._optests.archive import grammar
 from tflite_testing._optests.archive.cases import BuiltCase, Checks, ExampleCall
 from tflite_testing._optests.torch_ops.known_failures import case_key
@@ -66,7 +66,7 @@ def _samples(python: Path, op: str) -> list[OpSample]:
     return samples
 
 
-def _case(sample: OpSample, kind: str, values: Values | None) -> BuiltCase:
+def _case(sample: OpSample, kind: str, values: SampleValues | None) -> BuiltCase:
     parameters = {"sample": str(sample.number), "type": kind, "call": sample.call}
     case = BuiltCase(case_key(kind, sample.number), sample.number, parameters, rejection=sample.left_out)
     if isinstance(sample.model, ConversionFailed):

@@ -24,7 +24,7 @@ _FRAMEWORK = "PyTorch"
 
 
 @dataclass(frozen=True)
-class Order:
+class TorchOrder:
     """The archives to write.
 
     Attributes:
@@ -50,7 +50,7 @@ class Order:
         return [self.directory / f"{archive_stem(PREFIX + op, DEFAULT_MODE, each)}.zip" for each in self.delegates]
 
 
-def generate(order: Order, jobs: Sequence[Worker], progress: Callable[[str, int, int], None]) -> Summary:
+def generate(order: TorchOrder, jobs: Sequence[Worker], progress: Callable[[str, int, int], None]) -> Summary:
     """Builds the ordered ops in the jobs, and writes their archives. `progress` gets the count of finished ops."""
     try:
         converter, names = jobs[0].call(building.in_database, order.python, "catalog")
