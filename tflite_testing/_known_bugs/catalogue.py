@@ -11,7 +11,7 @@ SECTIONS: dict[str, list[KnownBug]] = {
     "Converter: single ops": lowerings.KNOWN_BUGS,
     "litert-torch": litert_torch.KNOWN_BUGS,
     "onnx2tf": onnx2tf.KNOWN_BUGS,
-    "Builtin kernels and XNNPACK": kernels.KNOWN_BUGS,
+    "Builtin kernels and XNNPACK": [*kernels.KNOWN_BUGS, *litert_torch.IN_KERNELS],
     "Quantized models": quantized.KNOWN_BUGS,
     "GPU": gpu.KNOWN_BUGS,
     "TFLite Micro": micro.KNOWN_BUGS,
