@@ -77,6 +77,12 @@ _RUNTIMES = {
         is_framework=True,
         python="3.12",
     ),
+    "litert_lm": _Runtime(
+        "LiteRT-LM 0.20 (70 MB to fetch)",
+        "litert_lm",
+        ["litert-lm-api==0.20.1"],
+        ["libstdcxx"],
+    ),
 }
 
 

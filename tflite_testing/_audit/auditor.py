@@ -24,7 +24,6 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.numerics import outputs_reached
 
 _MANY_WEIGHTS = 1_000_000  # Above this, the worker is closed after the audit, to free its memory.
-_MAX_WEIGHTS = 500_000_000  # The audit keeps several copies of the weights in float32.
 
 
 class Auditor:
@@ -47,8 +46,6 @@ class Auditor:
             tensor.stored_size for graph in range(model.subgraph_count) for tensor in model.constants(graph).values()
         )
         with omit_on_error("the model", self._omissions):
-            if self._weights > _MAX_WEIGHTS:
-                raise Unauditable(f"it has more than {_MAX_WEIGHTS:,} weights")
             self._op_models = make_op_models(model)
             with omit_on_error("the constants and the graph structure", self._omissions):
                 if isinstance(float_model, str):

@@ -17,7 +17,15 @@ from tflite_testing._compare.values import finite_magnitude, largest, largest_er
 from tflite_testing._core.findings import Fact
 from tflite_testing._core.tensors import is_inexact, quantized_range
 from tflite_testing._run.session import AuditFailure
-from tflite_testing._tflite.constants import HALF_TYPES, Constant, integer_bias, read_constant, rounded_constants
+from tflite_testing._tflite.constants import (
+    HALF_TYPES,
+    Constant,
+    integer_bias,
+    read_constant,
+    read_in_parts,
+    rounded_constants,
+    storage_key,
+)
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
 from tflite_testing._tflite.float_model import readers
 from tflite_testing._tflite.layer_names import layer_of_tensor, original_names
@@ -78,6 +86,7 @@ class ConstantAudit:
             for op, size in self._rotations.sizes.items()
             if self.counterparts.get(op) not in float_rotations.sizes
         }
+        self._plain_distances: dict[Any, float] = {}
         self._read = functools.lru_cache(maxsize=4)(read_constant)
 
     def original(self, op: Op, position: int, tensor: Tensor) -> np.ndarray:
@@ -85,10 +94,13 @@ class ConstantAudit:
 
         If no constant of the float model is within rounding, it returns the constant's own dequantized values.
         """
-        place, constant = (op.subgraph, tensor), self._read(self._model, op.subgraph, tensor)
-        candidates = self._by_size[constant.values.size]
+        place, candidates = (op.subgraph, tensor), self._by_size[math.prod(size or 0 for size in tensor.shape)]
         counterpart = self._with_same_weights.get(op) or self.counterparts.get(op)
         likely = self._operands.get((counterpart, position)) if counterpart else None
+        is_own = likely is not None and op.layer in candidates.get(likely, ())
+        if likely and is_own and (distance := self._plain_distance(op, tensor, likely)).is_rounding:
+            return self._accept(op, tensor, distance)
+        constant = self._read(self._model, op.subgraph, tensor)
         # Ops may be reordered, and with a coarse scale several small constants are within rounding of this one.
         # So the constants of the same layer are tried first, starting with the matching op's own operand.
         ranks = {candidate: (op.layer not in layers, candidate != likely) for candidate, layers in candidates.items()}
@@ -99,10 +111,7 @@ class ConstantAudit:
                 key=lambda distance: distance.steps,
             )
             if nearest.is_rounding:
-                self._distances[place] = nearest
-                if constant.values.ndim > 1 and len(float_ops := self._readers[nearest.original]) == 1:
-                    self._with_same_weights.setdefault(op, next(iter(float_ops)))
-                return self._original_values(op, constant, nearest.original)
+                return self._accept(op, tensor, nearest)
             measured.append(nearest)
         # A quantizer adds a bias of zeros where there was none.
         if constant.values.any() or likely in candidates:
@@ -169,9 +178,29 @@ class ConstantAudit:
     def _values(self, place: _ConstantKey) -> np.ndarray:
         return self._read(self._float_model, *place).values
 
-    def _original_values(self, op: Op, constant: Constant, place: _ConstantKey) -> np.ndarray:
-        """Returns the float model's values at `place`, shaped like `constant`, and rotated if the op's weights are."""
-        values, size = self._values(place).reshape(constant.values.shape), self._rotation_sizes.get(op)
+    def _accept(self, op: Op, tensor: Tensor, distance: _Distance) -> np.ndarray:
+        """Records that a constant is a rounded copy of the distance's original, and returns the original's values."""
+        self._distances[op.subgraph, tensor] = distance
+        if len(tensor.shape) > 1 and len(float_ops := self._readers[distance.original]) == 1:
+            self._with_same_weights.setdefault(op, next(iter(float_ops)))
+        return self._original_values(op, tensor, distance.original)
+
+    def _plain_distance(self, op: Op, tensor: Tensor, place: _ConstantKey) -> _Distance:
+        """Measures a constant part by part, which takes little memory, and allows for nothing but its own rounding."""
+        size = self._rotation_sizes.get(op)
+        key = storage_key(self._model, op.subgraph, tensor), storage_key(self._float_model, *place), size
+        if key not in self._plain_distances:
+            remaining, worst = self._original_values(op, tensor, place).ravel(), 0.0
+            for part in read_in_parts(self._model, op.subgraph, tensor):
+                original, remaining = remaining[: part.values.size], remaining[part.values.size :]
+                steps = _steps(original.reshape(part.values.shape), part.values, part.step)[1]
+                worst = max(worst, float(steps.max(initial=0)))
+            self._plain_distances[key] = worst
+        return _Distance(self._plain_distances[key], 0, 0, place)
+
+    def _original_values(self, op: Op, tensor: Tensor, place: _ConstantKey) -> np.ndarray:
+        """Returns the float model's values at `place`, shaped like `tensor`, and rotated if the op's weights are."""
+        values, size = self._values(place).reshape([size or 0 for size in tensor.shape]), self._rotation_sizes.get(op)
         return rotated(values, size) if size and values.ndim > 1 and np.size(values, -1) % size == 0 else values
 
     def _own_original(
@@ -186,7 +215,7 @@ class ConstantAudit:
         if op in self._with_same_weights and likely is not None and likely in candidates:
             return self._measure(op, tensor, constant, likely)
         nearest = min(measured, key=lambda distance: distance.steps)
-        values = self._original_values(op, constant, nearest.original)
+        values = self._original_values(op, tensor, nearest.original)
         resembles = largest_error(values, constant.values) < _RESEMBLANCE * largest(finite_magnitude(values))
         return nearest if resembles and op.layer not in candidates[measured[0].original] else measured[0]
 
@@ -197,7 +226,7 @@ class ConstantAudit:
         be right: by other values that have it, or because the op leaves no choice of scale.
         """
         other, shape = self._read(self._float_model, *place), constant.values.shape
-        original = self._original_values(op, constant, place)
+        original = self._original_values(op, tensor, place)
         # If the other model is quantized too, the constants may differ by the rounding of both.
         step = (
             constant.step + np.broadcast_to(other.step, other.values.shape).reshape(shape)
@@ -208,11 +237,7 @@ class ConstantAudit:
         if has_forced_scale and tensor.is_quantized and op.code.name in ("CONCATENATION", "MAXIMUM", "MINIMUM"):
             # The constant may have been rounded twice: to its own scale, and then to the one that the op shares.
             step = step + largest(finite_magnitude(original)) / quantized_range(tensor.dtype)[1]
-        with np.errstate(all="ignore"):
-            gap = np.where(original == constant.values, 0, original - constant.values)
-            steps = np.asarray(np.abs(gap) / (step + CONSTANT_ROUND_OFF / CONSTANT_LSB * np.abs(constant.values)))
-        steps[gap == 0] = 0
-        steps[np.isnan(steps)] = np.inf
+        gap, steps = _steps(original, constant.values, step)
         clipped = np.asarray((steps > CONSTANT_LSB) & (np.sign(gap) * constant.end > 0))
         if clipped.any() and tensor == integer_bias(self._model, op):  # It shifts every value of its channel.
             clipped &= np.abs(gap) <= harmless_bias_error(self._model, op)
@@ -250,7 +275,7 @@ class ConstantAudit:
         return tensor.dtype in HALF_TYPES or any(other.scales == tensor.scales for other in others if other.scales)
 
     def _failure(self, op: Op, tensor: Tensor, constant: Constant, distance: _Distance) -> AuditFailure:
-        original, shape = self._original_values(op, constant, distance.original), constant.values.shape
+        original, shape = self._original_values(op, tensor, distance.original), constant.values.shape
         right, stored = float(original.flat[distance.at]), float(constant.values.flat[distance.at])
         fact = Fact(
             "wrong_constant",
@@ -268,10 +293,25 @@ class ConstantAudit:
         return AuditFailure("constant", op, fact, error, tensor=tensor)
 
 
+def _steps(original: np.ndarray, values: np.ndarray, step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns how far each value is below its original, and the size of that gap in LSBs."""
+    with np.errstate(all="ignore"):
+        gap = np.where(original == values, 0, original - values)
+        steps = np.asarray(np.abs(gap) / (step + CONSTANT_ROUND_OFF / CONSTANT_LSB * np.abs(values)))
+    steps[gap == 0] = 0
+    steps[np.isnan(steps)] = np.inf
+    return gap, steps
+
+
 def _computing_ops(model: Flatbuffer, rotations: set[Op]) -> list[Op]:
-    """Returns the ops of a model, without those that a quantizer inserts."""
-    conversions = ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
-    return [op for op in model.all_ops() if op.code.name not in conversions and op not in rotations]
+    """Returns the ops of a model, without those that a quantizer inserts, or that `in_float` puts in their place."""
+
+    def converts(op: Op) -> bool:
+        if op.code.name == "CAST":
+            return all(tensor.dtype == "float32" for tensor in model.tensors_of(op, op.inputs + op.outputs))
+        return op.code.name in ("QUANTIZE", "DEQUANTIZE", "DENSIFY")
+
+    return [op for op in model.all_ops() if not converts(op) and op not in rotations]
 
 
 def _count_weighted_ops(model: Flatbuffer, ops: list[Op]) -> Counter[str]:

@@ -200,7 +200,7 @@ def audit_kernels(
 
     A sample that is not a normal input is skipped if the model rejects it.
     """
-    audit = _KernelAudit(device, models)
+    audit = KernelAudit(device, models)
     for number, schedule in enumerate(schedules):
         if number:
             audit.exposed.reset()
@@ -218,7 +218,9 @@ def audit_kernels(
     return audit.found
 
 
-class _KernelAudit:
+class KernelAudit:
+    """Runs a model on a device call by call, and collects in `found` what its ops get wrong."""
+
     call: Call  # The current call.
 
     def __init__(self, device: Device, models: OpModels) -> None:

@@ -3,6 +3,7 @@
 usage: tflite-testing analyze MODEL [FLAGS]
 """
 
+import sys
 from pathlib import Path
 
 from absl.flags import FlagValues
@@ -11,6 +12,7 @@ from tflite_testing._cli import flags as flag_tools
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import caller_path
 from tflite_testing._options.parsing import parse_choice
+from tflite_testing._tflite import bundle
 from tflite_testing._workers.pool import Workers
 
 FORMATS = ("text", "mlir", "json")
@@ -31,7 +33,11 @@ def model_argument(arguments: list[str], subcommand: str) -> Path:
     if not arguments:
         raise RequestError(f"Name the model: tflite-testing {subcommand} model.tflite")
     flag_tools.refuse_arguments(arguments[1:])
-    return caller_path(arguments[0])
+    if (path := caller_path(arguments[0])).is_file() and bundle.is_bundle(path):
+        others = [role for role in bundle.Bundle(path).models if role != bundle.DECODER]
+        if others:
+            print(f"Note: Only the size counts of the bundle's other models: {', '.join(others)}.", file=sys.stderr)
+    return path
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:

@@ -4,6 +4,8 @@ usage: tflite-testing convert --model=MODEL --output_file=model.tflite [FLAGS]
 
 MODEL is a .pt2 or .onnx file, a binary or text GraphDef, a SavedModel, a .keras or .h5 file, or a float .tflite.
 The flags of tflite_convert work too.
+
+MODEL may also be the folder of a Hugging Face language model. The output is then a .litertlm or a .tflite file.
 """
 
 import contextlib
@@ -14,7 +16,7 @@ from pathlib import Path
 
 from absl.flags import FlagValues
 
-from tflite_testing._cli import conversion_flags, option_flags
+from tflite_testing._cli import conversion_flags, convert_llm, option_flags
 from tflite_testing._cli import flags as flag_tools
 from tflite_testing._cli.output_files import check_log_output, check_model_output, write_log
 from tflite_testing._convert import status
@@ -46,6 +48,7 @@ def define_flags(flags: FlagValues) -> None:
     flag_tools.repeated(flags, "float_form_of", PRIVATE)
     option_flags.define(flags, SourceOptions, InputOptions)
     conversion_flags.define(flags)
+    convert_llm.define_flags(flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> int:
@@ -62,6 +65,8 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
         check_log_output(flags, log)
     try:
         flag_tools.refuse_arguments(arguments)
+        if convert_llm.applies(flags, output):
+            return _report(status.ConversionFacts(tuple(convert_llm.write(flags, output))), output, status_file)
         conversion = _convert(flags, conversion_flags.read(flags))
     except (ConversionFailed, RequestError) as error:
         if status_file:
@@ -76,11 +81,15 @@ def run(flags: FlagValues, arguments: list[str]) -> int:
     write_bytes(output, conversion.model)
     if log:
         write_log(log, conversion.log)
+    return _report(conversion.facts, output, status_file, len(conversion.model))
+
+
+def _report(facts: status.ConversionFacts, output: Path, status_file: Path | None, size: int | None = None) -> int:
     if status_file:
-        status.record_success(status_file, conversion.facts)
+        status.record_success(status_file, facts)
     else:
-        print(*(f"Note: {note}\n" for note in conversion.facts.notes), sep="", end="")
-        print(f"Wrote {output} ({len(conversion.model):,} bytes).")
+        print(*(f"Note: {note}\n" for note in facts.notes), sep="", end="")
+        print(f"Wrote {output} ({size or output.stat().st_size:,} bytes).")
     return 0
 
 

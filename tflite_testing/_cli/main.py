@@ -21,6 +21,7 @@ SUBCOMMANDS = {
     "diff": "Compare a TFLite model with its source model.",
     "shrink": "Reduce a failing diff to a minimal reproducer for a bug report.",
     "tune": "Find the smallest quantized model that meets your limits.",
+    "llm": "Test a language model's graph, quality and bundle against its checkpoint.",
     "fuzz": "Find bugs in the converter, a runtime or a delegate with random graphs.",
     "summary": "Summarize many model test reports in one table, for a pull request.",
     "convert": "Convert a TensorFlow model to TFLite.",
@@ -30,7 +31,7 @@ SUBCOMMANDS = {
     "run": "Run an archive of op tests.",
 }
 _PRIVATE_SUBCOMMANDS = ("reference",)
-_JUNIT_SUBCOMMANDS = ("diff", "fuzz", "contract", "run")
+_JUNIT_SUBCOMMANDS = ("diff", "llm", "fuzz", "contract", "run")
 _HELP_WORDS = ("-h", "--help", "-help", "--helpfull")
 _INTERRUPTED = 130
 

@@ -12,7 +12,7 @@ from tflite_testing._core.files import caller_path, write_text
 from tflite_testing._frameworks.tflite.framework import FloatTflite
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 
-_MODEL_SUFFIXES = (".tflite", ".lite", ".fb")
+_MODEL_SUFFIXES = (".tflite", ".lite", ".fb", ".litertlm")
 _TFLITE_IDENTIFIER = b"TFL3"
 _LOG_HEADING = "The log of tflite-testing convert\n"
 

@@ -34,7 +34,7 @@ class InspectedModel(Flatbuffer):
         for tensor in self.all_tensors():
             if tensor.external_buffer and tensor.external_buffer not in self.external_buffers:
                 raise Corrupt(f"it refers to the external buffer {tensor.external_buffer}, and does not list it")
-        self.size = len(self.content) + sum(self.external_buffers.values())
+        self.size = len(self.content) + self.other_bytes + sum(self.external_buffers.values())
 
     def constant_size(self, tensor: Tensor) -> int:
         """Returns the size of a constant tensor's data in bytes, or 0 if the tensor is not a constant."""

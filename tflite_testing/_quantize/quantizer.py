@@ -17,7 +17,7 @@ from tflite_testing._inputs.calibration import CalibrationData
 from tflite_testing._options.conversion import INTEGER_OPS, ConversionOptions
 from tflite_testing._quantize.float_layers import FloatLayers, computes_in_float, drop_unused_op_codes
 from tflite_testing._quantize.recipes import NO_QUANTIZE, Rules, interface_rules, quantizer_module, recipe_manager
-from tflite_testing._quantize.repairs import wider_weight_ranges, with_positive_block_scales
+from tflite_testing._quantize.repairs import rules_for_odd_widths, wider_weight_ranges, with_positive_block_scales
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, schema
 from tflite_testing._tflite.layer_names import FusedLayers
 from tflite_testing._tflite.macs import op_options
@@ -51,6 +51,7 @@ def quantize(
     model = _with_embedding_lookups(
         model, lambda name: quantizes("EMBEDDING_LOOKUP", name) and not quantizes("GATHER", name)
     )
+    rules += rules_for_odd_widths(model, rules)
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Its progress bars would put timings into the build log.
             quantizer = quantizer_module("quantizer").Quantizer(bytes(model.content), rules)

@@ -1,15 +1,42 @@
-"""Repairs two bugs of ai-edge-quantizer with weights that are nearly zero, as many trained models have."""
+"""Works around ai-edge-quantizer's failures on weights that are nearly zero, or whose width fits no whole blocks."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from tflite_testing._core.tensors import quantized_range
+from tflite_testing._quantize.recipes import NO_QUANTIZE, Rules, recipe_manager
 from tflite_testing._tflite.constants import BIAS_OPERANDS, block_scales, integer_bias, stored_values
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.writing import editable, pack
 
 _LARGEST_BIAS = 2.0**30  # The rest of int32 is for the sum of products.
+_BLOCK_SIZES = (256, 128, 64, 32)
+
+
+def rules_for_odd_widths(model: Flatbuffer, rules: Rules) -> Rules:
+    """Returns rules for the layers whose width is no multiple of their block size, on which the quantizer would fail.
+
+    Such a layer gets the largest smaller block that fits, or else 8 bits with a scale for each channel.
+    """
+    manager, added = recipe_manager(rules), []
+    for op in (op for op in model.all_ops() if op.code.name in ("EMBEDDING_LOOKUP", "FULLY_CONNECTED")):
+        name = model.tensor(op.subgraph, op.outputs[0]).name
+        algorithm, config = manager.get_quantization_configs(op.code.name, f"{name};")
+        if algorithm == NO_QUANTIZE or not config.weight_tensor_config:
+            continue
+        blocks = re.search(r"BLOCKWISE_(\d+)", str(config.weight_tensor_config.granularity))
+        width = model.tensor(op.subgraph, op.inputs[1]).stored_shape[-1]
+        if blocks and width % int(blocks[1]):
+            size = next((size for size in _BLOCK_SIZES if size < int(blocks[1]) and width % size == 0), None)
+            settings = config.to_dict()
+            settings["weight_tensor_config"] |= (
+                {"granularity": f"BLOCKWISE_{size}"} if size else {"granularity": "CHANNELWISE", "num_bits": 8}
+            )
+            regex = f"^{re.escape(name)};"
+            added.append({"regex": regex, "operation": op.code.name, "algorithm_key": algorithm, "op_config": settings})
+    return added
 
 
 def wider_weight_ranges(float_model: Flatbuffer, quantized: Flatbuffer) -> dict[str, dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Reads the real values of a model's constants, whether they are float, half precision, quantized or sparse."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor, schema
 
 HALF_TYPES = ("float16", "bfloat16")
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
+_PART_SIZE = 2**16  # This many values stay in the CPU's cache.
 # The positions of the activation, the weights and the bias among an op's inputs.
 BIAS_OPERANDS = dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), (0, 1, 2)) | {
     "TRANSPOSE_CONV": (2, 1, 3)
@@ -151,10 +152,47 @@ def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:
         values, at_end = stored.astype(np.float32), ~np.isfinite(next_larger)
         step = np.where(at_end, 1, next_larger - np.where(at_end, 0, np.abs(values)))
         return Constant(values, step, (np.sign(np.nan_to_num(values)) * at_end).astype(np.int8))
-    scale, zero_point = _scales_and_zero_points(model, subgraph, tensor, stored.shape)
-    low, high = quantized_range(tensor.dtype)
+    grouped, scale, zero_point = _with_scales(model, subgraph, tensor, stored)
     if is_stored_in_float:
-        stored = np.clip(np.trunc(stored / scale + np.copysign(0.5, stored)) + zero_point, low, high).astype(np.int32)
+        rounded = np.trunc(grouped / scale + np.copysign(0.5, grouped)) + zero_point
+        grouped = np.clip(rounded, *quantized_range(tensor.dtype)).astype(np.int32)
+    constant = _dequantized(grouped, scale, zero_point, tensor.dtype)
+    if not tensor.has_scale_tensor:
+        return constant
+    fields = (constant.values, np.broadcast_to(scale, grouped.shape), constant.end)
+    return Constant(*(field.reshape(stored.shape) for field in fields))
+
+
+def read_in_parts(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Iterator[Constant]:
+    """Yields what `read_constant` returns, in consecutive parts of any shape, so that a large one takes little memory."""
+    if not tensor.is_quantized or isinstance(tensor, _QuantizedAtRunTime) or tensor.stored_size <= _PART_SIZE:
+        yield read_constant(model, subgraph, tensor)
+        return
+    grouped, scale, zero_point = _with_scales(model, subgraph, tensor, stored_values(model, tensor, subgraph))
+    count = max(_PART_SIZE * len(grouped) // grouped.size, 1)
+    for start in range(0, len(grouped), count):
+        rows = slice(start, start + count)
+        parameters = (
+            values[rows] if values.shape[:1] == grouped.shape[:1] else values for values in (scale, zero_point)
+        )
+        yield _dequantized(grouped[rows], next(parameters), next(parameters), tensor.dtype)
+
+
+def storage_key(model: Flatbuffer, subgraph: int, tensor: Tensor) -> tuple[Any, ...]:
+    """Returns a key that two constants share only if their real values are the same, as in two signatures."""
+    table = model.root.Subgraphs(subgraph).Tensors(tensor.index)
+    if table.Sparsity():
+        return subgraph, tensor.index
+    quantization, blocks = table.Quantization(), None
+    if scales := block_scales(model, subgraph, tensor):
+        zero_points = schema.QuantizationParametersT.InitFromObj(quantization).details.zeroPoints
+        blocks = scales.buffer, zero_points > 0 and model.tensor(subgraph, zero_points).buffer
+    axis = quantization and quantization.QuantizedDimension()
+    return tensor.buffer, tensor.dtype, tensor.shape, tensor.scales, tensor.zero_points, axis, blocks
+
+
+def _dequantized(stored: np.ndarray, scale: np.ndarray, zero_point: np.ndarray, dtype: str) -> Constant:
+    low, high = quantized_range(dtype)
     # Weights do not use the lowest quantized value, so that their range is symmetric.
     end = (stored >= high).astype(np.int8) - (stored <= low + 1)
     exact_dtype = np.float32 if stored.itemsize <= 2 else np.float64
@@ -162,10 +200,14 @@ def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:
         return Constant(np.asarray((stored - zero_point.astype(exact_dtype)) * scale, np.float32), scale, end)
 
 
-def _scales_and_zero_points(
-    model: Flatbuffer, subgraph: int, tensor: Tensor, shape: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the scales and the zero points of a quantized constant, both broadcastable to `shape`."""
+def _with_scales(
+    model: Flatbuffer, subgraph: int, tensor: Tensor, stored: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns a quantized constant's values, with a row for each block if it has blocks, its scales and zero points.
+
+    The three arrays broadcast together.
+    """
+    shape = stored.shape
     parameters = schema.QuantizationParametersT.InitFromObj(
         model.root.Subgraphs(subgraph).Tensors(tensor.index).Quantization()
     )
@@ -174,17 +216,18 @@ def _scales_and_zero_points(
         if len(tensor.scales) > 1 and shape[axis : axis + 1] != (len(tensor.scales),):
             raise Unauditable("a constant's scales fit none of its axes")
         broadcast_shape = [-1 if position == axis else 1 for position in range(len(shape))]
-        return np.array(tensor.scales, np.float32).reshape(broadcast_shape), np.array(
-            tensor.zero_points or [0]
-        ).reshape(broadcast_shape)
+        scales, zero_points = np.array(tensor.scales, np.float32), np.array(tensor.zero_points or [0])
+        return stored, scales.reshape(broadcast_shape), zero_points.reshape(broadcast_shape)
     details: Any = parameters.details
     if parameters.detailsType != schema.QuantizationDetails.BlockwiseQuantization or not details.blockSize:
         raise Unauditable("a constant's blocks span several axes")
 
-    def per_element(index: int) -> np.ndarray:
+    def per_block(index: int) -> np.ndarray:
         blocks = stored_values(model, model.tensor(subgraph, index)).astype(np.float32)
         if blocks.size * details.blockSize != math.prod(shape):
             raise Unauditable("a constant's blocks differ in size")
-        return np.repeat(blocks.ravel(), details.blockSize).reshape(shape)
+        return blocks.reshape(-1, 1)
 
-    return per_element(details.scales), per_element(details.zeroPoints) if details.zeroPoints > 0 else np.zeros(())
+    scales = per_block(details.scales)
+    zero_points = per_block(details.zeroPoints) if details.zeroPoints > 0 else np.zeros(())
+    return stored.reshape(-1, details.blockSize), scales, zero_points

@@ -16,7 +16,7 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
 from tflite_testing._core.tensors import DEFAULT_SIGNATURE, Quantization, Signature, TensorSpec, is_integer
 from tflite_testing._options.parsing import tensor_name
-from tflite_testing._tflite import onnx_names
+from tflite_testing._tflite import bundle, onnx_names
 from tflite_testing._tflite.module_names import module_of_tensor
 from tflite_testing._tflite.packing import ScratchFile, inline_weights, schema, unpack
 
@@ -185,6 +185,7 @@ class Flatbuffer:
 
     inlines_weights = True
     weight_files: tuple[str, ...] = ()  # The model's external weight files. `content` includes their weights.
+    other_bytes = 0  # The size of the rest of the .litertlm file that the model came from.
     scratch: ScratchFile | None = None  # Keeps the temporary file at `path` alive.
 
     def __init__(self, content: Any, path: Path | None = None) -> None:
@@ -201,7 +202,7 @@ class Flatbuffer:
         """Opens a model from a path or from bytes, and raises RequestError if its ops or signatures are corrupt.
 
         Other tensors are checked when they are first read. For a model with external weight files, this returns a
-        temporary copy that includes the weights.
+        temporary copy that includes the weights. For a .litertlm file, it returns the model that prefills and decodes.
         """
         content: Any = model
         path = model if isinstance(model, Path) else None
@@ -209,6 +210,8 @@ class Flatbuffer:
             check_model_file(path, "TFLite model")
             with path.open("rb") as file:
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if bundle.is_bundle(path):
+                return cls.from_bundle(bundle.Bundle(path))
         if content[4:8] != b"TFL3":
             raise RequestError(
                 f"{path or 'The model'} is not a TFLite model: it lacks the TFL3 identifier. Give a .tflite file."
@@ -225,9 +228,21 @@ class Flatbuffer:
         inlined.name, inlined.weight_files, inlined.scratch = flatbuffer.name, weight_files, scratch
         return inlined
 
+    @classmethod
+    def from_bundle(cls: type[Self], whole: bundle.Bundle, role: str = bundle.DECODER) -> Self:
+        """Opens a temporary copy of one model of a .litertlm file, since the interpreter can map only a whole file."""
+        if (content := whole.model(role))[4:8] != b"TFL3":
+            raise RequestError(f"{whole.path} is corrupt: its {role} model lacks the TFL3 identifier. Export it again.")
+        scratch = ScratchFile(content)
+        model = cls(scratch.content, scratch.path)
+        model.name, model.other_bytes, model.scratch = str(whole.path), whole.size - len(content), scratch
+        with model.reading():
+            model.check()
+        return model
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the model as its path if it has one, so that its bytes are not sent to a worker."""
-        origin = {"name": self.name, "weight_files": self.weight_files} if self.weight_files else None
+        origin = {"name": self.name, "weight_files": self.weight_files} if self.scratch else None
         return Flatbuffer.read, (self.path or self.content,), origin
 
     def as_model_arguments(self) -> dict[str, Any]:
@@ -241,7 +256,7 @@ class Flatbuffer:
     def has_bytes_of(self, other: Path | bytes) -> bool:
         """Returns whether `other` is the same model, byte for byte, including any external weights."""
         content = other.read_bytes() if isinstance(other, Path) else other
-        if self.weight_files and isinstance(other, Path) and content:
+        if (self.weight_files or self.other_bytes) and isinstance(other, Path) and content:
             content = Flatbuffer.read(other).content
         return len(content) == len(self.content) and self.content[:] == content[:]
 

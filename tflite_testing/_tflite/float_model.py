@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._tflite.constants import read_constant, rounded_constants
+from tflite_testing._tflite.constants import read_constant, read_in_parts, rounded_constants, storage_key
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, OpCode, Tensor, schema
+from tflite_testing._tflite.packing import DeferredWeights
 from tflite_testing._tflite.writing import add_op_code, editable, table
 
-Values = Callable[[Op, int, Tensor], np.ndarray]
+Weights = np.ndarray | DeferredWeights
+Values = Callable[[Op, int, Tensor], Weights]
 """Returns the float32 values of a rounded constant, given the op that reads it and its position in that op's inputs."""
 
 
@@ -31,7 +33,7 @@ def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
     `values` supplies the new values of rounded constants, which by default are dequantized. Raises Unauditable.
     """
     tables = editable(model)
-    cast = add_op_code(tables, "CAST")
+    cast, values, buffers = add_op_code(tables, "CAST"), values or _dequantizing(model), dict[Any, int]()
     for subgraph, graph in enumerate(tables.subgraphs):
         rounded = rounded_constants(model, subgraph)
         for tensor in model.tensors(subgraph):
@@ -47,30 +49,30 @@ def in_float(model: Flatbuffer, values: Values | None = None) -> Any:
                     outputs = (len(graph.tensors),)
                     graph.tensors.append(table("Tensor", shape=[1]))
                 graph.operators[op.index] = table("Operator", opcodeIndex=cast, inputs=inputs, outputs=outputs)
-        _fill_constants(model, subgraph, tables, values or _dequantizing(model))
+        _fill_constants(model, subgraph, tables, values, buffers)
     return tables
 
 
 def _dequantizing(model: Flatbuffer) -> Values:
-    """Returns a `Values` function that dequantizes each constant, and caches the result."""
-    known: dict[tuple[int, int], np.ndarray] = {}
+    """Returns a `Values` function that dequantizes each constant only when the model is written."""
+    known: dict[Any, DeferredWeights] = {}
 
-    def values(op: Op, _: int, tensor: Tensor) -> np.ndarray:
-        if (key := (op.subgraph, tensor.index)) not in known:
-            known[key] = read_constant(model, op.subgraph, tensor).values
-        return known[key]
+    def values(op: Op, _: int, tensor: Tensor) -> DeferredWeights:
+        shape = tuple(size or 0 for size in tensor.shape)
+        weights = DeferredWeights(shape, lambda: (part.values for part in read_in_parts(model, op.subgraph, tensor)))
+        return known.setdefault(storage_key(model, op.subgraph, tensor), weights)
 
     return values
 
 
-def _fill_constants(model: Flatbuffer, subgraph: int, tables: Any, values: Values) -> None:
+def _fill_constants(model: Flatbuffer, subgraph: int, tables: Any, values: Values, buffers: dict[Any, int]) -> None:
     """Stores the float values from `values` in the rounded constants of a subgraph.
 
     Two constants may have been merged because they rounded to the same values. An op that needs other values than the
-    first reader therefore gets a new tensor.
+    first reader therefore gets a new tensor. Through `buffers`, signatures that share weights keep sharing them.
     """
     graph, rounded = tables.subgraphs[subgraph], rounded_constants(model, subgraph)
-    filled: dict[int, np.ndarray] = {}
+    filled: dict[int, Weights] = {}
     for op in readers(model, subgraph):
         inputs = list(op.inputs)
         for position, index in enumerate(op.inputs):
@@ -78,22 +80,35 @@ def _fill_constants(model: Flatbuffer, subgraph: int, tables: Any, values: Value
                 wanted = values(op, position, rounded[index])
                 if index not in filled:
                     filled[index] = wanted
-                    _set_values(tables, graph.tensors[index], wanted)
-                elif wanted is not filled[index] and not np.array_equal(wanted, filled[index]):
+                    _set_values(tables, graph.tensors[index], wanted, buffers)
+                elif not _are_equal(wanted, filled[index]):
                     inputs[position] = _add_constant(tables, graph, graph.tensors[index], wanted)
         if tuple(inputs) != op.inputs and op.outputs:
             graph.operators[op.index].inputs = inputs
 
 
-def _add_constant(tables: Any, graph: Any, like: Any, values: np.ndarray) -> int:
+def _are_equal(first: Weights, second: Weights) -> bool:
+    if isinstance(first, DeferredWeights) or isinstance(second, DeferredWeights):
+        return first is second
+    return first is second or np.array_equal(first, second)
+
+
+def _add_constant(tables: Any, graph: Any, like: Any, values: Weights) -> int:
     graph.tensors.append(copy.copy(like))
-    _set_values(tables, graph.tensors[-1], values)
+    _set_values(tables, graph.tensors[-1], values, {})
     return len(graph.tensors) - 1
 
 
-def _set_values(tables: Any, tensor: Any, values: np.ndarray) -> None:
-    tensor.buffer, tensor.shape, tensor.shapeSignature = len(tables.buffers), list(values.shape), None
-    tables.buffers.append(table("Buffer", data=np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)))
+def _set_values(tables: Any, tensor: Any, values: Weights, buffers: dict[Any, int]) -> None:
+    data: Any = values
+    key: Any = values
+    if isinstance(values, np.ndarray):
+        data = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)
+        key = data.ctypes.data, data.size  # The buffer keeps this memory alive.
+    if key not in buffers:
+        buffers[key] = len(tables.buffers)
+        tables.buffers.append(table("Buffer", data=data))
+    tensor.buffer, tensor.shape, tensor.shapeSignature = buffers[key], list(values.shape), None
 
 
 def with_simulated_rounding(model: Flatbuffer, random: np.random.Generator) -> Any:

@@ -2,10 +2,14 @@
 
 import copy
 import io
+import math
 import mmap
 import os
+import struct
 import tempfile
 import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +26,20 @@ except ImportError:
 
 # A flatbuffer is limited to 2 GiB, so larger weights are stored after it, as the converter stores them.
 MOST_BYTES_INSIDE = 1_500_000_000
+# Up to this size, a model is built in memory. A larger one is written buffer by buffer.
+MOST_BYTES_AT_ONCE = 16_000_000
 _ALIGNMENT = 16
+
+
+@dataclass(frozen=True, eq=False)
+class DeferredWeights:
+    """The float32 data of a buffer, which is computed only when it is written. `parts` yields its values in order."""
+
+    shape: tuple[int, ...]
+    parts: Callable[[], Iterable[np.ndarray]]
+
+    def __len__(self) -> int:
+        return 4 * math.prod(self.shape)
 
 
 def table(kind: str, **fields: Any) -> Any:
@@ -48,12 +65,16 @@ def unpack(content: Any) -> Any:
 class ScratchFile:
     """A model in a temporary file that lasts as long as this object. Workers map the file, and so share its memory."""
 
-    def __init__(self, tables: Any) -> None:
+    def __init__(self, model: Any) -> None:
+        """Writes `model`, which is either schema objects or a memoryview of a model's bytes."""
         with tempfile.NamedTemporaryFile(prefix="tflite_testing_", suffix=".tflite", delete=False) as file:
             self.path = Path(file.name)
             # This also runs at exit, where a command skips garbage collection.
             weakref.finalize(self, _remove, self.path, os.getpid())
-            _write(tables, file)
+            if isinstance(model, memoryview):
+                file.write(model)
+            else:
+                _write(model, file)
             file.flush()
             self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
@@ -72,16 +93,51 @@ def pack(tables: Any) -> bytes:
 def _write(tables: Any, file: Any) -> None:
     """Writes a model to a file. If its weights are too large for a flatbuffer, they are written after it."""
     sizes = [0 if buffer.data is None else len(buffer.data) for buffer in tables.buffers or ()]
-    if sum(sizes) <= MOST_BYTES_INSIDE:
-        file.write(_serialize(tables, sum(sizes)))
-        return
     head = copy.copy(tables)
-    head.buffers = [table("Buffer", offset=int(size > 0), size=size) for size in sizes]
+    if sum(sizes) > MOST_BYTES_INSIDE:
+        head.buffers = [table("Buffer", offset=int(size > 0), size=size) for size in sizes]
+        _write_weights_outside(head, tables, file)
+    elif sum(sizes) > MOST_BYTES_AT_ONCE:
+        head.buffers = [table("Buffer", data=np.zeros(1, np.uint8) if size else None) for size in sizes]
+        _write_weights_inside(head, tables, file)
+    else:
+        head.buffers = tables.buffers and list(map(_computed, tables.buffers))
+        file.write(_serialize(head, sum(sizes)))
+
+
+def _parts(buffer: Any) -> Iterable[Any]:
+    if not isinstance(buffer.data, DeferredWeights):
+        return [bytes(buffer.data) if isinstance(buffer.data, list) else buffer.data]
+    return (np.ascontiguousarray(part, np.float32).reshape(-1).view(np.uint8) for part in buffer.data.parts())
+
+
+def _computed(buffer: Any) -> Any:
+    if not isinstance(buffer.data, DeferredWeights):
+        return buffer
+    return table("Buffer", data=np.frombuffer(b"".join(_parts(buffer)), np.uint8))
+
+
+def _write_weights_inside(head: Any, tables: Any, file: Any) -> None:
+    """Writes `head`, whose buffers hold a placeholder, and points each of them at a vector that is written after it."""
+    content = _serialize(head, 0)
+    root, end = schema.Model.GetRootAs(content, 0), len(content)
+    for index, buffer in enumerate(tables.buffers):
+        if head.buffers[index].data is not None:
+            placeholder = root.Buffers(index)._tab  # noqa: SLF001
+            field = placeholder.Pos + placeholder.Offset(4)
+            vector = file.seek(end + -(end + 4) % _ALIGNMENT)  # Its length comes before the aligned data.
+            struct.pack_into("<I", content, field, vector - field)
+            end = vector + file.write(struct.pack("<I", len(buffer.data))) + sum(map(file.write, _parts(buffer)))
+    file.seek(0)
+    file.write(content)
+
+
+def _write_weights_outside(head: Any, tables: Any, file: Any) -> None:
     end = len(_serialize(head, 0))  # An offset takes eight bytes, whatever its value.
     for location, buffer in zip(head.buffers, tables.buffers, strict=True):
         if location.size:
             location.offset = file.seek(end + -end % _ALIGNMENT)
-            end = location.offset + file.write(buffer.data)
+            end = location.offset + sum(map(file.write, _parts(buffer)))
     file.seek(0)
     file.write(_serialize(head, 0))
 

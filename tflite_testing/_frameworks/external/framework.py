@@ -32,6 +32,10 @@ class ExternalFramework(Framework):
                 f"Give the {self.tools.title} model as the path of a {self.tools.suffix} file, not as bytes."
             )
         self.check_file(options.model, options)
+        self.set_up(options)
+
+    def set_up(self, options: SourceOptions) -> None:
+        """Installs the pinned runtime, unless another Python is to run the framework."""
         if options.framework_python is None and not self._is_importable(options):
             otherwise = f"Run `pip install {self.tools.requirements}`, here or in the Python of --framework_python."
             if not install.can_provide(self.tools.runtime, options.framework_runtimes):

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tflite_testing._core.findings import Fact, Statement
-from tflite_testing._report.wording import audit, diagnosis, gates, outputs, runs
+from tflite_testing._report.wording import audit, diagnosis, gates, language_models, outputs, runs
 
 WRITERS: dict[str, Callable[..., str]] = {
     name: function
-    for module in (audit, diagnosis, gates, outputs, runs)
+    for module in (audit, diagnosis, gates, language_models, outputs, runs)
     for name, function in vars(module).items()
     if inspect.isfunction(function) and function.__module__ == module.__name__ and not name.startswith("_")
 }
