@@ -70,7 +70,10 @@ class SignalToNoise(Rule):
     Synthetic samples may hardly change an output, such as a price of 1,013 ± 1, so that even correct rounding leaves it
     under the minimum. If the output reaches the minimum with its offset counted as signal, the SQNR is inconclusive
     (`unmeasured`), and `_run/inconclusive.py` and the audit decide. The same goes for a saturated softmax that picks
-    the right classes. That applies only if the minimum `is_default` and there is no real test data.
+    the right classes, and for a decoder with float activations, which amplifies any noise when its cache and its mask
+    are random. That applies only if the minimum `is_default` and there is no real test data.
+
+    In a decoder's cache, every value is signal: one that is the same in all steps has only been carried along.
     """
 
     name = "sqnr"
@@ -79,6 +82,7 @@ class SignalToNoise(Rule):
         self._may_be_inconclusive = is_default
         self._profile = profile
         self._calibrated = numerics.calibrated
+        self._is_cache, self._has_cache = numerics.is_cache, numerics.beside_cache and not numerics.calibrated
         self._minimum_db = minimum_db
         self._small_parts = _small_parts(profile)
         self._whole = _Power()
@@ -102,7 +106,7 @@ class SignalToNoise(Rule):
             error = np.where(np.isinf(error), 0, error)
         if self._calibrated and not call.ordinary:  # Integer activations saturate outside their range, by design.
             return 0.0
-        informative = self._profile.informative(expected)
+        informative = self._informative(expected)
         magnitude = finite_magnitude(expected)
         # A constant or a mask may be off by the relative error that the minimum allows. Only the rest counts as noise.
         error = np.where(informative, error, np.maximum(error - magnitude * 10 ** (-self._minimum_db / 20), 0))
@@ -124,9 +128,8 @@ class SignalToNoise(Rule):
                 self._noisiest, (measured, call), key=lambda sample: sample[0].noise / max(sample[0].values, 1)
             )
         self._may_be_inconclusive &= call.kind != "recorded"
-        self._varying_power += power(
-            finite_magnitude(as_float(expected) - self._profile.offset(error.shape)) * informative
-        )
+        offset = 0 if self._is_cache else self._profile.offset(error.shape)
+        self._varying_power += power(finite_magnitude(as_float(expected) - offset) * informative)
         if self._has_classes(expected) and not call.again:
             misses = top_k_misses(as_float(expected), as_float(actual), 1)
             self._rows += misses.size
@@ -142,6 +145,12 @@ class SignalToNoise(Rule):
         return badness
 
     def conclude(self, blank: OutputResult) -> OutputResult:
+        result = self._conclude(blank)
+        if result.verdict != "match" and result.sqnr_db is not None and self._has_cache and self._may_be_inconclusive:
+            return result.judged(True, Fact("random_cache", db=result.sqnr_db), unmeasured=True)
+        return result
+
+    def _conclude(self, blank: OutputResult) -> OutputResult:
         result = replace(blank, compared_values=self._whole.values, min_sqnr_db=self._minimum_db)
         if self._nonfinite is not None:
             return result.judged(False, Fact("nonfinite_difference", sample=self._nonfinite.describe()))
@@ -186,7 +195,10 @@ class SignalToNoise(Rule):
     def places(self, expected: np.ndarray) -> np.ndarray | None:
         if self._nonfinite is not None or decibels(self._moving_masks, self._flipped_masks) < self._minimum_db:
             return None
-        return self._profile.informative(expected) & (True if self._failed_part is None else self._failed_part)
+        return self._informative(expected) & (True if self._failed_part is None else self._failed_part)
+
+    def _informative(self, expected: np.ndarray) -> np.ndarray:
+        return np.isfinite(as_float(expected)) if self._is_cache else self._profile.informative(expected)
 
     def _mask_flips(
         self, expected: np.ndarray, actual: np.ndarray, error: np.ndarray, informative: np.ndarray

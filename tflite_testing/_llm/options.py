@@ -49,7 +49,7 @@ class CheckpointOptions:
 
     model: Path | None = PATH.option("The folder of a Hugging Face checkpoint, with its config.json and its tokenizer.")
     allow_unsafe_torch: bool = SWITCH.option(
-        "Load the checkpoint even if that runs Python code stored in it.", also=("trust_remote_code",)
+        "Load the checkpoint even if that runs Python code stored in it."
     )
     framework_python: Path | None = PATH.option(
         "The Python that has PyTorch, transformers and litert-torch. Default: this one if it has them, or else a "

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tflite_testing._core.calls import Slot
 from tflite_testing._core.tensors import is_inexact
 from tflite_testing._tflite.constants import HALF_TYPES, rounded_constants
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
+from tflite_testing._tflite.flatbuffer import EntryPoint, Flatbuffer, Op, Tensor
 
 _NATIVE_HALF = "native half"
 _FINEST_TO_COARSEST = (None, _NATIVE_HALF, "float16", "dynamic", "int16x8", "int8")
@@ -69,12 +69,16 @@ class Numerics:
     `random` means that it depends on random numbers. With a seed, those match TensorFlow's in the first call only.
 
     `ranking` is the last op before the output that sorts rows by score.
+
+    `is_cache` means that it is a decoder's cache, and `beside_cache` that its signature has one.
     """
 
     quantization: str | None = None
     from_floats: str | None = None
     random: bool = False
     ranking: Ranking | None = None
+    is_cache: bool = False
+    beside_cache: bool = False
 
     @property
     def calibrated(self) -> bool:
@@ -109,7 +113,22 @@ def output_numerics(
         by_key[key] = {
             name: _for_output(traced[index], graph[index], device_precision) for name, index in entry.outputs.items()
         }
+        if caches := _caches(model, entry):
+            by_key[key] = {
+                name: replace(numerics, is_cache=name in caches, beside_cache=True)
+                for name, numerics in by_key[key].items()
+            }
     return by_key
+
+
+def _caches(model: Flatbuffer, entry: EntryPoint) -> set[str]:
+    """Returns the outputs that are an input with new positions written into it, in a signature that has attention."""
+    ops, inputs = model.ops(entry.subgraph), set(entry.inputs.values())
+    if not any(op.code.name in ("SOFTMAX", "STABLEHLO_COMPOSITE") for op in ops):
+        return set()
+    updated = {op.outputs[0] for op in ops if op.code.name == "DYNAMIC_UPDATE_SLICE" and op.inputs[0] in inputs}
+    # A composite op hides the update, but its exporter gives the input and the output one name.
+    return {name for name, index in entry.outputs.items() if index in updated or ("cache" in name and name in entry.inputs)}
 
 
 def state_ops(model: Flatbuffer) -> list[Op]:

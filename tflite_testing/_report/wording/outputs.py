@@ -171,6 +171,13 @@ def saturated_softmax(figures: str) -> str:
     return f"Its quality is inconclusive, because synthetic samples saturate the softmax. {figures}"
 
 
+def random_cache(db: float) -> str:
+    return (
+        f"Its quality is inconclusive ({db:.1f} dB), because a decoder amplifies noise on a random cache and mask. "
+        "For a language model, use `llm`"
+    )
+
+
 def noisier_than_rounding(db: float, minimum: float) -> str:
     return f"{_sqnr_and_minimum(db, minimum)}. That is more noise than rounding explains"
 
