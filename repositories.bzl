@@ -6,7 +6,7 @@ load("//private/environment:repository.bzl", "DEFAULT_ENVIRONMENT", "declare_env
 def rules_tflite_dependencies(**kwargs):
     """Declares the default environment, with the pinned TensorFlow and LiteRT, and the runtimes.
 
-    The runtimes are those of the devices, PyTorch and ONNX. Each repository is installed when a target first needs it.
+    The runtimes are those of the devices, PyTorch, ONNX and LiteRT-LM. Each is installed when a target first needs it.
 
     Args:
       **kwargs: Any attribute of `tflite_environment` except `name`, to make your own environment the default.

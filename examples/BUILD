@@ -1,6 +1,6 @@
 # Every target here is manual, since it downloads weights. Name one to run it: bazel test //examples:resnet18
 
-load("//:tflite_rules.bzl", "tflite_model_test")
+load("//:tflite_rules.bzl", "tflite_llm_test", "tflite_model_test")
 load("//private:python_tool.bzl", "python_tool")
 
 python_tool(
@@ -71,4 +71,48 @@ tflite_model_test(
     steps = 20,
     tags = ["manual"],
     tensorflow_model_file = ":distilgpt2_saved_model",
+)
+
+python_tool(
+    name = "fetch_smollm2",
+    srcs = [
+        "__init__.py",
+        "weights.py",
+        "//tflite_testing:conversion",
+    ],
+    main = "smollm2.py",
+    tags = ["manual"],
+)
+
+genrule(
+    name = "smollm2_checkpoint",
+    outs = [
+        "smollm2_files/config.json",
+        "smollm2_files/generation_config.json",
+        "smollm2_files/model.safetensors",
+        "smollm2_files/special_tokens_map.json",
+        "smollm2_files/tokenizer.json",
+        "smollm2_files/tokenizer_config.json",
+    ],
+    cmd = "$(location :fetch_smollm2) $(RULEDIR)/smollm2_files",
+    message = "Fetching SmolLM2",
+    tags = [
+        "manual",
+        "no-sandbox",
+        "requires-network",
+    ],
+    tools = [":fetch_smollm2"],
+)
+
+tflite_llm_test(
+    name = "smollm2",
+    cache_length = 256,
+    model = ":smollm2_checkpoint",
+    prefill_lengths = [32],
+    quantization_recipe = [
+        "dynamic_wi8_afp32",
+        "dynamic_wi4b32_afp32",
+    ],
+    tags = ["manual"],
+    text = "prompts.txt",
 )

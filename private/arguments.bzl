@@ -24,6 +24,10 @@ def source_argument(prefix, label, framework):
     """Returns `path_argument` for a source model of `framework`, whose target may have other files, such as weights."""
     return struct(parts = [prefix, native.package_relative_label(label)], each = "source", framework = framework)
 
+def checkpoint_argument(prefix, label):
+    """Returns one argument: `prefix`, then the path of the folder that has a target's config.json."""
+    return struct(parts = [prefix, native.package_relative_label(label)], each = "checkpoint")
+
 def input_argument(label):
     """Returns an argument that expands to no word, and makes the target's files inputs."""
     return struct(parts = [native.package_relative_label(label)], each = "none")
@@ -103,6 +107,15 @@ def _source_path(target, framework, path_of):
         ))
     return path_of(models[0])
 
+def _checkpoint_path(target, path_of):
+    files = target[DefaultInfo].files.to_list()
+    if len(files) == 1 and files[0].basename != "config.json":  # A folder.
+        return path_of(files[0])
+    configs = sorted([path_of(file) for file in files if file.basename == "config.json"], key = len)
+    if not configs:
+        fail("model: %s has %d files, and no config.json. Give all the files of a Hugging Face checkpoint." % (target.label, len(files)))
+    return configs[0].rpartition("/")[0] or "."
+
 def _natural_order(file):
     """Returns a sort key for a file: its path, with each run of digits padded to the same width."""
     pieces = [""]
@@ -121,6 +134,8 @@ def _words(argument, targets, path_of):
     prefix, index = argument["parts"]
     if argument["each"] == "source":
         return [prefix + _source_path(targets[index], argument["framework"], path_of)]
+    if argument["each"] == "checkpoint":
+        return [prefix + _checkpoint_path(targets[index], path_of)]
     files = targets[index][DefaultInfo].files.to_list()
     if argument["each"] == "array":
         files = sorted(files, key = _natural_order)

@@ -92,19 +92,28 @@ def _display_label(name):
     label = native.package_relative_label(":" + name)
     return str(label) if label.workspace_name else "//%s:%s" % (label.package, name)
 
-def _baseline_path(baseline):
+def baseline_path(baseline):
+    """Returns the path of a baseline, relative to the workspace root."""
     label = native.package_relative_label(expect("baseline", baseline, ["string", "Label"], '":model.baseline.json"'))
     return (label.package + "/" + label.name).lstrip("/")
 
-def _baseline_arguments(baseline):
+def baseline_arguments(baseline):
+    """Returns the arguments that give a test its baseline.
+
+    Args:
+      baseline: A label or None.
+
+    Returns:
+      A list of the kind that arguments.bzl takes.
+    """
     if baseline == None:
         return []
-    path = _baseline_path(baseline)
+    path = baseline_path(baseline)
 
     # Until `<name>.update` has written the file, it cannot be an input. The test then says that it is missing.
     return ["--baseline=" + path if is_missing_source_file(baseline) else path_argument("--baseline=", baseline)]
 
-def _program_attributes(common):
+def program_attributes(common):
     """Returns the attributes for a `bazel run` target that runs the tests' commands."""
     return common.helper | {key: common.test[key] for key in ("args", "data", "env") if key in common.test} | {"testonly": True}
 
@@ -132,7 +141,7 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
     converting = flags.source + flags.conversion + flags.calibration
     conversions = {mode: mode_conversion(name, mode, converting, environment, common.helper) for mode in modes if not given_model}
 
-    shared = converting + flags.samples + flags.comparison + _baseline_arguments(baseline)
+    shared = converting + flags.samples + flags.comparison + baseline_arguments(baseline)
 
     # The reference action learns the inputs from one model, and searches it for more. Calibration sets their ranges.
     is_calibrated_by_mode = flags.calibration and not flags.conversion and "mlir-quant" in conversions
@@ -154,7 +163,7 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
         tests.append(":" + test)
     native.test_suite(name = name, tests = tests, **common.suite)
     if baseline != None:
-        baseline_update(name = name + ".update", tests = tests, baseline_path = _baseline_path(baseline), **_program_attributes(common))
+        baseline_update(name = name + ".update", tests = tests, baseline_path = baseline_path(baseline), **program_attributes(common))
 
     if not given_model:
         where = ["--delegate=" + ",".join([delegate or "none" for delegate in delegates])] + [word for device in devices for word in device.arguments]
@@ -162,7 +171,7 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
             name = name + ".tune",
             tool = tool_label("tune", environment),
             arguments = converting + flags.samples + flags.comparison + flags.other_reference + where + ["--test_label=" + _display_label(name)],
-            **_program_attributes(common)
+            **program_attributes(common)
         )
 
     # Tests with an expected failure go last, so that an unexpected failure is shrunk first.
@@ -172,5 +181,5 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
         tests = [":%s_%s" % (name, suffix) for suffix in suffixes],
         suffixes = suffixes,
         tool = tool_label("shrink", environment),
-        **_program_attributes(common)
+        **program_attributes(common)
     )

@@ -3,7 +3,7 @@
 As with an environment, a test's input is one marker file, which identifies the runtime and contains no path.
 """
 
-_RUNTIMES = ["gpu", "arm64", "micro", "torch", "onnx"]
+_RUNTIMES = ["gpu", "arm64", "micro", "torch", "onnx", "litert_lm"]
 _SOURCES = ["_workers/installer.py", "_workers/runtimes/install.py", "_workers/runtimes/client.txt"]
 _PROGRAM = """
 import sys

@@ -13,6 +13,7 @@ _TOOLS = {
     "diff_test": ("//tools:diff_test.py", "model_tests"),
     "fuzz": ("//tools:fuzz.py", "model_tests"),
     "generate": ("//tools:generate.py", "op_tests"),
+    "llm": ("//tools:llm.py", "model_tests"),
     "reference": ("//tools:reference.py", "reference"),
     "shrink": ("//tools:shrink.py", "model_tests"),
     "summary": ("//tools:summary.py", "model_tests"),

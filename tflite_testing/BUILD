@@ -13,6 +13,7 @@ _MODEL_TESTS = [
     "_check/**",
     "_cli/diff.py",
     "_cli/fuzz.py",
+    "_cli/llm.py",
     "_cli/python_*.py",
     "_cli/shrink.py",
     "_cli/summary.py",
@@ -20,6 +21,7 @@ _MODEL_TESTS = [
     "_diagnose/**",
     "_frameworks/tensorflow/random_graphs/**",
     "_fuzz/**",
+    "_llm/checks/**",
     "_modeltest/**",
     "_run/**",
     "_shrink/**",
@@ -55,6 +57,7 @@ _OTHER_DEVICES = [
 
 # Without its lock file, a tool cannot download a framework's runtime. The rules give it the runtime's repository.
 _FRAMEWORK_LOCKS = [
+    "_workers/runtimes/litert_lm.json",
     "_workers/runtimes/onnx.json",
     "_workers/runtimes/torch.json",
 ]

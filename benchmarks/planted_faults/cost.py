@@ -13,11 +13,11 @@ from benchmarks.planted_faults.subjects import SUBJECTS
 _COMMAND = (sys.executable, "-m", "tflite_testing")
 
 
-def measure(arguments: list[str], expected_text: str) -> tuple[float, float]:
-    """The CPU seconds of a `diff`, and the most gigabytes that all its processes held at once."""
+def measure(arguments: list[str], expected_text: str, subcommand: str = "diff") -> tuple[float, float]:
+    """The CPU seconds of a command, and the most gigabytes that all its processes held at once."""
     before, peak_kilobytes = resource.getrusage(resource.RUSAGE_CHILDREN), 0
     with tempfile.TemporaryFile("w+") as printed:
-        process = subprocess.Popen([*_COMMAND, "diff", *arguments], stdout=printed)
+        process = subprocess.Popen([*_COMMAND, subcommand, *arguments], stdout=printed)
         while process.poll() is None:
             peak_kilobytes = max(peak_kilobytes, _resident_kilobytes(process.pid))
             time.sleep(0.05)

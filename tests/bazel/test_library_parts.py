@@ -10,7 +10,7 @@ from workspaces import ROOT
 ENTRY_POINTS = {
     "analysis": ["_cli.analyze", "_cli.contract"],
     "conversion": ["_cli.convert"],
-    "model_tests": ["_cli.diff", "_cli.shrink", "_cli.summary", "_cli.tune", "detections"],
+    "model_tests": ["_cli.diff", "_cli.llm", "_cli.shrink", "_cli.summary", "_cli.tune", "detections"],
     "op_tests": ["_cli.generate", "_cli.run", "generate_examples_lib", "op_test", "zip_test_utils"],
     "reference": ["_cli.reference"],
 }

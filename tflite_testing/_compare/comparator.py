@@ -241,7 +241,8 @@ class OutputComparator:
             if self._variation is not None:
                 self._variation.add(as_float(actual))
             if not call.again:
-                signal = power(finite_magnitude(expected) * self._profile.informative(expected))
+                is_cache = self._criteria.numerics.is_cache
+                signal = power(finite_magnitude(expected) * (is_cache or self._profile.informative(expected)))
                 noise = power(absolute_error(as_float(expected), as_float(actual)))
                 self._by_sample.add(call, signal, noise, expected.size)
                 if call.step is not None:

@@ -73,13 +73,14 @@ class SignalToNoise(Rule):
     the right classes, and for a decoder with float activations, which amplifies any noise when its cache and its mask
     are random. That applies only if the minimum `is_default` and there is no real test data.
 
-    In a decoder's cache, every value is signal: one that is the same in all steps has only been carried along.
+    In a decoder's cache, every value is signal: one that is the same in all steps has only been carried along. Its noise
+    matters only through the other outputs, so under the default minimum it is inconclusive on test data too.
     """
 
     name = "sqnr"
 
     def __init__(self, profile: Profile, numerics: Numerics, minimum_db: float, is_default: bool = False) -> None:
-        self._may_be_inconclusive = is_default
+        self._is_default = self._may_be_inconclusive = is_default
         self._profile = profile
         self._calibrated = numerics.calibrated
         self._is_cache, self._has_cache = numerics.is_cache, numerics.beside_cache and not numerics.calibrated
@@ -146,8 +147,12 @@ class SignalToNoise(Rule):
 
     def conclude(self, blank: OutputResult) -> OutputResult:
         result = self._conclude(blank)
-        if result.verdict != "match" and result.sqnr_db is not None and self._has_cache and self._may_be_inconclusive:
+        if result.verdict == "match" or result.sqnr_db is None or not self._has_cache:
+            return result
+        if self._may_be_inconclusive:
             return result.judged(True, Fact("random_cache", db=result.sqnr_db), unmeasured=True)
+        if self._is_cache and self._is_default:
+            return result.judged(True, Fact("noisy_cache", db=result.sqnr_db), unmeasured=True)
         return result
 
     def _conclude(self, blank: OutputResult) -> OutputResult:

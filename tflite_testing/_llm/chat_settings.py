@@ -1,4 +1,4 @@
-"""Derives a bundle's chat template, start token and stop tokens from the checkpoint, so that the engine chats as it does.
+"""Derives a bundle's chat template, start token and stop tokens from the checkpoint, so that both chat alike.
 
 A checkpoint's own template does not work in LiteRT-LM, which differs from transformers in three ways. It passes a
 message's content as a list of parts. It does not define the special tokens, such as `eos_token`. And it puts the

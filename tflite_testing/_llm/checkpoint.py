@@ -17,6 +17,7 @@ from tflite_testing._workers.child import WorkerObject
 from tflite_testing._workers.worker import Worker
 
 TIMEOUT = 6 * 3600.0  # Exporting billions of weights takes hours.
+_SMALL_BYTES = 50_000_000
 _DOWNLOAD = (
     "Download it with `hf download {name} --local-dir FOLDER`. If the model is gated, first accept its licence on its "
     "page, and run `hf auth login`."
@@ -62,7 +63,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         if not isinstance(options.model, Path):
             raise RequestError("--model is missing. Set it to the folder of a Hugging Face checkpoint.")
         self.folder = options.model.parent if options.model.name == "config.json" else options.model
-        _check_folder(self.folder)
+        self._is_large = _check_folder(self.folder) > _SMALL_BYTES
         PyTorch().set_up(options)
         python = PyTorch().python(options)
         self.worker = Worker(python=python, echo_logs=echo_logs)
@@ -78,7 +79,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             on_error.pop_all()
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        self.worker.close()
 
     def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         """Calls a method of the `LanguageModel` in the worker."""
@@ -90,11 +91,13 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
             raise RequestError(f"PyTorch {crash} while it ran {self.folder}. Check the checkpoint.") from None
 
     def release(self) -> None:
-        """Frees the model's memory. The next call loads it again."""
-        self.worker.close()
+        """Frees the model's memory, if that is worth the time in which the next call loads it again."""
+        if self._is_large:
+            self.worker.close()
 
 
-def _check_folder(folder: Path) -> None:
+def _check_folder(folder: Path) -> int:
+    """Returns the size of a checkpoint's weights in bytes. Raises RequestError if a part of it is missing."""
     if not folder.exists():
         is_hub_name = (
             re.fullmatch(r"[\w.-]+/[\w.-]+", name := "/".join(folder.parts[-2:])) and not folder.parent.exists()
@@ -120,3 +123,4 @@ def _check_folder(folder: Path) -> None:
         check_model_file(path, "weights file")
     if not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         raise RequestError(f"{folder} has no tokenizer. Add its files, as with `tokenizer.save_pretrained(FOLDER)`.")
+    return sum(path.stat().st_size for path in weights)

@@ -29,7 +29,11 @@ def require_valid(recipes: list[Recipe | None]) -> None:
     with Worker() as worker:
         for recipe in filter(None, recipes):
             find_add_on(QUANTIZER)
-            worker.call(rules_for, ConversionOptions(recipe=recipe))
+            worker.call(_read_recipe, recipe)
+
+
+def _read_recipe(recipe: Recipe) -> None:
+    rules_for(ConversionOptions(recipe=recipe))  # The rules stay in the worker, which has imported their types.
 
 
 def export(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -> Path:
@@ -44,7 +48,7 @@ def export(checkpoint: Checkpoint, options: ExportOptions, folder: Path) -> Path
         raise ConversionFailed(scrub(failure.message), log, said=failure.said) from None
     repair(checkpoint, exported, path := folder / f"float{bundle.SUFFIX}")
     shutil.rmtree(exported.parent)
-    checkpoint.release()  # The exporter patches transformers, and keeps its memory.
+    checkpoint.worker.close()  # The exporter patches transformers, and keeps its memory.
     return path
 
 

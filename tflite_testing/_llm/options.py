@@ -48,9 +48,7 @@ class CheckpointOptions:
     """The source of a language model."""
 
     model: Path | None = PATH.option("The folder of a Hugging Face checkpoint, with its config.json and its tokenizer.")
-    allow_unsafe_torch: bool = SWITCH.option(
-        "Load the checkpoint even if that runs Python code stored in it."
-    )
+    allow_unsafe_torch: bool = SWITCH.option("Load the checkpoint even if that runs Python code stored in it.")
     framework_python: Path | None = PATH.option(
         "The Python that has PyTorch, transformers and litert-torch. Default: this one if it has them, or else a "
         "pinned runtime, which is installed at first use."
@@ -92,7 +90,8 @@ class LanguageModelOptions:
     )
     quantization_recipe: tuple[str, ...] = NAMES.option(
         "The conversions to test and compare: float, or names or JSON files of ai-edge-quantizer's recipes, such as "
-        f"dynamic_wi4b32_afp32. They start from a float --tflite_model, if given. Default: {','.join(DEFAULT_RECIPES)}.",
+        f"dynamic_wi4b32_afp32. They start from a float --tflite_model, if given. "
+        f"Default: {','.join(DEFAULT_RECIPES)}.",
         also=("quantization",),
     )
     reference_tflite_model: Path | None = PATH.option(

@@ -164,7 +164,7 @@ def read_constant(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Constant:
 
 
 def read_in_parts(model: Flatbuffer, subgraph: int, tensor: Tensor) -> Iterator[Constant]:
-    """Yields what `read_constant` returns, in consecutive parts of any shape, so that a large one takes little memory."""
+    """Yields what `read_constant` returns, in consecutive parts of any shape, which take little memory."""
     if not tensor.is_quantized or isinstance(tensor, _QuantizedAtRunTime) or tensor.stored_size <= _PART_SIZE:
         yield read_constant(model, subgraph, tensor)
         return

@@ -128,7 +128,9 @@ def _caches(model: Flatbuffer, entry: EntryPoint) -> set[str]:
         return set()
     updated = {op.outputs[0] for op in ops if op.code.name == "DYNAMIC_UPDATE_SLICE" and op.inputs[0] in inputs}
     # A composite op hides the update, but its exporter gives the input and the output one name.
-    return {name for name, index in entry.outputs.items() if index in updated or ("cache" in name and name in entry.inputs)}
+    return {
+        name for name, index in entry.outputs.items() if index in updated or ("cache" in name and name in entry.inputs)
+    }
 
 
 def state_ops(model: Flatbuffer) -> list[Op]:

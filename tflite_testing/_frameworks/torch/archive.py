@@ -77,7 +77,8 @@ class Format(enum.Enum):
         "  model = YourModule()  # With its weights."
     )
     CHECKPOINT = (
-        "is a Hugging Face checkpoint, which has weights and no graph. Load it, and export it:\n"
+        "is a Hugging Face checkpoint, which has weights and no graph. If it generates text, use `llm`, or "
+        "tflite_llm_test. Otherwise load it, and export it:\n"
         "  model = transformers.AutoModel.from_pretrained({path})"
     )
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import io
 import os
 import sys
 import traceback
@@ -215,5 +216,5 @@ def _import_exporter() -> Any:
 def load(options: SourceOptions) -> LanguageModel:
     assert isinstance(options.model, Path)
     transformers.logging.disable_progress_bar()
-    sys.stdin = open(os.devnull)  # noqa: SIM115. transformers may ask whether to run a checkpoint's code.
+    sys.stdin = io.StringIO()  # transformers may ask whether to run a checkpoint's code.
     return LanguageModel(options.model, options.allow_unsafe_torch)

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -173,7 +172,7 @@ class ChatCheck:
         if text in prompt.forms:
             yield Fact("wrong_tokenizer", text=text, difference=_difference(prompt.forms[text], own))
         text = self._call("decode", [start])[0] + text
-        yield Fact("wrong_prompt", expected=right_text, actual=text, at=len(os.path.commonprefix([right_text, text])))
+        yield Fact("wrong_prompt", expected=right_text, actual=text, at=_common_length(right_text, text))
 
     def _fits(self, count: int) -> bool:
         """Returns whether the engine can prefill that many tokens, for which it needs room for its padding too."""
@@ -190,7 +189,7 @@ class ChatCheck:
                 yield Fact("wrong_answer", question=question, expected=expected, actual=actual)
 
     def _other_answer(self, actual: str, choices: list[list[int]], stops: frozenset[int]) -> str | None:
-        """Returns the graph's answer, unless that is the engine's, or parts from it only where two tokens nearly tie."""
+        """Returns the graph's answer, unless that is the engine's, or parts from it where two tokens nearly tie."""
         own = [tokens[0] for tokens in choices if tokens[0] not in stops]
         texts = self._call("decode", [own[:count] for count in range(len(own) + 1)])
         if _plain(texts[-1]) == _plain(actual):
@@ -201,7 +200,7 @@ class ChatCheck:
             if before == _plain(actual) and not stops.isdisjoint(tokens[1:]):
                 return None
             others = self._call("decode", [[*own[:count], token] for token in tokens[1:] if token not in stops])
-            agreed = len(os.path.commonprefix([_plain(texts[-1]), _plain(actual)]))
+            agreed = _common_length(_plain(texts[-1]), _plain(actual))
             if any(_plain(actual).startswith(_plain(other)) and len(_plain(other)) >= agreed for other in others):
                 return None
         return texts[-1]
@@ -212,7 +211,12 @@ def _plain(text: str) -> str:
     return text.replace("\ufffd", "").lstrip(" ")
 
 
+def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Returns the length of the start that two sequences have in common."""
+    differences = (at for at, (left, right) in enumerate(zip(first, second, strict=False)) if left != right)
+    return next(differences, min(len(first), len(second)))
+
+
 def _difference(expected: list[int], actual: list[int]) -> Fact:
-    at = next((at for at, pair in enumerate(zip(expected, actual, strict=False)) if pair[0] != pair[1]), None)
-    at = min(len(expected), len(actual)) if at is None else at
+    at = _common_length(expected, actual)
     return Fact("differs_at_token", at=at, expected=expected[at : at + 4], actual=actual[at : at + 4])

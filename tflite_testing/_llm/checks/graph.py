@@ -85,7 +85,7 @@ def find_decoders(graphs: Graphs) -> list[Decoder]:
     if not decoders:
         raise RequestError(
             f"{name} is not a language model with a cache: none of its signatures ({first_few(list(signatures), 5)}) "
-            "takes one token, returns its caches under the names of their inputs, and gives logits. Test it with `diff`."
+            "takes one token, returns its caches under their inputs' names, and gives logits. Test it with `diff`."
         )
     if "embeddings" in decoders[0].decode.roles and graphs.embedder is None:
         raise RequestError(f"{name} takes embeddings, and has no embedder. Give the whole .litertlm file.")

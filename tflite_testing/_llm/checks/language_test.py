@@ -38,6 +38,7 @@ _MIN_TOKENS = 32  # The figures of a shorter text would be chance.
 _MIN_OWN_WEIGHTS = 0.1  # A converter may fold other constants into weights, but not into nearly all of them.
 # Two kernels' logits may part by this many times the typical error against the source, at one step of an answer.
 _TIE_FACTOR = 4
+_MAX_SLACK = 10  # The source's own round-off adds at most this many tolerances, or it could hide any bug.
 
 
 @dataclass
@@ -176,6 +177,7 @@ class LanguageTest:
         result, steps = subject.result, self._with_sensitivity(subject, steps)
         wrong = [step for step in steps if not step.error <= step.tolerance]
         if not wrong:
+            self._checkpoint.release()
             worst = max(steps, key=lambda step: step.error / (step.tolerance or 1))
             keys = list(dict.fromkeys(call.signature.key for part in subject.sequences for call in part.calls))
             fact = Fact(
@@ -221,7 +223,9 @@ class LanguageTest:
             tokens = list(sequence.tokens[: positions[-1] + 1])
             changes = iter(self._checkpoint.call("sensitivity", tokens, positions, PERTURBATION).tolist())
             steps = [
-                replace(step, tolerance=step.tolerance + NOISE_ALLOWANCE * next(changes))
+                replace(
+                    step, tolerance=step.tolerance + min(NOISE_ALLOWANCE * next(changes), _MAX_SLACK * step.tolerance)
+                )
                 if step.sequence == index
                 else step
                 for step in steps

@@ -134,9 +134,7 @@ def wrong_cache_entry(cache: str, position: int, signature: str) -> str:
 
 
 def wrong_attention() -> str:
-    return (
-        "Its projections and its caches are right. Check the mask, the scale of the scores, and the queries' rotation."
-    )
+    return "Its projections and its caches are right. Check the mask, the scores' scale and the queries' rotation."
 
 
 def other_vocabulary(size: int, expected: int) -> str:
@@ -206,8 +204,8 @@ def no_quality_baseline(path: str, has_other_text: bool) -> str:
 
 
 def bundle_works(texts: int, prompts: int, has_template: bool) -> str:
-    what = "chat prompt" if has_template else "plain prompt"
-    return f"Bundle: LiteRT-LM has the source's tokens for {texts} texts and {counted(prompts, what)}, and its stop tokens."
+    what = "chats" if has_template else "prompts"
+    return f"Bundle: LiteRT-LM has the source's stop tokens, and its tokens for {texts} texts and {prompts} {what}."
 
 
 def answers_are_right(count: int, example: Sequence[str]) -> str:

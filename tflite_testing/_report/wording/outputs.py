@@ -178,6 +178,10 @@ def random_cache(db: float) -> str:
     )
 
 
+def noisy_cache(db: float) -> str:
+    return f"Its quality is inconclusive ({db:.1f} dB), because a cache's noise matters only through the other outputs"
+
+
 def noisier_than_rounding(db: float, minimum: float) -> str:
     return f"{_sqnr_and_minimum(db, minimum)}. That is more noise than rounding explains"
 
