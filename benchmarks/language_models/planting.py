@@ -64,7 +64,7 @@ def changed_input(signature: str, name: str, kernel: str, number: float, only_fo
         for op, operator in zip(model.ops(entry.subgraph), graph.operators, strict=True):
             if only_for in op.layer:
                 operator.inputs = [constant + 1 if operand == index else operand for operand in op.inputs]
-        options = f"{kernel.title()}Options"
+        options = "MaximumMinimumOptions" if kernel == "MINIMUM" else f"{kernel.title()}Options"
         added = table("Operator", opcodeIndex=add_op_code(tables, kernel), inputs=[index, constant])
         added.outputs, added.builtinOptions = [constant + 1], table(options)
         added.builtinOptionsType = getattr(schema.BuiltinOptions, options)

@@ -294,3 +294,19 @@ def test_detections_match_in_any_order():
     assert not match_by_overlap(found | {"num": np.array([20])}, found | {"num": np.array([10])})[0]
     with pytest.raises(ValueError, match="role of masks"):
         match_by_overlap(*[found | {"masks": corners}] * 2)
+
+
+def test_a_cache_is_measured_with_its_carried_values_and_its_noise_alone_does_not_fail():
+    random, calls = np.random.default_rng(0), [Call(kind="recorded", fresh=not step, step=step) for step in range(8)]
+    values, noise = random.normal(size=(2, 8, 64)).astype("f")
+    cache = Numerics("dynamic", is_cache=True, beside_cache=True)
+
+    def compared(error, numerics=cache, **limits):
+        sides = ([side * (np.arange(8) <= step)[:, None] for step in range(8)] for side in (values, values + error))
+        return compare_outputs(*sides, numerics, calls, **limits)
+
+    assert compared(0.03 * noise).sqnr_db == pytest.approx(30, abs=1.5) and not compared(0.03 * noise).unmeasured
+    assert compared(noise).verdict == "match" and compared(noise).unmeasured
+    assert compared(noise, min_sqnr_db=15).verdict == "mismatch"
+    assert compared(noise, Numerics("dynamic", beside_cache=True)).verdict == "mismatch"
+    assert compared(np.nan).verdict == "mismatch"

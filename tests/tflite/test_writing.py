@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 from on_host import start
 
-from tflite_testing._tflite import packing, writing
+from tflite_testing._tflite import constants, packing, writing
 from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.float_model import in_float
 
 
 def test_weights_behind_the_flatbuffer_are_written_and_kept(lab, monkeypatch):
@@ -17,6 +19,23 @@ def test_weights_behind_the_flatbuffer_are_written_and_kept(lab, monkeypatch):
         np.testing.assert_array_equal(
             start(rewritten.content[:]).invoke("serving_default", {"x": x})["y"], x @ kernel + kernel[1]
         )
+
+
+@pytest.mark.parametrize("limit", ["MOST_BYTES_AT_ONCE", "MOST_BYTES_INSIDE"])
+@pytest.mark.parametrize("recipe", ["dynamic_wi8_afp32", "dynamic_wi4b32_afp32"])
+def test_a_large_model_is_dequantized_and_written_part_by_part(lab, monkeypatch, limit, recipe):
+    random = np.random.default_rng(0)
+    kernel, x = random.normal(size=(64, 35)).astype("f"), random.normal(size=(1, 64)).astype("f")
+    model = Flatbuffer.read(
+        lab.convert(lab.save(lambda x: {"y": x @ kernel}, x=[1, 64]), f"--quantization_recipe={recipe}")
+    )
+    at_once = start(writing.pack(in_float(model))).invoke("serving_default", {"x": x})["y"]
+    np.testing.assert_allclose(at_once, x @ kernel, atol=3)
+    monkeypatch.setattr(packing, limit, 0)
+    monkeypatch.setattr(constants, "_PART_SIZE", 200)
+    in_parts = writing.pack_used(in_float(model))
+    np.testing.assert_array_equal(start(in_parts.content[:]).invoke("serving_default", {"x": x})["y"], at_once)
+    assert all(in_parts.data(tensor.buffer).ctypes.data % 16 == 0 for tensor in in_parts.constants(0).values())
 
 
 def test_a_scratch_model_leaves_no_file(lab):
