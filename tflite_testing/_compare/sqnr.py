@@ -73,8 +73,8 @@ class SignalToNoise(Rule):
     the right classes, and for a decoder with float activations, which amplifies any noise when its cache and its mask
     are random. That applies only if the minimum `is_default` and there is no real test data.
 
-    In a decoder's cache, every value is signal: one that is the same in all steps has only been carried along. Its noise
-    matters only through the other outputs, so under the default minimum it is inconclusive on test data too.
+    In a decoder's cache, every value is signal: one that is the same in all steps has only been carried along. Its
+    noise matters only through the other outputs, so under the default minimum it is inconclusive on test data too.
     """
 
     name = "sqnr"

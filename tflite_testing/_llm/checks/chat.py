@@ -103,7 +103,8 @@ class ChatCheck:
             self._add(self._stop_failures(stops))
             usable = []
             with self._as_finding():
-                usable = self._check_prompts([] if start is None else [start])
+                if not count:  # With another tokenizer, every prompt differs.
+                    usable = self._check_prompts([] if start is None else [start])
             result.in_settings = len(result.findings) > count
             if not result.findings:
                 self._add(self._answer_failures(usable, stops))

@@ -36,8 +36,9 @@ T = TypeVar("T")
 
 _MIN_TOKENS = 32  # The figures of a shorter text would be chance.
 _MIN_OWN_WEIGHTS = 0.1  # A converter may fold other constants into weights, but not into nearly all of them.
-# Two kernels' logits may part by this many times the typical error against the source, at one step of an answer.
-_TIE_FACTOR = 4
+# The engine's kernels round differently, so it may pick a token whose logit trails by this many times the typical error
+# against the source. Much of that error comes from the weights, which both share, so the lead also has a fixed limit.
+_TIE_FACTOR, _MAX_TIE = 4, 2.0
 _MAX_SLACK = 10  # The source's own round-off adds at most this many tolerances, or it could hide any bug.
 
 
@@ -163,7 +164,7 @@ class LanguageTest:
             if not bundle.is_bundle(subject.path):
                 return result.notes.append(Fact("no_bundle"))
             typical = float(np.sqrt(np.mean([step.lead_error**2 for step in steps])))
-            margin = max(_TIE_FACTOR * typical, *(step.tolerance for step in steps))
+            margin = max(min(_TIE_FACTOR * typical, _MAX_TIE), *(step.tolerance for step in steps))
             suppressed, decoder = self._facts.suppressed_tokens, subject.decoders[-1]
 
             def generate(prompt: list[int], length: int, stops: frozenset[int]) -> list[list[int]]:

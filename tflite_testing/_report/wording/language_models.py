@@ -134,7 +134,7 @@ def wrong_cache_entry(cache: str, position: int, signature: str) -> str:
 
 
 def wrong_attention() -> str:
-    return "Its projections and its caches are right. Check the mask, the scores' scale and the queries' rotation."
+    return "Its projections and caches are right. Check the mask, the scores' scale and the queries' rotation."
 
 
 def other_vocabulary(size: int, expected: int) -> str:
