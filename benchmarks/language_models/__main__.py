@@ -21,8 +21,9 @@ from tflite_testing._frameworks.torch.framework import PyTorch
 from tflite_testing._llm.checkpoint import Checkpoint
 from tflite_testing._llm.checks.chat import engine_python
 from tflite_testing._llm.checks.graph import Graphs, find_decoders
-from tflite_testing._llm.checks.language_test import FileResult, LanguageTest
+from tflite_testing._llm.checks.language_test import LanguageTest
 from tflite_testing._llm.checks.plan import plan_sequences
+from tflite_testing._llm.checks.subject import FileResult
 from tflite_testing._llm.checks.text import read_text
 from tflite_testing._llm.options import LanguageModelOptions, QualityOptions
 from tflite_testing._options.table import SourceOptions

@@ -259,3 +259,30 @@ def test_an_environment_with_pytorch_converts_and_tests_by_itself(workspace, rep
     assert not query(workspace, "filter('_runtime//', deps(//own:all))")
     (result,) = workspace.bazel("test", "//own:encoder").succeeded().tests.values()
     assert "ai-edge-litert 2.3" in result.log
+
+
+LANGUAGE_MODELS = """
+load("@rules_tflite//:tflite_rules.bzl", "tflite_llm_test")
+
+tflite_llm_test(
+    "tiny", "checkpoint", "prompts.txt", cache_length = 96, prefill_lengths = [16], steps = 16, baseline = "tiny.json",
+    quantization_recipe = ["dynamic_wi8_afp32", "dynamic_wi4b32_afp32"],
+)
+tflite_llm_test("own_file", "checkpoint", tflite_model_file = ":tiny_dynamic_wi4b32_afp32.litertlm", max_kl = 0.0001)
+tflite_llm_test("too_short", "checkpoint", cache_length = 8, prefill_lengths = 16, quantization_recipe = "dynamic")
+"""
+
+
+@pytest.mark.slow
+def test_a_language_model_is_converted_tested_and_shipped(workspace):
+    workspace.write("llm/BUILD", LANGUAGE_MODELS)
+    workspace.write("llm/prompts.txt", "What is the capital of France?\n")
+    writer, folder = ROOT / "tests/tiny_checkpoint.py", workspace.folder / "llm/checkpoint"
+    workspace.bazel("run", "@rules_tflite//tools:pytorch_python", writer, folder).succeeded()
+    workspace.bazel("run", "//llm:tiny.update").succeeded()
+    recorded = json.loads((workspace.folder / "llm/tiny.json").read_text())
+    assert list(recorded["models"]) == ["dynamic_wi8_afp32", "dynamic_wi4b32_afp32"]
+    tests = workspace.bazel("test", "//llm:all").tests
+    assert tests["//llm:tiny"].passed and "greedy answer" in tests["//llm:tiny"].log, tests["//llm:tiny"].log
+    assert not tests["//llm:own_file"].passed and "change max_kl" in tests["//llm:own_file"].log
+    assert not tests["//llm:too_short"].passed and "the cache holds only 8 tokens" in tests["//llm:too_short"].log

@@ -6,7 +6,8 @@ Loading PyTorch and exporting take most of the time. So these tests are in one f
 import json
 import shlex
 import shutil
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,7 +19,8 @@ from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact
 from tflite_testing._llm import conversion
 from tflite_testing._llm.checkpoint import Checkpoint
-from tflite_testing._llm.checks.language_test import FileResult, LanguageTest
+from tflite_testing._llm.checks.language_test import LanguageTest
+from tflite_testing._llm.checks.subject import FileResult
 from tflite_testing._llm.checks.text import read_text
 from tflite_testing._llm.options import ExportOptions, LanguageModelOptions, QualityOptions, parse_recipe
 from tflite_testing._options.table import SourceOptions
@@ -115,6 +117,7 @@ def test_a_correct_bundle_passes_every_check(tiny, name):
     assert low <= tested.result.quality.kl < high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["weight_only_wi8_afp32", "dynamic_wi4c_hr_afp32"])
 def test_other_kinds_of_quantization_are_audited(tiny, recipe):
     tested = tiny.check(tiny.quantized(recipe, tiny.files["float"]))
@@ -132,13 +135,20 @@ def test_a_width_that_fits_no_block_gets_smaller_blocks_or_eight_bits(tiny):
     ]
 
 
-CAUSES = {"rotary base": "wrong_rotation", "position": "wrong_rotation", "mask": "wrong_attention"}
+# The rotary embedding is relative, so a shift of every position shows only after a prefill, which has no shift.
+SYMPTOMS = {
+    "weight": ("module_is_wrong", 0),
+    "rotary base": ("wrong_rotation", 1),
+    "position": ("wrong_rotation", 8),
+    "mask": ("wrong_attention", 0),
+    "swapped caches": ("swapped_caches", 1),
+}
 
 
 @pytest.mark.parametrize("name", ["float", "int8"])
 @pytest.mark.parametrize("bug", planting.GRAPH_BUGS)
 def test_a_planted_bug_is_caught_at_its_layer(tiny, bug, name):
-    edit, layer = planting.GRAPH_BUGS[bug]
+    (edit, layer), (cause, first_wrong_step) = planting.GRAPH_BUGS[bug], SYMPTOMS[bug]
     tested = tiny.check(tiny.planted(edit, name))
     facts = tested.facts()
     assert len(tested.result.findings) == 1, tested.text
@@ -146,10 +156,8 @@ def test_a_planted_bug_is_caught_at_its_layer(tiny, bug, name):
         assert facts["source_layer"]["layer"] == layer and "wrong_constant" in facts
         return
     assert facts["first_wrong_module"]["module"] == layer, tested.text
-    assert (CAUSES | {"weight": "module_is_wrong", "swapped caches": "swapped_caches"})[bug] in facts, tested.text
-    assert (
-        facts["at_position"]["position"] == (1 if bug in ("rotary base", "swapped caches") else 0) or bug == "position"
-    )
+    assert cause in facts, tested.text
+    assert facts["at_position"]["position"] == first_wrong_step
 
 
 def test_a_wrong_scale_of_int4_blocks_is_caught(tiny):
@@ -181,6 +189,20 @@ def test_infinite_logits_fail_without_the_audit(tiny):
     assert "nonfinite_logits" in tested.facts() and tested.result.notes == [Fact("graph_not_audited")]
 
 
+def ignored_zero_points(model, tables):
+    """Stores the last weights with a zero point, which the kernels for float activations take to be 0."""
+    op = [op for op in model.all_ops() if op.code.name == "FULLY_CONNECTED"][-1]
+    weights = tables.subgraphs[op.subgraph].tensors[op.inputs[1]]
+    tables.buffers[weights.buffer].data = (model.data(weights.buffer).view("b") // 2 + 60).view("B")
+    weights.quantization.scale = weights.quantization.scale * 2
+    weights.quantization.zeroPoint = weights.quantization.zeroPoint + 60
+
+
+def test_a_kernel_that_misreads_its_weights_is_caught(tiny):
+    tested = tiny.check(tiny.planted(ignored_zero_points, "int8"))
+    assert tested.facts()["kernel_example"]["sample"]["signature"] == "decode", tested.text
+
+
 def folded_norm(model, tables):
     """Moves a factor of 2 from the last norm into the weights after it, as a converter may."""
     *_, norm, head = (op for op in model.ops(model.entries["decode"].subgraph) if op.code.name != "RESHAPE")
@@ -207,11 +229,23 @@ def test_two_bugs_at_once_are_settled_by_a_new_conversion(tiny):
     assert "wrong_constant" in tiny.check(tiny.planted(edit, "int8")).facts()
 
 
-def test_a_file_from_another_checkpoint_is_called_that(tiny, write_checkpoint, tmp_path):
-    with Checkpoint(SourceOptions(write_checkpoint("llama", "1"))) as other:
-        for name in ("float", "int8"):
-            facts = Tiny(other, tmp_path).check(tiny.files[name]).facts()
-            assert facts.keys() == {"other_checkpoint"} and facts["other_checkpoint"]["own"] == 0
+@pytest.mark.parametrize("name", ["float", "int8"])
+def test_a_file_from_another_checkpoint_is_called_that(tiny, name):
+    def retrain(model, tables):
+        random = np.random.default_rng(0)
+        for tensor in (
+            tensor for tensor in model.all_tensors() if len(tensor.shape) == 2 and tensor.stored_size > 1000
+        ):
+            if len(data := model.data(tensor.buffer)):
+                tables.buffers[tensor.buffer].data = random.permutation(data.view(tensor.dtype)).view("B")
+
+    facts = tiny.check(tiny.planted(retrain, name)).facts()
+    assert facts.keys() == {"other_checkpoint"} and facts["other_checkpoint"]["own"] == 0
+
+
+def test_a_file_with_another_vocabulary_is_called_that(tiny, monkeypatch):
+    monkeypatch.setattr(tiny.checkpoint, "facts", replace(tiny.checkpoint.facts, vocabulary=32_000))
+    assert list(tiny.check(tiny.files["float"]).facts()) == ["other_vocabulary"]
 
 
 # The bundle
@@ -232,9 +266,13 @@ def test_wrong_settings_are_caught_and_repaired(tiny, name, changes, fact):
     assert list(tested.facts()) == [fact] and tested.result.workaround
 
 
-def test_another_tokenizer_is_caught_and_gets_no_workaround(tiny):
-    import zlib
+def test_a_base_model_needs_its_start_token(tiny, monkeypatch):
+    monkeypatch.setattr(tiny.checkpoint, "facts", replace(tiny.checkpoint.facts, chat_template=None, start_token=1))
+    tested = tiny.check(tiny.with_settings("float", start=None))
+    assert list(tested.facts()) == ["missing_start_token"] and tested.result.workaround
 
+
+def test_another_tokenizer_is_caught_and_gets_no_workaround(tiny):
     whole = Bundle(tiny.files["float"])
     (section,) = (section for section in whole.sections if section.kind == 6)
     tokenizer = json.loads(zlib.decompress(whole.read(section)[8:])) | {"normalizer": {"type": "Lowercase"}}
@@ -385,6 +423,7 @@ def with_config(tiny, tmp_path, **changes):
     return folder
 
 
+@pytest.mark.slow
 def test_missing_weights_are_not_filled_with_random_ones(tiny, cli, tmp_path):
     folder = with_config(tiny, tmp_path, num_hidden_layers=3)
     outcome = cli("convert", f"--model={folder}", f"--output_file={tmp_path / 'model.tflite'}")

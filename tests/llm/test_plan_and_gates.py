@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tflite_testing._core.errors import RequestError
+from tflite_testing._llm.checks.chat import other_answer
 from tflite_testing._llm.checks.gates import QualityBaseline, limit_findings
 from tflite_testing._llm.checks.graph import Decoder, TokenCall, TokenSignature
 from tflite_testing._llm.checks.logits import Quality, _compare
@@ -86,6 +87,29 @@ def test_a_baseline_is_written_as_stored_and_replaces_no_other_file(tmp_path):
     path.write_text('{"version": 3}')
     with pytest.raises(RequestError, match="is not a baseline of a language model"):
         QualityBaseline(path, will_update=True)
+
+
+@pytest.mark.parametrize(
+    ("actual", "choices", "is_right"),
+    [
+        ("It is Paris", [[1], [2], [3], [0]], True),
+        ("It is Rome", [[1], [2], [3], [0]], False),
+        ("It is Rome is", [[1], [2], [3, 4], [0]], True),
+        ("It is Rome", [[1], [2, 4], [3], [0]], False),
+        ("It is", [[1], [2], [3, 0], [0]], True),
+        ("It is", [[1], [2], [3], [0]], False),
+        ("It is Paris is", [[1], [2], [3], [0, 2]], True),
+        ("It is Paris is", [[1], [2], [3], [0]], False),
+        ("", [[1], [0]], False),
+    ],
+)
+def test_an_answer_may_part_from_the_graphs_only_at_a_tie(actual, choices, is_right):
+    words = ["<end>", "It", " is", " Paris", " Rome"]
+
+    def decode(sequences):
+        return ["".join(words[token] for token in tokens) for tokens in sequences]
+
+    assert (other_answer(actual, choices, frozenset([0]), decode) is None) == is_right
 
 
 def test_a_text_from_windows_is_the_same_text(tmp_path):

@@ -1,121 +1,90 @@
-"""Audits a quantized language model in a worker, one layer at a time: its constants, and its kernels.
+"""Audits a quantized file, since quality figures cannot tell a small bug from the noise of rounding.
 
-The audit of the constants also writes the *float graph*: the model's own ops with the original weights. That rounds
-nothing, so the caller holds it to the source as it does a float file, which proves the graph structure.
+The constants and the graph structure are audited against the first source of float weights that can decide. The
+checkpoint's own weights need no conversion. But a converter may change weights, as by folding a norm into them. So if
+the constants differ from the checkpoint's, and the graph does not work with those either, a new conversion decides.
 """
 
-import shutil
-from dataclasses import dataclass, field, replace
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from tflite_testing._audit.constants import ConstantAudit
-from tflite_testing._audit.kernels import KernelAudit, make_op_models
-from tflite_testing._audit.omissions import omission_facts
-from tflite_testing._core.calls import Call
-from tflite_testing._core.findings import Fact
-from tflite_testing._devices.host.devices import Xnnpack
-from tflite_testing._llm.checks.graph import Graphs, Rollout
-from tflite_testing._llm.checks.plan import TokenSequence
-from tflite_testing._llm.checks.weights import Original, Originals
-from tflite_testing._run.session import AuditFailure
-from tflite_testing._tflite.constants import rounded_constants, storage_key
-from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
-from tflite_testing._tflite.float_model import in_float, readers
-from tflite_testing._tflite.writing import pack_used
+from tflite_testing._audit.omissions import omit_on_error
+from tflite_testing._core.findings import Fact, Finding
+from tflite_testing._llm import conversion
+from tflite_testing._llm.checks import layer_audit
+from tflite_testing._llm.checks.float_rule import judge_float
+from tflite_testing._llm.checks.graph import Graphs
+from tflite_testing._llm.checks.subject import TestedFile
+from tflite_testing._llm.options import ExportOptions
+from tflite_testing._tflite.constants import Unauditable
+from tflite_testing._tflite.flatbuffer import Flatbuffer
+
+_MIN_OWN_WEIGHTS = 0.1  # A converter may fold other constants into weights, but not into nearly all of them.
 
 
-@dataclass
-class AuditedConstants:
-    """What the audit of the constants found. `unpaired` counts those without an original, which stay rounded."""
-
-    float_graphs: list[Path] = field(default_factory=list)
-    count: int = 0
-    worst: float = 0.0
-    unpaired: int = 0
-    failures: list[AuditFailure] = field(default_factory=list)
-
-
-def count_own_weights(graphs: Graphs, folder: Path) -> tuple[int, int]:
-    """Returns how many of a model's matrices of weights are the checkpoint's, and how many could be compared."""
-    originals = Originals(folder)
-    found = [original for model in graphs.models if originals for original in originals.of_model(model).values()]
-    return sum(bool(original and original.is_close) for original in found), len(found)
+def has_own_weights(file: TestedFile) -> bool:
+    """Returns False, and adds a finding, if hardly any of a file's weights are those of the checkpoint."""
+    own = count = 0
+    with contextlib.suppress(Unauditable):
+        own, count = file.in_worker(layer_audit.count_own_weights, file.graphs, file.checkpoint.folder)
+    if own >= _MIN_OWN_WEIGHTS * count:
+        return True
+    fact = Fact("other_checkpoint", own=own, count=count, checkpoint=str(file.checkpoint.folder))
+    file.result.findings.append(Finding("mismatch", "audit", fact))
+    return False
 
 
-def audit_constants(
-    graphs: Graphs, reference: Graphs | None, checkpoint: Path, folder: Path
-) -> AuditedConstants | None:
-    """Audits the constants against a float model's, or else the checkpoint's, and writes the float graphs to `folder`.
-
-    Returns None if there is no float model, and the checkpoint has no original for some constant.
-    """
-    result, originals = AuditedConstants(), Originals(checkpoint)
-    for number, model in enumerate(graphs.models):
-        found = originals.of_model(model)
-        if reference:
-            audit = ConstantAudit(model, reference.models[min(number, len(reference.models) - 1)])
-            float_graph = pack_used(in_float(model, audit.original))
+def audit(file: TestedFile, reference: Path | None) -> None:
+    """Audits a file's constants, graph structure and kernels. `reference` is the user's float model, if any."""
+    result, unverified, omissions = file.result, list[Fact](), list[Fact]()
+    with omit_on_error("the graph", unverified):
+        for float_model in [Graphs.read(reference)] if reference else _float_models(file):
+            if _audit_graph(file, float_model):
+                break
+    for omission in unverified:
+        fact = Fact("graph_not_verified", reason=omission["reason"].partition("\n")[0].rstrip("."))
+        result.findings.append(Finding("vacuous", "audit", fact))
+    with omit_on_error("the ops", omissions):
+        covering = [sequence for sequence in file.sequences if not sequence.measures_quality]
+        count, failures, left_out = file.in_worker(layer_audit.audit_kernels, file.graphs, covering, file.pad_token)
+        omissions += left_out
+        if failures:
+            result.findings.append(_first_of(failures))
         else:
-            operands = _rounded_operands(model)
-            if not all(found[storage_key(model, op.subgraph, tensor)] for op, _, tensor in operands):
-                return None
-            float_graph = _with_originals(model, found)
-            audit = ConstantAudit(model, float_graph)
-            for operand in operands:
-                audit.original(*operand)
-        result.float_graphs.append(Path(shutil.move(str(float_graph.path), folder / f"float_graph_{number}.tflite")))
-        # Every signature has the same weights. The last one decodes, and its ops have the best names.
-        failures = {storage_key(model, *place): failure for place, failure in audit.failures.items()}
-        for key, failure in failures.items():
-            original = found.get(key)
-            result.failures.append(replace(failure, layer=", ".join(original.matrices)) if original else failure)
-        result.count += len({tensor.buffer for _, _, tensor in _rounded_operands(model)})
-        result.worst = max(result.worst, audit.figures()["worst_constant"])
-        result.unpaired += len({tensor.buffer for _, tensor in audit.unpaired})
-    return result
+            result.checks.append(Fact("kernels_are_right", count=count))
+    result.notes += [Fact("left_out_of_audit", omission=omission) for omission in omissions]
 
 
-def _rounded_operands(model: Flatbuffer) -> list[tuple[Op, int, Tensor]]:
-    """Returns each op that reads a rounded constant, with the operand's position and the constant."""
-    operands = []
-    for subgraph in range(model.subgraph_count):
-        rounded = rounded_constants(model, subgraph)
-        for op in readers(model, subgraph):
-            operands += [(op, position, rounded[index]) for position, index in enumerate(op.inputs) if index in rounded]
-    return operands
+def _float_models(file: TestedFile) -> Iterator[Graphs | None]:
+    """Yields None, which stands for the checkpoint's own weights, and then a new conversion with the file's sizes."""
+    yield None
+    decoder = file.decoders[0]
+    options = ExportOptions(tuple(prefill.length for prefill in decoder.prefills), decoder.decode.cache_length)
+    with tempfile.TemporaryDirectory() as folder:
+        converted = Graphs.read(conversion.export(file.checkpoint, options, Path(folder)))
+    yield converted
 
 
-def _with_originals(model: Flatbuffer, found: dict[Any, Original | None]) -> Flatbuffer:
-    weights = {key: original.in_float32() for key, original in found.items() if original}
-    return pack_used(in_float(model, lambda op, _, tensor: weights[storage_key(model, op.subgraph, tensor)]))
+def _audit_graph(file: TestedFile, float_model: Graphs | None) -> bool:
+    """Audits the constants and the graph structure, and returns whether these float weights could decide."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = file.graphs, float_model, file.checkpoint.folder, Path(folder)
+        if (constants := file.in_worker(layer_audit.audit_constants, *arguments)) is None:
+            return False
+        if constants.unpaired:
+            raise Unauditable(f"the float model has other ops, and lacks {constants.unpaired} of the file's constants")
+        graphs = Graphs(*map(Flatbuffer.read, constants.float_graphs))
+        if not constants.failures:
+            file.result.checks.append(Fact("weights_are_right", count=constants.count, worst=constants.worst))
+            judge_float(file, graphs, file.steps_of(graphs))
+        elif float_model or all(step.is_within_tolerance for step in file.steps_of(graphs)):
+            file.result.findings.append(_first_of([failure.statement() for failure in constants.failures]))
+        else:
+            return False
+    return True
 
 
-def audit_kernels(graphs: Graphs, sequences: list[TokenSequence], pad_token: int) -> tuple[int, list[Fact], list[Fact]]:
-    """Compares each quantized op with the float op on the same inputs, in the first call of each signature.
-
-    Returns the number of audited ops, the failures and the omissions.
-    """
-    device, audits, failures = Xnnpack(), [], {}
-    for model in graphs.models:
-        models = make_op_models(model)
-        audits.append((models, KernelAudit(device, models)))
-        audits[-1][1].call = Call(kind="recorded")
-    rollout = Rollout(graphs, pad_token, *(audit.invoke for _, audit in audits))
-    seen = set()
-    for sequence in sequences:
-        rollout.cache = {}
-        for call in (call for call in sequence.calls if call.signature.key not in seen):
-            seen.add(call.signature.key)
-            rollout.run(call, sequence.tokens[call.start : call.start + call.count])
-            step = Fact("at_position", position=call.start, signature=call.signature.key)
-            for number, (_, audit) in enumerate(audits):
-                for op, failure in audit.found.failures.items():
-                    failures.setdefault((number, op), failure.statement().changed("kernel_example", sample=step))
-    omitted = [
-        (op.label, (models.omissions | audit.found.omissions).get(op, "no call runs it"))
-        for models, audit in audits
-        for op in (*models.omissions, *models.ops)
-        if op not in audit.found.audited
-    ]
-    return sum(len(audit.found.audited) for _, audit in audits), list(failures.values()), omission_facts(omitted)
+def _first_of(failures: list[Fact]) -> Finding:
+    return Finding("mismatch", "audit", Fact("first_of", first=failures[0], count=len(failures)))

@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -159,9 +160,8 @@ class ChatCheck:
                 usable.append((prompt.messages[0]["content"] if prompt.messages else text, text, start + own))
         if usable and self._source.facts.chat_template:
             question, _, tokens = min(usable, key=lambda entry: len(entry[2]))
-            turns = 2 if self._fits(2 * len(tokens) + 8) else 1
-            if (count := self._call("chat", [question] * turns)) != len(tokens):
-                self._add(iter([Fact("wrong_prompt_length", expected=len(tokens), actual=count)]))
+            # A second turn fails if the template rewrites the first.
+            self._call("chat", [question] * (2 if self._fits(2 * len(tokens) + _ANSWER_LENGTH) else 1))
         return usable
 
     def _prompt_failures(self, prompt: Prompt, text: str, start: list[int], own: list[int]) -> Iterator[Fact]:
@@ -186,25 +186,31 @@ class ChatCheck:
             length = min(_ANSWER_LENGTH, self._decoder.decode.cache_length - len(tokens))
             actual, choices = self._call("answer", text, length), self._generate(tokens, length, single)
             self._result.answers.append((question, actual))
-            if (expected := self._other_answer(actual, choices, single)) is not None:
+            if (expected := other_answer(actual, choices, single, partial(self._call, "decode"))) is not None:
                 yield Fact("wrong_answer", question=question, expected=expected, actual=actual)
 
-    def _other_answer(self, actual: str, choices: list[list[int]], stops: frozenset[int]) -> str | None:
-        """Returns the graph's answer, unless that is the engine's, or parts from it where two tokens nearly tie."""
-        own = [tokens[0] for tokens in choices if tokens[0] not in stops]
-        texts = self._call("decode", [own[:count] for count in range(len(own) + 1)])
-        if _plain(texts[-1]) == _plain(actual):
+
+def other_answer(
+    actual: str, choices: list[list[int]], stops: frozenset[int], decode: Callable[[list[list[int]]], list[str]]
+) -> str | None:
+    """Returns the graph's answer, unless the engine's is the same, or parts from it where two tokens nearly tie.
+
+    The engine gives only text, so `decode` turns the graph's `choices` into texts too.
+    """
+    own = [tokens[0] for tokens in choices if tokens[0] not in stops]
+    texts, actual = decode([own[:count] for count in range(len(own) + 1)]), _plain(actual)
+    if _plain(texts[-1]) == actual:
+        return None
+    agreed = _common_length(_plain(texts[-1]), actual)
+    for count, (_, *seconds) in enumerate(choices):
+        if not actual.startswith(before := _plain(texts[count])):
+            break
+        if before == actual and not stops.isdisjoint(seconds):
             return None
-        for count, tokens in enumerate(choices):
-            if not _plain(actual).startswith(before := _plain(texts[count])):
-                break
-            if before == _plain(actual) and not stops.isdisjoint(tokens[1:]):
-                return None
-            others = self._call("decode", [[*own[:count], token] for token in tokens[1:] if token not in stops])
-            agreed = _common_length(_plain(texts[-1]), _plain(actual))
-            if any(_plain(actual).startswith(_plain(other)) and len(_plain(other)) >= agreed for other in others):
-                return None
-        return texts[-1]
+        others = map(_plain, decode([[*own[:count], token] for token in seconds if token not in stops]))
+        if any(actual.startswith(other) and len(other) >= agreed for other in others):
+            return None
+    return texts[-1]
 
 
 def _plain(text: str) -> str:

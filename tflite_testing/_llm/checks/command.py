@@ -18,7 +18,8 @@ from tflite_testing._llm import conversion
 from tflite_testing._llm.checkpoint import Checkpoint
 from tflite_testing._llm.checks.gates import QualityBaseline
 from tflite_testing._llm.checks.graph import Graphs, find_decoders
-from tflite_testing._llm.checks.language_test import FileResult, LanguageTest
+from tflite_testing._llm.checks.language_test import LanguageTest
+from tflite_testing._llm.checks.subject import FileResult
 from tflite_testing._llm.checks.text import read_text
 from tflite_testing._llm.options import DEFAULT_RECIPES, FLOAT, ExportOptions, LanguageModelOptions, parse_recipe
 from tflite_testing._options.conversion import Recipe

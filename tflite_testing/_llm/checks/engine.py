@@ -39,15 +39,12 @@ class LiteRtLm:
         ):
             return chat.render_message_to_string(messages[-1])
 
-    def chat(self, questions: list[str]) -> int:
-        """Asks the questions in one conversation, and returns how many tokens the engine read for the first."""
+    def chat(self, questions: list[str]) -> None:
+        """Asks the questions in one conversation, as an app does, and takes one token of each answer."""
         settings = {"sampler_config": self._greedy, "max_output_tokens": 1}
         with _as_model_error("chat"), self._engine.create_conversation(**settings) as chat:
-            counts = []
             for question in questions:
                 chat.send_message(question)
-                counts.append(chat.token_count - 1)  # Without the token of the answer.
-            return counts[0]
 
     def answer(self, prompt: str, length: int) -> str:
         """Returns the text that follows a prompt, up to a stop token or `length` tokens."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.files import check_model_file
+from tflite_testing._core.findings import Fact
 from tflite_testing._core.prose import first_few
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, is_integer, numpy_dtype
 from tflite_testing._tflite import bundle
@@ -68,6 +69,10 @@ class TokenCall:
     start: int
     count: int = 1
     is_step: bool = False
+
+    @property
+    def place(self) -> Fact:
+        return Fact("at_position", position=self.start, signature=self.signature.key)
 
 
 def find_decoders(graphs: Graphs) -> list[Decoder]:

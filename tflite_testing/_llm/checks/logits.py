@@ -9,7 +9,11 @@ from tflite_testing._compare.thresholds import RELATIVE_TOLERANCE
 from tflite_testing._compare.values import absolute_error, largest, without_masks
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._llm.checks.graph import Decoder, Graphs, Rollout, TokenCall
-from tflite_testing._llm.checks.plan import TokenSequence, prompt_calls
+from tflite_testing._llm.checks.plan import TokenSequence, fill_cache
+
+# The engine's kernels round differently, so it may pick a token whose logit trails by this many times the typical error
+# against the source. Much of that error comes from the weights, which both share, so the lead also has a fixed limit.
+_TIE_FACTOR, _MAX_TIE = 4, 2.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class StepResult:
     kl: float
     agrees: bool
     losses: tuple[float, float] | None
+
+    @property
+    def is_within_tolerance(self) -> bool:
+        return self.error <= self.tolerance
 
 
 @dataclass(frozen=True)
@@ -89,6 +97,12 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum())
 
 
+def tie_margin(steps: list[StepResult]) -> float:
+    """Returns how near two logits of a graph must be for another kernel to choose the second."""
+    typical = float(np.sqrt(np.mean([step.lead_error**2 for step in steps])))
+    return max(min(_TIE_FACTOR * typical, _MAX_TIE), *(step.tolerance for step in steps))
+
+
 def greedy_answer(
     rollout: Rollout,
     decoder: Decoder,
@@ -102,7 +116,7 @@ def greedy_answer(
 
     Returns for each step the first choice, followed by the tokens whose logits are within `margin` of it.
     """
-    list(rollout.steps(prompt, prompt_calls(decoder, len(prompt) - 1)))
+    list(rollout.steps(prompt, fill_cache(decoder, 0, len(prompt) - 1)))
     token, choices = prompt[-1], []
     for position in range(len(prompt) - 1, len(prompt) - 1 + length):
         logits = rollout.run(TokenCall(decoder.decode, position), [token])

@@ -21,6 +21,11 @@ class TokenSequence:
     def steps(self) -> list[TokenCall]:
         return [call for call in self.calls if call.is_step]
 
+    @property
+    def for_source(self) -> tuple[list[int], list[int]]:
+        """The tokens that the source reads at once, and the positions at which its logits are wanted."""
+        return list(self.tokens[: self.calls[-1].start + 1]), [call.start for call in self.steps]
+
 
 def plan_sequences(
     decoders: list[Decoder], text: list[int], start: list[int], steps: int, max_positions: int | None
@@ -43,11 +48,6 @@ def plan_sequences(
     return sequences
 
 
-def prompt_calls(decoder: Decoder, count: int) -> list[TokenCall]:
-    """Returns the calls that write the first `count` tokens to an empty cache."""
-    return _fill(decoder, 0, count)
-
-
 def _cover(decoder: Decoder, room: int) -> Iterator[list[TokenCall]]:
     """Yields sequences in which each prefill signature runs full and partly full, and the last fills the cache."""
     calls: list[TokenCall] = []
@@ -62,10 +62,10 @@ def _cover(decoder: Decoder, room: int) -> Iterator[list[TokenCall]]:
             calls += [TokenCall(prefill, position, count), *_steps(decoder.decode, position + count, end)]
             position = end
     last = max(room - _LAST_STEPS, position)
-    yield [*calls, *_fill(decoder, position, last), *_steps(decoder.decode, last, room)]
+    yield [*calls, *fill_cache(decoder, position, last), *_steps(decoder.decode, last, room)]
 
 
-def _fill(decoder: Decoder, position: int, end: int) -> list[TokenCall]:
+def fill_cache(decoder: Decoder, position: int, end: int) -> list[TokenCall]:
     """Returns few calls that write the positions up to `end`.
 
     A prefill signature writes its padding too, so it runs only where all of its length fits into the cache.
@@ -76,7 +76,7 @@ def _fill(decoder: Decoder, position: int, end: int) -> list[TokenCall]:
         fitting = [prefill for prefill in decoder.prefills if prefill.length <= room] or [decoder.decode]
         signature = next((prefill for prefill in fitting if prefill.length >= end - position), fitting[-1])
         count, last_start = min(signature.length, end - position), decoder.decode.cache_length - signature.length
-        if position < last_start < min(position + count, end) and position + count < end:
+        if position < last_start < position + count < end:
             count = last_start - position  # Stop where one more call fits, and so spare many calls of decode.
         calls.append(TokenCall(signature, position, count))
         position += count

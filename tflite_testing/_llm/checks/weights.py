@@ -1,5 +1,6 @@
 """Finds the checkpoint's original of each of a graph's weights, by their values, since names do not survive."""
 
+import contextlib
 import json
 import math
 from collections import defaultdict
@@ -105,14 +106,15 @@ class Originals:
 
 
 def _matrices(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields the float matrices of a .safetensors file, which transformers has loaded before and so validated."""
+    """Yields the float matrices of a .safetensors file. A damaged one is no part of the model, which has loaded."""
     content = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
-    for name, entry in json.loads(content[8:start].tobytes()).items():
-        shape = entry.get("shape", ()) if name != "__metadata__" else ()
-        if len(shape) == 2 and min(shape) >= _SAMPLE_ROWS and entry["dtype"] in _DTYPES:
-            data = np.asarray(content[start:][slice(*entry["data_offsets"])])
-            yield name, data.view(numpy_dtype(_DTYPES[entry["dtype"]])).reshape(shape)
+    with contextlib.suppress(ValueError, KeyError):
+        for name, entry in json.loads(content[8:start].tobytes()).items():
+            shape = entry.get("shape", ()) if name != "__metadata__" else ()
+            if len(shape) == 2 and min(shape) >= _SAMPLE_ROWS and entry["dtype"] in _DTYPES:
+                data = np.asarray(content[start:][slice(*entry["data_offsets"])])
+                yield name, data.view(numpy_dtype(_DTYPES[entry["dtype"]])).reshape(shape)
 
 
 def _sample(constant: Constant, start: int, size: int) -> tuple[np.ndarray, np.ndarray]:

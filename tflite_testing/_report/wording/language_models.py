@@ -146,7 +146,8 @@ def other_vocabulary(size: int, expected: int) -> str:
 
 def other_checkpoint(own: int, count: int, checkpoint: str) -> str:
     return (
-        f"The file comes from another checkpoint: {own:,} of its {count:,} weight matrices match those of {checkpoint}.\n"
+        f"The file comes from another checkpoint: {own:,} of its {count:,} weight matrices match those of "
+        f"{checkpoint}.\n"
         "Give the checkpoint that it was converted from. If your quantizer changes weights on purpose, as GPTQ does, "
         "set audit = False (--noaudit)."
     )
@@ -249,10 +250,6 @@ def wrong_prompt(expected: str, actual: str, at: int) -> str:
         f"The bundle's chat template gives another prompt than the source's, from character {at}.\n"
         f"Source:    {_quoted(expected[start:])}\nLiteRT-LM: {_quoted(actual[start:])}"
     )
-
-
-def wrong_prompt_length(expected: int, actual: int) -> str:
-    return f"In a chat, LiteRT-LM reads {counted(actual, 'token')} for a prompt that has {expected:,} in the source."
 
 
 def wrong_answer(question: str, expected: str, actual: str) -> str:
