@@ -1,4 +1,4 @@
-"""Writes a tiny random language model, in the framework's Python: tiny_checkpoint.py FOLDER [llama|gemma3|gpt2] [SEED]."""
+"""Writes a tiny random language model in PyTorch's Python: tiny_checkpoint.py FOLDER [llama|gemma3|gpt2]."""
 
 import sys
 
@@ -34,7 +34,7 @@ def tokenizer(has_turns):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, chat_template=template, **special)
 
 
-def write(folder, kind="llama", seed="0"):
+def write(folder, kind="llama"):
     words = tokenizer(kind == "gemma3")
     shared = {"vocab_size": len(words), "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.1}
     # Blocks of 64 fit the width 64, blocks of 32 the attention's 96, and no block fits 80.
@@ -45,7 +45,7 @@ def write(folder, kind="llama", seed="0"):
         config = transformers.Gemma3TextConfig(sliding_window=8, layer_types=layers, **shared, **sizes)
     else:
         config = transformers.GPT2Config(**shared) if kind == "gpt2" else transformers.LlamaConfig(**shared, **sizes)
-    torch.manual_seed(int(seed))
+    torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weights in model.parameters():
         if weights.ndim == 1:
