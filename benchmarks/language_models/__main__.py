@@ -15,7 +15,6 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.language_models.planting import GRAPH_BUGS, plant, with_settings
-from benchmarks.planted_faults.cost import measure
 from tflite_testing._cli.main import main as run_command
 from tflite_testing._frameworks.torch.framework import PyTorch
 from tflite_testing._llm.checkpoint import Checkpoint
@@ -47,6 +46,9 @@ def convert(checkpoint: Path, folder: Path) -> dict[str, Path]:
 
 def cost(checkpoint: Checkpoint, files: dict[str, Path], scratch: Path) -> bool:
     """Prints the CPU time of the int8 bundle's test over a bare script's, and its memory over the float weights'."""
+    from benchmarks.planted_faults.cost import measure  # It imports TensorFlow, which slows every worker's start.
+
+    checkpoint.stays_loaded = False
     text, facts, graphs = read_text(None).content, checkpoint.facts, Graphs.read(files["int8"])
     start, in_float = [facts.start_token] if facts.start_token else [], Graphs.read(files["float"])
     (tokens,) = checkpoint.call("encode", [text])
@@ -77,6 +79,7 @@ def cost(checkpoint: Checkpoint, files: dict[str, Path], scratch: Path) -> bool:
 
 def bugs(checkpoint: Checkpoint, files: dict[str, Path], scratch: Path) -> bool:
     """Prints the result for each correct file and each planted bug."""
+    checkpoint.stays_loaded = True
     options = LanguageModelOptions(quality=QualityOptions(steps=_STEPS_WITH_BUGS))
     test, planted, outcomes = LanguageTest(checkpoint, options, read_text(None), scratch, False), scratch / "bug", []
 
@@ -87,7 +90,7 @@ def bugs(checkpoint: Checkpoint, files: dict[str, Path], scratch: Path) -> bool:
         kl = f"KL {result.quality.kl:.2g}" if result.quality else ""
         print(f"{'ok    ' if outcomes[-1] else 'MISSED'} {label}: {kl}. {said or 'It passes.'}", flush=True)
 
-    for name in ("int8", "float"):
+    for name in ("float", "int8"):
         for bug, (edit, layer) in GRAPH_BUGS.items():
             check(f"{name}, {bug}", plant(edit, files[name], planted), layer)
         stops = [checkpoint.facts.stop_tokens[0] - 1]
@@ -105,7 +108,7 @@ def main() -> int:
     arguments = parser.parse_args()
     files = convert(arguments.checkpoint, arguments.folder)
     with Checkpoint(SourceOptions(arguments.checkpoint)) as checkpoint, tempfile.TemporaryDirectory() as scratch:
-        parts = [part for part in (cost, bugs) if arguments.only in (None, part.__name__)]
+        parts = [part for part in (bugs, cost) if arguments.only in (None, part.__name__)]
         are_met = [part(checkpoint, files, Path(scratch)) for part in parts]
     return 0 if all(are_met) else 1
 

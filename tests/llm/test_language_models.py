@@ -8,6 +8,7 @@ import shlex
 import shutil
 import zlib
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,7 +19,10 @@ from benchmarks.language_models import planting
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact
 from tflite_testing._llm import conversion
+from tflite_testing._llm.chat_settings import engine_template
 from tflite_testing._llm.checkpoint import Checkpoint
+from tflite_testing._llm.checks.chat import engine_python
+from tflite_testing._llm.checks.engine import LiteRtLm
 from tflite_testing._llm.checks.language_test import LanguageTest
 from tflite_testing._llm.checks.subject import FileResult
 from tflite_testing._llm.checks.text import read_text
@@ -28,6 +32,8 @@ from tflite_testing._report.wording import describe
 from tflite_testing._tflite.bundle import DECODER, Bundle
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.packing import table
+from tflite_testing._workers.child import WorkerObject
+from tflite_testing._workers.worker import Worker
 
 WRITER = Path(__file__).parents[1] / "tiny_checkpoint.py"
 RECIPES = {"int8": "dynamic_wi8_afp32", "int4": "dynamic_wi4b64_afp32"}
@@ -308,6 +314,23 @@ def test_the_checkpoints_own_template_cannot_chat_and_the_printed_command_repair
     assert (report["version"], report["verdict"], report["models"][0]["findings"][0]["kind"]) == (1, "fail", "run")
     assert cli(*shlex.split(report["models"][0]["workaround"].splitlines()[-1])[1:]).status == 0
     assert Path("repaired.litertlm").read_bytes() == tiny.files["int8"].read_bytes()
+
+
+@pytest.mark.parametrize("has_start_token", [False, True])
+def test_a_template_with_pythons_methods_gives_the_sources_prompt_in_the_engine(tiny, has_start_token):
+    template = (
+        "{{ bos_token }}{% for m in messages %}\n  {{ m.get('role').strip() }}/{{ m.role.upper() + ':' }}"
+        "{% if m.get('name') is none %}{% generation %}{{ m.get('content', 'a').strip() }}{% endgeneration %}{% endif %}"
+        "{{ m.get('tool', '-') + eos_token }}\n{% endfor %} \n"
+    )
+    messages = [{"role": "system", "content": " Be kind. "}, {"role": "user", "content": "Hi"}]
+    expected = tiny.checkpoint.call("render", messages, chat_template=template)
+    path = tiny.with_settings(
+        template=engine_template(template, tiny.checkpoint.facts.token_variables, has_start_token)
+    )
+    with Worker(python=engine_python(())) as worker:
+        actual = worker.call(methodcaller("render", messages), WorkerObject(LiteRtLm, (path,)))
+    assert "<|start|>" * has_start_token + actual == expected and "user/USER:Hi-<|end|>" in expected
 
 
 def test_a_bundle_records_no_time_and_no_random_id(tiny):

@@ -1,8 +1,8 @@
 """Derives a bundle's chat template, start token and stop tokens from the checkpoint, so that both chat alike.
 
-A checkpoint's own template does not work in LiteRT-LM, which differs from transformers in three ways. It passes a
-message's content as a list of parts. It does not define the special tokens, such as `eos_token`. And it puts the
-bundle's start token before every conversation, even if the template writes that token too.
+A checkpoint's own template does not work in LiteRT-LM, which differs from transformers in four ways. It passes a
+message's content as a list of parts. It does not define the special tokens, such as `eos_token`. Its Jinja lacks
+some of Python's methods. And it puts the bundle's start token before every chat, even if the template writes it too.
 """
 
 import json
@@ -22,9 +22,17 @@ _TEXT_CONTENT = """\
 {%- set messages = flattened.messages -%}
 """
 _WITHOUT_START_TOKEN = """\
-{%- set whole_prompt %}{{ '' }}TEMPLATE{{ '' }}{% endset -%}
+{%- set whole_prompt %}TEMPLATE{% endset -%}
 {{- whole_prompt[bos_token | length:] if whole_prompt[:bos_token | length] == bos_token else whole_prompt -}}"""
-_GENERATION_TAG = re.compile(r"(\{%-?)\s*(end)?generation\s*(-?%\})")  # Only transformers knows it, for training.
+# What the engine's Jinja lacks, and its replacement: a tag for training, and methods of Python's dicts and strings.
+_REWRITES = (
+    (r"(\{%-?)\s*generation\s*(-?%\})", r"\1 if true \2"),
+    (r"(\{%-?)\s*endgeneration\s*(-?%\})", r"\1 endif \2"),
+    (r"""\.get\(\s*('\w+'|"\w+")\s*\)(?=[.\[])""", r"[\1]"),
+    (r"""\.get\(\s*('\w+'|"\w+")\s*\)""", r"[\1] | default(none)"),
+    (r"""\.get\(\s*('\w+'|"\w+")\s*,""", r"[\1] | default("),
+    (r"\.(capitalize|lower|title|upper)\(\)(?![.\[])", r" | \1"),
+)
 
 
 def settings_for(checkpoint: Checkpoint) -> tuple[str | None, int | None, list[int]]:
@@ -35,17 +43,21 @@ def settings_for(checkpoint: Checkpoint) -> tuple[str | None, int | None, list[i
     conversation = [{"role": "user", "content": "Hello."}]
     (prompt,) = checkpoint.call("encode", [checkpoint.call("render", conversation) or ""])
     start = facts.start_token if prompt[:1] == [facts.start_token] else None  # A plain text needs it too.
-    template = _GENERATION_TAG.sub(
-        lambda tag: f"{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}", facts.chat_template.removesuffix("\n")
-    )
+    template = engine_template(facts.chat_template, facts.token_variables, has_start_token=start is not None)
+    return template, start, [*facts.stop_tokens, *_end_of_turn(checkpoint)]
+
+
+def engine_template(template: str, token_variables: dict[str, str], has_start_token: bool) -> str:
+    """Returns a template that gives in the engine what `template` gives in transformers, less any start token."""
+    body = template.removesuffix("\n")  # As Jinja does at the end of a whole template.
+    for pattern, replacement in _REWRITES:
+        body = re.sub(pattern, replacement, body)
     variables = "".join(
         f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n"
-        for name, text in sorted(facts.token_variables.items())
+        for name, text in sorted(token_variables.items())
     )
-    body = (
-        f"{{{{ '' }}}}{template}{{{{ '' }}}}" if start is None else _WITHOUT_START_TOKEN.replace("TEMPLATE", template)
-    )
-    return variables + _TEXT_CONTENT + body, start, [*facts.stop_tokens, *_end_of_turn(checkpoint)]
+    body = "{{ '' }}" + body + "{{ '' }}"  # The tags around it must not strip its whitespace.
+    return variables + _TEXT_CONTENT + (_WITHOUT_START_TOKEN.replace("TEMPLATE", body) if has_start_token else body)
 
 
 def _end_of_turn(checkpoint: Checkpoint) -> list[int]:

@@ -63,7 +63,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
         if not isinstance(options.model, Path):
             raise RequestError("--model is missing. Set it to the folder of a Hugging Face checkpoint.")
         self.folder = options.model.parent if options.model.name == "config.json" else options.model
-        self._is_large = _check_folder(self.folder) > _SMALL_BYTES
+        self.stays_loaded = _check_folder(self.folder) <= _SMALL_BYTES
         PyTorch().set_up(options)
         python = PyTorch().python(options)
         self.worker = Worker(python=python, echo_logs=echo_logs)
@@ -92,7 +92,7 @@ class Checkpoint(contextlib.AbstractContextManager["Checkpoint"]):
 
     def release(self) -> None:
         """Frees the model's memory, if that is worth the time in which the next call loads it again."""
-        if self._is_large:
+        if not self.stays_loaded:
             self.worker.close()
 
 

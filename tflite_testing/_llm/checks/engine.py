@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,8 +17,10 @@ class LiteRtLm:
     def __init__(self, path: Path) -> None:
         api = importlib.import_module("litert_lm")
         self._greedy = api.SamplerConfig(top_k=1)
+        link = Path(tempfile.mkdtemp(), "model.litertlm")  # The engine goes by the suffix.
+        link.symlink_to(path.absolute())
         with _as_model_error("load the bundle"):
-            self._engine = api.Engine(str(path), backend=api.Backend.CPU(thread_count=1), cache_dir=":nocache")
+            self._engine = api.Engine(str(link), backend=api.Backend.CPU(thread_count=1), cache_dir=":nocache")
 
     def special_tokens(self) -> tuple[int | None, list[list[int]]]:
         """Returns the start token, and the sequences of tokens that end an answer."""
