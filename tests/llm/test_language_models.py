@@ -320,8 +320,8 @@ def test_the_checkpoints_own_template_cannot_chat_and_the_printed_command_repair
 def test_a_template_with_pythons_methods_gives_the_sources_prompt_in_the_engine(tiny, has_start_token):
     template = (
         "{{ bos_token }}{% for m in messages %}\n  {{ m.get('role').strip() }}/{{ m.role.upper() + ':' }}"
-        "{% if m.get('name') is none %}{% generation %}{{ m.get('content', 'a').strip() }}{% endgeneration %}{% endif %}"
-        "{{ m.get('tool', '-') + eos_token }}\n{% endfor %} \n"
+        "{% if m.get('name') is none %}{% generation %}{{ m.get('content', 'a').strip() }}{% endgeneration %}"
+        "{% endif %}{{ m.get('tool', '-') + eos_token }}\n{% endfor %} \n"
     )
     messages = [{"role": "system", "content": " Be kind. "}, {"role": "user", "content": "Hi"}]
     expected = tiny.checkpoint.call("render", messages, chat_template=template)

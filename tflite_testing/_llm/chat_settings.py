@@ -24,13 +24,13 @@ _TEXT_CONTENT = """\
 _WITHOUT_START_TOKEN = """\
 {%- set whole_prompt %}TEMPLATE{% endset -%}
 {{- whole_prompt[bos_token | length:] if whole_prompt[:bos_token | length] == bos_token else whole_prompt -}}"""
+_GET = r"""(?<![\w.\])])(\w+(?:\.\w+|\[[^][]*\])*)\.get\(\s*('\w+'|"\w+")\s*"""  # As in messages[0].get('role'.
 # What the engine's Jinja lacks, and its replacement: a tag for training, and methods of Python's dicts and strings.
 _REWRITES = (
     (r"(\{%-?)\s*generation\s*(-?%\})", r"\1 if true \2"),
     (r"(\{%-?)\s*endgeneration\s*(-?%\})", r"\1 endif \2"),
-    (r"""\.get\(\s*('\w+'|"\w+")\s*\)(?=[.\[])""", r"[\1]"),
-    (r"""\.get\(\s*('\w+'|"\w+")\s*\)""", r"[\1] | default(none)"),
-    (r"""\.get\(\s*('\w+'|"\w+")\s*,""", r"[\1] | default("),
+    (rf"{_GET}\)", r"(\1[\2] if \2 in \1 else none)"),
+    (rf"{_GET},([^()]*)\)", r"(\1[\2] if \2 in \1 else \3)"),
     (r"\.(capitalize|lower|title|upper)\(\)(?![.\[])", r" | \1"),
 )
 
