@@ -36,7 +36,7 @@ def model_argument(arguments: list[str], subcommand: str) -> Path:
     if (path := caller_path(arguments[0])).is_file() and bundle.is_bundle(path):
         others = [role for role in bundle.Bundle(path).models if role != bundle.DECODER]
         if others:
-            print(f"Note: Only the size counts of the bundle's other models: {', '.join(others)}.", file=sys.stderr)
+            print(f"Note: The bundle's other models count only towards its size: {', '.join(others)}.", file=sys.stderr)
     return path
 
 

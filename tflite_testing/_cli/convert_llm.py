@@ -31,8 +31,10 @@ def define_flags(flags: FlagValues) -> None:
 
 def applies(flags: FlagValues, output: Path) -> bool:
     """Returns whether the flags ask for a language model."""
-    has_own_flag = any(flags[name].present for name in _OWN_FLAGS)
-    return has_own_flag or output.suffix.lower() == bundle.SUFFIX or is_language_model(flag_tools.path(flags, "model"))
+    if any(flags[name].present for name in _OWN_FLAGS) or output.suffix.lower() == bundle.SUFFIX:
+        return True
+    # A mode comes from tflite_model_test, whose error for a checkpoint names the right macro.
+    return is_language_model(flag_tools.path(flags, "model")) and not flags["conversion_mode"].present
 
 
 def write(flags: FlagValues, output: Path) -> list[str]:
