@@ -17,7 +17,7 @@ _SHOWN = 60  # Characters of a text.
 
 def language_verdict(failed: Sequence[str], count: int) -> str:
     if not failed:
-        return f"PASS: {'the model passes' if count == 1 else f'all {count} models pass'} every check."
+        return f"PASS: {'the' if count == 1 else 'every'} model passes every check."
     return f"FAIL: {first_few(list(map(one_line, failed)), 6)}" + (
         f" ({len(failed)} of {count})." if count > 1 else "."
     )
