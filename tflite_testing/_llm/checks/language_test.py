@@ -71,7 +71,8 @@ class LanguageTest:
             result.findings.append(Finding(error.kind, "run", error.message))
         except Crash as crash:
             result.findings.append(Finding("run", "run", f"LiteRT {crash} while it ran the model."))
-        if result.quality:
+        # The quality of a wrong graph says nothing more, and advice about bits would mislead.
+        if result.quality and not any(finding.find("wrong_logits") for finding in result.findings):
             result.findings += limit_findings(result.quality, self._options.quality)
             result.findings += baseline.findings(result.label, result.quality, self.digest) if baseline else ()
 
