@@ -18,12 +18,16 @@ import pytest
 from benchmarks.language_models import planting
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact
+from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._llm import conversion
 from tflite_testing._llm.chat_settings import engine_template
 from tflite_testing._llm.checkpoint import Checkpoint
 from tflite_testing._llm.checks.chat import engine_python
 from tflite_testing._llm.checks.engine import LiteRtLm
+from tflite_testing._llm.checks.graph import Graphs, find_decoders
 from tflite_testing._llm.checks.language_test import LanguageTest
+from tflite_testing._llm.checks.layer_audit import audit_kernels
+from tflite_testing._llm.checks.plan import plan_sequences
 from tflite_testing._llm.checks.subject import FileResult
 from tflite_testing._llm.checks.text import read_text
 from tflite_testing._llm.options import ExportOptions, LanguageModelOptions, QualityOptions, parse_recipe
@@ -196,7 +200,7 @@ def test_infinite_logits_fail_without_the_audit(tiny):
 
 
 def ignored_zero_points(model, tables):
-    """Stores the last weights with a zero point, which the kernels for float activations take to be 0."""
+    """Stores the last weights with a zero point, which XNNPACK refuses and the builtin kernel takes to be 0."""
     op = [op for op in model.all_ops() if op.code.name == "FULLY_CONNECTED"][-1]
     weights = tables.subgraphs[op.subgraph].tensors[op.inputs[1]]
     tables.buffers[weights.buffer].data = (model.data(weights.buffer).view("b") // 2 + 60).view("B")
@@ -205,8 +209,11 @@ def ignored_zero_points(model, tables):
 
 
 def test_a_kernel_that_misreads_its_weights_is_caught(tiny):
-    tested = tiny.check(tiny.planted(ignored_zero_points, "int8"))
-    assert tested.facts()["kernel_example"]["sample"]["signature"] == "decode", tested.text
+    graphs = Graphs.read(path := tiny.planted(ignored_zero_points, "int8"))
+    assert "unsupported zero-point" in tiny.check(path, audit=False).text
+    sequences = plan_sequences(find_decoders(graphs), list(range(9, 99)), [], 8, None)[1:]
+    _, (failure,), _ = audit_kernels(BuiltinKernels(), graphs, sequences, 0)
+    assert failure["fault"].name == "wrong_kernel" and "On decode at position 8" in describe(failure)
 
 
 def folded_norm(model, tables):
