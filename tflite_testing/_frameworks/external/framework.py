@@ -40,7 +40,7 @@ class ExternalFramework(Framework):
             otherwise = f"Run `pip install {self.tools.requirements}`, here or in the Python of --framework_python."
             if not install.can_provide(self.tools.runtime, options.framework_runtimes):
                 raise RequestError(
-                    f"{options.model} is a model from {self.tools.title}, and this environment lacks "
+                    f"{options.name} is a model from {self.tools.title}, and this environment lacks "
                     f'{self.tools.requirements}. In a BUILD file, set framework = "{self.tools.title.lower()}", so '
                     "that the rules fetch a runtime. With `bazel run`, give --framework_python."
                 )

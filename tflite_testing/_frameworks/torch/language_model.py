@@ -111,7 +111,7 @@ class LanguageModel:
                 if not list(module.children()):
                     hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
             layers = getattr(self._forward(tokens, [len(tokens) - 1], True).past_key_values, "layers", ())
-        pairs = ([getattr(layer, name, None) for name in ("keys", "values")] for layer in layers)
+        pairs: Any = ([getattr(layer, name, None) for name in ("keys", "values")] for layer in layers)
         return entries, [[part[0].numpy() for part in pair if getattr(part, "ndim", 0) == 4] for pair in pairs]
 
     def export(self, folder: Path, prefill_lengths: list[int], cache_length: int) -> Path:

@@ -38,7 +38,7 @@ def run_language_test(options: LanguageModelOptions, echo_logs: bool) -> bool:
     text, recipes = read_text(quality.text), _recipes(options)
     if quality.update_baseline and quality.baseline is None:
         raise RequestError("--update_baseline needs the file to write: add --baseline=FILE.")
-    baseline = quality.baseline and QualityBaseline(quality.baseline, quality.update_baseline)
+    baseline = QualityBaseline(quality.baseline, quality.update_baseline) if quality.baseline else None
     for path in filter(None, (*options.tflite_model, options.reference_tflite_model)):
         _check_file(path, is_reference=path is options.reference_tflite_model)
     results = []
@@ -47,12 +47,12 @@ def run_language_test(options: LanguageModelOptions, echo_logs: bool) -> bool:
         test, source = LanguageTest(checkpoint, options, text, Path(scratch), echo_logs), checkpoint.facts
         print(f"Source: {one_line(str(checkpoint.folder))} ({one_line(source.architecture)}; {source.versions})")
         print(f"Text:   {one_line(text.name)}", flush=True)
-        notes = [Fact("short_text")] if test.is_text_extended else []
-        for note in (*notes, *dict.fromkeys(note for fact in facts for note in fact.notes)):
-            print(f"Note: {describe(note)}")
-        for result, path in _files(checkpoint, options, recipes, Path(scratch), echo_logs):
-            if path:
-                test.check(result, path, None if quality.update_baseline else baseline)
+        notes = [describe(Fact("short_text"))] if test.is_text_extended else []
+        for note in dict.fromkeys([*notes, *(note for fact in facts for note in fact.notes)]):
+            print(f"Note: {note}")
+        for result, file in _files(checkpoint, options, recipes, Path(scratch), echo_logs):
+            if file:
+                test.check(result, file, None if quality.update_baseline else baseline)
             print("", *_lines(result), sep="\n", flush=True)
             results.append(result)
     failed = [result.label for result in results if verdict(result.findings) not in PASSING]

@@ -58,7 +58,7 @@ def _cause(name: str, kind: str, cache: Tensors, source_caches: list[list[np.nda
         return Fact("first_wrong_module", module=name, cause=Fact("module_is_wrong"))
     parent, number = name.rpartition(".")[0] or name, re.search(r"\.(\d+)\.", name)
     layer = int(number[1]) if number else len(source_caches)
-    causes = ()
+    causes: tuple[Fact, ...] = ()
     if re.search("att(n|ention)", parent) and len(source_caches[layer:] and source_caches[layer]) == 2:
         causes = tuple(_attention_causes(layer, cache, source_caches[layer], calls))
     return Fact("first_wrong_module", module=parent, cause=causes[0] if causes else Fact("operand_is_wrong", of=name))
