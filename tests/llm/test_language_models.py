@@ -18,16 +18,12 @@ import pytest
 from benchmarks.language_models import planting
 from tflite_testing._core.errors import RequestError
 from tflite_testing._core.findings import Fact
-from tflite_testing._devices.host.devices import BuiltinKernels
 from tflite_testing._llm import conversion
 from tflite_testing._llm.chat_settings import engine_template
 from tflite_testing._llm.checkpoint import Checkpoint
 from tflite_testing._llm.checks.chat import engine_python
 from tflite_testing._llm.checks.engine import LiteRtLm
-from tflite_testing._llm.checks.graph import Graphs, find_decoders
 from tflite_testing._llm.checks.language_test import LanguageTest
-from tflite_testing._llm.checks.layer_audit import audit_kernels
-from tflite_testing._llm.checks.plan import plan_sequences
 from tflite_testing._llm.checks.subject import FileResult
 from tflite_testing._llm.checks.text import read_text
 from tflite_testing._llm.options import ExportOptions, LanguageModelOptions, QualityOptions, parse_recipe
@@ -200,20 +196,15 @@ def test_infinite_logits_fail_without_the_audit(tiny):
 
 
 def ignored_zero_points(model, tables):
-    """Stores the last weights with a zero point, which XNNPACK refuses and the builtin kernel takes to be 0."""
-    op = [op for op in model.all_ops() if op.code.name == "FULLY_CONNECTED"][-1]
-    weights = tables.subgraphs[op.subgraph].tensors[op.inputs[1]]
-    tables.buffers[weights.buffer].data = (model.data(weights.buffer).view("b") // 2 + 60).view("B")
-    weights.quantization.scale = weights.quantization.scale * 2
-    weights.quantization.zeroPoint = weights.quantization.zeroPoint + 60
+    """Gives the embeddings of decode zero points, of which the kernel looks only at the first."""
+    op = [op for op in model.all_ops() if op.code.name == "EMBEDDING_LOOKUP"][-1]
+    quantization = tables.subgraphs[op.subgraph].tensors[op.inputs[1]].quantization
+    quantization.zeroPoint = np.where(np.arange(len(quantization.zeroPoint)), 20, 0)
 
 
 def test_a_kernel_that_misreads_its_weights_is_caught(tiny):
-    graphs = Graphs.read(path := tiny.planted(ignored_zero_points, "int8"))
-    assert "unsupported zero-point" in tiny.check(path, audit=False).text
-    sequences = plan_sequences(find_decoders(graphs), list(range(9, 99)), [], 8, None)[1:]
-    _, (failure,), _ = audit_kernels(BuiltinKernels(), graphs, sequences, 0)
-    assert failure["fault"].name == "wrong_kernel" and "On decode at position 8" in describe(failure)
+    tested = tiny.check(tiny.planted(ignored_zero_points, "int8"))
+    assert "wrong_kernel" in tested.facts() and "On decode at position 8" in tested.text, tested.text
 
 
 def folded_norm(model, tables):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from tflite_testing._audit.omissions import omit_on_error
 from tflite_testing._core.findings import Fact, Finding
-from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._llm import conversion
 from tflite_testing._llm.checks import layer_audit
 from tflite_testing._llm.checks.float_rule import judge_float
@@ -49,9 +48,7 @@ def audit(file: TestedFile, reference: Path | None) -> None:
         result.findings.append(Finding("vacuous", "audit", fact))
     with omit_on_error("the ops", omissions):
         covering = [sequence for sequence in file.sequences if not sequence.measures_quality]
-        count, failures, left_out = file.in_worker(
-            layer_audit.audit_kernels, Xnnpack(), file.graphs, covering, file.pad_token
-        )
+        count, failures, left_out = file.in_worker(layer_audit.audit_kernels, file.graphs, covering, file.pad_token)
         omissions += left_out
         if failures:
             result.findings.append(_first_of(failures))

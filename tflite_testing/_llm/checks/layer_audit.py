@@ -14,7 +14,7 @@ from tflite_testing._audit.kernels import KernelAudit, make_op_models
 from tflite_testing._audit.omissions import omission_facts
 from tflite_testing._core.calls import Call
 from tflite_testing._core.findings import Fact
-from tflite_testing._devices.protocol import Device
+from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._llm.checks.graph import Graphs, Rollout
 from tflite_testing._llm.checks.plan import TokenSequence
 from tflite_testing._llm.checks.weights import Original, Originals
@@ -91,14 +91,12 @@ def _with_originals(model: Flatbuffer, found: dict[Any, Original | None]) -> Fla
     return pack_used(in_float(model, lambda op, _, tensor: weights[storage_key(model, op.subgraph, tensor)]))
 
 
-def audit_kernels(
-    device: Device, graphs: Graphs, sequences: list[TokenSequence], pad_token: int
-) -> tuple[int, list[Fact], list[Fact]]:
+def audit_kernels(graphs: Graphs, sequences: list[TokenSequence], pad_token: int) -> tuple[int, list[Fact], list[Fact]]:
     """Compares each quantized op with the float op on the same inputs, in the first call of each signature.
 
     Returns the number of audited ops, the failures and the omissions.
     """
-    audits, failures = [], dict[tuple[int, Op], Fact]()
+    device, audits, failures = Xnnpack(), [], dict[tuple[int, Op], Fact]()
     for model in graphs.models:
         models = make_op_models(model)
         audits.append((models, KernelAudit(device, models)))
