@@ -16,7 +16,7 @@ from tflite_testing._options.table import SourceOptions
 from tflite_testing._tflite import bundle
 
 _OWN_FLAGS = ("tflite_model", *option_flags.options_of(ExportOptions))
-_SHARED_FLAGS = ("output_file", "log_file", "status_file", "verbose", "quantization", "quantization_recipe")
+_SHARED_FLAGS = ("output_file", "status_file", "verbose", "quantization", "quantization_recipe")
 
 
 def define_flags(flags: FlagValues) -> None:

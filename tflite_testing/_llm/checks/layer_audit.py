@@ -17,7 +17,7 @@ from tflite_testing._core.findings import Fact
 from tflite_testing._devices.host.devices import Xnnpack
 from tflite_testing._llm.checks.graph import Graphs, Rollout
 from tflite_testing._llm.checks.plan import TokenSequence
-from tflite_testing._llm.checks.weights import Original, Originals
+from tflite_testing._llm.checks.weights import CheckpointMatrices, Original
 from tflite_testing._run.session import AuditFailure
 from tflite_testing._tflite.constants import rounded_constants, storage_key
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op, Tensor
@@ -38,7 +38,7 @@ class AuditedConstants:
 
 def count_own_weights(graphs: Graphs, folder: Path) -> tuple[int, int]:
     """Returns how many of a model's matrices of weights are the checkpoint's, and how many could be compared."""
-    originals = Originals(folder)
+    originals = CheckpointMatrices(folder)
     found = [original for model in graphs.models if originals for original in originals.of_model(model).values()]
     return sum(bool(original and original.is_close) for original in found), len(found)
 
@@ -50,7 +50,7 @@ def audit_constants(
 
     Returns None if there is no float model, and the checkpoint has no original for some constant.
     """
-    result, originals = AuditedConstants(), Originals(checkpoint)
+    result, originals = AuditedConstants(), CheckpointMatrices(checkpoint)
     for number, model in enumerate(graphs.models):
         found = originals.of_model(model)
         if reference:

@@ -47,7 +47,7 @@ class Original:
         return DeferredWeights((sum(map(len, self.matrices.values())), widths[0]), parts)
 
 
-class Originals:
+class CheckpointMatrices:
     """The matrices in a checkpoint's .safetensors files, which are mapped and not loaded."""
 
     def __init__(self, folder: Path) -> None:
