@@ -64,7 +64,7 @@ _WITHOUT_A_CASE = {
     "onnx2tf-float16-activations": "To see it, convert any ONNX convolution with `onnx2tf`.",
     "quantizer-rounds-mask": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
     "quantizer-saturates-bias": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
-    "quantizer-matmul-per-channel": "It is in ai-edge-quantizer, and only PyTorch's op tests of `matmul` show it.",
+    "quantizer-matmul-per-channel": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
     "quantizer-zero-block-scale": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
 }
 # Each of these has an example in testing/torch_bugs.py.

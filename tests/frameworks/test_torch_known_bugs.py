@@ -89,10 +89,10 @@ def test_a_bug_deep_inside_is_named(torch_lab, middle, name):
     assert tested.diagnosis["known_fault"] == name and KNOWN_BUGS[name].workaround[:30] in tested.out, tested.out
 
 
-def test_a_product_with_a_constant_is_named_in_int8_and_passes_with_dynamic_range(torch_lab):
+def test_a_product_with_a_constant_is_named_under_a_recipe_and_passes_in_our_int8(torch_lab):
     torch_lab.run("save(Call(lambda self, x: x @ self.w, w=nn.Parameter(torch.randn(2, 8, 6))), torch.randn(2, 5, 8))")
-    assert "quantizer-matmul-per-channel" in torch_lab.diff("model.pt2", quantization="int8").out
-    torch_lab.passes("model.pt2", quantization="dynamic")
+    assert "quantizer-matmul-per-channel" in torch_lab.diff("model.pt2", quantization_recipe="static_wi8_ai8").out
+    torch_lab.passes("model.pt2", quantization="int8")
 
 
 def test_a_wrong_weight_beside_a_pattern_is_not_a_known_bug(torch_lab):

@@ -263,7 +263,7 @@ KNOWN_BUGS = [
         "int8 BATCH_MATMUL with a constant returns zeros",
         "ai-edge-quantizer gives the constant a scale for each channel. With int8 activations the kernel reads only a "
         "single scale, and finds 0.",
-        "Keep that layer in float with `float_layers`, or use dynamic-range quantization.",
+        "Quantize with `tflite-testing convert --quantization=int8`, which gives that constant a single scale.",
         "BATCH_MATMUL",
         lambda node: node.dtype == "int8" and any(operand.scale_count > 1 for operand in node.operands),
         release=_QUANTIZER,

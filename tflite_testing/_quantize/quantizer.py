@@ -19,6 +19,7 @@ from tflite_testing._options.conversion import INTEGER_OPS, ConversionOptions
 from tflite_testing._quantize.float_layers import FloatLayers, computes_in_float, drop_unused_op_codes
 from tflite_testing._quantize.recipes import NO_QUANTIZE, Rules, interface_rules, quantizer_module, recipe_manager
 from tflite_testing._quantize.repairs import (
+    rules_for_odd_widths,
     wider_weight_ranges,
     with_positive_block_scales,
     with_separate_outputs,
@@ -61,6 +62,7 @@ def quantize(
     model = _with_embedding_lookups(
         model, lambda name: quantizes("EMBEDDING_LOOKUP", name) and not quantizes("GATHER", name)
     )
+    rules += rules_for_odd_widths(model, rules)
     if manager.need_calibration() and not quantizes("OUTPUT", ""):
         model = with_separate_outputs(model)
     try:

@@ -33,19 +33,19 @@ class ExternalFramework(Framework):
                 f"Give the {self.tools.title} model as the path of a {self.tools.suffix} file, not as bytes."
             )
         self.check_file(options.model, options)
-        self._set_up(options, f"{options.model} is a model from {self.tools.title}")
+        self.set_up(options, f"{options.model} is a model from {self.tools.title}")
 
     def checked_python(self, options: SourceOptions) -> Path:
         """Returns a Python that has the framework and its converter, for a command that has no model file."""
         from tflite_testing._frameworks.external.source import require_modules
 
-        self._set_up(options, f"This command needs {self.tools.title}")
+        self.set_up(options, f"This command needs {self.tools.title}")
         with Worker(python=self.python(options)) as worker:
             require_modules(self.tools, self.python(options), worker, self.tools.modules)
         return self.python(options)
 
-    def _set_up(self, options: SourceOptions, need: str) -> None:
-        """Installs the pinned runtime, unless another Python is to be used."""
+    def set_up(self, options: SourceOptions, need: str) -> None:
+        """Installs the pinned runtime, unless another Python is to be used. `need` says what needs it."""
         if options.framework_python is None and not self._is_importable(options):
             otherwise = f"Run `pip install {self.tools.requirements}`, here or in the Python of --framework_python."
             if not install.can_provide(self.tools.runtime, options.framework_runtimes):
