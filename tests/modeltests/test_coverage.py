@@ -576,7 +576,7 @@ def test_a_table_with_as_many_rows_as_there_are_words(lab, tf):
         row = tf.argmax(tf.cast(word[:, None] == tf.constant(["", "cup", "pint"]), "int32"), 1)
         return {"y": tf.gather(table(3), row)}
 
-    lab.passes(lab.save(net, word=([4], "string")), ON_BUILTIN, "--input_values=word=cup,pint,quart")
+    lab.passes(lab.save(net, word=([4], "string")), ON_BUILTIN, '--input_values=word=["cup","pint","quart"]')
 
 
 def test_thresholds_behind_a_computed_divisor(tf, caught):
