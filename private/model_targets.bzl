@@ -179,7 +179,7 @@ def declare_model_targets(name, flags, facts, given_model, modes, delegates, dev
         status = conversion and conversion.status,
         gates = gates,
         contracts = all_contracts,
-        arguments = converting + flags.samples + flags.other_reference + _baseline_arguments(baseline),
+        arguments = converting + flags.samples + flags.other_reference + baseline_arguments(baseline),
         helper = common.helper,
     )
 

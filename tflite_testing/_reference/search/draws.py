@@ -61,7 +61,7 @@ class Draws:
             changed |= {
                 name: domain.stored(integer * self._random.random(sample[name].shape))
                 for name, domain in self._integers.items()
-                if integer and self.fits(name, min(integer, 0))
+                if integer and self.fits(name, -(integer < 0))  # The type limits the magnitude.
             }
             if changed:
                 yield sample | changed

@@ -54,7 +54,7 @@ class Sequences:
         for inputs in telling[:_MAX_HELD_DRAWS]:
             yield *self._end, Phase(inputs, rounds), *self._end
         for inputs in telling[:_MAX_PULSED_DRAWS]:
-            pause = self._end[0].inputs
+            pause = self._draws.usual()
             yield *[Phase(inputs), Phase(pause)] * (rounds // 4), Phase(pause, rounds), *self._end
         largest = max([_LOUD, *(abs(threshold) / 8 for threshold in thresholds)])
         for factor in (largest, -largest):
