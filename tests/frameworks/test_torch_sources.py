@@ -57,6 +57,15 @@ def test_a_bug_of_the_converter_is_named_each_time_that_it_occurs(torch_lab):
     assert (op["kernel"], op["origin"]) == ("RESIZE_NEAREST_NEIGHBOR", line_of(torch_lab, "The first one"))
 
 
+def test_another_kind_of_op_is_named_after_the_node_that_it_replaces(torch_lab):
+    torch_lab.run("""
+        layers, x = dict(first=nn.Linear(8, 8), second=nn.Linear(8, 4)), torch.randn(1, 8)
+        save(Call(lambda self, x: self.second(F.silu(self.first(x))), **layers), x)
+        convert(Call(lambda self, x: self.second(F.leaky_relu(self.first(x))), **layers), x)
+    """)
+    assert "LEAKY_RELU, from silu (" in torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out
+
+
 def test_a_quantized_file_with_a_wrong_weight_is_named_by_its_module(torch_lab):
     torch_lab.run(CONV_NET + "net.blocks[1][0].weight.data *= 1.05\nconvert(net, x)")
     theirs = torch_lab.convert("model.tflite", ConversionOptions(quantization="int8"))

@@ -45,8 +45,16 @@ def trace_ops(tested: _Linked, fresh: _Linked, graph: Graph, sample: Tensors) ->
     }
     pairs = counterparts((tested[0], fresh[0]), (entries[0].subgraph, entries[1].subgraph), inputs)
     by_result = {index: nodes for op, nodes in found.items() for index in op.outputs}
-    ops = (op for op in tested[0].ops(entries[0].subgraph) if op.outputs)
-    return {op: nodes for op in ops if (nodes := by_result.get(pairs.get(op.outputs[0], -1)))}
+    # An op that the fresh model lacks stands for the one that the tested model lacks, and that has the same operand.
+    paired = set(pairs.values())
+    replaced = {index: nodes for op, nodes in found.items() if paired.isdisjoint(op.outputs) for index in op.inputs[:1]}
+    sources = {}
+    for op in (op for op in tested[0].ops(entries[0].subgraph) if op.outputs):
+        if op.outputs[0] in pairs:
+            sources[op] = by_result.get(pairs[op.outputs[0]])
+        elif op.inputs and op.inputs[0] in pairs and op.code.name not in ("QUANTIZE", "DEQUANTIZE"):
+            sources[op] = replaced.get(pairs[op.inputs[0]])
+    return {op: nodes for op, nodes in sources.items() if nodes}
 
 
 class _Matching:
