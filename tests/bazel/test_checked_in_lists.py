@@ -33,6 +33,8 @@ def test_module_and_wheel_have_one_version():
 
 def test_wheel_pins_what_the_environment_pins():
     def pins(path):
-        return set(re.findall(r"(?:tensorflow|ai-edge-litert)[\w-]*==[\d.]+", (ROOT / path).read_text()))
+        """The newest release of each package that the file allows."""
+        pattern = r"((?:tensorflow|ai-edge-litert)[\w-]*)(?:==|>=[\d.]+,<=)([\d.]+)"
+        return set(re.findall(pattern, (ROOT / path).read_text()))
 
     assert pins("pyproject.toml") == pins("private/environment/requirements.txt") != set()

@@ -122,7 +122,8 @@ def tests(workspace):
 
 
 def query(workspace, expression):
-    return {label.rpartition(":")[2] for label in workspace.bazel("query", expression).succeeded().out.split()}
+    run = workspace.bazel("query", "--noimplicit_deps", expression)  # Those include Bazel's coverage tools, a download.
+    return {label.rpartition(":")[2] for label in run.succeeded().out.split()}
 
 
 def runtimes_of(workspace, pattern):
@@ -171,7 +172,7 @@ def test_a_passing_test_starts_no_framework(workspace, tests, tmp_path):
 def test_another_folder_gives_the_same_bytes_and_none_is_a_path(workspace, repositories, tests, tmp_path):
     def outputs(built):
         files = (path for path in (built.folder / "bazel-bin").iterdir() if path.is_file())
-        return {path.name: path.read_bytes() for path in files}
+        return {path.name: path.read_bytes() for path in files if path.suffix != ".runfiles_manifest"}  # Bazel's own.
 
     with zipfile.ZipFile(workspace.folder / "spectrum.pt2") as archive:
         assert any(bytes(workspace.folder) in archive.read(name) for name in archive.namelist())
@@ -242,7 +243,8 @@ def test_analysis_picks_the_model_among_a_targets_files_or_says_what_to_do(works
 
 
 def test_only_actions_that_need_a_runtime_are_kept_from_remote_workers(workspace):
-    targets = "filter('_packages_(default|default_conversion|reference|float_form)$', //labels:all)"
+    suffixes = ("default", "default_conversion", "reference", "float_form")
+    targets = " + ".join(f"//labels:{name}_packages_{suffix}" for name in ("has", "lacks") for suffix in suffixes)
     actions = f"mnemonic('Genrule|TestRunner', {targets})"
     graph = json.loads(workspace.bazel("aquery", "--output=jsonproto", actions).succeeded().out)
     labels = {target["id"]: target["label"].partition(":")[2] for target in graph["targets"]}
