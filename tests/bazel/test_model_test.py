@@ -129,7 +129,7 @@ def test_labelled_images_reach_a_function_and_an_int8_file_and_then_the_summary(
     assert_red(tests["labelled_default"], "The input image is int8[?,8,8,3]", "Top-5 accuracy on 10 samples")
     rows = workspace.bazel("run", "@rules_tflite//tools:summary", "--", "bazel-testlogs").succeeded().out
     assert re.search(r"//:labelled_default \| default \| builtin kernels \| \*\*fail\*\* .* top5 ", rows), rows
-    assert "| //:audited_default_xnnpack | default | xnnpack | pass |" in rows and "| broken |" in rows
+    assert "| //:audited_default_xnnpack | default | xnnpack | pass |" in rows and "| //:broken | contract |" in rows
 
 
 def test_labelled_arrays_are_compared_from_the_cached_reference(tests):
