@@ -121,14 +121,10 @@ def tests(workspace):
     return {label.removeprefix("//:"): result for label, result in run.tests.items()}
 
 
-def query(workspace, expression):
-    run = workspace.bazel("query", "--noimplicit_deps", expression)  # Those include Bazel's coverage tools, a download.
-    return {label.rpartition(":")[2] for label in run.succeeded().out.split()}
-
-
-def runtimes_of(workspace, pattern):
-    targets = query(workspace, f"deps(filter('{pattern}', //labels:all))")
-    return {name.removesuffix(".identity") for name in targets if name.endswith(".identity")}
+def runtimes_of(workspace, label):
+    """A plain query would follow a test to Bazel's coverage tools, which are a download."""
+    words = workspace.bazel("cquery", f"deps({label} + {label}.tune)").succeeded().out.split()
+    return {word.rpartition(":")[2].removesuffix(".identity") for word in words if word.endswith(".identity")}
 
 
 def test_a_model_file_alone_gives_four_passing_tests_and_other_failures_leave_them_alone(tests):
@@ -229,8 +225,8 @@ def test_tune_prints_attributes_that_give_its_bytes(workspace):
     ],
 )
 def test_a_macro_depends_only_on_the_runtime_that_it_needs(workspace, name, runtimes, test_count):
-    assert runtimes_of(workspace, name) == runtimes
-    assert len(query(workspace, f"tests(//labels:{name})")) == test_count
+    assert runtimes_of(workspace, f"//labels:{name}") == runtimes
+    assert len(workspace.bazel("query", f"tests(//labels:{name})").succeeded().out.split()) == test_count
 
 
 def test_analysis_picks_the_model_among_a_targets_files_or_says_what_to_do(workspace):
@@ -258,7 +254,7 @@ def test_an_environment_with_pytorch_converts_and_tests_by_itself(workspace, rep
     workspace.use_rules(f'{IMAGE}tflite_environment(name = "own", interpreter = "{python}")')
     arguments = 'conversion_modes = [""], delegates = ["xnnpack"], environment = "@own"'
     workspace.write("own/BUILD", f'{LOAD}tflite_model_test("encoder", "//:encoder.pt2", {arguments})')
-    assert not query(workspace, "filter('_runtime//', deps(//own:all))")
+    assert not runtimes_of(workspace, "//own:encoder")
     (result,) = workspace.bazel("test", "//own:encoder").succeeded().tests.values()
     assert "ai-edge-litert 2.3" in result.log
 
