@@ -108,7 +108,7 @@ def _add_constant(tables: Any, graph: Any, like: Any, values: Weights) -> int:
 def _set_values(tables: Any, tensor: Any, values: Weights, buffers: dict[Any, int]) -> None:
     data: Any = values
     key: Any = values
-    if isinstance(values, np.ndarray):
+    if not isinstance(values, DeferredWeights):
         data = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)
         key = data.ctypes.data, data.size  # The buffer keeps this memory alive.
     if key not in buffers:

@@ -115,7 +115,7 @@ def random_nodes(exported: ExportedProgram, outputs: dict[str, fx.Node]) -> dict
 
 
 def traits(exported: ExportedProgram, outputs: dict[str, fx.Node], has_state: bool, carried: Collection[str]) -> Traits:
-    """`carried` are the buffers through which one call affects the outputs of the next."""
+    """Returns a program's traits. `carried` are the buffers through which one call affects the next one's outputs."""
     needed = ancestors(outputs.values())
     random_ops = {op_name(op) for node in needed for op in (node, *_ops_inside(exported, node)) if _is_random(op)}
     variables = (*carried, *(f"its argument {name}" for name in lost_arguments(exported, outputs.values())))
