@@ -4,6 +4,6 @@ A path is rare if values from -1 to 1, ids from 0 to 100, lengths up to 16 and t
 These models are for development. The held-out ones are in held_out_rare_models.py.
 """
 
-from benchmarks.verdicts.rare_models import dynamic, signals, text_and_tables, vision
+from benchmarks.verdicts.rare_models import applications, dynamic, signals, text_and_tables, vision
 
-MODELS = text_and_tables.MODELS | signals.MODELS | vision.MODELS | dynamic.MODELS
+MODELS = text_and_tables.MODELS | signals.MODELS | vision.MODELS | dynamic.MODELS | applications.MODELS
