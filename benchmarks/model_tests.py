@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.generation import GENERATE, ROOT, SETS_FILE, measure
-from benchmarks.source_trials import runtime_python
+from tflite_testing._workers.runtimes.install import runtime_python
 
 TOOL = (sys.executable, "-m", "tflite_testing")
 _WITHOUT_SEARCH = (sys.executable, "-m", "benchmarks.without_search")

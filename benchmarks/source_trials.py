@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import tflite_testing
 from benchmarks.verdicts.trials import is_degraded_by_rounding
-from tflite_testing._workers.runtimes.install import python_command, runtime_folder, set_up_runtime
 from tflite_testing._workers.worker import Worker
 
 _MIN_CAUGHT = 0.99
@@ -33,11 +32,6 @@ class Trial(NamedTuple):
     right: list[str]
     outcome: str
     named: str | None
-
-
-def runtime_python(framework: str) -> Path:
-    set_up_runtime(framework)
-    return Path(python_command(runtime_folder(framework))[0])
 
 
 def call_in(worker: Worker, module: str, function: str, *arguments: Any) -> Any:

@@ -52,20 +52,22 @@ for op in OPS:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--every", type=int, default=20)
-    parser.add_argument("--cores", action="store_true", help="also time the whole command on one core and on two")
+    parser.add_argument("--cores", action="store_true", help="time `generate` on one core and on two instead")
     arguments = parser.parse_args()
     python = PyTorch().checked_python(SourceOptions())
     ops = in_database(python, "catalog")[1][arguments.every // 2 :: arguments.every]
+    if arguments.cores:
+        if len(os.sched_getaffinity(0)) < 2:
+            sys.exit("--cores needs two cores.")
+        flags = ["--framework=torch", f"--test_sets={','.join(ops)}"]
+        with tempfile.TemporaryDirectory() as folder:
+            one, two = (measure([*GENERATE, folder, *flags], cores).wall for cores in (1, 2))
+        print(f"Generating these ops on one core over two: {one / two:.2f}.")
+        return
     run = f"exec({_COMPARISON!r}, names := {{'OPS': {ops!r}, 'RESULTS': []}}) or names['RESULTS']"
     cpu, plain_cpu, samples, same_outcome, same_bytes = map(sum, zip(*call_in(python, eval, run, {}), strict=True))
     print(f"{samples} samples of {len(ops)} ops: {cpu:.1f} s, {cpu / plain_cpu:.2f} of the plain loop's CPU.")
     print(f"{same_outcome} convert on both sides or on neither, and {same_bytes} have no difference in any byte.")
-    if arguments.cores:
-        if len(os.sched_getaffinity(0)) < 2:
-            sys.exit("--cores needs two cores.")
-        with tempfile.TemporaryDirectory() as folder:
-            one, two = (measure([*GENERATE, folder, "--framework=torch"], cores).wall for cores in (1, 2))
-        print(f"The whole database on one core over two: {one / two:.2f}.")
 
 
 if __name__ == "__main__":

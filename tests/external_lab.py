@@ -17,7 +17,7 @@ from tflite_testing._cli.python_diff import _shared_session
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
-from tflite_testing._workers.runtimes.install import python_command, runtime_folder, set_up_runtime
+from tflite_testing._workers.runtimes.install import runtime_python
 from tflite_testing._workers.worker import Worker
 
 TORCH_PRELUDE = """
@@ -119,11 +119,6 @@ class ExternalLab:
         with pytest.raises(ValueError) as refusal:
             self.diff(model, **keywords)
         return str(refusal.value)
-
-
-def runtime_python(name):
-    set_up_runtime(name)
-    return Path(python_command(runtime_folder(name))[0])
 
 
 @pytest.fixture(scope="session")

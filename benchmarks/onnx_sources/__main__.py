@@ -12,11 +12,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.source_trials import Trial, call_in, print_table, run_trial, runtime_python, usual_quantization
+from benchmarks.source_trials import Trial, call_in, print_table, run_trial, usual_quantization
 from tflite_testing._frameworks.table import OpenSource
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
 from tflite_testing._run.session import Session
+from tflite_testing._workers.runtimes.install import runtime_python
 from tflite_testing._workers.worker import Worker
 
 _KINDS = ("weight", "bias", "activation", "padding or axis", "swapped operands")

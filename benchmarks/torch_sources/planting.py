@@ -13,6 +13,8 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from tflite_testing._frameworks.torch.effects import op_name
+
 Edit = Callable[[], None]
 
 aten = torch.ops.aten
@@ -57,12 +59,8 @@ def convert(path: Path, kind: str | None = None, seed: int = 0) -> tuple[bytes, 
     return None
 
 
-def _name(node: Any) -> str:
-    return getattr(getattr(node, "target", None), "__name__", "").partition(".")[0]
-
-
 def _edits(module: fx.GraphModule, node: fx.Node, kind: str) -> Iterator[Edit]:
-    name = _name(node)
+    name = op_name(node)
     if kind in ("weight", "bias"):
         for operand in node.all_input_nodes:
             if operand.op == "get_attr" and kind in operand.target.rpartition(".")[2]:
@@ -94,7 +92,7 @@ def _right_answers(node: Any) -> list[str]:
     A norm or an activation may become a part of the layer before it, which is then right too.
     """
     path = list(node.meta["nn_module_stack"].values())[-1][0]
-    is_fused = _name(node) in (*_FOLDED, "relu", "relu_") and _name(node.args[0]) in (
+    is_fused = op_name(node) in (*_FOLDED, "relu", "relu_") and op_name(node.args[0]) in (
         *_WEIGHTED,
         *_FOLDED,
         "add",

@@ -3,10 +3,10 @@
 import subprocess
 
 import pytest
-from external_lab import runtime_python
 from test_fuzz import fuzz
 
 from tflite_testing._frameworks.external.program import call_by_name
+from tflite_testing._workers.runtimes.install import runtime_python
 
 
 def draw(worker, seed, numbers):
@@ -37,4 +37,4 @@ def test_a_known_bug_is_found_shrunk_and_named(tmp_path):
 @pytest.mark.slow
 def test_quantized_modules_are_checked(tmp_path):
     ran, index = fuzz(tmp_path, "--framework=torch", "--graphs=3", "--jobs=1", "--quantization=int8")
-    assert index["finished"] and index["outcomes"]["sound"] and "QUANTIZE" in index["builtin_ops"], ran.stdout
+    assert ran.returncode == 0 and index["outcomes"]["sound"] and "QUANTIZE" in index["builtin_ops"], ran.stdout

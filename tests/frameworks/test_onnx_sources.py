@@ -315,6 +315,16 @@ def test_a_known_bug_of_onnx2tf_is_named_and_its_workaround_passes(onnx_lab, nam
     onnx_lab.passes("model_float32.tflite", quantization=quantization)
 
 
+def test_a_padded_max_pool_converts_to_int8(onnx_lab):
+    onnx_lab.run("""
+        save('''(float[1,3,10,12] x) => (float[1,4,5,6] y) {
+            a = Conv(x, w)
+            y = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(a)
+        }''', random(w=(4, 3, 1, 1)))
+    """)
+    assert "PADV2 (int8)" in onnx_lab.passes("model.onnx", quantization="int8").out
+
+
 def test_a_float16_file_of_onnx2tf_is_audited_on_xnnpack(onnx_lab):
     onnx_lab.run(f"""{CONV_NET}
 convert()

@@ -8,7 +8,7 @@ import textwrap
 import numpy as np
 import pytest
 from editing import edited, rescale, scale_weights
-from external_lab import TORCH_PRELUDE, runtime_python
+from external_lab import TORCH_PRELUDE
 
 from tflite_testing._frameworks.table import load_source
 from tflite_testing._inputs.examples import guesses_from_example
@@ -16,6 +16,7 @@ from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import SourceOptions
 from tflite_testing._tflite.flatbuffer import Flatbuffer
 from tflite_testing._tflite.module_names import module_of_tensor
+from tflite_testing._workers.runtimes.install import runtime_python
 
 CONV_NET = """
 class Net(nn.Module):
@@ -514,3 +515,25 @@ def test_a_module_and_a_program_in_the_users_own_python(torch_lab):
     done = subprocess.run([runtime_python("torch"), "-B", "test_mine.py"], capture_output=True, text=True)
     assert done.returncode == 0 and "example_inputs=" in done.stdout, done.stdout + done.stderr
     assert "It keeps state in self.level," in done.stdout
+
+
+def test_ties_in_a_top_k_may_break_either_way_but_a_wrong_score_fails(torch_lab):
+    torch_lab.run("""
+        def forward(self, image):  # On a black image, and behind the ReLU, many places have the same score.
+            scores, places = self.head(image).relu().flatten(1).topk(40, sorted=False)
+            return scores, places, image.flatten(2)[:, 0].gather(1, places)
+        net, x = Call(forward, head=nn.Conv2d(3, 1, 1)), torch.randn(1, 3, 8, 8)
+        save(net, x)
+        net.head.weight.data[0, 0] *= 1.05
+        convert(net, x)
+    """)
+    torch_lab.passes("model.pt2")
+    assert "CONV_2D, from head" in torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out
+
+
+@pytest.mark.parametrize(
+    "body", ["x.cumsum(1)", "torch.where(x > 0, x, torch.tensor([-0.1, -0.4]))", "x.maximum(torch.tensor([0.1, 0.4]))"]
+)
+def test_int8_takes_a_model_with_nothing_to_quantize_or_with_a_broadcast_constant(torch_lab, body):
+    torch_lab.run(f"save(Call(lambda self, x: {body}), torch.randn(1, 6, 3, 2))")
+    torch_lab.passes("model.pt2", quantization="int8")

@@ -5,7 +5,6 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from external_lab import runtime_python
 
 from tflite_testing._core.errors import RequestError
 from tflite_testing._known_bugs.catalogue import KNOWN_BUGS
@@ -13,6 +12,7 @@ from tflite_testing._optests.archive.zip_file import Archive
 from tflite_testing._optests.torch_ops import generation, known_failures
 from tflite_testing._optests.torch_ops.known_failures import FailedSample
 from tflite_testing._workers.pool import Workers
+from tflite_testing._workers.runtimes.install import runtime_python
 
 ROOT = Path(__file__).parents[2]
 NEAREST = "nn.functional.upsample_nearest"

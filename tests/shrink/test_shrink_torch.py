@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 from editing import edited, rescale, scale_weights
-from external_lab import runtime_python
 from shrinking import file_names, kernels, shrink
 
 from tflite_testing._options.conversion import ConversionOptions
+from tflite_testing._workers.runtimes.install import runtime_python
 
 NET = """
 class SecretNet(nn.Module):

@@ -22,6 +22,7 @@ from tflite_testing._quantize.repairs import (
     rules_for_odd_widths,
     wider_weight_ranges,
     with_positive_block_scales,
+    with_scalar_ranges,
     with_separate_outputs,
     without_separators,
 )
@@ -165,7 +166,8 @@ def _calibrate(model: Flatbuffer, rules: Rules, data: CalibrationData) -> Any:
     for algorithm in filter(_needs_more_than_ranges, dict.fromkeys(rule["algorithm_key"] for rule in rules)):
         for name, collected in statistics(_restricted_to(algorithm, manager)).items():
             ranges[name] = collected | ranges[name]
-    return ranges
+    # The quantizer takes no ranges at all for a missed calibration, though a model may have no activation to quantize.
+    return with_scalar_ranges(model, ranges) or {"": {}}
 
 
 def _needs_more_than_ranges(algorithm: str) -> bool:

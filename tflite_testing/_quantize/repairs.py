@@ -1,4 +1,4 @@
-"""Works around ai-edge-quantizer's bugs: weights that are nearly zero or fit no whole blocks, and shared outputs."""
+"""Works around ai-edge-quantizer's bugs: tiny weights, odd widths, broadcast constants and shared outputs."""
 
 import copy
 import re
@@ -66,6 +66,16 @@ def wider_weight_ranges(float_model: Flatbuffer, quantized: Flatbuffer) -> dict[
         bounds = (scales * quantized_range(weights.dtype)[1]).astype(np.float32).reshape(shape)
         ranges[weights.name] = {"min": -bounds, "max": bounds}
     return ranges
+
+
+def with_scalar_ranges(model: Flatbuffer, ranges: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Makes a scalar of each activation's range, which an op may share with a constant of another rank."""
+    constants = {tensor.name for at in range(model.subgraph_count) for tensor in model.constants(at).values()}
+    return ranges | {
+        name: found | {end: np.squeeze(found[end]) for end in ("min", "max") if end in found}
+        for name, found in ranges.items()
+        if name not in constants
+    }
 
 
 def with_positive_block_scales(quantized: bytes) -> bytes:

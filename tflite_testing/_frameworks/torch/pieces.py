@@ -17,8 +17,9 @@ from tflite_testing._core.converter_log import first_errors
 from tflite_testing._core.errors import RequestError
 from tflite_testing._frameworks.external.piece import Piece, PieceOp
 from tflite_testing._frameworks.torch import effects
+from tflite_testing._frameworks.torch.effects import op_name
 from tflite_testing._frameworks.torch.interface import Interface, to_array
-from tflite_testing._frameworks.torch.spelling import NoSpelling, Speller, op_name
+from tflite_testing._frameworks.torch.spelling import NoSpelling, Speller
 from tflite_testing._frameworks.torch.steps import origin_of_trace, saved_name
 
 NUMBER = "#"

@@ -31,7 +31,7 @@ from tflite_testing._frameworks.torch.archive import EXPORT, PLAIN_TEXT, Program
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
 from tflite_testing._frameworks.torch.pieces import whole_piece
 from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
-from tflite_testing._frameworks.torch.steps import StepRunner, origin_of_trace
+from tflite_testing._frameworks.torch.steps import REFERENCE_OPS, StepRunner, origin_of_trace
 from tflite_testing._options.table import SourceOptions
 
 _OWN_NAMESPACES = {"aten", "higher_order", "prims"}
@@ -114,6 +114,9 @@ class TorchProgram(Program):
         self._folds_weights = folds_weights
         self.exported, self.interface = exported, Interface(exported)
         self._module = self.interface.flat_module(exported.module())
+        for node in self._module.graph.nodes:
+            node.target = REFERENCE_OPS.get(node.target, node.target)
+        self._module.recompile()
         self._tensors = {**exported.state_dict, **exported.constants}
         effects.require_eval_mode(exported)
         self._first_state: dict[str, torch.Tensor] = {}

@@ -12,6 +12,8 @@ from torch import fx
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tflite_testing._frameworks.torch.effects import op_name
+
 # The arguments that repeat the sizes of an op's operands.
 _SIZE_ARGUMENTS = {
     *("size", "shape", "sizes", "normalized_shape", "output_size", "split_size", "split_sizes", "end", "length"),
@@ -50,10 +52,6 @@ class Speller:
             same = (template for template in spellings if kernels is not None and _kernels(template, call) == kernels)
             self._chosen[exact] = next(same, exact)
         return Expression(self._chosen[exact], tuple(call.operands), tuple(call.sizes), call.has_numbers)
-
-
-def op_name(node: fx.Node) -> str:
-    return node.target.__name__.partition(".")[0]
 
 
 def literal(value: Any) -> str:

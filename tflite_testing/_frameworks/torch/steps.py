@@ -27,6 +27,16 @@ _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _INSIDE_PYTORCH = re.compile(r"(^|[\\/])torch[\\/]|^<")
 
 
+def _topk_in_order(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """A `topk` that always sorts, and takes the first of equal values, as LiteRT does."""
+    ordered = torch.sort(x, dim=dim, descending=largest, stable=True)
+    return tuple(part.narrow(dim, 0, k).contiguous() if x.dim() else part for part in ordered)
+
+
+REFERENCE_OPS = {torch.ops.aten.topk.default: _topk_in_order}
+"""What the reference runs in place of ops whose result PyTorch leaves partly open."""
+
+
 class StepRunner:
     """The steps of a program. `nodes` has each step's node in `functional`, the program as core ops.
 
@@ -132,7 +142,7 @@ class StepRunner:
             (node.args, node.kwargs), lambda operand: given[operand] if operand in given else self._constant(operand)
         )
         with torch.no_grad():
-            return node.target(*arguments, **keywords)
+            return REFERENCE_OPS.get(node.target, node.target)(*arguments, **keywords)
 
 
 def saved_name(node: fx.Node) -> str:

@@ -83,8 +83,7 @@ def engine_python(markers: Sequence[Path]) -> Path:
     """Returns this Python if it has the engine, or else that of the pinned runtime, which is installed if need be."""
     if importlib.util.find_spec(_RUNTIME):
         return Path(sys.executable)
-    install.set_up_runtime(_RUNTIME, markers, "Run `pip install litert-lm-api`, or test a .tflite file.")
-    return Path(install.python_command(install.runtime_folder(_RUNTIME, markers))[0])
+    return install.runtime_python(_RUNTIME, markers, "Run `pip install litert-lm-api`, or test a .tflite file.")
 
 
 class ChatCheck:

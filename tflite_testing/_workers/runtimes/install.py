@@ -77,6 +77,12 @@ def install_for_bazel(name: str, folder: str, marker: str) -> None:
     Path(marker).write_text(f"{_identity(name)} on {_this_platform()}\n")
 
 
+def runtime_python(name: str, markers: Sequence[Path] = (), otherwise: str = _OWN_DEVICE) -> Path:
+    """Sets up a runtime for this machine's own CPU, as `set_up_runtime` does, and returns its Python."""
+    set_up_runtime(name, markers, otherwise)
+    return Path(python_command(runtime_folder(name, markers))[0])
+
+
 def python_command(folder: Path, arm_cpu: str = DEFAULT_ARM_CPU) -> list[str]:
     """Returns the command that starts the Python of the runtime in `folder`, under QEMU if the runtime has it."""
     python = [str(folder / "python/bin/python3"), "-I"]
