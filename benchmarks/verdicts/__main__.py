@@ -7,7 +7,7 @@ rare:      bugs on paths that plain random inputs seldom take.
 elsewhere: correct files that TensorFlow's converter quantized on realistic data.
 
 A third of the models in `rare` and `elsewhere` is held out: the report counts their wrong verdicts, but names none.
-In `rare` they are the models of held_out_rare_models.py. In `elsewhere` a hash of the name picks them.
+In `rare` they are the models of held_out_rare_models/. In `elsewhere` a hash of the name picks them.
 It exits 1 on any false alarm, if under 99% of the bugs at random places or under 95% of those on rare paths are caught,
 if under 95% of the caught bugs are located, or if 1% of those at random places are attributed to a wrong op.
 It exits 2 if a model cannot be built or its proof fails.
