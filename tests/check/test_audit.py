@@ -310,6 +310,18 @@ def test_constants_that_were_folded_differently_are_no_bug_but_other_ones_are(la
     lab.fails("mismatch", source, model=wrong)
 
 
+def test_a_wrong_weight_fails_although_other_ops_differ_from_the_float_models(lab, tf):
+    def source_of(gain, shift):
+        return lab.save(lambda x: {"y": shift(tf.tanh(x @ (weights(40, 30) * gain)))}, x=[1, 40])
+
+    source = source_of(1, lambda y: y + 0.25)
+    sound, wrong = (
+        lab.convert(source_of(gain, lambda y: tf.negative(-0.25 - y)), "--quantization=dynamic") for gain in (1, 1.01)
+    )
+    assert "SUB" in lab.passes(source, model=sound).out
+    assert re.search("FULLY_CONNECTED, .* has a wrong constant", lab.fails("mismatch", source, model=wrong).out)
+
+
 def test_state_that_leaks_is_a_bug_whatever_the_sqnr(lab, tf):
     def leaking(share):
         module = tf.Module()

@@ -57,6 +57,43 @@ def test_a_wrong_weight_is_named_by_its_node(onnx_lab):
     assert wrong_layer(onnx_lab, "model.onnx", onnx_lab.convert("model.onnx"), "CONV_2D", 2) == "out"
 
 
+def test_the_padding_of_a_convolution_is_named_after_it(onnx_lab):
+    onnx_lab.run("""
+        net = '''(float[1,3,10,12] x) => (float[1,4,5,6] y) {
+            [conv] a = Conv<strides=[2,2], pads=[%s]>(x, w)
+            y = Relu(a)
+        }'''
+        save(net % "1,1,1,1", random(w=(4, 3, 3, 3)))
+        save(net % "2,2,0,0", random(w=(4, 3, 3, 3)), "wrong.onnx")
+        convert("wrong.onnx")
+    """)
+    assert "PAD, from conv (" in onnx_lab.fails("mismatch", "model.onnx", tflite_model="wrong_float32.tflite").out
+
+
+@pytest.mark.parametrize("quantization", [None, "dynamic"])
+def test_a_wrong_weight_behind_a_table_and_a_mask(onnx_lab, quantization):
+    onnx_lab.run("""
+        net = '''(int64[1,N] ids, int64[1,N] mask) => (float[1,N,40] y) {
+            a = Gather(table, ids)
+            b = Cast<to=1>(mask)
+            c = Sub(one, b)
+            d = Mul(c, lowest)
+            e = Unsqueeze(d, last)
+            f = Add(a, e)
+            g = Softmax<axis=1>(f)
+            [dense] h = MatMul(g, w)
+            sizes = Shape(h)
+            i = Tanh(h)
+            y = Reshape(i, sizes)
+        }'''
+        weights = random(table=(50, 32), w=(32, 40)) | dict(one=np.float32(1), lowest=np.finfo("f").min, last=[-1])
+        save(net, weights)
+        save(net, weights | {"w": weights["w"] * 1.01}, "wrong.onnx")
+    """)
+    wrong = onnx_lab.convert("wrong.onnx", ConversionOptions(quantization=quantization))
+    assert "BATCH_MATMUL, from dense (" in onnx_lab.fails("mismatch", "model.onnx", tflite_model=wrong).out
+
+
 def test_without_a_source_an_op_is_named_by_its_own_node(onnx_lab):
     onnx_lab.run(CONV_NET + "convert(output_signaturedefs=True)")
     right = onnx_lab.folder / "model_float32.tflite"

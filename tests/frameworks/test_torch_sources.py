@@ -537,3 +537,19 @@ def test_ties_in_a_top_k_may_break_either_way_but_a_wrong_score_fails(torch_lab)
 def test_int8_takes_a_model_with_nothing_to_quantize_or_with_a_broadcast_constant(torch_lab, body):
     torch_lab.run(f"save(Call(lambda self, x: {body}), torch.randn(1, 6, 3, 2))")
     torch_lab.passes("model.pt2", quantization="int8")
+
+
+def test_an_op_that_the_converter_folded_differently_keeps_its_module(torch_lab):
+    torch_lab.run("""
+        def forward(self, x):  # The converter folds the norm only into a layer that has a bias.
+            x = self.norm(x)
+            return self.out(self.query(x) * self.value(x).tanh()) + x
+        layers = {name: nn.Linear(40, 40) for name in ("query", "value", "out")}
+        net, x = Call(forward, norm=nn.LayerNorm(40), **layers), torch.randn(1, 5, 40)
+        nn.init.uniform_(net.norm.weight, 0.5, 2), nn.init.uniform_(net.norm.bias, -1, 1)
+        save(net, x)
+        net.value.bias.data *= 0
+        convert(net, x)
+    """)
+    wrong = torch_lab.convert("model.tflite", ConversionOptions(quantization="dynamic"))
+    assert "FULLY_CONNECTED, from value (" in torch_lab.fails("mismatch", "model.pt2", tflite_model=wrong).out

@@ -53,13 +53,14 @@ class Auditor:
                 if self._is_own_float_model:
                     raise Unauditable("there is no separate float model to compare them with")
                 self._structure = StructureAudit(session, model, float_model, request)
-                self._omissions += self._structure.constants.omissions()
 
     def audited(self, check: Check, verdict: VerdictOptions, locate: LocateWrongOp | None = None) -> Check:
         """Audits the model on the check's device, and returns the check with the audit's result and findings added."""
         omissions, constants = list(self._omissions), self._structure and self._structure.constants
+        wrong_constants = list(constants.failures.values() if constants else ())
+        omissions += constants.omissions() if constants else ()
         kernels = self._audit_kernels(check, self._op_models, omissions)
-        suspects = self._with_bias_bugs(list(constants.failures.values() if constants else ()), kernels)
+        suspects = self._with_bias_bugs(wrong_constants, kernels)
         outputs_by_op = {failure.op: self._affected_outputs(check, failure.op) for failure in suspects}
         failures = [
             constants.with_layer_name(failure) if constants else failure
@@ -70,12 +71,13 @@ class Auditor:
         in_float, structure_findings = None, list[Finding]()
         with omit_on_error("the graph structure", omissions):
             if self._structure:
-                wrong_constants = self._structure.constants.failures.values()
                 affected = {name for constant in wrong_constants for name in outputs_by_op[constant.op]}
                 in_float = self._check_structure(check, verdict, affected, omissions)
                 failure, structure_findings = self._structure.findings(in_float, locate)
                 if failure:
                     failures.append(failure)
+        if constants and len(constants.failures) > len(wrong_constants):  # The run in float has settled a doubt.
+            return self.audited(check, verdict, locate)
         passed, losses = not findings and not structure_findings, list[AuditFailure]()
         if passed and self._rounds_correctly(check, kernels, ran_in_float=in_float is not None):
             check = replace(check, rounds_correctly=True)

@@ -63,6 +63,7 @@ class ConstantAudit:
         self._distances: dict[_ConstantKey, _Distance] = {}
         self.failures: dict[_ConstantKey, AuditFailure] = {}
         self.unpaired: dict[_ConstantKey, Op] = {}
+        self._doubts: dict[_ConstantKey, _Distance] = {}
         self._operands: dict[tuple[Op, int], _ConstantKey] = {}
         self._by_size: dict[int, dict[_ConstantKey, set[str]]] = defaultdict(dict)  # The layers that read each one.
         self._readers: dict[_ConstantKey, set[Op]] = defaultdict(set)
@@ -115,12 +116,30 @@ class ConstantAudit:
             measured.append(nearest)
         # A quantizer adds a bias of zeros where there was none.
         if constant.values.any() or likely in candidates:
-            if measured and self._has_same_weighted_ops:
-                self._distances[place] = own = self._own_original(op, tensor, constant, likely, measured)
-                self.failures.setdefault(place, self._failure(op, tensor, constant, own))
-            else:
-                self.unpaired[place] = op
+            self.unpaired[place] = op
+            if measured:
+                self._doubts[place] = self._own_original(op, tensor, constant, likely, measured)
+                if self._has_same_weighted_ops:
+                    self.reject_doubtful()
         return constant.values
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether an unpaired constant has a likely original, which it misses by more than rounding."""
+        return bool(self._doubts)
+
+    def likely_original(self, op: Op, position: int, tensor: Tensor) -> np.ndarray:
+        """Like `original`, but gives each doubtful constant the values of its likely original."""
+        if doubt := self._doubts.get((op.subgraph, tensor)):
+            return self._original_values(op, tensor, doubt.original)
+        return self.original(op, position, tensor)
+
+    def reject_doubtful(self) -> None:
+        """Makes failures of the doubtful constants. Call it once their likely originals are known to be their own."""
+        for place, distance in self._doubts.items():
+            op, self._distances[place] = self.unpaired.pop(place), distance
+            self.failures.setdefault(place, self._failure(op, place[1], self._read(self._model, *place), distance))
+        self._doubts = {}
 
     def audit_unrounded(self) -> None:
         """Checks the constants that stay in float32 against the float model's, and adds to `failures`.
@@ -323,4 +342,5 @@ def _count_weighted_ops(model: Flatbuffer, ops: list[Op]) -> Counter[str]:
         }
         for graph in range(model.subgraph_count)
     ]
-    return Counter(op.code.name for op in ops if not weights[op.subgraph].isdisjoint(op.inputs))
+    names = (op.code.name for op in ops if not weights[op.subgraph].isdisjoint(op.inputs))
+    return Counter("GATHER" if name == "EMBEDDING_LOOKUP" else name for name in names)  # Quantizing may rewrite it.

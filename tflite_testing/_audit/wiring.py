@@ -58,7 +58,8 @@ class StructureAudit:
     ) -> Check:
         """Returns the check of the model run in float on some call sequences, and adds what it left out to `omissions`.
 
-        `quantized` is the check of the model itself. Raises Unauditable if a difference would not prove a bug.
+        `quantized` is the check of the model itself. Raises Unauditable if a difference would not prove a bug. If it
+        proves that a constant is wrong, that is added to the failures of `constants`.
         """
         if any(is_fake_quantizing(code.name) for code in self._model.op_codes):
             raise Unauditable("the model has FakeQuant ops, which also round in float")
@@ -90,6 +91,12 @@ class StructureAudit:
             raise Unauditable(f"the model does not run in float{detail}")
         if check.comparison.findings() and all(finding.kind == "vacuous" for finding in check.comparison.findings()):
             raise Unauditable("the reference is too sensitive to round-off")
+        if check.comparison.findings() and self.constants.has_doubts:
+            # A converter may have folded other layers into those constants. If the originals fit, it has not.
+            with_originals = self._rewrite(self.constants.likely_original)
+            if self._session.compare(with_originals, check.reference, check.device, verdict).passed:
+                self.constants.reject_doubtful()
+                raise Unauditable("a constant is wrong")
         if check.comparison.findings() and self.constants.unpaired and self._is_explained_by_unpaired(check, verdict):
             raise Unauditable("constants with no match in the float model round enough to explain the difference")
         return check

@@ -19,14 +19,14 @@ def counterparts(
     """Maps tensor indices of the first model to the matching ones of the second, starting from `inputs`.
 
     Two ops match if they have the same type and matching operands. Tensor names break ties, and are the fallback when
-    no op has matching operands.
+    no op has matching operands. An op that is still left matches one of its type that feeds a matching op.
     """
     first_ops, first_sources = _ops_after_inputs(models[0], subgraphs[0], set(inputs))
     second_ops, second_sources = _ops_after_inputs(models[1], subgraphs[1], set(inputs.values()))
     unmatched_by_type = defaultdict(list)
     for op in second_ops:
         unmatched_by_type[op.code.name].append(op)
-    found = dict(inputs)
+    found, matches = dict(inputs), dict[Op, Op]()
     for op in first_ops:
         operands = {found.get(first_sources[index]) for index in op.inputs if index in first_sources}
         unmatched = unmatched_by_type[op.code.name]
@@ -39,15 +39,29 @@ def counterparts(
         similarity = functools.partial(_name_similarity, names, models[1])
         with_same_name = (other for other in unmatched if similarity(other) == _SAME_NAME)
         match = max(with_same_operands, key=similarity, default=None) or next(with_same_name, None)
-        if match is None:
-            continue
-        unmatched.remove(match)
-        by_name = {tensor.name: tensor.index for tensor in models[1].tensors_of(match, match.outputs)}
-        if len(by_name) == len(op.outputs) and by_name.keys() == set(names):
-            found.update(zip(op.outputs, (by_name[name] for name in names), strict=False))
-        else:  # Converters give an op's outputs increasing indices.
-            found.update(zip(sorted(op.outputs), sorted(match.outputs), strict=False))
+        if match is not None:
+            unmatched.remove(matches.setdefault(op, match))
+            found |= _paired_outputs(models, op, match)
+    first_producers, second_producers = (
+        {index: op for op in ops for index in op.outputs} for ops in (first_ops, second_ops)
+    )
+    for op in (op for op in reversed(first_ops) if op in matches):
+        for index, other_index in zip(op.inputs, matches[op].inputs, strict=False):
+            earlier = first_producers.get(first_sources.get(index, -1))
+            match = second_producers.get(second_sources.get(other_index, -1))
+            if earlier and match and earlier not in matches and match in unmatched_by_type[earlier.code.name]:
+                unmatched_by_type[earlier.code.name].remove(matches.setdefault(earlier, match))
+                found |= _paired_outputs(models, earlier, match)
     return {index: found[source] for index, source in first_sources.items() if source in found}
+
+
+def _paired_outputs(models: tuple[Flatbuffer, Flatbuffer], op: Op, match: Op) -> dict[int, int]:
+    names = [tensor.name for tensor in models[0].tensors_of(op, op.outputs)]
+    by_name = {tensor.name: tensor.index for tensor in models[1].tensors_of(match, match.outputs)}
+    if len(by_name) == len(op.outputs) and by_name.keys() == set(names):
+        return dict(zip(op.outputs, (by_name[name] for name in names), strict=False))
+    # Converters give an op's outputs increasing indices.
+    return dict(zip(sorted(op.outputs), sorted(match.outputs), strict=False))
 
 
 def _name_similarity(names: list[str], model: Flatbuffer, op: Op) -> int:

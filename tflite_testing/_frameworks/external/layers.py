@@ -74,14 +74,15 @@ class _Matching:
         self._matched = set(itertools.chain(*self._equal.values(), graph.inputs.values()))
 
     def sources(self) -> OpSources:
-        """Returns each op's nodes. An op without an equal tensor is a part of what its first reader computes."""
+        """Returns each op's nodes. An op without an equal tensor is a part of its first reader's main node."""
         fused: dict[int, list[Node]] = {}  # By tensor.
         found: OpSources = {}
         for op in reversed(self._ops):
             own = self._fused_into(op) if op in self._equal else None
             if nodes := own or next((fused[index] for index in op.outputs if index in fused), None):
-                fused |= dict.fromkeys(op.inputs, nodes)
                 found[op] = sorted(nodes, key=lambda node: not is_main_op(node.op, op.code.name))
+                if op.code.name != "SHAPE":  # Its result is right whatever its operand holds.
+                    fused |= dict.fromkeys(op.inputs, found[op])
         return found
 
     def _fused_into(self, op: Op) -> list[Node]:

@@ -26,8 +26,10 @@ from tflite_testing._frameworks.external.layers import OpSources, trace_ops
 from tflite_testing._frameworks.external.program import Description, Program, Shapes, Steps, Toolchain
 from tflite_testing._frameworks.protocol import Graph, Node, NoGraph, Source
 from tflite_testing._inputs.calibration import calibration_samples
+from tflite_testing._inputs.learning import learned_guesses
 from tflite_testing._options.conversion import ConversionOptions
 from tflite_testing._options.table import InputOptions, SourceOptions
+from tflite_testing._tflite.dataflow import Dataflow
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import FusedLayers
 from tflite_testing._workers.child import WorkerObject
@@ -196,7 +198,9 @@ class ExternalSource(Source):
         except (ConversionFailed, RequestError, Crash):
             fresh = model
         fresh_link = self._link(fresh) or link
-        sample = next(calibration_samples(fresh_link.reference, InputOptions(), runner=self))
+        names = {name: spec.name for name, spec in fresh_link.inputs.items()}
+        learned = learned_guesses(Dataflow(fresh), fresh_link.model_key, names)
+        sample = next(calibration_samples(fresh_link.reference, InputOptions(), runner=self, learned=learned))
         return trace_ops((model, link), (fresh, fresh_link), self.graph_of(link.reference.key), sample)
 
     def _require_modules(self, modules: tuple[str, ...]) -> None:
