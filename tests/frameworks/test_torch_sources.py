@@ -545,7 +545,7 @@ def test_an_op_that_the_converter_folded_differently_keeps_its_module(torch_lab)
             x = self.norm(x)
             return self.out(self.query(x) * self.value(x).tanh()) + x
         layers = {name: nn.Linear(40, 40) for name in ("query", "value", "out")}
-        net, x = Call(forward, norm=nn.LayerNorm(40), **layers), torch.randn(1, 5, 40)
+        net, x = Call(forward, norm=nn.LayerNorm(40), **layers), torch.randn(5, 40)
         nn.init.uniform_(net.norm.weight, 0.5, 2), nn.init.uniform_(net.norm.bias, -1, 1)
         save(net, x)
         net.value.bias.data *= 0
