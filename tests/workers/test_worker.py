@@ -4,9 +4,11 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tflite_testing._core.errors import Crash, RequestError
+from tflite_testing._core.tensors import numpy_dtype
 from tflite_testing._options.parsing import parse_number
 from tflite_testing._workers.child import WorkerError, WorkerObject
 from tflite_testing._workers.worker import Worker
@@ -51,3 +53,12 @@ def test_a_generator_answers_piece_by_piece_and_leaves_nothing_for_the_next_call
 def test_a_path_from_python_3_13_reaches_any_worker():
     with Worker() as worker:
         assert worker.call(pickle.loads, b"cpathlib._local\nPosixPath\n(Vmodel.tflite\ntR.") == Path("model.tflite")
+
+
+def test_large_arrays_of_any_layout_arrive_whole_and_writable():
+    square = np.arange(2**20, dtype="float32").reshape(1024, 1024)
+    arrays = [square, square.T, square[::2], np.broadcast_to(square[0], (999, 1024)), square > 9, square[:2, :2]]
+    arrays += [square.astype(numpy_dtype("bfloat16")), np.frombuffer(square.tobytes(), "int32")]
+    with Worker() as worker:
+        for sent, received in zip(arrays, worker.call(list, arrays), strict=True):
+            assert received.dtype == sent.dtype and np.array_equal(received, sent) and received.flags.writeable

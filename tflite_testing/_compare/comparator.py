@@ -219,7 +219,8 @@ class OutputComparator:
         self._power_by_step: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))
         self._by_sample = evidence.SampleErrors()
 
-    def add(self, call: Call, expected: np.ndarray, actual: np.ndarray) -> None:
+    def add(self, call: Call, expected: np.ndarray, actual: np.ndarray, is_unstable: bool = False) -> None:
+        """Compares one call. If the reference `is_unstable` on it, any other failing call is the better evidence."""
         # Searched samples come last. They prove nothing about an output that round-off already drowns.
         if call.kind == SEARCHED and (not self._criteria.compares_searched or self._tolerated.too_many(self._samples)):
             return
@@ -235,6 +236,8 @@ class OutputComparator:
         badness = self._rule.add(call, expected, actual)
         if self._rule.name == "exact" and self._unexplained not in (None, call):
             badness = min(badness, 1.5)  # Ranks it below the unexplained call, since its flips may be round-off.
+        if is_unstable:
+            badness = min(badness, 1.001)
         if call.fresh not in self._worst or badness > self._worst[call.fresh].badness:
             self._worst[call.fresh] = WorstSample(badness, call, expected, actual)
         if call.ordinary and self._profile.dtype != "string":

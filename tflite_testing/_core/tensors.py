@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +11,7 @@ import numpy as np
 Tensors = dict[str, np.ndarray]
 
 DEFAULT_SIGNATURE = "serving_default"
+_PART_SIZE = 2**15
 _name_of = functools.cache(lambda dtype: dtype.name)  # NumPy recomputes the name on every access.
 
 
@@ -104,11 +105,19 @@ def moments(array: np.ndarray) -> np.ndarray:
     """Summarizes a tensor by a few statistics in its own unit, none of which depends on the order of its elements."""
     if not array.size or dtype_name(array) == "string":
         return np.zeros(5)
-    values = np.nan_to_num(array.real.astype(np.float32, copy=False).ravel("K"), posinf=0, neginf=0)
-    with np.errstate(over="ignore"):
-        squares = np.einsum("i,i->", values, values, dtype=np.float64)
-    means = (part.mean(dtype=np.float64) for part in (values, np.abs(values)))
-    return np.array([*means, np.sqrt(squares / values.size), values.min(), values.max()], np.float64)
+    rows = []
+    for part in in_parts(array.real.ravel("K")):
+        values = part.astype(np.float32, copy=False).astype(np.float64)
+        values[~np.isfinite(values)] = 0
+        rows.append([values.sum(), np.abs(values).sum(), np.square(values).sum(), values.min(), values.max()])
+    sums, magnitudes, squares, lows, highs = np.transpose(rows)
+    means = np.array([sums.sum(), magnitudes.sum(), squares.sum()]) / array.size
+    return np.array([*means[:2], np.sqrt(means[2]), lows.min(), highs.max()])
+
+
+def in_parts(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields a flat array in parts that fit the CPU's cache, on which arithmetic is several times faster."""
+    return (values[start : start + _PART_SIZE] for start in range(0, values.size, _PART_SIZE))
 
 
 def string_array(values: Iterable[bytes | str], shape: tuple[int, ...]) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact
+from tflite_testing._core.tensors import Tensors, dtype_name, in_parts, is_inexact
 
 UNRELATED = 1.0
 """The relative error of tensors that cannot be compared, because their sizes or shapes differ."""
@@ -32,15 +32,23 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
         return 0.0
     actual, expected = actual.ravel(), expected.ravel()
     if not (is_inexact(dtype_name(actual)) and is_inexact(dtype_name(expected))):
-        return _overall_error(actual != expected)
+        return _overall_error([actual != expected])
+    floor = _lower_quartile(expected)
+    return _overall_error(
+        _relative_errors(*parts, floor) for parts in zip(in_parts(actual), in_parts(expected), strict=True)
+    )
+
+
+def _relative_errors(actual: np.ndarray, expected: np.ndarray, floor: float) -> np.ndarray:
+    is_equal = actual == expected
+    if is_equal.all():
+        return ~is_equal
     actual, expected = widened(actual), widened(expected)
     with np.errstate(all="ignore"):
-        magnitudes = np.maximum(np.abs(actual), np.abs(expected))
-        errors = np.abs(actual - expected) / np.maximum(magnitudes, _lower_quartile(expected))
+        errors = np.abs(actual - expected) / np.maximum(np.maximum(np.abs(actual), np.abs(expected)), floor)
     undefined = ~np.isfinite(errors)
-    actual, expected = actual[undefined], expected[undefined]
-    errors[undefined] = (actual != expected) & ~(np.isnan(actual) & np.isnan(expected))
-    return _overall_error(errors)
+    errors[undefined] = ~is_equal[undefined] & ~(np.isnan(actual[undefined]) & np.isnan(expected[undefined]))
+    return errors
 
 
 def output_error(actual: Tensors, expected: Tensors, names: Iterable[str]) -> float:
@@ -74,16 +82,15 @@ def widened(values: np.ndarray) -> np.ndarray:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
-def _overall_error(errors: np.ndarray) -> float:
+def _overall_error(parts: Iterable[np.ndarray]) -> float:
     """Combines the elements' errors into one figure, in which one wrong element still shows among millions."""
-    return max(
-        float(np.sqrt(np.mean(np.square(errors, dtype=np.float64)))), _WEIGHT_OF_LARGEST_ERROR * float(errors.max())
-    )
+    squares, largest, counts = np.transpose([(np.square(part).sum(), part.max(), part.size) for part in parts])
+    return float(max(np.sqrt(squares.sum() / counts.sum()), _WEIGHT_OF_LARGEST_ERROR * largest.max()))
 
 
 def _lower_quartile(values: np.ndarray) -> float:
     """Estimates the lower quartile of the magnitudes of the finite, nonzero values."""
     # An odd stride visits every column of the usual, even-sized axes.
-    sizes = np.abs(values[:: values.size // _VALUES_FOR_A_QUANTILE | 1])
+    sizes = np.abs(widened(values[:: values.size // _VALUES_FOR_A_QUANTILE | 1]))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     return float(np.quantile(sizes, 0.25)) if sizes.size else 0.0

@@ -166,7 +166,7 @@ def compare_outputs(
         actual = {name: tolerate(expected[name], model_outputs[name], slack.get(name)) for name in expected}
         if comparators:
             for name in expected:
-                comparators[key, name].add(call, expected[name], actual[name])
+                comparators[key, name].add(call, expected[name], actual[name], is_unstable=name in slack)
         if customs and expected:
             # Edge cases produce ties, which quantization noise breaks at random.
             quantized = any(

@@ -1,12 +1,10 @@
 """The code that runs inside a worker: it executes calls from its parent, and keeps objects between them."""
 
 import faulthandler
-import io
 import multiprocessing
 import multiprocessing.util
 import os
 import pathlib
-import pickle
 import select
 import shutil
 import signal
@@ -22,6 +20,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from tflite_testing._core.errors import Crash, ModelError, RequestError, sys_exit_error
+from tflite_testing._workers import messages
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -109,17 +108,17 @@ def serve(connection: Connection, folder: str, parent_sentinel: int) -> None:
     held: dict[Any, tuple[str, Any]] = {}  # The token and the object of each WorkerObject, by factory.
 
     def answer(succeeded: bool, value: Any) -> None:
-        connection.send((succeeded, value, [token for token, _ in held.values()]))
+        messages.send(connection, (succeeded, value, [token for token, _ in held.values()]))
 
     with open(Path(folder, LOG_NAME), "a", buffering=1, encoding="utf-8", errors="backslashreplace") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
         sys.stdout = sys.stderr = log
         while True:
-            request = io.BytesIO(connection.recv_bytes())
+            next_part = messages.receive(connection)
             try:
-                os.chdir(pickle.load(request))  # First, since unpickling a model opens its file.
-                function, arguments = pickle.load(request)
+                os.chdir(next_part())  # First, since unpickling a model opens its file.
+                function, arguments = next_part()
                 result = function(*(_resolve(argument, held) for argument in arguments))
                 for value in result if isinstance(result, Generator) else [result]:
                     answer(True, value)

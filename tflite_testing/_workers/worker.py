@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import io
 import multiprocessing.util
 import os
 import shutil
@@ -11,12 +10,12 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from tflite_testing._core.errors import Crash, RequestError, describe_exit
+from tflite_testing._workers import messages
 from tflite_testing._workers.child import INTERRUPTS, LOG_NAME, SETUPS, WorkerObject, shared_folder, start
 
 T = TypeVar("T")
@@ -80,11 +79,9 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             self._start()
         assert self._folder is not None
         self._log_start, self._answers_due = (self._folder / LOG_NAME).stat().st_size, answers
-        request = io.BytesIO()
-        for part in (os.getcwd(), (function, [self._without_held_arguments(argument) for argument in arguments])):
-            ForkingPickler(request).dump(part)
+        request = function, [self._without_held_arguments(argument) for argument in arguments]
         with contextlib.suppress(ConnectionError):  # `result` reports how the child died.
-            self._connection.send_bytes(request.getbuffer())
+            messages.send(self._connection, os.getcwd(), request)
 
     def result(self, timeout: float, waited: float = 0) -> Any:
         """Returns the next result of the submitted call, waiting at most `timeout - waited` seconds for it."""
@@ -92,7 +89,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
             if not self._connection.poll(max(timeout - waited, 0)):
                 self._stop()
                 raise Crash(f"gave no answer in {timeout:g} seconds", timed_out=True)
-            succeeded, value, self._held_tokens = self._connection.recv()
+            succeeded, value, self._held_tokens = messages.receive(self._connection)()
             self._answers_due = self._answers_due - 1 if succeeded else 0
         except (EOFError, ConnectionError):
             raise describe_exit(self._stop(grace_seconds=5)) from None
