@@ -178,4 +178,7 @@ class _Kernel:
         except ModelError as error:
             raise InputsRejected(error.message) from None
         self._loaded = None if self._keeps_state else loaded
+        if self._op.code.name == "RESHAPE" and self._inputs[0].name == str(self._op.inputs[0]):
+            (name,) = outputs  # The result shares its operand's memory, which counts towards a search's limit.
+            outputs = {name: inputs[self._inputs[0].name].reshape(outputs[name].shape)}
         return [as_real(outputs[spec.name], spec) for spec in self._outputs]
