@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -13,6 +14,9 @@ from benchmarks.verdicts.trials import is_degraded_by_rounding
 from tflite_testing._workers.worker import Worker
 
 _MIN_CAUGHT = 0.99
+_LISTED = re.compile(
+    r"(?:The converter folded|next op is missing: \w+, from the layer) (.*?)(?: into this op|\.$)", re.M
+)
 _LARGE = 10**7  # A source of more bytes gets fewer samples, and one kind of kernel.
 
 
@@ -24,6 +28,7 @@ class Trial(NamedTuple):
       right: The layers that count as the right answer.
       outcome: One of pass, rounding and bug.
       named: The layer that the diagnosis names.
+      is_listed: Whether the diagnosis names a right layer as folded into the wrong op, or as missing after it.
     """
 
     model: str
@@ -32,6 +37,7 @@ class Trial(NamedTuple):
     right: list[str]
     outcome: str
     named: str | None
+    is_listed: bool
 
 
 def call_in(worker: Worker, module: str, function: str, *arguments: Any) -> Any:
@@ -53,12 +59,13 @@ def run_trial(source: Path, model: bytes, quantization: str, bug: str | None, ri
         result = tflite_testing.diff(model=source, tflite_model=model, report_dir=folder, **flags)
         runs = json.loads(Path(folder, "report.json").read_text())["runs"]
     if result.passed or (runs and all(is_degraded_by_rounding(run) or not run["findings"] for run in runs)):
-        outcome, named = "pass" if result.passed else "rounding", None
+        outcome, named, listed = "pass" if result.passed else "rounding", None, []
     else:
         diagnosis = next((run["diagnosis"] for run in runs if run["diagnosis"]), None) or {}
         outcome, named = "bug", diagnosis.get("layer") or (diagnosis.get("op") or {}).get("layer")
-    trial = Trial(source.stem, quantization, bug, right, outcome, named)
-    is_right = named in right if bug else outcome != "bug"
+        listed = re.split(r", | and |\n", "\n".join(_LISTED.findall("\n".join(diagnosis.get("lines", ())))))
+    trial = Trial(source.stem, quantization, bug, right, outcome, named, not set(listed).isdisjoint(right))
+    is_right = named in right or trial.is_listed if bug else outcome != "bug"
     print(*trial, *([] if is_right else ["\n", result]), file=sys.stderr, flush=True)
     return trial
 
@@ -68,12 +75,13 @@ def print_table(trials: Iterable[Trial], layer: str, min_located: float) -> bool
     groups: dict[str, list[Trial]] = {"Float": [], "Quantized": []}
     for trial in trials:
         groups["Float" if trial.quantization == "float" else "Quantized"].append(trial)
-    print(f"| | Bugs caught | At the right {layer} | False alarms |\n|---|---|---|---|")
+    print(f"| | Bugs caught | At the right {layer} | Or listed with the op | False alarms |\n|---|---|---|---|---|")
     is_met = True
     for title, rows in groups.items():
         bugs, correct = [row for row in rows if row.bug], [row for row in rows if not row.bug]
         caught, located = sum(row.outcome == "bug" for row in bugs), sum(row.named in row.right for row in bugs)
         alarms = sum(row.outcome == "bug" for row in correct)
-        print(f"| {title} | {caught} of {len(bugs)} | {located} | {alarms} of {len(correct)} |")
+        listed = sum(row.named in row.right or row.is_listed for row in bugs)
+        print(f"| {title} | {caught} of {len(bugs)} | {located} | {listed} | {alarms} of {len(correct)} |")
         is_met &= caught >= _MIN_CAUGHT * len(bugs) and located >= min_located * len(bugs) and not alarms
     return is_met

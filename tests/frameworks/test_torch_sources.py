@@ -553,3 +553,15 @@ def test_an_op_that_the_converter_folded_differently_keeps_its_module(torch_lab)
     """)
     wrong = torch_lab.convert("model.tflite", ConversionOptions(quantization="dynamic"))
     assert "FULLY_CONNECTED, from value (" in torch_lab.fails("mismatch", "model.pt2", tflite_model=wrong).out
+
+
+def test_a_norm_that_is_folded_into_the_wrong_op_is_named_too(torch_lab):
+    torch_lab.run("""
+        net, x = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 8)), torch.randn(1, 5, 16)
+        nn.init.uniform_(net[0].weight, 0.5, 2)
+        save(net, x)
+        net[0].weight.data *= 1.01
+        convert(net, x)
+    """)
+    tested = torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite")
+    assert tested.diagnosis["op"]["layer"] == "1" and "The converter folded 0 into this op" in tested.out

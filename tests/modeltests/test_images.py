@@ -144,6 +144,18 @@ def test_instance_norms_magnify_round_off_on_all_zeros_and_raise_no_alarm(lab, l
     )
 
 
+def test_a_bug_is_diagnosed_on_a_stable_sample_although_all_zeros_differ_more(lab):
+    def normalized(gain):
+        def call(x):
+            centered = x - lab.tf.reduce_mean(x, 1, keepdims=True) + 1e-3
+            return {"y": centered * lab.tf.math.rsqrt(lab.tf.reduce_mean(centered**2, 1, keepdims=True) + gain * 1e-5)}
+
+        return lab.save(call, x=[1, 64])
+
+    out = lab.fails("mismatch", normalized(1), model=lab.convert(normalized(100))).out
+    assert "numerically unstable on the all-zero sample" in out and "Worst: the all-zero" not in out
+
+
 def test_a_wrong_comparison_with_zero_shows_on_all_zeros(lab):
     source = lab.save(lambda x: {"y": lab.tf.where(x > 0, x + 1, x - 1)}, x=[8])
     faulty = lab.convert(lab.save(lambda x: {"y": lab.tf.where(x >= 0, x + 1, x - 1)}, x=[8]))

@@ -6,6 +6,7 @@ what the workaround is.
 
 import contextlib
 import math
+import re
 from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import Any
@@ -33,7 +34,11 @@ from tflite_testing._options.conversion import BUILTIN
 from tflite_testing._reference.sensitivity import Sensitivity, measure_sensitivity
 from tflite_testing._run.session import AuditFailure, Check, Session
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
+from tflite_testing._tflite.layer_names import WEIGHTED_OPS
 from tflite_testing._tflite.numerics import is_rounded
+
+# The types of a source's ops that compute nothing.
+_ONLY_MOVE = re.compile("(?i)view|reshape|flatten|(un)?squeeze|permute|transpose|expand|clone|alias|identity|input")
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,16 @@ class CheckDiagnoser:
             if (found := diagnose_failure(case, check.device_run, self.session, self.originals)).cause != "unknown":
                 break
         return self._with_kernel_workaround(check, found)
+
+    def with_folded_layers(self, check: Check, found: Diagnosis) -> Diagnosis:
+        """Names the source's other layers that are folded into a wrongly converted op, since any may be the cause."""
+        if found.cause != "conversion" or not (op := found.op) or not op.origin or op.kernel not in WEIGHTED_OPS:
+            return found
+        types = self._by_index("fused_layers", check.model, op.subgraph).get(op.index, {})
+        others = [name for name in types if name != op.layer and not _ONLY_MOVE.fullmatch(types[name])]
+        if not others:
+            return found
+        return replace(found, facts=(found.facts[0], Fact("op_has_folded_layers", layers=others), *found.facts[1:]))
 
     def with_source_layers(self, check: Check) -> Check:
         """Names the ops of the audit's findings in the user's terms, if the source can tell where their layers are."""
@@ -205,7 +220,7 @@ class CheckDiagnoser:
         """Returns the source's layer name for each op of a subgraph, by op index, or nothing without a source."""
         return self._by_index("layers", model, subgraph)
 
-    def _by_index(self, method: str, model: Flatbuffer, subgraph: int) -> dict[int, str]:
+    def _by_index(self, method: str, model: Flatbuffer, subgraph: int) -> dict[int, Any]:
         """Returns what a method of the source says about each op of a subgraph."""
         if source := self.originals.source:
             with contextlib.suppress(*WORKER_CALL_ERRORS):

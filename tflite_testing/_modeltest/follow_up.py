@@ -39,7 +39,8 @@ def follow_up(request: ModelTestRequest, check: Check, checker: Checker, so_far:
         if is_alike and earlier.diagnosis and earlier.diagnosis.cause in _SHARED_CAUSES and not check.audit_failure:
             return replace(check.result(), diagnosis=earlier.diagnosis, replay=replay)
     check, diagnosis = _diagnose(check, checker, any(finding.kind == "run" for finding in unexpected))
-    diagnosis = diagnosis and checker.diagnoser(check).with_known_bug(check, diagnosis)
+    diagnoser = checker.diagnoser(check)
+    diagnosis = diagnosis and diagnoser.with_known_bug(check, diagnoser.with_folded_layers(check, diagnosis))
     if request.results.report_dir and diagnosis and not check.device_run.failure:
         errors = diagnosis.error_by_layer or (checker.errors_by_layer(check) if check.audit_failure else ())
         if note := save_overlay(request, check, errors, diagnosis.op):

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
+from tflite_testing._core.prose import first_few
 from tflite_testing._core.tensors import format_shape
 
 _MAX_LISTED_OPS = 6
@@ -184,6 +185,10 @@ def op_has_wrong_shape(shape: _Shape, right: _Shape) -> str:
 
 def op_confirmed(reference: str) -> str:
     return f"This op alone explains the mismatch: with its output, {reference} gives the same wrong result."
+
+
+def op_has_folded_layers(layers: list[str]) -> str:
+    return f"The converter folded {first_few(layers, 4)} into this op, so the difference may come from there too."
 
 
 def op_outputs_in_wrong_order() -> str:
