@@ -14,9 +14,7 @@ from benchmarks.verdicts.trials import is_degraded_by_rounding
 from tflite_testing._workers.worker import Worker
 
 _MIN_CAUGHT = 0.99
-_LISTED = re.compile(
-    r"(?:The converter folded|next op is missing: \w+, from the layer) (.*?)(?: into this op|\.$)", re.M
-)
+_LISTED = re.compile(r"(?:converter folded|They end in|is missing: \w+, from the layer) (.*?)(?: into | \(|\.$)", re.M)
 _LARGE = 10**7  # A source of more bytes gets fewer samples, and one kind of kernel.
 
 
@@ -28,7 +26,7 @@ class Trial(NamedTuple):
       right: The layers that count as the right answer.
       outcome: One of pass, rounding and bug.
       named: The layer that the diagnosis names.
-      is_listed: Whether the diagnosis names a right layer as folded into the wrong op, or as missing after it.
+      is_listed: Whether the diagnosis names a right layer as folded into the op, missing, or a range's last.
     """
 
     model: str
