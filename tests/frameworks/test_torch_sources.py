@@ -565,3 +565,12 @@ def test_a_norm_that_is_folded_into_the_wrong_op_is_named_too(torch_lab):
     """)
     tested = torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite")
     assert tested.diagnosis["op"]["layer"] == "1" and "The converter folded 0 into this op" in tested.out
+
+
+def test_an_activation_that_became_a_part_of_the_wrong_op_is_named_too(torch_lab):
+    torch_lab.run("""
+        first, last, x = nn.Linear(8, 8), nn.Linear(8, 4), torch.randn(1, 8)
+        save(nn.Sequential(first, nn.Tanh(), last), x)
+        convert(nn.Sequential(first, nn.Hardtanh(), last), x)
+    """)
+    assert "The converter folded 1 into" in torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out

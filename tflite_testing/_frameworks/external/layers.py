@@ -20,6 +20,7 @@ from tflite_testing._tflite.alignment import counterparts
 from tflite_testing._tflite.cutting import can_pass
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
 from tflite_testing._tflite.layer_names import is_main_op
+from tflite_testing._tflite.macs import op_options
 
 OpSources = dict[Op, list[Node]]
 """For each op, the nodes that it computes. The one that does its main work is first."""
@@ -46,14 +47,17 @@ def trace_ops(tested: _Linked, fresh: _Linked, graph: Graph, sample: Tensors) ->
     pairs = counterparts((tested[0], fresh[0]), (entries[0].subgraph, entries[1].subgraph), inputs)
     by_result = {index: nodes for op, nodes in found.items() for index in op.outputs}
     # An op that the fresh model lacks stands for the one that the tested model lacks, and that has the same operand.
+    # So does a fused activation.
     paired = set(pairs.values())
     replaced = {index: nodes for op, nodes in found.items() if paired.isdisjoint(op.outputs) for index in op.inputs[:1]}
     sources = {}
     for op in (op for op in tested[0].ops(entries[0].subgraph) if op.outputs):
         if op.outputs[0] in pairs:
-            sources[op] = by_result.get(pairs[op.outputs[0]])
+            result = pairs[op.outputs[0]]
+            has_activation = getattr(op_options(tested[0], op), "fusedActivationFunction", 0)
+            sources[op] = by_result.get(result, []) + (replaced.get(result, []) if has_activation else [])
         elif op.inputs and op.inputs[0] in pairs and op.code.name not in ("QUANTIZE", "DEQUANTIZE"):
-            sources[op] = replaced.get(pairs[op.inputs[0]])
+            sources[op] = replaced.get(pairs[op.inputs[0]], [])
     return {op: nodes for op, nodes in sources.items() if nodes}
 
 
