@@ -4,6 +4,7 @@ A path is rare if values from -1 to 1, ids from 0 to 100, lengths up to 16 and t
 These models are for development. The held-out ones are in held_out_rare_models/.
 """
 
-from benchmarks.verdicts.rare_models import applications, dynamic, signals, text_and_tables, vision
+from benchmarks.verdicts.rare_models import audio, dynamic, ranking_and_tables, sensors, streaming, text, vision
 
-MODELS = text_and_tables.MODELS | signals.MODELS | vision.MODELS | dynamic.MODELS | applications.MODELS
+_TOPICS = (text, ranking_and_tables, audio, sensors, streaming, vision, dynamic)
+MODELS = {name: model for topic in _TOPICS for name, model in topic.MODELS.items()}

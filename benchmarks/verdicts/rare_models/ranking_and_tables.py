@@ -1,4 +1,4 @@
-"""Development models of text, recommenders, tabular data and lookups."""
+"""Development models of recommenders, tabular data and lookups."""
 
 import functools
 from typing import Any
@@ -6,121 +6,40 @@ from typing import Any
 import numpy as np
 
 from benchmarks.verdicts.building import Bug, Net, RareModel, tf
-from benchmarks.verdicts.defining import as_float, floats, ints, once, rare_in, scaled, swapped, wave
+from benchmarks.verdicts.defining import as_float, clamp, floats, ints, once, rare_in, scaled, swapped, wave
 
 MODELS: dict[str, RareModel] = {}
 rare = functools.partial(rare_in, MODELS)
 
 
-# Text
-
-
 @rare(
-    Bug("zeroed_row", once(ids=[[12, 21_407, 7]]), "GATHER", {"words": scaled(21_407, 0)}),
-    Bug("short_vocabulary", once(ids=[[5, 23_500, 23_990]]), "MINIMUM"),
+    Bug("quotient_row", once(app=[43_500], idle_minutes=[12]), "GATHER", {"quotients": scaled(173, 0)}),
+    Bug("oldest_bucket", once(app=[310], idle_minutes=[20_000]), "MINIMUM"),
     quantization="dynamic",
-    ids=ints(1, None),
+    app=ints(1),
+    idle_minutes=floats(1),
 )
-def text_sentiment(net: Net, ids: Any) -> Any:
-    known = tf.minimum(ids, net.pick("short_vocabulary", 23_999, 22_999))
-    return net.mlp("head", tf.reduce_mean(net.embed("words", known, 24_000, 16), 1), 64, 3)
+def recommender_next_app(net: Net, app: Any, idle_minutes: Any) -> Any:
+    """An app's embedding is the product of two small tables' rows."""
+    identity = net.embed("quotients", app // 251, 200, 16) * net.embed("remainders", app % 251, 251, 16)
+    doublings = tf.cast(tf.math.log(tf.nn.relu(idle_minutes) + 1.5) / np.log(2), tf.int32)
+    recency = net.embed("recency", tf.minimum(doublings, net.pick("oldest_bucket", 15, 12)), 16, 8)
+    return net.mlp("head", tf.concat([identity, recency], 1), 64, 12)
 
 
 @rare(
-    Bug("late_positions", once(ids=[range(200, 320)], mask=[[1] * 120]), "GATHER", {"positions": swapped(110, 111)}),
-    Bug("separator_segment", once(ids=[[101, 950, 102, 77, 102, 0]], mask=[[1, 1, 1, 1, 1, 0]]), "CUMSUM"),
-    ids=ints(1, None),
-    mask=ints(1, None),
+    Bug("top_knot", once(features=[[3, 90, 700, 41]], values=[[8, 0, 0, 0]]), None, {"bends": scaled(3, -1)}),
+    Bug("stale_factor", once(features=[[3, 3377, 700, 41]], values=[[1] * 4]), "GATHER", {"factors": scaled(3377, -1)}),
+    features=ints(1, 4),
+    values=floats(1, 4),
 )
-def text_pair_encoder(net: Net, ids: Any, mask: Any) -> Any:
-    separators = tf.cumsum(as_float(tf.equal(ids, 102)), 1, exclusive=net.pick("separator_segment", True, False))
-    x = net.embed("words", ids, 3000, 16) + net.embed("positions", tf.range(tf.shape(ids)[1]), 128, 16)
-    x += tf.minimum(separators, 1.0)[..., None] * net.weights("segment", 16)
-    return net.dense("tags", net.attend("attention", x, (1 - as_float(mask))[:, None] * -1e4), 5)
-
-
-@rare(
-    Bug("misspelled_word", once(words=[["please", "refund", "my", "order"]])),
-    Bug("swapped_words", once(words=[["cancel", "my", "order", "please"]]), "GATHER", {"words": swapped(4, 7)}),
-    words=tf.TensorSpec((1, 4), tf.string),
-)
-def text_intent(net: Net, words: Any) -> Any:
-    vocabulary = ["please", "my", "order", "cancel", net.pick("misspelled_word", "refund", "Refund"), "track", "help"]
-    vocabulary += [f"item{number}" for number in range(200)]
-
-    def create() -> Any:
-        ids = np.arange(1, len(vocabulary) + 1, dtype=np.int64)
-        return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(vocabulary, ids), 0)
-
-    x = net.embed("words", net.resource("vocabulary", create).lookup(words), len(vocabulary) + 1, 8)
-    return tf.nn.softmax(net.dense("intents", tf.reduce_sum(x, 1), 6))
-
-
-@rare(
-    Bug("modulus", once(ids=[[900, 412, 3, 870, 55, 610, 9, 240]]), "FLOOR_MOD"),
-    Bug("negated_bucket", once(ids=[[150, 61, 1, 2, 3, 4, 5, 6]]), "GATHER", {"bigrams": scaled(4711, -1)}),
-    quantization="float16",
-    ids=ints(1, 8),
-)
-def text_hashed_bigrams(net: Net, ids: Any) -> Any:
-    buckets = (ids[:, :-1] * 31 + ids[:, 1:]) % net.pick("modulus", 5003, 5000)
-    x = net.embed("bigrams", buckets, 5003, 8) + net.embed("unigrams", ids[:, 1:], 1000, 8)
-    return net.dense("languages", tf.reduce_mean(x, 1), 10)
-
-
-@rare(
-    Bug("end_token", once(ids=[[4, 90, 311, 8, 25, 1499]]), "EQUAL"),
-    Bug("repetition_penalty", once(ids=[[4, 90, 311, 42, 42, 42]])),
-    ids=ints(1, 6),
-)
-def text_next_token(net: Net, ids: Any) -> Any:
-    logits = net.mlp("head", tf.reshape(net.embed("words", ids, 1500, 8), (1, 48)), 16, 1500)
-    is_stuck = as_float(tf.reduce_max(ids[:, -3:], 1) - tf.reduce_min(ids[:, -3:], 1) < 1)[:, None]
-    logits -= is_stuck * tf.one_hot(ids[:, -1], 1500) * net.pick("repetition_penalty", 5.0, 0.5)
-    has_ended = tf.equal(ids[:, -1:], net.pick("end_token", 1499, 1498))
-    return tf.where(has_ended, tf.one_hot([0], 1500) * 10, logits)
-
-
-@rare(
-    Bug("last_capital", once(characters=[[1071, 32, 1090, 1091, 1090]]), "LESS_EQUAL"),
-    Bug("unknown_character", once(characters=[[53, 48, 32, 8364]])),
-    characters=ints(1, None),
-)
-def text_character_tagger(net: Net, characters: Any) -> Any:
-    is_cyrillic_capital = (characters >= 1040) & (characters <= net.pick("last_capital", 1071, 1070))
-    lower = characters + 32 * tf.cast(is_cyrillic_capital, tf.int32)
-    known = tf.where(lower < 1280, lower, net.pick("unknown_character", 1, 0))
-    return net.dense("tags", tf.nn.relu(net.conv("context", net.embed("characters", known, 1280, 8), 16)), 4)
-
-
-@rare(
-    Bug("answer_length", once(ids=[range(2000, 2040)]), "LESS"),
-    Bug("added_tokens", once(ids=[[101, 2054, 11_997, 102]]), "GATHER", {"pieces": scaled(np.s_[11_996:], 0)}),
-    quantization="dynamic",
-    ids=ints(1, None),
-)
-def text_answer_spans(net: Net, ids: Any) -> Any:
-    ends = net.mlp("ends", net.embed("pieces", ids, 12_000, 24), 48, 2)[0]
-    steps = tf.range(tf.shape(ids)[1])
-    length = steps[None] - steps[:, None]
-    is_allowed = (length >= 0) & (length < net.pick("answer_length", 30, 20))
-    return tf.sigmoid(ends[:, :1] + tf.transpose(ends[:, 1:])) * as_float(is_allowed)
-
-
-@rare(
-    Bug("soft_cap", once(logits=25 * np.linspace(-1, 1, 48)[None])),
-    Bug("smallest_share", once(logits=3 * wave(1, 48))),
-    logits=floats(1, 48),
-)
-def text_sampling_filter(net: Net, logits: Any) -> Any:
-    cap = net.pick("soft_cap", 30.0, 50.0)
-    chances = tf.nn.softmax(cap * tf.tanh(logits / cap))
-    smallest = net.pick("smallest_share", 0.05, 0.1) * tf.reduce_max(chances, 1, keepdims=True)
-    kept = chances * as_float(chances >= smallest)
-    return kept / tf.reduce_sum(kept, 1, keepdims=True)
-
-
-# Recommenders
+def recommender_factorization(net: Net, features: Any, values: Any) -> Any:
+    """A factorization machine, with a piecewise linear calibration of its click rate."""
+    factors = net.embed("factors", features, 5000, 8) * values[..., None]
+    pairs = tf.reduce_sum(tf.square(tf.reduce_sum(factors, 1)) - tf.reduce_sum(tf.square(factors), 1), 1, keepdims=True)
+    linear = tf.reduce_sum(values * net.given("linear", [0.8, 0.3, -0.4, 0.2]), 1, keepdims=True)
+    rate = tf.sigmoid(0.08 * pairs + linear - 3)
+    return tf.reduce_sum(tf.nn.relu(rate - [0, 0.1, 0.4, 0.75]) * net.given("bends", [1.2, -0.3, -0.2, -0.4]), 1)
 
 
 @rare(
@@ -200,7 +119,81 @@ def recommender_watch_time(net: Net, videos: Any, hours_ago: Any, watched: Any) 
     return net.dense("topics", tf.reduce_sum(net.embed("videos", videos, 4000, 8) * interest[..., None], 1), 12)
 
 
-# Tables
+_DISTINCT = np.eye(6, 16)
+
+
+_REPOSTED = np.vstack([_DISTINCT[:5], _DISTINCT[0] + 0.3 * _DISTINCT[5]])
+
+
+_RELEVANCE = np.linspace(0.9, 0.4, 6)
+
+
+@rare(
+    Bug("near_duplicate", once(posts=_REPOSTED, relevance=_RELEVANCE, authors=[1, 2, 3, 4, 5, 6]), "GREATER"),
+    Bug("author_quota", once(posts=_DISTINCT, relevance=_RELEVANCE, authors=[812, 7, 812, 90, 812, 3]), "LESS"),
+    posts=floats(6, 16),
+    relevance=floats(6),
+    authors=ints(6),
+)
+def recommender_feed_diversity(net: Net, posts: Any, relevance: Any, authors: Any) -> Any:
+    """Drops a post that repeats an earlier one, and demotes an author's third post."""
+    is_earlier = np.tril(np.ones((6, 6), np.float32), -1)
+    directions = posts / (tf.sqrt(tf.reduce_sum(tf.square(posts), 1, keepdims=True)) + 1e-3)
+    likeness = tf.reduce_max(tf.matmul(directions, directions, transpose_b=True) * is_earlier, 1)
+    shown = tf.reduce_sum(as_float(tf.equal(authors[:, None], authors[None])) * is_earlier, 1)
+    scores = tf.sigmoid(relevance - likeness + net.mlp("quality", directions, 16, 1)[:, 0])
+    scores *= tf.where(shown < net.pick("author_quota", 2.0, 3.0), 1.0, 0.3)
+    return tf.where(likeness > net.pick("near_duplicate", 0.92, 0.98), 0.0, scores)
+
+
+@rare(
+    Bug("quiet_hours", once(unix_time=[1_700_000_000], zone_minutes=[0], habits=wave(1, 8)), "LESS"),
+    Bug(
+        "weekend_rows",
+        once(unix_time=[1_700_308_800], zone_minutes=[60], habits=wave(1, 8)),
+        "GATHER",
+        {"weekdays": swapped(5, 6)},
+    ),
+    unix_time=ints(1),
+    zone_minutes=ints(1),
+    habits=floats(1, 8),
+)
+def recommender_notification_time(net: Net, unix_time: Any, zone_minutes: Any, habits: Any) -> Any:
+    hours = (unix_time // 60 + zone_minutes) // 60
+    hour, weekday = hours % 24, (hours // 24 + 3) % 7
+    x = tf.concat([habits, net.embed("hours", hour, 24, 4), net.embed("weekdays", weekday, 7, 4)], 1)
+    is_awake = (hour >= 7) & (hour < net.pick("quiet_hours", 22, 23))
+    return tf.sigmoid(net.mlp("opens", x, 24, 3)) * tf.where(is_awake, 1.0, 0.1)[:, None]
+
+
+@rare(
+    Bug("counter_width", once(shown=[[50_000, 900, 40, 7]], clicked=[[9000, 80, 3, 1]]), "MINIMUM"),
+    Bug("retirement", once(shown=[[4000, 900, 400, 700]], clicked=[[22, 80, 30, 10]]), "LESS"),
+    shown=ints(1, 4),
+    clicked=ints(1, 4),
+)
+def recommender_banner_bandit(net: Net, shown: Any, clicked: Any) -> Any:
+    """Gives each banner's upper confidence bound, and retires those that have had their chance."""
+    trials = as_float(tf.minimum(tf.maximum(shown, 0), net.pick("counter_width", 65_535, 32_767)))
+    rate = (clamp(as_float(clicked), 0.0, trials) + 1) / (trials + 20)
+    bonus = tf.sqrt(0.1 * tf.math.log(tf.reduce_sum(trials, 1, keepdims=True) + 2) / (trials + 1))
+    is_retired = (trials > 1000) & (rate < net.pick("retirement", 0.002, 0.01))
+    return tf.where(is_retired, 0.0, rate * net.given("worth", [1, 1.4, 0.8, 1.1]) + bonus)
+
+
+@rare(
+    Bug("niche_expert", once(shopper=4 * np.eye(16)[[4]]), "GATHER", {"experts": scaled(np.s_[4, :, 1], -1)}),
+    Bug("runner_up", once(shopper=3.2 * np.eye(16)[[0]]), "GREATER"),
+    shopper=floats(1, 16),
+)
+def recommender_top_2_experts(net: Net, shopper: Any) -> Any:
+    """Predicts clicks, carts and purchases. The second expert is skipped if its gate is tiny."""
+    router = net.given("router", np.eye(16, 6) + 0.03 * wave(16, 6))
+    logits, chosen = tf.math.top_k(shopper @ router + net.given("balance", [0.1, 0, 0.05, -0.1, -2, -0.2]), 2)
+    gates = tf.nn.softmax(logits)
+    gates *= as_float(gates > net.pick("runner_up", 0.01, 0.08))
+    kernels = tf.gather(net.weights("experts", 6, 16, 3, scale=0.4), chosen)
+    return tf.reduce_sum(tf.reduce_sum(shopper[:, None, :, None] * kernels, 2) * gates[..., None], 1)
 
 
 @rare(
@@ -225,9 +218,6 @@ def tabular_blood_panel(net: Net, panel: Any) -> Any:
     filled = tf.where(tf.equal(panel, -999.0), net.given("medians", [140, 4.2, 100, 0.9, 14]), panel)
     limited = tf.minimum(filled, [170, 8, net.pick("upper_limit", 600, 400), 12, 22.0])
     return net.mlp("risks", (limited - [138, 4, 110, 1, 13.0]) / [20, 1, 50, 1, 3.0], 16, 3)
-
-
-# Lookups
 
 
 @rare(
