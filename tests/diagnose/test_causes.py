@@ -43,6 +43,16 @@ def test_a_builtin_kernel_is_named_when_xnnpack_agrees(bench, tf):
     assert (found.cause, found.op.kernel) == ("builtin kernels", "MUL")
 
 
+def test_a_moved_threshold_is_not_taken_for_a_missing_op_that_later_flags_would_explain(bench, tf):
+    def net(limit, x):
+        refusals = tf.cumsum(1 - tf.cast(tf.abs(x) > limit, "float32"))
+        return tf.reduce_sum(tf.cast(refusals < 0.5, "int32"), keepdims=True)
+
+    source, wrong = (bench.graph(lambda x, limit=limit: net(limit, x), (4,)) for limit in (0.3, 0.4))
+    found = bench.diagnose(source, bench.convert(wrong), {"x": np.float32([0.33, 0.01, 0.02, 0.03])})
+    assert found.op.kernel == "GREATER"
+
+
 def test_swapped_outputs(bench, tf):
     source = bench.saved_model(lambda x: {"a": tf.sin(x), "b": tf.cos(x)}, (8,))
     swapped = bench.saved_model(lambda x: {"b": tf.sin(x), "a": tf.cos(x)}, (8,))

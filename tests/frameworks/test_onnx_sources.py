@@ -181,6 +181,13 @@ def test_a_wrong_weight_after_a_branch(onnx_lab):
     assert wrong_layer(onnx_lab, "model.onnx", model, "FULLY_CONNECTED", 1) == "last"
 
 
+def test_a_threshold_that_the_file_has_lost(onnx_lab):
+    onnx_lab.run("save('(float[1,4] x) => (float[1,4] y) { y = Neg(x) }', {})")
+    model = onnx_lab.convert("model.onnx")
+    onnx_lab.run("save('(float[1,4] x) => (float[1,4] y) { a = Min(x, top) y = Neg(a) }', {'top': np.float32(5000)})")
+    assert "searched sample" in onnx_lab.fails("mismatch", "model.onnx", tflite_model=model).out
+
+
 # The interface
 
 

@@ -283,6 +283,18 @@ def test_the_example_leads_to_a_bug_that_the_default_range_misses(torch_lab):
     assert "like the model's example" in torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out
 
 
+@pytest.mark.parametrize(
+    "limited", ["x.clamp(max=5000)", "torch.where(x > 5000, 0, x)", "x.minimum(torch.tensor(5000.0))"]
+)
+def test_a_threshold_that_the_file_has_lost(torch_lab, limited):
+    torch_lab.run(f"""
+        x = torch.rand(1, 4)
+        save(Call(lambda _, x: 2 * {limited}), x)
+        convert(Call(lambda _, x: 2 * x), x)
+    """)
+    assert "searched sample" in torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").out
+
+
 # State and randomness
 
 BUFFERS = """

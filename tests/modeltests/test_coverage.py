@@ -648,3 +648,47 @@ def test_searched_samples_are_cached_with_the_reference_and_need_no_tensorflow(l
 def test_a_source_that_is_compiled_with_xla_gets_no_invalid_ids(lab, tf):
     look_up = tf.function(lambda ids: tf.gather(table(7, 4), ids), jit_compile=True, autograph=False)
     lab.passes(lab.save(lambda ids: {"y": look_up(ids)}, ids=IDS))
+
+
+def test_a_bug_without_a_goal_is_found_among_the_spare_draws(tf, caught):
+    def nearest_town(towns, x):
+        return tf.nn.softmax(-tf.reduce_sum(tf.square(x[:, None] - towns), -1))
+
+    towns = np.array([(x, y) for x in range(-12, 13, 4) for y in range(-12, 13, 4)], "float32")
+    passed, failed, _ = caught(nearest_town, towns, towns[[*range(40), 41, 40, *range(42, 49)]], x=[1, 2])
+    assert passed.report["samples"]["searched"] < failed.report["samples"]["searched"] < 20
+
+
+def test_an_image_of_another_aspect_ratio(tf, caught):
+    def net(ratio, x):
+        return tf.reduce_mean(x, (1, 2)) + tf.cast(tf.shape(x)[1] > ratio * tf.shape(x)[2], "float32")
+
+    caught(net, 3, 4, x=[1, None, None, 2])
+
+
+def test_a_count_that_needs_every_comparison_to_hold(tf, caught):
+    def net(most, x):
+        votes = tf.reduce_sum(tf.cast(x * table(12) > 2, "int32"), 1)
+        return x / 100 + tf.cast(tf.minimum(votes, most), "float32")
+
+    caught(net, 12, 11, x=[1, 12])
+
+
+def test_a_row_behind_a_mask_with_a_new_axis(tf, caught):
+    def net(rows, ids, x):
+        return tf.gather(rows, ids) * tf.cast(x > 40, "float32")[..., None]
+
+    caught(net, table(900, 4), with_row_scaled(table(900, 4), 733), ids=IDS, x=[1, 3])
+
+
+def test_a_loop_that_does_not_run_reaches_nothing(lab, tf):
+    def net(x):
+        def step(count, total):
+            return count + 1, total + tf.gather(table(5, 5), tf.argmax(total, 1))
+
+        return {"y": tf.while_loop(lambda count, total: (count < 2) & (tf.reduce_max(total) > 9), step, (0, x))[1]}
+
+    source = lab.save(net, x=[1, 5])
+    gaps = lab.passes(source, ON_BUILTIN, "--input_ranges=x=-1:1").report["coverage"]["gaps"]
+    assert {gap["kind"]: gap["missed"] for gap in gaps} == {"choice": 5}
+    assert lab.passes(source, ON_BUILTIN).report["coverage"]["gaps"] == []

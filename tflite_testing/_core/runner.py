@@ -27,6 +27,9 @@ class Traits:
     variables: tuple[str, ...] = ()  # The names of what a call updates and an output depends on, if they are known.
 
 
+MAX_THRESHOLD_SIZE = 256  # A larger constant is a weight, and not a threshold or a scale for each feature.
+
+
 @dataclass(frozen=True)
 class SpecialValues:
     """The constants at which a signature changes its behaviour. A test tries those that its conversion has lost.

@@ -268,9 +268,12 @@ class _Search:
     def _dropped_node(self, op: Op, tensor: int, candidates: list[Edge]) -> _Culprit | None:
         """Finds a node of the reference that the converter dropped just before `op`, leaving no trace in the names.
 
-        The evidence is that `op` agrees with the reference once the reference skips that node too.
+        The evidence is that `op` agrees with the reference once the reference skips that node too. It must agree with
+        its namesake if it has one, since a few flags equal some later tensor by chance.
         """
         pairing = self._pairing
+        if op.code.name not in _RESHAPES:
+            candidates = [edge for edge in candidates if edge in pairing.name_matches(op, tensor)] or candidates
         for operand in pairing.paired_inputs(op):
             if operand not in self._model.producers:
                 continue

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tflite_testing._core.runner import MAX_THRESHOLD_SIZE
 from tflite_testing._core.tensors import is_integer
 from tflite_testing._tflite.dataflow import COMPARISONS, PASSING_OPS, Dataflow, Place, Read
 from tflite_testing._tflite.flatbuffer import listed
@@ -16,7 +17,6 @@ from tflite_testing._tflite.macs import op_options
 _THRESHOLD_OPS = (*COMPARISONS, "MAXIMUM", "MINIMUM")
 _MAX_BOUNDARIES = 16
 _INEXACT = 1 + 1e-9  # A scale that no boundary is exact with.
-_MAX_CONSTANT_SIZE = 256  # A larger constant is a weight, and not a threshold or a scale for each feature.
 
 
 def boundaries_of(flow: Dataflow, place: Place, limit: float) -> tuple[float, ...]:
@@ -87,7 +87,7 @@ def _all_boundaries(flow: Dataflow, start: Place) -> Iterator[tuple[np.ndarray, 
 
 def _other_constant(flow: Dataflow, read: Read) -> np.ndarray | None:
     """Returns the other operand of a binary op as a flat array, if that is a small real constant."""
-    if len(read.op.inputs) != 2 or not 0 < flow.operand(read.op, 1 - read.position).stored_size <= _MAX_CONSTANT_SIZE:
+    if len(read.op.inputs) != 2 or not 0 < flow.operand(read.op, 1 - read.position).stored_size <= MAX_THRESHOLD_SIZE:
         return None
     values = flow.constant(read.op, 1 - read.position)
     return values.ravel().astype(float) if values is not None and values.dtype.kind in "fiu" else None

@@ -27,7 +27,8 @@ from tflite_testing._reference.repeatability import RandomOutput, Reruns
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.explorer import Exploration
 from tflite_testing._reference.search.lost import lost_values
-from tflite_testing._reference.search.search import Found
+from tflite_testing._reference.search.screening import differing
+from tflite_testing._reference.search.selection import Found
 from tflite_testing._reference.search.sequences import Phase, inputs_by_call
 from tflite_testing._reference.search.tables import suspect_rows
 from tflite_testing._reference.sensitivity import is_comparable, rerun, zero_slack
@@ -191,7 +192,10 @@ class _Recorder:
             random_outputs = self._reruns.random_outputs() + self._seeded_outputs(schedule)
             slack, too_large = self._zero_slack(schedule), self._too_large_examples(schedule)
         if exploration:
-            accepted = {key: self._record_searched(key, found) for key, found in exploration.found.items()}
+            accepted = {
+                key: self._record_searched(key, [*found, *self._screened(key, exploration)])
+                for key, found in exploration.found.items()
+            }
             choices.searched = {
                 key: [[phase.rounds for phase in sample.phases] for sample in found] for key, found in accepted.items()
             }
@@ -215,6 +219,15 @@ class _Recorder:
                 "request": identity,
             }
         )
+
+    def _screened(self, key: str, exploration: Exploration) -> list[Found]:
+        """Returns the spare draws on which the model clearly differs from the reference."""
+
+        def run(found: Found) -> Iterator[Tensors]:
+            calls = searched_calls(key, 0, len(inputs_by_call(found.phases)))
+            return (outputs for _, outputs in self._while_defined(calls, found))
+
+        return differing([] if self._reruns.differ else exploration.spares[key], run, exploration.is_rounded)
 
     def _record_searched(self, key: str, candidates: list[Found]) -> list[Found]:
         """Stores the inputs and outputs of the draws that are valid inputs of the reference, and returns those draws.

@@ -224,7 +224,7 @@ def text_touch_decoder(net: Net, touch: Any, previous: Any, held: Any) -> Any:
 
 
 @rare(
-    Bug("head_and_tail", once(ids=[range(500, 640)]), "GREATER_EQUAL"),
+    Bug("head_and_tail", once(ids=[range(500, 640)]), "SUB"),
     Bug("link_feature", once(ids=[[88, 4, 913, 4, 2710, 4]]), None, {"many_links": scaled(1, -1)}),
     ids=ints(1, None),
 )

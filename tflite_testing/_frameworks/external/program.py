@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tflite_testing._core.errors import RequestError
-from tflite_testing._core.runner import Traits, as_rows
+from tflite_testing._core.runner import MAX_THRESHOLD_SIZE, Traits, as_rows
 from tflite_testing._core.tensors import Signature, Tensors
 from tflite_testing._frameworks.external.saved_node import SavedNode
 from tflite_testing._options.table import SourceOptions
@@ -150,6 +150,10 @@ class Program(abc.ABC):
         """Returns the model's ops as its file has them, in which the patterns of known bugs are looked for."""
         return []
 
+    def thresholds(self) -> list[np.ndarray]:
+        """Returns the constants that the model compares with, or clamps to."""
+        return []
+
     def piece(self) -> "Piece":
         """Returns the model as ops that `shrink` can edit. Raises RequestError if it cannot."""
         raise RequestError("the model cannot be split into ops")
@@ -190,6 +194,13 @@ def run_step(program: Program, index: int, operands: list[np.ndarray]) -> list[n
 
 def without_rounding(program: Program) -> Program:
     return program.without_rounding()
+
+
+def thresholds(program: Program) -> tuple[float, ...]:
+    small = (
+        values for values in program.thresholds() if values.size <= MAX_THRESHOLD_SIZE and values.dtype.kind in "fiu"
+    )
+    return tuple(dict.fromkeys(value for values in small for value in values.ravel().tolist()))
 
 
 def float_weights(program: Program) -> Tensors:

@@ -17,7 +17,7 @@ from tflite_testing._core.binding import Link, bind
 from tflite_testing._core.calls import Call
 from tflite_testing._core.errors import ConversionFailed, Crash, RequestError
 from tflite_testing._core.names import find
-from tflite_testing._core.runner import Perturbation, Run, Traits
+from tflite_testing._core.runner import Perturbation, Run, SpecialValues, Traits
 from tflite_testing._core.tensors import Signature, Tensors, TensorSpec, numpy_dtype
 from tflite_testing._frameworks import selection
 from tflite_testing._frameworks.external import program as remote
@@ -91,6 +91,9 @@ class ExternalSource(Source):
 
     def valid_shapes(self, key: str) -> Iterable[Shapes]:
         return self._description.shapes
+
+    def special_values(self, key: str) -> SpecialValues:
+        return SpecialValues(self.call(remote.thresholds))
 
     def weights_with_rows(self, rows: int, row_shape: tuple[int, ...]) -> Iterable[np.ndarray]:
         return self.call(remote.weights_with_rows, rows, row_shape)

@@ -23,6 +23,7 @@ from tflite_testing._frameworks.onnx.steps import OnnxStepRunner
 from tflite_testing._options.table import SourceOptions
 
 _RESIZES = ("Resize", "Upsample")
+_THRESHOLD_OPS = ("Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min")
 _NEWER_PYTHON = "Or give --framework_python (environment in a BUILD file) a Python with newer onnx2tf and onnxruntime."
 
 
@@ -92,6 +93,13 @@ class OnnxProgram(Program):
 
     def run_step(self, index: int, operands: list[np.ndarray]) -> list[np.ndarray]:
         return self._step_runner.run(index, operands)
+
+    def thresholds(self) -> list[np.ndarray]:
+        constants = graphs.constants(self.model.graph)
+        nodes = (node for node in graphs.all_nodes(self.model.graph.node) if node.op_type in _THRESHOLD_OPS)
+        return [
+            onnx.numpy_helper.to_array(constants[name]) for node in nodes for name in node.input if name in constants
+        ]
 
     def piece(self) -> Piece:
         return whole_piece(self.model)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_testing._core.runner import SpecialValues
+from tflite_testing._core.runner import MAX_THRESHOLD_SIZE, SpecialValues
 from tflite_testing._frameworks.tensorflow.graph_walk import called_functions, data_inputs, node_name
 from tflite_testing._frameworks.tensorflow.private.private import tf
 from tflite_testing._frameworks.tensorflow.source import RunnableGraph
@@ -16,7 +16,6 @@ _THRESHOLD_OPS = (
     *("Equal", "Greater", "GreaterEqual", "Less", "LessEqual", "NotEqual"),
     *("ClipByValue", "Maximum", "Minimum"),
 )
-_MAX_CONSTANT_SIZE = 256  # A larger constant is a weight, and not a threshold for each feature.
 
 
 def special_values(source: RunnableGraph, key: str) -> SpecialValues:
@@ -44,7 +43,7 @@ def _compared_values(nodes: Sequence[Any]) -> Iterator[object]:
 
     for node in nodes:
         if node.op in _THRESHOLD_OPS:
-            yield from constants(node, _MAX_CONSTANT_SIZE)
+            yield from constants(node, MAX_THRESHOLD_SIZE)
         elif node.op == "Bucketize":
             yield from node.attr["boundaries"].list.f
         elif node.op == "Relu":

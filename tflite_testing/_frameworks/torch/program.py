@@ -30,7 +30,7 @@ from tflite_testing._frameworks.torch import effects, unrounded
 from tflite_testing._frameworks.torch.archive import EXPORT, PLAIN_TEXT, ProgramArchive
 from tflite_testing._frameworks.torch.interface import Interface, to_array, to_tensor
 from tflite_testing._frameworks.torch.pieces import whole_piece
-from tflite_testing._frameworks.torch.saved_nodes import saved_nodes
+from tflite_testing._frameworks.torch.saved_nodes import saved_nodes, thresholds
 from tflite_testing._frameworks.torch.steps import REFERENCE_OPS, StepRunner, origin_of_trace
 from tflite_testing._options.table import SourceOptions
 
@@ -184,6 +184,9 @@ class TorchProgram(Program):
 
     def saved_nodes(self) -> list[SavedNode]:
         return saved_nodes(self.exported)
+
+    def thresholds(self) -> list[np.ndarray]:
+        return list(thresholds(self.saved_nodes()))
 
     def piece(self) -> Piece:
         return whole_piece(self.exported, self.interface)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -16,6 +17,10 @@ from tflite_testing._frameworks.torch.interface import to_array
 from tflite_testing._frameworks.torch.steps import origin_of_trace
 
 _MAX_VALUES = 1 << 18  # Enough for the mask of 512 tokens.
+_THRESHOLD_OPS = (
+    *("eq", "ge", "greater", "greater_equal", "gt", "le", "less", "less_equal", "lt", "ne"),
+    *("bucketize", "clamp", "clamp_max", "clamp_min", "clip", "hardtanh", "maximum", "minimum"),
+)
 
 
 def saved_nodes(exported: ExportedProgram) -> list[SavedNode]:
@@ -25,6 +30,19 @@ def saved_nodes(exported: ExportedProgram) -> list[SavedNode]:
     stored = {spec.arg.name: tensors[spec.target] for spec in specs if torch.is_tensor(tensors.get(spec.target))}
     graphs = ((path, module) for path, module in exported.graph_module.named_modules() if hasattr(module, "graph"))
     return [node for path, module in graphs for node in _described(module.graph, path, {} if path else stored)]
+
+
+def thresholds(nodes: list[SavedNode]) -> Iterator[np.ndarray]:
+    """Yields the constants with which the nodes compare, or to which they clamp, a value that is not constant."""
+    by_name = {node.name: node for node in nodes}
+    for node in (node for node in nodes if node.op in _THRESHOLD_OPS and not node.is_constant):
+        arguments = node.arguments.values()
+        operands = [by_name[argument.name] for argument in arguments if isinstance(argument, SavedOperand)]
+        yield from (operand.value for operand in operands if operand.value is not None)
+        is_float = any("float" in operand.dtype for operand in operands)  # As in x > 3, where 3 stands for 3.0.
+        yield from (
+            np.array(number, float if is_float else None) for number in arguments if type(number) in (int, float)
+        )
 
 
 def _described(graph: fx.Graph, prefix: str, stored: dict[str, torch.Tensor]) -> Iterator[SavedNode]:

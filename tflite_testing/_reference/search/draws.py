@@ -20,6 +20,7 @@ _PLANNED_LENGTHS, _MAX_HINTS, _UNTIED_DRAWS = (33, 130), 12, 6
 NEAR, _BEYOND = 1e-3, 1.3
 _FEW_VALUES = 64  # A larger input gets a chosen value in only half of its elements.
 _MAX_WORD_DRAWS = 32
+_MAX_STRETCH = 16.0  # A random length is at most this many times a usual one.
 
 
 class Draws:
@@ -198,9 +199,21 @@ class Draws:
             return not given.bounded or given.low <= value <= given.high
         return np.iinfo(given.spec.dtype).min <= value <= np.iinfo(given.spec.dtype).max
 
-    def random(self) -> Tensors:
+    def random_shapes(self) -> Shapes:
+        """Returns shapes with other lengths. Most often, all inputs have the same first length, and so on."""
+        axes, shapes = _length_axes(self._samples), {name: list(shape) for name, shape in self._shapes.items()}
+        are_tied, factors = self._random.random() < 0.75, dict[tuple[str, int], float]()
+        for name, listed in axes.items() if self._random.random() < 0.7 else ():
+            for number, axis in enumerate(listed):
+                factor = factors.setdefault(
+                    ("" if are_tied else name, number), _MAX_STRETCH ** self._random.uniform(-0.5, 1)
+                )
+                shapes[name][axis] = math.ceil(shapes[name][axis] * factor)
+        return {name: tuple(shape) for name, shape in shapes.items()}
+
+    def random(self, shapes: Shapes | None = None) -> Tensors:
         """Returns a draw in which most inputs have a random magnitude and distribution."""
-        sample, random = self.usual(), self._random
+        sample, random = self.usual(shapes), self._random
         factor = self._factor()
         for name, domain in self._floats.items():
             if random.random() < 0.8:

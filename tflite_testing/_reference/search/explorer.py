@@ -19,10 +19,13 @@ from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.goals import GoalGroup, coverage_of
 from tflite_testing._reference.search.probe import BUDGET, MIN_CALLS, Probe
 from tflite_testing._reference.search.saturation import avoid_saturation
-from tflite_testing._reference.search.search import Found, InputSearch
+from tflite_testing._reference.search.screening import Spare
+from tflite_testing._reference.search.search import InputSearch
+from tflite_testing._reference.search.selection import Found
 from tflite_testing._reference.search.tables import Suspects, is_complete
 from tflite_testing._tflite.constants import Unauditable
 from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.numerics import is_rounded
 
 _MAX_WEIGHT_BYTES = 1 << 30
 
@@ -37,6 +40,8 @@ class Exploration:
 
     guesses: dict[str, dict[str, Guess]] = field(default_factory=dict)
     found: dict[str, list[Found]] = field(default_factory=dict)
+    spares: dict[str, list[Spare]] = field(default_factory=dict)
+    is_rounded: bool = False
     notable: list[Call] = field(default_factory=list)
     groups: list[GoalGroup] = field(default_factory=list)
     is_reached: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
@@ -71,6 +76,7 @@ def explore(
     try:
         probe = Probe(model, links, request, suspects)
         result = Exploration(groups=probe.goals.groups, is_reached=np.zeros(probe.goals.count, bool))
+        result.is_rounded = is_rounded(model)
         if any(
             probe.is_too_large(call.signature, schedule.inputs(call)) for call in next(schedule.sequences(), [])[:1]
         ):
@@ -88,7 +94,7 @@ def explore(
             search = InputSearch(
                 probe, key, schedule, request, result.is_reached, lost.get(key, SpecialValues()), is_safe
             )
-            result.found[key] = search.run()
+            result.found[key], result.spares[key] = search.run()
     return result
 
 

@@ -86,11 +86,12 @@ class Goals:
             [*sources, *flow.results_of("READ_VARIABLE")], lambda read: read.op.code.name not in SHAPE_OPS
         )
         varying = {read.op for read in reads}
-        # A loop's condition always ends as false, and only that last value can be read.
         conditions = {called[0] for op, called in self._calls.items() if op.code.name.endswith("WHILE")}
         for op in model.all_ops():
-            if op.outputs and op.subgraph not in conditions:
-                for kind, count, measure in self._goals_of(op, op in varying):
+            if op.outputs:
+                for kind, count, measure in (
+                    self._exits(op) if op.subgraph in conditions else self._goals_of(op, op in varying)
+                ):
                     layer = layer_of_result(model, op)
                     self.groups.append(group := GoalGroup(kind, op, layer, self.count, self.count + count))
                     self._by_subgraph.setdefault(op.subgraph, []).append((group, measure))
@@ -128,15 +129,23 @@ class Goals:
         return Reached(np.concatenate(goals), distances)
 
     def _executed(self, subgraph: int, read: Callable[[int, int], np.ndarray]) -> list[int]:
-        """Returns the subgraphs that the last call ran. Those of other branches still hold earlier values."""
+        """Returns the subgraphs that the last call ran. The others hold earlier values, or anything at all."""
         found = [subgraph]
         for caller in found:
             for op, called in self._calls.items():
                 if op.subgraph == caller:
                     with contextlib.suppress(ModelError):
-                        taken = [called[not read(caller, op.inputs[0]).all()]] if op.code.name == "IF" else called
-                        found += [index for index in taken if index not in found]
+                        found += [index for index in _taken(op, called, read) if index not in found]
         return found
+
+    def _exits(self, op: Op) -> Iterator[_Goal]:
+        """Yields the goals of an op in a loop's condition: to be the comparison that ends the loop, if several can.
+
+        Only the condition's last evaluation can be read, in which a lone comparison always gives the same result.
+        """
+        comparisons = [each for each in self._flow.model.ops(op.subgraph) if is_numeric_comparison(self._flow, each)]
+        if op in comparisons and len(comparisons) > 1:
+            yield "ungated", 2, functools.partial(_ignoring_gates, functools.partial(measures.results, op, 1))
 
     def _goals_of(self, op: Op, varies: bool) -> Iterator[_Goal]:
         """Yields an op's goals.
@@ -188,6 +197,8 @@ class Goals:
         if is_order and not flow.operand(op, 0).is_quantized:
             lanes = self._constant_lanes(op)
             goals.append(("detail", len(measures.STEPS) * lanes, functools.partial(measures.steps, op, lanes)))
+        if 2 < flow.result(op).stored_size <= _MAX_LANES:
+            goals.append(("detail", 2, functools.partial(measures.unanimous, op)))
         yield from goals
         # A result that closes two gates seems to be hidden by each of them. So merely reaching these is a goal too.
         for kind, count, measure in goals if op.outputs[0] in self._gates(op.subgraph).gated else ():
@@ -243,6 +254,19 @@ def coverage_of(groups: list[GoalGroup], is_reached: np.ndarray, calls: int) -> 
             if missed := total - int(is_reached[group.start : group.stop].sum()):
                 gaps.append(Gap(kind, group.op.label, group.layer, missed, total))
     return Coverage(dict(totals), tuple(gaps), calls)
+
+
+def _taken(op: Op, called: list[int], read: Callable[[int, int], np.ndarray]) -> list[int]:
+    """Returns those of an op's subgraphs that it has run. A loop that has changed nothing has not run its body."""
+    if op.code.name == "IF":
+        return [called[not read(op.subgraph, op.inputs[0]).all()]]
+    if not op.code.name.endswith("WHILE"):
+        return called
+    for before, after in zip(op.inputs, op.outputs, strict=False):
+        with contextlib.suppress(ModelError):  # A variable's handle cannot be read.
+            if read(op.subgraph, before).tobytes() != read(op.subgraph, after).tobytes():
+                return called
+    return called[:1]
 
 
 def _keys_read(op: Op, keys: Mapping[bytes | int, int], trace: CallTrace) -> np.ndarray:

@@ -25,7 +25,8 @@ Distance = np.ndarray | float  # For each element of a tensor, or one for all of
 CLEARANCE, _TINY = 2e-3, 1e-30
 _UNKNOWN = 1.0  # The distance that stands in where nothing shows how to open a gate.
 _MAX_GATE_SIZE = 1 << 16  # A larger gate is open somewhere, and costly to follow.
-_RESHAPES = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE")
+# A slice such as x[:, None] is a reshape too. One that drops elements fails to reshape, and is not followed.
+_RESHAPES = ("EXPAND_DIMS", "RESHAPE", "SQUEEZE", "STRIDED_SLICE")
 _REDUCTIONS = ("MEAN", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM")
 _ELEMENTWISE = (
     *COMPARISONS,

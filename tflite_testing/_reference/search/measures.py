@@ -25,6 +25,14 @@ def results(op: Op, lanes: int, trace: CallTrace) -> np.ndarray:
     return _least(np.where(is_other, trace.to_flip(op).ravel(), 0), op, lanes, trace)
 
 
+def unanimous(op: Op, trace: CallTrace) -> np.ndarray:
+    """Returns how far a comparison is from giving only false, and only true, which a count of its results needs."""
+    is_other = trace.read(op.outputs[0]).ravel() != np.array([[False], [True]])
+    return np.where(is_other, trace.to_flip(op).ravel(), 0).sum(1) + np.min(
+        trace.distance(op.outputs[0]), initial=np.inf
+    )
+
+
 def sides(op: Op, lanes: int, trace: CallTrace) -> np.ndarray:
     """Returns how far the first operand of a minimum or maximum is from being the smaller one, and the larger one."""
     margins = trace.margin(op).ravel() * np.array([[1], [-1]])

@@ -33,6 +33,7 @@ from tflite_testing._tflite.writing import pack_used
 _VALUE_COST, CALL_COST, _OP_COST = 30, 4e6, 3e5
 # Measuring the test's samples, and the search, may each cost this much: a second or so, or 6 calls of a ResNet-18.
 BUDGET, MIN_CALLS = 1.2e10, 3
+SEQUENCE_BUDGET = 2 * BUDGET  # Sequences of calls have a budget of their own.
 _MAX_CALL_COST, _MAX_VALUES = 5e10, 1.5e8  # No larger call is made here, since it keeps all its tensors.
 _CACHED_TENSORS = 32
 _CANCELLED = 1e-3  # Below this, 1 + x keeps too few of the digits of x for the float tolerance.

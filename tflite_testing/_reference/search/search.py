@@ -6,7 +6,6 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,35 +18,25 @@ from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.draws import Draws
 from tflite_testing._reference.search.goals import GoalGroup, Reached, table_rows
 from tflite_testing._reference.search.mutations import Mutator
-from tflite_testing._reference.search.probe import BUDGET, CALL_COST, MIN_CALLS, Probe
-from tflite_testing._reference.search.sequences import Phase, Phases, Sequences
+from tflite_testing._reference.search.probe import BUDGET, CALL_COST, MIN_CALLS, SEQUENCE_BUDGET, Probe
+from tflite_testing._reference.search.screening import SPARE_DRAWS, Spare, Spares
+from tflite_testing._reference.search.selection import MAX_KEPT, MAX_KEPT_BYTES, SINGLE_GOAL, Found, chosen
+from tflite_testing._reference.search.sequences import LONG_ROUNDS, Phases, Sequences
 from tflite_testing._reference.search.steering import Steering
 
 _MAX_DRAWS = 1000
 _LONG_CALL_COST = 2e9
 _LONGEST, _LONGEST_IF_COSTLY = 50_000, 1100
-_SEARCHED_COST = 6e9  # The samples that are kept may cost this much on each device.
-_MIN_KEPT, _MAX_KEPT, _MAX_KEPT_BYTES = 3, 128, 64 << 20
 _MAX_FAILING = 3
-# Sequences of calls have their own budget. One phase may cost a tenth of it, and has between these numbers of rounds.
-_SEQUENCE_BUDGET, _MIN_ROUNDS, _MAX_ROUNDS = 2 * BUDGET, 64, 512
+# One phase of a sequence may cost a tenth of their budget, and has at most this many rounds.
+_MAX_ROUNDS = 512
 # The search ends after this many draws without progress: on the goals that mutation can approach, or else on any.
 _PATIENCE, _SHORT_PATIENCE = 150, 30
 _BULK_KINDS = ("row", "key", "position", "channel")
-_SINGLE_GOAL = 1000  # A goal of another kind is worth this many of those.
 # The model does not show which inputs reach a threshold that it has lost. So all these scales are tried, on a budget
 # that is this many times larger.
 _EFFORT_IF_LOST = 4
 _SCALES = (1, 10, 0.1, 0.01, 100, 1e3, 1e4, 1e5)
-
-
-@dataclass(frozen=True)
-class Found:
-    """A draw that is worth a run of the reference, with the goals that it reaches, and whether it is extreme."""
-
-    phases: Phases
-    goals: np.ndarray
-    is_extreme: bool = False
 
 
 class _Keep(enum.IntEnum):
@@ -81,10 +70,11 @@ class InputSearch:
         seed = zlib.crc32(f"{request.inputs.seed}/{key}".encode())
         limits = probe.links[key].calibrated_ranges if probe.is_calibrated else {}
         self._draws, self._random = Draws(self._samples, self._uses, limits, seed), np.random.default_rng(seed)
-        affordable = np.clip(_SEQUENCE_BUDGET / 10 / probe.cost(key, self._draws.usual()), _MIN_ROUNDS, _MAX_ROUNDS)
+        usual_cost = probe.cost(key, self._draws.usual())
+        affordable = np.clip(SEQUENCE_BUDGET / 10 / usual_cost, LONG_ROUNDS, _MAX_ROUNDS)
         self._sequences = Sequences(self._draws, min(schedule.long_rounds, int(affordable)), self._random)
         self._groups = probe.goals.within(probe.subgraph(key))
-        self._weights = self._by_goal(lambda group: 1 if group.kind in _BULK_KINDS else _SINGLE_GOAL) * ~is_reached
+        self._weights = self._by_goal(lambda group: 1 if group.kind in _BULK_KINDS else SINGLE_GOAL) * ~is_reached
         self._open = self._weights.copy()  # What each goal is still worth.
         self._is_decision = self._by_goal(lambda group: group.is_decision) > 0
         self._is_suspect = self._by_goal(lambda group: group.kind == "suspect") > 0
@@ -99,10 +89,12 @@ class InputSearch:
         self._telling: list[Tensors] = []  # The draws that were the first to reach a result or a branch.
         self._detailed: list[Tensors] = []  # Those that were the first to reach any other goal of a decision.
         self._effort = _EFFORT_IF_LOST if lost.thresholds else 1
+        # Rounding makes a calibrated model differ on every draw. Its audit compares the constants instead.
+        self._spares = Spares(0 if probe.is_calibrated else self._effort * BUDGET, usual_cost)
         self._budget, self._spent, self._runs, self._fruitless, self._bytes = self._effort * BUDGET, 0.0, 0, 0, 0
 
-    def run(self) -> list[Found]:
-        """Tries the planned draws, then random and mutated ones, then sequences, and returns those to keep."""
+    def run(self) -> tuple[list[Found], list[Spare]]:
+        """Tries the planned draws, then random and mutated ones, then sequences. Returns those to keep or screen."""
         draws, single = self._draws, self._sequences.single
         for inputs in self._suspect_draws():
             self._try(single(inputs), _Keep.EVEN_IF_IT_FAILS)
@@ -121,14 +113,29 @@ class InputSearch:
         for inputs in self._sweeps():
             self._try(single(inputs))
         self._steer(self._step)
+        self._wander()
         if self._sequences.longest:
             self._search_sequences()
-        return [*self._chosen(), *self._failing]
+        kept = [*chosen(self._planned, self._others, self._weights, self._effort), *self._failing]
+        return kept, self._spares.other_than(kept)
+
+    def _wander(self) -> None:
+        """Tries draws that aim at no goal: new ones of any length, and variations of those that were worth keeping."""
+        self._spares.make_room()
+        known, draws, random = self._known(), self._draws, self._random
+        for _ in itertools.takewhile(lambda _: self._spares.has_room, range(self._effort * SPARE_DRAWS)):
+            inputs = draws.random(None if self._request.inputs.dim_sizes else draws.random_shapes())
+            if known and random.random() < 0.5:
+                parent, other = (known[at] for at in random.integers(len(known), size=2))
+                inputs = self._mutator.mutated(parent, other if random.random() < 0.5 else inputs, may_be_huge=False)
+            if self._spares.affords(self._probe.cost(self._key, inputs)):
+                self._try(self._sequences.single(inputs), is_unusual=True)
 
     def _search_sequences(self) -> None:
         """Tries sequences of many calls. They have their own budget, since each costs as much as many draws."""
         telling, visited = self._telling[:], [*self._telling, *self._detailed]
-        self._budget, self._spent, self._runs = _SEQUENCE_BUDGET, 0.0, 0
+        self._budget, self._spent, self._runs = SEQUENCE_BUDGET, 0.0, 0
+        self._spares.make_room()
         for phases in self._sequences.planned(telling, self._lost.thresholds):
             if self._spent + self._cost(phases) < self._budget / 2:
                 self._try(phases, _Keep.IF_IT_RUNS, is_unusual=True)
@@ -179,7 +186,7 @@ class InputSearch:
         return values
 
     def _has_budget(self) -> bool:
-        return self._runs < _MAX_DRAWS and self._spent < self._budget and self._bytes < 4 * _MAX_KEPT_BYTES
+        return self._runs < _MAX_DRAWS and self._spent < self._budget and self._bytes < 4 * MAX_KEPT_BYTES
 
     def _cost(self, phases: Phases) -> float:
         return sum(phase.rounds * self._probe.cost(self._key, phase.inputs) for phase in phases)
@@ -192,7 +199,7 @@ class InputSearch:
         limit = math.inf if any(self._probe.suspects.values()) else _LONG_CALL_COST
         if not self._request.inputs.dim_sizes:
             shapes = self._draws.planned_shapes(length_hints(flow, self._lost.thresholds), longest)
-            small = (each for each in shapes if sum(map(math.prod, each.values())) < _MAX_KEPT_BYTES / 4)
+            small = (each for each in shapes if sum(map(math.prod, each.values())) < MAX_KEPT_BYTES / 4)
             yield from (each for each in map(self._draws.usual, small) if self._probe.cost(self._key, each) < limit)
 
     def _on_every_scale(self) -> Iterator[Tensors]:
@@ -226,7 +233,7 @@ class InputSearch:
         """Yields draws that read the rows and keys that no sample has read yet, while that makes progress."""
         for group, name, values in self._swept_inputs():
             missing = math.inf
-            while self._has_budget() and len(self._others) < _MAX_KEPT:
+            while self._has_budget() and len(self._others) < MAX_KEPT:
                 wanted = [
                     values[at] for at in np.flatnonzero(self._open[group.start : group.stop]).tolist() if at in values
                 ]
@@ -275,58 +282,31 @@ class InputSearch:
             if is_valid or keep == _Keep.EVEN_IF_IT_FAILS:
                 self._failing.append(Found(phases, np.empty(0, int)))
             return Reached()
-        self._spent += self._cost(phases)
+        self._spent += (cost := self._cost(phases))
         if keep and is_extreme and len(self._failing) < _MAX_FAILING and probe.gave_nan(self._key, run.outputs[-1]):
             self._failing.append(Found(phases, np.empty(0, int)))
         goals, is_huge = run.reached.goals, any(self._draws.is_huge(phase.inputs) for phase in drawn)
         goals = goals[self._steering.may_need_huge(goals)] if is_huge else goals
         new = goals[self._open[goals] > 0]
-        if (new.size or keep) and (not is_extreme or probe.is_well_conditioned(self._key, phases, run)):
-            if self._open[new].sum() >= (_SINGLE_GOAL if self._steering.has_goals else 1):
+        found, is_spare = Found(phases, goals, is_extreme, cost), self._spares.has_room and not is_huge
+        is_wanted = new.size or keep or is_spare
+        is_sound = is_wanted and (not is_extreme or probe.is_well_conditioned(self._key, phases, run))
+        if is_sound and is_spare:
+            self._spares.add(Spare(found, run.outputs))
+        if is_sound and (new.size or keep):
+            if self._open[new].sum() >= (SINGLE_GOAL if self._steering.has_goals else 1):
                 self._fruitless = 0
             if (decisions := new[self._is_decision[new]]).size:
                 (self._telling if self._is_main[decisions].any() else self._detailed).append(drawn[-1].inputs)
-            (self._planned if keep else self._others).append(Found(phases, goals, is_extreme))
+            (self._planned if keep else self._others).append(found)
             self._open[goals] = 0
-            self._bytes += _bytes(phases)
+            self._bytes += found.size
         if self._draws.domains and self._steering.note(phases, run.reached, self._open, is_huge):
             self._fruitless = 0
         return run.reached
-
-    def _chosen(self) -> list[Found]:
-        """Returns the planned draws, and then greedily those that reach the most, as far as their cost allows."""
-        chosen: list[Found] = []
-        weights, others, cost, size = self._weights.copy(), list(self._others), 0.0, 0
-
-        def take(found: Found) -> None:
-            nonlocal cost, size
-            chosen.append(found)
-            weights[found.goals] = 0
-            cost += self._cost(found.phases)
-            size += _bytes(found.phases)
-
-        for found in self._planned:
-            limit = self._effort * _SEARCHED_COST + (_SEQUENCE_BUDGET / 2 if _is_long(found) else 0)
-            if len(chosen) < _MIN_KEPT or cost < limit or weights[found.goals].sum() >= _SINGLE_GOAL:
-                take(found)
-        most = max(_MAX_KEPT, len(chosen) + _MAX_KEPT // 2)
-        while others and len(chosen) < most and size < _MAX_KEPT_BYTES:
-            gains = [weights[found.goals].sum() for found in others]
-            if max(gains) < (1 if cost < _SEARCHED_COST else _SINGLE_GOAL):
-                break
-            take(others.pop(int(np.argmax(gains))))
-        return chosen
 
 
 def _with_thresholds(use: InputUse, thresholds: tuple[float, ...]) -> InputUse:
     """Returns an input's use with thresholds added that it may be compared with."""
     whole = (float(threshold) for threshold in thresholds if isinstance(threshold, float) and threshold.is_integer())
     return dataclasses.replace(use, boundaries=(*thresholds, *use.boundaries), exact_values=(*whole, *use.exact_values))
-
-
-def _is_long(found: Found) -> bool:
-    return sum(phase.rounds for phase in found.phases) >= _MIN_ROUNDS
-
-
-def _bytes(phases: Iterable[Phase]) -> int:
-    return sum(value.nbytes for phase in phases for value in phase.inputs.values())

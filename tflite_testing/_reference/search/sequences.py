@@ -9,7 +9,7 @@ from tflite_testing._core.tensors import Tensors
 from tflite_testing._reference.search.draws import Draws
 
 _USUAL_ROUNDS = 2  # Usual calls end each sequence, since a wrong state shows only in later outputs.
-_LONG_ROUNDS, _MAX_PHASES, _MAX_HELD_DRAWS, _MAX_VISITS = 64, 4, 6, 24
+LONG_ROUNDS, _MAX_PHASES, _MAX_HELD_DRAWS, _MAX_VISITS = 64, 4, 6, 24
 _MAX_PULSED_DRAWS = 3
 _QUIET, _USUAL, _LOUD = 1e-3, 0.9, 5.0
 
@@ -47,7 +47,7 @@ class Sequences:
         the given `thresholds`. A telling draw is also repeated as a pulse, for a model that counts edges, and then
         stays away, so that timers run out.
         """
-        steady, rounds = self._draws.steady, min(self.longest, _LONG_ROUNDS)
+        steady, rounds = self._draws.steady, min(self.longest, LONG_ROUNDS)
         for factor in (_USUAL, -_USUAL):
             yield Phase(steady(factor), self.longest), *self._end
         yield Phase(steady(_LOUD), rounds // 8), Phase(steady(_QUIET), self.longest), *self._end
@@ -67,7 +67,7 @@ class Sequences:
         """
         for home in telling[:_MAX_HELD_DRAWS]:
             visits = (Phase(inputs) for visit in visited[:_MAX_VISITS] for inputs in (visit, home))
-            yield Phase(home, _LONG_ROUNDS // 4), *visits, *self._end
+            yield Phase(home, LONG_ROUNDS // 4), *visits, *self._end
 
     def up_to(self, phases: Phases, call: int) -> Phases:
         """Returns a sequence without the calls after the given one, except for the usual ones at its end."""
@@ -97,4 +97,4 @@ class Sequences:
     def _phase(self, known: Sequence[Tensors]) -> Phase:
         random = self._random
         inputs = known[int(random.integers(len(known)))] if known and random.random() < 0.6 else self._draws.random()
-        return Phase(inputs, round(min(self.longest, _LONG_ROUNDS) ** random.random()))
+        return Phase(inputs, round(min(self.longest, LONG_ROUNDS) ** random.random()))
