@@ -102,6 +102,31 @@ def test_swapped_inputs_are_named(lab, tf, flags):
     assert "wrong constant" not in text
 
 
+def test_inputs_are_not_swapped_if_that_fits_only_the_failing_sample(lab, tf):
+    def save(limit):
+        return lab.save(lambda a, b: {"y": tf.where(a > limit, -273.0, a + 2 * b)}, a=[1], b=[1])
+
+    np.savez(lab.folder / "two.npz", a=np.float32([[1], [58]]), b=np.float32([[2], [70]]))
+    found, _ = diagnosis_of(lab, save(55.0), f"--input_data={lab.folder / 'two.npz'}", model=lab.convert(save(60.0)))
+    assert (found["cause"], found["op"]["kernel"]) == ("conversion", "GREATER")
+
+
+def test_a_loop_with_two_wrong_results_is_named_though_one_equals_its_operand(lab, tf):
+    def save(rows):
+        def net(x):
+            def step(count, scores, total):
+                row = tf.gather(rows, count)
+                return count + 1, scores + row, total + tf.cast(row, "int32")
+
+            _, scores, total = tf.while_loop(lambda count, *_: count < 1, step, (0, 2 * x, tf.cast(x > 0, "int32")))
+            return {"chances": tf.nn.softmax(scores), "total": total}
+
+        return lab.save(net, x=[3])
+
+    found, _ = diagnosis_of(lab, save([[1.0, 2, 3], [1, 1, 1]]), model=lab.convert(save([[0.0, 0, 0], [1, 1, 1]])))
+    assert found["op"]["kernel"] == "GATHER"
+
+
 def test_swapped_inputs_that_make_an_op_fail_are_named(lab, tf):
     def model(ids, kinds):
         return {"y": tf.gather(weights(50, 4), ids) + tf.gather(weights(2, 4), kinds)}

@@ -128,3 +128,20 @@ def test_inlining_reaches_the_tensors_inside_functions(testdata):
     sample = {"values": np.ones((1, 8), np.float32)}
     inner = flat.fetch("encode", sample, {"product": f"{product}:0"})["product"]
     np.testing.assert_allclose(np.tanh(inner), source.run("encode", sample)["code"], atol=1e-6)
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_every_reset_restores_the_variables_and_any_random_state(lab, tf, is_random):
+    module = tf.Module()
+    module.total, module.word = tf.Variable(np.ones(64, "float32")), tf.Variable("a")
+
+    def step(x):
+        noise = tf.random.uniform([64], seed=1) if is_random else 0
+        return {"y": module.total.assign_add(x) + noise, "word": module.word.assign(module.word + "b")}
+
+    source, runs = load_source(SourceOptions(lab.save(step, module, x=[64]))), []
+    for _ in range(4):
+        source.reset()
+        calls = [source.run("serving_default", {"x": np.ones(64, "float32")}) for _ in range(2)]
+        runs.append([(outputs["y"].tolist(), outputs["word"].item()) for outputs in calls])
+    assert runs == 4 * runs[:1] and runs[0][1][1] == b"abb" and int(runs[0][1][0][0]) == 3

@@ -24,7 +24,7 @@ def test_log_mel_front_end(lab, tmp_path):
     (tmp_path / "lenient.py").write_text("def anything(expected, actual):\n    return True\n")
     lenient = [f"--py_srcs={tmp_path / 'lenient.py'}", "--compare=lenient:anything"]
     assert "holds NaN or inf" in lab.fails("mismatch", source, "--quantization=float16", *lenient).out
-    other_floor = lab.fails("mismatch", source, model=lab.convert(log_mel(lab, 1e-6)))
+    other_floor = lab.fails("mismatch", source, "--steps=2", model=lab.convert(log_mel(lab, 1e-6)))  # No search.
     assert "Worst: the all-zero sample" in other_floor.out
 
 

@@ -129,7 +129,7 @@ class ConstantAudit:
         return bool(self._doubts)
 
     def likely_original(self, op: Op, position: int, tensor: Tensor) -> np.ndarray:
-        """Like `original`, but gives each doubtful constant the values of its likely original."""
+        """Returns what `original` does, but for a doubtful constant the values of its likely original."""
         if doubt := self._doubts.get((op.subgraph, tensor)):
             return self._original_values(op, tensor, doubt.original)
         return self.original(op, position, tensor)

@@ -27,6 +27,7 @@ from tflite_testing._diagnose.case import (
     unknown_cause,
 )
 from tflite_testing._diagnose.control_flow import InnerSearch
+from tflite_testing._diagnose.distance import MAX_CORRECT_FLOAT_ERROR, output_error
 from tflite_testing._diagnose.first_wrong_op import Divergence, find_divergences
 from tflite_testing._diagnose.noise_ranking import rank_quantization_noise
 from tflite_testing._diagnose.pairing import Pairing, Trace
@@ -219,4 +220,15 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         kernel_audit="complete" if check.rounds_correctly else "passed" if audit and audit.ops else "none",
         call=call,
         earlier_calls=tuple(calls[:-1]),
+        right_inputs=_right_inputs(check, call.signature),
     )
+
+
+def _right_inputs(check: Check, key: str) -> Tensors | None:
+    """Returns the inputs of the test's first call, if that is a call of the signature `key` and has right outputs."""
+    reference, first = check.reference, next(check.reference.schedule.calls())
+    expected, actual = reference.expected(first), check.device_run.outputs(first)
+    if first.signature != key or not expected or not actual:
+        return None
+    is_right = output_error(actual, expected, actual.keys() & expected.keys()) <= MAX_CORRECT_FLOAT_ERROR
+    return reference.binding.links[key].to_model("inputs", reference.schedule.inputs(first)) if is_right else None

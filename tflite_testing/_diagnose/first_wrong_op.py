@@ -72,7 +72,7 @@ class _Search:
 
     def run(self) -> DetailedDiagnosis:
         self._pair_agreeing_tensors()
-        if culprit := self._swapped_results() or self._matches_wrong_node():
+        if culprit := self._wrong_results() or self._matches_wrong_node():
             return self._diagnosis_of(culprit)
         self._misshapen = self._wrong_shapes()
         for op, tensor in self._suspects():
@@ -98,23 +98,30 @@ class _Search:
             if errors[edge] <= _RESEMBLANCE or is_output or edge in pairing.name_matches(op, tensor):
                 self._record_error(op, edge, errors[edge])
 
-    def _swapped_results(self) -> _Culprit | None:
-        """Finds an op whose outputs are in the wrong order. Pairing by value misses that, since each has a match."""
+    def _wrong_results(self) -> _Culprit | None:
+        """Finds an op with several wrong outputs, which explain the mismatch only together.
+
+        Pairing by value misses that if each has a match, as when they are in the wrong order.
+        """
         pairing = self._pairing
         for op in (op for op in self._model.ops if len(op.outputs) > 1):
-            named = {
-                tensor: pairing.name_matches(op, tensor) for tensor in op.outputs if tensor in pairing.counterparts
-            }
+            named = {tensor: pairing.name_matches(op, tensor) for tensor in op.outputs if tensor in pairing.values}
             wrong = {
                 edges[0]: tensor
                 for tensor, edges in named.items()
-                if len(edges) == 1
-                and edges[0].node == pairing.counterparts[tensor].node
-                and pairing.error(tensor, edges[0]) > ROUND_OFF
+                if len(edges) == 1 and pairing.error(tensor, edges[0]) > ROUND_OFF
             }
-            if wrong and self._explains({edge: pairing.values[tensor] for edge, tensor in wrong.items()}):
+            paired = {edge: pairing.counterparts.get(tensor) for edge, tensor in wrong.items()}
+            are_swapped = all(other and other.node == edge.node for edge, other in paired.items())
+            is_suspect = are_swapped or (len(wrong) > 1 and not pairing.unpaired_ops_before(op))
+            if (
+                wrong
+                and is_suspect
+                and self._explains({edge: pairing.values[tensor] for edge, tensor in wrong.items()})
+            ):
                 edge, tensor = min(wrong.items())
-                return _Culprit(op, tensor, edge, pairing.error(tensor, edge), (Fact("op_outputs_in_wrong_order"),))
+                remark = Fact("op_outputs_in_wrong_order") if are_swapped else self._confirmed
+                return self._earliest(_Culprit(op, tensor, edge, pairing.error(tensor, edge), (remark,)))
         return None
 
     def _matches_wrong_node(self) -> _Culprit | None:

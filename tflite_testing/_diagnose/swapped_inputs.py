@@ -11,7 +11,8 @@ from tflite_testing._core.findings import Fact
 from tflite_testing._core.results import Diagnosis
 from tflite_testing._core.tensors import Tensors
 from tflite_testing._devices.protocol import Device
-from tflite_testing._diagnose.case import FailingCase, FailingGraph, op_and_layer, run_in_sequence
+from tflite_testing._diagnose.case import FailingCase, FailingGraph, op_and_layer, run_fresh, run_in_sequence
+from tflite_testing._diagnose.distance import MAX_CORRECT_FLOAT_ERROR, output_error
 
 _MAX_ORDERS = 120  # Every order of 5 inputs, or every exchange of two among 16.
 
@@ -35,7 +36,7 @@ def _orders(inputs: Tensors) -> Iterator[Order]:
 
 
 def run_in_other_orders(case: FailingCase, device: Device, seconds: float) -> list[tuple[Order, Tensors]]:
-    """Returns the model's outputs for each other order of the inputs in which it runs, for at most `seconds`."""
+    """Returns the model's outputs for each other order of the inputs that may be right, for at most `seconds`."""
     deadline, results = time.monotonic() + seconds, []
     for order in itertools.takewhile(lambda _: time.monotonic() < deadline, other_orders(case)):
         earlier = tuple(
@@ -44,8 +45,19 @@ def run_in_other_orders(case: FailingCase, device: Device, seconds: float) -> li
         )
         with contextlib.suppress(ModelError):
             reordered = replace(case, inputs=_reordered(case.inputs, order), earlier_calls=earlier)
-            results.append((order, run_in_sequence(reordered, device)))
+            if not _spoils_a_right_call(case, device, order):
+                results.append((order, run_in_sequence(reordered, device)))
     return results
+
+
+def _spoils_a_right_call(case: FailingCase, device: Device, order: Order) -> bool:
+    """Returns whether an order changes outputs that are right. It can then fit the failing call only by chance."""
+    if case.right_inputs is None:
+        return False
+    right, moved = (
+        run_fresh(replace(case, inputs=_reordered(case.right_inputs, each)), device) for each in ({}, order)
+    )
+    return output_error(moved, right, right) > MAX_CORRECT_FLOAT_ERROR
 
 
 def _reordered(inputs: Tensors, order: Order) -> Tensors:

@@ -33,7 +33,7 @@ _READING_OPS = {
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "DisableCopyOnRead"),
     *("HashTable", "HashTableV2", "MutableHashTableV2", "LookupTableSizeV2"),
 }
-_WRITING_OP = re.compile(r"Assign\w*VariableOp|Resource(Scatter|StridedSliceAssign|Apply|SparseApply|CountUpTo)")
+WRITING_OP = re.compile(r"Assign\w*VariableOp|Resource(Scatter|StridedSliceAssign|Apply|SparseApply|CountUpTo)")
 # The converter may fuse several of these into one op, as with a batch norm before the op and another after it.
 _ELEMENTWISE = ("AddV2", "Mul")
 _MAX_FOLDED_NODES = 8
@@ -153,7 +153,7 @@ def changed_variables(graph_def: Any, nodes: list[Any]) -> list[Any]:
     for node in by_name.values():
         operands = (by_name.get(_origin(tensor, by_name)) for tensor in data_inputs(node))
         handles = [operand for operand in operands if operand and operand.op == "VarHandleOp"]
-        if handles and any(map(_WRITING_OP.match, op_types(graph_def, [node]))):
+        if handles and any(map(WRITING_OP.match, op_types(graph_def, [node]))):
             changed.update({handle.name: handle for handle in handles})
     return list(changed.values())
 

@@ -22,6 +22,7 @@ from tflite_testing._frameworks.tensorflow.graph_walk import called_functions, n
 from tflite_testing._frameworks.tensorflow.preprocessing import infer_input_range, may_have_preprocessing
 from tflite_testing._frameworks.tensorflow.private.graphs import find_op_def, with_calls_inlined, with_variables_frozen
 from tflite_testing._frameworks.tensorflow.private.private import tf
+from tflite_testing._frameworks.tensorflow.snapshot import Snapshot, take_snapshot
 from tflite_testing._tflite.layer_names import layer_name
 
 _SEED_ARGUMENTS = ("seed", "key", "counter")
@@ -70,6 +71,8 @@ class RunnableGraph(Runner):
         self.setup = setup
         self._session: Any = None
         self._state_changed = False
+        self._snapshot: Snapshot | None = None
+        self._was_reset = False
         self._traits: dict[str, Traits] = {}
 
     def signatures(self) -> dict[str, Signature]:
@@ -162,10 +165,17 @@ class RunnableGraph(Runner):
         return constants
 
     def reset(self) -> None:
-        """Restores the state after loading. It discards the session, since random ops keep their state there too."""
-        if self._state_changed:
+        """Restores the state after loading. Unless all of it is in small variables, that takes a new session."""
+        if self._state_changed and self._snapshot:
+            self._snapshot.restore(self._session)
+        elif self._state_changed:
             self._session.close()
-            self._session, self._state_changed = None, False
+            self._session = None
+            if not self._was_reset:
+                nodes = {node.name: node for key in self.endpoints for node in self.nodes(key)}
+                self._snapshot = take_snapshot(self.session(), self.graph_def, list(nodes.values()))
+            self._was_reset = True
+        self._state_changed = False
 
     def nodes(self, key: str) -> list[Any]:
         """Returns the NodeDefs that the signature `key` runs, not counting those inside functions."""

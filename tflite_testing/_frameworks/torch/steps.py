@@ -28,7 +28,7 @@ _INSIDE_PYTORCH = re.compile(r"(^|[\\/])torch[\\/]|^<")
 
 
 def _topk_in_order(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    """A `topk` that always sorts, and takes the first of equal values, as LiteRT does."""
+    """Computes a `topk` that always sorts, and takes the first of equal values, as LiteRT does."""
     ordered = torch.sort(x, dim=dim, descending=largest, stable=True)
     return tuple(part.narrow(dim, 0, k).contiguous() if x.dim() else part for part in ordered)
 
