@@ -34,7 +34,7 @@ _MAX_ROUNDS = 512
 _PATIENCE, _SHORT_PATIENCE = 150, 30
 _BULK_KINDS = ("row", "key", "position", "channel")
 # The model does not show which inputs reach a threshold that it has lost. So all these scales are tried, on a budget
-# that is this many times larger.
+# that is this many times larger. A model with a suspect row gets that budget too.
 _EFFORT_IF_LOST = 4
 _SCALES = (1, 10, 0.1, 0.01, 100, 1e3, 1e4, 1e5)
 
@@ -88,7 +88,7 @@ class InputSearch:
         self._others: list[Found] = []
         self._telling: list[Tensors] = []  # The draws that were the first to reach a result or a branch.
         self._detailed: list[Tensors] = []  # Those that were the first to reach any other goal of a decision.
-        self._effort = _EFFORT_IF_LOST if lost.thresholds else 1
+        self._effort = _EFFORT_IF_LOST if lost.thresholds or any(probe.suspects.values()) else 1
         # Rounding makes a calibrated model differ on every draw. Its audit compares the constants instead.
         self._spares = Spares(0 if probe.is_calibrated else self._effort * BUDGET, usual_cost)
         self._budget, self._spent, self._runs, self._fruitless, self._bytes = self._effort * BUDGET, 0.0, 0, 0, 0
