@@ -2,7 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
+from editing import weights
+
+from tflite_testing._options.table import ModelOptions, SourceOptions
+from tflite_testing._reference.repeatability import RandomOutput, explain_randomness
+from tflite_testing._reference.request import ReferenceRequest
 
 KINDS_OF_FINDING = {"reverse_no_axes": "run", "maximum_broadcast_zeros": "convert"}
 NAMES = [
@@ -46,3 +52,31 @@ def test_a_hang_is_a_finding(lab):
     endless = lab.convert(count_by(-1e-30))
     outcome = lab.fails("run", count_by(1.0), "--run_timeout=1", "--delegate=none", model=endless)
     assert "gave no answer in 1 seconds" in outcome.out
+
+
+def test_a_depthwise_convolution_that_reads_past_its_single_scale(lab, tf):
+    source = lab.save(
+        lambda x: {"y": tf.nn.depthwise_conv2d(x, weights(3, 3, 256, 1), [1] * 4, "SAME")}, x=[1, 4, 4, 256]
+    )
+    lab.passes(source, "--delegate=none", model=(by_channel := lab.convert(source, "--quantization=dynamic")))
+    converter = tf.lite.TFLiteConverter.from_saved_model(str(source))
+    converter.optimizations, converter._experimental_disable_per_channel = [tf.lite.Optimize.DEFAULT], True
+    (by_tensor := lab.folder / "by_tensor.tflite").write_bytes(converter.convert())
+    failed = lab.fails("mismatch", source, "--delegate=none", model=by_tensor, diagnose=True)
+    assert failed.report["runs"][0]["diagnosis"]["known_fault"] == "dynamic-depthwise-single-scale"
+
+    # Whether two runs differ depends on what the heap holds.
+    changing = [RandomOutput("serving_default", "y", "random sample 0", 1.0, (), seeded=False)]
+    for file, is_known in ((by_tensor, True), (by_channel, False)):
+        request = ReferenceRequest(SourceOptions(), models=ModelOptions(tflite_model=file, reference_tflite_model=file))
+        text = explain_randomness(changing, request, several_signatures=False)
+        assert "dropout" not in text and ("dynamic-depthwise-single-scale" in text) == is_known
+
+
+def test_a_float16_file_whose_sums_cancel_passes_against_itself(lab, tf):
+    def net(x):
+        large = tf.nn.relu(x @ weights(16, 256) / 100 + 300)
+        return {"y": large @ np.concatenate([weights(128, 64), -weights(128, 64)])}
+
+    passed = lab.passes(None, model=lab.convert(lab.save(net, x=[1, 16]), "--quantization=float16"))
+    assert "numerical sensitivity explains" in passed.out

@@ -256,7 +256,7 @@ class OutputComparator:
         # Edge cases lie on boundaries on purpose, so sensitivity is no reason to tolerate their errors.
         wrong = (
             self._rule.wrong(call, expected, actual)
-            if self._sensitivity and (call.ordinary or call.kind == SEARCHED)
+            if self._sensitivity and (call.ordinary or call.kind in (SEARCHED, ALL_ZERO))
             else None
         )
         if wrong is None or not wrong.any() or not self._sensitivity:

@@ -13,6 +13,7 @@ from tflite_testing._options.conversion import BUILTIN, XNNPACK
 
 _QUANTIZER = "ai-edge-quantizer 0.10.*"
 _MASK_SCALE = 1e30
+READS_STRAY_MEMORY = "dynamic-depthwise-single-scale"
 
 
 def _has_a_saturated_bias(node: TensorNode) -> bool:
@@ -247,6 +248,16 @@ KNOWN_BUGS = [
         lambda node: node[0].dtype == "float32",
         release=CONVERTER,
         symptoms="kernels",
+    ),
+    KnownBug(
+        READS_STRAY_MEMORY,
+        "A dynamic-range depthwise convolution with a single scale returns garbage",
+        "With float inputs and int8 weights, the kernel reads a scale for each channel. If the weights have only one, "
+        "it reads past its end, so the result changes from run to run. Some int8 exports of YOLOv10 have such ops.",
+        "Quantize the weights per channel, which is the converter's default.",
+        "DEPTHWISE_CONV_2D",
+        lambda node: node[0].dtype == "float32" and node[1].scale_count == 1 < node[1].shape[-1],
+        release=RUNTIME,
     ),
     KnownBug(
         "quantizer-saturates-bias",

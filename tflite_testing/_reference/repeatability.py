@@ -20,7 +20,11 @@ from tflite_testing._compare.values import (
 from tflite_testing._core.calls import Call, Slot
 from tflite_testing._core.prose import first_few
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact, is_integer
+from tflite_testing._known_bugs.catalogue import KNOWN_BUGS
+from tflite_testing._known_bugs.known_bug import ModelGraph
+from tflite_testing._known_bugs.quantized import READS_STRAY_MEMORY
 from tflite_testing._reference.request import ReferenceRequest
+from tflite_testing._tflite.flatbuffer import Flatbuffer
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,8 @@ def explain_randomness(outputs: Sequence[RandomOutput], request: ReferenceReques
             "with dropout on: call model.eval() in PyTorch, or pass training=False in Keras. A seed must be set in "
             "each call, not once at import."
         )
+    elif (file := request.models.reference_tflite_model) is not None and not ops:
+        return "\n".join([*lines, *_stray_memory(Flatbuffer.read(file))])
     else:
         lines.append(
             "Most likely it was saved in training mode, with dropout on: export it with training=False in Keras, "
@@ -130,3 +136,12 @@ def explain_randomness(outputs: Sequence[RandomOutput], request: ReferenceReques
         )
     ignoring = f"ignore_outputs = {json.dumps(names, ensure_ascii=False)}"
     return "\n".join([*lines, f"If the randomness is intended, test the other outputs with {ignoring}."])
+
+
+def _stray_memory(model: Flatbuffer) -> list[str]:
+    """Returns the cause of randomness in a TFLite model without random ops, with the known bug if it has that one."""
+    bug, graph = KNOWN_BUGS[READS_STRAY_MEMORY], ModelGraph(model)
+    lines = ["It has no random op, so a custom op is random, or a kernel reads memory that it has not written."]
+    if ops := [op.label for op in graph.ops if bug.matches_any(graph.results([op]))]:
+        lines.append(f"{first_few(ops, 3)} may have the known bug {bug.name}: {bug.cause} {bug.workaround}")
+    return lines

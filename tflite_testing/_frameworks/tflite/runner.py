@@ -1,6 +1,7 @@
 """Runs a TFLite model as a reference, on builtin kernels."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import re
@@ -17,11 +18,13 @@ from tflite_testing._devices.protocol import LoadedModel
 from tflite_testing._inputs.learning import special_values
 from tflite_testing._options.parsing import parse_choice
 from tflite_testing._options.table import DeviceOptions, SourceOptions
-from tflite_testing._tflite.constants import with_perturbed_weights
+from tflite_testing._tflite.constants import Unauditable, with_perturbed_weights
 from tflite_testing._tflite.dataflow import LOOKUP_OPS, Dataflow
 from tflite_testing._tflite.flatbuffer import Flatbuffer
+from tflite_testing._tflite.float_model import in_float
 from tflite_testing._tflite.layer_names import label_with_layer
-from tflite_testing._tflite.numerics import is_rounded, outputs_reached, state_ops
+from tflite_testing._tflite.numerics import is_rounded, output_numerics, outputs_reached, state_ops
+from tflite_testing._tflite.writing import pack_used
 
 _RANDOM_KERNEL = re.compile(r"(Flex)?(random.*|multinomial|truncatednormal)", re.IGNORECASE)
 # How builtin kernels reject a type: with a failed check, or in words.
@@ -143,7 +146,16 @@ class TfliteRunner(Runner):
                     yield values.reshape(shape)
 
     def with_perturbed_weights(self, perturb: Perturbation) -> Run:
-        return functools.partial(self._run_on, self._load(with_perturbed_weights(self.model, perturb, "float32")))
+        return functools.partial(self._run_on, self._load(with_perturbed_weights(self._widened, perturb, "float32")))
+
+    @functools.cached_property
+    def _widened(self) -> Flatbuffer:
+        """The model with its float16 weights in float32, in which it computes anyway. Those can show round-off."""
+        outputs = (output for numerics in output_numerics(self.model).values() for output in numerics.values())
+        if {output.quantization for output in outputs} - {None} == {"float16"}:
+            with contextlib.suppress(Unauditable):
+                return pack_used(in_float(self.model))
+        return self.model
 
     def _load(self, model: Flatbuffer) -> LoadedModel:
         try:
