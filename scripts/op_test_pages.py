@@ -63,6 +63,7 @@ _WITHOUT_A_CASE = {
     "onnx2tf-scales-on-wrong-axis": "To see it, convert any ONNX convolution with `onnx2tf -odrqt`.",
     "onnx2tf-float16-activations": "To see it, convert any ONNX convolution with `onnx2tf`.",
     "dynamic-depthwise-single-scale": "Its wrong values are not repeatable, which an op test's must be.",
+    "suppression-repeats-empty-box": "To see it, give the best score to the box [0, 0, 0, 1].",
     "quantizer-rounds-mask": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
     "quantizer-saturates-bias": "It is in ai-edge-quantizer, which the op tests do not use on its own.",
     "quantizer-matmul-per-channel": "It is in ai-edge-quantizer, which the op tests do not use on its own.",

@@ -80,3 +80,25 @@ def test_a_float16_file_whose_sums_cancel_passes_against_itself(lab, tf):
 
     passed = lab.passes(None, model=lab.convert(lab.save(net, x=[1, 16]), "--quantization=float16"))
     assert "numerical sensitivity explains" in passed.out
+
+
+def test_a_suppression_of_clipped_boxes_repeats_an_empty_one(lab, tf):
+    def save(drops_empty):
+        def net(corners, scores):
+            boxes = tf.clip_by_value(tf.concat([corners, corners + 2], 1), -2, 2)
+            is_empty = tf.reduce_any(boxes[:, :2] == boxes[:, 2:], 1)
+            scores = tf.where(is_empty, -1.0, scores) if drops_empty else scores
+            chosen, count = tf.raw_ops.NonMaxSuppressionV4(
+                boxes=boxes,
+                scores=scores,
+                max_output_size=4,
+                iou_threshold=0.5,
+                score_threshold=0.0,
+                pad_to_max_output_size=True,
+            )
+            return {"chosen": tf.where(tf.range(4) < count, chosen, -1)}
+
+        return lab.save(net, corners=[6, 2], scores=[6])
+
+    assert "suppression-repeats-empty-box" in lab.fails("mismatch", save(False), "--delegate=none", diagnose=True).out
+    lab.passes(save(True), "--delegate=none")

@@ -83,8 +83,8 @@ class FailingCase:
     call: Call = field(default_factory=Call)
     earlier_calls: tuple[tuple[Link, Tensors], ...] = ()
     """The signature and the inputs of each earlier call on the same interpreter."""
-    right_inputs: Tensors | None = None
-    """The inputs of the test's first call, if the model is right on those."""
+    right_inputs: tuple[Tensors, ...] = ()
+    """The inputs of a few calls on which the model is right, if it has inputs that could be swapped."""
     layers: dict[int, str] = field(default_factory=dict)
     """The source's layer name for each op, by the op's index."""
     origins: dict[int, str] = field(default_factory=dict)

@@ -1,9 +1,10 @@
 """What every search for a cause works with: the failing case, workers, a deadline, and correct models to compare."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,6 +46,7 @@ from tflite_testing._workers.child import WorkerError, WorkerObject
 # What a call to a worker may raise. A diagnosis goes on without the answer, since it must not change the verdict.
 WORKER_CALL_ERRORS = (Crash, Killed, WorkerError, ModelError, RequestError)
 
+_MAX_RIGHT_CALLS, _MAX_SCANNED_CALLS = 6, 128
 _FRACTION_OF_TIME_FOR_ORDERS = 0.1
 
 T = TypeVar("T")
@@ -204,7 +206,7 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
             )
             failing_elements[output.name] = FailingElements(mask, offset)
     audit = check.audit if check.audit and check.audit.passed else None
-    return FailingCase(
+    case = FailingCase(
         model=check.model,
         device=check.device,
         link=calls[-1][0],
@@ -220,15 +222,18 @@ def failing_case(check: Check, schedule: FixedSchedule, wrong: list[OutputResult
         kernel_audit="complete" if check.rounds_correctly else "passed" if audit and audit.ops else "none",
         call=call,
         earlier_calls=tuple(calls[:-1]),
-        right_inputs=_right_inputs(check, call.signature),
     )
+    right = _right_inputs(check, call.signature) if other_orders(case) else ()
+    return replace(case, right_inputs=tuple(itertools.islice(right, _MAX_RIGHT_CALLS)))
 
 
-def _right_inputs(check: Check, key: str) -> Tensors | None:
-    """Returns the inputs of the test's first call, if that is a call of the signature `key` and has right outputs."""
-    reference, first = check.reference, next(check.reference.schedule.calls())
-    expected, actual = reference.expected(first), check.device_run.outputs(first)
-    if first.signature != key or not expected or not actual:
-        return None
-    is_right = output_error(actual, expected, actual.keys() & expected.keys()) <= MAX_CORRECT_FLOAT_ERROR
-    return reference.binding.links[key].to_model("inputs", reference.schedule.inputs(first)) if is_right else None
+def _right_inputs(check: Check, key: str) -> Iterator[Tensors]:
+    """Yields the inputs of calls of the signature `key` that have right outputs, each with other outputs."""
+    reference, seen = check.reference, set()
+    calls = [call for call in reference.schedule.calls() if call.signature == key and call.fresh]
+    for call in calls[:: len(calls) // _MAX_SCANNED_CALLS + 1]:
+        expected, actual = reference.expected(call), check.device_run.outputs(call)
+        if expected and actual and output_error(actual, expected, actual.keys() & expected) <= MAX_CORRECT_FLOAT_ERROR:
+            if (values := hash(b"".join(value.tobytes() for value in actual.values()))) not in seen:
+                yield reference.binding.links[key].to_model("inputs", reference.schedule.inputs(call))
+            seen.add(values)

@@ -183,7 +183,11 @@ class _Search:
         return {}
 
     def _suspects(self) -> list[tuple[Op, int]]:
-        """Returns the unpaired tensors that reach a wrong output through no paired tensor, each with its op."""
+        """Returns the unpaired tensors that reach a wrong output through no paired tensor, each with its op.
+
+        Flags and counters are often paired by chance. So a tensor that explains the mismatch in place of its namesake
+        is a suspect too.
+        """
         suspects = set()
         pending = list(self._model.outputs.values())
         while pending:
@@ -191,7 +195,13 @@ class _Search:
             if tensor not in suspects and tensor not in self._pairing.counterparts and tensor in self._model.producers:
                 suspects.add(tensor)
                 pending += self._model.operands(self._model.producers[tensor])
-        return [(op, tensor) for op, tensor in self._pairing.results() if tensor in suspects]
+        results = self._pairing.results()
+        return [(op, tensor) for op, tensor in results if tensor in suspects or self._explains_as_named(op, tensor)]
+
+    def _explains_as_named(self, op: Op, tensor: int) -> bool:
+        pairing, value = self._pairing, self._pairing.values[tensor]
+        edge = None if tensor in pairing.counterparts else max(pairing.name_matches(op, tensor), default=None)
+        return bool(edge and can_be_counterparts(value, self._trace.arrays[edge]) and self._explains({edge: value}))
 
     def _examine(self, op: Op, tensor: int) -> _Culprit | None:
         """Tests whether an op is wrong. If it agrees with the reference on the same inputs, pairs its output."""
@@ -275,11 +285,11 @@ class _Search:
     def _dropped_node(self, op: Op, tensor: int, candidates: list[Edge]) -> _Culprit | None:
         """Finds a node of the reference that the converter dropped just before `op`, leaving no trace in the names.
 
-        The evidence is that `op` agrees with the reference once the reference skips that node too. It must agree with
-        its namesake if it has one, since a few flags equal some later tensor by chance.
+        The evidence is that `op` agrees with the reference once the reference skips that node too. A few flags must
+        agree with their namesake, since they equal some later tensor by chance.
         """
         pairing = self._pairing
-        if op.code.name not in _RESHAPES:
+        if op.code.name not in _RESHAPES and _has_few_values(pairing.values[tensor]):
             candidates = [edge for edge in candidates if edge in pairing.name_matches(op, tensor)] or candidates
         for operand in pairing.paired_inputs(op):
             if operand not in self._model.producers:
@@ -353,10 +363,7 @@ class _Search:
         for result in later:
             values = pairing.values[result]
             # A rearranged tensor would agree wherever it was put, and so may one with few distinct values.
-            if (
-                len(np.unique(values.flat[: _ENOUGH_VALUES**2])) < _ENOUGH_VALUES
-                or np.isin(values.flat[:_ENOUGH_VALUES], value).all()
-            ):
+            if _has_few_values(values) or np.isin(values.flat[:_ENOUGH_VALUES], value).all():
                 continue
             alike = {other: array for other, array in recomputed.items() if can_be_counterparts(values, array)}
             errors = self._errors(result, alike)
@@ -414,6 +421,10 @@ class _Search:
 
     def _error_by_layer(self) -> tuple[LayerError, ...]:
         return tuple(self._by_layer[index] for index in sorted(self._by_layer))
+
+
+def _has_few_values(values: np.ndarray) -> bool:
+    return len(np.unique(values.flat[: _ENOUGH_VALUES**2])) < _ENOUGH_VALUES
 
 
 @dataclass(frozen=True)

@@ -52,12 +52,11 @@ def run_in_other_orders(case: FailingCase, device: Device, seconds: float) -> li
 
 def _spoils_a_right_call(case: FailingCase, device: Device, order: Order) -> bool:
     """Returns whether an order changes outputs that are right. It can then fit the failing call only by chance."""
-    if case.right_inputs is None:
-        return False
-    right, moved = (
-        run_fresh(replace(case, inputs=_reordered(case.right_inputs, each)), device) for each in ({}, order)
-    )
-    return output_error(moved, right, right) > MAX_CORRECT_FLOAT_ERROR
+    for inputs in case.right_inputs:
+        right, moved = (run_fresh(replace(case, inputs=each), device) for each in (inputs, _reordered(inputs, order)))
+        if output_error(moved, right, right) > MAX_CORRECT_FLOAT_ERROR:
+            return True
+    return False
 
 
 def _reordered(inputs: Tensors, order: Order) -> Tensors:

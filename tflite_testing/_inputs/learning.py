@@ -37,6 +37,7 @@ _MASK_FILL = 1000  # A mask is multiplied by a constant of at least this magnitu
 _MAX_FLOAT_BOUNDARY = 1e6  # A larger constant stands for infinity.
 _MAX_SIZE_BOUNDARY = 1100  # A larger size may take too long.
 _MIN_WINDOW = 32  # Every search has inputs that are longer than a shorter one.
+_MAX_FILTER_SIZE = 1 << 20
 _KEYS, _VALUES = 1, 2  # The operands of HASHTABLE_IMPORT.
 _UNKNOWN_WORDS = 0.1  # This fraction of the words in a sample is not in the vocabulary.
 
@@ -98,6 +99,15 @@ def learn_input(flow: Dataflow, place: Place, name: str) -> InputUse:
     is_factor = is_integral and any(_multiplies_floats(flow, use.read) for use in uses)
     exact = () if is_integral else exact_values_of(flow, place, _MAX_FLOAT_BOUNDARY)
     return InputUse(mask if is_factor else None, {}, tuple(numbers), boundaries, is_size, exact)
+
+
+def filters_of(flow: Dataflow, place: Place) -> np.ndarray | None:
+    """Returns the weights of the first dense layer that reads an input's last axis: the patterns that it looks for."""
+    width = flow.model.tensor(*place).shape[-1:]
+    for op, position in (use.read for use in _uses(flow, place)):
+        if (op.code.name, position) == ("FULLY_CONNECTED", 0) and (weights := flow.operand(op, 1)).shape[1:] == width:
+            return flow.constant(op, 1) if weights.stored_size <= _MAX_FILTER_SIZE else None
+    return None
 
 
 def _valid_ids(flow: Dataflow, place: Place, lookups: list[Use]) -> Guess:

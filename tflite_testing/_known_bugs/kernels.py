@@ -142,6 +142,15 @@ KNOWN_BUGS = [
         release=RUNTIME,
     ),
     KnownBug(
+        "suppression-repeats-empty-box",
+        "Non-maximum suppression picks an empty box again and again",
+        "Once LiteRT has picked a box with no width or no height, it fills the rest of its result with that box. "
+        "Clipping boxes to the image makes such boxes.",
+        "Give the empty boxes a score below score_threshold.",
+        "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5",
+        release=RUNTIME,
+    ),
+    KnownBug(
         "slice-masked-index",
         "STRIDED_SLICE returns element 0 of an axis that is in both `begin_mask` and `shrink_axis_mask`",
         "On an axis that is in both begin_mask and shrink_axis_mask, STRIDED_SLICE returns element 0, whereas "

@@ -40,6 +40,7 @@ from tflite_testing._inputs.samples import Samples
 from tflite_testing._inputs.schedule import FixedSchedule
 
 _MAX_STALLED_WORK = 1000  # `unexplained` gives up after this many elements times runs without progress.
+_CALLS_IN_A_RUN = 8  # A longer sequence of calls counts as several runs.
 _SENSITIVITY_RUNS = 4
 _FLOAT_TYPES = (np.float16, np.float32, np.float64)
 
@@ -93,7 +94,7 @@ def unexplained(
     """
     own, other = sides
     error, random = absolute_error(own, other), np.random.default_rng(0)
-    still_wrong, stalled_runs = wrong.copy(), 0
+    still_wrong, stalled_runs, length = wrong.copy(), 0, max(len(schedule.sequence) / _CALLS_IN_A_RUN, 1)
     for _ in range(MAX_PERTURBED_RUNS):
         before = np.count_nonzero(still_wrong)
         outputs = _last_outputs(
@@ -107,7 +108,7 @@ def unexplained(
         remaining = np.count_nonzero(still_wrong)
         # If round-off is the cause, each run explains a good fraction of the rest, so stop early when many stay wrong.
         stalled_runs = stalled_runs + 1 if remaining > before * (1 - 1 / MAX_PERTURBED_RUNS) else 0
-        if not remaining or (stalled_runs - 1) * remaining >= _MAX_STALLED_WORK:
+        if not remaining or (stalled_runs - 1) * remaining * length >= _MAX_STALLED_WORK:
             break
     return still_wrong
 
@@ -159,7 +160,7 @@ def measure_sensitivity(runner: Runner, schedule: FixedSchedule, expected: Tenso
 
 
 def _perturb_by_one_ulp(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    if values.dtype not in _FLOAT_TYPES:
+    if values.dtype not in _FLOAT_TYPES or np.array_equal(values, np.rint(values)):  # As in the verdict.
         return values
     perturbed = np.nextafter(values, random.choice(np.array([-np.inf, np.inf], values.dtype), values.shape))
     # Zeros and infinities are exact, not rounded.

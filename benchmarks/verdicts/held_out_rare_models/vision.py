@@ -139,9 +139,10 @@ def _street(boxes: list[list[int]], classes: list[int]) -> list[Call]:
 )
 def detector_per_class_suppression(net: Net, boxes: Any, classes: Any, scores: Any) -> Any:
     """Moves each class's boxes to a region of their own, so that one suppression serves all the classes."""
+    moved = boxes + as_float(classes)[:, None] * net.pick("class_offset", 4096.0, 640.0)
     chosen, count = tf.raw_ops.NonMaxSuppressionV4(
-        boxes=boxes + as_float(classes)[:, None] * net.pick("class_offset", 4096.0, 640.0),
-        scores=scores,
+        boxes=moved,
+        scores=tf.where(tf.reduce_any(moved[:, :2] == moved[:, 2:], 1), 0.0, scores),  # LiteRT repeats an empty box.
         max_output_size=4,
         iou_threshold=0.45,
         score_threshold=0.25,

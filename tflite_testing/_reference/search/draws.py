@@ -163,6 +163,20 @@ class Draws:
                     values = domain.scaled(sample[name], 0.1) + is_peak * height * domain.radius
                     yield sample | {name: domain.stored(values)}
 
+    def like_filters(self, filters: Mapping[str, np.ndarray]) -> Tensors:
+        """Returns a draw that is the sum of a few rows of each input's `filters`, as two tones are of a Fourier basis.
+
+        Random values of many features never excite one channel alone.
+        """
+        sample, random = self.random(), self._random
+        for name, domain in self._floats.items():
+            if name in filters and sample[name].shape[-1:] == filters[name].shape[1:]:
+                rows = filters[name][random.integers(len(filters[name]), size=random.integers(1, 4))]
+                pattern = random.uniform(0.3, 1, len(rows)) * random.choice([1, 1, -1], len(rows)) @ rows
+                unit = pattern / (np.abs(pattern).max() or 1) + random.uniform(-0.02, 0.02, sample[name].shape)
+                sample[name] = domain.stored(domain.centre + unit * domain.radius * self._factor())
+        return sample
+
     def with_words(self, words: Sequence[bytes | int]) -> Iterator[Tensors]:
         """Yields draws with the given words, for each input that takes such words and whose values are not given."""
         for name, given in self._samples.ranges.items():

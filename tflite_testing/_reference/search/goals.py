@@ -177,6 +177,8 @@ class Goals:
         elif name in ("MAXIMUM", "MINIMUM"):
             yield "clamp", 2, functools.partial(measures.sides, op, 1)
             yield from self._threshold_goals(op, measures.sides, measures.FAR)
+            if (columns := (result.shape or (1,))[-1] or 1) <= _MAX_LANES and self._has_threshold(op):
+                yield "detail", 2 * columns, functools.partial(measures.bands, op, measures.BESIDE, columns)
         elif name in ("ARG_MAX", "ARG_MIN", "TOPK_V2"):
             yield from self._choices(op)
         elif bounds := flow.clamp_of(op):
@@ -212,9 +214,12 @@ class Goals:
         columns = lanes if lanes > 1 else (flow.result(op).shape or (1,))[-1] or 1
         if 1 < columns <= _MAX_LANES:
             yield "detail", 2 * columns, functools.partial(both_sides, op, columns)
-        constants = (flow.constant(op, position) for position in (0, 1))
-        if bands and all(constant is None or constant.any() for constant in constants):
+        if bands and self._has_threshold(op):
             yield "detail", len(bands) * lanes, functools.partial(measures.bands, op, bands, lanes)
+
+    def _has_threshold(self, op: Op) -> bool:
+        """Returns whether a binary op has no operand that is a constant 0, to which no distance is relative."""
+        return all(constant is None or constant.any() for constant in (self._flow.constant(op, at) for at in (0, 1)))
 
     def _constant_lanes(self, op: Op) -> int:
         """Returns how many thresholds a binary op has for the last axes of its other operand, if few, or else 1."""

@@ -15,6 +15,8 @@ Band = tuple[float, float]  # A range of values, relative to a threshold.
 NEAR: tuple[Band, ...] = tuple(band for end in (1 / 8, 1 / 200) for band in ((-end, -1e-3), (1e-3, end)))
 # A wrong limit or slope shows only well past the point where it starts.
 FAR: tuple[Band, ...] = ((-np.inf, -1 / 4), (1 / 4, np.inf))
+# A ramp between two clamps, as in a piecewise linear curve, shows only beside them.
+BESIDE: tuple[Band, ...] = ((-1 / 2, -1e-2), (1e-2, 1 / 2))
 # A count that is off by one, or > in place of >=, shows only at these differences.
 STEPS = (-1, 0, 1)
 

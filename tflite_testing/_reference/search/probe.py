@@ -15,7 +15,7 @@ from tflite_testing._core.errors import ModelError
 from tflite_testing._core.tensors import Tensors, as_real, dtype_name, is_inexact
 from tflite_testing._devices.host.devices import BuiltinKernels, Xnnpack
 from tflite_testing._devices.protocol import LoadedModel
-from tflite_testing._inputs.learning import InputUse, learn_input
+from tflite_testing._inputs.learning import InputUse, filters_of, learn_input
 from tflite_testing._reference.request import ReferenceRequest
 from tflite_testing._reference.search.goals import Goals, Reached
 from tflite_testing._reference.search.sequences import Phases, inputs_by_call
@@ -89,6 +89,8 @@ class Probe:
         except ModelError:
             self.loaded.reset()
             raise
+        if not wanted.any():
+            return outputs, Reached()
         return outputs, self.goals.reached(self.subgraph(key), functools.lru_cache(_CACHED_TENSORS)(self._read), wanted)
 
     def run_phases(self, key: str, phases: Phases, wanted: np.ndarray) -> Run:
@@ -100,7 +102,8 @@ class Probe:
             outputs, reached = self.run(key, inputs, wanted)
             run.outputs.append(outputs)
             wanted[reached.goals] = False
-            run.reached.add(call, reached)
+            if reached.goals.size or reached.distances:
+                run.reached.add(call, reached)
             sums = (self._read(op.subgraph, op.inputs[0]) for op in logs)
             run.has_cancelled = run.has_cancelled or any(np.any(np.abs(values - 1) < _CANCELLED) for values in sums)
             if _has_nan(outputs):
@@ -118,6 +121,15 @@ class Probe:
             name: learn_input(self.flow, (self.subgraph(key), indices[spec.name]), name)
             for name, spec in link.inputs.items()
         }
+
+    def filters(self, key: str) -> dict[str, np.ndarray]:
+        """Returns the weights of each input's first dense layer, by the reference's names."""
+        link = self.links[key]
+        indices = self.model.entries[link.model_key].inputs
+        found = {
+            name: filters_of(self.flow, (self.subgraph(key), indices[spec.name])) for name, spec in link.inputs.items()
+        }
+        return {name: weights for name, weights in found.items() if weights is not None}
 
     def is_well_conditioned(self, key: str, phases: Phases, run: Run) -> bool:
         """Returns whether the outputs for an extreme draw are finite, and XNNPACK gives the same ones.

@@ -38,7 +38,11 @@ class Spares:
 
     @property
     def has_room(self) -> bool:
-        return self._cost < self._budget and self._size < MAX_KEPT_BYTES
+        return self._cost < self._budget and self.has_memory
+
+    @property
+    def has_memory(self) -> bool:
+        return self._size < MAX_KEPT_BYTES
 
     def affords(self, cost: float) -> bool:
         return SPARE_DRAWS * cost < self._budget

@@ -1,5 +1,6 @@
 """Searches for the samples that reach the open goals of one signature."""
 
+import contextlib
 import dataclasses
 import enum
 import itertools
@@ -23,6 +24,7 @@ from tflite_testing._reference.search.screening import SPARE_DRAWS, Spare, Spare
 from tflite_testing._reference.search.selection import MAX_KEPT, MAX_KEPT_BYTES, SINGLE_GOAL, Found, chosen
 from tflite_testing._reference.search.sequences import LONG_ROUNDS, Phases, Sequences
 from tflite_testing._reference.search.steering import Steering
+from tflite_testing._reference.search.tables import suspect_numbers
 
 _MAX_DRAWS = 1000
 _LONG_CALL_COST = 2e9
@@ -30,6 +32,7 @@ _LONGEST, _LONGEST_IF_COSTLY = 50_000, 1100
 _MAX_FAILING = 3
 # One phase of a sequence may cost a tenth of their budget, and has at most this many rounds.
 _MAX_ROUNDS = 512
+_SPARE_CALLS = 5000  # A small model gets this many more calls in sequences, for the screening.
 # The search ends after this many draws without progress: on the goals that mutation can approach, or else on any.
 _PATIENCE, _SHORT_PATIENCE = 150, 30
 _BULK_KINDS = ("row", "key", "position", "channel")
@@ -66,7 +69,8 @@ class InputSearch:
     ) -> None:
         self._probe, self._key, self._samples, self._request = probe, key, schedule.samples[key], request
         self._lost, self._is_safe = lost, is_safe
-        self._uses = {name: _with_thresholds(use, lost.thresholds) for name, use in probe.uses(key).items()}
+        thresholds = (*lost.thresholds, *suspect_numbers(probe.flow, probe.suspects))
+        self._uses = {name: _with_thresholds(use, thresholds) for name, use in probe.uses(key).items()}
         seed = zlib.crc32(f"{request.inputs.seed}/{key}".encode())
         limits = probe.links[key].calibrated_ranges if probe.is_calibrated else {}
         self._draws, self._random = Draws(self._samples, self._uses, limits, seed), np.random.default_rng(seed)
@@ -122,9 +126,10 @@ class InputSearch:
     def _wander(self) -> None:
         """Tries draws that aim at no goal: new ones of any length, and variations of those that were worth keeping."""
         self._spares.make_room()
-        known, draws, random = self._known(), self._draws, self._random
+        known, draws, random, filters = self._known(), self._draws, self._random, self._probe.filters(self._key)
         for _ in itertools.takewhile(lambda _: self._spares.has_room, range(self._effort * SPARE_DRAWS)):
-            inputs = draws.random(None if self._request.inputs.dim_sizes else draws.random_shapes())
+            shapes = None if self._request.inputs.dim_sizes else draws.random_shapes()
+            inputs = draws.like_filters(filters) if filters and random.random() < 0.4 else draws.random(shapes)
             if known and random.random() < 0.5:
                 parent, other = (known[at] for at in random.integers(len(known), size=2))
                 inputs = self._mutator.mutated(parent, other if random.random() < 0.5 else inputs, may_be_huge=False)
@@ -144,6 +149,22 @@ class InputSearch:
                 self._try(phases, is_unusual=True)
         if self._steering.has_goals and self._spent:
             self._steer(self._step_in_sequences)
+        self._wander_in_sequences(telling, visited)
+
+    def _wander_in_sequences(self, telling: list[Tensors], visited: list[Tensors]) -> None:
+        """Tries tours and long sequences for the screening alone. They are not measured, and so cost far less."""
+        if not self._spares.affords(0):
+            return
+        sequences, left = self._sequences, self._effort * _SPARE_CALLS
+        long = (sequences.long(telling, visited or self._known()) for _ in itertools.count())
+        for phases in itertools.chain(sequences.tours(telling, visited), long):
+            if (left := left - sum(phase.rounds for phase in phases)) < 0 or not self._spares.has_memory:
+                break
+            with contextlib.suppress(ModelError):
+                if self._is_safe():
+                    run = self._probe.run_phases(self._key, phases, np.zeros(self._probe.goals.count, bool))
+                    if self._probe.is_well_conditioned(self._key, phases, run):
+                        self._spares.add(Spare(Found(phases, run.reached.goals, is_extreme=True), run.outputs))
 
     def _steer(self, step: Callable[[], object]) -> None:
         """Takes steps until the goals are reached or no longer come nearer. It never gives up on a suspect row."""
@@ -203,8 +224,8 @@ class InputSearch:
             yield from (each for each in map(self._draws.usual, small) if self._probe.cost(self._key, each) < limit)
 
     def _on_every_scale(self) -> Iterator[Tensors]:
-        """Yields draws of many magnitudes if the model has lost a threshold. An integer may be a float's bucket."""
-        for factor in _SCALES if self._lost.thresholds else ():
+        """Yields draws of many magnitudes if the model seems to be wrong. An integer may be a float's bucket."""
+        for factor in _SCALES if self._effort > 1 else ():
             yield from self._draws.on_scale(factor)
 
     def _peaks(self) -> Iterator[Tensors]:

@@ -82,6 +82,14 @@ class Sequences:
         """Returns a few phases, each with one of the `known` draws or a new one."""
         return (*(self._phase(known) for _ in range(self._random.integers(1, _MAX_PHASES))), *self._end)
 
+    def long(self, telling: Sequence[Tensors], known: Sequence[Tensors]) -> Phases:
+        """Returns a few phases of which many last as long as they may, so that timers run out and periods repeat."""
+        random, phases = self._random, []
+        for _ in range(random.integers(2, _MAX_PHASES + 2)):
+            rounds = self.longest if random.random() < 0.3 else round(self.longest ** random.random())
+            phases.append(Phase(self._phase(telling if random.random() < 0.3 else known).inputs, rounds))
+        return (*phases, *self._end)
+
     def rearranged(self, phases: Phases, known: Sequence[Tensors]) -> Phases:
         """Returns the sequence with one phase made longer, replaced or added."""
         changed, way = list(phases[:-1]), self._random.integers(3)

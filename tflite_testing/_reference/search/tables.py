@@ -40,6 +40,13 @@ def suspect_rows(runner: Runner, flow: Dataflow) -> Suspects:
     return suspects
 
 
+def suspect_numbers(flow: Dataflow, suspects: Suspects) -> list[float]:
+    """Returns the suspect rows that are a single float, which may be a threshold, as in a decision tree."""
+    tables = ((_table(flow, op), rows) for op, rows in suspects.items() if rows)
+    lists = ((table, rows) for table, rows in tables if table is not None and table.size == len(table))
+    return [table[row].item() for table, rows in lists for row in rows if row < len(table) and table.dtype.kind == "f"]
+
+
 def _table(flow: Dataflow, op: Op) -> np.ndarray | None:
     """Returns the constant from which an op looks up or slices rows, without the leading axes of size 1."""
     if table_rows(flow, op):
