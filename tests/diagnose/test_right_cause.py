@@ -127,6 +127,30 @@ def test_a_loop_with_two_wrong_results_is_named_though_one_equals_its_operand(la
     assert found["op"]["kernel"] == "GATHER"
 
 
+def test_a_whole_number_on_a_moved_threshold_is_no_round_off(lab, tf):
+    def save(limit):
+        return lab.save(lambda x: {"y": x + tf.cast(x < limit, "float32")}, x=[1])
+
+    np.savez(lab.folder / "two.npz", x=np.float32([[1], [1800]]))
+    found, _ = diagnosis_of(
+        lab, save(1800.0), f"--input_data={lab.folder / 'two.npz'}", model=lab.convert(save(3600.0))
+    )
+    assert found["op"]["kernel"] == "LESS"
+
+
+def test_a_comparison_is_named_though_the_flags_after_it_equal_other_tensors(lab, tf):
+    def save(limit):
+        def net(count, total):
+            is_over = tf.cast(count + 1 >= limit, "float32")
+            return {"count": (count + 1) * (1 - is_over), "total": total * (1 - is_over)}
+
+        return lab.save(net, count=[1], total=[1, 1])
+
+    np.savez(lab.folder / "two.npz", count=np.float32([[1], [39]]), total=np.float32([[[3]], [[16]]]))
+    found, _ = diagnosis_of(lab, save(40.0), f"--input_data={lab.folder / 'two.npz'}", model=lab.convert(save(41.0)))
+    assert found["op"]["kernel"] == "GREATER_EQUAL"
+
+
 def test_swapped_inputs_that_make_an_op_fail_are_named(lab, tf):
     def model(ids, kinds):
         return {"y": tf.gather(weights(50, 4), ids) + tf.gather(weights(2, 4), kinds)}

@@ -659,6 +659,34 @@ def test_a_bug_without_a_goal_is_found_among_the_spare_draws(tf, caught):
     assert passed.report["samples"]["searched"] < failed.report["samples"]["searched"] < 20
 
 
+def test_a_detector_of_pure_tones_gets_one(tf, caught):
+    basis = np.cos(np.outer(np.arange(200), [0.5, 0.9, 1.4, 2.0])).astype("float32") / 100
+
+    def net(keys, x):
+        power = tf.square(x @ basis)
+        is_pure = tf.reduce_max(power, 1) > 1.6 * tf.reduce_mean(tf.square(x), 1) + 1e-5
+        return x[:, 0] + tf.reduce_sum(power * keys, 1) * tf.cast(is_pure, "float32")
+
+    caught(net, [1, 2, 3, 4.0], [1, 2, 4, 3.0], x=[1, 200])
+
+
+def test_one_piece_of_a_piecewise_linear_curve(tf, caught):
+    def net(shares, x):
+        return tf.reduce_sum(tf.clip_by_value((x - [900, 1000, 1010, 1020]) / [100, 10, 10, 100], 0, 1) * shares, 1)
+
+    caught(net, [1, 2, 3, 4.0], [1, 3, 2, 4.0], x=[1, 1])
+
+
+def test_a_count_that_a_long_silence_should_have_cleared(tf, caught_in_sequence):
+    def step(clears, x, state):
+        is_loud, spoken, silent = tf.cast(x > 2, "float32"), state // 100, state % 100
+        spoken, silent = tf.minimum(spoken + is_loud, 20), (silent + 1) * (1 - is_loud)
+        is_over = tf.cast(silent >= 40, "float32")
+        return x / 100 + is_over * spoken, 100 * spoken * (1 - clears * is_over) + silent * (1 - is_over)
+
+    caught_in_sequence(step, 1.0, 0.0)
+
+
 def test_an_image_of_another_aspect_ratio(tf, caught):
     def net(ratio, x):
         return tf.reduce_mean(x, (1, 2)) + tf.cast(tf.shape(x)[1] > ratio * tf.shape(x)[2], "float32")

@@ -102,3 +102,7 @@ def test_a_suppression_of_clipped_boxes_repeats_an_empty_one(lab, tf):
 
     assert "suppression-repeats-empty-box" in lab.fails("mismatch", save(False), "--delegate=none", diagnose=True).out
     lab.passes(save(True), "--delegate=none")
+    unpadded = lab.save(
+        lambda x, s: {"y": tf.image.non_max_suppression(tf.nn.relu(x), s, 6, 0.5, 0.0)}, x=[6, 4], s=[6]
+    )
+    assert "known bug" not in lab.fails("mismatch", unpadded, "--delegate=none", diagnose=True).out

@@ -2,7 +2,7 @@
 
 import itertools
 
-from tflite_testing._known_bugs.known_bug import RUNTIME, KnownBug, ModelNode
+from tflite_testing._known_bugs.known_bug import RUNTIME, KnownBug, ModelNode, TensorNode
 from tflite_testing._options.conversion import XNNPACK
 
 _VIEWS = "RESHAPE SQUEEZE EXPAND_DIMS BITCAST"
@@ -20,6 +20,12 @@ def _is_overwritten(node: ModelNode) -> bool:
 def _skips_an_id(node: ModelNode) -> bool:
     steps = itertools.pairwise([-1, *node[1].numbers])
     return not node[1].is_constant or any(after - before > 1 for before, after in steps)
+
+
+def _is_clipped(node: TensorNode) -> bool:
+    if node.is_a("CONCATENATION GATHER PACK RESHAPE STRIDED_SLICE"):
+        return any(map(_is_clipped, node.operands))
+    return node.is_a("MAXIMUM MINIMUM RELU RELU_0_TO_1")
 
 
 KNOWN_BUGS = [
@@ -148,7 +154,9 @@ KNOWN_BUGS = [
         "Clipping boxes to the image makes such boxes.",
         "Give the empty boxes a score below score_threshold.",
         "NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5",
+        lambda node: _is_clipped(node[0]),
         release=RUNTIME,
+        values=lambda failure: failure.expected(""),  # A wrong value, and not a wrong shape.
     ),
     KnownBug(
         "slice-masked-index",
