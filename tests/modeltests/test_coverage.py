@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 from editing import edited, weights
 
+from tflite_testing._reference.search.screening import Spare, differing
+from tflite_testing._reference.search.selection import Found
+from tflite_testing._reference.search.sequences import Phase
+
 ON_BUILTIN = "--delegate=none"
 INT8 = "--quantization=int8"
 IDS = ([1, 3], "int32")
@@ -720,3 +724,9 @@ def test_a_loop_that_does_not_run_reaches_nothing(lab, tf):
     gaps = lab.passes(source, ON_BUILTIN, "--input_ranges=x=-1:1").report["coverage"]["gaps"]
     assert {gap["kind"]: gap["missed"] for gap in gaps} == {"choice": 5}
     assert lab.passes(source, ON_BUILTIN).report["coverage"]["gaps"] == []
+
+
+@pytest.mark.parametrize(("size", "is_picked"), [(100, True), (500_000, False)])
+def test_a_spare_draw_may_keep_the_round_off_of_a_huge_input(size, is_picked):
+    spare = Spare(Found((Phase({"size": np.int32([size])}),), np.empty(0, int)), [{"y": np.float32([1.02])}])
+    assert bool(differing([spare], lambda _: [{"y": np.float32([1])}], is_rounded=False)) == is_picked

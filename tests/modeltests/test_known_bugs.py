@@ -106,3 +106,9 @@ def test_a_suppression_of_clipped_boxes_repeats_an_empty_one(lab, tf):
         lambda x, s: {"y": tf.image.non_max_suppression(tf.nn.relu(x), s, 6, 0.5, 0.0)}, x=[6, 4], s=[6]
     )
     assert "known bug" not in lab.fails("mismatch", unpadded, "--delegate=none", diagnose=True).out
+
+
+def test_the_norm_of_a_single_row_has_lost_only_its_epsilon(lab, tf):
+    source = lab.save(lambda x: {"y": x / tf.sqrt(tf.reduce_sum(tf.square(x)) + 1e-6)}, x=[1, 8])
+    found = lab.fails("mismatch", source, "--delegate=none", diagnose=True).report["runs"][0]["diagnosis"]
+    assert found["known_fault"] == "l2-norm-epsilon-dropped"

@@ -94,6 +94,10 @@ def _l2_sum(node: TensorNode) -> TensorNode | None:
     return total if total and total.op == "Sum" and total[0].op == "Square" else None
 
 
+def _has_rows(node: TensorNode) -> bool:
+    return any(size != 1 for size in node.shape[:-1])
+
+
 def _has_small_l2_epsilon(node: TensorNode) -> bool:
     root = node.operand("Rsqrt Sqrt")
     epsilon = constant_operand(root[0]) if root and _l2_sum(node) and root[0].op != "Sum" else None
@@ -335,7 +339,7 @@ KNOWN_BUGS = [
         "separately.",
         "Reshape the tensor to a single row before you normalize it.",
         "Mul RealDiv",
-        lambda node: (total := _l2_sum(node)) and total[1].size > 1,
+        lambda node: (total := _l2_sum(node)) and total[1].size > 1 and _has_rows(total[0]),
         release=CONVERTER,
     ),
     KnownBug(
@@ -345,7 +349,10 @@ KNOWN_BUGS = [
         "broadcast along other axes than the summed ones, so the shape or the values are wrong.",
         "Sum with keepdims=True, then reshape the sums so that they broadcast along the axes that you intend.",
         "Mul RealDiv",
-        lambda node: (total := _l2_sum(node)) and (not total.option("keep_dims") or node.shape != total[0].shape),
+        lambda node: (
+            (total := _l2_sum(node))
+            and (node.shape != total[0].shape or (_has_rows(node) and not total.option("keep_dims")))
+        ),
         release=CONVERTER,
         symptoms="mismatch|run",
     ),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tflite_testing._compare.thresholds import PERTURBATION
 from tflite_testing._compare.values import finite_magnitude, largest, largest_error, without_masks
 from tflite_testing._core.tensors import Tensors, dtype_name, is_inexact
 from tflite_testing._reference.search.selection import MAX_KEPT_BYTES, Found
@@ -70,8 +71,13 @@ def differing(spares: Sequence[Spare], run: Callable[[Found], Iterable[Tensors]]
     usual = {name: float(np.median([own[name] for own in magnitudes if name in own])) for name in names}
 
     def error(at: int) -> float:
+        # A small output may be the difference of values as large as the inputs, and keep their round-off.
+        inputs = (value for phase in spares[at].found.phases for value in phase.inputs.values())
+        numbers = (largest(finite_magnitude(value)) for value in inputs if value.dtype.kind in "fiu")
+        floor = PERTURBATION / _CLEAR_ERROR * max(numbers, default=0)
+        scales = {name: max(own, usual[name], floor) for name, own in magnitudes[at].items()}
         errors = (
-            (largest_error(value, actual[name]), max(magnitudes[at].get(name, 0), usual.get(name, 0)))
+            (largest_error(value, actual[name]), scales.get(name, 0))
             for outputs, actual in zip(expected[at], spares[at].outputs, strict=False)
             for name, value in outputs.items()
             if name in actual
