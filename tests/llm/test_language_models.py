@@ -4,6 +4,7 @@ Loading PyTorch and exporting take most of the time. So these tests are in one f
 """
 
 import json
+import re
 import shlex
 import shutil
 import zlib
@@ -310,6 +311,7 @@ def test_the_checkpoints_own_template_cannot_chat_and_the_printed_command_repair
     assert ElementTree.parse("test.xml").getroot().get("failures") == "1"
     report = json.loads(Path("llm.json").read_text())
     assert (report["version"], report["verdict"], report["models"][0]["findings"][0]["kind"]) == (1, "fail", "run")
+    assert re.search(r"\*\*fail\*\* .* run: LiteRT-LM could not apply the chat template", cli("summary", ".").out)
     assert cli(*shlex.split(report["models"][0]["workaround"].splitlines()[-1])[1:]).status == 0
     assert Path("repaired.litertlm").read_bytes() == tiny.files["int8"].read_bytes()
 

@@ -222,6 +222,22 @@ def test_a_contract_report_of_version_1_opens_unless_it_contradicts_itself(cli, 
     assert "did not write" in cli("contract", "m.tflite", f"--report_dir={tmp_path}").err and path.read_text() == "{}"
 
 
+def test_a_language_models_report_of_version_1_has_a_row_for_each_recipe(cli, tmp_path):
+    report = json.loads(VERSION_1.with_name("llm_v1.json").read_text())
+    for side in ("old", "new"):
+        (path := tmp_path / side / "chat/llm.json").parent.mkdir(parents=True)
+        path.write_text(json.dumps(report))
+        report["models"][1]["quality"]["perplexity"] += 2
+    lines = cli("summary", tmp_path / "new", f"--against={tmp_path / 'old'}").out.splitlines()
+    assert lines[0] == "2 checks: 2 passed."
+    assert re.match(r"\| chat \| dynamic_wi8_afp32 \| xnnpack \| pass \| .*B \|  \| perplexity .* \(\+2\) \|", lines[4])
+    assert lines[5].startswith("| chat | float | xnnpack | pass |")
+    finding = {"kind": "mismatch", "message": "Wrong."}
+    for damage in ({"models": []}, {"verdict": "fail"}, {"models": [report["models"][0] | {"findings": [finding]}]}):
+        path.write_text(json.dumps(report | damage))
+        assert "llm.json is damaged" in cli("summary", tmp_path / "new").err
+
+
 def test_instructions_and_ops_on_the_cpu_show_their_change(cli, passing, tmp_path):
     for side, instructions, delegated in (("old", 1000, 9), ("new", 1030, 7)):
         run = passing["runs"][0] | {"total_ops": 9, "delegated_ops": delegated}

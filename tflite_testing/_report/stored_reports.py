@@ -12,7 +12,8 @@ from tflite_testing._report.contract_report import CONTRACT_FORMAT, CONTRACT_JSO
 from tflite_testing._report.files import NO_VERDICT, NO_VERDICT_FORMAT, REPORT_JSON
 from tflite_testing._report.report_json import FORMAT, VERSION
 
-STORED_NAMES = (REPORT_JSON, NO_VERDICT, CONTRACT_JSON)
+LLM_JSON, LLM_FORMAT, LLM_VERSION = "llm.json", "tflite-testing llm", 1
+STORED_NAMES = (REPORT_JSON, NO_VERDICT, CONTRACT_JSON, LLM_JSON)
 _UNREADABLE = (ValueError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error)
 
 # The schemas of the fields that the summary reads. A tuple lists alternatives, and a key that ends in "?" is optional.
@@ -56,7 +57,15 @@ _CONTRACT = {
     "model_bytes": (None, int),
     "checks": [{"name": str, "passed": bool, "headline": str, "value": (None, float)}],
 }
-_SCHEMAS: dict[str, Any] = {REPORT_JSON: _REPORT, NO_VERDICT: _NO_VERDICT, CONTRACT_JSON: _CONTRACT}
+_LANGUAGE_MODEL = {
+    "name": str,
+    "verdict": ("pass", "fail"),
+    "bytes": int,
+    "quality": (None, {"perplexity": _FIGURE, "source_perplexity": _FIGURE}),
+    "findings": [_FINDING],
+}
+_LLM = {"format": LLM_FORMAT, "version": LLM_VERSION, "verdict": ("pass", "fail"), "models": [_LANGUAGE_MODEL]}
+_SCHEMAS: dict[str, Any] = {REPORT_JSON: _REPORT, NO_VERDICT: _NO_VERDICT, CONTRACT_JSON: _CONTRACT, LLM_JSON: _LLM}
 
 
 def read_reports(path: Path) -> dict[str, dict[str, Any]]:
@@ -80,7 +89,7 @@ def _is_ours(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     return (
-        value.get("format") in (FORMAT, NO_VERDICT_FORMAT, CONTRACT_FORMAT)
+        value.get("format") in (FORMAT, NO_VERDICT_FORMAT, CONTRACT_FORMAT, LLM_FORMAT)
         or {"verdict", "reference", "runs"} <= value.keys()
     )
 
@@ -94,6 +103,8 @@ def _checked(content: bytes, name: str, path: Path) -> dict[str, Any]:
         raise ValueError(f"its verdict, {stored['verdict']}, contradicts its other fields")
     if name == CONTRACT_JSON and stored["passed"] != ({check["passed"] for check in stored["checks"]} == {True}):
         raise ValueError("its verdict contradicts its checks")
+    if name == LLM_JSON and not _are_models_consistent(stored):
+        raise ValueError("its verdicts contradict its findings")
     return stored
 
 
@@ -142,6 +153,13 @@ def _is_consistent(report: dict[str, Any]) -> bool:
     if verdict == "fail":
         return has_findings
     return report["expected_failure"] is not None and (has_findings or verdict == "unexpected pass")
+
+
+def _are_models_consistent(report: dict[str, Any]) -> bool:
+    """Returns whether `llm.json` has models, and fails just if one of them fails, as it does just with a finding."""
+    failed = [model["verdict"] == "fail" for model in report["models"]]
+    have_findings = [bool(model["findings"]) for model in report["models"]]
+    return bool(failed) and failed == have_findings and any(failed) == (report["verdict"] == "fail")
 
 
 def _cannot_be_a_pass(output: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Shows many tests as one table, in Markdown or HTML, with a row for each contract and each device of a model test."""
+"""Shows many tests as one table, in Markdown or HTML: each contract, language model and device of a model test."""
 
 import math
 import re
@@ -100,6 +100,21 @@ def row_of_contract(report: dict[str, Any]) -> Row:
     )
 
 
+def rows_of_language_test(name: str, report: dict[str, Any]) -> list[Row]:
+    """Returns a row for each recipe or file in a validated `llm.json`."""
+    rows = []
+    for model in report["models"]:
+        row = Row(name, model["name"], "xnnpack", model["verdict"], model["bytes"] or None)
+        if quality := model["quality"]:
+            row = replace(
+                row, accuracy=("perplexity", float(quality["perplexity"]), float(quality["source_perplexity"]))
+            )
+        if findings := model["findings"]:
+            row = replace(row, cause=f"{findings[0]['kind']}: {_headline(findings[0])}.")
+        rows.append(row)
+    return rows
+
+
 def _costs_of_run(run: dict[str, Any]) -> dict[str, float]:
     device, name = run.get("device") or {}, run["delegate"]
     costs = {_ARENA: device.get("arena_bytes"), _INSTRUCTIONS: device.get("instructions")}
@@ -133,7 +148,7 @@ def _cause(report: dict[str, Any], run: dict[str, Any]) -> str:
     if report["verdict"] == "unexpected pass":
         return "Its entry in expected_failures is stale."
     finding, diagnosis = [*run.get("findings", ()), *report["findings"]][0], run.get("diagnosis")
-    headline = finding["message"].partition("\n")[0].split("; ")[0].rstrip(".")
+    headline = _headline(finding)
     if not diagnosis or diagnosis["cause"] == "unknown":
         return f"{finding['kind']}: {headline}."
     cause = diagnosis["cause"]
@@ -142,6 +157,10 @@ def _cause(report: dict[str, Any], run: dict[str, Any]) -> str:
     if op := diagnosis["op"]:
         cause += f", at Op#{op['index']} {op['kernel']} ({op['layer']})" if op["index"] >= 0 else ", at an input"
     return f"{cause}: {headline}."
+
+
+def _headline(finding: dict[str, str]) -> str:
+    return finding["message"].partition("\n")[0].split("; ")[0].rstrip(".")
 
 
 @dataclass(frozen=True)

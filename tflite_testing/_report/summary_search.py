@@ -22,8 +22,8 @@ from tflite_testing._core.files import files_below
 from tflite_testing._core.prose import counted
 from tflite_testing._report.contract_report import CONTRACT_JSON
 from tflite_testing._report.files import NO_VERDICT, REPORT_JSON
-from tflite_testing._report.stored_reports import STORED_NAMES, read_reports
-from tflite_testing._report.summary import NOT_RUN, UNCONFIRMED, Row, row_of_contract, rows_of
+from tflite_testing._report.stored_reports import LLM_JSON, STORED_NAMES, read_reports
+from tflite_testing._report.summary import NOT_RUN, UNCONFIRMED, Row, row_of_contract, rows_of, rows_of_language_test
 
 _TESTING_COMMANDS = ("test", "coverage")
 _BUILT = ("SUCCESS", "TESTS_FAILED")  # The exit codes of a command that built everything.
@@ -256,6 +256,9 @@ def _reports_among(files: list[Path], folder: Path) -> Iterator[_Found]:
             if test and row.verdict == "error":
                 row = replace(row, cause=_cause_from_log(test / "test.log"))
             yield _Found(path, path.parent.relative_to(folder), [row], test)
+        if LLM_JSON in stored:
+            rows = rows_of_language_test(_name_of(test or path.parent, folder), stored[LLM_JSON])
+            yield _Found(path, path.parent.relative_to(folder), rows, test)
 
 
 def _name_of(place: Path, folder: Path) -> str:

@@ -24,11 +24,10 @@ from tflite_testing._llm.checks.text import read_text
 from tflite_testing._llm.options import DEFAULT_RECIPES, FLOAT, ExportOptions, LanguageModelOptions, parse_recipe
 from tflite_testing._options.conversion import Recipe
 from tflite_testing._report.junit import JunitCase, junit_xml
+from tflite_testing._report.stored_reports import LLM_FORMAT, LLM_JSON, LLM_VERSION
 from tflite_testing._report.wording import describe
 from tflite_testing._tflite import bundle
 from tflite_testing._tflite.numerics import is_rounded
-
-_REPORT, _FORMAT = "llm.json", "tflite-testing llm"
 
 
 def run_language_test(options: LanguageModelOptions, echo_logs: bool) -> bool:
@@ -120,8 +119,8 @@ def _withdraw_report(folder: Path | None) -> Path | None:
     """Removes an earlier run's report, and returns where to write this one. Raises RequestError for another's file."""
     if not (name := folder or os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR")):
         return None
-    if (path := Path(name, _REPORT)).exists():
-        if f'"format": {json.dumps(_FORMAT)},'.encode() not in path.read_bytes():
+    if (path := Path(name, LLM_JSON)).exists():
+        if f'"format": {json.dumps(LLM_FORMAT)},'.encode() not in path.read_bytes():
             raise RequestError(f"{path} was not written by tflite-testing. Give another --report_dir.")
         path.unlink()
     return path
@@ -136,7 +135,8 @@ def _write_reports(path: Path | None, results: list[FileResult]) -> None:
         write_junit(junit, junit_xml(os.environ.get("TEST_TARGET", "llm"), cases))
     if path:
         overall = verdict([finding for result in results for finding in result.findings])
-        content = {"format": _FORMAT, "version": 1, "verdict": overall, "models": list(map(_as_json, results))}
+        models = list(map(_as_json, results))
+        content = {"format": LLM_FORMAT, "version": LLM_VERSION, "verdict": overall, "models": models}
         write_text(path, dumps(plain(content)) + "\n")
 
 
