@@ -70,7 +70,7 @@ def test_an_op_that_does_not_convert(torch_lab):
     ("bug", "title", "line"),
     [
         ("x = x.sort(-1)[0]", "sort fails to run", "torch.sort(x0)"),
-        ("x = x.scatter_add(3, (x > 0.1).long(), x)", "scatter_add fails to run", "torch.scatter_add("),
+        ("x = x.scatter_add(3, x.clamp(0, 7).long(), x)", "scatter_add fails to run", "torch.scatter_add("),
         ("x = torch.linalg.inv(x + 9 * torch.eye(8))", "does not convert", "linalg"),
         (
             "x = F.scaled_dot_product_attention(x, x * 2, x, torch.ones(8, 8, dtype=torch.bool).tril(-1))",
@@ -85,6 +85,13 @@ def test_other_real_bugs(torch_lab, bug, title, line):
     assert title == "does not convert" or out.splitlines()[2].startswith("  1 op and"), "It starts from that op."
     (only,) = forward_lines(readme)
     assert title in readme.splitlines()[0] and line in only
+
+
+@pytest.mark.slow
+def test_an_error_is_the_same_wherever_the_converter_locates_it(torch_lab):
+    readme = shrunk(torch_lab, "x = x.scatter_add(3, (x > 0.1).long(), x)")[1]
+    assert forward_lines(readme) == ["t0 = x1.to(dtype=torch.int64)", "t1 = torch.scatter_add(x0, 3, t0, x0)"]
+    assert "litert-torch failed: scatter_add: 'tfl.zeros_like' op" in readme
 
 
 @pytest.mark.slow

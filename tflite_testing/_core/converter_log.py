@@ -47,5 +47,6 @@ def _without_location(line: str) -> str:
     match = re.match(r"loc\((.*?)\): (.*)", line)
     if not match:
         return line
-    nodes = [name for name in re.findall(r'"([^"@]+)[^"]*"', match[1]) if not name.endswith(":")]
+    # TensorFlow ends an op's type with a colon, and litert-torch its list of classes with a semicolon.
+    nodes = [name for name in re.findall(r'"([^"@]+)[^"]*"', match[1]) if not name.endswith((":", ";"))]
     return f"{nodes[0]}: {match[2]}" if nodes else match[2]

@@ -38,8 +38,8 @@ from tflite_testing._tflite.numerics import state_ops
 from tflite_testing._tflite.writing import pack
 from tflite_testing._workers.child import WorkerError
 
-# The parts of an error that change as a model shrinks: MLIR's types, a candidate's node names, and numbers.
-_CHANGING_PARTS = re.compile(r"tensor<[^>]*>|\b(?:\w+_\d+\w*|[xytr]\d+\w*|\d\w*)\b")
+# The parts of an error that change as a model shrinks: its location, MLIR's types, node names, and numbers.
+_CHANGING_PARTS = re.compile(r"(?m)^[\w/]+: |tensor<[^>]*>|\b(?:\w+_\d+\w*|[xytr]\d+\w*|\d\w*)\b")
 
 
 @dataclass(frozen=True)
