@@ -579,6 +579,20 @@ def test_a_norm_that_is_folded_into_the_wrong_op_is_named_too(torch_lab):
     assert tested.diagnosis["op"]["layer"] == "1" and "The converter folded 0 into this op" in tested.out
 
 
+def test_a_norm_is_named_too_where_only_one_of_its_readers_has_it_folded_in(torch_lab):
+    torch_lab.run("""
+        layers = dict(norm=nn.LayerNorm(16), query=nn.Linear(16, 8), key=nn.Linear(16, 8, bias=False))
+        net, x = Call(lambda m, x: (lambda y: m.query(y) * m.key(y))(m.norm(x)), **layers), torch.randn(1, 5, 16)
+        nn.init.uniform_(net.norm.weight, 0.5, 2)
+        nn.init.uniform_(net.norm.bias, 0.5, 1)
+        save(net, x)
+        net.norm.bias.data *= 0
+        convert(net, x)
+    """)
+    tested = torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite")
+    assert tested.diagnosis["op"]["layer"] == "query" and "The converter folded norm into this op" in tested.out
+
+
 def test_an_activation_that_became_a_part_of_the_wrong_op_is_named_too(torch_lab):
     torch_lab.run("""
         first, last, x = nn.Linear(8, 8), nn.Linear(8, 4), torch.randn(1, 8)

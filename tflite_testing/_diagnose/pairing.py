@@ -83,6 +83,8 @@ class Trace:
         pinned, distortions = pinned or {}, distortions or {}
         nodes, reached_pins = self._between(pinned, wanted)
         changed = {edge: self._tensor_like(edge, pinned[edge], keeps_shape) for edge in reached_pins}
+        if not distortions and all(np.array_equal(self._array(changed[edge]), self.arrays[edge]) for edge in changed):
+            nodes = []  # They would only repeat the recorded values.
         distorted_nodes = {edge.node for edge in distortions}
         for index in nodes:
             node = self.graph.nodes[index]

@@ -19,7 +19,7 @@ from tflite_testing._options.table import DeviceOptions
 from tflite_testing._tflite.alignment import counterparts
 from tflite_testing._tflite.cutting import can_pass
 from tflite_testing._tflite.flatbuffer import Flatbuffer, Op
-from tflite_testing._tflite.layer_names import is_main_op
+from tflite_testing._tflite.layer_names import WEIGHTED_OPS, is_main_op
 from tflite_testing._tflite.macs import op_options
 
 OpSources = dict[Op, list[Node]]
@@ -67,6 +67,7 @@ class _Matching:
     def __init__(self, linked: _Linked, graph: Graph, sample: Tensors) -> None:
         model, link = linked
         self._graph, self._ops = graph, model.ops(model.entries[link.model_key].subgraph)
+        self._producers = {index: op for op in self._ops for index in op.outputs}
         by_size: dict[int, list[tuple[Edge, np.ndarray]]] = {}
         for edge, (size, values) in _summaries_of_graph(graph, sample):
             by_size.setdefault(size, []).append((edge, values))
@@ -90,13 +91,29 @@ class _Matching:
         return found
 
     def _fused_into(self, op: Op) -> list[Node]:
-        """Returns the node that gives an op's values, and the nodes before it that no other op matches."""
+        """Returns the node that gives an op's values, and the nodes before it that no other op matches.
+
+        A norm with several readers may be folded into the weights of one, while another op still computes it.
+        """
         edges, nodes = self._equal[op], self._graph.nodes
+        ends = self._matched_before(op) if op.code.name in WEIGHTED_OPS else self._matched
         pending = [next((edge for edge in edges if is_main_op(nodes[edge.node].op, op.code.name)), edges[0])]
         for edge in pending:
-            earlier = (other for other in nodes[edge.node].inputs if other not in self._matched)
+            operands = () if nodes[edge.node].reads_only_shapes else nodes[edge.node].inputs
+            earlier = (other for other in operands if other not in ends)
             pending += [other for other in earlier if other not in pending][: _MAX_FUSED_NODES - len(pending)]
         return [nodes[edge.node] for edge in pending]
+
+    def _matched_before(self, op: Op) -> set[Edge]:
+        """Returns the source's inputs, and its tensors that equal the nearest matched ones upstream of an op."""
+        found, pending = set(self._graph.inputs.values()), [op]
+        for reader in pending:
+            for earlier in (self._producers[index] for index in reader.inputs if index in self._producers):
+                if earlier in self._equal:
+                    found.update(self._equal[earlier])
+                elif earlier not in pending:
+                    pending.append(earlier)
+        return found
 
 
 def _summaries_of_graph(graph: Graph, sample: Tensors) -> Iterator[tuple[Edge, _Summary]]:
