@@ -53,6 +53,11 @@ def test_a_range_that_is_folded_into_the_weights_is_found_by_what_moves_the_outp
     assert "(input_ranges)" in drawn(lab.passes(source, "--input_ranges=x=-9:9"))
 
 
+def test_a_range_on_which_the_outputs_are_nan_is_left(lab, tf):
+    source = lab.save(lambda x: {"y": tf.math.log(x) @ DENSE}, x=[1, 8])
+    assert drawn(lab.passes(source)) == "0 to 1 (from -1 to 1 the outputs are constant or NaN)"
+
+
 @pytest.mark.parametrize(
     ("flags", "words"), [([], "calibrated on that"), (["--inference_input_type=int8"], "quantized to")]
 )

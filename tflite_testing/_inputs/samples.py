@@ -251,8 +251,9 @@ def guess_ranges(samples: Samples, runner: Runner) -> None:
     usual = "on the example's range" if from_example.keys() & unknown else "from -1 to 1"
     if not unknown or (default_variation := _output_variation(samples, runner)) >= ENOUGH_VARIATION:
         return
+    lack = f"vary by only {default_variation:.2g} of their magnitude" if default_variation else "are constant or NaN"
+    why = f"{usual} the outputs {lack}"
     for low, high in _OTHER_RANGES:
-        why = f"{usual} the outputs vary by only {default_variation:.2g} of their magnitude"
         samples.apply_guesses(known | dict.fromkeys(unknown, Guess([low], [high], why)))
         if _output_variation(samples, runner) >= max(ENOUGH_VARIATION, MIN_VARIATION_GAIN * default_variation):
             return
