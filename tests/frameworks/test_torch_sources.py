@@ -593,6 +593,17 @@ def test_a_norm_is_named_too_where_only_one_of_its_readers_has_it_folded_in(torc
     assert tested.diagnosis["op"]["layer"] == "query" and "The converter folded norm into this op" in tested.out
 
 
+def test_a_wrong_transpose_is_not_put_on_the_layer_before_it(torch_lab):
+    torch_lab.run("""
+        project, x = nn.Linear(8, 16), torch.randn(3, 4, 8)
+        heads = lambda *order: Call(lambda m, x: m.project(x).view(3, 4, 4, 4).permute(order).tanh(), project=project)
+        save(nn.Sequential(heads(0, 2, 1, 3)), x)
+        convert(nn.Sequential(heads(0, 2, 3, 1)), x)
+    """)
+    op = torch_lab.fails("mismatch", "model.pt2", tflite_model="model.tflite").diagnosis["op"]
+    assert (op["kernel"], op["layer"]) == ("TRANSPOSE", "0")
+
+
 def test_an_activation_that_became_a_part_of_the_wrong_op_is_named_too(torch_lab):
     torch_lab.run("""
         first, last, x = nn.Linear(8, 8), nn.Linear(8, 4), torch.randn(1, 8)

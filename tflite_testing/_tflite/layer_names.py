@@ -32,9 +32,12 @@ _SOURCE_OPS = {
 }
 _MATRIX_PRODUCTS = ("FULLY_CONNECTED", "BATCH_MATMUL")
 _CONVOLUTIONS = ("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
-# The families of other source ops that hold the weights of those.
-_OTHER_PRODUCTS = ("einsum", "dotgeneral", "addmm", "mm", "bmm", "gemm", "matmul")
-_OTHER_CONVOLUTIONS = ("convolution", "conv", "convtranspose")
+# The families of other source ops that do the main work of a TFLite op.
+_OTHER_MAIN_OPS = {
+    **dict.fromkeys(_MATRIX_PRODUCTS, ("einsum", "dotgeneral", "addmm", "mm", "bmm", "gemm", "matmul")),
+    **dict.fromkeys(_CONVOLUTIONS, ("convolution", "conv", "convtranspose")),
+    "TRANSPOSE": ("permute",),
+}
 WEIGHTED_OPS = (*_MATRIX_PRODUCTS, *_CONVOLUTIONS)
 """The ops into whose weights a converter folds the scales and offsets of the layers before and after them."""
 
@@ -128,8 +131,7 @@ def op_types_correspond(tensorflow_op: str, kernel: str) -> bool:
 
 def is_main_op(source_op: str, kernel: str) -> bool:
     """Returns whether a source op of this type does the main work of a fused TFLite op, and so holds its weights."""
-    others = _OTHER_PRODUCTS if kernel in _MATRIX_PRODUCTS else _OTHER_CONVOLUTIONS if kernel in _CONVOLUTIONS else ()
-    return _family(source_op) in others or op_types_correspond(source_op, kernel)
+    return _family(source_op) in _OTHER_MAIN_OPS.get(kernel, ()) or op_types_correspond(source_op, kernel)
 
 
 def _family(op: str) -> str:
