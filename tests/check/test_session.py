@@ -3,6 +3,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 from graph_text import one_op_graph
 
@@ -96,7 +97,10 @@ def test_one_recording_can_be_compared_by_other_limits(session):
     criteria = output_criteria(loose, strict.reference, strict.model, None)
     (output,) = compare_outputs(strict.device_run, strict.reference, criteria, loose).outputs
     assert output.rule == "tolerance"
-    assert output.differing_values < strict.comparison.outputs[0].differing_values / 100
+    schedule = strict.reference.schedule
+    inputs = np.stack([[*schedule.inputs(call).values()] for call in schedule.calls()])
+    beyond_atol = np.sum(np.abs(np.tanh(inputs) - np.sin(inputs)) > 0.1)  # Only searched samples have such values.
+    assert 0 < output.differing_values <= beyond_atol < strict.comparison.outputs[0].differing_values
     assert not strict.passed
 
 
